@@ -1,0 +1,25 @@
+//! Notices when another program touches our table, as a firewall reload does when it flushes the ruleset.
+
+use std::{sync::Arc, thread};
+
+use anyhow::{Context, Result};
+use selvedge_netlink::nftables::{Monitor, Subscription};
+
+use crate::{Notice, schema::table_number};
+
+/// What the sockets with the `own` ports write is not drift.
+pub fn watch(own: &[u32], notify: Arc<impl Fn(Notice) + Send + Sync + 'static>) -> Result<Subscription> {
+    let (mut monitor, subscription) = Monitor::open(own).context("cannot listen for changes to nftables")?;
+    thread::Builder::new().name("drift".into()).spawn(move || {
+        loop {
+            let mut ours = false;
+            match monitor.wait(|table| ours |= table_number(&table).is_some()) {
+                Ok(true) if ours => notify(Notice::Drifted),
+                Ok(true) => {}
+                Ok(false) => notify(Notice::Unsure),
+                Err(error) => return tracing::error!("no longer hearing of changes to nftables: {error}"),
+            }
+        }
+    })?;
+    Ok(subscription)
+}

@@ -1,0 +1,196 @@
+//! One frontend as elements of the table's sets, and the fewest edits from one state of it to the next.
+
+use std::{collections::HashSet, net::SocketAddr, sync::Arc};
+
+use selvedge_model::Frontend;
+use selvedge_netlink::nftables::{Data, Element, Value, Verdict};
+use selvedge_plan::{Dispatch, Rotation};
+
+use crate::{
+    ladder::Tier,
+    schema::{OUTSIDE_SLOTS, Set, frontend_key, timeout_chain},
+    transaction::Edit,
+};
+
+#[derive(Debug, PartialEq)]
+pub struct Entry {
+    pub dispatch: Arc<Dispatch>,
+    /// For the inside and the outside view, the member of the rotation in each slot. A member has as many
+    /// slots as it has shares. Their order is the only thing in the kernel that depends on history.
+    slots: [Vec<u16>; 2],
+}
+
+impl Entry {
+    /// Every backend stays in the slots that it has in `before`, as far as those still exist.
+    pub fn new(dispatch: Arc<Dispatch>, before: Option<&Self>) -> Self {
+        let mut slots = [Vec::new(), Vec::new()];
+        for (view, rotation) in dispatch.rotations().enumerate() {
+            slots[view] = arrange(rotation, before.into_iter().flat_map(|before| before.backends(view)));
+        }
+        Self { dispatch, slots }
+    }
+
+    pub fn slot_count(&self) -> usize {
+        self.slots.iter().map(Vec::len).sum()
+    }
+
+    fn backends(&self, view: usize) -> impl Iterator<Item = SocketAddr> {
+        let members = &self.dispatch.rotation(view == 0).members;
+        self.slots[view].iter().map(|&member| members[usize::from(member)].address)
+    }
+
+    /// Its elements besides the slots. Each comes after those that it brings into play.
+    fn attributes(&self, frontend: Frontend) -> Vec<(Set, Element)> {
+        let (dispatch, key) = (&self.dispatch, frontend_key(frontend));
+        let mut elements = Vec::new();
+        let mut add = |set, key, value| elements.push((set, Element::new(key, value)));
+
+        for range in dispatch.sources.iter().flatten() {
+            add(Set::Allowed, key.address(range.network()), Value::Through(key.address(range.broadcast())));
+        }
+        for &address in &dispatch.except {
+            add(Set::Left, frontend_key(Frontend { address, ..frontend }), Value::None);
+        }
+        if let Some(timeout) = dispatch.affinity {
+            let members = dispatch.rotations().flat_map(|rotation| &rotation.members);
+            for backend in members.map(|member| member.address).collect::<HashSet<_>>() {
+                add(Set::StickyBackends, key.socket(backend), Value::None);
+            }
+            add(Set::Timeouts, key, Value::Verdict(Verdict::Goto(timeout_chain(frontend.family(), timeout))));
+        }
+        let tier = Tier::for_slots(self.slots[0].len().max(self.slots[1].len()));
+        let flags = [
+            (Set::Tier(tier), tier != Tier::Few),
+            (Set::Sticky, dispatch.affinity.is_some()),
+            (Set::Restricted, dispatch.sources.is_some()),
+            (Set::Split, dispatch.outside.is_some()),
+            (Set::Published, dispatch.published && !frontend.is_any_address()),
+            (Set::Frontends, true),
+        ];
+        flags.into_iter().filter(|&(_, has)| has).for_each(|(set, _)| add(set, key, Value::None));
+        elements
+    }
+}
+
+/// The edits from `old` to `new`, in an order that may be cut into transactions anywhere: a frontend is
+/// never open without its slots, and its slots never have a gap.
+pub fn edits(frontend: Frontend, old: Option<&Entry>, new: Option<&Entry>) -> Vec<Edit> {
+    let family = frontend.family();
+    let [had, has] = [old, new].map(|entry| entry.map(|entry| entry.attributes(frontend)).unwrap_or_default());
+    let mut edits: Vec<_> =
+        difference(&had, &has).rev().map(|(set, element)| Edit::Delete(*set, family, element.clone())).collect();
+
+    for (view, first) in [0, OUTSIDE_SLOTS].into_iter().enumerate() {
+        let [old, new] = [old, new].map(|entry| -> Vec<_> { entry.iter().flat_map(|e| e.backends(view)).collect() });
+        let element = |slot: usize, backend| {
+            let key = frontend_key(frontend).number(first + slot as u32);
+            Element::new(key, Value::Data(Data::default().socket(backend)))
+        };
+        for (slot, &backend) in new.iter().enumerate() {
+            match old.get(slot) {
+                None => edits.push(Edit::Add(Set::Backends, family, element(slot, backend))),
+                Some(&was) if was != backend => edits.push(Edit::Replace(Set::Backends, family, element(slot, backend))),
+                Some(_) => {}
+            }
+        }
+        let surplus = (new.len()..old.len()).rev();
+        edits.extend(surplus.map(|slot| Edit::Delete(Set::Backends, family, element(slot, old[slot]))));
+    }
+
+    edits.extend(difference(&has, &had).map(|(set, element)| Edit::Add(*set, family, element.clone())));
+    edits
+}
+
+fn difference<'a>(of: &'a [(Set, Element)], without: &'a [(Set, Element)]) -> impl DoubleEndedIterator<Item = &'a (Set, Element)> {
+    let without: HashSet<_> = without.iter().collect();
+    of.iter().filter(move |item| !without.contains(item))
+}
+
+fn arrange(rotation: &Rotation, before: impl Iterator<Item = SocketAddr>) -> Vec<u16> {
+    let mut unplaced: Vec<_> = rotation.members.iter().map(|member| member.shares).collect();
+    let mut slots = vec![None; rotation.total_shares()];
+    for (slot, backend) in slots.iter_mut().zip(before) {
+        if let Ok(member) = rotation.members.binary_search_by_key(&backend, |member| member.address)
+            && unplaced[member] > 0
+        {
+            unplaced[member] -= 1;
+            *slot = Some(member as u16);
+        }
+    }
+    let mut rest = (0..=u16::MAX).zip(unplaced).flat_map(|(member, count)| std::iter::repeat_n(member, count.into()));
+    slots.into_iter().filter_map(|slot| slot.or_else(|| rest.next())).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::{BTreeMap, HashMap};
+
+    use proptest::{collection, prelude::*};
+    use selvedge_model::{Protocol, ServiceName};
+    use selvedge_plan::Member;
+
+    use super::*;
+
+    const FRONTEND: Frontend =
+        Frontend { address: std::net::IpAddr::V4(std::net::Ipv4Addr::new(10, 48, 0, 2)), protocol: Protocol::Tcp, port: 80 };
+
+    fn backend(port: u16) -> SocketAddr {
+        ([10, 32, 0, 2], port).into()
+    }
+
+    fn entry(shares: impl IntoIterator<Item = (u16, u16)>, before: Option<&Entry>) -> Entry {
+        let members = shares.into_iter().map(|(port, shares)| Member { address: backend(port), shares }).collect();
+        let dispatch = Dispatch {
+            service: ServiceName::new("web"),
+            published: false,
+            except: Vec::new(),
+            sources: None,
+            affinity: None,
+            inside: Arc::new(Rotation { members, draining: Vec::new() }),
+            outside: None,
+        };
+        Entry::new(Arc::new(dispatch), before)
+    }
+
+    #[test]
+    fn one_backend_of_thousands_costs_one_or_two_edits() {
+        let all = entry((1..=5000).map(|port| (port, 1)), None);
+        let without = entry((1..=5000).filter(|&port| port != 7).map(|port| (port, 1)), Some(&all));
+        assert!(matches!(edits(FRONTEND, Some(&all), Some(&without))[..], [Edit::Replace(..), Edit::Delete(..)]));
+        let again = entry((1..=5000).map(|port| (port, 1)), Some(&without));
+        assert!(matches!(edits(FRONTEND, Some(&without), Some(&again))[..], [Edit::Add(..)]));
+    }
+
+    proptest! {
+        #[test]
+        fn every_step_of_a_change_is_safe_and_the_last_is_right(
+            states in collection::vec(collection::btree_map(1..30u16, 1..4u16, 1..20), 1..8),
+        ) {
+            let mut kernel = HashMap::new();
+            let mut old = None;
+            let slot = |number| (Set::Backends, frontend_key(FRONTEND).number(number));
+            for state in states.into_iter().map(Some).chain([None]) {
+                let new = state.clone().map(|state| entry(state, old.as_ref()));
+                for edit in edits(FRONTEND, old.as_ref(), new.as_ref()) {
+                    match edit {
+                        Edit::Add(set, _, e) => prop_assert!(kernel.insert((set, e.key), e.value).is_none()),
+                        Edit::Replace(set, _, e) => prop_assert!(kernel.insert((set, e.key), e.value).is_some()),
+                        Edit::Delete(set, _, e) => prop_assert!(kernel.remove(&(set, e.key)).is_some()),
+                        _ => unreachable!(),
+                    }
+                    let slots = kernel.keys().filter(|(set, _)| *set == Set::Backends).count() as u32;
+                    prop_assert!((0..slots).all(|number| kernel.contains_key(&slot(number))));
+                    prop_assert!(slots > 0 || !kernel.contains_key(&(Set::Frontends, frontend_key(FRONTEND))));
+                }
+                let held = |port| {
+                    let value = Value::Data(Data::default().socket(backend(port)));
+                    (port, kernel.values().filter(|&held| *held == value).count() as u16)
+                };
+                let shares: BTreeMap<_, _> = (1..30).map(held).filter(|&(_, count)| count > 0).collect();
+                prop_assert_eq!(shares, state.unwrap_or_default());
+                old = new;
+            }
+            prop_assert!(kernel.is_empty());
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! How rules that never change pick evenly among any number of backends.
+//!
+//! The `n` shares of a frontend fill slots `0..n` of a map. A rule draws a slot from `0..m`, and if that
+//! slot is empty, the next rule draws from a smaller range. Every draw with `m ≥ n` that finds a backend is
+//! fair, so no rule has to know `n`, and adding a backend is adding one element.
+//!
+//! Up to 16 slots there is a rung for every `m`, and the choice is exact. Above that there are four rungs to
+//! each doubling, and a frontend enters at twice its size or more. Fewer than one connection in a hundred
+//! then gets down to a rung that leaves some of its backends out.
+
+/// A stretch of the ladder. Its last rung leads on to the tier below.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Tier {
+    Few,
+    Many,
+    Most,
+}
+
+impl Tier {
+    pub const ALL: [Self; 3] = [Self::Few, Self::Many, Self::Most];
+
+    pub fn for_slots(count: usize) -> Self {
+        match count {
+            ..=16 => Self::Few,
+            17..=256 => Self::Many,
+            _ => Self::Most,
+        }
+    }
+
+    pub fn below(self) -> Option<Self> {
+        match self {
+            Self::Few => None,
+            Self::Many => Some(Self::Few),
+            Self::Most => Some(Self::Many),
+        }
+    }
+
+    /// The ranges to draw from, largest first.
+    pub fn rungs(self) -> Vec<u32> {
+        let doublings = |range: std::ops::Range<u32>| {
+            range.rev().flat_map(|power| [8, 7, 6, 5].map(|quarters| quarters << (power - 2))).collect()
+        };
+        match self {
+            // Slot 0 is tried twice: a lookup that a commit overtakes can miss an element being replaced.
+            Self::Few => (1..=16).rev().chain([1]).collect(),
+            Self::Many => doublings(4..9),
+            Self::Most => doublings(9..17),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use selvedge_plan::MAX_SHARES;
+
+    use super::*;
+
+    #[test]
+    fn no_backend_is_more_than_one_percent_short_of_its_share() {
+        let ladders = Tier::ALL.map(|tier| -> Vec<_> {
+            std::iter::successors(Some(tier), |tier| tier.below()).flat_map(Tier::rungs).collect()
+        });
+        for slots in 1..=MAX_SHARES {
+            // The last slot is the worst off: it gets its share of the fair draws, and nothing else.
+            let fair = ladders[Tier::for_slots(slots) as usize].iter().filter(|&&rung| rung as usize >= slots);
+            let unfair: f64 = fair.map(|&rung| 1.0 - slots as f64 / f64::from(rung)).product();
+            assert!(unfair <= if slots <= 16 { 0.0 } else { 0.01 }, "{slots} slots: {unfair}");
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! Makes one network namespace match a [`Plan`]: the nftables table, the overlay's device and routes, a few
+//! sysctls, and what conntrack remembers.
+//!
+//! A change is written as a difference. Whatever casts doubt on what the kernel holds (a start, an error,
+//! another program's hand) is answered in one way: a new table is built beside the old one, and routes are
+//! read back. Packets flow throughout, and go on flowing when the process ends.
+
+mod drift;
+mod entry;
+mod ladder;
+mod overlay;
+mod ruleset;
+mod schema;
+mod stale;
+mod sweeper;
+mod sysctls;
+mod table;
+mod tracker;
+mod transaction;
+mod uninstall;
+
+use std::{path::PathBuf, sync::Arc};
+
+use anyhow::{Context, Result};
+use selvedge_model::{Problem, Subject};
+use selvedge_netlink::nftables::{Hook, Nftables, Subscription};
+use selvedge_plan::{Delta, Local, Plan};
+
+use crate::{overlay::Overlay, sweeper::Sweeper, table::Table};
+pub use crate::{overlay::DEVICE, sweeper::Ticket, uninstall::uninstall};
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// How the names of the workloads' links begin.
+    pub workload_links: &'static str,
+    /// Whether conntrack sees the overlay's outer packets.
+    pub track_overlay: bool,
+    /// Where the values that sysctls had before are noted, for [`uninstall`].
+    pub run_dir: PathBuf,
+}
+
+/// What the data plane's own threads have to tell its owner.
+#[derive(Debug)]
+pub enum Notice {
+    /// Another program changed our table. Call [`Dataplane::distrust`].
+    Drifted,
+    /// Changes to nftables went unseen. Call [`Dataplane::check`].
+    Unsure,
+    /// The kernel has forgotten everything that the changes up to this ticket made wrong.
+    Swept(Ticket),
+}
+
+pub struct Dataplane {
+    options: Options,
+    nftables: Nftables,
+    subscription: Subscription,
+    /// None while it is not known what the kernel holds.
+    table: Option<Table>,
+    overlay: Overlay,
+    sweeper: Sweeper,
+}
+
+impl Dataplane {
+    /// Writes nothing until the first [`apply`](Self::apply).
+    pub fn open(options: Options, notify: impl Fn(Notice) + Send + Sync + 'static) -> Result<Self> {
+        let notify = Arc::new(notify);
+        let mut nftables = Nftables::open().context("this kernel has no netfilter netlink (CONFIG_NF_TABLES)")?;
+        nftables.tables().context("cannot use nftables, which takes CAP_NET_ADMIN and CONFIG_NF_TABLES")?;
+        let (sweeper, sweeper_port) = Sweeper::start(notify.clone())?;
+        let subscription = drift::watch(&[nftables.port()?, sweeper_port], notify)?;
+        Ok(Self { options, nftables, subscription, table: None, overlay: Overlay::open()?, sweeper })
+    }
+
+    /// Brings the kernel to `plan`, of which `delta` is new since the last call. After an error, the next
+    /// call makes up for whatever this one left undone.
+    pub fn apply(&mut self, plan: &Plan, delta: &Delta) -> Result<Ticket> {
+        if delta.local {
+            self.table = None;
+            self.overlay.distrust();
+        }
+        let Some(local) = &plan.local else { return Ok(self.sweeper.request(None)) };
+        self.sweeper.foresee(plan, local, delta);
+
+        // Neither waits for the other's success. Routes come first, so that a new backend can be reached.
+        let routed = self.overlay.apply(plan, local, delta);
+        let served = self.apply_table(plan, local, delta);
+        let ticket = self.sweeper.request(self.table.as_ref().map(Table::name));
+        routed.and(served).map(|()| ticket)
+    }
+
+    /// Has the next [`apply`](Self::apply) write everything afresh.
+    pub fn distrust(&mut self) {
+        self.table = None;
+    }
+
+    /// Reads everything back. The next [`apply`](Self::apply) mends what differs, and if nothing does, it
+    /// writes nothing.
+    pub fn check(&mut self, plan: &Plan) -> Result<()> {
+        let Some(local) = &plan.local else { return Ok(()) };
+        self.overlay.distrust();
+        if let Some(table) = self.table.take() {
+            if table.is_intact(&mut self.nftables)? {
+                self.table = Some(table);
+                sysctls::apply(local, &self.options.run_dir)?;
+            } else {
+                tracing::warn!("table {} is not as it should be, and is rebuilt", table.name());
+            }
+        }
+        Ok(())
+    }
+
+    /// What the kernel refused.
+    pub fn problems(&self, plan: &Plan) -> Vec<Problem> {
+        let refused = self.table.iter().flat_map(Table::refused).filter_map(|(frontend, why)| {
+            let service = Subject::Service(plan.frontends.get(frontend)?.service.clone());
+            Some(Problem::error(service, format!("the kernel refused {frontend}: {why}")))
+        });
+        refused.chain(self.overlay.problems(plan)).collect()
+    }
+
+    /// Other software's chains that drop forwarded packets unless a rule of theirs accepts them. An accept
+    /// in our table cannot undo that.
+    pub fn dropping_chains(&mut self) -> Result<Vec<String>> {
+        let chains = self.nftables.chains()?.into_iter();
+        Ok((chains.filter(|chain| chain.hook == Some(Hook::Forward) && chain.drops_by_default))
+            .map(|chain| format!("chain {} of table {} {}", chain.name, chain.family, chain.table))
+            .collect())
+    }
+
+    fn apply_table(&mut self, plan: &Plan, local: &Local, delta: &Delta) -> Result<()> {
+        if let Some(mut table) = self.table.take() {
+            match table.update(&mut self.nftables, plan, delta) {
+                Ok(()) => {
+                    self.table = Some(table);
+                    return Ok(());
+                }
+                Err(why) => tracing::info!("table {} needs a successor: {why:#}", table.name()),
+            }
+        }
+        let (table, dropped) = Table::succeed(&mut self.nftables, &self.subscription, plan, local, &self.options)?;
+        self.sweeper.doubt_everything(dropped);
+        // Only now that the table guards loopback may the sysctls open it to translation.
+        sysctls::apply(local, &self.options.run_dir)?;
+        self.table = Some(table);
+        Ok(())
+    }
+}

@@ -1,0 +1,158 @@
+//! The table's sets and maps: what each holds, and how its keys are put together.
+
+use std::{net::SocketAddr, time::Duration};
+
+use selvedge_model::{Family, Frontend, Protocol};
+use selvedge_netlink::nftables::{self, Data, Element, Ip, SetKind, Type, Value};
+
+use crate::ladder::Tier;
+
+/// Tables are called `selvedge_1`, `selvedge_2`, …: each successor takes the next number.
+const TABLE_PREFIX: &str = "selvedge_";
+
+/// Where the slots of a frontend's outside view begin, well clear of any draw for the inside one.
+pub const OUTSIDE_SLOTS: u32 = 1_000_000;
+
+/// The clients that one node remembers in each family. Others are balanced as if they were new.
+const AFFINITY_SIZE: u32 = 1 << 18;
+
+pub fn table_name(number: u64) -> String {
+    format!("{TABLE_PREFIX}{number}")
+}
+
+/// None for another program's table.
+pub fn table_number(name: &str) -> Option<u64> {
+    name.strip_prefix(TABLE_PREFIX)?.parse().ok()
+}
+
+/// Each exists once for each family. A "frontend" in a key is address, protocol and port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Set {
+    /// Every frontend that has an owner.
+    Frontends,
+    /// Frontend and slot → backend.
+    Backends,
+    /// The frontends that enter the ladder above its lowest tier.
+    Tier(Tier),
+    /// The frontends that count only at this node's own addresses.
+    Published,
+    /// Where a process of the host keeps a port that is published on any address.
+    Left,
+    /// The frontends whose outside view has slots of its own.
+    Split,
+    /// The frontends that have source ranges.
+    Restricted,
+    /// Frontend and a range of clients.
+    Allowed,
+    /// The frontends that have session affinity.
+    Sticky,
+    /// Frontend and a backend that clients may be tied to.
+    StickyBackends,
+    /// Frontend → the chain that remembers a client for its timeout.
+    Timeouts,
+    /// Client and what it asked for → backend. Packets fill it.
+    Affinity,
+    /// Each backend on this node, twice: as source and as destination.
+    Hairpin,
+    /// The other nodes' underlay addresses.
+    Peers,
+}
+
+impl Set {
+    pub const FOR_SERVICES: [Self; 14] = [
+        Self::Frontends,
+        Self::Backends,
+        Self::Tier(Tier::Many),
+        Self::Tier(Tier::Most),
+        Self::Published,
+        Self::Left,
+        Self::Split,
+        Self::Restricted,
+        Self::Allowed,
+        Self::Sticky,
+        Self::StickyBackends,
+        Self::Timeouts,
+        Self::Affinity,
+        Self::Hairpin,
+    ];
+
+    pub fn name(self, family: Family) -> String {
+        let name = match self {
+            Self::Frontends => "frontends",
+            Self::Backends => "backends",
+            Self::Tier(tier) => tier_name(tier),
+            Self::Published => "published",
+            Self::Left => "left_to_host",
+            Self::Split => "split",
+            Self::Restricted => "restricted",
+            Self::Allowed => "allowed",
+            Self::Sticky => "sticky",
+            Self::StickyBackends => "sticky_backends",
+            Self::Timeouts => "timeouts",
+            Self::Affinity => "affinity",
+            Self::Hairpin => "hairpin",
+            Self::Peers => "peers",
+        };
+        in_family(name, family)
+    }
+
+    /// The two large sets are allocated once, for `capacity` elements. The others grow as needed.
+    pub fn declare(self, family: Family, capacity: usize) -> nftables::Set {
+        let address = Type::Address(ip(family));
+        let frontend = |more: &[Type]| [&[address, Type::Protocol, Type::Port], more].concat();
+        let backend = vec![address, Type::Port];
+        let (key, kind, size) = match self {
+            Self::Frontends => (frontend(&[]), SetKind::Plain, Some(capacity as u32)),
+            Self::Backends => (frontend(&[Type::Number]), SetKind::Map(backend), Some(capacity as u32)),
+            Self::Tier(_) | Self::Published | Self::Left | Self::Split | Self::Restricted | Self::Sticky => {
+                (frontend(&[]), SetKind::Plain, None)
+            }
+            Self::Allowed => (frontend(&[address]), SetKind::Ranges, None),
+            Self::StickyBackends => (frontend(&backend), SetKind::Plain, None),
+            Self::Timeouts => (frontend(&[]), SetKind::VerdictMap, None),
+            Self::Affinity => (frontend(&[address]), SetKind::DynamicMap(backend), Some(AFFINITY_SIZE)),
+            Self::Hairpin => (vec![address, address], SetKind::Plain, None),
+            Self::Peers => (vec![address], SetKind::Plain, None),
+        };
+        nftables::Set { name: self.name(family), key, kind, size }
+    }
+}
+
+pub fn tier_name(tier: Tier) -> &'static str {
+    match tier {
+        Tier::Few => "few",
+        Tier::Many => "many",
+        Tier::Most => "most",
+    }
+}
+
+pub fn in_family(name: &str, family: Family) -> String {
+    format!("{name}{}", if family == Family::V4 { 4 } else { 6 })
+}
+
+pub fn timeout_chain(family: Family, timeout: Duration) -> String {
+    in_family(&format!("remember_{}s_", timeout.as_secs()), family)
+}
+
+pub fn ip(family: Family) -> Ip {
+    match family {
+        Family::V4 => Ip::V4,
+        Family::V6 => Ip::V6,
+    }
+}
+
+pub fn frontend_key(frontend: Frontend) -> Data {
+    Data::default().address(frontend.address).protocol(frontend.protocol.number()).port(frontend.port)
+}
+
+/// Takes a frontend off the start of a key.
+pub fn take_frontend(key: &mut Data, family: Family) -> Option<Frontend> {
+    let address = key.take_address(ip(family))?;
+    Some(Frontend { address, protocol: Protocol::from_number(key.take_protocol()?)?, port: key.take_port()? })
+}
+
+/// The backend that an element maps to.
+pub fn backend_of(element: &Element, family: Family) -> Option<SocketAddr> {
+    let Value::Data(mut data) = element.value else { return None };
+    Some(SocketAddr::new(data.take_address(ip(family))?, data.take_port()?))
+}

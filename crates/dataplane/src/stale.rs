@@ -1,0 +1,95 @@
+//! Decides whether something that the kernel remembers still agrees with the plan.
+//!
+//! | when its backend is…    | draining                  | down or gone | none: sent before the frontend existed |
+//! |-------------------------|---------------------------|--------------|----------------------------------------|
+//! | an established connection | stays                   | stays        | stays                                  |
+//! | an unanswered attempt   | stays                     | is stale     | is stale                               |
+//! | a UDP flow              | stays                     | is stale     | is stale                               |
+//! | a connection that was reset | is stale              | is stale     | is stale                               |
+//! | an affinity entry       | is stale if any is ready  | is stale     |                                        |
+
+use std::{
+    collections::{HashMap, HashSet},
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
+
+use selvedge_model::{Frontend, Network, Protocol};
+use selvedge_netlink::conntrack::Flow;
+use selvedge_plan::Dispatch;
+
+pub struct Judge<'a> {
+    pub network: &'a Network,
+    pub frontends: &'a HashMap<Frontend, Arc<Dispatch>>,
+    /// The frontends that have gone since the last sweep.
+    pub removed: &'a HashSet<Frontend>,
+    pub own_addresses: &'a HashSet<IpAddr>,
+}
+
+impl Judge<'_> {
+    pub fn flow_is_stale(&self, flow: &Flow) -> bool {
+        let Some(protocol) = Protocol::from_number(flow.protocol) else { return false };
+        if protocol != Protocol::Udp && flow.answered && !flow.reset {
+            return false;
+        }
+        let asked = Frontend { address: flow.destination.ip(), protocol, port: flow.destination.port() };
+        match (self.dispatch(asked), flow.translated_to) {
+            (Some(_), None) => true,
+            (Some(dispatch), Some(backend)) => {
+                let rotation = dispatch.rotation(self.is_inside(flow.client.ip()));
+                // After a reset, conntrack takes a new SYN from the same port for the old connection.
+                let usable = if flow.reset { rotation.admits(backend) } else { rotation.keeps(backend) };
+                !usable || !dispatch.lets_in(flow.client.ip())
+            }
+            (None, Some(backend)) => self.was_ours(asked, backend),
+            (None, None) => false,
+        }
+    }
+
+    pub fn affinity_is_stale(&self, asked: Frontend, client: IpAddr, backend: SocketAddr) -> bool {
+        !self.dispatch(asked).is_some_and(|dispatch| {
+            dispatch.affinity.is_some() && dispatch.rotation(self.is_inside(client)).admits(backend)
+        })
+    }
+
+    /// Finds the frontend as the rules do.
+    fn dispatch(&self, asked: Frontend) -> Option<&Dispatch> {
+        let own = self.is_own(asked.address);
+        let exact = self.frontends.get(&asked).filter(|dispatch| own || !dispatch.published);
+        let any = || self.frontends.get(&asked.at_any_address()).filter(|any| own && !any.except.contains(&asked.address));
+        exact.or_else(any).map(|dispatch| &**dispatch)
+    }
+
+    /// Tells our translation of a frontend that is no more from another program's.
+    fn was_ours(&self, asked: Frontend, backend: SocketAddr) -> bool {
+        let any = Some(asked.at_any_address()).filter(|_| self.is_own(asked.address));
+        let left_to_host = any.and_then(|any| self.frontends.get(&any));
+        self.network.services.iter().any(|range| range.contains(asked.address))
+            || std::iter::once(asked).chain(any).any(|frontend| self.removed.contains(&frontend))
+            || left_to_host.is_some_and(|dispatch| dispatch.rotations().any(|rotation| rotation.keeps(backend)))
+    }
+
+    fn is_own(&self, address: IpAddr) -> bool {
+        address.is_loopback() || self.own_addresses.contains(&address)
+    }
+
+    fn is_inside(&self, client: IpAddr) -> bool {
+        self.is_own(client) || self.network.workloads.iter().any(|range| range.contains(client))
+    }
+}
+
+/// Whether going from `old` to `new` can make anything stale. Backends that only join cannot.
+pub fn can_strand(old: Option<&Dispatch>, new: Option<&Dispatch>) -> bool {
+    let (Some(old), Some(new)) = (old, new) else { return old.is_some() || new.is_some() };
+    let loses = |inside| {
+        let (old, new) = (old.rotation(inside), new.rotation(inside));
+        old.members.is_empty()
+            || old.members.iter().any(|member| !new.admits(member.address))
+            || old.draining.iter().any(|&backend| !new.keeps(backend))
+    };
+    let settings = |dispatch: &'_ Dispatch| (dispatch.published, dispatch.affinity);
+    settings(old) != settings(new)
+        || (&old.except, &old.sources) != (&new.except, &new.sources)
+        || loses(true)
+        || (old.outside.is_some() || new.outside.is_some()) && loses(false)
+}

@@ -1,0 +1,90 @@
+//! The few settings of the host that the data plane needs. Each is only ever raised, and what it was before
+//! is noted in the run directory, which a reboot empties as it resets the settings.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use selvedge_files::Stored;
+use selvedge_model::Family;
+use selvedge_netlink::sysctl;
+use selvedge_plan::Local;
+use serde::{Deserialize, Serialize};
+
+const IPV4_FORWARDING: &str = "ipv4/ip_forward";
+const IPV6_FORWARDING: &str = "ipv6/conf/all/forwarding";
+
+#[derive(Default, Serialize, Deserialize)]
+struct Originals {
+    values: BTreeMap<String, i64>,
+}
+
+impl Stored for Originals {
+    const FORMAT: u32 = 1;
+}
+
+fn path(run_dir: &Path) -> PathBuf {
+    run_dir.join("sysctls.json")
+}
+
+pub fn apply(local: &Local, run_dir: &Path) -> Result<()> {
+    let mut least: Vec<(String, i64)> = vec![
+        // A segment outside the window would otherwise go untranslated, and be answered with a reset.
+        ("netfilter/nf_conntrack_tcp_be_liberal".into(), 1),
+        // By default a half-closed connection loses its translation after a minute.
+        ("netfilter/nf_conntrack_tcp_timeout_close_wait".into(), 3600),
+        ("netfilter/nf_conntrack_tcp_timeout_established".into(), 3600),
+    ];
+    for family in local.network.families() {
+        match family {
+            Family::V4 => least.extend([(IPV4_FORWARDING.into(), 1), ("ipv4/conf/all/route_localnet".into(), 1)]),
+            Family::V6 => least.extend(keep_router_advertisements()?.into_iter().chain([(IPV6_FORWARDING.into(), 1)])),
+        }
+    }
+    for (name, value) in least {
+        let was = sysctl::get(&name)?;
+        if was < value {
+            let mut originals = Originals::load(&path(run_dir))?.unwrap_or_default();
+            originals.values.entry(name.clone()).or_insert(was);
+            originals.save(&path(run_dir))?;
+            sysctl::set(&name, value).with_context(|| format!("cannot set {name} to {value}"))?;
+        }
+    }
+    Ok(())
+}
+
+/// A host that starts to forward ignores router advertisements, and would lose its default route.
+fn keep_router_advertisements() -> Result<Vec<(String, i64)>> {
+    let mut names = Vec::new();
+    if sysctl::get(IPV6_FORWARDING).context("IPv6 is switched off on this node")? == 0 {
+        for link in fs::read_dir("/proc/sys/net/ipv6/conf")? {
+            let link = link?.file_name().to_string_lossy().into_owned();
+            let name = format!("ipv6/conf/{link}/accept_ra");
+            if !["all", "default", "lo", crate::DEVICE].contains(&link.as_str()) && sysctl::get(&name).ok() == Some(1) {
+                names.push((name, 2));
+            }
+        }
+    }
+    Ok(names)
+}
+
+pub fn enable_ipv6(link: &str) -> Result<()> {
+    sysctl::enable_ipv6(link).context("the cluster has IPv6, which is switched off on this node")
+}
+
+/// Puts back what was raised, except forwarding if something else `may_forward` by now. Returns the names of
+/// the settings that were put back.
+pub fn restore(run_dir: &Path, may_forward: bool) -> Result<Vec<String>> {
+    let mut values = Originals::load(&path(run_dir))?.unwrap_or_default().values;
+    if may_forward {
+        values.retain(|name, _| ![IPV4_FORWARDING, IPV6_FORWARDING].contains(&name.as_str()) && !name.ends_with("/accept_ra"));
+    }
+    // The setting of a link that is gone is gone too.
+    values.retain(|name, _| sysctl::get(name).is_ok());
+    values.iter().try_for_each(|(name, &value)| sysctl::set(name, value))?;
+    selvedge_files::remove(&path(run_dir))?;
+    Ok(values.into_keys().collect())
+}

@@ -1,0 +1,175 @@
+//! One of our nftables tables, kept in step with the plan element by element.
+
+mod succession;
+mod verify;
+
+use std::{
+    collections::{HashMap, hash_map},
+    net::IpAddr,
+    time::Duration,
+};
+
+use anyhow::{Result, bail};
+use selvedge_model::{Family, Frontend, NodeName, Subnet};
+use selvedge_netlink::nftables::{Data, Element, Nftables, Value};
+use selvedge_plan::{Delta, Dispatch, Plan};
+
+pub use self::succession::{delete, own_tables};
+use crate::{
+    entry::{self, Entry},
+    schema::Set,
+    tracker::Tracker,
+    transaction::{Edit, Writer},
+};
+
+/// After any error a table is given up, so it is never asked to recover: its successor does that.
+pub struct Table {
+    name: String,
+    subnets: Vec<Subnet>,
+    underlay: Family,
+    /// The number of rules in each chain that the table was built with.
+    chains: HashMap<String, usize>,
+    /// Of the sets that were allocated in advance.
+    room: HashMap<(Set, Family), Room>,
+
+    frontends: Tracker<Frontend, Entry>,
+    /// Each may have left some elements behind, so only a successor can try it again.
+    refused: HashMap<Frontend, String>,
+    peers: HashMap<NodeName, IpAddr>,
+    shared: Tracker<Shared, ()>,
+    /// How many frontends or peers need each of `shared`. Never zero.
+    users: HashMap<Shared, usize>,
+}
+
+struct Room {
+    capacity: usize,
+    used: usize,
+}
+
+/// What exists once, however many need it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Shared {
+    Peer(IpAddr),
+    Hairpin(IpAddr),
+    Timeout(Family, Duration),
+}
+
+impl Shared {
+    fn edit(self, wanted: bool) -> Edit {
+        let (set, address, key) = match self {
+            Self::Timeout(family, timeout) if wanted => return Edit::AddTimeout(family, timeout),
+            Self::Timeout(family, timeout) => return Edit::DeleteTimeout(family, timeout),
+            Self::Peer(address) => (Set::Peers, address, Data::default()),
+            Self::Hairpin(address) => (Set::Hairpin, address, Data::default().address(address)),
+        };
+        let edit = if wanted { Edit::Add } else { Edit::Delete };
+        edit(set, Family::of(address), Element::new(key.address(address), Value::None))
+    }
+}
+
+impl Table {
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn refused(&self) -> &HashMap<Frontend, String> {
+        &self.refused
+    }
+
+    pub fn update(&mut self, nftables: &mut Nftables, plan: &Plan, delta: &Delta) -> Result<()> {
+        if let Some(frontend) = delta.frontends.iter().find(|frontend| self.refused.contains_key(frontend)) {
+            bail!("{frontend} has changed since the kernel refused it");
+        }
+        self.want(plan, &delta.peers, &delta.frontends);
+        self.reserve()?;
+        match self.write(nftables)?.into_iter().next() {
+            // Most likely the table is not what we took it for.
+            Some((frontend, why)) => bail!("the kernel refused {frontend}: {why}"),
+            None => Ok(()),
+        }
+    }
+
+    fn want<'a>(
+        &mut self,
+        plan: &Plan,
+        peers: impl IntoIterator<Item = &'a NodeName>,
+        frontends: impl IntoIterator<Item = &'a Frontend>,
+    ) {
+        for name in peers {
+            let new = plan.peers.get(name).map(|peer| peer.address);
+            let old = self.peers.remove(name);
+            self.peers.extend(new.map(|address| (name.clone(), address)));
+            self.share(old.map(Shared::Peer), new.map(Shared::Peer));
+        }
+        for &frontend in frontends {
+            let old = self.frontends.written().get(&frontend);
+            let new = plan.frontends.get(&frontend).map(|dispatch| Entry::new(dispatch.clone(), old));
+            let [had, has] = [old, new.as_ref()].map(|entry| -> Vec<_> {
+                entry.iter().flat_map(|entry| self.needs(frontend.family(), &entry.dispatch)).collect()
+            });
+            self.share(had, has);
+            self.frontends.want(frontend, new);
+        }
+    }
+
+    fn needs(&self, family: Family, dispatch: &Dispatch) -> impl Iterator<Item = Shared> {
+        let backends = dispatch.rotations().flat_map(|rotation| &rotation.members).map(|member| member.address.ip());
+        let local = backends.filter(|&backend| self.subnets.iter().any(|subnet| subnet.contains(backend)));
+        local.map(Shared::Hairpin).chain(dispatch.affinity.map(|timeout| Shared::Timeout(family, timeout)))
+    }
+
+    fn share(&mut self, released: impl IntoIterator<Item = Shared>, needed: impl IntoIterator<Item = Shared>) {
+        for shared in needed {
+            *self.users.entry(shared).or_default() += 1;
+            self.shared.want(shared, Some(()));
+        }
+        for shared in released {
+            if let hash_map::Entry::Occupied(mut users) = self.users.entry(shared) {
+                *users.get_mut() -= 1;
+                if *users.get() == 0 {
+                    users.remove();
+                    self.shared.want(shared, None);
+                }
+            }
+        }
+    }
+
+    /// Counts the pending frontends in. They must fit even if all that grow are written before any shrinks.
+    fn reserve(&mut self) -> Result<()> {
+        let mut peaks: HashMap<_, _> = self.room.iter().map(|(&set, room)| (set, room.used)).collect();
+        for (frontend, old, new) in self.frontends.pending() {
+            for (set, count) in [(Set::Frontends, (|_| 1) as fn(&Entry) -> usize), (Set::Backends, Entry::slot_count)] {
+                let (key, old, new) = ((set, frontend.family()), old.map_or(0, count), new.map_or(0, count));
+                *peaks.entry(key).or_default() += new.saturating_sub(old);
+                let room = self.room.entry(key).or_insert(Room { capacity: 0, used: 0 });
+                room.used = room.used + new - old;
+            }
+        }
+        match peaks.into_iter().find(|(key, peak)| *peak > self.room[key].capacity) {
+            Some(((set, family), _)) => bail!("{} is full", set.name(family)),
+            None => Ok(()),
+        }
+    }
+
+    /// Returns the frontends that the kernel refused.
+    fn write(&mut self, nftables: &mut Nftables) -> Result<HashMap<Frontend, String>> {
+        let shared = |wanted: bool| {
+            let pending = self.shared.pending().filter(|(.., new)| new.is_some() == wanted);
+            pending.map(|(shared, ..)| shared.edit(wanted)).collect()
+        };
+        let mut writer = Writer::new(nftables, &self.name);
+        writer.write(None, shared(true))?;
+        // New frontends first: a port that moves from any address to one is then never closed at that one.
+        for removals in [false, true] {
+            for (&frontend, old, new) in self.frontends.pending().filter(|(.., new)| new.is_none() == removals) {
+                writer.write(Some(frontend), entry::edits(frontend, old, new))?;
+            }
+        }
+        writer.write(None, shared(false))?;
+        let refused = writer.finish()?;
+        self.shared.settle(|_, _| true);
+        self.frontends.settle(|frontend, _| !refused.contains_key(frontend));
+        refused.keys().for_each(|&frontend| self.frontends.want(frontend, None));
+        Ok(refused)
+    }
+}

@@ -1,0 +1,182 @@
+//! Builds a table beside those that are in the kernel, hands the traffic over, and removes the old ones.
+//!
+//! This is how to start, to grow and to repair. Replacing a table within one transaction would not do: a
+//! packet in flight can see the new one before it has rules, and the old one after it has lost them.
+
+use std::collections::{HashMap, HashSet};
+
+use anyhow::{Context, Result};
+use selvedge_model::{Family, Frontend};
+use selvedge_netlink::{
+    Error,
+    nftables::{Batch, Element, Nftables, Subscription},
+};
+use selvedge_plan::{Local, Plan};
+
+use super::{Room, Table};
+use crate::{
+    Options,
+    ruleset::{Chain, Ruleset},
+    schema::{Set, table_name, table_number, take_frontend},
+    tracker::Tracker,
+    transaction::{Edit, Writer, add_chain},
+};
+
+/// A set has room for twice what it starts with, so that growing costs a constant for each element.
+const LEAST_CAPACITY: usize = 2048;
+
+/// The oldest first.
+pub fn own_tables(nftables: &mut Nftables) -> Result<Vec<String>> {
+    let mut tables = nftables.tables().context("cannot list the nftables tables")?;
+    tables.retain(|table| table_number(table).is_some());
+    tables.sort_by_key(|table| table_number(table));
+    Ok(tables)
+}
+
+impl Table {
+    /// Returns the new table, and the frontends that only its predecessors had.
+    pub fn succeed(
+        nftables: &mut Nftables,
+        subscription: &Subscription,
+        plan: &Plan,
+        local: &Local,
+        options: &Options,
+    ) -> Result<(Self, HashSet<Frontend>)> {
+        let predecessors = own_tables(nftables)?;
+        let number = predecessors.last().and_then(|last| table_number(last)).map_or(1, |last| last.wrapping_add(1));
+        let ruleset = Ruleset::new(local, options);
+        let mut table = Self {
+            name: table_name(number),
+            subnets: local.subnets.clone(),
+            underlay: Family::of(local.address),
+            chains: ruleset.chains().map(|chain| (chain.name.clone(), chain.rules.len())).collect(),
+            room: room_for(plan, local),
+            frontends: Tracker::default(),
+            refused: HashMap::new(),
+            peers: HashMap::new(),
+            shared: Tracker::default(),
+            users: HashMap::new(),
+        };
+
+        // A flush that goes unheard meanwhile takes the new table with it, and so fails the next step.
+        subscription.set(false)?;
+        let filled = table.fill(nftables, plan, &ruleset);
+        subscription.set(true)?;
+        if let Err(error) = filled.and_then(|()| table.take_over(nftables, &ruleset, &predecessors)) {
+            // If this fails too, the next successor removes it.
+            _ = delete(nftables, &table.name);
+            return Err(error);
+        }
+
+        let mut dropped = HashSet::new();
+        for old in &predecessors {
+            for family in table.families() {
+                let keys = elements(nftables, old, Set::Frontends, family)?.into_iter();
+                let frontends = keys.filter_map(|mut element| take_frontend(&mut element.key, family));
+                dropped.extend(frontends.filter(|frontend| !plan.frontends.contains_key(frontend)));
+            }
+            delete(nftables, old).with_context(|| format!("cannot remove table {old}"))?;
+        }
+        Ok((table, dropped))
+    }
+
+    pub(super) fn families(&self) -> impl Iterator<Item = Family> + use<> {
+        self.subnets.clone().into_iter().map(|subnet| subnet.family())
+    }
+
+    pub(super) fn sets(&self) -> impl Iterator<Item = (Set, Family)> + use<> {
+        let services = self.families().flat_map(|family| Set::FOR_SERVICES.map(|set| (set, family)));
+        services.chain([(Set::Peers, self.underlay)])
+    }
+
+    /// Rules come before elements, because the kernel walks a whole map for each chain that begins to use it.
+    fn fill(&mut self, nftables: &mut Nftables, plan: &Plan, ruleset: &Ruleset) -> Result<()> {
+        let mut batch = Batch::new(&self.name);
+        batch.add_table();
+        for (set, family) in self.sets() {
+            batch.add_set(&set.declare(family, self.room.get(&(set, family)).map_or(0, |room| room.capacity)));
+        }
+        nftables.commit(batch).map_err(|error| lacking(error, "an inet table with its sets"))?;
+        for chain in &ruleset.inner {
+            self.add_chains(nftables, std::slice::from_ref(chain))?;
+        }
+        self.want(plan, plan.peers.keys(), plan.frontends.keys());
+        self.reserve()?;
+        self.refused = self.write(nftables).context("cannot fill the table")?;
+        Ok(())
+    }
+
+    fn take_over(&self, nftables: &mut Nftables, ruleset: &Ruleset, predecessors: &[String]) -> Result<()> {
+        self.add_chains(nftables, &ruleset.observers)?;
+        for old in predecessors.iter().rev() {
+            for family in self.families() {
+                let entries = elements(nftables, old, Set::Affinity, family)?;
+                self.inherit(nftables, family, &entries)?;
+            }
+        }
+        // Of two chains with one priority the newer runs first, so from here on the old table sees only
+        // what this one lets pass.
+        self.add_chains(nftables, &ruleset.hooks)
+    }
+
+    /// The observers are at work, so a client may already be there with another backend, or the map be
+    /// full. Such an entry is found by halving, and left out.
+    fn inherit(&self, nftables: &mut Nftables, family: Family, entries: &[Element]) -> Result<()> {
+        let mut writer = Writer::new(nftables, &self.name);
+        let edits = entries.iter().map(|entry| Edit::Add(Set::Affinity, family, entry.clone())).collect();
+        match writer.write(None, edits).and_then(|()| writer.finish()) {
+            Err(error) if error.is(libc::EEXIST) || error.is(libc::EBUSY) => match entries.split_at(entries.len() / 2) {
+                ([], _) => Ok(()),
+                (first, second) => self.inherit(nftables, family, first).and_then(|()| self.inherit(nftables, family, second)),
+            },
+            Err(error) if error.is(libc::ENFILE) => Ok(()),
+            result => result.map(drop).context("cannot carry session affinity over"),
+        }
+    }
+
+    fn add_chains(&self, nftables: &mut Nftables, chains: &[Chain]) -> Result<()> {
+        let mut batch = Batch::new(&self.name);
+        chains.iter().for_each(|chain| add_chain(&mut batch, chain));
+        nftables.commit(batch).map_err(|error| {
+            let names: Vec<_> = chains.iter().map(|chain| chain.name.as_str()).collect();
+            lacking(error, &format!("chain {}", names.join(", ")))
+        })
+    }
+}
+
+fn room_for(plan: &Plan, local: &Local) -> HashMap<(Set, Family), Room> {
+    let mut room = HashMap::new();
+    for family in local.network.families() {
+        let dispatches = || plan.frontends.iter().filter(|(frontend, _)| frontend.family() == family);
+        let slots = dispatches().flat_map(|(_, dispatch)| dispatch.rotations()).map(|rotation| rotation.total_shares());
+        for (set, needed) in [(Set::Frontends, dispatches().count()), (Set::Backends, slots.sum())] {
+            room.insert((set, family), Room { capacity: LEAST_CAPACITY.max(2 * needed), used: 0 });
+        }
+    }
+    room
+}
+
+/// A predecessor that was half built, or built for other families, may not have the set.
+fn elements(nftables: &mut Nftables, table: &str, set: Set, family: Family) -> Result<Vec<Element>> {
+    let mut elements = Vec::new();
+    match nftables.elements(table, &set.name(family), |element| elements.push(element)) {
+        Err(error) if !error.is(libc::ENOENT) => Err(error).with_context(|| format!("cannot read table {table}")),
+        _ => Ok(elements),
+    }
+}
+
+pub fn delete(nftables: &mut Nftables, table: &str) -> selvedge_netlink::Result<()> {
+    let mut batch = Batch::new(table);
+    batch.delete_table();
+    nftables.commit(batch).or_else(|error| if error.is(libc::ENOENT) { Ok(()) } else { Err(error) })
+}
+
+fn lacking(error: Error, what: &str) -> anyhow::Error {
+    let hint = if error.is(libc::ENOENT) || error.is(libc::EOPNOTSUPP) {
+        " (unless the ruleset was just flushed, it lacks one of NF_TABLES_INET, NFT_CT, NFT_NAT, NFT_MASQ, \
+         NFT_NUMGEN, NFT_FIB_INET and NFT_REJECT_INET)"
+    } else {
+        ""
+    };
+    anyhow::Error::new(error).context(format!("the kernel refused {what}{hint}"))
+}

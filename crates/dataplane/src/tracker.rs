@@ -1,0 +1,92 @@
+//! What is wanted, held against what was written. One tracker serves every kind of kernel object.
+
+use std::{collections::HashMap, hash::Hash};
+
+#[derive(Debug)]
+pub struct Tracker<K, V> {
+    /// What the kernel is believed to hold.
+    written: HashMap<K, V>,
+    /// What is wanted, exactly where that differs from `written`.
+    pending: HashMap<K, Option<V>>,
+}
+
+impl<K, V> Default for Tracker<K, V> {
+    fn default() -> Self {
+        Self { written: HashMap::new(), pending: HashMap::new() }
+    }
+}
+
+impl<K: Clone + Hash + Eq, V: PartialEq> Tracker<K, V> {
+    pub fn written(&self) -> &HashMap<K, V> {
+        &self.written
+    }
+
+    pub fn want(&mut self, key: K, value: Option<V>) {
+        if self.written.get(&key) == value.as_ref() {
+            self.pending.remove(&key);
+        } else {
+            self.pending.insert(key, value);
+        }
+    }
+
+    /// Starts over from what the kernel was `found` to hold, none of which is wanted so far.
+    pub fn reset(&mut self, found: impl IntoIterator<Item = (K, V)>) {
+        self.written = found.into_iter().collect();
+        self.pending = self.written.keys().map(|key| (key.clone(), None)).collect();
+    }
+
+    /// Each key that differs, with its written and its wanted value.
+    pub fn pending(&self) -> impl Iterator<Item = (&K, Option<&V>, Option<&V>)> {
+        self.pending.iter().map(|(key, wanted)| (key, self.written.get(key), wanted.as_ref()))
+    }
+
+    /// Takes each difference as written if `write` says that it is. The others stay pending.
+    pub fn settle(&mut self, mut write: impl FnMut(&K, Option<&V>) -> bool) {
+        // Taking the map gives back the room of a bulk load, which every later pass would have to walk.
+        for (key, wanted) in std::mem::take(&mut self.pending) {
+            match (write(&key, wanted.as_ref()), wanted) {
+                (true, Some(value)) => _ = self.written.insert(key, value),
+                (true, None) => _ = self.written.remove(&key),
+                (false, wanted) => _ = self.pending.insert(key, wanted),
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection, option, prelude::*};
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn any_kernel_converges_despite_failed_writes(
+            mut kernel in collection::hash_map(0..8u8, 0..3u8, 0..8),
+            steps in collection::vec((0..8u8, option::of(0..3u8), any::<u8>()), 0..40),
+        ) {
+            let mut tracker = Tracker::default();
+            tracker.reset(kernel.clone());
+            let mut wanted = HashMap::new();
+            for (key, value, failing) in steps.into_iter().chain([(0, None, 0)]) {
+                tracker.want(key, value);
+                match value {
+                    Some(value) => wanted.insert(key, value),
+                    None => wanted.remove(&key),
+                };
+                tracker.settle(|&key, value| {
+                    assert_ne!(kernel.get(&key), value, "a write that changes nothing");
+                    let works = failing & 1 << key == 0;
+                    match value.filter(|_| works) {
+                        Some(&value) => kernel.insert(key, value),
+                        None if works => kernel.remove(&key),
+                        None => None,
+                    };
+                    works
+                });
+            }
+            prop_assert_eq!(kernel, wanted);
+            prop_assert_eq!(tracker.pending().count(), 0);
+        }
+    }
+}

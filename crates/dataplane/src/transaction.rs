@@ -1,0 +1,128 @@
+//! Packs edits into transactions by their encoded size, and finds out whose edit the kernel refused.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::Duration,
+};
+
+use selvedge_model::{Family, Frontend};
+use selvedge_netlink::{
+    Error, Result,
+    nftables::{Batch, Element, Nftables},
+};
+
+use crate::{
+    ruleset::{self, Chain},
+    schema::{Set, timeout_chain},
+};
+
+#[derive(Debug)]
+pub enum Edit {
+    Add(Set, Family, Element),
+    Delete(Set, Family, Element),
+    /// Gives a key another value, within one transaction.
+    Replace(Set, Family, Element),
+    AddTimeout(Family, Duration),
+    DeleteTimeout(Family, Duration),
+}
+
+impl Edit {
+    /// An upper bound on what it adds to a batch.
+    fn size(&self) -> usize {
+        match self {
+            Self::Add(.., element) | Self::Delete(.., element) => element.size(),
+            Self::Replace(.., element) => 2 * element.size(),
+            Self::AddTimeout(..) | Self::DeleteTimeout(..) => 4096,
+        }
+    }
+}
+
+/// Room for the headers: a message to add and one to delete for every set, and those that 64 KiB forces.
+const HEADERS: usize = 80 * Batch::MESSAGE_OVERHEAD;
+
+/// Writes edits in the order given, in as few transactions as hold them.
+pub struct Writer<'a> {
+    nftables: &'a mut Nftables,
+    table: &'a str,
+    /// Not sent yet, each with the frontend that it is for.
+    queue: Vec<(Option<Frontend>, Edit)>,
+    queued_bytes: usize,
+    refused: HashMap<Frontend, String>,
+}
+
+impl<'a> Writer<'a> {
+    pub fn new(nftables: &'a mut Nftables, table: &'a str) -> Self {
+        Self { nftables, table, queue: Vec::new(), queued_bytes: 0, refused: HashMap::new() }
+    }
+
+    /// A frontend's edits share one transaction if they fit into one.
+    pub fn write(&mut self, owner: Option<Frontend>, edits: Vec<Edit>) -> Result<()> {
+        let limit = self.nftables.batch_limit().saturating_sub(HEADERS);
+        if self.queued_bytes + edits.iter().map(Edit::size).sum::<usize>() > limit {
+            self.flush()?;
+        }
+        for edit in edits {
+            if self.queued_bytes + edit.size() > limit {
+                self.flush()?;
+                if owner.is_some_and(|owner| self.refused.contains_key(&owner)) {
+                    break;
+                }
+            }
+            self.queued_bytes += edit.size();
+            self.queue.push((owner, edit));
+        }
+        Ok(())
+    }
+
+    /// Returns the frontends that the kernel refused, with its reasons. Everything else is written.
+    pub fn finish(mut self) -> Result<HashMap<Frontend, String>> {
+        self.flush()?;
+        Ok(self.refused)
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        let queue = std::mem::take(&mut self.queue);
+        self.queued_bytes = 0;
+        match self.commit(&queue) {
+            Err(Error::Refused { .. }) if self.nftables.tables()?.iter().any(|table| table == self.table) => {}
+            result => return result,
+        }
+        for edits in queue.chunk_by(|(one, _), (other, _)| one == other) {
+            match (self.commit(edits), edits[0].0) {
+                (Err(why @ Error::Refused { .. }), Some(owner)) => _ = self.refused.insert(owner, why.to_string()),
+                (result, _) => result?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Within a transaction the order is free, so edits are gathered by set. Deletions make room first.
+    fn commit(&mut self, edits: &[(Option<Frontend>, Edit)]) -> Result<()> {
+        let mut batch = Batch::new(self.table);
+        let (mut deleted, mut added) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
+        for (_, edit) in edits {
+            if let Edit::Delete(set, family, element) | Edit::Replace(set, family, element) = edit {
+                deleted.entry((set, *family)).or_default().push(element);
+            }
+            if let Edit::Add(set, family, element) | Edit::Replace(set, family, element) = edit {
+                added.entry((set, *family)).or_default().push(element);
+            }
+            if let Edit::AddTimeout(family, timeout) = *edit {
+                add_chain(&mut batch, &ruleset::remember_for(family, timeout));
+            }
+        }
+        deleted.into_iter().for_each(|((set, family), all)| batch.delete_elements(&set.name(family), all));
+        added.into_iter().for_each(|((set, family), all)| batch.add_elements(&set.name(family), all));
+        for (_, edit) in edits {
+            if let Edit::DeleteTimeout(family, timeout) = *edit {
+                batch.delete_chain(&timeout_chain(family, timeout));
+            }
+        }
+        self.nftables.commit(batch)
+    }
+}
+
+pub fn add_chain(batch: &mut Batch<'_>, chain: &Chain) {
+    batch.add_chain(&chain.name, chain.base);
+    chain.rules.iter().for_each(|rule| batch.add_rule(&chain.name, rule));
+}

@@ -1,0 +1,135 @@
+//! State files. They are private to their owner, are replaced whole or not at all, and carry a format
+//! version. One that a newer release wrote is refused and left as it is.
+
+use std::{
+    fs::{self, DirBuilder, File, TryLockError},
+    io::{ErrorKind, Write},
+    os::unix::fs::{DirBuilderExt, PermissionsExt},
+    path::Path,
+};
+
+use anyhow::{Context, Result, bail};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+/// A JSON object that is kept in a file of its own.
+pub trait Stored: Serialize + DeserializeOwned {
+    /// Raised when an older release could no longer read the file correctly.
+    const FORMAT: u32;
+
+    /// None if there is no such file.
+    fn load(path: &Path) -> Result<Option<Self>> {
+        #[derive(Deserialize)]
+        struct Header {
+            format: u32,
+        }
+
+        let Some(bytes) = read(path)? else { return Ok(None) };
+        let damaged = || format!("{} is damaged", path.display());
+        let header: Header = serde_json::from_slice(&bytes).with_context(damaged)?;
+        check_format(path, header.format, Self::FORMAT)?;
+        serde_json::from_slice(&bytes).with_context(damaged)
+    }
+
+    fn save(&self, path: &Path) -> Result<()> {
+        #[derive(Serialize)]
+        struct Versioned<'a, T> {
+            format: u32,
+            #[serde(flatten)]
+            content: &'a T,
+        }
+
+        replace(path, &serde_json::to_vec_pretty(&Versioned { format: Self::FORMAT, content: self })?, 0o600)
+    }
+}
+
+pub fn check_format(path: &Path, found: u32, known: u32) -> Result<()> {
+    if found > known {
+        bail!(
+            "{} has format version {found}, and this release knows only up to {known}; \
+             it was left untouched: run the newer release that wrote it",
+            path.display()
+        );
+    }
+    Ok(())
+}
+
+/// None if there is no such file.
+pub fn read(path: &Path) -> Result<Option<Vec<u8>>> {
+    match fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        result => result.map(Some).with_context(|| format!("cannot read {}", path.display())),
+    }
+}
+
+/// After a crash or a power cut at any moment, `path` has its old content or the new.
+pub fn replace(path: &Path, content: &[u8], mode: u32) -> Result<()> {
+    let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let write = || -> std::io::Result<()> {
+        let mut file = tempfile::Builder::new().prefix(".selvedge").tempfile_in(directory)?;
+        file.write_all(content)?;
+        file.as_file().set_permissions(fs::Permissions::from_mode(mode))?;
+        file.as_file().sync_all()?;
+        file.persist(path)?;
+        File::open(directory)?.sync_all()
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Tells whether there was such a file.
+pub fn remove(path: &Path) -> Result<bool> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+        result => result.map(|()| true).with_context(|| format!("cannot remove {}", path.display())),
+    }
+}
+
+/// Creates what is missing of `path`. A directory that exists keeps its permissions.
+pub fn create_directory(path: &Path, mode: u32) -> Result<()> {
+    (DirBuilder::new().recursive(true).mode(mode).create(path))
+        .with_context(|| format!("cannot create {}", path.display()))
+}
+
+/// Locks a directory until the returned file is closed or the process ends. None if another process has it.
+pub fn lock(directory: &Path) -> Result<Option<File>> {
+    let context = || format!("cannot lock {}", directory.display());
+    let file = File::open(directory).with_context(context)?;
+    match file.try_lock() {
+        Ok(()) => Ok(Some(file)),
+        Err(TryLockError::WouldBlock) => Ok(None),
+        Err(TryLockError::Error(error)) => Err(error).with_context(context),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    struct Note {
+        text: String,
+    }
+
+    impl Stored for Note {
+        const FORMAT: u32 = 1;
+    }
+
+    #[test]
+    fn a_file_comes_back_and_is_private() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("note.json");
+        assert_eq!(Note::load(&path).unwrap(), None);
+        let note = Note { text: "hello".into() };
+        note.save(&path).unwrap();
+        assert_eq!(Note::load(&path).unwrap(), Some(note));
+        assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o600);
+    }
+
+    #[test]
+    fn a_newer_format_is_named_even_when_the_rest_is_unreadable() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("note.json");
+        fs::write(&path, r#"{"format": 2, "text": ["a new shape"]}"#).unwrap();
+        let error = Note::load(&path).unwrap_err().to_string();
+        assert!(error.contains("format version 2") && error.contains("note.json"), "{error}");
+    }
+}

@@ -1,0 +1,101 @@
+//! What answers for a service.
+
+use std::{collections::BTreeMap, fmt, net::IpAddr, str::FromStr, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+use serde_with::{DeserializeFromStr, SerializeDisplay};
+
+use crate::{Invalid, NodeName, ServiceName};
+
+/// Ordered from most to least usable.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, SerializeDisplay, DeserializeFromStr)]
+pub enum BackendState {
+    #[default]
+    Ready,
+    /// Keeps the connections that it has, and gets new ones only while no backend is ready.
+    Draining,
+    Down,
+}
+
+impl fmt::Display for BackendState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Ready => "ready",
+            Self::Draining => "draining",
+            Self::Down => "down",
+        })
+    }
+}
+
+impl FromStr for BackendState {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        [Self::Ready, Self::Draining, Self::Down]
+            .into_iter()
+            .find(|state| text.eq_ignore_ascii_case(&state.to_string()))
+            .ok_or_else(|| Invalid(format!("{text:?} is not a state; use ready, draining or down")))
+    }
+}
+
+/// A backend's share of new connections, relative to the others of its service. Never zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "i64", into = "i64")]
+pub struct Weight(u16);
+
+impl Weight {
+    pub const MAX: u16 = 1000;
+
+    pub fn get(self) -> u16 {
+        self.0
+    }
+}
+
+impl Default for Weight {
+    fn default() -> Self {
+        Self(1)
+    }
+}
+
+impl TryFrom<i64> for Weight {
+    type Error = Invalid;
+
+    fn try_from(weight: i64) -> Result<Self, Invalid> {
+        match u16::try_from(weight) {
+            Ok(weight @ 1..=Self::MAX) => Ok(Self(weight)),
+            Ok(0) => Err(Invalid("a weight cannot be 0; to stop new connections, drain the backend".into())),
+            _ => Err(Invalid(format!("weight {weight} is not between 1 and {}", Self::MAX))),
+        }
+    }
+}
+
+impl From<Weight> for i64 {
+    fn from(weight: Weight) -> Self {
+        weight.0.into()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Backend {
+    /// What an operator calls it, where it has a name besides its address.
+    pub name: Option<Arc<str>>,
+    pub address: IpAddr,
+    /// Stands in for the target port of every frontend.
+    pub port: Option<u16>,
+    /// None for a backend outside the cluster.
+    pub node: Option<NodeName>,
+    pub weight: Weight,
+    pub state: BackendState,
+}
+
+/// Backends that arrive, change and leave together: a workload, or the fixed addresses of a service.
+///
+/// A group does not depend on its services, so they may become known in either order. An address that
+/// stands in several groups is one backend, in the most usable of its states.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct BackendGroup {
+    pub services: Vec<ServiceName>,
+    /// What a [`Target::Named`](crate::Target::Named) means for these backends.
+    pub named_ports: BTreeMap<Arc<str>, u16>,
+    pub backends: Vec<Backend>,
+}

@@ -1,0 +1,186 @@
+//! The cluster's present state, and the one door through which it changes.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+
+use crate::{
+    BackendGroup, Frontend, GroupId, Network, Node, NodeName, Origin, Port, Service, ServiceName, Subnet,
+    Timestamp, owners::Owners,
+};
+
+/// The whole new value of one object, or `None` if it is gone. It says nothing of what came before, so a
+/// change that is repeated, or that arrives as part of a snapshot, means the same.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Change {
+    Network(Option<Network>),
+    Node(NodeName, Option<Node>),
+    Service(ServiceName, Option<Service>),
+    Group(GroupId, Option<BackendGroup>),
+}
+
+/// Everything whose meaning may differ since it was last taken.
+#[derive(Debug, Default)]
+pub struct Touched {
+    pub network: bool,
+    pub nodes: HashSet<NodeName>,
+    pub frontends: HashSet<Frontend>,
+}
+
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct FrontendClaim {
+    origin: Origin,
+    created: Timestamp,
+    service: ServiceName,
+    /// Into the service's ports.
+    index: usize,
+}
+
+#[derive(Debug, Default)]
+pub struct Cluster {
+    network: Option<Network>,
+    nodes: HashMap<NodeName, Node>,
+    services: HashMap<ServiceName, Service>,
+    groups: HashMap<GroupId, BackendGroup>,
+
+    /// The inverse of the groups' `services`. It also has the services that do not exist yet.
+    groups_of: HashMap<ServiceName, BTreeSet<GroupId>>,
+    frontend_owners: Owners<Frontend, FrontendClaim>,
+    subnet_owners: Owners<Subnet, (Timestamp, NodeName)>,
+
+    touched: Touched,
+    /// Services whose backends changed. Their frontends are only listed when `touched` is taken.
+    touched_services: HashSet<ServiceName>,
+}
+
+impl Cluster {
+    pub fn apply(&mut self, change: Change) {
+        match change {
+            Change::Network(network) => {
+                self.touched.network |= self.network != network;
+                self.network = network;
+            }
+            Change::Node(name, node) if self.nodes.get(&name) != node.as_ref() => self.set_node(name, node),
+            Change::Service(name, service) if self.services.get(&name) != service.as_ref() => {
+                self.set_service(name, service);
+            }
+            Change::Group(id, group) if self.groups.get(&id) != group.as_ref() => self.set_group(id, group),
+            _ => {}
+        }
+    }
+
+    /// Applies a snapshot: these changes, and the removal of every object that they do not mention.
+    pub fn replace(&mut self, snapshot: impl IntoIterator<Item = Change>) {
+        let mut network = true;
+        let mut nodes: HashSet<_> = self.nodes.keys().cloned().collect();
+        let mut services: HashSet<_> = self.services.keys().cloned().collect();
+        let mut groups: HashSet<_> = self.groups.keys().cloned().collect();
+        for change in snapshot {
+            match &change {
+                Change::Network(_) => network = false,
+                Change::Node(name, _) => _ = nodes.remove(name),
+                Change::Service(name, _) => _ = services.remove(name),
+                Change::Group(id, _) => _ = groups.remove(id),
+            }
+            self.apply(change);
+        }
+        (network.then_some(Change::Network(None)).into_iter())
+            .chain(nodes.into_iter().map(|name| Change::Node(name, None)))
+            .chain(services.into_iter().map(|name| Change::Service(name, None)))
+            .chain(groups.into_iter().map(|id| Change::Group(id, None)))
+            .for_each(|removal| self.apply(removal));
+    }
+
+    pub fn take_touched(&mut self) -> Touched {
+        for name in std::mem::take(&mut self.touched_services) {
+            let ports = self.services.get(&name).into_iter().flat_map(|service| &service.ports);
+            self.touched.frontends.extend(ports.map(|port| port.frontend));
+        }
+        std::mem::take(&mut self.touched)
+    }
+
+    pub fn network(&self) -> Option<&Network> {
+        self.network.as_ref()
+    }
+
+    pub fn node(&self, name: &NodeName) -> Option<&Node> {
+        self.nodes.get(name)
+    }
+
+    pub fn nodes(&self) -> impl ExactSizeIterator<Item = (&NodeName, &Node)> {
+        self.nodes.iter()
+    }
+
+    pub fn services(&self) -> impl ExactSizeIterator<Item = (&ServiceName, &Service)> {
+        self.services.iter()
+    }
+
+    pub fn groups_of(&self, service: &ServiceName) -> impl Iterator<Item = &BackendGroup> {
+        self.groups_of.get(service).into_iter().flatten().map(|id| &self.groups[id])
+    }
+
+    /// Every claim to a frontend, the owner's first: an allocated one before one that a user typed, then
+    /// the older service, then the lower name.
+    pub fn claims(&self, frontend: &Frontend) -> impl Iterator<Item = (&ServiceName, &Service, &Port)> {
+        self.frontend_owners.claims(frontend).iter().map(|claim| {
+            let service = &self.services[&claim.service];
+            (&claim.service, service, &service.ports[claim.index])
+        })
+    }
+
+    /// The oldest of the nodes that claim a subnet, then the one with the lower name.
+    pub fn subnet_owner(&self, subnet: Subnet) -> Option<&NodeName> {
+        self.subnet_owners.claims(&subnet).first().map(|(_, name)| name)
+    }
+
+    fn set_node(&mut self, name: NodeName, node: Option<Node>) {
+        let old = self.nodes.remove(&name);
+        if let Some(old) = &old {
+            for subnet in &old.subnets {
+                self.subnet_owners.release(subnet, &(old.created, name.clone()));
+            }
+        }
+        if let Some(node) = &node {
+            for &subnet in &node.subnets {
+                self.subnet_owners.claim(subnet, (node.created, name.clone()));
+            }
+        }
+        for subnet in old.iter().chain(&node).flat_map(|node| &node.subnets) {
+            let rivals = self.subnet_owners.claims(subnet).iter().map(|(_, rival)| rival.clone());
+            self.touched.nodes.extend(rivals);
+        }
+        self.touched.nodes.insert(name.clone());
+        self.nodes.extend(node.map(|node| (name, node)));
+    }
+
+    fn set_service(&mut self, name: ServiceName, service: Option<Service>) {
+        for (frontend, claim) in self.services.remove(&name).iter().flat_map(|old| claims_of(&name, old)) {
+            self.frontend_owners.release(&frontend, &claim);
+            self.touched.frontends.insert(frontend);
+        }
+        for (frontend, claim) in service.iter().flat_map(|new| claims_of(&name, new)) {
+            self.frontend_owners.claim(frontend, claim);
+            self.touched.frontends.insert(frontend);
+        }
+        self.services.extend(service.map(|service| (name, service)));
+    }
+
+    fn set_group(&mut self, id: GroupId, group: Option<BackendGroup>) {
+        for service in self.groups.remove(&id).into_iter().flat_map(|old| old.services) {
+            if self.groups_of.get_mut(&service).is_some_and(|ids| ids.remove(&id) && ids.is_empty()) {
+                self.groups_of.remove(&service);
+            }
+            self.touched_services.insert(service);
+        }
+        for service in group.iter().flat_map(|new| &new.services) {
+            self.groups_of.entry(service.clone()).or_default().insert(id.clone());
+            self.touched_services.insert(service.clone());
+        }
+        self.groups.extend(group.map(|group| (id, group)));
+    }
+}
+
+fn claims_of(name: &ServiceName, service: &Service) -> impl Iterator<Item = (Frontend, FrontendClaim)> {
+    service.ports.iter().enumerate().map(|(index, port)| {
+        let (origin, created, service) = (port.origin, service.created, name.clone());
+        (port.frontend, FrontendClaim { origin, created, service, index })
+    })
+}

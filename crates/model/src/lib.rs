@@ -1,0 +1,36 @@
+//! What a cluster is: nodes, services, frontends, backends and workloads, and who owns what.
+//!
+//! Every source of state translates into [`Change`]s to one [`Cluster`]. Nothing here reads a clock, a file
+//! or a socket.
+
+mod address;
+mod backend;
+mod cluster;
+mod fixed_backend;
+mod frontend;
+pub mod limits;
+mod name;
+mod network;
+mod node;
+mod owners;
+mod ports;
+mod problem;
+mod service;
+mod spec;
+mod workload;
+mod written;
+
+pub use address::{Family, Subnet, overlap, unspecified};
+pub use backend::{Backend, BackendGroup, BackendState, Weight};
+pub use cluster::{Change, Cluster, Touched};
+pub use fixed_backend::FixedBackend;
+pub use frontend::{Frontend, Protocol};
+pub use name::{GroupId, NodeName, ServiceName, WorkloadId, check_name};
+pub use network::{AGENT_PORT, Network, SERVER_PORT, Vxlan};
+pub use node::Node;
+pub use owners::Timestamp;
+pub use ports::{PortMapping, PortRange, Published};
+pub use problem::{Invalid, Problem, Severity, Subject};
+pub use service::{Locality, Origin, Port, Scope, Service, Target};
+pub use spec::{Affinity, Part, ServiceSpec};
+pub use workload::{HostPort, Workload};

@@ -1,0 +1,59 @@
+//! The names of things. Each kind has its own type, and all are cheap to clone.
+
+use std::{fmt, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+
+use crate::Invalid;
+
+macro_rules! name {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[serde(transparent)]
+        pub struct $name(Arc<str>);
+
+        impl $name {
+            pub fn new(name: impl Into<Arc<str>>) -> Self {
+                Self(name.into())
+            }
+
+            pub fn as_str(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(&self.0)
+            }
+        }
+    };
+}
+
+name!(NodeName);
+name!(ServiceName);
+name!(
+    /// Names a [`BackendGroup`](crate::BackendGroup).
+    GroupId
+);
+name!(
+    /// One attachment of one container, unique on its node.
+    WorkloadId
+);
+
+/// Checks a name that a user gave to a `kind` of object. Names become store keys and DNS names, so they
+/// have no slash and only one case.
+pub fn check_name(kind: &str, name: &str) -> Result<(), Invalid> {
+    let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "-_.".contains(c);
+    let fault = if let Some(c) = name.chars().find(|&c| !allowed(c)) {
+        format!("contains {c:?}; use lower-case letters, digits, '-', '_' and '.'")
+    } else if !name.starts_with(|c: char| c.is_ascii_alphanumeric()) {
+        "must start with a letter or a digit".into()
+    } else if name.len() > 253 {
+        "is longer than 253 characters".into()
+    } else {
+        return Ok(());
+    };
+    Err(Invalid(format!("{kind} name {name:?} {fault}")))
+}

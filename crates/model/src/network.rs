@@ -1,0 +1,102 @@
+//! The settings that every node of a cluster shares.
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::{Family, Invalid, Protocol, Subnet, overlap};
+
+/// Where a server listens unless told otherwise.
+pub const SERVER_PORT: u16 = 7470;
+/// Reserved on every node for the agent.
+pub const AGENT_PORT: u16 = 7471;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Vxlan {
+    pub port: u16,
+    pub vni: u32,
+}
+
+impl Default for Vxlan {
+    /// The standard port can be shared with Swarm, whose VNIs start at 4096.
+    fn default() -> Self {
+        Self { port: 4789, vni: 747 }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Network {
+    /// What nodes' subnets are cut from: one range for each family in use, IPv4 first.
+    pub workloads: Vec<Subnet>,
+    /// What services' virtual addresses are taken from, for the same families in the same order.
+    pub services: Vec<Subnet>,
+    pub vxlan: Vxlan,
+}
+
+impl Network {
+    pub fn families(&self) -> impl Iterator<Item = Family> + '_ {
+        self.workloads.iter().map(|range| range.family())
+    }
+
+    pub fn ranges(&self) -> impl Iterator<Item = (&'static str, Subnet)> + '_ {
+        let workloads = self.workloads.iter().map(|&range| ("workload", range));
+        workloads.chain(self.services.iter().map(|&range| ("service", range)))
+    }
+
+    /// The length of a node's subnet.
+    pub fn node_prefix(family: Family) -> u8 {
+        match family {
+            Family::V4 => 24,
+            Family::V6 => 64,
+        }
+    }
+
+    /// What Selvedge itself uses a port of the node for, if anything.
+    pub fn own_use(&self, protocol: Protocol, port: u16) -> Option<&'static str> {
+        match (protocol, port) {
+            (Protocol::Tcp | Protocol::Sctp, SERVER_PORT) => Some("server"),
+            (Protocol::Tcp | Protocol::Udp, AGENT_PORT) => Some("agent"),
+            (Protocol::Udp, port) if port == self.vxlan.port => Some("overlay"),
+            _ => None,
+        }
+    }
+
+    pub fn check(&self) -> Result<(), Invalid> {
+        let families: Vec<_> = self.families().collect();
+        if !matches!(families[..], [_] | [Family::V4, Family::V6]) {
+            return Err(Invalid("give one workload range, or one of each family".into()));
+        }
+        if !self.services.iter().map(|range| range.family()).eq(families) {
+            return Err(Invalid("give one service range for each family of the workload ranges".into()));
+        }
+        for (workloads, services) in self.workloads.iter().zip(&self.services) {
+            let prefix = Self::node_prefix(workloads.family());
+            if workloads.part_count(prefix) == 0 {
+                return Err(Invalid(format!("workload range {workloads} is smaller than one node's /{prefix}")));
+            }
+            if services.host_count() == 0 {
+                return Err(Invalid(format!("service range {services} has no address to give out")));
+            }
+            if overlap(&workloads.net(), &services.net()) {
+                return Err(Invalid(format!("workload range {workloads} overlaps service range {services}")));
+            }
+        }
+        if self.vxlan.port == 0 || !(1..1 << 24).contains(&self.vxlan.vni) {
+            return Err(Invalid("the VXLAN port must not be 0, and the VNI must be from 1 to 16777215".into()));
+        }
+        Ok(())
+    }
+
+    /// Refuses a node that is attached to a network which the cluster's routes would hide.
+    pub fn check_apart_from(&self, own_networks: &[IpNet]) -> Result<(), Invalid> {
+        for (kind, range) in self.ranges() {
+            if let Some(own) = own_networks.iter().find(|own| overlap(own, &range.net())) {
+                return Err(Invalid(format!(
+                    "the cluster's {kind} range {range} overlaps this node's network {}; \
+                     renumber that network, or create the cluster with another --{kind}-range",
+                    own.trunc()
+                )));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,31 @@
+//! A machine of the cluster.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::{Subnet, Timestamp};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Node {
+    pub created: Timestamp,
+    /// Where its workloads get their addresses: one subnet for each family, IPv4 first.
+    pub subnets: Vec<Subnet>,
+    /// Where the other nodes reach it on the underlay.
+    pub address: IpAddr,
+    /// Of the interface that has `address`.
+    pub mtu: u32,
+    /// The network of that interface, if the node exchanges packets unencapsulated with peers on it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub direct: Option<IpNet>,
+}
+
+impl Node {
+    /// Whether the two route to each other without encapsulation. The answer is the same on both, so a
+    /// reply always takes the path of its request.
+    pub fn is_direct_to(&self, other: &Self) -> bool {
+        let offers = |a: &Self, b: &Self| a.direct.is_some_and(|link| link.contains(&b.address));
+        offers(self, other) && offers(other, self)
+    }
+}

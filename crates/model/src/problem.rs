@@ -1,0 +1,58 @@
+//! What is wrong, attached to the object that it concerns.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{NodeName, ServiceName};
+
+/// Why a value cannot be used, in words for the person who wrote it.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Invalid(pub String);
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Subject {
+    Node(NodeName),
+    Service(ServiceName),
+    /// A stored record that could not be read, by its key.
+    Record(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Severity {
+    /// The object is not served as it was declared.
+    Error,
+    /// It is served, with something that its operator should know.
+    Warning,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Problem {
+    pub severity: Severity,
+    pub subject: Subject,
+    pub message: String,
+}
+
+impl Problem {
+    pub fn error(subject: Subject, message: impl Into<String>) -> Self {
+        Self { severity: Severity::Error, subject, message: message.into() }
+    }
+
+    pub fn warning(subject: Subject, message: impl Into<String>) -> Self {
+        Self { severity: Severity::Warning, subject, message: message.into() }
+    }
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (kind, name) = match &self.subject {
+            Subject::Node(name) => ("node", name.as_str()),
+            Subject::Service(name) => ("service", name.as_str()),
+            Subject::Record(key) => ("record", key.as_str()),
+        };
+        write!(f, "{kind} {name:?}: {}", self.message)
+    }
+}

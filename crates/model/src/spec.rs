@@ -1,0 +1,228 @@
+//! A service as its operator declares it, and what that means in the model.
+
+use std::{
+    collections::{HashMap, HashSet},
+    fmt,
+    net::IpAddr,
+    str::FromStr,
+    sync::Arc,
+    time::Duration,
+};
+
+use serde::{Deserialize, Deserializer, Serialize, de};
+use serde_with::SerializeDisplay;
+
+use crate::{
+    Backend, BackendGroup, Family, FixedBackend, Frontend, HostPort, Invalid, Locality, Network,
+    Origin, Port, PortMapping, Scope, Service, ServiceName, Subnet, Target, Timestamp, limits, written,
+};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ServiceSpec {
+    /// The virtual addresses. The server fills in those that the operator leaves out.
+    #[serde(skip_serializing_if = "is_default")]
+    pub addresses: Vec<IpAddr>,
+    pub ports: Vec<PortMapping>,
+    /// In addition to the workloads that name the service.
+    #[serde(skip_serializing_if = "is_default")]
+    pub backends: Vec<FixedBackend>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub inside: Locality,
+    #[serde(skip_serializing_if = "is_default")]
+    pub outside: Locality,
+    /// The only clients that the published ports let in.
+    #[serde(skip_serializing_if = "is_default")]
+    pub source_ranges: Option<Vec<Subnet>>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub affinity: Option<Affinity>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub take_over_host_ports: bool,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// The part of a [`ServiceSpec`] that a refusal is about, so that it can be traced to a line of a file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Part {
+    Whole,
+    Address(usize),
+    Port(usize),
+    Backend(usize),
+}
+
+impl ServiceSpec {
+    /// The frontends that the mapping at each index publishes, with their target ports.
+    pub fn published(&self, families: &[Family]) -> impl Iterator<Item = (usize, Frontend, u16)> {
+        self.ports.iter().enumerate().flat_map(move |(index, mapping)| {
+            let address = mapping.published.and_then(|published| published.address);
+            mapping.pairs().flat_map(move |(port, target)| {
+                (HostPort { address, protocol: mapping.protocol, port, target }
+                    .frontends(families.iter().copied()))
+                .map(move |frontend| (index, frontend, target))
+            })
+        })
+    }
+
+    pub fn service(&self, created: Timestamp) -> Service {
+        let families: Vec<_> = self.addresses.iter().copied().map(Family::of).collect();
+        let port = |frontend, origin, scope, target| Port {
+            inside: self.inside,
+            outside: self.outside,
+            affinity: self.affinity.map(|affinity| affinity.0),
+            ..Port::new(frontend, origin, scope, Target::Number(target))
+        };
+        let mut ports = Vec::new();
+        let mut seen = HashSet::new();
+        for mapping in &self.ports {
+            for target in mapping.target.ports().filter(|&target| seen.insert((mapping.protocol, target))) {
+                ports.extend(self.addresses.iter().map(|&address| {
+                    let frontend = Frontend { address, protocol: mapping.protocol, port: target };
+                    // A virtual address has no clients outside, so it needs no second view.
+                    Port { outside: self.inside, ..port(frontend, Origin::Allocated, Scope::Virtual, target) }
+                }));
+            }
+        }
+        let scope = Scope::Published { take_over: self.take_over_host_ports };
+        let sources = self.source_ranges.as_deref().map(Arc::from);
+        ports.extend(self.published(&families).map(|(_, frontend, target)| Port {
+            sources: sources.clone(),
+            ..port(frontend, Origin::Typed, scope, target)
+        }));
+        Service { created, ports }
+    }
+
+    pub fn group(&self, service: &ServiceName) -> Option<BackendGroup> {
+        let backend = |fixed: &FixedBackend| Backend {
+            name: None,
+            address: fixed.address,
+            port: fixed.port,
+            node: fixed.node.clone(),
+            weight: fixed.weight,
+            state: fixed.state,
+        };
+        (!self.backends.is_empty()).then(|| BackendGroup {
+            services: vec![service.clone()],
+            backends: self.backends.iter().map(backend).collect(),
+            ..Default::default()
+        })
+    }
+
+    /// Everything that can be wrong with it, short of what another service already owns.
+    pub fn check(&self, network: &Network) -> Result<(), (Part, String)> {
+        let families: Vec<_> = network.families().collect();
+        self.check_addresses(network)?;
+        self.check_ports(network, &families)?;
+        self.check_backends(network, &families)
+    }
+
+    fn check_addresses(&self, network: &Network) -> Result<(), (Part, String)> {
+        for (index, &address) in self.addresses.iter().enumerate() {
+            let refuse = |why| Err((Part::Address(index), why));
+            let family = Family::of(address);
+            let Some(range) = network.services.iter().find(|range| range.family() == family) else {
+                return refuse(format!("address {address}: the cluster has no {family}"));
+            };
+            if !range.contains(address) {
+                return refuse(format!("address {address} is outside the service range {range}"));
+            }
+            if address <= range.gateway() || address == range.net().broadcast() {
+                return refuse(format!("address {address} is reserved, as an end of the range {range}"));
+            }
+            if self.addresses[..index].iter().any(|&other| Family::of(other) == family) {
+                return refuse(format!("address {address}: a service has only one {family} address"));
+            }
+        }
+        Ok(())
+    }
+
+    fn check_ports(&self, network: &Network, families: &[Family]) -> Result<(), (Part, String)> {
+        if self.ports.is_empty() {
+            return Err((Part::Whole, "it has no ports; add one, such as ports: [\"8000:80\"]".into()));
+        }
+        let mut frontends = 0;
+        for (index, mapping) in self.ports.iter().enumerate() {
+            frontends += (mapping.target.ports().len() + mapping.pairs().count()) * families.len();
+            if frontends * self.backends.len().max(1) > limits::PATHS_PER_SERVICE {
+                let limit = limits::PATHS_PER_SERVICE;
+                return Err((Part::Port(index), format!("its ports times its backends pass the limit of {limit}")));
+            }
+            let Some(address) = mapping.published.and_then(|published| published.address) else { continue };
+            let refuse = |why: String| Err((Part::Port(index), format!("port \"{mapping}\": {why}")));
+            if !families.contains(&Family::of(address)) {
+                return refuse(format!("the cluster has no {}", Family::of(address)));
+            }
+            if let Some((kind, range)) = network.ranges().find(|(_, range)| range.contains(address)) {
+                return refuse(format!("{address} is in the {kind} range {range}; use an address of a node"));
+            }
+        }
+        let mut seen = HashMap::new();
+        for (index, frontend, _) in self.published(families) {
+            let refuse = |why| Err((Part::Port(index), why));
+            if let Some(user) = network.own_use(frontend.protocol, frontend.port) {
+                return refuse(format!("{frontend} cannot be published: Selvedge's {user} uses it"));
+            }
+            if let Some(first) = seen.insert(frontend, index) {
+                return refuse(format!("{frontend} is published twice, first by \"{}\"", self.ports[first]));
+            }
+        }
+        Ok(())
+    }
+
+    fn check_backends(&self, network: &Network, families: &[Family]) -> Result<(), (Part, String)> {
+        if self.backends.len() > limits::BACKENDS_PER_SERVICE {
+            let (count, limit) = (self.backends.len(), limits::BACKENDS_PER_SERVICE);
+            return Err((Part::Backend(limit), format!("it has {count} backends, and the limit is {limit}")));
+        }
+        let mut seen = HashSet::new();
+        for (index, backend) in self.backends.iter().enumerate() {
+            let refuse = |why: &str| Err((Part::Backend(index), format!("backend {backend} {why}")));
+            let address = backend.address;
+            if !families.contains(&Family::of(address)) {
+                return refuse(&format!("is {}, which the cluster does not have", Family::of(address)));
+            }
+            if address.is_unspecified() || address.is_loopback() || address.is_multicast() {
+                return refuse("is not an address that other nodes can reach");
+            }
+            if network.services.iter().any(|range| range.contains(address)) {
+                return refuse("is in the service range, and one service cannot be the backend of another");
+            }
+            if !seen.insert((address, backend.port)) {
+                return refuse("is listed twice");
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The timeout of session affinity: whole seconds, from one to a day.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, SerializeDisplay)]
+pub struct Affinity(Duration);
+
+impl FromStr for Affinity {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        match text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text)) {
+            Ok(timeout) if timeout.subsec_nanos() == 0 && (1..=86_400).contains(&timeout.as_secs()) => {
+                Ok(Self(timeout))
+            }
+            _ => Err(Invalid(format!("affinity {text:?} is not a time from 1s to 24h, such as 10m"))),
+        }
+    }
+}
+
+impl fmt::Display for Affinity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        humantime::format_duration(self.0).fmt(f)
+    }
+}
+
+impl<'de> Deserialize<'de> for Affinity {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        written::scalar(deserializer, "a timeout such as 10m")?.parse().map_err(de::Error::custom)
+    }
+}

@@ -1,0 +1,116 @@
+//! Reads and deletes the flows that the kernel tracks.
+
+use std::net::SocketAddr;
+
+use rustix::net::netlink;
+
+use crate::{
+    Result,
+    attribute::{self, Attributes, Writer},
+    socket::{Socket, unless},
+};
+
+// From linux/netfilter/nfnetlink_conntrack.h and nf_conntrack_common.h.
+const MSG_GET: i32 = 1;
+const MSG_DELETE: i32 = 2;
+const CTA_TUPLE_ORIG: u16 = 1;
+const CTA_TUPLE_REPLY: u16 = 2;
+const CTA_STATUS: u16 = 3;
+const CTA_PROTOINFO: u16 = 4;
+const CTA_ID: u16 = 12;
+const CTA_ZONE: u16 = 18;
+const CTA_TUPLE_IP: u16 = 1;
+const CTA_TUPLE_PROTO: u16 = 2;
+const CTA_PROTOINFO_TCP: u16 = 1;
+const CTA_PROTOINFO_TCP_STATE: u16 = 1;
+const IPS_SEEN_REPLY: u32 = 1 << 1;
+const IPS_DST_NAT: u32 = 1 << 5;
+const TCP_CONNTRACK_CLOSE: u8 = 8;
+
+/// A tracked flow of a protocol that has ports.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Flow {
+    pub protocol: u8,
+    pub client: SocketAddr,
+    /// What the client asked for.
+    pub destination: SocketAddr,
+    /// Where it was sent instead, if anywhere.
+    pub translated_to: Option<SocketAddr>,
+    pub answered: bool,
+    /// A TCP connection that ended with a reset.
+    pub reset: bool,
+
+    id: u32,
+    /// As the kernel encoded it, with its zone if that is for one direction only.
+    original_tuple: Vec<u8>,
+    zone: Option<u16>,
+}
+
+#[derive(Debug)]
+pub struct Conntrack(Socket);
+
+impl Conntrack {
+    pub fn open() -> Result<Self> {
+        Socket::open(Some(netlink::NETFILTER)).map(Self)
+    }
+
+    pub fn for_each(&mut self, mut each: impl FnMut(Flow)) -> Result<()> {
+        let mut request = Writer::default();
+        request.netfilter(libc::NFNL_SUBSYS_CTNETLINK, MSG_GET, libc::AF_UNSPEC, libc::NLM_F_DUMP, |_| {});
+        self.0.exchange(&mut request.bytes, |reply| parse(reply.netfilter()).into_iter().for_each(&mut each))
+    }
+
+    /// The same flow as it is now, unless it has ended.
+    pub fn refresh(&mut self, flow: &Flow) -> Result<Option<Flow>> {
+        let mut now = None;
+        let result = self.0.exchange(&mut about(flow, MSG_GET), |reply| now = parse(reply.netfilter()));
+        unless(result, &[libc::ENOENT])?;
+        Ok(now.filter(|now| now.id == flow.id))
+    }
+
+    /// Deletes this very flow: not a later one between the same ports.
+    pub fn delete(&mut self, flow: &Flow) -> Result<()> {
+        unless(self.0.exchange(&mut about(flow, MSG_DELETE), |_| {}), &[libc::ENOENT])
+    }
+}
+
+fn about(flow: &Flow, kind: i32) -> Vec<u8> {
+    let family = if flow.client.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
+    let mut request = Writer::default();
+    request.netfilter(libc::NFNL_SUBSYS_CTNETLINK, kind, family, libc::NLM_F_ACK, |w| {
+        w.nested(CTA_TUPLE_ORIG, |w| w.bytes.extend(&flow.original_tuple));
+        w.be32(CTA_ID, flow.id);
+        if let Some(zone) = flow.zone {
+            w.raw(CTA_ZONE, &zone.to_be_bytes());
+        }
+    });
+    request.bytes
+}
+
+fn parse(attributes: Attributes<'_>) -> Option<Flow> {
+    let original = attributes.nested(CTA_TUPLE_ORIG)?;
+    let (protocol, client, destination) = tuple(original)?;
+    let (_, responder, _) = tuple(attributes.nested(CTA_TUPLE_REPLY)?)?;
+    let status = attributes.be32(CTA_STATUS)?;
+    let tcp = attributes.nested(CTA_PROTOINFO).and_then(|info| info.nested(CTA_PROTOINFO_TCP));
+    Some(Flow {
+        protocol,
+        client,
+        destination,
+        translated_to: (status & IPS_DST_NAT != 0).then_some(responder),
+        answered: status & IPS_SEEN_REPLY != 0,
+        reset: tcp.and_then(|tcp| tcp.u8(CTA_PROTOINFO_TCP_STATE)) == Some(TCP_CONNTRACK_CLOSE),
+        id: attributes.be32(CTA_ID)?,
+        original_tuple: original.0.to_vec(),
+        zone: attributes.be16(CTA_ZONE),
+    })
+}
+
+/// Protocol, source and destination.
+fn tuple(tuple: Attributes<'_>) -> Option<(u8, SocketAddr, SocketAddr)> {
+    let (ip, transport) = (tuple.nested(CTA_TUPLE_IP)?, tuple.nested(CTA_TUPLE_PROTO)?);
+    let end = |v4, v6, port| {
+        Some(SocketAddr::new(attribute::address(ip.raw(v4).or(ip.raw(v6))?)?, transport.be16(port)?))
+    };
+    Some((transport.u8(1)?, end(1, 3, 2)?, end(2, 4, 3)?))
+}

@@ -1,0 +1,15 @@
+//! Typed netlink: nftables, links and routes, conntrack, and the list of listening sockets.
+//!
+//! Everything is synchronous, as the kernel is: it has done the work by the time `send` returns. A socket
+//! belongs for good to the network namespace that it was opened in. Nothing here knows of services.
+
+mod attribute;
+pub mod conntrack;
+pub mod listeners;
+pub mod namespace;
+pub mod nftables;
+pub mod route;
+mod socket;
+pub mod sysctl;
+
+pub use socket::{Error, Result};

@@ -1,0 +1,143 @@
+//! nftables, for tables of the `inet` family: transactions, reading back, and others' changes.
+//!
+//! Attribute numbers are those of `linux/netfilter/nf_tables.h`. Each is named where it is used.
+
+mod batch;
+mod monitor;
+mod rule;
+mod set;
+
+use std::time::Duration;
+
+use rustix::net::{netlink, sockopt};
+
+pub use self::{
+    batch::{BaseChain, Batch, ChainKind, Hook},
+    monitor::{Monitor, Subscription},
+    rule::{Field, Ip, Rule, Verdict},
+    set::{Data, Element, Set, SetKind, Type, Value},
+};
+use crate::{
+    Result,
+    attribute::{Attributes, Writer},
+    socket::Socket,
+};
+
+/// Every object's first attribute is the name of its table.
+const TABLE: u16 = 1;
+
+/// What a user namespace allows by default. Asking for no more makes every node split in the same places.
+const SEND_BUFFER: usize = 416 << 10;
+
+#[derive(Debug)]
+pub struct Nftables {
+    socket: Socket,
+    batch_limit: usize,
+}
+
+/// A chain of any table.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Chain {
+    /// As `nft` spells it.
+    pub family: &'static str,
+    pub table: String,
+    pub name: String,
+    pub hook: Option<Hook>,
+    pub drops_by_default: bool,
+}
+
+impl Nftables {
+    pub fn open() -> Result<Self> {
+        let socket = Socket::open(Some(netlink::NETFILTER))?;
+        // The kernel doubles the number. Forcing it fails in a user namespace.
+        sockopt::set_socket_send_buffer_size_force(&socket.fd, SEND_BUFFER / 2)
+            .or_else(|_| sockopt::set_socket_send_buffer_size(&socket.fd, SEND_BUFFER / 2))?;
+        let batch_limit = sockopt::socket_send_buffer_size(&socket.fd)?.saturating_sub(1024);
+        Ok(Self { socket, batch_limit })
+    }
+
+    /// The most bytes that a [`Batch`] may have.
+    pub fn batch_limit(&self) -> usize {
+        self.batch_limit
+    }
+
+    /// Identifies this socket to a [`Monitor`].
+    pub fn port(&self) -> Result<u32> {
+        self.socket.port()
+    }
+
+    /// All of the batch takes effect, or none of it.
+    pub fn commit(&mut self, batch: Batch<'_>) -> Result<()> {
+        batch.finish().map_or(Ok(()), |mut bytes| self.socket.exchange(&mut bytes, |_| {}))
+    }
+
+    pub fn tables(&mut self) -> Result<Vec<String>> {
+        self.list(libc::NFT_MSG_GETTABLE, libc::NFPROTO_INET, None, |_, table| table.string(TABLE))
+    }
+
+    /// Of every family.
+    pub fn chains(&mut self) -> Result<Vec<Chain>> {
+        const NAME: u16 = 3;
+        const HOOK: u16 = 4;
+        const HOOK_NUMBER: u16 = 1;
+        const POLICY: u16 = 5;
+        self.list(libc::NFT_MSG_GETCHAIN, libc::NFPROTO_UNSPEC, None, |family, chain| {
+            Some(Chain {
+                family: match i32::from(family) {
+                    libc::NFPROTO_INET => "inet",
+                    libc::NFPROTO_IPV4 => "ip",
+                    libc::NFPROTO_IPV6 => "ip6",
+                    _ => return None,
+                },
+                table: chain.string(TABLE)?,
+                name: chain.string(NAME)?,
+                hook: chain.nested(HOOK).and_then(|hook| Hook::from_number(hook.be32(HOOK_NUMBER)?)),
+                drops_by_default: chain.be32(POLICY) == Some(libc::NF_DROP as u32),
+            })
+        })
+    }
+
+    /// The chain of each rule of a table.
+    pub fn rules(&mut self, table: &str) -> Result<Vec<String>> {
+        const CHAIN: u16 = 2;
+        self.list(libc::NFT_MSG_GETRULE, libc::NFPROTO_INET, Some(table), |_, rule| rule.string(CHAIN))
+    }
+
+    /// Passes each element to `each`, with the time that it has left as its timeout. One that the kernel
+    /// adds or removes meanwhile may cause another to be repeated or missed.
+    pub fn elements(&mut self, table: &str, set: &str, mut each: impl FnMut(Element)) -> Result<()> {
+        let mut request = Writer::default();
+        message(&mut request, libc::NFT_MSG_GETSETELEM, libc::NLM_F_DUMP, table, |w| w.string(set::LIST_SET, set));
+        self.socket.exchange(&mut request.bytes, |reply| {
+            let list = reply.netfilter().nested(set::LIST_ELEMENTS).into_iter().flatten();
+            list.filter_map(|(_, element)| Element::read(Attributes(element))).for_each(&mut each);
+        })
+    }
+
+    fn list<T>(
+        &mut self,
+        kind: i32,
+        family: i32,
+        table: Option<&str>,
+        read: impl Fn(u8, Attributes<'_>) -> Option<T>,
+    ) -> Result<Vec<T>> {
+        let mut request = Writer::default();
+        request.netfilter(libc::NFNL_SUBSYS_NFTABLES, kind, family, libc::NLM_F_DUMP, |w| {
+            table.into_iter().for_each(|table| w.string(TABLE, table));
+        });
+        self.socket.consistent_dump(&mut request.bytes, |reply, items| {
+            items.extend(reply.body.first().and_then(|&family| read(family, reply.netfilter())));
+        })
+    }
+}
+
+fn message(writer: &mut Writer, kind: i32, flags: i32, table: &str, body: impl FnOnce(&mut Writer)) {
+    writer.netfilter(libc::NFNL_SUBSYS_NFTABLES, kind, libc::NFPROTO_INET, flags, |w| {
+        w.string(TABLE, table);
+        body(w);
+    });
+}
+
+fn milliseconds(duration: Duration) -> u64 {
+    duration.as_millis() as u64
+}

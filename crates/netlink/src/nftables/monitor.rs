@@ -1,0 +1,56 @@
+//! Hears of the changes that other programs make to nftables.
+
+use std::os::fd::OwnedFd;
+
+use rustix::net::netlink;
+use socket2::{SockFilter, SockRef};
+
+use super::TABLE;
+use crate::{
+    Result,
+    socket::{Socket, set_option},
+};
+
+#[derive(Debug)]
+pub struct Monitor(Socket);
+
+/// Turns a [`Monitor`] on and off from another thread. While anyone listens, the kernel describes every
+/// element that it adds, which makes a bulk load several times slower.
+#[derive(Debug)]
+pub struct Subscription(OwnedFd);
+
+impl Monitor {
+    /// The kernel drops what the sockets with the `own` ports cause, so that never wakes the listener.
+    pub fn open(own: &[u32]) -> Result<(Self, Subscription)> {
+        let socket = Socket::open(Some(netlink::NETFILTER))?;
+        let instruction = |code: u32, if_true, operand| SockFilter::new(code as u16, if_true, 0, operand);
+        // The sender's port is at byte 12, in host order, and the filter loads in network order.
+        let mut program = vec![instruction(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 12)];
+        for (index, port) in own.iter().enumerate() {
+            program.push(instruction(libc::BPF_JMP | libc::BPF_JEQ, (own.len() - index) as u8, port.to_be()));
+        }
+        program.extend([instruction(libc::BPF_RET, 0, u32::MAX), instruction(libc::BPF_RET, 0, 0)]);
+        SockRef::from(&socket.fd).attach_filter(&program)?;
+
+        let subscription = Subscription(socket.fd.try_clone()?);
+        subscription.set(true)?;
+        Ok((Self(socket), subscription))
+    }
+
+    /// Waits, and passes the `inet` table of each change to `each`. It returns false if changes were missed.
+    pub fn wait(&mut self, mut each: impl FnMut(String)) -> Result<bool> {
+        self.0.notifications(|message| {
+            let in_a_table = i32::from(message.kind & 0xff) != libc::NFT_MSG_NEWGEN;
+            if in_a_table && message.body.first() == Some(&(libc::NFPROTO_INET as u8)) {
+                message.netfilter().string(TABLE).into_iter().for_each(&mut each);
+            }
+        })
+    }
+}
+
+impl Subscription {
+    pub fn set(&self, listening: bool) -> Result<()> {
+        let option = if listening { libc::NETLINK_ADD_MEMBERSHIP } else { libc::NETLINK_DROP_MEMBERSHIP };
+        set_option(&self.0, option, libc::NFNLGRP_NFTABLES)
+    }
+}

@@ -1,0 +1,288 @@
+//! Sets, maps and their elements.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
+
+use super::{Ip, Verdict, milliseconds};
+use crate::attribute::{self, Attributes, Writer, array};
+
+pub(super) const LIST_SET: u16 = 2;
+pub(super) const LIST_ELEMENTS: u16 = 3;
+/// Within a key or a value: plain bytes, as opposed to a verdict.
+pub(super) const DATA_VALUE: u16 = 1;
+
+/// One field of a key or of a value. The kernel only needs its size; the rest is for `nft list`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Type {
+    Address(Ip),
+    Protocol,
+    Port,
+    /// What [`Field::Random`](super::Field::Random) yields.
+    Number,
+}
+
+impl Type {
+    pub(super) fn len(self) -> u32 {
+        match self {
+            Self::Address(Ip::V4) | Self::Number => 4,
+            Self::Address(Ip::V6) => 16,
+            Self::Protocol => 1,
+            Self::Port => 2,
+        }
+    }
+
+    /// In nft's list of data types.
+    fn id(self) -> u32 {
+        match self {
+            Self::Number => 4,
+            Self::Address(Ip::V4) => 7,
+            Self::Address(Ip::V6) => 8,
+            Self::Protocol => 12,
+            Self::Port => 13,
+        }
+    }
+
+    /// An expression of this type, as nft records it for `typeof`: its kind, then its parameters.
+    fn example(self, in_key: bool) -> (u32, Vec<u32>) {
+        const PAYLOAD: u32 = 7;
+        const META: u32 = 9;
+        const NUMGEN: u32 = 23;
+        match self {
+            Self::Address(Ip::V4) => (PAYLOAD, vec![12, 12]), // ip daddr
+            Self::Address(Ip::V6) => (PAYLOAD, vec![13, 9]),  // ip6 daddr
+            Self::Protocol => (META, vec![16]),               // meta l4proto
+            Self::Port if in_key => (PAYLOAD, vec![11, 2]),   // th dport
+            Self::Port => (PAYLOAD, vec![8, 2]), // tcp dport: nft 1.0.6 cannot read back `th dport` here
+            Self::Number => (NUMGEN, vec![1, 1, 0]), // numgen random mod 1
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum SetKind {
+    /// Its elements are keys.
+    Plain,
+    /// Its elements are ranges of keys, field by field.
+    Ranges,
+    Map(Vec<Type>),
+    /// A map that rules fill, and whose elements expire.
+    DynamicMap(Vec<Type>),
+    VerdictMap,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Set {
+    pub name: String,
+    pub key: Vec<Type>,
+    pub kind: SetKind,
+    /// A hard limit that cannot be raised later. With it, the kernel allocates its hash table once.
+    pub size: Option<u32>,
+}
+
+impl Set {
+    pub(super) fn write(&self, w: &mut Writer, id: u32) {
+        const NAME: u16 = 2;
+        const FLAGS: u16 = 3;
+        const KEY_TYPE: u16 = 4;
+        const DATA_TYPE: u16 = 6;
+        const DESCRIPTION: u16 = 9;
+        const ID: u16 = 10;
+        const USERDATA: u16 = 13;
+        const NFT_SET_CONCAT: i32 = 0x80;
+
+        // The length is the attribute after the type.
+        let describe = |w: &mut Writer, attribute, types: &[Type]| {
+            w.be32(attribute, types.iter().fold(0, |id, field| id << 6 | field.id()));
+            w.be32(attribute + 1, types.iter().map(|field| field.len().next_multiple_of(4)).sum());
+        };
+        let (flags, value) = match &self.kind {
+            SetKind::Plain => (0, None),
+            SetKind::Ranges => (libc::NFT_SET_INTERVAL | NFT_SET_CONCAT, None),
+            SetKind::Map(value) => (libc::NFT_SET_MAP, Some(value)),
+            SetKind::DynamicMap(value) => {
+                (libc::NFT_SET_MAP | libc::NFT_SET_EVAL | libc::NFT_SET_TIMEOUT, Some(value))
+            }
+            SetKind::VerdictMap => (libc::NFT_SET_MAP, None),
+        };
+        w.string(NAME, &self.name);
+        w.be32(ID, id);
+        w.be32(FLAGS, flags as u32);
+        describe(w, KEY_TYPE, &self.key);
+        if let Some(value) = value {
+            describe(w, DATA_TYPE, value);
+        } else if self.kind == SetKind::VerdictMap {
+            w.be32(DATA_TYPE, libc::NFT_DATA_VERDICT as u32);
+        }
+        w.nested(DESCRIPTION, |w| {
+            self.size.into_iter().for_each(|size| w.be32(1, size));
+            if self.kind == SetKind::Ranges {
+                w.nested(2, |w| self.key.iter().for_each(|field| w.nested(1, |w| w.be32(1, field.len()))));
+            }
+        });
+        // nft has no name for the type of a number, so it needs an example to print one that it can read.
+        if let Some(value) = value.filter(|_| self.key.contains(&Type::Number)) {
+            w.raw(USERDATA, &[note(3, &type_of(&self.key, true)), note(4, &type_of(value, false))].concat());
+        }
+    }
+}
+
+/// One entry of nft's own notes on a set, in the encoding that it has read since 1.0.2.
+fn note(kind: usize, value: &[u8]) -> Vec<u8> {
+    [&[kind as u8, value.len() as u8], value].concat()
+}
+
+fn type_of(types: &[Type], in_key: bool) -> Vec<u8> {
+    const CONCAT: u32 = 13;
+    fn list(items: impl Iterator<Item = Vec<u8>>) -> Vec<u8> {
+        items.enumerate().flat_map(|(index, item)| note(index, &item)).collect()
+    }
+    let expression = |kind: u32, body: Vec<u8>| list([kind.to_ne_bytes().into(), body].into_iter());
+    let fields = types.iter().map(|field| {
+        let (kind, parameters) = field.example(in_key);
+        expression(kind, list(parameters.iter().map(|number| number.to_ne_bytes().into())))
+    });
+    expression(CONCAT, list(fields))
+}
+
+/// A key or a value: fields in a row, each padded to four bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Data {
+    bytes: [u8; 48],
+    len: u8,
+}
+
+impl Default for Data {
+    fn default() -> Self {
+        Self { bytes: [0; 48], len: 0 }
+    }
+}
+
+impl Data {
+    pub fn address(self, address: IpAddr) -> Self {
+        match address {
+            IpAddr::V4(address) => self.push(&address.octets()),
+            IpAddr::V6(address) => self.push(&address.octets()),
+        }
+    }
+
+    pub fn protocol(self, protocol: u8) -> Self {
+        self.push(&[protocol])
+    }
+
+    pub fn port(self, port: u16) -> Self {
+        self.push(&port.to_be_bytes())
+    }
+
+    /// An address, then a port.
+    pub fn socket(self, socket: SocketAddr) -> Self {
+        self.address(socket.ip()).port(socket.port())
+    }
+
+    pub fn number(self, number: u32) -> Self {
+        self.push(&number.to_ne_bytes())
+    }
+
+    /// Takes the first field off, as an address.
+    pub fn take_address(&mut self, ip: Ip) -> Option<IpAddr> {
+        attribute::address(self.take(Type::Address(ip))?.bytes())
+    }
+
+    pub fn take_protocol(&mut self) -> Option<u8> {
+        self.take(Type::Protocol)?.bytes().first().copied()
+    }
+
+    pub fn take_port(&mut self) -> Option<u16> {
+        array(self.take(Type::Port)?.bytes(), 0).map(u16::from_be_bytes)
+    }
+
+    pub(super) fn bytes(&self) -> &[u8] {
+        &self.bytes[..self.len.into()]
+    }
+
+    fn read(bytes: &[u8]) -> Option<Self> {
+        (bytes.len() <= Self::default().bytes.len()).then(|| Self::default().push(bytes))
+    }
+
+    fn push(mut self, field: &[u8]) -> Self {
+        self.bytes[self.len.into()..][..field.len()].copy_from_slice(field);
+        self.len += field.len().next_multiple_of(4) as u8;
+        self
+    }
+
+    fn take(&mut self, field: Type) -> Option<Self> {
+        let (first, rest) = self.bytes().split_at_checked(field.len().next_multiple_of(4) as usize)?;
+        let first = Self::read(first);
+        *self = Self::read(rest)?;
+        first
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Value {
+    None,
+    Data(Data),
+    Verdict(Verdict),
+    /// The last key of a range.
+    Through(Data),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Element {
+    pub key: Data,
+    pub value: Value,
+    pub timeout: Option<Duration>,
+}
+
+const KEY: u16 = 1;
+const DATA: u16 = 2;
+const TIMEOUT: u16 = 4;
+const EXPIRATION: u16 = 5;
+const KEY_END: u16 = 10;
+
+impl Element {
+    pub fn new(key: Data, value: Value) -> Self {
+        Self { key, value, timeout: None }
+    }
+
+    /// An upper bound on the bytes that it adds to a batch.
+    pub fn size(&self) -> usize {
+        let value = match &self.value {
+            Value::None => 0,
+            Value::Data(data) | Value::Through(data) => 8 + data.bytes().len(),
+            Value::Verdict(Verdict::Goto(chain) | Verdict::Jump(chain)) => 24 + chain.len(),
+            Value::Verdict(_) => 16,
+        };
+        12 + self.key.bytes().len() + value + self.timeout.map_or(0, |_| 12)
+    }
+
+    pub(super) fn write_key(&self, w: &mut Writer) {
+        w.nested(KEY, |w| w.raw(DATA_VALUE, self.key.bytes()));
+        if let Value::Through(last) = &self.value {
+            w.nested(KEY_END, |w| w.raw(DATA_VALUE, last.bytes()));
+        }
+    }
+
+    pub(super) fn write(&self, w: &mut Writer) {
+        self.write_key(w);
+        match &self.value {
+            Value::Data(data) => w.nested(DATA, |w| w.raw(DATA_VALUE, data.bytes())),
+            Value::Verdict(verdict) => w.nested(DATA, |w| verdict.write(w)),
+            Value::None | Value::Through(_) => {}
+        }
+        if let Some(timeout) = self.timeout {
+            // To the kernel, 0 is for ever.
+            w.be64(TIMEOUT, milliseconds(timeout).max(1));
+        }
+    }
+
+    pub(super) fn read(element: Attributes<'_>) -> Option<Self> {
+        let data = |kind| Data::read(element.nested(kind)?.raw(DATA_VALUE)?);
+        let value = (data(KEY_END).map(Value::Through))
+            .or_else(|| data(DATA).map(Value::Data))
+            .or_else(|| Verdict::read(element.nested(DATA)?).map(Value::Verdict));
+        let timeout = element.be64(EXPIRATION).map(Duration::from_millis);
+        Some(Self { key: data(KEY)?, value: value.unwrap_or(Value::None), timeout })
+    }
+}

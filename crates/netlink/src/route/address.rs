@@ -1,0 +1,56 @@
+//! The addresses of interfaces.
+
+use ipnet::IpNet;
+use netlink_packet_route::{
+    RouteNetlinkMessage::{DelAddress, GetAddress, NewAddress},
+    address::{AddressAttribute, AddressHeaderFlags, AddressMessage},
+};
+
+use super::{REPLACE, Routing, family};
+use crate::{Result, socket::unless};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Address {
+    pub link: u32,
+    /// The address itself, with the prefix length of its network.
+    pub net: IpNet,
+}
+
+impl Routing {
+    pub fn addresses(&mut self) -> Result<Vec<Address>> {
+        self.dump(GetAddress(AddressMessage::default()), |reply| {
+            let NewAddress(message) = reply else { return None };
+            // On a point-to-point link `Address` is the other side's, and `Local` is ours.
+            let mut own = None;
+            for attribute in message.attributes {
+                match attribute {
+                    AddressAttribute::Local(address) => own = Some(address),
+                    AddressAttribute::Address(address) => own = own.or(Some(address)),
+                    _ => {}
+                }
+            }
+            Some(Address { link: message.header.index, net: IpNet::new(own?, message.header.prefix_len).ok()? })
+        })
+    }
+
+    /// The address is usable at once: there is no duplicate address detection.
+    pub fn add_address(&mut self, address: Address) -> Result<()> {
+        self.change(NewAddress(message(address)), REPLACE)
+    }
+
+    pub fn delete_address(&mut self, address: Address) -> Result<()> {
+        unless(self.change(DelAddress(message(address)), 0), &[libc::EADDRNOTAVAIL, libc::ENODEV])
+    }
+}
+
+fn message(Address { link, net }: Address) -> AddressMessage {
+    let mut message = AddressMessage::default();
+    message.header.family = family(net.addr());
+    message.header.prefix_len = net.prefix_len();
+    message.header.index = link;
+    if net.addr().is_ipv6() {
+        message.header.flags = AddressHeaderFlags::Nodad;
+    }
+    message.attributes = vec![AddressAttribute::Local(net.addr()), AddressAttribute::Address(net.addr())];
+    message
+}

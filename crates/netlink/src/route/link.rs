@@ -1,0 +1,201 @@
+//! Network interfaces.
+
+use std::{
+    net::IpAddr,
+    os::fd::{AsRawFd, BorrowedFd},
+};
+
+use netlink_packet_route::{
+    RouteNetlinkMessage::{DelLink, GetLink, NewLink, SetLink},
+    link::{
+        InfoData, InfoKind, InfoVeth, InfoVxlan, LinkAttribute, LinkExtentMask, LinkFlags, LinkInfo, LinkMessage,
+    },
+};
+
+use super::{CREATE, Mac, Routing, unexpected};
+use crate::{
+    Result,
+    socket::{Socket, unless},
+};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Link {
+    pub index: u32,
+    pub name: String,
+    pub mtu: u32,
+    pub mac: Option<Mac>,
+    pub up: bool,
+    pub kind: LinkKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LinkKind {
+    Bridge,
+    Veth,
+    Vxlan(VxlanSettings),
+    Other,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct VxlanSettings {
+    pub vni: u32,
+    pub port: u16,
+    pub local: Option<IpAddr>,
+    pub learning: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct VethEnd<'a> {
+    pub name: &'a str,
+    pub mac: Mac,
+    /// None for the namespace of the socket.
+    pub namespace: Option<BorrowedFd<'a>>,
+}
+
+impl Routing {
+    pub fn links(&mut self) -> Result<Vec<Link>> {
+        self.dump(GetLink(query(0, [])), |reply| match reply {
+            NewLink(message) => Some(read(message)),
+            _ => None,
+        })
+    }
+
+    /// None only if the kernel says that there is no such link.
+    pub fn link(&mut self, name: &str) -> Result<Option<Link>> {
+        match self.one_link(query(0, [LinkAttribute::IfName(name.into())])) {
+            Err(error) if error.is(libc::ENODEV) => Ok(None),
+            result => result.map(Some),
+        }
+    }
+
+    pub fn link_at(&mut self, index: u32) -> Result<Link> {
+        self.one_link(query(index, []))
+    }
+
+    fn one_link(&mut self, query: LinkMessage) -> Result<Link> {
+        match self.get(GetLink(query))? {
+            NewLink(message) => Ok(read(message)),
+            _ => Err(unexpected().into()),
+        }
+    }
+
+    pub fn add_bridge(&mut self, name: &str) -> Result<Link> {
+        self.add(name, vec![LinkAttribute::LinkInfo(vec![LinkInfo::Kind(InfoKind::Bridge)])])
+    }
+
+    /// The address is set from the start: udev replaces one that the kernel chose.
+    pub fn add_vxlan(&mut self, name: &str, mac: Mac, settings: VxlanSettings) -> Result<Link> {
+        let mut data =
+            vec![InfoVxlan::Id(settings.vni), InfoVxlan::Port(settings.port), InfoVxlan::Learning(settings.learning)];
+        data.extend(settings.local.map(|local| match local {
+            IpAddr::V4(local) => InfoVxlan::Local(local),
+            IpAddr::V6(local) => InfoVxlan::Local6(local),
+        }));
+        let info = vec![LinkInfo::Kind(InfoKind::Vxlan), LinkInfo::Data(InfoData::Vxlan(data))];
+        self.add(name, vec![LinkAttribute::Address(mac.0.into()), LinkAttribute::LinkInfo(info)])
+    }
+
+    /// Returns the end that stays in this namespace. Both are down.
+    pub fn add_veth(&mut self, name: &str, mac: Mac, peer: VethEnd<'_>, mtu: u32) -> Result<Link> {
+        // Left to itself, the kernel would allocate a queue for every CPU and use one.
+        let end = |mac: Mac| {
+            let queues = [LinkAttribute::NumTxQueues(1), LinkAttribute::NumRxQueues(1)];
+            [LinkAttribute::Address(mac.0.into()), LinkAttribute::Mtu(mtu)].into_iter().chain(queues)
+        };
+        let namespace = peer.namespace.map(|fd| LinkAttribute::NetNsFd(fd.as_raw_fd()));
+        let peer = message(0, end(peer.mac).chain([LinkAttribute::IfName(peer.name.into())]).chain(namespace));
+        let info = vec![LinkInfo::Kind(InfoKind::Veth), LinkInfo::Data(InfoData::Veth(InfoVeth::Peer(peer)))];
+        self.add(name, end(mac).chain([LinkAttribute::LinkInfo(info)]).collect())
+    }
+
+    fn add(&mut self, name: &str, mut attributes: Vec<LinkAttribute>) -> Result<Link> {
+        attributes.push(LinkAttribute::IfName(name.into()));
+        self.change(NewLink(message(0, attributes)), CREATE)?;
+        self.one_link(query(0, [LinkAttribute::IfName(name.into())]))
+    }
+
+    pub fn set_up(&mut self, index: u32) -> Result<()> {
+        let mut message = message(index, []);
+        (message.header.flags, message.header.change_mask) = (LinkFlags::Up, LinkFlags::Up);
+        self.change(SetLink(message), 0)
+    }
+
+    pub fn set_mtu(&mut self, index: u32, mtu: u32) -> Result<()> {
+        self.change(SetLink(message(index, [LinkAttribute::Mtu(mtu)])), 0)
+    }
+
+    pub fn set_bridge(&mut self, index: u32, bridge: u32) -> Result<()> {
+        self.change(SetLink(message(index, [LinkAttribute::Controller(bridge)])), 0)
+    }
+
+    /// Succeeds if there is no such link.
+    pub fn delete_link(&mut self, name: &str) -> Result<()> {
+        unless(self.change(DelLink(message(0, [LinkAttribute::IfName(name.into())])), 0), &[libc::ENODEV])
+    }
+}
+
+/// Tells when a link disappears.
+#[derive(Debug)]
+pub struct LinkRemovals(Socket);
+
+impl LinkRemovals {
+    pub fn open() -> Result<Self> {
+        let socket = Socket::open(None)?;
+        socket.set_option(libc::NETLINK_ADD_MEMBERSHIP, libc::RTNLGRP_LINK as i32)?;
+        Ok(Self(socket))
+    }
+
+    /// Returns once a link was removed, or may have been.
+    pub fn wait(&mut self) -> Result<()> {
+        let mut removed = false;
+        while !removed && self.0.notifications(|message| removed |= message.kind == libc::RTM_DELLINK)? {}
+        Ok(())
+    }
+}
+
+fn message(index: u32, attributes: impl IntoIterator<Item = LinkAttribute>) -> LinkMessage {
+    let mut message = LinkMessage::default();
+    message.header.index = index;
+    message.attributes.extend(attributes);
+    message
+}
+
+fn query(index: u32, attributes: impl IntoIterator<Item = LinkAttribute>) -> LinkMessage {
+    message(index, attributes.into_iter().chain([LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats])]))
+}
+
+fn read(message: LinkMessage) -> Link {
+    let (index, up) = (message.header.index, message.header.flags.contains(LinkFlags::Up));
+    let mut link = Link { index, name: String::new(), mtu: 0, mac: None, up, kind: LinkKind::Other };
+    for attribute in message.attributes {
+        match attribute {
+            LinkAttribute::IfName(name) => link.name = name,
+            LinkAttribute::Mtu(mtu) => link.mtu = mtu,
+            LinkAttribute::Address(bytes) => link.mac = bytes.try_into().ok().map(Mac),
+            LinkAttribute::LinkInfo(infos) => link.kind = infos.iter().find_map(kind).unwrap_or(LinkKind::Other),
+            _ => {}
+        }
+    }
+    link
+}
+
+fn kind(info: &LinkInfo) -> Option<LinkKind> {
+    let data = match info {
+        LinkInfo::Kind(InfoKind::Bridge) => return Some(LinkKind::Bridge),
+        LinkInfo::Kind(InfoKind::Veth) => return Some(LinkKind::Veth),
+        LinkInfo::Data(InfoData::Vxlan(data)) => data,
+        _ => return None,
+    };
+    let mut settings = VxlanSettings::default();
+    for item in data {
+        match *item {
+            InfoVxlan::Id(vni) => settings.vni = vni,
+            InfoVxlan::Port(port) => settings.port = port,
+            InfoVxlan::Local(local) => settings.local = Some(local.into()),
+            InfoVxlan::Local6(local) => settings.local = Some(local.into()),
+            InfoVxlan::Learning(learning) => settings.learning = learning,
+            _ => {}
+        }
+    }
+    Some(LinkKind::Vxlan(settings))
+}

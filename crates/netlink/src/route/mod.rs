@@ -1,0 +1,80 @@
+//! Links, addresses, routes and neighbours.
+
+mod address;
+mod link;
+mod neighbour;
+mod table;
+
+use std::{fmt, io, net::IpAddr};
+
+use netlink_packet_core::{NetlinkHeader, NetlinkMessage, NetlinkPayload};
+use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
+
+pub use self::{
+    address::Address,
+    link::{Link, LinkKind, LinkRemovals, VethEnd, VxlanSettings},
+    table::{NextHop, Route},
+};
+use crate::{Result, attribute::Message, socket::Socket};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Mac(pub [u8; 6]);
+
+impl fmt::Display for Mac {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.map(|byte| format!("{byte:02x}")).join(":"))
+    }
+}
+
+#[derive(Debug)]
+pub struct Routing(Socket);
+
+const CREATE: i32 = libc::NLM_F_CREATE | libc::NLM_F_EXCL;
+const REPLACE: i32 = libc::NLM_F_CREATE | libc::NLM_F_REPLACE;
+
+impl Routing {
+    pub fn open() -> Result<Self> {
+        Socket::open(None).map(Self)
+    }
+
+    fn change(&mut self, message: RouteNetlinkMessage, flags: i32) -> Result<()> {
+        self.0.exchange(&mut encode(message, flags | libc::NLM_F_ACK), |_| {})
+    }
+
+    fn get(&mut self, message: RouteNetlinkMessage) -> Result<RouteNetlinkMessage> {
+        let mut answer = Err(io::Error::other("the kernel sent no answer"));
+        self.0.exchange(&mut encode(message, libc::NLM_F_ACK), |reply| answer = decode(&reply))?;
+        Ok(answer?)
+    }
+
+    /// An entry that cannot be decoded is other software's, of a kind that we never write, and is left out.
+    fn dump<T>(&mut self, message: RouteNetlinkMessage, read: impl Fn(RouteNetlinkMessage) -> Option<T>) -> Result<Vec<T>> {
+        let mut request = encode(message, libc::NLM_F_DUMP);
+        self.0.consistent_dump(&mut request, |reply, items| items.extend(decode(reply).ok().and_then(&read)))
+    }
+}
+
+fn encode(message: RouteNetlinkMessage, flags: i32) -> Vec<u8> {
+    let mut header = NetlinkHeader::default();
+    header.flags = (libc::NLM_F_REQUEST | flags) as u16;
+    let mut message = NetlinkMessage::new(header, NetlinkPayload::InnerMessage(message));
+    message.finalize();
+    let mut bytes = vec![0; message.buffer_len()];
+    message.serialize(&mut bytes);
+    bytes
+}
+
+fn decode(message: &Message<'_>) -> io::Result<RouteNetlinkMessage> {
+    match NetlinkMessage::deserialize(message.whole).map_err(io::Error::other)?.payload {
+        NetlinkPayload::InnerMessage(inner) => Ok(inner),
+        _ => Err(unexpected()),
+    }
+}
+
+fn unexpected() -> io::Error {
+    io::Error::other("the kernel answered with another kind of message")
+}
+
+fn family(address: IpAddr) -> AddressFamily {
+    if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
+}

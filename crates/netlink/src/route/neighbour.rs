@@ -1,0 +1,78 @@
+//! Permanent neighbours (address → MAC) and a VXLAN device's forwarding entries (MAC → remote address).
+
+use std::net::IpAddr;
+
+use netlink_packet_route::{
+    AddressFamily,
+    RouteNetlinkMessage::{DelNeighbour, GetNeighbour, NewNeighbour},
+    neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage, NeighbourState},
+};
+
+use super::{Mac, REPLACE, Routing, family};
+use crate::{Result, attribute, socket::unless};
+
+impl Routing {
+    pub fn neighbours(&mut self, link: u32) -> Result<Vec<(IpAddr, Mac)>> {
+        self.pairs(AddressFamily::Unspec, link)
+    }
+
+    pub fn set_neighbour(&mut self, link: u32, address: IpAddr, mac: Mac) -> Result<()> {
+        self.change(NewNeighbour(entry(family(address), link, Some(address), Some(mac))), REPLACE)
+    }
+
+    pub fn delete_neighbour(&mut self, link: u32, address: IpAddr) -> Result<()> {
+        unless(self.change(DelNeighbour(entry(family(address), link, Some(address), None)), 0), &[libc::ENOENT])
+    }
+
+    pub fn remotes(&mut self, link: u32) -> Result<Vec<(Mac, IpAddr)>> {
+        Ok(self.pairs(AddressFamily::Bridge, link)?.into_iter().map(|(remote, mac)| (mac, remote)).collect())
+    }
+
+    pub fn set_remote(&mut self, link: u32, mac: Mac, remote: IpAddr) -> Result<()> {
+        self.change(NewNeighbour(entry(AddressFamily::Bridge, link, Some(remote), Some(mac))), REPLACE)
+    }
+
+    pub fn delete_remote(&mut self, link: u32, mac: Mac) -> Result<()> {
+        unless(self.change(DelNeighbour(entry(AddressFamily::Bridge, link, None, Some(mac))), 0), &[libc::ENOENT])
+    }
+
+    fn pairs(&mut self, family: AddressFamily, link: u32) -> Result<Vec<(IpAddr, Mac)>> {
+        let mut query = NeighbourMessage::default();
+        query.header.family = family;
+        self.dump(GetNeighbour(query), |reply| {
+            let NewNeighbour(message) = reply else { return None };
+            if message.header.ifindex != link || message.header.state != NeighbourState::Permanent {
+                return None;
+            }
+            let (mut address, mut mac) = (None, None);
+            for item in message.attributes {
+                match item {
+                    NeighbourAttribute::Destination(NeighbourAddress::Inet(ip)) => address = Some(ip.into()),
+                    NeighbourAttribute::Destination(NeighbourAddress::Inet6(ip)) => address = Some(ip.into()),
+                    NeighbourAttribute::Destination(NeighbourAddress::Other(ip)) => address = attribute::address(&ip),
+                    NeighbourAttribute::LinkLayerAddress(bytes) => mac = bytes.try_into().ok().map(Mac),
+                    _ => {}
+                }
+            }
+            address.zip(mac)
+        })
+    }
+}
+
+fn entry(family: AddressFamily, link: u32, address: Option<IpAddr>, mac: Option<Mac>) -> NeighbourMessage {
+    let mut message = NeighbourMessage::default();
+    message.header.family = family;
+    message.header.ifindex = link;
+    message.header.state = NeighbourState::Permanent;
+    if family == AddressFamily::Bridge {
+        message.header.flags = NeighbourFlags::Own;
+    }
+    message.attributes.extend(address.map(|address| {
+        NeighbourAttribute::Destination(match address {
+            IpAddr::V4(address) => NeighbourAddress::Inet(address),
+            IpAddr::V6(address) => NeighbourAddress::Inet6(address),
+        })
+    }));
+    message.attributes.extend(mac.map(|mac| NeighbourAttribute::LinkLayerAddress(mac.0.into())));
+    message
+}

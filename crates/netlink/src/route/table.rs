@@ -1,0 +1,133 @@
+//! Routes of the main table.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use ipnet::IpNet;
+use netlink_packet_route::{
+    AddressFamily,
+    RouteNetlinkMessage::{DelRoute, GetRoute, NewRoute},
+    route::{RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteMetric, RouteScope, RouteType},
+};
+
+use super::{REPLACE, Routing, family, unexpected};
+use crate::{Result, socket::unless};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    pub destination: IpNet,
+    pub next_hop: NextHop,
+    /// The address that this host's own packets prefer to come from.
+    pub source: Option<IpAddr>,
+    pub mtu: Option<u32>,
+    /// Says which program the route belongs to.
+    pub protocol: u8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NextHop {
+    Unreachable,
+    /// The destination is on this link.
+    Link(u32),
+    /// A router that is taken to be on this link, whatever its address.
+    Gateway(u32, IpAddr),
+}
+
+impl NextHop {
+    pub fn link(self) -> Option<u32> {
+        match self {
+            Self::Unreachable => None,
+            Self::Link(link) | Self::Gateway(link, _) => Some(link),
+        }
+    }
+}
+
+impl Routing {
+    pub fn routes(&mut self) -> Result<Vec<Route>> {
+        self.dump(GetRoute(RouteMessage::default()), |reply| match reply {
+            NewRoute(message) if message.header.table == RouteHeader::RT_TABLE_MAIN => read(message),
+            _ => None,
+        })
+    }
+
+    /// The route that a packet to `destination` would take, with its source address. Nothing is sent.
+    pub fn route_to(&mut self, destination: IpAddr) -> Result<Route> {
+        match self.get(GetRoute(addressed(destination.into())))? {
+            NewRoute(message) => read(message),
+            _ => None,
+        }
+        .ok_or_else(|| unexpected().into())
+    }
+
+    /// Takes the place of the route to the same destination, if there is one, with no gap between them.
+    pub fn set_route(&mut self, route: &Route) -> Result<()> {
+        let mut message = owned(route.destination, route.protocol);
+        message.header.kind = RouteType::Unicast;
+        match route.next_hop {
+            NextHop::Unreachable => message.header.kind = RouteType::Unreachable,
+            NextHop::Link(_) => message.header.scope = RouteScope::Link,
+            NextHop::Gateway(_, gateway) => {
+                message.header.flags = RouteFlags::Onlink;
+                message.attributes.push(RouteAttribute::Gateway(gateway.into()));
+            }
+        }
+        message.attributes.extend(route.next_hop.link().map(RouteAttribute::Oif));
+        message.attributes.extend(route.source.map(|source| RouteAttribute::PrefSource(source.into())));
+        message.attributes.extend(route.mtu.map(|mtu| RouteAttribute::Metrics(vec![RouteMetric::Mtu(mtu)])));
+        self.change(NewRoute(message), REPLACE)
+    }
+
+    /// Deletes a route only if it belongs to `protocol`, and succeeds if there is none.
+    pub fn delete_route(&mut self, destination: IpNet, protocol: u8) -> Result<()> {
+        let mut message = owned(destination, protocol);
+        message.header.scope = RouteScope::NoWhere;
+        unless(self.change(DelRoute(message), 0), &[libc::ESRCH])
+    }
+}
+
+fn addressed(destination: IpNet) -> RouteMessage {
+    let mut message = RouteMessage::default();
+    message.header.address_family = family(destination.addr());
+    message.header.destination_prefix_length = destination.prefix_len();
+    message.attributes.push(RouteAttribute::Destination(destination.addr().into()));
+    message
+}
+
+fn owned(destination: IpNet, protocol: u8) -> RouteMessage {
+    let mut message = addressed(destination);
+    message.header.table = RouteHeader::RT_TABLE_MAIN;
+    message.header.protocol = protocol.into();
+    message
+}
+
+fn read(message: RouteMessage) -> Option<Route> {
+    let ip = |address| match address {
+        RouteAddress::Inet(address) => Some(IpAddr::from(address)),
+        RouteAddress::Inet6(address) => Some(IpAddr::from(address)),
+        _ => None,
+    };
+    let mut destination = match message.header.address_family {
+        AddressFamily::Inet => IpAddr::from(Ipv4Addr::UNSPECIFIED),
+        AddressFamily::Inet6 => IpAddr::from(Ipv6Addr::UNSPECIFIED),
+        _ => return None,
+    };
+    let (mut link, mut gateway, mut source, mut mtu) = (None, None, None, None);
+    for attribute in message.attributes {
+        match attribute {
+            RouteAttribute::Destination(address) => destination = ip(address)?,
+            RouteAttribute::Gateway(address) => gateway = ip(address),
+            RouteAttribute::PrefSource(address) => source = ip(address),
+            RouteAttribute::Oif(index) => link = Some(index),
+            RouteAttribute::Metrics(metrics) => {
+                mtu = metrics.iter().find_map(|metric| if let RouteMetric::Mtu(mtu) = metric { Some(*mtu) } else { None });
+            }
+            _ => {}
+        }
+    }
+    let next_hop = match (message.header.kind, gateway) {
+        (RouteType::Unreachable, _) => NextHop::Unreachable,
+        (_, Some(gateway)) => NextHop::Gateway(link?, gateway),
+        (_, None) => NextHop::Link(link?),
+    };
+    let destination = IpNet::new(destination, message.header.destination_prefix_length).ok()?;
+    Some(Route { destination, next_hop, source, mtu, protocol: message.header.protocol.into() })
+}

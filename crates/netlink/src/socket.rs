@@ -1,0 +1,149 @@
+//! One netlink socket: requests, dumps, notifications, and the kernel's errors with its own words.
+
+use std::{io, os::fd::OwnedFd};
+
+use rustix::{
+    io::{Errno, retry_on_intr},
+    net::{self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType, netlink::SocketAddrNetlink},
+};
+
+use crate::attribute::{Attributes, HEADER_LEN, Message, array, messages};
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The kernel refused a request, and did none of it.
+    #[error("{}{}", io::Error::from_raw_os_error(*.errno), .detail.as_ref().map(|d| format!(": {d}")).unwrap_or_default())]
+    Refused { errno: i32, detail: Option<String> },
+    /// The conversation broke. The kernel may or may not have done what was asked.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+impl Error {
+    /// Whether the kernel refused with this error number.
+    pub fn is(&self, code: i32) -> bool {
+        matches!(self, Self::Refused { errno, .. } if *errno == code)
+    }
+}
+
+impl From<Errno> for Error {
+    fn from(errno: Errno) -> Self {
+        Self::Io(errno.into())
+    }
+}
+
+/// Treats these refusals as success: the usual way to delete what may already be gone.
+pub(crate) fn unless(result: Result<()>, harmless: &[i32]) -> Result<()> {
+    result.or_else(|error| if harmless.iter().any(|&code| error.is(code)) { Ok(()) } else { Err(error) })
+}
+
+#[derive(Debug)]
+pub(crate) struct Socket {
+    pub fd: OwnedFd,
+    sequence: u32,
+    /// The kernel sizes its datagrams by what was last offered, up to 32 KiB.
+    buffer: Vec<u8>,
+}
+
+impl Socket {
+    pub fn open(protocol: Option<Protocol>) -> Result<Self> {
+        let fd = net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?;
+        net::bind(&fd, &SocketAddrNetlink::new(0, 0))?;
+        let socket = Self { fd, sequence: 0, buffer: vec![0; 64 << 10] };
+        socket.set_option(libc::NETLINK_CAP_ACK, 1)?;
+        socket.set_option(libc::NETLINK_EXT_ACK, 1)?;
+        Ok(socket)
+    }
+
+    /// What the kernel calls this socket in the notifications that its requests cause.
+    pub fn port(&self) -> Result<u32> {
+        Ok(SocketAddrNetlink::try_from(net::getsockname(&self.fd)?)?.pid())
+    }
+
+    pub fn set_option(&self, option: i32, value: i32) -> Result<()> {
+        set_option(&self.fd, option, value)
+    }
+
+    /// Sends messages of which exactly one, the last to be answered, asks for an acknowledgement or a
+    /// dump, and passes the replies to `each`. Of several errors, the first is returned.
+    pub fn exchange(&mut self, request: &mut [u8], mut each: impl FnMut(Message<'_>)) -> Result<()> {
+        self.sequence = self.sequence.wrapping_add(1);
+        let starts: Vec<_> =
+            messages(request).scan(0, |at, message| Some(std::mem::replace(at, *at + message.whole.len()))).collect();
+        for start in starts {
+            request[start + 8..start + 12].copy_from_slice(&self.sequence.to_ne_bytes());
+        }
+        // Whatever an exchange that ended early left behind would take the room of this one's replies.
+        while matches!(net::recv(&self.fd, &mut self.buffer[..], RecvFlags::DONTWAIT), Ok(_) | Err(Errno::NOBUFS)) {}
+        retry_on_intr(|| net::send(&self.fd, request, SendFlags::empty()))?;
+
+        loop {
+            // The kernel queues its answer before `send` returns, and the next part of a dump before `recv`
+            // does. If there is nothing to read, the answer was lost, and waiting would be for ever.
+            let (len, _) = net::recv(&self.fd, &mut self.buffer[..], RecvFlags::DONTWAIT)?;
+            for message in messages(&self.buffer[..len]).filter(|message| message.sequence == self.sequence) {
+                match i32::from(message.kind) {
+                    libc::NLMSG_ERROR => return outcome(&message, 4 + HEADER_LEN),
+                    libc::NLMSG_DONE => return outcome(&message, 4),
+                    _ => each(message),
+                }
+            }
+        }
+    }
+
+    /// A dump whose parts fit together: one that a change ran across is begun again.
+    pub fn consistent_dump<T>(
+        &mut self,
+        request: &mut [u8],
+        mut parse: impl FnMut(&Message<'_>, &mut Vec<T>),
+    ) -> Result<Vec<T>> {
+        for _ in 0..16 {
+            let (mut items, mut interrupted) = (Vec::new(), false);
+            self.exchange(request, |message| {
+                interrupted |= i32::from(message.flags) & libc::NLM_F_DUMP_INTR != 0;
+                parse(&message, &mut items);
+            })?;
+            if !interrupted {
+                return Ok(items);
+            }
+        }
+        Err(io::Error::other("the kernel's tables kept changing while they were read").into())
+    }
+
+    /// Waits for notifications. It returns false if some were lost.
+    pub fn notifications(&mut self, each: impl FnMut(Message<'_>)) -> Result<bool> {
+        match retry_on_intr(|| net::recv(&self.fd, &mut self.buffer[..], RecvFlags::empty())) {
+            Ok((len, _)) => {
+                messages(&self.buffer[..len]).for_each(each);
+                Ok(true)
+            }
+            Err(Errno::NOBUFS) => Ok(false),
+            Err(errno) => Err(errno.into()),
+        }
+    }
+}
+
+pub(crate) fn set_option(fd: &OwnedFd, option: i32, value: i32) -> Result<()> {
+    use std::os::fd::AsRawFd;
+
+    // SAFETY: the pointer and the length describe `value`, which outlives the call. rustix has no wrapper
+    // for the options of this level.
+    let status = unsafe {
+        libc::setsockopt(fd.as_raw_fd(), libc::SOL_NETLINK, option, (&raw const value).cast(), size_of::<i32>() as _)
+    };
+    if status == 0 { Ok(()) } else { Err(io::Error::last_os_error().into()) }
+}
+
+/// Reads the status at the start of a closing message, and the kernel's explanation at `detail_at`.
+fn outcome(message: &Message<'_>, detail_at: usize) -> Result<()> {
+    const NLMSGERR_ATTR_MSG: u16 = 1;
+    match array(message.body, 0).map_or(0, i32::from_ne_bytes) {
+        0.. => Ok(()),
+        status => Err(Error::Refused {
+            errno: status.saturating_neg(),
+            detail: message.body.get(detail_at..).and_then(|rest| Attributes(rest).string(NLMSGERR_ATTR_MSG)),
+        }),
+    }
+}

@@ -1,0 +1,24 @@
+//! The settings under `/proc/sys/net`, which belong to the calling thread's network namespace.
+//!
+//! Names are paths, such as `ipv4/ip_forward`, because an interface's name may contain a dot.
+
+use std::{fs, io};
+
+fn named<T>(name: &str, result: io::Result<T>) -> io::Result<T> {
+    result.map_err(|error| io::Error::new(error.kind(), format!("/proc/sys/net/{name}: {error}")))
+}
+
+pub fn get(name: &str) -> io::Result<i64> {
+    let text = fs::read_to_string(format!("/proc/sys/net/{name}"));
+    named(name, text.and_then(|text| text.trim().parse().map_err(io::Error::other)))
+}
+
+pub fn set(name: &str, value: i64) -> io::Result<()> {
+    named(name, fs::write(format!("/proc/sys/net/{name}"), value.to_string()))
+}
+
+/// Lets a link have IPv6 addresses on a host that has switched them off by default.
+pub fn enable_ipv6(link: &str) -> io::Result<()> {
+    let name = format!("ipv6/conf/{link}/disable_ipv6");
+    if get(&name)? == 0 { Ok(()) } else { set(&name, 0) }
+}

@@ -1,0 +1,133 @@
+//! What happens to a new connection at one frontend.
+
+use std::{collections::HashMap, net::IpAddr, sync::Arc, time::Duration};
+
+use ipnet::IpNet;
+use selvedge_model::{
+    Cluster, Family, Frontend, Locality, NodeName, Port, Problem, Scope, Service, ServiceName, Subject, Target,
+    limits,
+};
+
+use crate::{Listeners, Local, MAX_SHARES, Rotation};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Dispatch {
+    pub service: ServiceName,
+    /// Whether it applies only where the frontend's address is one of this node's.
+    pub published: bool,
+    /// Addresses of this node at which a process of the host keeps the port. Sorted.
+    pub except: Vec<IpAddr>,
+    /// The only clients that are let in, if that is limited. Sorted, and no two overlap.
+    pub sources: Option<Vec<IpNet>>,
+    pub affinity: Option<Duration>,
+    pub inside: Arc<Rotation>,
+    /// None where clients outside the cluster are treated like those inside.
+    pub outside: Option<Arc<Rotation>>,
+}
+
+impl Dispatch {
+    pub fn rotation(&self, client_is_inside: bool) -> &Rotation {
+        self.outside.as_ref().filter(|_| !client_is_inside).unwrap_or(&self.inside)
+    }
+
+    pub fn rotations(&self) -> impl Iterator<Item = &Rotation> {
+        std::iter::once(&*self.inside).chain(self.outside.as_deref())
+    }
+
+    pub fn lets_in(&self, client: IpAddr) -> bool {
+        self.sources.as_ref().is_none_or(|ranges| ranges.iter().any(|range| range.contains(&client)))
+    }
+}
+
+/// Plans frontends against one state of the cluster. Frontends with the same backends share a rotation.
+pub(crate) struct Dispatcher<'a> {
+    cluster: &'a Cluster,
+    node: &'a NodeName,
+    local: &'a Local,
+    listeners: &'a Listeners,
+    rotations: HashMap<RotationKey<'a>, Result<Arc<Rotation>, usize>>,
+}
+
+type RotationKey<'a> = (&'a ServiceName, Family, &'a Target, Locality);
+
+impl<'a> Dispatcher<'a> {
+    pub fn new(cluster: &'a Cluster, node: &'a NodeName, local: &'a Local, listeners: &'a Listeners) -> Self {
+        Self { cluster, node, local, listeners, rotations: HashMap::new() }
+    }
+
+    pub fn plan(&mut self, frontend: Frontend, problems: &mut Vec<Problem>) -> Option<Dispatch> {
+        let mut claims = self.cluster.claims(&frontend);
+        let (owner, service, port) = claims.next()?;
+        let error = |name: &ServiceName, message| Problem::error(Subject::Service(name.clone()), message);
+        for (loser, ..) in claims.filter(|&(name, ..)| name != owner) {
+            problems.push(error(loser, format!("{frontend} belongs to service {:?}", owner.as_str())));
+        }
+        if let Some(why) = self.obstacle(port) {
+            problems.push(error(owner, why));
+            return None;
+        }
+
+        let yields = port.scope == Scope::Published { take_over: false } && frontend.is_any_address();
+        let except: Vec<_> = self.listeners.at_port(frontend).filter(|_| yields).collect();
+        for &address in &except {
+            let message = format!("{} is left to the process that listens on it", Frontend { address, ..frontend });
+            problems.push(Problem::warning(Subject::Service(owner.clone()), message));
+        }
+
+        let mut rotation = |locality| {
+            self.rotation(owner, service, port, locality).unwrap_or_else(|why| {
+                problems.push(error(owner, why));
+                Arc::default()
+            })
+        };
+        Some(Dispatch {
+            service: owner.clone(),
+            published: port.scope != Scope::Virtual,
+            except,
+            sources: port.sources.as_ref().map(|ranges| {
+                let ranges = ranges.iter().filter(|range| range.family() == frontend.family());
+                IpNet::aggregate(&ranges.map(|range| range.net()).collect())
+            }),
+            affinity: port.affinity,
+            inside: rotation(port.inside),
+            outside: (port.outside != port.inside).then(|| rotation(port.outside)),
+        })
+    }
+
+    /// Why this node cannot serve a port at all.
+    fn obstacle(&self, port: &Port) -> Option<String> {
+        let (frontend, network) = (port.frontend, &self.local.network);
+        if !network.families().any(|family| family == frontend.family()) {
+            return Some(format!("{frontend} is {}, which the cluster does not have", frontend.family()));
+        }
+        let Scope::Published { take_over } = port.scope else { return None };
+        if let Some(user) = network.own_use(frontend.protocol, frontend.port) {
+            return Some(format!("{frontend} cannot be published: Selvedge's {user} uses it"));
+        }
+        (!take_over && self.listeners.cover(frontend)).then(|| {
+            format!(
+                "{frontend} is left to the process of the host that listens on it; \
+                 stop that process, publish another port, or set take_over_host_ports"
+            )
+        })
+    }
+
+    fn rotation(
+        &mut self,
+        name: &'a ServiceName,
+        service: &Service,
+        port: &'a Port,
+        locality: Locality,
+    ) -> Result<Arc<Rotation>, String> {
+        let family = port.frontend.family();
+        let budget = MAX_SHARES.min(limits::PATHS_PER_SERVICE / service.ports.len());
+        let rotation = self.rotations.entry((name, family, &port.target, locality)).or_insert_with(|| {
+            let on = (locality == Locality::Local).then_some(self.node);
+            Rotation::choose(self.cluster.groups_of(name), family, &port.target, on, budget).map(Arc::new)
+        });
+        rotation.clone().map_err(|count| {
+            let frontends = service.ports.len();
+            format!("it has {count} backends, and the limit for a service of {frontends} frontends is {budget}")
+        })
+    }
+}

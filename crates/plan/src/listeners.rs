@@ -1,0 +1,42 @@
+//! The ports that processes of the host listen on. A service leaves these alone unless it says otherwise.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    net::IpAddr,
+};
+
+use selvedge_model::Frontend;
+
+/// A socket that is bound to a wildcard address is a frontend at any address.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Listeners {
+    /// The bound addresses of each port, by its frontend at any address.
+    by_port: HashMap<Frontend, BTreeSet<IpAddr>>,
+}
+
+impl Listeners {
+    /// Whether a process gets everything that is sent to `frontend`.
+    pub(crate) fn cover(&self, frontend: Frontend) -> bool {
+        self.at_port(frontend).any(|address| address.is_unspecified() || address == frontend.address)
+    }
+
+    pub(crate) fn at_port(&self, frontend: Frontend) -> impl Iterator<Item = IpAddr> {
+        self.by_port.get(&frontend.at_any_address()).into_iter().flatten().copied()
+    }
+
+    /// The ports, as frontends at any address, that are listened on differently in `other`.
+    pub(crate) fn differences<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = Frontend> + 'a {
+        let ports = self.by_port.keys().chain(other.by_port.keys());
+        ports.filter(|port| self.by_port.get(port) != other.by_port.get(port)).copied()
+    }
+}
+
+impl FromIterator<Frontend> for Listeners {
+    fn from_iter<I: IntoIterator<Item = Frontend>>(sockets: I) -> Self {
+        let mut listeners = Self::default();
+        for socket in sockets {
+            listeners.by_port.entry(socket.at_any_address()).or_default().insert(socket.address);
+        }
+        listeners
+    }
+}

@@ -1,0 +1,161 @@
+//! Keeps a node's plan in step with the cluster, replanning only what a change touches.
+
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    hash::Hash,
+    sync::Arc,
+};
+
+use selvedge_model::{Cluster, Frontend, NodeName, Problem, Protocol, Scope, Subject};
+
+use crate::{Dispatch, Listeners, Local, Peer, dispatch::Dispatcher, overlay};
+
+/// Without `local` the node has no place in the cluster, and the rest is empty.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Plan {
+    pub local: Option<Local>,
+    pub peers: HashMap<NodeName, Peer>,
+    pub frontends: HashMap<Frontend, Arc<Dispatch>>,
+}
+
+/// The keys of a [`Plan`] whose values have changed, appeared or gone.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Delta {
+    pub local: bool,
+    pub peers: Vec<NodeName>,
+    pub frontends: Vec<Frontend>,
+}
+
+#[derive(Debug)]
+pub struct Planner {
+    node: NodeName,
+    cluster: Cluster,
+    listeners: Listeners,
+    plan: Plan,
+
+    node_problems: HashMap<NodeName, Problem>,
+    frontend_problems: HashMap<Frontend, Vec<Problem>>,
+    /// The frontends that would give way to a process of the host, by their port at any address.
+    yielding: HashMap<Frontend, HashSet<Frontend>>,
+    /// Frontends to replan although the cluster has not touched them.
+    stale: HashSet<Frontend>,
+}
+
+impl Planner {
+    pub fn new(node: NodeName) -> Self {
+        Self {
+            node,
+            cluster: Cluster::default(),
+            listeners: Listeners::default(),
+            plan: Plan::default(),
+            node_problems: HashMap::new(),
+            frontend_problems: HashMap::new(),
+            yielding: HashMap::new(),
+            stale: HashSet::new(),
+        }
+    }
+
+    pub fn cluster(&self) -> &Cluster {
+        &self.cluster
+    }
+
+    pub fn cluster_mut(&mut self) -> &mut Cluster {
+        &mut self.cluster
+    }
+
+    /// The plan as of the last [`replan`](Self::replan).
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    pub fn problems(&self) -> BTreeSet<&Problem> {
+        self.node_problems.values().chain(self.frontend_problems.values().flatten()).collect()
+    }
+
+    /// Whether the host's listeners of this protocol make any difference to the plan.
+    pub fn heeds_listeners(&self, protocol: Protocol) -> bool {
+        self.yielding.keys().any(|port| port.protocol == protocol)
+    }
+
+    pub fn set_listeners(&mut self, listeners: Listeners) {
+        for port in listeners.differences(&self.listeners) {
+            self.stale.extend(self.yielding.get(&port).into_iter().flatten());
+        }
+        self.listeners = listeners;
+    }
+
+    pub fn replan(&mut self) -> Delta {
+        let mut touched = self.cluster.take_touched();
+        touched.frontends.extend(self.stale.drain());
+        let mut delta = Delta::default();
+
+        if touched.network || touched.nodes.remove(&self.node) {
+            let local = overlay::local(&self.cluster, &self.node);
+            set(&mut self.node_problems, &self.node, node_problem(&self.node, local.as_ref().err()));
+            let local = local.ok();
+            delta.local = self.plan.local != local;
+            self.plan.local = local;
+            touched.nodes.extend(self.cluster.nodes().map(|(name, _)| name.clone()));
+            touched.nodes.remove(&self.node);
+        }
+        if delta.local {
+            let ports = self.cluster.services().flat_map(|(_, service)| &service.ports);
+            touched.frontends.extend(ports.map(|port| port.frontend));
+        }
+
+        delta.peers = touched.nodes.into_iter().filter(|name| self.replan_peer(name)).collect();
+        delta.frontends = self.replan_frontends(touched.frontends);
+        delta
+    }
+
+    fn replan_peer(&mut self, name: &NodeName) -> bool {
+        let peer = match (&self.plan.local, self.cluster.node(&self.node), self.cluster.node(name)) {
+            (Some(local), Some(me), Some(node)) => {
+                Some(overlay::peer(&self.cluster, &local.network, me, name, node))
+            }
+            _ => None,
+        };
+        set(&mut self.node_problems, name, node_problem(name, peer.as_ref().and_then(|peer| peer.as_ref().err())));
+        set(&mut self.plan.peers, name, peer.and_then(Result::ok))
+    }
+
+    fn replan_frontends(&mut self, frontends: HashSet<Frontend>) -> Vec<Frontend> {
+        let Plan { local, frontends: planned, .. } = &mut self.plan;
+        let mut dispatcher =
+            local.as_ref().map(|local| Dispatcher::new(&self.cluster, &self.node, local, &self.listeners));
+        let mut changed = Vec::new();
+        for frontend in frontends {
+            let mut problems = Vec::new();
+            let dispatch = dispatcher.as_mut().and_then(|dispatcher| dispatcher.plan(frontend, &mut problems));
+            if set(planned, &frontend, dispatch.map(Arc::new)) {
+                changed.push(frontend);
+            }
+            set(&mut self.frontend_problems, &frontend, Some(problems).filter(|problems| !problems.is_empty()));
+
+            let scope = self.cluster.claims(&frontend).next().map(|(.., port)| port.scope);
+            let port = frontend.at_any_address();
+            if scope == Some(Scope::Published { take_over: false }) {
+                self.yielding.entry(port).or_default().insert(frontend);
+            } else if self.yielding.get_mut(&port).is_some_and(|all| all.remove(&frontend) && all.is_empty()) {
+                self.yielding.remove(&port);
+            }
+        }
+        changed
+    }
+}
+
+fn node_problem(name: &NodeName, why: Option<&String>) -> Option<Problem> {
+    why.map(|why| Problem::error(Subject::Node(name.clone()), why))
+}
+
+/// Sets or removes an entry, and tells whether that changed it.
+fn set<K: Clone + Hash + Eq, V: PartialEq>(map: &mut HashMap<K, V>, key: &K, value: Option<V>) -> bool {
+    if map.get(key) == value.as_ref() {
+        return false;
+    }
+    match value {
+        Some(value) => map.insert(key.clone(), value),
+        None => map.remove(key),
+    };
+    true
+}

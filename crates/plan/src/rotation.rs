@@ -1,0 +1,100 @@
+//! Which backends one view of a frontend uses, and in what proportion.
+
+use std::{cmp::Reverse, net::SocketAddr};
+
+use selvedge_model::{BackendGroup, BackendState, Family, NodeName, Target};
+
+/// The most that the shares of a rotation add up to.
+pub const MAX_SHARES: usize = 65_535;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Member {
+    pub address: SocketAddr,
+    /// At least 1.
+    pub shares: u16,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Rotation {
+    /// These get new connections. Sorted by address. If there are none, clients are refused at once.
+    pub members: Vec<Member>,
+    /// These only keep the connections that they have. Sorted.
+    pub draining: Vec<SocketAddr>,
+}
+
+impl Rotation {
+    /// Whether `backend` may be given a new connection.
+    pub fn admits(&self, backend: SocketAddr) -> bool {
+        self.members.binary_search_by_key(&backend, |member| member.address).is_ok()
+    }
+
+    /// Whether a flow that already leads to `backend` may go on.
+    pub fn keeps(&self, backend: SocketAddr) -> bool {
+        self.admits(backend) || self.draining.binary_search(&backend).is_ok()
+    }
+
+    pub fn total_shares(&self) -> usize {
+        self.members.iter().map(|member| usize::from(member.shares)).sum()
+    }
+
+    /// Chooses among the backends of `groups`, only those `on` one node if that is given. The shares add
+    /// up to `budget` at most, and the number of backends is the error if that is too little.
+    pub(crate) fn choose<'a>(
+        groups: impl Iterator<Item = &'a BackendGroup>,
+        family: Family,
+        target: &Target,
+        on: Option<&NodeName>,
+        budget: usize,
+    ) -> Result<Self, usize> {
+        let mut usable = Vec::new();
+        for group in groups {
+            let target = match target {
+                Target::Number(port) => Some(*port),
+                Target::Named(name) => group.named_ports.get(name).copied(),
+            };
+            usable.extend(group.backends.iter().filter_map(|backend| {
+                let address = SocketAddr::new(backend.address, backend.port.or(target)?);
+                let fits = Family::of(backend.address) == family
+                    && backend.state != BackendState::Down
+                    && on.is_none_or(|node| backend.node.as_ref() == Some(node));
+                fits.then_some((address, backend.state, Reverse(backend.weight)))
+            }));
+        }
+        usable.sort_unstable();
+        usable.dedup_by_key(|(address, ..)| *address);
+        if usable.len() > budget {
+            return Err(usable.len());
+        }
+
+        let best = usable.iter().map(|&(_, state, _)| state).min();
+        let mut rotation = Self { members: Vec::with_capacity(usable.len()), draining: Vec::new() };
+        for (address, state, Reverse(weight)) in usable {
+            if Some(state) == best {
+                rotation.members.push(Member { address, shares: weight.get() });
+            } else {
+                rotation.draining.push(address);
+            }
+        }
+        rotation.reduce(budget);
+        Ok(rotation)
+    }
+
+    /// Makes the shares as small as their ratios allow, and rounds them only if that is not small enough.
+    fn reduce(&mut self, budget: usize) {
+        let divisor = self.members.iter().fold(0, |divisor, member| gcd(divisor, member.shares));
+        self.members.iter_mut().for_each(|member| member.shares /= divisor);
+
+        let (count, total) = (self.members.len(), self.total_shares());
+        if total > budget {
+            // Every member keeps its first share, so none drops out. The rest shrink in proportion.
+            for member in &mut self.members {
+                let rest = u64::from(member.shares - 1) * (budget - count) as u64 / (total - count) as u64;
+                member.shares = 1 + rest as u16;
+            }
+        }
+    }
+}
+
+fn gcd(a: u16, b: u16) -> u16 {
+    if b == 0 { a } else { gcd(b, a % b) }
+}
