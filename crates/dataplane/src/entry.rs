@@ -76,12 +76,16 @@ impl Entry {
 /// never open without its slots, and its slots never have a gap.
 pub fn edits(frontend: Frontend, old: Option<&Entry>, new: Option<&Entry>) -> Vec<Edit> {
     let family = frontend.family();
-    let [had, has] = [old, new].map(|entry| entry.map(|entry| entry.attributes(frontend)).unwrap_or_default());
-    let mut edits: Vec<_> =
-        difference(&had, &has).rev().map(|(set, element)| Edit::Delete(*set, family, element.clone())).collect();
+    let [had, has] =
+        [old, new].map(|entry| entry.map(|entry| entry.attributes(frontend)).unwrap_or_default());
+    let mut edits: Vec<_> = difference(&had, &has)
+        .rev()
+        .map(|(set, element)| Edit::Delete(*set, family, element.clone()))
+        .collect();
 
     for (view, first) in [0, OUTSIDE_SLOTS].into_iter().enumerate() {
-        let [old, new] = [old, new].map(|entry| -> Vec<_> { entry.iter().flat_map(|e| e.backends(view)).collect() });
+        let [old, new] =
+            [old, new].map(|entry| -> Vec<_> { entry.iter().flat_map(|e| e.backends(view)).collect() });
         let element = |slot: usize, backend| {
             let key = frontend_key(frontend).number(first + slot as u32);
             Element::new(key, Value::Data(Data::default().socket(backend)))
@@ -89,7 +93,9 @@ pub fn edits(frontend: Frontend, old: Option<&Entry>, new: Option<&Entry>) -> Ve
         for (slot, &backend) in new.iter().enumerate() {
             match old.get(slot) {
                 None => edits.push(Edit::Add(Set::Backends, family, element(slot, backend))),
-                Some(&was) if was != backend => edits.push(Edit::Replace(Set::Backends, family, element(slot, backend))),
+                Some(&was) if was != backend => {
+                    edits.push(Edit::Replace(Set::Backends, family, element(slot, backend)))
+                }
                 Some(_) => {}
             }
         }
@@ -101,7 +107,10 @@ pub fn edits(frontend: Frontend, old: Option<&Entry>, new: Option<&Entry>) -> Ve
     edits
 }
 
-fn difference<'a>(of: &'a [(Set, Element)], without: &'a [(Set, Element)]) -> impl DoubleEndedIterator<Item = &'a (Set, Element)> {
+fn difference<'a>(
+    of: &'a [(Set, Element)],
+    without: &'a [(Set, Element)],
+) -> impl DoubleEndedIterator<Item = &'a (Set, Element)> {
     let without: HashSet<_> = without.iter().collect();
     of.iter().filter(move |item| !without.contains(item))
 }
@@ -117,7 +126,8 @@ fn arrange(rotation: &Rotation, before: impl Iterator<Item = SocketAddr>) -> Vec
             *slot = Some(member as u16);
         }
     }
-    let mut rest = (0..=u16::MAX).zip(unplaced).flat_map(|(member, count)| std::iter::repeat_n(member, count.into()));
+    let mut rest =
+        (0..=u16::MAX).zip(unplaced).flat_map(|(member, count)| std::iter::repeat_n(member, count.into()));
     slots.into_iter().filter_map(|slot| slot.or_else(|| rest.next())).collect()
 }
 
@@ -131,15 +141,19 @@ mod tests {
 
     use super::*;
 
-    const FRONTEND: Frontend =
-        Frontend { address: std::net::IpAddr::V4(std::net::Ipv4Addr::new(10, 48, 0, 2)), protocol: Protocol::Tcp, port: 80 };
+    const FRONTEND: Frontend = Frontend {
+        address: std::net::IpAddr::V4(std::net::Ipv4Addr::new(10, 48, 0, 2)),
+        protocol: Protocol::Tcp,
+        port: 80,
+    };
 
     fn backend(port: u16) -> SocketAddr {
         ([10, 32, 0, 2], port).into()
     }
 
     fn entry(shares: impl IntoIterator<Item = (u16, u16)>, before: Option<&Entry>) -> Entry {
-        let members = shares.into_iter().map(|(port, shares)| Member { address: backend(port), shares }).collect();
+        let members =
+            shares.into_iter().map(|(port, shares)| Member { address: backend(port), shares }).collect();
         let dispatch = Dispatch {
             service: ServiceName::new("web"),
             published: false,
@@ -156,7 +170,10 @@ mod tests {
     fn one_backend_of_thousands_costs_one_or_two_edits() {
         let all = entry((1..=5000).map(|port| (port, 1)), None);
         let without = entry((1..=5000).filter(|&port| port != 7).map(|port| (port, 1)), Some(&all));
-        assert!(matches!(edits(FRONTEND, Some(&all), Some(&without))[..], [Edit::Replace(..), Edit::Delete(..)]));
+        assert!(matches!(
+            edits(FRONTEND, Some(&all), Some(&without))[..],
+            [Edit::Replace(..), Edit::Delete(..)]
+        ));
         let again = entry((1..=5000).map(|port| (port, 1)), Some(&without));
         assert!(matches!(edits(FRONTEND, Some(&without), Some(&again))[..], [Edit::Add(..)]));
     }

@@ -62,7 +62,8 @@ mod tests {
         });
         for slots in 1..=MAX_SHARES {
             // The last slot is the worst off: it gets its share of the fair draws, and nothing else.
-            let fair = ladders[Tier::for_slots(slots) as usize].iter().filter(|&&rung| rung as usize >= slots);
+            let fair =
+                ladders[Tier::for_slots(slots) as usize].iter().filter(|&&rung| rung as usize >= slots);
             let unfair: f64 = fair.map(|&rung| 1.0 - slots as f64 / f64::from(rung)).product();
             assert!(unfair <= if slots <= 16 { 0.0 } else { 0.01 }, "{slots} slots: {unfair}");
         }

@@ -26,8 +26,8 @@ use selvedge_model::{Problem, Subject};
 use selvedge_netlink::nftables::{Hook, Nftables, Subscription};
 use selvedge_plan::{Delta, Local, Plan};
 
-use crate::{overlay::Overlay, sweeper::Sweeper, table::Table};
 pub use crate::{overlay::DEVICE, sweeper::Ticket, uninstall::uninstall};
+use crate::{overlay::Overlay, sweeper::Sweeper, table::Table};
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -64,7 +64,8 @@ impl Dataplane {
     /// Writes nothing until the first [`apply`](Self::apply).
     pub fn open(options: Options, notify: impl Fn(Notice) + Send + Sync + 'static) -> Result<Self> {
         let notify = Arc::new(notify);
-        let mut nftables = Nftables::open().context("this kernel has no netfilter netlink (CONFIG_NF_TABLES)")?;
+        let mut nftables =
+            Nftables::open().context("this kernel has no netfilter netlink (CONFIG_NF_TABLES)")?;
         nftables.tables().context("cannot use nftables, which takes CAP_NET_ADMIN and CONFIG_NF_TABLES")?;
         let (sweeper, sweeper_port) = Sweeper::start(notify.clone())?;
         let subscription = drift::watch(&[nftables.port()?, sweeper_port], notify)?;
@@ -137,7 +138,8 @@ impl Dataplane {
                 Err(why) => tracing::info!("table {} needs a successor: {why:#}", table.name()),
             }
         }
-        let (table, dropped) = Table::succeed(&mut self.nftables, &self.subscription, plan, local, &self.options)?;
+        let (table, dropped) =
+            Table::succeed(&mut self.nftables, &self.subscription, plan, local, &self.options)?;
         self.sweeper.doubt_everything(dropped);
         // Only now that the table guards loopback may the sysctls open it to translation.
         sysctls::apply(local, &self.options.run_dir)?;

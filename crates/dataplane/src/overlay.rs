@@ -73,18 +73,27 @@ impl Overlay {
         self.refused.iter().filter_map(|(destination, why)| {
             let routed = |peer: &Peer| peer.subnets.iter().any(|subnet| subnet.net() == *destination);
             let (name, _) = plan.peers.iter().find(|(_, peer)| routed(peer))?;
-            Some(Problem::error(Subject::Node(name.clone()), format!("the kernel refused the route to it: {why}")))
+            Some(Problem::error(
+                Subject::Node(name.clone()),
+                format!("the kernel refused the route to it: {why}"),
+            ))
         })
     }
 
     /// Sets the device up, and starts the trackers over from what the kernel holds.
     fn read_back(&mut self, local: &Local) -> Result<Links> {
-        let device = self.set_up_device(local).with_context(|| format!("cannot set up the VXLAN device {DEVICE}"))?;
+        let device =
+            self.set_up_device(local).with_context(|| format!("cannot set up the VXLAN device {DEVICE}"))?;
         let addresses = self.routing.addresses()?;
-        let gateways: Vec<_> =
-            local.subnets.iter().map(|subnet| Address { link: device, net: subnet.gateway().into() }).collect();
+        let gateways: Vec<_> = local
+            .subnets
+            .iter()
+            .map(|subnet| Address { link: device, net: subnet.gateway().into() })
+            .collect();
         for &address in gateways.iter().filter(|gateway| !addresses.contains(gateway)) {
-            self.routing.add_address(address).with_context(|| format!("cannot add {} to {DEVICE}", address.net))?;
+            self.routing
+                .add_address(address)
+                .with_context(|| format!("cannot add {} to {DEVICE}", address.net))?;
         }
 
         self.peers.clear();
@@ -99,7 +108,9 @@ impl Overlay {
             let nowhere = route(workloads.net(), NextHop::Unreachable, None);
             // The host needs some route to a virtual address before its packet can be translated.
             let translated = route(services.net(), NextHop::Link(device), Some(subnet.gateway()));
-            [nowhere, translated].into_iter().for_each(|route| self.routes.want(route.destination, Some(route)));
+            [nowhere, translated]
+                .into_iter()
+                .for_each(|route| self.routes.want(route.destination, Some(route)));
         }
         let underlay = addresses.iter().find(|address| address.net.addr() == local.address);
         Ok(Links { device, underlay: underlay.map(|address| address.link) })
@@ -107,12 +118,15 @@ impl Overlay {
 
     fn set_up_device(&mut self, local: &Local) -> Result<u32> {
         let (vxlan, mac) = (local.network.vxlan, mac(&local.subnets));
-        let settings = VxlanSettings { vni: vxlan.vni, port: vxlan.port, local: Some(local.address), learning: false };
+        let settings =
+            VxlanSettings { vni: vxlan.vni, port: vxlan.port, local: Some(local.address), learning: false };
         let link = match self.routing.link(DEVICE)? {
             Some(link) if link.kind == LinkKind::Vxlan(settings) && link.mac == Some(mac) => link,
             _ => {
                 self.routing.delete_link(DEVICE)?;
-                self.routing.add_vxlan(DEVICE, mac, settings).context("the kernel needs CONFIG_VXLAN, and a free VNI")?
+                self.routing
+                    .add_vxlan(DEVICE, mac, settings)
+                    .context("the kernel needs CONFIG_VXLAN, and a free VNI")?
             }
         };
         if link.mtu != local.mtu {
@@ -122,7 +136,9 @@ impl Overlay {
             sysctls::enable_ipv6(DEVICE)?;
         }
         if !link.up {
-            self.routing.set_up(link.index).with_context(|| format!("cannot open UDP port {}", vxlan.port))?;
+            self.routing
+                .set_up(link.index)
+                .with_context(|| format!("cannot open UDP port {}", vxlan.port))?;
         }
         Ok(link.index)
     }
@@ -160,7 +176,9 @@ impl Overlay {
             Some(route) => routing.set_route(route),
             None => routing.delete_route(destination, ROUTE_PROTOCOL),
         });
-        let of_peer = |net: &IpNet| self.peers.values().flat_map(|peer| &peer.subnets).any(|subnet| subnet.net() == *net);
+        let of_peer = |net: &IpNet| {
+            self.peers.values().flat_map(|peer| &peer.subnets).any(|subnet| subnet.net() == *net)
+        };
         let own_routes = self.refused.iter().filter(|(net, _)| !of_peer(net)).map(|(_, why)| why);
         match remotes.values().chain(neighbours.values()).chain(own_routes).next() {
             Some(why) => anyhow::bail!("cannot write the routes and neighbours of {DEVICE}: {why}"),
@@ -175,7 +193,9 @@ fn write_all<K: Clone + Hash + Eq, V: PartialEq>(
     mut write: impl FnMut(&K, Option<&V>) -> selvedge_netlink::Result<()>,
 ) -> HashMap<K, String> {
     let mut failed = HashMap::new();
-    tracker.settle(|key, value| write(key, value).map_err(|why| failed.insert(key.clone(), why.to_string())).is_ok());
+    tracker.settle(|key, value| {
+        write(key, value).map_err(|why| failed.insert(key.clone(), why.to_string())).is_ok()
+    });
     failed
 }
 

@@ -50,7 +50,13 @@ fn chain(name: impl Into<String>, rules: impl IntoIterator<Item = Rule>) -> Chai
     Chain { name: name.into(), base: None, rules: rules.into_iter().collect() }
 }
 
-fn hooked(name: &str, kind: ChainKind, hook: Hook, priority: i32, rules: impl IntoIterator<Item = Rule>) -> Chain {
+fn hooked(
+    name: &str,
+    kind: ChainKind,
+    hook: Hook,
+    priority: i32,
+    rules: impl IntoIterator<Item = Rule>,
+) -> Chain {
     Chain { base: Some(BaseChain { kind, hook, priority }), ..chain(name, rules) }
 }
 
@@ -68,7 +74,9 @@ impl Ruleset {
         // The port may be shared with other overlays, so only the VNI says that a packet is ours.
         let vxlan = |rule: Rule| {
             let vxlan = local.network.vxlan;
-            rule.protocol(Protocol::Udp.number()).port(vxlan.port).transport_bytes(12, &vxlan.vni.to_be_bytes()[1..])
+            rule.protocol(Protocol::Udp.number())
+                .port(vxlan.port)
+                .transport_bytes(12, &vxlan.vni.to_be_bytes()[1..])
         };
         let outer = || vxlan(Rule::on(ip(underlay)));
         let untracked = |rule: Rule| (!options.track_overlay).then(|| rule.notrack().then(Accept));
@@ -79,14 +87,16 @@ impl Ruleset {
             .into_iter()
             .chain(each(|stack| vec![stack.rule().within(Source, stack.subnet.net()).then(Accept)]))
             .chain([Rule::default().then(Drop)]);
-        let guard = [Rule::default().arrived_on_any(options.workload_links).then(Goto("from_workload".into()))]
-            .into_iter()
-            .chain(untracked(outer().in_set(&[Source], &peers)))
-            .chain(each(Stack::guard));
+        let guard =
+            [Rule::default().arrived_on_any(options.workload_links).then(Goto("from_workload".into()))]
+                .into_iter()
+                .chain(untracked(outer().in_set(&[Source], &peers)))
+                .chain(each(Stack::guard));
 
         let mut inner = vec![chain("from_workload", from_workload)];
         inner.extend(stacks.iter().flat_map(Stack::chains));
-        let remember = || each(|stack| vec![stack.rule().translated(true).then(Goto(stack.name("remember")))]);
+        let remember =
+            || each(|stack| vec![stack.rule().translated(true).then(Goto(stack.name("remember")))]);
         Self {
             inner,
             observers: vec![
@@ -97,7 +107,13 @@ impl Ruleset {
                 hooked("guard", Filter, Hook::Prerouting, RAW, guard),
                 hooked("overlay_out", Filter, Hook::Output, RAW, untracked(outer())),
                 // After translation, so that no service can carry a stranger's datagram to the device.
-                hooked("overlay_in", Filter, Hook::Input, FILTER, [outer().not_in_set(&[Source], &peers).then(Drop)]),
+                hooked(
+                    "overlay_in",
+                    Filter,
+                    Hook::Input,
+                    FILTER,
+                    [outer().not_in_set(&[Source], &peers).then(Drop)],
+                ),
                 // A workload's own datagram would be masqueraded to this node's address, which peers trust.
                 hooked("overlay_transit", Filter, Hook::Forward, FILTER, [vxlan(Rule::default()).then(Drop)]),
                 hooked("arriving", Nat, Hook::Prerouting, DNAT, each(Stack::arriving)),
@@ -213,7 +229,8 @@ impl Stack {
 impl Stack {
     fn guard(&self) -> Vec<Rule> {
         // Being inside is decided by the source address, so nobody outside may claim one.
-        let spoofed = self.rule().within(Source, self.workloads.net()).not_arrived_on(DEVICE).fails_reverse_path();
+        let spoofed =
+            self.rule().within(Source, self.workloads.net()).not_arrived_on(DEVICE).fails_reverse_path();
         let mut rules = vec![spoofed.then(Drop)];
         if self.family() == Family::V4 {
             // Serving 127.0.0.1 takes route_localnet, which would let neighbours reach loopback listeners.
@@ -305,7 +322,9 @@ impl Stack {
             rules.push(self.having(at, Set::Published).not_to_this_host().then(Return));
         }
         rules.extend([
-            self.having(at, Set::Restricted).not_in_set(&at.key(&[Source]), &self.set(Set::Allowed)).then(Drop),
+            self.having(at, Set::Restricted)
+                .not_in_set(&at.key(&[Source]), &self.set(Set::Allowed))
+                .then(Drop),
             self.having(at, Set::Sticky).dnat_from(&At::Exact.key(&[Source]), &self.set(Set::Affinity)),
         ]);
         if view == View::Outside {
@@ -326,10 +345,14 @@ impl Stack {
 
     fn ladder(&self, view: View, at: At, tier: Tier) -> Chain {
         let offset = if view == View::Inside { 0 } else { OUTSIDE_SLOTS };
-        let draw =
-            |modulus| self.rule().dnat_from(&at.key(&[Field::Random { modulus, offset }]), &self.set(Set::Backends));
+        let draw = |modulus| {
+            self.rule().dnat_from(&at.key(&[Field::Random { modulus, offset }]), &self.set(Set::Backends))
+        };
         let next = tier.below().map_or_else(|| self.name("refuse"), |below| self.rungs(view, at, below));
-        chain(self.rungs(view, at, tier), tier.rungs().into_iter().map(draw).chain([Rule::default().then(Goto(next))]))
+        chain(
+            self.rungs(view, at, tier),
+            tier.rungs().into_iter().map(draw).chain([Rule::default().then(Goto(next))]),
+        )
     }
 
     fn refuse(&self) -> Chain {

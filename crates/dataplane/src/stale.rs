@@ -56,7 +56,11 @@ impl Judge<'_> {
     fn dispatch(&self, asked: Frontend) -> Option<&Dispatch> {
         let own = self.is_own(asked.address);
         let exact = self.frontends.get(&asked).filter(|dispatch| own || !dispatch.published);
-        let any = || self.frontends.get(&asked.at_any_address()).filter(|any| own && !any.except.contains(&asked.address));
+        let any = || {
+            self.frontends
+                .get(&asked.at_any_address())
+                .filter(|any| own && !any.except.contains(&asked.address))
+        };
         exact.or_else(any).map(|dispatch| &**dispatch)
     }
 
@@ -66,7 +70,8 @@ impl Judge<'_> {
         let left_to_host = any.and_then(|any| self.frontends.get(&any));
         self.network.services.iter().any(|range| range.contains(asked.address))
             || std::iter::once(asked).chain(any).any(|frontend| self.removed.contains(&frontend))
-            || left_to_host.is_some_and(|dispatch| dispatch.rotations().any(|rotation| rotation.keeps(backend)))
+            || left_to_host
+                .is_some_and(|dispatch| dispatch.rotations().any(|rotation| rotation.keeps(backend)))
     }
 
     fn is_own(&self, address: IpAddr) -> bool {

@@ -161,9 +161,14 @@ impl Worker {
 
     /// Until there is a request, or an attempt's grace has ended.
     fn wait(&self) -> (Ticket, Work) {
-        let patience =
-            self.attempts.first().map_or(Duration::MAX, |(due, ..)| due.saturating_duration_since(Instant::now()));
-        let waited = self.shared.requested.wait_timeout_while(self.shared.state(), patience, |state| !state.work.flows);
+        let patience = self
+            .attempts
+            .first()
+            .map_or(Duration::MAX, |(due, ..)| due.saturating_duration_since(Instant::now()));
+        let waited = self
+            .shared
+            .requested
+            .wait_timeout_while(self.shared.state(), patience, |state| !state.work.flows);
         let (mut state, _) = waited.expect("a panic ends the process");
         (state.ticket, std::mem::take(&mut state.work))
     }
@@ -256,7 +261,10 @@ fn judged(
 ) -> bool {
     let state = shared.state();
     let frontends = &state.frontends;
-    state.network.as_ref().is_some_and(|network| question(Judge { network, frontends, removed, own_addresses }))
+    state
+        .network
+        .as_ref()
+        .is_some_and(|network| question(Judge { network, frontends, removed, own_addresses }))
 }
 
 /// An entry that has expired meanwhile fails its whole transaction, and is found by halving.

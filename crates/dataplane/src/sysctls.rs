@@ -40,8 +40,12 @@ pub fn apply(local: &Local, run_dir: &Path) -> Result<()> {
     ];
     for family in local.network.families() {
         match family {
-            Family::V4 => least.extend([(IPV4_FORWARDING.into(), 1), ("ipv4/conf/all/route_localnet".into(), 1)]),
-            Family::V6 => least.extend(keep_router_advertisements()?.into_iter().chain([(IPV6_FORWARDING.into(), 1)])),
+            Family::V4 => {
+                least.extend([(IPV4_FORWARDING.into(), 1), ("ipv4/conf/all/route_localnet".into(), 1)])
+            }
+            Family::V6 => {
+                least.extend(keep_router_advertisements()?.into_iter().chain([(IPV6_FORWARDING.into(), 1)]))
+            }
         }
     }
     for (name, value) in least {
@@ -63,7 +67,9 @@ fn keep_router_advertisements() -> Result<Vec<(String, i64)>> {
         for link in fs::read_dir("/proc/sys/net/ipv6/conf")? {
             let link = link?.file_name().to_string_lossy().into_owned();
             let name = format!("ipv6/conf/{link}/accept_ra");
-            if !["all", "default", "lo", crate::DEVICE].contains(&link.as_str()) && sysctl::get(&name).ok() == Some(1) {
+            if !["all", "default", "lo", crate::DEVICE].contains(&link.as_str())
+                && sysctl::get(&name).ok() == Some(1)
+            {
                 names.push((name, 2));
             }
         }
@@ -80,7 +86,9 @@ pub fn enable_ipv6(link: &str) -> Result<()> {
 pub fn restore(run_dir: &Path, may_forward: bool) -> Result<Vec<String>> {
     let mut values = Originals::load(&path(run_dir))?.unwrap_or_default().values;
     if may_forward {
-        values.retain(|name, _| ![IPV4_FORWARDING, IPV6_FORWARDING].contains(&name.as_str()) && !name.ends_with("/accept_ra"));
+        values.retain(|name, _| {
+            ![IPV4_FORWARDING, IPV6_FORWARDING].contains(&name.as_str()) && !name.ends_with("/accept_ra")
+        });
     }
     // The setting of a link that is gone is gone too.
     values.retain(|name, _| sysctl::get(name).is_ok());

@@ -84,12 +84,15 @@ impl<'a> Writer<'a> {
         let queue = std::mem::take(&mut self.queue);
         self.queued_bytes = 0;
         match self.commit(&queue) {
-            Err(Error::Refused { .. }) if self.nftables.tables()?.iter().any(|table| table == self.table) => {}
+            Err(Error::Refused { .. }) if self.nftables.tables()?.iter().any(|table| table == self.table) => {
+            }
             result => return result,
         }
         for edits in queue.chunk_by(|(one, _), (other, _)| one == other) {
             match (self.commit(edits), edits[0].0) {
-                (Err(why @ Error::Refused { .. }), Some(owner)) => _ = self.refused.insert(owner, why.to_string()),
+                (Err(why @ Error::Refused { .. }), Some(owner)) => {
+                    _ = self.refused.insert(owner, why.to_string())
+                }
                 (result, _) => result?,
             }
         }

@@ -25,7 +25,8 @@ pub fn uninstall(run_dir: &Path) -> Result<Vec<String>> {
         table::delete(&mut nftables, &name).with_context(|| format!("cannot remove table {name}"))?;
         done.push(format!("removed nftables table inet {name}"));
     }
-    let routes: Vec<_> = routing.routes()?.into_iter().filter(|route| route.protocol == ROUTE_PROTOCOL).collect();
+    let routes: Vec<_> =
+        routing.routes()?.into_iter().filter(|route| route.protocol == ROUTE_PROTOCOL).collect();
     routes.iter().try_for_each(|route| routing.delete_route(route.destination, ROUTE_PROTOCOL))?;
     done.extend((!routes.is_empty()).then(|| format!("removed {} routes", routes.len())));
     if routing.link(DEVICE)?.is_some() {

@@ -11,6 +11,11 @@ use std::{
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
+/// Where what must survive a reboot is kept, unless a flag says otherwise.
+pub const STATE_DIR: &str = "/var/lib/selvedge";
+/// Where what must not survive a reboot is kept, unless a flag says otherwise.
+pub const RUN_DIR: &str = "/run/selvedge";
+
 /// A JSON object that is kept in a file of its own.
 pub trait Stored: Serialize + DeserializeOwned {
     /// Raised when an older release could no longer read the file correctly.

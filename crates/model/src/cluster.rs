@@ -97,6 +97,11 @@ impl Cluster {
         std::mem::take(&mut self.touched)
     }
 
+    /// The frontends whose claims have changed since [`take_touched`](Self::take_touched).
+    pub fn reclaimed(&self) -> impl Iterator<Item = &Frontend> {
+        self.touched.frontends.iter()
+    }
+
     pub fn network(&self) -> Option<&Network> {
         self.network.as_ref()
     }

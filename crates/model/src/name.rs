@@ -42,6 +42,19 @@ name!(
     WorkloadId
 );
 
+impl ServiceName {
+    const OF_HOST_PORTS: &str = "host-ports/";
+
+    /// Of the service that stands for a workload's host ports. No user can choose such a name.
+    pub fn of_host_ports(workload: &WorkloadId) -> Self {
+        Self::new(format!("{}{workload}", Self::OF_HOST_PORTS))
+    }
+
+    pub fn is_of_host_ports(&self) -> bool {
+        self.0.starts_with(Self::OF_HOST_PORTS)
+    }
+}
+
 /// Checks a name that a user gave to a `kind` of object. Names become store keys and DNS names, so they
 /// have no slash and only one case.
 pub fn check_name(kind: &str, name: &str) -> Result<(), Invalid> {

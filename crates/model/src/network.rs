@@ -1,5 +1,7 @@
 //! The settings that every node of a cluster shares.
 
+use std::fmt;
+
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
@@ -71,7 +73,9 @@ impl Network {
         for (workloads, services) in self.workloads.iter().zip(&self.services) {
             let prefix = Self::node_prefix(workloads.family());
             if workloads.part_count(prefix) == 0 {
-                return Err(Invalid(format!("workload range {workloads} is smaller than one node's /{prefix}")));
+                return Err(Invalid(format!(
+                    "workload range {workloads} is smaller than one node's /{prefix}"
+                )));
             }
             if services.host_count() == 0 {
                 return Err(Invalid(format!("service range {services} has no address to give out")));
@@ -81,7 +85,9 @@ impl Network {
             }
         }
         if self.vxlan.port == 0 || !(1..1 << 24).contains(&self.vxlan.vni) {
-            return Err(Invalid("the VXLAN port must not be 0, and the VNI must be from 1 to 16777215".into()));
+            return Err(Invalid(
+                "the VXLAN port must not be 0, and the VNI must be from 1 to 16777215".into(),
+            ));
         }
         Ok(())
     }
@@ -98,5 +104,14 @@ impl Network {
             }
         }
         Ok(())
+    }
+}
+
+impl fmt::Display for Network {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let list = |ranges: &[Subnet]| ranges.iter().map(Subnet::to_string).collect::<Vec<_>>().join(" and ");
+        let (workloads, services, Vxlan { port, vni }) =
+            (list(&self.workloads), list(&self.services), self.vxlan);
+        write!(f, "workloads in {workloads}, services in {services}, VNI {vni} on UDP port {port}")
     }
 }

@@ -82,7 +82,10 @@ impl PortMapping {
 
     /// Each published port, with the target port that it leads to.
     pub fn pairs(self) -> impl Iterator<Item = (u16, u16)> {
-        self.published.into_iter().flat_map(|published| published.ports.ports()).zip(self.target.ports().cycle())
+        self.published
+            .into_iter()
+            .flat_map(|published| published.ports.ports())
+            .zip(self.target.ports().cycle())
     }
 
     fn parse(text: &str) -> Result<Self, Invalid> {
@@ -115,7 +118,9 @@ impl FromStr for PortMapping {
 impl fmt::Display for PortMapping {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.published {
-            Some(Published { address: Some(IpAddr::V6(address)), ports }) => write!(f, "[{address}]:{ports}:")?,
+            Some(Published { address: Some(IpAddr::V6(address)), ports }) => {
+                write!(f, "[{address}]:{ports}:")?
+            }
             Some(Published { address: Some(address), ports }) => write!(f, "{address}:{ports}:")?,
             Some(Published { address: None, ports }) => write!(f, "{ports}:")?,
             None => {}

@@ -13,8 +13,8 @@ use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_with::SerializeDisplay;
 
 use crate::{
-    Backend, BackendGroup, Family, FixedBackend, Frontend, HostPort, Invalid, Locality, Network,
-    Origin, Port, PortMapping, Scope, Service, ServiceName, Subnet, Target, Timestamp, limits, written,
+    Backend, BackendGroup, Family, FixedBackend, Frontend, HostPort, Invalid, Locality, Network, Origin,
+    Port, PortMapping, Scope, Service, ServiceName, Subnet, Target, Timestamp, limits, written,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -148,7 +148,10 @@ impl ServiceSpec {
             frontends += (mapping.target.ports().len() + mapping.pairs().count()) * families.len();
             if frontends * self.backends.len().max(1) > limits::PATHS_PER_SERVICE {
                 let limit = limits::PATHS_PER_SERVICE;
-                return Err((Part::Port(index), format!("its ports times its backends pass the limit of {limit}")));
+                return Err((
+                    Part::Port(index),
+                    format!("its ports times its backends pass the limit of {limit}"),
+                ));
             }
             let Some(address) = mapping.published.and_then(|published| published.address) else { continue };
             let refuse = |why: String| Err((Part::Port(index), format!("port \"{mapping}\": {why}")));

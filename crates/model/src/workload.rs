@@ -59,7 +59,11 @@ impl Workload {
             weight: self.weight,
             state,
         };
-        BackendGroup { services, backends: self.addresses.iter().map(backend).collect(), ..Default::default() }
+        BackendGroup {
+            services,
+            backends: self.addresses.iter().map(backend).collect(),
+            ..Default::default()
+        }
     }
 
     /// Its host ports, as a service that only its own node knows of.

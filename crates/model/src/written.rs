@@ -20,7 +20,10 @@ where
 }
 
 /// A string, or a number as the string that it was written as.
-pub fn scalar<'de, D: Deserializer<'de>>(deserializer: D, expected: &'static str) -> Result<String, D::Error> {
+pub fn scalar<'de, D: Deserializer<'de>>(
+    deserializer: D,
+    expected: &'static str,
+) -> Result<String, D::Error> {
     deserializer.deserialize_any(Scalar(expected))
 }
 

@@ -25,7 +25,14 @@ impl Writer {
     }
 
     /// A message to a netfilter subsystem.
-    pub fn netfilter(&mut self, subsystem: i32, kind: i32, family: i32, flags: i32, body: impl FnOnce(&mut Self)) {
+    pub fn netfilter(
+        &mut self,
+        subsystem: i32,
+        kind: i32,
+        family: i32,
+        flags: i32,
+        body: impl FnOnce(&mut Self),
+    ) {
         self.message((subsystem << 8 | kind) as u16, flags, |w| {
             w.bytes.extend([family as u8, 0, 0, 0]);
             body(w);

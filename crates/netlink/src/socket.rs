@@ -4,7 +4,10 @@ use std::{io, os::fd::OwnedFd};
 
 use rustix::{
     io::{Errno, retry_on_intr},
-    net::{self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType, netlink::SocketAddrNetlink},
+    net::{
+        self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType,
+        netlink::SocketAddrNetlink,
+    },
 };
 
 use crate::attribute::{Attributes, HEADER_LEN, Message, array, messages};
@@ -70,13 +73,17 @@ impl Socket {
     /// dump, and passes the replies to `each`. Of several errors, the first is returned.
     pub fn exchange(&mut self, request: &mut [u8], mut each: impl FnMut(Message<'_>)) -> Result<()> {
         self.sequence = self.sequence.wrapping_add(1);
-        let starts: Vec<_> =
-            messages(request).scan(0, |at, message| Some(std::mem::replace(at, *at + message.whole.len()))).collect();
+        let starts: Vec<_> = messages(request)
+            .scan(0, |at, message| Some(std::mem::replace(at, *at + message.whole.len())))
+            .collect();
         for start in starts {
             request[start + 8..start + 12].copy_from_slice(&self.sequence.to_ne_bytes());
         }
         // Whatever an exchange that ended early left behind would take the room of this one's replies.
-        while matches!(net::recv(&self.fd, &mut self.buffer[..], RecvFlags::DONTWAIT), Ok(_) | Err(Errno::NOBUFS)) {}
+        while matches!(
+            net::recv(&self.fd, &mut self.buffer[..], RecvFlags::DONTWAIT),
+            Ok(_) | Err(Errno::NOBUFS)
+        ) {}
         retry_on_intr(|| net::send(&self.fd, request, SendFlags::empty()))?;
 
         loop {
@@ -131,7 +138,13 @@ pub(crate) fn set_option(fd: &OwnedFd, option: i32, value: i32) -> Result<()> {
     // SAFETY: the pointer and the length describe `value`, which outlives the call. rustix has no wrapper
     // for the options of this level.
     let status = unsafe {
-        libc::setsockopt(fd.as_raw_fd(), libc::SOL_NETLINK, option, (&raw const value).cast(), size_of::<i32>() as _)
+        libc::setsockopt(
+            fd.as_raw_fd(),
+            libc::SOL_NETLINK,
+            option,
+            (&raw const value).cast(),
+            size_of::<i32>() as _,
+        )
     };
     if status == 0 { Ok(()) } else { Err(io::Error::last_os_error().into()) }
 }

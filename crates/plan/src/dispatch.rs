@@ -4,8 +4,8 @@ use std::{collections::HashMap, net::IpAddr, sync::Arc, time::Duration};
 
 use ipnet::IpNet;
 use selvedge_model::{
-    Cluster, Family, Frontend, Locality, NodeName, Port, Problem, Scope, Service, ServiceName, Subject, Target,
-    limits,
+    Cluster, Family, Frontend, Locality, NodeName, Port, Problem, Scope, Service, ServiceName, Subject,
+    Target, limits,
 };
 
 use crate::{Listeners, Local, MAX_SHARES, Rotation};
@@ -70,7 +70,8 @@ impl<'a> Dispatcher<'a> {
         let yields = port.scope == Scope::Published { take_over: false } && frontend.is_any_address();
         let except: Vec<_> = self.listeners.at_port(frontend).filter(|_| yields).collect();
         for &address in &except {
-            let message = format!("{} is left to the process that listens on it", Frontend { address, ..frontend });
+            let message =
+                format!("{} is left to the process that listens on it", Frontend { address, ..frontend });
             problems.push(Problem::warning(Subject::Service(owner.clone()), message));
         }
 
@@ -127,7 +128,9 @@ impl<'a> Dispatcher<'a> {
         });
         rotation.clone().map_err(|count| {
             let frontends = service.ports.len();
-            format!("it has {count} backends, and the limit for a service of {frontends} frontends is {budget}")
+            format!(
+                "it has {count} backends, and the limit for a service of {frontends} frontends is {budget}"
+            )
         })
     }
 }

@@ -33,11 +33,22 @@ pub(crate) fn local(cluster: &Cluster, name: &NodeName) -> Result<Local, String>
     let network = cluster.network().ok_or("the cluster's settings are not known yet")?;
     let node = cluster.node(name).ok_or("it is not a member of the cluster")?;
     check(cluster, network, name, node)?;
-    Ok(Local { network: network.clone(), subnets: node.subnets.clone(), address: node.address, mtu: mtu(node) })
+    Ok(Local {
+        network: network.clone(),
+        subnets: node.subnets.clone(),
+        address: node.address,
+        mtu: mtu(node),
+    })
 }
 
 /// The way to `node` from `me`, or why there is none.
-pub(crate) fn peer(cluster: &Cluster, network: &Network, me: &Node, name: &NodeName, node: &Node) -> Result<Peer, String> {
+pub(crate) fn peer(
+    cluster: &Cluster,
+    network: &Network,
+    me: &Node,
+    name: &NodeName,
+    node: &Node,
+) -> Result<Peer, String> {
     check(cluster, network, name, node)?;
     if Family::of(node.address) != Family::of(me.address) {
         return Err(format!("its address {} cannot be reached from {}", node.address, me.address));
@@ -68,7 +79,10 @@ fn check(cluster: &Cluster, network: &Network, name: &NodeName, node: &Node) -> 
             return Err(format!("its subnet {subnet} belongs to node {:?}", owner.as_str()));
         }
         if subnet.family() == Family::V6 && mtu(node) < IPV6_MIN_MTU {
-            return Err(format!("its MTU of {} leaves less than the {IPV6_MIN_MTU} that IPv6 needs", node.mtu));
+            return Err(format!(
+                "its MTU of {} leaves less than the {IPV6_MIN_MTU} that IPv6 needs",
+                node.mtu
+            ));
         }
     }
     Ok(())

@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use selvedge_model::{Cluster, Frontend, NodeName, Problem, Protocol, Scope, Subject};
+use selvedge_model::{Cluster, Frontend, NodeName, Problem, Scope, Subject};
 
 use crate::{Dispatch, Listeners, Local, Peer, dispatch::Dispatcher, overlay};
 
@@ -72,9 +72,16 @@ impl Planner {
         self.node_problems.values().chain(self.frontend_problems.values().flatten()).collect()
     }
 
-    /// Whether the host's listeners of this protocol make any difference to the plan.
-    pub fn heeds_listeners(&self, protocol: Protocol) -> bool {
-        self.yielding.keys().any(|port| port.protocol == protocol)
+    /// Whether the host's listeners make any difference to the plan as it stands.
+    pub fn heeds_listeners(&self) -> bool {
+        !self.yielding.is_empty()
+    }
+
+    /// Whether the next [`replan`](Self::replan) will open a port of the node that it has not yet checked
+    /// against the host's listeners.
+    pub fn has_new_ports(&self) -> bool {
+        let is_known = |frontend: &Frontend| self.yielding.contains_key(&frontend.at_any_address());
+        self.cluster.reclaimed().any(|frontend| !is_known(frontend) && yields(&self.cluster, frontend))
     }
 
     pub fn set_listeners(&mut self, listeners: Listeners) {
@@ -115,7 +122,11 @@ impl Planner {
             }
             _ => None,
         };
-        set(&mut self.node_problems, name, node_problem(name, peer.as_ref().and_then(|peer| peer.as_ref().err())));
+        set(
+            &mut self.node_problems,
+            name,
+            node_problem(name, peer.as_ref().and_then(|peer| peer.as_ref().err())),
+        );
         set(&mut self.plan.peers, name, peer.and_then(Result::ok))
     }
 
@@ -126,22 +137,35 @@ impl Planner {
         let mut changed = Vec::new();
         for frontend in frontends {
             let mut problems = Vec::new();
-            let dispatch = dispatcher.as_mut().and_then(|dispatcher| dispatcher.plan(frontend, &mut problems));
+            let dispatch =
+                dispatcher.as_mut().and_then(|dispatcher| dispatcher.plan(frontend, &mut problems));
             if set(planned, &frontend, dispatch.map(Arc::new)) {
                 changed.push(frontend);
             }
-            set(&mut self.frontend_problems, &frontend, Some(problems).filter(|problems| !problems.is_empty()));
+            set(
+                &mut self.frontend_problems,
+                &frontend,
+                Some(problems).filter(|problems| !problems.is_empty()),
+            );
 
-            let scope = self.cluster.claims(&frontend).next().map(|(.., port)| port.scope);
             let port = frontend.at_any_address();
-            if scope == Some(Scope::Published { take_over: false }) {
+            if yields(&self.cluster, &frontend) {
                 self.yielding.entry(port).or_default().insert(frontend);
-            } else if self.yielding.get_mut(&port).is_some_and(|all| all.remove(&frontend) && all.is_empty()) {
+            } else if self.yielding.get_mut(&port).is_some_and(|all| all.remove(&frontend) && all.is_empty())
+            {
                 self.yielding.remove(&port);
             }
         }
         changed
     }
+}
+
+/// Whether a frontend would give way to a process of the host.
+fn yields(cluster: &Cluster, frontend: &Frontend) -> bool {
+    cluster
+        .claims(frontend)
+        .next()
+        .is_some_and(|(.., port)| port.scope == Scope::Published { take_over: false })
 }
 
 fn node_problem(name: &NodeName, why: Option<&String>) -> Option<Problem> {

@@ -1,0 +1,25 @@
+//! What the server of a standalone cluster and its clients agree on: records, calls, the watch and
+//! credentials. `proto/control.proto` has the framing.
+
+pub mod call;
+pub mod chunk;
+mod client;
+mod credentials;
+pub mod record;
+pub mod tls;
+mod token;
+mod watch;
+
+pub use client::{Client, Error, ServerAddress, Watch};
+pub use credentials::{Credentials, Role};
+pub use token::{Fingerprint, Token, random};
+pub use watch::{OutOfOrder, Succession, succession};
+pub use wire::{Position, Record, Update};
+
+/// Generated from `proto/control.proto`.
+pub mod wire {
+    tonic::include_proto!("selvedge.v1");
+}
+
+/// Either side pings after this much silence, and hangs up after twice as much more.
+pub const KEEPALIVE: std::time::Duration = std::time::Duration::from_secs(5);

@@ -1,1 +1,103 @@
-fn main(){}
+//! The `selvedge` command, which is also the CNI plugin.
+
+mod agent;
+mod apply;
+mod barrier;
+mod connection;
+mod delete;
+mod drain;
+mod get;
+mod lab;
+mod output;
+mod process;
+mod server;
+mod services_file;
+mod status;
+
+use std::{io, process::ExitCode};
+
+use anyhow::Result;
+use clap::{ArgAction, CommandFactory, FromArgMatches, Parser, builder::BoolishValueParser};
+use selvedge_workloads::cni;
+
+/// A container cluster network: overlay, addresses, services and the ingress mesh.
+///
+/// To see it work, with no root and no change to this machine's network: selvedge lab up -f FILE
+#[derive(Parser)]
+#[command(name = "selvedge", version, max_term_width = 110)]
+enum Command {
+    /// Run a cluster's server, and print the command by which nodes join
+    Server(server::Args),
+    /// Run this node's agent
+    Agent(agent::Args),
+    /// Create or change the services of a file
+    Apply(apply::Args),
+    /// List services, nodes or workloads
+    Get(get::Args),
+    /// Delete services or nodes
+    Delete(delete::Args),
+    /// Stop sending new connections to a workload
+    Drain(drain::Args),
+    /// Show how this node and its cluster are, and what is wrong
+    Status(status::Args),
+    /// Run a cluster in network namespaces on this machine
+    Lab(lab::Args),
+    /// Remove everything that the agent put on this node, and disconnect its workloads
+    Uninstall(agent::DirectoryArgs),
+}
+
+fn main() -> ExitCode {
+    if cni::is_called() {
+        return cni::main();
+    }
+    let matches = with_variables(Command::command()).get_matches();
+    match run(Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            // A reader such as `head` that has had enough needs no explanation.
+            if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe)
+            {
+                eprintln!("error: {error:#}");
+            }
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: Command) -> Result<()> {
+    match command {
+        Command::Server(args) => server::run(args),
+        Command::Agent(args) => agent::run(args),
+        Command::Apply(args) => process::block_on(apply::run(args)),
+        Command::Get(args) => process::block_on(get::run(args)),
+        Command::Delete(args) => process::block_on(delete::run(args)),
+        Command::Drain(args) => process::block_on(drain::run(args)),
+        Command::Status(args) => process::block_on(status::run(args)),
+        Command::Lab(args) => lab::run(args),
+        Command::Uninstall(args) => agent::uninstall(args),
+    }
+}
+
+/// Lets every `--some-flag` also come from `SELVEDGE_SOME_FLAG`.
+fn with_variables(command: clap::Command) -> clap::Command {
+    command.mut_subcommands(with_variables).mut_args(|arg| {
+        let Some(flag) = arg.get_long() else { return arg };
+        let variable = format!("SELVEDGE_{}", flag.to_uppercase().replace('-', "_"));
+        let arg = arg.env(variable).hide_env_values(true);
+        if matches!(arg.get_action(), ArgAction::SetTrue) {
+            arg.value_parser(BoolishValueParser::new())
+        } else {
+            arg
+        }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_command_line_is_consistent() {
+        with_variables(Command::command()).debug_assert();
+    }
+}

@@ -113,12 +113,17 @@ impl Table {
     }
 
     fn needs(&self, family: Family, dispatch: &Dispatch) -> impl Iterator<Item = Shared> {
-        let backends = dispatch.rotations().flat_map(|rotation| &rotation.members).map(|member| member.address.ip());
+        let backends =
+            dispatch.rotations().flat_map(|rotation| &rotation.members).map(|member| member.address.ip());
         let local = backends.filter(|&backend| self.subnets.iter().any(|subnet| subnet.contains(backend)));
         local.map(Shared::Hairpin).chain(dispatch.affinity.map(|timeout| Shared::Timeout(family, timeout)))
     }
 
-    fn share(&mut self, released: impl IntoIterator<Item = Shared>, needed: impl IntoIterator<Item = Shared>) {
+    fn share(
+        &mut self,
+        released: impl IntoIterator<Item = Shared>,
+        needed: impl IntoIterator<Item = Shared>,
+    ) {
         for shared in needed {
             *self.users.entry(shared).or_default() += 1;
             self.shared.want(shared, Some(()));
@@ -138,7 +143,9 @@ impl Table {
     fn reserve(&mut self) -> Result<()> {
         let mut peaks: HashMap<_, _> = self.room.iter().map(|(&set, room)| (set, room.used)).collect();
         for (frontend, old, new) in self.frontends.pending() {
-            for (set, count) in [(Set::Frontends, (|_| 1) as fn(&Entry) -> usize), (Set::Backends, Entry::slot_count)] {
+            for (set, count) in
+                [(Set::Frontends, (|_| 1) as fn(&Entry) -> usize), (Set::Backends, Entry::slot_count)]
+            {
                 let (key, old, new) = ((set, frontend.family()), old.map_or(0, count), new.map_or(0, count));
                 *peaks.entry(key).or_default() += new.saturating_sub(old);
                 let room = self.room.entry(key).or_insert(Room { capacity: 0, used: 0 });
@@ -161,7 +168,9 @@ impl Table {
         writer.write(None, shared(true))?;
         // New frontends first: a port that moves from any address to one is then never closed at that one.
         for removals in [false, true] {
-            for (&frontend, old, new) in self.frontends.pending().filter(|(.., new)| new.is_none() == removals) {
+            for (&frontend, old, new) in
+                self.frontends.pending().filter(|(.., new)| new.is_none() == removals)
+            {
                 writer.write(Some(frontend), entry::edits(frontend, old, new))?;
             }
         }

@@ -43,7 +43,8 @@ impl Table {
         options: &Options,
     ) -> Result<(Self, HashSet<Frontend>)> {
         let predecessors = own_tables(nftables)?;
-        let number = predecessors.last().and_then(|last| table_number(last)).map_or(1, |last| last.wrapping_add(1));
+        let number =
+            predecessors.last().and_then(|last| table_number(last)).map_or(1, |last| last.wrapping_add(1));
         let ruleset = Ruleset::new(local, options);
         let mut table = Self {
             name: table_name(number),
@@ -94,7 +95,8 @@ impl Table {
         let mut batch = Batch::new(&self.name);
         batch.add_table();
         for (set, family) in self.sets() {
-            batch.add_set(&set.declare(family, self.room.get(&(set, family)).map_or(0, |room| room.capacity)));
+            batch
+                .add_set(&set.declare(family, self.room.get(&(set, family)).map_or(0, |room| room.capacity)));
         }
         nftables.commit(batch).map_err(|error| lacking(error, "an inet table with its sets"))?;
         for chain in &ruleset.inner {
@@ -125,10 +127,14 @@ impl Table {
         let mut writer = Writer::new(nftables, &self.name);
         let edits = entries.iter().map(|entry| Edit::Add(Set::Affinity, family, entry.clone())).collect();
         match writer.write(None, edits).and_then(|()| writer.finish()) {
-            Err(error) if error.is(libc::EEXIST) || error.is(libc::EBUSY) => match entries.split_at(entries.len() / 2) {
-                ([], _) => Ok(()),
-                (first, second) => self.inherit(nftables, family, first).and_then(|()| self.inherit(nftables, family, second)),
-            },
+            Err(error) if error.is(libc::EEXIST) || error.is(libc::EBUSY) => {
+                match entries.split_at(entries.len() / 2) {
+                    ([], _) => Ok(()),
+                    (first, second) => self
+                        .inherit(nftables, family, first)
+                        .and_then(|()| self.inherit(nftables, family, second)),
+                }
+            }
             Err(error) if error.is(libc::ENFILE) => Ok(()),
             result => result.map(drop).context("cannot carry session affinity over"),
         }
@@ -148,7 +154,9 @@ fn room_for(plan: &Plan, local: &Local) -> HashMap<(Set, Family), Room> {
     let mut room = HashMap::new();
     for family in local.network.families() {
         let dispatches = || plan.frontends.iter().filter(|(frontend, _)| frontend.family() == family);
-        let slots = dispatches().flat_map(|(_, dispatch)| dispatch.rotations()).map(|rotation| rotation.total_shares());
+        let slots = dispatches()
+            .flat_map(|(_, dispatch)| dispatch.rotations())
+            .map(|rotation| rotation.total_shares());
         for (set, needed) in [(Set::Frontends, dispatches().count()), (Set::Backends, slots.sum())] {
             room.insert((set, family), Room { capacity: LEAST_CAPACITY.max(2 * needed), used: 0 });
         }
@@ -160,7 +168,9 @@ fn room_for(plan: &Plan, local: &Local) -> HashMap<(Set, Family), Room> {
 fn elements(nftables: &mut Nftables, table: &str, set: Set, family: Family) -> Result<Vec<Element>> {
     let mut elements = Vec::new();
     match nftables.elements(table, &set.name(family), |element| elements.push(element)) {
-        Err(error) if !error.is(libc::ENOENT) => Err(error).with_context(|| format!("cannot read table {table}")),
+        Err(error) if !error.is(libc::ENOENT) => {
+            Err(error).with_context(|| format!("cannot read table {table}"))
+        }
         _ => Ok(elements),
     }
 }

@@ -23,7 +23,8 @@ impl Table {
         let add = |sum: &mut u64, element: &Element| *sum = sum.wrapping_add(hasher.hash_one(element));
         let mut sums = HashMap::new();
         let mut rules = self.chains.clone();
-        let frontends = self.frontends.written().iter().flat_map(|(&key, entry)| entry::edits(key, None, Some(entry)));
+        let frontends =
+            self.frontends.written().iter().flat_map(|(&key, entry)| entry::edits(key, None, Some(entry)));
         for edit in frontends.chain(self.shared.written().keys().map(|shared| shared.edit(true))) {
             match edit {
                 Edit::Add(set, family, element) => add(sums.entry((set, family)).or_default(), &element),

@@ -14,7 +14,9 @@ pub enum Hook {
 
 impl Hook {
     pub(super) fn from_number(number: u32) -> Option<Self> {
-        [Self::Prerouting, Self::Input, Self::Forward, Self::Output, Self::Postrouting].get(number as usize).copied()
+        [Self::Prerouting, Self::Input, Self::Forward, Self::Output, Self::Postrouting]
+            .get(number as usize)
+            .copied()
     }
 }
 

@@ -107,7 +107,9 @@ impl Nftables {
     /// adds or removes meanwhile may cause another to be repeated or missed.
     pub fn elements(&mut self, table: &str, set: &str, mut each: impl FnMut(Element)) -> Result<()> {
         let mut request = Writer::default();
-        message(&mut request, libc::NFT_MSG_GETSETELEM, libc::NLM_F_DUMP, table, |w| w.string(set::LIST_SET, set));
+        message(&mut request, libc::NFT_MSG_GETSETELEM, libc::NLM_F_DUMP, table, |w| {
+            w.string(set::LIST_SET, set)
+        });
         self.socket.exchange(&mut request.bytes, |reply| {
             let list = reply.netfilter().nested(set::LIST_ELEMENTS).into_iter().flatten();
             list.filter_map(|(_, element)| Element::read(Attributes(element))).for_each(&mut each);

@@ -106,7 +106,9 @@ pub struct Rule {
 impl Rule {
     /// A rule for packets of one IP version. The default rule is for both.
     pub fn on(ip: Ip) -> Self {
-        Self { ip: Some(ip), ..Self::default() }.meta(libc::NFT_META_NFPROTO, FIRST).compare(EQUAL, &[ip.number() as u8])
+        Self { ip: Some(ip), ..Self::default() }
+            .meta(libc::NFT_META_NFPROTO, FIRST)
+            .compare(EQUAL, &[ip.number() as u8])
     }
 
     pub fn protocol(self, protocol: u8) -> Self {
@@ -154,7 +156,8 @@ impl Rule {
     pub fn fails_reverse_path(self) -> Self {
         const OUTPUT_INTERFACE: u32 = 1;
         const SOURCE_INPUT_PRESENT: u32 = 1 | 1 << 3 | 1 << 5;
-        self.expression("fib", &[(1, FIRST), (2, OUTPUT_INTERFACE), (3, SOURCE_INPUT_PRESENT)]).compare(EQUAL, &[0; 4])
+        self.expression("fib", &[(1, FIRST), (2, OUTPUT_INTERFACE), (3, SOURCE_INPUT_PRESENT)])
+            .compare(EQUAL, &[0; 4])
     }
 
     /// `fib daddr type != local`
@@ -193,12 +196,15 @@ impl Rule {
 
     pub fn dnat_to(self, to: SocketAddr) -> Self {
         let port = FIRST + 4;
-        self.constant(FIRST, Data::default().address(to.ip()).bytes()).constant(port, &to.port().to_be_bytes()).dnat(port)
+        self.constant(FIRST, Data::default().address(to.ip()).bytes())
+            .constant(port, &to.port().to_be_bytes())
+            .dnat(port)
     }
 
     /// `snat to ADDRESS fully-random`
     pub fn snat_to(self, address: IpAddr) -> Self {
-        let attributes = [(1, libc::NFT_NAT_SNAT as u32), (2, self.ip().number()), (3, FIRST), (7, PORTS_FULLY_RANDOM)];
+        let attributes =
+            [(1, libc::NFT_NAT_SNAT as u32), (2, self.ip().number()), (3, FIRST), (7, PORTS_FULLY_RANDOM)];
         self.constant(FIRST, Data::default().address(address).bytes()).expression("nat", &attributes)
     }
 
@@ -298,7 +304,8 @@ impl Rule {
     }
 
     fn dnat(self, port_register: u32) -> Self {
-        let attributes = [(1, libc::NFT_NAT_DNAT as u32), (2, self.ip().number()), (3, FIRST), (5, port_register)];
+        let attributes =
+            [(1, libc::NFT_NAT_DNAT as u32), (2, self.ip().number()), (3, FIRST), (5, port_register)];
         self.expression("nat", &attributes)
     }
 

@@ -29,7 +29,10 @@ impl Routing {
                     _ => {}
                 }
             }
-            Some(Address { link: message.header.index, net: IpNet::new(own?, message.header.prefix_len).ok()? })
+            Some(Address {
+                link: message.header.index,
+                net: IpNet::new(own?, message.header.prefix_len).ok()?,
+            })
         })
     }
 

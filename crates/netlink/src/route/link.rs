@@ -8,7 +8,8 @@ use std::{
 use netlink_packet_route::{
     RouteNetlinkMessage::{DelLink, GetLink, NewLink, SetLink},
     link::{
-        InfoData, InfoKind, InfoVeth, InfoVxlan, LinkAttribute, LinkExtentMask, LinkFlags, LinkInfo, LinkMessage,
+        InfoData, InfoKind, InfoVeth, InfoVxlan, LinkAttribute, LinkExtentMask, LinkFlags, LinkInfo,
+        LinkMessage,
     },
 };
 
@@ -25,6 +26,8 @@ pub struct Link {
     pub mtu: u32,
     pub mac: Option<Mac>,
     pub up: bool,
+    /// Whether it passes packets, which it starts to do a moment after it has a carrier.
+    pub running: bool,
     pub kind: LinkKind,
 }
 
@@ -85,8 +88,11 @@ impl Routing {
 
     /// The address is set from the start: udev replaces one that the kernel chose.
     pub fn add_vxlan(&mut self, name: &str, mac: Mac, settings: VxlanSettings) -> Result<Link> {
-        let mut data =
-            vec![InfoVxlan::Id(settings.vni), InfoVxlan::Port(settings.port), InfoVxlan::Learning(settings.learning)];
+        let mut data = vec![
+            InfoVxlan::Id(settings.vni),
+            InfoVxlan::Port(settings.port),
+            InfoVxlan::Learning(settings.learning),
+        ];
         data.extend(settings.local.map(|local| match local {
             IpAddr::V4(local) => InfoVxlan::Local(local),
             IpAddr::V6(local) => InfoVxlan::Local6(local),
@@ -103,7 +109,8 @@ impl Routing {
             [LinkAttribute::Address(mac.0.into()), LinkAttribute::Mtu(mtu)].into_iter().chain(queues)
         };
         let namespace = peer.namespace.map(|fd| LinkAttribute::NetNsFd(fd.as_raw_fd()));
-        let peer = message(0, end(peer.mac).chain([LinkAttribute::IfName(peer.name.into())]).chain(namespace));
+        let peer =
+            message(0, end(peer.mac).chain([LinkAttribute::IfName(peer.name.into())]).chain(namespace));
         let info = vec![LinkInfo::Kind(InfoKind::Veth), LinkInfo::Data(InfoData::Veth(InfoVeth::Peer(peer)))];
         self.add(name, end(mac).chain([LinkAttribute::LinkInfo(info)]).collect())
     }
@@ -165,14 +172,17 @@ fn query(index: u32, attributes: impl IntoIterator<Item = LinkAttribute>) -> Lin
 }
 
 fn read(message: LinkMessage) -> Link {
-    let (index, up) = (message.header.index, message.header.flags.contains(LinkFlags::Up));
-    let mut link = Link { index, name: String::new(), mtu: 0, mac: None, up, kind: LinkKind::Other };
+    let index = message.header.index;
+    let [up, running] = [LinkFlags::Up, LinkFlags::Running].map(|flag| message.header.flags.contains(flag));
+    let mut link = Link { index, name: String::new(), mtu: 0, mac: None, up, running, kind: LinkKind::Other };
     for attribute in message.attributes {
         match attribute {
             LinkAttribute::IfName(name) => link.name = name,
             LinkAttribute::Mtu(mtu) => link.mtu = mtu,
             LinkAttribute::Address(bytes) => link.mac = bytes.try_into().ok().map(Mac),
-            LinkAttribute::LinkInfo(infos) => link.kind = infos.iter().find_map(kind).unwrap_or(LinkKind::Other),
+            LinkAttribute::LinkInfo(infos) => {
+                link.kind = infos.iter().find_map(kind).unwrap_or(LinkKind::Other)
+            }
             _ => {}
         }
     }

@@ -48,7 +48,11 @@ impl Routing {
     }
 
     /// An entry that cannot be decoded is other software's, of a kind that we never write, and is left out.
-    fn dump<T>(&mut self, message: RouteNetlinkMessage, read: impl Fn(RouteNetlinkMessage) -> Option<T>) -> Result<Vec<T>> {
+    fn dump<T>(
+        &mut self,
+        message: RouteNetlinkMessage,
+        read: impl Fn(RouteNetlinkMessage) -> Option<T>,
+    ) -> Result<Vec<T>> {
         let mut request = encode(message, libc::NLM_F_DUMP);
         self.0.consistent_dump(&mut request, |reply, items| items.extend(decode(reply).ok().and_then(&read)))
     }

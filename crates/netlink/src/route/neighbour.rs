@@ -21,7 +21,10 @@ impl Routing {
     }
 
     pub fn delete_neighbour(&mut self, link: u32, address: IpAddr) -> Result<()> {
-        unless(self.change(DelNeighbour(entry(family(address), link, Some(address), None)), 0), &[libc::ENOENT])
+        unless(
+            self.change(DelNeighbour(entry(family(address), link, Some(address), None)), 0),
+            &[libc::ENOENT],
+        )
     }
 
     pub fn remotes(&mut self, link: u32) -> Result<Vec<(Mac, IpAddr)>> {
@@ -33,7 +36,10 @@ impl Routing {
     }
 
     pub fn delete_remote(&mut self, link: u32, mac: Mac) -> Result<()> {
-        unless(self.change(DelNeighbour(entry(AddressFamily::Bridge, link, None, Some(mac))), 0), &[libc::ENOENT])
+        unless(
+            self.change(DelNeighbour(entry(AddressFamily::Bridge, link, None, Some(mac))), 0),
+            &[libc::ENOENT],
+        )
     }
 
     fn pairs(&mut self, family: AddressFamily, link: u32) -> Result<Vec<(IpAddr, Mac)>> {
@@ -49,7 +55,9 @@ impl Routing {
                 match item {
                     NeighbourAttribute::Destination(NeighbourAddress::Inet(ip)) => address = Some(ip.into()),
                     NeighbourAttribute::Destination(NeighbourAddress::Inet6(ip)) => address = Some(ip.into()),
-                    NeighbourAttribute::Destination(NeighbourAddress::Other(ip)) => address = attribute::address(&ip),
+                    NeighbourAttribute::Destination(NeighbourAddress::Other(ip)) => {
+                        address = attribute::address(&ip)
+                    }
                     NeighbourAttribute::LinkLayerAddress(bytes) => mac = bytes.try_into().ok().map(Mac),
                     _ => {}
                 }

@@ -6,7 +6,10 @@ use ipnet::IpNet;
 use netlink_packet_route::{
     AddressFamily,
     RouteNetlinkMessage::{DelRoute, GetRoute, NewRoute},
-    route::{RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteMetric, RouteScope, RouteType},
+    route::{
+        RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteMetric, RouteScope,
+        RouteType,
+    },
 };
 
 use super::{REPLACE, Routing, family, unexpected};
@@ -118,7 +121,9 @@ fn read(message: RouteMessage) -> Option<Route> {
             RouteAttribute::PrefSource(address) => source = ip(address),
             RouteAttribute::Oif(index) => link = Some(index),
             RouteAttribute::Metrics(metrics) => {
-                mtu = metrics.iter().find_map(|metric| if let RouteMetric::Mtu(mtu) = metric { Some(*mtu) } else { None });
+                mtu = metrics
+                    .iter()
+                    .find_map(|metric| if let RouteMetric::Mtu(mtu) = metric { Some(*mtu) } else { None });
             }
             _ => {}
         }

@@ -1,0 +1,67 @@
+//! Who this node is: what it saved when it joined, checked against what it was started with.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+use selvedge_files::Stored;
+use selvedge_model::{NodeName, check_name};
+use selvedge_protocol::{Credentials, Role};
+
+use crate::Options;
+
+pub struct Identity {
+    pub name: NodeName,
+    pub credentials: Credentials,
+    path: PathBuf,
+}
+
+impl Identity {
+    /// Writes nothing.
+    pub fn load(options: &Options) -> Result<Self> {
+        const HOW: &str = "the server prints the whole command when it starts";
+        let path = Credentials::node_path(&options.directories.state);
+        let saved = Credentials::load(&path)?;
+        let joined_as = match saved.as_ref().and_then(Credentials::role) {
+            Some(Role::Node(name, _)) => Some(name),
+            _ => None,
+        };
+        let mut credentials = match (saved, &options.token, &joined_as) {
+            (Some(saved), Some(token), Some(_)) if token.authority != saved.authority => {
+                bail!(
+                    "this node belongs to another cluster than the token; to leave that one, run `selvedge uninstall`"
+                )
+            }
+            (Some(saved), _, Some(_)) => saved,
+            // The server may have admitted this key already, and its answer been lost.
+            (Some(saved), Some(token), None) => Credentials { authority: token.authority, ..saved },
+            (None, Some(token), _) => Credentials::generate(Vec::new(), token.authority)?,
+            (_, None, _) => bail!("this node has not joined a cluster: give --server and --token; {HOW}"),
+        };
+        if !options.servers.is_empty() {
+            credentials.servers = options.servers.clone();
+        }
+        ensure!(!credentials.servers.is_empty(), "give --server; {HOW}");
+
+        let name = match (joined_as, options.node_name.clone()) {
+            (Some(joined), Some(given)) if joined != given => bail!(
+                "{} is that of node {:?}, not {:?}; to rename a node, delete it and run `selvedge uninstall`",
+                path.display(),
+                joined.as_str(),
+                given.as_str()
+            ),
+            (joined, given) => joined.or(given).map_or_else(host_name, Ok)?,
+        };
+        check_name("node", name.as_str())?;
+        Ok(Self { name, credentials, path })
+    }
+
+    pub fn save(&self) -> Result<()> {
+        self.credentials.save(&self.path)
+    }
+}
+
+fn host_name() -> Result<NodeName> {
+    let name = rustix::system::uname().nodename().to_string_lossy().to_lowercase();
+    check_name("node", &name).context("the host's name cannot name a node; give --node-name")?;
+    Ok(NodeName::new(name))
+}

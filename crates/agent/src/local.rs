@@ -1,0 +1,73 @@
+//! The local socket, by which the CNI plugin and `selvedge status` reach the agent.
+
+use std::{
+    io,
+    os::fd::OwnedFd,
+    path::Path,
+    sync::mpsc::{self, Sender, SyncSender},
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use selvedge_workloads::socket;
+use serde::{Deserialize, Serialize};
+
+use crate::{Status, event::Event};
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Request {
+    Status,
+    #[serde(untagged)]
+    Runtime(selvedge_workloads::Request),
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Reply {
+    Status(Box<Status>),
+    Runtime(selvedge_workloads::Reply),
+}
+
+/// Asks the agent that uses `run_dir`.
+pub fn status(run_dir: &Path) -> io::Result<Status> {
+    socket::call(&socket::path(run_dir), &Request::Status, None)
+}
+
+pub fn serve(run_dir: &Path, events: Sender<Event>) -> Result<()> {
+    let path = socket::path(run_dir);
+    let listener = socket::listen(&path).with_context(|| format!("cannot listen at {}", path.display()))?;
+    thread::Builder::new().name("local".into()).spawn(move || {
+        for stream in listener.incoming() {
+            let events = events.clone();
+            let answer = move |stream| {
+                if let Err(error) = socket::answer(stream, |request, fd| pass_on(&events, request, fd)) {
+                    tracing::debug!("a local call failed: {error}");
+                }
+            };
+            if let Err(error) = stream.and_then(|stream| thread::Builder::new().spawn(move || answer(stream)))
+            {
+                tracing::warn!("cannot take a local call: {error}");
+                thread::sleep(Duration::from_millis(500));
+            }
+        }
+    })?;
+    Ok(())
+}
+
+fn pass_on(events: &Sender<Event>, request: Request, fd: Option<OwnedFd>) -> Option<Reply> {
+    match request {
+        Request::Status => ask(events, Event::Status).map(|status| Reply::Status(status.into())),
+        Request::Runtime(request) => {
+            ask(events, |reply| Event::Runtime(request, fd, reply)).map(Reply::Runtime)
+        }
+    }
+}
+
+/// None if the driver has stopped.
+fn ask<T>(events: &Sender<Event>, event: impl FnOnce(SyncSender<T>) -> Event) -> Option<T> {
+    let (reply, answer) = mpsc::sync_channel(1);
+    events.send(event(reply)).ok()?;
+    answer.recv().ok()
+}

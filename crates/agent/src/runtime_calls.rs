@@ -1,0 +1,40 @@
+//! Carries out what container runtimes ask.
+
+use std::os::fd::{AsFd, OwnedFd};
+
+use selvedge_plan::Planner;
+use selvedge_workloads::{Failure, Reply, Request, Site, Workloads};
+
+/// `obstacle` says why no workload can be attached at present. Detaching always works.
+pub fn answer(
+    workloads: &mut Workloads,
+    planner: &Planner,
+    obstacle: Option<String>,
+    request: Request,
+    namespace: Option<OwnedFd>,
+) -> Reply {
+    let site = match (&planner.plan().local, obstacle) {
+        (Some(local), None) => Ok(Site {
+            cluster: planner.cluster(),
+            network: &local.network,
+            subnets: &local.subnets,
+            mtu: local.mtu,
+        }),
+        (_, why) => Err(Failure::NotReady(format!("the node is not ready: {}", why.unwrap_or_default()))),
+    };
+    let namespace = namespace.as_ref().map(OwnedFd::as_fd);
+    let namespace =
+        namespace.ok_or_else(|| Failure::Refused("the request came without a network namespace".into()));
+    match request {
+        Request::Attach(attach) => {
+            let name = attach.name.clone();
+            let attached = workloads.attach(attach, namespace?, &site?)?;
+            tracing::info!("workload {name:?} has {}", attached.addresses[0].0);
+            Ok(Some(attached))
+        }
+        Request::Check(interface) => workloads.check(&interface, namespace?, &site?).map(Some),
+        Request::Detach(interface) => Ok(workloads.detach(&interface.id()).map(|()| None)?),
+        Request::Collect { network, keep } => Ok(workloads.collect(&network, &keep).map(|()| None)?),
+        Request::Ready => site.map(|_| None),
+    }
+}

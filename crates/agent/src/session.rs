@@ -1,0 +1,184 @@
+//! The node's side of the conversation with the server: join, watch, report, and start over when it breaks.
+
+use std::{
+    convert::Infallible,
+    net::IpAddr,
+    sync::{Arc, mpsc::Sender},
+    time::{Duration, Instant, SystemTime},
+};
+
+use selvedge_protocol::{
+    Client, Credentials, Error, Position, Succession, Token,
+    call::{Announce, Join, Refusal},
+    random, succession,
+};
+use tokio::{sync::Semaphore, time::sleep};
+
+use crate::{
+    Options,
+    event::{Event, Outbox},
+    identity::Identity,
+    underlay,
+};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+const RENEWAL_CHECK: Duration = Duration::from_secs(3600);
+/// Beyond this many the session stops reading, and the server sends a snapshot in place of what piles up.
+const QUEUED_UPDATES: usize = 256;
+
+pub enum End {
+    Removed,
+    /// The node was never a member, and cannot become one.
+    Refused(anyhow::Error),
+}
+
+pub struct Session {
+    identity: Identity,
+    token: Option<Token>,
+    address: Option<IpAddr>,
+    direct_routing: bool,
+    /// Of the last update that was passed on.
+    position: Option<Position>,
+    /// Whether the server may have turned the certificate down, whatever this node's clock says of it.
+    doubts_certificate: bool,
+    events: Sender<Event>,
+    outbox: Outbox,
+}
+
+impl Session {
+    pub fn new(
+        options: &Options,
+        identity: Identity,
+        position: Option<Position>,
+        events: Sender<Event>,
+        outbox: Outbox,
+    ) -> Self {
+        let (token, address, direct_routing) =
+            (options.token.clone(), options.address, options.direct_routing);
+        Self { identity, token, address, direct_routing, position, doubts_certificate: false, events, outbox }
+    }
+
+    /// A member outlasts any answer but its own removal: its workloads need it, with a server or without.
+    pub async fn run(mut self) -> End {
+        let mut pause = FIRST_PAUSE;
+        loop {
+            let started = Instant::now();
+            let Err(error) = self.attempt().await;
+            let is_member = self.identity.credentials.certificate.is_some();
+            match error {
+                Error::Refused(Refusal::Removed) => return End::Removed,
+                Error::Refused(Refusal::Denied(_)) | Error::OtherCluster(_) if !is_member => {
+                    return End::Refused(anyhow::Error::new(error).context("cannot join"));
+                }
+                _ => _ = self.events.send(Event::Offline(error.to_string())),
+            }
+            pause = if started.elapsed() > 5 * LONGEST_PAUSE {
+                FIRST_PAUSE
+            } else {
+                LONGEST_PAUSE.min(2 * pause)
+            };
+            // Spread out, so that a restarted server is not called by all at once.
+            sleep(pause.mul_f32(0.5 + f32::from(random::<1>()[0]) / 512.0)).await;
+        }
+    }
+
+    async fn attempt(&mut self) -> Result<Infallible, Error> {
+        if self.doubts_certificate || self.identity.credentials.needs_renewal(SystemTime::now()) {
+            self.join().await?;
+        }
+        let greeted = self.greet().await;
+        self.doubts_certificate =
+            matches!(greeted, Err(Error::Broken(_) | Error::Refused(Refusal::NotAMember)));
+        let client = greeted?;
+        let mut watch = client.watch(self.position).await?;
+
+        let Self { position, events, outbox, identity, .. } = self;
+        let follow = async {
+            let room = Arc::new(Semaphore::new(QUEUED_UPDATES));
+            loop {
+                let update = watch.next().await?;
+                match succession(position.take(), &update)
+                    .map_err(|error| Error::Broken(error.to_string()))?
+                {
+                    Succession::Onward => {}
+                    Succession::Restored => {
+                        tracing::warn!("the server's store was restored to an earlier state")
+                    }
+                    Succession::OtherStore => tracing::warn!("the server has a different store than before"),
+                }
+                // If the session breaks while it waits here, the position stays unknown, as it should.
+                let permit =
+                    room.clone().acquire_owned().await.map_err(|error| Error::Broken(error.to_string()))?;
+                *position = update.position;
+                _ = events.send(Event::Update(update, permit));
+            }
+        };
+        let expire = async {
+            sleep(RENEWAL_CHECK).await;
+            while !identity.credentials.needs_renewal(SystemTime::now()) {
+                sleep(RENEWAL_CHECK).await;
+            }
+            Err(Error::Broken("the certificate is due for renewal".into()))
+        };
+        tokio::select! {
+            end = follow => end,
+            end = report(&client, outbox) => end,
+            end = expire => end,
+        }
+    }
+
+    /// Without a certificate, which may have expired.
+    async fn join(&mut self) -> Result<(), Error> {
+        let client =
+            Client::connect(&Credentials { certificate: None, ..self.identity.credentials.clone() }).await?;
+        let (underlay, networks) =
+            underlay::survey(client.server().ip(), self.address, self.direct_routing).map_err(own_fault)?;
+        let join = Join {
+            name: self.identity.name.clone(),
+            signing_request: self.identity.credentials.signing_request().map_err(own_fault)?,
+            secret: self.token.as_ref().map(|token| token.secret.clone()),
+            underlay,
+            networks,
+            subnets: self.outbox.subnets.borrow().clone(),
+        };
+        self.identity.credentials.certificate = Some(client.call(join).await?);
+        if let Err(error) = self.identity.save() {
+            tracing::warn!("{error:#}");
+        }
+        Ok(())
+    }
+
+    async fn greet(&self) -> Result<Client, Error> {
+        let client = Client::connect(&self.identity.credentials).await?;
+        let (underlay, _) =
+            underlay::survey(client.server().ip(), self.address, self.direct_routing).map_err(own_fault)?;
+        client.call(Announce { underlay }).await?;
+        Ok(client)
+    }
+}
+
+/// Sends everything once, and then whatever changes. Workloads go first, so a node that says that it has
+/// applied a change has also told of the workloads that it had by then.
+async fn report(client: &Client, outbox: &Outbox) -> Result<Infallible, Error> {
+    let (mut report, mut progress) = (outbox.report.subscribe(), outbox.progress.subscribe());
+    report.mark_changed();
+    progress.mark_changed();
+    loop {
+        tokio::select! {
+            biased;
+            _ = report.changed() => {
+                let newest = report.borrow_and_update().clone();
+                client.call(newest).await?;
+            }
+            _ = progress.changed() => {
+                let newest = progress.borrow_and_update().clone();
+                client.call(newest).await?;
+            }
+        }
+    }
+}
+
+fn own_fault(error: anyhow::Error) -> Error {
+    Refusal::Denied(format!("{error:#}")).into()
+}

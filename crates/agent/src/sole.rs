@@ -1,0 +1,53 @@
+//! Makes sure that only one agent has a node. Two would each take the other's table for drift, for ever.
+
+use std::{
+    fs::File,
+    os::{
+        linux::net::SocketAddrExt,
+        unix::net::{SocketAddr, UnixListener, UnixStream},
+    },
+    thread,
+};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::Directories;
+
+const RUNNING: &str = "a Selvedge agent is running";
+
+/// The locks on the directories last as long as the result, and that on the namespace as the process.
+pub fn claim(directories: &Directories) -> Result<Vec<File>> {
+    let mut paths = Vec::new();
+    for directory in [&directories.state, &directories.run] {
+        selvedge_files::create_directory(directory, 0o700).context("the agent needs root")?;
+        paths.push(directory.canonicalize()?);
+    }
+    paths.dedup();
+    let lock = |path: &std::path::PathBuf| {
+        selvedge_files::lock(path)?
+            .with_context(|| format!("{RUNNING} with {}; stop it first", path.display()))
+    };
+    let locks = paths.iter().map(lock).collect::<Result<_>>()?;
+    claim_namespace()?;
+    Ok(locks)
+}
+
+/// An abstract socket's name is unique within a network namespace. Anyone can take one, though, so it only
+/// counts if its holder could be an agent.
+fn claim_namespace() -> Result<()> {
+    let address = SocketAddr::from_abstract_name("selvedge-agent")?;
+    match UnixListener::bind_addr(&address) {
+        Ok(listener) => drop(
+            thread::Builder::new().name("sole".into()).spawn(move || listener.incoming().for_each(drop))?,
+        ),
+        Err(_) => {
+            let holder = UnixStream::connect_addr(&address)
+                .ok()
+                .and_then(|stream| rustix::net::sockopt::socket_peercred(stream).ok());
+            let is_agent =
+                holder.is_some_and(|holder| holder.uid.is_root() || holder.uid == rustix::process::geteuid());
+            ensure!(!is_agent, "{RUNNING} in this network namespace; stop it first");
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,61 @@
+//! Finds out how this node is attached to the network beneath the cluster.
+
+use std::net::IpAddr;
+
+use anyhow::{Context, Result};
+use ipnet::IpNet;
+use selvedge_dataplane::DEVICE;
+use selvedge_netlink::route::{Address, Routing};
+use selvedge_protocol::call::Underlay;
+use selvedge_workloads::LINK_PREFIX;
+
+/// Also returns every network that the node is attached to.
+pub fn survey(server: IpAddr, address: Option<IpAddr>, direct: bool) -> Result<(Underlay, Vec<IpNet>)> {
+    let mut routing = Routing::open()?;
+    let own = own_addresses(&mut routing)?;
+    let route = routing.route_to(server.to_canonical()).ok();
+    let towards_server = route.and_then(|route| route.source).filter(|&source| is_reachable(source));
+    let address = match address.or(towards_server) {
+        Some(address) => address,
+        None => main_address()?,
+    };
+    let found = own.iter().find(|own| own.net.addr() == address);
+    let Address { link, net } =
+        *found.with_context(|| format!("no interface of this node has the address {address}"))?;
+
+    // An address on loopback is reached through some other link, whose MTU is the one that counts.
+    let mut link = routing.link_at(link)?;
+    if link.name == "lo" {
+        let outward = route.and_then(|route| route.next_hop.link()).filter(|&index| index != link.index);
+        link.mtu = outward.map_or(Ok(1500), |index| routing.link_at(index).map(|link| link.mtu))?;
+    }
+    let underlay = Underlay { address, mtu: link.mtu, direct: direct.then(|| net.trunc()) };
+    Ok((underlay, own.iter().map(|own| own.net).collect()))
+}
+
+/// The address by which other machines most likely know this one: that of its default route, IPv4 first.
+pub fn main_address() -> Result<IpAddr> {
+    let mut routing = Routing::open()?;
+    let mut own = own_addresses(&mut routing)?;
+    let defaults: Vec<_> =
+        routing.routes()?.into_iter().filter(|route| route.destination.prefix_len() == 0).collect();
+    let has_default = |own: &Address| {
+        (defaults.iter())
+            .any(|route| route.next_hop.link() == Some(own.link) && route.destination.contains(&own.net))
+    };
+    own.sort_by_key(|own| (!has_default(own), own.net.addr().is_ipv6()));
+    own.first().map(|own| own.net.addr()).context("this machine has no address that others could reach")
+}
+
+fn own_addresses(routing: &mut Routing) -> Result<Vec<Address>> {
+    let links = routing.links()?;
+    let ours: Vec<_> =
+        links.iter().filter(|link| link.name == DEVICE || link.name.starts_with(LINK_PREFIX)).collect();
+    let mut addresses = routing.addresses()?;
+    addresses.retain(|own| is_reachable(own.net.addr()) && !ours.iter().any(|link| link.index == own.link));
+    Ok(addresses)
+}
+
+fn is_reachable(address: IpAddr) -> bool {
+    !address.is_loopback() && !matches!(address, IpAddr::V6(address) if address.is_unicast_link_local())
+}

@@ -1,0 +1,56 @@
+//! A server or an agent that runs on a host of the lab.
+
+use std::{
+    fs::{self, OpenOptions},
+    path::{Path, PathBuf},
+    process::{Child, ExitStatus, Stdio},
+};
+
+use anyhow::{Context, Result, anyhow};
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::{Host, eventually};
+
+pub struct Daemon {
+    child: Child,
+    log: PathBuf,
+    /// Where this run's part of the log begins.
+    log_start: usize,
+}
+
+impl Daemon {
+    pub fn start(host: &Host, program: &Path, arguments: &[&str], token: Option<&str>) -> Result<Self> {
+        let log = host.path("log");
+        let file = OpenOptions::new().create(true).append(true).open(&log)?;
+        let log_start = file.metadata()?.len() as usize;
+        let mut command = host.command(program);
+        command.args(arguments).envs(token.map(|token| ("SELVEDGE_TOKEN", token)));
+        let child =
+            host.namespace.spawn(command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file))?;
+        Ok(Self { child, log, log_start })
+    }
+
+    /// Shows `probe` the log until it comes to a verdict. Fails as soon as the daemon ends.
+    pub fn await_ready(&mut self, mut probe: impl FnMut(&str) -> Result<Result<()>>) -> Result<()> {
+        let ready = eventually(|| match self.child.try_wait()? {
+            Some(status) => Ok(Err(anyhow!("it ended with {status}"))),
+            None => probe(&self.said()),
+        });
+        ready.flatten().map_err(|error| anyhow!("{error:#}; its log says:\n{}", self.said().trim_end()))
+    }
+
+    pub fn signal(&self, signal: Signal) -> Result<()> {
+        Ok(kill_process(Pid::from_child(&self.child), signal)?)
+    }
+
+    pub fn await_end(&mut self) -> Result<ExitStatus> {
+        eventually(|| self.child.try_wait()?.context("it is still running"))
+    }
+
+    fn said(&self) -> String {
+        String::from_utf8_lossy(
+            fs::read(&self.log).unwrap_or_default().get(self.log_start..).unwrap_or_default(),
+        )
+        .into()
+    }
+}

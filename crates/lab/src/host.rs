@@ -1,0 +1,184 @@
+//! A machine of the lab: a network namespace with directories of its own.
+
+use std::{
+    env,
+    ffi::OsStr,
+    fs::{self, File},
+    io,
+    net::IpAddr,
+    os::{
+        fd::{AsFd, AsRawFd, BorrowedFd},
+        unix::fs::symlink,
+    },
+    path::{Path, PathBuf},
+    process::{Child, Command, Output, Stdio},
+    sync::Arc,
+    thread,
+};
+
+use anyhow::{Context, Result, ensure};
+use rustix::thread::{UnshareFlags, unshare_unsafe};
+use selvedge_model::Family;
+use selvedge_netlink::{namespace, route::Routing};
+
+use crate::{SERVER, Sandbox};
+
+/// It lasts until the last clone is dropped and the last process in it has ended.
+#[derive(Clone, Debug)]
+pub struct Namespace {
+    file: Arc<File>,
+    path: PathBuf,
+}
+
+impl Namespace {
+    /// With its loopback up.
+    pub fn new(sandbox: Sandbox) -> Result<Self> {
+        let create = || -> Result<File> {
+            // SAFETY: the table of file descriptors is not among what is unshared.
+            unsafe { unshare_unsafe(UnshareFlags::NEWNET) }?;
+            Routing::open()?.set_up(1)?;
+            Ok(File::open("/proc/thread-self/ns/net")?)
+        };
+        let file = thread::spawn(create)
+            .join()
+            .ok()
+            .context("a thread panicked")?
+            .context("cannot make a network namespace")?;
+        let path = format!("/proc/{}/fd/{}", sandbox.pid(), file.as_raw_fd()).into();
+        Ok(Self { file: Arc::new(file), path })
+    }
+
+    /// By which other processes can open it.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Sockets that `work` opens and threads that it starts belong to this namespace.
+    pub fn enter<T: Send, E: Send + From<io::Error>>(
+        &self,
+        work: impl FnOnce() -> Result<T, E> + Send,
+    ) -> Result<T, E> {
+        namespace::within(self, work)?
+    }
+
+    pub fn spawn(&self, command: &mut Command) -> Result<Child> {
+        let program = command.get_program().display().to_string();
+        self.enter(|| command.spawn()).with_context(|| format!("cannot start {program}"))
+    }
+
+    /// Runs a command to its end, however that turns out, with `input` on its standard input.
+    pub fn output(&self, command: &mut Command, input: &[u8]) -> Result<Output> {
+        let mut child =
+            self.spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()))?;
+        let stdin = child.stdin.take();
+        thread::scope(|scope| {
+            scope.spawn(|| stdin.map(|mut stdin| io::Write::write_all(&mut stdin, input)));
+            Ok(child.wait_with_output()?)
+        })
+    }
+
+    /// Returns what a command that must succeed printed.
+    pub fn run(&self, command: &mut Command, input: &[u8]) -> Result<String> {
+        let Output { status, stdout, stderr } = self.output(command, input)?;
+        let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        ensure!(
+            status.success(),
+            "{}",
+            if stderr.is_empty() { format!("{status}: {stdout}") } else { stderr.trim_end().into() }
+        );
+        Ok(stdout)
+    }
+}
+
+impl AsFd for Namespace {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+/// Where a lab keeps its files.
+#[derive(Clone, Debug)]
+pub struct Layout(pub PathBuf);
+
+impl Layout {
+    /// This lab's `selvedge`.
+    pub fn program(&self) -> PathBuf {
+        self.0.join("bin/selvedge")
+    }
+
+    pub fn of_host(&self, host: &str, name: &str) -> PathBuf {
+        self.0.join("hosts").join(host).join(name)
+    }
+
+    /// Points `selvedge` at the host's directories and the lab's server, and nothing at the world outside.
+    pub fn command(&self, host: &str, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        for (name, _) in env::vars_os() {
+            let text = name.to_string_lossy().to_uppercase();
+            if text.starts_with("SELVEDGE_") || text.starts_with("CNI_") || text.ends_with("_PROXY") {
+                command.env_remove(name);
+            }
+        }
+        let inherited = env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
+        let system = ["/usr/sbin", "/sbin"].map(PathBuf::from);
+        let path = env::join_paths(
+            [self.0.join("bin")].into_iter().chain(env::split_paths(&inherited)).chain(system),
+        );
+        command
+            .env("PATH", path.unwrap_or(inherited))
+            .env("SELVEDGE_LAB_DIR", &self.0)
+            .env("SELVEDGE_NODE_NAME", host);
+        command.env("SELVEDGE_CREDENTIALS", self.of_host(SERVER, "state/admin.json"));
+        for (variable, name) in [("STATE", "state"), ("RUN", "run"), ("CNI_CONF", "cni"), ("CNI_BIN", "bin")]
+        {
+            command.env(format!("SELVEDGE_{variable}_DIR"), self.of_host(host, name));
+        }
+        command
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Host {
+    pub name: String,
+    /// On the switch. The first is of the family that the cluster runs over.
+    pub addresses: Vec<IpAddr>,
+    pub namespace: Namespace,
+    layout: Layout,
+}
+
+impl Host {
+    pub(crate) fn new(
+        name: &str,
+        addresses: Vec<IpAddr>,
+        namespace: Namespace,
+        layout: Layout,
+    ) -> Result<Self> {
+        // An agent finds the plugin installed, which spares every node a copy of the program.
+        fs::create_dir_all(layout.of_host(name, "bin"))?;
+        symlink(layout.program(), layout.of_host(name, "bin/selvedge"))?;
+        Ok(Self { name: name.into(), addresses, namespace, layout })
+    }
+
+    pub fn address(&self, family: Family) -> Option<IpAddr> {
+        self.addresses.iter().copied().find(|&address| Family::of(address) == family)
+    }
+
+    /// One of `state`, `run`, `cni`, `bin` and `log`, or something in one of them.
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.layout.of_host(&self.name, name)
+    }
+
+    /// To be started by this host's [`Namespace`].
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        self.layout.command(&self.name, program)
+    }
+
+    /// Returns what `selvedge` printed, if it succeeded.
+    pub fn selvedge<S: AsRef<OsStr>>(
+        &self,
+        arguments: impl IntoIterator<Item = S>,
+        input: &[u8],
+    ) -> Result<String> {
+        self.namespace.run(self.command(self.layout.program()).args(arguments), input)
+    }
+}

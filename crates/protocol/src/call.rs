@@ -1,0 +1,202 @@
+//! Every call that a server answers. On the wire a request is `{"name": {…}}`, and a reply is
+//! `{"Ok": …}` or `{"Err": …}`.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use ipnet::IpNet;
+use selvedge_model::{
+    Network, Node, NodeName, Part, Problem, ServiceName, ServiceSpec, Subnet, Workload, WorkloadId,
+};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::{Position, record::WorkloadRecord};
+
+pub trait Call: Into<Request> {
+    type Reply: Serialize + DeserializeOwned;
+}
+
+macro_rules! calls {
+    ($($call:ident -> $reply:ty,)*) => {
+        #[derive(Serialize, Deserialize)]
+        #[serde(rename_all = "snake_case")]
+        pub enum Request {
+            $($call($call),)*
+        }
+
+        $(
+            impl Call for $call {
+                type Reply = $reply;
+            }
+
+            impl From<$call> for Request {
+                fn from(call: $call) -> Self {
+                    Self::$call(call)
+                }
+            }
+        )*
+    };
+}
+
+calls! {
+    // For anyone. The reply is a certificate, as PEM.
+    Join -> String,
+    // For a node, about itself.
+    Announce -> (),
+    Report -> (),
+    Progress -> (),
+    // For nodes and administrators.
+    Read -> View,
+    Await -> Barrier,
+    // For administrators.
+    Apply -> Applied,
+    DeleteServices -> Position,
+    DeleteNodes -> Position,
+    Drain -> Position,
+}
+
+#[derive(Debug, thiserror::Error, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Refusal {
+    /// The caller's node was deleted, and its key is barred for good.
+    #[error("this node was removed from the cluster")]
+    Removed,
+    /// The store has no record of the caller's node, as after a restore.
+    #[error("the cluster does not know this node; start the agent with --token to join")]
+    NotAMember,
+    #[error("service {:?}: {message}", service.as_str())]
+    Service { service: ServiceName, part: Part, message: String },
+    /// Asking again will not help.
+    #[error("{0}")]
+    Denied(String),
+    /// The fault is the server's, and may pass.
+    #[error("the server failed: {0}")]
+    Failed(String),
+}
+
+/// Makes a node a member, or renews the certificate of one that is.
+#[derive(Serialize, Deserialize)]
+pub struct Join {
+    pub name: NodeName,
+    /// PEM.
+    pub signing_request: String,
+    /// A member needs none: its key is enough, however long ago its certificate expired.
+    pub secret: Option<String>,
+    pub underlay: Underlay,
+    /// The networks that the node is attached to.
+    pub networks: Vec<IpNet>,
+    /// The subnets that its workloads already use. It gets them if they are free.
+    pub subnets: Vec<Subnet>,
+}
+
+/// How a node is attached, as in [`Node`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Underlay {
+    pub address: IpAddr,
+    pub mtu: u32,
+    pub direct: Option<IpNet>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Announce {
+    pub underlay: Underlay,
+}
+
+/// All of a node's workloads. Any other that the store has for it is gone.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Report {
+    pub workloads: BTreeMap<WorkloadId, Workload>,
+}
+
+/// What a node's kernel holds. The server keeps this in memory only, outside the watched state.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Progress {
+    pub applied: Option<Position>,
+    pub problems: Vec<Problem>,
+}
+
+/// Reads all nodes and workloads, and these services.
+#[derive(Serialize, Deserialize)]
+pub struct Read {
+    /// None for all.
+    pub services: Option<Vec<ServiceName>>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct View {
+    pub position: Position,
+    pub network: Network,
+    pub nodes: BTreeMap<NodeName, NodeView>,
+    pub service_count: usize,
+    pub services: BTreeMap<ServiceName, ServiceSpec>,
+    pub workloads: Vec<(NodeName, WorkloadId, WorkloadRecord)>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct NodeView {
+    pub node: Node,
+    /// None if it is not connected.
+    pub progress: Option<Progress>,
+}
+
+/// Returns when every connected node has applied `position`, or else after a second or so.
+#[derive(Serialize, Deserialize)]
+pub struct Await {
+    pub position: Position,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Barrier {
+    pub applied: usize,
+    pub pending: Vec<NodeName>,
+    pub absent: Vec<NodeName>,
+    /// Of the nodes that have applied it.
+    pub problems: Vec<(NodeName, Problem)>,
+}
+
+/// Creates or replaces these services, all or none, and leaves the others alone.
+#[derive(Serialize, Deserialize)]
+pub struct Apply {
+    /// Where two want the same port, the later one is refused.
+    pub services: Vec<(ServiceName, ServiceSpec)>,
+    pub dry_run: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Applied {
+    pub position: Position,
+    /// In the order of the request.
+    pub services: Vec<AppliedService>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct AppliedService {
+    pub outcome: Outcome,
+    pub addresses: Vec<IpAddr>,
+    /// What a dry run would have replaced.
+    pub before: Option<ServiceSpec>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Created,
+    Changed,
+    Unchanged,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct DeleteServices {
+    pub names: Vec<ServiceName>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct DeleteNodes {
+    pub names: Vec<NodeName>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Drain {
+    /// The name, the id or an address of one workload.
+    pub workload: String,
+    pub draining: bool,
+}

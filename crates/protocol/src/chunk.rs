@@ -1,0 +1,48 @@
+//! Splits a message by its encoded size, and puts it together again.
+
+use bytes::Bytes;
+
+use crate::wire::Chunk;
+
+pub const CHUNK_BYTES: usize = 256 << 10;
+
+/// The chunks share the message's memory.
+pub fn split(mut message: Bytes) -> impl Iterator<Item = Chunk> {
+    (0..message.len().div_ceil(CHUNK_BYTES).max(1)).map(move |_| {
+        let data = message.split_to(message.len().min(CHUNK_BYTES));
+        Chunk { data, last: message.is_empty() }
+    })
+}
+
+/// The next message of a stream. One that the stream's end cuts short is an error, never a shorter message.
+pub async fn receive(chunks: &mut tonic::Streaming<Chunk>, limit: usize) -> tonic::Result<Bytes> {
+    let mut message = Vec::new();
+    loop {
+        let Chunk { data, last } =
+            chunks.message().await?.ok_or_else(|| tonic::Status::aborted("the stream ended"))?;
+        if message.len() + data.len() > limit {
+            return Err(tonic::Status::resource_exhausted(format!(
+                "the message is over the limit of {limit} bytes"
+            )));
+        }
+        message.extend_from_slice(&data);
+        if last {
+            return Ok(message.into());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_last_chunk_says_so_at_every_boundary() {
+        for (len, count) in [(0, 1), (CHUNK_BYTES, 1), (CHUNK_BYTES + 1, 2), (3 * CHUNK_BYTES, 3)] {
+            let chunks: Vec<_> = split(vec![7; len].into()).collect();
+            assert_eq!(chunks.iter().position(|chunk| chunk.last), Some(count - 1));
+            assert_eq!(chunks.len(), count);
+            assert_eq!(chunks.iter().map(|chunk| chunk.data.len()).sum::<usize>(), len);
+        }
+    }
+}

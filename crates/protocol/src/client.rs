@@ -1,0 +1,196 @@
+//! One connection to one server. It never reconnects: its owner decides what a break means.
+
+use std::{
+    fmt, io,
+    net::{IpAddr, SocketAddr},
+    str::FromStr,
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, anyhow};
+use hyper_util::rt::TokioIo;
+use prost::Message;
+use selvedge_model::{Invalid, SERVER_PORT};
+use serde_with::{DeserializeFromStr, SerializeDisplay};
+use tokio::net::TcpStream;
+use tokio_rustls::{TlsConnector, client::TlsStream};
+use tonic::transport::{Channel, Endpoint};
+
+use crate::{
+    Credentials, KEEPALIVE, Position, Update,
+    call::{Call, Refusal, Request},
+    chunk, tls,
+    wire::{Chunk, WatchRequest, control_client::ControlClient},
+};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// `HOST` or `HOST:PORT`.
+#[derive(Clone, Debug, PartialEq, Eq, SerializeDisplay, DeserializeFromStr)]
+pub struct ServerAddress {
+    host: String,
+    port: u16,
+}
+
+impl From<SocketAddr> for ServerAddress {
+    fn from(address: SocketAddr) -> Self {
+        Self { host: address.ip().to_string(), port: address.port() }
+    }
+}
+
+impl FromStr for ServerAddress {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let text = text.trim();
+        let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
+        if let Ok(address) =
+            text.parse().or_else(|_| bare.parse().map(|ip: IpAddr| SocketAddr::new(ip, SERVER_PORT)))
+        {
+            return Ok(address.into());
+        }
+        let (host, port) =
+            text.split_once(':').map_or((text, Ok(SERVER_PORT)), |(host, port)| (host, port.parse()));
+        match port {
+            Ok(port)
+                if !host.is_empty()
+                    && host.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c)) =>
+            {
+                Ok(Self { host: host.into(), port })
+            }
+            _ => Err(Invalid(format!("{text:?} is not a host, or a host and a port"))),
+        }
+    }
+}
+
+impl fmt::Display for ServerAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.port, self.host.contains(':')) {
+            (SERVER_PORT, _) => f.write_str(&self.host),
+            (port, true) => write!(f, "[{}]:{port}", self.host),
+            (port, false) => write!(f, "{}:{port}", self.host),
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0:#}")]
+    Unreachable(anyhow::Error),
+    #[error("the server at {0} belongs to another cluster than the token or the credentials")]
+    OtherCluster(ServerAddress),
+    /// A request may or may not have been carried out.
+    #[error("the connection to the server broke: {0}")]
+    Broken(String),
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+}
+
+impl From<tonic::Status> for Error {
+    fn from(status: tonic::Status) -> Self {
+        serde_json::from_slice(status.details()).map_or_else(|_| broken(&status), Self::Refused)
+    }
+}
+
+/// Only the innermost cause means something to an operator.
+fn broken(error: &(dyn std::error::Error + 'static)) -> Error {
+    let cause = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
+    Error::Broken(
+        cause
+            .downcast_ref::<tonic::Status>()
+            .map_or_else(|| cause.to_string(), |status| status.message().into()),
+    )
+}
+
+#[derive(Clone)]
+pub struct Client {
+    control: ControlClient<Channel>,
+    server: SocketAddr,
+}
+
+impl Client {
+    /// To the first of the credentials' servers that answers.
+    pub async fn connect(credentials: &Credentials) -> Result<Self, Error> {
+        let connector = TlsConnector::from(Arc::new(tls::client(credentials).map_err(Error::Unreachable)?));
+        let mut failure = Error::Unreachable(anyhow!("no server is named"));
+        for address in &credentials.servers {
+            let dialled = tokio::time::timeout(CONNECT_TIMEOUT, dial(&connector, address)).await;
+            failure = match dialled.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())) {
+                Ok((stream, server)) => return Self::over(stream, server).await,
+                Err(error) if is_other_cluster(&error) => Error::OtherCluster(address.clone()),
+                Err(error) => Error::Unreachable(
+                    anyhow!(error).context(format!("cannot reach the server at {address}")),
+                ),
+            };
+        }
+        Err(failure)
+    }
+
+    async fn over(stream: TlsStream<TcpStream>, server: SocketAddr) -> Result<Self, Error> {
+        let mut stream = Some(TokioIo::new(stream));
+        let once = tower::service_fn(move |_| std::future::ready(stream.take().context("it was closed")));
+        let endpoint = Endpoint::from_static("http://selvedge")
+            .http2_keep_alive_interval(KEEPALIVE)
+            .keep_alive_timeout(2 * KEEPALIVE);
+        let channel = endpoint.connect_with_connector(once).await.map_err(|error| broken(&error))?;
+        Ok(Self { control: ControlClient::new(channel), server })
+    }
+
+    pub fn server(&self) -> SocketAddr {
+        self.server
+    }
+
+    pub async fn call<C: Call>(&self, call: C) -> Result<C::Reply, Error> {
+        let request: Request = call.into();
+        let request = serde_json::to_vec(&request).map_err(|error| broken(&error))?;
+        let mut chunks =
+            self.control.clone().call(tokio_stream::iter(chunk::split(request.into()))).await?.into_inner();
+        let reply = chunk::receive(&mut chunks, usize::MAX).await?;
+        Ok(serde_json::from_slice::<Result<_, Refusal>>(&reply).map_err(|error| broken(&error))??)
+    }
+
+    pub async fn watch(&self, position: Option<Position>) -> Result<Watch, Error> {
+        Ok(Watch(self.control.clone().watch(WatchRequest { position }).await?.into_inner()))
+    }
+}
+
+pub struct Watch(tonic::Streaming<Chunk>);
+
+impl Watch {
+    /// Only ever a complete update.
+    pub async fn next(&mut self) -> Result<Update, Error> {
+        Update::decode(chunk::receive(&mut self.0, usize::MAX).await?).map_err(|error| broken(&error))
+    }
+}
+
+async fn dial(
+    connector: &TlsConnector,
+    address: &ServerAddress,
+) -> io::Result<(TlsStream<TcpStream>, SocketAddr)> {
+    let stream = TcpStream::connect((address.host.as_str(), address.port)).await?;
+    stream.set_nodelay(true)?;
+    let (server, name) = (stream.peer_addr()?, tls::SERVER_NAME.try_into().map_err(io::Error::other)?);
+    Ok((connector.connect(name, stream).await?, server))
+}
+
+fn is_other_cluster(error: &io::Error) -> bool {
+    let cause = error.get_ref().and_then(|cause| cause.downcast_ref());
+    matches!(cause, Some(rustls::Error::InvalidCertificate(rustls::CertificateError::UnknownIssuer)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_server_address_prints_as_it_can_be_typed() {
+        for text in
+            ["db.example", "db.example:99", "192.0.2.1", "192.0.2.1:99", "2001:db8::1", "[2001:db8::1]:99"]
+        {
+            assert_eq!(text.parse::<ServerAddress>().unwrap().to_string(), text);
+        }
+        assert_eq!("[2001:db8::1]".parse::<ServerAddress>().unwrap().port, SERVER_PORT);
+        assert!("https://db.example".parse::<ServerAddress>().is_err());
+    }
+}

@@ -1,0 +1,70 @@
+//! Decides whether an update may follow what a node already holds.
+
+use crate::{Position, Update};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Succession {
+    /// It carries on the history that the node knows, or is the first that it hears.
+    Onward,
+    /// The store was put back to an earlier state, which is now the truth.
+    Restored,
+    OtherStore,
+}
+
+/// The update must be dropped, and a snapshot asked for.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the server sent an update that does not follow what this node holds")]
+pub struct OutOfOrder;
+
+pub fn succession(held: Option<Position>, update: &Update) -> Result<Succession, OutOfOrder> {
+    let new = update.position.ok_or(OutOfOrder)?;
+    let Some(held) = held else {
+        return if update.after.is_none() { Ok(Succession::Onward) } else { Err(OutOfOrder) };
+    };
+    let (same_run, earlier) = (held.is_comparable(new), new.revision < held.revision);
+    match update.after {
+        Some(after) if !same_run || after != held.revision => Err(OutOfOrder),
+        _ if same_run && earlier => Err(OutOfOrder),
+        _ if new.store != held.store => Ok(Succession::OtherStore),
+        _ if earlier => Ok(Succession::Restored),
+        _ => Ok(Succession::Onward),
+    }
+}
+
+impl Position {
+    /// Whether this is `goal`, or later in the same run.
+    pub fn has_reached(self, goal: Self) -> bool {
+        self.is_comparable(goal) && self.revision >= goal.revision
+    }
+
+    fn is_comparable(self, other: Self) -> bool {
+        (self.store, self.run) == (other.store, other.run)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Succession::*, *};
+
+    #[test]
+    fn a_node_never_goes_back_or_skips_a_change_within_a_run() {
+        let held = Some(Position { store: 1, run: 1, revision: 10 });
+        let judge = |held, (store, run, revision), after| {
+            succession(
+                held,
+                &Update { position: Some(Position { store, run, revision }), after, records: vec![] },
+            )
+        };
+        assert_eq!(judge(held, (1, 1, 11), Some(10)), Ok(Onward));
+        assert_eq!(judge(held, (1, 1, 15), None), Ok(Onward));
+        assert_eq!(judge(held, (1, 2, 10), None), Ok(Onward));
+        assert_eq!(judge(held, (1, 2, 9), None), Ok(Restored));
+        assert_eq!(judge(held, (2, 2, 50), None), Ok(OtherStore));
+
+        assert_eq!(judge(held, (1, 1, 9), None), Err(OutOfOrder), "an older snapshot");
+        assert_eq!(judge(held, (1, 1, 12), Some(11)), Err(OutOfOrder), "a gap");
+        assert_eq!(judge(held, (1, 1, 10), Some(9)), Err(OutOfOrder), "a repeat");
+        assert_eq!(judge(held, (1, 2, 11), Some(10)), Err(OutOfOrder), "a change of another run");
+        assert_eq!(judge(None, (1, 1, 1), Some(0)), Err(OutOfOrder), "a change before any snapshot");
+    }
+}

@@ -1,0 +1,107 @@
+//! `selvedge agent` and `selvedge uninstall`.
+
+use std::{net::IpAddr, path::PathBuf, time::Duration};
+
+use anyhow::Result;
+use selvedge_agent::{Directories, Options};
+use selvedge_model::NodeName;
+use selvedge_protocol::ServerAddress;
+
+use crate::{
+    output,
+    process::{self, LogArgs},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The server, by any of the addresses given [default: as at the last start]
+    #[arg(long, value_delimiter = ',', num_args = 1.., value_name = "HOST[:PORT]")]
+    server: Vec<ServerAddress>,
+    /// The token that the server printed; needed only to join
+    #[arg(long)]
+    token: Option<String>,
+    /// This node's name [default: the one that it joined with, or the host's]
+    #[arg(long, value_name = "NAME")]
+    node_name: Option<String>,
+    /// Where other nodes reach this one [default: the address from which it reaches the server]
+    #[arg(long)]
+    address: Option<IpAddr>,
+    /// How packets get to other nodes
+    #[arg(long, value_enum, default_value = "vxlan", ignore_case = true)]
+    routing: Routing,
+    /// Let conntrack see the overlay's outer packets, for a firewall that accepts only tracked ones
+    #[arg(long)]
+    track_overlay: bool,
+    /// How often to read everything back from the kernel and mend it, or "off"
+    #[arg(long, default_value = "5m", value_name = "TIME", value_parser = period)]
+    check_period: Duration,
+    #[command(flatten)]
+    directories: DirectoryArgs,
+    #[command(flatten)]
+    log: LogArgs,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum, serde::Serialize, serde::Deserialize)]
+pub enum Routing {
+    /// Always through the overlay
+    Vxlan,
+    /// Unencapsulated to nodes on the same link that have this setting too
+    Direct,
+}
+
+#[derive(clap::Args)]
+pub struct DirectoryArgs {
+    /// Where the node's credentials, its workloads and its last view of the cluster are kept
+    #[arg(long, default_value = selvedge_files::STATE_DIR, value_name = "DIR")]
+    state_dir: PathBuf,
+    /// Where the agent's socket is
+    #[arg(long, default_value = selvedge_files::RUN_DIR, value_name = "DIR")]
+    run_dir: PathBuf,
+    /// Where container runtimes look for CNI configurations
+    #[arg(long, default_value = "/etc/cni/net.d", value_name = "DIR")]
+    cni_conf_dir: PathBuf,
+    /// Where container runtimes look for CNI plugins
+    #[arg(long, default_value = "/opt/cni/bin", value_name = "DIR")]
+    cni_bin_dir: PathBuf,
+}
+
+impl From<DirectoryArgs> for Directories {
+    fn from(args: DirectoryArgs) -> Self {
+        Self {
+            state: args.state_dir,
+            run: args.run_dir,
+            cni_conf: args.cni_conf_dir,
+            cni_bin: args.cni_bin_dir,
+        }
+    }
+}
+
+/// Zero stands for never.
+fn period(text: &str) -> Result<Duration, humantime::DurationError> {
+    if text.eq_ignore_ascii_case("off") { Ok(Duration::ZERO) } else { humantime::parse_duration(text) }
+}
+
+pub fn run(args: Args) -> Result<()> {
+    args.log.start();
+    let options = Options {
+        servers: args.server,
+        // Parsed here, because clap would repeat a bad one in its message.
+        token: args.token.filter(|token| !token.is_empty()).map(|token| token.parse()).transpose()?,
+        node_name: args.node_name.map(NodeName::new),
+        address: args.address,
+        direct_routing: args.routing == Routing::Direct,
+        track_overlay: args.track_overlay,
+        check_period: Some(args.check_period).filter(|period| !period.is_zero()),
+        directories: args.directories.into(),
+    };
+    process::block_on(async { selvedge_agent::run(options, process::stop_signal()?).await })
+}
+
+pub fn uninstall(args: DirectoryArgs) -> Result<()> {
+    let done = selvedge_agent::uninstall(&args.into())?;
+    output::print(if done.is_empty() {
+        "nothing of Selvedge's was found on this node".into()
+    } else {
+        done.join("\n")
+    })
+}

@@ -1,0 +1,94 @@
+//! `selvedge apply`.
+
+use std::{collections::HashSet, net::IpAddr, path::PathBuf};
+
+use anyhow::Result;
+use selvedge_model::{ServiceName, ServiceSpec, Subject};
+use selvedge_protocol::{
+    Error,
+    call::{AppliedService, Apply, Outcome, Refusal},
+};
+use serde::Serialize;
+use serde_json::json;
+
+use crate::{
+    barrier::WaitArgs,
+    connection::ConnectionArgs,
+    output::{self, OutputArgs},
+    services_file::ServicesFile,
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A services file, YAML or JSON, or - for standard input
+    #[arg(short, long)]
+    file: PathBuf,
+    /// Show the difference, and change nothing
+    #[arg(long, conflicts_with = "wait")]
+    dry_run: bool,
+    #[command(flatten)]
+    output: OutputArgs,
+    #[command(flatten)]
+    wait: WaitArgs,
+    #[command(flatten)]
+    connection: ConnectionArgs,
+}
+
+#[derive(Serialize)]
+struct Row<'a> {
+    name: &'a ServiceName,
+    outcome: Outcome,
+    addresses: &'a [IpAddr],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    difference: Option<String>,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let file = ServicesFile::read(&args.file)?;
+    let client = args.connection.connect().await?;
+    let applied = match client.call(Apply { services: file.services.clone(), dry_run: args.dry_run }).await {
+        Err(Error::Refused(Refusal::Service { service, part, message })) => {
+            return Err(file.blame(&service, part, &message));
+        }
+        result => result?,
+    };
+
+    let mut rows = Vec::new();
+    for ((name, spec), service) in file.services.iter().zip(&applied.services) {
+        let differs = args.dry_run && service.outcome != Outcome::Unchanged;
+        let difference = differs.then(|| difference(spec, service)).transpose()?;
+        rows.push(Row { name, outcome: service.outcome, addresses: &service.addresses, difference });
+    }
+    let data = json!({ "dry_run": args.dry_run, "revision": applied.position.revision, "services": rows });
+    args.output.show(&data, || Ok(text(&rows, args.dry_run)))?;
+
+    let names: HashSet<_> = file.services.iter().map(|(name, _)| name).collect();
+    let concerns = |subject: &Subject| match subject {
+        Subject::Service(name) => names.contains(name),
+        Subject::Node(_) | Subject::Record(_) => true,
+    };
+    args.wait.wait(&args.connection, client, applied.position, concerns).await
+}
+
+fn text(rows: &[Row<'_>], dry_run: bool) -> String {
+    let would = if dry_run { "would be " } else { "" };
+    let line = |Row { name, outcome, addresses, difference }: &Row<'_>| {
+        let what = match outcome {
+            Outcome::Created => format!("{would}created, at {}", output::list(*addresses)),
+            Outcome::Changed => format!("{would}changed"),
+            Outcome::Unchanged => "unchanged".into(),
+        };
+        format!("service {name} {what}\n{}", difference.as_deref().unwrap_or_default())
+    };
+    if rows.is_empty() { "the file has no services".into() } else { rows.iter().map(line).collect() }
+}
+
+fn difference(spec: &ServiceSpec, applied: &AppliedService) -> Result<String> {
+    let before = applied.before.as_ref().map(serde_saphyr::to_string).transpose()?.unwrap_or_default();
+    let after =
+        serde_saphyr::to_string(&ServiceSpec { addresses: applied.addresses.clone(), ..spec.clone() })?;
+    // Past the timeout the difference is still right, only longer than it need be.
+    let lines =
+        similar::TextDiff::configure().timeout(std::time::Duration::from_secs(1)).diff_lines(&before, &after);
+    Ok(lines.unified_diff().to_string())
+}

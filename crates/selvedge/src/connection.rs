@@ -1,0 +1,46 @@
+//! How a command finds its server and proves itself.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use selvedge_files::Stored;
+use selvedge_protocol::{Client, Credentials, ServerAddress};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Connection")]
+pub struct ConnectionArgs {
+    /// A copy of the server's admin.json [default: the one in the state directory, or else the node's own]
+    #[arg(long, value_name = "FILE")]
+    credentials: Option<PathBuf>,
+    /// The server [default: the one that the credentials name]
+    #[arg(long, value_delimiter = ',', value_name = "HOST[:PORT]")]
+    server: Vec<ServerAddress>,
+    /// The server's or the agent's state directory
+    #[arg(long, default_value = selvedge_files::STATE_DIR, value_name = "DIR")]
+    state_dir: PathBuf,
+}
+
+impl ConnectionArgs {
+    pub async fn connect(&self) -> Result<Client> {
+        let mut credentials = self.credentials()?;
+        if !self.server.is_empty() {
+            credentials.servers = self.server.clone();
+        }
+        Ok(Client::connect(&credentials).await?)
+    }
+
+    fn credentials(&self) -> Result<Credentials> {
+        if let Some(path) = &self.credentials {
+            return Credentials::load(path)?.with_context(|| format!("there is no file {}", path.display()));
+        }
+        let load = |path: PathBuf| Credentials::load(&path).context("the credentials are for root only");
+        let found = match load(Credentials::admin_path(&self.state_dir))? {
+            None => load(Credentials::node_path(&self.state_dir))?,
+            admin => admin,
+        };
+        found.with_context(|| {
+            let directory = self.state_dir.display();
+            format!("there are no credentials in {directory}; run this on the server, or give --credentials a copy of its admin.json")
+        })
+    }
+}

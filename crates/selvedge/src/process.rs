@@ -1,0 +1,44 @@
+//! What a command needs of its process: a runtime, a log, and a way to be stopped.
+
+use std::io::{self, IsTerminal};
+
+use anyhow::Result;
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::Level;
+use tracing_subscriber::{filter::Targets, prelude::*};
+
+pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(work);
+    // A name lookup that hangs must not keep the process from ending.
+    runtime.shutdown_background();
+    result
+}
+
+#[derive(clap::Args)]
+pub struct LogArgs {
+    /// The least important messages to log: error, warn, info or debug
+    #[arg(long, default_value = "info", value_name = "LEVEL")]
+    log_level: Level,
+}
+
+impl LogArgs {
+    pub fn start(&self) {
+        let format =
+            tracing_subscriber::fmt::layer().with_writer(io::stderr).with_ansi(io::stderr().is_terminal());
+        let filter = Targets::new().with_target("selvedge", self.log_level).with_default(Level::ERROR);
+        tracing_subscriber::registry().with(format.with_target(false)).with(filter).init();
+    }
+}
+
+/// Resolves on SIGTERM or SIGINT.
+pub fn stop_signal() -> Result<impl Future<Output = ()>> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+        tracing::info!("stopping; packets keep flowing");
+    })
+}

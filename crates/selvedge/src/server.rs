@@ -1,0 +1,107 @@
+//! `selvedge server`.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+};
+
+use anyhow::Result;
+use selvedge_model::{Family, Subnet};
+use selvedge_protocol::ServerAddress;
+use selvedge_server::{NetworkOptions, Options, Server};
+
+use crate::{
+    output,
+    process::{self, LogArgs},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Where the token, the administrator's credentials and the store are kept
+    #[arg(long, default_value = selvedge_files::STATE_DIR, value_name = "DIR")]
+    state_dir: PathBuf,
+    /// The store's file [default: store.redb in the state directory]
+    #[arg(long, value_name = "FILE")]
+    store: Option<PathBuf>,
+    /// Where to listen [default: port 7470 of every address]
+    #[arg(long, value_name = "ADDRESS:PORT")]
+    listen: Option<SocketAddr>,
+    /// How others reach this server, for the join command and the credentials [default: its main address]
+    #[arg(long, value_name = "HOST[:PORT]")]
+    advertise: Option<ServerAddress>,
+    #[command(flatten)]
+    log: LogArgs,
+
+    /// What workloads and services have addresses of [default: those of the ranges, or ipv4]
+    #[arg(long, value_enum, value_name = "FAMILY", help_heading = FOUNDING, ignore_case = true)]
+    ip_family: Option<Families>,
+    /// What nodes get a /24 or a /64 of; one for each family [default: 10.32.0.0/12, a random ULA /48]
+    #[arg(long, value_delimiter = ',', value_name = "RANGE", help_heading = FOUNDING)]
+    workload_range: Vec<Subnet>,
+    /// What services get their addresses from; one for each family [default: 10.48.0.0/16, a random ULA /108]
+    #[arg(long, value_delimiter = ',', value_name = "RANGE", help_heading = FOUNDING)]
+    service_range: Vec<Subnet>,
+    /// The overlay's UDP port [default: 4789]
+    #[arg(long, value_name = "PORT", help_heading = FOUNDING)]
+    vxlan_port: Option<u16>,
+    /// The overlay's VXLAN network identifier [default: 747]
+    #[arg(long, help_heading = FOUNDING)]
+    vni: Option<u32>,
+}
+
+const FOUNDING: &str = "Fixed at the first start";
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum, serde::Serialize, serde::Deserialize)]
+pub enum Families {
+    Ipv4,
+    Ipv6,
+    Dual,
+}
+
+impl Families {
+    pub fn list(self) -> Vec<Family> {
+        match self {
+            Self::Ipv4 => vec![Family::V4],
+            Self::Ipv6 => vec![Family::V6],
+            Self::Dual => vec![Family::V4, Family::V6],
+        }
+    }
+}
+
+pub fn run(args: Args) -> Result<()> {
+    args.log.start();
+    let network = NetworkOptions {
+        families: args.ip_family.map(Families::list),
+        workload_ranges: args.workload_range,
+        service_ranges: args.service_range,
+        vxlan_port: args.vxlan_port,
+        vni: args.vni,
+    };
+    let options = Options { state_dir: args.state_dir, store: args.store, listen: args.listen, network };
+    tokio::runtime::Runtime::new()?.block_on(async {
+        let (stop, server) = (process::stop_signal()?, Server::open(&options)?);
+        let bound = server.address()?;
+        let advertised = args.advertise.unwrap_or_else(|| reachable(bound).into());
+        // On the server's own machine, loopback still works when the advertised address is a load balancer's.
+        let own = SocketAddr::new(if bound.ip().is_unspecified() { LOOPBACK } else { bound.ip() }, bound.port()).into();
+        server.write_credentials(&options.state_dir, Vec::from_iter([advertised.clone()].into_iter().chain((own != advertised).then_some(own))))?;
+
+        tracing::info!("selvedge {} listens on {bound}, with {}", env!("CARGO_PKG_VERSION"), server.network());
+        let token = server.token().reveal();
+        output::print(format!("To add a node, run this on it as root:\n\n    selvedge agent --server {advertised} --token {token}"))?;
+        tokio::select! {
+            result = server.serve() => result,
+            () = stop => Ok(()),
+        }
+    })
+}
+
+const LOOPBACK: IpAddr = IpAddr::V4(std::net::Ipv4Addr::LOCALHOST);
+
+fn reachable(bound: SocketAddr) -> SocketAddr {
+    if bound.ip().is_unspecified() {
+        (selvedge_agent::main_address().unwrap_or(LOOPBACK), bound.port()).into()
+    } else {
+        bound
+    }
+}

@@ -1,0 +1,238 @@
+//! Reads a services file, and remembers the line of everything that a server could object to.
+
+use std::{
+    collections::HashMap,
+    fmt,
+    fs::File,
+    io::{self, Read},
+    net::IpAddr,
+    path::Path,
+};
+
+use anyhow::{Context, Error, Result, anyhow, ensure};
+use encoding_rs::{DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE};
+use selvedge_model::{
+    Affinity, FixedBackend, Locality, Part, PortMapping, ServiceName, ServiceSpec, Subnet, check_name, limits,
+};
+use serde::{
+    Deserialize, Deserializer,
+    de::{IgnoredAny, MapAccess, Visitor},
+};
+use serde_saphyr::Spanned;
+
+pub struct ServicesFile {
+    name: String,
+    /// In the file's order.
+    pub services: Vec<(ServiceName, ServiceSpec)>,
+    lines: HashMap<ServiceName, Lines>,
+}
+
+struct Lines {
+    name: u64,
+    addresses: Vec<u64>,
+    ports: Vec<u64>,
+    backends: Vec<u64>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a mapping with the key \"services\"")]
+struct Document {
+    #[serde(deserialize_with = "in_order")]
+    services: Vec<(Spanned<String>, Option<Written>)>,
+}
+
+/// A [`ServiceSpec`] as a file has it: with lines, and with no key that is not known.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a service, such as {ports: [\"8000:80\"]}")]
+struct Written {
+    addresses: Vec<Spanned<IpAddr>>,
+    ports: Vec<Spanned<PortMapping>>,
+    backends: Vec<Spanned<FixedBackend>>,
+    inside: Locality,
+    outside: Locality,
+    source_ranges: Option<Vec<Subnet>>,
+    affinity: Option<Affinity>,
+    take_over_host_ports: bool,
+    /// What `get` adds.
+    #[serde(rename = "status")]
+    _status: IgnoredAny,
+}
+
+impl ServicesFile {
+    /// `-` is standard input.
+    pub fn read(path: &Path) -> Result<Self> {
+        let (name, bytes) = read_bytes(path)?;
+        Self::parse(name, &bytes)
+    }
+
+    pub fn parse(name: String, bytes: &[u8]) -> Result<Self> {
+        let text = decode(bytes).map_err(|(line, why)| anyhow!("{name}:{line}: {why}"))?;
+        let documents: Vec<Document> = serde_saphyr::from_multiple_with_options(&text, options())
+            .map_err(|error| explain(&name, &error))?;
+        ensure!(!documents.is_empty(), "{name}:1: the file is empty; it should begin with \"services:\"");
+
+        let mut file = Self { name, services: Vec::new(), lines: HashMap::new() };
+        for (name, written) in documents.into_iter().flat_map(|document| document.services) {
+            let (spec, lines) = written.unwrap_or_default().split(name.referenced.line());
+            let at = format!("{}:{}", file.name, lines.name);
+            check_name("service", &name.value).with_context(|| at.clone())?;
+            let name = ServiceName::new(name.value);
+            if let Some(first) = file.lines.insert(name.clone(), lines) {
+                return Err(anyhow!(
+                    "{at}: service {:?} is declared twice, first on line {}",
+                    name.as_str(),
+                    first.name
+                ));
+            }
+            file.services.push((name, spec));
+        }
+        Ok(file)
+    }
+
+    /// An error about one `part` of a service, which names its line.
+    pub fn blame(&self, service: &ServiceName, part: Part, message: &str) -> Error {
+        let line = self.lines.get(service).map_or(&1, |lines| {
+            let of_part = match part {
+                Part::Whole => None,
+                Part::Address(index) => lines.addresses.get(index),
+                Part::Port(index) => lines.ports.get(index),
+                Part::Backend(index) => lines.backends.get(index),
+            };
+            of_part.unwrap_or(&lines.name)
+        });
+        anyhow!("{}:{line}: service {:?}: {message}", self.name, service.as_str())
+    }
+}
+
+impl Written {
+    fn split(self, line: u64) -> (ServiceSpec, Lines) {
+        fn unzip<T>(items: Vec<Spanned<T>>) -> (Vec<T>, Vec<u64>) {
+            items.into_iter().map(|item| (item.value, item.referenced.line())).unzip()
+        }
+        let Self { inside, outside, source_ranges, affinity, take_over_host_ports, .. } = self;
+        let (addresses, ports, backends) = (unzip(self.addresses), unzip(self.ports), unzip(self.backends));
+        let lines = Lines { name: line, addresses: addresses.1, ports: ports.1, backends: backends.1 };
+        let (addresses, ports, backends) = (addresses.0, ports.0, backends.0);
+        (
+            ServiceSpec {
+                addresses,
+                ports,
+                backends,
+                inside,
+                outside,
+                source_ranges,
+                affinity,
+                take_over_host_ports,
+            },
+            lines,
+        )
+    }
+}
+
+/// Also returns what to call the file.
+pub fn read_bytes(path: &Path) -> Result<(String, Vec<u8>)> {
+    let is_stdin = path == Path::new("-");
+    let name = if is_stdin { "<stdin>".into() } else { path.display().to_string() };
+    let mut bytes = Vec::new();
+    let mut read =
+        |source: &mut dyn Read| source.take(limits::INPUT_BYTES as u64 + 1).read_to_end(&mut bytes);
+    let read =
+        if is_stdin { read(&mut io::stdin()) } else { File::open(path).and_then(|mut file| read(&mut file)) };
+    read.with_context(|| format!("cannot read {name}"))?;
+    let limit = limits::INPUT_BYTES >> 20;
+    ensure!(
+        bytes.len() <= limits::INPUT_BYTES,
+        "{name} is over the limit of {limit} MiB; split it, and apply each part"
+    );
+    Ok((name, bytes))
+}
+
+/// UTF-8, or UTF-16 of either order, with a byte-order mark or without. The error has its line.
+fn decode(bytes: &[u8]) -> Result<String, (usize, String)> {
+    let (encoding, mark) = Encoding::for_bom(bytes).unwrap_or(match bytes {
+        [0, 1..=255, ..] => (UTF_16BE, 0),
+        [1..=255, 0, ..] => (UTF_16LE, 0),
+        _ => (UTF_8, 0),
+    });
+    let mut text = String::with_capacity(2 * bytes.len() + 4);
+    match encoding.new_decoder_without_bom_handling().decode_to_string_without_replacement(
+        &bytes[mark..],
+        &mut text,
+        true,
+    ) {
+        // Files that were joined with `cat` keep their marks.
+        (DecoderResult::InputEmpty, _) if !text.contains('\0') => Ok(text.replace("\n\u{feff}", "\n")),
+        _ => {
+            let line = 1 + text.split('\0').next().unwrap_or_default().matches('\n').count();
+            Err((line, format!("this is not {} text; save the file as UTF-8", encoding.name())))
+        }
+    }
+}
+
+/// The library's own limits are below what a file of our size can hold. Those that bound what aliases can
+/// expand to are raised only as far as that.
+fn options() -> serde_saphyr::Options {
+    const MOST: usize = limits::INPUT_BYTES;
+    serde_saphyr::options! {
+        with_snippet: false,
+        budget: serde_saphyr::budget! {
+            max_events: MOST,
+            max_nodes: MOST,
+            max_documents: MOST,
+            max_total_scalar_bytes: 2 * MOST,
+            max_aliases: MOST,
+            max_merge_keys: MOST,
+            enforce_alias_anchor_ratio: false,
+        },
+    }
+}
+
+fn explain(file: &str, error: &serde_saphyr::Error) -> Error {
+    let at = error.location().map_or_else(|| file.into(), |location| format!("{file}:{}", location.line()));
+    let cause = match error.original_error() {
+        serde_saphyr::Error::SerdeUnknownField { field, expected, .. } => unknown("key", field, expected),
+        serde_saphyr::Error::SerdeUnknownVariant { variant, expected, .. } => {
+            unknown("value", variant, expected)
+        }
+        other => serde_saphyr::MessageFormatter::format_message(&serde_saphyr::UserMessageFormatter, other)
+            .into_owned(),
+    };
+    anyhow!("{at}: {cause}")
+}
+
+fn unknown(kind: &str, word: &str, known: &[&str]) -> String {
+    let known: Vec<_> =
+        known.iter().filter(|known| **known != "status" && !known.contains(char::is_uppercase)).collect();
+    let likeness = |known: &str| strsim::jaro_winkler(&word.to_lowercase(), known);
+    let nearest = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    match nearest {
+        Some(nearest) if likeness(nearest) > 0.75 => {
+            format!("unknown {kind} {word:?}; did you mean {nearest:?}?")
+        }
+        Some(only) if known.len() == 1 => format!("unknown {kind} {word:?}; the only one here is {only:?}"),
+        Some(nearest) => {
+            format!("unknown {kind} {word:?}; the nearest is {nearest:?}, of {}", crate::output::list(&known))
+        }
+        None => format!("unknown {kind} {word:?}"),
+    }
+}
+
+fn in_order<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Vec<(Spanned<String>, Option<Written>)>, D::Error> {
+    struct Entries;
+
+    impl<'de> Visitor<'de> for Entries {
+        type Value = Vec<(Spanned<String>, Option<Written>)>;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("a mapping from names to services")
+        }
+
+        fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+            std::iter::from_fn(|| map.next_entry().transpose()).collect()
+        }
+    }
+
+    deserializer.deserialize_map(Entries)
+}

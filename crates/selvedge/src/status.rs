@@ -1,0 +1,127 @@
+//! `selvedge status`. It asks the node's agent and the server, and shows whichever answers.
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use anyhow::{Context, Result, bail};
+use selvedge_agent::Status;
+use selvedge_model::{Network, NodeName, Problem, Severity};
+use selvedge_protocol::call::{Read, View};
+use serde::Serialize;
+
+use crate::{
+    barrier,
+    connection::ConnectionArgs,
+    get::{self, NodeState},
+    output::{OutputArgs, count, list, some},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Where the agent's socket is
+    #[arg(long, default_value = selvedge_files::RUN_DIR, value_name = "DIR")]
+    run_dir: PathBuf,
+    #[command(flatten)]
+    output: OutputArgs,
+    #[command(flatten)]
+    connection: ConnectionArgs,
+}
+
+/// Of each pair, one is null.
+#[derive(Serialize)]
+struct Report<'a> {
+    node: Option<&'a Status>,
+    node_error: Option<String>,
+    cluster: Option<Summary<'a>>,
+    cluster_error: Option<String>,
+    problems: Vec<Finding>,
+}
+
+#[derive(Serialize)]
+struct Summary<'a> {
+    revision: u64,
+    network: &'a Network,
+    nodes: BTreeMap<&'a NodeName, NodeState>,
+    services: usize,
+    workloads: usize,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    #[serde(flatten)]
+    problem: Problem,
+    /// With the nodes that have it.
+    text: String,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let node = selvedge_agent::status(&args.run_dir)
+        .with_context(|| format!("no agent answers in {}", args.run_dir.display()));
+    let view: Result<View> =
+        async { Ok(args.connection.connect().await?.call(Read { services: Some(vec![]) }).await?) }.await;
+    if let (Err(node), Err(cluster)) = (&node, &view) {
+        bail!("{node:#}; and {cluster:#}");
+    }
+
+    // The agent's own word is fresher than what it last told the server.
+    let own =
+        node.iter().flat_map(|node| node.problems.iter().map(|problem| (node.node.clone(), problem.clone())));
+    let others = view
+        .iter()
+        .flat_map(get::problems_of)
+        .filter(|(name, _)| !node.as_ref().is_ok_and(|node| node.node == *name));
+    let report = Report {
+        node: node.as_ref().ok(),
+        node_error: node.as_ref().err().map(|error| format!("{error:#}")),
+        cluster: view.as_ref().ok().map(|view| Summary {
+            revision: view.position.revision,
+            network: &view.network,
+            nodes: get::nodes_of(view).into_iter().map(|(name, row)| (name, row.state)).collect(),
+            services: view.service_count,
+            workloads: view.workloads.len(),
+        }),
+        cluster_error: view.as_ref().err().map(|error| format!("{error:#}")),
+        problems: barrier::describe(own.chain(others))
+            .into_iter()
+            .map(|(problem, text)| Finding { problem, text })
+            .collect(),
+    };
+    args.output.show(&report, || Ok(text(&report)))
+}
+
+fn text(report: &Report<'_>) -> String {
+    let mut lines: Vec<(&str, String)> = Vec::new();
+    lines.extend(report.node_error.clone().map(|why| ("Node", why)));
+    if let Some(node) = report.node {
+        let revision =
+            node.applied_revision.map_or("no revision".into(), |revision| format!("revision {revision}"));
+        lines.push(("Node", format!("{}, selvedge {}, serving {revision}", node.node, node.version)));
+        lines.extend(node.stale.as_ref().map(|why| ("", format!("stale: {why}"))));
+        if let (Some(address), Some(mtu)) = (node.address, node.mtu) {
+            lines.push(("", format!("at {address}, with {} and MTU {mtu}", list(&node.subnets))));
+            let direct = if node.direct_peers > 0 {
+                format!(" ({} direct)", node.direct_peers)
+            } else {
+                String::new()
+            };
+            let (workloads, frontends) =
+                (count(node.workloads, "workload"), count(node.frontends, "frontend"));
+            lines.push(("", format!("{}{direct}, {workloads}, {frontends}", count(node.peers, "peer"))));
+        }
+    }
+    lines.extend(report.cluster_error.clone().map(|why| ("Cluster", why)));
+    if let Some(Summary { revision, network, nodes, services, workloads }) = &report.cluster {
+        let counts =
+            list([count(nodes.len(), "node"), count(*services, "service"), count(*workloads, "workload")]);
+        lines.extend([("Cluster", format!("{counts}, at revision {revision}")), ("", network.to_string())]);
+        for state in [NodeState::Absent, NodeState::Failing, NodeState::Behind] {
+            let names: Vec<_> =
+                nodes.iter().filter(|(_, its)| **its == state).map(|(name, _)| name).collect();
+            lines.extend((!names.is_empty()).then(|| ("", format!("{}: {}", state.word(), some(&names)))));
+        }
+    }
+    lines.extend(report.problems.is_empty().then(|| ("Problems", "none reported".into())));
+    for Finding { problem, text } in &report.problems {
+        lines.push((if problem.severity == Severity::Error { "Error" } else { "Warning" }, text.clone()));
+    }
+    lines.iter().map(|(label, text)| format!("{label:<10}{text}\n")).collect()
+}

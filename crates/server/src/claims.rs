@@ -1,0 +1,91 @@
+//! Whatever can have only one owner is a key of its own, whose value names that owner. Two transactions
+//! that both find it free cannot both commit.
+
+use std::{fmt, net::IpAddr};
+
+use selvedge_model::{Frontend, Subnet};
+use serde::{Deserialize, Serialize};
+
+use crate::transaction::{Result, Transaction};
+
+#[derive(Clone, Copy)]
+pub enum Claim {
+    Subnet(Subnet),
+    /// A node's address.
+    Underlay(IpAddr),
+    /// A service's virtual address.
+    Address(IpAddr),
+    Port(Frontend),
+}
+
+impl fmt::Display for Claim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Subnet(subnet) => write!(f, "claim/subnet/{subnet}"),
+            Self::Underlay(address) => write!(f, "claim/underlay/{address}"),
+            Self::Address(address) => write!(f, "claim/address/{address}"),
+            Self::Port(Frontend { address, protocol, port }) => {
+                write!(f, "claim/port/{protocol}/{port}/{address}")
+            }
+        }
+    }
+}
+
+impl Claim {
+    /// Fails with the name of the owner if that is someone else.
+    pub fn take(self, transaction: &mut Transaction, name: &str) -> Result<std::result::Result<(), String>> {
+        match transaction.get::<String>(self)? {
+            Some(owner) if owner != name => Ok(Err(owner)),
+            _ => transaction.put(self, &name).map(Ok),
+        }
+    }
+
+    /// Someone else's claim is left alone.
+    pub fn release(self, transaction: &mut Transaction, name: &str) -> Result<()> {
+        if transaction.get::<String>(self)?.is_some_and(|owner| owner == name) {
+            transaction.delete(self)
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// Takes the next free one of the `count` claims in `range`, and returns its index. The search goes on from
+/// where the last one ended, so what was freed rests until all else has had its turn.
+pub fn take_next(
+    transaction: &mut Transaction,
+    range: Subnet,
+    count: u64,
+    claim: impl Fn(u64) -> Claim,
+    name: &str,
+) -> Result<Option<u64>> {
+    let cursor = format!("cursor/{range}");
+    let start: u64 = transaction.get(&cursor)?.unwrap_or(0);
+    for index in (0..count).map(|step| (start + step) % count) {
+        if claim(index).take(transaction, name)?.is_ok() {
+            transaction.put(&cursor, &(index + 1))?;
+            return Ok(Some(index));
+        }
+    }
+    Ok(None)
+}
+
+/// How much of each limit is used.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Totals {
+    pub nodes: usize,
+    pub services: usize,
+    pub fixed_backends: usize,
+}
+
+impl Totals {
+    const KEY: &str = "totals";
+
+    pub fn read(transaction: &mut Transaction) -> Result<Self> {
+        Ok(transaction.get(Self::KEY)?.unwrap_or_default())
+    }
+
+    pub fn write(&self, transaction: &mut Transaction) -> Result<()> {
+        transaction.put(Self::KEY, self)
+    }
+}

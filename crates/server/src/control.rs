@@ -1,0 +1,212 @@
+//! The one door to the server: who is calling, and whether they may.
+
+use std::{sync::Arc, time::Duration};
+
+use selvedge_model::{NodeName, ServiceName, limits};
+use selvedge_protocol::{
+    Position, Role,
+    call::{Await, Barrier, NodeView, Read, Refusal, Request, View},
+    chunk,
+    record::{Key, NODES, NodeRecord, SERVICES, ServiceRecord},
+    wire::{Chunk, WatchRequest, control_server},
+};
+use serde::{Serialize, de::IgnoredAny};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{
+    Response, Status, Streaming,
+    codegen::BoxStream,
+    transport::server::{TcpConnectInfo, TlsConnectInfo},
+};
+
+use crate::{
+    State,
+    claims::Totals,
+    nodes::{self, Caller},
+    services,
+    transaction::{Result, failed},
+    watch, workloads,
+};
+
+pub struct Control(pub Arc<State>);
+
+/// Runs work that may wait for the disk.
+pub async fn blocking<T: Send + 'static>(
+    state: &Arc<State>,
+    work: impl FnOnce(&State) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let state = state.clone();
+    tokio::task::spawn_blocking(move || work(&state)).await.map_err(|error| failed(error.into()))?
+}
+
+/// The handshake has verified the certificate, if there is one.
+fn role<T>(request: &tonic::Request<T>) -> Option<Role> {
+    Role::of(request.extensions().get::<TlsConnectInfo<TcpConnectInfo>>()?.peer_certs()?.first()?)
+}
+
+/// How big a request may be, and how long it may take to arrive.
+fn allowance(role: Option<&Role>) -> (usize, Duration) {
+    match role {
+        None => (64 << 10, Duration::from_secs(10)),
+        Some(Role::Node(..)) => (16 << 20, Duration::from_secs(60)),
+        // JSON can be wordier than the file that it came from.
+        Some(Role::Admin) => (4 * limits::INPUT_BYTES, Duration::from_secs(600)),
+    }
+}
+
+#[tonic::async_trait]
+impl control_server::Control for Control {
+    type CallStream = BoxStream<Chunk>;
+    type WatchStream = ReceiverStream<tonic::Result<Chunk>>;
+
+    async fn call(
+        &self,
+        request: tonic::Request<Streaming<Chunk>>,
+    ) -> tonic::Result<Response<Self::CallStream>> {
+        let role = role(&request);
+        let (bytes, time) = allowance(role.as_ref());
+        let request = tokio::time::timeout(time, chunk::receive(&mut request.into_inner(), bytes)).await;
+        let request =
+            request.map_err(|_| Status::deadline_exceeded("the request took too long to arrive"))??;
+        let reply = self.answer(role, request).await.or_else(|refusal| encode::<()>(Err(refusal)));
+        let reply = reply.map_err(|refusal| Status::internal(refusal.to_string()))?;
+        Ok(Response::new(Box::pin(tokio_stream::iter(chunk::split(reply.into()).map(Ok)))))
+    }
+
+    async fn watch(
+        &self,
+        request: tonic::Request<WatchRequest>,
+    ) -> tonic::Result<Response<Self::WatchStream>> {
+        let Some(Role::Node(name, key)) = role(&request) else {
+            return Err(status(&Refusal::Denied("only a node can watch".into())));
+        };
+        let (state, caller, held) = (self.0.clone(), Caller { name, key }, request.into_inner().position);
+        self.check_member(caller.clone()).await.map_err(|refusal| status(&refusal))?;
+        let visit = state.presence.enter(caller.name.clone());
+        let (out, chunks) = mpsc::channel(4);
+        tokio::spawn(async move {
+            let ended = watch::feed(state, caller, held, &out).await;
+            drop(visit);
+            if let Err(refusal) = ended {
+                _ = out.send(Err(status(&refusal))).await;
+            }
+        });
+        Ok(Response::new(ReceiverStream::new(chunks)))
+    }
+}
+
+impl Control {
+    async fn answer(&self, role: Option<Role>, request: bytes::Bytes) -> Result<Vec<u8>> {
+        let state = &self.0;
+        let request = blocking(state, move |_| {
+            let why = |error| {
+                format!("the server does not understand the request; is it an older release? {error}")
+            };
+            serde_json::from_slice(&request).map_err(|error| Refusal::Denied(why(error)))
+        });
+        let (request, admin) = (request.await?, role == Some(Role::Admin));
+        let node = match role {
+            Some(Role::Node(name, key)) if !matches!(request, Request::Join(_)) => {
+                Some(self.check_member(Caller { name, key }).await?)
+            }
+            _ => None,
+        };
+        let known = admin || node.is_some();
+        match (request, node) {
+            (Request::Join(join), _) => self.run(|state| nodes::join(state, join)).await,
+
+            (Request::Announce(call), Some(node)) => self.run(move |state| nodes::announce(state, &node, call)).await,
+            (Request::Report(call), Some(node)) => self.run(move |state| workloads::report(state, &node, call)).await,
+            (Request::Progress(progress), Some(node)) => {
+                state.presence.note(&node.name, progress);
+                encode(Ok(()))
+            }
+
+            (Request::Read(call), _) if known => self.run(|state| read(state, call)).await,
+            (Request::Await(Await { position }), _) if known => encode(self.barrier(position).await),
+
+            (Request::Apply(call), _) if admin => self.run(|state| services::apply(state, call)).await,
+            (Request::DeleteServices(call), _) if admin => self.run(|state| services::delete(state, call)).await,
+            (Request::DeleteNodes(call), _) if admin => self.run(|state| nodes::delete(state, call)).await,
+            (Request::Drain(call), _) if admin => self.run(|state| workloads::drain(state, call)).await,
+
+            (_, Some(_)) => Err(Refusal::Denied(
+                "a node's credentials can only read; run this on the server, or give --credentials a copy of its admin.json".into(),
+            )),
+            (_, None) => Err(Refusal::Denied("these credentials do not allow that".into())),
+        }
+    }
+
+    async fn run<T: Serialize>(
+        &self,
+        work: impl FnOnce(&State) -> Result<T> + Send + 'static,
+    ) -> Result<Vec<u8>> {
+        blocking(&self.0, |state| encode(work(state))).await
+    }
+
+    async fn check_member(&self, caller: Caller) -> Result<Caller> {
+        blocking(&self.0, |state| {
+            state.store.transact(|transaction| caller.record(transaction)).map(|_| caller)
+        })
+        .await
+    }
+
+    async fn barrier(&self, position: Position) -> Result<Barrier> {
+        let (members, now) =
+            blocking(&self.0, |state| state.store.transact(|t| t.list::<IgnoredAny>(NODES))).await?;
+        if position.store != now.store || position.revision > now.revision {
+            return Err(Refusal::Denied("the server's store was replaced in the meantime".into()));
+        }
+        // The server may have restarted since, and nodes report in terms of its present run.
+        let members = members.into_iter().map(|(name, _)| NodeName::new(name)).collect();
+        Ok(self.0.presence.barrier(members, Position { revision: position.revision, ..now }).await)
+    }
+}
+
+fn read(state: &State, Read { services: names }: Read) -> Result<View> {
+    let (parts, position) = state.store.transact(|transaction| {
+        let services: Vec<(String, ServiceRecord)> = match &names {
+            None => transaction.list(SERVICES)?,
+            Some(names) => {
+                let get = |name: &ServiceName| {
+                    transaction
+                        .get(Key::Service(name.clone()))
+                        .map(|record| record.map(|r| (name.to_string(), r)))
+                        .transpose()
+                };
+                names.iter().filter_map(get).collect::<Result<_>>()?
+            }
+        };
+        Ok((
+            transaction.list::<NodeRecord>(NODES)?,
+            Totals::read(transaction)?,
+            services,
+            workloads::all(transaction)?,
+        ))
+    })?;
+    let (nodes, totals, services, workloads) = parts;
+    let nodes = nodes.into_iter().map(|(name, NodeRecord { node, .. })| {
+        let name = NodeName::new(name);
+        let progress = state.presence.progress(&name);
+        (name, NodeView { node, progress })
+    });
+    let services = services.into_iter().map(|(name, record)| (ServiceName::new(name), record.spec)).collect();
+    Ok(View {
+        position,
+        network: state.network.clone(),
+        nodes: nodes.collect(),
+        service_count: totals.services,
+        services,
+        workloads,
+    })
+}
+
+fn encode<T: Serialize>(reply: Result<T>) -> Result<Vec<u8>> {
+    serde_json::to_vec(&reply).map_err(|error| failed(error.into()))
+}
+
+/// A watch has no reply to put a refusal in, so it goes in the details of the status that ends it.
+fn status(refusal: &Refusal) -> Status {
+    let details = serde_json::to_vec(refusal).unwrap_or_default();
+    Status::with_details(tonic::Code::PermissionDenied, refusal.to_string(), details.into())
+}

@@ -1,0 +1,182 @@
+//! Membership: joining, staying and being removed.
+
+use std::time::SystemTime;
+
+use selvedge_model::{Network, Node, NodeName, Subnet, check_name, limits};
+use selvedge_protocol::{
+    Fingerprint, Position,
+    call::{Announce, DeleteNodes, Join, Refusal, Underlay},
+    record::{Key, NodeRecord},
+};
+
+use crate::{
+    State,
+    authority::ProvenKey,
+    claims::{self, Claim, Totals},
+    transaction::{Result, Transaction, failed},
+    workloads,
+};
+
+/// A node as its certificate names it.
+#[derive(Clone)]
+pub struct Caller {
+    pub name: NodeName,
+    pub key: Fingerprint,
+}
+
+/// Marks a key as barred. It is what tells a removed node from one that a restored store has not heard of.
+fn removed(key: Fingerprint) -> String {
+    format!("removed/{key}")
+}
+
+impl Caller {
+    /// A certificate counts only while the node's record has its key, so removal needs no revocation list.
+    pub fn record(&self, transaction: &mut Transaction) -> Result<NodeRecord> {
+        match transaction.get::<NodeRecord>(Key::Node(self.name.clone()))? {
+            Some(record) if record.key == self.key => Ok(record),
+            _ if transaction.get::<NodeName>(removed(self.key))?.is_some() => Err(Refusal::Removed),
+            _ => Err(Refusal::NotAMember),
+        }
+    }
+}
+
+pub fn join(state: &State, join: Join) -> Result<String> {
+    let key = ProvenKey::from_request(&join.signing_request)
+        .map_err(|error| Refusal::Denied(format!("{error:#}")))?;
+    check_name("node", join.name.as_str()).map_err(|why| Refusal::Denied(why.0))?;
+    let caller = Caller { name: join.name.clone(), key: key.fingerprint() };
+    let (admitted, _) =
+        state.store.transact(|transaction| match (caller.record(transaction), &join.secret) {
+            (Err(Refusal::NotAMember), Some(secret)) if state.authority.accepts(secret) => {
+                admit(transaction, &state.network, &caller, &join).map(Some)
+            }
+            (Err(Refusal::NotAMember), Some(_)) => {
+                Err(Refusal::Denied("the token is not this cluster's".into()))
+            }
+            (member, _) => member.map(|_| None),
+        })?;
+    if let Some(node) = admitted {
+        tracing::info!(
+            "node {:?} at {} joined, with subnet {}",
+            caller.name.as_str(),
+            node.address,
+            node.subnets[0]
+        );
+    }
+    state.authority.certify_node(&caller.name, &key).map_err(failed)
+}
+
+fn admit(transaction: &mut Transaction, network: &Network, caller: &Caller, join: &Join) -> Result<Node> {
+    let (name, Underlay { address, mtu, direct }) = (caller.name.as_str(), join.underlay);
+    let deny = |why| Err(Refusal::Denied(why));
+    if let Some(NodeRecord { node, .. }) = transaction.get(Key::Node(caller.name.clone()))? {
+        return deny(format!(
+            "another node, at {}, is already named {name:?}; choose another --node-name, \
+             or if this machine replaces it, run `selvedge delete node {name}` first",
+            node.address
+        ));
+    }
+    network.check_apart_from(&join.networks).map_err(|why| Refusal::Denied(why.0))?;
+    check_underlay(network, join.underlay)?;
+    if let Err(owner) = Claim::Underlay(address).take(transaction, name)? {
+        return deny(format!(
+            "node {owner:?} already has the address {address}; if it is gone, run `selvedge delete node {owner}` first"
+        ));
+    }
+    let mut totals = Totals::read(transaction)?;
+    totals.nodes += 1;
+    if totals.nodes > limits::NODES {
+        return deny(format!("the cluster has reached the limit of {} nodes", limits::NODES));
+    }
+    totals.write(transaction)?;
+
+    let subnets = network.workloads.iter().map(|&range| take_subnet(transaction, range, &join.subnets, name));
+    let node = Node {
+        created: SystemTime::now().into(),
+        subnets: subnets.collect::<Result<_>>()?,
+        address,
+        mtu,
+        direct,
+    };
+    transaction.put(Key::Node(caller.name.clone()), &NodeRecord { node: node.clone(), key: caller.key })?;
+    Ok(node)
+}
+
+fn take_subnet(
+    transaction: &mut Transaction,
+    range: Subnet,
+    wanted: &[Subnet],
+    name: &str,
+) -> Result<Subnet> {
+    let prefix = Network::node_prefix(range.family());
+    let fits = |subnet: &&Subnet| subnet.net().prefix_len() == prefix && range.net().contains(&subnet.net());
+    if let Some(&subnet) = wanted.iter().find(fits)
+        && Claim::Subnet(subnet).take(transaction, name)?.is_ok()
+    {
+        return Ok(subnet);
+    }
+    let count = range.part_count(prefix);
+    match claims::take_next(
+        transaction,
+        range,
+        count,
+        |index| Claim::Subnet(range.part(prefix, index)),
+        name,
+    )? {
+        Some(index) => Ok(range.part(prefix, index)),
+        None => Err(Refusal::Denied(format!(
+            "all {count} subnets of the workload range {range} are taken; delete a node that is gone"
+        ))),
+    }
+}
+
+fn check_underlay(network: &Network, Underlay { address, .. }: Underlay) -> Result<()> {
+    let in_cluster = network.ranges().any(|(_, range)| range.contains(address));
+    if in_cluster || address.is_unspecified() || address.is_loopback() || address.is_multicast() {
+        return Err(Refusal::Denied(format!(
+            "other nodes could not reach this one at {address}; give --address"
+        )));
+    }
+    Ok(())
+}
+
+/// A member that has an address now has it, whoever had it before: the underlay gives those out, not we.
+pub fn announce(state: &State, caller: &Caller, Announce { underlay }: Announce) -> Result<()> {
+    check_underlay(&state.network, underlay)?;
+    let (name, Underlay { address, mtu, direct }) = (caller.name.as_str(), underlay);
+    let moved = state.store.transact(|transaction| {
+        let NodeRecord { node, key } = caller.record(transaction)?;
+        Claim::Underlay(node.address).release(transaction, name)?;
+        transaction.put(Claim::Underlay(address), &name)?;
+        transaction.put(
+            Key::Node(caller.name.clone()),
+            &NodeRecord { node: Node { address, mtu, direct, ..node }, key },
+        )
+    });
+    moved.map(drop)
+}
+
+pub fn delete(state: &State, DeleteNodes { mut names }: DeleteNodes) -> Result<Position> {
+    names.sort();
+    names.dedup();
+    let ((), position) = state.store.transact(|transaction| {
+        let mut totals = Totals::read(transaction)?;
+        for name in &names {
+            let Some(NodeRecord { node, key }) = transaction.get(Key::Node(name.clone()))? else {
+                return Err(Refusal::Denied(format!("there is no node {:?}", name.as_str())));
+            };
+            for claim in node.subnets.into_iter().map(Claim::Subnet).chain([Claim::Underlay(node.address)]) {
+                claim.release(transaction, name.as_str())?;
+            }
+            for id in workloads::of_node(transaction, name)?.into_keys() {
+                transaction.delete(Key::Workload(name.clone(), id))?;
+            }
+            transaction.delete(Key::Node(name.clone()))?;
+            transaction.put(removed(key), name)?;
+            totals.nodes -= 1;
+        }
+        totals.write(transaction)
+    })?;
+    names.iter().for_each(|name| tracing::info!("node {:?} was removed", name.as_str()));
+    Ok(position)
+}

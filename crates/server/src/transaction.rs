@@ -1,0 +1,134 @@
+//! Typed reads and writes that take effect only if nothing that was read has changed since.
+
+use std::{collections::BTreeMap, fmt::Display};
+
+use anyhow::Context;
+use bytes::Bytes;
+use selvedge_protocol::{Position, call::Refusal};
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::store::{Expected, Reading, Store};
+
+pub type Result<T> = std::result::Result<T, Refusal>;
+
+pub fn failed(error: anyhow::Error) -> Refusal {
+    tracing::error!("{error:#}");
+    Refusal::Failed(format!("{error:#}"))
+}
+
+pub struct Transaction {
+    reading: Reading,
+    expected: Expected,
+    writes: BTreeMap<String, Option<Bytes>>,
+}
+
+impl Store {
+    /// Runs `work` until its writes go through. If it writes nothing, the revision stays as it is.
+    pub fn transact<T>(&self, mut work: impl FnMut(&mut Transaction) -> Result<T>) -> Result<(T, Position)> {
+        let mut turn = None;
+        loop {
+            let reading = self.read().map_err(failed)?;
+            let mut transaction =
+                Transaction { reading, expected: Expected::default(), writes: BTreeMap::new() };
+            let result = work(&mut transaction)?;
+            let Transaction { reading, expected, writes } = transaction;
+            if writes.is_empty() {
+                return Ok((result, reading.position));
+            }
+            drop(reading);
+            if let Some(position) = self.swap(&expected, writes).map_err(failed)? {
+                return Ok((result, position));
+            }
+            turn = turn.or_else(|| Some(self.take_turn()));
+        }
+    }
+}
+
+impl Transaction {
+    /// Sees this transaction's own writes.
+    pub fn get<T: DeserializeOwned>(&mut self, key: impl Display) -> Result<Option<T>> {
+        let key = key.to_string();
+        let value = match self.writes.get(&key) {
+            Some(written) => written.clone(),
+            None => self.stored(&key)?,
+        };
+        value.map(|value| decode(&key, &value)).transpose()
+    }
+
+    /// The rest of each key that begins with `prefix`, with its value. It does not see this transaction's writes.
+    pub fn list<T: DeserializeOwned>(&mut self, prefix: &str) -> Result<Vec<(String, T)>> {
+        let mut found = Vec::new();
+        let visit = |key: &str, revision, value: &[u8]| {
+            self.expected.keys.insert(key.into(), Some(revision));
+            found.push(decode(key, value).map(|value| (key[prefix.len()..].into(), value)));
+        };
+        self.reading.scan(prefix, visit).map_err(failed)?;
+        self.expected.counts.insert(prefix.into(), found.len());
+        found.into_iter().collect()
+    }
+
+    pub fn put(&mut self, key: impl Display, value: &impl Serialize) -> Result<()> {
+        let value = serde_json::to_vec(value).map_err(|error| failed(error.into()))?;
+        self.write(key.to_string(), Some(value.into()))
+    }
+
+    pub fn delete(&mut self, key: impl Display) -> Result<()> {
+        self.write(key.to_string(), None)
+    }
+
+    pub fn discard_writes(&mut self) {
+        self.writes.clear();
+    }
+
+    /// Writing what is already stored is no write.
+    fn write(&mut self, key: String, value: Option<Bytes>) -> Result<()> {
+        if self.stored(&key)? == value {
+            self.writes.remove(&key);
+        } else {
+            self.writes.insert(key, value);
+        }
+        Ok(())
+    }
+
+    fn stored(&mut self, key: &str) -> Result<Option<Bytes>> {
+        let (revision, value) = self.reading.get(key).map_err(failed)?.unzip();
+        self.expected.keys.insert(key.into(), revision);
+        Ok(value)
+    }
+}
+
+fn decode<T: DeserializeOwned>(key: &str, value: &[u8]) -> Result<T> {
+    serde_json::from_slice(value).with_context(|| format!("record {key} cannot be read")).map_err(failed)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Runs `work`, lets `rival` commit in the middle of its first attempt, and counts the attempts.
+    fn race(
+        work: impl Fn(&mut Transaction) -> Result<()>,
+        rival: impl Fn(&mut Transaction) -> Result<()>,
+    ) -> u32 {
+        let directory = tempfile::tempdir().unwrap();
+        let store = Store::open(&directory.path().join("store.redb")).unwrap();
+        let mut attempts = 0;
+        let attempt = |transaction: &mut Transaction| {
+            work(transaction)?;
+            attempts += 1;
+            if attempts == 1 {
+                store.transact(&rival)?;
+            }
+            transaction.put("result", &attempts)
+        };
+        store.transact(attempt).unwrap();
+        attempts
+    }
+
+    #[test]
+    fn a_transaction_runs_again_exactly_if_what_it_read_has_changed() {
+        assert_eq!(race(|t| t.get::<u8>("claim/a").map(drop), |t| t.put("claim/a", &1)), 2);
+        assert_eq!(race(|t| t.list::<u8>("claim/").map(drop), |t| t.put("claim/a", &1)), 2);
+        assert_eq!(race(|t| t.get::<u8>("claim/a").map(drop), |t| t.put("claim/b", &1)), 1);
+    }
+}

@@ -1,0 +1,215 @@
+//! What a runtime tells its plugin, in the environment and on standard input.
+
+use std::{collections::HashMap, fs::File, net::IpAddr, num::NonZeroU16, path::PathBuf};
+
+use selvedge_model::{HostPort, Invalid, Protocol, ServiceName, Weight, check_name};
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
+
+use super::output::{Code, Error};
+use crate::{Attach, Interface, Request, socket};
+
+/// Only what every command needs is parsed at once, so that a fault in the rest cannot make DEL fail.
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Configuration {
+    #[serde(default)]
+    name: String,
+    #[serde(default = "default_socket")]
+    pub socket: PathBuf,
+    pub prev_result: Option<Value>,
+    #[serde(default)]
+    runtime_config: Value,
+    #[serde(default)]
+    args: Value,
+    #[serde(rename = "cni.dev/valid-attachments", default, deserialize_with = "null_as_empty")]
+    valid_attachments: Option<Vec<Attachment>>,
+}
+
+fn default_socket() -> PathBuf {
+    socket::path(selvedge_files::RUN_DIR.as_ref())
+}
+
+/// Go writes an empty list as `null`, which is not the same as leaving it out.
+fn null_as_empty<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<Attachment>>, D::Error> {
+    Option::deserialize(deserializer).map(|list| Some(list.unwrap_or_default()))
+}
+
+#[derive(Debug, Deserialize)]
+struct Attachment {
+    #[serde(rename = "containerID")]
+    container: String,
+    ifname: String,
+}
+
+/// Go's decoder ignores case, so runtimes differ: containerd capitalises these.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct PortMapping {
+    #[serde(alias = "HostPort")]
+    host_port: u16,
+    #[serde(alias = "ContainerPort")]
+    container_port: NonZeroU16,
+    #[serde(default, alias = "Protocol")]
+    protocol: String,
+    #[serde(default, rename = "hostIP", alias = "HostIP", alias = "hostIp")]
+    host_ip: String,
+}
+
+impl PortMapping {
+    fn host_port(&self) -> Result<HostPort, Invalid> {
+        let not_an_address = |_| Invalid(format!("hostIP {:?} is not an IP address", self.host_ip));
+        let address = Some(&self.host_ip).filter(|text| !text.is_empty()).map(|text| text.parse::<IpAddr>());
+        Ok(HostPort {
+            address: address.transpose().map_err(not_an_address)?.map(|address| address.to_canonical()),
+            protocol: if self.protocol.is_empty() { Protocol::Tcp } else { self.protocol.parse()? },
+            port: self.host_port,
+            target: self.container_port.get(),
+        })
+    }
+}
+
+impl Configuration {
+    pub fn parse(input: &[u8]) -> Result<Self, Error> {
+        let input = without_mark(input);
+        let parsed: Self = serde_json::from_slice(input)
+            .map_err(|error| Code::Decoding.because(format!("the configuration cannot be read: {error}")))?;
+        match version(input) {
+            Some(_) => Ok(parsed),
+            None => Err(Code::Version.because("the configuration has no cniVersion")),
+        }
+    }
+
+    pub fn attach(&self, interface: Interface) -> Result<Attach, Error> {
+        let arguments = self.arguments(&std::env::var("CNI_ARGS").unwrap_or_default());
+        let argument =
+            |key: &str| arguments.get(key).map(|value| value.trim()).filter(|value| !value.is_empty());
+        let invalid = |Invalid(why)| Code::Configuration.because(why);
+
+        let name = argument("SELVEDGE_NAME").or(argument("K8S_POD_NAME"));
+        let name = name.unwrap_or_else(|| short_id(&interface.container)).to_owned();
+        if name.len() > 253 || name.contains(|c: char| c.is_control() || c.is_whitespace()) {
+            return Err(invalid(Invalid(format!("workload name {name:?} is too long, or has white space"))));
+        }
+        let mut services = Vec::new();
+        for service in
+            argument("SELVEDGE_SERVICE").into_iter().flat_map(|list| list.split(',')).map(str::trim)
+        {
+            check_name("service", service).map_err(invalid)?;
+            services.push(ServiceName::new(service));
+        }
+        services.sort();
+        services.dedup();
+        let weight = argument("SELVEDGE_WEIGHT").map_or(Ok(Weight::default()), |text| {
+            text.parse::<i64>().map_err(|_| Invalid(format!("weight {text:?} is not a number")))?.try_into()
+        });
+        let (weight, host_ports) = (weight.map_err(invalid)?, self.host_ports().map_err(invalid)?);
+        Ok(Attach { interface, network: self.name.clone(), name, services, weight, host_ports })
+    }
+
+    /// None if the runtime did not say what is still in use.
+    pub fn collect(&self) -> Option<Request> {
+        let interface =
+            |valid: &Attachment| Interface { container: valid.container.clone(), name: valid.ifname.clone() };
+        let keep = self.valid_attachments.as_ref()?.iter().map(interface).collect();
+        Some(Request::Collect { network: self.name.clone(), keep })
+    }
+
+    /// By convention, the configuration's labels win over `CNI_ARGS`.
+    fn arguments(&self, cni_args: &str) -> HashMap<String, String> {
+        let labels = self.args["cni"]["labels"].as_array().into_iter().flatten();
+        let labels = labels.filter_map(|label| label["key"].as_str().zip(label["value"].as_str()));
+        let pairs = cni_args.split(';').filter_map(|pair| pair.split_once('='));
+        pairs.chain(labels).map(|(key, value)| (key.into(), value.into())).collect()
+    }
+
+    fn host_ports(&self) -> Result<Vec<HostPort>, Invalid> {
+        let mappings = Option::<Vec<PortMapping>>::deserialize(&self.runtime_config["portMappings"])
+            .map_err(|error| Invalid(format!("portMappings: {error}")))?;
+        // A host port of 0 is a container's port that is only declared.
+        mappings
+            .iter()
+            .flatten()
+            .filter(|mapping| mapping.host_port != 0)
+            .map(PortMapping::host_port)
+            .collect()
+    }
+}
+
+fn without_mark(input: &[u8]) -> &[u8] {
+    input.strip_prefix("\u{feff}".as_bytes()).unwrap_or(input)
+}
+
+pub fn version(input: &[u8]) -> Option<String> {
+    let configuration: Value = serde_json::from_slice(without_mark(input)).ok()?;
+    configuration["cniVersion"].as_str().map(str::to_owned)
+}
+
+/// A hash is shortened as runtimes show it.
+fn short_id(id: &str) -> &str {
+    if id.len() == 64 && id.bytes().all(|byte| byte.is_ascii_hexdigit()) { &id[..12] } else { id }
+}
+
+pub fn variable(name: &str) -> Result<String, Error> {
+    let value = std::env::var(name).ok().filter(|value| !value.is_empty());
+    value.ok_or_else(|| Code::Environment.because(format!("{name} is not set")))
+}
+
+pub fn interface() -> Result<Interface, Error> {
+    let (container, name) = (variable("CNI_CONTAINERID")?, variable("CNI_IFNAME")?);
+    if container.len() > 253 || !container.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c)) {
+        return Err(Code::Environment.because(format!("CNI_CONTAINERID {container:?} is not a container id")));
+    }
+    // The kernel would take a name with '%' for a pattern.
+    let forbidden = |c: char| "/:%".contains(c) || c.is_whitespace() || c.is_control();
+    if name.len() >= libc::IFNAMSIZ || name == "." || name == ".." || name.contains(forbidden) {
+        return Err(Code::Environment.because(format!("CNI_IFNAME {name:?} cannot name an interface")));
+    }
+    Ok(Interface { container, name })
+}
+
+pub fn namespace() -> Result<(String, File), Error> {
+    use std::os::unix::fs::MetadataExt;
+
+    let path = variable("CNI_NETNS")?;
+    let file =
+        File::open(&path).map_err(|error| Code::Unknown.because(format!("CNI_NETNS {path}: {error}")))?;
+    let identity = |metadata: std::io::Result<std::fs::Metadata>| metadata.ok().map(|m| (m.dev(), m.ino()));
+    if identity(file.metadata()) == identity(std::fs::metadata("/proc/self/ns/net")) {
+        return Err(
+            Code::Environment.because(format!("CNI_NETNS {path} is the node's own network namespace"))
+        );
+    }
+    Ok((path, file))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn configuration(rest: &str) -> Configuration {
+        Configuration::parse(format!(r#"{{"cniVersion": "1.1.0", "name": "n"{rest}}}"#).as_bytes()).unwrap()
+    }
+
+    #[test]
+    fn port_mappings_are_read_as_each_runtime_writes_them() {
+        let ports = |list: &str| {
+            configuration(&format!(r#", "runtimeConfig": {{"portMappings": {list}}}"#)).host_ports()
+        };
+        let expected = Ok(vec![HostPort { address: None, protocol: Protocol::Tcp, port: 8080, target: 80 }]);
+        assert_eq!(ports(r#"[{"hostPort": 8080, "containerPort": 80}]"#), expected);
+        assert_eq!(
+            ports(r#"[{"HostPort": 8080, "ContainerPort": 80, "Protocol": "TCP", "HostIP": ""}]"#),
+            expected
+        );
+        assert_eq!(ports("null"), Ok(vec![]));
+        assert!(ports(r#"[{"hostPort": 70000, "containerPort": 80}]"#).unwrap_err().0.contains("70000"));
+    }
+
+    #[test]
+    fn nothing_is_collected_unless_the_runtime_lists_what_is_valid() {
+        assert!(configuration("").collect().is_none());
+        let all = configuration(r#", "cni.dev/valid-attachments": null"#).collect();
+        assert!(matches!(all, Some(Request::Collect { keep, .. }) if keep.is_empty()));
+    }
+}

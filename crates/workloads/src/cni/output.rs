@@ -1,0 +1,97 @@
+//! What a plugin tells its runtime: a result or an error, in the runtime's version of the specification.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use serde_json::{Value, json};
+
+use crate::{Attached, Failure};
+
+/// In ascending order, which is also their order as strings.
+pub const VERSIONS: [&str; 5] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];
+
+/// Those below 100 are the specification's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Code {
+    Version = 1,
+    Unknown = 3,
+    Environment = 4,
+    Io = 5,
+    Decoding = 6,
+    Configuration = 7,
+    TryAgain = 11,
+    Unavailable = 50,
+    Refused = 100,
+}
+
+impl Code {
+    pub fn because(self, message: impl Into<String>) -> Error {
+        Error { code: self, message: message.into(), is_cut_off: false }
+    }
+}
+
+#[derive(Debug)]
+pub struct Error {
+    pub code: Code,
+    pub message: String,
+    /// Whether the agent took the request and then gave no answer.
+    pub is_cut_off: bool,
+}
+
+impl Error {
+    pub fn to_json(&self, version: &str) -> Value {
+        json!({ "cniVersion": version, "code": self.code as u32, "msg": self.message })
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::NotReady(why) => Code::TryAgain.because(why),
+            Failure::Unknown(why) => Code::Unknown.because(why),
+            Failure::Refused(why) => Code::Refused.because(why),
+        }
+    }
+}
+
+/// What earlier plugins of a chain reported is passed on, with our part added.
+pub fn result(
+    version: &str,
+    previous: Option<&Value>,
+    name: &str,
+    sandbox: &str,
+    attached: &Attached,
+) -> Value {
+    let mut result =
+        previous.filter(|previous| previous.is_object()).cloned().unwrap_or_else(|| json!({ "dns": {} }));
+    let list = |key: &str| result[key].as_array().cloned().unwrap_or_default();
+    let (mut interfaces, mut ips, mut routes) = (list("interfaces"), list("ips"), list("routes"));
+
+    let host = json!({ "name": attached.host_link, "mac": attached.host_mac });
+    for mut interface in [host, json!({ "name": name, "mac": attached.mac, "sandbox": sandbox })] {
+        if version >= "1.1.0" {
+            interface["mtu"] = attached.mtu.into();
+        }
+        interfaces.push(interface);
+    }
+    for &(address, gateway) in &attached.addresses {
+        let mut ip =
+            json!({ "address": IpNet::from(address), "gateway": gateway, "interface": interfaces.len() - 1 });
+        if version < "1.0.0" {
+            ip["version"] = if address.is_ipv4() { "4" } else { "6" }.into();
+        }
+        ips.push(ip);
+    }
+    routes.extend(
+        attached.routes.iter().map(|(destination, gateway)| json!({ "dst": destination, "gw": gateway })),
+    );
+
+    result["cniVersion"] = version.into();
+    (result["interfaces"], result["ips"], result["routes"]) = (interfaces.into(), ips.into(), routes.into());
+    result
+}
+
+pub fn addresses(result: &Value) -> Vec<IpAddr> {
+    let ips = result["ips"].as_array().into_iter().flatten();
+    ips.filter_map(|ip| Some(ip["address"].as_str()?.parse::<IpNet>().ok()?.addr())).collect()
+}

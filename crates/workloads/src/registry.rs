@@ -1,0 +1,210 @@
+//! The workloads of this node.
+//!
+//! A workload is on disk before it has a link, and has no link by the time it leaves the disk. So after a
+//! crash at any point the file lists every address in use, and a listed workload is alive exactly if its
+//! link exists.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashSet},
+    os::fd::BorrowedFd,
+    path::{Path, PathBuf},
+    time::SystemTime,
+};
+
+use anyhow::{Context, Result, bail};
+use selvedge_files::Stored;
+use selvedge_model::{Cluster, Frontend, Network, Subnet, Workload, WorkloadId};
+use selvedge_netlink::route::Routing;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Attach, Attached, Failure, Interface,
+    link::{self, Inside},
+    pool::Pool,
+};
+
+/// The node's place in its cluster.
+#[derive(Clone, Copy)]
+pub struct Site<'a> {
+    pub cluster: &'a Cluster,
+    pub network: &'a Network,
+    pub subnets: &'a [Subnet],
+    pub mtu: u32,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct State {
+    pool: Pool,
+    workloads: BTreeMap<WorkloadId, Entry>,
+}
+
+impl Stored for State {
+    const FORMAT: u32 = 1;
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Entry {
+    workload: Workload,
+    /// In the pool.
+    place: u64,
+    /// What its runtime calls the network.
+    network: String,
+}
+
+pub struct Workloads {
+    path: PathBuf,
+    state: State,
+    host: Routing,
+    changed: BTreeSet<WorkloadId>,
+}
+
+impl Workloads {
+    pub fn path(state_dir: &Path) -> PathBuf {
+        state_dir.join("workloads.json")
+    }
+
+    /// Changes nothing. Every workload that it finds counts as changed.
+    pub fn open(state_dir: &Path) -> Result<Self> {
+        let path = Self::path(state_dir);
+        let state = State::load(&path)?.unwrap_or_default();
+        let changed = state.workloads.keys().cloned().collect();
+        Ok(Self { path, state, host: Routing::open()?, changed })
+    }
+
+    pub fn get(&self, id: &WorkloadId) -> Option<&Workload> {
+        self.state.workloads.get(id).map(|entry| &entry.workload)
+    }
+
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&WorkloadId, &Workload)> {
+        self.state.workloads.iter().map(|(id, entry)| (id, &entry.workload))
+    }
+
+    /// The workloads that came or went since the last call.
+    pub fn take_changed(&mut self) -> BTreeSet<WorkloadId> {
+        std::mem::take(&mut self.changed)
+    }
+
+    pub fn attach(
+        &mut self,
+        request: Attach,
+        namespace: BorrowedFd<'_>,
+        site: &Site<'_>,
+    ) -> Result<Attached> {
+        let Attach { interface, network, name, services, weight, host_ports } = request;
+        let id = interface.id();
+        let mut inside = Inside::open(namespace, &interface)?;
+        inside.check_vacant()?;
+        // A restarted container may come back before the kernel has finished with its old namespace.
+        self.detach(&id)?;
+
+        let mut state = self.state.clone();
+        if !state.pool.is_of(site.subnets) {
+            state.pool = Pool::new(site.subnets);
+        }
+        // The routes know of containers even if this file was lost.
+        let listed: HashSet<_> = self.iter().flat_map(|(_, workload)| workload.addresses.clone()).collect();
+        let in_use = |address| listed.contains(&address) || link::link_to(&mut self.host, address).is_some();
+        let Some(place) = state.pool.take(in_use) else {
+            bail!("all {} addresses of this node's subnet {} are in use", state.pool.size(), site.subnets[0]);
+        };
+        let (created, addresses) = (SystemTime::now().into(), state.pool.addresses(place));
+        let workload = Workload { name, created, addresses: addresses.clone(), services, weight, host_ports };
+        self.check_host_ports(&workload, site)?;
+        state.workloads.insert(id.clone(), Entry { workload, place, network });
+        state.save(&self.path)?;
+        self.state = state;
+        self.changed.insert(id.clone());
+
+        inside.connect(&mut self.host, &addresses, site).or_else(|error| self.detach(&id).and(Err(error)))
+    }
+
+    /// Succeeds if there is no such workload.
+    pub fn detach(&mut self, id: &WorkloadId) -> Result<()> {
+        let name = link::host_link(id);
+        self.host.delete_link(&name).with_context(|| format!("cannot remove link {name}"))?;
+        self.forget(std::slice::from_ref(id));
+        Ok(())
+    }
+
+    pub fn check(
+        &mut self,
+        interface: &Interface,
+        namespace: BorrowedFd<'_>,
+        site: &Site<'_>,
+    ) -> Result<Attached, Failure> {
+        let Some(Entry { workload, .. }) = self.state.workloads.get(&interface.id()) else {
+            let Interface { container, name } = interface;
+            return Err(Failure::Unknown(format!(
+                "interface {name:?} of container {container} is not attached"
+            )));
+        };
+        let described =
+            Inside::open(namespace, interface)?.describe(&mut self.host, &workload.addresses, site);
+        Ok(described.with_context(|| format!("workload {:?}", workload.name))?)
+    }
+
+    pub fn collect(&mut self, network: &str, keep: &[Interface]) -> Result<()> {
+        let keep: HashSet<_> = keep.iter().map(Interface::id).collect();
+        let entries = self.state.workloads.iter();
+        let unwanted = entries.filter(|(id, entry)| entry.network == network && !keep.contains(id));
+        let ids: Vec<_> = unwanted.map(|(id, _)| id.clone()).collect();
+        // One that cannot be removed does not save the others.
+        let results: Vec<_> = ids.iter().map(|id| self.detach(id)).collect();
+        results.into_iter().collect()
+    }
+
+    /// Forgets the workloads of which the kernel says that their link is gone. An error is no such answer.
+    pub fn reap(&mut self) {
+        let gone = |id: &&WorkloadId| matches!(self.host.link(&link::host_link(id)), Ok(None));
+        let dead: Vec<_> = self.state.workloads.keys().filter(gone).cloned().collect();
+        self.forget(&dead);
+    }
+
+    /// If the file cannot be written it lists too much, which the next start puts right.
+    fn forget(&mut self, ids: &[WorkloadId]) {
+        let before = self.state.workloads.len();
+        for (id, entry) in ids.iter().filter_map(|id| self.state.workloads.remove_entry(id)) {
+            tracing::info!("workload {:?} is gone", entry.workload.name);
+            self.state.pool.free(entry.place, &entry.workload.addresses);
+            self.changed.insert(id);
+        }
+        if self.state.workloads.len() < before
+            && let Err(error) = self.state.save(&self.path)
+        {
+            tracing::warn!("{error:#}");
+        }
+    }
+
+    fn check_host_ports(&self, workload: &Workload, site: &Site<'_>) -> Result<()> {
+        let frontends = |workload: &Workload| -> Vec<Frontend> {
+            workload.host_port_service().into_iter().flat_map(|s| s.ports).map(|port| port.frontend).collect()
+        };
+        let mut wanted = HashSet::new();
+        if let Some(twice) = frontends(workload).into_iter().find(|&frontend| !wanted.insert(frontend)) {
+            bail!("{twice} is mapped twice");
+        }
+        for port in &workload.host_ports {
+            if let (Some(address), None) = (port.address, port.frontends(site.network.families()).next())
+                && !address.is_unspecified()
+            {
+                bail!(
+                    "port {} cannot be mapped at {address}: the cluster does not have that family",
+                    port.port
+                );
+            }
+        }
+        for (_, other) in self.iter() {
+            if let Some(taken) = frontends(other).into_iter().find(|frontend| wanted.contains(frontend)) {
+                bail!("{taken} is already mapped to workload {:?}", other.name);
+            }
+        }
+        for frontend in wanted {
+            // The claims of workloads were dealt with above, and the cluster may not know yet that one is gone.
+            let mut owners = site.cluster.claims(&frontend).map(|(name, ..)| name);
+            if let Some(owner) = owners.find(|name| !name.is_of_host_ports()) {
+                bail!("{frontend} is already published by service {:?}", owner.as_str());
+            }
+        }
+        Ok(())
+    }
+}

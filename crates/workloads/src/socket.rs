@@ -1,0 +1,109 @@
+//! Calls over the agent's local socket. A connection carries one request and one reply, each a JSON value
+//! that ends where its sender stops writing. The request may bring a file descriptor with it.
+
+use std::{
+    fs,
+    io::{self, IoSlice, IoSliceMut, Read, Write},
+    mem::MaybeUninit,
+    net::Shutdown,
+    os::{
+        fd::{AsRawFd, BorrowedFd, OwnedFd},
+        unix::{
+            fs::PermissionsExt,
+            net::{UnixListener, UnixStream},
+        },
+    },
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
+    SendFlags,
+};
+use serde::{Serialize, de::DeserializeOwned};
+
+const MAX_REQUEST_BYTES: u64 = 16 << 20;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
+
+pub fn path(run_dir: &Path) -> PathBuf {
+    run_dir.join("agent.sock")
+}
+
+/// Whether an error of [`call`] means that no agent is there, or that it ended before it answered.
+pub fn is_down(error: &io::Error) -> bool {
+    use io::ErrorKind::*;
+    matches!(error.kind(), NotFound | ConnectionRefused | ConnectionReset | BrokenPipe | UnexpectedEof)
+}
+
+pub fn call<R: DeserializeOwned>(
+    path: &Path,
+    request: &impl Serialize,
+    fd: Option<BorrowedFd<'_>>,
+) -> io::Result<R> {
+    let mut stream = by_short_path(path, |path| UnixStream::connect(path))?;
+    stream.set_read_timeout(Some(REPLY_TIMEOUT))?;
+    let bytes = serde_json::to_vec(request)?;
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if fd.is_some() {
+        control.push(SendAncillaryMessage::ScmRights(fd.as_slice()));
+    }
+    let sent = rustix::net::sendmsg(&stream, &[IoSlice::new(&bytes)], &mut control, SendFlags::NOSIGNAL)?;
+    stream.write_all(&bytes[sent..])?;
+    stream.shutdown(Shutdown::Write)?;
+    let mut reply = Vec::new();
+    stream.read_to_end(&mut reply)?;
+    Ok(serde_json::from_slice(&reply)?)
+}
+
+/// Takes the place of a socket that was left behind, so the caller must hold the directory's lock.
+pub fn listen(path: &Path) -> io::Result<UnixListener> {
+    _ = fs::remove_file(path);
+    let listener = by_short_path(path, |path| UnixListener::bind(path))?;
+    fs::set_permissions(path, fs::Permissions::from_mode(0o600))?;
+    Ok(listener)
+}
+
+/// Serves one connection, if it comes from root or from this process's own user.
+pub fn answer<Q: DeserializeOwned, R: Serialize>(
+    mut stream: UnixStream,
+    serve: impl FnOnce(Q, Option<OwnedFd>) -> Option<R>,
+) -> io::Result<()> {
+    let caller = rustix::net::sockopt::socket_peercred(&stream)?.uid;
+    if !caller.is_root() && caller != rustix::process::geteuid() {
+        return Err(io::ErrorKind::PermissionDenied.into());
+    }
+    stream.set_read_timeout(Some(REQUEST_TIMEOUT))?;
+    let mut bytes = vec![0; 4096];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let first = rustix::net::recvmsg(
+        &stream,
+        &mut [IoSliceMut::new(&mut bytes)],
+        &mut control,
+        RecvFlags::CMSG_CLOEXEC,
+    )?;
+    bytes.truncate(first.bytes);
+    let fd = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
+        _ => None,
+    });
+    (&stream).take(MAX_REQUEST_BYTES).read_to_end(&mut bytes)?;
+    match serve(serde_json::from_slice(&bytes)?, fd) {
+        Some(reply) => stream.write_all(&serde_json::to_vec(&reply)?),
+        None => Ok(()),
+    }
+}
+
+/// A socket's address holds 107 bytes. A longer path is reached through its open directory.
+fn by_short_path<T>(path: &Path, open: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+    match (path.parent(), path.file_name()) {
+        (Some(parent), Some(name)) if path.as_os_str().len() > 107 => {
+            let directory = fs::File::open(parent)?;
+            open(&Path::new("/proc/self/fd").join(directory.as_raw_fd().to_string()).join(name))
+        }
+        _ => open(path),
+    }
+}
