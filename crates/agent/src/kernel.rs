@@ -62,10 +62,10 @@ impl Kernel {
 
     pub fn hear(&mut self, notice: Notice) {
         match notice {
-            Notice::Drifted => {
+            Notice::Drifted if self.dataplane.distrust() => {
                 tracing::warn!("another program changed our nftables table, which is rebuilt");
-                self.dataplane.distrust();
             }
+            Notice::Drifted => {}
             Notice::Unsure => self.next_check = Some(Instant::now()),
             Notice::Swept(ticket) => self.swept = ticket,
         }

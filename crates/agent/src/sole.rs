@@ -10,6 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use selvedge_workloads::socket;
 
 use crate::Directories;
 
@@ -41,11 +42,7 @@ fn claim_namespace() -> Result<()> {
             thread::Builder::new().name("sole".into()).spawn(move || listener.incoming().for_each(drop))?,
         ),
         Err(_) => {
-            let holder = UnixStream::connect_addr(&address)
-                .ok()
-                .and_then(|stream| rustix::net::sockopt::socket_peercred(stream).ok());
-            let is_agent =
-                holder.is_some_and(|holder| holder.uid.is_root() || holder.uid == rustix::process::geteuid());
+let is_agent = UnixStream::connect_addr(&address).is_ok_and(|holder| socket::peer_is_trusted(&holder));
             ensure!(!is_agent, "{RUNNING} in this network namespace; stop it first");
         }
     }

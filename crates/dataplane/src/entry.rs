@@ -46,7 +46,8 @@ impl Entry {
         let mut add = |set, key, value| elements.push((set, Element::new(key, value)));
 
         for range in dispatch.sources.iter().flatten() {
-            add(Set::Allowed, key.address(range.network()), Value::Through(key.address(range.broadcast())));
+            let key = |client| Data::default().address(frontend.address).port(frontend.port).address(client);
+add(Set::Allowed(frontend.protocol), key(range.network()), Value::Through(key(range.broadcast())));
         }
         for &address in &dispatch.except {
             add(Set::Left, frontend_key(Frontend { address, ..frontend }), Value::None);

@@ -89,9 +89,9 @@ impl Dataplane {
         routed.and(served).map(|()| ticket)
     }
 
-    /// Has the next [`apply`](Self::apply) write everything afresh.
-    pub fn distrust(&mut self) {
-        self.table = None;
+    /// Has the next [`apply`](Self::apply) write everything afresh. Tells whether it would not have anyway.
+    pub fn distrust(&mut self) -> bool {
+        self.table.take().is_some()
     }
 
     /// Reads everything back. The next [`apply`](Self::apply) mends what differs, and if nothing does, it

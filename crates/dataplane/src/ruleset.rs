@@ -166,8 +166,15 @@ impl At {
 
     /// The frontend that a packet is for, then `more`.
     fn key(self, more: &[Field]) -> Vec<Field> {
-        let address = if self == Self::Exact { Destination } else { Field::Unspecified };
-        [&[address, Field::Protocol, Field::Port], more].concat()
+        [&[self.address(), Field::Protocol, Field::Port], more].concat()
+    }
+
+    fn address(self) -> Field {
+        if self == Self::Exact { Destination } else { Field::Unspecified }
+    }
+
+    fn word(self) -> &'static str {
+        if self == Self::Exact { "exact" } else { "any" }
     }
 
     /// The same for a packet that has been translated.
@@ -211,8 +218,11 @@ impl Stack {
 
     fn step(&self, view: View, at: At, step: &str) -> String {
         let view = if view == View::Inside { "inside" } else { "outside" };
-        let at = if at == At::Exact { "exact" } else { "any" };
-        self.name(&format!("{view}_{at}{step}"))
+        self.name(&format!("{view}_{}{step}", at.word()))
+    }
+
+    fn sources_chain(&self, at: At) -> String {
+        self.name(&format!("sources_{}", at.word()))
     }
 
     fn rungs(&self, view: View, at: At, tier: Tier) -> String {
@@ -254,7 +264,8 @@ impl Stack {
         vec![self.rule().then(Goto(self.name("inside")))]
     }
 
-    /// The source is changed only where the reply would otherwise not pass this node.
+    /// The source is changed only where the reply would otherwise not pass this node. Its port is kept where
+    /// it can be: a random one can meet another connection's TIME_WAIT at the backend, and cost a second SYN.
     fn return_path(&self) -> Vec<Rule> {
         let (here, cluster, gateway) = (self.subnet.net(), self.workloads.net(), self.subnet.gateway());
         let mut rules = vec![
@@ -288,6 +299,7 @@ impl Stack {
 impl Stack {
     fn chains(&self) -> Vec<Chain> {
         let mut chains = vec![self.refuse(), self.remember()];
+chains.extend(At::BOTH.map(|at| self.check_source(at)));
         for view in [View::Inside, View::Outside] {
             for at in At::BOTH {
                 chains.extend(Tier::ALL.map(|tier| self.ladder(view, at, tier)));
@@ -322,9 +334,7 @@ impl Stack {
             rules.push(self.having(at, Set::Published).not_to_this_host().then(Return));
         }
         rules.extend([
-            self.having(at, Set::Restricted)
-                .not_in_set(&at.key(&[Source]), &self.set(Set::Allowed))
-                .then(Drop),
+self.having(at, Set::Restricted).then(Jump(self.sources_chain(at))),
             self.having(at, Set::Sticky).dnat_from(&At::Exact.key(&[Source]), &self.set(Set::Affinity)),
         ]);
         if view == View::Outside {
@@ -332,6 +342,14 @@ impl Stack {
         }
         rules.push(Rule::default().then(Goto(self.step(View::Inside, at, "_pick"))));
         chain(self.step(view, at, ""), rules)
+    }
+
+    fn check_source(&self, at: At) -> Chain {
+        let key = [at.address(), Field::Port, Source];
+        let drop_others = |protocol: Protocol| {
+            self.rule().protocol(protocol.number()).not_in_set(&key, &self.set(Set::Allowed(protocol))).then(Drop)
+        };
+        chain(self.sources_chain(at), Protocol::ALL.map(drop_others))
     }
 
     /// Enters the [`ladder`](crate::ladder) at the right height.

@@ -42,8 +42,9 @@ pub enum Set {
     Split,
     /// The frontends that have source ranges.
     Restricted,
-    /// Frontend and a range of clients.
-    Allowed,
+    /// Address, port and a range of clients. The protocol is not in the key because on current kernels
+    /// nft 1.0.6 could not load such a set's rule back from its own listing.
+    Allowed(Protocol),
     /// The frontends that have session affinity.
     Sticky,
     /// Frontend and a backend that clients may be tied to.
@@ -59,7 +60,7 @@ pub enum Set {
 }
 
 impl Set {
-    pub const FOR_SERVICES: [Self; 14] = [
+    pub const FOR_SERVICES: [Self; 16] = [
         Self::Frontends,
         Self::Backends,
         Self::Tier(Tier::Many),
@@ -68,7 +69,7 @@ impl Set {
         Self::Left,
         Self::Split,
         Self::Restricted,
-        Self::Allowed,
+        Self::Allowed(Protocol::Tcp), Self::Allowed(Protocol::Udp), Self::Allowed(Protocol::Sctp),
         Self::Sticky,
         Self::StickyBackends,
         Self::Timeouts,
@@ -85,7 +86,7 @@ impl Set {
             Self::Left => "left_to_host",
             Self::Split => "split",
             Self::Restricted => "restricted",
-            Self::Allowed => "allowed",
+            Self::Allowed(protocol) => &format!("allowed_{protocol}"),
             Self::Sticky => "sticky",
             Self::StickyBackends => "sticky_backends",
             Self::Timeouts => "timeouts",
@@ -107,7 +108,7 @@ impl Set {
             Self::Tier(_) | Self::Published | Self::Left | Self::Split | Self::Restricted | Self::Sticky => {
                 (frontend(&[]), SetKind::Plain, None)
             }
-            Self::Allowed => (frontend(&[address]), SetKind::Ranges, None),
+            Self::Allowed(_) => (vec![address, Type::Port, address], SetKind::Ranges, None),
             Self::StickyBackends => (frontend(&backend), SetKind::Plain, None),
             Self::Timeouts => (frontend(&[]), SetKind::VerdictMap, None),
             Self::Affinity => (frontend(&[address]), SetKind::DynamicMap(backend), Some(AFFINITY_SIZE)),

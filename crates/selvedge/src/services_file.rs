@@ -16,7 +16,7 @@ use selvedge_model::{
 };
 use serde::{
     Deserialize, Deserializer,
-    de::{IgnoredAny, MapAccess, Visitor},
+    de::{self, IgnoredAny, MapAccess, Visitor},
 };
 use serde_saphyr::Spanned;
 
@@ -50,7 +50,8 @@ struct Written {
     backends: Vec<Spanned<FixedBackend>>,
     inside: Locality,
     outside: Locality,
-    source_ranges: Option<Vec<Subnet>>,
+    #[serde(deserialize_with = "not_null")]
+ source_ranges: Option<Vec<Subnet>>,
     affinity: Option<Affinity>,
     take_over_host_ports: bool,
     /// What `get` adds.
@@ -215,6 +216,12 @@ fn unknown(kind: &str, word: &str, known: &[&str]) -> String {
         }
         None => format!("unknown {kind} {word:?}"),
     }
+}
+
+/// A list whose entries were all commented out must not open a service to everyone.
+fn not_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<Subnet>>, D::Error> {
+    let empty = || de::Error::custom("source_ranges is empty; remove it to let everyone in, or write [] to let nobody in");
+    Option::deserialize(deserializer)?.ok_or_else(empty).map(Some)
 }
 
 fn in_order<'de, D: Deserializer<'de>>(

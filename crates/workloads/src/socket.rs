@@ -66,13 +66,21 @@ pub fn listen(path: &Path) -> io::Result<UnixListener> {
     Ok(listener)
 }
 
-/// Serves one connection, if it comes from root or from this process's own user.
+/// Whether the other end is root, or this process's own user.
+pub fn peer_is_trusted(stream: &UnixStream) -> bool {
+    // Not rustix's wrapper, which cannot hold the process id 0 of a peer in another pid namespace.
+    let (mut peer, mut len) = (libc::ucred { pid: 0, uid: u32::MAX, gid: 0 }, size_of::<libc::ucred>() as libc::socklen_t);
+    // SAFETY: `peer` has the type that this option is written as, and `len` is its size.
+    let failed = unsafe { libc::getsockopt(stream.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len) };
+    failed == 0 && [0, rustix::process::geteuid().as_raw()].contains(&peer.uid)
+}
+
+/// Serves one connection, if its [peer is trusted](peer_is_trusted).
 pub fn answer<Q: DeserializeOwned, R: Serialize>(
     mut stream: UnixStream,
     serve: impl FnOnce(Q, Option<OwnedFd>) -> Option<R>,
 ) -> io::Result<()> {
-    let caller = rustix::net::sockopt::socket_peercred(&stream)?.uid;
-    if !caller.is_root() && caller != rustix::process::geteuid() {
+    if !peer_is_trusted(&stream) {
         return Err(io::ErrorKind::PermissionDenied.into());
     }
     stream.set_read_timeout(Some(REQUEST_TIMEOUT))?;

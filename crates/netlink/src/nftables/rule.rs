@@ -93,7 +93,7 @@ const EQUAL: u32 = 0;
 const NOT_EQUAL: u32 = 1;
 const NETWORK_HEADER: u32 = 1;
 const TRANSPORT_HEADER: u32 = 2;
-const PORTS_FULLY_RANDOM: u32 = 1 << 4;
+
 
 #[derive(Debug, Default)]
 #[must_use]
@@ -201,16 +201,16 @@ impl Rule {
             .dnat(port)
     }
 
-    /// `snat to ADDRESS fully-random`
+    /// `snat to ADDRESS`
     pub fn snat_to(self, address: IpAddr) -> Self {
         let attributes =
-            [(1, libc::NFT_NAT_SNAT as u32), (2, self.ip().number()), (3, FIRST), (7, PORTS_FULLY_RANDOM)];
+            [(1, libc::NFT_NAT_SNAT as u32), (2, self.ip().number()), (3, FIRST)];
         self.constant(FIRST, Data::default().address(address).bytes()).expression("nat", &attributes)
     }
 
-    /// `masquerade fully-random`
+    /// `masquerade`
     pub fn masquerade(self) -> Self {
-        self.expression("masq", &[(1, PORTS_FULLY_RANDOM)])
+        self.expression("masq", &[])
     }
 
     /// `update @MAP { KEY timeout T : VALUE }`. An element that exists keeps its value and lives on.

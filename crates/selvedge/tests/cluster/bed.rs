@@ -1,0 +1,263 @@
+//! A running cluster, and the words in which tests speak of it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt::Debug,
+    fs, io,
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::Signal;
+use selvedge_lab::{Answer, Connection, Host, Lab, Namespace, Plugin, Workload, eventually};
+use selvedge_model::{Family, Protocol};
+use serde_json::Value;
+
+use crate::{Ground, PROGRAM};
+
+/// For a call that should be answered. It is long because the machine may be emulated.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+/// For a call that should not. Each such test also makes a call that is answered, to show that one can be.
+pub const SILENCE: Duration = Duration::from_millis(500);
+
+/// What every workload listens on.
+pub const PORTS: [(Protocol, u16); 3] = [(Protocol::Tcp, 80), (Protocol::Tcp, 81), (Protocol::Udp, 53)];
+
+#[derive(Clone, Copy)]
+pub struct Setup {
+    pub nodes: usize,
+    pub underlay: &'static [Family],
+    pub server: &'static [&'static str],
+    pub agent: &'static [&'static str],
+}
+
+pub const PLAIN: Setup = Setup { nodes: 2, underlay: &[Family::V4], server: &[], agent: &[] };
+pub const DUAL: Setup = Setup { underlay: &[Family::V4, Family::V6], server: &["--ip-family", "dual"], ..PLAIN };
+
+pub struct Bed {
+    pub lab: Lab,
+    pub nodes: Vec<Host>,
+    pub client: Host,
+    pub server: Host,
+    setup: Setup,
+}
+
+impl Bed {
+    pub fn new(ground: Ground, setup: Setup) -> Result<Self> {
+        let mut lab = Lab::new(ground.sandbox, ground.layout, PROGRAM.as_ref(), setup.underlay)?;
+        lab.start_server(setup.server)?;
+        let (client, server) = (lab.add_host("client")?, lab.server().clone());
+        let mut bed = Self { lab, nodes: Vec::new(), client, server, setup };
+        (0..setup.nodes).try_for_each(|_| bed.add_node().map(drop))?;
+        bed.settle()?;
+        Ok(bed)
+    }
+
+    pub fn add_node(&mut self) -> Result<Host> {
+        let node = self.lab.add_host(&format!("node{}", self.nodes.len()))?;
+        self.nodes.push(node.clone());
+        self.start(&node)?;
+        Ok(node)
+    }
+
+    /// Starts the server or an agent.
+    pub fn start(&mut self, host: &Host) -> Result<()> {
+        if host.name == self.server.name {
+            return self.lab.start_server(self.setup.server);
+        }
+        self.lab.start_agent(host, self.setup.agent)?;
+        self.lab.await_agent(host)
+    }
+
+    pub fn stop(&mut self, host: &Host, signal: Signal) -> Result<()> {
+        self.lab.signal(host, signal)?;
+        let status = self.lab.await_end(host)?;
+        ensure!(signal == Signal::KILL || status.success(), "{} ended with {status}", host.name);
+        Ok(())
+    }
+
+    pub fn restart(&mut self, host: &Host, signal: Signal) -> Result<()> {
+        self.stop(host, signal)?;
+        self.start(host)
+    }
+
+    /// As the administrator.
+    pub fn selvedge(&self, line: &str) -> Result<String> {
+        self.server.selvedge(line.split_whitespace(), b"")
+    }
+
+    pub fn get(&self, what: &str) -> Result<Value> {
+        Ok(serde_json::from_str(&self.selvedge(&format!("get {what} -o json"))?)?)
+    }
+
+    /// Takes what stands under `services:`, in one line or indented.
+    pub fn apply_with(&self, services: &str, flags: &str) -> Result<String> {
+        let arguments = ["apply", "-f", "-"].into_iter().chain(flags.split_whitespace());
+        self.server.selvedge(arguments, format!("services:\n  {services}").as_bytes())
+    }
+
+    pub fn apply(&self, services: &str) -> Result<()> {
+        self.apply_with(services, "--wait").map(drop)
+    }
+
+    /// Waits until every kernel holds all that the server knows.
+    pub fn settle(&self) -> Result<()> {
+        self.apply("{}")
+    }
+
+    pub fn virtual_address(&self, service: &str, family: Family) -> Result<IpAddr> {
+        let addresses: Vec<IpAddr> = serde_json::from_value(self.get(&format!("services {service}"))?["services"][service]["addresses"].take())?;
+        addresses.into_iter().find(|&address| Family::of(address) == family).context("it has no such address")
+    }
+
+    pub fn plugin(&self, node: usize, name: &str, arguments: &str) -> Result<Plugin> {
+        Ok(Plugin { arguments: arguments.into(), ..Plugin::new(self.lab.sandbox(), &self.nodes[node], name)? })
+    }
+
+    /// It is a backend of the service that its name begins with, and every node knows that on return.
+    pub fn workload(&self, node: usize, name: &str) -> Result<Workload> {
+        let service = name.split('-').next().unwrap_or(name);
+        self.attach(self.plugin(node, name, &format!("SELVEDGE_SERVICE={service}"))?)
+    }
+
+    pub fn attach(&self, plugin: Plugin) -> Result<Workload> {
+        self.announce(Workload::start(plugin, &PORTS)?)
+    }
+
+    /// Waits until every node knows of it.
+    pub fn announce(&self, workload: Workload) -> Result<Workload> {
+        eventually(|| self.get(&format!("workloads {}", workload.name())))?;
+        self.settle()?;
+        Ok(workload)
+    }
+
+    pub fn remove(&self, workload: Workload) -> Result<()> {
+        let name = workload.name().to_owned();
+        workload.stop()?;
+        self.await_gone(&name)
+    }
+
+    pub fn await_gone(&self, name: &str) -> Result<()> {
+        eventually(|| says(self.get(&format!("workloads {name}")), "there is no workload"))?;
+        self.settle()
+    }
+}
+
+/// What the host's own agent says of itself.
+pub fn status(host: &Host) -> Result<Value> {
+    Ok(serde_json::to_value(selvedge_agent::status(&host.path("run"))?)?)
+}
+
+pub fn log(host: &Host) -> String {
+    fs::read_to_string(host.path("log")).unwrap_or_default()
+}
+
+/// Succeeds if `result` is an error with these words.
+pub fn says<T: Debug>(result: Result<T>, words: &str) -> Result<()> {
+    let text = result.map_err(|error| format!("{error:#}"));
+    ensure!(text.as_ref().is_err_and(|text| text.contains(words)), "expected an error with {words:?}, got {text:?}");
+    Ok(())
+}
+
+pub fn names<const N: usize>(names: [&str; N]) -> BTreeSet<String> {
+    names.map(String::from).into()
+}
+
+/// Somewhere that calls come from.
+pub trait Place {
+    fn place(&self) -> &Namespace;
+
+    fn connect(&self, protocol: Protocol, from: Option<SocketAddr>, to: impl Into<SocketAddr>) -> io::Result<Connection> {
+        let to = to.into();
+        self.place().enter(|| Connection::open(protocol, from, to, PATIENCE))
+    }
+
+    fn call(&self, protocol: Protocol, to: impl Into<SocketAddr>) -> Result<Answer> {
+        let to = to.into();
+        self.connect(protocol, None, to).and_then(|mut connection| connection.ask()).with_context(|| format!("{to}/{protocol}"))
+    }
+
+    fn tcp(&self, to: impl Into<SocketAddr>) -> Result<Answer> {
+        self.call(Protocol::Tcp, to)
+    }
+
+    /// How often each backend answered.
+    fn tally(&self, to: impl Into<SocketAddr>, calls: usize) -> Result<BTreeMap<String, usize>> {
+        let (to, mut tally) = (to.into(), BTreeMap::new());
+        self.place().enter(|| {
+            for _ in 0..calls {
+                let answer = selvedge_lab::call(Protocol::Tcp, to, PATIENCE).with_context(|| to.to_string())?;
+                *tally.entry(answer.name).or_default() += 1;
+            }
+            Ok(tally)
+        })
+    }
+
+    /// With so many calls, one of three equal backends stays hidden once in 10¹⁰ runs.
+    fn answerers(&self, to: impl Into<SocketAddr>) -> Result<BTreeSet<String>> {
+        Ok(self.tally(to, 60)?.into_keys().collect())
+    }
+
+    fn is_refused(&self, protocol: Protocol, to: impl Into<SocketAddr>) -> bool {
+        let called = self.connect(protocol, None, to).and_then(|mut connection| connection.ask());
+        called.is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+    }
+
+    fn is_ignored(&self, protocol: Protocol, to: impl Into<SocketAddr>) -> bool {
+        let to = to.into();
+        let called = self.place().enter(|| selvedge_lab::call(protocol, to, SILENCE));
+        called.is_err_and(|error| matches!(error.kind(), io::ErrorKind::TimedOut | io::ErrorKind::WouldBlock))
+    }
+
+    fn shell(&self, line: &str) -> Result<String> {
+        let mut shell = selvedge_lab::Layout("/nonexistent".into()).command("", "sh");
+        self.place().run(shell.args(["-ec", line]), b"").with_context(|| line.to_owned())
+    }
+
+    /// A file of this place's `/proc/net`.
+    fn proc_net(&self, name: &str) -> Result<String> {
+        Ok(self.place().enter(|| fs::read_to_string(format!("/proc/thread-self/net/{name}")))?)
+    }
+
+    /// One of the counters that `nstat` shows, such as `Tcp` `OutRsts`.
+    fn counter(&self, group: &str, name: &str) -> Result<u64> {
+        let text = self.proc_net("snmp")? + &self.proc_net("netstat")?;
+        let mut lines = text.lines().filter(|line| line.starts_with(&format!("{group}:"))).map(str::split_whitespace);
+        let (names, values) = lines.next().zip(lines.next()).context("no such group")?;
+        Ok(names.zip(values).find(|(found, _)| *found == name).context("no such counter")?.1.parse()?)
+    }
+}
+
+impl Place for Namespace {
+    fn place(&self) -> &Namespace {
+        self
+    }
+}
+
+impl Place for Host {
+    fn place(&self) -> &Namespace {
+        &self.namespace
+    }
+}
+
+impl Place for Workload {
+    fn place(&self) -> &Namespace {
+        self.namespace()
+    }
+}
+
+impl Place for Plugin {
+    fn place(&self) -> &Namespace {
+        &self.namespace
+    }
+}
+
+/// The first address of a host or a workload, with a port.
+pub fn at(addresses: &[IpAddr], port: u16) -> SocketAddr {
+    SocketAddr::new(addresses[0], port)
+}
+
+pub fn localhost(port: u16) -> SocketAddr {
+    ([127, 0, 0, 1], port).into()
+}

@@ -1,0 +1,208 @@
+//! What conntrack remembers stays in step with the services.
+
+use std::{
+    io::Write,
+    net::{SocketAddr, UdpSocket},
+    os::fd::AsRawFd,
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use selvedge_lab::{Connection, Responder, eventually};
+use selvedge_model::{
+    Family::V4,
+    Protocol::{Tcp, Udp},
+};
+
+use crate::{
+    Ground, Test,
+    bed::{Bed, DUAL, PLAIN, PORTS, Place, at},
+    packet,
+};
+
+pub fn tests() -> Vec<Test> {
+    crate::list![
+        a_udp_socket_gets_replies_from_each_backend_in_turn,
+        an_unanswered_attempt_goes_to_the_next_backend["ip"],
+        a_connection_outlives_its_service,
+        a_segment_outside_the_window_does_no_harm["ip"],
+        reused_source_ports_avoid_a_draining_backend,
+        quiet_connections_are_remembered_for_an_hour["conntrack"],
+    ]
+}
+
+fn a_udp_socket_gets_replies_from_each_backend_in_turn(ground: Ground) -> Result<()> {
+    let bed = Bed::new(ground, DUAL)?;
+    let caller = bed.workload(0, "caller")?;
+    let node = &bed.nodes[0];
+    let mut sockets = Vec::new();
+    for (from, to) in [
+        (bed.client.place(), SocketAddr::new(node.addresses[0], 5300)),
+        (bed.client.place(), SocketAddr::new(node.addresses[1], 5300)),
+        (node.place(), crate::bed::localhost(5300)),
+        (caller.place(), ([10, 48, 0, 53], 53).into()),
+    ] {
+        let socket = from.enter(|| UdpSocket::bind((selvedge_model::unspecified(selvedge_model::Family::of(to.ip())), 0)))?;
+        socket.set_read_timeout(Some(crate::bed::PATIENCE))?;
+        sockets.push((socket, to));
+    }
+    // With no backend, a refusal may come back as an error of the send.
+    let send_all = || sockets.iter().for_each(|(socket, to)| _ = socket.send_to(b"?", to));
+    let all_hear = |name: &str| -> Result<()> {
+        send_all();
+        for (socket, to) in &sockets {
+            let mut reply = [0; 200];
+            let (_, from) = socket.recv_from(&mut reply).with_context(|| format!("{to} is silent"))?;
+            ensure!(from == *to && reply.starts_with(name.as_bytes()), "{from} said {}", String::from_utf8_lossy(&reply));
+        }
+        Ok(())
+    };
+
+    send_all();
+    bed.apply(r#"dns: {addresses: [10.48.0.53], ports: ["5300:53/udp"]}"#)?;
+    send_all();
+    let first = bed.workload(1, "dns-1")?;
+    all_hear("dns-1")?;
+    let second = bed.workload(0, "dns-2")?;
+    all_hear("dns-1")?;
+    bed.remove(first)?;
+    all_hear("dns-2")?;
+
+    // The same while the agent is away: it sweeps when it starts.
+    let (mut bed, node) = (bed, sockets[0].1);
+    let agent = bed.nodes.iter().find(|host| host.addresses[0] == node.ip()).cloned().context("no node")?;
+    bed.stop(&agent, rustix::process::Signal::KILL)?;
+    second.stop()?;
+    let _third = selvedge_lab::Workload::start(bed.plugin(1, "dns-3", "SELVEDGE_SERVICE=dns")?, &PORTS)?;
+    eventually(|| bed.get("workloads dns-3"))?;
+    bed.start(&agent)?;
+    bed.await_gone("dns-2")?;
+    all_hear("dns-3")
+}
+
+fn an_unanswered_attempt_goes_to_the_next_backend(ground: Ground) -> Result<()> {
+    let bed = Bed::new(ground, PLAIN)?;
+    let (mute, good) = (bed.workload(1, "mute")?, bed.workload(1, "good")?);
+    mute.shell("ip route del default")?;
+    let use_backend = |address| bed.apply(&format!(r#"web: {{ports: ["8000:80"], backends: [{address}]}}"#));
+    use_backend(mute.addresses[0])?;
+    let (client, to) = (&bed.client, at(&bed.nodes[0].addresses, 8000));
+    let heard = mute.counter("Ip", "InReceives")?;
+    thread::scope(|scope| {
+        let call = scope.spawn(|| client.tcp(to));
+        eventually(|| (mute.counter("Ip", "InReceives")? > heard).then_some(()).context("no SYN yet"))?;
+        use_backend(good.addresses[0])?;
+        assert_eq!(call.join().unwrap()?.name, "good");
+        Ok(())
+    })
+}
+
+fn a_connection_outlives_its_service(ground: Ground) -> Result<()> {
+    let bed = Bed::new(ground, PLAIN)?;
+    let (_web, caller) = (bed.workload(1, "web")?, bed.workload(0, "caller")?);
+    bed.apply(r#"web: {ports: ["8000:80", "8000:53/udp"]}"#)?;
+    let to = at(&bed.nodes[0].addresses, 8000);
+    let mut connections = [bed.client.connect(Tcp, None, to)?, caller.connect(Tcp, None, (bed.virtual_address("web", V4)?, 80))?];
+    let mut flow = bed.client.connect(Udp, None, to)?;
+    flow.ask()?;
+
+    bed.selvedge("delete service web --wait")?;
+    assert!(bed.client.is_refused(Tcp, to));
+    assert_eq!(flow.ask().unwrap_err().kind(), std::io::ErrorKind::ConnectionRefused);
+    connections.iter_mut().try_for_each(|connection| Ok(connection.ask().map(drop)?))
+}
+
+/// The next sequence numbers that a connection will send and expects.
+fn sequence_numbers(connection: &Connection) -> [u32; 2] {
+    const SEND_QUEUE: i32 = 2;
+    const RECEIVE_QUEUE: i32 = 1;
+    const OFF_QUIETLY: i32 = -1;
+    let fd = connection.socket().as_raw_fd();
+    // SAFETY: each of these options is one 32-bit number.
+    let set = |option, value: i32| assert_eq!(unsafe { libc::setsockopt(fd, libc::SOL_TCP, option, (&raw const value).cast(), 4) }, 0);
+    set(libc::TCP_REPAIR, 1);
+    let numbers = [SEND_QUEUE, RECEIVE_QUEUE].map(|queue| {
+        set(libc::TCP_REPAIR_QUEUE, queue);
+        let (mut number, mut len) = (0u32, 4);
+        // SAFETY: as above.
+        assert_eq!(unsafe { libc::getsockopt(fd, libc::SOL_TCP, libc::TCP_QUEUE_SEQ, (&raw mut number).cast(), &mut len) }, 0);
+        number
+    });
+    set(libc::TCP_REPAIR, OFF_QUIETLY);
+    numbers
+}
+
+fn a_segment_outside_the_window_does_no_harm(ground: Ground) -> Result<()> {
+    let bed = Bed::new(ground, PLAIN)?;
+    let (web, caller) = (bed.workload(1, "web")?, bed.workload(0, "caller")?);
+    bed.apply(r#"web: {ports: ["80"]}"#)?;
+    let mut connection = caller.connect(Tcp, None, (bed.virtual_address("web", V4)?, 80))?;
+    connection.ask()?;
+
+    // If it arrived untranslated, the caller would answer with a reset that the backend accepts.
+    let own = connection.socket().local_addr()?.as_socket().context("no address")?;
+    let ([sent, expected], heard) = (sequence_numbers(&connection), caller.counter("Tcp", "InSegs")?);
+    packet::send(&web, own.ip(), &packet::tcp(at(&web.addresses, 80), own, expected.wrapping_add(1 << 30), sent))?;
+    eventually(|| (caller.counter("Tcp", "InSegs")? > heard).then_some(()).context("the segment did not arrive"))?;
+    connection.ask()?;
+    assert_eq!(caller.counter("Tcp", "OutRsts")?, 0);
+
+    // A node that routes one direction of someone else's connection sees only what conntrack calls invalid.
+    let _beyond = Responder::start(&bed.server.namespace, "beyond", &PORTS)?;
+    bed.server.shell("ip address add 192.0.2.1 dev lo")?;
+    bed.nodes[0].shell(&format!("ip route add 192.0.2.1 via {}; echo 0 | tee /proc/sys/net/ipv4/conf/*/send_redirects", bed.server.addresses[0]))?;
+    bed.client.shell(&format!("ip route add 192.0.2.1 via {}", bed.nodes[0].addresses[0]))?;
+    bed.client.connect(Tcp, None, ([192, 0, 2, 1], 80))?.exchange(100_000)?;
+    Ok(())
+}
+
+fn reused_source_ports_avoid_a_draining_backend(ground: Ground) -> Result<()> {
+    let bed = Bed::new(ground, PLAIN)?;
+    let _old = bed.workload(1, "web-old")?;
+    bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
+    let to = at(&bed.nodes[0].addresses, 8000);
+    // Even ports are closed by a reset, and odd ones by the backend. Either way they are free again at once.
+    let call = |port: u16| -> Result<String> {
+        let mut connection = eventually(|| Ok(bed.client.connect(Tcp, Some(at(&bed.client.addresses, port)), to)?))?;
+        if port.is_multiple_of(2) {
+            connection.socket().set_linger(Some(Duration::ZERO))?;
+            return Ok(connection.ask()?.name);
+        }
+        connection.socket().write_all(b"GET / HTTP/1.0\r\n\r\n")?;
+        let name = connection.answer(0)?.name;
+        assert!(connection.answer(0).is_err());
+        Ok(name)
+    };
+    let ports = || (20000..20004).cycle().take(200);
+
+    ports().try_for_each(|port| call(port).map(drop))?;
+    let _new = bed.workload(1, "web-new")?;
+    bed.selvedge("drain web-old --wait")?;
+    for port in ports() {
+        assert_eq!(call(port)?, "web-new", "from port {port}");
+    }
+    assert_eq!(bed.client.counter("TcpExt", "TCPSynRetrans")?, 0, "a SYN that is sent again costs a second");
+    Ok(())
+}
+
+/// `long::quiet_connections_survive` waits the time out.
+fn quiet_connections_are_remembered_for_an_hour(ground: Ground) -> Result<()> {
+    let bed = Bed::new(ground, PLAIN)?;
+    let _web = bed.workload(1, "web")?;
+    bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
+    let to = at(&bed.nodes[0].addresses, 8000);
+    let (mut idle, mut half_closed) = (bed.client.connect(Tcp, None, to)?, bed.client.connect(Tcp, None, to)?);
+    idle.ask()?;
+    half_closed.request("/after/1000", 0)?;
+    half_closed.socket().shutdown(std::net::Shutdown::Write)?;
+    for state in ["ESTABLISHED", "CLOSE_WAIT"] {
+        eventually(|| {
+            let flow = bed.nodes[0].shell(&format!("conntrack -L -p tcp --dport 8000 --state {state}"))?;
+            let seconds: u32 = flow.split_whitespace().nth(2).context("no such flow")?.parse()?;
+            ensure!(seconds > 3000, "{flow}");
+            Ok(())
+        })?;
+    }
+    Ok(())
+}

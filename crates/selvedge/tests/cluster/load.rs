@@ -1,0 +1,79 @@
+//! Clients that keep calling while a test does something else.
+
+use std::{
+    net::SocketAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
+    thread::{self, JoinHandle},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use selvedge_lab::{Connection, Namespace, call, eventually};
+use selvedge_model::Protocol;
+
+use crate::bed::PATIENCE;
+
+const MOST_CALLS: usize = 500_000;
+const LONGEST: Duration = Duration::from_secs(1200);
+/// Keeps a client within the 28,000 ports that it can use in a minute.
+const PAUSE: Duration = Duration::from_micros(2200);
+
+#[derive(Default)]
+pub struct Load {
+    stopping: Arc<AtomicBool>,
+    clients: Vec<(Arc<AtomicUsize>, JoinHandle<Result<()>>)>,
+}
+
+impl Load {
+    /// A new connection for every call.
+    pub fn calling(self, from: &Namespace, protocol: Protocol, to: SocketAddr) -> Self {
+        self.client(from, to, move || call(protocol, to, PATIENCE).map(drop))
+    }
+
+    /// One connection throughout.
+    pub fn holding(self, from: &Namespace, to: SocketAddr) -> Result<Self> {
+        let mut connection = from.enter(|| Connection::open(Protocol::Tcp, None, to, PATIENCE))?;
+        Ok(self.client(from, to, move || connection.ask().map(drop)))
+    }
+
+    fn client(mut self, from: &Namespace, to: SocketAddr, mut call: impl FnMut() -> std::io::Result<()> + Send + 'static) -> Self {
+        let (from, stopping, done) = (from.clone(), self.stopping.clone(), Arc::new(AtomicUsize::new(0)));
+        let (counted, start) = (done.clone(), Instant::now());
+        let run = move || {
+            while !stopping.load(Relaxed) {
+                let number = counted.load(Relaxed);
+                ensure!(number < MOST_CALLS && start.elapsed() < LONGEST, "the load ran out before the test ended");
+                call().with_context(|| format!("call {number} to {to} failed"))?;
+                counted.fetch_add(1, Relaxed);
+                thread::sleep(PAUSE);
+            }
+            Ok(())
+        };
+        self.clients.push((done, thread::spawn(move || from.enter(run))));
+        self
+    }
+
+    /// Returns when every client has made so many more calls, or with the first call that failed.
+    pub fn carry_on(&mut self, calls: usize) -> Result<()> {
+        for index in 0..self.clients.len() {
+            let (done, client) = &self.clients[index];
+            let goal = done.load(Relaxed) + calls;
+            eventually(|| (done.load(Relaxed) >= goal || client.is_finished()).then_some(()).context("a client is stuck"))?;
+            if client.is_finished() {
+                self.clients.remove(index).1.join().unwrap()?;
+                bail!("a client stopped");
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails if any call did.
+    pub fn finish(mut self) -> Result<()> {
+        self.carry_on(10)?;
+        self.stopping.store(true, Relaxed);
+        self.clients.into_iter().try_for_each(|(_, client)| client.join().unwrap())
+    }
+}

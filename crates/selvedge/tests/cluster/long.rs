@@ -1,0 +1,42 @@
+//! Tests that take minutes.
+
+use std::{net::Shutdown, thread, time::Duration};
+
+use anyhow::Result;
+use selvedge_model::{Family::V4, Protocol::Tcp};
+
+use crate::{
+    Ground, Test,
+    bed::{Bed, PLAIN, Place, at},
+};
+
+pub fn tests() -> Vec<Test> {
+    crate::list![quiet_connections_survive, minutes_of_churn_fail_no_connection]
+}
+
+/// One is half closed for two minutes, and one idle for fifteen. The backend speaks first after that, so the
+/// flows must still be known.
+fn quiet_connections_survive(ground: Ground) -> Result<()> {
+    let bed = Bed::new(ground, PLAIN)?;
+    let (_web, caller) = (bed.workload(1, "web")?, bed.workload(0, "caller")?);
+    bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
+    let (published, service) = (at(&bed.nodes[0].addresses, 8000), (bed.virtual_address("web", V4)?, 80));
+    thread::scope(|scope| {
+        let mut waiting = Vec::new();
+        for (seconds, half_closed) in [(125, true), (905, false)] {
+            for mut connection in [bed.client.connect(Tcp, None, published)?, caller.connect(Tcp, None, service)?] {
+                connection.socket().set_read_timeout(Some(Duration::from_secs(seconds + 60)))?;
+                connection.request(&format!("/after/{seconds}"), 0)?;
+                if half_closed {
+                    connection.socket().shutdown(Shutdown::Write)?;
+                }
+                waiting.push(scope.spawn(move || connection.answer(0)));
+            }
+        }
+        waiting.into_iter().try_for_each(|answer| Ok(answer.join().unwrap().map(drop)?))
+    })
+}
+
+fn minutes_of_churn_fail_no_connection(ground: Ground) -> Result<()> {
+    crate::restarts::churn(ground, 3000)
+}

@@ -1,0 +1,130 @@
+//! Tests with real daemons and real packets. Each runs in a sandbox of its own, which this program enters by
+//! starting itself again.
+//!
+//! `cargo test --test cluster -- NAME` runs some of them. Those under `long` and `stock_kernel` are left to
+//! `scripts/test --full`.
+
+mod bed;
+mod census;
+mod cni;
+mod flows;
+mod founding_faults;
+mod guards;
+mod host;
+mod input;
+mod lab;
+mod load;
+mod long;
+mod membership;
+mod overlay;
+mod packet;
+mod restarts;
+mod services;
+mod stock_kernel;
+
+use std::{env, fs, path::Path, process::Command};
+
+use anyhow::Result;
+use libtest_mimic::{Arguments, Completion, Failed, Trial};
+use selvedge_lab::{Layout, Sandbox};
+
+pub const PROGRAM: &str = env!("CARGO_BIN_EXE_selvedge");
+
+/// What a test is given.
+pub struct Ground {
+    pub sandbox: Sandbox,
+    pub layout: Layout,
+}
+
+pub struct Test {
+    name: String,
+    /// The programs that it runs besides ours.
+    needs: &'static [&'static str],
+    run: Box<dyn Fn(Ground) -> Result<()> + Send>,
+}
+
+/// Test functions, each with the programs that it needs in brackets.
+#[macro_export]
+macro_rules! list {
+    ($($test:ident $([$($need:literal),*])?),* $(,)?) => {
+        vec![$($crate::Test::new(module_path!(), stringify!($test), &[$($($need),*)?], $test)),*]
+    };
+}
+
+impl Test {
+    pub fn new(module: &str, name: &str, needs: &'static [&'static str], run: impl Fn(Ground) -> Result<()> + Send + 'static) -> Self {
+        Self { name: format!("{}::{name}", module.trim_start_matches("cluster::")), needs, run: Box::new(run) }
+    }
+}
+
+fn all() -> impl Iterator<Item = Test> {
+    [
+        founding_faults::tests(),
+        overlay::tests(),
+        guards::tests(),
+        services::tests(),
+        flows::tests(),
+        host::tests(),
+        cni::tests(),
+        membership::tests(),
+        restarts::tests(),
+        input::tests(),
+        long::tests(),
+        stock_kernel::tests(),
+    ]
+    .into_iter()
+    .flatten()
+}
+
+fn main() -> Result<()> {
+    if let [_, flag, name, directory] = &env::args().collect::<Vec<_>>()[..]
+        && flag == "--in-sandbox"
+    {
+        // If the runner is killed, so is the test, and with it everything that the test started.
+        rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
+        let ground = Ground { sandbox: Sandbox::enter()?, layout: Layout(directory.into()) };
+        return all().find(|test| test.name == *name).map_or(Ok(()), |test| (test.run)(ground));
+    }
+    let sandboxed = all().map(|Test { name, needs, .. }| {
+        let only_in_full = name.starts_with("long::") || name.starts_with("stock_kernel::");
+        trial(name.clone(), needs, move || in_sandbox(&name)).with_ignored_flag(only_in_full)
+    });
+    libtest_mimic::run(&Arguments::from_args(), sandboxed.chain(lab::trials()).collect()).exit()
+}
+
+/// A test that cannot run fails in CI, and elsewhere is skipped with the reason.
+fn trial(name: impl Into<String>, needs: &'static [&'static str], run: impl FnOnce() -> Result<(), Failed> + Send + 'static) -> Trial {
+    Trial::ignorable_test(name, move || match obstacle(needs) {
+        Some(why) if env::var_os("CI").is_some() => Err(format!("it cannot run: {why}").into()),
+        Some(why) => Ok(Completion::ignored_with(why)),
+        None => run().map(|()| Completion::Completed),
+    })
+}
+
+fn obstacle(needs: &[&str]) -> Option<String> {
+    let path = format!("{}:/usr/sbin:/sbin", env::var("PATH").unwrap_or_default());
+    let is_missing = |program: &&&str| !env::split_paths(&path).any(|directory| directory.join(program).exists());
+    let missing = needs.iter().find(is_missing).map(|program| format!("{program} is not installed"));
+    missing.or_else(|| in_sandbox("nothing").err().map(|why| why.message().unwrap_or_default().replace('\n', " ")))
+}
+
+fn in_sandbox(name: &str) -> Result<(), Failed> {
+    let directory = tempfile::tempdir()?;
+    let output = Command::new(env::current_exe()?).args(["--in-sandbox", name]).arg(directory.path()).env("RUST_BACKTRACE", "0").output()?;
+    if output.status.success() {
+        return Ok(());
+    }
+    let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    Err(format!("{out}{err}{}", logs(directory.path())).into())
+}
+
+/// The ends of the daemons' logs.
+fn logs(directory: &Path) -> String {
+    let hosts = fs::read_dir(directory.join("hosts")).into_iter().flatten().flatten().take(6);
+    let tail = |host: fs::DirEntry| {
+        let log = fs::read_to_string(host.path().join("log")).ok()?;
+        let lines: Vec<_> = log.lines().collect();
+        Some(format!("\n--- {}\n{}", host.file_name().display(), lines[lines.len().saturating_sub(12)..].join("\n")))
+    };
+    hosts.filter_map(tail).collect()
+}

@@ -1,0 +1,285 @@
+//! Joining, leaving, and what the server keeps.
+
+use std::{collections::BTreeSet, fs, thread};
+
+use anyhow::{Context, Result};
+use rustix::process::Signal;
+use selvedge_lab::{Host, eventually};
+use selvedge_model::Protocol::Tcp;
+use serde_json::Value;
+
+use crate::{
+    Ground, Test,
+    bed::{Bed, PLAIN, Place, Setup, at, log, says, status},
+};
+
+pub fn tests() -> Vec<Test> {
+    crate::list![
+        the_printed_command_joins_a_node,
+        a_join_that_cannot_work_says_why["ip"],
+        a_node_can_read_but_not_write,
+        a_certificate_that_is_no_good_is_renewed_without_a_token,
+        subnets_are_reused_and_a_removed_node_cannot_take_its_old_one,
+        what_was_acknowledged_survives_kill_9,
+        a_node_reboots_while_no_server_answers["nft", "ip"],
+        agents_follow_a_restored_store,
+        wait_names_the_nodes_that_lack_the_change,
+        an_agent_that_falls_behind_gets_a_snapshot,
+        files_of_a_newer_release_are_refused_untouched,
+        a_clusters_ranges_cannot_change,
+    ]
+}
+
+fn token(bed: &Bed) -> Result<String> {
+    Ok(fs::read_to_string(bed.server.path("state/token"))?.trim().into())
+}
+
+/// For an agent that is expected to end by itself.
+fn join(bed: &Bed, host: &Host, token: &str, more: &[&str]) -> Result<String> {
+    host.selvedge([&["agent", "--server", &bed.server.addresses[0].to_string(), "--token", token], more].concat(), b"")
+}
+
+fn the_printed_command_joins_a_node(ground: Ground) -> Result<()> {
+    let mut lab = selvedge_lab::Lab::new(ground.sandbox, ground.layout, crate::PROGRAM.as_ref(), PLAIN.underlay)?;
+    let (server, node) = (lab.server().clone(), lab.add_host("node")?);
+    let printed = server.path("printed");
+    server.namespace.spawn(server.command("selvedge").arg("server").stdout(fs::File::create(&printed)?))?;
+    let command = eventually(|| fs::read_to_string(&printed)?.lines().find(|line| line.contains("--token")).map(String::from).context("nothing yet"))?;
+    // The server's own machine can be a node too.
+    for host in [&node, &server] {
+        host.namespace.spawn(host.command("sh").args(["-c", &command]))?;
+    }
+    eventually(|| (status(&node)?["peers"] == 1).then_some(()).context("no peer"))?;
+    assert_eq!(status(&server)?["address"], server.addresses[0].to_string());
+    let open_to_others = server.shell(&format!("find {} {} -perm /077", server.path("state").display(), node.path("state").display()))?;
+    assert_eq!(open_to_others, "");
+    Ok(())
+}
+
+fn a_join_that_cannot_work_says_why(ground: Ground) -> Result<()> {
+    let mut bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
+    let (host, token) = (bed.lab.add_host("new")?, token(&bed)?);
+    let flipped = |at: usize| format!("{}{}{}", &token[..at], if &token[at..=at] == "0" { 1 } else { 0 }, &token[at + 1..]);
+
+    says(host.selvedge(["agent"], b""), "has not joined a cluster")?;
+    says(join(&bed, &host, &token[..90], &[]), "cut short")?;
+    says(join(&bed, &host, &flipped(10), &[]), "belongs to another cluster")?;
+    says(join(&bed, &host, &flipped(token.len() - 1), &[]), "the token is not this cluster's")?;
+    says(join(&bed, &host, &token, &["--node-name", "node0"]), "is already named \"node0\"")?;
+    says(join(&bed, &host, &token, &["--node-name", "A/B"]), "node name \"A/B\" contains")?;
+    says(join(&bed, &host, &token, &["--address", "192.0.2.1"]), "no interface of this node has the address")?;
+
+    let taken = bed.nodes[0].addresses[0].to_string();
+    host.shell(&format!("ip address add {taken} dev lo; ip address add 10.48.7.1/24 dev eth0"))?;
+    says(join(&bed, &host, &token, &[]), "service range 10.48.0.0/16 overlaps this node's network 10.48.7.0/24")?;
+    host.shell("ip address del 10.48.7.1/24 dev eth0")?;
+    says(join(&bed, &host, &token, &["--address", &taken]), "node \"node0\" already has the address")?;
+    host.shell(&format!("ip address del {taken}/32 dev lo"))?;
+
+    assert_eq!(bed.get("nodes")?["nodes"].as_object().context("no nodes")?.len(), 1);
+    bed.start(&host)?;
+    assert!(!log(&host).contains(&token[token.len() - 32..]));
+    Ok(())
+}
+
+fn a_node_can_read_but_not_write(ground: Ground) -> Result<()> {
+    let bed = Bed::new(ground, PLAIN)?;
+    let (node, own) = (&bed.nodes[0], bed.nodes[0].path("state/node.json"));
+    let run = |line: &str| node.selvedge(line.split(' ').chain(["--credentials", &own.to_string_lossy()]), b"services: {}");
+    assert!(run("get nodes")?.contains("node1"));
+    for line in ["apply -f -", "delete node node1", "drain web"] {
+        says(run(line), "can only read")?;
+    }
+    edit(&own, |credentials| credentials["certificate"] = Value::Null)?;
+    says(run("get nodes"), "do not allow")
+}
+
+fn edit(path: &std::path::Path, change: impl FnOnce(&mut Value)) -> Result<()> {
+    let mut value = serde_json::from_slice(&fs::read(path)?)?;
+    change(&mut value);
+    Ok(fs::write(path, value.to_string())?)
+}
+
+fn a_certificate_that_is_no_good_is_renewed_without_a_token(ground: Ground) -> Result<()> {
+    use rcgen::{CertificateParams, DnType, KeyPair};
+
+    let mut bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
+    let node = bed.nodes[0].clone();
+    bed.stop(&node, Signal::TERM)?;
+    // One has expired by the node's own clock. The other seems fine to it, and the server turns it down.
+    for year in [2001, 2999] {
+        let mut params = CertificateParams::default();
+        params.not_after = rcgen::date_time_ymd(year, 1, 1);
+        params.distinguished_name.push(DnType::CommonName, "node0");
+        params.distinguished_name.push(DnType::OrganizationalUnitName, "node");
+        edit(&node.path("state/node.json"), |credentials| {
+            let key = KeyPair::from_pem(credentials["key"].as_str().unwrap()).unwrap();
+            credentials["certificate"] = params.self_signed(&key).unwrap().pem().into();
+        })?;
+        let mut agent = node.namespace.spawn(node.command("selvedge").arg("agent"))?;
+        eventually(|| status(&node)?["stale"].is_null().then_some(()).context("it is not connected"))?;
+        agent.kill()?;
+        agent.wait()?;
+    }
+    Ok(())
+}
+
+fn subnets_are_reused_and_a_removed_node_cannot_take_its_old_one(ground: Ground) -> Result<()> {
+    let mut bed = Bed::new(ground, Setup { server: &["--workload-range", "10.32.0.0/23"], ..PLAIN })?;
+    let (stayer, old) = (bed.workload(0, "stayer")?, bed.workload(1, "old")?);
+    let (removed, heir) = (bed.nodes[1].clone(), bed.lab.add_host("heir")?);
+    says(join(&bed, &heir, &token(&bed)?, &[]), "all 2 subnets")?;
+
+    bed.stop(&removed, Signal::KILL)?;
+    bed.selvedge("delete node node1 --wait")?;
+    bed.start(&heir)?;
+    bed.nodes.push(heir.clone());
+    let new = bed.workload(2, "new")?;
+    assert_eq!(new.addresses, old.addresses);
+    assert_eq!(stayer.tcp(at(&new.addresses, 80))?.name, "new");
+    assert!(old.is_ignored(Tcp, at(&stayer.addresses, 80)), "its node is no peer any more");
+
+    says(join(&bed, &removed, &token(&bed)?, &[]), "this node was removed")?;
+    assert!(!removed.proc_net("dev")?.contains("selvedge0"));
+    assert_eq!(stayer.tcp(at(&new.addresses, 80))?.name, "new");
+
+    // A node that is removed while it runs stops too, and after an uninstall any of them can join anew.
+    bed.selvedge("delete node heir --wait")?;
+    assert!(!bed.lab.await_end(&heir)?.success() && log(&heir).contains("this node was removed"));
+    removed.selvedge(["uninstall"], b"")?;
+    bed.start(&removed)
+}
+
+fn what_was_acknowledged_survives_kill_9(ground: Ground) -> Result<()> {
+    let mut bed = Bed::new(ground, Setup { nodes: 0, ..PLAIN })?;
+    let (server, mut acknowledged) = (bed.server.clone(), BTreeSet::new());
+    for round in 0..5 {
+        let write = |writer: usize| {
+            let names = (0..10_000).map(move |number| format!("s{round}-{writer}-{number}"));
+            let apply = |name: &String| server.selvedge(["apply", "-f", "-"], format!("services: {{{name}: {{ports: [80]}}}}").as_bytes());
+            names.take_while(|name| apply(name).is_ok()).collect::<Vec<_>>()
+        };
+        thread::scope(|scope| {
+            let writers = [0, 1, 2].map(|writer| scope.spawn(move || write(writer)));
+            let under_way = eventually(|| bed.get(&format!("services s{round}-0-{}", round + 1)));
+            bed.stop(&server, Signal::KILL)?;
+            acknowledged.extend(writers.into_iter().flat_map(|writer| writer.join().unwrap()));
+            under_way
+        })?;
+        bed.start(&server)?;
+    }
+    let listed = bed.get("services")?;
+    let services = listed["services"].as_object().context("no services")?;
+    assert!(acknowledged.len() >= 15 && acknowledged.iter().all(|name| services.contains_key(name)));
+    assert_eq!(services.values().map(|service| service["addresses"].to_string()).collect::<BTreeSet<_>>().len(), services.len());
+    Ok(())
+}
+
+fn a_node_reboots_while_no_server_answers(ground: Ground) -> Result<()> {
+    let mut bed = Bed::new(ground, PLAIN)?;
+    let (node, server, _web) = (bed.nodes[0].clone(), bed.server.clone(), bed.workload(1, "web")?);
+    bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
+    bed.lab.set_connected(&server, false)?;
+    bed.stop(&node, Signal::KILL)?;
+    node.shell(&format!("nft flush ruleset; ip link del selvedge0; rm -r {}", node.path("run").display()))?;
+
+    bed.start(&node)?;
+    assert_eq!(bed.client.tcp(at(&node.addresses, 8000))?.name, "web");
+    assert!(node.selvedge(["status"], b"")?.contains("stale: "));
+    let early = selvedge_lab::Workload::start(bed.plugin(0, "early", "")?, &[])?;
+    assert_eq!(early.tcp(at(&node.addresses, 8000))?.name, "web");
+
+    bed.lab.set_connected(&server, true)?;
+    eventually(|| bed.get("workloads early"))?;
+    eventually(|| status(&node)?["stale"].is_null().then_some(()).context("it is still stale"))
+}
+
+fn agents_follow_a_restored_store(ground: Ground) -> Result<()> {
+    let mut bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
+    let server = bed.server.clone();
+    let (store, backup) = (server.path("state/store.redb"), server.path("backup"));
+    bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
+    bed.stop(&server, Signal::TERM)?;
+    fs::copy(&store, &backup)?;
+    bed.start(&server)?;
+
+    let [skipped, later] = [bed.add_node()?, bed.add_node()?];
+    bed.stop(&skipped, Signal::TERM)?;
+    bed.selvedge("delete node node1")?;
+    let _web = bed.workload(2, "web")?;
+    (1..20).try_for_each(|step| bed.apply(&format!(r#"web: {{ports: ["{}:80"]}}"#, 8000 + step)))?;
+    bed.stop(&server, Signal::TERM)?;
+    fs::copy(&backup, &store)?;
+    bed.start(&server)?;
+
+    // The node that the backup does not know joins again, and keeps the subnet that its workload uses.
+    eventually(|| bed.get("workloads web"))?;
+    bed.settle()?;
+    for node in [&bed.nodes[0], &later] {
+        assert_eq!(bed.client.tcp(at(&node.addresses, 8000))?.name, "web");
+        assert!(bed.client.is_refused(Tcp, at(&node.addresses, 8019)));
+    }
+    assert!(log(&bed.nodes[0]).contains("was restored"));
+    Ok(())
+}
+
+fn wait_names_the_nodes_that_lack_the_change(ground: Ground) -> Result<()> {
+    let mut bed = Bed::new(ground, PLAIN)?;
+    let node = bed.nodes[1].clone();
+    bed.lab.signal(&node, Signal::STOP)?;
+    says(bed.apply_with("a: {ports: [80]}", "--wait --timeout 1s"), "node1")?;
+    bed.stop(&node, Signal::KILL)?;
+    eventually(|| (bed.get("nodes")?["nodes"]["node1"]["state"] == "absent").then_some(()).context("it is still present"))?;
+    says(bed.apply_with("b: {ports: [80]}", "--wait"), "not connected: node1")?;
+    bed.apply_with("c: {ports: [80]}", "--wait --allow-absent")?;
+    assert_eq!(status(&bed.nodes[0])?["frontends"], 3);
+    Ok(())
+}
+
+fn an_agent_that_falls_behind_gets_a_snapshot(ground: Ground) -> Result<()> {
+    let mut bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
+    let (node, _web) = (bed.nodes[0].clone(), bed.workload(0, "web")?);
+    bed.lab.signal(&node, Signal::STOP)?;
+    // The first changes fill every buffer on the way, and the rest outrun the server's own queue.
+    let down = (0..20_000).map(|number| format!("{{address: 198.19.{}.{}, state: down}}", number / 250, number % 250));
+    let down = down.collect::<Vec<_>>().join(", ");
+    (1..=6).try_for_each(|port| bed.apply_with(&format!("filler: {{ports: [{port}], backends: [{down}]}}"), "").map(drop))?;
+    (8000..=8300).try_for_each(|port| bed.apply_with(&format!(r#"web: {{ports: ["{port}:80"]}}"#), "").map(drop))?;
+    bed.lab.signal(&node, Signal::CONT)?;
+    eventually(|| bed.settle())?;
+    assert_eq!(bed.client.tcp(at(&node.addresses, 8300))?.name, "web");
+    // A server that waits for a ping may hang up first, which comes to the same.
+    assert!(log(&bed.server).contains("fell behind") || log(&node).contains("broke"));
+    Ok(())
+}
+
+fn files_of_a_newer_release_are_refused_untouched(ground: Ground) -> Result<()> {
+    let mut bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
+    let (node, _web) = (bed.nodes[0].clone(), bed.workload(0, "web")?);
+    bed.stop(&node, Signal::TERM)?;
+    let look = || node.shell(&format!("cd {}; cksum *; stat -c %y *", node.path("state").display()));
+    for (name, newer) in [("node.json", r#"{"format": 2}"#), ("workloads.json", r#"{"format": 2}"#), ("cluster.cache", "selvedge cache 2\n")] {
+        let path = node.path("state").join(name);
+        let own = fs::read(&path)?;
+        fs::write(&path, newer)?;
+        let before = look()?;
+        says(node.selvedge(["agent"], b""), &format!("{name} has format version 2"))?;
+        assert_eq!(look()?, before);
+        fs::write(&path, own)?;
+    }
+    bed.start(&node)
+}
+
+fn a_clusters_ranges_cannot_change(ground: Ground) -> Result<()> {
+    let mut bed = Bed::new(ground, Setup { nodes: 0, server: &["--service-range", "172.30.0.0/29", "--vni", "9"], ..PLAIN })?;
+    let server = bed.server.clone();
+    let services = |count| (0..count).map(|number| format!("s{number}: {{ports: [80]}}")).collect::<Vec<_>>().join("\n  ");
+    says(bed.apply(&services(6)), "<stdin>:7: service \"s5\": every address of the service range 172.30.0.0/29 is taken")?;
+    bed.apply(&services(5))?;
+    bed.stop(&server, Signal::TERM)?;
+    says(server.selvedge(["server", "--ip-family", "dual"], b""), "--ip-family cannot change")?;
+    says(server.selvedge(["server", "--service-range", "10.48.0.0/16"], b""), "services in 172.30.0.0/29")?;
+    bed.lab.start_server(&[])?;
+    assert!(bed.selvedge("status")?.contains("VNI 9 "));
+    Ok(())
+}

@@ -1,0 +1,59 @@
+//! IPv4 packets made by hand, for what no socket would send.
+
+use std::net::{IpAddr, SocketAddr};
+
+use anyhow::Result;
+use socket2::{Domain, Socket, Type};
+
+use crate::bed::Place;
+
+fn octets(address: SocketAddr) -> [u8; 4] {
+    match address.ip() {
+        IpAddr::V4(address) => address.octets(),
+        IpAddr::V6(_) => panic!("{address} is not IPv4"),
+    }
+}
+
+fn checksum(bytes: &[u8]) -> [u8; 2] {
+    let sum: u32 = bytes.chunks(2).map(|pair| u32::from(pair[0]) << 8 | u32::from(*pair.get(1).unwrap_or(&0))).sum();
+    let folded = (sum & 0xffff) + (sum >> 16);
+    (!((folded + (folded >> 16)) as u16)).to_be_bytes()
+}
+
+/// `rest` is the transport header after its ports, with the checksum at `checksum_at` of the whole header.
+fn ipv4(from: SocketAddr, to: SocketAddr, protocol: u8, rest: &[u8], checksum_at: usize) -> Vec<u8> {
+    let addresses = [octets(from), octets(to)].concat();
+    let mut segment = [&from.port().to_be_bytes(), &to.port().to_be_bytes(), rest].concat();
+    let len = segment.len() as u16;
+    let sum = checksum(&[&addresses[..], &[0, protocol], &len.to_be_bytes(), &segment].concat());
+    segment[checksum_at..][..2].copy_from_slice(&sum);
+    let mut header = [&[0x45, 0][..], &(20 + len).to_be_bytes(), &[0, 1, 0, 0, 64, protocol, 0, 0], &addresses].concat();
+    let sum = checksum(&header);
+    header[10..12].copy_from_slice(&sum);
+    [header, segment].concat()
+}
+
+pub fn udp(from: SocketAddr, to: SocketAddr, text: &str) -> Vec<u8> {
+    ipv4(from, to, 17, &[&(8 + text.len() as u16).to_be_bytes()[..], &[0, 0], text.as_bytes()].concat(), 6)
+}
+
+/// One byte of data, with ACK set.
+pub fn tcp(from: SocketAddr, to: SocketAddr, sequence: u32, acknowledged: u32) -> Vec<u8> {
+    ipv4(from, to, 6, &[&sequence.to_be_bytes()[..], &acknowledged.to_be_bytes(), &[0x50, 0x10, 1, 0, 0, 0, 0, 0, b'x']].concat(), 16)
+}
+
+/// What goes into a UDP datagram to carry `packet` to the VXLAN device that has `mac`.
+pub fn vxlan(vni: u32, mac: [u8; 6], packet: &[u8]) -> Vec<u8> {
+    [&[8, 0, 0, 0][..], &(vni << 8).to_be_bytes(), &mac, &[2, 0, 0, 0, 0, 9], &[8, 0], packet].concat()
+}
+
+pub fn raw_socket() -> std::io::Result<Socket> {
+    Socket::new(Domain::IPV4, Type::RAW, Some(libc::IPPROTO_RAW.into()))
+}
+
+/// Sends it as it is, routed as if it were for `towards`.
+pub fn send(from: &impl Place, towards: IpAddr, packet: &[u8]) -> Result<()> {
+    let socket = from.place().enter(raw_socket)?;
+    socket.send_to(packet, &SocketAddr::new(towards, 0).into())?;
+    Ok(())
+}

@@ -1,0 +1,98 @@
+//! No connection fails while backends and daemons come and go.
+
+use std::{fs, net::SocketAddr};
+
+use anyhow::Result;
+use rustix::process::Signal;
+use selvedge_lab::Workload;
+use selvedge_model::{
+    Family::{V4, V6},
+    Protocol::{Tcp, Udp},
+};
+
+use crate::{
+    Ground, PROGRAM, Test,
+    bed::{Bed, DUAL, Place, Setup, at, localhost},
+    load::Load,
+};
+
+pub fn tests() -> Vec<Test> {
+    crate::list![heavy_churn_of_backends_fails_no_connection, stopping_killing_and_upgrading_daemons_fails_no_connection]
+}
+
+/// Through node 0, to the service `web`: from outside, from the node and from a workload.
+fn load(bed: &Bed, caller: &Workload) -> Result<Load> {
+    let (node, client) = (&bed.nodes[0], bed.client.place());
+    let service = |family| bed.virtual_address("web", family).map(|address| SocketAddr::new(address, 80));
+    Load::default()
+        .calling(client, Tcp, at(&node.addresses, 8000))
+        .calling(client, Tcp, (node.addresses[1], 8000).into())
+        .calling(node.place(), Tcp, localhost(8000))
+        .calling(caller.place(), Tcp, service(V4)?)
+        .holding(client, at(&node.addresses, 8000))?
+        .holding(caller.place(), service(V6)?)
+}
+
+fn heavy_churn_of_backends_fails_no_connection(ground: Ground) -> Result<()> {
+    churn(ground, 150)
+}
+
+/// Every round changes most backends and their number, across all tiers of the ladder.
+pub fn churn(ground: Ground, rounds: u64) -> Result<()> {
+    let bed = Bed::new(ground, DUAL)?;
+    let caller = bed.workload(0, "caller")?;
+    let ports: Vec<_> = (1000..1100).map(|port| (Tcp, port)).collect();
+    let pool = (0..4).map(|number| Workload::start(bed.plugin(number % 2, &format!("pool{number}"), "")?, &ports)).collect::<Result<Vec<_>>>()?;
+    let declare = |round: u64| {
+        let mut random = std::iter::successors(Some(round + 1), |x| Some(x.wrapping_mul(6364136223846793005).wrapping_add(1))).map(|x| (x >> 33) as usize).skip(2);
+        let mut next = |below: usize| random.next().unwrap_or(0) % below;
+        let (count, first) = ([1, 1, 2, 3, 9, 16, 17, 40, 300][next(9)], next(400));
+        let mut backends = Vec::new();
+        for index in (first..first + count).map(|index| index % 400) {
+            let (state, weight) = (["ready", "ready", "draining"][next(3)], 1 + next(2));
+            let sockets = pool[index % 4].addresses.iter().map(|&address| SocketAddr::new(address, 1000 + index as u16 / 4));
+            backends.extend(sockets.map(|socket| format!(r#"{{address: "{socket}", state: {state}, weight: {weight}}}"#)));
+        }
+        let affinity = if next(5) == 0 { "affinity: 1m, " } else { "" };
+        format!(r#"web: {{ports: ["8000:80"], {affinity}backends: [{}]}}"#, backends.join(", "))
+    };
+
+    bed.apply(&declare(0))?;
+    let mut load = load(&bed, &caller)?;
+    for round in 1..=rounds {
+        bed.apply_with(&declare(round), "")?;
+        load.carry_on(2)?;
+    }
+    load.finish()
+}
+
+fn stopping_killing_and_upgrading_daemons_fails_no_connection(ground: Ground) -> Result<()> {
+    let mut bed = Bed::new(ground, Setup { nodes: 3, ..DUAL })?;
+    let (caller, _backends) = (bed.workload(0, "caller")?, [bed.workload(1, "web-1")?, bed.workload(2, "web-2")?]);
+    bed.apply(r#"web: {ports: ["8000:80", "8000:53/udp"]}"#)?;
+    let mut load = load(&bed, &caller)?.calling(bed.client.place(), Udp, at(&bed.nodes[0].addresses, 8000));
+    let (server, hosts) = (bed.server.clone(), [&bed.nodes[..], &[bed.server.clone()]].concat());
+
+    for (round, signal) in [Signal::TERM, Signal::KILL, Signal::TERM].into_iter().enumerate() {
+        if round == 2 {
+            // An upgrade replaces the program's file under the running daemons.
+            let program = bed.lab.layout().program();
+            fs::copy(PROGRAM, program.with_extension("new"))?;
+            fs::rename(program.with_extension("new"), program)?;
+        }
+        for host in &hosts {
+            bed.stop(host, signal)?;
+            load.carry_on(30)?;
+            bed.start(host)?;
+            load.carry_on(30)?;
+        }
+    }
+
+    // A server that returns before the backends' nodes must not tell the others that those are gone.
+    hosts.iter().try_for_each(|host| bed.stop(host, Signal::KILL))?;
+    bed.start(&server)?;
+    bed.start(&hosts[0])?;
+    bed.apply_with("{}", "--wait --allow-absent")?;
+    load.carry_on(30)?;
+    load.finish()
+}

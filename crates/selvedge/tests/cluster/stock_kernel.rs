@@ -1,0 +1,42 @@
+//! Tests that need what a distribution's kernel has and a minimal one may not. They run in the VM.
+
+use anyhow::Result;
+use selvedge_lab::Workload;
+use selvedge_model::{Family, Protocol::Sctp};
+
+use crate::{
+    Ground, Test,
+    bed::{Bed, DUAL, Place, at},
+};
+
+pub fn tests() -> Vec<Test> {
+    crate::list![sctp_is_balanced_refused_and_drained]
+}
+
+fn sctp_is_balanced_refused_and_drained(ground: Ground) -> Result<()> {
+    let bed = Bed::new(ground, DUAL)?;
+    let (node, caller) = (&bed.nodes[0], bed.workload(0, "caller")?);
+    bed.apply(r#"signalling: {ports: ["3868:38/sctp"]}"#)?;
+    let mut paths = Vec::new();
+    for &entry in &node.addresses {
+        let service = bed.virtual_address("signalling", Family::of(entry))?;
+        paths.extend([(bed.client.place(), (entry, 3868)), (caller.place(), (service, 38)), (node.place(), (service, 38))]);
+    }
+    let start = |node, name| bed.announce(Workload::start(bed.plugin(node, name, "SELVEDGE_SERVICE=signalling")?, &[(Sctp, 38)])?);
+
+    for (from, to) in &paths {
+        assert!(from.is_refused(Sctp, *to), "{to:?}");
+    }
+    let _first = start(1, "first")?;
+    for (from, to) in &paths {
+        assert_eq!(from.call(Sctp, *to)?.name, "first");
+    }
+    let mut association = bed.client.connect(Sctp, None, at(&node.addresses, 3868))?;
+    let _second = start(0, "second")?;
+    bed.selvedge("drain first --wait")?;
+    for (from, to) in &paths {
+        assert_eq!(from.call(Sctp, *to)?.name, "second");
+    }
+    assert_eq!(association.exchange(20_000)?.name, "first");
+    Ok(())
+}
