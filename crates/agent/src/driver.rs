@@ -93,9 +93,7 @@ impl Driver {
 
     pub fn run(mut self, events: &Receiver<Event>) {
         loop {
-            let due = self
-                .holding
-                .or([self.kernel.due(), self.listeners.due(&self.planner)].into_iter().flatten().min());
+            let due = self.due();
             let first = events
                 .recv_timeout(due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now())));
             for event in first.into_iter().chain(events.try_iter().take(BATCH)) {
@@ -119,10 +117,16 @@ impl Driver {
         }
     }
 
+    /// When there is work to do even if nothing happens.
+    fn due(&self) -> Option<Instant> {
+        self.mirror.position?;
+        self.holding.or([self.kernel.due(), self.listeners.due(&self.planner)].into_iter().flatten().min())
+    }
+
     fn settle(&mut self) {
         self.take_in_workloads();
         self.holding.take_if(|until| *until <= Instant::now());
-        if self.holding.is_some() {
+        if self.holding.is_some() || self.mirror.position.is_none() {
             return;
         }
         let polls = self.listeners.due(&self.planner).is_some_and(|due| due <= Instant::now());

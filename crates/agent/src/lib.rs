@@ -77,7 +77,10 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
         .spawn(move || while removals.wait().is_ok() && removed.send(Event::LinkRemoved).is_ok() {})?;
     let session = Session::new(&options, identity, driver.position(), events.clone(), outbox);
     let (done, ended) = oneshot::channel();
-    thread::Builder::new().name("driver".into()).spawn(move || done.send(driver.run(&inbox)))?;
+    thread::Builder::new().name("driver".into()).spawn(move || {
+        driver.run(&inbox);
+        done.send(())
+    })?;
 
     let end = tokio::select! {
         () = stop => None,

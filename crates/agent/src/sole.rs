@@ -42,7 +42,8 @@ fn claim_namespace() -> Result<()> {
             thread::Builder::new().name("sole".into()).spawn(move || listener.incoming().for_each(drop))?,
         ),
         Err(_) => {
-let is_agent = UnixStream::connect_addr(&address).is_ok_and(|holder| socket::peer_is_trusted(&holder));
+            let is_agent =
+                UnixStream::connect_addr(&address).is_ok_and(|holder| socket::peer_is_trusted(&holder));
             ensure!(!is_agent, "{RUNNING} in this network namespace; stop it first");
         }
     }

@@ -47,7 +47,11 @@ impl Entry {
 
         for range in dispatch.sources.iter().flatten() {
             let key = |client| Data::default().address(frontend.address).port(frontend.port).address(client);
-add(Set::Allowed(frontend.protocol), key(range.network()), Value::Through(key(range.broadcast())));
+            add(
+                Set::Allowed(frontend.protocol),
+                key(range.network()),
+                Value::Through(key(range.broadcast())),
+            );
         }
         for &address in &dispatch.except {
             add(Set::Left, frontend_key(Frontend { address, ..frontend }), Value::None);

@@ -299,7 +299,7 @@ impl Stack {
 impl Stack {
     fn chains(&self) -> Vec<Chain> {
         let mut chains = vec![self.refuse(), self.remember()];
-chains.extend(At::BOTH.map(|at| self.check_source(at)));
+        chains.extend(At::BOTH.map(|at| self.check_source(at)));
         for view in [View::Inside, View::Outside] {
             for at in At::BOTH {
                 chains.extend(Tier::ALL.map(|tier| self.ladder(view, at, tier)));
@@ -334,7 +334,7 @@ chains.extend(At::BOTH.map(|at| self.check_source(at)));
             rules.push(self.having(at, Set::Published).not_to_this_host().then(Return));
         }
         rules.extend([
-self.having(at, Set::Restricted).then(Jump(self.sources_chain(at))),
+            self.having(at, Set::Restricted).then(Jump(self.sources_chain(at))),
             self.having(at, Set::Sticky).dnat_from(&At::Exact.key(&[Source]), &self.set(Set::Affinity)),
         ]);
         if view == View::Outside {
@@ -347,7 +347,10 @@ self.having(at, Set::Restricted).then(Jump(self.sources_chain(at))),
     fn check_source(&self, at: At) -> Chain {
         let key = [at.address(), Field::Port, Source];
         let drop_others = |protocol: Protocol| {
-            self.rule().protocol(protocol.number()).not_in_set(&key, &self.set(Set::Allowed(protocol))).then(Drop)
+            self.rule()
+                .protocol(protocol.number())
+                .not_in_set(&key, &self.set(Set::Allowed(protocol)))
+                .then(Drop)
         };
         chain(self.sources_chain(at), Protocol::ALL.map(drop_others))
     }

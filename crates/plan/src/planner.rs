@@ -96,7 +96,8 @@ impl Planner {
         touched.frontends.extend(self.stale.drain());
         let mut delta = Delta::default();
 
-        if touched.network || touched.nodes.remove(&self.node) {
+        let is_first = self.plan.local.is_none() && !self.node_problems.contains_key(&self.node);
+        if is_first || touched.network || touched.nodes.contains(&self.node) {
             let local = overlay::local(&self.cluster, &self.node);
             set(&mut self.node_problems, &self.node, node_problem(&self.node, local.as_ref().err()));
             let local = local.ok();

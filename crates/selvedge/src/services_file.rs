@@ -38,8 +38,10 @@ struct Lines {
 #[serde(deny_unknown_fields, expecting = "a mapping with the key \"services\"")]
 struct Document {
     #[serde(deserialize_with = "in_order")]
-    services: Vec<(Spanned<String>, Option<Written>)>,
+    services: Vec<Entry>,
 }
+
+type Entry = (Spanned<String>, Option<Written>);
 
 /// A [`ServiceSpec`] as a file has it: with lines, and with no key that is not known.
 #[derive(Default, Deserialize)]
@@ -51,7 +53,7 @@ struct Written {
     inside: Locality,
     outside: Locality,
     #[serde(deserialize_with = "not_null")]
- source_ranges: Option<Vec<Subnet>>,
+    source_ranges: Option<Vec<Subnet>>,
     affinity: Option<Affinity>,
     take_over_host_ports: bool,
     /// What `get` adds.
@@ -220,17 +222,19 @@ fn unknown(kind: &str, word: &str, known: &[&str]) -> String {
 
 /// A list whose entries were all commented out must not open a service to everyone.
 fn not_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<Subnet>>, D::Error> {
-    let empty = || de::Error::custom("source_ranges is empty; remove it to let everyone in, or write [] to let nobody in");
+    let empty = || {
+        de::Error::custom(
+            "source_ranges is empty; remove it to let everyone in, or write [] to let nobody in",
+        )
+    };
     Option::deserialize(deserializer)?.ok_or_else(empty).map(Some)
 }
 
-fn in_order<'de, D: Deserializer<'de>>(
-    deserializer: D,
-) -> Result<Vec<(Spanned<String>, Option<Written>)>, D::Error> {
+fn in_order<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Entry>, D::Error> {
     struct Entries;
 
     impl<'de> Visitor<'de> for Entries {
-        type Value = Vec<(Spanned<String>, Option<Written>)>;
+        type Value = Vec<Entry>;
 
         fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
             f.write_str("a mapping from names to services")

@@ -69,9 +69,18 @@ pub fn listen(path: &Path) -> io::Result<UnixListener> {
 /// Whether the other end is root, or this process's own user.
 pub fn peer_is_trusted(stream: &UnixStream) -> bool {
     // Not rustix's wrapper, which cannot hold the process id 0 of a peer in another pid namespace.
-    let (mut peer, mut len) = (libc::ucred { pid: 0, uid: u32::MAX, gid: 0 }, size_of::<libc::ucred>() as libc::socklen_t);
+    let (mut peer, mut len) =
+        (libc::ucred { pid: 0, uid: u32::MAX, gid: 0 }, size_of::<libc::ucred>() as libc::socklen_t);
     // SAFETY: `peer` has the type that this option is written as, and `len` is its size.
-    let failed = unsafe { libc::getsockopt(stream.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len) };
+    let failed = unsafe {
+        libc::getsockopt(
+            stream.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            (&raw mut peer).cast(),
+            &mut len,
+        )
+    };
     failed == 0 && [0, rustix::process::geteuid().as_raw()].contains(&peer.uid)
 }
 

@@ -94,7 +94,6 @@ const NOT_EQUAL: u32 = 1;
 const NETWORK_HEADER: u32 = 1;
 const TRANSPORT_HEADER: u32 = 2;
 
-
 #[derive(Debug, Default)]
 #[must_use]
 pub struct Rule {
@@ -203,8 +202,7 @@ impl Rule {
 
     /// `snat to ADDRESS`
     pub fn snat_to(self, address: IpAddr) -> Self {
-        let attributes =
-            [(1, libc::NFT_NAT_SNAT as u32), (2, self.ip().number()), (3, FIRST)];
+        let attributes = [(1, libc::NFT_NAT_SNAT as u32), (2, self.ip().number()), (3, FIRST)];
         self.constant(FIRST, Data::default().address(address).bytes()).expression("nat", &attributes)
     }
 

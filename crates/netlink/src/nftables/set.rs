@@ -113,7 +113,7 @@ impl Set {
         if let Some(value) = value {
             describe(w, DATA_TYPE, value);
         } else if self.kind == SetKind::VerdictMap {
-            w.be32(DATA_TYPE, libc::NFT_DATA_VERDICT as u32);
+            w.be32(DATA_TYPE, libc::NFT_DATA_VERDICT);
         }
         w.nested(DESCRIPTION, |w| {
             self.size.into_iter().for_each(|size| w.be32(1, size));

@@ -33,7 +33,8 @@ pub struct Setup {
 }
 
 pub const PLAIN: Setup = Setup { nodes: 2, underlay: &[Family::V4], server: &[], agent: &[] };
-pub const DUAL: Setup = Setup { underlay: &[Family::V4, Family::V6], server: &["--ip-family", "dual"], ..PLAIN };
+pub const DUAL: Setup =
+    Setup { underlay: &[Family::V4, Family::V6], server: &["--ip-family", "dual"], ..PLAIN };
 
 pub struct Bed {
     pub lab: Lab,
@@ -107,12 +108,17 @@ impl Bed {
     }
 
     pub fn virtual_address(&self, service: &str, family: Family) -> Result<IpAddr> {
-        let addresses: Vec<IpAddr> = serde_json::from_value(self.get(&format!("services {service}"))?["services"][service]["addresses"].take())?;
+        let addresses: Vec<IpAddr> = serde_json::from_value(
+            self.get(&format!("services {service}"))?["services"][service]["addresses"].take(),
+        )?;
         addresses.into_iter().find(|&address| Family::of(address) == family).context("it has no such address")
     }
 
     pub fn plugin(&self, node: usize, name: &str, arguments: &str) -> Result<Plugin> {
-        Ok(Plugin { arguments: arguments.into(), ..Plugin::new(self.lab.sandbox(), &self.nodes[node], name)? })
+        Ok(Plugin {
+            arguments: arguments.into(),
+            ..Plugin::new(self.lab.sandbox(), &self.nodes[node], name)?
+        })
     }
 
     /// It is a backend of the service that its name begins with, and every node knows that on return.
@@ -156,7 +162,10 @@ pub fn log(host: &Host) -> String {
 /// Succeeds if `result` is an error with these words.
 pub fn says<T: Debug>(result: Result<T>, words: &str) -> Result<()> {
     let text = result.map_err(|error| format!("{error:#}"));
-    ensure!(text.as_ref().is_err_and(|text| text.contains(words)), "expected an error with {words:?}, got {text:?}");
+    ensure!(
+        text.as_ref().is_err_and(|text| text.contains(words)),
+        "expected an error with {words:?}, got {text:?}"
+    );
     Ok(())
 }
 
@@ -168,14 +177,21 @@ pub fn names<const N: usize>(names: [&str; N]) -> BTreeSet<String> {
 pub trait Place {
     fn place(&self) -> &Namespace;
 
-    fn connect(&self, protocol: Protocol, from: Option<SocketAddr>, to: impl Into<SocketAddr>) -> io::Result<Connection> {
+    fn connect(
+        &self,
+        protocol: Protocol,
+        from: Option<SocketAddr>,
+        to: impl Into<SocketAddr>,
+    ) -> io::Result<Connection> {
         let to = to.into();
         self.place().enter(|| Connection::open(protocol, from, to, PATIENCE))
     }
 
     fn call(&self, protocol: Protocol, to: impl Into<SocketAddr>) -> Result<Answer> {
         let to = to.into();
-        self.connect(protocol, None, to).and_then(|mut connection| connection.ask()).with_context(|| format!("{to}/{protocol}"))
+        self.connect(protocol, None, to)
+            .and_then(|mut connection| connection.ask())
+            .with_context(|| format!("{to}/{protocol}"))
     }
 
     fn tcp(&self, to: impl Into<SocketAddr>) -> Result<Answer> {
@@ -187,7 +203,8 @@ pub trait Place {
         let (to, mut tally) = (to.into(), BTreeMap::new());
         self.place().enter(|| {
             for _ in 0..calls {
-                let answer = selvedge_lab::call(Protocol::Tcp, to, PATIENCE).with_context(|| to.to_string())?;
+                let answer =
+                    selvedge_lab::call(Protocol::Tcp, to, PATIENCE).with_context(|| to.to_string())?;
                 *tally.entry(answer.name).or_default() += 1;
             }
             Ok(tally)
@@ -223,7 +240,8 @@ pub trait Place {
     /// One of the counters that `nstat` shows, such as `Tcp` `OutRsts`.
     fn counter(&self, group: &str, name: &str) -> Result<u64> {
         let text = self.proc_net("snmp")? + &self.proc_net("netstat")?;
-        let mut lines = text.lines().filter(|line| line.starts_with(&format!("{group}:"))).map(str::split_whitespace);
+        let mut lines =
+            text.lines().filter(|line| line.starts_with(&format!("{group}:"))).map(str::split_whitespace);
         let (names, values) = lines.next().zip(lines.next()).context("no such group")?;
         Ok(names.zip(values).find(|(found, _)| *found == name).context("no such counter")?.1.parse()?)
     }

@@ -28,7 +28,8 @@ const BATCH: u16 = 10_000;
 pub fn strike_off(node: &Host, farm: &Host, service: SocketAddr, unused: &mut HashSet<IpAddr>) -> Result<()> {
     let size = unused.len() as f64;
     let (most, start) = ((size * (size.ln() + 21.0)) as usize, Instant::now());
-    let mut tap = farm.namespace.enter(|| Socket::new(Domain::IPV4, Type::RAW, Some(socket2::Protocol::UDP)))?;
+    let mut tap =
+        farm.namespace.enter(|| Socket::new(Domain::IPV4, Type::RAW, Some(socket2::Protocol::UDP)))?;
     tap.set_read_timeout(Some(PATIENCE))?;
     // Never read, so that the farm neither answers nor refuses.
     let _sink = farm.namespace.enter(|| UdpSocket::bind(("0.0.0.0", service.port())))?;

@@ -43,7 +43,10 @@ fn mapping(plugin: Plugin, mappings: Value) -> Plugin {
 #[track_caller]
 fn assert_fails(called: Result<Value, Value>, code: u64, words: &str) {
     let error = called.expect_err(words);
-    assert!(error["code"] == code && error["msg"].as_str().is_some_and(|text| text.contains(words)), "{error}");
+    assert!(
+        error["code"] == code && error["msg"].as_str().is_some_and(|text| text.contains(words)),
+        "{error}"
+    );
     assert!(error["cniVersion"].is_string());
 }
 
@@ -51,16 +54,27 @@ fn each_version_gets_its_own_result(ground: Ground) -> Result<()> {
     let bed = Bed::new(ground, Setup { nodes: 1, ..DUAL })?;
     for version in ["0.3.1", "0.4.0", "1.0.0", "1.1.0"] {
         let plugin = with(bed.plugin(0, "c", "IgnoreUnknown=1;OTHER=x")?, "cniVersion", version.into());
-        assert!(plugin.run("VERSION")?["supportedVersions"].as_array().context("no list")?.contains(&version.into()));
+        assert!(
+            plugin.run("VERSION")?["supportedVersions"]
+                .as_array()
+                .context("no list")?
+                .contains(&version.into())
+        );
         let result = plugin.run("ADD")?;
         assert_eq!(result["cniVersion"], version);
         for (index, family) in ["4", "6"].into_iter().enumerate() {
             let ip = &result["ips"][index];
             assert_eq!(ip["version"].as_str(), (version < "1.0.0").then_some(family));
             let interface = &result["interfaces"][ip["interface"].as_u64().context("no index")? as usize];
-            assert_eq!((interface["name"].as_str(), interface["sandbox"].as_str()), (Some("eth0"), plugin.namespace.path().to_str()));
+            assert_eq!(
+                (interface["name"].as_str(), interface["sandbox"].as_str()),
+                (Some("eth0"), plugin.namespace.path().to_str())
+            );
             assert_eq!(interface["mtu"].as_u64(), (version == "1.1.0").then_some(1450));
-            assert_eq!(result["routes"][index], json!({ "dst": (["0.0.0.0/0", "::/0"][index]), "gw": ip["gateway"] }));
+            assert_eq!(
+                result["routes"][index],
+                json!({ "dst": (["0.0.0.0/0", "::/0"][index]), "gw": ip["gateway"] })
+            );
         }
         let plugin = with(plugin, "prevResult", result);
         for (command, since) in [("CHECK", "0.4.0"), ("STATUS", "1.1.0"), ("GC", "1.1.0")] {
@@ -104,7 +118,11 @@ fn bad_input_gets_the_specifications_error_and_attaches_nothing(ground: Ground) 
 fn check_notices_what_is_missing(ground: Ground) -> Result<()> {
     let bed = Bed::new(ground, ONE)?;
     assert_fails(bed.plugin(0, "stranger", "")?.call("CHECK")?, 3, "not attached");
-    for (damage, words) in [("route del default", "route"), ("link set eth0 down", "is down"), ("address flush eth0", "lost the address")] {
+    for (damage, words) in [
+        ("route del default", "route"),
+        ("link set eth0 down", "is down"),
+        ("address flush eth0", "lost the address"),
+    ] {
         let plugin = bed.plugin(0, "c", "")?;
         plugin.run("ADD")?;
         plugin.run("CHECK")?;
@@ -118,7 +136,12 @@ fn gc_keeps_only_what_is_valid(ground: Ground) -> Result<()> {
     let bed = Bed::new(ground, ONE)?;
     let (kept, leaked) = (bed.workload(0, "kept")?, bed.workload(0, "leaked")?);
     let foreign = bed.attach(with(bed.plugin(0, "foreign", "")?, "name", "another-network".into()))?;
-    with(kept.plugin.clone(), "cni.dev/valid-attachments", json!([{ "containerID": "kept", "ifname": "eth0" }])).run("GC")?;
+    with(
+        kept.plugin.clone(),
+        "cni.dev/valid-attachments",
+        json!([{ "containerID": "kept", "ifname": "eth0" }]),
+    )
+    .run("GC")?;
     assert!(!leaked.proc_net("dev")?.contains("eth0"));
     bed.await_gone("leaked")?;
     kept.tcp(at(&foreign.addresses, 80)).map(drop)
@@ -144,7 +167,11 @@ fn a_host_port_belongs_to_one_workload_on_one_node(ground: Ground) -> Result<()>
     assert_eq!(bed.client.tcp(at(&bed.nodes[1].addresses, 8080))?.name, "elsewhere");
     bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
     let _sshd = node.namespace.enter(|| std::net::TcpListener::bind("0.0.0.0:22"))?;
-    for (taken, words) in [(8080, "already mapped to workload \"first\""), (8000, "by service \"web\""), (22, "process of the host")] {
+    for (taken, words) in [
+        (8080, "already mapped to workload \"first\""),
+        (8000, "by service \"web\""),
+        (22, "process of the host"),
+    ] {
         assert_fails(mapping(bed.plugin(0, "second", "")?, port(taken)).call("ADD")?, 100, words);
     }
 
@@ -171,7 +198,8 @@ fn a_late_del_leaves_the_new_owner_alone(ground: Ground) -> Result<()> {
     let bed = Bed::new(ground, ONE)?;
     let port = json!([{ "hostPort": 8080, "containerPort": 80 }]);
     let dead = bed.attach(mapping(bed.plugin(0, "dead", "")?, port.clone()))?;
-    let (address, late) = (dead.addresses[0], Plugin { namespace: bed.plugin(0, "x", "")?.namespace, ..dead.plugin.clone() });
+    let (address, late) =
+        (dead.addresses[0], Plugin { namespace: bed.plugin(0, "x", "")?.namespace, ..dead.plugin.clone() });
     drop(dead);
     bed.await_gone("dead")?;
 
@@ -222,7 +250,9 @@ fn a_reboot_frees_the_addresses_of_the_dead(ground: Ground) -> Result<()> {
 
     bed.stop(&node, Signal::KILL)?;
     let dead: HashSet<_> = all.drain(..5).map(|workload| workload.addresses[0]).collect();
-    eventually(|| (node.proc_net("dev")?.matches("slv-").count() == 248).then_some(()).context("links linger"))?;
+    eventually(|| {
+        (node.proc_net("dev")?.matches("slv-").count() == 248).then_some(()).context("links linger")
+    })?;
     bed.start(&node)?;
     let new = (0..5).map(|number| start(&bed, format!("new{number}"))).collect::<Result<Vec<_>>>()?;
     assert_eq!(new.iter().map(|workload| workload.addresses[0]).collect::<HashSet<_>>(), dead);
@@ -232,14 +262,26 @@ fn a_reboot_frees_the_addresses_of_the_dead(ground: Ground) -> Result<()> {
 fn no_address_is_given_twice_or_leaked_while_the_agent_is_killed(ground: Ground) -> Result<()> {
     let mut bed = Bed::new(ground, ONE)?;
     let node = bed.nodes[0].clone();
-    let plugins = (0..60).map(|number| bed.plugin(0, &format!("c{number}"), "")).collect::<Result<Vec<_>>>()?;
+    let plugins =
+        (0..60).map(|number| bed.plugin(0, &format!("c{number}"), "")).collect::<Result<Vec<_>>>()?;
     // A runtime whose ADD fails calls DEL and tries again.
-    let start = |plugin: &Plugin| eventually(|| Workload::start(plugin.clone(), &PORTS).or_else(|error| plugin.run("DEL").and(Err(error))));
+    let start = |plugin: &Plugin| {
+        eventually(|| {
+            Workload::start(plugin.clone(), &PORTS).or_else(|error| plugin.run("DEL").and(Err(error)))
+        })
+    };
     let workloads = thread::scope(|scope| {
-        let runtimes: Vec<_> = plugins.chunks(15).map(|some| scope.spawn(|| some.iter().map(start).collect::<Result<Vec<_>>>())).collect();
+        let runtimes: Vec<_> = plugins
+            .chunks(15)
+            .map(|some| scope.spawn(|| some.iter().map(start).collect::<Result<Vec<_>>>()))
+            .collect();
         for _ in (0..30).take_while(|_| !runtimes.iter().all(|runtime| runtime.is_finished())) {
             let goal = status(&node)?["workloads"].as_u64().unwrap_or(0) + 3;
-            eventually(|| (status(&node)?["workloads"].as_u64() >= Some(goal.min(60))).then_some(()).context("no progress"))?;
+            eventually(|| {
+                (status(&node)?["workloads"].as_u64() >= Some(goal.min(60)))
+                    .then_some(())
+                    .context("no progress")
+            })?;
             bed.restart(&node, Signal::KILL)?;
         }
         runtimes.into_iter().map(|runtime| runtime.join().unwrap()).collect::<Result<Vec<_>>>()

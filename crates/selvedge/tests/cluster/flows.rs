@@ -43,7 +43,9 @@ fn a_udp_socket_gets_replies_from_each_backend_in_turn(ground: Ground) -> Result
         (node.place(), crate::bed::localhost(5300)),
         (caller.place(), ([10, 48, 0, 53], 53).into()),
     ] {
-        let socket = from.enter(|| UdpSocket::bind((selvedge_model::unspecified(selvedge_model::Family::of(to.ip())), 0)))?;
+        let socket = from.enter(|| {
+            UdpSocket::bind((selvedge_model::unspecified(selvedge_model::Family::of(to.ip())), 0))
+        })?;
         socket.set_read_timeout(Some(crate::bed::PATIENCE))?;
         sockets.push((socket, to));
     }
@@ -54,7 +56,11 @@ fn a_udp_socket_gets_replies_from_each_backend_in_turn(ground: Ground) -> Result
         for (socket, to) in &sockets {
             let mut reply = [0; 200];
             let (_, from) = socket.recv_from(&mut reply).with_context(|| format!("{to} is silent"))?;
-            ensure!(from == *to && reply.starts_with(name.as_bytes()), "{from} said {}", String::from_utf8_lossy(&reply));
+            ensure!(
+                from == *to && reply.starts_with(name.as_bytes()),
+                "{from} said {}",
+                String::from_utf8_lossy(&reply)
+            );
         }
         Ok(())
     };
@@ -103,7 +109,10 @@ fn a_connection_outlives_its_service(ground: Ground) -> Result<()> {
     let (_web, caller) = (bed.workload(1, "web")?, bed.workload(0, "caller")?);
     bed.apply(r#"web: {ports: ["8000:80", "8000:53/udp"]}"#)?;
     let to = at(&bed.nodes[0].addresses, 8000);
-    let mut connections = [bed.client.connect(Tcp, None, to)?, caller.connect(Tcp, None, (bed.virtual_address("web", V4)?, 80))?];
+    let mut connections = [
+        bed.client.connect(Tcp, None, to)?,
+        caller.connect(Tcp, None, (bed.virtual_address("web", V4)?, 80))?,
+    ];
     let mut flow = bed.client.connect(Udp, None, to)?;
     flow.ask()?;
 
@@ -119,14 +128,19 @@ fn sequence_numbers(connection: &Connection) -> [u32; 2] {
     const RECEIVE_QUEUE: i32 = 1;
     const OFF_QUIETLY: i32 = -1;
     let fd = connection.socket().as_raw_fd();
-    // SAFETY: each of these options is one 32-bit number.
-    let set = |option, value: i32| assert_eq!(unsafe { libc::setsockopt(fd, libc::SOL_TCP, option, (&raw const value).cast(), 4) }, 0);
+    let set = |option, value: i32| {
+        // SAFETY: each of these options is one 32-bit number.
+        let failed = unsafe { libc::setsockopt(fd, libc::SOL_TCP, option, (&raw const value).cast(), 4) };
+        assert_eq!(failed, 0);
+    };
     set(libc::TCP_REPAIR, 1);
     let numbers = [SEND_QUEUE, RECEIVE_QUEUE].map(|queue| {
         set(libc::TCP_REPAIR_QUEUE, queue);
         let (mut number, mut len) = (0u32, 4);
-        // SAFETY: as above.
-        assert_eq!(unsafe { libc::getsockopt(fd, libc::SOL_TCP, libc::TCP_QUEUE_SEQ, (&raw mut number).cast(), &mut len) }, 0);
+        let place = (&raw mut number).cast();
+        // SAFETY: `place` has room for the `len` bytes of this option.
+        let failed = unsafe { libc::getsockopt(fd, libc::SOL_TCP, libc::TCP_QUEUE_SEQ, place, &mut len) };
+        assert_eq!(failed, 0);
         number
     });
     set(libc::TCP_REPAIR, OFF_QUIETLY);
@@ -143,15 +157,24 @@ fn a_segment_outside_the_window_does_no_harm(ground: Ground) -> Result<()> {
     // If it arrived untranslated, the caller would answer with a reset that the backend accepts.
     let own = connection.socket().local_addr()?.as_socket().context("no address")?;
     let ([sent, expected], heard) = (sequence_numbers(&connection), caller.counter("Tcp", "InSegs")?);
-    packet::send(&web, own.ip(), &packet::tcp(at(&web.addresses, 80), own, expected.wrapping_add(1 << 30), sent))?;
-    eventually(|| (caller.counter("Tcp", "InSegs")? > heard).then_some(()).context("the segment did not arrive"))?;
+    packet::send(
+        &web,
+        own.ip(),
+        &packet::tcp(at(&web.addresses, 80), own, expected.wrapping_add(1 << 30), sent),
+    )?;
+    eventually(|| {
+        (caller.counter("Tcp", "InSegs")? > heard).then_some(()).context("the segment did not arrive")
+    })?;
     connection.ask()?;
     assert_eq!(caller.counter("Tcp", "OutRsts")?, 0);
 
     // A node that routes one direction of someone else's connection sees only what conntrack calls invalid.
     let _beyond = Responder::start(&bed.server.namespace, "beyond", &PORTS)?;
     bed.server.shell("ip address add 192.0.2.1 dev lo")?;
-    bed.nodes[0].shell(&format!("ip route add 192.0.2.1 via {}; echo 0 | tee /proc/sys/net/ipv4/conf/*/send_redirects", bed.server.addresses[0]))?;
+    bed.nodes[0].shell(&format!(
+        "ip route add 192.0.2.1 via {}; echo 0 | tee /proc/sys/net/ipv4/conf/*/send_redirects",
+        bed.server.addresses[0]
+    ))?;
     bed.client.shell(&format!("ip route add 192.0.2.1 via {}", bed.nodes[0].addresses[0]))?;
     bed.client.connect(Tcp, None, ([192, 0, 2, 1], 80))?.exchange(100_000)?;
     Ok(())
@@ -164,7 +187,8 @@ fn reused_source_ports_avoid_a_draining_backend(ground: Ground) -> Result<()> {
     let to = at(&bed.nodes[0].addresses, 8000);
     // Even ports are closed by a reset, and odd ones by the backend. Either way they are free again at once.
     let call = |port: u16| -> Result<String> {
-        let mut connection = eventually(|| Ok(bed.client.connect(Tcp, Some(at(&bed.client.addresses, port)), to)?))?;
+        let mut connection =
+            eventually(|| Ok(bed.client.connect(Tcp, Some(at(&bed.client.addresses, port)), to)?))?;
         if port.is_multiple_of(2) {
             connection.socket().set_linger(Some(Duration::ZERO))?;
             return Ok(connection.ask()?.name);
@@ -192,7 +216,8 @@ fn quiet_connections_are_remembered_for_an_hour(ground: Ground) -> Result<()> {
     let _web = bed.workload(1, "web")?;
     bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
     let to = at(&bed.nodes[0].addresses, 8000);
-    let (mut idle, mut half_closed) = (bed.client.connect(Tcp, None, to)?, bed.client.connect(Tcp, None, to)?);
+    let (mut idle, mut half_closed) =
+        (bed.client.connect(Tcp, None, to)?, bed.client.connect(Tcp, None, to)?);
     idle.ask()?;
     half_closed.request("/after/1000", 0)?;
     half_closed.socket().shutdown(std::net::Shutdown::Write)?;

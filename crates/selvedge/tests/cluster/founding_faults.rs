@@ -43,7 +43,8 @@ fn a_port_never_has_two_owners(ground: Ground) -> Result<()> {
     const ROUNDS: usize = 9;
     let mut bed = Bed::new(ground, Setup { nodes: 4, ..PLAIN })?;
     // The workloads of dead services live on, so that a rule that outlived its service would show.
-    let _workloads = (0..=ROUNDS).map(|round| bed.workload(0, &format!("s{round}"))).collect::<Result<Vec<_>>>()?;
+    let _workloads =
+        (0..=ROUNDS).map(|round| bed.workload(0, &format!("s{round}"))).collect::<Result<Vec<_>>>()?;
     bed.apply(r#"s0: {ports: ["8000:80"]}"#)?;
     let (nodes, done) = (bed.nodes.clone(), AtomicBool::new(false));
 
@@ -62,11 +63,15 @@ fn a_port_never_has_two_owners(ground: Ground) -> Result<()> {
     };
     let mut churn = || -> Result<()> {
         for round in 1..=ROUNDS {
-            let (cut_off, killed, server) = (&nodes[1 + round % 3], &nodes[1 + (round + 1) % 3], bed.server.clone());
+            let (cut_off, killed, server) =
+                (&nodes[1 + round % 3], &nodes[1 + (round + 1) % 3], bed.server.clone());
             bed.lab.set_connected(cut_off, false)?;
             bed.stop(killed, Signal::KILL)?;
             let successor = format!(r#"s{round}: {{ports: ["8000:80"]}}"#);
-            says(bed.apply_with(&successor, ""), &format!("port 8000/tcp is already published by service \"s{}\"", round - 1))?;
+            says(
+                bed.apply_with(&successor, ""),
+                &format!("port 8000/tcp is already published by service \"s{}\"", round - 1),
+            )?;
             bed.selvedge(&format!("delete service s{}", round - 1))?;
             bed.apply_with(&successor, "")?;
             if round % 3 == 0 {
@@ -79,7 +84,8 @@ fn a_port_never_has_two_owners(ground: Ground) -> Result<()> {
         eventually(|| bed.settle())
     };
     thread::scope(|scope| {
-        let watchers: Vec<_> = nodes.iter().map(|node| scope.spawn(|| node.namespace.enter(|| watch(node)))).collect();
+        let watchers: Vec<_> =
+            nodes.iter().map(|node| scope.spawn(|| node.namespace.enter(|| watch(node)))).collect();
         let churned = churn();
         done.store(true, Relaxed);
         watchers.into_iter().try_for_each(|watcher| watcher.join().unwrap()).and(churned)
@@ -93,7 +99,14 @@ fn a_port_never_has_two_owners(ground: Ground) -> Result<()> {
 fn of_many_who_want_one_port_exactly_one_gets_it(ground: Ground) -> Result<()> {
     let bed = &Bed::new(ground, Setup { nodes: 0, ..PLAIN })?;
     let results: Vec<_> = thread::scope(|scope| {
-        let apply = |number| move || bed.apply_with(&format!(r#"{{own{number}: {{ports: [80]}}, s{number}: {{ports: ["8000:80"]}}}}"#), "");
+        let apply = |number| {
+            move || {
+                bed.apply_with(
+                    &format!(r#"{{own{number}: {{ports: [80]}}, s{number}: {{ports: ["8000:80"]}}}}"#),
+                    "",
+                )
+            }
+        };
         let racers: Vec<_> = (0..16).map(|number| scope.spawn(apply(number))).collect();
         racers.into_iter().map(|racer| racer.join().unwrap()).collect()
     });
@@ -101,7 +114,11 @@ fn of_many_who_want_one_port_exactly_one_gets_it(ground: Ground) -> Result<()> {
     for (_, result) in results.into_iter().enumerate().filter(|(number, _)| *number != winner) {
         says(result, &format!("already published by service \"s{winner}\""))?;
     }
-    assert_eq!(bed.get("services")?["services"].as_object().context("no services")?.len(), 2, "a loser leaves nothing");
+    assert_eq!(
+        bed.get("services")?["services"].as_object().context("no services")?.len(),
+        2,
+        "a loser leaves nothing"
+    );
     Ok(())
 }
 
@@ -124,18 +141,26 @@ fn no_subnet_or_address_is_given_out_twice(ground: Ground) -> Result<()> {
 
     let bed = &bed;
     let workloads = thread::scope(|scope| {
-        let start = |number| move || Workload::start(bed.plugin(number % NODES, &format!("w{number}"), "")?, &PORTS);
+        let start =
+            |number| move || Workload::start(bed.plugin(number % NODES, &format!("w{number}"), "")?, &PORTS);
         let starting: Vec<_> = (0..3 * NODES).map(|number| scope.spawn(start(number))).collect();
         starting.into_iter().map(|thread| thread.join().unwrap()).collect::<Result<Vec<_>>>()
     })?;
     let addresses: HashSet<_> = workloads.iter().flat_map(|workload| &workload.addresses).collect();
     assert_eq!(addresses.len(), 2 * workloads.len());
     let listed = bed.get("nodes")?;
-    let subnets = listed["nodes"].as_object().context("no nodes")?.values().flat_map(|node| [&node["subnets"][0], &node["subnets"][1]]);
+    let subnets = listed["nodes"]
+        .as_object()
+        .context("no nodes")?
+        .values()
+        .flat_map(|node| [&node["subnets"][0], &node["subnets"][1]]);
     assert_eq!(subnets.collect::<HashSet<_>>().len(), 2 * NODES);
 
     eventually(|| bed.settle())?;
-    for (from, to) in workloads[..NODES].iter().flat_map(|from| workloads[NODES..][..NODES].iter().map(move |to| (from, to))) {
+    for (from, to) in workloads[..NODES]
+        .iter()
+        .flat_map(|from| workloads[NODES..][..NODES].iter().map(move |to| (from, to)))
+    {
         for (&own, &address) in from.addresses.iter().zip(&to.addresses) {
             let answer = from.tcp((address, 80))?;
             assert_eq!((answer.name.as_str(), answer.client), (to.name(), own));
@@ -148,7 +173,8 @@ fn a_draining_backend_gets_no_connection_however_its_state_arrived(ground: Groun
     let mut bed = Bed::new(ground, Setup { nodes: 4, ..PLAIN })?;
     let _workloads = [bed.workload(0, "web-ready")?, bed.workload(1, "web-stopping")?];
     bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
-    let ([_, own, absent, cached], server) = (<[Host; 4]>::try_from(bed.nodes.clone()).unwrap(), bed.server.clone());
+    let ([_, own, absent, cached], server) =
+        (<[Host; 4]>::try_from(bed.nodes.clone()).unwrap(), bed.server.clone());
     let check = |bed: &Bed| {
         bed.nodes.iter().try_for_each(|node| {
             let answerers = bed.client.answerers(at(&node.addresses, 8000))?;
@@ -186,9 +212,12 @@ pub fn await_quiet(workload: &Workload) -> Result<()> {
 
 fn a_rollout_of_32_replicas_on_20_nodes_fails_no_request(ground: Ground) -> Result<()> {
     let bed = Bed::new(ground, Setup { nodes: 20, ..PLAIN })?;
-    let old = (0..32).map(|replica| bed.workload(replica % 20, &format!("web-old{replica}"))).collect::<Result<Vec<_>>>()?;
+    let old = (0..32)
+        .map(|replica| bed.workload(replica % 20, &format!("web-old{replica}")))
+        .collect::<Result<Vec<_>>>()?;
     bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
-    let mut load = Load::default().calling(&bed.nodes[19].namespace, Tcp, (bed.virtual_address("web", V4)?, 80).into());
+    let mut load =
+        Load::default().calling(&bed.nodes[19].namespace, Tcp, (bed.virtual_address("web", V4)?, 80).into());
     for node in bed.nodes.iter().step_by(7) {
         load = load.calling(&bed.client.namespace, Tcp, at(&node.addresses, 8000));
     }
@@ -201,11 +230,17 @@ fn a_rollout_of_32_replicas_on_20_nodes_fails_no_request(ground: Ground) -> Resu
         await_quiet(&workload)?;
         let accepted = workload.counter("Tcp", "PassiveOpens")?;
         bed.nodes.iter().try_for_each(|node| bed.client.tally(at(&node.addresses, 8000), 4).map(drop))?;
-        assert_eq!(workload.counter("Tcp", "PassiveOpens")?, accepted, "{} still gets connections", workload.name());
+        assert_eq!(
+            workload.counter("Tcp", "PassiveOpens")?,
+            accepted,
+            "{} still gets connections",
+            workload.name()
+        );
         workload.stop()?;
     }
     load.finish()?;
-    let answerers: BTreeSet<_> = bed.client.tally(at(&bed.nodes[0].addresses, 8000), 900)?.into_keys().collect();
+    let answerers: BTreeSet<_> =
+        bed.client.tally(at(&bed.nodes[0].addresses, 8000), 900)?.into_keys().collect();
     assert_eq!(answerers, new.iter().map(|workload| workload.name().to_owned()).collect());
     Ok(())
 }
@@ -223,7 +258,13 @@ fn updates_go_through_while_the_xtables_lock_is_held(ground: Ground) -> Result<(
     says(bed.nodes[0].shell("iptables-legacy -w 1 -L"), "xtables lock")?;
     let workloads = [bed.workload(1, "blue")?, bed.workload(1, "green")?];
     for workload in &workloads {
-        let service = |number| format!(r#"s{number}: {{ports: ["{}:80"], backends: [{}]}}"#, 10000 + number, workload.addresses[0]);
+        let service = |number| {
+            format!(
+                r#"s{number}: {{ports: ["{}:80"], backends: [{}]}}"#,
+                10000 + number,
+                workload.addresses[0]
+            )
+        };
         bed.apply(&(0..818).map(service).collect::<Vec<_>>().join("\n  "))?;
         for port in 10000..10818 {
             assert_eq!(bed.client.tcp(at(&bed.nodes[0].addresses, port))?.name, workload.name());
@@ -233,7 +274,8 @@ fn updates_go_through_while_the_xtables_lock_is_held(ground: Ground) -> Result<(
 }
 
 fn an_idle_agent_writes_nothing(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, Setup { agent: &["--check-period", "100ms", "--routing", "direct"], ..DUAL })?;
+    let mut bed =
+        Bed::new(ground, Setup { agent: &["--check-period", "100ms", "--routing", "direct"], ..DUAL })?;
     let unchecked = bed.lab.add_host("unchecked")?;
     bed.lab.start_agent(&unchecked, &["--check-period", "off"])?;
     bed.lab.await_agent(&unchecked)?;
@@ -244,13 +286,25 @@ fn an_idle_agent_writes_nothing(ground: Ground) -> Result<()> {
 
     // Each monitor is known to listen once it has reported a marker, and to have caught up after a second one.
     let mut monitors = Vec::new();
-    for (monitor, marker) in [("nft monitor", "nft add table ip NAME; nft delete table ip NAME"), ("ip monitor route neigh", "ip route add unreachable 192.0.2.1 metric 7; ip route del 192.0.2.1")] {
+    for (monitor, marker) in [
+        ("nft monitor", "nft add table ip NAME; nft delete table ip NAME"),
+        ("ip monitor route neigh", "ip route add unreachable 192.0.2.1 metric 7; ip route del 192.0.2.1"),
+    ] {
         let file = node.path(&monitor.replace(' ', "-"));
-        node.namespace.spawn(node.command("sh").args(["-c", &format!("exec stdbuf -oL {monitor}")]).stdout(File::create(&file)?).stderr(Stdio::null()))?;
-        eventually(|| node.shell(marker).and_then(|_| (fs::metadata(&file)?.len() > 0).then_some(()).context("not listening yet")))?;
+        node.namespace.spawn(
+            node.command("sh")
+                .args(["-c", &format!("exec stdbuf -oL {monitor}")])
+                .stdout(File::create(&file)?)
+                .stderr(Stdio::null()),
+        )?;
+        eventually(|| {
+            node.shell(marker)
+                .and_then(|_| (fs::metadata(&file)?.len() > 0).then_some(()).context("not listening yet"))
+        })?;
         monitors.push((file, marker));
     }
-    let written = || node.shell(&format!("cd {}; stat -c '%n %y' state/* run/* cni/* log", node.path("").display()));
+    let written =
+        || node.shell(&format!("cd {}; stat -c '%n %y' state/* run/* cni/* log", node.path("").display()));
     let (files, revision) = (written()?, status(node)?["revision"].take());
     let checks = || status(node).map(|status| status["full_checks"].as_u64().unwrap_or(0));
     let goal = checks()? + 15;
@@ -264,7 +318,10 @@ fn an_idle_agent_writes_nothing(ground: Ground) -> Result<()> {
             let line = line?;
             let is_marker = line.contains("NAME") || line.contains("192.0.2.1") || line.contains("(nft)");
             // The kernel keeps dynamic neighbours and link-local routes by itself.
-            let is_ours = line.contains("proto 7") || line.contains("PERMANENT") || line.contains("permanent") || marker.starts_with("nft");
+            let is_ours = line.contains("proto 7")
+                || line.contains("PERMANENT")
+                || line.contains("permanent")
+                || marker.starts_with("nft");
             ensure!(is_marker || !is_ours, "an idle agent wrote: {line}");
         }
     }
@@ -278,13 +335,16 @@ fn a_service_of_any_size_uses_every_backend_and_disturbs_no_other(ground: Ground
     let mut bed = Bed::new(ground, PLAIN)?;
     let (node, farm) = (bed.nodes[0].clone(), bed.lab.add_host("farm")?);
     farm.shell("ip route add local 198.19.0.0/16 dev lo")?;
-    bed.nodes.iter().try_for_each(|node| node.shell(&format!("ip route add 198.19.0.0/16 via {}", farm.addresses[0])).map(drop))?;
+    bed.nodes.iter().try_for_each(|node| {
+        node.shell(&format!("ip route add 198.19.0.0/16 via {}", farm.addresses[0])).map(drop)
+    })?;
     let _farm = Responder::start(&farm.namespace, "farm", &PORTS)?;
     let _small = bed.workload(1, "small")?;
     bed.apply(r#"small: {ports: ["8000:80"]}"#)?;
     let load = Load::default().calling(&bed.client.namespace, Tcp, at(&node.addresses, 8000));
 
-    let backends = |size: u32| (1..=size).map(|number| IpAddr::from(Ipv4Addr::from_bits(0xc613_0000 + number)));
+    let backends =
+        |size: u32| (1..=size).map(|number| IpAddr::from(Ipv4Addr::from_bits(0xc613_0000 + number)));
     for size in SIZES {
         let list = backends(size).map(|address| address.to_string()).collect::<Vec<_>>().join(", ");
         bed.apply(&format!(r#"big{size}: {{ports: ["80", "9/udp"], backends: [{list}]}}"#))?;
@@ -298,7 +358,11 @@ fn a_service_of_any_size_uses_every_backend_and_disturbs_no_other(ground: Ground
         for size in SIZES {
             let service = bed.virtual_address(&format!("big{size}"), V4)?;
             let mut unused: HashSet<_> = backends(size).collect();
-            assert!(unused.contains(&node.namespace.enter(|| call(Tcp, (service, 80).into(), PATIENCE))?.reached.ip()));
+            assert!(
+                unused.contains(
+                    &node.namespace.enter(|| call(Tcp, (service, 80).into(), PATIENCE))?.reached.ip()
+                )
+            );
             crate::census::strike_off(&node, &farm, (service, 9).into(), &mut unused)?;
             assert!(unused.is_empty(), "{} of {size} backends get nothing", unused.len());
         }

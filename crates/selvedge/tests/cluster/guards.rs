@@ -48,13 +48,19 @@ fn post(place: &impl Place, from: IpAddr, to: SocketAddr, bytes: &[u8]) -> Resul
 
 fn a_workload_cannot_send_from_anothers_address(ground: Ground) -> Result<()> {
     let bed = Bed::new(ground, DUAL)?;
-    let (liar, neighbour, victim) = (bed.workload(0, "liar")?, bed.workload(0, "neighbour")?, bed.workload(1, "victim")?);
+    let (liar, neighbour, victim) =
+        (bed.workload(0, "liar")?, bed.workload(0, "neighbour")?, bed.workload(1, "victim")?);
     let far = bed.workload(1, "far")?;
     for family in 0..2 {
         let to = SocketAddr::new(victim.addresses[family], Inbox::PORT);
         let inbox = Inbox::open(&victim, to)?;
-        for stolen in [&neighbour.addresses, &far.addresses, &bed.client.addresses].map(|addresses| addresses[family]) {
-            liar.shell(&format!("ip address add {stolen} dev eth0 {}", if family == 1 { "nodad" } else { "" }))?;
+        for stolen in
+            [&neighbour.addresses, &far.addresses, &bed.client.addresses].map(|addresses| addresses[family])
+        {
+            liar.shell(&format!(
+                "ip address add {stolen} dev eth0 {}",
+                if family == 1 { "nodad" } else { "" }
+            ))?;
             post(&liar, stolen, to, b"forged")?;
         }
         post(&liar, liar.addresses[family], to, b"honest")?;
@@ -68,7 +74,9 @@ fn only_peers_can_send_into_the_overlay(ground: Ground) -> Result<()> {
     let (sender, victim) = (bed.workload(0, "sender")?, bed.workload(1, "victim")?);
     let (to, device) = (at(&victim.addresses, Inbox::PORT), at(&bed.nodes[1].addresses, 4789));
     let inbox = Inbox::open(&victim, to)?;
-    let wrap = |vni, text| packet::vxlan(vni, [0x0e, 0, 10, 32, 1, 0], &packet::udp(at(&sender.addresses, 1), to, text));
+    let wrap = |vni, text| {
+        packet::vxlan(vni, [0x0e, 0, 10, 32, 1, 0], &packet::udp(at(&sender.addresses, 1), to, text))
+    };
 
     post(&bed.client, bed.client.addresses[0], device, &wrap(747, "from a stranger"))?;
     post(&sender, sender.addresses[0], device, &wrap(747, "from a workload"))?;
@@ -95,7 +103,11 @@ fn a_neighbour_gets_no_further_than_what_is_published(ground: Ground) -> Result<
     let inside = at(&web.addresses, Inbox::PORT);
     let inbox = Inbox::open(&web, inside)?;
     packet::send(&bed.client, node, &packet::udp(at(&other.addresses, 1), inside, "as a workload"))?;
-    packet::send(&bed.client, node, &packet::udp(at(&bed.client.addresses, 1), (node, Inbox::PORT).into(), "published"))?;
+    packet::send(
+        &bed.client,
+        node,
+        &packet::udp(at(&bed.client.addresses, 1), (node, Inbox::PORT).into(), "published"),
+    )?;
     assert_eq!(inbox.next()?, b"published");
     Ok(())
 }
@@ -106,10 +118,26 @@ fn loopback_listeners_stay_private(ground: Ground) -> Result<()> {
     let _host = Responder::start(&node.namespace, "host", &PORTS)?;
     let inbox = Inbox::open(node, ([0, 0, 0, 0], Inbox::PORT))?;
     let towards = node.addresses[0];
-    packet::send(&bed.client, towards, &packet::udp(at(&bed.client.addresses, 1), localhost(Inbox::PORT), "to loopback"))?;
-    packet::send(&bed.client, towards, &packet::udp(localhost(1), (towards, Inbox::PORT).into(), "from loopback"))?;
-    packet::send(&workload, towards, &packet::udp(at(&workload.addresses, 1), localhost(Inbox::PORT), "from a workload"))?;
-    packet::send(&bed.client, towards, &packet::udp(at(&bed.client.addresses, 1), (towards, Inbox::PORT).into(), "honest"))?;
+    packet::send(
+        &bed.client,
+        towards,
+        &packet::udp(at(&bed.client.addresses, 1), localhost(Inbox::PORT), "to loopback"),
+    )?;
+    packet::send(
+        &bed.client,
+        towards,
+        &packet::udp(localhost(1), (towards, Inbox::PORT).into(), "from loopback"),
+    )?;
+    packet::send(
+        &workload,
+        towards,
+        &packet::udp(at(&workload.addresses, 1), localhost(Inbox::PORT), "from a workload"),
+    )?;
+    packet::send(
+        &bed.client,
+        towards,
+        &packet::udp(at(&bed.client.addresses, 1), (towards, Inbox::PORT).into(), "honest"),
+    )?;
     assert_eq!(inbox.next()?, b"honest");
     assert_eq!(node.tcp(localhost(80))?.name, "host");
     Ok(())

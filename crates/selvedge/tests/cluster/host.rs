@@ -32,12 +32,20 @@ fn a_flushed_ruleset_is_rebuilt_unasked(ground: Ground) -> Result<()> {
     bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
     let node = &bed.nodes[0];
     let table = "$(nft list tables | cut -d' ' -f3 | tail -1)";
-    for damage in ["flush ruleset", &format!("flush map inet {table} backends4"), &format!("flush chain inet {table} arriving")] {
+    for damage in [
+        "flush ruleset",
+        &format!("flush map inet {table} backends4"),
+        &format!("flush chain inet {table} arriving"),
+    ] {
         node.shell(&format!("nft {damage}"))?;
         eventually(|| bed.client.tcp(at(&node.addresses, 8000)))?;
-        eventually(|| (node.shell("nft list tables")?.lines().count() == 1).then_some(()).context("the old table is still there"))?;
+        eventually(|| {
+            (node.shell("nft list tables")?.lines().count() == 1)
+                .then_some(())
+                .context("the old table is still there")
+        })?;
     }
-    
+
     Ok(())
 }
 
@@ -91,7 +99,11 @@ fn other_programs_marks_and_tables_are_left_alone(ground: Ground) -> Result<()> 
 fn the_full_check_mends_routes(ground: Ground) -> Result<()> {
     let bed = Bed::new(ground, Setup { agent: &["--check-period", "200ms"], ..DUAL })?;
     let (a, b) = (bed.workload(0, "a")?, bed.workload(1, "b")?);
-    for damage in ["ip route flush proto 74; ip -6 route flush proto 74", "ip link del selvedge0", "echo 0 >/proc/sys/net/ipv4/ip_forward"] {
+    for damage in [
+        "ip route flush proto 74; ip -6 route flush proto 74",
+        "ip link del selvedge0",
+        "echo 0 >/proc/sys/net/ipv4/ip_forward",
+    ] {
         bed.nodes[0].shell(damage)?;
         b.addresses.iter().try_for_each(|&address| eventually(|| a.tcp((address, 80))).map(drop))?;
     }
@@ -103,9 +115,15 @@ fn a_second_agent_is_refused(ground: Ground) -> Result<()> {
     let node = &bed.nodes[0];
     let other = node.path("other").display().to_string();
     says(node.selvedge(["agent"], b""), "a Selvedge agent is running with")?;
-    says(node.selvedge(["agent", "--state-dir", &other, "--run-dir", &other], b""), "running in this network namespace")?;
+    says(
+        node.selvedge(["agent", "--state-dir", &other, "--run-dir", &other], b""),
+        "running in this network namespace",
+    )?;
     says(node.selvedge(["uninstall"], b""), "stop it first")?;
-    says(bed.server.selvedge(["server", "--listen", "127.0.0.1:7000"], b""), "another server is using the store")
+    says(
+        bed.server.selvedge(["server", "--listen", "127.0.0.1:7000"], b""),
+        "another server is using the store",
+    )
 }
 
 fn uninstall_leaves_the_node_as_it_was(ground: Ground) -> Result<()> {

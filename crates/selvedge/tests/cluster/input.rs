@@ -36,23 +36,56 @@ fn a_bad_file_names_its_line_and_changes_nothing(ground: Ground) -> Result<()> {
     let head = "services:\n  fine:\n    ports: [\"9:9\"]\n  bad:\n";
     for (rest, expected) in [
         ("    prots: [80]", "5: unknown key \"prots\"; did you mean \"ports\"?"),
-        ("    ports:\n    - target: 80\n      publish: 81", "7: unknown key \"publish\"; did you mean \"published\"?"),
+        (
+            "    ports:\n    - target: 80\n      publish: 81",
+            "7: unknown key \"publish\"; did you mean \"published\"?",
+        ),
         ("    ports: [80]\n    outside: locl", "6: unknown value \"locl\"; did you mean \"local\"?"),
-        ("    ports:\n    - 81:81\n    - 8000:80", "7: service \"bad\": port 8000/tcp is already published by service \"web\""),
-        ("    ports:\n    - 1-10:80", "6: service \"bad\": port 9/tcp is already published by service \"fine\""),
-        ("    ports:\n    - 80\n    - 9002-9000:80", "7: port \"9002-9000:80\": the range 9002-9000 runs backwards"),
+        (
+            "    ports:\n    - 81:81\n    - 8000:80",
+            "7: service \"bad\": port 8000/tcp is already published by service \"web\"",
+        ),
+        (
+            "    ports:\n    - 1-10:80",
+            "6: service \"bad\": port 9/tcp is already published by service \"fine\"",
+        ),
+        (
+            "    ports:\n    - 80\n    - 9002-9000:80",
+            "7: port \"9002-9000:80\": the range 9002-9000 runs backwards",
+        ),
         ("    ports:\n    - 80\n    - 70000", "7: port \"70000\": \"70000\" is not a port from 1 to 65535"),
-        ("    ports: [\"7470:80\"]", "5: service \"bad\": port 7470/tcp cannot be published: Selvedge's server uses it"),
-        ("    ports: [\"4789:80/udp\"]", "5: service \"bad\": port 4789/udp cannot be published: Selvedge's overlay uses it"),
-        ("    ports: [80]\n    source_ranges:\n    - 10.0.0.0/33", "7: \"10.0.0.0/33\" is not an address range"),
+        (
+            "    ports: [\"7470:80\"]",
+            "5: service \"bad\": port 7470/tcp cannot be published: Selvedge's server uses it",
+        ),
+        (
+            "    ports: [\"4789:80/udp\"]",
+            "5: service \"bad\": port 4789/udp cannot be published: Selvedge's overlay uses it",
+        ),
+        (
+            "    ports: [80]\n    source_ranges:\n    - 10.0.0.0/33",
+            "7: \"10.0.0.0/33\" is not an address range",
+        ),
         ("    ports: [80]\n    source_ranges:", "6: source_ranges is empty"),
-        ("    ports: [80]\n    backends:\n    - 192.0.2.1\n    - 192.0.2.1", "8: service \"bad\": backend 192.0.2.1 is listed twice"),
-        ("    ports: [80]\n    backends:\n    - db.example", "7: backend \"db.example\" is not an IP address"),
-        ("    ports: [80]\n    addresses: [10.48.0.2]", "6: service \"bad\": address 10.48.0.2 belongs to service \"web\""),
+        (
+            "    ports: [80]\n    backends:\n    - 192.0.2.1\n    - 192.0.2.1",
+            "8: service \"bad\": backend 192.0.2.1 is listed twice",
+        ),
+        (
+            "    ports: [80]\n    backends:\n    - db.example",
+            "7: backend \"db.example\" is not an IP address",
+        ),
+        (
+            "    ports: [80]\n    addresses: [10.48.0.2]",
+            "6: service \"bad\": address 10.48.0.2 belongs to service \"web\"",
+        ),
         ("    ports: [80]\n    affinity: soon", "6: affinity \"soon\" is not a time"),
         ("", "4: service \"bad\": it has no ports"),
         ("    ports: [80]\n  Web: {ports: [80]}", "6: service name \"Web\" contains 'W'"),
-        ("    ports: [80]\n---\nservices:\n  bad: {ports: [81]}", "8: service \"bad\" is declared twice, first on line 4"),
+        (
+            "    ports: [80]\n---\nservices:\n  bad: {ports: [81]}",
+            "8: service \"bad\" is declared twice, first on line 4",
+        ),
         ("    ports: [80]\n    ports: [81]", "6: duplicate"),
         ("    ports: [80]\n\tinside: local", "6: "),
     ] {
@@ -61,7 +94,10 @@ fn a_bad_file_names_its_line_and_changes_nothing(ground: Ground) -> Result<()> {
     says(apply(&bed, b"services:\n  # caf\xe9\n"), "shop.yaml:2: this is not UTF-8 text")?;
     says(apply(&bed, "# nothing\n"), "shop.yaml:1: the file is empty")?;
     says(apply(&bed, "servces: {}"), "shop.yaml:1: unknown key \"servces\"; did you mean \"services\"?")?;
-    says(apply(&bed, format!("{head}    ports: [80]\n{}", "#".repeat(64 << 20))), "shop.yaml is over the limit of 64 MiB")?;
+    says(
+        apply(&bed, format!("{head}    ports: [80]\n{}", "#".repeat(64 << 20))),
+        "shop.yaml is over the limit of 64 MiB",
+    )?;
     says(bed.selvedge("delete service web nonesuch"), "there is no service \"nonesuch\"")?;
     assert_eq!(bed.selvedge("status -o json")?, before);
     Ok(())
@@ -69,12 +105,14 @@ fn a_bad_file_names_its_line_and_changes_nothing(ground: Ground) -> Result<()> {
 
 fn every_way_of_writing_a_file_means_the_same(ground: Ground) -> Result<()> {
     let bed = Bed::new(ground, SERVER_ONLY)?;
-    let plain = "services:\n  dns:\n    ports: [\"53:53/udp\"]\n  mail:\n    ports: [\"25:25/tcp\", \"587\"]\n";
+    let plain =
+        "services:\n  dns:\n    ports: [\"53:53/udp\"]\n  mail:\n    ports: [\"25:25/tcp\", \"587\"]\n";
     apply(&bed, plain)?;
     assert_eq!(bed.get("services")?["services"]["mail"]["ports"], json!(["25:25/tcp", "587/tcp"]));
 
     let windows = plain.replace('\n', "\r\n");
-    let utf16 = |text: &str, order: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(order).collect::<Vec<_>>();
+    let utf16 =
+        |text: &str, order: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(order).collect::<Vec<_>>();
     let marked = format!("\u{feff}{windows}");
     for content in [
         utf16(&marked, u16::to_le_bytes),
@@ -115,8 +153,15 @@ fn a_dry_run_shows_the_difference_and_changes_nothing(ground: Ground) -> Result<
     let bed = Bed::new(ground, SERVER_ONLY)?;
     bed.apply(r#"{web: {ports: ["8000:80"]}, same: {ports: [80]}}"#)?;
     let before = bed.selvedge("status -o json")?;
-    let shown = bed.apply_with(r#"{web: {ports: ["8001:80"]}, same: {ports: [80]}, new: {ports: [80]}}"#, "--dry-run")?;
-    for line in ["service web would be changed", "-- 8000:80/tcp", "+- 8001:80/tcp", "service same unchanged", "service new would be created, at 10.48.0.4"] {
+    let shown = bed
+        .apply_with(r#"{web: {ports: ["8001:80"]}, same: {ports: [80]}, new: {ports: [80]}}"#, "--dry-run")?;
+    for line in [
+        "service web would be changed",
+        "-- 8000:80/tcp",
+        "+- 8001:80/tcp",
+        "service same unchanged",
+        "service new would be created, at 10.48.0.4",
+    ] {
         assert!(shown.lines().any(|shown| shown == line), "{line:?} is not in:\n{shown}");
     }
     says(bed.apply_with(r#"new: {ports: ["8000:80"]}"#, "--dry-run"), "already published")?;
@@ -130,5 +175,8 @@ fn services_can_swap_their_ports(ground: Ground) -> Result<()> {
     let address = bed.get("services")?["services"]["a"]["addresses"].take();
     bed.apply(r#"{a: {ports: ["2:80"]}, b: {ports: ["1:80"]}}"#)?;
     assert_eq!(bed.get("services")?["services"]["a"]["addresses"], address);
-    says(bed.apply(r#"{c: {ports: ["2:80"]}, a: {ports: ["2:81"]}}"#), "service \"c\": port 2/tcp is already published by service \"a\"")
+    says(
+        bed.apply(r#"{c: {ports: ["2:80"]}, a: {ports: ["2:81"]}}"#),
+        "service \"c\": port 2/tcp is already published by service \"a\"",
+    )
 }

@@ -19,7 +19,11 @@ const NOBODY: u32 = 65534;
 pub fn trials() -> Vec<Trial> {
     let run = |test: fn() -> Result<()>| move || test().map_err(|error| format!("{error:#}").into());
     vec![
-        trial("lab::the_readmes_first_command_works_without_root_and_leaves_nothing", &["curl"], run(up_exec_down)),
+        trial(
+            "lab::the_readmes_first_command_works_without_root_and_leaves_nothing",
+            &["curl"],
+            run(up_exec_down),
+        ),
         trial("lab::a_lab_that_cannot_start_says_why_and_leaves_nothing", &[], run(failures)),
     ]
 }
@@ -39,7 +43,13 @@ impl User {
 
     fn run(&self, path: &str, arguments: &[&str]) -> Result<String> {
         let mut command = Command::new(self.0.path().join("selvedge"));
-        command.arg("lab").args(arguments).current_dir(&self.0).env_clear().env("TMPDIR", self.0.path()).env("PATH", path);
+        command
+            .arg("lab")
+            .args(arguments)
+            .current_dir(&self.0)
+            .env_clear()
+            .env("TMPDIR", self.0.path())
+            .env("PATH", path);
         if rustix::process::geteuid().is_root() {
             command.uid(NOBODY).gid(NOBODY);
         }
@@ -59,7 +69,11 @@ impl User {
     /// Those that run in the lab, or from this user's copy of the program.
     fn processes(&self) -> usize {
         let marker = self.0.path().to_string_lossy();
-        let environments = fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(|process| fs::read(process.path().join("environ")).ok());
+        let environments = fs::read_dir("/proc")
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter_map(|process| fs::read(process.path().join("environ")).ok());
         environments.filter(|environment| String::from_utf8_lossy(environment).contains(&*marker)).count()
     }
 }
@@ -71,8 +85,16 @@ impl Drop for User {
 }
 
 fn machine() -> Result<String> {
-    let links: Vec<_> = fs::read_to_string("/proc/net/dev")?.lines().filter_map(|line| Some(line.split_once(':')?.0.to_owned())).collect();
-    let files = ["/proc/net/route", "/proc/sys/net/ipv4/ip_forward", "/proc/sys/kernel/hostname", "/proc/self/mounts"];
+    let links: Vec<_> = fs::read_to_string("/proc/net/dev")?
+        .lines()
+        .filter_map(|line| Some(line.split_once(':')?.0.to_owned()))
+        .collect();
+    let files = [
+        "/proc/net/route",
+        "/proc/sys/net/ipv4/ip_forward",
+        "/proc/sys/kernel/hostname",
+        "/proc/self/mounts",
+    ];
     Ok(files.iter().map(fs::read_to_string).collect::<Result<String, _>>()? + &links.concat())
 }
 
@@ -81,17 +103,26 @@ fn up_exec_down() -> Result<()> {
     let shown = user.run("/nonexistent", &["up", "-f", "shop.yaml"])?;
     for service in ["web", "cart", "catalog", "admin", "metrics"] {
         let rows: Vec<_> = shown.lines().filter(|line| line.starts_with(&format!("{service} "))).collect();
-        ensure!(!rows.is_empty() && rows.iter().all(|row| row.matches(&format!("  {service}-")).count() == 3), "{shown}");
+        ensure!(
+            !rows.is_empty() && rows.iter().all(|row| row.matches(&format!("  {service}-")).count() == 3),
+            "{shown}"
+        );
     }
     says(user.lab("up -f shop.yaml"), "already up")?;
 
-    let suggested = shown.lines().filter_map(|line| line.split_once(" lab ")?.1.split_once("  #")).map(|(line, _)| line.trim());
+    let suggested = shown
+        .lines()
+        .filter_map(|line| line.split_once(" lab ")?.1.split_once("  #"))
+        .map(|(line, _)| line.trim());
     let suggested: Vec<_> = suggested.filter(|line| line.contains(" -- ")).collect();
     assert_eq!(suggested.len(), 5, "{shown}");
     suggested.into_iter().try_for_each(|line| user.lab(line).map(drop).context(line.to_owned()))?;
     assert!(user.lab("exec client -- curl -s node1:8000")?.starts_with("web-2 at "), "web-1 was drained");
     assert!(user.lab("exec web-1 -- curl -s 10.48.0.4")?.starts_with("catalog-"));
-    assert!(!user.lab("exec client -- cat /proc/net/route")?.contains("eth0\t00000000"), "there is no route out");
+    assert!(
+        !user.lab("exec client -- cat /proc/net/route")?.contains("eth0\t00000000"),
+        "there is no route out"
+    );
     says(user.lab("exec node9 -- true"), "the lab has no \"node9\"")?;
     says(user.lab("exec node1 -- false"), "exit status: 1")?;
     user.run("/usr/bin:/bin", &["exec", "node1", "--", "sh", "-c", "sleep 600 >/dev/null 2>&1 &"])?;
@@ -106,7 +137,10 @@ fn up_exec_down() -> Result<()> {
 
 fn failures() -> Result<()> {
     let user = User::new()?;
-    fs::write(user.0.path().join("bad.yaml"), "services:\n  a: {ports: [\"80:80\"]}\n  b: {ports: [\"80:80\"]}\n")?;
+    fs::write(
+        user.0.path().join("bad.yaml"),
+        "services:\n  a: {ports: [\"80:80\"]}\n  b: {ports: [\"80:80\"]}\n",
+    )?;
     says(user.lab("up -f bad.yaml"), "bad.yaml:3: service \"b\": port 80/tcp is already published")?;
     says(user.lab("up -f missing.yaml"), "cannot read missing.yaml")?;
     assert_eq!((user.files()?, user.processes()), (3, 0));
@@ -114,7 +148,10 @@ fn failures() -> Result<()> {
     // Inside a lab, where the test may forbid further namespaces without affecting anything else.
     user.lab("up --nodes 1")?;
     let script = "echo 0 >/proc/sys/user/max_net_namespaces; selvedge lab up --lab-dir inner";
-    says(user.run("/usr/bin:/bin", &["exec", "client", "--", "sh", "-c", script]), "sudo sysctl user.max_net_namespaces")?;
+    says(
+        user.run("/usr/bin:/bin", &["exec", "client", "--", "sh", "-c", script]),
+        "sudo sysctl user.max_net_namespaces",
+    )?;
     user.lab("down")?;
     assert_eq!((user.files()?, user.processes()), (3, 0));
     Ok(())

@@ -39,13 +39,21 @@ impl Load {
         Ok(self.client(from, to, move || connection.ask().map(drop)))
     }
 
-    fn client(mut self, from: &Namespace, to: SocketAddr, mut call: impl FnMut() -> std::io::Result<()> + Send + 'static) -> Self {
+    fn client(
+        mut self,
+        from: &Namespace,
+        to: SocketAddr,
+        mut call: impl FnMut() -> std::io::Result<()> + Send + 'static,
+    ) -> Self {
         let (from, stopping, done) = (from.clone(), self.stopping.clone(), Arc::new(AtomicUsize::new(0)));
         let (counted, start) = (done.clone(), Instant::now());
         let run = move || {
             while !stopping.load(Relaxed) {
                 let number = counted.load(Relaxed);
-                ensure!(number < MOST_CALLS && start.elapsed() < LONGEST, "the load ran out before the test ended");
+                ensure!(
+                    number < MOST_CALLS && start.elapsed() < LONGEST,
+                    "the load ran out before the test ended"
+                );
                 call().with_context(|| format!("call {number} to {to} failed"))?;
                 counted.fetch_add(1, Relaxed);
                 thread::sleep(PAUSE);
@@ -61,7 +69,11 @@ impl Load {
         for index in 0..self.clients.len() {
             let (done, client) = &self.clients[index];
             let goal = done.load(Relaxed) + calls;
-            eventually(|| (done.load(Relaxed) >= goal || client.is_finished()).then_some(()).context("a client is stuck"))?;
+            eventually(|| {
+                (done.load(Relaxed) >= goal || client.is_finished())
+                    .then_some(())
+                    .context("a client is stuck")
+            })?;
             if client.is_finished() {
                 self.clients.remove(index).1.join().unwrap()?;
                 bail!("a client stopped");

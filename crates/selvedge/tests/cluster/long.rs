@@ -24,7 +24,9 @@ fn quiet_connections_survive(ground: Ground) -> Result<()> {
     thread::scope(|scope| {
         let mut waiting = Vec::new();
         for (seconds, half_closed) in [(125, true), (905, false)] {
-            for mut connection in [bed.client.connect(Tcp, None, published)?, caller.connect(Tcp, None, service)?] {
+            for mut connection in
+                [bed.client.connect(Tcp, None, published)?, caller.connect(Tcp, None, service)?]
+            {
                 connection.socket().set_read_timeout(Some(Duration::from_secs(seconds + 60)))?;
                 connection.request(&format!("/after/{seconds}"), 0)?;
                 if half_closed {

@@ -52,8 +52,17 @@ macro_rules! list {
 }
 
 impl Test {
-    pub fn new(module: &str, name: &str, needs: &'static [&'static str], run: impl Fn(Ground) -> Result<()> + Send + 'static) -> Self {
-        Self { name: format!("{}::{name}", module.trim_start_matches("cluster::")), needs, run: Box::new(run) }
+    pub fn new(
+        module: &str,
+        name: &str,
+        needs: &'static [&'static str],
+        run: impl Fn(Ground) -> Result<()> + Send + 'static,
+    ) -> Self {
+        Self {
+            name: format!("{}::{name}", module.trim_start_matches("cluster::")),
+            needs,
+            run: Box::new(run),
+        }
     }
 }
 
@@ -93,7 +102,11 @@ fn main() -> Result<()> {
 }
 
 /// A test that cannot run fails in CI, and elsewhere is skipped with the reason.
-fn trial(name: impl Into<String>, needs: &'static [&'static str], run: impl FnOnce() -> Result<(), Failed> + Send + 'static) -> Trial {
+fn trial(
+    name: impl Into<String>,
+    needs: &'static [&'static str],
+    run: impl FnOnce() -> Result<(), Failed> + Send + 'static,
+) -> Trial {
     Trial::ignorable_test(name, move || match obstacle(needs) {
         Some(why) if env::var_os("CI").is_some() => Err(format!("it cannot run: {why}").into()),
         Some(why) => Ok(Completion::ignored_with(why)),
@@ -103,14 +116,21 @@ fn trial(name: impl Into<String>, needs: &'static [&'static str], run: impl FnOn
 
 fn obstacle(needs: &[&str]) -> Option<String> {
     let path = format!("{}:/usr/sbin:/sbin", env::var("PATH").unwrap_or_default());
-    let is_missing = |program: &&&str| !env::split_paths(&path).any(|directory| directory.join(program).exists());
+    let is_missing =
+        |program: &&&str| !env::split_paths(&path).any(|directory| directory.join(program).exists());
     let missing = needs.iter().find(is_missing).map(|program| format!("{program} is not installed"));
-    missing.or_else(|| in_sandbox("nothing").err().map(|why| why.message().unwrap_or_default().replace('\n', " ")))
+    missing.or_else(|| {
+        in_sandbox("nothing").err().map(|why| why.message().unwrap_or_default().replace('\n', " "))
+    })
 }
 
 fn in_sandbox(name: &str) -> Result<(), Failed> {
     let directory = tempfile::tempdir()?;
-    let output = Command::new(env::current_exe()?).args(["--in-sandbox", name]).arg(directory.path()).env("RUST_BACKTRACE", "0").output()?;
+    let output = Command::new(env::current_exe()?)
+        .args(["--in-sandbox", name])
+        .arg(directory.path())
+        .env("RUST_BACKTRACE", "0")
+        .output()?;
     if output.status.success() {
         return Ok(());
     }
@@ -124,7 +144,11 @@ fn logs(directory: &Path) -> String {
     let tail = |host: fs::DirEntry| {
         let log = fs::read_to_string(host.path().join("log")).ok()?;
         let lines: Vec<_> = log.lines().collect();
-        Some(format!("\n--- {}\n{}", host.file_name().display(), lines[lines.len().saturating_sub(12)..].join("\n")))
+        Some(format!(
+            "\n--- {}\n{}",
+            host.file_name().display(),
+            lines[lines.len().saturating_sub(12)..].join("\n")
+        ))
     };
     hosts.filter_map(tail).collect()
 }

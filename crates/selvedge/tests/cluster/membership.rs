@@ -36,22 +36,36 @@ fn token(bed: &Bed) -> Result<String> {
 
 /// For an agent that is expected to end by itself.
 fn join(bed: &Bed, host: &Host, token: &str, more: &[&str]) -> Result<String> {
-    host.selvedge([&["agent", "--server", &bed.server.addresses[0].to_string(), "--token", token], more].concat(), b"")
+    host.selvedge(
+        [&["agent", "--server", &bed.server.addresses[0].to_string(), "--token", token], more].concat(),
+        b"",
+    )
 }
 
 fn the_printed_command_joins_a_node(ground: Ground) -> Result<()> {
-    let mut lab = selvedge_lab::Lab::new(ground.sandbox, ground.layout, crate::PROGRAM.as_ref(), PLAIN.underlay)?;
+    let mut lab =
+        selvedge_lab::Lab::new(ground.sandbox, ground.layout, crate::PROGRAM.as_ref(), PLAIN.underlay)?;
     let (server, node) = (lab.server().clone(), lab.add_host("node")?);
     let printed = server.path("printed");
     server.namespace.spawn(server.command("selvedge").arg("server").stdout(fs::File::create(&printed)?))?;
-    let command = eventually(|| fs::read_to_string(&printed)?.lines().find(|line| line.contains("--token")).map(String::from).context("nothing yet"))?;
+    let command = eventually(|| {
+        fs::read_to_string(&printed)?
+            .lines()
+            .find(|line| line.contains("--token"))
+            .map(String::from)
+            .context("nothing yet")
+    })?;
     // The server's own machine can be a node too.
     for host in [&node, &server] {
         host.namespace.spawn(host.command("sh").args(["-c", &command]))?;
     }
     eventually(|| (status(&node)?["peers"] == 1).then_some(()).context("no peer"))?;
     assert_eq!(status(&server)?["address"], server.addresses[0].to_string());
-    let open_to_others = server.shell(&format!("find {} {} -perm /077", server.path("state").display(), node.path("state").display()))?;
+    let open_to_others = server.shell(&format!(
+        "find {} {} -perm /077",
+        server.path("state").display(),
+        node.path("state").display()
+    ))?;
     assert_eq!(open_to_others, "");
     Ok(())
 }
@@ -59,7 +73,9 @@ fn the_printed_command_joins_a_node(ground: Ground) -> Result<()> {
 fn a_join_that_cannot_work_says_why(ground: Ground) -> Result<()> {
     let mut bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
     let (host, token) = (bed.lab.add_host("new")?, token(&bed)?);
-    let flipped = |at: usize| format!("{}{}{}", &token[..at], if &token[at..=at] == "0" { 1 } else { 0 }, &token[at + 1..]);
+    let flipped = |at: usize| {
+        format!("{}{}{}", &token[..at], if &token[at..=at] == "0" { 1 } else { 0 }, &token[at + 1..])
+    };
 
     says(host.selvedge(["agent"], b""), "has not joined a cluster")?;
     says(join(&bed, &host, &token[..90], &[]), "cut short")?;
@@ -67,11 +83,17 @@ fn a_join_that_cannot_work_says_why(ground: Ground) -> Result<()> {
     says(join(&bed, &host, &flipped(token.len() - 1), &[]), "the token is not this cluster's")?;
     says(join(&bed, &host, &token, &["--node-name", "node0"]), "is already named \"node0\"")?;
     says(join(&bed, &host, &token, &["--node-name", "A/B"]), "node name \"A/B\" contains")?;
-    says(join(&bed, &host, &token, &["--address", "192.0.2.1"]), "no interface of this node has the address")?;
+    says(
+        join(&bed, &host, &token, &["--address", "192.0.2.1"]),
+        "no interface of this node has the address",
+    )?;
 
     let taken = bed.nodes[0].addresses[0].to_string();
     host.shell(&format!("ip address add {taken} dev lo; ip address add 10.48.7.1/24 dev eth0"))?;
-    says(join(&bed, &host, &token, &[]), "service range 10.48.0.0/16 overlaps this node's network 10.48.7.0/24")?;
+    says(
+        join(&bed, &host, &token, &[]),
+        "service range 10.48.0.0/16 overlaps this node's network 10.48.7.0/24",
+    )?;
     host.shell("ip address del 10.48.7.1/24 dev eth0")?;
     says(join(&bed, &host, &token, &["--address", &taken]), "node \"node0\" already has the address")?;
     host.shell(&format!("ip address del {taken}/32 dev lo"))?;
@@ -85,7 +107,9 @@ fn a_join_that_cannot_work_says_why(ground: Ground) -> Result<()> {
 fn a_node_can_read_but_not_write(ground: Ground) -> Result<()> {
     let bed = Bed::new(ground, PLAIN)?;
     let (node, own) = (&bed.nodes[0], bed.nodes[0].path("state/node.json"));
-    let run = |line: &str| node.selvedge(line.split(' ').chain(["--credentials", &own.to_string_lossy()]), b"services: {}");
+    let run = |line: &str| {
+        node.selvedge(line.split(' ').chain(["--credentials", &own.to_string_lossy()]), b"services: {}")
+    };
     assert!(run("get nodes")?.contains("node1"));
     for line in ["apply -f -", "delete node node1", "drain web"] {
         says(run(line), "can only read")?;
@@ -156,7 +180,12 @@ fn what_was_acknowledged_survives_kill_9(ground: Ground) -> Result<()> {
     for round in 0..5 {
         let write = |writer: usize| {
             let names = (0..10_000).map(move |number| format!("s{round}-{writer}-{number}"));
-            let apply = |name: &String| server.selvedge(["apply", "-f", "-"], format!("services: {{{name}: {{ports: [80]}}}}").as_bytes());
+            let apply = |name: &String| {
+                server.selvedge(
+                    ["apply", "-f", "-"],
+                    format!("services: {{{name}: {{ports: [80]}}}}").as_bytes(),
+                )
+            };
             names.take_while(|name| apply(name).is_ok()).collect::<Vec<_>>()
         };
         thread::scope(|scope| {
@@ -171,7 +200,10 @@ fn what_was_acknowledged_survives_kill_9(ground: Ground) -> Result<()> {
     let listed = bed.get("services")?;
     let services = listed["services"].as_object().context("no services")?;
     assert!(acknowledged.len() >= 15 && acknowledged.iter().all(|name| services.contains_key(name)));
-    assert_eq!(services.values().map(|service| service["addresses"].to_string()).collect::<BTreeSet<_>>().len(), services.len());
+    assert_eq!(
+        services.values().map(|service| service["addresses"].to_string()).collect::<BTreeSet<_>>().len(),
+        services.len()
+    );
     Ok(())
 }
 
@@ -229,7 +261,11 @@ fn wait_names_the_nodes_that_lack_the_change(ground: Ground) -> Result<()> {
     bed.lab.signal(&node, Signal::STOP)?;
     says(bed.apply_with("a: {ports: [80]}", "--wait --timeout 1s"), "node1")?;
     bed.stop(&node, Signal::KILL)?;
-    eventually(|| (bed.get("nodes")?["nodes"]["node1"]["state"] == "absent").then_some(()).context("it is still present"))?;
+    eventually(|| {
+        (bed.get("nodes")?["nodes"]["node1"]["state"] == "absent")
+            .then_some(())
+            .context("it is still present")
+    })?;
     says(bed.apply_with("b: {ports: [80]}", "--wait"), "not connected: node1")?;
     bed.apply_with("c: {ports: [80]}", "--wait --allow-absent")?;
     assert_eq!(status(&bed.nodes[0])?["frontends"], 3);
@@ -241,10 +277,14 @@ fn an_agent_that_falls_behind_gets_a_snapshot(ground: Ground) -> Result<()> {
     let (node, _web) = (bed.nodes[0].clone(), bed.workload(0, "web")?);
     bed.lab.signal(&node, Signal::STOP)?;
     // The first changes fill every buffer on the way, and the rest outrun the server's own queue.
-    let down = (0..20_000).map(|number| format!("{{address: 198.19.{}.{}, state: down}}", number / 250, number % 250));
+    let down = (0..20_000)
+        .map(|number| format!("{{address: 198.19.{}.{}, state: down}}", number / 250, number % 250));
     let down = down.collect::<Vec<_>>().join(", ");
-    (1..=6).try_for_each(|port| bed.apply_with(&format!("filler: {{ports: [{port}], backends: [{down}]}}"), "").map(drop))?;
-    (8000..=8300).try_for_each(|port| bed.apply_with(&format!(r#"web: {{ports: ["{port}:80"]}}"#), "").map(drop))?;
+    (1..=6).try_for_each(|port| {
+        bed.apply_with(&format!("filler: {{ports: [{port}], backends: [{down}]}}"), "").map(drop)
+    })?;
+    (8000..=8300)
+        .try_for_each(|port| bed.apply_with(&format!(r#"web: {{ports: ["{port}:80"]}}"#), "").map(drop))?;
     bed.lab.signal(&node, Signal::CONT)?;
     eventually(|| bed.settle())?;
     assert_eq!(bed.client.tcp(at(&node.addresses, 8300))?.name, "web");
@@ -258,7 +298,11 @@ fn files_of_a_newer_release_are_refused_untouched(ground: Ground) -> Result<()> 
     let (node, _web) = (bed.nodes[0].clone(), bed.workload(0, "web")?);
     bed.stop(&node, Signal::TERM)?;
     let look = || node.shell(&format!("cd {}; cksum *; stat -c %y *", node.path("state").display()));
-    for (name, newer) in [("node.json", r#"{"format": 2}"#), ("workloads.json", r#"{"format": 2}"#), ("cluster.cache", "selvedge cache 2\n")] {
+    for (name, newer) in [
+        ("node.json", r#"{"format": 2}"#),
+        ("workloads.json", r#"{"format": 2}"#),
+        ("cluster.cache", "selvedge cache 2\n"),
+    ] {
         let path = node.path("state").join(name);
         let own = fs::read(&path)?;
         fs::write(&path, newer)?;
@@ -271,10 +315,18 @@ fn files_of_a_newer_release_are_refused_untouched(ground: Ground) -> Result<()> 
 }
 
 fn a_clusters_ranges_cannot_change(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, Setup { nodes: 0, server: &["--service-range", "172.30.0.0/29", "--vni", "9"], ..PLAIN })?;
+    let mut bed = Bed::new(
+        ground,
+        Setup { nodes: 0, server: &["--service-range", "172.30.0.0/29", "--vni", "9"], ..PLAIN },
+    )?;
     let server = bed.server.clone();
-    let services = |count| (0..count).map(|number| format!("s{number}: {{ports: [80]}}")).collect::<Vec<_>>().join("\n  ");
-    says(bed.apply(&services(6)), "<stdin>:7: service \"s5\": every address of the service range 172.30.0.0/29 is taken")?;
+    let services = |count| {
+        (0..count).map(|number| format!("s{number}: {{ports: [80]}}")).collect::<Vec<_>>().join("\n  ")
+    };
+    says(
+        bed.apply(&services(6)),
+        "<stdin>:7: service \"s5\": every address of the service range 172.30.0.0/29 is taken",
+    )?;
     bed.apply(&services(5))?;
     bed.stop(&server, Signal::TERM)?;
     says(server.selvedge(["server", "--ip-family", "dual"], b""), "--ip-family cannot change")?;

@@ -30,7 +30,9 @@ pub fn tests() -> Vec<Test> {
     for (name, server, underlay) in stacks {
         for agent in [&["--routing", "vxlan"], &["--routing", "direct"]] {
             let setup = Setup { server, underlay, agent, ..PLAIN };
-            tests.push(Test::new(module_path!(), &format!("{name}_{}", agent[1]), &[], move |ground| every_path_works(ground, setup)));
+            tests.push(Test::new(module_path!(), &format!("{name}_{}", agent[1]), &[], move |ground| {
+                every_path_works(ground, setup)
+            }));
         }
     }
     tests
@@ -67,7 +69,9 @@ fn every_path_works(ground: Ground, setup: Setup) -> Result<()> {
         let entry = bed.nodes[0].address(family).context("no address")?;
         bed.client.connect(Tcp, None, (entry, 8000))?.exchange(1 << 20)?;
         for host in [&bed.client, &bed.nodes[1]] {
-            let leaving = near.connect(Tcp, None, (host.address(family).context("no address")?, 80))?.exchange(1 << 20)?;
+            let leaving = near
+                .connect(Tcp, None, (host.address(family).context("no address")?, 80))?
+                .exchange(1 << 20)?;
             assert_eq!(leaving.client, entry, "traffic that leaves the cluster is masqueraded");
         }
     }
@@ -81,46 +85,46 @@ fn encapsulated(node: &Host) -> Result<u64> {
     Ok(counters.split_whitespace().nth(8).context("no counter")?.parse()?)
 }
 
-    fn the_mtu_follows_the_underlay(ground: Ground) -> Result<()> {
-        let mut bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
-        let small = bed.lab.add_host("small")?;
-        small.shell("ip link set eth0 mtu 1300")?;
-        bed.start(&small)?;
-        bed.nodes.push(small);
-        let (a, b) = (bed.workload(0, "a")?, bed.workload(1, "b")?);
-        assert!(a.shell("ip link show eth0")?.contains("mtu 1450"));
-        assert!(b.shell("ip link show eth0")?.contains("mtu 1250"));
-        a.connect(Tcp, None, at(&b.addresses, 80))?.exchange(1 << 20)?;
-        bed.nodes[0].connect(Udp, None, at(&b.addresses, 53))?.exchange(1400)?;
-        Ok(())
+fn the_mtu_follows_the_underlay(ground: Ground) -> Result<()> {
+    let mut bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
+    let small = bed.lab.add_host("small")?;
+    small.shell("ip link set eth0 mtu 1300")?;
+    bed.start(&small)?;
+    bed.nodes.push(small);
+    let (a, b) = (bed.workload(0, "a")?, bed.workload(1, "b")?);
+    assert!(a.shell("ip link show eth0")?.contains("mtu 1450"));
+    assert!(b.shell("ip link show eth0")?.contains("mtu 1250"));
+    a.connect(Tcp, None, at(&b.addresses, 80))?.exchange(1 << 20)?;
+    bed.nodes[0].connect(Udp, None, at(&b.addresses, 53))?.exchange(1400)?;
+    Ok(())
+}
+
+fn a_direct_node_and_an_encapsulating_one_talk(ground: Ground) -> Result<()> {
+    let mut bed = Bed::new(ground, Setup { agent: &["--routing", "direct"], ..DUAL })?;
+    let (a, b) = (bed.workload(0, "a")?, bed.workload(1, "b")?);
+    let node = bed.nodes[1].clone();
+    assert_eq!(status(&bed.nodes[0])?["direct_peers"], 1);
+
+    bed.stop(&node, rustix::process::Signal::TERM)?;
+    bed.lab.start_agent(&node, &[])?;
+    bed.lab.await_agent(&node)?;
+    bed.settle()?;
+    assert_eq!(status(&bed.nodes[0])?["direct_peers"], 0);
+    b.addresses.iter().try_for_each(|&address| a.tcp((address, 80)).map(drop))
+}
+
+fn outer_packets_are_neither_tracked_nor_corrupted(ground: Ground) -> Result<()> {
+    let bed = Bed::new(ground, PLAIN)?;
+    let _web = bed.workload(1, "web")?;
+    bed.apply(r#"web: {ports: ["80"]}"#)?;
+    // A veth would otherwise vouch for checksums that nobody computed.
+    bed.nodes.iter().try_for_each(|node| node.shell("ethtool -K eth0 tx off rx off").map(drop))?;
+
+    bed.nodes[0].connect(Tcp, None, (bed.virtual_address("web", V4)?, 80))?.exchange(100_000)?;
+    for node in &bed.nodes {
+        let flows = node.shell("conntrack -L")?;
+        assert!(flows.contains("dport=80 ") && !flows.contains("dport=4789"), "{flows}");
+        assert_eq!(node.counter("Udp", "InCsumErrors")?, 0);
     }
-
-    fn a_direct_node_and_an_encapsulating_one_talk(ground: Ground) -> Result<()> {
-        let mut bed = Bed::new(ground, Setup { agent: &["--routing", "direct"], ..DUAL })?;
-        let (a, b) = (bed.workload(0, "a")?, bed.workload(1, "b")?);
-        let node = bed.nodes[1].clone();
-        assert_eq!(status(&bed.nodes[0])?["direct_peers"], 1);
-
-        bed.stop(&node, rustix::process::Signal::TERM)?;
-        bed.lab.start_agent(&node, &[])?;
-        bed.lab.await_agent(&node)?;
-        bed.settle()?;
-        assert_eq!(status(&bed.nodes[0])?["direct_peers"], 0);
-        b.addresses.iter().try_for_each(|&address| a.tcp((address, 80)).map(drop))
-    }
-
-    fn outer_packets_are_neither_tracked_nor_corrupted(ground: Ground) -> Result<()> {
-        let bed = Bed::new(ground, PLAIN)?;
-        let _web = bed.workload(1, "web")?;
-        bed.apply(r#"web: {ports: ["80"]}"#)?;
-        // A veth would otherwise vouch for checksums that nobody computed.
-        bed.nodes.iter().try_for_each(|node| node.shell("ethtool -K eth0 tx off rx off").map(drop))?;
-
-        bed.nodes[0].connect(Tcp, None, (bed.virtual_address("web", V4)?, 80))?.exchange(100_000)?;
-        for node in &bed.nodes {
-            let flows = node.shell("conntrack -L")?;
-            assert!(flows.contains("dport=80 ") && !flows.contains("dport=4789"), "{flows}");
-            assert_eq!(node.counter("Udp", "InCsumErrors")?, 0);
-        }
-        Ok(())
-    }
+    Ok(())
+}

@@ -15,7 +15,8 @@ fn octets(address: SocketAddr) -> [u8; 4] {
 }
 
 fn checksum(bytes: &[u8]) -> [u8; 2] {
-    let sum: u32 = bytes.chunks(2).map(|pair| u32::from(pair[0]) << 8 | u32::from(*pair.get(1).unwrap_or(&0))).sum();
+    let sum: u32 =
+        bytes.chunks(2).map(|pair| u32::from(pair[0]) << 8 | u32::from(*pair.get(1).unwrap_or(&0))).sum();
     let folded = (sum & 0xffff) + (sum >> 16);
     (!((folded + (folded >> 16)) as u16)).to_be_bytes()
 }
@@ -27,7 +28,8 @@ fn ipv4(from: SocketAddr, to: SocketAddr, protocol: u8, rest: &[u8], checksum_at
     let len = segment.len() as u16;
     let sum = checksum(&[&addresses[..], &[0, protocol], &len.to_be_bytes(), &segment].concat());
     segment[checksum_at..][..2].copy_from_slice(&sum);
-    let mut header = [&[0x45, 0][..], &(20 + len).to_be_bytes(), &[0, 1, 0, 0, 64, protocol, 0, 0], &addresses].concat();
+    let mut header =
+        [&[0x45, 0][..], &(20 + len).to_be_bytes(), &[0, 1, 0, 0, 64, protocol, 0, 0], &addresses].concat();
     let sum = checksum(&header);
     header[10..12].copy_from_slice(&sum);
     [header, segment].concat()
@@ -39,7 +41,14 @@ pub fn udp(from: SocketAddr, to: SocketAddr, text: &str) -> Vec<u8> {
 
 /// One byte of data, with ACK set.
 pub fn tcp(from: SocketAddr, to: SocketAddr, sequence: u32, acknowledged: u32) -> Vec<u8> {
-    ipv4(from, to, 6, &[&sequence.to_be_bytes()[..], &acknowledged.to_be_bytes(), &[0x50, 0x10, 1, 0, 0, 0, 0, 0, b'x']].concat(), 16)
+    ipv4(
+        from,
+        to,
+        6,
+        &[&sequence.to_be_bytes()[..], &acknowledged.to_be_bytes(), &[0x50, 0x10, 1, 0, 0, 0, 0, 0, b'x']]
+            .concat(),
+        16,
+    )
 }
 
 /// What goes into a UDP datagram to carry `packet` to the VXLAN device that has `mac`.

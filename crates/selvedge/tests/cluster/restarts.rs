@@ -17,7 +17,10 @@ use crate::{
 };
 
 pub fn tests() -> Vec<Test> {
-    crate::list![heavy_churn_of_backends_fails_no_connection, stopping_killing_and_upgrading_daemons_fails_no_connection]
+    crate::list![
+        heavy_churn_of_backends_fails_no_connection,
+        stopping_killing_and_upgrading_daemons_fails_no_connection
+    ]
 }
 
 /// Through node 0, to the service `web`: from outside, from the node and from a workload.
@@ -42,16 +45,27 @@ pub fn churn(ground: Ground, rounds: u64) -> Result<()> {
     let bed = Bed::new(ground, DUAL)?;
     let caller = bed.workload(0, "caller")?;
     let ports: Vec<_> = (1000..1100).map(|port| (Tcp, port)).collect();
-    let pool = (0..4).map(|number| Workload::start(bed.plugin(number % 2, &format!("pool{number}"), "")?, &ports)).collect::<Result<Vec<_>>>()?;
+    let pool = (0..4)
+        .map(|number| Workload::start(bed.plugin(number % 2, &format!("pool{number}"), "")?, &ports))
+        .collect::<Result<Vec<_>>>()?;
     let declare = |round: u64| {
-        let mut random = std::iter::successors(Some(round + 1), |x| Some(x.wrapping_mul(6364136223846793005).wrapping_add(1))).map(|x| (x >> 33) as usize).skip(2);
+        let mut random = std::iter::successors(Some(round + 1), |x| {
+            Some(x.wrapping_mul(6364136223846793005).wrapping_add(1))
+        })
+        .map(|x| (x >> 33) as usize)
+        .skip(2);
         let mut next = |below: usize| random.next().unwrap_or(0) % below;
         let (count, first) = ([1, 1, 2, 3, 9, 16, 17, 40, 300][next(9)], next(400));
         let mut backends = Vec::new();
         for index in (first..first + count).map(|index| index % 400) {
             let (state, weight) = (["ready", "ready", "draining"][next(3)], 1 + next(2));
-            let sockets = pool[index % 4].addresses.iter().map(|&address| SocketAddr::new(address, 1000 + index as u16 / 4));
-            backends.extend(sockets.map(|socket| format!(r#"{{address: "{socket}", state: {state}, weight: {weight}}}"#)));
+            let sockets = pool[index % 4]
+                .addresses
+                .iter()
+                .map(|&address| SocketAddr::new(address, 1000 + index as u16 / 4));
+            backends.extend(
+                sockets.map(|socket| format!(r#"{{address: "{socket}", state: {state}, weight: {weight}}}"#)),
+            );
         }
         let affinity = if next(5) == 0 { "affinity: 1m, " } else { "" };
         format!(r#"web: {{ports: ["8000:80"], {affinity}backends: [{}]}}"#, backends.join(", "))
@@ -68,7 +82,8 @@ pub fn churn(ground: Ground, rounds: u64) -> Result<()> {
 
 fn stopping_killing_and_upgrading_daemons_fails_no_connection(ground: Ground) -> Result<()> {
     let mut bed = Bed::new(ground, Setup { nodes: 3, ..DUAL })?;
-    let (caller, _backends) = (bed.workload(0, "caller")?, [bed.workload(1, "web-1")?, bed.workload(2, "web-2")?]);
+    let (caller, _backends) =
+        (bed.workload(0, "caller")?, [bed.workload(1, "web-1")?, bed.workload(2, "web-2")?]);
     bed.apply(r#"web: {ports: ["8000:80", "8000:53/udp"]}"#)?;
     let mut load = load(&bed, &caller)?.calling(bed.client.place(), Udp, at(&bed.nodes[0].addresses, 8000));
     let (server, hosts) = (bed.server.clone(), [&bed.nodes[..], &[bed.server.clone()]].concat());

@@ -57,7 +57,10 @@ fn a_port_published_on_one_address_answers_only_there(ground: Ground) -> Result<
     assert!(bed.client.is_refused(Tcp, at(&node.addresses, 8000)) && node.is_refused(Tcp, localhost(8000)));
 
     assert_eq!(node.tcp(localhost(8001))?.name, "one");
-    assert!(bed.client.is_refused(Tcp, at(&node.addresses, 8001)) && node.is_refused(Tcp, at(&node.addresses, 8001)));
+    assert!(
+        bed.client.is_refused(Tcp, at(&node.addresses, 8001))
+            && node.is_refused(Tcp, at(&node.addresses, 8001))
+    );
 
     assert_eq!(bed.client.tcp(([198, 18, 9, 9], 8002))?.name, "one", "the exact address wins");
     assert_eq!(bed.client.tcp(at(&node.addresses, 8002))?.name, "all");
@@ -78,7 +81,8 @@ fn a_range_of_ports_maps_one_to_one(ground: Ground) -> Result<()> {
 
 fn inside_and_outside_views_have_their_own_backends(ground: Ground) -> Result<()> {
     let bed = Bed::new(ground, Setup { nodes: 3, ..PLAIN })?;
-    let (_workloads, caller) = ([bed.workload(0, "web-0")?, bed.workload(1, "web-1")?], bed.workload(0, "caller")?);
+    let (_workloads, caller) =
+        ([bed.workload(0, "web-0")?, bed.workload(1, "web-1")?], bed.workload(0, "caller")?);
     let (with, without) = (at(&bed.nodes[0].addresses, 8000), at(&bed.nodes[2].addresses, 8000));
 
     bed.apply(r#"web: {ports: ["8000:80"], outside: local}"#)?;
@@ -100,10 +104,17 @@ fn source_ranges_keep_other_clients_out(ground: Ground) -> Result<()> {
     let bed = Bed::new(ground, DUAL)?;
     let _web = bed.workload(1, "web")?;
     let (friend, stranger) = (&bed.client, &bed.server);
-    let allow = |ranges: &str| bed.apply(&format!(r#"web: {{ports: ["8000:80", "8000:53/udp"], affinity: 1h, source_ranges: [{ranges}]}}"#));
+    let allow = |ranges: &str| {
+        bed.apply(&format!(
+            r#"web: {{ports: ["8000:80", "8000:53/udp"], affinity: 1h, source_ranges: [{ranges}]}}"#
+        ))
+    };
 
     allow(&format!(r#""{}", "{}", 192.0.2.0/24, 192.0.2.128/25"#, friend.addresses[0], friend.addresses[1]))?;
-    for (protocol, &address) in [Tcp, Udp].into_iter().flat_map(|protocol| bed.nodes[0].addresses.iter().map(move |address| (protocol, address))) {
+    for (protocol, &address) in [Tcp, Udp]
+        .into_iter()
+        .flat_map(|protocol| bed.nodes[0].addresses.iter().map(move |address| (protocol, address)))
+    {
         assert_eq!(friend.call(protocol, (address, 8000))?.name, "web");
         assert!(stranger.is_ignored(protocol, (address, 8000)));
     }
@@ -133,10 +144,16 @@ fn a_client_keeps_its_backend_until_that_drains(ground: Ground) -> Result<()> {
     let _workloads = [bed.workload(0, "web-0")?, bed.workload(1, "web-1")?, bed.workload(1, "web-2")?];
     bed.apply(r#"web: {ports: ["8000:80"], affinity: 1h}"#)?;
     let node = bed.nodes[0].clone();
-    let frontends = [(&bed.client, node.addresses[0], 8000), (&bed.client, node.addresses[1], 8000), (&node, bed.virtual_address("web", V4)?, 80)];
+    let frontends = [
+        (&bed.client, node.addresses[0], 8000),
+        (&bed.client, node.addresses[1], 8000),
+        (&node, bed.virtual_address("web", V4)?, 80),
+    ];
     let frontends = frontends.map(|(from, address, port)| (from.clone(), (address, port)));
     let chosen = || -> Result<Vec<String>> {
-        let only = |all: BTreeSet<String>| all.first().filter(|_| all.len() == 1).cloned().with_context(|| format!("{all:?}"));
+        let only = |all: BTreeSet<String>| {
+            all.first().filter(|_| all.len() == 1).cloned().with_context(|| format!("{all:?}"))
+        };
         frontends.iter().map(|(from, to)| only(from.answerers(*to)?)).collect()
     };
 
@@ -154,16 +171,23 @@ fn a_client_keeps_its_backend_until_that_drains(ground: Ground) -> Result<()> {
 
 fn affinity_ends_after_its_timeout(ground: Ground) -> Result<()> {
     let bed = Bed::new(ground, PLAIN)?;
-    let _workloads = (0..8).map(|number| bed.workload(number % 2, &format!("web-{number}"))).collect::<Result<Vec<_>>>()?;
+    let _workloads = (0..8)
+        .map(|number| bed.workload(number % 2, &format!("web-{number}")))
+        .collect::<Result<Vec<_>>>()?;
     bed.apply(r#"web: {ports: ["8000:80"], affinity: 2s}"#)?;
     let (node, to) = (&bed.nodes[0], at(&bed.nodes[0].addresses, 8000));
-    let remembered = || node.shell("nft list ruleset").map(|rules| rules.contains(&format!("{} timeout 2s", bed.client.addresses[0])));
+    let remembered = || {
+        node.shell("nft list ruleset")
+            .map(|rules| rules.contains(&format!("{} timeout 2s", bed.client.addresses[0])))
+    };
     let first = bed.client.tcp(to)?.name;
     for _ in 0..12 {
         eventually(|| (!remembered()?).then_some(()).context("the client is still remembered"))?;
         if bed.client.tcp(to)?.name != first {
             // Each call renews the entry, so it is seen however slow the machine is.
-            return eventually(|| bed.client.tcp(to).and_then(|_| remembered()?.then_some(()).context("nobody is remembered")));
+            return eventually(|| {
+                bed.client.tcp(to).and_then(|_| remembered()?.then_some(()).context("nobody is remembered"))
+            });
         }
     }
     anyhow::bail!("the client never got another backend than {first}")
@@ -198,10 +222,14 @@ fn a_workload_reaches_itself_through_its_service(ground: Ground) -> Result<()> {
     bed.apply(r#"web: {ports: ["8000:80", "8000:53/udp"]}"#)?;
     for filtered in [0, 1] {
         // Without br_netfilter there is no such setting.
-        bed.nodes[0].shell(&format!("for f in /proc/sys/net/bridge/bridge-nf-call-ip*; do [ ! -e $f ] || echo {filtered} >$f; done"))?;
+        bed.nodes[0].shell(&format!(
+            "for f in /proc/sys/net/bridge/bridge-nf-call-ip*; do [ ! -e $f ] || echo {filtered} >$f; done"
+        ))?;
         for (protocol, port) in [(Tcp, 80), (Udp, 53)] {
             let published = bed.nodes.iter().flat_map(|node| &node.addresses).map(|&address| (address, 8000));
-            for to in published.chain([(bed.virtual_address("web", V4)?, port), (bed.virtual_address("web", V6)?, port)]) {
+            for to in published
+                .chain([(bed.virtual_address("web", V4)?, port), (bed.virtual_address("web", V6)?, port)])
+            {
                 assert_eq!(web.call(protocol, to)?.name, "web");
             }
         }
@@ -240,7 +268,12 @@ fn a_fixed_backend_may_be_outside_the_cluster_or_on_a_node(ground: Ground) -> Re
         assert_eq!(bed.nodes[0].tcp(localhost(5432))?.name, host.name);
         for (family, &entry) in [V4, V6].into_iter().zip(&bed.nodes[0].addresses) {
             let service = (bed.virtual_address("db", family)?, 5432);
-            for answer in [caller.tcp(service), bed.nodes[0].tcp(service), bed.client.tcp((entry, 5432)), bed.server.tcp((entry, 5432))] {
+            for answer in [
+                caller.tcp(service),
+                bed.nodes[0].tcp(service),
+                bed.client.tcp((entry, 5432)),
+                bed.server.tcp((entry, 5432)),
+            ] {
                 assert_eq!(answer?.name, host.name);
             }
         }
@@ -259,7 +292,10 @@ fn a_port_that_the_host_listens_on_is_left_to_it(ground: Ground) -> Result<()> {
         Ok(())
     };
 
-    says(bed.apply(r#"git: {ports: ["22:80"]}"#), "on node0: service \"git\": port 22/tcp is left to the process")?;
+    says(
+        bed.apply(r#"git: {ports: ["22:80"]}"#),
+        "on node0: service \"git\": port 22/tcp is left to the process",
+    )?;
     answers("sshd")?;
     assert_eq!(bed.client.tcp(free)?.name, "git");
     assert!(bed.selvedge("status")?.contains("port 22/tcp is left to the process"));
@@ -287,7 +323,9 @@ fn maps_grow_under_a_connection(ground: Ground) -> Result<()> {
     let _web = bed.workload(1, "web")?;
     bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
     let to = at(&bed.nodes[0].addresses, 8000);
-    let load = crate::load::Load::default().calling(&bed.client.namespace, Tcp, to).holding(&bed.client.namespace, to)?;
+    let load = crate::load::Load::default()
+        .calling(&bed.client.namespace, Tcp, to)
+        .holding(&bed.client.namespace, to)?;
     for last in [11000, 13000, 18000] {
         bed.apply(&format!(r#"web: {{ports: ["8000:80", "10000-{last}:80"]}}"#))?;
         assert_eq!(bed.client.tcp(at(&bed.nodes[0].addresses, last))?.name, "web");

@@ -20,9 +20,15 @@ fn sctp_is_balanced_refused_and_drained(ground: Ground) -> Result<()> {
     let mut paths = Vec::new();
     for &entry in &node.addresses {
         let service = bed.virtual_address("signalling", Family::of(entry))?;
-        paths.extend([(bed.client.place(), (entry, 3868)), (caller.place(), (service, 38)), (node.place(), (service, 38))]);
+        paths.extend([
+            (bed.client.place(), (entry, 3868)),
+            (caller.place(), (service, 38)),
+            (node.place(), (service, 38)),
+        ]);
     }
-    let start = |node, name| bed.announce(Workload::start(bed.plugin(node, name, "SELVEDGE_SERVICE=signalling")?, &[(Sctp, 38)])?);
+    let start = |node, name| {
+        bed.announce(Workload::start(bed.plugin(node, name, "SELVEDGE_SERVICE=signalling")?, &[(Sctp, 38)])?)
+    };
 
     for (from, to) in &paths {
         assert!(from.is_refused(Sctp, *to), "{to:?}");
