@@ -3,9 +3,9 @@
 
 use std::{
     fs::{self, DirBuilder, File, TryLockError},
-    io::{ErrorKind, Write},
-    os::unix::fs::{DirBuilderExt, PermissionsExt},
-    path::Path,
+    io::{self, ErrorKind, Write},
+    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt},
+    path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, bail};
@@ -69,19 +69,40 @@ pub fn read(path: &Path) -> Result<Option<Vec<u8>>> {
 /// After a crash or a power cut at any moment, `path` has its old content or the new.
 pub fn replace(path: &Path, content: &[u8], mode: u32) -> Result<()> {
     let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let write = || -> std::io::Result<()> {
-        let mut file = tempfile::Builder::new().prefix(".selvedge").tempfile_in(directory)?;
-        file.write_all(content)?;
-        file.as_file().set_permissions(fs::Permissions::from_mode(mode))?;
-        file.as_file().sync_all()?;
-        file.persist(path)?;
+    let write = || -> io::Result<()> {
+        let mut file = open_draft(&draft_of(path))?;
+        let written = file.write_all(content).and_then(|()| file.sync_all());
+        // A draft that filled the disk must not keep it full.
+        written.inspect_err(|_| _ = fs::remove_file(draft_of(path)))?;
+        file.set_permissions(fs::Permissions::from_mode(mode))?;
+        fs::rename(draft_of(path), path)?;
+        drop(file);
         File::open(directory)?.sync_all()
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }
 
+/// Each file has one draft, so crashes cannot pile them up.
+fn draft_of(path: &Path) -> PathBuf {
+    path.with_file_name(format!(".{}.new", path.file_name().unwrap_or_default().display()))
+}
+
+/// Empty and locked, because agents that share a machine install the same files.
+fn open_draft(path: &Path) -> io::Result<File> {
+    loop {
+        let file = File::options().write(true).create(true).truncate(false).mode(0o600).open(path)?;
+        file.lock()?;
+        // Whoever held the lock may have put this very file in place.
+        let opened = file.metadata()?.ino();
+        if fs::metadata(path).is_ok_and(|named| named.ino() == opened) {
+            return file.set_len(0).map(|()| file);
+        }
+    }
+}
+
 /// Tells whether there was such a file.
 pub fn remove(path: &Path) -> Result<bool> {
+    _ = fs::remove_file(draft_of(path));
     match fs::remove_file(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
         result => result.map(|()| true).with_context(|| format!("cannot remove {}", path.display())),
@@ -127,6 +148,25 @@ mod tests {
         note.save(&path).unwrap();
         assert_eq!(Note::load(&path).unwrap(), Some(note));
         assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o600);
+    }
+
+    #[test]
+    fn writers_that_race_leave_one_whole_file_and_no_draft() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = &directory.path().join("plugin");
+        fs::write(draft_of(path), [9; 5000]).unwrap();
+        std::thread::scope(|scope| {
+            for byte in 0..4 {
+                scope.spawn(move || {
+                    for _ in 0..20 {
+                        replace(path, &[byte; 4000], 0o755).unwrap();
+                        let found = fs::read(path).unwrap();
+                        assert_eq!(found, [found[0]; 4000]);
+                    }
+                });
+            }
+        });
+        assert_eq!(fs::read_dir(&directory).unwrap().count(), 1);
     }
 
     #[test]

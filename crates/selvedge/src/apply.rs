@@ -24,7 +24,7 @@ pub struct Args {
     #[arg(short, long)]
     file: PathBuf,
     /// Show the difference, and change nothing
-    #[arg(long, conflicts_with = "wait")]
+    #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
     output: OutputArgs,
@@ -62,6 +62,9 @@ pub async fn run(args: Args) -> Result<()> {
     let data = json!({ "dry_run": args.dry_run, "revision": applied.position.revision, "services": rows });
     args.output.show(&data, || Ok(text(&rows, args.dry_run)))?;
 
+    if args.dry_run {
+        return Ok(());
+    }
     let names: HashSet<_> = file.services.iter().map(|(name, _)| name).collect();
     let concerns = |subject: &Subject| match subject {
         Subject::Service(name) => names.contains(name),

@@ -47,6 +47,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    process::end_on_panic();
     if cni::is_called() {
         return cni::main();
     }

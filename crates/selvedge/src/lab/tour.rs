@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::Result;
 use selvedge_lab::{Host, Workload, call};
-use selvedge_model::{Family, PortMapping, Protocol, ServiceName, ServiceSpec};
+use selvedge_model::{Family, PortMapping, Protocol, ServiceName, ServiceSpec, Subnet};
 
 use crate::output::{count, list, print, table};
 
@@ -34,6 +34,8 @@ struct Stop<'a> {
     family: Family,
     port: u16,
     from_client: bool,
+    /// The only clients that are let in, if that is limited.
+    sources: Option<&'a [Subnet]>,
 }
 
 impl<'a> Tour<'a> {
@@ -92,12 +94,18 @@ impl<'a> Tour<'a> {
                 .map(|_| call(stop.protocol, (address, stop.port).into(), TIMEOUT).map(|answer| answer.name))
         };
         let caller = if stop.from_client { self.client } else { node };
+        let source = if address.is_loopback() { Some(address) } else { caller.address(stop.family) };
+        let is_kept_out = stop
+            .sources
+            .zip(source)
+            .is_some_and(|(ranges, source)| !ranges.iter().any(|range| range.contains(source)));
         match caller.namespace.enter(|| calls().collect::<io::Result<BTreeSet<_>>>()) {
             Ok(names) => list(names),
             Err(_) if stop.protocol == Protocol::Sctp && !selvedge_lab::has_sctp() => {
                 "(no SCTP in this kernel)".into()
             }
             Err(error) => match error.kind() {
+                _ if is_kept_out => "(not in source_ranges)".into(),
                 ErrorKind::ConnectionRefused => "(refused)".into(),
                 ErrorKind::TimedOut | ErrorKind::WouldBlock => "(no answer)".into(),
                 kind => format!("({kind})"),
@@ -139,23 +147,30 @@ impl<'a> Tour<'a> {
 }
 
 /// Each mapping, by its first port: where it is published, and at the virtual address.
-fn stops<'a>(service: &'a ServiceName, spec: &ServiceSpec) -> Vec<Stop<'a>> {
+fn stops<'a>(service: &'a ServiceName, spec: &'a ServiceSpec) -> Vec<Stop<'a>> {
     let mut stops = Vec::new();
     let mut seen = BTreeSet::new();
     for &PortMapping { published, target, protocol } in &spec.ports {
         for &virtual_address in &spec.addresses {
             let family = Family::of(virtual_address);
-            let stop =
-                |address, port, from_client| Stop { service, protocol, address, family, port, from_client };
+            let stop = |address, port, from_client| Stop {
+                service,
+                protocol,
+                address,
+                family,
+                port,
+                from_client,
+                sources: None,
+            };
             if let Some(published) =
                 published.filter(|published| published.address.is_none_or(|at| Family::of(at) == family))
             {
                 let address = published.address.filter(|address| !address.is_unspecified());
-                stops.push(stop(
-                    address,
-                    *published.ports.ports().start(),
-                    address.is_none_or(|at| !at.is_loopback()),
-                ));
+                let from_client = address.is_none_or(|at| !at.is_loopback());
+                stops.push(Stop {
+                    sources: spec.source_ranges.as_deref(),
+                    ..stop(address, *published.ports.ports().start(), from_client)
+                });
             }
             let port = *target.ports().start();
             stops.extend(

@@ -18,6 +18,7 @@ mod long;
 mod membership;
 mod overlay;
 mod packet;
+mod refusals;
 mod restarts;
 mod services;
 mod stock_kernel;
@@ -74,6 +75,7 @@ fn all() -> impl Iterator<Item = Test> {
         services::tests(),
         flows::tests(),
         host::tests(),
+        refusals::tests(),
         cni::tests(),
         membership::tests(),
         restarts::tests(),

@@ -40,6 +40,10 @@ pub fn tests() -> Vec<Test> {
 
 fn every_path_works(ground: Ground, setup: Setup) -> Result<()> {
     let bed = Bed::new(ground, setup)?;
+    // As some distributions have it.
+    bed.nodes
+        .iter()
+        .try_for_each(|node| node.shell("echo 1 >/proc/sys/net/ipv4/conf/all/rp_filter").map(drop))?;
     let (near, far) = (bed.workload(0, "near")?, bed.workload(1, "web")?);
     let _outside = Responder::start(&bed.client.namespace, "outside", &PORTS)?;
     let _host = Responder::start(&bed.nodes[1].namespace, "host", &PORTS)?;

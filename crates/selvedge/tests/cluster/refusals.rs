@@ -1,0 +1,77 @@
+//! What the kernel refuses holds up nothing else. No valid input leads there, so the plan is made by hand.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use selvedge_dataplane::{Dataplane, Options};
+use selvedge_lab::{Namespace, Responder};
+use selvedge_model::{Frontend, Network, Protocol::Tcp, ServiceName, Subject, Vxlan};
+use selvedge_plan::{Delta, Dispatch, Local, Member, Plan, Rotation};
+
+use crate::{
+    Ground, Test,
+    bed::{PORTS, Place},
+};
+
+pub fn tests() -> Vec<Test> {
+    crate::list![a_refused_service_gets_its_own_error_and_the_rest_go_on]
+}
+
+fn a_refused_service_gets_its_own_error_and_the_rest_go_on(ground: Ground) -> Result<()> {
+    let node = Namespace::new(ground.sandbox)?;
+    let _backend = Responder::start(&node, "backend", &PORTS)?;
+    let network = Network {
+        workloads: vec!["10.32.0.0/12".parse()?],
+        services: vec!["10.48.0.0/16".parse()?],
+        vxlan: Vxlan::default(),
+    };
+    let local =
+        Local { network, subnets: vec!["10.32.0.0/24".parse()?], address: "192.0.2.1".parse()?, mtu: 1450 };
+    let inside = Arc::new(Rotation {
+        members: vec![Member { address: "10.32.0.1:80".parse()?, shares: 1 }],
+        draining: vec![],
+    });
+    let frontend = |port| Frontend { address: [10, 48, 0, 2].into(), protocol: Tcp, port };
+    let dispatch = |port: u16, sources: &[&str]| {
+        let (service, sources) = (
+            ServiceName::new(format!("s{port}")),
+            Some(sources.iter().map(|range| range.parse().unwrap()).collect()),
+        );
+        Arc::new(Dispatch {
+            service,
+            published: false,
+            except: vec![],
+            sources,
+            affinity: None,
+            inside: inside.clone(),
+            outside: None,
+        })
+    };
+    let (valid, overlapping) = (["10.0.0.0/8"], ["10.0.0.0/8", "10.32.0.0/16"]);
+
+    node.enter(|| {
+        let options =
+            Options { workload_links: "none", track_overlay: false, run_dir: ground.layout.0.clone() };
+        let mut dataplane = Dataplane::open(options, drop)?;
+        let mut plan = Plan { local: Some(local), ..Plan::default() };
+        for (round, bad) in [Some(3), Some(7), None].into_iter().enumerate() {
+            let sources = |port| if Some(port) == bad { &overlapping[..] } else { &valid };
+            plan.frontends = (1..=9).map(|port| (frontend(port), dispatch(port, sources(port)))).collect();
+            dataplane.apply(
+                &plan,
+                &Delta { local: round == 0, peers: vec![], frontends: (1..=9).map(frontend).collect() },
+            )?;
+
+            let blamed: Vec<_> =
+                dataplane.problems(&plan).into_iter().map(|problem| problem.subject).collect();
+            assert_eq!(
+                blamed,
+                Vec::from_iter(bad.map(|port| Subject::Service(ServiceName::new(format!("s{port}")))))
+            );
+            for port in 1..=9 {
+                assert_eq!(node.tcp(([10, 48, 0, 2], port)).is_ok(), Some(port) != bad, "port {port}");
+            }
+        }
+        Ok(())
+    })
+}
