@@ -25,14 +25,13 @@ use crate::{
     listeners::ListenerWatch,
     mirror::Mirror,
     runtime_calls,
+    status::abridged,
 };
 
 /// How long a starting node waits for its server before it serves what it last heard.
 const START_PATIENCE: Duration = Duration::from_secs(2);
 /// The most events that are taken in before the kernel is written.
 const BATCH: usize = 512;
-/// The most problems that the server is told of. Errors come first.
-const REPORTED_PROBLEMS: usize = 1000;
 
 pub struct Driver {
     node: NodeName,
@@ -139,7 +138,7 @@ impl Driver {
             self.announce();
         }
         self.gather_problems();
-        let problems = self.problems.iter().take(REPORTED_PROBLEMS).cloned().collect();
+        let problems = abridged(&self.problems, &self.node);
         post(&self.outbox.progress, Progress { applied: self.kernel.applied, problems });
     }
 
@@ -223,12 +222,19 @@ impl Driver {
     fn gather_problems(&mut self) {
         let unheard =
             self.listeners.failures.iter().map(|why| Problem::warning(Subject::Node(self.node.clone()), why));
+        let strays = self.workloads.strays().iter().map(|link| {
+            let message = format!(
+                "link {link} belongs to no known workload, so it serves nothing; restart its container"
+            );
+            Problem::warning(Subject::Node(self.node.clone()), message)
+        });
         let problems: BTreeSet<_> = (self.planner.problems().into_iter().cloned())
             .chain(self.kernel.problems(self.planner.plan(), &self.node))
             .chain(self.mirror.problems())
             .chain(unheard)
+            .chain(strays)
             .collect();
-        for problem in problems.difference(&self.problems).take(REPORTED_PROBLEMS) {
+        for problem in abridged(problems.difference(&self.problems), &self.node) {
             match problem.severity {
                 Severity::Error => tracing::error!("{problem}"),
                 Severity::Warning => tracing::warn!("{problem}"),
@@ -255,7 +261,7 @@ impl Driver {
             frontends: plan.frontends.len(),
             workloads: self.workloads.iter().len(),
             full_checks: self.kernel.full_checks,
-            problems: self.problems.iter().cloned().collect(),
+            problems: abridged(&self.problems, &self.node),
         }
     }
 }

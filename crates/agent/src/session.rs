@@ -8,9 +8,11 @@ use std::{
 };
 
 use selvedge_protocol::{
-    Client, Credentials, Error, Position, Succession, Token,
-    call::{Announce, Join, Refusal},
-    random, succession,
+    Client, Credentials, Error, Position, Record, Succession, Token,
+    call::{Announce, Join, Preview, Refusal, Underlay},
+    random,
+    record::{Key, NodeRecord},
+    succession,
 };
 use tokio::{sync::Semaphore, time::sleep};
 
@@ -90,28 +92,32 @@ impl Session {
         let greeted = self.greet().await;
         self.doubts_certificate =
             matches!(greeted, Err(Error::Broken(_) | Error::Refused(Refusal::NotAMember)));
-        let client = greeted?;
+        let (client, underlay) = greeted?;
         let mut watch = client.watch(self.position).await?;
 
         let Self { position, events, outbox, identity, .. } = self;
+        let (room, own_key) =
+            (Arc::new(Semaphore::new(QUEUED_UPDATES)), Key::Node(identity.name.clone()).to_string());
+        let mut pass_on = async || {
+            let update = watch.next().await?;
+            let permit = room.clone().acquire_owned().await.map_err(broken)?;
+            if update.records.iter().any(|record| record.key == own_key && contradicts(record, underlay)) {
+                return Err(broken("another machine has spoken for this node"));
+            }
+            match succession(position.take(), &update).map_err(broken)? {
+                Succession::Onward => {}
+                Succession::Restored => tracing::warn!("the server's store was restored to an earlier state"),
+                Succession::OtherStore => tracing::warn!("the server has a different store than before"),
+            }
+            *position = update.position;
+            _ = events.send(Event::Update(update, permit));
+            Ok(())
+        };
+        // Nothing is reported until the first update has shown that the node's record is this machine's.
+        pass_on().await?;
         let follow = async {
-            let room = Arc::new(Semaphore::new(QUEUED_UPDATES));
             loop {
-                let update = watch.next().await?;
-                match succession(position.take(), &update)
-                    .map_err(|error| Error::Broken(error.to_string()))?
-                {
-                    Succession::Onward => {}
-                    Succession::Restored => {
-                        tracing::warn!("the server's store was restored to an earlier state")
-                    }
-                    Succession::OtherStore => tracing::warn!("the server has a different store than before"),
-                }
-                // If the session breaks while it waits here, the position stays unknown, as it should.
-                let permit =
-                    room.clone().acquire_owned().await.map_err(|error| Error::Broken(error.to_string()))?;
-                *position = update.position;
-                _ = events.send(Event::Update(update, permit));
+                pass_on().await?;
             }
         };
         let expire = async {
@@ -119,7 +125,7 @@ impl Session {
             while !identity.credentials.needs_renewal(SystemTime::now()) {
                 sleep(RENEWAL_CHECK).await;
             }
-            Err(Error::Broken("the certificate is due for renewal".into()))
+            Err(broken("the certificate is due for renewal"))
         };
         tokio::select! {
             end = follow => end,
@@ -132,14 +138,17 @@ impl Session {
     async fn join(&mut self) -> Result<(), Error> {
         let client =
             Client::connect(&Credentials { certificate: None, ..self.identity.credentials.clone() }).await?;
-        let (underlay, networks) =
-            underlay::survey(client.server().ip(), self.address, self.direct_routing).map_err(own_fault)?;
+        let server = client.server().ip().to_canonical();
+        let secret = self.token.as_ref().map(|token| token.secret.clone());
+        if let (Some(secret), None) = (secret.clone(), &self.identity.credentials.certificate) {
+            underlay::check_apart(&client.call(Preview { secret }).await?, server).map_err(own_fault)?;
+        }
+        let underlay = underlay::survey(server, self.address, self.direct_routing).map_err(own_fault)?;
         let join = Join {
             name: self.identity.name.clone(),
             signing_request: self.identity.credentials.signing_request().map_err(own_fault)?,
-            secret: self.token.as_ref().map(|token| token.secret.clone()),
+            secret,
             underlay,
-            networks,
             subnets: self.outbox.subnets.borrow().clone(),
         };
         self.identity.credentials.certificate = Some(client.call(join).await?);
@@ -149,12 +158,12 @@ impl Session {
         Ok(())
     }
 
-    async fn greet(&self) -> Result<Client, Error> {
+    async fn greet(&self) -> Result<(Client, Underlay), Error> {
         let client = Client::connect(&self.identity.credentials).await?;
-        let (underlay, _) =
+        let underlay =
             underlay::survey(client.server().ip(), self.address, self.direct_routing).map_err(own_fault)?;
         client.call(Announce { underlay }).await?;
-        Ok(client)
+        Ok((client, underlay))
     }
 }
 
@@ -177,6 +186,18 @@ async fn report(client: &Client, outbox: &Outbox) -> Result<Infallible, Error> {
             }
         }
     }
+}
+
+/// Whether a node's record says something else than the node announced.
+fn contradicts(record: &Record, announced: Underlay) -> bool {
+    let stored = record.value.as_ref().and_then(|value| serde_json::from_slice::<NodeRecord>(value).ok());
+    stored.is_some_and(|NodeRecord { node, .. }| {
+        announced != Underlay { address: node.address, mtu: node.mtu, direct: node.direct }
+    })
+}
+
+fn broken(why: impl ToString) -> Error {
+    Error::Broken(why.to_string())
 }
 
 fn own_fault(error: anyhow::Error) -> Error {

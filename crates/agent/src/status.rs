@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use selvedge_model::{NodeName, Problem, Subnet};
+use selvedge_model::{NodeName, Problem, Subject, Subnet};
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -26,4 +26,48 @@ pub struct Status {
     /// How often it has read everything back from the kernel since it started.
     pub full_checks: u64,
     pub problems: Vec<Problem>,
+}
+
+/// A few problems of each subject, and not too many in all. What is left out of that is owned up to as a
+/// problem of the node, so that `--wait` cannot take silence for success. The problems must be sorted.
+pub fn abridged<'a>(problems: impl IntoIterator<Item = &'a Problem>, node: &NodeName) -> Vec<Problem> {
+    const OF_ONE_SUBJECT: usize = 8;
+    const IN_ALL: usize = 1000;
+    let problems = Vec::from_iter(problems);
+    let subjects = problems.chunk_by(|a, b| (a.severity, &a.subject) == (b.severity, &b.subject));
+    let mut chosen = subjects.flat_map(|same| same.iter().copied().take(OF_ONE_SUBJECT));
+    let mut shown: Vec<_> = chosen.by_ref().take(IN_ALL).cloned().collect();
+    shown.extend(chosen.next().map(|worst| Problem {
+        severity: worst.severity,
+        subject: Subject::Node(node.clone()),
+        message: format!("it has more problems than the {IN_ALL} that are listed"),
+    }));
+    shown
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use selvedge_model::{ServiceName, Severity};
+
+    use super::*;
+
+    #[test]
+    fn no_flood_of_problems_hides_an_error() {
+        let node = NodeName::new("n");
+        let error = |service: String, port: u32| {
+            Problem::error(Subject::Service(ServiceName::new(service)), port.to_string())
+        };
+        let last = error("z".into(), 0);
+
+        let one_service: BTreeSet<_> =
+            (0..5000).map(|port| error("a".into(), port)).chain([last.clone()]).collect();
+        assert_eq!(abridged(&one_service, &node).pop(), Some(last.clone()));
+
+        let many: BTreeSet<_> =
+            (0..5000).map(|number| error(format!("a{number}"), 0)).chain([last]).collect();
+        let rest = abridged(&many, &node).pop().unwrap();
+        assert_eq!((rest.severity, rest.subject), (Severity::Error, Subject::Node(node)));
+    }
 }

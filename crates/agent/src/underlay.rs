@@ -2,15 +2,14 @@
 
 use std::net::IpAddr;
 
-use anyhow::{Context, Result};
-use ipnet::IpNet;
+use anyhow::{Context, Result, bail};
 use selvedge_dataplane::DEVICE;
+use selvedge_model::{Network, overlap};
 use selvedge_netlink::route::{Address, Routing};
 use selvedge_protocol::call::Underlay;
 use selvedge_workloads::LINK_PREFIX;
 
-/// Also returns every network that the node is attached to.
-pub fn survey(server: IpAddr, address: Option<IpAddr>, direct: bool) -> Result<(Underlay, Vec<IpNet>)> {
+pub fn survey(server: IpAddr, address: Option<IpAddr>, direct: bool) -> Result<Underlay> {
     let mut routing = Routing::open()?;
     let own = own_addresses(&mut routing)?;
     let route = routing.route_to(server.to_canonical()).ok();
@@ -29,8 +28,36 @@ pub fn survey(server: IpAddr, address: Option<IpAddr>, direct: bool) -> Result<(
         let outward = route.and_then(|route| route.next_hop.link()).filter(|&index| index != link.index);
         link.mtu = outward.map_or(Ok(1500), |index| routing.link_at(index).map(|link| link.mtu))?;
     }
-    let underlay = Underlay { address, mtu: link.mtu, direct: direct.then(|| net.trunc()) };
-    Ok((underlay, own.iter().map(|own| own.net).collect()))
+    Ok(Underlay { address, mtu: link.mtu, direct: direct.then(|| net.trunc()) })
+}
+
+/// Refuses a cluster whose routes would hide something that this node uses. A wider route, such as the default,
+/// is no obstacle: it only says where to send what nothing else claims.
+pub fn check_apart(network: &Network, server: IpAddr) -> Result<()> {
+    let mut routing = Routing::open()?;
+    let (own, mut routes) = (own_addresses(&mut routing)?, routing.routes()?);
+    routes.retain(|route| {
+        ![selvedge_dataplane::ROUTE_PROTOCOL, selvedge_workloads::ROUTE_PROTOCOL].contains(&route.protocol)
+    });
+    let links = routing.links()?;
+    let device = links.iter().find(|link| link.name == DEVICE).map(|link| link.index);
+    routes.retain(|route| device.is_none() || route.next_hop.link() != device);
+    for (kind, range) in network.ranges() {
+        let attached = own.iter().map(|own| own.net.trunc()).find(|own| overlap(own, &range.net()));
+        let routed = routes
+            .iter()
+            .map(|route| route.destination)
+            .find(|destination| range.net().contains(destination));
+        let hidden = (attached.map(|own| format!("this node's network {own}")))
+            .or(routed.map(|destination| format!("this node's route to {destination}")))
+            .or(range.contains(server).then(|| format!("the server's address {server}")));
+        if let Some(hidden) = hidden {
+            bail!(
+                "the cluster's {kind} range {range} overlaps {hidden}; change that, or found the cluster with another --{kind}-range"
+            );
+        }
+    }
+    Ok(())
 }
 
 /// The address by which other machines most likely know this one: that of its default route, IPv4 first.

@@ -26,8 +26,12 @@ use selvedge_model::{Problem, Subject};
 use selvedge_netlink::nftables::{Hook, Nftables, Subscription};
 use selvedge_plan::{Delta, Local, Plan};
 
-pub use crate::{overlay::DEVICE, sweeper::Ticket, uninstall::uninstall};
 use crate::{overlay::Overlay, sweeper::Sweeper, table::Table};
+pub use crate::{
+    overlay::{DEVICE, ROUTE_PROTOCOL},
+    sweeper::Ticket,
+    uninstall::uninstall,
+};
 
 #[derive(Clone, Debug)]
 pub struct Options {

@@ -14,6 +14,7 @@ use crate::{Host, Namespace, Responder, Sandbox};
 pub struct Plugin {
     pub node: Host,
     pub container: String,
+    pub interface: String,
     pub namespace: Namespace,
     /// `CNI_ARGS`.
     pub arguments: String,
@@ -28,14 +29,24 @@ impl Plugin {
         let mut configuration = list["plugins"][0].clone();
         (configuration["name"], configuration["cniVersion"]) = (list["name"].clone(), "1.1.0".into());
         let (node, namespace) = (node.clone(), Namespace::new(sandbox)?);
-        Ok(Self { node, container: container.into(), namespace, arguments: String::new(), configuration })
+        Ok(Self {
+            node,
+            container: container.into(),
+            interface: "eth0".into(),
+            namespace,
+            arguments: String::new(),
+            configuration,
+        })
     }
 
     /// The inner error is the plugin's own.
     pub fn call(&self, command: &str) -> Result<Result<Value, Value>> {
         let program = self.configuration["type"].as_str().context("the configuration names no plugin")?;
         let mut plugin = self.node.command(self.node.path("bin").join(program));
-        plugin.env("CNI_COMMAND", command).env("CNI_CONTAINERID", &self.container).env("CNI_IFNAME", "eth0");
+        plugin
+            .env("CNI_COMMAND", command)
+            .env("CNI_CONTAINERID", &self.container)
+            .env("CNI_IFNAME", &self.interface);
         plugin
             .env("CNI_NETNS", self.namespace.path())
             .env("CNI_ARGS", &self.arguments)

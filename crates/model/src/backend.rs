@@ -2,10 +2,10 @@
 
 use std::{collections::BTreeMap, fmt, net::IpAddr, str::FromStr, sync::Arc};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
-use crate::{Invalid, NodeName, ServiceName};
+use crate::{Invalid, NodeName, ServiceName, written};
 
 /// Ordered from most to least usable.
 #[derive(
@@ -41,8 +41,7 @@ impl FromStr for BackendState {
 }
 
 /// A backend's share of new connections, relative to the others of its service. Never zero.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(try_from = "i64", into = "i64")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Weight(u16);
 
 impl Weight {
@@ -71,9 +70,18 @@ impl TryFrom<i64> for Weight {
     }
 }
 
-impl From<Weight> for i64 {
-    fn from(weight: Weight) -> Self {
-        weight.0.into()
+impl FromStr for Weight {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let number = text.trim().parse::<i64>();
+        number.map_err(|_| Invalid(format!("weight {text:?} is not a whole number")))?.try_into()
+    }
+}
+
+impl<'de> Deserialize<'de> for Weight {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        written::parsed(deserializer, "a weight from 1 to 1000")
     }
 }
 

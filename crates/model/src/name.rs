@@ -50,6 +50,13 @@ impl ServiceName {
         Self::new(format!("{}{workload}", Self::OF_HOST_PORTS))
     }
 
+    /// `service "web"`, or the workload whose host ports it stands for.
+    pub fn described(&self) -> String {
+        self.0
+            .strip_prefix(Self::OF_HOST_PORTS)
+            .map_or_else(|| format!("service {:?}", self.as_str()), |id| format!("workload {id:?}"))
+    }
+
     pub fn is_of_host_ports(&self) -> bool {
         self.0.starts_with(Self::OF_HOST_PORTS)
     }

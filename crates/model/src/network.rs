@@ -1,8 +1,10 @@
 //! The settings that every node of a cluster shares.
 
-use std::fmt;
+use std::{
+    fmt,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+};
 
-use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::{Family, Invalid, Protocol, Subnet, overlap};
@@ -92,18 +94,20 @@ impl Network {
         Ok(())
     }
 
-    /// Refuses a node that is attached to a network which the cluster's routes would hide.
-    pub fn check_apart_from(&self, own_networks: &[IpNet]) -> Result<(), Invalid> {
-        for (kind, range) in self.ranges() {
-            if let Some(own) = own_networks.iter().find(|own| overlap(own, &range.net())) {
-                return Err(Invalid(format!(
-                    "the cluster's {kind} range {range} overlaps this node's network {}; \
-                     renumber that network, or create the cluster with another --{kind}-range",
-                    own.trunc()
-                )));
-            }
-        }
-        Ok(())
+    /// Refuses an address that no port can be published at.
+    pub fn check_published_at(&self, address: IpAddr) -> Result<(), Invalid> {
+        let why = if address == Ipv6Addr::LOCALHOST {
+            "the kernel cannot forward from ::1; publish on 127.0.0.1".into()
+        } else if !self.families().any(|family| family == Family::of(address)) {
+            format!("the cluster has no {}", Family::of(address))
+        } else if let Some((kind, range)) = self.ranges().find(|(_, range)| range.contains(address)) {
+            format!("{address} is in the {kind} range {range}; use an address of a node")
+        } else if address.is_multicast() || address == Ipv4Addr::BROADCAST {
+            format!("{address} is not the address of one machine")
+        } else {
+            return Ok(());
+        };
+        Err(Invalid(why))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{fmt, net::IpAddr, ops::RangeInclusive, str::FromStr};
 
-use serde::{Deserialize, Deserializer, de};
+use serde::{Deserialize, Deserializer};
 use serde_with::SerializeDisplay;
 
 use crate::{Invalid, Protocol};
@@ -62,19 +62,10 @@ pub struct PortMapping {
 
 impl PortMapping {
     fn new(published: Option<Published>, target: PortRange, protocol: Protocol) -> Result<Self, Invalid> {
-        if let Some(Published { address, ports }) = published {
+        if let Some(Published { ports, .. }) = published {
             let (outer, inner) = (ports.ports().len(), target.ports().len());
             if inner != 1 && inner != outer {
                 return Err(Invalid(format!("{outer} published ports cannot map to {inner} target ports")));
-            }
-            match address {
-                Some(IpAddr::V6(address)) if address.is_loopback() => {
-                    return Err(Invalid("the kernel cannot forward from ::1; publish on 127.0.0.1".into()));
-                }
-                Some(address) if address.is_multicast() => {
-                    return Err(Invalid(format!("{address} is a multicast address")));
-                }
-                _ => {}
             }
         }
         Ok(Self { published, target, protocol })
@@ -160,7 +151,7 @@ impl<'de> Deserialize<'de> for PortMapping {
 
 impl<'de> Deserialize<'de> for PortRange {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        crate::written::scalar(deserializer, "a port or a range of ports")?.parse().map_err(de::Error::custom)
+        crate::written::parsed(deserializer, "a port or a range of ports")
     }
 }
 
@@ -205,7 +196,6 @@ mod tests {
             ("80/icmp", "\"icmp\" is not a protocol"),
             ("localhost:80:80", "\"localhost\" is not an IP address"),
             ("127.0.0.1::80", "name the published port"),
-            ("[::1]:80:80", "publish on 127.0.0.1"),
         ] {
             let error = written.parse::<PortMapping>().unwrap_err();
             assert!(error.0.contains(cause), "{written:?}: {error}");

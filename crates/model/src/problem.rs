@@ -48,11 +48,11 @@ impl Problem {
 
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (kind, name) = match &self.subject {
-            Subject::Node(name) => ("node", name.as_str()),
-            Subject::Service(name) => ("service", name.as_str()),
-            Subject::Record(key) => ("record", key.as_str()),
+        let subject = match &self.subject {
+            Subject::Node(name) => format!("node {:?}", name.as_str()),
+            Subject::Service(name) => name.described(),
+            Subject::Record(key) => format!("record {key:?}"),
         };
-        write!(f, "{kind} {name:?}: {}", self.message)
+        write!(f, "{subject}: {}", self.message)
     }
 }

@@ -67,9 +67,9 @@ pub enum Target {
 #[serde(rename_all = "snake_case")]
 pub enum Locality {
     #[default]
-    #[serde(alias = "Cluster")]
+    #[serde(alias = "Cluster", alias = "CLUSTER")]
     Cluster,
     /// Only backends on the node where the connection enters.
-    #[serde(alias = "Local")]
+    #[serde(alias = "Local", alias = "LOCAL")]
     Local,
 }

@@ -3,18 +3,18 @@
 use std::{
     collections::{HashMap, HashSet},
     fmt,
-    net::IpAddr,
+    net::{IpAddr, Ipv4Addr},
     str::FromStr,
     sync::Arc,
     time::Duration,
 };
 
-use serde::{Deserialize, Deserializer, Serialize, de};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_with::SerializeDisplay;
 
 use crate::{
     Backend, BackendGroup, Family, FixedBackend, Frontend, HostPort, Invalid, Locality, Network, Origin,
-    Port, PortMapping, Scope, Service, ServiceName, Subnet, Target, Timestamp, limits, written,
+    Port, PortMapping, Scope, Service, ServiceName, Subnet, Target, Timestamp, check_name, limits, written,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -154,13 +154,9 @@ impl ServiceSpec {
                 ));
             }
             let Some(address) = mapping.published.and_then(|published| published.address) else { continue };
-            let refuse = |why: String| Err((Part::Port(index), format!("port \"{mapping}\": {why}")));
-            if !families.contains(&Family::of(address)) {
-                return refuse(format!("the cluster has no {}", Family::of(address)));
-            }
-            if let Some((kind, range)) = network.ranges().find(|(_, range)| range.contains(address)) {
-                return refuse(format!("{address} is in the {kind} range {range}; use an address of a node"));
-            }
+            network
+                .check_published_at(address)
+                .map_err(|why| (Part::Port(index), format!("port \"{mapping}\": {why}")))?;
         }
         let mut seen = HashMap::new();
         for (index, frontend, _) in self.published(families) {
@@ -187,11 +183,18 @@ impl ServiceSpec {
             if !families.contains(&Family::of(address)) {
                 return refuse(&format!("is {}, which the cluster does not have", Family::of(address)));
             }
-            if address.is_unspecified() || address.is_loopback() || address.is_multicast() {
+            if address.is_unspecified()
+                || address.is_loopback()
+                || address.is_multicast()
+                || address == Ipv4Addr::BROADCAST
+            {
                 return refuse("is not an address that other nodes can reach");
             }
             if network.services.iter().any(|range| range.contains(address)) {
                 return refuse("is in the service range, and one service cannot be the backend of another");
+            }
+            if let Some(Err(why)) = backend.node.as_ref().map(|node| check_name("node", node.as_str())) {
+                return Err((Part::Backend(index), why.0));
             }
             if !seen.insert((address, backend.port)) {
                 return refuse("is listed twice");
@@ -226,6 +229,6 @@ impl fmt::Display for Affinity {
 
 impl<'de> Deserialize<'de> for Affinity {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        written::scalar(deserializer, "a timeout such as 10m")?.parse().map_err(de::Error::custom)
+        written::parsed(deserializer, "a timeout such as 10m")
     }
 }

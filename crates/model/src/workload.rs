@@ -66,7 +66,8 @@ impl Workload {
         }
     }
 
-    /// Its host ports, as a service that only its own node knows of.
+    /// Its host ports, as a service that only its own node knows of. It got them only because they were free, so
+    /// it counts as older than any other service, however long ago that was created with other ports.
     pub fn host_port_service(&self) -> Option<Service> {
         let claims = |host_port: &HostPort| {
             let (scope, target) = (Scope::Published { take_over: false }, host_port.target);
@@ -74,6 +75,6 @@ impl Workload {
                 .map(move |frontend| Port::new(frontend, Origin::Typed, scope, Target::Number(target)))
         };
         let ports: Vec<_> = self.host_ports.iter().flat_map(claims).collect();
-        (!ports.is_empty()).then_some(Service { created: self.created, ports })
+        (!ports.is_empty()).then_some(Service { created: Timestamp::default(), ports })
     }
 }

@@ -19,12 +19,13 @@ where
     deserializer.deserialize_any(Either { expected, types: PhantomData })
 }
 
-/// A string, or a number as the string that it was written as.
-pub fn scalar<'de, D: Deserializer<'de>>(
-    deserializer: D,
-    expected: &'static str,
-) -> Result<String, D::Error> {
-    deserializer.deserialize_any(Scalar(expected))
+/// A `T` from a string, or from a number as if that were one.
+pub fn parsed<'de, D, T>(deserializer: D, expected: &'static str) -> Result<T, D::Error>
+where
+    D: Deserializer<'de>,
+    T: FromStr<Err = Invalid>,
+{
+    deserializer.deserialize_any(Scalar(expected))?.parse().map_err(de::Error::custom)
 }
 
 struct Scalar(&'static str);
@@ -41,6 +42,10 @@ impl Visitor<'_> for Scalar {
     }
 
     fn visit_u64<E: de::Error>(self, number: u64) -> Result<String, E> {
+        Ok(number.to_string())
+    }
+
+    fn visit_f64<E: de::Error>(self, number: f64) -> Result<String, E> {
         Ok(number.to_string())
     }
 }

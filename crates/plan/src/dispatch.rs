@@ -45,7 +45,7 @@ pub(crate) struct Dispatcher<'a> {
     node: &'a NodeName,
     local: &'a Local,
     listeners: &'a Listeners,
-    rotations: HashMap<RotationKey<'a>, Result<Arc<Rotation>, usize>>,
+    rotations: HashMap<RotationKey<'a>, (Arc<Rotation>, usize)>,
 }
 
 type RotationKey<'a> = (&'a ServiceName, Family, &'a Target, Locality);
@@ -60,9 +60,9 @@ impl<'a> Dispatcher<'a> {
         let (owner, service, port) = claims.next()?;
         let error = |name: &ServiceName, message| Problem::error(Subject::Service(name.clone()), message);
         for (loser, ..) in claims.filter(|&(name, ..)| name != owner) {
-            problems.push(error(loser, format!("{frontend} belongs to service {:?}", owner.as_str())));
+            problems.push(error(loser, format!("{frontend} belongs to {}", owner.described())));
         }
-        if let Some(why) = self.obstacle(port) {
+        if let Some(why) = self.obstacle(owner, port) {
             problems.push(error(owner, why));
             return None;
         }
@@ -76,10 +76,15 @@ impl<'a> Dispatcher<'a> {
         }
 
         let mut rotation = |locality| {
-            self.rotation(owner, service, port, locality).unwrap_or_else(|why| {
-                problems.push(error(owner, why));
-                Arc::default()
-            })
+            let (rotation, surplus) = self.rotation(owner, service, port, locality);
+            if surplus > 0 {
+                let (frontends, used) = (service.ports.len(), rotation.members.len());
+                let message = format!(
+                    "{surplus} backends get no connections: the limit for a service of {frontends} frontends is {used}"
+                );
+                problems.push(error(owner, message));
+            }
+            rotation
         };
         Some(Dispatch {
             service: owner.clone(),
@@ -96,7 +101,7 @@ impl<'a> Dispatcher<'a> {
     }
 
     /// Why this node cannot serve a port at all.
-    fn obstacle(&self, port: &Port) -> Option<String> {
+    fn obstacle(&self, owner: &ServiceName, port: &Port) -> Option<String> {
         let (frontend, network) = (port.frontend, &self.local.network);
         if !network.families().any(|family| family == frontend.family()) {
             return Some(format!("{frontend} is {}, which the cluster does not have", frontend.family()));
@@ -105,11 +110,9 @@ impl<'a> Dispatcher<'a> {
         if let Some(user) = network.own_use(frontend.protocol, frontend.port) {
             return Some(format!("{frontend} cannot be published: Selvedge's {user} uses it"));
         }
+        let or_else = if owner.is_of_host_ports() { "" } else { ", or set take_over_host_ports" };
         (!take_over && self.listeners.cover(frontend)).then(|| {
-            format!(
-                "{frontend} is left to the process of the host that listens on it; \
-                 stop that process, publish another port, or set take_over_host_ports"
-            )
+            format!("{frontend} is left to the process of the host that listens on it; stop that process or choose another port{or_else}")
         })
     }
 
@@ -119,18 +122,15 @@ impl<'a> Dispatcher<'a> {
         service: &Service,
         port: &'a Port,
         locality: Locality,
-    ) -> Result<Arc<Rotation>, String> {
+    ) -> (Arc<Rotation>, usize) {
         let family = port.frontend.family();
         let budget = MAX_SHARES.min(limits::PATHS_PER_SERVICE / service.ports.len());
         let rotation = self.rotations.entry((name, family, &port.target, locality)).or_insert_with(|| {
             let on = (locality == Locality::Local).then_some(self.node);
-            Rotation::choose(self.cluster.groups_of(name), family, &port.target, on, budget).map(Arc::new)
+            let (rotation, surplus) =
+                Rotation::choose(self.cluster.groups_of(name), family, &port.target, on, budget);
+            (Arc::new(rotation), surplus)
         });
-        rotation.clone().map_err(|count| {
-            let frontends = service.ports.len();
-            format!(
-                "it has {count} backends, and the limit for a service of {frontends} frontends is {budget}"
-            )
-        })
+        rotation.clone()
     }
 }

@@ -7,7 +7,8 @@ use std::{
 
 use selvedge_model::Frontend;
 
-/// A socket that is bound to a wildcard address is a frontend at any address.
+/// A socket that is bound to a wildcard address is a frontend at any address, and one at each address that the
+/// node has: a port that is published at some other node's address is no concern of this one's.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Listeners {
     /// The bound addresses of each port, by its frontend at any address.
@@ -17,7 +18,9 @@ pub struct Listeners {
 impl Listeners {
     /// Whether a process gets everything that is sent to `frontend`.
     pub(crate) fn cover(&self, frontend: Frontend) -> bool {
-        self.at_port(frontend).any(|address| address.is_unspecified() || address == frontend.address)
+        self.at_port(frontend).any(|address| {
+            address == frontend.address || (address.is_unspecified() && frontend.address.is_loopback())
+        })
     }
 
     pub(crate) fn at_port(&self, frontend: Frontend) -> impl Iterator<Item = IpAddr> {

@@ -38,14 +38,14 @@ impl Rotation {
     }
 
     /// Chooses among the backends of `groups`, only those `on` one node if that is given. The shares add
-    /// up to `budget` at most, and the number of backends is the error if that is too little.
+    /// up to `budget` at most. Backends beyond that many only keep their connections, and are counted.
     pub(crate) fn choose<'a>(
         groups: impl Iterator<Item = &'a BackendGroup>,
         family: Family,
         target: &Target,
         on: Option<&NodeName>,
         budget: usize,
-    ) -> Result<Self, usize> {
+    ) -> (Self, usize) {
         let mut usable = Vec::new();
         for group in groups {
             let target = match target {
@@ -62,21 +62,20 @@ impl Rotation {
         }
         usable.sort_unstable();
         usable.dedup_by_key(|(address, ..)| *address);
-        if usable.len() > budget {
-            return Err(usable.len());
-        }
 
         let best = usable.iter().map(|&(_, state, _)| state).min();
+        let surplus =
+            usable.iter().filter(|&&(_, state, _)| Some(state) == best).count().saturating_sub(budget);
         let mut rotation = Self { members: Vec::with_capacity(usable.len()), draining: Vec::new() };
         for (address, state, Reverse(weight)) in usable {
-            if Some(state) == best {
+            if Some(state) == best && rotation.members.len() < budget {
                 rotation.members.push(Member { address, shares: weight.get() });
             } else {
                 rotation.draining.push(address);
             }
         }
         rotation.reduce(budget);
-        Ok(rotation)
+        (rotation, surplus)
     }
 
     /// Makes the shares as small as their ratios allow, and rounds them only if that is not small enough.
@@ -97,4 +96,44 @@ impl Rotation {
 
 fn gcd(a: u16, b: u16) -> u16 {
     if b == 0 { a } else { gcd(b, a % b) }
+}
+
+#[cfg(test)]
+mod tests {
+    use selvedge_model::Backend;
+
+    use super::*;
+
+    /// Returns the shares, how many only keep their connections, and the surplus.
+    fn choose(backends: &[(i64, BackendState)], budget: usize) -> (Vec<u16>, usize, usize) {
+        let backend = |(number, &(weight, state)): (u8, &(i64, BackendState))| Backend {
+            name: None,
+            address: [10, 0, 0, number].into(),
+            port: None,
+            node: None,
+            weight: weight.try_into().unwrap(),
+            state,
+        };
+        let group =
+            BackendGroup { backends: (1..).zip(backends).map(backend).collect(), ..Default::default() };
+        let (rotation, surplus) =
+            Rotation::choose([&group].into_iter(), Family::V4, &Target::Number(80), None, budget);
+        (rotation.members.iter().map(|member| member.shares).collect(), rotation.draining.len(), surplus)
+    }
+
+    #[test]
+    fn a_service_at_its_limit_goes_on_serving() {
+        let (ready, draining) = ((1, BackendState::Ready), (1, BackendState::Draining));
+        assert_eq!(choose(&[draining, draining, ready, ready], 2), (vec![1, 1], 2, 0));
+        assert_eq!(choose(&[ready, ready, ready], 2), (vec![1, 1], 1, 1));
+    }
+
+    #[test]
+    fn weights_keep_their_ratio_and_no_backend_drops_out() {
+        let weighted = |weights: [i64; 2], budget| {
+            choose(&weights.map(|weight| (weight, BackendState::Ready)), budget).0
+        };
+        assert_eq!(weighted([200, 600], 100), [1, 3]);
+        assert_eq!(weighted([1, 1000], 10), [1, 9]);
+    }
 }

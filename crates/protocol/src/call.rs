@@ -38,7 +38,8 @@ macro_rules! calls {
 }
 
 calls! {
-    // For anyone. The reply is a certificate, as PEM.
+    // For anyone.
+    Preview -> Network,
     Join -> String,
     // For a node, about itself.
     Announce -> (),
@@ -73,7 +74,13 @@ pub enum Refusal {
     Failed(String),
 }
 
-/// Makes a node a member, or renews the certificate of one that is.
+/// Shows a machine that has the token what it would be joining.
+#[derive(Serialize, Deserialize)]
+pub struct Preview {
+    pub secret: String,
+}
+
+/// Makes a node a member, or renews the certificate of one that is. The reply is a certificate, as PEM.
 #[derive(Serialize, Deserialize)]
 pub struct Join {
     pub name: NodeName,
@@ -82,8 +89,7 @@ pub struct Join {
     /// A member needs none: its key is enough, however long ago its certificate expired.
     pub secret: Option<String>,
     pub underlay: Underlay,
-    /// The networks that the node is attached to.
-    pub networks: Vec<IpNet>,
+
     /// The subnets that its workloads already use. It gets them if they are free.
     pub subnets: Vec<Subnet>,
 }
@@ -149,7 +155,7 @@ pub struct Barrier {
     pub applied: usize,
     pub pending: Vec<NodeName>,
     pub absent: Vec<NodeName>,
-    /// Of the nodes that have applied it.
+    /// Of the connected nodes. Those of one that is pending may be out of date.
     pub problems: Vec<(NodeName, Problem)>,
 }
 

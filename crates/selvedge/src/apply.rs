@@ -3,7 +3,7 @@
 use std::{collections::HashSet, net::IpAddr, path::PathBuf};
 
 use anyhow::Result;
-use selvedge_model::{ServiceName, ServiceSpec, Subject};
+use selvedge_model::{ServiceName, ServiceSpec};
 use selvedge_protocol::{
     Error,
     call::{AppliedService, Apply, Outcome, Refusal},
@@ -66,11 +66,7 @@ pub async fn run(args: Args) -> Result<()> {
         return Ok(());
     }
     let names: HashSet<_> = file.services.iter().map(|(name, _)| name).collect();
-    let concerns = |subject: &Subject| match subject {
-        Subject::Service(name) => names.contains(name),
-        Subject::Node(_) | Subject::Record(_) => true,
-    };
-    args.wait.wait(&args.connection, client, applied.position, concerns).await
+    args.wait.wait(&args.connection, client, applied.position, |name| names.contains(name)).await
 }
 
 fn text(rows: &[Row<'_>], dry_run: bool) -> String {

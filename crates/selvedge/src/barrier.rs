@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Result, bail};
-use selvedge_model::{NodeName, Problem, Severity, Subject};
+use selvedge_model::{NodeName, Problem, ServiceName, Severity, Subject};
 use selvedge_protocol::{
     Client, Error, Position,
     call::{Await, Barrier},
@@ -32,20 +32,23 @@ pub struct WaitArgs {
 }
 
 impl WaitArgs {
-    /// Only problems whose subject `concerns` the change count. What it has to say goes to standard error.
+    /// A service's problems count only if the change `concerns` it. What it has to say goes to standard error.
     pub async fn wait(
         &self,
         connection: &ConnectionArgs,
         client: Client,
         position: Position,
-        concerns: impl Fn(&Subject) -> bool,
+        concerns: impl Fn(&ServiceName) -> bool,
     ) -> Result<()> {
         if !self.wait {
             return Ok(());
         }
         let Barrier { applied, pending, absent, mut problems } =
             self.poll(connection, client, position).await?;
-        problems.retain(|(_, problem)| concerns(&problem.subject));
+        problems.retain(|(_, problem)| match &problem.subject {
+            Subject::Service(name) => concerns(name),
+            Subject::Node(_) | Subject::Record(_) => true,
+        });
         let mut faults = Vec::new();
         for (problem, line) in describe(problems) {
             match problem.severity {

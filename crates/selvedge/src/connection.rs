@@ -33,7 +33,7 @@ impl ConnectionArgs {
         if let Some(path) = &self.credentials {
             return Credentials::load(path)?.with_context(|| format!("there is no file {}", path.display()));
         }
-        let load = |path: PathBuf| Credentials::load(&path).context("the credentials are for root only");
+        let load = |path: PathBuf| Credentials::load(&path);
         let found = match load(Credentials::admin_path(&self.state_dir))? {
             None => load(Credentials::node_path(&self.state_dir))?,
             admin => admin,

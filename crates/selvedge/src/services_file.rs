@@ -35,7 +35,7 @@ struct Lines {
 }
 
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a mapping with the key \"services\"")]
+#[serde(deny_unknown_fields)]
 struct Document {
     #[serde(deserialize_with = "in_order")]
     services: Vec<Entry>,
@@ -45,11 +45,11 @@ type Entry = (Spanned<String>, Option<Written>);
 
 /// A [`ServiceSpec`] as a file has it: with lines, and with no key that is not known.
 #[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields, expecting = "a service, such as {ports: [\"8000:80\"]}")]
+#[serde(default, deny_unknown_fields)]
 struct Written {
     addresses: Vec<Spanned<IpAddr>>,
     ports: Vec<Spanned<PortMapping>>,
-    backends: Vec<Spanned<FixedBackend>>,
+    backends: Option<Vec<Spanned<FixedBackend>>>,
     inside: Locality,
     outside: Locality,
     #[serde(deserialize_with = "not_null")]
@@ -71,7 +71,7 @@ impl ServicesFile {
     pub fn parse(name: String, bytes: &[u8]) -> Result<Self> {
         let text = decode(bytes).map_err(|(line, why)| anyhow!("{name}:{line}: {why}"))?;
         let documents: Vec<Document> = serde_saphyr::from_multiple_with_options(&text, options())
-            .map_err(|error| explain(&name, &error))?;
+            .map_err(|error| explain(&name, &text, &error))?;
         ensure!(!documents.is_empty(), "{name}:1: the file is empty; it should begin with \"services:\"");
 
         let mut file = Self { name, services: Vec::new(), lines: HashMap::new() };
@@ -113,7 +113,8 @@ impl Written {
             items.into_iter().map(|item| (item.value, item.referenced.line())).unzip()
         }
         let Self { inside, outside, source_ranges, affinity, take_over_host_ports, .. } = self;
-        let (addresses, ports, backends) = (unzip(self.addresses), unzip(self.ports), unzip(self.backends));
+        let (addresses, ports, backends) =
+            (unzip(self.addresses), unzip(self.ports), unzip(self.backends.unwrap_or_default()));
         let lines = Lines { name: line, addresses: addresses.1, ports: ports.1, backends: backends.1 };
         let (addresses, ports, backends) = (addresses.0, ports.0, backends.0);
         (
@@ -190,17 +191,29 @@ fn options() -> serde_saphyr::Options {
     }
 }
 
-fn explain(file: &str, error: &serde_saphyr::Error) -> Error {
-    let at = error.location().map_or_else(|| file.into(), |location| format!("{file}:{}", location.line()));
+fn explain(file: &str, text: &str, error: &serde_saphyr::Error) -> Error {
+    use serde_saphyr::{Error::*, MessageFormatter, UserMessageFormatter};
+
     let cause = match error.original_error() {
-        serde_saphyr::Error::SerdeUnknownField { field, expected, .. } => unknown("key", field, expected),
-        serde_saphyr::Error::SerdeUnknownVariant { variant, expected, .. } => {
-            unknown("value", variant, expected)
+        SerdeUnknownField { field, expected, .. } => unknown("key", field, expected),
+        SerdeUnknownVariant { variant, expected, .. } => unknown("value", variant, expected),
+        Unexpected { expected: "mapping start", .. } => {
+            "expected keys with values here, as in \"web: {ports: [80]}\"".into()
         }
-        other => serde_saphyr::MessageFormatter::format_message(&serde_saphyr::UserMessageFormatter, other)
-            .into_owned(),
+        Unexpected { expected: "sequence start", .. } => {
+            "expected a list here; put even a single value in [ ]".into()
+        }
+        InvalidScalar { ty: "boolean", .. } => "expected true or false here".into(),
+        other => UserMessageFormatter.format_message(other).into_owned(),
     };
-    anyhow!("{at}: {cause}")
+    let Some(line) = error.location().map(|location| location.line()) else {
+        return anyhow!("{file}: {cause}");
+    };
+    // Text that was copied from a web page looks right and is not.
+    let pasted =
+        text.lines().take(line as usize).enumerate().filter(|(_, text)| text.contains('\u{a0}')).last();
+    let hint = pasted.map(|(index, _)| format!(" (line {} has a no-break space)", index + 1));
+    anyhow!("{file}:{line}: {cause}{}", hint.unwrap_or_default())
 }
 
 fn unknown(kind: &str, word: &str, known: &[&str]) -> String {

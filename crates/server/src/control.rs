@@ -113,7 +113,8 @@ impl Control {
         };
         let known = admin || node.is_some();
         match (request, node) {
-            (Request::Join(join), _) => self.run(|state| nodes::join(state, join)).await,
+            (Request::Preview(call), _) => encode(nodes::preview(state, call)),
+(Request::Join(join), _) => self.run(|state| nodes::join(state, join)).await,
 
             (Request::Announce(call), Some(node)) => self.run(move |state| nodes::announce(state, &node, call)).await,
             (Request::Report(call), Some(node)) => self.run(move |state| workloads::report(state, &node, call)).await,

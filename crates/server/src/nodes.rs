@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use selvedge_model::{Network, Node, NodeName, Subnet, check_name, limits};
 use selvedge_protocol::{
     Fingerprint, Position,
-    call::{Announce, DeleteNodes, Join, Refusal, Underlay},
+    call::{Announce, DeleteNodes, Join, Preview, Refusal, Underlay},
     record::{Key, NodeRecord},
 };
 
@@ -40,6 +40,18 @@ impl Caller {
     }
 }
 
+pub fn preview(state: &State, Preview { secret }: Preview) -> Result<Network> {
+    check_secret(state, &secret).map(|()| state.network.clone())
+}
+
+fn check_secret(state: &State, secret: &str) -> Result<()> {
+    state
+        .authority
+        .accepts(secret)
+        .then_some(())
+        .ok_or_else(|| Refusal::Denied("the token is not this cluster's".into()))
+}
+
 pub fn join(state: &State, join: Join) -> Result<String> {
     let key = ProvenKey::from_request(&join.signing_request)
         .map_err(|error| Refusal::Denied(format!("{error:#}")))?;
@@ -47,11 +59,9 @@ pub fn join(state: &State, join: Join) -> Result<String> {
     let caller = Caller { name: join.name.clone(), key: key.fingerprint() };
     let (admitted, _) =
         state.store.transact(|transaction| match (caller.record(transaction), &join.secret) {
-            (Err(Refusal::NotAMember), Some(secret)) if state.authority.accepts(secret) => {
+            (Err(Refusal::NotAMember), Some(secret)) => {
+                check_secret(state, secret)?;
                 admit(transaction, &state.network, &caller, &join).map(Some)
-            }
-            (Err(Refusal::NotAMember), Some(_)) => {
-                Err(Refusal::Denied("the token is not this cluster's".into()))
             }
             (member, _) => member.map(|_| None),
         })?;
@@ -76,7 +86,7 @@ fn admit(transaction: &mut Transaction, network: &Network, caller: &Caller, join
             node.address
         ));
     }
-    network.check_apart_from(&join.networks).map_err(|why| Refusal::Denied(why.0))?;
+
     check_underlay(network, join.underlay)?;
     if let Err(owner) = Claim::Underlay(address).take(transaction, name)? {
         return deny(format!(
@@ -146,6 +156,18 @@ pub fn announce(state: &State, caller: &Caller, Announce { underlay }: Announce)
     let (name, Underlay { address, mtu, direct }) = (caller.name.as_str(), underlay);
     let moved = state.store.transact(|transaction| {
         let NodeRecord { node, key } = caller.record(transaction)?;
+        // A node that has really moved is heard as soon as its old connection is found dead.
+        if node.address != address && state.presence.progress(&caller.name).is_some() {
+            tracing::warn!(
+                "a machine at {address} claims to be node {name:?}, which is connected from {}",
+                node.address
+            );
+            return Err(Refusal::Denied(format!(
+                "node {name:?} is already connected from {}; if this machine is a copy of that one, \
+         run `selvedge uninstall` here and join under another name",
+                node.address
+            )));
+        }
         Claim::Underlay(node.address).release(transaction, name)?;
         transaction.put(Claim::Underlay(address), &name)?;
         transaction.put(

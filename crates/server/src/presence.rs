@@ -66,16 +66,14 @@ impl Presence {
 
         let (nodes, mut barrier) = (self.0.borrow(), Barrier::default());
         for name in members {
-            match nodes.get(&name) {
-                None => barrier.absent.push(name),
-                Some(present) if !reached(present) => barrier.pending.push(name),
-                Some(present) => {
-                    barrier.applied += 1;
-                    barrier.problems.extend(
-                        present.progress.problems.iter().map(|problem| (name.clone(), problem.clone())),
-                    );
-                }
-            }
+            let Some(present) = nodes.get(&name) else {
+                barrier.absent.push(name);
+                continue;
+            };
+            barrier
+                .problems
+                .extend(present.progress.problems.iter().map(|problem| (name.clone(), problem.clone())));
+            if reached(present) { barrier.applied += 1 } else { barrier.pending.push(name) }
         }
         barrier
     }

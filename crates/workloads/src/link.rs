@@ -24,7 +24,7 @@ use crate::{Attached, Interface, Site};
 pub const LINK_PREFIX: &str = "slv-";
 
 /// Marks the routes to and of workloads: `ip route show proto 75`.
-const ROUTE_PROTOCOL: u8 = 75;
+pub const ROUTE_PROTOCOL: u8 = 75;
 
 // Each pair is a link of its own, so all can have the same addresses.
 const HOST_MAC: Mac = Mac([0x0e, 0xff, 0, 0, 0, 1]);
@@ -36,13 +36,18 @@ pub fn host_link(id: &WorkloadId) -> String {
     format!("{LINK_PREFIX}{}", &hash[..libc::IFNAMSIZ - 1 - LINK_PREFIX.len()])
 }
 
+/// The names of all workloads' links.
+pub fn all(host: &mut Routing) -> Result<Vec<String>> {
+    let links = host.links()?.into_iter().filter(|link| link.kind == LinkKind::Veth);
+    Ok(links.map(|link| link.name).filter(|name| name.starts_with(LINK_PREFIX)).collect())
+}
+
 /// Returns how many there were.
 pub fn remove_all_links() -> Result<usize> {
     let mut host = Routing::open()?;
-    let mut links = host.links()?;
-    links.retain(|link| link.kind == LinkKind::Veth && link.name.starts_with(LINK_PREFIX));
-    links.iter().try_for_each(|link| host.delete_link(&link.name))?;
-    Ok(links.len())
+    let names = all(&mut host)?;
+    names.iter().try_for_each(|name| host.delete_link(name))?;
+    Ok(names.len())
 }
 
 /// The workload's side of its link.
@@ -83,15 +88,34 @@ impl<'a> Inside<'a> {
         for (&address, subnet) in addresses.iter().zip(site.subnets) {
             self.routing.add_address(Address { link: inner.index, net: address.into() })?;
             self.routing.set_neighbour(inner.index, subnet.gateway(), HOST_MAC)?;
-            for destination in destinations(subnet.family(), &existing, site) {
-                self.routing
-                    .set_route(&route(destination, NextHop::Gateway(inner.index, subnet.gateway())))?;
-            }
+            self.add_routes(address, NextHop::Gateway(inner.index, subnet.gateway()), &existing, site)?;
             host.set_neighbour(outer.index, address, WORKLOAD_MAC)?;
             host.set_route(&route(address.into(), NextHop::Link(outer.index)))?;
         }
         self.await_carrier(host, &outer, addresses)?;
         self.describe(host, addresses, site)
+    }
+
+    /// The default route, unless another interface has it. Then it is only for what is sent from `address`,
+    /// since a client may be anywhere, and the cluster's ranges get routes of their own.
+    fn add_routes(
+        &mut self,
+        address: IpAddr,
+        via: NextHop,
+        existing: &[Route],
+        site: &Site<'_>,
+    ) -> Result<()> {
+        let default = route(IpNet::new_assert(unspecified(Family::of(address)), 0), via);
+        let find = |destination| existing.iter().find(|route| route.destination == destination);
+        let Some(other) = find(default.destination) else { return Ok(self.routing.set_route(&default)?) };
+        self.routing.set_source_route(address, own_table(via.link().unwrap_or(0)), &default)?;
+        let ranges = site.network.ranges().map(|(_, range)| range.net());
+        for range in ranges.filter(|range| default.destination.contains(range)) {
+            if other.protocol != ROUTE_PROTOCOL && find(range).is_none() {
+                self.routing.set_route(&route(range, via))?;
+            }
+        }
+        Ok(())
     }
 
     /// Fails if anything that [`connect`](Self::connect) set up is missing.
@@ -114,11 +138,15 @@ impl<'a> Inside<'a> {
                 _ => None,
             })
             .collect();
+        let by_source = self.routing.routes_of(own_table(inner.index))?;
         let addresses: Vec<_> = addresses.iter().zip(site.subnets).map(|(&a, s)| (a, s.gateway())).collect();
         for &(address, gateway) in &addresses {
             let has = own.contains(&Address { link: inner.index, net: address.into() });
             ensure!(has, "its interface {name:?} has lost the address {address}");
-            ensure!(routes.iter().any(|&(_, via)| via == gateway), "it has lost its route by {gateway}");
+            let via = NextHop::Gateway(inner.index, gateway);
+            let is_routed = routes.iter().any(|&(_, by)| by == gateway)
+                || by_source.iter().any(|route| route.next_hop == via);
+            ensure!(is_routed, "it has lost its route by {gateway}");
             ensure!(
                 neighbours.contains(&(gateway, HOST_MAC)),
                 "it has lost the neighbour entry of {gateway}"
@@ -153,14 +181,9 @@ pub fn link_to(routing: &mut Routing, address: IpAddr) -> Option<u32> {
     }
 }
 
-/// Everything, or only the cluster if another network already gives the container its default route.
-fn destinations(family: Family, existing: &[Route], site: &Site<'_>) -> Vec<IpNet> {
-    let default = IpNet::new_assert(unspecified(family), 0);
-    if !existing.iter().any(|route| route.destination == default) {
-        return vec![default];
-    }
-    let ranges = site.network.ranges().map(|(_, range)| range);
-    ranges.filter(|range| range.family() == family).map(|range| range.net()).collect()
+/// The routing table of one of a container's interfaces, well clear of those that people number by hand.
+fn own_table(link: u32) -> u32 {
+    link.wrapping_add(747_000)
 }
 
 fn route(destination: IpNet, next_hop: NextHop) -> Route {

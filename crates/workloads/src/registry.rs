@@ -56,6 +56,8 @@ pub struct Workloads {
     state: State,
     host: Routing,
     changed: BTreeSet<WorkloadId>,
+    /// The links that the file knew nothing of, as after its loss.
+    strays: Vec<String>,
 }
 
 impl Workloads {
@@ -66,9 +68,12 @@ impl Workloads {
     /// Changes nothing. Every workload that it finds counts as changed.
     pub fn open(state_dir: &Path) -> Result<Self> {
         let path = Self::path(state_dir);
-        let state = State::load(&path)?.unwrap_or_default();
+        let state: State = State::load(&path)?.unwrap_or_default();
         let changed = state.workloads.keys().cloned().collect();
-        Ok(Self { path, state, host: Routing::open()?, changed })
+        let mut host = Routing::open()?;
+        let known: HashSet<_> = state.workloads.keys().map(link::host_link).collect();
+        let strays = link::all(&mut host)?.into_iter().filter(|name| !known.contains(name)).collect();
+        Ok(Self { path, state, host, changed, strays })
     }
 
     pub fn get(&self, id: &WorkloadId) -> Option<&Workload> {
@@ -77,6 +82,10 @@ impl Workloads {
 
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&WorkloadId, &Workload)> {
         self.state.workloads.iter().map(|(id, entry)| (id, &entry.workload))
+    }
+
+    pub fn strays(&self) -> &[String] {
+        &self.strays
     }
 
     /// The workloads that came or went since the last call.
@@ -122,6 +131,7 @@ impl Workloads {
     pub fn detach(&mut self, id: &WorkloadId) -> Result<()> {
         let name = link::host_link(id);
         self.host.delete_link(&name).with_context(|| format!("cannot remove link {name}"))?;
+        self.strays.retain(|stray| *stray != name);
         self.forget(std::slice::from_ref(id));
         Ok(())
     }
@@ -158,6 +168,7 @@ impl Workloads {
         let gone = |id: &&WorkloadId| matches!(self.host.link(&link::host_link(id)), Ok(None));
         let dead: Vec<_> = self.state.workloads.keys().filter(gone).cloned().collect();
         self.forget(&dead);
+        self.strays.retain(|name| !matches!(self.host.link(name), Ok(None)));
     }
 
     /// If the file cannot be written it lists too much, which the next start puts right.
@@ -183,26 +194,26 @@ impl Workloads {
         if let Some(twice) = frontends(workload).into_iter().find(|&frontend| !wanted.insert(frontend)) {
             bail!("{twice} is mapped twice");
         }
-        for port in &workload.host_ports {
-            if let (Some(address), None) = (port.address, port.frontends(site.network.families()).next())
-                && !address.is_unspecified()
-            {
-                bail!(
-                    "port {} cannot be mapped at {address}: the cluster does not have that family",
-                    port.port
-                );
-            }
+        // Runtimes map a port at the wildcard of each family, whichever the network has.
+        for address in
+            workload.host_ports.iter().filter_map(|port| port.address).filter(|at| !at.is_unspecified())
+        {
+            site.network.check_published_at(address).context("hostIP")?;
         }
+        let ports: HashSet<_> = wanted.iter().map(|frontend| frontend.at_any_address()).collect();
+        let overlaps = |other: &Frontend| {
+            wanted.contains(other) || wanted.contains(&other.at_any_address()) || ports.contains(other)
+        };
         for (_, other) in self.iter() {
-            if let Some(taken) = frontends(other).into_iter().find(|frontend| wanted.contains(frontend)) {
+            if let Some(taken) = frontends(other).into_iter().find(overlaps) {
                 bail!("{taken} is already mapped to workload {:?}", other.name);
             }
         }
-        for frontend in wanted {
+        for frontend in wanted.union(&ports) {
             // The claims of workloads were dealt with above, and the cluster may not know yet that one is gone.
-            let mut owners = site.cluster.claims(&frontend).map(|(name, ..)| name);
+            let mut owners = site.cluster.claims(frontend).map(|(name, ..)| name);
             if let Some(owner) = owners.find(|name| !name.is_of_host_ports()) {
-                bail!("{frontend} is already published by service {:?}", owner.as_str());
+                bail!("{frontend} is already published by {}", owner.described());
             }
         }
         Ok(())

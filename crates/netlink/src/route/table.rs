@@ -1,15 +1,16 @@
-//! Routes of the main table.
+//! Routes, of the main table unless another is named.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
 use netlink_packet_route::{
     AddressFamily,
-    RouteNetlinkMessage::{DelRoute, GetRoute, NewRoute},
+    RouteNetlinkMessage::{DelRoute, GetRoute, NewRoute, NewRule},
     route::{
         RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteMetric, RouteScope,
         RouteType,
     },
+    rule::{RuleAction, RuleAttribute, RuleMessage},
 };
 
 use super::{REPLACE, Routing, family, unexpected};
@@ -46,8 +47,12 @@ impl NextHop {
 
 impl Routing {
     pub fn routes(&mut self) -> Result<Vec<Route>> {
+        self.routes_of(RouteHeader::RT_TABLE_MAIN.into())
+    }
+
+    pub fn routes_of(&mut self, table: u32) -> Result<Vec<Route>> {
         self.dump(GetRoute(RouteMessage::default()), |reply| match reply {
-            NewRoute(message) if message.header.table == RouteHeader::RT_TABLE_MAIN => read(message),
+            NewRoute(message) if message.attributes.contains(&RouteAttribute::Table(table)) => read(message),
             _ => None,
         })
     }
@@ -63,7 +68,23 @@ impl Routing {
 
     /// Takes the place of the route to the same destination, if there is one, with no gap between them.
     pub fn set_route(&mut self, route: &Route) -> Result<()> {
+        self.set_route_in(RouteHeader::RT_TABLE_MAIN.into(), route)
+    }
+
+    /// Puts `route` in `table`, and has packets from `source` look there first.
+    pub fn set_source_route(&mut self, source: IpAddr, table: u32, route: &Route) -> Result<()> {
+        self.set_route_in(table, route)?;
+        let mut rule = RuleMessage::default();
+        rule.header.family = family(source);
+        rule.header.src_len = IpNet::from(source).prefix_len();
+        rule.header.action = RuleAction::ToTable;
+        rule.attributes = vec![RuleAttribute::Source(source), RuleAttribute::Table(table)];
+        self.change(NewRule(rule), libc::NLM_F_CREATE)
+    }
+
+    fn set_route_in(&mut self, table: u32, route: &Route) -> Result<()> {
         let mut message = owned(route.destination, route.protocol);
+        message.attributes.push(RouteAttribute::Table(table));
         message.header.kind = RouteType::Unicast;
         match route.next_hop {
             NextHop::Unreachable => message.header.kind = RouteType::Unreachable,

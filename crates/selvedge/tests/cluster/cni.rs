@@ -19,6 +19,7 @@ pub fn tests() -> Vec<Test> {
         bad_input_gets_the_specifications_error_and_attaches_nothing,
         check_notices_what_is_missing["ip"],
         gc_keeps_only_what_is_valid,
+        a_container_with_other_interfaces_answers_by_the_right_one["ip"],
         a_host_port_belongs_to_one_workload_on_one_node,
         a_late_del_leaves_the_new_owner_alone,
         addresses_survive_the_agent_and_are_not_reused_at_once,
@@ -103,6 +104,11 @@ fn bad_input_gets_the_specifications_error_and_attaches_nothing(ground: Ground) 
         (arguments("SELVEDGE_WEIGHT=0"), 7, "weight"),
         (mapping(good.clone(), json!([port(70000)])), 7, "70000"),
         (mapping(good.clone(), json!([port(80), port(80)])), 100, "mapped twice"),
+        (
+            mapping(good.clone(), json!([{ "hostPort": 1, "containerPort": 1, "hostIP": "10.48.0.9" }])),
+            100,
+            "service range",
+        ),
         (mapping(good.clone(), json!([port(7471)])), 100, "Selvedge's agent uses it"),
     ] {
         assert_fails(plugin.call("ADD")?, code, words);
@@ -132,6 +138,33 @@ fn check_notices_what_is_missing(ground: Ground) -> Result<()> {
     Ok(())
 }
 
+fn a_container_with_other_interfaces_answers_by_the_right_one(ground: Ground) -> Result<()> {
+    let bed = Bed::new(ground, DUAL)?;
+    let (peer, plugin) = (bed.workload(1, "peer")?, bed.plugin(0, "web", "SELVEDGE_SERVICE=web")?);
+    plugin.shell("ip link add other up type veth peer name its-peer; ip link set its-peer up; ip route add default dev other; ip -6 route add default dev other")?;
+    let web = bed.attach(plugin)?;
+    let plain = bed.workload(0, "plain")?;
+    bed.apply(r#"{web: {ports: ["8000:80"]}, plain: {ports: ["8001:80"]}}"#)?;
+    for workload in [&web, &plain] {
+        let second = Plugin { interface: "eth1".into(), arguments: String::new(), ..workload.plugin.clone() };
+        let result = second.run("ADD")?;
+        second.run("CHECK")?;
+        let address: ipnet::IpNet = result["ips"][0]["address"].as_str().context("no address")?.parse()?;
+        peer.tcp((address.addr(), 80))?;
+        for (&own, &address) in workload.addresses.iter().zip(&peer.addresses) {
+            assert_eq!(workload.tcp((address, 80))?.client, own);
+        }
+    }
+    for &entry in bed.nodes.iter().flat_map(|node| &node.addresses) {
+        assert_eq!(
+            [bed.client.tcp((entry, 8000))?.name, bed.client.tcp((entry, 8001))?.name],
+            ["web", "plain"]
+        );
+    }
+    assert!(web.shell("ip route show default")?.contains("other"));
+    Ok(())
+}
+
 fn gc_keeps_only_what_is_valid(ground: Ground) -> Result<()> {
     let bed = Bed::new(ground, ONE)?;
     let (kept, leaked) = (bed.workload(0, "kept")?, bed.workload(0, "leaked")?);
@@ -150,8 +183,8 @@ fn gc_keeps_only_what_is_valid(ground: Ground) -> Result<()> {
 fn a_host_port_belongs_to_one_workload_on_one_node(ground: Ground) -> Result<()> {
     let bed = Bed::new(ground, DUAL)?;
     let (node, port) = (&bed.nodes[0], |port| json!([{ "hostPort": port, "containerPort": 80 }]));
-    let mappings = json!([
-        { "hostPort": 8080, "containerPort": 80, "protocol": "tcp" },
+    bed.apply(r#"{web: {ports: ["8000:80"]}, late: {ports: [80]}}"#)?;
+    let mappings = json!([ { "hostPort": 8080, "containerPort": 80, "protocol": "tcp" },
         { "hostPort": 5353, "containerPort": 53, "protocol": "udp", "hostIP": "127.0.0.1" },
     ]);
     let first = Workload::start(mapping(bed.plugin(0, "first", "")?, mappings), &PORTS)?;
@@ -165,19 +198,21 @@ fn a_host_port_belongs_to_one_workload_on_one_node(ground: Ground) -> Result<()>
 
     let _elsewhere = bed.attach(mapping(bed.plugin(1, "elsewhere", "")?, port(8080)))?;
     assert_eq!(bed.client.tcp(at(&bed.nodes[1].addresses, 8080))?.name, "elsewhere");
-    bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
     let _sshd = node.namespace.enter(|| std::net::TcpListener::bind("0.0.0.0:22"))?;
     for (taken, words) in [
         (8080, "already mapped to workload \"first\""),
         (8000, "by service \"web\""),
         (22, "process of the host"),
     ] {
-        assert_fails(mapping(bed.plugin(0, "second", "")?, port(taken)).call("ADD")?, 100, words);
+        for address in [String::new(), node.addresses[0].to_string()] {
+            let mappings = json!([{ "hostPort": taken, "containerPort": 80, "hostIP": address }]);
+            assert_fails(mapping(bed.plugin(0, "second", "")?, mappings).call("ADD")?, 100, words);
+        }
     }
 
     // The older claim stays, and the service takes over when it goes.
     let _late = bed.workload(1, "late")?;
-    says(bed.apply(r#"late: {ports: ["8080:80"]}"#), "port 8080/tcp belongs to")?;
+    says(bed.apply(r#"late: {ports: ["8080:80"]}"#), "port 8080/tcp belongs to workload \"first:eth0\"")?;
     assert_eq!(bed.client.tcp(at(&node.addresses, 8080))?.name, "first");
     first.stop()?;
     assert_eq!(bed.client.tcp(at(&node.addresses, 8080))?.name, "late");
@@ -226,6 +261,7 @@ fn addresses_survive_the_agent_and_are_not_reused_at_once(ground: Ground) -> Res
     fs::remove_file(node.path("state/workloads.json"))?;
     bed.start(&node)?;
     assert_ne!(cycle(&bed, 1)?[0], living.addresses[0], "not even with the file lost");
+    assert!(node.selvedge(["status"], b"")?.contains("belongs to no known workload"));
     node.tcp(at(&living.addresses, 80)).map(drop)
 }
 

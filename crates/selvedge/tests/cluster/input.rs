@@ -80,6 +80,24 @@ fn a_bad_file_names_its_line_and_changes_nothing(ground: Ground) -> Result<()> {
             "6: service \"bad\": address 10.48.0.2 belongs to service \"web\"",
         ),
         ("    ports: [80]\n    affinity: soon", "6: affinity \"soon\" is not a time"),
+        (
+            "    ports: [\"[::1]:80:80\"]",
+            "5: service \"bad\": port \"[::1]:80:80/tcp\": the kernel cannot forward from ::1",
+        ),
+        (
+            "    ports: [80]\n    backends: [{address: 192.0.2.1, node: A}]",
+            "6: service \"bad\": node name \"A\"",
+        ),
+        ("    ports: 80", "5: expected a list here"),
+        ("    - 80", "5: expected keys with values here"),
+        (
+            "    ports: [80]\n    backends: [{address: 192.0.2.1, weight: 1.5}]",
+            "6: weight \"1.5\" is not a whole number",
+        ),
+        (
+            "    ports: [80]\n    inside:\u{a0}local",
+            "6: simple key expected ':' (line 6 has a no-break space)",
+        ),
         ("", "4: service \"bad\": it has no ports"),
         ("    ports: [80]\n  Web: {ports: [80]}", "6: service name \"Web\" contains 'W'"),
         (

@@ -54,9 +54,11 @@ impl Load {
                     number < MOST_CALLS && start.elapsed() < LONGEST,
                     "the load ran out before the test ended"
                 );
+                let began = Instant::now();
                 call().with_context(|| format!("call {number} to {to} failed"))?;
                 counted.fetch_add(1, Relaxed);
-                thread::sleep(PAUSE);
+                // On an emulated machine the clients would otherwise leave no time for the daemons.
+                thread::sleep((5 * began.elapsed()).clamp(PAUSE, 50 * PAUSE));
             }
             Ok(())
         };

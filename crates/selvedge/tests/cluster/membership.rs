@@ -15,19 +15,21 @@ use crate::{
 
 pub fn tests() -> Vec<Test> {
     crate::list![
-        the_printed_command_joins_a_node,
-        a_join_that_cannot_work_says_why["ip"],
-        a_node_can_read_but_not_write,
-        a_certificate_that_is_no_good_is_renewed_without_a_token,
-        subnets_are_reused_and_a_removed_node_cannot_take_its_old_one,
-        what_was_acknowledged_survives_kill_9,
-        a_node_reboots_while_no_server_answers["nft", "ip"],
-        agents_follow_a_restored_store,
-        wait_names_the_nodes_that_lack_the_change,
-        an_agent_that_falls_behind_gets_a_snapshot,
-        files_of_a_newer_release_are_refused_untouched,
-        a_clusters_ranges_cannot_change,
-    ]
+           the_printed_command_joins_a_node,
+           a_join_that_cannot_work_says_why["ip"],
+           a_copy_of_a_node_cannot_take_its_place["ip"],
+    a_node_can_read_but_not_write,
+           a_certificate_that_is_no_good_is_renewed_without_a_token,
+           subnets_are_reused_and_a_removed_node_cannot_take_its_old_one,
+           what_was_acknowledged_survives_kill_9,
+           a_node_reboots_while_no_server_answers["nft", "ip"],
+           agents_follow_a_restored_store,
+           wait_names_the_nodes_that_lack_the_change,
+    wait_fails_on_a_node_that_cannot_serve["ip"],
+           an_agent_that_falls_behind_gets_a_snapshot,
+           files_of_a_newer_release_are_refused_untouched,
+           a_clusters_ranges_cannot_change,
+       ]
 }
 
 fn token(bed: &Bed) -> Result<String> {
@@ -94,7 +96,14 @@ fn a_join_that_cannot_work_says_why(ground: Ground) -> Result<()> {
         join(&bed, &host, &token, &[]),
         "service range 10.48.0.0/16 overlaps this node's network 10.48.7.0/24",
     )?;
-    host.shell("ip address del 10.48.7.1/24 dev eth0")?;
+    host.shell("ip address del 10.48.7.1/24 dev eth0; ip route add 10.32.1.0/24 dev eth0; ip route add 10.0.0.0/8 dev eth0")?;
+    says(join(&bed, &host, &token, &[]), "overlaps this node's route to 10.32.1.0/24")?;
+    host.shell("ip route del 10.32.1.0/24")?;
+    bed.server.shell("ip address add 10.40.0.1 dev lo")?;
+    says(
+        host.selvedge(["agent", "--server", "10.40.0.1", "--token", &token], b""),
+        "overlaps the server's address 10.40.0.1",
+    )?;
     says(join(&bed, &host, &token, &["--address", &taken]), "node \"node0\" already has the address")?;
     host.shell(&format!("ip address del {taken}/32 dev lo"))?;
 
@@ -102,6 +111,45 @@ fn a_join_that_cannot_work_says_why(ground: Ground) -> Result<()> {
     bed.start(&host)?;
     assert!(!log(&host).contains(&token[token.len() - 32..]));
     Ok(())
+}
+
+fn a_copy_of_a_node_cannot_take_its_place(ground: Ground) -> Result<()> {
+    let mut bed = Bed::new(ground, PLAIN)?;
+    let (original, copy, _web) = (bed.nodes[1].clone(), bed.lab.add_host("copy")?, bed.workload(1, "web")?);
+    bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
+    copy.shell(&format!("cp -a {} {}", original.path("state").display(), copy.path("state").display()))?;
+    bed.lab.start_agent(&copy, &["--node-name", "node1"])?;
+    eventually(|| {
+        log(&copy).contains("is already connected from").then_some(()).context("the copy was not refused")
+    })?;
+    bed.settle()?;
+    assert_eq!(bed.client.tcp(at(&bed.nodes[0].addresses, 8000))?.name, "web");
+
+    // The node itself may move.
+    bed.stop(&copy, Signal::KILL)?;
+    bed.stop(&original, Signal::TERM)?;
+    original.shell("ip address flush eth0; ip address add 198.18.7.7/16 dev eth0")?;
+    bed.start(&original)?;
+    eventually(|| {
+        (bed.get("nodes")?["nodes"]["node1"]["address"] == "198.18.7.7")
+            .then_some(())
+            .context("it has not moved")
+    })?;
+    bed.settle()?;
+    bed.client.tcp(at(&bed.nodes[0].addresses, 8000)).map(drop)
+}
+
+fn wait_fails_on_a_node_that_cannot_serve(ground: Ground) -> Result<()> {
+    let mut bed = Bed::new(ground, crate::bed::DUAL)?;
+    let node = bed.nodes[1].clone();
+    bed.apply("web: {ports: [80]}")?;
+    bed.stop(&node, Signal::TERM)?;
+    node.shell("ip link set eth0 mtu 1300")?;
+    bed.lab.start_agent(&node, &[])?;
+    eventually(|| {
+        (bed.get("nodes")?["nodes"]["node1"]["state"] == "failing").then_some(()).context("it is not failing")
+    })?;
+    says(bed.selvedge("delete service web --wait"), "node \"node1\": its MTU of 1300 leaves less")
 }
 
 fn a_node_can_read_but_not_write(ground: Ground) -> Result<()> {

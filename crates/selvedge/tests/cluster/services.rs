@@ -30,6 +30,7 @@ pub fn tests() -> Vec<Test> {
         a_service_with_no_backend_refuses_at_once,
         a_fixed_backend_may_be_outside_the_cluster_or_on_a_node,
         a_port_that_the_host_listens_on_is_left_to_it,
+        a_udp_client_does_not_take_a_published_port,
         maps_grow_under_a_connection,
     ]
 }
@@ -308,6 +309,10 @@ fn a_port_that_the_host_listens_on_is_left_to_it(ground: Ground) -> Result<()> {
     let _sshd = Responder::start(&bed.nodes[0].namespace, "sshd", &[(Tcp, 22)])?;
     eventually(|| answers("sshd"))?;
 
+    // A port at another node's address is no concern of this one's.
+    bed.apply(&format!(r#"git: {{ports: ["{free}:80"]}}"#))?;
+    says(bed.apply(&format!(r#"git: {{ports: ["{busy}:80"]}}"#)), "left to the process")?;
+
     // A resolver on one loopback address keeps that address, and no more.
     let stub = bed.nodes[0].namespace.enter(|| std::net::TcpListener::bind("127.0.0.53:53"))?;
     bed.apply(r#"git: {ports: ["53:80"]}"#)?;
@@ -316,6 +321,20 @@ fn a_port_that_the_host_listens_on_is_left_to_it(ground: Ground) -> Result<()> {
     stub.set_nonblocking(true)?;
     assert_eq!(Some(eventually(|| Ok(stub.accept()?))?.1), connection.socket().local_addr()?.as_socket());
     Ok(())
+}
+
+fn a_udp_client_does_not_take_a_published_port(ground: Ground) -> Result<()> {
+    let bed = Bed::new(ground, PLAIN)?;
+    let (node, _media) = (&bed.nodes[0], bed.workload(1, "media")?);
+    let bind = |port| node.namespace.enter(|| std::net::UdpSocket::bind(("0.0.0.0", port)));
+    let _server = bind(51820)?;
+    says(bed.apply(r#"media: {ports: ["51820:53/udp"]}"#), "left to the process")?;
+
+    bed.apply(r#"media: {ports: ["40000:53/udp"]}"#)?;
+    let _client = bind(40000)?;
+    // A new port makes the agent look at the host's sockets.
+    bed.apply(r#"media: {ports: ["40000:53/udp", "8000:80"]}"#)?;
+    bed.client.call(Udp, at(&node.addresses, 40000)).map(drop)
 }
 
 fn maps_grow_under_a_connection(ground: Ground) -> Result<()> {

@@ -100,9 +100,7 @@ impl Configuration {
         }
         services.sort();
         services.dedup();
-        let weight = argument("SELVEDGE_WEIGHT").map_or(Ok(Weight::default()), |text| {
-            text.parse::<i64>().map_err(|_| Invalid(format!("weight {text:?} is not a number")))?.try_into()
-        });
+        let weight = argument("SELVEDGE_WEIGHT").map_or(Ok(Weight::default()), str::parse);
         let (weight, host_ports) = (weight.map_err(invalid)?, self.host_ports().map_err(invalid)?);
         Ok(Attach { interface, network: self.name.clone(), name, services, weight, host_ports })
     }
