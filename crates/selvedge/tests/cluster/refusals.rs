@@ -47,7 +47,7 @@ fn a_refused_service_gets_its_own_error_and_the_rest_go_on(ground: Ground) -> Re
             outside: None,
         })
     };
-    let (valid, overlapping) = (["10.0.0.0/8"], ["10.0.0.0/8", "10.32.0.0/16"]);
+    let (valid, wrong_family) = (["10.0.0.0/8"], ["10.0.0.0/8", "fd00::/8"]);
 
     node.enter(|| {
         let options =
@@ -55,7 +55,7 @@ fn a_refused_service_gets_its_own_error_and_the_rest_go_on(ground: Ground) -> Re
         let mut dataplane = Dataplane::open(options, drop)?;
         let mut plan = Plan { local: Some(local), ..Plan::default() };
         for (round, bad) in [Some(3), Some(7), None].into_iter().enumerate() {
-            let sources = |port| if Some(port) == bad { &overlapping[..] } else { &valid };
+            let sources = |port| if Some(port) == bad { &wrong_family[..] } else { &valid };
             plan.frontends = (1..=9).map(|port| (frontend(port), dispatch(port, sources(port)))).collect();
             dataplane.apply(
                 &plan,
