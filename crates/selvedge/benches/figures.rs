@@ -169,6 +169,8 @@ impl Bench {
     /// A service's one backend is replaced. The CPU time includes the sweep of conntrack that follows.
     fn changes(&self) -> Result<(f64, f64)> {
         const COUNT: u32 = 101;
+        // The first change after a large one has the agent rewrite its cache.
+        self.apply([service("changing", COUNT, 1)?], true)?;
         let (mut times, before) = (Vec::new(), self.cpu()?);
         for index in 0..COUNT {
             let start = Instant::now();
@@ -201,6 +203,8 @@ impl Bench {
     fn idle(&self) -> Result<f64> {
         const SECONDS: f64 = 5.0;
         self.apply([service("changing", 0, 1)?], true)?;
+        // For the tail of the start that was measured last.
+        thread::sleep(Duration::from_secs(2));
         let before = self.cpu()?;
         thread::sleep(Duration::from_secs_f64(SECONDS));
         Ok((self.cpu()? - before) / SECONDS * 100.0)

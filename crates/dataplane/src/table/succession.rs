@@ -90,7 +90,7 @@ impl Table {
         services.chain([(Set::Peers, self.underlay)])
     }
 
-    /// Rules come before elements, because the kernel walks a whole map for each chain that begins to use it.
+    /// Rules come before elements, because the kernel walks a whole map for each rule that begins to use it.
     fn fill(&mut self, nftables: &mut Nftables, plan: &Plan, ruleset: &Ruleset) -> Result<()> {
         let mut batch = Batch::new(&self.name);
         batch.add_table();

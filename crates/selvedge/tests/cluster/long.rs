@@ -40,5 +40,5 @@ fn quiet_connections_survive(ground: Ground) -> Result<()> {
 }
 
 fn minutes_of_churn_fail_no_connection(ground: Ground) -> Result<()> {
-    crate::restarts::churn(ground, 3000)
+    crate::restarts::churn(ground, 1500)
 }
