@@ -110,6 +110,9 @@ async fn converse(stream: TcpStream, client: SocketAddr, name: Arc<str>) -> io::
         let number = |after: &str| head.split_once(after)?.1.split_whitespace().next()?.parse::<u64>().ok();
         let mut request = (&mut stream).take(number("\ncontent-length:").unwrap_or(0).min(MAX_BODY_BYTES));
         let padding = tokio::io::copy(&mut request, &mut tokio::io::sink()).await?;
+        if head.contains(" /reset ") {
+            return socket2::SockRef::from(stream.get_ref()).set_linger(Some(Duration::ZERO));
+        }
         if let Some(seconds) = number(" /after/") {
             tokio::time::sleep(Duration::from_secs(seconds)).await;
         }

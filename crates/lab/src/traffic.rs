@@ -92,7 +92,8 @@ impl Connection {
         self.answer(padding)
     }
 
-    /// The first half of [`exchange`](Self::exchange). A `path` of `/after/N` is answered after N seconds.
+    /// The first half of [`exchange`](Self::exchange). A `path` of `/after/N` is answered after N seconds,
+    /// and `/reset` with a reset.
     pub fn request(&mut self, path: &str, padding: usize) -> io::Result<()> {
         let head = format!("POST {path} HTTP/1.1\r\nContent-Length: {padding}\r\n\r\n");
         let head = if self.protocol == Protocol::Udp { "?" } else { &head };

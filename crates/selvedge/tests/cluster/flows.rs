@@ -185,20 +185,23 @@ fn reused_source_ports_avoid_a_draining_backend(ground: Ground) -> Result<()> {
     let _old = bed.workload(1, "web-old")?;
     bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
     let to = at(&bed.nodes[0].addresses, 8000);
-    // Even ports are closed by a reset, and odd ones by the backend. Either way they are free again at once.
+    // The client resets, the backend resets, or the backend closes. Each leaves the port free again at once.
     let call = |port: u16| -> Result<String> {
         let mut connection =
             eventually(|| Ok(bed.client.connect(Tcp, Some(at(&bed.client.addresses, port)), to)?))?;
-        if port.is_multiple_of(2) {
-            connection.socket().set_linger(Some(Duration::ZERO))?;
-            return Ok(connection.ask()?.name);
+        let name = connection.ask()?.name;
+        match port % 3 {
+            0 => return Ok(connection.socket().set_linger(Some(Duration::ZERO)).map(|()| name)?),
+            1 => connection.request("/reset", 0)?,
+            _ => {
+                connection.socket().write_all(b"GET / HTTP/1.0\r\n\r\n")?;
+                connection.answer(0)?;
+            }
         }
-        connection.socket().write_all(b"GET / HTTP/1.0\r\n\r\n")?;
-        let name = connection.answer(0)?.name;
         assert!(connection.answer(0).is_err());
         Ok(name)
     };
-    let ports = || (20000..20004).cycle().take(200);
+    let ports = || (20000..20006).cycle().take(200);
 
     ports().try_for_each(|port| call(port).map(drop))?;
     let _new = bed.workload(1, "web-new")?;
