@@ -28,7 +28,8 @@ impl Identity {
         let mut credentials = match (saved, &options.token, &joined_as) {
             (Some(saved), Some(token), Some(_)) if token.authority != saved.authority => {
                 bail!(
-                    "this node belongs to another cluster than the token; to leave that one, run `selvedge uninstall`"
+                    "this node belongs to another cluster than the token; \
+                     to leave that one, run `selvedge uninstall`"
                 )
             }
             (Some(saved), _, Some(_)) => saved,

@@ -53,7 +53,8 @@ pub fn check_apart(network: &Network, server: IpAddr) -> Result<()> {
             .or(range.contains(server).then(|| format!("the server's address {server}")));
         if let Some(hidden) = hidden {
             bail!(
-                "the cluster's {kind} range {range} overlaps {hidden}; change that, or found the cluster with another --{kind}-range"
+                "the cluster's {kind} range {range} overlaps {hidden}; \
+                 change that, or found the cluster with another --{kind}-range"
             );
         }
     }

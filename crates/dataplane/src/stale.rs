@@ -1,12 +1,12 @@
 //! Decides whether something that the kernel remembers still agrees with the plan.
 //!
-//! | when its backend is…    | draining                  | down or gone | none: sent before the frontend existed |
-//! |-------------------------|---------------------------|--------------|----------------------------------------|
-//! | an established connection | stays                   | stays        | stays                                  |
-//! | an unanswered attempt   | stays                     | is stale     | is stale                               |
-//! | a UDP flow              | stays                     | is stale     | is stale                               |
-//! | a connection that was reset | is stale              | is stale     | is stale                               |
-//! | an affinity entry       | is stale if any is ready  | is stale     |                                        |
+//! | when its backend is…        | draining              | down or gone | none: it predates the frontend |
+//! |-----------------------------|-----------------------|--------------|--------------------------------|
+//! | an established connection   | stays                 | stays        | stays                          |
+//! | an unanswered attempt       | stays                 | stale        | stale                          |
+//! | a UDP flow                  | stays                 | stale        | stale                          |
+//! | a connection that was reset | stale if any is ready | stale        | stale                          |
+//! | an affinity entry           | stale if any is ready | stale        |                                |
 
 use std::{
     collections::{HashMap, HashSet},

@@ -66,8 +66,8 @@ impl Workload {
         }
     }
 
-    /// Its host ports, as a service that only its own node knows of. It got them only because they were free, so
-    /// it counts as older than any other service, however long ago that was created with other ports.
+    /// Its host ports, as a service that only its own node knows of. It got them only because they were
+    /// free, so it counts as older than any other service, however long ago that was created with other ports.
     pub fn host_port_service(&self) -> Option<Service> {
         let claims = |host_port: &HostPort| {
             let (scope, target) = (Scope::Published { take_over: false }, host_port.target);

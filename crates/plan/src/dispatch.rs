@@ -80,7 +80,8 @@ impl<'a> Dispatcher<'a> {
             if surplus > 0 {
                 let (frontends, used) = (service.ports.len(), rotation.members.len());
                 let message = format!(
-                    "{surplus} backends get no connections: the limit for a service of {frontends} frontends is {used}"
+                    "{surplus} backends get no connections: \
+                     the limit for a service of {frontends} frontends is {used}"
                 );
                 problems.push(error(owner, message));
             }
@@ -112,7 +113,10 @@ impl<'a> Dispatcher<'a> {
         }
         let or_else = if owner.is_of_host_ports() { "" } else { ", or set take_over_host_ports" };
         (!take_over && self.listeners.cover(frontend)).then(|| {
-            format!("{frontend} is left to the process of the host that listens on it; stop that process or choose another port{or_else}")
+            format!(
+                "{frontend} is left to the process of the host that listens on it; \
+                 stop that process or choose another port{or_else}"
+            )
         })
     }
 

@@ -40,7 +40,10 @@ impl ConnectionArgs {
         };
         found.with_context(|| {
             let directory = self.state_dir.display();
-            format!("there are no credentials in {directory}; run this on the server, or give --credentials a copy of its admin.json")
+            format!(
+                "there are no credentials in {directory}; \
+                 run this on the server, or give --credentials a copy of its admin.json"
+            )
         })
     }
 }

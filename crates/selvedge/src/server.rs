@@ -83,12 +83,20 @@ pub fn run(args: Args) -> Result<()> {
         let bound = server.address()?;
         let advertised = args.advertise.unwrap_or_else(|| reachable(bound).into());
         // On the server's own machine, loopback still works when the advertised address is a load balancer's.
-        let own = SocketAddr::new(if bound.ip().is_unspecified() { LOOPBACK } else { bound.ip() }, bound.port()).into();
-        server.write_credentials(&options.state_dir, Vec::from_iter([advertised.clone()].into_iter().chain((own != advertised).then_some(own))))?;
+        let own =
+            SocketAddr::new(if bound.ip().is_unspecified() { LOOPBACK } else { bound.ip() }, bound.port())
+                .into();
+        let mut addresses = vec![advertised.clone(), own];
+        addresses.dedup();
+        server.write_credentials(&options.state_dir, addresses)?;
 
-        tracing::info!("selvedge {} listens on {bound}, with {}", env!("CARGO_PKG_VERSION"), server.network());
-        let token = server.token().reveal();
-        output::print(format!("To add a node, run this on it as root:\n\n    selvedge agent --server {advertised} --token {token}"))?;
+        tracing::info!(
+            "selvedge {} listens on {bound}, with {}",
+            env!("CARGO_PKG_VERSION"),
+            server.network()
+        );
+        let command = format!("selvedge agent --server {advertised} --token {}", server.token().reveal());
+        output::print(format!("To add a node, run this on it as root:\n\n    {command}"))?;
         tokio::select! {
             result = server.serve() => result,
             () = stop => Ok(()),

@@ -114,10 +114,14 @@ impl Control {
         let known = admin || node.is_some();
         match (request, node) {
             (Request::Preview(call), _) => encode(nodes::preview(state, call)),
-(Request::Join(join), _) => self.run(|state| nodes::join(state, join)).await,
+            (Request::Join(join), _) => self.run(|state| nodes::join(state, join)).await,
 
-            (Request::Announce(call), Some(node)) => self.run(move |state| nodes::announce(state, &node, call)).await,
-            (Request::Report(call), Some(node)) => self.run(move |state| workloads::report(state, &node, call)).await,
+            (Request::Announce(call), Some(node)) => {
+                self.run(move |state| nodes::announce(state, &node, call)).await
+            }
+            (Request::Report(call), Some(node)) => {
+                self.run(move |state| workloads::report(state, &node, call)).await
+            }
             (Request::Progress(progress), Some(node)) => {
                 state.presence.note(&node.name, progress);
                 encode(Ok(()))
@@ -127,12 +131,16 @@ impl Control {
             (Request::Await(Await { position }), _) if known => encode(self.barrier(position).await),
 
             (Request::Apply(call), _) if admin => self.run(|state| services::apply(state, call)).await,
-            (Request::DeleteServices(call), _) if admin => self.run(|state| services::delete(state, call)).await,
+            (Request::DeleteServices(call), _) if admin => {
+                self.run(|state| services::delete(state, call)).await
+            }
             (Request::DeleteNodes(call), _) if admin => self.run(|state| nodes::delete(state, call)).await,
             (Request::Drain(call), _) if admin => self.run(|state| workloads::drain(state, call)).await,
 
             (_, Some(_)) => Err(Refusal::Denied(
-                "a node's credentials can only read; run this on the server, or give --credentials a copy of its admin.json".into(),
+                "a node's credentials can only read; \
+                 run this on the server, or give --credentials a copy of its admin.json"
+                    .into(),
             )),
             (_, None) => Err(Refusal::Denied("these credentials do not allow that".into())),
         }

@@ -90,7 +90,8 @@ fn admit(transaction: &mut Transaction, network: &Network, caller: &Caller, join
     check_underlay(network, join.underlay)?;
     if let Err(owner) = Claim::Underlay(address).take(transaction, name)? {
         return deny(format!(
-            "node {owner:?} already has the address {address}; if it is gone, run `selvedge delete node {owner}` first"
+            "node {owner:?} already has the address {address}; \
+             if it is gone, run `selvedge delete node {owner}` first"
         ));
     }
     let mut totals = Totals::read(transaction)?;
