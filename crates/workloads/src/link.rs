@@ -2,7 +2,7 @@
 //! sends or hears ARP or neighbour discovery.
 
 use std::{
-    net::IpAddr,
+    net::{IpAddr, Ipv6Addr},
     os::fd::BorrowedFd,
     thread,
     time::{Duration, Instant},
@@ -29,6 +29,8 @@ pub const ROUTE_PROTOCOL: u8 = 75;
 // Each pair is a link of its own, so all can have the same addresses.
 const HOST_MAC: Mac = Mac([0x0e, 0xff, 0, 0, 0, 1]);
 const WORKLOAD_MAC: Mac = Mac([0x0e, 0xff, 0, 0, 0, 2]);
+
+const LINK_LOCAL_GATEWAY: IpAddr = IpAddr::V6(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 1));
 
 /// The name follows from the id, so that the plugin can find the link while the agent is down.
 pub fn host_link(id: &WorkloadId) -> String {
@@ -108,7 +110,15 @@ impl<'a> Inside<'a> {
         let default = route(IpNet::new_assert(unspecified(Family::of(address)), 0), via);
         let find = |destination| existing.iter().find(|route| route.destination == destination);
         let Some(other) = find(default.destination) else { return Ok(self.routing.set_route(&default)?) };
-        self.routing.set_source_route(address, own_table(via.link().unwrap_or(0)), &default)?;
+        let link = via.link().unwrap_or(0);
+        let by_source = if address.is_ipv6() {
+            // Linux 6.1 refuses an IPv6 gateway that is routed by another link, as ours may be by now.
+            self.routing.set_neighbour(link, LINK_LOCAL_GATEWAY, HOST_MAC)?;
+            route(default.destination, NextHop::Gateway(link, LINK_LOCAL_GATEWAY))
+        } else {
+            default
+        };
+        self.routing.set_source_route(address, own_table(link), &by_source)?;
         let ranges = site.network.ranges().map(|(_, range)| range.net());
         for range in ranges.filter(|range| default.destination.contains(range)) {
             if other.protocol != ROUTE_PROTOCOL && find(range).is_none() {
@@ -143,9 +153,9 @@ impl<'a> Inside<'a> {
         for &(address, gateway) in &addresses {
             let has = own.contains(&Address { link: inner.index, net: address.into() });
             ensure!(has, "its interface {name:?} has lost the address {address}");
-            let via = NextHop::Gateway(inner.index, gateway);
+
             let is_routed = routes.iter().any(|&(_, by)| by == gateway)
-                || by_source.iter().any(|route| route.next_hop == via);
+                || by_source.iter().any(|route| route.destination.contains(&gateway));
             ensure!(is_routed, "it has lost its route by {gateway}");
             ensure!(
                 neighbours.contains(&(gateway, HOST_MAC)),

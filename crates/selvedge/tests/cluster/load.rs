@@ -68,9 +68,10 @@ impl Load {
 
     /// Returns when every client has made so many more calls, or with the first call that failed.
     pub fn carry_on(&mut self, calls: usize) -> Result<()> {
-        for index in 0..self.clients.len() {
+        let goals: Vec<_> = self.clients.iter().map(|(done, _)| done.load(Relaxed) + calls).collect();
+        for (index, goal) in goals.into_iter().enumerate() {
             let (done, client) = &self.clients[index];
-            let goal = done.load(Relaxed) + calls;
+
             eventually(|| {
                 (done.load(Relaxed) >= goal || client.is_finished())
                     .then_some(())
