@@ -4,27 +4,27 @@ use std::{
     collections::BTreeSet,
     os::fd::OwnedFd,
     sync::mpsc::{Receiver, Sender, SyncSender},
+    thread,
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use selvedge_dataplane::Dataplane;
-use selvedge_model::{NodeName, Problem, ServiceName, Severity, Subject, WorkloadId};
+use selvedge_model::{Charge, NodeName, Problem, ServiceName, Severity, Subject, WorkloadId};
+use selvedge_netlink::route::LinkRemovals;
 use selvedge_plan::Planner;
-use selvedge_protocol::{
-    Position,
-    call::{Progress, Report},
-};
-use selvedge_workloads::{Failure, LINK_PREFIX, Reply, Request, Workloads, cni, socket};
+use selvedge_workloads::{Failure, LINK_PREFIX, Reply, Request, Workloads};
+use tokio::sync::oneshot;
 
 use crate::{
     Directories, Options, Status,
-    cache::Cache,
-    event::{Event, Outbox, post},
+    event::Event,
     kernel::Kernel,
     listeners::ListenerWatch,
-    mirror::Mirror,
+    local,
+    own_workloads::OwnWorkloads,
     runtime_calls,
+    source::{Outcome, Source},
     status::abridged,
 };
 
@@ -33,76 +33,105 @@ const START_PATIENCE: Duration = Duration::from_secs(2);
 /// The most events that are taken in before the kernel is written.
 const BATCH: usize = 512;
 
-pub struct Driver {
+pub struct Driver<S> {
     node: NodeName,
     directories: Directories,
-    cache: Cache,
-    mirror: Mirror,
+    source: S,
     workloads: Workloads,
+    own: OwnWorkloads,
     listeners: ListenerWatch,
     planner: Planner,
     kernel: Kernel,
-    outbox: Outbox,
 
     /// Until then, or until the server is heard or given up on, nothing is planned.
     holding: Option<Instant>,
     stale: Option<String>,
-    /// Whether runtimes have been told that the node can take workloads.
+    /// Whether runtimes have been told of the plugin.
     announced: bool,
     problems: BTreeSet<Problem>,
 }
 
-impl Driver {
+/// A driver on its thread.
+pub struct Running<News> {
+    events: Sender<Event<News>>,
+    ended: oneshot::Receiver<()>,
+}
+
+impl<News> Running<News> {
+    pub async fn stop(self) -> Result<()> {
+        _ = self.events.send(Event::Stop);
+        self.ended.await.context("the driver ended unexpectedly")
+    }
+}
+
+impl<S: Source> Driver<S> {
     /// Writes nothing but the removal of workloads that are gone, and that only once all files were read.
-    pub fn open(options: &Options, node: NodeName, events: Sender<Event>) -> Result<(Self, Outbox)> {
+    pub fn open(
+        options: &Options,
+        node: NodeName,
+        mut source: S,
+        first: S::News,
+        events: Sender<Event<S::News>>,
+    ) -> Result<Self> {
         let directories = options.directories.clone();
-        let (cache, snapshot) = Cache::open(&directories.state)?;
-        let workloads = Workloads::open(&directories.state)?;
+        let (mut removals, removed) = (LinkRemovals::open()?, events.clone());
+        let mut workloads = Workloads::open(&directories.state)?;
         let (track_overlay, run_dir) = (options.track_overlay, directories.run.clone());
         let settings = selvedge_dataplane::Options { workload_links: LINK_PREFIX, track_overlay, run_dir };
         let dataplane = Dataplane::open(settings, move |notice| _ = events.send(Event::Dataplane(notice)))?;
-        let mut driver = Self {
-            mirror: Mirror::new(node.clone()),
-            planner: Planner::new(node.clone()),
+        thread::Builder::new()
+            .name("links".into())
+            .spawn(move || while removals.wait().is_ok() && removed.send(Event::LinkRemoved).is_ok() {})?;
+
+        let (mut planner, mut own) = (Planner::new(node.clone()), OwnWorkloads::new(node.clone()));
+        let stale = source.hear(first, planner.cluster_mut(), &mut own);
+        workloads.reap();
+        // Before anyone listens: an empty report would tell the cluster that all workloads are gone.
+        source.report_workloads(&workloads);
+        Ok(Self {
             listeners: ListenerWatch::open()?,
             kernel: Kernel::new(dataplane, options.check_period),
-            outbox: Outbox::default(),
-            holding: Some(Instant::now() + START_PATIENCE),
-            stale: Some("it has not heard from a server yet".into()),
+            holding: stale.as_ref().map(|_| Instant::now() + START_PATIENCE),
             announced: false,
             problems: BTreeSet::new(),
             node,
             directories,
-            cache,
+            source,
             workloads,
-        };
-        if let Some(snapshot) = snapshot {
-            driver.mirror.update(driver.planner.cluster_mut(), snapshot);
-        }
-        driver.workloads.reap();
-        // Before the session starts: an empty report would tell the cluster that all workloads are gone.
-        driver.take_in_workloads();
-        let outbox = driver.outbox.clone();
-        Ok((driver, outbox))
+            own,
+            planner,
+            stale,
+        })
     }
 
-    pub fn position(&self) -> Option<Position> {
-        self.mirror.position
+    /// Also opens the local socket.
+    pub fn start(
+        self,
+        events: Sender<Event<S::News>>,
+        inbox: Receiver<Event<S::News>>,
+    ) -> Result<Running<S::News>> {
+        tracing::info!("selvedge {} is node {:?}", env!("CARGO_PKG_VERSION"), self.node.as_str());
+        local::serve(&self.directories.run, events.clone())?;
+        let (done, ended) = oneshot::channel();
+        thread::Builder::new().name("driver".into()).spawn(move || {
+            self.run(&inbox);
+            done.send(())
+        })?;
+        Ok(Running { events, ended })
     }
 
-    pub fn run(mut self, events: &Receiver<Event>) {
+    fn run(mut self, events: &Receiver<Event<S::News>>) {
         loop {
+            self.settle();
             let due = self.due();
             let first = events
                 .recv_timeout(due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now())));
             for event in first.into_iter().chain(events.try_iter().take(BATCH)) {
                 match event {
-                    Event::Update(update, _permit) => {
-                        self.cache.record(&update);
-                        self.mirror.update(self.planner.cluster_mut(), update);
-                        self.set_stale(None);
+                    Event::News(news) => {
+                        let stale = self.source.hear(news, self.planner.cluster_mut(), &mut self.own);
+                        self.set_stale(stale);
                     }
-                    Event::Offline(why) => self.set_stale(Some(why)),
                     Event::Runtime(request, namespace, reply) => {
                         self.answer_runtime(request, namespace, &reply)
                     }
@@ -112,20 +141,23 @@ impl Driver {
                     Event::Stop => return,
                 }
             }
-            self.settle();
         }
     }
 
     /// When there is work to do even if nothing happens.
     fn due(&self) -> Option<Instant> {
-        self.mirror.position?;
-        self.holding.or([self.kernel.due(), self.listeners.due(&self.planner)].into_iter().flatten().min())
+        let due = [self.kernel.due(), self.listeners.due(&self.planner)].into_iter().flatten().min();
+        self.holding.or(due).filter(|_| self.source.is_complete())
     }
 
     fn settle(&mut self) {
-        self.take_in_workloads();
+        let changed = self.workloads.take_changed();
+        if !changed.is_empty() {
+            self.source.report_workloads(&self.workloads);
+        }
+        self.own.add(self.planner.cluster_mut(), &self.workloads, changed);
         self.holding.take_if(|until| *until <= Instant::now());
-        if self.holding.is_some() || self.mirror.position.is_none() {
+        if self.holding.is_some() || !self.source.is_complete() {
             return;
         }
         let polls = self.listeners.due(&self.planner).is_some_and(|due| due <= Instant::now());
@@ -133,26 +165,23 @@ impl Driver {
             self.listeners.refresh(&mut self.planner);
         }
         let delta = self.planner.replan();
-        self.kernel.apply(self.planner.plan(), &delta, self.mirror.position);
-        if !self.announced && self.obstacle().is_none() {
-            self.announce();
-        }
+        self.kernel.apply(self.planner.plan(), &delta, self.source.position());
         self.gather_problems();
-        let problems = abridged(&self.problems, &self.node);
-        post(&self.outbox.progress, Progress { applied: self.kernel.applied, problems });
-    }
 
-    fn take_in_workloads(&mut self) {
-        let changed = self.workloads.take_changed();
-        if !changed.is_empty() {
-            let workloads =
-                self.workloads.iter().map(|(id, workload)| (id.clone(), workload.clone())).collect();
-            post(&self.outbox.report, Report { workloads });
+        let (cluster, plan, obstacle) = (self.planner.cluster(), self.planner.plan(), self.obstacle());
+        let outcome = Outcome { cluster, plan, kernel: &self.kernel, obstacle, problems: &self.problems };
+        // Runtimes take the configuration file as the sign that the network is ready.
+        if !self.announced && self.source.wants_workloads(&outcome) {
+            self.announced = true;
+            match (self.source.announce(&self.directories), &outcome.obstacle) {
+                (Ok(()), None) => tracing::info!("ready for workloads"),
+                (Ok(()), Some(_)) => {}
+                (Err(error), _) => {
+                    tracing::error!("runtimes will not find the CNI plugin; see --cni-conf-dir: {error:#}")
+                }
+            }
         }
-        self.mirror.add_workloads(self.planner.cluster_mut(), &self.workloads, changed);
-        if let Some(node) = self.planner.cluster().node(&self.node) {
-            post(&self.outbox.subnets, node.subnets.clone());
-        }
+        self.source.report(&outcome);
     }
 
     fn set_stale(&mut self, stale: Option<String>) {
@@ -171,8 +200,10 @@ impl Driver {
             Request::Attach(attach) => Some(attach.interface.id()),
             _ => None,
         };
-        // A dead workload may still hold the address or the host port that is wanted.
-        self.workloads.reap();
+        if attaching.is_some() {
+            // A dead workload may still hold the address or the host port that is wanted.
+            self.workloads.reap();
+        }
         self.settle();
         let obstacle = self.obstacle();
         let mut answer =
@@ -196,26 +227,19 @@ impl Driver {
 
     /// Why no workload can be attached.
     fn obstacle(&self) -> Option<String> {
-        if self.planner.plan().local.is_some() {
-            return self.kernel.failure().map(str::to_owned);
+        match &self.planner.plan().local {
+            Some(local) if local.place.is_some() => return self.kernel.failure().map(str::to_owned),
+            Some(local) if local.network.charge == Charge::Services => {
+                return Some("its agent only serves services".into());
+            }
+            _ => {}
         }
         let own = Subject::Node(self.node.clone());
-        let planned = self.planner.problems().into_iter().find(|problem| problem.subject == own);
-        planned
-            .map(|problem| problem.message.clone())
+        let known = self.source.problems().into_iter().chain(self.planner.problems().into_iter().cloned());
+        (known.filter(|problem| problem.severity == Severity::Error))
+            .find_map(|problem| (problem.subject == own).then_some(problem.message))
             .or(self.stale.clone())
             .or(Some("it is starting".into()))
-    }
-
-    /// Runtimes take the configuration file as the sign that the network is ready.
-    fn announce(&mut self) {
-        self.announced = true;
-        match cni::install_configuration(&self.directories.cni_conf, &socket::path(&self.directories.run)) {
-            Ok(()) => tracing::info!("ready for workloads"),
-            Err(error) => {
-                tracing::error!("runtimes will not find the CNI plugin; see --cni-conf-dir: {error:#}")
-            }
-        }
     }
 
     /// Each is logged when it appears.
@@ -230,7 +254,8 @@ impl Driver {
         });
         let problems: BTreeSet<_> = (self.planner.problems().into_iter().cloned())
             .chain(self.kernel.problems(self.planner.plan(), &self.node))
-            .chain(self.mirror.problems())
+            .chain(self.source.problems())
+            .chain(self.own.problems())
             .chain(unheard)
             .chain(strays)
             .collect();
@@ -247,21 +272,26 @@ impl Driver {
         self.kernel.look_for_dropping_chains();
         self.settle();
         let plan = self.planner.plan();
-        Status {
+        let place = plan.local.as_ref().and_then(|local| local.place.as_ref());
+        let peers = || plan.peers.values().filter(|_| place.is_some());
+        let mut status = Status {
             node: self.node.clone(),
             version: env!("CARGO_PKG_VERSION").into(),
             stale: self.stale.clone(),
-            revision: self.mirror.position.map(|position| position.revision),
+            revision: None,
             applied_revision: self.kernel.applied.map(|position| position.revision),
-            address: plan.local.as_ref().map(|local| local.address),
-            subnets: plan.local.iter().flat_map(|local| local.subnets.clone()).collect(),
-            mtu: plan.local.as_ref().map(|local| local.mtu),
-            peers: plan.peers.len(),
-            direct_peers: plan.peers.values().filter(|peer| peer.direct).count(),
-            frontends: plan.frontends.len(),
+            address: place.map(|place| place.address),
+            subnets: place.iter().flat_map(|place| place.subnets.clone()).collect(),
+            mtu: place.map(|place| place.mtu),
+            peers: peers().count(),
+            direct_peers: peers().filter(|peer| peer.direct).count(),
+            frontends: plan.frontends.values().filter(|dispatch| !dispatch.foreign).count(),
             workloads: self.workloads.iter().len(),
             full_checks: self.kernel.full_checks,
+            kubernetes: None,
             problems: abridged(&self.problems, &self.node),
-        }
+        };
+        self.source.describe(&mut status);
+        status
     }
 }

@@ -21,6 +21,8 @@ pub struct Kernel {
     pub full_checks: u64,
     failure: Option<Failure>,
     dropping_chains: Vec<String>,
+    /// A warning for each peer that another network still carries.
+    pub not_taken_over: Vec<Problem>,
 
     /// A position counts as applied only when the flows that it made stale are gone too.
     pub applied: Option<Position>,
@@ -29,6 +31,7 @@ pub struct Kernel {
 }
 
 struct Failure {
+    since: Instant,
     why: String,
     pause: Duration,
     retry: Instant,
@@ -37,7 +40,7 @@ struct Failure {
 impl Kernel {
     pub fn new(dataplane: Dataplane, check_period: Option<Duration>) -> Self {
         let next_check = check_period.and_then(|period| Instant::now().checked_add(period));
-        let (failure, dropping_chains, applied, swept, unswept) = Default::default();
+        let (failure, dropping_chains, not_taken_over, applied, swept, unswept) = Default::default();
         Self {
             dataplane,
             check_period,
@@ -45,6 +48,7 @@ impl Kernel {
             full_checks: 0,
             failure,
             dropping_chains,
+            not_taken_over,
             applied,
             swept,
             unswept,
@@ -53,11 +57,18 @@ impl Kernel {
 
     /// When [`apply`](Self::apply) should be called even if nothing has changed.
     pub fn due(&self) -> Option<Instant> {
-        self.failure.as_ref().map(|failure| failure.retry).or(self.next_check)
+        self.failure
+            .as_ref()
+            .map(|failure| failure.retry)
+            .or([self.next_check, self.dataplane.due()].into_iter().flatten().min())
     }
 
     pub fn failure(&self) -> Option<&str> {
         self.failure.as_ref().map(|failure| failure.why.as_str())
+    }
+
+    pub fn failing_since(&self) -> Option<Instant> {
+        self.failure.as_ref().map(|failure| failure.since)
     }
 
     pub fn hear(&mut self, notice: Notice) {
@@ -68,6 +79,8 @@ impl Kernel {
             Notice::Drifted => {}
             Notice::Unsure => self.next_check = Some(Instant::now()),
             Notice::Swept(ticket) => self.swept = ticket,
+            Notice::Routed(destination) => self.dataplane.hear_of_route(destination),
+            Notice::Reached => self.dataplane.distrust_routes(),
         }
     }
 
@@ -99,10 +112,12 @@ impl Kernel {
             Err(error) => {
                 let pause =
                     self.failure.as_ref().map_or(FIRST_RETRY, |last| LONGEST_RETRY.min(2 * last.pause));
+                let since = self.failing_since().unwrap_or(now);
                 self.failure =
-                    Some(Failure { why: format!("{error:#}"), pause, retry: Instant::now() + pause });
+                    Some(Failure { since, why: format!("{error:#}"), pause, retry: Instant::now() + pause });
             }
         }
+        self.not_taken_over = self.dataplane.not_taken_over(plan);
         while let Some((_, position)) = self.unswept.pop_front_if(|(ticket, _)| *ticket <= self.swept) {
             self.applied = position;
         }
@@ -118,6 +133,10 @@ impl Kernel {
             let message = format!("{chain} drops forwarded packets by default; it must accept the cluster's");
             Problem::warning(Subject::Node(node.clone()), message)
         });
-        failure.into_iter().chain(dropping).chain(self.dataplane.problems(plan))
+        failure
+            .into_iter()
+            .chain(dropping)
+            .chain(self.dataplane.problems(plan))
+            .chain(self.not_taken_over.iter().cloned())
     }
 }

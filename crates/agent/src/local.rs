@@ -35,7 +35,7 @@ pub fn status(run_dir: &Path) -> io::Result<Status> {
     socket::call(&socket::path(run_dir), &Request::Status, None)
 }
 
-pub fn serve(run_dir: &Path, events: Sender<Event>) -> Result<()> {
+pub fn serve<N: Send + 'static>(run_dir: &Path, events: Sender<Event<N>>) -> Result<()> {
     let path = socket::path(run_dir);
     let listener = socket::listen(&path).with_context(|| format!("cannot listen at {}", path.display()))?;
     thread::Builder::new().name("local".into()).spawn(move || {
@@ -56,7 +56,7 @@ pub fn serve(run_dir: &Path, events: Sender<Event>) -> Result<()> {
     Ok(())
 }
 
-fn pass_on(events: &Sender<Event>, request: Request, fd: Option<OwnedFd>) -> Option<Reply> {
+fn pass_on<N>(events: &Sender<Event<N>>, request: Request, fd: Option<OwnedFd>) -> Option<Reply> {
     match request {
         Request::Status => ask(events, Event::Status).map(|status| Reply::Status(status.into())),
         Request::Runtime(request) => {
@@ -66,7 +66,7 @@ fn pass_on(events: &Sender<Event>, request: Request, fd: Option<OwnedFd>) -> Opt
 }
 
 /// None if the driver has stopped.
-fn ask<T>(events: &Sender<Event>, event: impl FnOnce(SyncSender<T>) -> Event) -> Option<T> {
+fn ask<N, T>(events: &Sender<Event<N>>, event: impl FnOnce(SyncSender<T>) -> Event<N>) -> Option<T> {
     let (reply, answer) = mpsc::sync_channel(1);
     events.send(event(reply)).ok()?;
     answer.recv().ok()

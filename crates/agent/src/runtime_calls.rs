@@ -13,13 +13,12 @@ pub fn answer(
     request: Request,
     namespace: Option<OwnedFd>,
 ) -> Reply {
-    let site = match (&planner.plan().local, obstacle) {
-        (Some(local), None) => Ok(Site {
-            cluster: planner.cluster(),
-            network: &local.network,
-            subnets: &local.subnets,
-            mtu: local.mtu,
-        }),
+    let placed =
+        planner.plan().local.as_ref().and_then(|local| Some((&local.network, local.place.as_ref()?)));
+    let site = match (placed, obstacle) {
+        (Some((network, place)), None) => {
+            Ok(Site { cluster: planner.cluster(), network, subnets: &place.subnets, mtu: place.mtu })
+        }
         (_, why) => Err(Failure::NotReady(format!("the node is not ready: {}", why.unwrap_or_default()))),
     };
     let namespace = namespace.as_ref().map(OwnedFd::as_fd);

@@ -14,7 +14,10 @@ use selvedge_workloads::socket;
 
 use crate::Directories;
 
-const RUNNING: &str = "a Selvedge agent is running";
+/// Another agent has the node. This says how it shows.
+#[derive(Debug, thiserror::Error)]
+#[error("a Selvedge agent is running {0}; stop it first")]
+pub struct Taken(String);
 
 /// The locks on the directories last as long as the result, and that on the namespace as the process.
 pub fn claim(directories: &Directories) -> Result<Vec<File>> {
@@ -25,8 +28,7 @@ pub fn claim(directories: &Directories) -> Result<Vec<File>> {
     }
     paths.dedup();
     let lock = |path: &std::path::PathBuf| {
-        selvedge_files::lock(path)?
-            .with_context(|| format!("{RUNNING} with {}; stop it first", path.display()))
+        anyhow::Ok(selvedge_files::lock(path)?.ok_or_else(|| Taken(format!("with {}", path.display())))?)
     };
     let locks = paths.iter().map(lock).collect::<Result<_>>()?;
     claim_namespace()?;
@@ -44,7 +46,7 @@ fn claim_namespace() -> Result<()> {
         Err(_) => {
             let is_agent =
                 UnixStream::connect_addr(&address).is_ok_and(|holder| socket::peer_is_trusted(&holder));
-            ensure!(!is_agent, "{RUNNING} in this network namespace; stop it first");
+            ensure!(!is_agent, Taken("in this network namespace".into()));
         }
     }
     Ok(())

@@ -25,7 +25,17 @@ pub struct Status {
     pub workloads: usize,
     /// How often it has read everything back from the kernel since it started.
     pub full_checks: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kubernetes: Option<KubernetesStatus>,
     pub problems: Vec<Problem>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct KubernetesStatus {
+    pub api_server: String,
+    pub services_only: bool,
+    pub nodes: usize,
+    pub services: usize,
 }
 
 /// A few problems of each subject, and not too many in all. What is left out of that is owned up to as a

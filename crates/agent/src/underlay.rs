@@ -1,13 +1,20 @@
 //! Finds out how this node is attached to the network beneath the cluster.
 
-use std::net::IpAddr;
+use std::{
+    collections::{HashMap, hash_map::Entry},
+    net::IpAddr,
+};
 
 use anyhow::{Context, Result, bail};
 use selvedge_dataplane::DEVICE;
+use selvedge_kubernetes::Interface;
 use selvedge_model::{Network, overlap};
-use selvedge_netlink::route::{Address, Routing};
+use selvedge_netlink::route::{Address, Link, Routing};
 use selvedge_protocol::call::Underlay;
 use selvedge_workloads::LINK_PREFIX;
+
+/// For an address on loopback, if it is not known which link it is reached by.
+const USUAL_MTU: u32 = 1500;
 
 pub fn survey(server: IpAddr, address: Option<IpAddr>, direct: bool) -> Result<Underlay> {
     let mut routing = Routing::open()?;
@@ -26,9 +33,24 @@ pub fn survey(server: IpAddr, address: Option<IpAddr>, direct: bool) -> Result<U
     let mut link = routing.link_at(link)?;
     if link.name == "lo" {
         let outward = route.and_then(|route| route.next_hop.link()).filter(|&index| index != link.index);
-        link.mtu = outward.map_or(Ok(1500), |index| routing.link_at(index).map(|link| link.mtu))?;
+        link.mtu = outward.map_or(Ok(USUAL_MTU), |index| routing.link_at(index).map(|link| link.mtu))?;
     }
     Ok(Underlay { address, mtu: link.mtu, direct: direct.then(|| net.trunc()) })
+}
+
+/// The machine's addresses, without ours.
+pub fn interfaces(routing: &mut Routing) -> Result<Vec<Interface>> {
+    let addresses = routing.addresses()?.into_iter().filter(|own| is_reachable(own.net.addr()));
+    let (mut interfaces, mut links) = (Vec::new(), HashMap::new());
+    for Address { link, net } in addresses {
+        let link = match links.entry(link) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(unknown) => unknown.insert(routing.link_at(link)?),
+        };
+        let mtu = if link.name == "lo" { USUAL_MTU } else { link.mtu };
+        interfaces.extend((!is_ours(link)).then_some(Interface { net, mtu }));
+    }
+    Ok(interfaces)
 }
 
 /// Refuses a cluster whose routes would hide something that this node uses. A wider route, such as the default,
@@ -77,11 +99,14 @@ pub fn main_address() -> Result<IpAddr> {
 
 fn own_addresses(routing: &mut Routing) -> Result<Vec<Address>> {
     let links = routing.links()?;
-    let ours: Vec<_> =
-        links.iter().filter(|link| link.name == DEVICE || link.name.starts_with(LINK_PREFIX)).collect();
+    let ours: Vec<_> = links.iter().filter(|link| is_ours(link)).collect();
     let mut addresses = routing.addresses()?;
     addresses.retain(|own| is_reachable(own.net.addr()) && !ours.iter().any(|link| link.index == own.link));
     Ok(addresses)
+}
+
+fn is_ours(link: &Link) -> bool {
+    link.name == DEVICE || link.name.starts_with(LINK_PREFIX)
 }
 
 fn is_reachable(address: IpAddr) -> bool {

@@ -6,7 +6,7 @@ use anyhow::Result;
 use selvedge_protocol::Credentials;
 use selvedge_workloads::{Workloads, cni, socket};
 
-use crate::{Directories, cache::Cache, sole};
+use crate::{Directories, sole, standalone::Cache};
 
 /// Returns a description of each thing that it did. A server's files in the same directory stay.
 pub fn uninstall(directories: &Directories) -> Result<Vec<String>> {

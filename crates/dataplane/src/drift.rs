@@ -1,14 +1,14 @@
 //! Notices when another program touches our table, as a firewall reload does when it flushes the ruleset.
 
-use std::{sync::Arc, thread};
+use std::thread;
 
 use anyhow::{Context, Result};
 use selvedge_netlink::nftables::{Monitor, Subscription};
 
-use crate::{Notice, schema::table_number};
+use crate::{Notice, Notify, schema::table_number};
 
 /// What the sockets with the `own` ports write is not drift.
-pub fn watch(own: &[u32], notify: Arc<impl Fn(Notice) + Send + Sync + 'static>) -> Result<Subscription> {
+pub fn watch(own: &[u32], notify: Notify) -> Result<Subscription> {
     let (mut monitor, subscription) = Monitor::open(own).context("cannot listen for changes to nftables")?;
     thread::Builder::new().name("drift".into()).spawn(move || {
         loop {

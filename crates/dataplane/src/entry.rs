@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, net::SocketAddr, sync::Arc};
 
-use selvedge_model::Frontend;
+use selvedge_model::{Conceal, Frontend};
 use selvedge_netlink::nftables::{Data, Element, Value, Verdict};
 use selvedge_plan::{Dispatch, Rotation};
 
@@ -42,6 +42,9 @@ impl Entry {
     /// Its elements besides the slots. Each comes after those that it brings into play.
     fn attributes(&self, frontend: Frontend) -> Vec<(Set, Element)> {
         let (dispatch, key) = (&self.dispatch, frontend_key(frontend));
+        if dispatch.foreign {
+            return vec![(Set::Left, Element::new(key, Value::None))];
+        }
         let mut elements = Vec::new();
         let mut add = |set, key, value| elements.push((set, Element::new(key, value)));
 
@@ -69,6 +72,7 @@ impl Entry {
             (Set::Sticky, dispatch.affinity.is_some()),
             (Set::Restricted, dispatch.sources.is_some()),
             (Set::Split, dispatch.outside.is_some()),
+            (Set::Concealing(dispatch.conceal), dispatch.conceal != Conceal::Nobody),
             (Set::Published, dispatch.published && !frontend.is_any_address()),
             (Set::Frontends, true),
         ];
@@ -162,6 +166,8 @@ mod tests {
         let dispatch = Dispatch {
             service: ServiceName::new("web"),
             published: false,
+            foreign: false,
+            conceal: Conceal::Nobody,
             except: Vec::new(),
             sources: None,
             affinity: None,

@@ -19,9 +19,10 @@ mod tracker;
 mod transaction;
 mod uninstall;
 
-use std::{path::PathBuf, sync::Arc};
+use std::{path::PathBuf, sync::Arc, time::Instant};
 
 use anyhow::{Context, Result};
+use ipnet::IpNet;
 use selvedge_model::{Problem, Subject};
 use selvedge_netlink::nftables::{Hook, Nftables, Subscription};
 use selvedge_plan::{Delta, Local, Plan};
@@ -52,6 +53,17 @@ pub enum Notice {
     Unsure,
     /// The kernel has forgotten everything that the changes up to this ticket made wrong.
     Swept(Ticket),
+    /// Another program added a route. Call [`Dataplane::hear_of_route`].
+    Routed(IpNet),
+    /// A peer that another network carries has answered through ours. Call [`Dataplane::distrust_routes`].
+    Reached,
+}
+
+type Notify = Arc<dyn Fn(Notice) + Send + Sync>;
+
+/// Whether the kernel has a table of ours, which goes on serving while no agent runs.
+pub fn is_installed() -> Result<bool> {
+    Ok(!table::own_tables(&mut Nftables::open()?)?.is_empty())
 }
 
 pub struct Dataplane {
@@ -67,13 +79,13 @@ pub struct Dataplane {
 impl Dataplane {
     /// Writes nothing until the first [`apply`](Self::apply).
     pub fn open(options: Options, notify: impl Fn(Notice) + Send + Sync + 'static) -> Result<Self> {
-        let notify = Arc::new(notify);
+        let notify: Notify = Arc::new(notify);
         let mut nftables =
             Nftables::open().context("this kernel has no netfilter netlink (CONFIG_NF_TABLES)")?;
         nftables.tables().context("cannot use nftables, which takes CAP_NET_ADMIN and CONFIG_NF_TABLES")?;
         let (sweeper, sweeper_port) = Sweeper::start(notify.clone())?;
-        let subscription = drift::watch(&[nftables.port()?, sweeper_port], notify)?;
-        Ok(Self { options, nftables, subscription, table: None, overlay: Overlay::open()?, sweeper })
+        let subscription = drift::watch(&[nftables.port()?, sweeper_port], notify.clone())?;
+        Ok(Self { options, nftables, subscription, table: None, overlay: Overlay::open(notify)?, sweeper })
     }
 
     /// Brings the kernel to `plan`, of which `delta` is new since the last call. After an error, the next
@@ -96,6 +108,20 @@ impl Dataplane {
     /// Has the next [`apply`](Self::apply) write everything afresh. Tells whether it would not have anyway.
     pub fn distrust(&mut self) -> bool {
         self.table.take().is_some()
+    }
+
+    /// Has the next [`apply`](Self::apply) read the overlay back.
+    pub fn distrust_routes(&mut self) {
+        self.overlay.distrust();
+    }
+
+    pub fn hear_of_route(&mut self, destination: IpNet) {
+        self.overlay.hear_of_route(destination);
+    }
+
+    /// When [`apply`](Self::apply) should be called even if nothing has changed.
+    pub fn due(&self) -> Option<Instant> {
+        self.overlay.due()
     }
 
     /// Reads everything back. The next [`apply`](Self::apply) mends what differs, and if nothing does, it
@@ -121,6 +147,11 @@ impl Dataplane {
             Some(Problem::error(service, format!("the kernel refused {frontend}: {why}")))
         });
         refused.chain(self.overlay.problems(plan)).collect()
+    }
+
+    /// A warning for each peer that another network still carries.
+    pub fn not_taken_over(&self, plan: &Plan) -> Vec<Problem> {
+        plan.local.iter().flat_map(|local| self.overlay.not_taken_over(local.network.vxlan)).collect()
     }
 
     /// Other software's chains that drop forwarded packets unless a rule of theirs accepts them. An accept

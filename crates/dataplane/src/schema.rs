@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use selvedge_model::{Family, Frontend, Protocol};
+use selvedge_model::{Conceal, Family, Frontend, Protocol};
 use selvedge_netlink::nftables::{self, Data, Element, Ip, SetKind, Type, Value};
 
 use crate::ladder::Tier;
@@ -36,7 +36,8 @@ pub enum Set {
     Tier(Tier),
     /// The frontends that count only at this node's own addresses.
     Published,
-    /// Where a process of the host keeps a port that is published on any address.
+    /// What is left to other programs: a port that is published on any address, where a process of the host
+    /// keeps it, and what they serve in a service range.
     Left,
     /// The frontends whose outside view has slots of its own.
     Split,
@@ -53,6 +54,10 @@ pub enum Set {
     Timeouts,
     /// Client and what it asked for → backend. Packets fill it.
     Affinity,
+    /// The frontends that conceal these clients.
+    Concealing(Conceal),
+    /// The addresses of the cluster's workloads.
+    Workloads,
     /// Each backend on this node, twice: as source and as destination.
     Hairpin,
     /// The other nodes' underlay addresses.
@@ -60,7 +65,7 @@ pub enum Set {
 }
 
 impl Set {
-    pub const FOR_SERVICES: [Self; 16] = [
+    pub const FOR_SERVICES: [Self; 20] = [
         Self::Frontends,
         Self::Backends,
         Self::Tier(Tier::Many),
@@ -76,6 +81,10 @@ impl Set {
         Self::StickyBackends,
         Self::Timeouts,
         Self::Affinity,
+        Self::Concealing(Conceal::Host),
+        Self::Concealing(Conceal::Strangers),
+        Self::Concealing(Conceal::Everybody),
+        Self::Workloads,
         Self::Hairpin,
     ];
 
@@ -93,6 +102,8 @@ impl Set {
             Self::StickyBackends => "sticky_backends",
             Self::Timeouts => "timeouts",
             Self::Affinity => "affinity",
+            Self::Concealing(whom) => &format!("concealing_{whom:?}").to_lowercase(),
+            Self::Workloads => "workloads",
             Self::Hairpin => "hairpin",
             Self::Peers => "peers",
         };
@@ -107,13 +118,18 @@ impl Set {
         let (key, kind, size) = match self {
             Self::Frontends => (frontend(&[]), SetKind::Plain, Some(capacity as u32)),
             Self::Backends => (frontend(&[Type::Number]), SetKind::Map(backend), Some(capacity as u32)),
-            Self::Tier(_) | Self::Published | Self::Left | Self::Split | Self::Restricted | Self::Sticky => {
-                (frontend(&[]), SetKind::Plain, None)
-            }
+            Self::Tier(_)
+            | Self::Published
+            | Self::Left
+            | Self::Split
+            | Self::Restricted
+            | Self::Sticky
+            | Self::Concealing(_) => (frontend(&[]), SetKind::Plain, None),
             Self::Allowed(_) => (vec![address, Type::Port, address], SetKind::Ranges, None),
             Self::StickyBackends => (frontend(&backend), SetKind::Plain, None),
             Self::Timeouts => (frontend(&[]), SetKind::VerdictMap, None),
             Self::Affinity => (frontend(&[address]), SetKind::DynamicMap(backend), Some(AFFINITY_SIZE)),
+            Self::Workloads => (vec![address], SetKind::Intervals, None),
             Self::Hairpin => (vec![address, address], SetKind::Plain, None),
             Self::Peers => (vec![address], SetKind::Plain, None),
         };

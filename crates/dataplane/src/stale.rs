@@ -14,12 +14,14 @@ use std::{
     sync::Arc,
 };
 
-use selvedge_model::{Frontend, Network, Protocol};
+use selvedge_model::{Frontend, Network, Protocol, Subnet};
 use selvedge_netlink::conntrack::Flow;
 use selvedge_plan::Dispatch;
 
 pub struct Judge<'a> {
     pub network: &'a Network,
+    /// Sorted, and no two overlap.
+    pub workloads: &'a [Subnet],
     pub frontends: &'a HashMap<Frontend, Arc<Dispatch>>,
     /// The frontends that have gone since the last sweep.
     pub removed: &'a HashSet<Frontend>,
@@ -34,6 +36,7 @@ impl Judge<'_> {
         }
         let asked = Frontend { address: flow.destination.ip(), protocol, port: flow.destination.port() };
         match (self.dispatch(asked), flow.translated_to) {
+            (Some(dispatch), _) if dispatch.foreign => false,
             (Some(_), None) => true,
             (Some(dispatch), Some(backend)) => {
                 let rotation = dispatch.rotation(self.is_inside(flow.client.ip()));
@@ -79,7 +82,8 @@ impl Judge<'_> {
     }
 
     fn is_inside(&self, client: IpAddr) -> bool {
-        self.is_own(client) || self.network.workloads.iter().any(|range| range.contains(client))
+        let after = self.workloads.partition_point(|range| range.net().addr() <= client);
+        self.is_own(client) || self.workloads[..after].last().is_some_and(|range| range.contains(client))
     }
 }
 

@@ -12,7 +12,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use selvedge_model::{Family, Frontend, Network, Protocol};
+use selvedge_model::{Family, Frontend, Protocol, Subnet};
 use selvedge_netlink::{
     conntrack::{Conntrack, Flow},
     nftables::{Batch, Element, Nftables},
@@ -21,7 +21,7 @@ use selvedge_netlink::{
 use selvedge_plan::{Delta, Dispatch, Local, Plan};
 
 use crate::{
-    Notice,
+    Notice, Notify,
     schema::{Set, backend_of, ip, take_frontend},
     stale::{Judge, can_strand},
 };
@@ -48,7 +48,9 @@ struct Shared {
 
 #[derive(Default)]
 struct State {
-    network: Option<Network>,
+    local: Option<Local>,
+    /// Sorted.
+    workloads: Vec<Subnet>,
     /// Never behind the kernel, or a flow to a backend that has just joined would look stale.
     frontends: HashMap<Frontend, Arc<Dispatch>>,
     table: String,
@@ -79,7 +81,7 @@ impl Shared {
 
 impl Sweeper {
     /// Also returns the port of the socket by which it edits the table.
-    pub fn start(notify: Arc<impl Fn(Notice) + Send + Sync + 'static>) -> Result<(Self, u32)> {
+    pub fn start(notify: Notify) -> Result<(Self, u32)> {
         let shared = Arc::new(Shared::default());
         let mut worker = Worker {
             shared: shared.clone(),
@@ -90,15 +92,20 @@ impl Sweeper {
             attempts: Vec::new(),
         };
         let port = worker.nftables.port()?;
-        thread::Builder::new().name("sweeper".into()).spawn(move || worker.run(&*notify))?;
+        thread::Builder::new().name("sweeper".into()).spawn(move || worker.run(&notify))?;
         Ok((Self { shared, work: Work::default() }, port))
     }
 
     /// Call this before the change is written.
     pub fn foresee(&mut self, plan: &Plan, local: &Local, delta: &Delta) {
         let mut state = self.shared.state();
-        if delta.local || state.network.is_none() {
-            state.network = Some(local.network.clone());
+        let is_new = delta.local || state.local.is_none();
+        if is_new || (!delta.peers.is_empty() && local.network.workloads.is_empty()) {
+            state.workloads = plan.workloads().collect();
+            state.workloads.sort_unstable();
+        }
+        if is_new {
+            state.local = Some(local.clone());
             state.frontends = plan.frontends.clone();
             return;
         }
@@ -141,7 +148,7 @@ struct Worker {
 }
 
 impl Worker {
-    fn run(&mut self, notify: &impl Fn(Notice)) {
+    fn run(&mut self, notify: &Notify) {
         loop {
             let (ticket, work) = self.wait();
             let started = Instant::now();
@@ -180,7 +187,8 @@ impl Worker {
         self.own_addresses = self.routing.addresses()?.iter().map(|address| address.net.addr()).collect();
         // Affinity first: a flow that was deleted would otherwise be sent straight back to its old backend.
         if work.affinity {
-            let families: Vec<_> = self.shared.state().network.iter().flat_map(Network::families).collect();
+            let families: Vec<_> =
+                self.shared.state().local.iter().flat_map(|local| local.families.clone()).collect();
             families.into_iter().try_for_each(|family| self.sweep_affinity(family))?;
         }
 
@@ -260,11 +268,10 @@ fn judged(
     question: impl FnOnce(Judge<'_>) -> bool,
 ) -> bool {
     let state = shared.state();
-    let frontends = &state.frontends;
-    state
-        .network
-        .as_ref()
-        .is_some_and(|network| question(Judge { network, frontends, removed, own_addresses }))
+    let State { local, workloads, frontends, .. } = &*state;
+    local.as_ref().is_some_and(|Local { network, .. }| {
+        question(Judge { network, workloads, frontends, removed, own_addresses })
+    })
 }
 
 /// An entry that has expired meanwhile fails its whole transaction, and is found by halving.

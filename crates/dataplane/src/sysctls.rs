@@ -38,11 +38,13 @@ pub fn apply(local: &Local, run_dir: &Path) -> Result<()> {
         ("netfilter/nf_conntrack_tcp_timeout_close_wait".into(), 3600),
         ("netfilter/nf_conntrack_tcp_timeout_established".into(), 3600),
     ];
-    for family in local.network.families() {
-        match family {
-            Family::V4 => {
-                least.extend([(IPV4_FORWARDING.into(), 1), ("ipv4/conf/all/route_localnet".into(), 1)])
-            }
+    if local.families.contains(&Family::V4) {
+        least.push(("ipv4/conf/all/route_localnet".into(), 1));
+    }
+    // Forwarding is for whoever carries the workloads to switch on, and to switch off again.
+    for subnet in local.place.iter().flat_map(|place| &place.subnets) {
+        match subnet.family() {
+            Family::V4 => least.push((IPV4_FORWARDING.into(), 1)),
             Family::V6 => {
                 least.extend(keep_router_advertisements()?.into_iter().chain([(IPV6_FORWARDING.into(), 1)]))
             }
@@ -75,6 +77,17 @@ fn keep_router_advertisements() -> Result<Vec<(String, i64)>> {
         }
     }
     Ok(names)
+}
+
+/// Lets `link` take IPv4 packets whose replies would leave by another link.
+pub fn loosen_reverse_path(link: &str) -> Result<()> {
+    const STRICT: i64 = 1;
+    const LOOSE: i64 = 2;
+    let name = format!("ipv4/conf/{link}/rp_filter");
+    if sysctl::get(&name)?.max(sysctl::get("ipv4/conf/all/rp_filter")?) == STRICT {
+        sysctl::set(&name, LOOSE)?;
+    }
+    Ok(())
 }
 
 pub fn enable_ipv6(link: &str) -> Result<()> {

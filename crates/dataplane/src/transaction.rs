@@ -38,7 +38,7 @@ impl Edit {
 }
 
 /// Room for the headers: a message to add and one to delete for every set, and those that 64 KiB forces.
-const HEADERS: usize = 80 * Batch::MESSAGE_OVERHEAD;
+const HEADERS: usize = 96 * Batch::MESSAGE_OVERHEAD;
 
 /// Writes edits in the order given, in as few transactions as hold them.
 pub struct Writer<'a> {

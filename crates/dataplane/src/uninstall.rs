@@ -8,7 +8,7 @@ use selvedge_netlink::{
     route::{LinkKind, Routing},
 };
 
-use crate::{DEVICE, overlay::ROUTE_PROTOCOL, sysctls, table};
+use crate::{overlay, sysctls, table};
 
 /// Returns a description of each thing that it removed or put back.
 pub fn uninstall(run_dir: &Path) -> Result<Vec<String>> {
@@ -25,13 +25,6 @@ pub fn uninstall(run_dir: &Path) -> Result<Vec<String>> {
         table::delete(&mut nftables, &name).with_context(|| format!("cannot remove table {name}"))?;
         done.push(format!("removed nftables table inet {name}"));
     }
-    let routes: Vec<_> =
-        routing.routes()?.into_iter().filter(|route| route.protocol == ROUTE_PROTOCOL).collect();
-    routes.iter().try_for_each(|route| routing.delete_route(route.destination, ROUTE_PROTOCOL))?;
-    done.extend((!routes.is_empty()).then(|| format!("removed {} routes", routes.len())));
-    if routing.link(DEVICE)?.is_some() {
-        routing.delete_link(DEVICE)?;
-        done.push(format!("removed link {DEVICE}"));
-    }
+    done.extend(overlay::remove(&mut routing)?);
     Ok(done)
 }

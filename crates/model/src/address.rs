@@ -18,6 +18,11 @@ impl Family {
     pub fn of(address: IpAddr) -> Self {
         if address.is_ipv4() { Self::V4 } else { Self::V6 }
     }
+
+    /// The first of `addresses` that is of this family.
+    pub fn pick(self, addresses: &[IpAddr]) -> Option<IpAddr> {
+        addresses.iter().copied().find(|&address| Self::of(address) == self)
+    }
 }
 
 impl fmt::Display for Family {

@@ -19,6 +19,13 @@ pub enum BackendState {
     Down,
 }
 
+impl BackendState {
+    /// A workload is never down: it is gone.
+    pub fn of_workload(is_drained: bool) -> Self {
+        if is_drained { Self::Draining } else { Self::Ready }
+    }
+}
+
 impl fmt::Display for BackendState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
@@ -96,6 +103,15 @@ pub struct Backend {
     pub node: Option<NodeName>,
     pub weight: Weight,
     pub state: BackendState,
+    pub hints: Option<Arc<Hints>>,
+}
+
+/// Whose connections a backend is meant for. A node heeds one kind of hint, that for nodes first, if every
+/// ready backend has some of that kind and at least one is meant for it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Hints {
+    pub nodes: Vec<NodeName>,
+    pub zones: Vec<Arc<str>>,
 }
 
 /// Backends that arrive, change and leave together: a workload, or the fixed addresses of a service.

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use crate::{
     BackendGroup, Frontend, GroupId, Network, Node, NodeName, Origin, Port, Service, ServiceName, Subnet,
-    Timestamp, owners::Owners,
+    Timestamp, owners::Owners, subnet_owners::SubnetOwners,
 };
 
 /// The whole new value of one object, or `None` if it is gone. It says nothing of what came before, so a
@@ -44,7 +44,7 @@ pub struct Cluster {
     /// The inverse of the groups' `services`. It also has the services that do not exist yet.
     groups_of: HashMap<ServiceName, BTreeSet<GroupId>>,
     frontend_owners: Owners<Frontend, FrontendClaim>,
-    subnet_owners: Owners<Subnet, (Timestamp, NodeName)>,
+    subnet_owners: SubnetOwners,
 
     touched: Touched,
     /// Services whose backends changed. Their frontends are only listed when `touched` is taken.
@@ -131,15 +131,15 @@ impl Cluster {
         })
     }
 
-    /// The oldest of the nodes that claim a subnet, then the one with the lower name.
+    /// The oldest of the nodes that claim any part of a subnet, then the one with the lower name.
     pub fn subnet_owner(&self, subnet: Subnet) -> Option<&NodeName> {
-        self.subnet_owners.claims(&subnet).first().map(|(_, name)| name)
+        self.subnet_owners.claims(subnet).min().map(|(_, name)| name)
     }
 
     fn set_node(&mut self, name: NodeName, node: Option<Node>) {
         let old = self.nodes.remove(&name);
         if let Some(old) = &old {
-            for subnet in &old.subnets {
+            for &subnet in &old.subnets {
                 self.subnet_owners.release(subnet, &(old.created, name.clone()));
             }
         }
@@ -148,8 +148,8 @@ impl Cluster {
                 self.subnet_owners.claim(subnet, (node.created, name.clone()));
             }
         }
-        for subnet in old.iter().chain(&node).flat_map(|node| &node.subnets) {
-            let rivals = self.subnet_owners.claims(subnet).iter().map(|(_, rival)| rival.clone());
+        for &subnet in old.iter().chain(&node).flat_map(|node| &node.subnets) {
+            let rivals = self.subnet_owners.claims(subnet).map(|(_, rival)| rival.clone());
             self.touched.nodes.extend(rivals);
         }
         self.touched.nodes.insert(name.clone());

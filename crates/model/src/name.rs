@@ -52,13 +52,17 @@ impl ServiceName {
 
     /// `service "web"`, or the workload whose host ports it stands for.
     pub fn described(&self) -> String {
-        self.0
-            .strip_prefix(Self::OF_HOST_PORTS)
+        self.workload()
             .map_or_else(|| format!("service {:?}", self.as_str()), |id| format!("workload {id:?}"))
     }
 
     pub fn is_of_host_ports(&self) -> bool {
-        self.0.starts_with(Self::OF_HOST_PORTS)
+        self.workload().is_some()
+    }
+
+    /// Only a workload's id has a colon.
+    fn workload(&self) -> Option<&str> {
+        self.0.strip_prefix(Self::OF_HOST_PORTS).filter(|id| id.contains(':'))
     }
 }
 

@@ -20,6 +20,14 @@ pub struct Vxlan {
     pub vni: u32,
 }
 
+impl Vxlan {
+    pub fn check(self) -> Result<(), Invalid> {
+        let is_valid = self.port != 0 && (1..1 << 24).contains(&self.vni);
+        let why = "the VXLAN port must not be 0, and the VNI must be from 1 to 16777215";
+        is_valid.then_some(()).ok_or_else(|| Invalid(why.into()))
+    }
+}
+
 impl Default for Vxlan {
     /// The standard port can be shared with Swarm, whose VNIs start at 4096.
     fn default() -> Self {
@@ -27,13 +35,36 @@ impl Default for Vxlan {
     }
 }
 
+/// How much of a cluster's network is in Selvedge's hands.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Charge {
+    /// It gives out the addresses, and nothing else routes them.
+    #[default]
+    Whole,
+    /// Another system gives out the addresses, and other software may route them too.
+    Shared,
+    /// Another network carries the workloads.
+    Services,
+}
+
+impl Charge {
+    fn is_whole(&self) -> bool {
+        *self == Self::Whole
+    }
+}
+
+/// No two ranges of one kind overlap. With a [whole](Charge::Whole) charge there is one of each kind for each
+/// family, IPv4 first. Otherwise there may be any number, and none if they are not known.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Network {
-    /// What nodes' subnets are cut from: one range for each family in use, IPv4 first.
+    /// What nodes' subnets are cut from.
     pub workloads: Vec<Subnet>,
-    /// What services' virtual addresses are taken from, for the same families in the same order.
+    /// What services' virtual addresses are taken from.
     pub services: Vec<Subnet>,
     pub vxlan: Vxlan,
+    #[serde(default, skip_serializing_if = "Charge::is_whole")]
+    pub charge: Charge,
 }
 
 impl Network {
@@ -86,19 +117,14 @@ impl Network {
                 return Err(Invalid(format!("workload range {workloads} overlaps service range {services}")));
             }
         }
-        if self.vxlan.port == 0 || !(1..1 << 24).contains(&self.vxlan.vni) {
-            return Err(Invalid(
-                "the VXLAN port must not be 0, and the VNI must be from 1 to 16777215".into(),
-            ));
-        }
-        Ok(())
+        self.vxlan.check()
     }
 
     /// Refuses an address that no port can be published at.
     pub fn check_published_at(&self, address: IpAddr) -> Result<(), Invalid> {
         let why = if address == Ipv6Addr::LOCALHOST {
             "the kernel cannot forward from ::1; publish on 127.0.0.1".into()
-        } else if !self.families().any(|family| family == Family::of(address)) {
+        } else if self.charge.is_whole() && !self.families().any(|family| family == Family::of(address)) {
             format!("the cluster has no {}", Family::of(address))
         } else if let Some((kind, range)) = self.ranges().find(|(_, range)| range.contains(address)) {
             format!("{address} is in the {kind} range {range}; use an address of a node")

@@ -1,6 +1,6 @@
 //! A machine of the cluster.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, sync::Arc};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -19,9 +19,18 @@ pub struct Node {
     /// The network of that interface, if the node exchanges packets unencapsulated with peers on it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub direct: Option<IpNet>,
+    /// What backends' [`Hints`](crate::Hints) call the part of the cluster that it is in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub zone: Option<Arc<str>>,
+    /// Whether it has yet to say that it runs the overlay. Another network may carry its workloads until then.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub awaited: bool,
 }
 
 impl Node {
+    pub fn new(created: Timestamp, subnets: Vec<Subnet>, address: IpAddr, mtu: u32) -> Self {
+        Self { created, subnets, address, mtu, direct: None, zone: None, awaited: false }
+    }
     /// Whether the two route to each other without encapsulation. The answer is the same on both, so a
     /// reply always takes the path of its request.
     pub fn is_direct_to(&self, other: &Self) -> bool {

@@ -27,13 +27,14 @@ pub struct Port {
     pub sources: Option<Arc<[Subnet]>>,
     /// How long after its last connection a client is still sent to the same backend.
     pub affinity: Option<Duration>,
+    pub conceal: Conceal,
 }
 
 impl Port {
     /// A port that balances over the whole cluster and lets everyone in.
     pub fn new(frontend: Frontend, origin: Origin, scope: Scope, target: Target) -> Self {
-        let (inside, outside) = Default::default();
-        Self { frontend, origin, scope, target, inside, outside, sources: None, affinity: None }
+        let (inside, outside, conceal) = Default::default();
+        Self { frontend, origin, scope, target, inside, outside, sources: None, affinity: None, conceal }
     }
 }
 
@@ -53,6 +54,20 @@ pub enum Scope {
         /// Whether to serve it even where a process of the host listens on it.
         take_over: bool,
     },
+    /// The address is in a service range, but another program serves it.
+    Foreign,
+}
+
+/// The clients that backends see by an address of the node, even where the way back does not call for that.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Conceal {
+    #[default]
+    Nobody,
+    /// The node itself, which may be calling from the very address of the service.
+    Host,
+    /// All but workloads.
+    Strangers,
+    Everybody,
 }
 
 /// The port that backends listen on.

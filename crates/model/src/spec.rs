@@ -103,6 +103,7 @@ impl ServiceSpec {
             node: fixed.node.clone(),
             weight: fixed.weight,
             state: fixed.state,
+            hints: None,
         };
         (!self.backends.is_empty()).then(|| BackendGroup {
             services: vec![service.clone()],

@@ -58,6 +58,7 @@ impl Workload {
             node: Some(node.clone()),
             weight: self.weight,
             state,
+            hints: None,
         };
         BackendGroup {
             services,

@@ -4,22 +4,25 @@ use std::{collections::HashMap, net::IpAddr, sync::Arc, time::Duration};
 
 use ipnet::IpNet;
 use selvedge_model::{
-    Cluster, Family, Frontend, Locality, NodeName, Port, Problem, Scope, Service, ServiceName, Subject,
-    Target, limits,
+    Cluster, Conceal, Family, Frontend, Locality, NodeName, Port, Problem, Scope, Service, ServiceName,
+    Subject, Target, limits,
 };
 
-use crate::{Listeners, Local, MAX_SHARES, Rotation};
+use crate::{Listeners, Local, MAX_SHARES, Rotation, rotation::Vantage};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Dispatch {
     pub service: ServiceName,
     /// Whether it applies only where the frontend's address is one of this node's.
     pub published: bool,
+    /// Whether it is left to another program. It then has no backends, and nothing else here counts.
+    pub foreign: bool,
     /// Addresses of this node at which a process of the host keeps the port. Sorted.
     pub except: Vec<IpAddr>,
     /// The only clients that are let in, if that is limited. Sorted, and no two overlap.
     pub sources: Option<Vec<IpNet>>,
     pub affinity: Option<Duration>,
+    pub conceal: Conceal,
     pub inside: Arc<Rotation>,
     /// None where clients outside the cluster are treated like those inside.
     pub outside: Option<Arc<Rotation>>,
@@ -89,13 +92,15 @@ impl<'a> Dispatcher<'a> {
         };
         Some(Dispatch {
             service: owner.clone(),
-            published: port.scope != Scope::Virtual,
+            published: matches!(port.scope, Scope::Published { .. }),
+            foreign: port.scope == Scope::Foreign,
             except,
             sources: port.sources.as_ref().map(|ranges| {
                 let ranges = ranges.iter().filter(|range| range.family() == frontend.family());
                 IpNet::aggregate(&ranges.map(|range| range.net()).collect())
             }),
             affinity: port.affinity,
+            conceal: port.conceal,
             inside: rotation(port.inside),
             outside: (port.outside != port.inside).then(|| rotation(port.outside)),
         })
@@ -104,8 +109,11 @@ impl<'a> Dispatcher<'a> {
     /// Why this node cannot serve a port at all.
     fn obstacle(&self, owner: &ServiceName, port: &Port) -> Option<String> {
         let (frontend, network) = (port.frontend, &self.local.network);
-        if !network.families().any(|family| family == frontend.family()) {
-            return Some(format!("{frontend} is {}, which the cluster does not have", frontend.family()));
+        if !self.local.families.contains(&frontend.family()) {
+            return Some(format!(
+                "{frontend} is {}, which this node's workloads do not have",
+                frontend.family()
+            ));
         }
         let Scope::Published { take_over } = port.scope else { return None };
         if let Some(user) = network.own_use(frontend.protocol, frontend.port) {
@@ -127,12 +135,15 @@ impl<'a> Dispatcher<'a> {
         port: &'a Port,
         locality: Locality,
     ) -> (Arc<Rotation>, usize) {
+        if port.scope == Scope::Foreign {
+            return Default::default();
+        }
         let family = port.frontend.family();
         let budget = MAX_SHARES.min(limits::PATHS_PER_SERVICE / service.ports.len());
         let rotation = self.rotations.entry((name, family, &port.target, locality)).or_insert_with(|| {
-            let on = (locality == Locality::Local).then_some(self.node);
+            let from = Vantage { node: self.node, zone: self.local.zone.as_ref(), locality };
             let (rotation, surplus) =
-                Rotation::choose(self.cluster.groups_of(name), family, &port.target, on, budget);
+                Rotation::choose(self.cluster.groups_of(name), family, &port.target, from, budget);
             (Arc::new(rotation), surplus)
         });
         rotation.clone()

@@ -12,6 +12,6 @@ mod rotation;
 
 pub use dispatch::Dispatch;
 pub use listeners::Listeners;
-pub use overlay::{Local, Peer};
+pub use overlay::{Local, Peer, Place};
 pub use planner::{Delta, Plan, Planner};
 pub use rotation::{MAX_SHARES, Member, Rotation};

@@ -1,8 +1,8 @@
-//! This node's place in the overlay, and its way to each other node.
+//! This node's place in the cluster, and its way to each other node.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, sync::Arc};
 
-use selvedge_model::{Cluster, Family, Network, Node, NodeName, Subnet};
+use selvedge_model::{Charge, Cluster, Family, Network, Node, NodeName, Subnet};
 
 /// The least MTU that IPv6 works with.
 const IPV6_MIN_MTU: u32 = 1280;
@@ -10,12 +10,37 @@ const IPV6_MIN_MTU: u32 = 1280;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Local {
     pub network: Network,
-    /// One for each family of the network, in its order.
+    /// Those that it serves, IPv4 first.
+    pub families: Vec<Family>,
+    /// The network's workload ranges, or if those are not known, this node's subnets.
+    pub workloads: Vec<Subnet>,
+    pub zone: Option<Arc<str>>,
+    /// None if it only serves services.
+    pub place: Option<Place>,
+}
+
+impl Local {
+    /// What a peer adds to [`workloads`](Self::workloads). No two of all these overlap.
+    pub fn workloads_of<'a>(&self, peer: &'a Peer) -> &'a [Subnet] {
+        if self.network.workloads.is_empty() { &peer.subnets } else { &[] }
+    }
+}
+
+/// In the overlay.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Place {
+    /// One or one of each family, IPv4 first.
     pub subnets: Vec<Subnet>,
     /// On the underlay.
     pub address: IpAddr,
     /// Of the overlay, and so of the workloads.
     pub mtu: u32,
+}
+
+impl Place {
+    pub fn subnet(&self, family: Family) -> Option<Subnet> {
+        self.subnets.iter().copied().find(|subnet| subnet.family() == family)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -27,18 +52,41 @@ pub struct Peer {
     pub direct: bool,
     /// The peer's overlay MTU, if it is less than this node's.
     pub mtu: Option<u32>,
+    /// See [`Node::awaited`].
+    pub awaited: bool,
 }
 
-pub(crate) fn local(cluster: &Cluster, name: &NodeName) -> Result<Local, String> {
-    let network = cluster.network().ok_or("the cluster's settings are not known yet")?;
-    let node = cluster.node(name).ok_or("it is not a member of the cluster")?;
-    check(cluster, network, name, node)?;
-    Ok(Local {
+/// What the node can do, and why it cannot do more. Where another system gave it an unusable subnet, it goes on
+/// serving services: its processes may need them to mend that.
+pub(crate) fn local(cluster: &Cluster, name: &NodeName) -> (Option<Local>, Option<String>) {
+    let Some(network) = cluster.network() else {
+        return (None, Some("the cluster's settings are not known yet".into()));
+    };
+    let Some(node) = cluster.node(name) else {
+        return (None, Some("it is not a member of the cluster".into()));
+    };
+    let fault = check(cluster, network, name, node).err();
+    if fault.is_some() && network.charge != Charge::Shared {
+        return (None, fault);
+    }
+    let subnets = if fault.is_none() { node.subnets.clone() } else { Vec::new() };
+    let mut families: Vec<_> =
+        node.subnets.iter().chain(&network.workloads).map(|net| net.family()).collect();
+    families.extend(families.is_empty().then(|| Family::of(node.address)));
+    families.sort();
+    families.dedup();
+    let local = Local {
         network: network.clone(),
-        subnets: node.subnets.clone(),
-        address: node.address,
-        mtu: mtu(node),
-    })
+        families,
+        workloads: if network.workloads.is_empty() { subnets.clone() } else { network.workloads.clone() },
+        zone: node.zone.clone(),
+        place: (fault.is_none() && network.charge != Charge::Services).then(|| Place {
+            subnets,
+            address: node.address,
+            mtu: mtu(node),
+        }),
+    };
+    (Some(local), fault)
 }
 
 /// The way to `node` from `me`, or why there is none.
@@ -50,14 +98,20 @@ pub(crate) fn peer(
     node: &Node,
 ) -> Result<Peer, String> {
     check(cluster, network, name, node)?;
-    if Family::of(node.address) != Family::of(me.address) {
-        return Err(format!("its address {} cannot be reached from {}", node.address, me.address));
+    if network.charge != Charge::Services {
+        if Family::of(node.address) != Family::of(me.address) {
+            return Err(format!("its address {} cannot be reached from {}", node.address, me.address));
+        }
+        if let Some(subnet) = node.subnets.iter().find(|subnet| subnet.contains(me.address)) {
+            return Err(format!("its subnet {subnet} would hide this node's address {}", me.address));
+        }
     }
     Ok(Peer {
         subnets: node.subnets.clone(),
         address: node.address,
         direct: me.is_direct_to(node),
         mtu: Some(mtu(node)).filter(|&theirs| theirs < mtu(me)),
+        awaited: node.awaited,
     })
 }
 
@@ -68,15 +122,34 @@ fn mtu(node: &Node) -> u32 {
 }
 
 fn check(cluster: &Cluster, network: &Network, name: &NodeName, node: &Node) -> Result<(), String> {
-    if node.subnets.len() != network.workloads.len() {
-        return Err("it does not have one subnet for each family of the cluster".into());
+    let families = || node.subnets.iter().map(|subnet| subnet.family());
+    match network.charge {
+        Charge::Services if !network.workloads.is_empty() => return Ok(()),
+        Charge::Services if node.subnets.is_empty() => {
+            return Err(
+                "it has no subnet, so workloads cannot be told from strangers; give --workload-range".into(),
+            );
+        }
+        Charge::Shared if node.subnets.is_empty() => return Err("it has not been given a subnet".into()),
+        Charge::Whole if !families().eq(network.families()) => {
+            return Err("it does not have one subnet for each family of the cluster".into());
+        }
+        _ => {}
     }
-    for (&subnet, range) in node.subnets.iter().zip(&network.workloads) {
-        if !range.net().contains(&subnet.net()) {
+    for &subnet in &node.subnets {
+        let ranges = &network.workloads;
+        if !ranges.is_empty() && !ranges.iter().any(|range| range.net().contains(&subnet.net())) {
+            let range = ranges.iter().find(|range| range.family() == subnet.family()).unwrap_or(&ranges[0]);
             return Err(format!("its subnet {subnet} is outside the workload range {range}"));
         }
         if let Some(owner) = cluster.subnet_owner(subnet).filter(|&owner| owner != name) {
             return Err(format!("its subnet {subnet} belongs to node {:?}", owner.as_str()));
+        }
+        if subnet.host_count() == 0 {
+            return Err(format!("its subnet {subnet} has no address to give out"));
+        }
+        if subnet.contains(node.address) && network.charge != Charge::Services {
+            return Err(format!("its subnet {subnet} would hide its own address {}", node.address));
         }
         if subnet.family() == Family::V6 && mtu(node) < IPV6_MIN_MTU {
             return Err(format!(

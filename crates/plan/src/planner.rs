@@ -6,16 +6,29 @@ use std::{
     sync::Arc,
 };
 
-use selvedge_model::{Cluster, Frontend, NodeName, Problem, Scope, Subject};
+use selvedge_model::{Cluster, Frontend, NodeName, Problem, Scope, Subject, Subnet};
 
 use crate::{Dispatch, Listeners, Local, Peer, dispatch::Dispatcher, overlay};
 
-/// Without `local` the node has no place in the cluster, and the rest is empty.
+/// Without `local` the node has no part in the cluster, and the rest is empty.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Plan {
     pub local: Option<Local>,
     pub peers: HashMap<NodeName, Peer>,
     pub frontends: HashMap<Frontend, Arc<Dispatch>>,
+}
+
+impl Plan {
+    /// Where the cluster's workloads have their addresses. No two overlap.
+    pub fn workloads(&self) -> impl Iterator<Item = Subnet> {
+        self.local.iter().flat_map(|local| {
+            local
+                .workloads
+                .iter()
+                .chain(self.peers.values().flat_map(|peer| local.workloads_of(peer)))
+                .copied()
+        })
+    }
 }
 
 /// The keys of a [`Plan`] whose values have changed, appeared or gone.
@@ -98,9 +111,8 @@ impl Planner {
 
         let is_first = self.plan.local.is_none() && !self.node_problems.contains_key(&self.node);
         if is_first || touched.network || touched.nodes.contains(&self.node) {
-            let local = overlay::local(&self.cluster, &self.node);
-            set(&mut self.node_problems, &self.node, node_problem(&self.node, local.as_ref().err()));
-            let local = local.ok();
+            let (local, fault) = overlay::local(&self.cluster, &self.node);
+            set(&mut self.node_problems, &self.node, node_problem(&self.node, fault.as_ref()));
             delta.local = self.plan.local != local;
             self.plan.local = local;
             touched.nodes.extend(self.cluster.nodes().map(|(name, _)| name.clone()));

@@ -1,8 +1,8 @@
 //! Which backends one view of a frontend uses, and in what proportion.
 
-use std::{cmp::Reverse, net::SocketAddr};
+use std::{cmp::Reverse, net::SocketAddr, sync::Arc};
 
-use selvedge_model::{BackendGroup, BackendState, Family, NodeName, Target};
+use selvedge_model::{Backend, BackendGroup, BackendState, Family, Hints, Locality, NodeName, Target};
 
 /// The most that the shares of a rotation add up to.
 pub const MAX_SHARES: usize = 65_535;
@@ -37,13 +37,13 @@ impl Rotation {
         self.members.iter().map(|member| usize::from(member.shares)).sum()
     }
 
-    /// Chooses among the backends of `groups`, only those `on` one node if that is given. The shares add
-    /// up to `budget` at most. Backends beyond that many only keep their connections, and are counted.
+    /// Chooses among the backends of `groups`. The shares add up to `budget` at most. Backends beyond that
+    /// many only keep their connections, and are counted.
     pub(crate) fn choose<'a>(
         groups: impl Iterator<Item = &'a BackendGroup>,
         family: Family,
         target: &Target,
-        on: Option<&NodeName>,
+        from: Vantage<'_>,
         budget: usize,
     ) -> (Self, usize) {
         let mut usable = Vec::new();
@@ -56,21 +56,26 @@ impl Rotation {
                 let address = SocketAddr::new(backend.address, backend.port.or(target)?);
                 let fits = Family::of(backend.address) == family
                     && backend.state != BackendState::Down
-                    && on.is_none_or(|node| backend.node.as_ref() == Some(node));
-                fits.then_some((address, backend.state, Reverse(backend.weight)))
+                    && (from.locality == Locality::Cluster || backend.node.as_ref() == Some(from.node));
+                fits.then_some((address, backend))
             }));
         }
-        usable.sort_unstable();
-        usable.dedup_by_key(|(address, ..)| *address);
+        // Stable, so that of two entries for one backend the same is kept every time.
+        usable.sort_by_key(|&(address, backend)| (address, backend.state, Reverse(backend.weight)));
+        usable.dedup_by_key(|(address, _)| *address);
 
-        let best = usable.iter().map(|&(_, state, _)| state).min();
-        let surplus =
-            usable.iter().filter(|&&(_, state, _)| Some(state) == best).count().saturating_sub(budget);
+        let best = usable.iter().map(|(_, backend)| backend.state).min();
+        let ready = usable.iter().map(|&(_, backend)| backend).filter(|it| it.state == BackendState::Ready);
+        let heeded = from.heeded(ready);
         let mut rotation = Self { members: Vec::with_capacity(usable.len()), draining: Vec::new() };
-        for (address, state, Reverse(weight)) in usable {
-            if Some(state) == best && rotation.members.len() < budget {
-                rotation.members.push(Member { address, shares: weight.get() });
+        let mut surplus = 0;
+        for (address, backend) in usable {
+            let is_wanted = Some(backend.state) == best
+                && heeded.is_none_or(|kind| from.is_meant(backend, kind) == Some(true));
+            if is_wanted && rotation.members.len() < budget {
+                rotation.members.push(Member { address, shares: backend.weight.get() });
             } else {
+                surplus += usize::from(is_wanted);
                 rotation.draining.push(address);
             }
         }
@@ -94,14 +99,46 @@ impl Rotation {
     }
 }
 
+/// The node that chooses, and how far it looks.
+#[derive(Clone, Copy)]
+pub(crate) struct Vantage<'a> {
+    pub node: &'a NodeName,
+    pub zone: Option<&'a Arc<str>>,
+    pub locality: Locality,
+}
+
+#[derive(Clone, Copy)]
+enum HintKind {
+    Node,
+    Zone,
+}
+
+impl Vantage<'_> {
+    /// See [`Hints`].
+    fn heeded<'a>(self, ready: impl Iterator<Item = &'a Backend> + Clone) -> Option<HintKind> {
+        let any_meant =
+            |kind| ready.clone().try_fold(false, |any, backend| Some(self.is_meant(backend, kind)? || any));
+        let is_heeded =
+            |kind: &HintKind| self.locality == Locality::Cluster && any_meant(*kind) == Some(true);
+        [HintKind::Node, HintKind::Zone].into_iter().find(is_heeded)
+    }
+
+    /// None if the backend has no hint of that kind.
+    fn is_meant(self, backend: &Backend, kind: HintKind) -> Option<bool> {
+        let Hints { nodes, zones } = backend.hints.as_deref()?;
+        match kind {
+            HintKind::Node => (!nodes.is_empty()).then(|| nodes.contains(self.node)),
+            HintKind::Zone => (!zones.is_empty()).then(|| self.zone.is_some_and(|zone| zones.contains(zone))),
+        }
+    }
+}
+
 fn gcd(a: u16, b: u16) -> u16 {
     if b == 0 { a } else { gcd(b, a % b) }
 }
 
 #[cfg(test)]
 mod tests {
-    use selvedge_model::Backend;
-
     use super::*;
 
     /// Returns the shares, how many only keep their connections, and the surplus.
@@ -113,11 +150,13 @@ mod tests {
             node: None,
             weight: weight.try_into().unwrap(),
             state,
+            hints: None,
         };
         let group =
             BackendGroup { backends: (1..).zip(backends).map(backend).collect(), ..Default::default() };
+        let from = Vantage { node: &NodeName::new("me"), zone: None, locality: Locality::Cluster };
         let (rotation, surplus) =
-            Rotation::choose([&group].into_iter(), Family::V4, &Target::Number(80), None, budget);
+            Rotation::choose([&group].into_iter(), Family::V4, &Target::Number(80), from, budget);
         (rotation.members.iter().map(|member| member.shares).collect(), rotation.draining.len(), surplus)
     }
 

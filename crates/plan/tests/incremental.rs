@@ -4,13 +4,15 @@ use std::{
     collections::{BTreeMap, HashMap},
     hash::Hash,
     net::IpAddr,
+    sync::Arc,
     time::Duration,
 };
 
 use proptest::{collection::vec, option, prelude::*, sample::select};
 use selvedge_model::{
-    Backend, BackendGroup, BackendState, Change, Frontend, GroupId, Locality, Network, Node, NodeName,
-    Origin, Port, Protocol, Scope, Service, ServiceName, Subnet, Target, Timestamp, Vxlan,
+    Backend, BackendGroup, BackendState, Change, Charge, Conceal, Frontend, GroupId, Hints, Locality,
+    Network, Node, NodeName, Origin, Port, Protocol, Scope, Service, ServiceName, Subnet, Target, Timestamp,
+    Vxlan, overlap,
 };
 use selvedge_plan::{Plan, Planner};
 
@@ -26,14 +28,19 @@ fn node_name() -> impl Strategy<Value = NodeName> {
     select(&["me", "a", "z"][..]).prop_map(NodeName::new)
 }
 
+fn zone() -> impl Strategy<Value = Arc<str>> {
+    select(&["north", "south"][..]).prop_map(Arc::from)
+}
+
 fn service_name() -> impl Strategy<Value = ServiceName> {
     select(&["web", "db", "dns"][..]).prop_map(ServiceName::new)
 }
 
-fn network(port: u16) -> Network {
+fn network((port, charge): (u16, Charge)) -> Network {
     let range = |text: &str| vec![text.parse().unwrap()];
     Network {
-        workloads: range("10.32.0.0/12"),
+        charge,
+        workloads: if charge == Charge::Whole { range("10.32.0.0/12") } else { Vec::new() },
         services: range("10.48.0.0/16"),
         vxlan: Vxlan { port, vni: 1 },
     }
@@ -48,12 +55,14 @@ fn frontend() -> impl Strategy<Value = Frontend> {
 prop_compose! {
     fn node()(
         created in 0..3u64,
-        subnet in parsed::<Subnet>(&["10.32.0.0/24", "10.32.1.0/24", "10.32.2.0/24", "10.32.3.0/24", "10.99.0.0/24"]),
+        subnet in parsed::<Subnet>(&["10.32.0.0/24", "10.32.1.0/24", "10.32.2.0/24", "10.32.2.0/23", "10.32.0.128/25", "10.99.0.0/24"]),
         address in parsed::<IpAddr>(&["192.0.2.1", "192.0.2.2", "198.51.100.1", "2001:db8::1"]),
         mtu in select(&[1400, 1500][..]),
         direct in option::of(parsed(&["192.0.2.0/24"])),
+        zone in option::of(zone()),
+        awaited in any::<bool>(),
     ) -> Node {
-        Node { created: Timestamp(created), subnets: vec![subnet], address, mtu, direct }
+        Node { created: Timestamp(created), subnets: vec![subnet], address, mtu, direct, zone, awaited }
     }
 }
 
@@ -61,14 +70,14 @@ prop_compose! {
     fn port()(
         frontend in frontend(),
         origin in select(&[Origin::Allocated, Origin::Typed][..]),
-        scope in select(&[Scope::Virtual, Scope::Published { take_over: false }, Scope::Published { take_over: true }][..]),
+        scope in select(&[Scope::Virtual, Scope::Foreign, Scope::Published { take_over: false }, Scope::Published { take_over: true }][..]),
         target in select(vec![Target::Number(80), Target::Named("http".into())]),
         [inside, outside] in [select(&[Locality::Cluster, Locality::Local][..]), select(&[Locality::Cluster, Locality::Local][..])],
         sources in option::of(vec(parsed::<Subnet>(&["192.0.2.0/24", "192.0.2.0/25", "::/0"]), 0..3)),
         affinity in option::of(1..3u64),
     ) -> Port {
         let (sources, affinity) = (sources.map(Into::into), affinity.map(Duration::from_secs));
-        Port { frontend, origin, scope, target, inside, outside, sources, affinity }
+        Port { frontend, origin, scope, target, inside, outside, sources, affinity, conceal: Conceal::Nobody }
     }
 }
 
@@ -79,8 +88,10 @@ prop_compose! {
         node in option::of(node_name()),
         weight in 1..4i64,
         state in select(&[BackendState::Ready, BackendState::Draining, BackendState::Down][..]),
+    hints in option::weighted(0.8, (vec(node_name(), 0..2), vec(zone(), 0..2))),
     ) -> Backend {
-        Backend { name: None, address, port, node, weight: weight.try_into().unwrap(), state }
+        let hints = hints.map(|(nodes, zones)| Arc::new(Hints { nodes, zones }));
+        Backend { name: None, address, port, node, weight: weight.try_into().unwrap(), state, hints }
     }
 }
 
@@ -94,8 +105,10 @@ fn change() -> impl Strategy<Value = Change> {
             backends,
         },
     );
+    let settings =
+        (select(&[4789, 8472][..]), select(&[Charge::Whole, Charge::Shared, Charge::Services][..]));
     prop_oneof![
-        1 => option::weighted(0.9, select(&[4789, 8472][..])).prop_map(|port| Change::Network(port.map(network))),
+        2 => option::weighted(0.9, settings).prop_map(|settings| Change::Network(settings.map(network))),
         4 => (node_name(), option::weighted(0.85, node())).prop_map(|(name, node)| Change::Node(name, node)),
         6 => (service_name(), option::weighted(0.75, service)).prop_map(|(name, service)| Change::Service(name, service)),
         8 => (0..4u8, option::weighted(0.75, group)).prop_map(|(id, group)| Change::Group(GroupId::new(id.to_string()), group)),
@@ -105,8 +118,8 @@ fn change() -> impl Strategy<Value = Change> {
 /// What lets the node have a plan at all.
 fn founding() -> Vec<Change> {
     let (subnets, address) = (vec!["10.32.0.0/24".parse().unwrap()], "192.0.2.1".parse().unwrap());
-    let me = Node { created: Timestamp(1), subnets, address, mtu: 1500, direct: None };
-    vec![Change::Network(Some(network(4789))), Change::Node(NodeName::new("me"), Some(me))]
+    let me = Node::new(Timestamp(1), subnets, address, 1500);
+    vec![Change::Network(Some(network((4789, Charge::Whole)))), Change::Node(NodeName::new("me"), Some(me))]
 }
 
 #[derive(Clone, Debug)]
@@ -193,6 +206,10 @@ proptest! {
                     prop_assert_eq!(planner.plan(), scratch.plan());
                     prop_assert_eq!(planner.problems(), scratch.problems());
                     prop_assert_eq!(&followed, scratch.plan());
+                    let ranges = Vec::from_iter(followed.workloads());
+                    for (index, range) in ranges.iter().enumerate() {
+                        prop_assert!(!ranges[..index].iter().any(|other| overlap(&range.net(), &other.net())));
+                    }
                     prop_assert_eq!(planner.replan(), Default::default(), "nothing changed, so nothing is written");
                 }
             }

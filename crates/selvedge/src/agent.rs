@@ -1,14 +1,14 @@
-//! `selvedge agent` and `selvedge uninstall`.
+//! `selvedge agent`.
 
 use std::{net::IpAddr, path::PathBuf, time::Duration};
 
-use anyhow::Result;
-use selvedge_agent::{Directories, Options};
+use anyhow::{Result, ensure};
+use selvedge_agent::{Directories, Membership, Mode, Options};
 use selvedge_model::NodeName;
 use selvedge_protocol::ServerAddress;
 
 use crate::{
-    output,
+    kubernetes::KubernetesArgs,
     process::{self, LogArgs},
 };
 
@@ -23,7 +23,7 @@ pub struct Args {
     /// This node's name [default: the one that it joined with, or the host's]
     #[arg(long, value_name = "NAME")]
     node_name: Option<String>,
-    /// Where other nodes reach this one [default: the address from which it reaches the server]
+    /// Where other nodes reach this one [default: the address from which it reaches the server, or its InternalIP]
     #[arg(long)]
     address: Option<IpAddr>,
     /// How packets get to other nodes
@@ -39,6 +39,8 @@ pub struct Args {
     directories: DirectoryArgs,
     #[command(flatten)]
     log: LogArgs,
+    #[command(flatten)]
+    kubernetes: KubernetesArgs,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum, serde::Serialize, serde::Deserialize)]
@@ -83,10 +85,20 @@ fn period(text: &str) -> Result<Duration, humantime::DurationError> {
 
 pub fn run(args: Args) -> Result<()> {
     args.log.start();
+    // Parsed here, because clap would repeat a bad one in its message.
+    let token = args.token.filter(|token| !token.is_empty()).map(|token| token.parse()).transpose()?;
+    let mode = match args.kubernetes.parse()? {
+        Some(kubernetes) => {
+            ensure!(
+                args.server.is_empty() && token.is_none(),
+                "--kubernetes takes no --server or --token; see --api-server"
+            );
+            Mode::Kubernetes(kubernetes)
+        }
+        None => Mode::Standalone(Membership { servers: args.server, token }),
+    };
     let options = Options {
-        servers: args.server,
-        // Parsed here, because clap would repeat a bad one in its message.
-        token: args.token.filter(|token| !token.is_empty()).map(|token| token.parse()).transpose()?,
+        mode,
         node_name: args.node_name.map(NodeName::new),
         address: args.address,
         direct_routing: args.routing == Routing::Direct,
@@ -95,13 +107,4 @@ pub fn run(args: Args) -> Result<()> {
         directories: args.directories.into(),
     };
     process::block_on(async { selvedge_agent::run(options, process::stop_signal()?).await })
-}
-
-pub fn uninstall(args: DirectoryArgs) -> Result<()> {
-    let done = selvedge_agent::uninstall(&args.into())?;
-    output::print(if done.is_empty() {
-        "nothing of Selvedge's was found on this node".into()
-    } else {
-        done.join("\n")
-    })
 }

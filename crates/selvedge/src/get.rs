@@ -88,10 +88,6 @@ pub fn problems_of(view: &View) -> impl Iterator<Item = (NodeName, Problem)> {
     })
 }
 
-fn state(record: &WorkloadRecord) -> BackendState {
-    if record.draining { BackendState::Draining } else { BackendState::Ready }
-}
-
 #[derive(Serialize)]
 struct ServiceRow<'a> {
     #[serde(flatten)]
@@ -130,7 +126,7 @@ fn services_of(view: &View) -> BTreeMap<&ServiceName, ServiceRow<'_>> {
     for (.., record) in &view.workloads {
         for service in &record.workload.services {
             if let Some(ServiceRow { status, .. }) = rows.get_mut(service) {
-                status.count(state(record));
+                status.count(BackendState::of_workload(record.draining));
                 status.workloads.push(&record.workload.name);
             }
         }
@@ -260,7 +256,7 @@ fn workloads_of(view: &View) -> Vec<WorkloadRow<'_>> {
             name: &workload.name,
             id,
             node,
-            state: state(record),
+            state: BackendState::of_workload(record.draining),
             addresses: &workload.addresses,
             services: &workload.services,
             weight: workload.weight,

@@ -7,12 +7,14 @@ mod connection;
 mod delete;
 mod drain;
 mod get;
+mod kubernetes;
 mod lab;
 mod output;
 mod process;
 mod server;
 mod services_file;
 mod status;
+mod uninstall;
 
 use std::{io, process::ExitCode};
 
@@ -43,7 +45,9 @@ enum Command {
     /// Run a cluster in network namespaces on this machine
     Lab(lab::Args),
     /// Remove everything that the agent put on this node, and disconnect its workloads
-    Uninstall(agent::DirectoryArgs),
+    Uninstall(uninstall::Args),
+    /// Succeed if a --ready-file exists: the probe of a pod that has no shell
+    Ready(kubernetes::ReadyArgs),
 }
 
 fn main() -> ExitCode {
@@ -75,7 +79,8 @@ fn run(command: Command) -> Result<()> {
         Command::Drain(args) => process::block_on(drain::run(args)),
         Command::Status(args) => process::block_on(status::run(args)),
         Command::Lab(args) => lab::run(args),
-        Command::Uninstall(args) => agent::uninstall(args),
+        Command::Uninstall(args) => uninstall::run(args),
+        Command::Ready(args) => kubernetes::ready(&args),
     }
 }
 

@@ -26,7 +26,7 @@ pub struct Args {
     connection: ConnectionArgs,
 }
 
-/// Of each pair, one is null.
+/// Of each pair, one is null. On Kubernetes there is no server of ours to ask, and both of the cluster's are.
 #[derive(Serialize)]
 struct Report<'a> {
     node: Option<&'a Status>,
@@ -56,8 +56,9 @@ struct Finding {
 pub async fn run(args: Args) -> Result<()> {
     let node = selvedge_agent::status(&args.run_dir)
         .with_context(|| format!("no agent answers in {}", args.run_dir.display()));
-    let view: Result<View> =
-        async { Ok(args.connection.connect().await?.call(Read { services: Some(vec![]) }).await?) }.await;
+    let read = async { Ok(args.connection.connect().await?.call(Read { services: Some(vec![]) }).await?) };
+    let has_server = !node.as_ref().is_ok_and(|node| node.kubernetes.is_some());
+    let view: Result<Option<View>> = if has_server { read.await.map(Some) } else { Ok(None) };
     if let (Err(node), Err(cluster)) = (&node, &view) {
         bail!("{node:#}; and {cluster:#}");
     }
@@ -67,12 +68,13 @@ pub async fn run(args: Args) -> Result<()> {
         node.iter().flat_map(|node| node.problems.iter().map(|problem| (node.node.clone(), problem.clone())));
     let others = view
         .iter()
+        .flatten()
         .flat_map(get::problems_of)
         .filter(|(name, _)| !node.as_ref().is_ok_and(|node| node.node == *name));
     let report = Report {
         node: node.as_ref().ok(),
         node_error: node.as_ref().err().map(|error| format!("{error:#}")),
-        cluster: view.as_ref().ok().map(|view| Summary {
+        cluster: view.iter().flatten().next().map(|view| Summary {
             revision: view.position.revision,
             network: &view.network,
             nodes: get::nodes_of(view).into_iter().map(|(name, row)| (name, row.state)).collect(),
@@ -92,9 +94,15 @@ fn text(report: &Report<'_>) -> String {
     let mut lines: Vec<(&str, String)> = Vec::new();
     lines.extend(report.node_error.clone().map(|why| ("Node", why)));
     if let Some(node) = report.node {
-        let revision =
-            node.applied_revision.map_or("no revision".into(), |revision| format!("revision {revision}"));
-        lines.push(("Node", format!("{}, selvedge {}, serving {revision}", node.node, node.version)));
+        let serving = match (node.applied_revision, &node.kubernetes) {
+            (Some(revision), _) => format!("revision {revision}"),
+            (None, None) => "no revision".into(),
+            (None, Some(kubernetes)) if kubernetes.services_only => {
+                format!("{} and no pods", count(node.frontends, "frontend"))
+            }
+            (None, Some(_)) => "pods and Services".into(),
+        };
+        lines.push(("Node", format!("{}, selvedge {}, serving {serving}", node.node, node.version)));
         lines.extend(node.stale.as_ref().map(|why| ("", format!("stale: {why}"))));
         if let (Some(address), Some(mtu)) = (node.address, node.mtu) {
             lines.push(("", format!("at {address}, with {} and MTU {mtu}", list(&node.subnets))));
@@ -107,6 +115,10 @@ fn text(report: &Report<'_>) -> String {
                 (count(node.workloads, "workload"), count(node.frontends, "frontend"));
             lines.push(("", format!("{}{direct}, {workloads}, {frontends}", count(node.peers, "peer"))));
         }
+    }
+    if let Some(cluster) = report.node.and_then(|node| node.kubernetes.as_ref()) {
+        let counts = list([count(cluster.nodes, "node"), count(cluster.services, "service")]);
+        lines.push(("Cluster", format!("{counts}, at {}", cluster.api_server)));
     }
     lines.extend(report.cluster_error.clone().map(|why| ("Cluster", why)));
     if let Some(Summary { revision, network, nodes, services, workloads }) = &report.cluster {

@@ -4,7 +4,7 @@ use std::net::Ipv6Addr;
 
 use anyhow::{Context, Result, bail, ensure};
 use ipnet::IpNet;
-use selvedge_model::{Family, Network, Subnet, Vxlan};
+use selvedge_model::{Charge, Family, Network, Subnet, Vxlan};
 use selvedge_protocol::{random, record::Key};
 
 use crate::{
@@ -80,6 +80,7 @@ impl NetworkOptions {
                 port: self.vxlan_port.unwrap_or(default.port),
                 vni: self.vni.unwrap_or(default.vni),
             },
+            charge: Charge::Whole,
         };
         network.check()?;
         Ok(network)

@@ -102,13 +102,8 @@ fn admit(transaction: &mut Transaction, network: &Network, caller: &Caller, join
     totals.write(transaction)?;
 
     let subnets = network.workloads.iter().map(|&range| take_subnet(transaction, range, &join.subnets, name));
-    let node = Node {
-        created: SystemTime::now().into(),
-        subnets: subnets.collect::<Result<_>>()?,
-        address,
-        mtu,
-        direct,
-    };
+    let node =
+        Node { direct, ..Node::new(SystemTime::now().into(), subnets.collect::<Result<_>>()?, address, mtu) };
     transaction.put(Key::Node(caller.name.clone()), &NodeRecord { node: node.clone(), key: caller.key })?;
     Ok(node)
 }

@@ -1,6 +1,6 @@
 //! Creates, replaces and deletes services, together with their claims.
 
-use std::{collections::HashSet, net::IpAddr, time::SystemTime};
+use std::{collections::HashSet, time::SystemTime};
 
 use selvedge_model::{Family, Network, Part, Protocol, ServiceName, ServiceSpec, check_name, limits};
 use selvedge_protocol::{
@@ -117,7 +117,7 @@ impl<'a> Pending<'a> {
         let kept = old
             .iter()
             .flat_map(|old| &old.spec.addresses)
-            .filter(|&&old| address_in(spec, Family::of(old)).is_none());
+            .filter(|&&old| Family::of(old).pick(&spec.addresses).is_none());
         let addresses = spec.addresses.iter().chain(kept).copied().collect();
         Ok(Self {
             name,
@@ -171,7 +171,7 @@ impl<'a> Pending<'a> {
 
     fn pick_addresses(&mut self, transaction: &mut Transaction, network: &Network) -> Result<()> {
         for &range in &network.services {
-            if address_in(&self.spec, range.family()).is_none() {
+            if range.family().pick(&self.spec.addresses).is_none() {
                 let claim = |index| Claim::Address(range.host(index));
                 let Some(index) =
                     claims::take_next(transaction, range, range.host_count(), claim, self.name.as_str())?
@@ -219,10 +219,6 @@ fn release(
     let ports = stored.published(&families).map(|(_, frontend, _)| Claim::Port(frontend));
     (stored.addresses.iter().copied().map(Claim::Address).chain(ports))
         .try_for_each(|claim| claim.release(transaction, name.as_str()))
-}
-
-fn address_in(spec: &ServiceSpec, family: Family) -> Option<IpAddr> {
-    spec.addresses.iter().copied().find(|&address| Family::of(address) == family)
 }
 
 fn refusal(service: &ServiceName, part: Part, message: String) -> Refusal {

@@ -4,6 +4,7 @@
 //! [`Request`], and hands it over the agent's [`socket`] with the container's network namespace.
 
 pub mod cni;
+mod former;
 mod link;
 mod pool;
 mod registry;

@@ -18,13 +18,16 @@ use selvedge_netlink::{
     sysctl,
 };
 
-use crate::{Attached, Interface, Site};
+use crate::{Attached, Interface, Site, former};
 
 /// How the name of every workload's link on the host begins.
 pub const LINK_PREFIX: &str = "slv-";
 
 /// Marks the routes to and of workloads: `ip route show proto 75`.
 pub const ROUTE_PROTOCOL: u8 = 75;
+
+/// The index of every namespace's loopback.
+pub const LOOPBACK: u32 = 1;
 
 // Each pair is a link of its own, so all can have the same addresses.
 const HOST_MAC: Mac = Mac([0x0e, 0xff, 0, 0, 0, 1]);
@@ -47,8 +50,11 @@ pub fn all(host: &mut Routing) -> Result<Vec<String>> {
 /// Returns how many there were.
 pub fn remove_all_links() -> Result<usize> {
     let mut host = Routing::open()?;
-    let names = all(&mut host)?;
+    let (names, routes) = (all(&mut host)?, host.routes()?);
     names.iter().try_for_each(|name| host.delete_link(name))?;
+    for route in routes.iter().filter(|route| route.protocol == ROUTE_PROTOCOL) {
+        former::stand_down(&mut host, route.destination.addr())?;
+    }
     Ok(names.len())
 }
 
@@ -91,6 +97,7 @@ impl<'a> Inside<'a> {
             self.routing.add_address(Address { link: inner.index, net: address.into() })?;
             self.routing.set_neighbour(inner.index, subnet.gateway(), HOST_MAC)?;
             self.add_routes(address, NextHop::Gateway(inner.index, subnet.gateway()), &existing, site)?;
+            former::stand_in(host, address)?;
             host.set_neighbour(outer.index, address, WORKLOAD_MAC)?;
             host.set_route(&route(address.into(), NextHop::Link(outer.index)))?;
         }
@@ -171,7 +178,6 @@ impl<'a> Inside<'a> {
     /// The kernel starts the queue of the end that came up first, and the delivery to an IPv6 address, from
     /// a work queue. A first packet that came before that would cost its sender a second.
     fn await_carrier(&mut self, host: &mut Routing, outer: &Link, addresses: &[IpAddr]) -> Result<()> {
-        const LOOPBACK: u32 = 1;
         let deadline = Instant::now() + Duration::from_secs(10);
         while !(host.link_at(outer.index)?.running
             && addresses.iter().all(|&address| link_to(&mut self.routing, address) == Some(LOOPBACK)))
@@ -197,5 +203,5 @@ fn own_table(link: u32) -> u32 {
 }
 
 fn route(destination: IpNet, next_hop: NextHop) -> Route {
-    Route { destination, next_hop, source: None, mtu: None, protocol: ROUTE_PROTOCOL }
+    Route::new(destination, next_hop, ROUTE_PROTOCOL)
 }

@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Attach, Attached, Failure, Interface,
+    former::{self, Former},
     link::{self, Inside},
     pool::Pool,
 };
@@ -58,6 +59,7 @@ pub struct Workloads {
     changed: BTreeSet<WorkloadId>,
     /// The links that the file knew nothing of, as after its loss.
     strays: Vec<String>,
+    former: Former,
 }
 
 impl Workloads {
@@ -73,7 +75,10 @@ impl Workloads {
         let mut host = Routing::open()?;
         let known: HashSet<_> = state.workloads.keys().map(link::host_link).collect();
         let strays = link::all(&mut host)?.into_iter().filter(|name| !known.contains(name)).collect();
-        Ok(Self { path, state, host, changed, strays })
+        let mut former = Former::default();
+        // If this matters and fails, so does the next attachment.
+        _ = former.held(&mut host);
+        Ok(Self { path, state, host, changed, strays, former })
     }
 
     pub fn get(&self, id: &WorkloadId) -> Option<&Workload> {
@@ -110,10 +115,7 @@ impl Workloads {
         if !state.pool.is_of(site.subnets) {
             state.pool = Pool::new(site.subnets);
         }
-        // The routes know of containers even if this file was lost.
-        let listed: HashSet<_> = self.iter().flat_map(|(_, workload)| workload.addresses.clone()).collect();
-        let in_use = |address| listed.contains(&address) || link::link_to(&mut self.host, address).is_some();
-        let Some(place) = state.pool.take(in_use) else {
+        let Some(place) = self.take_place(&mut state.pool)? else {
             bail!("all {} addresses of this node's subnet {} are in use", state.pool.size(), site.subnets[0]);
         };
         let (created, addresses) = (SystemTime::now().into(), state.pool.addresses(place));
@@ -125,6 +127,27 @@ impl Workloads {
         self.changed.insert(id.clone());
 
         inside.connect(&mut self.host, &addresses, site).or_else(|error| self.detach(&id).and(Err(error)))
+    }
+
+    fn take_place(&mut self, pool: &mut Pool) -> Result<Option<u64>> {
+        let listed: HashSet<_> = self.iter().flat_map(|(_, workload)| workload.addresses.clone()).collect();
+        let Self { host, former, .. } = self;
+        let (mut held, mut failure) = (None, None);
+        let mut in_use = |address, is_choosy: bool| {
+            if listed.contains(&address) {
+                return true;
+            }
+            if former::bridge_of(host, address).is_none() {
+                // The routes know of containers even if this file was lost.
+                return link::link_to(host, address).is_some();
+            }
+            let held = held.get_or_insert_with(|| former.held(host).map_err(|why| failure = Some(why)));
+            // A failure ends the search here, and the place is not used.
+            held.as_ref()
+                .is_ok_and(|held| held.contains(&address) || (is_choosy && former.is_doubtful(address)))
+        };
+        let place = pool.take(|at| in_use(at, true)).or_else(|| pool.take(|at| in_use(at, false)));
+        failure.map_or(Ok(place), Err)
     }
 
     /// Succeeds if there is no such workload.
@@ -177,6 +200,9 @@ impl Workloads {
         for (id, entry) in ids.iter().filter_map(|id| self.state.workloads.remove_entry(id)) {
             tracing::info!("workload {:?} is gone", entry.workload.name);
             self.state.pool.free(entry.place, &entry.workload.addresses);
+            for &address in &entry.workload.addresses {
+                _ = former::stand_down(&mut self.host, address);
+            }
             self.changed.insert(id);
         }
         if self.state.workloads.len() < before

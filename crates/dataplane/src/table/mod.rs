@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Result, bail};
 use selvedge_model::{Family, Frontend, NodeName, Subnet};
 use selvedge_netlink::nftables::{Data, Element, Nftables, Value};
-use selvedge_plan::{Delta, Dispatch, Plan};
+use selvedge_plan::{Delta, Dispatch, Local, Peer, Plan};
 
 pub use self::succession::{delete, own_tables};
 use crate::{
@@ -25,8 +25,7 @@ use crate::{
 /// After any error a table is given up, so it is never asked to recover: its successor does that.
 pub struct Table {
     name: String,
-    subnets: Vec<Subnet>,
-    underlay: Family,
+    local: Local,
     /// The number of rules in each chain that the table was built with.
     chains: HashMap<String, usize>,
     /// Of the sets that were allocated in advance.
@@ -35,7 +34,8 @@ pub struct Table {
     frontends: Tracker<Frontend, Entry>,
     /// Each may have left some elements behind, so only a successor can try it again.
     refused: HashMap<Frontend, String>,
-    peers: HashMap<NodeName, IpAddr>,
+    /// What each peer needs.
+    peers: HashMap<NodeName, Vec<Shared>>,
     shared: Tracker<Shared, ()>,
     /// How many frontends or peers need each of `shared`. Never zero.
     users: HashMap<Shared, usize>,
@@ -50,19 +50,23 @@ struct Room {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Shared {
     Peer(IpAddr),
+    Workloads(Subnet),
     Hairpin(IpAddr),
     Timeout(Family, Duration),
 }
 
 impl Shared {
     fn edit(self, wanted: bool) -> Edit {
+        let edit = if wanted { Edit::Add } else { Edit::Delete };
         let (set, address, key) = match self {
+            Self::Workloads(range) => {
+                return edit(Set::Workloads, range.family(), Element::interval(range.net()));
+            }
             Self::Timeout(family, timeout) if wanted => return Edit::AddTimeout(family, timeout),
             Self::Timeout(family, timeout) => return Edit::DeleteTimeout(family, timeout),
             Self::Peer(address) => (Set::Peers, address, Data::default()),
             Self::Hairpin(address) => (Set::Hairpin, address, Data::default().address(address)),
         };
-        let edit = if wanted { Edit::Add } else { Edit::Delete };
         edit(set, Family::of(address), Element::new(key.address(address), Value::None))
     }
 }
@@ -96,10 +100,10 @@ impl Table {
         frontends: impl IntoIterator<Item = &'a Frontend>,
     ) {
         for name in peers {
-            let new = plan.peers.get(name).map(|peer| peer.address);
+            let new = plan.peers.get(name).map(|peer| self.needs_of_peer(peer));
             let old = self.peers.remove(name);
-            self.peers.extend(new.map(|address| (name.clone(), address)));
-            self.share(old.map(Shared::Peer), new.map(Shared::Peer));
+            self.share(old.into_iter().flatten(), new.iter().flatten().copied());
+            self.peers.extend(new.map(|needs| (name.clone(), needs)));
         }
         for &frontend in frontends {
             let old = self.frontends.written().get(&frontend);
@@ -112,10 +116,21 @@ impl Table {
         }
     }
 
+    fn needs_of_peer(&self, peer: &Peer) -> Vec<Shared> {
+        let subnets = self.local.workloads_of(peer).iter().copied();
+        let served = subnets.filter(|subnet| self.local.families.contains(&subnet.family()));
+        served
+            .map(Shared::Workloads)
+            .chain(self.local.place.as_ref().map(|_| Shared::Peer(peer.address)))
+            .collect()
+    }
+
     fn needs(&self, family: Family, dispatch: &Dispatch) -> impl Iterator<Item = Shared> {
         let backends =
             dispatch.rotations().flat_map(|rotation| &rotation.members).map(|member| member.address.ip());
-        let local = backends.filter(|&backend| self.subnets.iter().any(|subnet| subnet.contains(backend)));
+        // Without a place in the overlay, nothing better is known of which workloads are here.
+        let here = self.local.place.as_ref().map_or(&self.local.workloads, |place| &place.subnets);
+        let local = backends.filter(move |&backend| here.iter().any(|subnet| subnet.contains(backend)));
         local.map(Shared::Hairpin).chain(dispatch.affinity.map(|timeout| Shared::Timeout(family, timeout)))
     }
 

@@ -13,7 +13,7 @@ use selvedge_netlink::{
 };
 use selvedge_plan::{Local, Plan};
 
-use super::{Room, Table};
+use super::{Room, Shared, Table};
 use crate::{
     Options,
     ruleset::{Chain, Ruleset},
@@ -48,8 +48,7 @@ impl Table {
         let ruleset = Ruleset::new(local, options);
         let mut table = Self {
             name: table_name(number),
-            subnets: local.subnets.clone(),
-            underlay: Family::of(local.address),
+            local: local.clone(),
             chains: ruleset.chains().map(|chain| (chain.name.clone(), chain.rules.len())).collect(),
             room: room_for(plan, local),
             frontends: Tracker::default(),
@@ -82,12 +81,12 @@ impl Table {
     }
 
     pub(super) fn families(&self) -> impl Iterator<Item = Family> + use<> {
-        self.subnets.clone().into_iter().map(|subnet| subnet.family())
+        self.local.families.clone().into_iter()
     }
 
     pub(super) fn sets(&self) -> impl Iterator<Item = (Set, Family)> + use<> {
         let services = self.families().flat_map(|family| Set::FOR_SERVICES.map(|set| (set, family)));
-        services.chain([(Set::Peers, self.underlay)])
+        services.chain(self.local.place.as_ref().map(|place| (Set::Peers, Family::of(place.address))))
     }
 
     /// Rules come before elements, because the kernel walks a whole map for each rule that begins to use it.
@@ -102,6 +101,7 @@ impl Table {
         for chain in &ruleset.inner {
             self.add_chains(nftables, std::slice::from_ref(chain))?;
         }
+        self.share([], self.local.workloads.clone().into_iter().map(Shared::Workloads));
         self.want(plan, plan.peers.keys(), plan.frontends.keys());
         self.reserve()?;
         self.refused = self.write(nftables).context("cannot fill the table")?;
@@ -152,7 +152,7 @@ impl Table {
 
 fn room_for(plan: &Plan, local: &Local) -> HashMap<(Set, Family), Room> {
     let mut room = HashMap::new();
-    for family in local.network.families() {
+    for &family in &local.families {
         let dispatches = || plan.frontends.iter().filter(|(frontend, _)| frontend.family() == family);
         let slots = dispatches()
             .flat_map(|(_, dispatch)| dispatch.rotations())

@@ -20,7 +20,9 @@ impl Table {
         }
         // A sum of hashes compares a million elements, in any order, without holding them.
         let hasher = RandomState::new();
-        let add = |sum: &mut u64, element: &Element| *sum = sum.wrapping_add(hasher.hash_one(element));
+        let add = |sum: &mut u64, element: &Element| {
+            *sum = element.held().fold(*sum, |sum, held| sum.wrapping_add(hasher.hash_one(held)));
+        };
         let mut sums = HashMap::new();
         let mut rules = self.chains.clone();
         let frontends =

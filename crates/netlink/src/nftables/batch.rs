@@ -1,6 +1,6 @@
 //! A transaction on one table.
 
-use super::{Element, Rule, Set, message, set};
+use super::{Element, Ip, Rule, Set, message, set};
 use crate::attribute::Writer;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +38,7 @@ pub struct BaseChain {
 
 #[derive(Debug)]
 pub struct Batch<'a> {
+    family: i32,
     table: &'a str,
     writer: Writer,
     /// Where the last message starts, once there is one.
@@ -51,7 +52,16 @@ impl<'a> Batch<'a> {
     pub const MESSAGE_OVERHEAD: usize = 160;
 
     pub fn new(table: &'a str) -> Self {
-        let mut batch = Self { table, writer: Writer::default(), last: None };
+        Self::in_family(libc::NFPROTO_INET, table)
+    }
+
+    /// For a table of the `ip` or `ip6` family.
+    pub fn on(ip: Ip, table: &'a str) -> Self {
+        Self::in_family(ip.number() as i32, table)
+    }
+
+    fn in_family(family: i32, table: &'a str) -> Self {
+        let mut batch = Self { family, table, writer: Writer::default(), last: None };
         batch.delimiter(libc::NFNL_MSG_BATCH_BEGIN);
         batch
     }
@@ -130,7 +140,7 @@ impl<'a> Batch<'a> {
                 w.nested(set::LIST_ELEMENTS, |w| {
                     let end = w.bytes.len() + usize::from(u16::MAX) - 4;
                     while let Some(element) = elements.next_if(|next| w.bytes.len() + next.size() <= end) {
-                        w.nested(1, |w| write(element, w));
+                        element.held().for_each(|element| w.nested(1, |w| write(&element, w)));
                     }
                 });
             });
@@ -139,7 +149,7 @@ impl<'a> Batch<'a> {
 
     fn push(&mut self, kind: i32, flags: i32, body: impl FnOnce(&mut Writer)) {
         self.last = Some(self.size());
-        message(&mut self.writer, kind, flags, self.table, body);
+        message(&mut self.writer, kind, flags, self.family, self.table, body);
     }
 
     fn delimiter(&mut self, kind: i32) {

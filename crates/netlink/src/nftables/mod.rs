@@ -75,6 +75,11 @@ impl Nftables {
         self.list(libc::NFT_MSG_GETTABLE, libc::NFPROTO_INET, None, |_, table| table.string(TABLE))
     }
 
+    /// Those of the `ip` or `ip6` family.
+    pub fn tables_on(&mut self, ip: Ip) -> Result<Vec<String>> {
+        self.list(libc::NFT_MSG_GETTABLE, ip.number() as i32, None, |_, table| table.string(TABLE))
+    }
+
     /// Of every family.
     pub fn chains(&mut self) -> Result<Vec<Chain>> {
         const NAME: u16 = 3;
@@ -107,7 +112,7 @@ impl Nftables {
     /// adds or removes meanwhile may cause another to be repeated or missed.
     pub fn elements(&mut self, table: &str, set: &str, mut each: impl FnMut(Element)) -> Result<()> {
         let mut request = Writer::default();
-        message(&mut request, libc::NFT_MSG_GETSETELEM, libc::NLM_F_DUMP, table, |w| {
+        message(&mut request, libc::NFT_MSG_GETSETELEM, libc::NLM_F_DUMP, libc::NFPROTO_INET, table, |w| {
             w.string(set::LIST_SET, set)
         });
         self.socket.exchange(&mut request.bytes, |reply| {
@@ -133,8 +138,15 @@ impl Nftables {
     }
 }
 
-fn message(writer: &mut Writer, kind: i32, flags: i32, table: &str, body: impl FnOnce(&mut Writer)) {
-    writer.netfilter(libc::NFNL_SUBSYS_NFTABLES, kind, libc::NFPROTO_INET, flags, |w| {
+fn message(
+    writer: &mut Writer,
+    kind: i32,
+    flags: i32,
+    family: i32,
+    table: &str,
+    body: impl FnOnce(&mut Writer),
+) {
+    writer.netfilter(libc::NFNL_SUBSYS_NFTABLES, kind, family, flags, |w| {
         w.string(TABLE, table);
         body(w);
     });

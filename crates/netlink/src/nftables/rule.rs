@@ -17,7 +17,7 @@ pub enum Ip {
 }
 
 impl Ip {
-    fn number(self) -> u32 {
+    pub(super) fn number(self) -> u32 {
         (if self == Self::V4 { libc::NFPROTO_IPV4 } else { libc::NFPROTO_IPV6 }) as u32
     }
 }
@@ -123,12 +123,12 @@ impl Rule {
         self.payload(TRANSPORT_HEADER, offset, bytes.len() as u32, FIRST).compare(EQUAL, bytes)
     }
 
-    pub fn within(self, address: Field, range: IpNet) -> Self {
-        self.prefix(address, range, EQUAL)
-    }
-
-    pub fn not_within(self, address: Field, range: IpNet) -> Self {
-        self.prefix(address, range, NOT_EQUAL)
+    pub fn within(mut self, address: Field, range: IpNet) -> Self {
+        self = self.load(&[address], FIRST);
+        if range.prefix_len() < range.max_prefix_len() {
+            self = self.mask(FIRST, Data::default().address(range.netmask()).bytes());
+        }
+        self.compare(EQUAL, Data::default().address(range.network()).bytes())
     }
 
     pub fn in_set(self, key: &[Field], set: &str) -> Self {
@@ -161,10 +161,14 @@ impl Rule {
 
     /// `fib daddr type != local`
     pub fn not_to_this_host(self) -> Self {
-        const ADDRESS_TYPE: u32 = 3;
         const DESTINATION: u32 = 1 << 1;
-        self.expression("fib", &[(1, FIRST), (2, ADDRESS_TYPE), (3, DESTINATION)])
-            .compare(NOT_EQUAL, &u32::from(libc::RTN_LOCAL).to_ne_bytes())
+        self.address_type(DESTINATION, NOT_EQUAL)
+    }
+
+    /// `fib saddr type local`
+    pub fn sent_by_this_host(self) -> Self {
+        const SOURCE: u32 = 1;
+        self.address_type(SOURCE, EQUAL)
     }
 
     /// `ct status dnat`, or its opposite.
@@ -293,12 +297,10 @@ impl Rule {
         self
     }
 
-    fn prefix(mut self, address: Field, range: IpNet, operator: u32) -> Self {
-        self = self.load(&[address], FIRST);
-        if range.prefix_len() < range.max_prefix_len() {
-            self = self.mask(FIRST, Data::default().address(range.netmask()).bytes());
-        }
-        self.compare(operator, Data::default().address(range.network()).bytes())
+    fn address_type(self, address: u32, operator: u32) -> Self {
+        const ADDRESS_TYPE: u32 = 3;
+        self.expression("fib", &[(1, FIRST), (2, ADDRESS_TYPE), (3, address)])
+            .compare(operator, &u32::from(libc::RTN_LOCAL).to_ne_bytes())
     }
 
     fn dnat(self, port_register: u32) -> Self {

@@ -1,9 +1,12 @@
 //! Sets, maps and their elements.
 
 use std::{
+    borrow::Cow,
     net::{IpAddr, SocketAddr},
     time::Duration,
 };
+
+use ipnet::IpNet;
 
 use super::{Ip, Verdict, milliseconds};
 use crate::attribute::{self, Attributes, Writer, array};
@@ -66,6 +69,8 @@ pub enum SetKind {
     Plain,
     /// Its elements are ranges of keys, field by field.
     Ranges,
+    /// Its key has one field, and its elements are [intervals](Element::interval) that do not overlap.
+    Intervals,
     Map(Vec<Type>),
     /// A map that rules fill, and whose elements expire.
     DynamicMap(Vec<Type>),
@@ -100,6 +105,7 @@ impl Set {
         let (flags, value) = match &self.kind {
             SetKind::Plain => (0, None),
             SetKind::Ranges => (libc::NFT_SET_INTERVAL | NFT_SET_CONCAT, None),
+            SetKind::Intervals => (libc::NFT_SET_INTERVAL, None),
             SetKind::Map(value) => (libc::NFT_SET_MAP, Some(value)),
             SetKind::DynamicMap(value) => {
                 (libc::NFT_SET_MAP | libc::NFT_SET_EVAL | libc::NFT_SET_TIMEOUT, Some(value))
@@ -226,6 +232,10 @@ pub enum Value {
     Verdict(Verdict),
     /// The last key of a range.
     Through(Data),
+    /// The first key after an interval.
+    Before(Data),
+    /// Marks the key as the first after an interval. This is how the kernel holds [`Before`](Self::Before).
+    End,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -237,6 +247,8 @@ pub struct Element {
 
 const KEY: u16 = 1;
 const DATA: u16 = 2;
+const FLAGS: u16 = 3;
+const INTERVAL_END: u32 = 1;
 const TIMEOUT: u16 = 4;
 const EXPIRATION: u16 = 5;
 const KEY_END: u16 = 10;
@@ -246,10 +258,30 @@ impl Element {
         Self { key, value, timeout: None }
     }
 
+    pub fn interval(range: IpNet) -> Self {
+        let after = match range.broadcast() {
+            IpAddr::V4(last) => last.to_bits().checked_add(1).map(|bits| IpAddr::V4(bits.into())),
+            IpAddr::V6(last) => last.to_bits().checked_add(1).map(|bits| IpAddr::V6(bits.into())),
+        };
+        let data = |address| Data::default().address(address);
+        Self::new(data(range.network()), after.map(data).map_or(Value::None, Value::Before))
+    }
+
+    /// What the kernel holds for it: itself, or both ends of an interval.
+    pub fn held(&self) -> impl Iterator<Item = Cow<'_, Self>> {
+        let Value::Before(after) = self.value else {
+            return [Some(Cow::Borrowed(self)), None].into_iter().flatten();
+        };
+        let ends = [Self::new(self.key, Value::None), Self::new(after, Value::End)];
+        ends.map(|end| Some(Cow::Owned(end))).into_iter().flatten()
+    }
+
     /// An upper bound on the bytes that it adds to a batch.
     pub fn size(&self) -> usize {
         let value = match &self.value {
             Value::None => 0,
+            Value::End => 8,
+            Value::Before(after) => 20 + after.bytes().len(),
             Value::Data(data) | Value::Through(data) => 8 + data.bytes().len(),
             Value::Verdict(Verdict::Goto(chain) | Verdict::Jump(chain)) => 24 + chain.len(),
             Value::Verdict(_) => 16,
@@ -259,8 +291,10 @@ impl Element {
 
     pub(super) fn write_key(&self, w: &mut Writer) {
         w.nested(KEY, |w| w.raw(DATA_VALUE, self.key.bytes()));
-        if let Value::Through(last) = &self.value {
-            w.nested(KEY_END, |w| w.raw(DATA_VALUE, last.bytes()));
+        match &self.value {
+            Value::Through(last) => w.nested(KEY_END, |w| w.raw(DATA_VALUE, last.bytes())),
+            Value::End => w.be32(FLAGS, INTERVAL_END),
+            _ => {}
         }
     }
 
@@ -269,7 +303,7 @@ impl Element {
         match &self.value {
             Value::Data(data) => w.nested(DATA, |w| w.raw(DATA_VALUE, data.bytes())),
             Value::Verdict(verdict) => w.nested(DATA, |w| verdict.write(w)),
-            Value::None | Value::Through(_) => {}
+            _ => {}
         }
         if let Some(timeout) = self.timeout {
             // To the kernel, 0 is for ever.
@@ -281,7 +315,8 @@ impl Element {
         let data = |kind| Data::read(element.nested(kind)?.raw(DATA_VALUE)?);
         let value = (data(KEY_END).map(Value::Through))
             .or_else(|| data(DATA).map(Value::Data))
-            .or_else(|| Verdict::read(element.nested(DATA)?).map(Value::Verdict));
+            .or_else(|| Verdict::read(element.nested(DATA)?).map(Value::Verdict))
+            .or_else(|| (element.be32(FLAGS)? & INTERVAL_END != 0).then_some(Value::End));
         let timeout = element.be64(EXPIRATION).map(Duration::from_millis);
         Some(Self { key: data(KEY)?, value: value.unwrap_or(Value::None), timeout })
     }

@@ -18,7 +18,22 @@ pub struct Address {
 
 impl Routing {
     pub fn addresses(&mut self) -> Result<Vec<Address>> {
-        self.dump(GetAddress(AddressMessage::default()), |reply| {
+        self.list_addresses(AddressMessage::default())
+    }
+
+    /// Those of a link's [far namespace](super::Link::far_namespace). There are none if that has gone.
+    pub fn addresses_in(&mut self, namespace: i32) -> Result<Vec<Address>> {
+        let mut query = AddressMessage::default();
+        query.attributes.push(AddressAttribute::TargetNetNsId(namespace));
+        // Otherwise the kernel ignores the attributes of a dump, and answers for this namespace.
+        self.0.set_option(libc::NETLINK_GET_STRICT_CHK, 1)?;
+        let addresses = self.list_addresses(query);
+        self.0.set_option(libc::NETLINK_GET_STRICT_CHK, 0)?;
+        addresses.or_else(|error| if error.is(libc::EINVAL) { Ok(Vec::new()) } else { Err(error) })
+    }
+
+    fn list_addresses(&mut self, query: AddressMessage) -> Result<Vec<Address>> {
+        self.dump(GetAddress(query), |reply| {
             let NewAddress(message) = reply else { return None };
             // On a point-to-point link `Address` is the other side's, and `Local` is ours.
             let mut own = None;

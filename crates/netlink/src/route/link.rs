@@ -29,6 +29,10 @@ pub struct Link {
     /// Whether it passes packets, which it starts to do a moment after it has a carrier.
     pub running: bool,
     pub kind: LinkKind,
+    /// Whether it belongs to a bridge, or to something like one.
+    pub is_port: bool,
+    /// What this namespace calls the one where the link's other end is, if that is another.
+    pub far_namespace: Option<i32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -174,11 +178,23 @@ fn query(index: u32, attributes: impl IntoIterator<Item = LinkAttribute>) -> Lin
 fn read(message: LinkMessage) -> Link {
     let index = message.header.index;
     let [up, running] = [LinkFlags::Up, LinkFlags::Running].map(|flag| message.header.flags.contains(flag));
-    let mut link = Link { index, name: String::new(), mtu: 0, mac: None, up, running, kind: LinkKind::Other };
+    let mut link = Link {
+        index,
+        name: String::new(),
+        mtu: 0,
+        mac: None,
+        up,
+        running,
+        kind: LinkKind::Other,
+        is_port: false,
+        far_namespace: None,
+    };
     for attribute in message.attributes {
         match attribute {
             LinkAttribute::IfName(name) => link.name = name,
             LinkAttribute::Mtu(mtu) => link.mtu = mtu,
+            LinkAttribute::Controller(_) => link.is_port = true,
+            LinkAttribute::LinkNetNsId(id) => link.far_namespace = Some(id),
             LinkAttribute::Address(bytes) => link.mac = bytes.try_into().ok().map(Mac),
             LinkAttribute::LinkInfo(infos) => {
                 link.kind = infos.iter().find_map(kind).unwrap_or(LinkKind::Other)

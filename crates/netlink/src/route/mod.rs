@@ -13,7 +13,7 @@ use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 pub use self::{
     address::Address,
     link::{Link, LinkKind, LinkRemovals, VethEnd, VxlanSettings},
-    table::{NextHop, Route},
+    table::{NewRoutes, NextHop, Route},
 };
 use crate::{Result, attribute::Message, socket::Socket};
 

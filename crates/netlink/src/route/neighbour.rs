@@ -27,6 +27,15 @@ impl Routing {
         )
     }
 
+    /// Has this host answer on `link` when a neighbour asks for `address`.
+    pub fn add_proxy(&mut self, link: u32, address: IpAddr) -> Result<()> {
+        self.change(NewNeighbour(proxy(link, address)), REPLACE)
+    }
+
+    pub fn delete_proxy(&mut self, link: u32, address: IpAddr) -> Result<()> {
+        unless(self.change(DelNeighbour(proxy(link, address)), 0), &[libc::ENOENT, libc::ENODEV])
+    }
+
     pub fn remotes(&mut self, link: u32) -> Result<Vec<(Mac, IpAddr)>> {
         Ok(self.pairs(AddressFamily::Bridge, link)?.into_iter().map(|(remote, mac)| (mac, remote)).collect())
     }
@@ -65,6 +74,12 @@ impl Routing {
             address.zip(mac)
         })
     }
+}
+
+fn proxy(link: u32, address: IpAddr) -> NeighbourMessage {
+    let mut message = entry(family(address), link, Some(address), None);
+    message.header.flags = NeighbourFlags::Proxy;
+    message
 }
 
 fn entry(family: AddressFamily, link: u32, address: Option<IpAddr>, mac: Option<Mac>) -> NeighbourMessage {

@@ -13,8 +13,11 @@ use netlink_packet_route::{
     rule::{RuleAction, RuleAttribute, RuleMessage},
 };
 
-use super::{REPLACE, Routing, family, unexpected};
-use crate::{Result, socket::unless};
+use super::{REPLACE, Routing, decode, family, unexpected};
+use crate::{
+    Result,
+    socket::{Socket, unless},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Route {
@@ -23,8 +26,16 @@ pub struct Route {
     /// The address that this host's own packets prefer to come from.
     pub source: Option<IpAddr>,
     pub mtu: Option<u32>,
+    /// Of several routes to one destination, the lowest is used. None for the kernel's default.
+    pub metric: Option<u32>,
     /// Says which program the route belongs to.
     pub protocol: u8,
+}
+
+impl Route {
+    pub fn new(destination: IpNet, next_hop: NextHop, protocol: u8) -> Self {
+        Self { destination, next_hop, source: None, mtu: None, metric: None, protocol }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,7 +77,7 @@ impl Routing {
         .ok_or_else(|| unexpected().into())
     }
 
-    /// Takes the place of the route to the same destination, if there is one, with no gap between them.
+    /// Takes the place of the route with the same destination and metric, if there is one, with no gap between them.
     pub fn set_route(&mut self, route: &Route) -> Result<()> {
         self.set_route_in(RouteHeader::RT_TABLE_MAIN.into(), route)
     }
@@ -97,6 +108,7 @@ impl Routing {
         message.attributes.extend(route.next_hop.link().map(RouteAttribute::Oif));
         message.attributes.extend(route.source.map(|source| RouteAttribute::PrefSource(source.into())));
         message.attributes.extend(route.mtu.map(|mtu| RouteAttribute::Metrics(vec![RouteMetric::Mtu(mtu)])));
+        message.attributes.extend(route.metric.map(RouteAttribute::Priority));
         self.change(NewRoute(message), REPLACE)
     }
 
@@ -105,6 +117,30 @@ impl Routing {
         let mut message = owned(destination, protocol);
         message.header.scope = RouteScope::NoWhere;
         unless(self.change(DelRoute(message), 0), &[libc::ESRCH])
+    }
+}
+
+/// Tells when a route is added to any table.
+#[derive(Debug)]
+pub struct NewRoutes(Socket);
+
+impl NewRoutes {
+    pub fn open() -> Result<Self> {
+        let socket = Socket::open(None)?;
+        for group in [libc::RTNLGRP_IPV4_ROUTE, libc::RTNLGRP_IPV6_ROUTE] {
+            socket.set_option(libc::NETLINK_ADD_MEMBERSHIP, group as i32)?;
+        }
+        Ok(Self(socket))
+    }
+
+    /// Passes on the next few. In a flood, some are lost.
+    pub fn wait(&mut self, mut each: impl FnMut(Route)) -> Result<()> {
+        let heard = self.0.notifications(|message| {
+            if let Ok(NewRoute(message)) = decode(&message) {
+                read(message).into_iter().for_each(&mut each);
+            }
+        });
+        heard.map(drop)
     }
 }
 
@@ -134,13 +170,17 @@ fn read(message: RouteMessage) -> Option<Route> {
         AddressFamily::Inet6 => IpAddr::from(Ipv6Addr::UNSPECIFIED),
         _ => return None,
     };
-    let (mut link, mut gateway, mut source, mut mtu) = (None, None, None, None);
+    let (mut link, mut gateway, mut source, mut mtu, mut metric) = (None, None, None, None, None);
+    let default_metric = if destination.is_ipv4() { 0 } else { 1024 };
     for attribute in message.attributes {
         match attribute {
             RouteAttribute::Destination(address) => destination = ip(address)?,
             RouteAttribute::Gateway(address) => gateway = ip(address),
             RouteAttribute::PrefSource(address) => source = ip(address),
             RouteAttribute::Oif(index) => link = Some(index),
+            RouteAttribute::Priority(number) => {
+                metric = Some(number).filter(|&number| number != default_metric)
+            }
             RouteAttribute::Metrics(metrics) => {
                 mtu = metrics
                     .iter()
@@ -155,5 +195,5 @@ fn read(message: RouteMessage) -> Option<Route> {
         (_, None) => NextHop::Link(link?),
     };
     let destination = IpNet::new(destination, message.header.destination_prefix_length).ok()?;
-    Some(Route { destination, next_hop, source, mtu, protocol: message.header.protocol.into() })
+    Some(Route { destination, next_hop, source, mtu, metric, protocol: message.header.protocol.into() })
 }

@@ -111,7 +111,7 @@ impl Bed {
         let addresses: Vec<IpAddr> = serde_json::from_value(
             self.get(&format!("services {service}"))?["services"][service]["addresses"].take(),
         )?;
-        addresses.into_iter().find(|&address| Family::of(address) == family).context("it has no such address")
+        family.pick(&addresses).context("it has no such address")
     }
 
     pub fn plugin(&self, node: usize, name: &str, arguments: &str) -> Result<Plugin> {

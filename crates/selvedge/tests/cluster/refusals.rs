@@ -5,7 +5,9 @@ use std::sync::Arc;
 use anyhow::Result;
 use selvedge_dataplane::{Dataplane, Options};
 use selvedge_lab::{Namespace, Responder};
-use selvedge_model::{Frontend, Network, Protocol::Tcp, ServiceName, Subject, Vxlan};
+use selvedge_model::{
+    Charge, Conceal, Family, Frontend, Network, Protocol::Tcp, ServiceName, Subject, Vxlan,
+};
 use selvedge_plan::{Delta, Dispatch, Local, Member, Plan, Rotation};
 
 use crate::{
@@ -24,9 +26,20 @@ fn a_refused_service_gets_its_own_error_and_the_rest_go_on(ground: Ground) -> Re
         workloads: vec!["10.32.0.0/12".parse()?],
         services: vec!["10.48.0.0/16".parse()?],
         vxlan: Vxlan::default(),
+        charge: Charge::Whole,
     };
-    let local =
-        Local { network, subnets: vec!["10.32.0.0/24".parse()?], address: "192.0.2.1".parse()?, mtu: 1450 };
+    let place = Some(selvedge_plan::Place {
+        subnets: vec!["10.32.0.0/24".parse()?],
+        address: "192.0.2.1".parse()?,
+        mtu: 1450,
+    });
+    let local = Local {
+        families: vec![Family::V4],
+        workloads: network.workloads.clone(),
+        zone: None,
+        network,
+        place,
+    };
     let inside = Arc::new(Rotation {
         members: vec![Member { address: "10.32.0.1:80".parse()?, shares: 1 }],
         draining: vec![],
@@ -40,6 +53,8 @@ fn a_refused_service_gets_its_own_error_and_the_rest_go_on(ground: Ground) -> Re
         Arc::new(Dispatch {
             service,
             published: false,
+            foreign: false,
+            conceal: Conceal::Nobody,
             except: vec![],
             sources,
             affinity: None,

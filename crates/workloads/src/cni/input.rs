@@ -15,6 +15,8 @@ use crate::{Attach, Interface, Request, socket};
 pub struct Configuration {
     #[serde(default)]
     name: String,
+    #[serde(default, rename = "type")]
+    pub plugin: String,
     #[serde(default = "default_socket")]
     pub socket: PathBuf,
     pub prev_result: Option<Value>,

@@ -2,18 +2,51 @@
 
 use std::{
     fs::{self, File},
+    io::ErrorKind,
+    os::unix::fs::symlink,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use super::output::VERSIONS;
+use super::{loopback, output::VERSIONS};
 
 const PLUGIN: &str = "selvedge";
-const CONFIGURATION: &str = "10-selvedge.conflist";
+
 /// Still leads to this program after an upgrade has replaced its file.
 const THIS_PROGRAM: &str = "/proc/self/exe";
+
+/// Where the configuration comes among others, by its name.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Precedence {
+    Usual,
+    /// For runtimes that use only the first. It comes before flannel's, Calico's and Antrea's.
+    First,
+}
+
+impl Precedence {
+    fn file(self) -> &'static str {
+        if self == Self::First { "05-selvedge.conflist" } else { "10-selvedge.conflist" }
+    }
+}
+
+/// The name of a configuration that such a runtime would use in place of ours.
+pub fn configuration_ahead(conf_dir: &Path) -> Option<String> {
+    let names =
+        fs::read_dir(conf_dir).ok()?.flatten().filter_map(|entry| entry.file_name().into_string().ok());
+    let is_configuration =
+        |name: &String| [".conf", ".conflist", ".json"].iter().any(|end| name.ends_with(end));
+    names.filter(is_configuration).min().filter(|first| first.as_str() < Precedence::First.file())
+}
+
+/// Unless the node has that plugin.
+pub fn lend_loopback(bin_dir: &Path) -> Result<()> {
+    match symlink(PLUGIN, bin_dir.join(loopback::PLUGIN)) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+        result => result.with_context(|| format!("cannot write in {}", bin_dir.display())),
+    }
+}
 
 pub fn install_binary(bin_dir: &Path) -> Result<()> {
     let target = bin_dir.join(PLUGIN);
@@ -28,7 +61,7 @@ pub fn install_binary(bin_dir: &Path) -> Result<()> {
 }
 
 /// A runtime reloads when the file is written, so one that is already right is left alone.
-pub fn install_configuration(conf_dir: &Path, socket: &Path) -> Result<()> {
+pub fn install_configuration(conf_dir: &Path, socket: &Path, precedence: Precedence) -> Result<()> {
     let socket = std::path::absolute(socket)?;
     let socket =
         socket.to_str().with_context(|| format!("{} cannot be written in JSON", socket.display()))?;
@@ -39,7 +72,7 @@ pub fn install_configuration(conf_dir: &Path, socket: &Path) -> Result<()> {
         "name": "selvedge",
         "plugins": [{ "type": PLUGIN, "socket": socket, "capabilities": { "portMappings": true } }],
     }))?;
-    let path = conf_dir.join(CONFIGURATION);
+    let path = conf_dir.join(precedence.file());
     if selvedge_files::read(&path)?.as_ref() != Some(&content) {
         selvedge_files::create_directory(conf_dir, 0o755)?;
         selvedge_files::replace(&path, &content, 0o644)?;
@@ -47,7 +80,15 @@ pub fn install_configuration(conf_dir: &Path, socket: &Path) -> Result<()> {
     Ok(())
 }
 
-/// The files that [`install_binary`] and [`install_configuration`] write.
-pub fn installed_files(conf_dir: &Path, bin_dir: &Path) -> [PathBuf; 2] {
-    [conf_dir.join(CONFIGURATION), bin_dir.join(PLUGIN)]
+/// Runtimes go back to whichever configuration is next.
+pub fn withdraw_configuration(conf_dir: &Path, precedence: Precedence) -> Result<bool> {
+    selvedge_files::remove(&conf_dir.join(precedence.file()))
+}
+
+/// The files that this module may have written.
+pub fn installed_files(conf_dir: &Path, bin_dir: &Path) -> Vec<PathBuf> {
+    let configurations = [Precedence::Usual, Precedence::First].map(|it| conf_dir.join(it.file()));
+    let is_lent = |path: &PathBuf| fs::read_link(path).is_ok_and(|target| target == Path::new(PLUGIN));
+    let lent = Some(bin_dir.join(loopback::PLUGIN)).filter(is_lent);
+    configurations.into_iter().chain(lent).chain([bin_dir.join(PLUGIN)]).collect()
 }

@@ -2,6 +2,7 @@
 
 mod input;
 mod install;
+mod loopback;
 mod output;
 
 use std::{
@@ -16,7 +17,10 @@ use std::{
 use selvedge_netlink::route::Routing;
 use serde_json::{Value, json};
 
-pub use self::install::{install_binary, install_configuration, installed_files};
+pub use self::install::{
+    Precedence, configuration_ahead, install_binary, install_configuration, installed_files, lend_loopback,
+    withdraw_configuration,
+};
 use self::{
     input::{Configuration, variable},
     output::{Code, Error, VERSIONS},
@@ -65,6 +69,9 @@ fn run(input: &[u8], version: &str) -> Result<Option<Value>, Error> {
     }
     if version < since {
         return Err(Code::Version.because(format!("{command} needs CNI version {since}, not {version}")));
+    }
+    if configuration.plugin == loopback::PLUGIN {
+        return loopback::run(&command, version);
     }
     match command.as_str() {
         "ADD" => add(&configuration, version).map(Some),

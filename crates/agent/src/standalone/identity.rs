@@ -2,12 +2,13 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use selvedge_files::Stored;
 use selvedge_model::{NodeName, check_name};
 use selvedge_protocol::{Credentials, Role};
 
-use crate::Options;
+use super::Membership;
+use crate::{Options, host_name};
 
 pub struct Identity {
     pub name: NodeName,
@@ -17,7 +18,7 @@ pub struct Identity {
 
 impl Identity {
     /// Writes nothing.
-    pub fn load(options: &Options) -> Result<Self> {
+    pub fn load(options: &Options, membership: &Membership) -> Result<Self> {
         const HOW: &str = "the server prints the whole command when it starts";
         let path = Credentials::node_path(&options.directories.state);
         let saved = Credentials::load(&path)?;
@@ -25,7 +26,7 @@ impl Identity {
             Some(Role::Node(name, _)) => Some(name),
             _ => None,
         };
-        let mut credentials = match (saved, &options.token, &joined_as) {
+        let mut credentials = match (saved, &membership.token, &joined_as) {
             (Some(saved), Some(token), Some(_)) if token.authority != saved.authority => {
                 bail!(
                     "this node belongs to another cluster than the token; \
@@ -38,8 +39,8 @@ impl Identity {
             (None, Some(token), _) => Credentials::generate(Vec::new(), token.authority)?,
             (_, None, _) => bail!("this node has not joined a cluster: give --server and --token; {HOW}"),
         };
-        if !options.servers.is_empty() {
-            credentials.servers = options.servers.clone();
+        if !membership.servers.is_empty() {
+            credentials.servers = membership.servers.clone();
         }
         ensure!(!credentials.servers.is_empty(), "give --server; {HOW}");
 
@@ -59,10 +60,4 @@ impl Identity {
     pub fn save(&self) -> Result<()> {
         self.credentials.save(&self.path)
     }
-}
-
-fn host_name() -> Result<NodeName> {
-    let name = rustix::system::uname().nodename().to_string_lossy().to_lowercase();
-    check_name("node", &name).context("the host's name cannot name a node; give --node-name")?;
-    Ok(NodeName::new(name))
 }

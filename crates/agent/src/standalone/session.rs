@@ -16,12 +16,8 @@ use selvedge_protocol::{
 };
 use tokio::{sync::Semaphore, time::sleep};
 
-use crate::{
-    Options,
-    event::{Event, Outbox},
-    identity::Identity,
-    underlay,
-};
+use super::{News, Outbox, identity::Identity};
+use crate::{Options, event::Event, underlay};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
@@ -35,7 +31,7 @@ pub enum End {
     Refused(anyhow::Error),
 }
 
-pub struct Session {
+pub(super) struct Session {
     identity: Identity,
     token: Option<Token>,
     address: Option<IpAddr>,
@@ -44,20 +40,20 @@ pub struct Session {
     position: Option<Position>,
     /// Whether the server may have turned the certificate down, whatever this node's clock says of it.
     doubts_certificate: bool,
-    events: Sender<Event>,
+    events: Sender<Event<News>>,
     outbox: Outbox,
 }
 
 impl Session {
     pub fn new(
         options: &Options,
+        token: Option<Token>,
         identity: Identity,
         position: Option<Position>,
-        events: Sender<Event>,
+        events: Sender<Event<News>>,
         outbox: Outbox,
     ) -> Self {
-        let (token, address, direct_routing) =
-            (options.token.clone(), options.address, options.direct_routing);
+        let (address, direct_routing) = (options.address, options.direct_routing);
         Self { identity, token, address, direct_routing, position, doubts_certificate: false, events, outbox }
     }
 
@@ -73,7 +69,7 @@ impl Session {
                 Error::Refused(Refusal::Denied(_)) | Error::OtherCluster(_) if !is_member => {
                     return End::Refused(anyhow::Error::new(error).context("cannot join"));
                 }
-                _ => _ = self.events.send(Event::Offline(error.to_string())),
+                _ => _ = self.events.send(Event::News(News::Offline(error.to_string()))),
             }
             pause = if started.elapsed() > 5 * LONGEST_PAUSE {
                 FIRST_PAUSE
@@ -110,7 +106,7 @@ impl Session {
                 Succession::OtherStore => tracing::warn!("the server has a different store than before"),
             }
             *position = update.position;
-            _ = events.send(Event::Update(update, permit));
+            _ = events.send(Event::News(News::Update(update, permit)));
             Ok(())
         };
         // Nothing is reported until the first update has shown that the node's record is this machine's.

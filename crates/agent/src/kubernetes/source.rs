@@ -1,0 +1,121 @@
+//! The driver's side of the feed.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use selvedge_kubernetes::{Feed, Readiness, Standing, Update};
+use selvedge_model::{Cluster, NodeName, Problem, Subject};
+use selvedge_protocol::Position;
+use selvedge_workloads::{
+    Workloads,
+    cni::{self, Precedence},
+    socket,
+};
+use tokio::sync::watch;
+
+use crate::{
+    Directories, KubernetesStatus, Status,
+    own_workloads::OwnWorkloads,
+    source::{Outcome, Source},
+};
+
+pub struct ApiServer {
+    node: NodeName,
+    feed: Feed,
+    status: KubernetesStatus,
+    written: watch::Sender<bool>,
+    is_complete: bool,
+    problems: Vec<Problem>,
+    /// Where runtimes were told of the plugin, once they were.
+    announced_in: Option<PathBuf>,
+}
+
+impl ApiServer {
+    pub fn new(node: NodeName, feed: Feed, status: KubernetesStatus, written: watch::Sender<bool>) -> Self {
+        Self { node, feed, status, written, is_complete: false, problems: Vec::new(), announced_in: None }
+    }
+
+    fn readiness(&self, outcome: &Outcome<'_>) -> Option<Readiness> {
+        let local = outcome.plan.local.as_ref()?;
+        if self.status.services_only {
+            return Some(Readiness::ServicesOnly);
+        }
+        self.announced_in.as_ref()?;
+        match (&local.place, &outcome.obstacle) {
+            (None, why) => why.clone().map(Readiness::Refusing),
+            // A write that failed is tried again, and is no reason to send pods away.
+            (Some(_), Some(_)) => None,
+            (Some(_), None) if outcome.kernel.not_taken_over.is_empty() => Some(Readiness::Up),
+            (Some(_), None) => Some(Readiness::TakingOver),
+        }
+    }
+
+    fn configuration_ahead(&self) -> Option<Problem> {
+        let name = cni::configuration_ahead(self.announced_in.as_ref()?)?;
+        let message =
+            format!("the CNI configuration {name} comes before Selvedge's, so new pods get that one");
+        Some(Problem::warning(Subject::Node(self.node.clone()), message))
+    }
+}
+
+impl Source for ApiServer {
+    /// The feed has it.
+    type News = ();
+
+    fn hear(&mut self, (): (), cluster: &mut Cluster, _: &mut OwnWorkloads) -> Option<String> {
+        let Update { changes, problems, stale, nodes, services } = self.feed.take();
+        (self.is_complete, self.problems) = (changes.is_some(), problems);
+        (self.status.nodes, self.status.services) = (nodes, services);
+        changes.into_iter().flatten().for_each(|change| cluster.apply(change));
+        stale
+    }
+
+    fn is_complete(&self) -> bool {
+        self.is_complete
+    }
+
+    fn position(&self) -> Option<Position> {
+        None
+    }
+
+    fn problems(&self) -> Vec<Problem> {
+        self.problems.clone()
+    }
+
+    /// A node that has no subnet may belong to a pod network that needs none.
+    fn wants_workloads(&self, outcome: &Outcome<'_>) -> bool {
+        let has_subnet = outcome.cluster.node(&self.node).is_some_and(|own| !own.subnets.is_empty());
+        !self.status.services_only && has_subnet && outcome.kernel.failure().is_none()
+    }
+
+    fn announce(&mut self, directories: &Directories) -> Result<()> {
+        cni::install_configuration(
+            &directories.cni_conf,
+            &socket::path(&directories.run),
+            Precedence::First,
+        )?;
+        self.announced_in = Some(directories.cni_conf.clone());
+        self.configuration_ahead().into_iter().for_each(|problem| tracing::warn!("{problem}"));
+        Ok(())
+    }
+
+    /// The kubelet does that.
+    fn report_workloads(&self, _: &Workloads) {}
+
+    fn report(&mut self, outcome: &Outcome<'_>) {
+        let (local, failing) = (outcome.plan.local.as_ref(), outcome.kernel.failing_since());
+        if local.is_some() && failing.is_none() && !*self.written.borrow() {
+            tracing::info!("serving {} Services", self.status.services);
+            self.written.send_replace(true);
+        }
+        // Without its overlay, a node would lose what a load balancer sent it.
+        let is_whole = local.is_some_and(|local| local.place.is_some() || self.status.services_only);
+        let serving = is_whole && *self.written.borrow();
+        self.feed.set_standing(Standing { serving, failing, readiness: self.readiness(outcome) });
+    }
+
+    fn describe(&self, status: &mut Status) {
+        status.kubernetes = Some(self.status.clone());
+        status.problems.extend(self.configuration_ahead());
+    }
+}

@@ -1,0 +1,83 @@
+//! Puts this node's own workloads into the model. The node knows them better than any server does, and needs
+//! them while that is away.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use selvedge_model::{
+    BackendState, Change, Cluster, GroupId, NodeName, Problem, ServiceName, Subject, Subnet, Timestamp,
+    Workload, WorkloadId,
+};
+use selvedge_protocol::record::Key;
+use selvedge_workloads::Workloads;
+
+pub struct OwnWorkloads {
+    node: NodeName,
+    /// The node's, as of the last [`add`](Self::add).
+    subnets: Option<Vec<Subnet>>,
+    /// Those that an operator has drained, each with when it was created.
+    drained: HashMap<WorkloadId, Timestamp>,
+    /// Those that the cluster must be told of again.
+    stale: BTreeSet<WorkloadId>,
+    all_stale: bool,
+    /// The names of those whose addresses are from subnets that the node no longer has.
+    stranded: BTreeMap<WorkloadId, String>,
+}
+
+impl OwnWorkloads {
+    pub fn new(node: NodeName) -> Self {
+        let (subnets, drained, stale, stranded) = Default::default();
+        Self { node, subnets, drained, stale, all_stale: false, stranded }
+    }
+
+    /// Call this when a snapshot has replaced everything in the cluster.
+    pub fn start_over(&mut self) {
+        self.drained.clear();
+        self.all_stale = true;
+    }
+
+    pub fn set_drained(&mut self, id: WorkloadId, created: Option<Timestamp>) {
+        match created {
+            Some(created) => self.drained.insert(id.clone(), created),
+            None => self.drained.remove(&id),
+        };
+        self.stale.insert(id);
+    }
+
+    /// Call this before the cluster is planned from.
+    pub fn add(&mut self, cluster: &mut Cluster, workloads: &Workloads, changed: BTreeSet<WorkloadId>) {
+        self.stale.extend(changed);
+        let subnets = cluster.node(&self.node).map(|node| node.subnets.clone());
+        if std::mem::take(&mut self.all_stale) || subnets != self.subnets {
+            self.stale.extend(workloads.iter().map(|(id, _)| id.clone()));
+        }
+        let fits = |workload: &Workload| {
+            let within = |&address| subnets.iter().flatten().any(|subnet| subnet.contains(address));
+            subnets.is_none() || workload.addresses.iter().all(within)
+        };
+        for id in std::mem::take(&mut self.stale) {
+            self.stranded.remove(&id);
+            let stranded = workloads.get(&id).filter(|workload| !fits(workload));
+            self.stranded.extend(stranded.map(|workload| (id.clone(), workload.name.clone())));
+
+            let (workload, host_ports) =
+                (workloads.get(&id).filter(|workload| fits(workload)), ServiceName::of_host_ports(&id));
+            let group = workload.map(|workload| {
+                let services = workload.services.iter().chain([&host_ports]).cloned().collect();
+                let state = BackendState::of_workload(self.drained.get(&id) == Some(&workload.created));
+                workload.group(&self.node, state, services)
+            });
+            cluster.apply(Change::Service(host_ports, workload.and_then(Workload::host_port_service)));
+            cluster
+                .apply(Change::Group(GroupId::new(Key::Workload(self.node.clone(), id).to_string()), group));
+        }
+        self.subnets = subnets;
+    }
+
+    pub fn problems(&self) -> impl Iterator<Item = Problem> {
+        self.stranded.values().map(|name| {
+            let message =
+                format!("workload {name:?} has an address that is no longer this node's; restart it");
+            Problem::warning(Subject::Node(self.node.clone()), message)
+        })
+    }
+}

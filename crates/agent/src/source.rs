@@ -1,0 +1,48 @@
+//! Where the driver's cluster comes from, and whom it tells how the node is.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use selvedge_model::{Cluster, Problem};
+use selvedge_plan::Plan;
+use selvedge_protocol::Position;
+use selvedge_workloads::Workloads;
+
+use crate::{Directories, Status, kernel::Kernel, own_workloads::OwnWorkloads};
+
+pub trait Source: Send + 'static {
+    /// What its other half puts in the driver's queue.
+    type News: Send + 'static;
+    /// Returns why the cluster may be out of date, if it may.
+    fn hear(&mut self, news: Self::News, cluster: &mut Cluster, own: &mut OwnWorkloads) -> Option<String>;
+
+    /// Whether the cluster is complete, however old. Nothing is planned until it is.
+    fn is_complete(&self) -> bool;
+
+    fn position(&self) -> Option<Position>;
+
+    fn problems(&self) -> Vec<Problem>;
+
+    /// Whether runtimes should be sent to the agent, if only to hear why it refuses.
+    fn wants_workloads(&self, outcome: &Outcome<'_>) -> bool;
+
+    /// Tells runtimes of the CNI plugin.
+    fn announce(&mut self, directories: &Directories) -> Result<()>;
+
+    /// Call this when any workload has come or gone, and once at the start.
+    fn report_workloads(&self, workloads: &Workloads);
+
+    fn report(&mut self, outcome: &Outcome<'_>);
+
+    fn describe(&self, status: &mut Status);
+}
+
+/// What has become of the cluster on this node.
+pub struct Outcome<'a> {
+    pub cluster: &'a Cluster,
+    pub plan: &'a Plan,
+    pub kernel: &'a Kernel,
+    /// Why no workload can be attached.
+    pub obstacle: Option<String>,
+    pub problems: &'a BTreeSet<Problem>,
+}

@@ -1,0 +1,316 @@
+//! The VXLAN device, and for each peer a route, a neighbour and a forwarding entry.
+
+mod echo;
+mod handover;
+
+use std::{
+    collections::HashMap,
+    hash::Hash,
+    net::{IpAddr, Ipv6Addr},
+    time::Instant,
+};
+
+use anyhow::{Context, Result};
+use ipnet::IpNet;
+use selvedge_model::{Charge, Family, NodeName, Problem, Subject, Subnet, Vxlan};
+use selvedge_netlink::route::{Address, LinkKind, Mac, NextHop, Route, Routing, VxlanSettings};
+use selvedge_plan::{Delta, Local, Peer, Place, Plan};
+
+use self::handover::{Handover, halves};
+use crate::{Notify, sysctls, tracker::Tracker};
+
+pub const DEVICE: &str = "selvedge0";
+
+/// Marks the overlay's routes: `ip route show proto 74`.
+pub const ROUTE_PROTOCOL: u8 = 74;
+
+pub struct Overlay {
+    routing: Routing,
+    notify: Notify,
+    known: Known,
+    /// Only where other software may route the cluster's addresses too.
+    handover: Option<Handover>,
+    /// The peers whose entries are wanted.
+    peers: HashMap<NodeName, Peer>,
+    remotes: Tracker<Mac, IpAddr>,
+    neighbours: Tracker<IpAddr, Mac>,
+    routes: Tracker<IpNet, Route>,
+    /// Why each pending route could not be written.
+    refused: HashMap<IpNet, String>,
+}
+
+/// What the kernel holds.
+#[derive(Default)]
+enum Known {
+    #[default]
+    Nothing,
+    Removed,
+    SetUp(Links),
+}
+
+#[derive(Clone, Copy)]
+struct Links {
+    device: u32,
+    /// The link that has the node's address, if one has.
+    underlay: Option<u32>,
+}
+
+impl Overlay {
+    pub fn open(notify: Notify) -> Result<Self> {
+        let (known, handover, peers, remotes, neighbours, routes, refused) = Default::default();
+        let routing = Routing::open()?;
+        Ok(Self { routing, notify, known, handover, peers, remotes, neighbours, routes, refused })
+    }
+
+    pub fn distrust(&mut self) {
+        self.known = Known::Nothing;
+    }
+
+    /// Another program has added a route.
+    pub fn hear_of_route(&mut self, destination: IpNet) {
+        if self.routes.written().contains_key(&destination) {
+            self.distrust();
+        }
+    }
+
+    pub fn due(&self) -> Option<Instant> {
+        self.handover.as_ref().filter(|_| matches!(self.known, Known::SetUp(_)))?.due()
+    }
+
+    pub fn apply(&mut self, plan: &Plan, local: &Local, delta: &Delta) -> Result<()> {
+        let Some(place) = &local.place else { return self.take_down() };
+        // A node that joins may have had another network's route before we heard of it.
+        let is_new = |name: &NodeName| !self.peers.contains_key(name);
+        if self.due().is_some_and(|due| due <= Instant::now())
+            || (self.handover.is_some() && delta.peers.iter().any(is_new))
+        {
+            self.distrust();
+        }
+        let (links, changed) = match std::mem::take(&mut self.known) {
+            Known::SetUp(links) => (links, delta.peers.clone()),
+            _ => (self.read_back(plan, local, place)?, plan.peers.keys().cloned().collect()),
+        };
+        // All releases come first, because a subnet can pass from one peer to another.
+        for name in &changed {
+            if let Some(old) = self.peers.remove(name) {
+                self.want(links, place, &old, false);
+            }
+        }
+        for (name, peer) in changed.iter().filter_map(|name| plan.peers.get_key_value(name)) {
+            self.want(links, place, peer, true);
+            self.peers.insert(name.clone(), peer.clone());
+        }
+        self.write(links.device)?;
+        self.handover.iter().filter(|_| !changed.is_empty()).for_each(Handover::ask);
+        self.known = Known::SetUp(links);
+        Ok(())
+    }
+
+    pub fn problems(&self, plan: &Plan) -> impl Iterator<Item = Problem> {
+        self.refused.iter().filter_map(|(destination, why)| {
+            let (name, _) = plan.peers.iter().find(|(_, peer)| leads_to(destination, peer))?;
+            Some(Problem::error(
+                Subject::Node(name.clone()),
+                format!("the kernel refused the route to it: {why}"),
+            ))
+        })
+    }
+
+    /// A warning for each peer that another network still carries.
+    pub fn not_taken_over(&self, vxlan: Vxlan) -> Vec<Problem> {
+        let Some(handover) = self.handover.as_ref().filter(|it| it.due().is_some()) else {
+            return Vec::new();
+        };
+        let warning = |(name, peer): (&NodeName, &Peer)| {
+            Some(Problem::warning(Subject::Node(name.clone()), handover.obstacle(peer, vxlan.port)?))
+        };
+        self.peers.iter().filter_map(warning).collect()
+    }
+
+    fn take_down(&mut self) -> Result<()> {
+        if !matches!(self.known, Known::Removed) {
+            remove(&mut self.routing).context("cannot remove the overlay")?;
+            (self.peers, self.refused, self.routes) = Default::default();
+            self.known = Known::Removed;
+        }
+        Ok(())
+    }
+
+    /// Sets the device up, and starts the trackers over from what the kernel holds.
+    fn read_back(&mut self, plan: &Plan, local: &Local, place: &Place) -> Result<Links> {
+        let device = (self.set_up_device(local.network.vxlan, place))
+            .with_context(|| format!("cannot set up the VXLAN device {DEVICE}"))?;
+        let addresses = self.routing.addresses()?;
+        let gateways: Vec<_> = place
+            .subnets
+            .iter()
+            .map(|subnet| Address { link: device, net: subnet.gateway().into() })
+            .collect();
+        for &address in gateways.iter().filter(|gateway| !addresses.contains(gateway)) {
+            self.routing
+                .add_address(address)
+                .with_context(|| format!("cannot add {} to {DEVICE}", address.net))?;
+        }
+
+        if local.network.charge == Charge::Shared && self.handover.is_none() {
+            self.handover = Some(Handover::open(&self.notify)?);
+        }
+        self.peers.clear();
+        self.remotes.reset(self.routing.remotes(device)?);
+        self.neighbours.reset(self.routing.neighbours(device)?);
+        let routes = self.routing.routes()?;
+        if let Some(handover) = &mut self.handover {
+            let subnets = plan.peers.values().flat_map(|peer| &peer.subnets).map(|subnet| subnet.net());
+            handover.read_back(&mut self.routing, &routes, &subnets.collect())?;
+        }
+        let own = routes.into_iter().filter(|route| route.protocol == ROUTE_PROTOCOL);
+        self.routes.reset(own.map(|route| (route.destination, route)));
+
+        // An address that nobody has must not leak out by the default route.
+        for range in &local.workloads {
+            self.routes.want(range.net(), Some(self.route(range.net(), NextHop::Unreachable, None)));
+        }
+        // The host needs some route to a virtual address before its packet can be translated.
+        for range in &local.network.services {
+            let by_device = |own: Subnet| self.route(range.net(), NextHop::Link(device), Some(own.gateway()));
+            self.routes.want(range.net(), place.subnet(range.family()).map(by_device));
+        }
+        let underlay = addresses.iter().find(|address| address.net.addr() == place.address);
+        Ok(Links { device, underlay: underlay.map(|address| address.link) })
+    }
+
+    fn set_up_device(&mut self, vxlan: Vxlan, place: &Place) -> Result<u32> {
+        let mac = mac(&place.subnets);
+        let settings =
+            VxlanSettings { vni: vxlan.vni, port: vxlan.port, local: Some(place.address), learning: false };
+        let link = match self.routing.link(DEVICE)? {
+            Some(link) if link.kind == LinkKind::Vxlan(settings) && link.mac == Some(mac) => link,
+            _ => {
+                self.routing.delete_link(DEVICE)?;
+                self.routing
+                    .add_vxlan(DEVICE, mac, settings)
+                    .context("the kernel needs CONFIG_VXLAN, and a free VNI")?
+            }
+        };
+        if link.mtu != place.mtu {
+            self.routing.set_mtu(link.index, place.mtu)?;
+        }
+        if place.subnet(Family::V6).is_some() {
+            sysctls::enable_ipv6(DEVICE)?;
+        }
+        if !link.up {
+            self.routing
+                .set_up(link.index)
+                .with_context(|| format!("cannot open UDP port {}", vxlan.port))?;
+        }
+        Ok(link.index)
+    }
+
+    /// A direct peer keeps its forwarding entry and neighbours: the other family may still need them.
+    fn want(&mut self, links: Links, place: &Place, peer: &Peer, wanted: bool) {
+        let mac = mac(&peer.subnets);
+        self.remotes.want(mac, wanted.then_some(peer.address));
+        for &subnet in &peer.subnets {
+            let Some(own) = place.subnet(subnet.family()) else { continue };
+            let neighbour = neighbour(subnet, mac);
+            self.neighbours.want(neighbour, wanted.then_some(mac));
+            let by_device = NextHop::Gateway(links.device, neighbour);
+            let next_hop = match links.underlay {
+                Some(link) if peer.direct && subnet.family() == Family::of(peer.address) => {
+                    NextHop::Gateway(link, peer.address)
+                }
+                _ => by_device,
+            };
+            let route = Route { mtu: peer.mtu, ..self.route(subnet.net(), next_hop, Some(own.gateway())) };
+            let Some(handover) = &mut self.handover else {
+                self.routes.want(subnet.net(), wanted.then_some(route));
+                continue;
+            };
+            let comes_first = wanted && handover.admits(peer, subnet);
+            for destination in halves(subnet) {
+                self.routes.want(destination, comes_first.then_some(Route { destination, ..route }));
+            }
+            // Behind a rival's, this route is the echo's alone.
+            let next_hop = if handover.has_rival(subnet) { by_device } else { next_hop };
+            self.routes.want(subnet.net(), wanted.then_some(Route { next_hop, ..route }));
+        }
+    }
+
+    fn route(&self, destination: IpNet, next_hop: NextHop, source: Option<IpAddr>) -> Route {
+        let metric = self.handover.as_ref().map(|_| handover::METRIC);
+        Route { source, metric, ..Route::new(destination, next_hop, ROUTE_PROTOCOL) }
+    }
+
+    /// A peer whose route the kernel refuses holds up no other, and is tried again with every change.
+    fn write(&mut self, device: u32) -> Result<()> {
+        let routing = &mut self.routing;
+        let remotes = write_all(&mut self.remotes, |&mac, remote| match remote {
+            Some(&remote) => routing.set_remote(device, mac, remote),
+            None => routing.delete_remote(device, mac),
+        });
+        let neighbours = write_all(&mut self.neighbours, |&address, mac| match mac {
+            Some(&mac) => routing.set_neighbour(device, address, mac),
+            None => routing.delete_neighbour(device, address),
+        });
+        self.refused = write_all(&mut self.routes, |&destination, route| match route {
+            Some(route) => routing.set_route(route),
+            None => routing.delete_route(destination, ROUTE_PROTOCOL),
+        });
+        let of_peer = |net: &IpNet| self.peers.values().any(|peer| leads_to(net, peer));
+        let own_routes = self.refused.iter().filter(|(net, _)| !of_peer(net)).map(|(_, why)| why);
+        match remotes.values().chain(neighbours.values()).chain(own_routes).next() {
+            Some(why) => anyhow::bail!("cannot write the routes and neighbours of {DEVICE}: {why}"),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Returns what failed, and why.
+fn write_all<K: Clone + Hash + Eq, V: PartialEq>(
+    tracker: &mut Tracker<K, V>,
+    mut write: impl FnMut(&K, Option<&V>) -> selvedge_netlink::Result<()>,
+) -> HashMap<K, String> {
+    let mut failed = HashMap::new();
+    tracker.settle(|key, value| {
+        write(key, value).map_err(|why| failed.insert(key.clone(), why.to_string())).is_ok()
+    });
+    failed
+}
+
+fn leads_to(destination: &IpNet, peer: &Peer) -> bool {
+    peer.subnets.iter().any(|subnet| subnet.net().contains(destination))
+}
+
+/// Goes by what it finds, and describes what it removed.
+pub fn remove(routing: &mut Routing) -> Result<Vec<String>> {
+    let routes: Vec<_> =
+        routing.routes()?.into_iter().filter(|route| route.protocol == ROUTE_PROTOCOL).collect();
+    routes.iter().try_for_each(|route| routing.delete_route(route.destination, ROUTE_PROTOCOL))?;
+    let mut done = Vec::from_iter((!routes.is_empty()).then(|| format!("removed {} routes", routes.len())));
+    if routing.link(DEVICE)?.is_some() {
+        routing.delete_link(DEVICE)?;
+        done.push(format!("removed link {DEVICE}"));
+    }
+    Ok(done)
+}
+
+/// A node's MAC is the last 40 bits of its first subnet's prefix. It is unique because the subnet is, and
+/// nobody has to publish it.
+fn mac(subnets: &[Subnet]) -> Mac {
+    let net = subnets[0].net();
+    let prefix = match net.addr() {
+        IpAddr::V4(address) => address.to_bits().into(),
+        IpAddr::V6(address) => address.to_bits().unbounded_shr((128 - net.prefix_len()).into()),
+    };
+    let [.., a, b, c, d, e] = prefix.to_be_bytes();
+    Mac([0x0e, a, b, c, d, e])
+}
+
+/// What a peer is called as a next hop. An IPv6 gateway must not be routed by another link, as one in the
+/// peer's own subnet is while its route changes from direct to encapsulated. A link-local one never is.
+fn neighbour(subnet: Subnet, Mac([a, b, c, d, e, f]): Mac) -> IpAddr {
+    match subnet.family() {
+        Family::V4 => subnet.gateway(),
+        Family::V6 => Ipv6Addr::from([0xfe, 0x80, 0, 0, 0, 0, 0, 0, a ^ 2, b, c, 0xff, 0xfe, d, e, f]).into(),
+    }
+}

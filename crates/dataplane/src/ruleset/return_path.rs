@@ -1,0 +1,79 @@
+//! Which address a backend sees.
+//!
+//! The source is changed where the reply would otherwise not pass this node, and where a frontend asks for it.
+//! Its port is kept where it can be: a random one can meet another connection's TIME_WAIT at the backend, and
+//! cost a second SYN.
+
+use selvedge_model::{Conceal, Subnet};
+use selvedge_netlink::nftables::{
+    Field::{Destination, Source},
+    Rule,
+    Verdict::{Accept, Goto, Jump, Return},
+};
+
+use super::{At, Chain, Stack, chain, loopback, per_protocol};
+use crate::schema::Set;
+
+impl Stack {
+    pub(super) fn return_path(&self) -> Vec<Rule> {
+        let replace = || Goto(self.name("replace_source"));
+        let mut rules = vec![
+            // A backend that was given its own request would answer itself directly.
+            self.rule().in_set(&[Source, Destination], &self.set(Set::Hairpin)).then(replace()),
+            self.rule().translated(true).then(Jump(self.name("conceal"))),
+        ];
+        // The rest is the business of whichever network carries the workloads.
+        rules.extend(self.subnet.into_iter().flat_map(|subnet| self.way_back(subnet)));
+        rules
+    }
+
+    fn way_back(&self, subnet: Subnet) -> Vec<Rule> {
+        let (here, gateway) = (subnet.net(), subnet.gateway());
+        let to_workload = |rule: Rule| rule.in_set(&[Destination], &self.set(Set::Workloads));
+        let mut rules = vec![
+            to_workload(self.rule().within(Source, loopback(self.family))).snat_to(gateway),
+            // A workload of this node has no other way to answer.
+            self.rule().within(Destination, here).then(Accept),
+            to_workload(self.rule().within(Source, here)).then(Accept),
+            // Nobody outside the cluster has a route to a workload.
+            self.rule().within(Source, here).masquerade(),
+            // A workload on another node would answer a foreign client by its own node.
+            self.workload(Destination).snat_to(gateway),
+            self.rule().translated(false).then(Return),
+        ];
+        // What is left goes to a backend outside the cluster, if it was we who translated it.
+        rules.extend(
+            At::BOTH.into_iter().flat_map(|at| self.was_for(at, Set::Frontends)).map(Rule::masquerade),
+        );
+        rules
+    }
+
+    pub(super) fn return_chains(&self) -> Vec<Chain> {
+        let to_gateway = self.subnet.map(|subnet| self.workload(Destination).snat_to(subnet.gateway()));
+        let mut chains = vec![chain(
+            self.name("replace_source"),
+            to_gateway.into_iter().chain([self.rule().masquerade()]),
+        )];
+
+        let name = |at: At| self.name(&format!("conceal_{}", at.word()));
+        chains.extend(At::BOTH.map(|at| chain(name(at), self.conceal(at))));
+        let find = |at| self.was_for(at, Set::Frontends).map(move |rule| rule.then(Goto(name(at))));
+        chains.push(chain(self.name("conceal"), At::BOTH.into_iter().flat_map(find)));
+        chains
+    }
+
+    fn conceal(&self, at: At) -> Vec<Rule> {
+        let concealing = |whom| self.was_for(at, Set::Concealing(whom));
+        let replace = |rule: Rule| rule.then(Goto(self.name("replace_source")));
+        (concealing(Conceal::Everybody).map(replace))
+            .chain([self.workload(Source).then(Return)])
+            .chain(concealing(Conceal::Strangers).map(replace))
+            .chain(concealing(Conceal::Host).map(Rule::sent_by_this_host).map(replace))
+            .collect()
+    }
+
+    /// Rules for the translated packets whose frontend is in `set`.
+    fn was_for(&self, at: At, set: Set) -> impl Iterator<Item = Rule> {
+        per_protocol(self.family).map(move |rule| rule.in_set(&at.original_key(&[]), &self.set(set)))
+    }
+}

@@ -1,0 +1,104 @@
+//! Translates a Kubernetes cluster into the model, and does what else Kubernetes expects of a node's network.
+//!
+//! One [`watch`] for each kind of [`objects`] feeds the [`mirror`], which is free of I/O. The agent takes changes
+//! out of it through a [`Feed`], and puts in how the node stands. The [`health`] ports and the [`report`] to the
+//! Node answer from the mirror alone, so they work while another agent still has the kernel.
+
+mod client;
+mod health;
+mod kubelet;
+mod mirror;
+mod objects;
+mod report;
+mod settings;
+mod watch;
+
+use std::convert::Infallible;
+
+use kube::Client;
+use tokio::sync::watch::Sender;
+
+use crate::mirror::Mirror;
+pub use crate::{
+    client::{Access, connect},
+    mirror::Update,
+    settings::{HEALTH_PORT, Interface, NodePortAddresses, Readiness, Settings, Standing},
+};
+
+/// The agent's end of the mirror. Changes that it does not take are merged, so they never pile up.
+#[derive(Clone)]
+pub struct Feed(Sender<Mirror>);
+
+impl Feed {
+    /// `standing` holds until the agent says otherwise.
+    pub fn new(settings: Settings, standing: Standing) -> Self {
+        Self(Sender::new(Mirror::new(settings, standing)))
+    }
+
+    /// Follows the cluster, answers load balancers and reports to the Node, until `stop` resolves.
+    pub async fn run(&self, client: &Client, stop: impl Future<Output = ()>) {
+        let mirror = &self.0;
+        let follow = async {
+            tokio::join!(
+                watch::follow::<objects::Node>(client, mirror),
+                watch::follow::<objects::Service>(client, mirror),
+                watch::follow::<objects::Slice>(client, mirror),
+                watch::follow::<objects::ServiceRange>(client, mirror),
+                watch::follow::<objects::Policy>(client, mirror),
+                report::keep_up(client, mirror),
+            )
+        };
+        tokio::select! {
+            _ = follow => {}
+            () = health::serve(mirror, stop) => {}
+        }
+    }
+
+    /// Calls `wake` now, and whenever there may be something new to [`take`](Self::take).
+    pub async fn tell(&self, wake: impl Fn()) -> Infallible {
+        let mut changes = self.0.subscribe();
+        loop {
+            wake();
+            changes.changed().await.expect("the sender is in this feed");
+        }
+    }
+
+    /// Resolves when every kind of object has been listed.
+    pub async fn complete(&self) {
+        _ = self.0.subscribe().wait_for(Mirror::is_complete).await;
+    }
+
+    pub fn take(&self) -> Update {
+        let mut update = Update::default();
+        self.0.send_if_modified(|mirror| {
+            update = mirror.take();
+            false
+        });
+        update
+    }
+
+    /// Why the API server is not heard, if it is not.
+    pub fn stale(&self) -> Option<String> {
+        self.0.borrow().stale()
+    }
+
+    /// Whether the last try to open the health port found it taken.
+    pub fn lacks_health_port(&self) -> bool {
+        self.0.borrow().lacks_health_port()
+    }
+
+    pub fn set_interfaces(&self, interfaces: Vec<Interface>) {
+        self.0.send_if_modified(|mirror| mirror.set_interfaces(interfaces));
+    }
+
+    pub fn set_standing(&self, standing: Standing) {
+        self.0.send_if_modified(|mirror| set(&mut mirror.standing, standing));
+    }
+}
+
+/// Tells whether that changed it.
+fn set<T: PartialEq>(place: &mut T, new: T) -> bool {
+    let differs = *place != new;
+    *place = new;
+    differs
+}

@@ -1,0 +1,257 @@
+//! A Service. Each of its ports is a frontend at each of its addresses.
+
+use std::{net::IpAddr, num::NonZeroU16, sync::Arc, time::Duration};
+
+use ipnet::IpNet;
+use selvedge_model::{
+    Conceal, Family, Frontend, Locality, Origin, Port, Protocol, Scope, Severity, Subnet, Target, Timestamp,
+    unspecified,
+};
+use serde::Deserialize;
+
+use super::{Identity, Kind, Metadata, range, unicast};
+
+const DEFAULT_AFFINITY_SECONDS: u64 = 10_800;
+
+#[derive(Deserialize)]
+pub struct Service {
+    metadata: Metadata<Labels>,
+    #[serde(default)]
+    spec: Spec,
+    #[serde(default)]
+    status: Status,
+}
+
+#[derive(Default, Deserialize)]
+struct Labels {
+    #[serde(rename = "service.kubernetes.io/service-proxy-name")]
+    proxy: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Spec {
+    #[serde(rename = "type")]
+    kind: String,
+    #[serde(rename = "clusterIPs")]
+    cluster_ips: Vec<String>,
+    #[serde(rename = "externalIPs")]
+    external_ips: Vec<String>,
+    ports: Vec<WrittenPort>,
+    internal_traffic_policy: Locality,
+    external_traffic_policy: Locality,
+    load_balancer_source_ranges: Vec<String>,
+    health_check_node_port: u16,
+    session_affinity: String,
+    session_affinity_config: AffinityConfig,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct WrittenPort {
+    #[serde(default)]
+    name: String,
+    protocol: String,
+    port: NonZeroU16,
+    #[serde(default)]
+    node_port: u16,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct AffinityConfig {
+    #[serde(rename = "clientIP")]
+    client_ip: ClientIp,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ClientIp {
+    timeout_seconds: Option<u64>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Status {
+    load_balancer: LoadBalancer,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct LoadBalancer {
+    ingress: Vec<Ingress>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Ingress {
+    ip: Option<String>,
+    ip_mode: Option<String>,
+}
+
+/// A headless or ExternalName service has no cluster addresses, and so no frontends.
+#[derive(Debug, Default, PartialEq)]
+pub struct ServiceDigest {
+    created: Timestamp,
+    /// Whether another proxy serves it.
+    is_foreign: bool,
+    cluster_addresses: Vec<IpAddr>,
+    external_addresses: Vec<IpAddr>,
+    balancer_addresses: Vec<IpAddr>,
+    /// For the load balancer's addresses only.
+    sources: Vec<Subnet>,
+    ports: Vec<ServicePort>,
+    internal: Locality,
+    external: Locality,
+    affinity: Option<Duration>,
+    pub health_port: Option<u16>,
+    pub faults: Vec<(Severity, String)>,
+}
+
+#[derive(Debug, PartialEq)]
+struct ServicePort {
+    target: Target,
+    protocol: Protocol,
+    port: u16,
+    node_port: Option<u16>,
+}
+
+/// What a Service's frontends depend on besides itself.
+#[derive(Debug, Default, PartialEq)]
+pub struct Surroundings {
+    /// Of this Node.
+    pub addresses: Vec<IpAddr>,
+    /// Where node ports are open. None for everywhere.
+    pub node_ports: Option<Vec<IpAddr>>,
+}
+
+/// A slice's port serves the Service's port that has the same name and protocol.
+pub fn port_name(name: &str, protocol: &str) -> Arc<str> {
+    format!("{name}/{protocol}").into()
+}
+
+impl Kind for Service {
+    const PATH: &str = "/api/v1/services";
+    const PLURAL: &str = "Services";
+    type Digest = ServiceDigest;
+
+    fn digest(self) -> (Identity, ServiceDigest) {
+        let Self { metadata, spec, status } = self;
+        if spec.kind == "ExternalName" || spec.cluster_ips.first().is_none_or(|first| first == "None") {
+            return (metadata.identity(), ServiceDigest::default());
+        }
+        let mut faults = Vec::new();
+        let mut addresses = |field: &str, texts: &mut dyn Iterator<Item = &String>| -> Vec<_> {
+            let note = |why| (Severity::Error, format!("{field}: {why}"));
+            texts.filter_map(|text| unicast(text).map_err(|why| faults.push(note(why))).ok()).collect()
+        };
+        // A balancer that is a proxy sends its packets to a node's address or a pod's, and wants to see them all.
+        let ingress = status.load_balancer.ingress.iter();
+        let virtual_ingress = ingress.filter(|it| it.ip_mode.as_ref().is_none_or(|mode| mode == "VIP"));
+        let is_balancer = spec.kind == "LoadBalancer";
+        let timeout =
+            spec.session_affinity_config.client_ip.timeout_seconds.unwrap_or(DEFAULT_AFFINITY_SECONDS);
+        let mut digest = ServiceDigest {
+            created: metadata.created(),
+            is_foreign: metadata.labels.proxy.is_some(),
+            cluster_addresses: addresses("clusterIPs", &mut spec.cluster_ips.iter()),
+            external_addresses: addresses("externalIPs", &mut spec.external_ips.iter()),
+            balancer_addresses: addresses("its load balancer", &mut virtual_ingress.flat_map(|it| &it.ip)),
+            internal: spec.internal_traffic_policy,
+            external: spec.external_traffic_policy,
+            affinity: (spec.session_affinity == "ClientIP").then(|| Duration::from_secs(timeout.max(1))),
+            health_port: Some(spec.health_check_node_port).filter(|&port| port != 0 && is_balancer),
+            faults,
+            ..Default::default()
+        };
+        spec.ports.into_iter().for_each(|port| digest.add_port(port));
+        digest.restrict(&spec.load_balancer_source_ranges);
+        if digest.is_foreign {
+            (digest.health_port, digest.faults) = Default::default();
+        }
+        (metadata.identity(), digest)
+    }
+}
+
+impl ServiceDigest {
+    fn add_port(&mut self, WrittenPort { name, protocol, port, node_port }: WrittenPort) {
+        let (target, port) = (Target::Named(port_name(&name, &protocol)), port.get());
+        let node_port = Some(node_port).filter(|&port| port != 0);
+        match protocol.parse() {
+            Ok(protocol) => self.ports.push(ServicePort { target, protocol, port, node_port }),
+            Err(why) => self.faults.push((Severity::Error, format!("port {port}: {why}"))),
+        }
+    }
+
+    fn restrict(&mut self, ranges: &[String]) {
+        self.sources = ranges.iter().filter_map(|text| range(text)).collect();
+        if let Some(text) = ranges.iter().find(|text| range(text).is_none()) {
+            let why = format!(
+                "source range {text:?} cannot be read, so its load balancer's addresses are not served"
+            );
+            self.faults.push((Severity::Error, why));
+            self.balancer_addresses.clear();
+        }
+        for &address in self.balancer_addresses.iter().filter(|_| !self.sources.is_empty()) {
+            let family = Family::of(address);
+            if !self.sources.iter().any(|range| range.family() == family) {
+                let why = format!("none of its source ranges is {family}, so {address} lets everyone in");
+                self.faults.push((Severity::Warning, why));
+            }
+        }
+    }
+
+    pub fn service(&self, here: &Surroundings) -> Option<selvedge_model::Service> {
+        let mut ports = Vec::new();
+        for port in &self.ports {
+            self.cluster_addresses
+                .iter()
+                .for_each(|&address| self.add_frontends(port, address, here, &mut ports));
+        }
+        (!ports.is_empty()).then_some(selvedge_model::Service { created: self.created, ports })
+    }
+
+    /// Those of one port, in the family of the cluster address.
+    fn add_frontends(&self, port: &ServicePort, cluster: IpAddr, here: &Surroundings, into: &mut Vec<Port>) {
+        let at = |address, number, origin, scope| {
+            let frontend = Frontend { address, protocol: port.protocol, port: number };
+            Port::new(frontend, origin, scope, port.target.clone())
+        };
+        if self.is_foreign {
+            return into.push(at(cluster, port.port, Origin::Allocated, Scope::Foreign));
+        }
+        let (inside, affinity, conceal) = (self.internal, self.affinity, Conceal::Strangers);
+        let internal = at(cluster, port.port, Origin::Allocated, Scope::Virtual);
+        into.push(Port { inside, outside: inside, affinity, conceal, ..internal });
+
+        // Pods and nodes are treated as if they had gone out to the load balancer and come back by any node.
+        let conceal = if self.external == Locality::Local { Conceal::Host } else { Conceal::Everybody };
+        let external =
+            |port| Port { inside: Locality::Cluster, outside: self.external, affinity, conceal, ..port };
+        let family = Family::of(cluster);
+        let in_family = |address: &&IpAddr| Family::of(**address) == family;
+        for &address in self.balancer_addresses.iter().filter(in_family) {
+            let sources = self.sources_at(address, here);
+            into.push(Port {
+                sources,
+                ..external(at(address, port.port, Origin::Allocated, Scope::Virtual))
+            });
+        }
+        for &address in self.external_addresses.iter().filter(in_family) {
+            into.push(external(at(address, port.port, Origin::Typed, Scope::Virtual)));
+        }
+        let Some(number) = port.node_port else { return };
+        for &address in here.node_ports.as_deref().unwrap_or(&[unspecified(family)]).iter().filter(in_family)
+        {
+            into.push(external(at(address, number, Origin::Allocated, Scope::Published { take_over: true })));
+        }
+    }
+
+    /// A node that has the balancer's address calls it from that address, so it is let in with the node's own.
+    fn sources_at(&self, balancer: IpAddr, here: &Surroundings) -> Option<Arc<[Subnet]>> {
+        let ranges = || self.sources.iter().copied().filter(|range| range.family() == Family::of(balancer));
+        ranges().next()?;
+        let admits_node = ranges().any(|range| here.addresses.iter().any(|&own| range.contains(own)));
+        Some(ranges().chain(admits_node.then(|| IpNet::from(balancer).into())).collect())
+    }
+}

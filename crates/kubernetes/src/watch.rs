@@ -1,0 +1,158 @@
+//! Follows one kind of object: a complete list, then its changes, and after any break a complete list again.
+//!
+//! A broken watch is not resumed. The server may have been restored to an earlier state meanwhile, and would
+//! then be silent about everything up to the revision that we last saw.
+
+use std::{
+    convert::Infallible,
+    hash::{BuildHasher, RandomState},
+    pin::pin,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail};
+use futures_util::AsyncBufReadExt;
+use kube::{
+    Client,
+    core::{
+        Request, Status,
+        params::{ListParams, WatchParams},
+    },
+};
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use tokio::{
+    sync::watch::Sender,
+    time::{sleep, timeout},
+};
+
+use crate::{
+    client::explain,
+    mirror::{Mirror, Mirrored},
+    objects::{self, Item},
+};
+
+const PAGE: u32 = 500;
+const PAGE_TIMEOUT: Duration = Duration::from_secs(90);
+/// How long the server is asked to keep one watch open.
+const WATCH_SECONDS: u32 = 290;
+const FIRST_PAUSE: Duration = Duration::from_millis(200);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+/// After a list that was served: those are what is expensive for a server in trouble.
+const LONGEST_PAUSE_AFTER_LIST: Duration = Duration::from_secs(30);
+/// For a kind that we can do without, and that the server does not have or does not let us see.
+const DENIED_PAUSE: Duration = Duration::from_secs(300);
+
+#[derive(Deserialize)]
+struct Page<'a> {
+    metadata: Position,
+    #[serde(borrow)]
+    items: Option<Vec<&'a RawValue>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Position {
+    resource_version: String,
+    #[serde(default, rename = "continue")]
+    rest: String,
+}
+
+#[derive(Deserialize)]
+struct Event<'a> {
+    #[serde(rename = "type")]
+    kind: &'a str,
+    #[serde(borrow)]
+    object: &'a RawValue,
+}
+
+pub async fn follow<K: Mirrored>(client: &Client, mirror: &Sender<Mirror>) -> Infallible {
+    let mut pause = FIRST_PAUSE;
+    loop {
+        let started = Instant::now();
+        let (error, longest) = match list::<K>(client).await {
+            Ok((items, version)) => {
+                mirror.send_modify(|mirror| mirror.replace::<K>(items));
+                let Err(error) = watch::<K>(client, mirror, version).await;
+                (error, LONGEST_PAUSE_AFTER_LIST)
+            }
+            Err(error) => (error, LONGEST_PAUSE),
+        };
+        let code = match error.downcast_ref() {
+            Some(kube::Error::Api(status)) => status.code,
+            _ => 0,
+        };
+        let why = format!("cannot follow the {}: {}", K::PLURAL, explain(&error));
+        if K::IS_OPTIONAL && matches!(code, 403 | 404) {
+            mirror.send_modify(|mirror| mirror.do_without::<K>((code == 403).then_some(why)));
+            sleep(DENIED_PAUSE).await;
+            continue;
+        }
+        mirror.send_if_modified(|mirror| mirror.lose::<K>(why));
+        pause =
+            if started.elapsed() > LONGEST_PAUSE_AFTER_LIST { FIRST_PAUSE } else { longest.min(2 * pause) };
+        // Spread out, so that a restarted server is not called by all at once.
+        let chance = RandomState::new().hash_one(()) as u8;
+        sleep(pause.mul_f32(0.5 + f32::from(chance) / 512.0)).await;
+    }
+}
+
+/// With no resource version, so that a server that lags behind the others cannot take the kernel back.
+async fn list<K: Mirrored>(client: &Client) -> Result<(Vec<Item<K>>, String)> {
+    let mut parameters = ListParams { label_selector: K::SELECTOR.map(Into::into), ..Default::default() };
+    parameters.limit = Some(PAGE);
+    let mut items = Vec::new();
+    loop {
+        let request = if K::METADATA_ONLY { Request::list_metadata } else { Request::list };
+        let text = client.request_text(request(&Request::new(K::PATH), &parameters)?);
+        let text = timeout(PAGE_TIMEOUT, text).await.ok().context("the API server does not answer")??;
+        let page: Page<'_> = serde_json::from_str(&text)?;
+        for object in page.items.into_iter().flatten() {
+            items.push(objects::read::<K>(object)?.1);
+        }
+        if page.metadata.rest.is_empty() {
+            return Ok((items, page.metadata.resource_version));
+        }
+        parameters.continue_token = Some(page.metadata.rest);
+    }
+}
+
+async fn watch<K: Mirrored>(
+    client: &Client,
+    mirror: &Sender<Mirror>,
+    mut version: String,
+) -> Result<Infallible> {
+    let parameters = WatchParams { label_selector: K::SELECTOR.map(Into::into), ..Default::default() };
+    let parameters = parameters.timeout(WATCH_SECONDS);
+    loop {
+        let started = Instant::now();
+        let one = async {
+            let request = if K::METADATA_ONLY { Request::watch_metadata } else { Request::watch };
+            let request = request(&Request::new(K::PATH), &parameters, &version)?;
+            let (mut lines, mut line) = (pin!(client.request_stream(request).await?), String::new());
+            while lines.read_line(&mut line).await? > 0 {
+                version = hear::<K>(mirror, &line)?;
+                line.clear();
+            }
+            anyhow::Ok(())
+        };
+        let limit = Duration::from_secs(WATCH_SECONDS.into());
+        timeout(limit + PAGE_TIMEOUT, one).await.ok().context("the API server has fallen silent")??;
+        if started.elapsed() < limit.mul_f32(0.9) {
+            bail!("the API server ended the watch");
+        }
+    }
+}
+
+/// Returns the resource version that the event brings the watch to.
+fn hear<K: Mirrored>(mirror: &Sender<Mirror>, line: &str) -> Result<String> {
+    let Event { kind, object } = serde_json::from_str(line)?;
+    if kind == "ERROR" {
+        return Err(kube::Error::Api(serde_json::from_str::<Status>(object.get())?.boxed()).into());
+    }
+    let (version, (name, digest)) = objects::read::<K>(object)?;
+    if kind != "BOOKMARK" {
+        mirror.send_if_modified(|mirror| mirror.change::<K>(name, (kind != "DELETED").then_some(digest)));
+    }
+    Ok(version)
+}
