@@ -1,0 +1,117 @@
+# Selvedge as a cluster's pod network and service proxy. See docs/kubernetes.md.
+#
+# Flags go in the optional ConfigMap kube-system/selvedge, as SELVEDGE_SOME_FLAG, so this file can be applied
+# as it is.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: selvedge
+  namespace: kube-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: selvedge
+rules:
+  - apiGroups: [""]
+    resources: [nodes, services]
+    verbs: [list, watch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch]
+  # To refuse the service addresses that nobody has, and to warn of policies that nobody enforces.
+  - apiGroups: [networking.k8s.io]
+    resources: [servicecidrs, networkpolicies]
+    verbs: [list, watch]
+  # For the NetworkUnavailable condition, and the annotation that tells other nodes of the overlay.
+  - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: selvedge
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: selvedge
+subjects:
+  - kind: ServiceAccount
+    name: selvedge
+    namespace: kube-system
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: selvedge
+  namespace: kube-system
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: selvedge
+  # A new pod starts beside the old one, so that load balancers' health checks are answered throughout.
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: 10%
+      maxUnavailable: 0
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: selvedge
+    spec:
+      serviceAccountName: selvedge
+      priorityClassName: system-node-critical
+      hostNetwork: true
+      # To ask the kubelet's kubeconfig where the API server is. Not needed with SELVEDGE_API_SERVER.
+      hostPID: true
+      dnsPolicy: Default
+      enableServiceLinks: false
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+        - operator: Exists
+      containers:
+        - name: agent
+          image: localhost/selvedge:0.1.0
+          command: [selvedge, agent, --kubernetes]
+          envFrom:
+            - configMapRef:
+                name: selvedge
+                optional: true
+          env:
+            - name: SELVEDGE_NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+            - name: SELVEDGE_READY_FILE
+              value: /pod/ready
+          startupProbe:
+            exec:
+              command: [selvedge, ready]
+            periodSeconds: 1
+            timeoutSeconds: 5
+            # However long the API server is away, a restart would not help.
+            failureThreshold: 1000000
+          resources:
+            requests:
+              cpu: 20m
+              memory: 48Mi
+          securityContext:
+            # It enters pods' network namespaces and writes sysctls, which capabilities alone do not allow.
+            privileged: true
+            readOnlyRootFilesystem: true
+          volumeMounts:
+            - {name: pod, mountPath: /pod}
+            - {name: state, mountPath: /var/lib/selvedge}
+            # The CNI configuration names the socket in here, so the path must be the host's.
+            - {name: run, mountPath: /run/selvedge}
+            - {name: cni-conf, mountPath: /etc/cni/net.d}
+            - {name: cni-bin, mountPath: /opt/cni/bin}
+      volumes:
+        - {name: pod, emptyDir: {}}
+        - {name: state, hostPath: {path: /var/lib/selvedge, type: DirectoryOrCreate}}
+        - {name: run, hostPath: {path: /run/selvedge, type: DirectoryOrCreate}}
+        - {name: cni-conf, hostPath: {path: /etc/cni/net.d, type: DirectoryOrCreate}}
+        - {name: cni-bin, hostPath: {path: /opt/cni/bin, type: DirectoryOrCreate}}
