@@ -74,7 +74,8 @@ impl Lab {
     pub fn start_server(&mut self, flags: &[&str]) -> Result<()> {
         let address = self.server().addresses[0].to_string();
         let arguments = [&["server", "--advertise", &address], flags].concat();
-        let mut daemon = Daemon::start(self.server(), &self.layout.program(), &arguments, None)?;
+        let mut command = self.server().command(self.layout.program());
+        let mut daemon = Daemon::start(self.server(), command.args(arguments), "log")?;
         let printed =
             |said: &str| said.contains("--token").then_some(Ok(())).context("it has printed no join command");
         daemon.await_ready(printed).context("the server did not start")?;
@@ -88,10 +89,9 @@ impl Lab {
         let (address, token) =
             (self.server().addresses[0].to_string(), fs::read_to_string(self.server().path("state/token"))?);
         let arguments = [&["agent", "--server", &address], flags].concat();
-        self.daemons.insert(
-            host.name.clone(),
-            Daemon::start(host, &self.layout.program(), &arguments, Some(token.trim()))?,
-        );
+        let mut command = host.command(self.layout.program());
+        command.args(arguments).env("SELVEDGE_TOKEN", token.trim());
+        self.daemons.insert(host.name.clone(), Daemon::start(host, &mut command, "log")?);
         Ok(())
     }
 

@@ -1,9 +1,9 @@
-//! A server or an agent that runs on a host of the lab.
+//! A program that keeps running on a host of the lab.
 
 use std::{
     fs::{self, OpenOptions},
-    path::{Path, PathBuf},
-    process::{Child, ExitStatus, Stdio},
+    path::PathBuf,
+    process::{Child, Command, ExitStatus, Stdio},
 };
 
 use anyhow::{Context, Result, anyhow};
@@ -19,12 +19,12 @@ pub struct Daemon {
 }
 
 impl Daemon {
-    pub fn start(host: &Host, program: &Path, arguments: &[&str], token: Option<&str>) -> Result<Self> {
-        let log = host.path("log");
+    /// What it prints is appended to the host's file `log`.
+    pub fn start(host: &Host, command: &mut Command, log: &str) -> Result<Self> {
+        let log = host.path(log);
         let file = OpenOptions::new().create(true).append(true).open(&log)?;
         let log_start = file.metadata()?.len() as usize;
-        let mut command = host.command(program);
-        command.args(arguments).envs(token.map(|token| ("SELVEDGE_TOKEN", token)));
+
         let child =
             host.namespace.spawn(command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file))?;
         Ok(Self { child, log, log_start })
@@ -47,7 +47,8 @@ impl Daemon {
         eventually(|| self.child.try_wait()?.context("it is still running"))
     }
 
-    fn said(&self) -> String {
+    /// Since it was started.
+    pub fn said(&self) -> String {
         String::from_utf8_lossy(
             fs::read(&self.log).unwrap_or_default().get(self.log_start..).unwrap_or_default(),
         )

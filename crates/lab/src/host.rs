@@ -160,7 +160,7 @@ impl Host {
     }
 
     pub fn address(&self, family: Family) -> Option<IpAddr> {
-        self.addresses.iter().copied().find(|&address| Family::of(address) == family)
+        family.pick(&self.addresses)
     }
 
     /// One of `state`, `run`, `cni`, `bin` and `log`, or something in one of them.

@@ -21,6 +21,7 @@ use anyhow::Result;
 
 pub use crate::{
     cluster::{Lab, SERVER},
+    daemon::Daemon,
     host::{Host, Layout, Namespace},
     responder::Responder,
     sandbox::{Sandbox, let_go_of_output},

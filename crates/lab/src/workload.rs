@@ -23,11 +23,15 @@ pub struct Plugin {
 }
 
 impl Plugin {
-    /// Makes the container's namespace.
+    /// Makes the container's namespace. As a runtime does, it takes the node's first configuration.
     pub fn new(sandbox: Sandbox, node: &Host, container: &str) -> Result<Self> {
-        let list: Value = serde_json::from_slice(&fs::read(node.path("cni/10-selvedge.conflist"))?)?;
+        let files = fs::read_dir(node.path("cni"))?.flatten().map(|entry| entry.path());
+        let first = files.filter(|path| path.extension().is_some_and(|end| end == "conflist")).min();
+        let list: Value =
+            serde_json::from_slice(&fs::read(first.context("the node has no CNI configuration")?)?)?;
+        let newest = list["cniVersions"].as_array().and_then(|all| all.last()).unwrap_or(&list["cniVersion"]);
         let mut configuration = list["plugins"][0].clone();
-        (configuration["name"], configuration["cniVersion"]) = (list["name"].clone(), "1.1.0".into());
+        (configuration["name"], configuration["cniVersion"]) = (list["name"].clone(), newest.clone());
         let (node, namespace) = (node.clone(), Namespace::new(sandbox)?);
         Ok(Self {
             node,
@@ -90,7 +94,7 @@ impl Workload {
     }
 
     pub fn address(&self, family: Family) -> Option<IpAddr> {
-        self.addresses.iter().copied().find(|&address| Family::of(address) == family)
+        family.pick(&self.addresses)
     }
 
     /// As a runtime does it: first the process ends, then the plugin is told.

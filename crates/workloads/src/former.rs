@@ -10,14 +10,17 @@ use selvedge_netlink::{
     sysctl,
 };
 
-use crate::link::{LOOPBACK, link_to};
+use crate::{
+    advert::advertise,
+    link::{LOOPBACK, link_to},
+};
 
 /// The other allocator goes on from its last address, and may be in the middle of giving out the next few.
 const MARGIN: u32 = 8;
 
 #[derive(Default)]
 pub struct Former {
-    /// All that its workloads were ever seen to hold. Their neighbours may remember them for a while.
+    /// All that its workloads were ever seen to hold. The cluster may remember them for a while.
     seen: HashSet<IpAddr>,
 }
 
@@ -53,14 +56,19 @@ pub fn bridge_of(host: &mut Routing, address: IpAddr) -> Option<Link> {
 
 /// Has the node answer for `address` on the bridge, if there is one. Call this before it gets its route.
 pub fn stand_in(host: &mut Routing, address: IpAddr) -> Result<()> {
-    let Some(Link { index, name, .. }) = bridge_of(host, address) else { return Ok(()) };
+    let Some(Link { index, name, mac, .. }) = bridge_of(host, address) else { return Ok(()) };
     let family = if address.is_ipv4() { "ipv4" } else { "ipv6" };
     // By default an answer for another is held back for up to 0.8 s.
     sysctl::set(&format!("{family}/neigh/{name}/proxy_delay"), 0)?;
     if address.is_ipv6() {
         sysctl::set(&format!("ipv6/conf/{name}/proxy_ndp"), 1)?;
     }
-    host.add_proxy(index, address).with_context(|| format!("cannot answer for {address} on {name}"))
+    host.add_proxy(index, address).with_context(|| format!("cannot answer for {address} on {name}"))?;
+    // It may have been one of theirs. If this fails, they find out by themselves within a minute.
+    if let Some(Err(error)) = mac.map(|mac| advertise(index, mac, address)) {
+        tracing::debug!("cannot advertise {address} on {name}: {error}");
+    }
+    Ok(())
 }
 
 /// Undoes [`stand_in`]. Call this when `address` has lost its route.

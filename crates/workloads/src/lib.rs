@@ -3,6 +3,7 @@
 //! The agent does the work, in [`Workloads`]. The [`cni`] plugin only translates what a runtime asks into a
 //! [`Request`], and hands it over the agent's [`socket`] with the container's network namespace.
 
+mod advert;
 pub mod cni;
 mod former;
 mod link;

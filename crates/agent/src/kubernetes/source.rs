@@ -105,7 +105,7 @@ impl Source for ApiServer {
     fn report(&mut self, outcome: &Outcome<'_>) {
         let (local, failing) = (outcome.plan.local.as_ref(), outcome.kernel.failing_since());
         if local.is_some() && failing.is_none() && !*self.written.borrow() {
-            tracing::info!("serving {} Services", self.status.services);
+            tracing::info!("serving the cluster's Services");
             self.written.send_replace(true);
         }
         // Without its overlay, a node would lose what a load balancer sent it.

@@ -245,7 +245,7 @@ fn a_rollout_of_32_replicas_on_20_nodes_fails_no_request(ground: Ground) -> Resu
     Ok(())
 }
 
-fn updates_go_through_while_the_xtables_lock_is_held(ground: Ground) -> Result<()> {
+pub fn hold_xtables_lock() -> Result<File> {
     // A /run of the test's own, so that the machine's lock stays free.
     // SAFETY: the table of file descriptors is not among what is unshared.
     unsafe { unshare_unsafe(UnshareFlags::NEWNS) }?;
@@ -253,7 +253,11 @@ fn updates_go_through_while_the_xtables_lock_is_held(ground: Ground) -> Result<(
     mount::mount("tmpfs", "/run", "tmpfs", MountFlags::empty(), None)?;
     let lock = File::create("/run/xtables.lock")?;
     lock.lock()?;
+    Ok(lock)
+}
 
+fn updates_go_through_while_the_xtables_lock_is_held(ground: Ground) -> Result<()> {
+    let _lock = hold_xtables_lock()?;
     let bed = Bed::new(ground, PLAIN)?;
     says(bed.nodes[0].shell("iptables-legacy -w 1 -L"), "xtables lock")?;
     let workloads = [bed.workload(1, "blue")?, bed.workload(1, "green")?];

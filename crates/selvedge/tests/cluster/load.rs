@@ -39,7 +39,8 @@ impl Load {
         Ok(self.client(from, to, move || connection.ask().map(drop)))
     }
 
-    fn client(
+    /// Calls in a way of its own.
+    pub fn client(
         mut self,
         from: &Namespace,
         to: SocketAddr,

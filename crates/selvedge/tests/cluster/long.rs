@@ -11,7 +11,9 @@ use crate::{
 };
 
 pub fn tests() -> Vec<Test> {
-    crate::list![quiet_connections_survive, minutes_of_churn_fail_no_connection]
+    let mut tests = crate::list![quiet_connections_survive, minutes_of_churn_fail_no_connection];
+    tests.extend(crate::kubernetes::list![an_api_server_that_is_away_for_minutes_changes_nothing["nft"]]);
+    tests
 }
 
 /// One is half closed for two minutes, and one idle for fifteen. The backend speaks first after that, so the
@@ -41,4 +43,8 @@ fn quiet_connections_survive(ground: Ground) -> Result<()> {
 
 fn minutes_of_churn_fail_no_connection(ground: Ground) -> Result<()> {
     crate::restarts::churn(ground, 1500)
+}
+
+fn an_api_server_that_is_away_for_minutes_changes_nothing(ground: Ground) -> Result<()> {
+    crate::kubernetes::outages::absence(ground, Duration::from_secs(400))
 }

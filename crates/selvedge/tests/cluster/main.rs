@@ -12,6 +12,7 @@ mod founding_faults;
 mod guards;
 mod host;
 mod input;
+mod kubernetes;
 mod lab;
 mod load;
 mod long;
@@ -23,7 +24,11 @@ mod restarts;
 mod services;
 mod stock_kernel;
 
-use std::{env, fs, path::Path, process::Command};
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::Result;
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
@@ -80,6 +85,7 @@ fn all() -> impl Iterator<Item = Test> {
         membership::tests(),
         restarts::tests(),
         input::tests(),
+        kubernetes::tests(),
         long::tests(),
         stock_kernel::tests(),
     ]
@@ -116,11 +122,20 @@ fn trial(
     })
 }
 
+/// Where programs are looked for: also where `scripts/test` installs them.
+fn search_path() -> String {
+    let (usual, installed) = (env::var("PATH").unwrap_or_default(), env!("CARGO_TARGET_TMPDIR"));
+    format!("{installed}/kubernetes/bin:{usual}:/usr/sbin:/sbin")
+}
+
+/// A need is a program, or an absolute path.
 fn obstacle(needs: &[&str]) -> Option<String> {
-    let path = format!("{}:/usr/sbin:/sbin", env::var("PATH").unwrap_or_default());
-    let is_missing =
-        |program: &&&str| !env::split_paths(&path).any(|directory| directory.join(program).exists());
-    let missing = needs.iter().find(is_missing).map(|program| format!("{program} is not installed"));
+    let path = search_path();
+    let is_missing = |need: &&&str| match **need {
+        "root" => !rustix::process::geteuid().is_root(),
+        need => !env::split_paths(&path).any(|directory| directory.join(need).exists()),
+    };
+    let missing = needs.iter().find(is_missing).map(|need| format!("it needs {need}"));
     missing.or_else(|| {
         in_sandbox("nothing").err().map(|why| why.message().unwrap_or_default().replace('\n', " "))
     })
@@ -132,6 +147,7 @@ fn in_sandbox(name: &str) -> Result<(), Failed> {
         .args(["--in-sandbox", name])
         .arg(directory.path())
         .env("RUST_BACKTRACE", "0")
+        .env("PATH", search_path())
         .output()?;
     if output.status.success() {
         return Ok(());
@@ -142,15 +158,14 @@ fn in_sandbox(name: &str) -> Result<(), Failed> {
 
 /// The ends of the daemons' logs.
 fn logs(directory: &Path) -> String {
-    let hosts = fs::read_dir(directory.join("hosts")).into_iter().flatten().flatten().take(6);
-    let tail = |host: fs::DirEntry| {
-        let log = fs::read_to_string(host.path().join("log")).ok()?;
+    let entries =
+        |directory: &Path| fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path());
+    let files = entries(&directory.join("hosts")).take(6).flat_map(|host| entries(&host)).collect::<Vec<_>>();
+    let tail = |file: &PathBuf| {
+        let log = fs::read_to_string(file).ok().filter(|_| file.to_string_lossy().ends_with("log"))?;
         let lines: Vec<_> = log.lines().collect();
-        Some(format!(
-            "\n--- {}\n{}",
-            host.file_name().display(),
-            lines[lines.len().saturating_sub(12)..].join("\n")
-        ))
+        let name = file.strip_prefix(directory.join("hosts")).ok()?.display();
+        Some(format!("\n--- {name}\n{}", lines[lines.len().saturating_sub(12)..].join("\n")))
     };
-    hosts.filter_map(tail).collect()
+    files.iter().filter_map(tail).collect()
 }

@@ -1,0 +1,207 @@
+//! A Kubernetes cluster with no kubelets: tests write its Nodes and slices, and attach its pods.
+
+pub mod control_plane;
+pub mod flannel;
+pub mod kube_proxy;
+pub mod kubelet;
+pub mod objects;
+
+use std::{
+    collections::HashMap,
+    io::{Read, Write},
+    net::{SocketAddr, TcpStream},
+    sync::atomic::{AtomicU16, Ordering::Relaxed},
+};
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::Signal;
+use selvedge_lab::{Daemon, Host, Lab, Namespace, Plugin, Responder, Workload, eventually};
+use selvedge_model::{
+    Family::{self, V4, V6},
+    Protocol::Tcp,
+};
+use serde_json::{Value, json};
+
+use self::{
+    control_plane::ControlPlane,
+    objects::{cluster_ip, service, slice, subnet, with},
+};
+use crate::{
+    Ground, PROGRAM,
+    bed::{PATIENCE, PORTS, Place, SILENCE, status},
+};
+
+pub const SINGLE: &[Family] = &[V4];
+pub const DUAL: &[Family] = &[V4, V6];
+
+/// The number of the service by which [`Cluster::settle`] knows that a change has arrived.
+const MARKER: u16 = 2700;
+
+pub struct Cluster {
+    pub lab: Lab,
+    pub api: ControlPlane,
+    pub families: &'static [Family],
+    pub nodes: Vec<Host>,
+    /// Outside the cluster. It routes public and cluster addresses to the first node.
+    pub client: Host,
+    agents: HashMap<String, Daemon>,
+    markers: AtomicU16,
+    /// On the control plane's host, which is also a backend outside the cluster. It answers as `outside`.
+    _outside: Responder,
+}
+
+impl Cluster {
+    /// Two nodes whose agents are up, and know each other.
+    pub fn new(ground: Ground, families: &'static [Family], flags: &[&str]) -> Result<Self> {
+        let mut cluster = Self::without_agents(ground, families)?;
+        cluster.nodes.clone().iter().try_for_each(|node| cluster.start_agent(node, flags))?;
+        cluster.await_overlay()?;
+        Ok(cluster)
+    }
+
+    pub fn without_agents(ground: Ground, families: &'static [Family]) -> Result<Self> {
+        let mut lab = Lab::new(ground.sandbox, ground.layout, PROGRAM.as_ref(), families)?;
+        let ranges =
+            families.iter().map(|&family| if family == V4 { "10.96.0.0/16" } else { "fd00:96::/112" });
+        let api = ControlPlane::start(lab.server(), &Vec::from_iter(ranges).join(","))?;
+        api.kubectl("apply -f deploy/kubernetes.yaml", "")?;
+        let (client, _outside) =
+            (lab.add_host("client")?, Responder::start(&api.host.namespace, "outside", &PORTS)?);
+        let (nodes, agents, markers) = Default::default();
+        let mut cluster = Self { lab, api, families, nodes, client, agents, markers, _outside };
+        for index in 0..2 {
+            cluster.add_node(&Vec::from_iter(families.iter().map(|&family| subnet(index, family))))?;
+        }
+        for address in &cluster.nodes[0].addresses {
+            let ranges = if address.is_ipv4() {
+                "203.0.113.0/24 10.96.0.0/16"
+            } else {
+                "2001:db8:1::/64 fd00:96::/112"
+            };
+            cluster
+                .client
+                .shell(&format!("for range in {ranges}; do ip route add $range via {address}; done"))?;
+        }
+        Ok(cluster)
+    }
+
+    /// Its default route leads to the control plane's host, which forwards nothing.
+    pub fn add_node(&mut self, subnets: &[String]) -> Result<Host> {
+        let node = self.lab.add_host(&format!("node{}", self.nodes.len()))?;
+        for router in &self.api.host.addresses {
+            node.shell(&format!("ip route add default via {router}"))?;
+        }
+        self.api.put(&objects::node(&node, subnets))?;
+        self.nodes.push(node.clone());
+        Ok(node)
+    }
+
+    /// Returns at once.
+    pub fn spawn_agent(&self, node: &Host, flags: &[&str]) -> Result<Daemon> {
+        let mut command = node.command(PROGRAM);
+        command.args(["agent", "--kubernetes", "--kubeconfig"]).arg(self.api.kubeconfig("agent")).args(flags);
+        Daemon::start(node, &mut command, "log")
+    }
+
+    /// Returns when it serves.
+    pub fn start_agent(&mut self, node: &Host, flags: &[&str]) -> Result<()> {
+        let mut agent = self.spawn_agent(node, flags)?;
+        agent.await_ready(|said| {
+            said.contains(" INFO serving ").then_some(Ok(())).context("it does not serve")
+        })?;
+        self.agents.insert(node.name.clone(), agent);
+        Ok(())
+    }
+
+    pub fn stop_agent(&mut self, node: &Host) -> Result<()> {
+        let mut agent = self.agents.remove(&node.name).context("it has no agent")?;
+        agent.signal(Signal::TERM)?;
+        ensure!(agent.await_end()?.success(), "the agent failed");
+        Ok(())
+    }
+
+    pub fn await_overlay(&self) -> Result<()> {
+        self.nodes.iter().try_for_each(|node| self.api.await_condition(&node.name, "SelvedgeIsUp").map(drop))
+    }
+
+    pub fn plugin(&self, node: usize, name: &str) -> Result<Plugin> {
+        Plugin::new(self.lab.sandbox(), &self.nodes[node], name)
+    }
+
+    pub fn pod(&self, node: usize, name: &str) -> Result<Workload> {
+        Workload::start(self.plugin(node, name)?, &PORTS)
+    }
+
+    /// Writes the objects, and waits until the first two nodes serve them.
+    pub fn apply(&self, objects: impl IntoIterator<Item = Value>) -> Result<()> {
+        self.api.put_all(&Vec::from_iter(objects))?;
+        self.settle()
+    }
+
+    /// A watch keeps its order. So a node that serves a new port of a new slice has heard all that came before.
+    pub fn settle(&self) -> Result<()> {
+        let port = 1000 + self.markers.fetch_add(1, Relaxed);
+        let ports = |number| json!([{ "name": format!("p{port}"), "port": number, "protocol": "TCP" }]);
+        self.api.put(&service(
+            "marker",
+            MARKER,
+            self.families,
+            json!({ "spec": { "ports": ports(port) } }),
+        ))?;
+        for (index, &family) in self.families.iter().enumerate() {
+            let endpoint = json!({ "addresses": [self.api.host.address(family)] });
+            let slice = slice(&format!("marker-{index}"), family, [endpoint]);
+            self.api.put(&with(slice, json!({ "ports": ports(80) })))?;
+        }
+        for (node, &family) in
+            self.nodes[..2].iter().flat_map(|node| self.families.iter().map(move |it| (node, it)))
+        {
+            let marker = (cluster_ip(MARKER, family), port).into();
+            let call = || Ok(node.namespace.enter(|| selvedge_lab::call(Tcp, marker, SILENCE))?);
+            eventually(call).with_context(|| format!("{} does not follow the API server", node.name))?;
+        }
+        Ok(())
+    }
+}
+
+/// The status code and the body.
+pub fn http_get(from: &Namespace, to: impl Into<SocketAddr>, path: &str) -> std::io::Result<(u16, String)> {
+    let to = to.into();
+    let mut stream = from.enter(|| TcpStream::connect_timeout(&to, PATIENCE))?;
+    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())?;
+    let mut text = String::new();
+    stream.read_to_string(&mut text)?;
+    let parse = || Some((text.split(' ').nth(1)?.parse().ok()?, text.split_once("\r\n\r\n")?.1.to_owned()));
+    parse().ok_or_else(|| std::io::Error::other(format!("{text:?} is no answer")))
+}
+
+/// Waits until `path` is answered with `code`, and returns the body.
+pub fn await_http(from: &Host, to: SocketAddr, path: &str, code: u16) -> Result<Value> {
+    eventually(|| {
+        let (found, body) = http_get(&from.namespace, to, path)?;
+        ensure!(found == code, "{to}{path} answers {found}, not {code}: {body}");
+        Ok(serde_json::from_str(&body).unwrap_or_default())
+    })
+}
+
+/// What `selvedge status` prints.
+pub fn report(node: &Host) -> Result<String> {
+    node.selvedge(["status"], b"")
+}
+
+pub fn await_report(node: &Host, words: &str) -> Result<()> {
+    eventually(|| {
+        let said = report(node)?;
+        ensure!(said.contains(words), "{} does not say {words:?}:\n{said}", node.name);
+        Ok(())
+    })
+}
+
+pub fn await_stale(node: &Host, is_stale: bool) -> Result<()> {
+    eventually(|| {
+        let stale = status(node)?["stale"].take();
+        ensure!(stale.is_string() == is_stale, "{} has stale = {stale}", node.name);
+        Ok(())
+    })
+}

@@ -1,0 +1,273 @@
+//! The same generated Services go to the real kube-proxy and to Selvedge. From a pod, a node and outside, both
+//! must reach the same backends, which must see the same sources, or both must serve nothing.
+//!
+//! `DIFFERENTIAL_SEED` chooses other Services. The differences that are allowed for here are in the manual.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    env, io,
+    net::{IpAddr, SocketAddr},
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Result, ensure};
+use selvedge_lab::{Namespace, Responder, Workload, call};
+use selvedge_model::{
+    Family,
+    Protocol::{self, Tcp, Udp},
+};
+use serde_json::{Value, json};
+
+use super::bed::{
+    Cluster, DUAL, flannel,
+    kube_proxy::KubeProxy,
+    objects::{
+        cluster_ip, endpoint, gateway, ingress, public_ip, service, slice, terminating, unready, with,
+    },
+};
+use crate::{
+    Ground, Test,
+    bed::{PATIENCE, PORTS, Place},
+};
+
+const SERVICES: u8 = 24;
+/// One of four equal backends stays hidden once in 10⁹ frontends.
+const CALLS: usize = 76;
+/// Until a first call counts as dropped. It covers two more tries of a SYN.
+const SILENCE: Duration = Duration::from_millis(3500);
+
+pub fn tests() -> Vec<Test> {
+    super::list![
+        it_serves_as_kube_proxy_does_with_iptables["kube-proxy", "iptables-legacy", "conntrack", "/usr/lib/cni/bridge"],
+        it_serves_as_kube_proxy_does_with_nftables["kube-proxy", "nft", "conntrack", "/usr/lib/cni/bridge"],
+    ]
+}
+
+fn it_serves_as_kube_proxy_does_with_iptables(ground: Ground) -> Result<()> {
+    compare(ground, "iptables", 1)
+}
+
+fn it_serves_as_kube_proxy_does_with_nftables(ground: Ground) -> Result<()> {
+    compare(ground, "nftables", 2)
+}
+
+/// Who calls what.
+type Question = (&'static str, Protocol, SocketAddr);
+/// Each backend that answered, with its port and the source that it saw.
+type Findings = BTreeMap<Question, BTreeSet<(String, u16, IpAddr)>>;
+
+fn compare(ground: Ground, mode: &str, seed: u64) -> Result<()> {
+    let seed = env::var("DIFFERENTIAL_SEED").map_or(Ok(seed), |text| text.parse())?;
+    let mut cluster = Cluster::without_agents(ground, DUAL)?;
+    let nodes = cluster.nodes.clone();
+    for (node, zone) in nodes.iter().zip(ZONES) {
+        let labels = json!({ "topology.kubernetes.io/zone": zone });
+        cluster.api.patch(&format!("nodes/{}", node.name), json!({ "metadata": { "labels": labels } }))?;
+    }
+    let _on_hosts =
+        [0, 1].map(|index| Responder::start(&nodes[index].namespace, &nodes[index].name, &PORTS).unwrap());
+    flannel::install(&cluster)?;
+    let pods = start_pods(&cluster)?;
+    let mut generator =
+        Generator { state: seed, cluster: &cluster, pods: &pods, objects: Vec::new(), frontends: Vec::new() };
+    (1..=SERVICES).for_each(|number| generator.service(number));
+    let Generator { objects, frontends, .. } = generator;
+    cluster.api.put_all(&objects)?;
+
+    let proxies =
+        nodes.iter().map(|node| KubeProxy::start(&cluster, node, mode)).collect::<Result<Vec<_>>>()?;
+    let expected = observe(&cluster, &pods[0], &frontends)?;
+    let served = expected.values().filter(|answers| !answers.is_empty()).count();
+    println!("seed {seed}: kube-proxy serves {served} of {} questions", expected.len());
+    ensure!(3 * served > expected.len() && served < expected.len(), "the Services test too little");
+    proxies.into_iter().try_for_each(KubeProxy::stop)?;
+    nodes.iter().try_for_each(KubeProxy::clean_up)?;
+
+    let check = |title: &str, found: Findings| {
+        let differing = expected.iter().filter(|(question, answers)| found[question] != **answers);
+        let lines: Vec<_> = differing
+            .map(|(question, answers)| {
+                format!("{question:?}\n  kube-proxy {answers:?}\n  selvedge   {:?}", found[question])
+            })
+            .collect();
+        ensure!(
+            lines.is_empty(),
+            "{title}, {} differ:\n{}",
+            lines.len(),
+            lines[..lines.len().min(12)].join("\n")
+        );
+        Ok(())
+    };
+    nodes.iter().try_for_each(|node| cluster.start_agent(node, &["--services-only"]))?;
+    check("under flannel", observe(&cluster, &pods[0], &frontends)?)?;
+
+    let addresses = Vec::from_iter(pods.iter().map(|pod| pod.addresses.clone()));
+    pods.into_iter().try_for_each(Workload::stop)?;
+    for node in &nodes {
+        cluster.stop_agent(node)?;
+        flannel::remove_overlay(&cluster, node)?;
+        node.shell("ip link delete cni0")?;
+        cluster.start_agent(node, &[])?;
+    }
+    cluster.await_overlay()?;
+    let pods = start_pods(&cluster)?;
+    assert_eq!(Vec::from_iter(pods.iter().map(|pod| pod.addresses.clone())), addresses);
+    check("alone", observe(&cluster, &pods[0], &frontends)?)
+}
+
+/// The first is the one that calls, and a backend too.
+fn start_pods(cluster: &Cluster) -> Result<Vec<Workload>> {
+    (0..4).map(|number| cluster.pod(number % 2, &format!("pod{number}"))).collect()
+}
+
+fn observe(cluster: &Cluster, pod: &Workload, frontends: &[(Protocol, SocketAddr)]) -> Result<Findings> {
+    cluster.settle()?;
+    cluster.nodes.iter().try_for_each(|node| node.shell("conntrack -F 2>&1").map(drop))?;
+    let clients =
+        [("pod", pod.place()), ("node", cluster.nodes[0].place()), ("outside", cluster.client.place())];
+    let questions: Vec<_> =
+        clients.iter().flat_map(|client| frontends.iter().map(move |frontend| (client, frontend))).collect();
+
+    // Silence takes a while, so all are asked once side by side. Then the served ones are asked in turn.
+    let is_served = |from: &Namespace, protocol, to| from.enter(|| call(protocol, to, SILENCE)).is_ok();
+    let mut findings = Findings::new();
+    for batch in questions.chunks(200) {
+        let served: Vec<_> = thread::scope(|scope| {
+            let ask = |&(&(_, from), &(protocol, to))| scope.spawn(move || is_served(from, protocol, to));
+            Vec::from_iter(batch.iter().map(ask)).into_iter().map(|thread| thread.join().unwrap()).collect()
+        });
+        for (&(&(name, from), &(protocol, to)), is_served) in batch.iter().zip(served) {
+            let ask = |_| {
+                let answer = call(protocol, to, PATIENCE)?;
+                Ok((answer.name, answer.reached.port(), as_ours(answer.client)))
+            };
+            let answers = from.enter(|| (0..CALLS).filter(|_| is_served).map(ask).collect::<io::Result<_>>());
+            findings.insert(
+                (name, protocol, to),
+                answers.map_err(|why| anyhow::anyhow!("{name} to {to}/{protocol}: {why}"))?,
+            );
+        }
+        cluster.nodes.iter().try_for_each(|node| node.shell("conntrack -F 2>&1").map(drop))?;
+    }
+    Ok(findings)
+}
+
+/// A node has two addresses in flannel's network, the subnet's first and second. It has only the second in ours.
+fn as_ours(source: IpAddr) -> IpAddr {
+    let of_node = |node| {
+        let subnet: selvedge_model::Subnet =
+            super::bed::objects::subnet(node, Family::of(source)).parse().unwrap();
+        (subnet.net().addr() == source).then(|| gateway(node, Family::of(source)))
+    };
+    of_node(0).or(of_node(1)).unwrap_or(source)
+}
+
+const ZONES: [&str; 2] = ["north", "south"];
+
+struct Generator<'a> {
+    state: u64,
+    cluster: &'a Cluster,
+    pods: &'a [Workload],
+    objects: Vec<Value>,
+    frontends: Vec<(Protocol, SocketAddr)>,
+}
+
+impl Generator<'_> {
+    /// SplitMix64, so that a seed means the same everywhere.
+    fn below(&mut self, limit: usize) -> usize {
+        self.state = self.state.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.state ^ self.state >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        ((mixed ^ mixed >> 31) % limit as u64) as usize
+    }
+
+    fn pick<T: Clone>(&mut self, choices: &[T]) -> T {
+        choices[self.below(choices.len())].clone()
+    }
+
+    fn service(&mut self, number: u8) {
+        let (name, families) = (format!("s{number}"), self.pick(&[&DUAL[..1], &DUAL[..1], &DUAL[1..], DUAL]));
+        let kind = self.pick(&["ClusterIP", "NodePort", "LoadBalancer", "LoadBalancer"]);
+        let public =
+            |offset| Vec::from_iter(families.iter().map(|&family| public_ip(offset + number, family)));
+        let external = self.pick(&[Vec::new(), Vec::new(), public(100)]);
+        let mut more = json!({ "spec": {
+            "type": kind,
+            "externalIPs": external,
+            "internalTrafficPolicy": self.pick(&["Cluster", "Cluster", "Local"]),
+        } });
+        if kind != "ClusterIP" || !external.is_empty() {
+            more["spec"]["externalTrafficPolicy"] = self.pick(&["Cluster", "Local"]).into();
+        }
+        let mut addresses =
+            [Vec::from_iter(families.iter().map(|&it| cluster_ip(number.into(), it))), external].concat();
+        if kind == "LoadBalancer" {
+            let ranges = [
+                &[][..],
+                &["198.18.0.0/16"],
+                &["10.244.0.0/24", "2001:db8::/64"],
+                &["192.0.2.0/24", "fd00:244::/32"],
+            ];
+            more["spec"]["loadBalancerSourceRanges"] = json!(self.pick(&ranges));
+            more["status"] = ingress(public(0), self.pick(&["VIP", "VIP", "VIP", "Proxy"]));
+            addresses.extend(public(0));
+        }
+        // The API server would choose one that a later service asks for.
+        if kind == "LoadBalancer" && more["spec"]["externalTrafficPolicy"] == "Local" {
+            more["spec"]["healthCheckNodePort"] = (32_000 + u16::from(number)).into();
+        }
+        if self.below(12) == 0 {
+            more["metadata"] = json!({ "labels": { "service.kubernetes.io/service-proxy-name": "other" } });
+        }
+        self.objects.push(service(&name, number.into(), families, more));
+
+        // A backend on the host network answers UDP from whichever address it likes, which is no proxy's doing.
+        let (protocol, port, node_ports) =
+            self.pick(&[(Tcp, 80, 30_000), (Tcp, 80, 30_000), (Udp, 53, 31_000)]);
+        self.frontends.extend(addresses.into_iter().map(|address| (protocol, (address, port).into())));
+        for &family in families {
+            let nodes = self.cluster.nodes.iter().filter(|_| kind != "ClusterIP");
+            let node_port = node_ports + u16::from(number);
+            self.frontends
+                .extend(nodes.map(|node| (protocol, (node.address(family).unwrap(), node_port).into())));
+            self.slices(&name, family, protocol == Tcp);
+        }
+    }
+
+    fn slices(&mut self, service: &str, family: Family, may_use_hosts: bool) {
+        let of_host = |host: &selvedge_lab::Host, node: Option<&str>| json!({ "addresses": [host.address(family)], "nodeName": node });
+        let mut unused = Vec::from_iter(self.pods.iter().map(|pod| endpoint(pod, family)));
+        if may_use_hosts {
+            unused.extend(self.cluster.nodes.iter().map(|node| of_host(node, Some(&node.name))));
+            unused.push(of_host(&self.cluster.api.host, None));
+        }
+        let (hints, mut parts) =
+            (self.pick(&["none", "none", "zones", "nodes", "some"]), [Vec::new(), Vec::new()]);
+        for _ in 0..self.pick(&[0, 1, 2, 2, 3, 3, 4, 4]) {
+            let index = self.below(unused.len());
+            let state = self.pick(&[
+                (|ready| ready) as fn(Value) -> Value,
+                |ready| ready,
+                |ready| ready,
+                terminating,
+                unready,
+            ]);
+            let (zone, node) = (self.pick(&ZONES), self.pick(&["node0", "node1"]));
+            let hints = match hints {
+                "nodes" => json!({ "forZones": [{ "name": zone }], "forNodes": [{ "name": node }] }),
+                "zones" => json!({ "forZones": [{ "name": zone }] }),
+                "some" if self.below(2) == 0 => json!({ "forZones": [{ "name": zone }] }),
+                _ => Value::Null,
+            };
+            let part = self.below(2);
+            parts[part].push(with(state(unused.remove(index)), json!({ "hints": hints })));
+        }
+        for (index, endpoints) in parts.into_iter().enumerate() {
+            let mut slice =
+                slice(&format!("{service}-{}-{index}", family.to_string().to_lowercase()), family, endpoints);
+            slice["ports"][0]["port"] = self.pick(&[80, 81]).into();
+            self.objects.push(slice);
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! Which endpoints are used.
+
+use anyhow::{Context, Result};
+use selvedge_lab::{Responder, eventually};
+use selvedge_model::{
+    Family::V4,
+    Protocol::{Tcp, Udp},
+};
+use serde_json::{Value, json};
+
+use super::bed::{
+    Cluster, SINGLE,
+    objects::{cluster_ip, endpoint, service, slice, terminating, unready, with},
+};
+use crate::{
+    Ground, Test,
+    bed::{PORTS, Place, at, names},
+    load::Load,
+};
+
+pub fn tests() -> Vec<Test> {
+    super::list![
+        ready_ones_come_first_and_terminating_ones_keep_their_flows,
+        hints_are_heeded_only_when_they_are_complete,
+        slices_may_differ_overlap_and_lead_out_of_the_pod_network,
+    ]
+}
+
+fn ready_ones_come_first_and_terminating_ones_keep_their_flows(ground: Ground) -> Result<()> {
+    let cluster = Cluster::new(ground, SINGLE, &[])?;
+    let (old, new, caller) = (cluster.pod(1, "old")?, cluster.pod(1, "new")?, cluster.pod(0, "caller")?);
+    let (web, dns) = ((cluster_ip(1, V4), 80), (cluster_ip(1, V4), 53));
+    let set = |old: Value, new: Value| cluster.apply([slice("web-a", V4, [old, new])]);
+    let (old, new) = (endpoint(&old, V4), endpoint(&new, V4));
+    cluster.api.put(&service("web", 1, SINGLE, json!({})))?;
+
+    set(old.clone(), unready(new.clone()))?;
+    assert_eq!(caller.answerers(web)?, names(["old"]));
+    let (mut connection, mut flow) = (caller.connect(Tcp, None, web)?, caller.connect(Udp, None, dns)?);
+    assert_eq!(flow.ask()?.name, "old");
+
+    set(terminating(old.clone()), unready(new.clone()))?;
+    assert_eq!(caller.answerers(web)?, names(["old"]));
+    set(terminating(old.clone()), new.clone())?;
+    assert_eq!(caller.answerers(web)?, names(["new"]));
+    assert_eq!((connection.ask()?.name, flow.ask()?.name), ("old".into(), "old".into()));
+
+    let stopped = with(terminating(old), json!({ "conditions": { "serving": false } }));
+    set(stopped.clone(), new.clone())?;
+    eventually(|| {
+        (flow.ask()?.name == "new").then_some(()).context("the flow stays with a pod that does not serve")
+    })?;
+    assert_eq!(connection.ask()?.name, "old");
+    set(stopped, unready(new))?;
+    assert!(caller.is_refused(Tcp, web) && caller.is_refused(Udp, dns));
+    Ok(())
+}
+
+fn hints_are_heeded_only_when_they_are_complete(ground: Ground) -> Result<()> {
+    let cluster = Cluster::new(ground, SINGLE, &[])?;
+    let (a, b, c) = (cluster.pod(0, "a")?, cluster.pod(1, "b")?, cluster.pod(1, "c")?);
+    let (web, node) = ((cluster_ip(1, V4), 80), &cluster.nodes[0]);
+    let set_zone = |zone| {
+        cluster.api.patch(
+            "nodes/node0",
+            json!({ "metadata": { "labels": { "topology.kubernetes.io/zone": zone } } }),
+        )
+    };
+    let hinted = |pod, zone: Option<&str>, node: Option<&str>| {
+        let list = |name: Option<&str>| name.map(|name| json!([{ "name": name }]));
+        with(endpoint(pod, V4), json!({ "hints": { "forZones": list(zone), "forNodes": list(node) } }))
+    };
+    let reached = |endpoints: [Value; 3]| {
+        // In two slices, since completeness is the service's and no one slice's.
+        let [first, second, third] = endpoints;
+        cluster.apply([slice("web-a", V4, [first, second]), slice("web-b", V4, [third])])?;
+        node.answerers(web)
+    };
+    let (north, south) = (Some("north"), Some("south"));
+    let zoned = || [hinted(&a, north, None), hinted(&b, north, None), hinted(&c, south, None)];
+    cluster.api.put(&service(
+        "web",
+        1,
+        SINGLE,
+        json!({ "spec": { "trafficDistribution": "PreferSameNode" } }),
+    ))?;
+
+    assert_eq!(reached(zoned())?, names(["a", "b", "c"]), "the node is in no zone");
+    for (zone, expected) in [("south", names(["c"])), ("north", names(["a", "b"]))] {
+        set_zone(zone)?;
+        eventually(|| {
+            (node.answerers(web)? == expected).then_some(()).context("the node's zone is not heeded")
+        })?;
+    }
+    let [a_north, b_north, c_south] = zoned();
+    assert_eq!(reached([a_north.clone(), b_north.clone(), endpoint(&c, V4)])?, names(["a", "b", "c"]));
+    assert_eq!(reached([a_north.clone(), b_north.clone(), unready(endpoint(&c, V4))])?, names(["a", "b"]));
+    assert_eq!(reached([terminating(a_north), unready(b_north), c_south])?, names(["c"]));
+
+    let on = |pod, zone, node| hinted(pod, zone, Some(node));
+    assert_eq!(
+        reached([on(&a, north, "node0"), on(&b, north, "node1"), on(&c, south, "node1")])?,
+        names(["a"])
+    );
+    assert_eq!(
+        reached([unready(on(&a, north, "node0")), on(&b, north, "node1"), on(&c, south, "node1")])?,
+        names(["b"])
+    );
+    Ok(())
+}
+
+fn slices_may_differ_overlap_and_lead_out_of_the_pod_network(ground: Ground) -> Result<()> {
+    let cluster = Cluster::new(ground, SINGLE, &[])?;
+    let (old, new, caller) = (cluster.pod(0, "old")?, cluster.pod(1, "new")?, cluster.pod(0, "caller")?);
+    let (web, nodes) = ((cluster_ip(1, V4), 80), &cluster.nodes);
+    let port = |slice, name, number| with(slice, json!({ "ports": [{ "name": name, "port": number }] }));
+    cluster.apply([
+        service("web", 1, SINGLE, json!({ "spec": { "type": "NodePort" } })),
+        slice("web-old", V4, [endpoint(&old, V4)]),
+        port(slice("web-new", V4, [endpoint(&new, V4)]), "http", 81),
+        port(slice("web-other", V4, [endpoint(&caller, V4)]), "metrics", 80),
+    ])?;
+    let reached =
+        (0..60).map(|_| Ok(caller.tcp(web)?.reached)).collect::<Result<std::collections::BTreeSet<_>>>()?;
+    assert_eq!(reached, [at(&old.addresses, 80), at(&new.addresses, 81)].into());
+
+    // An endpoint that moves stands in both slices for a while, and is one backend all the time.
+    cluster.api.delete("endpointslices/web-new")?;
+    cluster.settle()?;
+    let mut load = Load::default().calling(caller.namespace(), Tcp, web.into());
+    for round in 0..10 {
+        let (to, from) = if round % 2 == 0 { ("web-new", "web-old") } else { ("web-old", "web-new") };
+        cluster.apply([slice(to, V4, [endpoint(&old, V4)])])?;
+        cluster.apply([slice(from, V4, [])])?;
+        load.carry_on(5)?;
+    }
+    load.finish()?;
+    cluster.apply([
+        slice("web-new", V4, [endpoint(&old, V4), endpoint(&new, V4)]),
+        slice("web-third", V4, [endpoint(&old, V4)]),
+    ])?;
+    let tally = caller.tally(web, 800)?;
+    assert!(tally["new"] > 300, "a pod in three slices has more than one share: {tally:?}");
+
+    let _on_hosts = [
+        Responder::start(&nodes[0].namespace, "here", &PORTS)?,
+        Responder::start(&nodes[1].namespace, "there", &PORTS)?,
+    ];
+    let hosts =
+        [&nodes[0], &nodes[1], &cluster.api.host].map(|host| json!({ "addresses": [host.addresses[0]] }));
+    cluster.apply([
+        service("bare", 2, SINGLE, json!({ "spec": { "type": "NodePort" } })),
+        slice("bare-a", V4, hosts),
+    ])?;
+    for from in [caller.place(), nodes[0].place(), cluster.client.place()] {
+        for to in [(cluster_ip(2, V4), 80).into(), at(&nodes[0].addresses, 30_002)] {
+            assert_eq!(from.answerers(to)?, names(["here", "there", "outside"]), "{to}");
+        }
+    }
+    Ok(())
+}

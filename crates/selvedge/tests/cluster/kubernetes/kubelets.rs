@@ -1,0 +1,174 @@
+//! The shipped manifests and image, on two real kubelets that have no CNI plugin and no service proxy.
+
+use std::{collections::BTreeSet, io, net::SocketAddr};
+
+use anyhow::{Context, Result, ensure};
+use selvedge_lab::{Daemon, Host, Lab, Namespace, eventually};
+use selvedge_model::Family::V4;
+
+use super::bed::{
+    control_plane::ControlPlane,
+    http_get,
+    kubelet::{Kubelet, build_images},
+};
+use crate::{
+    Ground, PROGRAM, Test,
+    bed::{Place, at},
+    load::Load,
+};
+
+pub fn tests() -> Vec<Test> {
+    super::list![the_manifest_gives_a_cluster_its_network_and_rolls_under_load[
+        "root",
+        "/sys/fs/cgroup/memory",
+        "/bin/busybox",
+        "containerd",
+        "runc",
+        "kubelet",
+        "kube-controller-manager",
+        "kube-scheduler",
+        "nft"
+    ]]
+}
+
+fn the_manifest_gives_a_cluster_its_network_and_rolls_under_load(ground: Ground) -> Result<()> {
+    let mut lab = Lab::new(ground.sandbox, ground.layout, PROGRAM.as_ref(), &[V4])?;
+    let api = ControlPlane::start(lab.server(), "10.96.0.0/16")?;
+    let (client, nodes) = (lab.add_host("client")?, [lab.add_host("node0")?, lab.add_host("node1")?]);
+    start_controllers(&api)?;
+    let images = build_images(&api.host)?;
+    let _kubelets = [Kubelet::start(&api, &nodes[0], &images)?, Kubelet::start(&api, &nodes[1], &images)?];
+    let kubectl = |line: &str| {
+        let pods = || api.kubectl("get pods,events --all-namespaces -o wide", "").unwrap_or_default();
+        api.kubectl(line, "").with_context(pods)
+    };
+    let await_agents = || kubectl("-n kube-system rollout status daemonset/selvedge --timeout 240s");
+
+    eventually(|| api.kubectl("get nodes node0 node1", ""))?;
+    kubectl("apply -f deploy/kubernetes.yaml")?;
+    kubectl("wait --for condition=Ready nodes node0 node1 --timeout 240s")?;
+    await_agents()?;
+    eventually(|| kubectl("apply -f crates/selvedge/tests/cluster/kubernetes/bed/shop.yaml"))?;
+    kubectl("rollout status deployment/web --timeout 240s")?;
+    kubectl("wait --for condition=Ready pod/caller --timeout 240s")?;
+
+    let (web, near) = (SocketAddr::from(([10, 96, 1, 1], 80)), SocketAddr::from(([10, 96, 1, 2], 80)));
+    let pods_on = |selector: &str| {
+        let listed = kubectl(&format!("get pods -l app=web -o name {selector}"))?;
+        Ok::<BTreeSet<_>, anyhow::Error>(
+            listed.lines().map(|name| name.trim_start_matches("pod/").to_owned()).collect(),
+        )
+    };
+    for node in &nodes {
+        let own = pods_on(&format!("--field-selector spec.nodeName={}", node.name))?;
+        await_answerers(node, web, &pods_on("")?)?;
+        await_answerers(node, near, &own)?;
+        await_answerers(&client, at(&node.addresses, 30_003), &own)?;
+    }
+    assert_eq!(get(&client.namespace, at(&nodes[0].addresses, 8080), "/")?, "caller");
+    assert_eq!(kubectl("exec caller -- busybox wget -q -O - http://127.0.0.1")?, "caller\n");
+
+    kubectl("exec caller -- busybox touch /start")?;
+    let mut load = Load::default();
+    for node in &nodes {
+        for (from, to) in [(node, web), (&client, at(&node.addresses, 30_001))] {
+            let namespace = from.namespace.clone();
+            load = load.client(&from.namespace, to, move || get(&namespace, to, "/").map(drop));
+        }
+    }
+    let old = pods_on("")?;
+    kubectl("rollout restart deployment/web")?;
+    kubectl("rollout status deployment/web --timeout 240s")?;
+    eventually(|| pods_on("")?.is_disjoint(&old).then_some(()).context("the old pods are still there"))?;
+    load.carry_on(10)?;
+
+    // A balancer gives up on a node after two failures in a row, at the soonest.
+    for to in nodes.iter().flat_map(|node| [10256, 32_000].map(|port| at(&node.addresses, port))) {
+        let from = client.namespace.clone();
+        load = load.client(&client.namespace, to, move || {
+            get(&from, to, "/healthz").or_else(|_| get(&from, to, "/healthz")).map(drop)
+        });
+    }
+    let agents = || {
+        kubectl("-n kube-system get pods -o name")
+            .map(|names| BTreeSet::from_iter(names.lines().map(String::from)))
+    };
+    let old = agents()?;
+    kubectl("-n kube-system create configmap selvedge --from-literal SELVEDGE_ROUTING=direct")?;
+    kubectl("-n kube-system rollout restart daemonset/selvedge")?;
+    await_agents()?;
+    eventually(|| agents()?.is_disjoint(&old).then_some(()).context("the old agents are still there"))?;
+    for agent in agents()? {
+        eventually(|| {
+            let said = kubectl(&format!("-n kube-system exec {agent} -- selvedge status"))?;
+            let expected = ["1 peer (1 direct)", "https://198.18.0.1:6443", "none reported"];
+            ensure!(expected.iter().all(|words| said.contains(words)), "{said}");
+            Ok(())
+        })?;
+    }
+    kubectl("scale deployment/web --replicas 3")?;
+    kubectl("rollout status deployment/web --timeout 240s")?;
+    load.finish()?;
+    let calls = kubectl("logs caller")?;
+    ensure!(
+        calls.lines().count() > 20 && calls.lines().all(|line| line.starts_with("web-")),
+        "the pod's calls:\n{calls}"
+    );
+    let restarts = kubectl(
+        "get pods --all-namespaces -o jsonpath={.items[*].status.containerStatuses[*].restartCount}",
+    )?;
+    assert!(restarts.split(' ').all(|count| count == "0"), "{restarts}");
+
+    kubectl("apply -f deploy/kubernetes-uninstall.yaml")?;
+    await_agents()?;
+    kubectl("delete -f deploy/kubernetes-uninstall.yaml")?;
+    for node in &nodes {
+        assert_eq!(
+            node.shell("nft list tables; ip -brief link | cut -d' ' -f1 | cut -d@ -f1")?,
+            "lo\neth0\n"
+        );
+        assert!(!node.shell("ip route")?.contains("10."));
+    }
+    ensure!(
+        !kubectl("get clusterroles,clusterrolebindings,daemonsets,serviceaccounts -A -o name")?
+            .contains("selvedge")
+    );
+    Ok(())
+}
+
+fn start_controllers(api: &ControlPlane) -> Result<()> {
+    let start = |program: &str, flags: &[String]| {
+        let mut command = api.host.command(program);
+        command
+            .arg("--kubeconfig")
+            .arg(api.kubeconfig("admin"))
+            .args(["--leader-elect=false", "--secure-port=0"]);
+        Daemon::start(&api.host, command.args(flags), &format!("{program}.log")).map(drop)
+    };
+    let file = |name| api.host.path(name).display().to_string();
+    start("kube-scheduler", &[])?;
+    start(
+        "kube-controller-manager",
+        &[
+            "--allocate-node-cidrs".into(),
+            "--cluster-cidr=10.244.0.0/16".into(),
+            format!("--root-ca-file={}", file("ca.crt")),
+            format!("--flex-volume-plugin-dir={}", file("volume-plugins")),
+        ],
+    )
+}
+
+fn get(from: &Namespace, to: SocketAddr, path: &str) -> io::Result<String> {
+    match http_get(from, to, path)? {
+        (200, body) => Ok(body.trim().into()),
+        (code, body) => Err(io::Error::other(format!("{code}: {body}"))),
+    }
+}
+
+fn await_answerers(from: &Host, to: SocketAddr, expected: &BTreeSet<String>) -> Result<()> {
+    eventually(|| {
+        let found = (0..40).map(|_| get(&from.namespace, to, "/")).collect::<io::Result<BTreeSet<_>>>()?;
+        ensure!(found == *expected && !found.is_empty(), "{to} leads to {found:?}, not {expected:?}");
+        Ok(())
+    })
+}

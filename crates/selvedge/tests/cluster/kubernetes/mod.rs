@@ -1,0 +1,37 @@
+//! Selvedge on Kubernetes, against a real API server and with the rights that the shipped manifest gives.
+
+mod bed;
+mod differential;
+mod endpoints;
+mod kubelets;
+mod migration;
+mod nodes;
+pub mod outages;
+mod scale;
+mod services;
+
+use crate::Test;
+
+/// Like `list!`, for tests that also need a control plane.
+macro_rules! list {
+    ($($test:ident $([$($need:literal),*])?),* $(,)?) => {
+        $crate::list![$($test["etcd", "kube-apiserver", "kubectl", "ip" $($(, $need)*)?]),*]
+    };
+}
+pub(crate) use list;
+
+pub fn tests() -> Vec<Test> {
+    [
+        kubelets::tests(),
+        differential::tests(),
+        migration::tests(),
+        scale::tests(),
+        services::tests(),
+        endpoints::tests(),
+        nodes::tests(),
+        outages::tests(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
+}

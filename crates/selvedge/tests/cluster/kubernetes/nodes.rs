@@ -1,0 +1,177 @@
+//! Nodes: their pods, their subnets, and what they tell Kubernetes and load balancers.
+
+use std::{fs, io, thread, time::Duration};
+
+use anyhow::{Context, Result};
+use selvedge_lab::{Workload, eventually};
+use selvedge_model::{Family::V4, Protocol::Tcp};
+use serde_json::json;
+
+use super::bed::{
+    Cluster, DUAL, SINGLE, await_http, await_report, http_get,
+    objects::{cluster_ip, service, slices, subnet},
+    report,
+};
+use crate::{
+    Ground, Test,
+    bed::{PORTS, Place, at, says, status},
+    load::Load,
+};
+
+pub fn tests() -> Vec<Test> {
+    super::list![
+        pods_reach_each_other_and_the_world_and_have_host_ports,
+        of_two_with_one_subnet_the_newer_refuses_pods,
+        load_balancers_are_answered_even_while_the_agent_is_replaced,
+        a_service_range_never_cuts_off_what_a_node_uses,
+    ]
+}
+
+fn pods_reach_each_other_and_the_world_and_have_host_ports(ground: Ground) -> Result<()> {
+    let mut cluster = Cluster::without_agents(ground, DUAL)?;
+    // It was there before the cluster had IPv6.
+    cluster.add_node(&[subnet(2, V4)])?.shell("ip link set eth0 mtu 1400")?;
+    let (nodes, client) = (cluster.nodes.clone(), cluster.client.clone());
+    nodes.iter().try_for_each(|node| cluster.start_agent(node, &["--routing", "direct"]))?;
+    cluster.await_overlay()?;
+    assert_eq!(cluster.api.await_condition("node0", "SelvedgeIsUp")?["status"], "False");
+    eventually(|| {
+        (status(&nodes[0])?["direct_peers"] == 2).then_some(()).context("the routes are not direct")
+    })?;
+
+    let mut plugin = cluster.plugin(1, "web")?;
+    plugin.configuration["runtimeConfig"] =
+        json!({ "portMappings": [{ "hostPort": 8080, "containerPort": 80, "protocol": "tcp" }] });
+    let (web, caller, small) =
+        (Workload::start(plugin, &PORTS)?, cluster.pod(0, "caller")?, cluster.pod(2, "small")?);
+    for &family in DUAL {
+        let (pod, node) = ((web.address(family).unwrap(), 80), nodes[0].address(family).unwrap());
+        assert_eq!(Some(caller.tcp(pod)?.client), caller.address(family));
+        nodes[0].tcp(pod)?;
+        assert_eq!(caller.tcp((cluster.api.host.address(family).unwrap(), 80))?.client, node);
+        assert_eq!(
+            Some(client.tcp((nodes[1].address(family).unwrap(), 8080))?.client),
+            client.address(family)
+        );
+        assert!(client.is_refused(Tcp, (node, 8080)));
+    }
+    assert_eq!(web.tcp(at(&nodes[1].addresses, 8080))?.name, "web");
+    assert!(nodes[0].shell(&format!("ip route show {}", subnet(2, V4)))?.contains("mtu 1350"));
+    caller.connect(Tcp, None, at(&small.addresses, 80))?.exchange(1 << 20)?;
+
+    // A node with no default route, as before a cloud has given it one.
+    nodes[0].shell("ip route del default")?;
+    assert_eq!(http_get(&nodes[0].namespace, ([10, 96, 0, 1], 443), "/")?.0, 400, "the API server wants TLS");
+
+    cluster.api.delete("nodes/node2")?;
+    eventually(|| (status(&nodes[0])?["peers"] == 1).then_some(()).context("the node is still a peer"))?;
+    assert!(!nodes[0].shell("ip route")?.contains(&subnet(2, V4)));
+    await_report(&nodes[2], "the cluster has no Node of this name")
+}
+
+fn of_two_with_one_subnet_the_newer_refuses_pods(ground: Ground) -> Result<()> {
+    let mut cluster = Cluster::new(ground, SINGLE, &[])?;
+    let (web, caller) = (cluster.pod(1, "web")?, cluster.pod(0, "caller")?);
+    cluster.apply(slices("web", &[&web]).into_iter().chain([service("web", 1, SINGLE, json!({}))]))?;
+    let load = Load::default().calling(caller.namespace(), Tcp, (cluster_ip(1, V4), 80).into());
+    // Kubernetes tells ages apart by the second.
+    thread::sleep(Duration::from_millis(1100));
+
+    for (index, contested) in [(2, "10.244.1.0/24"), (3, "10.244.0.128/25")] {
+        let newer = cluster.add_node(&[contested.into()])?;
+        cluster.start_agent(&newer, &[])?;
+        let reason = format!(r#"its subnet {contested} belongs to node "node{}""#, 3 - index);
+        let condition = cluster.api.await_condition(&newer.name, "SelvedgeRefusesPods")?;
+        assert_eq!((&condition["status"], &condition["message"]), (&json!("True"), &json!(reason)));
+        says(cluster.pod(index, "refused").map(drop), reason.split('"').next().unwrap())?;
+        await_report(&cluster.nodes[0], &reason)?;
+        await_http(&cluster.client, at(&newer.addresses, 10256), "/healthz", 503)?;
+        assert_eq!(
+            http_get(&newer.namespace, ([10, 96, 0, 1], 443), "/")?.0,
+            400,
+            "it still serves services"
+        );
+    }
+    load.finish()?;
+
+    cluster.api.delete("nodes/node1")?;
+    assert_eq!(cluster.api.await_condition("node2", "SelvedgeIsUp")?["status"], "False");
+    let heir = cluster.pod(2, "heir")?;
+    eventually(|| {
+        (caller.tcp(at(&heir.addresses, 80))?.name == "heir").then_some(()).context("the old node answers")
+    })
+}
+
+fn load_balancers_are_answered_even_while_the_agent_is_replaced(ground: Ground) -> Result<()> {
+    let mut cluster = Cluster::new(ground, SINGLE, &[])?;
+    let (node, client, web) = (cluster.nodes[0].clone(), cluster.client.clone(), cluster.pod(0, "web")?);
+    let spec =
+        json!({ "type": "LoadBalancer", "externalTrafficPolicy": "Local", "healthCheckNodePort": 32_000 });
+    cluster.apply(slices("web", &[&web]).into_iter().chain([service(
+        "web",
+        1,
+        SINGLE,
+        json!({ "spec": spec }),
+    )]))?;
+    let (own, of_service) = (at(&node.addresses, 10256), at(&node.addresses, 32_000));
+    assert_eq!(await_http(&client, own, "/healthz", 200)?["nodeEligible"], true);
+    await_http(&client, own, "/metrics", 404)?;
+
+    // A balancer gives up on a node after two failures in a row, at the soonest.
+    let mut load = Load::default().calling(&client.namespace, Tcp, at(&node.addresses, 30_001));
+    for port in [own, of_service] {
+        let from = client.namespace.clone();
+        let ask = move || http_get(&from, port, "/healthz").ok().filter(|(code, _)| *code == 200);
+        load = load.client(&client.namespace, port, move || {
+            ask().or_else(&ask).map(drop).ok_or(io::Error::other("unwell"))
+        });
+    }
+    let ready = node.path("ready");
+    let mut successor = cluster.spawn_agent(&node, &["--ready-file", ready.to_str().unwrap()])?;
+    eventually(|| node.selvedge(["ready", "--ready-file", ready.to_str().unwrap()], b""))?;
+    assert!(!successor.said().contains(" INFO serving "), "two agents have the node");
+    load.carry_on(20)?;
+    cluster.stop_agent(&node)?;
+    successor
+        .await_ready(|said| said.contains("ready for workloads").then_some(Ok(())).context("it waits"))?;
+    cluster.pod(0, "later")?.tcp((cluster_ip(1, V4), 80))?;
+    load.finish()?;
+    fs::remove_file(&ready)?;
+    says(node.selvedge(["ready", "--ready-file", ready.to_str().unwrap()], b""), "not ready")?;
+
+    // An idle agent does not write to its Node, and neither does one that finds it right.
+    let version =
+        || Ok::<_, anyhow::Error>(cluster.api.get("nodes/node0")?["metadata"]["resourceVersion"].take());
+    let before = version()?;
+    cluster.settle()?;
+    assert_eq!(version()?, before);
+
+    let taint = json!([{ "key": "ToBeDeletedByClusterAutoscaler", "effect": "NoSchedule" }]);
+    cluster.api.patch("nodes/node0", json!({ "spec": { "taints": taint } }))?;
+    assert_eq!(await_http(&client, own, "/healthz", 503)?["nodeEligible"], false);
+    await_http(&client, own, "/livez", 200)?;
+    await_http(&client, of_service, "/healthz", 200).map(drop)
+}
+
+fn a_service_range_never_cuts_off_what_a_node_uses(ground: Ground) -> Result<()> {
+    let cluster = Cluster::new(ground, SINGLE, &[])?;
+    let (web, caller, node) = (cluster.pod(1, "web")?, cluster.pod(0, "caller")?, &cluster.nodes[0]);
+    let range = |name, range| json!({ "apiVersion": "networking.k8s.io/v1", "kind": "ServiceCIDR", "metadata": { "name": name }, "spec": { "cidrs": [range] } });
+    let load = Load::default().calling(caller.namespace(), Tcp, at(&web.addresses, 80)).calling(
+        caller.namespace(),
+        Tcp,
+        at(&cluster.api.host.addresses, 80),
+    );
+    cluster.apply([
+        range("more", "10.100.0.0/16"),
+        range("pods", "10.240.0.0/12"),
+        range("underlay", "198.18.0.0/24"),
+    ])?;
+
+    await_report(node, r#"the service range 10.240.0.0/12 overlaps the addresses of node "node0""#)?;
+    await_report(node, "the service range 198.18.0.0/24 overlaps this node's network 198.18.0.0/16")?;
+    eventually(|| node.shell("ip route | grep 10.100.0.0/16"))?;
+    cluster.settle()?;
+    assert!(caller.is_refused(Tcp, ([10, 100, 0, 7], 80)), "{}", report(node)?);
+    load.finish()
+}

@@ -1,0 +1,163 @@
+//! The API server is away, or its answers break off.
+
+use std::{thread, time::Duration};
+
+use anyhow::{Context, Result};
+use selvedge_lab::{Host, eventually};
+use selvedge_model::{Family::V4, Protocol::Tcp};
+use serde_json::json;
+
+use super::bed::{
+    Cluster, SINGLE, await_http, await_report, await_stale,
+    objects::{cluster_ip, endpoint, service, slice, slices},
+};
+use crate::{
+    Ground, PROGRAM, Test,
+    bed::{Place, at, log, names, says},
+    load::Load,
+};
+
+pub fn tests() -> Vec<Test> {
+    super::list![
+        a_list_that_breaks_off_changes_nothing["nft"],
+        an_absent_api_server_changes_nothing["nft"],
+        an_agent_says_what_keeps_it_from_the_api_server,
+    ]
+}
+
+fn kernel(node: &Host) -> Result<String> {
+    node.shell("nft list ruleset; ip route show table all; ip neigh show nud permanent")
+}
+
+fn a_list_that_breaks_off_changes_nothing(ground: Ground) -> Result<()> {
+    let cluster = Cluster::new(ground, SINGLE, &[])?;
+    let (old, new, node) = (cluster.pod(1, "old")?, cluster.pod(1, "new")?, &cluster.nodes[0]);
+    let (changed, deleted) = ((cluster_ip(1, V4), 80), (cluster_ip(2, V4), 80));
+    // Lists come in the order of names, so the two that matter are on the first page and on the last.
+    let filler = (0..600).map(|number| slice(&format!("filler-{number}"), V4, [endpoint(&old, V4)]));
+    let services = [service("a", 1, SINGLE, json!({})), service("z", 2, SINGLE, json!({}))];
+    cluster.apply(filler.chain(services).chain(slices("a", &[&old])).chain(slices("z", &[&old])))?;
+    let before = kernel(node)?;
+
+    // First every connection of the node's is cut, and then each as soon as it has carried 100 kB.
+    let cut = |when: &str| {
+        let rule = format!("ip saddr {} tcp dport 6443 {when} reject with tcp reset", node.addresses[0]);
+        let table = "add table ip cut; add chain ip cut in { type filter hook input priority 0; }; flush table ip cut";
+        cluster.api.host.shell(&format!("nft '{table}; add rule ip cut in {rule}'"))
+    };
+    cluster.api.host.shell(
+        "nft 'add table ip count; add chain ip count in { type filter hook input priority -1; }
+                                 add rule ip count in ct reply bytes > 0'",
+    )?;
+    cut("")?;
+    cluster.api.put(&slice("filler-0", V4, []))?;
+    await_stale(node, true)?;
+    cluster.api.put(&slices("a", &[&new])[0])?;
+    cluster.api.delete("endpointslices/z-ipv4")?;
+    cut("ct reply bytes > 100000 counter")?;
+    eventually(|| {
+        let rules = cluster.api.host.shell("nft list table ip cut")?;
+        (!rules.contains("packets 0 ")).then_some(()).context("no list has broken off yet")
+    })?;
+    await_report(node, "stale: cannot follow the EndpointSlices")?;
+    assert_eq!(kernel(node)?, before);
+    assert_eq!((node.answerers(changed)?, node.answerers(deleted)?), (names(["old"]), names(["old"])));
+
+    cluster.api.host.shell("nft delete table ip cut")?;
+    await_stale(node, false)?;
+    assert_eq!(node.answerers(changed)?, names(["new"]));
+    assert!(node.is_refused(Tcp, deleted));
+    Ok(())
+}
+
+fn an_absent_api_server_changes_nothing(ground: Ground) -> Result<()> {
+    absence(ground, Duration::ZERO)
+}
+
+pub fn absence(ground: Ground, at_least: Duration) -> Result<()> {
+    let mut cluster = Cluster::new(ground, SINGLE, &[])?;
+    let (old, new, caller) = (cluster.pod(1, "old")?, cluster.pod(1, "new")?, cluster.pod(0, "caller")?);
+    let (nodes, client, web) = (cluster.nodes.clone(), cluster.client.clone(), (cluster_ip(1, V4), 80));
+    cluster.apply(slices("web", &[&old]).into_iter().chain([service(
+        "web",
+        1,
+        SINGLE,
+        json!({ "spec": { "type": "NodePort" } }),
+    )]))?;
+    let before = [kernel(&nodes[0])?, kernel(&nodes[1])?];
+    let mut load = Load::default().calling(caller.namespace(), Tcp, web.into()).calling(
+        &client.namespace,
+        Tcp,
+        at(&nodes[1].addresses, 30_001),
+    );
+
+    cluster.api.kill_api_server()?;
+    await_stale(&nodes[0], true)?;
+    cluster.stop_agent(&nodes[1])?;
+    let _restarted = cluster.spawn_agent(&nodes[1], &[])?;
+    await_report(&nodes[1], "stale: cannot follow")?;
+    thread::sleep(at_least);
+    load.carry_on(20)?;
+    assert_eq!([kernel(&nodes[0])?, kernel(&nodes[1])?], before);
+    for node in &nodes {
+        await_http(&client, at(&node.addresses, 10256), "/healthz", 200)?;
+    }
+    cluster.pod(0, "meanwhile")?.tcp(web)?;
+    load.finish()?;
+
+    // What it last heard is enough to mend the kernel.
+    nodes[0].shell("nft flush ruleset")?;
+    eventually(|| {
+        Ok(caller.namespace().enter(|| selvedge_lab::call(Tcp, web.into(), crate::bed::SILENCE))?)
+    })?;
+
+    cluster.api.start_api_server()?;
+    cluster.apply(slices("web", &[&new]))?;
+    assert_eq!((caller.answerers(web)?, nodes[1].answerers(web)?), (names(["new"]), names(["new"])));
+    nodes.iter().try_for_each(|node| await_stale(node, false))
+}
+
+fn an_agent_says_what_keeps_it_from_the_api_server(ground: Ground) -> Result<()> {
+    let mut cluster = Cluster::without_agents(ground, SINGLE)?;
+    let nodes = cluster.nodes.clone();
+    let agent = |flags: &str| {
+        nodes[0].namespace.run(nodes[0].command(PROGRAM).arg("agent").args(flags.split(' ')), b"")
+    };
+    says(agent("--kubernetes"), "give --kubeconfig")?;
+    says(agent("--kubernetes --kubeconfig /nonexistent"), "cannot use /nonexistent")?;
+    says(agent("--services-only"), "only with --kubernetes")?;
+    says(agent("--kubernetes --server 192.0.2.1"), "see --api-server")?;
+    says(agent("--kubernetes --nodeport-addresses 10.0.0.1/8"), "did you mean 10.0.0.0/8")?;
+    says(agent("--kubernetes --vni 0"), "the VNI must be")?;
+    let kubeconfig = cluster.api.kubeconfig("agent").display().to_string();
+    says(
+        agent(&format!("--kubernetes --kubeconfig {kubeconfig} --api-server http://192.0.2.1")),
+        "must use https",
+    )?;
+
+    // It can do without the rights that only serve warnings, and without the one to write.
+    let without = |index: usize| {
+        let patch = format!(r#"[{{"op":"remove","path":"/rules/{index}"}}]"#);
+        cluster.api.kubectl(&format!("patch clusterrole selvedge --type json -p {patch}"), "")
+    };
+    [3, 2, 1].into_iter().try_for_each(|index| without(index).map(drop))?;
+    let _denied = cluster.spawn_agent(&nodes[0], &[])?;
+    await_report(&nodes[0], r#"cannot list resource "endpointslices""#)?;
+    assert!(!log(&nodes[0]).contains(" INFO serving "));
+    await_http(&cluster.client, at(&nodes[0].addresses, 10256), "/livez", 503)?;
+
+    let rule =
+        r#"{"apiGroups":["discovery.k8s.io"],"resources":["endpointslices"],"verbs":["list","watch"]}"#;
+    cluster.api.kubectl(
+        &format!(
+            r#"patch clusterrole selvedge --type json -p [{{"op":"add","path":"/rules/-","value":{rule}}}]"#
+        ),
+        "",
+    )?;
+    cluster.start_agent(&nodes[1], &["--api-server", &at(&cluster.api.host.addresses, 6443).to_string()])?;
+    await_report(&nodes[0], "cannot tell its Node that the network is up")?;
+    await_report(&nodes[0], "cannot follow the ServiceCIDRs")?;
+    let (web, caller) = (cluster.pod(1, "web")?, cluster.pod(0, "caller")?);
+    cluster.apply(slices("web", &[&web]).into_iter().chain([service("web", 1, SINGLE, json!({}))]))?;
+    caller.tcp((cluster_ip(1, V4), 80)).map(drop)
+}
