@@ -4,8 +4,6 @@
 #   kubectl apply -f kubernetes-uninstall.yaml
 #   kubectl -n kube-system rollout status daemonset/selvedge
 #   kubectl delete -f kubernetes-uninstall.yaml
-#
-# The account and its rights are listed so that the last command removes them too.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -16,7 +14,11 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: selvedge
-rules: []
+rules:
+  # To take the annotation and the condition off.
+  - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -26,7 +28,10 @@ roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
   name: selvedge
-subjects: []
+subjects:
+  - kind: ServiceAccount
+    name: selvedge
+    namespace: kube-system
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -47,9 +52,10 @@ spec:
       labels:
         app.kubernetes.io/name: selvedge
     spec:
-      automountServiceAccountToken: false
+      serviceAccountName: selvedge
       priorityClassName: system-node-critical
       hostNetwork: true
+      hostPID: true
       dnsPolicy: Default
       enableServiceLinks: false
       nodeSelector:
@@ -59,8 +65,16 @@ spec:
       containers:
         - name: uninstall
           image: localhost/selvedge:0.1.0
-          command: [selvedge, uninstall]
+          command: [selvedge, uninstall, --kubernetes]
+          envFrom:
+            - configMapRef:
+                name: selvedge
+                optional: true
           env:
+            - name: SELVEDGE_NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
             - name: SELVEDGE_READY_FILE
               value: /pod/ready
           startupProbe:

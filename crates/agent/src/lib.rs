@@ -25,7 +25,7 @@ use anyhow::{Context, Result};
 use selvedge_model::{NodeName, check_name};
 
 pub use crate::{
-    kubernetes::Kubernetes,
+    kubernetes::{Kubernetes, withdraw as withdraw_from_kubernetes},
     local::status,
     standalone::Membership,
     status::{KubernetesStatus, Status},

@@ -24,7 +24,10 @@ use std::{path::PathBuf, sync::Arc, time::Instant};
 use anyhow::{Context, Result};
 use ipnet::IpNet;
 use selvedge_model::{Problem, Subject};
-use selvedge_netlink::nftables::{Hook, Nftables, Subscription};
+use selvedge_netlink::{
+    nftables::{Hook, Ip, Nftables, Subscription},
+    xtables::LegacyTable,
+};
 use selvedge_plan::{Delta, Local, Plan};
 
 use crate::{overlay::Overlay, sweeper::Sweeper, table::Table};
@@ -151,16 +154,23 @@ impl Dataplane {
 
     /// A warning for each peer that another network still carries.
     pub fn not_taken_over(&self, plan: &Plan) -> Vec<Problem> {
-        plan.local.iter().flat_map(|local| self.overlay.not_taken_over(local.network.vxlan)).collect()
+        plan.local.iter().flat_map(|local| self.overlay.not_taken_over(local)).collect()
     }
 
     /// Other software's chains that drop forwarded packets unless a rule of theirs accepts them. An accept
     /// in our table cannot undo that.
     pub fn dropping_chains(&mut self) -> Result<Vec<String>> {
         let chains = self.nftables.chains()?.into_iter();
-        Ok((chains.filter(|chain| chain.hook == Some(Hook::Forward) && chain.drops_by_default))
-            .map(|chain| format!("chain {} of table {} {}", chain.name, chain.family, chain.table))
-            .collect())
+        let mut dropping: Vec<_> = (chains
+            .filter(|chain| chain.hook == Some(Hook::Forward) && chain.drops_by_default))
+        .map(|chain| format!("chain {} of table {} {}", chain.name, chain.family, chain.table))
+        .collect();
+        for (ip, program) in [(Ip::V4, "iptables-legacy"), (Ip::V6, "ip6tables-legacy")] {
+            let drops =
+                LegacyTable::read(ip, "filter").ok().flatten().is_some_and(|table| table.drops_forwarded());
+            dropping.extend(drops.then(|| format!("chain FORWARD of {program}")));
+        }
+        Ok(dropping)
     }
 
     fn apply_table(&mut self, plan: &Plan, local: &Local, delta: &Delta) -> Result<()> {

@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use selvedge_files::Stored;
-use selvedge_model::Family;
+use selvedge_model::{Charge, Family};
 use selvedge_netlink::sysctl;
 use selvedge_plan::Local;
 use serde::{Deserialize, Serialize};
@@ -49,6 +49,17 @@ pub fn apply(local: &Local, run_dir: &Path) -> Result<()> {
                 least.extend(keep_router_advertisements()?.into_iter().chain([(IPV6_FORWARDING.into(), 1)]))
             }
         }
+    }
+    // Operators who come from kube-proxy have had this much room without knowing it.
+    if local.network.charge != Charge::Whole {
+        let flows = (32_768 * rustix::thread::sched_getaffinity(None)?.count()).max(131_072);
+        let room = [("netfilter/nf_conntrack_max", flows), ("netfilter/nf_conntrack_buckets", flows / 4)];
+        // They belong to the whole machine, so only its first network namespace can set them.
+        least.extend(
+            room.into_iter()
+                .filter(|(name, _)| sysctl::is_writable(name))
+                .map(|(name, n)| (name.into(), n.into())),
+        );
     }
     for (name, value) in least {
         let was = sysctl::get(&name)?;

@@ -16,12 +16,14 @@ mod watch;
 use std::convert::Infallible;
 
 use kube::Client;
+use selvedge_model::Change;
 use tokio::sync::watch::Sender;
 
 use crate::mirror::Mirror;
 pub use crate::{
     client::{Access, connect},
     mirror::Update,
+    report::withdraw,
     settings::{HEALTH_PORT, Interface, NodePortAddresses, Readiness, Settings, Standing},
 };
 
@@ -63,9 +65,9 @@ impl Feed {
         }
     }
 
-    /// Resolves when every kind of object has been listed.
-    pub async fn complete(&self) {
-        _ = self.0.subscribe().wait_for(Mirror::is_complete).await;
+    /// The network and the nodes, before anything was taken.
+    pub fn preview(&self) -> Vec<Change> {
+        self.0.borrow().preview()
     }
 
     pub fn take(&self) -> Update {
@@ -85,6 +87,11 @@ impl Feed {
     /// Whether the last try to open the health port found it taken.
     pub fn lacks_health_port(&self) -> bool {
         self.0.borrow().lacks_health_port()
+    }
+
+    /// Sets or clears a warning of this node's on a topic.
+    pub fn warn(&self, topic: &str, warning: Option<String>) {
+        self.0.send_if_modified(|mirror| mirror.warn(topic, warning));
     }
 
     pub fn set_interfaces(&self, interfaces: Vec<Interface>) {

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use kube::{
     Client,
     core::{
@@ -59,14 +59,28 @@ pub async fn keep_up(client: &Client, mirror: &Sender<Mirror>) -> Infallible {
 }
 
 /// The status subresource takes changes to annotations too, which spares the right to change a Node's spec.
-async fn write(client: &Client, node: &str, patch: Value) -> Result<()> {
+async fn write(client: &Client, node: &str, patch: Value) -> Result<String> {
     let request = Request::new(Node::PATH).patch_subresource(
         "status",
         node,
         &PatchParams::default(),
         &Patch::Strategic(patch),
     )?;
-    timeout(TIMEOUT, client.request_text(request)).await.ok().context("the API server does not answer")??;
+    Ok(timeout(TIMEOUT, client.request_text(request))
+        .await
+        .ok()
+        .context("the API server does not answer")??)
+}
+
+/// Takes the annotation off a Node, and the condition if it is ours.
+pub async fn withdraw(client: &Client, node: &str) -> Result<()> {
+    let explained = |error| anyhow!(explain(&error));
+    let left = write(client, node, json!({ "metadata": { "annotations": { ANNOTATION: null } } })).await;
+    let (_, left) = serde_json::from_str::<Node>(&left.map_err(explained)?)?.digest();
+    if left.condition.is_some_and(|condition| condition.is_ours()) {
+        let removal = json!({ "status": { "conditions": [{ "type": CONDITION, "$patch": "delete" }] } });
+        write(client, node, removal).await.map_err(explained)?;
+    }
     Ok(())
 }
 
@@ -93,7 +107,7 @@ fn patch(mirror: &Mirror) -> Option<Value> {
         Readiness::Refusing(why) => (None, condition("True", "SelvedgeRefusesPods", why)),
         // The condition is the pod network's, once no word of ours stands in it.
         Readiness::ServicesOnly => {
-            let is_ours = own.condition.as_ref().is_some_and(|it| it.reason.starts_with("Selvedge"));
+            let is_ours = own.condition.as_ref().is_some_and(Condition::is_ours);
             (
                 None,
                 condition("False", "SelvedgeServesServices", "Another network carries its pods")

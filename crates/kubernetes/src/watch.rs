@@ -1,16 +1,19 @@
-//! Follows one kind of object: a complete list, then its changes, and after any break a complete list again.
+//! Follows one kind of object: a complete list, then its changes.
 //!
-//! A broken watch is not resumed. The server may have been restored to an earlier state meanwhile, and would
-//! then be silent about everything up to the revision that we last saw.
+//! A watch that was only cut, as by a load balancer that closes idle connections, is resumed at once. After any other
+//! break comes a complete list. The server may have been restored to an earlier state meanwhile, and would then be
+//! silent about everything up to the revision that we last saw.
 
 use std::{
     convert::Infallible,
+    error::Error,
     hash::{BuildHasher, RandomState},
+    io,
     pin::pin,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use futures_util::AsyncBufReadExt;
 use kube::{
     Client,
@@ -36,6 +39,7 @@ const PAGE: u32 = 500;
 const PAGE_TIMEOUT: Duration = Duration::from_secs(90);
 /// How long the server is asked to keep one watch open.
 const WATCH_SECONDS: u32 = 290;
+const SHORTEST_WATCH: Duration = Duration::from_secs(1);
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// After a list that was served: those are what is expensive for a server in trouble.
@@ -67,12 +71,13 @@ struct Event<'a> {
 }
 
 pub async fn follow<K: Mirrored>(client: &Client, mirror: &Sender<Mirror>) -> Infallible {
-    let mut pause = FIRST_PAUSE;
+    let (mut pause, mut was_served) = (FIRST_PAUSE, false);
     loop {
         let started = Instant::now();
         let (error, longest) = match list::<K>(client).await {
             Ok((items, version)) => {
                 mirror.send_modify(|mirror| mirror.replace::<K>(items));
+                was_served = true;
                 let Err(error) = watch::<K>(client, mirror, version).await;
                 (error, LONGEST_PAUSE_AFTER_LIST)
             }
@@ -83,14 +88,17 @@ pub async fn follow<K: Mirrored>(client: &Client, mirror: &Sender<Mirror>) -> In
             _ => 0,
         };
         let why = format!("cannot follow the {}: {}", K::PLURAL, explain(&error));
-        if K::IS_OPTIONAL && matches!(code, 403 | 404) {
-            mirror.send_modify(|mirror| mirror.do_without::<K>((code == 403).then_some(why)));
-            sleep(DENIED_PAUSE).await;
-            continue;
-        }
-        mirror.send_if_modified(|mirror| mirror.lose::<K>(why));
+        let can_do_without = K::IS_OPTIONAL && matches!(code, 403 | 404);
+        let longest = if can_do_without { DENIED_PAUSE } else { longest };
         pause =
             if started.elapsed() > LONGEST_PAUSE_AFTER_LIST { FIRST_PAUSE } else { longest.min(2 * pause) };
+        if can_do_without {
+            // A server that is starting refuses everything for a moment.
+            let is_settled = code == 403 && (!was_served || pause > LONGEST_PAUSE_AFTER_LIST);
+            mirror.send_modify(|mirror| mirror.do_without::<K>(is_settled.then_some(why)));
+        } else {
+            mirror.send_if_modified(|mirror| mirror.lose::<K>(why));
+        }
         // Spread out, so that a restarted server is not called by all at once.
         let chance = RandomState::new().hash_one(()) as u8;
         sleep(pause.mul_f32(0.5 + f32::from(chance) / 512.0)).await;
@@ -130,18 +138,27 @@ async fn watch<K: Mirrored>(
             let request = if K::METADATA_ONLY { Request::watch_metadata } else { Request::watch };
             let request = request(&Request::new(K::PATH), &parameters, &version)?;
             let (mut lines, mut line) = (pin!(client.request_stream(request).await?), String::new());
-            while lines.read_line(&mut line).await? > 0 {
-                version = hear::<K>(mirror, &line)?;
+            loop {
                 line.clear();
+                match lines.read_line(&mut line).await {
+                    Ok(_) if line.ends_with('\n') => version = hear::<K>(mirror, &line)?,
+                    // The server may have been away for long enough to be restored.
+                    Err(error) if is_timeout(&error) => return Err(error.into()),
+                    _ => return anyhow::Ok(()),
+                }
             }
-            anyhow::Ok(())
         };
-        let limit = Duration::from_secs(WATCH_SECONDS.into());
-        timeout(limit + PAGE_TIMEOUT, one).await.ok().context("the API server has fallen silent")??;
-        if started.elapsed() < limit.mul_f32(0.9) {
-            bail!("the API server ended the watch");
-        }
+        let limit = Duration::from_secs(WATCH_SECONDS.into()) + PAGE_TIMEOUT;
+        timeout(limit, one).await.ok().context("the API server has fallen silent")??;
+        ensure!(started.elapsed() > SHORTEST_WATCH, "the API server ends every watch at once");
     }
+}
+
+fn is_timeout(error: &io::Error) -> bool {
+    let first: &(dyn Error + 'static) = error.get_ref().map_or(error, |inner| inner);
+    let mut causes = std::iter::successors(Some(first), |&cause| cause.source());
+    causes
+        .any(|cause| cause.downcast_ref().is_some_and(|it: &io::Error| it.kind() == io::ErrorKind::TimedOut))
 }
 
 /// Returns the resource version that the event brings the watch to.

@@ -12,7 +12,7 @@ pub struct Node {
     pub created: Timestamp,
     /// Where its workloads get their addresses: one subnet for each family, IPv4 first.
     pub subnets: Vec<Subnet>,
-    /// Where the other nodes reach it on the underlay.
+    /// Where the other nodes reach it on the underlay. Unspecified while that is not known.
     pub address: IpAddr,
     /// Of the interface that has `address`.
     pub mtu: u32,

@@ -11,5 +11,6 @@ pub mod nftables;
 pub mod route;
 mod socket;
 pub mod sysctl;
+pub mod xtables;
 
 pub use socket::{Error, Result};

@@ -17,6 +17,10 @@ pub fn set(name: &str, value: i64) -> io::Result<()> {
     named(name, fs::write(format!("/proc/sys/net/{name}"), value.to_string()))
 }
 
+pub fn is_writable(name: &str) -> bool {
+    fs::metadata(format!("/proc/sys/net/{name}")).is_ok_and(|file| !file.permissions().readonly())
+}
+
 /// Lets a link have IPv6 addresses on a host that has switched them off by default.
 pub fn enable_ipv6(link: &str) -> io::Result<()> {
     let name = format!("ipv6/conf/{link}/disable_ipv6");

@@ -72,7 +72,10 @@ pub(crate) fn local(cluster: &Cluster, name: &NodeName) -> (Option<Local>, Optio
     let subnets = if fault.is_none() { node.subnets.clone() } else { Vec::new() };
     let mut families: Vec<_> =
         node.subnets.iter().chain(&network.workloads).map(|net| net.family()).collect();
-    families.extend(families.is_empty().then(|| Family::of(node.address)));
+    if families.is_empty() {
+        families.extend(network.services.iter().map(|range| range.family()));
+        families.extend(families.is_empty().then(|| Family::of(node.address)));
+    }
     families.sort();
     families.dedup();
     let local = Local {
@@ -98,7 +101,7 @@ pub(crate) fn peer(
     node: &Node,
 ) -> Result<Peer, String> {
     check(cluster, network, name, node)?;
-    if network.charge != Charge::Services {
+    if network.charge != Charge::Services && !me.address.is_unspecified() {
         if Family::of(node.address) != Family::of(me.address) {
             return Err(format!("its address {} cannot be reached from {}", node.address, me.address));
         }
@@ -129,6 +132,9 @@ fn check(cluster: &Cluster, network: &Network, name: &NodeName, node: &Node) -> 
             return Err(
                 "it has no subnet, so workloads cannot be told from strangers; give --workload-range".into(),
             );
+        }
+        Charge::Shared if node.address.is_unspecified() => {
+            return Err("it has no address that others could reach".into());
         }
         Charge::Shared if node.subnets.is_empty() => return Err("it has not been given a subnet".into()),
         Charge::Whole if !families().eq(network.families()) => {

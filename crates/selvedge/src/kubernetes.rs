@@ -14,12 +14,8 @@ pub struct KubernetesArgs {
     /// Follow a Kubernetes cluster, in place of a Selvedge server
     #[arg(long)]
     kubernetes: bool,
-    /// The credentials for the API server [default: the pod's service account]
-    #[arg(long, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
-    /// The API server [default: as in --kubeconfig, or as in the kubelet's]
-    #[arg(long, value_name = "URL")]
-    api_server: Option<String>,
+    #[command(flatten)]
+    access: AccessArgs,
     /// Replace only kube-proxy, and leave pods to the network that they have
     #[arg(long)]
     services_only: bool,
@@ -43,14 +39,30 @@ pub struct KubernetesArgs {
     ready_file: Option<PathBuf>,
 }
 
+#[derive(clap::Args)]
+pub struct AccessArgs {
+    /// The credentials for the API server [default: the pod's service account]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The API server [default: as in --kubeconfig, or as in the kubelet's]
+    #[arg(long, value_name = "URL")]
+    api_server: Option<String>,
+}
+
+impl From<AccessArgs> for Access {
+    fn from(args: AccessArgs) -> Self {
+        Self { kubeconfig: args.kubeconfig, server: args.api_server.filter(|url| !url.is_empty()) }
+    }
+}
+
 impl KubernetesArgs {
     /// None without `--kubernetes`.
     pub fn parse(self) -> Result<Option<Kubernetes>> {
         if !self.kubernetes {
             // The flags that a server has too may be in an environment that the two share.
             let given = [
-                ("kubeconfig", self.kubeconfig.is_some()),
-                ("api-server", self.api_server.is_some()),
+                ("kubeconfig", self.access.kubeconfig.is_some()),
+                ("api-server", self.access.api_server.is_some()),
                 ("services-only", self.services_only),
                 ("nodeport-addresses", self.nodeport_addresses.is_some()),
                 ("health-port", self.health_port.is_some()),
@@ -69,10 +81,7 @@ impl KubernetesArgs {
         vxlan.check()?;
         let workloads = IpNet::aggregate(&self.workload_range.iter().map(|range| range.net()).collect());
         Ok(Some(Kubernetes {
-            access: Access {
-                kubeconfig: self.kubeconfig,
-                server: self.api_server.filter(|url| !url.is_empty()),
-            },
+            access: self.access.into(),
             services_only: self.services_only,
             vxlan,
             workloads: workloads.into_iter().map(Subnet::from).collect(),

@@ -2,14 +2,23 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use selvedge_model::NodeName;
 
-use crate::{agent::DirectoryArgs, output, process};
+use crate::{agent::DirectoryArgs, kubernetes::AccessArgs, output, process};
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     directories: DirectoryArgs,
+    /// Also take Selvedge's annotation and condition off this node's Node
+    #[arg(long)]
+    kubernetes: bool,
+    #[command(flatten)]
+    access: AccessArgs,
+    /// The Node's name [default: the host's]
+    #[arg(long, value_name = "NAME")]
+    node_name: Option<String>,
     /// When done, create this file and wait to be stopped, as the pod of a DaemonSet has to
     #[arg(long, value_name = "FILE")]
     ready_file: Option<PathBuf>,
@@ -22,6 +31,11 @@ pub fn run(args: Args) -> Result<()> {
     } else {
         done.join("\n")
     })?;
+    if args.kubernetes {
+        let (access, node) = (args.access.into(), args.node_name.map(NodeName::new));
+        process::block_on(selvedge_agent::withdraw_from_kubernetes(&access, node))
+            .context("the node is clean, but its Node still says that it runs Selvedge")?;
+    }
     let Some(path) = args.ready_file else { return Ok(()) };
     process::block_on(async {
         let stop = process::stop_signal()?;

@@ -12,6 +12,6 @@ mod registry;
 mod request;
 pub mod socket;
 
-pub use link::{LINK_PREFIX, ROUTE_PROTOCOL, remove_all_links};
+pub use link::{LINK_PREFIX, ROUTE_PROTOCOL, count_links, remove_all_links};
 pub use registry::{Site, Workloads};
 pub use request::{Attach, Attached, Failure, Interface, Reply, Request};

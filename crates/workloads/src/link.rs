@@ -47,6 +47,10 @@ pub fn all(host: &mut Routing) -> Result<Vec<String>> {
     Ok(links.map(|link| link.name).filter(|name| name.starts_with(LINK_PREFIX)).collect())
 }
 
+pub fn count_links() -> Result<usize> {
+    Ok(all(&mut Routing::open()?)?.len())
+}
+
 /// Returns how many there were.
 pub fn remove_all_links() -> Result<usize> {
     let mut host = Routing::open()?;

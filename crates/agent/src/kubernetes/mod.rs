@@ -6,19 +6,26 @@
 mod leftovers;
 mod source;
 
-use std::{convert::Infallible, fs::File, path::PathBuf, sync::mpsc, time::Duration};
+use std::{
+    convert::Infallible,
+    fs::File,
+    path::PathBuf,
+    sync::mpsc,
+    time::{Duration, Instant},
+};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow, ensure};
 use selvedge_kubernetes::{Access, Feed, NodePortAddresses, Settings, Standing};
-use selvedge_model::{NodeName, Subnet, Vxlan};
+use selvedge_model::{NodeName, Subject, Subnet, Vxlan};
 use selvedge_netlink::route::Routing;
+use selvedge_plan::Planner;
 use selvedge_workloads::cni::{self, Precedence};
 use tokio::{
     sync::watch,
     time::{sleep, timeout},
 };
 
-use self::source::ApiServer;
+use self::source::{ApiServer, Progress};
 use crate::{
     KubernetesStatus, Options,
     driver::{Driver, Running},
@@ -28,8 +35,11 @@ use crate::{
 
 /// How often a waiting agent asks for the node.
 const CLAIM_PERIOD: Duration = Duration::from_millis(20);
+/// How often it asks itself whether it could serve the node.
+const LOOK_PERIOD: Duration = Duration::from_millis(250);
 /// How often the machine's addresses are read, and kube-proxy's rules looked for.
 const SURVEY_PERIOD: Duration = Duration::from_secs(2);
+const LONGEST_SEARCH_PERIOD: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub struct Kubernetes {
@@ -64,8 +74,14 @@ pub async fn run(options: &Options, kubernetes: &Kubernetes, stop: impl Future<O
     let mut routing = Routing::open()?;
     feed.set_interfaces(underlay::interfaces(&mut routing)?);
 
-    let agent =
-        Agent { options, kubernetes, node, api_server, feed: &feed, written: watch::Sender::new(false) };
+    let agent = Agent {
+        options,
+        kubernetes,
+        node,
+        api_server,
+        feed: &feed,
+        progress: watch::Sender::new(Progress::Nothing),
+    };
     let mut held = None;
     let end = tokio::select! {
         () = feed.run(&client, stop) => Ok(()),
@@ -78,19 +94,25 @@ pub async fn run(options: &Options, kubernetes: &Kubernetes, stop: impl Future<O
     end
 }
 
+/// Takes what agents wrote off the Node.
+pub async fn withdraw(access: &Access, node: Option<NodeName>) -> Result<()> {
+    let (client, _) = selvedge_kubernetes::connect(access).await?;
+    selvedge_kubernetes::withdraw(&client, node.map_or_else(host_name, Ok)?.as_str()).await
+}
+
 struct Agent<'a> {
     options: &'a Options,
     kubernetes: &'a Kubernetes,
     node: NodeName,
     api_server: String,
     feed: &'a Feed,
-    /// Whether this agent has brought the kernel up to date yet.
-    written: watch::Sender<bool>,
+    progress: watch::Sender<Progress>,
 }
 
 impl Agent<'_> {
     async fn serve(&self, held: &mut Option<(Vec<File>, Running<()>)>) -> Result<Infallible> {
         let (locks, directories) = (self.claim().await?, &self.options.directories);
+        self.check_no_pod_is_cut_off()?;
         let (events, inbox) = mpsc::channel();
         let status = KubernetesStatus {
             api_server: self.api_server.clone(),
@@ -98,7 +120,7 @@ impl Agent<'_> {
             nodes: 0,
             services: 0,
         };
-        let source = ApiServer::new(self.node.clone(), self.feed.clone(), status, self.written.clone());
+        let source = ApiServer::new(self.node.clone(), self.feed.clone(), status, self.progress.clone());
         let driver = Driver::open(self.options, self.node.clone(), source, (), events.clone())?;
         if self.kubernetes.services_only {
             cni::withdraw_configuration(&directories.cni_conf, Precedence::First)?;
@@ -110,37 +132,59 @@ impl Agent<'_> {
         *held = Some((locks, driver.start(events.clone(), inbox)?));
 
         let say_ready = async {
-            _ = self.written.subscribe().wait_for(|&written| written).await;
+            _ = self.progress.subscribe().wait_for(|&progress| progress == Progress::Whole).await;
             self.say_ready()
         };
         let wake = async { Ok(self.feed.tell(|| _ = events.send(Event::News(()))).await) };
         tokio::try_join!(say_ready, wake).map(|((), never)| never)
     }
 
+    /// While it waits, it says that it is ready only if it could do the node justice: that is what stops a rollout
+    /// with a wrong flag before any old pod has gone.
     async fn claim(&self) -> Result<Vec<File>> {
-        let (mut said, mut is_ready) = (None, false);
+        let (mut said, mut is_ready, mut next_look) = (String::new(), false, Instant::now());
         loop {
             match sole::claim(&self.options.directories) {
                 Err(error) if error.is::<sole::Taken>() => {}
                 claimed => return claimed,
             }
-            let state = Some(self.feed.stale());
-            match state.as_ref().filter(|_| state != said) {
-                Some(Some(why)) => {
-                    tracing::info!("another agent has this node; this one cannot replace it: {why}")
+            if !is_ready && next_look <= Instant::now() {
+                next_look = Instant::now() + LOOK_PERIOD;
+                let word = match self.check_could_serve() {
+                    Err(why) => format!("this one cannot replace it: {why:#}"),
+                    Ok(()) => {
+                        self.say_ready()?;
+                        is_ready = true;
+                        "this one takes over when that ends".into()
+                    }
+                };
+                if word != said {
+                    tracing::info!("another agent has this node; {word}");
+                    said = word;
                 }
-                Some(None) => {
-                    tracing::info!("another agent has this node; this one takes over when that ends")
-                }
-                None => {}
-            }
-            said = state;
-            if !is_ready && timeout(CLAIM_PERIOD, self.feed.complete()).await.is_ok() {
-                self.say_ready()?;
-                is_ready = true;
             }
             sleep(CLAIM_PERIOD).await;
         }
+    }
+
+    fn check_could_serve(&self) -> Result<()> {
+        self.feed.stale().map_or(Ok(()), |why| Err(anyhow!(why)))?;
+        self.check_no_pod_is_cut_off()?;
+        let mut planner = Planner::new(self.node.clone());
+        self.feed.preview().into_iter().for_each(|change| planner.cluster_mut().apply(change));
+        planner.replan();
+        let own = Subject::Node(self.node.clone());
+        let fault = planner.problems().into_iter().find(|problem| problem.subject == own);
+        fault.map_or(Ok(()), |fault| Err(anyhow!("{fault}")))
+    }
+
+    fn check_no_pod_is_cut_off(&self) -> Result<()> {
+        let attached = selvedge_workloads::count_links()?;
+        ensure!(
+            attached == 0 || !self.kubernetes.services_only,
+            "--services-only would cut off the pods that Selvedge has attached, {attached} in all; drain the node first"
+        );
+        Ok(())
     }
 
     fn say_ready(&self) -> Result<()> {
@@ -148,19 +192,23 @@ impl Agent<'_> {
     }
 
     async fn survey(&self, mut routing: Routing) -> Infallible {
-        let mut written = self.written.subscribe();
+        let (mut progress, mut next_search) = (self.progress.subscribe(), Instant::now());
         loop {
-            _ = timeout(SURVEY_PERIOD, written.changed()).await;
+            _ = timeout(SURVEY_PERIOD, progress.changed()).await;
             match underlay::interfaces(&mut routing) {
                 Ok(interfaces) => self.feed.set_interfaces(interfaces),
                 Err(error) => tracing::debug!("cannot read this machine's addresses: {error:#}"),
             }
             let has_its_port = self.kubernetes.health_port == selvedge_kubernetes::HEALTH_PORT
                 && !self.feed.lacks_health_port();
-            if *written.borrow()
-                && let Err(error) = leftovers::remove(has_its_port)
-            {
-                tracing::debug!("cannot look for kube-proxy's tables: {error:#}");
+            if *progress.borrow() > Progress::Nothing && next_search <= Instant::now() {
+                let started = Instant::now();
+                match leftovers::clear(has_its_port) {
+                    Ok(warning) => self.feed.warn("leftovers", warning),
+                    Err(error) => tracing::debug!("cannot look for kube-proxy's rules: {error:#}"),
+                }
+                // A legacy table can only be read whole, and kube-proxy's may be very large.
+                next_search = started + LONGEST_SEARCH_PERIOD.min(200 * started.elapsed());
             }
         }
     }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use selvedge_kubernetes::{Feed, Readiness, Standing, Update};
-use selvedge_model::{Cluster, NodeName, Problem, Subject};
+use selvedge_model::{Cluster, Node, NodeName, Problem, Subject};
 use selvedge_protocol::Position;
 use selvedge_workloads::{
     Workloads,
@@ -19,11 +19,20 @@ use crate::{
     source::{Outcome, Source},
 };
 
+/// The furthest that this agent has brought the kernel.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Progress {
+    Nothing,
+    /// But not the overlay that the node should have.
+    Services,
+    Whole,
+}
+
 pub struct ApiServer {
     node: NodeName,
     feed: Feed,
     status: KubernetesStatus,
-    written: watch::Sender<bool>,
+    progress: watch::Sender<Progress>,
     is_complete: bool,
     problems: Vec<Problem>,
     /// Where runtimes were told of the plugin, once they were.
@@ -31,8 +40,13 @@ pub struct ApiServer {
 }
 
 impl ApiServer {
-    pub fn new(node: NodeName, feed: Feed, status: KubernetesStatus, written: watch::Sender<bool>) -> Self {
-        Self { node, feed, status, written, is_complete: false, problems: Vec::new(), announced_in: None }
+    pub fn new(
+        node: NodeName,
+        feed: Feed,
+        status: KubernetesStatus,
+        progress: watch::Sender<Progress>,
+    ) -> Self {
+        Self { node, feed, status, progress, is_complete: false, problems: Vec::new(), announced_in: None }
     }
 
     fn readiness(&self, outcome: &Outcome<'_>) -> Option<Readiness> {
@@ -82,10 +96,13 @@ impl Source for ApiServer {
         self.problems.clone()
     }
 
-    /// A node that has no subnet may belong to a pod network that needs none.
+    /// A node that has no subnet may belong to a pod network that needs none, and one that has no address must stay
+    /// open to the cloud's controller, which gives it one.
     fn wants_workloads(&self, outcome: &Outcome<'_>) -> bool {
-        let has_subnet = outcome.cluster.node(&self.node).is_some_and(|own| !own.subnets.is_empty());
-        !self.status.services_only && has_subnet && outcome.kernel.failure().is_none()
+        let is_complete = |own: &Node| !own.subnets.is_empty() && !own.address.is_unspecified();
+        !self.status.services_only
+            && outcome.cluster.node(&self.node).is_some_and(is_complete)
+            && outcome.kernel.failure().is_none()
     }
 
     fn announce(&mut self, directories: &Directories) -> Result<()> {
@@ -104,13 +121,21 @@ impl Source for ApiServer {
 
     fn report(&mut self, outcome: &Outcome<'_>) {
         let (local, failing) = (outcome.plan.local.as_ref(), outcome.kernel.failing_since());
-        if local.is_some() && failing.is_none() && !*self.written.borrow() {
-            tracing::info!("serving the cluster's Services");
-            self.written.send_replace(true);
-        }
         // Without its overlay, a node would lose what a load balancer sent it.
         let is_whole = local.is_some_and(|local| local.place.is_some() || self.status.services_only);
-        let serving = is_whole && *self.written.borrow();
+        let reached = match (local, failing) {
+            (Some(_), None) if is_whole => Progress::Whole,
+            (Some(_), None) => Progress::Services,
+            _ => Progress::Nothing,
+        };
+        let before = *self.progress.borrow();
+        if reached > before {
+            self.progress.send_replace(reached);
+            if before == Progress::Nothing {
+                tracing::info!("serving the cluster's Services");
+            }
+        }
+        let serving = is_whole && reached.max(before) == Progress::Whole;
         self.feed.set_standing(Standing { serving, failing, readiness: self.readiness(outcome) });
     }
 

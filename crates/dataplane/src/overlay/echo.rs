@@ -1,4 +1,5 @@
-//! Finds out whether datagrams pass through the VXLAN device to a peer and back, whatever the routes prefer.
+//! Finds out whether datagrams pass through the VXLAN device to a peer and back. The socket is bound to the device,
+//! so it needs no route.
 
 use std::{
     collections::HashMap,

@@ -1,7 +1,7 @@
 //! Takes peers over from another network, such as flannel, that has routes to their subnets.
 //!
-//! Its routes are never touched. Ours lie behind them, and carry only the [`Echo`] until that has come back.
-//! Then a route to each half of the subnet wins by being more specific. Without those, all is as it was.
+//! Its routes are never touched. A peer gets none of ours until the [`Echo`] has come back from it. Then a route to
+//! each half of its subnet wins by being more specific. Without those, all is as it was.
 
 use std::{
     collections::{HashMap, HashSet, hash_map::Entry},
@@ -14,12 +14,12 @@ use anyhow::{Context, Result};
 use ipnet::IpNet;
 use selvedge_model::{AGENT_PORT, Subnet};
 use selvedge_netlink::route::{LinkKind, NewRoutes, Route, Routing};
-use selvedge_plan::Peer;
+use selvedge_plan::{Peer, Place};
 
-use super::{DEVICE, ROUTE_PROTOCOL, echo::Echo};
+use super::{DEVICE, ROUTE_PROTOCOL, echo::Echo, mac, neighbour};
 use crate::{Notice, Notify, sysctls};
 
-/// Behind the default of either family.
+/// Behind the default of either family, so that none of our routes replaces another's or is replaced by it.
 pub const METRIC: u32 = 2048;
 
 /// How often peers are asked, and the routes read again, while another network has any.
@@ -27,13 +27,21 @@ const PERIOD: Duration = Duration::from_secs(2);
 
 pub struct Handover {
     echo: Echo,
-    /// The link of each of other software's routes.
-    rivals: HashMap<IpNet, String>,
+    /// The link by which other software routes each peer's subnet, if it does.
+    rivals: HashMap<Subnet, String>,
     /// Where our own routes led when the kernel was last read. An earlier agent may have taken a peer over.
     found: HashSet<IpNet>,
-    /// The gateways of the peers that have a rival, and since when each is asked, if it is.
-    contested: HashMap<IpAddr, Option<Instant>>,
+    /// Since when each peer that has not answered is asked, by its address on the device.
+    asked: HashMap<IpAddr, Instant>,
     last_round: Instant,
+}
+
+/// Who carries the packets for one of a peer's subnets.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Carrier {
+    Ours,
+    OursAheadOfRival,
+    Rival,
 }
 
 impl Handover {
@@ -47,16 +55,17 @@ impl Handover {
             }
         };
         thread::Builder::new().name("routes".into()).spawn(move || while routes.wait(&tell).is_ok() {})?;
-        let (rivals, found, contested) = Default::default();
-        Ok(Self { echo, rivals, found, contested, last_round: Instant::now() })
+        let (rivals, found, asked) = Default::default();
+        Ok(Self { echo, rivals, found, asked, last_round: Instant::now() })
     }
 
-    /// `routes` are all of the main table. Call [`admits`](Self::admits) for every peer afterwards.
-    pub fn read_back(
+    /// `routes` are all of the main table. Call [`carrier`](Self::carrier) for every peer afterwards.
+    pub fn read_back<'a>(
         &mut self,
         routing: &mut Routing,
         routes: &[Route],
-        peers: &HashSet<IpNet>,
+        place: &Place,
+        peers: impl Iterator<Item = &'a Peer>,
     ) -> Result<()> {
         self.echo.follow_device()?;
         self.last_round = Instant::now();
@@ -65,10 +74,18 @@ impl Handover {
         let (own, others): (Vec<&Route>, _) =
             routes.iter().partition(|route| route.protocol == ROUTE_PROTOCOL);
         self.found = own.iter().map(|route| route.destination).collect();
+        let others: HashMap<_, _> =
+            others.iter().filter_map(|it| Some((it.destination, it.next_hop.link()?))).collect();
+        // A pod network that leaves the rest to a cloud's routers has only a bridge, and the default route.
+        let has_bridge = place.subnets.iter().any(|own| others.contains_key(&own.net()));
+
+        let (mut names, before) = (HashMap::new(), std::mem::take(&mut self.asked));
         self.rivals.clear();
-        let mut names = HashMap::new();
-        for route in others.into_iter().filter(|route| peers.contains(&route.destination)) {
-            let Some(index) = route.next_hop.link().filter(|_| route.metric < Some(METRIC)) else { continue };
+        for (peer, &subnet) in peers.flat_map(|peer| peer.subnets.iter().map(move |subnet| (peer, subnet))) {
+            let wider = std::iter::successors(Some(subnet.net()), IpNet::supernet);
+            let rival =
+                wider.filter(|net| has_bridge || net.prefix_len() > 0).find_map(|net| others.get(&net));
+            let Some(&index) = rival.filter(|_| place.subnet(subnet.family()).is_some()) else { continue };
             if let Entry::Vacant(name) = names.entry(index) {
                 // A link that has just gone has taken its routes with it.
                 let Ok(link) = routing.link_at(index) else { continue };
@@ -77,38 +94,34 @@ impl Handover {
                 }
                 name.insert(link.name);
             }
-            self.rivals.insert(route.destination, names[&index].clone());
+            self.rivals.insert(subnet, names[&index].clone());
+            self.asked.extend(before.get_key_value(&on_device(peer, place)));
         }
-        let gateways: HashSet<_> = self.rivals.keys().map(|&net| Subnet::from(net).gateway()).collect();
-        self.contested.retain(|gateway, _| gateways.contains(gateway));
         Ok(())
     }
 
-    pub fn has_rival(&self, subnet: Subnet) -> bool {
-        self.rivals.contains_key(&subnet.net())
-    }
-
-    /// Whether the peer's subnet has a rival that our routes may now come before.
-    pub fn admits(&mut self, peer: &Peer, subnet: Subnet) -> bool {
-        let gateway = subnet.gateway();
-        if !self.has_rival(subnet) {
-            return false;
+    pub fn carrier(&mut self, peer: &Peer, subnet: Subnet, place: &Place) -> Carrier {
+        let address = on_device(peer, place);
+        if !self.rivals.contains_key(&subnet) {
+            return Carrier::Ours;
         }
         if peer.awaited {
-            self.echo.forget(gateway);
-            self.contested.insert(gateway, None);
-            return false;
+            self.echo.forget(address);
+            self.asked.remove(&address);
+            return Carrier::Rival;
         }
-        let is_taken =
-            halves(subnet).all(|half| self.found.contains(&half)) || self.echo.has_answered(gateway);
-        let asked = self.contested.entry(gateway).or_default();
-        *asked = (!is_taken).then(|| asked.unwrap_or_else(Instant::now));
-        is_taken
+        let is_found = |&subnet: &Subnet| halves(subnet).all(|half| self.found.contains(&half));
+        if peer.subnets.iter().any(is_found) || self.echo.has_answered(address) {
+            self.asked.remove(&address);
+            return Carrier::OursAheadOfRival;
+        }
+        self.asked.entry(address).or_insert_with(Instant::now);
+        Carrier::Rival
     }
 
-    /// Call this once the routes are written.
+    /// Call this once the neighbours are written.
     pub fn ask(&self) {
-        self.contested.iter().filter(|(_, asked)| asked.is_some()).for_each(|(&peer, _)| self.echo.ask(peer));
+        self.asked.keys().for_each(|&peer| self.echo.ask(peer));
     }
 
     /// When the kernel should be read again.
@@ -117,22 +130,26 @@ impl Handover {
     }
 
     /// The link by which the peer is still reached, if that is another network's, and why.
-    pub fn obstacle(&self, peer: &Peer, port: u16) -> Option<String> {
-        peer.subnets.iter().find_map(|subnet| {
-            let link = self.rivals.get(&subnet.net())?;
-            let why = if peer.awaited {
-                "it does not run Selvedge's overlay yet".into()
-            } else if self.contested.get(&subnet.gateway())?.as_ref()?.elapsed() < PERIOD {
-                "the overlay to it is being tried".into()
-            } else {
-                format!(
-                    "nothing comes back from it through the overlay; let UDP port {port} through between \
-                     nodes, and UDP port {AGENT_PORT} on {DEVICE}, or choose another --vxlan-port"
-                )
-            };
-            Some(format!("it is still reached by {link}: {why}"))
-        })
+    pub fn obstacle(&self, peer: &Peer, place: &Place, port: u16) -> Option<String> {
+        let link = peer.subnets.iter().find_map(|subnet| self.rivals.get(subnet))?;
+        let why = if peer.awaited {
+            "it does not run Selvedge's overlay yet".into()
+        } else if self.asked.get(&on_device(peer, place))?.elapsed() < PERIOD {
+            "the overlay to it is being tried".into()
+        } else {
+            format!(
+                "nothing comes back from it through the overlay; let UDP port {port} through between \
+                 nodes, and UDP port {AGENT_PORT} on {DEVICE}, or choose another --vxlan-port"
+            )
+        };
+        Some(format!("it is still reached by {link}: {why}"))
     }
+}
+
+/// An address of the peer's that a socket on the device reaches with no route.
+fn on_device(peer: &Peer, place: &Place) -> IpAddr {
+    let shared = peer.subnets.iter().find(|subnet| place.subnet(subnet.family()).is_some());
+    neighbour(*shared.unwrap_or(&peer.subnets[0]), mac(&peer.subnets))
 }
 
 pub fn halves(subnet: Subnet) -> impl Iterator<Item = IpNet> {

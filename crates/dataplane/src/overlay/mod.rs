@@ -16,7 +16,7 @@ use selvedge_model::{Charge, Family, NodeName, Problem, Subject, Subnet, Vxlan};
 use selvedge_netlink::route::{Address, LinkKind, Mac, NextHop, Route, Routing, VxlanSettings};
 use selvedge_plan::{Delta, Local, Peer, Place, Plan};
 
-use self::handover::{Handover, halves};
+use self::handover::{Carrier, Handover, halves};
 use crate::{Notify, sysctls, tracker::Tracker};
 
 pub const DEVICE: &str = "selvedge0";
@@ -68,7 +68,12 @@ impl Overlay {
 
     /// Another program has added a route.
     pub fn hear_of_route(&mut self, destination: IpNet) {
-        if self.routes.written().contains_key(&destination) {
+        if self
+            .peers
+            .values()
+            .flat_map(|peer| &peer.subnets)
+            .any(|subnet| destination.contains(&subnet.net()))
+        {
             self.distrust();
         }
     }
@@ -117,12 +122,17 @@ impl Overlay {
     }
 
     /// A warning for each peer that another network still carries.
-    pub fn not_taken_over(&self, vxlan: Vxlan) -> Vec<Problem> {
-        let Some(handover) = self.handover.as_ref().filter(|it| it.due().is_some()) else {
+    pub fn not_taken_over(&self, local: &Local) -> Vec<Problem> {
+        let Some((handover, place)) =
+            self.handover.as_ref().filter(|it| it.due().is_some()).zip(local.place.as_ref())
+        else {
             return Vec::new();
         };
         let warning = |(name, peer): (&NodeName, &Peer)| {
-            Some(Problem::warning(Subject::Node(name.clone()), handover.obstacle(peer, vxlan.port)?))
+            Some(Problem::warning(
+                Subject::Node(name.clone()),
+                handover.obstacle(peer, place, local.network.vxlan.port)?,
+            ))
         };
         self.peers.iter().filter_map(warning).collect()
     }
@@ -146,7 +156,11 @@ impl Overlay {
             .iter()
             .map(|subnet| Address { link: device, net: subnet.gateway().into() })
             .collect();
-        for &address in gateways.iter().filter(|gateway| !addresses.contains(gateway)) {
+        // Peers call it by this, however the host makes up link-local addresses of its own.
+        let link_local =
+            place.subnet(Family::V6).map(|own| IpNet::new_assert(neighbour(own, mac(&place.subnets)), 64));
+        let link_local = link_local.map(|net| Address { link: device, net });
+        for &address in gateways.iter().chain(&link_local).filter(|own| !addresses.contains(own)) {
             self.routing
                 .add_address(address)
                 .with_context(|| format!("cannot add {} to {DEVICE}", address.net))?;
@@ -160,8 +174,7 @@ impl Overlay {
         self.neighbours.reset(self.routing.neighbours(device)?);
         let routes = self.routing.routes()?;
         if let Some(handover) = &mut self.handover {
-            let subnets = plan.peers.values().flat_map(|peer| &peer.subnets).map(|subnet| subnet.net());
-            handover.read_back(&mut self.routing, &routes, &subnets.collect())?;
+            handover.read_back(&mut self.routing, &routes, place, plan.peers.values())?;
         }
         let own = routes.into_iter().filter(|route| route.protocol == ROUTE_PROTOCOL);
         self.routes.reset(own.map(|route| (route.destination, route)));
@@ -214,25 +227,21 @@ impl Overlay {
             let Some(own) = place.subnet(subnet.family()) else { continue };
             let neighbour = neighbour(subnet, mac);
             self.neighbours.want(neighbour, wanted.then_some(mac));
-            let by_device = NextHop::Gateway(links.device, neighbour);
+
             let next_hop = match links.underlay {
                 Some(link) if peer.direct && subnet.family() == Family::of(peer.address) => {
                     NextHop::Gateway(link, peer.address)
                 }
-                _ => by_device,
+                _ => NextHop::Gateway(links.device, neighbour),
             };
             let route = Route { mtu: peer.mtu, ..self.route(subnet.net(), next_hop, Some(own.gateway())) };
-            let Some(handover) = &mut self.handover else {
-                self.routes.want(subnet.net(), wanted.then_some(route));
-                continue;
-            };
-            let comes_first = wanted && handover.admits(peer, subnet);
+            let carrier = wanted
+                .then(|| self.handover.as_mut().map_or(Carrier::Ours, |it| it.carrier(peer, subnet, place)));
+            self.routes.want(subnet.net(), carrier.filter(|&it| it != Carrier::Rival).map(|_| route));
             for destination in halves(subnet) {
-                self.routes.want(destination, comes_first.then_some(Route { destination, ..route }));
+                let is_wanted = carrier == Some(Carrier::OursAheadOfRival);
+                self.routes.want(destination, is_wanted.then_some(Route { destination, ..route }));
             }
-            // Behind a rival's, this route is the echo's alone.
-            let next_hop = if handover.has_rival(subnet) { by_device } else { next_hop };
-            self.routes.want(subnet.net(), wanted.then_some(Route { next_hop, ..route }));
         }
     }
 

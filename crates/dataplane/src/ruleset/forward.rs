@@ -4,7 +4,7 @@ use selvedge_model::{Charge, Family, Protocol, SERVER_PORT};
 use selvedge_netlink::nftables::{
     Field::{self, Destination, Source, TranslatedPort},
     Rule,
-    Verdict::{Drop, Goto, Jump, Return},
+    Verdict::{Accept, Drop, Goto, Jump, Return},
 };
 
 use super::{At, Chain, Stack, chain, loopback, per_protocol};
@@ -38,7 +38,9 @@ impl Stack {
     /// A packet that conntrack finds invalid skips every NAT chain.
     pub(super) fn untranslated(&self) -> Vec<Rule> {
         let is_ours = |rule: Rule| rule.not_in_set(&At::Exact.key(&[]), &self.set(Set::Left));
-        self.to_services().map(|rule| is_ours(rule).then(Drop)).collect()
+        // A service's address may be on a link of the host too, as for a node's own DNS cache.
+        let stays = self.rule().leaving_by("lo").then(Accept);
+        [stays].into_iter().chain(self.to_services().map(|rule| is_ours(rule).then(Drop))).collect()
     }
 
     fn to_services(&self) -> impl Iterator<Item = Rule> {

@@ -35,6 +35,9 @@ const REMEMBER: i32 = 80;
 /// Ahead of the usual 100, for the same reason as `DNAT`.
 const SNAT: i32 = 90;
 
+/// The chains by which a new connection comes to be translated.
+pub const ENTRANCES: [&str; 2] = ["arriving", "from_host"];
+
 pub struct Chain {
     pub name: String,
     pub base: Option<BaseChain>,
@@ -75,8 +78,8 @@ impl Ruleset {
         inner.extend(stacks.iter().flat_map(Stack::forward_chains));
         inner.extend(stacks.iter().flat_map(Stack::return_chains));
         hooks.extend([
-            hooked("arriving", Nat, Hook::Prerouting, DNAT, each(Stack::arriving)),
-            hooked("from_host", Nat, Hook::Output, DNAT, each(Stack::sent_by_host)),
+            hooked(ENTRANCES[0], Nat, Hook::Prerouting, DNAT, each(Stack::arriving)),
+            hooked(ENTRANCES[1], Nat, Hook::Output, DNAT, each(Stack::sent_by_host)),
             hooked("return_path", Nat, Hook::Postrouting, SNAT, each(Stack::return_path)),
             hooked("untranslated", Filter, Hook::Postrouting, FILTER, each(Stack::untranslated)),
         ]);

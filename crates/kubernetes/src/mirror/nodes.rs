@@ -1,7 +1,9 @@
 //! The nodes, and the network that follows from them.
 
 use ipnet::IpNet;
-use selvedge_model::{Change, Charge, Network, NodeName, Problem, Subject, Subnet, overlap};
+use selvedge_model::{
+    Change, Charge, Family, Network, NodeName, Problem, Subject, Subnet, Vxlan, overlap, unspecified,
+};
 
 use super::{DERIVED, Mirror, Mirrored, put};
 use crate::objects::{ANNOTATION, Announcement, Kind, Name, Node, NodeDigest, ServiceRange};
@@ -35,7 +37,18 @@ impl Mirror {
         let address = self.settings.address.or(self.own_node()?.addresses.first().copied())?;
         let interface = self.interfaces.iter().find(|interface| interface.net.addr() == address)?;
         let direct = self.settings.direct_routing.then(|| interface.net.trunc());
-        Some(Announcement { mtu: interface.mtu, address: self.settings.address, direct })
+        Some(Announcement {
+            vxlan: self.settings.vxlan,
+            mtu: interface.mtu,
+            address: self.settings.address,
+            direct,
+        })
+    }
+
+    /// What [`take`](Self::take) would give of the network and the nodes.
+    pub fn preview(&self) -> Vec<Change> {
+        let of_nodes = |change: &&Change| matches!(change, Change::Network(_) | Change::Node(..));
+        self.pending.values().filter(of_nodes).cloned().collect()
     }
 
     pub(super) fn settle_nodes(&mut self) {
@@ -98,15 +111,25 @@ impl Mirror {
             }
             other => other.and_then(Result::ok),
         };
-        let mut node = digest.and_then(|digest| digest.node(announcement));
+        let mut node = digest.map(|digest| digest.node(announcement));
         let mut fail = |why: String| problems.push(Problem::error(subject(), why));
-        match (digest, &node) {
+        match (&mut node, announcement) {
             (None, _) if is_own => fail("the cluster has no Node of this name; see --node-name".into()),
-            (Some(_), None) => fail("it has no InternalIP".into()),
-            (_, Some(own)) if is_own && announcement.is_none() && !self.settings.services_only => {
-                let address = self.settings.address.unwrap_or(own.address);
-                fail(format!("no interface of this node has the address {address}; see --address"));
-                node = None;
+            _ if self.settings.services_only => {}
+            (Some(own), None) if is_own => {
+                fail(match self.settings.address.unwrap_or(own.address) {
+                    none if none.is_unspecified() => "its Node has no InternalIP; see --address".into(),
+                    address => format!("no interface of this node has the address {address}; see --address"),
+                });
+                own.address = unspecified(Family::of(own.address));
+            }
+            (Some(peer), Some(Announcement { vxlan, .. })) if vxlan != self.settings.vxlan => {
+                let (Vxlan { port, vni }, own) = (vxlan, self.settings.vxlan);
+                fail(format!(
+                    "its overlay has port {port} and VNI {vni}, and this node's {} and {}",
+                    own.port, own.vni
+                ));
+                peer.awaited = true;
             }
             _ => {}
         }

@@ -3,7 +3,7 @@
 use std::{net::IpAddr, sync::Arc};
 
 use ipnet::IpNet;
-use selvedge_model::{Family, Subnet, Timestamp};
+use selvedge_model::{Family, Subnet, Timestamp, Vxlan, unspecified};
 use serde::{Deserialize, Serialize};
 
 use super::{Identity, Kind, Metadata, range, unicast};
@@ -72,9 +72,16 @@ pub struct Condition {
     pub message: String,
 }
 
+impl Condition {
+    pub fn is_ours(&self) -> bool {
+        self.reason.starts_with("Selvedge")
+    }
+}
+
 /// The value of the [`ANNOTATION`].
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Announcement {
+    pub vxlan: Vxlan,
     pub mtu: u32,
     /// Only if it is not the Node's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -129,16 +136,16 @@ impl Kind for Node {
 }
 
 impl NodeDigest {
-    /// None if it has no address.
-    pub fn node(&self, announcement: Option<Announcement>) -> Option<selvedge_model::Node> {
-        let address = announcement.and_then(|it| it.address).or(self.addresses.first().copied())?;
+    pub fn node(&self, announcement: Option<Announcement>) -> selvedge_model::Node {
+        let address = announcement.and_then(|it| it.address).or(self.addresses.first().copied());
+        let address = address.unwrap_or(unspecified(Family::V4));
         // Until it says otherwise, it is taken to have room for any packet of ours.
         let mtu = announcement.map_or(u32::MAX, |it| it.mtu);
-        Some(selvedge_model::Node {
+        selvedge_model::Node {
             direct: announcement.and_then(|it| it.direct),
             zone: self.zone.clone(),
             awaited: announcement.is_none(),
             ..selvedge_model::Node::new(self.created, self.subnets.clone(), address, mtu)
-        })
+        }
     }
 }

@@ -80,6 +80,19 @@ impl Nftables {
         self.list(libc::NFT_MSG_GETTABLE, ip.number() as i32, None, |_, table| table.string(TABLE))
     }
 
+    /// In a table of the `ip` or `ip6` family.
+    pub fn has_chain_on(&mut self, ip: Ip, table: &str, chain: &str) -> Result<bool> {
+        const NAME: u16 = 3;
+        let mut request = Writer::default();
+        message(&mut request, libc::NFT_MSG_GETCHAIN, libc::NLM_F_ACK, ip.number() as i32, table, |w| {
+            w.string(NAME, chain)
+        });
+        match self.socket.exchange(&mut request.bytes, |_| {}) {
+            Err(error) if error.is(libc::ENOENT) => Ok(false),
+            result => result.map(|()| true),
+        }
+    }
+
     /// Of every family.
     pub fn chains(&mut self) -> Result<Vec<Chain>> {
         const NAME: u16 = 3;

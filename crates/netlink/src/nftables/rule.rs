@@ -146,9 +146,12 @@ impl Rule {
 
     /// `iifname != NAME`
     pub fn not_arrived_on(self, name: &str) -> Self {
-        let mut padded = name.as_bytes().to_vec();
-        padded.resize(libc::IFNAMSIZ, 0);
-        self.meta(libc::NFT_META_IIFNAME, FIRST).compare(NOT_EQUAL, &padded)
+        self.link_name(libc::NFT_META_IIFNAME, NOT_EQUAL, name)
+    }
+
+    /// `oifname NAME`
+    pub fn leaving_by(self, name: &str) -> Self {
+        self.link_name(libc::NFT_META_OIFNAME, EQUAL, name)
     }
 
     /// `fib saddr . iif oif missing`: a reply would not leave by the interface that the packet came in on.
@@ -295,6 +298,12 @@ impl Rule {
             register += len / 4;
         }
         self
+    }
+
+    fn link_name(self, key: i32, operator: u32, name: &str) -> Self {
+        let mut padded = name.as_bytes().to_vec();
+        padded.resize(libc::IFNAMSIZ, 0);
+        self.meta(key, FIRST).compare(operator, &padded)
     }
 
     fn address_type(self, address: u32, operator: u32) -> Self {

@@ -128,6 +128,11 @@ fn the_manifest_gives_a_cluster_its_network_and_rolls_under_load(ground: Ground)
             "lo\neth0\n"
         );
         assert!(!node.shell("ip route")?.contains("10."));
+        let left = api.get(&format!("nodes/{}", node.name))?;
+        assert!(
+            !format!("{} {}", left["metadata"]["annotations"], left["status"]["conditions"])
+                .contains("elvedge")
+        );
     }
     ensure!(
         !kubectl("get clusterroles,clusterrolebindings,daemonsets,serviceaccounts -A -o name")?

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result};
 use selvedge_lab::{Host, Workload, eventually};
 use selvedge_model::{
-    Family::{self, V4},
+    Family::{self, V4, V6},
     Protocol::{Tcp, Udp},
 };
 use serde_json::json;
@@ -24,11 +24,12 @@ use crate::{
 
 pub fn tests() -> Vec<Test> {
     super::list![
-        kube_proxy_with_iptables_is_replaced_and_brought_back["kube-proxy", "iptables-legacy", "/usr/lib/cni/bridge"],
-        kube_proxy_with_nftables_is_replaced_and_brought_back["kube-proxy", "nft", "/usr/lib/cni/bridge"],
-        flannel_is_left_while_old_and_new_pods_talk["iptables-legacy", "nft", "/usr/lib/cni/bridge"],
-        a_pod_network_that_ignores_pod_cidrs_needs_its_range_named["iptables-legacy", "/usr/lib/cni/bridge"],
-    ]
+            kube_proxy_with_iptables_is_replaced_and_brought_back["kube-proxy", "iptables-legacy", "/usr/lib/cni/bridge"],
+            kube_proxy_with_nftables_is_replaced_and_brought_back["kube-proxy", "nft", "/usr/lib/cni/bridge"],
+            flannel_is_left_while_old_and_new_pods_talk["iptables-legacy", "nft", "/usr/lib/cni/bridge"],
+            a_node_that_leaves_the_overlay_is_reached_by_the_former_network_again["iptables-legacy", "/usr/lib/cni/bridge"],
+    a_pod_network_that_ignores_pod_cidrs_needs_its_range_named["iptables-legacy", "/usr/lib/cni/bridge"],
+        ]
 }
 
 fn kube_proxy_with_iptables_is_replaced_and_brought_back(ground: Ground) -> Result<()> {
@@ -88,7 +89,8 @@ fn replace_kube_proxy(ground: Ground, mode: &str) -> Result<()> {
     load.carry_on(20)?;
     assert!(!log(&nodes[0]).contains("removed table"), "the table of a running kube-proxy was removed");
     proxies.into_iter().try_for_each(KubeProxy::stop)?;
-    nodes.iter().try_for_each(|node| await_report(node, "none reported"))?;
+    let words = if mode == "iptables" { "run `kube-proxy --cleanup`" } else { "none reported" };
+    nodes.iter().try_for_each(|node| await_report(node, words))?;
     for port in [10256, 32_000] {
         await_http(&client, at(&nodes[0].addresses, port), "/healthz", 200)?;
     }
@@ -115,8 +117,10 @@ fn replace_kube_proxy(ground: Ground, mode: &str) -> Result<()> {
         }
         assert!(from.is_refused(Tcp, (cluster_ip(6, V4), 80)));
     }
-    client.tcp((public_ip(4, V4), 80)).context("the source ranges that kube-proxy last knew still hold")?;
+    eventually(|| client.tcp((public_ip(4, V4), 80)))
+        .context("the source ranges that kube-proxy last knew still hold")?;
     nodes.iter().try_for_each(KubeProxy::clean_up)?;
+    nodes.iter().try_for_each(|node| await_report(node, "none reported"))?;
     load.carry_on(50)?;
 
     // The way back. The kernel serves on while the agents are stopped.
@@ -248,6 +252,57 @@ fn flannel_is_left_while_old_and_new_pods_talk(ground: Ground) -> Result<()> {
     nodes[0].shell("ip link delete cni0")?;
     heir.tcp(at(&new[1].addresses, 80))?;
     DUAL.iter().try_for_each(|&family| nodes[0].tcp((new[1].address(family).unwrap(), 80)).map(drop))
+}
+
+/// The former network here is one of those that have a single route for all other nodes.
+fn a_node_that_leaves_the_overlay_is_reached_by_the_former_network_again(ground: Ground) -> Result<()> {
+    let mut cluster = Cluster::without_agents(ground, &[V6])?;
+    let nodes = cluster.nodes.clone();
+    flannel::install(&cluster)?;
+    for (node, peer) in nodes.iter().zip([1, 0]) {
+        let (all, theirs) = (flannel::range(V6), objects::subnet(peer, V6));
+        node.shell(&format!(
+            "ip route add {all} via fd00:244:{peer}:: dev flannel-v6.1 onlink; ip route del {theirs}"
+        ))?;
+    }
+    let (here, there) = (cluster.pod(0, "here")?, cluster.pod(1, "there")?);
+    let mut load = Load::default().calling(here.namespace(), Tcp, at(&there.addresses, 80));
+    let mut await_link = |link: &str| {
+        eventually(|| nodes[0].shell(&format!("ip route get {} | grep 'dev {link}'", there.addresses[0])))?;
+        load.carry_on(5)
+    };
+    cluster.start_agent(&nodes[0], &[])?;
+    await_report(&nodes[0], "it is still reached by flannel-v6.1")?;
+    await_link("flannel")?;
+
+    cluster.start_agent(&nodes[1], &[])?;
+    await_link("selvedge0")?;
+    cluster.stop_agent(&nodes[1])?;
+    cluster.start_agent(&nodes[1], &["--vxlan-port", "4790"])?;
+    await_link("flannel")?;
+    await_report(&nodes[0], "its overlay has port 4790 and VNI 747, and this node's 4789 and 747")?;
+
+    cluster.stop_agent(&nodes[1])?;
+    cluster.start_agent(&nodes[1], &[])?;
+    await_link("selvedge0")?;
+    let new = cluster.pod(1, "new")?;
+    cluster.stop_agent(&nodes[1])?;
+    let mut refused = cluster.spawn_agent(&nodes[1], &["--services-only"])?;
+    assert!(!refused.await_end()?.success() && refused.said().contains("drain the node first"));
+    new.tcp(at(&here.addresses, 80))?;
+    new.stop()?;
+    cluster.start_agent(&nodes[1], &["--services-only"])?;
+    await_link("flannel")?;
+    cluster.pod(1, "flannels-again")?.tcp(at(&here.addresses, 80))?;
+
+    cluster.stop_agent(&nodes[1])?;
+    cluster.start_agent(&nodes[1], &[])?;
+    await_link("selvedge0")?;
+    cluster.stop_agent(&nodes[1])?;
+    let kubeconfig = cluster.api.kubeconfig("agent");
+    nodes[1].selvedge(["uninstall", "--kubernetes", "--kubeconfig", kubeconfig.to_str().unwrap()], b"")?;
+    await_link("flannel")?;
+    load.finish()
 }
 
 fn a_pod_network_that_ignores_pod_cidrs_needs_its_range_named(ground: Ground) -> Result<()> {

@@ -3,7 +3,8 @@
 use std::{fs, io, thread, time::Duration};
 
 use anyhow::{Context, Result};
-use selvedge_lab::{Workload, eventually};
+use rustix::process::Signal;
+use selvedge_lab::{Responder, Workload, eventually};
 use selvedge_model::{Family::V4, Protocol::Tcp};
 use serde_json::json;
 
@@ -20,11 +21,13 @@ use crate::{
 
 pub fn tests() -> Vec<Test> {
     super::list![
-        pods_reach_each_other_and_the_world_and_have_host_ports,
-        of_two_with_one_subnet_the_newer_refuses_pods,
-        load_balancers_are_answered_even_while_the_agent_is_replaced,
-        a_service_range_never_cuts_off_what_a_node_uses,
-    ]
+            pods_reach_each_other_and_the_world_and_have_host_ports,
+            of_two_with_one_subnet_the_newer_refuses_pods,
+            load_balancers_are_answered_even_while_the_agent_is_replaced,
+            a_service_range_never_cuts_off_what_a_node_uses,
+    one_that_its_cloud_has_not_set_up_reaches_the_api_server_and_is_not_ready,
+    what_else_is_on_the_host_works_or_is_named["iptables-legacy", "nft"],
+        ]
 }
 
 fn pods_reach_each_other_and_the_world_and_have_host_ports(ground: Ground) -> Result<()> {
@@ -127,6 +130,15 @@ fn load_balancers_are_answered_even_while_the_agent_is_replaced(ground: Ground) 
         });
     }
     let ready = node.path("ready");
+    let mut mistyped = cluster.spawn_agent(
+        &node,
+        &["--workload-range", "10.224.0.0/16", "--ready-file", ready.to_str().unwrap()],
+    )?;
+    let words = "cannot replace it: node \"node0\": its subnet 10.244.0.0/24 is outside";
+    mistyped.await_ready(|said| said.contains(words).then_some(Ok(())).context("it has not said why"))?;
+    assert!(!ready.exists(), "a rollout would go on");
+    mistyped.signal(Signal::TERM)?;
+    mistyped.await_end()?;
     let mut successor = cluster.spawn_agent(&node, &["--ready-file", ready.to_str().unwrap()])?;
     eventually(|| node.selvedge(["ready", "--ready-file", ready.to_str().unwrap()], b""))?;
     assert!(!successor.said().contains(" INFO serving "), "two agents have the node");
@@ -174,4 +186,50 @@ fn a_service_range_never_cuts_off_what_a_node_uses(ground: Ground) -> Result<()>
     cluster.settle()?;
     assert!(caller.is_refused(Tcp, ([10, 100, 0, 7], 80)), "{}", report(node)?);
     load.finish()
+}
+
+fn one_that_its_cloud_has_not_set_up_reaches_the_api_server_and_is_not_ready(ground: Ground) -> Result<()> {
+    let mut cluster = Cluster::without_agents(ground, SINGLE)?;
+    let (node, ready) = (cluster.nodes[0].clone(), cluster.nodes[0].path("ready"));
+    cluster.api.patch("nodes/node0/status", json!({ "status": { "addresses": null } }))?;
+    cluster.start_agent(&node, &["--ready-file", ready.to_str().unwrap()])?;
+    assert_eq!(http_get(&node.namespace, ([10, 96, 0, 1], 443), "/")?.0, 400, "the API server wants TLS");
+    await_report(&node, "its Node has no InternalIP")?;
+    assert!(!ready.exists() && !node.path("cni").exists());
+
+    let addresses = json!([{ "type": "InternalIP", "address": node.addresses[0] }]);
+    cluster.api.patch("nodes/node0/status", json!({ "status": { "addresses": addresses } }))?;
+    cluster.api.await_condition("node0", "SelvedgeIsUp")?;
+    eventually(|| ready.exists().then_some(()).context("it is not ready"))
+}
+
+fn what_else_is_on_the_host_works_or_is_named(ground: Ground) -> Result<()> {
+    let cluster = Cluster::new(ground, SINGLE, &[])?;
+    let (node, dns, caller) = (&cluster.nodes[0], cluster.pod(1, "dns")?, cluster.pod(0, "caller")?);
+    let address = cluster_ip(1, V4);
+    cluster.apply(slices("dns", &[&dns]).into_iter().chain([service("dns", 1, SINGLE, json!({}))]))?;
+
+    // As NodeLocal DNSCache does it.
+    let _cache = Responder::start(&node.namespace, "cache", &PORTS)?;
+    node.shell(&format!("ip address add {address}/32 dev lo; nft add table ip cache"))?;
+    for hook in ["prerouting", "output"] {
+        node.shell(&format!(
+            "nft 'add chain ip cache {hook} {{ type filter hook {hook} priority raw; }}
+                  add rule ip cache {hook} ip daddr {address} notrack
+                  add rule ip cache {hook} ip saddr {address} notrack'"
+        ))?;
+    }
+    assert_eq!([node.tcp((address, 80))?.name, caller.tcp((address, 80))?.name], ["cache"; 2]);
+
+    for program in ["iptables-legacy", "ip6tables-legacy"] {
+        let lock = node.path("xtables.lock");
+        let policy = |policy| {
+            node.shell(&format!("XTABLES_LOCKFILE={} {program} -P FORWARD {policy}", lock.display()))
+        };
+        policy("DROP")?;
+        await_report(node, &format!("chain FORWARD of {program} drops forwarded packets"))?;
+        policy("ACCEPT")?;
+        await_report(node, "none reported")?;
+    }
+    Ok(())
 }

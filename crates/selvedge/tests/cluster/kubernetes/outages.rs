@@ -21,12 +21,15 @@ pub fn tests() -> Vec<Test> {
     super::list![
         a_list_that_breaks_off_changes_nothing["nft"],
         an_absent_api_server_changes_nothing["nft"],
+        a_watch_that_is_only_cut_is_resumed["ss"],
         an_agent_says_what_keeps_it_from_the_api_server,
     ]
 }
 
 fn kernel(node: &Host) -> Result<String> {
-    node.shell("nft list ruleset; ip route show table all; ip neigh show nud permanent")
+    node.shell(
+        "nft list ruleset; ip route show proto 74; ip route show proto 75; ip neigh show nud permanent",
+    )
 }
 
 fn a_list_that_breaks_off_changes_nothing(ground: Ground) -> Result<()> {
@@ -114,7 +117,32 @@ pub fn absence(ground: Ground, at_least: Duration) -> Result<()> {
     cluster.api.start_api_server()?;
     cluster.apply(slices("web", &[&new]))?;
     assert_eq!((caller.answerers(web)?, nodes[1].answerers(web)?), (names(["new"]), names(["new"])));
-    nodes.iter().try_for_each(|node| await_stale(node, false))
+    nodes
+        .iter()
+        .try_for_each(|node| await_report(node, "none reported").and_then(|()| await_stale(node, false)))
+}
+
+/// As a load balancer does that closes idle connections.
+fn a_watch_that_is_only_cut_is_resumed(ground: Ground) -> Result<()> {
+    let cluster = Cluster::new(ground, SINGLE, &[])?;
+    let node = &cluster.nodes[0];
+    let lists = || {
+        let metrics = cluster.api.kubectl("get --raw /metrics", "")?;
+        let counts = |line: &&str| {
+            ["apiserver_request_total", "\"endpointslices\"", "\"LIST\""].iter().all(|it| line.contains(it))
+        };
+        anyhow::Ok(metrics.lines().filter(counts).collect::<String>())
+    };
+    let before = lists()?;
+    for _ in 0..3 {
+        // One that ends as soon as it began counts as a fault.
+        thread::sleep(Duration::from_millis(1500));
+        let cut = cluster.api.host.shell(&format!("ss -HK sport 6443 dst {}", node.addresses[0]))?;
+        assert!(cut.lines().count() >= 5, "this kernel cannot close another process's socket");
+        cluster.settle()?;
+    }
+    assert!(!before.is_empty() && lists()? == before && !log(node).contains("WARN"));
+    Ok(())
 }
 
 fn an_agent_says_what_keeps_it_from_the_api_server(ground: Ground) -> Result<()> {

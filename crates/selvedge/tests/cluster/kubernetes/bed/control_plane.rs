@@ -65,6 +65,7 @@ impl ControlPlane {
         command.args([
             "--etcd-servers=http://127.0.0.1:2379".into(),
             format!("--advertise-address={}", host.addresses[0]),
+            "--bind-address=::".into(),
             format!("--service-cluster-ip-range={}", self.service_ranges),
             format!("--cert-dir={}", file("")),
             format!("--tls-cert-file={}", file("server.crt")),
