@@ -90,7 +90,7 @@ impl<S: Source> Driver<S> {
         source.report_workloads(&workloads);
         Ok(Self {
             listeners: ListenerWatch::open()?,
-            kernel: Kernel::new(dataplane, options.check_period),
+            kernel: Kernel::new(node.clone(), dataplane, options.check_period),
             holding: stale.as_ref().map(|_| Instant::now() + START_PATIENCE),
             announced: false,
             problems: BTreeSet::new(),
@@ -253,7 +253,7 @@ impl<S: Source> Driver<S> {
             Problem::warning(Subject::Node(self.node.clone()), message)
         });
         let problems: BTreeSet<_> = (self.planner.problems().into_iter().cloned())
-            .chain(self.kernel.problems(self.planner.plan(), &self.node))
+            .chain(self.kernel.problems(self.planner.plan()))
             .chain(self.source.problems())
             .chain(self.own.problems())
             .chain(unheard)
@@ -269,7 +269,8 @@ impl<S: Source> Driver<S> {
     }
 
     fn status(&mut self) -> Status {
-        self.kernel.look_for_dropping_chains();
+        self.settle();
+        self.kernel.look_around(self.planner.plan());
         self.settle();
         let plan = self.planner.plan();
         let place = plan.local.as_ref().and_then(|local| local.place.as_ref());

@@ -2,7 +2,7 @@
 //! it has got.
 
 use std::{
-    collections::VecDeque,
+    collections::{BTreeSet, VecDeque},
     time::{Duration, Instant},
 };
 
@@ -15,12 +15,14 @@ const FIRST_RETRY: Duration = Duration::from_millis(50);
 const LONGEST_RETRY: Duration = Duration::from_secs(5);
 
 pub struct Kernel {
+    node: NodeName,
     dataplane: Dataplane,
     check_period: Option<Duration>,
     next_check: Option<Instant>,
     pub full_checks: u64,
     failure: Option<Failure>,
     dropping_chains: Vec<String>,
+    unpreserved: BTreeSet<Problem>,
     /// A warning for each peer that another network still carries.
     pub not_taken_over: Vec<Problem>,
 
@@ -38,10 +40,13 @@ struct Failure {
 }
 
 impl Kernel {
-    pub fn new(dataplane: Dataplane, check_period: Option<Duration>) -> Self {
+    pub fn new(node: NodeName, dataplane: Dataplane, check_period: Option<Duration>) -> Self {
         let next_check = check_period.and_then(|period| Instant::now().checked_add(period));
-        let (failure, dropping_chains, not_taken_over, applied, swept, unswept) = Default::default();
+        let (failure, dropping_chains, unpreserved, not_taken_over, applied, swept, unswept) =
+            Default::default();
         Self {
+            node,
+            unpreserved,
             dataplane,
             check_period,
             next_check,
@@ -99,7 +104,7 @@ impl Kernel {
             }
         }
         if checks || delta.local {
-            self.look_for_dropping_chains();
+            self.look_around(plan);
         }
         match self.dataplane.apply(plan, delta) {
             Ok(ticket) => {
@@ -123,11 +128,14 @@ impl Kernel {
         }
     }
 
-    pub fn look_for_dropping_chains(&mut self) {
+    /// For what is too costly to find out after every change.
+    pub fn look_around(&mut self, plan: &Plan) {
+        self.unpreserved = plan.unpreserved(&self.node);
         self.dropping_chains = self.dataplane.dropping_chains().unwrap_or_default();
     }
 
-    pub fn problems(&self, plan: &Plan, node: &NodeName) -> impl Iterator<Item = Problem> {
+    pub fn problems(&self, plan: &Plan) -> impl Iterator<Item = Problem> {
+        let node = &self.node;
         let failure = self.failure().map(|why| Problem::error(Subject::Node(node.clone()), why));
         let dropping = self.dropping_chains.iter().map(|chain| {
             let message = format!("{chain} drops forwarded packets by default; it must accept the cluster's");
@@ -137,6 +145,6 @@ impl Kernel {
             .into_iter()
             .chain(dropping)
             .chain(self.dataplane.problems(plan))
-            .chain(self.not_taken_over.iter().cloned())
+            .chain(self.not_taken_over.iter().chain(&self.unpreserved).cloned())
     }
 }

@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use selvedge_dataplane::DEVICE;
 use selvedge_kubernetes::Interface;
-use selvedge_model::{Network, overlap};
+use selvedge_model::{Network, limits, overlap};
 use selvedge_netlink::route::{Address, Link, Routing};
 use selvedge_protocol::call::Underlay;
 use selvedge_workloads::LINK_PREFIX;
@@ -36,6 +36,12 @@ pub fn survey(server: IpAddr, address: Option<IpAddr>, direct: bool) -> Result<U
         link.mtu = outward.map_or(Ok(USUAL_MTU), |index| routing.link_at(index).map(|link| link.mtu))?;
     }
     Ok(Underlay { address, mtu: link.mtu, direct: direct.then(|| net.trunc()) })
+}
+
+/// The addresses besides its main one that the machine may call from.
+pub fn aliases(main: IpAddr) -> Result<Vec<IpAddr>> {
+    let own = own_addresses(&mut Routing::open()?)?.into_iter().map(|own| own.net.addr());
+    Ok(own.filter(|&address| address != main).take(limits::ALIASES).collect())
 }
 
 /// The machine's addresses, without ours.

@@ -14,9 +14,10 @@ pub fn watch(own: &[u32], notify: Notify) -> Result<Subscription> {
         loop {
             let mut ours = false;
             match monitor.wait(|table| ours |= table_number(&table).is_some()) {
-                Ok(true) if ours => notify(Notice::Drifted),
-                Ok(true) => {}
-                Ok(false) => notify(Notice::Unsure),
+                Ok(Some(true)) if ours => notify(Notice::Drifted),
+                Ok(Some(true)) => {}
+                Ok(Some(false)) => notify(Notice::Unsure),
+                Ok(None) => return,
                 Err(error) => return tracing::error!("no longer hearing of changes to nftables: {error}"),
             }
         }

@@ -8,6 +8,7 @@
 mod drift;
 mod entry;
 mod ladder;
+mod lease;
 mod overlay;
 mod ruleset;
 mod schema;
@@ -19,7 +20,11 @@ mod tracker;
 mod transaction;
 mod uninstall;
 
-use std::{path::PathBuf, sync::Arc, time::Instant};
+use std::{
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
@@ -69,6 +74,12 @@ pub fn is_installed() -> Result<bool> {
     Ok(!table::own_tables(&mut Nftables::open()?)?.is_empty())
 }
 
+/// How long a table of ours will still take new connections, if it has a lease.
+pub fn lease_left() -> Result<Option<Duration>> {
+    let mut nftables = Nftables::open()?;
+    Ok(table::own_tables(&mut nftables)?.iter().filter_map(|table| lease::left(&mut nftables, table)).max())
+}
+
 pub struct Dataplane {
     options: Options,
     nftables: Nftables,
@@ -77,6 +88,7 @@ pub struct Dataplane {
     table: Option<Table>,
     overlay: Overlay,
     sweeper: Sweeper,
+    lease: Option<Instant>,
 }
 
 impl Dataplane {
@@ -88,7 +100,15 @@ impl Dataplane {
         nftables.tables().context("cannot use nftables, which takes CAP_NET_ADMIN and CONFIG_NF_TABLES")?;
         let (sweeper, sweeper_port) = Sweeper::start(notify.clone())?;
         let subscription = drift::watch(&[nftables.port()?, sweeper_port], notify.clone())?;
-        Ok(Self { options, nftables, subscription, table: None, overlay: Overlay::open(notify)?, sweeper })
+        Ok(Self {
+            options,
+            nftables,
+            subscription,
+            table: None,
+            overlay: Overlay::open(notify)?,
+            sweeper,
+            lease: None,
+        })
     }
 
     /// Brings the kernel to `plan`, of which `delta` is new since the last call. After an error, the next
@@ -111,6 +131,12 @@ impl Dataplane {
     /// Has the next [`apply`](Self::apply) write everything afresh. Tells whether it would not have anyway.
     pub fn distrust(&mut self) -> bool {
         self.table.take().is_some()
+    }
+
+    /// From the next [`apply`](Self::apply) on, a [leased](selvedge_model::Charge::is_leased) table takes new
+    /// connections until then. Without this it takes none.
+    pub fn set_lease(&mut self, until: Instant) {
+        self.lease = Some(until);
     }
 
     /// Has the next [`apply`](Self::apply) read the overlay back.
@@ -175,7 +201,8 @@ impl Dataplane {
 
     fn apply_table(&mut self, plan: &Plan, local: &Local, delta: &Delta) -> Result<()> {
         if let Some(mut table) = self.table.take() {
-            match table.update(&mut self.nftables, plan, delta) {
+            let updated = table.update(&mut self.nftables, plan, delta);
+            match updated.and_then(|()| table.set_lease(&mut self.nftables, self.lease)) {
                 Ok(()) => {
                     self.table = Some(table);
                     return Ok(());
@@ -184,7 +211,7 @@ impl Dataplane {
             }
         }
         let (table, dropped) =
-            Table::succeed(&mut self.nftables, &self.subscription, plan, local, &self.options)?;
+            Table::succeed(&mut self.nftables, &self.subscription, plan, local, &self.options, self.lease)?;
         self.sweeper.doubt_everything(dropped);
         // Only now that the table guards loopback may the sysctls open it to translation.
         sysctls::apply(local, &self.options.run_dir)?;

@@ -56,16 +56,24 @@ pub enum Set {
     Affinity,
     /// The frontends that conceal these clients.
     Concealing(Conceal),
+    /// The frontends whose clients keep their address on the way to another node.
+    Preserving,
     /// The addresses of the cluster's workloads.
     Workloads,
     /// Each backend on this node, twice: as source and as destination.
     Hairpin,
+    /// Every address that another node is known to call from.
+    Nodes,
+    /// One of two, with the unspecified address while the [`lease`](crate::lease) holds.
+    Lease(bool),
     /// The other nodes' underlay addresses.
     Peers,
+    /// Another node's MAC → the conntrack zone of the connections that enter by it.
+    Zones,
 }
 
 impl Set {
-    pub const FOR_SERVICES: [Self; 20] = [
+    pub const FOR_SERVICES: [Self; 22] = [
         Self::Frontends,
         Self::Backends,
         Self::Tier(Tier::Many),
@@ -84,8 +92,10 @@ impl Set {
         Self::Concealing(Conceal::Host),
         Self::Concealing(Conceal::Strangers),
         Self::Concealing(Conceal::Everybody),
+        Self::Preserving,
         Self::Workloads,
         Self::Hairpin,
+        Self::Nodes,
     ];
 
     pub fn name(self, family: Family) -> String {
@@ -106,6 +116,16 @@ impl Set {
             Self::Workloads => "workloads",
             Self::Hairpin => "hairpin",
             Self::Peers => "peers",
+            Self::Preserving => "preserving",
+            Self::Nodes => "nodes",
+            Self::Lease(turn) => {
+                if turn {
+                    "lease_odd"
+                } else {
+                    "lease_even"
+                }
+            }
+            Self::Zones => "zones",
         };
         in_family(name, family)
     }
@@ -124,6 +144,7 @@ impl Set {
             | Self::Split
             | Self::Restricted
             | Self::Sticky
+            | Self::Preserving
             | Self::Concealing(_) => (frontend(&[]), SetKind::Plain, None),
             Self::Allowed(_) => (vec![address, Type::Port, address], SetKind::Ranges, None),
             Self::StickyBackends => (frontend(&backend), SetKind::Plain, None),
@@ -131,7 +152,9 @@ impl Set {
             Self::Affinity => (frontend(&[address]), SetKind::DynamicMap(backend), Some(AFFINITY_SIZE)),
             Self::Workloads => (vec![address], SetKind::Intervals, None),
             Self::Hairpin => (vec![address, address], SetKind::Plain, None),
-            Self::Peers => (vec![address], SetKind::Plain, None),
+            Self::Peers | Self::Nodes => (vec![address], SetKind::Plain, None),
+            Self::Lease(_) => (vec![address], SetKind::Expiring, None),
+            Self::Zones => (vec![Type::Mac], SetKind::Map(vec![Type::Zone]), None),
         };
         nftables::Set { name: self.name(family), key, kind, size }
     }

@@ -14,7 +14,7 @@ use std::{
     sync::Arc,
 };
 
-use selvedge_model::{Frontend, Network, Protocol, Subnet};
+use selvedge_model::{Charge, Frontend, Network, Protocol, Subnet};
 use selvedge_netlink::conntrack::Flow;
 use selvedge_plan::Dispatch;
 
@@ -34,8 +34,9 @@ impl Judge<'_> {
         if protocol != Protocol::Udp && flow.answered && !flow.reset {
             return false;
         }
-        let asked = Frontend { address: flow.destination.ip(), protocol, port: flow.destination.port() };
-        match (self.dispatch(asked), flow.translated_to) {
+        let port = |at: SocketAddr| if self.network.charge == Charge::Balancer { 0 } else { at.port() };
+        let asked = Frontend { address: flow.destination.ip(), protocol, port: port(flow.destination) };
+        match (self.dispatch(asked), flow.translated_to.map(|to| SocketAddr::new(to.ip(), port(to)))) {
             (Some(dispatch), _) if dispatch.foreign => false,
             (Some(_), None) => true,
             (Some(dispatch), Some(backend)) => {

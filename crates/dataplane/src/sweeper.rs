@@ -56,6 +56,7 @@ struct State {
     table: String,
     ticket: Ticket,
     work: Work,
+    is_dropped: bool,
 }
 
 #[derive(Default)]
@@ -137,6 +138,13 @@ impl Sweeper {
     }
 }
 
+impl Drop for Sweeper {
+    fn drop(&mut self) {
+        self.shared.state().is_dropped = true;
+        self.shared.requested.notify_one();
+    }
+}
+
 struct Worker {
     shared: Arc<Shared>,
     conntrack: Conntrack,
@@ -149,8 +157,7 @@ struct Worker {
 
 impl Worker {
     fn run(&mut self, notify: &Notify) {
-        loop {
-            let (ticket, work) = self.wait();
+        while let Some((ticket, work)) = self.wait() {
             let started = Instant::now();
             match self.end_attempts().and_then(|()| self.sweep(&work)) {
                 Ok(()) if work.flows => notify(Notice::Swept(ticket)),
@@ -166,18 +173,17 @@ impl Worker {
         }
     }
 
-    /// Until there is a request, or an attempt's grace has ended.
-    fn wait(&self) -> (Ticket, Work) {
+    /// Until there is a request, or an attempt's grace has ended. None when the sweeper is gone.
+    fn wait(&self) -> Option<(Ticket, Work)> {
         let patience = self
             .attempts
             .first()
             .map_or(Duration::MAX, |(due, ..)| due.saturating_duration_since(Instant::now()));
-        let waited = self
-            .shared
-            .requested
-            .wait_timeout_while(self.shared.state(), patience, |state| !state.work.flows);
+        let waited = self.shared.requested.wait_timeout_while(self.shared.state(), patience, |state| {
+            !state.work.flows && !state.is_dropped
+        });
         let (mut state, _) = waited.expect("a panic ends the process");
-        (state.ticket, std::mem::take(&mut state.work))
+        (!state.is_dropped).then(|| (state.ticket, std::mem::take(&mut state.work)))
     }
 
     fn sweep(&mut self, work: &Work) -> Result<()> {

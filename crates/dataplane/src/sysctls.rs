@@ -38,6 +38,9 @@ pub fn apply(local: &Local, run_dir: &Path) -> Result<()> {
         ("netfilter/nf_conntrack_tcp_timeout_close_wait".into(), 3600),
         ("netfilter/nf_conntrack_tcp_timeout_established".into(), 3600),
     ];
+    if local.network.charge == Charge::Balancer {
+        return apply_to_balancer(least);
+    }
     if local.families.contains(&Family::V4) {
         least.push(("ipv4/conf/all/route_localnet".into(), 1));
     }
@@ -51,7 +54,7 @@ pub fn apply(local: &Local, run_dir: &Path) -> Result<()> {
         }
     }
     // Operators who come from kube-proxy have had this much room without knowing it.
-    if local.network.charge != Charge::Whole {
+    if !local.network.charge.is_closed() {
         let flows = (32_768 * rustix::thread::sched_getaffinity(None)?.count()).max(131_072);
         let room = [("netfilter/nf_conntrack_max", flows), ("netfilter/nf_conntrack_buckets", flows / 4)];
         // They belong to the whole machine, so only its first network namespace can set them.
@@ -68,6 +71,23 @@ pub fn apply(local: &Local, run_dir: &Path) -> Result<()> {
             originals.values.entry(name.clone()).or_insert(was);
             originals.save(&path(run_dir))?;
             sysctl::set(&name, value).with_context(|| format!("cannot set {name} to {value}"))?;
+        }
+    }
+    Ok(())
+}
+
+/// It forwards by the link that a packet came in on, and must not tell the client to go there itself. The namespace
+/// serves nothing else, so nothing is noted.
+fn apply_to_balancer(least: Vec<(String, i64)>) -> Result<()> {
+    for link in fs::read_dir("/proc/sys/net/ipv4/conf")? {
+        let name = format!("ipv4/conf/{}/send_redirects", link?.file_name().display());
+        if sysctl::get(&name)? != 0 {
+            sysctl::set(&name, 0)?;
+        }
+    }
+    for (name, value) in least.into_iter().chain([(IPV4_FORWARDING.into(), 1)]) {
+        if sysctl::get(&name)? < value {
+            sysctl::set(&name, value)?;
         }
     }
     Ok(())
@@ -99,6 +119,11 @@ pub fn loosen_reverse_path(link: &str) -> Result<()> {
         sysctl::set(&name, LOOSE)?;
     }
     Ok(())
+}
+
+pub fn heed_marks_in_reverse_path(link: &str) -> Result<()> {
+    let name = format!("ipv4/conf/{link}/src_valid_mark");
+    Ok(if sysctl::get(&name)? == 0 { sysctl::set(&name, 1) } else { Ok(()) }?)
 }
 
 pub fn enable_ipv6(link: &str) -> Result<()> {

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use selvedge_model::{Family, Frontend};
+use selvedge_model::{Charge, Family, Frontend};
 use selvedge_netlink::{
     Error, Result,
     nftables::{Batch, Element, Nftables},
@@ -22,7 +22,7 @@ pub enum Edit {
     Delete(Set, Family, Element),
     /// Gives a key another value, within one transaction.
     Replace(Set, Family, Element),
-    AddTimeout(Family, Duration),
+    AddTimeout(Family, Duration, Charge),
     DeleteTimeout(Family, Duration),
 }
 
@@ -38,7 +38,7 @@ impl Edit {
 }
 
 /// Room for the headers: a message to add and one to delete for every set, and those that 64 KiB forces.
-const HEADERS: usize = 96 * Batch::MESSAGE_OVERHEAD;
+const HEADERS: usize = 112 * Batch::MESSAGE_OVERHEAD;
 
 /// Writes edits in the order given, in as few transactions as hold them.
 pub struct Writer<'a> {
@@ -110,8 +110,8 @@ impl<'a> Writer<'a> {
             if let Edit::Add(set, family, element) | Edit::Replace(set, family, element) = edit {
                 added.entry((set, *family)).or_default().push(element);
             }
-            if let Edit::AddTimeout(family, timeout) = *edit {
-                add_chain(&mut batch, &ruleset::remember_for(family, timeout));
+            if let Edit::AddTimeout(family, timeout, charge) = *edit {
+                add_chain(&mut batch, &ruleset::remember_for(family, timeout, charge));
             }
         }
         deleted.into_iter().for_each(|((set, family), all)| batch.delete_elements(&set.name(family), all));

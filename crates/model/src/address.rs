@@ -19,6 +19,11 @@ impl Family {
         if address.is_ipv4() { Self::V4 } else { Self::V6 }
     }
 
+    /// `0.0.0.0/0` or `::/0`.
+    pub fn everything(self) -> IpNet {
+        IpNet::new_assert(unspecified(self), 0)
+    }
+
     /// The first of `addresses` that is of this family.
     pub fn pick(self, addresses: &[IpAddr]) -> Option<IpAddr> {
         addresses.iter().copied().find(|&address| Self::of(address) == self)

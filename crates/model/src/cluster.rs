@@ -3,8 +3,8 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use crate::{
-    BackendGroup, Frontend, GroupId, Network, Node, NodeName, Origin, Port, Service, ServiceName, Subnet,
-    Timestamp, owners::Owners, subnet_owners::SubnetOwners,
+    BackendGroup, Frontend, GroupId, Network, Node, NodeName, NodeNumber, Origin, Port, Service, ServiceName,
+    Subnet, Timestamp, owners::Owners, subnet_owners::SubnetOwners,
 };
 
 /// The whole new value of one object, or `None` if it is gone. It says nothing of what came before, so a
@@ -45,6 +45,7 @@ pub struct Cluster {
     groups_of: HashMap<ServiceName, BTreeSet<GroupId>>,
     frontend_owners: Owners<Frontend, FrontendClaim>,
     subnet_owners: SubnetOwners,
+    number_owners: Owners<NodeNumber, (Timestamp, NodeName)>,
 
     touched: Touched,
     /// Services whose backends changed. Their frontends are only listed when `touched` is taken.
@@ -136,6 +137,13 @@ impl Cluster {
         self.subnet_owners.claims(subnet).min().map(|(_, name)| name)
     }
 
+    /// None if an older node has the same.
+    pub fn number_of(&self, name: &NodeName) -> Option<NodeNumber> {
+        let owns =
+            |number: &NodeNumber| self.number_owners.claims(number).first().is_some_and(|(_, it)| it == name);
+        self.node(name)?.number().filter(owns)
+    }
+
     fn set_node(&mut self, name: NodeName, node: Option<Node>) {
         let old = self.nodes.remove(&name);
         if let Some(old) = &old {
@@ -151,6 +159,20 @@ impl Cluster {
         for &subnet in old.iter().chain(&node).flat_map(|node| &node.subnets) {
             let rivals = self.subnet_owners.claims(subnet).map(|(_, rival)| rival.clone());
             self.touched.nodes.extend(rivals);
+        }
+        for (version, is_new) in [(&old, false), (&node, true)] {
+            let Some((number, created)) = version.as_ref().and_then(|it| Some((it.number()?, it.created)))
+            else {
+                continue;
+            };
+            if is_new {
+                self.number_owners.claim(number, (created, name.clone()));
+            } else {
+                self.number_owners.release(&number, &(created, name.clone()));
+            }
+            self.touched
+                .nodes
+                .extend(self.number_owners.claims(&number).iter().map(|(_, rival)| rival.clone()));
         }
         self.touched.nodes.insert(name.clone());
         self.nodes.extend(node.map(|node| (name, node)));

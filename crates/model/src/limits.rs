@@ -9,4 +9,7 @@ pub const BACKENDS_PER_SERVICE: usize = 65_535;
 /// causes, and one service must not be able to exhaust a node's memory for all the others.
 pub const PATHS_PER_SERVICE: usize = 2_000_000;
 
+/// Of one node. Further ones are left out.
+pub const ALIASES: usize = 32;
+
 pub const INPUT_BYTES: usize = 64 << 20;

@@ -36,7 +36,7 @@ impl Default for Vxlan {
 }
 
 /// How much of a cluster's network is in Selvedge's hands.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Charge {
     /// It gives out the addresses, and nothing else routes them.
@@ -46,9 +46,24 @@ pub enum Charge {
     Shared,
     /// Another network carries the workloads.
     Services,
+    /// Another system has the workloads, and a routing mesh of its own. Ours serves the published ports ahead of that,
+    /// over an overlay that joins only the nodes.
+    Ingress,
+    /// The namespace is another system's balancer, and we come ahead of it. A frontend with port 0 is for every port
+    /// of its address, and connections keep theirs.
+    Balancer,
 }
 
 impl Charge {
+    /// Whether nobody else has a claim to the cluster's ranges.
+    pub fn is_closed(self) -> bool {
+        matches!(self, Self::Whole | Self::Ingress)
+    }
+
+    /// Whether new connections go back to the other system when the agent falls silent.
+    pub fn is_leased(self) -> bool {
+        matches!(self, Self::Ingress | Self::Balancer)
+    }
     fn is_whole(&self) -> bool {
         *self == Self::Whole
     }

@@ -28,13 +28,26 @@ pub struct Port {
     /// How long after its last connection a client is still sent to the same backend.
     pub affinity: Option<Duration>,
     pub conceal: Conceal,
+    /// Whether a client that is not concealed keeps its address on the way to another node too.
+    pub preserves: bool,
 }
 
 impl Port {
     /// A port that balances over the whole cluster and lets everyone in.
     pub fn new(frontend: Frontend, origin: Origin, scope: Scope, target: Target) -> Self {
-        let (inside, outside, conceal) = Default::default();
-        Self { frontend, origin, scope, target, inside, outside, sources: None, affinity: None, conceal }
+        let (inside, outside, conceal, preserves) = Default::default();
+        Self {
+            frontend,
+            origin,
+            scope,
+            target,
+            inside,
+            outside,
+            sources: None,
+            affinity: None,
+            conceal,
+            preserves,
+        }
     }
 }
 

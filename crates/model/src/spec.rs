@@ -10,7 +10,7 @@ use std::{
 };
 
 use serde::{Deserialize, Deserializer, Serialize};
-use serde_with::SerializeDisplay;
+use serde_with::{DeserializeFromStr, SerializeDisplay};
 
 use crate::{
     Backend, BackendGroup, Family, FixedBackend, Frontend, HostPort, Invalid, Locality, Network, Origin,
@@ -38,6 +38,33 @@ pub struct ServiceSpec {
     pub affinity: Option<Affinity>,
     #[serde(skip_serializing_if = "is_default")]
     pub take_over_host_ports: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub client_ip: ClientIp,
+}
+
+/// What a backend on another node sees of a client from outside.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, SerializeDisplay, DeserializeFromStr)]
+pub enum ClientIp {
+    #[default]
+    Preserve,
+    Masquerade,
+}
+
+impl fmt::Display for ClientIp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::Preserve { "preserve" } else { "masquerade" })
+    }
+}
+
+impl FromStr for ClientIp {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        ([Self::Preserve, Self::Masquerade]
+            .into_iter()
+            .find(|it| text.trim().eq_ignore_ascii_case(&it.to_string())))
+        .ok_or_else(|| Invalid(format!("{text:?} is neither preserve nor masquerade")))
+    }
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -90,6 +117,7 @@ impl ServiceSpec {
         let sources = self.source_ranges.as_deref().map(Arc::from);
         ports.extend(self.published(&families).map(|(_, frontend, target)| Port {
             sources: sources.clone(),
+            preserves: self.client_ip == ClientIp::Preserve,
             ..port(frontend, Origin::Typed, scope, target)
         }));
         Service { created, ports }

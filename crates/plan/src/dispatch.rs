@@ -23,6 +23,7 @@ pub struct Dispatch {
     pub sources: Option<Vec<IpNet>>,
     pub affinity: Option<Duration>,
     pub conceal: Conceal,
+    pub preserves: bool,
     pub inside: Arc<Rotation>,
     /// None where clients outside the cluster are treated like those inside.
     pub outside: Option<Arc<Rotation>>,
@@ -101,6 +102,7 @@ impl<'a> Dispatcher<'a> {
             }),
             affinity: port.affinity,
             conceal: port.conceal,
+            preserves: port.preserves,
             inside: rotation(port.inside),
             outside: (port.outside != port.inside).then(|| rotation(port.outside)),
         })

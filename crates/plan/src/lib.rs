@@ -9,6 +9,7 @@ mod listeners;
 mod overlay;
 mod planner;
 mod rotation;
+mod unpreserved;
 
 pub use dispatch::Dispatch;
 pub use listeners::Listeners;

@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, sync::Arc};
 
-use selvedge_model::{Charge, Cluster, Family, Network, Node, NodeName, Subnet};
+use selvedge_model::{Charge, Cluster, Family, Network, Node, NodeName, NodeNumber, Subnet};
 
 /// The least MTU that IPv6 works with.
 const IPV6_MIN_MTU: u32 = 1280;
@@ -35,6 +35,10 @@ pub struct Place {
     pub address: IpAddr,
     /// Of the overlay, and so of the workloads.
     pub mtu: u32,
+    /// See [`Node::attached`].
+    pub attached: Vec<Subnet>,
+    /// Whether other nodes can tell its connections from those of all others, and so send replies back to it.
+    pub has_number: bool,
 }
 
 impl Place {
@@ -54,6 +58,8 @@ pub struct Peer {
     pub mtu: Option<u32>,
     /// See [`Node::awaited`].
     pub awaited: bool,
+    pub number: Option<NodeNumber>,
+    pub aliases: Vec<IpAddr>,
 }
 
 /// What the node can do, and why it cannot do more. Where another system gave it an unusable subnet, it goes on
@@ -76,6 +82,8 @@ pub(crate) fn local(cluster: &Cluster, name: &NodeName) -> (Option<Local>, Optio
         families.extend(network.services.iter().map(|range| range.family()));
         families.extend(families.is_empty().then(|| Family::of(node.address)));
     }
+    // To refuse IPv6 clients at once, so that they fall back.
+    families.extend((network.charge == Charge::Ingress).then_some(Family::V6));
     families.sort();
     families.dedup();
     let local = Local {
@@ -83,11 +91,15 @@ pub(crate) fn local(cluster: &Cluster, name: &NodeName) -> (Option<Local>, Optio
         families,
         workloads: if network.workloads.is_empty() { subnets.clone() } else { network.workloads.clone() },
         zone: node.zone.clone(),
-        place: (fault.is_none() && network.charge != Charge::Services).then(|| Place {
-            subnets,
-            address: node.address,
-            mtu: mtu(node),
-        }),
+        place: (fault.is_none() && ![Charge::Services, Charge::Balancer].contains(&network.charge)).then(
+            || Place {
+                subnets,
+                address: node.address,
+                mtu: mtu(node),
+                attached: node.attached.clone(),
+                has_number: cluster.number_of(name).is_some(),
+            },
+        ),
     };
     (Some(local), fault)
 }
@@ -115,6 +127,8 @@ pub(crate) fn peer(
         direct: me.is_direct_to(node),
         mtu: Some(mtu(node)).filter(|&theirs| theirs < mtu(me)),
         awaited: node.awaited,
+        number: cluster.number_of(name),
+        aliases: node.aliases.clone(),
     })
 }
 
@@ -137,7 +151,7 @@ fn check(cluster: &Cluster, network: &Network, name: &NodeName, node: &Node) -> 
             return Err("it has no address that others could reach".into());
         }
         Charge::Shared if node.subnets.is_empty() => return Err("it has not been given a subnet".into()),
-        Charge::Whole if !families().eq(network.families()) => {
+        Charge::Whole | Charge::Ingress if !families().eq(network.families()) => {
             return Err("it does not have one subnet for each family of the cluster".into());
         }
         _ => {}

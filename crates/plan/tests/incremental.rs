@@ -10,9 +10,8 @@ use std::{
 
 use proptest::{collection::vec, option, prelude::*, sample::select};
 use selvedge_model::{
-    Backend, BackendGroup, BackendState, Change, Charge, Conceal, Frontend, GroupId, Hints, Locality,
-    Network, Node, NodeName, Origin, Port, Protocol, Scope, Service, ServiceName, Subnet, Target, Timestamp,
-    Vxlan, overlap,
+    Backend, BackendGroup, BackendState, Change, Charge, Frontend, GroupId, Hints, Locality, Network, Node,
+    NodeName, Origin, Port, Protocol, Scope, Service, ServiceName, Subnet, Target, Timestamp, Vxlan, overlap,
 };
 use selvedge_plan::{Plan, Planner};
 
@@ -55,14 +54,14 @@ fn frontend() -> impl Strategy<Value = Frontend> {
 prop_compose! {
     fn node()(
         created in 0..3u64,
-        subnet in parsed::<Subnet>(&["10.32.0.0/24", "10.32.1.0/24", "10.32.2.0/24", "10.32.2.0/23", "10.32.0.128/25", "10.99.0.0/24"]),
+        subnet in parsed::<Subnet>(&["10.32.0.0/24", "10.32.1.0/24", "10.32.2.0/24", "10.32.2.0/23", "10.32.0.128/25", "10.99.0.0/24", "10.64.1.0/24"]),
         address in parsed::<IpAddr>(&["192.0.2.1", "192.0.2.2", "198.51.100.1", "2001:db8::1"]),
         mtu in select(&[1400, 1500][..]),
         direct in option::of(parsed(&["192.0.2.0/24"])),
         zone in option::of(zone()),
         awaited in any::<bool>(),
     ) -> Node {
-        Node { created: Timestamp(created), subnets: vec![subnet], address, mtu, direct, zone, awaited }
+        Node { direct, zone, awaited, ..Node::new(Timestamp(created), vec![subnet], address, mtu) }
     }
 }
 
@@ -77,7 +76,7 @@ prop_compose! {
         affinity in option::of(1..3u64),
     ) -> Port {
         let (sources, affinity) = (sources.map(Into::into), affinity.map(Duration::from_secs));
-        Port { frontend, origin, scope, target, inside, outside, sources, affinity, conceal: Conceal::Nobody }
+        Port { inside, outside, sources, affinity, ..Port::new(frontend, origin, scope, target) }
     }
 }
 

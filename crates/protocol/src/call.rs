@@ -105,6 +105,9 @@ pub struct Underlay {
 #[derive(Serialize, Deserialize)]
 pub struct Announce {
     pub underlay: Underlay,
+    /// As in [`Node`].
+    #[serde(default)]
+    pub aliases: Vec<IpAddr>,
 }
 
 /// All of a node's workloads. Any other that the store has for it is gone.

@@ -12,7 +12,8 @@ use std::{
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use encoding_rs::{DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use selvedge_model::{
-    Affinity, FixedBackend, Locality, Part, PortMapping, ServiceName, ServiceSpec, Subnet, check_name, limits,
+    Affinity, ClientIp, FixedBackend, Locality, Part, PortMapping, ServiceName, ServiceSpec, Subnet,
+    check_name, limits,
 };
 use serde::{
     Deserialize, Deserializer,
@@ -56,6 +57,7 @@ struct Written {
     source_ranges: Option<Vec<Subnet>>,
     affinity: Option<Affinity>,
     take_over_host_ports: bool,
+    client_ip: ClientIp,
     /// What `get` adds.
     #[serde(rename = "status")]
     _status: IgnoredAny,
@@ -112,7 +114,7 @@ impl Written {
         fn unzip<T>(items: Vec<Spanned<T>>) -> (Vec<T>, Vec<u64>) {
             items.into_iter().map(|item| (item.value, item.referenced.line())).unzip()
         }
-        let Self { inside, outside, source_ranges, affinity, take_over_host_ports, .. } = self;
+        let Self { inside, outside, source_ranges, affinity, take_over_host_ports, client_ip, .. } = self;
         let (addresses, ports, backends) =
             (unzip(self.addresses), unzip(self.ports), unzip(self.backends.unwrap_or_default()));
         let lines = Lines { name: line, addresses: addresses.1, ports: ports.1, backends: backends.1 };
@@ -127,6 +129,7 @@ impl Written {
                 source_ranges,
                 affinity,
                 take_over_host_ports,
+                client_ip,
             },
             lines,
         )

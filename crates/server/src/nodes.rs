@@ -147,7 +147,8 @@ fn check_underlay(network: &Network, Underlay { address, .. }: Underlay) -> Resu
 }
 
 /// A member that has an address now has it, whoever had it before: the underlay gives those out, not we.
-pub fn announce(state: &State, caller: &Caller, Announce { underlay }: Announce) -> Result<()> {
+pub fn announce(state: &State, caller: &Caller, Announce { underlay, mut aliases }: Announce) -> Result<()> {
+    aliases.truncate(limits::ALIASES);
     check_underlay(&state.network, underlay)?;
     let (name, Underlay { address, mtu, direct }) = (caller.name.as_str(), underlay);
     let moved = state.store.transact(|transaction| {
@@ -168,7 +169,7 @@ pub fn announce(state: &State, caller: &Caller, Announce { underlay }: Announce)
         transaction.put(Claim::Underlay(address), &name)?;
         transaction.put(
             Key::Node(caller.name.clone()),
-            &NodeRecord { node: Node { address, mtu, direct, ..node }, key },
+            &NodeRecord { node: Node { address, mtu, direct, aliases: aliases.clone(), ..node }, key },
         )
     });
     moved.map(drop)

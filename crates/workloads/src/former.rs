@@ -28,7 +28,9 @@ impl Former {
     /// The addresses of whatever is at the other end of a bridge's ports.
     pub fn held(&mut self, host: &mut Routing) -> Result<HashSet<IpAddr>> {
         let mut held = HashSet::new();
-        for port in host.links()?.into_iter().filter(|link| link.is_port && link.kind == LinkKind::Veth) {
+        for port in
+            host.links()?.into_iter().filter(|link| link.bridge.is_some() && link.kind == LinkKind::Veth)
+        {
             let Some(namespace) = port.far_namespace else { continue };
             let addresses = (host.addresses_in(namespace))
                 .with_context(|| format!("cannot tell which addresses are in use behind {}", port.name))?;

@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
 use ring::digest::{SHA256, digest};
-use selvedge_model::{Family, WorkloadId, unspecified};
+use selvedge_model::{Family, WorkloadId};
 use selvedge_netlink::{
     namespace,
     route::{Address, Link, LinkKind, Mac, NextHop, Route, Routing, VethEnd},
@@ -118,7 +118,7 @@ impl<'a> Inside<'a> {
         existing: &[Route],
         site: &Site<'_>,
     ) -> Result<()> {
-        let default = route(IpNet::new_assert(unspecified(Family::of(address)), 0), via);
+        let default = route(Family::of(address).everything(), via);
         let find = |destination| existing.iter().find(|route| route.destination == destination);
         let Some(other) = find(default.destination) else { return Ok(self.routing.set_route(&default)?) };
         let link = via.link().unwrap_or(0);

@@ -158,7 +158,9 @@ impl Session {
         let client = Client::connect(&self.identity.credentials).await?;
         let underlay =
             underlay::survey(client.server().ip(), self.address, self.direct_routing).map_err(own_fault)?;
-        client.call(Announce { underlay }).await?;
+        client
+            .call(Announce { underlay, aliases: underlay::aliases(underlay.address).map_err(own_fault)? })
+            .await?;
         Ok((client, underlay))
     }
 }

@@ -2,6 +2,7 @@
 
 mod echo;
 mod handover;
+mod returns;
 
 use std::{
     collections::HashMap,
@@ -13,10 +14,13 @@ use std::{
 use anyhow::{Context, Result};
 use ipnet::IpNet;
 use selvedge_model::{Charge, Family, NodeName, Problem, Subject, Subnet, Vxlan};
-use selvedge_netlink::route::{Address, LinkKind, Mac, NextHop, Route, Routing, VxlanSettings};
+use selvedge_netlink::route::{Address, LinkKind, MAIN_TABLE, Mac, NextHop, Route, Routing, VxlanSettings};
 use selvedge_plan::{Delta, Local, Peer, Place, Plan};
 
-use self::handover::{Carrier, Handover, halves};
+use self::{
+    handover::{Carrier, Handover, halves},
+    returns::Returns,
+};
 use crate::{Notify, sysctls, tracker::Tracker};
 
 pub const DEVICE: &str = "selvedge0";
@@ -35,6 +39,7 @@ pub struct Overlay {
     remotes: Tracker<Mac, IpAddr>,
     neighbours: Tracker<IpAddr, Mac>,
     routes: Tracker<IpNet, Route>,
+    returns: Returns,
     /// Why each pending route could not be written.
     refused: HashMap<IpNet, String>,
 }
@@ -57,9 +62,9 @@ struct Links {
 
 impl Overlay {
     pub fn open(notify: Notify) -> Result<Self> {
-        let (known, handover, peers, remotes, neighbours, routes, refused) = Default::default();
+        let (known, handover, peers, remotes, neighbours, routes, returns, refused) = Default::default();
         let routing = Routing::open()?;
-        Ok(Self { routing, notify, known, handover, peers, remotes, neighbours, routes, refused })
+        Ok(Self { routing, notify, known, handover, peers, remotes, neighbours, routes, returns, refused })
     }
 
     pub fn distrust(&mut self) {
@@ -86,8 +91,10 @@ impl Overlay {
         let Some(place) = &local.place else { return self.take_down() };
         // A node that joins may have had another network's route before we heard of it.
         let is_new = |name: &NodeName| !self.peers.contains_key(name);
+        let preserves = |frontend| plan.frontends.get(frontend).is_some_and(|dispatch| dispatch.preserves);
         if self.due().is_some_and(|due| due <= Instant::now())
             || (self.handover.is_some() && delta.peers.iter().any(is_new))
+            || (!self.returns.is_wanted() && delta.frontends.iter().any(preserves))
         {
             self.distrust();
         }
@@ -106,6 +113,7 @@ impl Overlay {
             self.peers.insert(name.clone(), peer.clone());
         }
         self.write(links.device)?;
+        self.returns.write(&mut self.routing)?;
         self.handover.iter().filter(|_| !changed.is_empty()).for_each(Handover::ask);
         self.known = Known::SetUp(links);
         Ok(())
@@ -140,7 +148,7 @@ impl Overlay {
     fn take_down(&mut self) -> Result<()> {
         if !matches!(self.known, Known::Removed) {
             remove(&mut self.routing).context("cannot remove the overlay")?;
-            (self.peers, self.refused, self.routes) = Default::default();
+            (self.peers, self.refused, self.routes, self.returns) = Default::default();
             self.known = Known::Removed;
         }
         Ok(())
@@ -172,7 +180,12 @@ impl Overlay {
         self.peers.clear();
         self.remotes.reset(self.routing.remotes(device)?);
         self.neighbours.reset(self.routing.neighbours(device)?);
-        let routes = self.routing.routes()?;
+        let tables = self.routing.tables()?;
+        let is_needed =
+            self.returns.is_wanted() || plan.frontends.values().any(|dispatch| dispatch.preserves);
+        self.returns.read_back(&mut self.routing, &tables, place, is_needed)?;
+        let routes: Vec<_> =
+            tables.into_iter().filter(|&(table, _)| table == MAIN_TABLE).map(|(_, route)| route).collect();
         if let Some(handover) = &mut self.handover {
             handover.read_back(&mut self.routing, &routes, place, plan.peers.values())?;
         }
@@ -235,6 +248,14 @@ impl Overlay {
                 _ => NextHop::Gateway(links.device, neighbour),
             };
             let route = Route { mtu: peer.mtu, ..self.route(subnet.net(), next_hop, Some(own.gateway())) };
+            if let Some(number) = peer.number {
+                let back = Route::new(
+                    subnet.family().everything(),
+                    NextHop::Gateway(links.device, neighbour),
+                    ROUTE_PROTOCOL,
+                );
+                self.returns.want(number, Route { mtu: peer.mtu, ..back }, wanted);
+            }
             let carrier = wanted
                 .then(|| self.handover.as_mut().map_or(Carrier::Ours, |it| it.carrier(peer, subnet, place)));
             self.routes.want(subnet.net(), carrier.filter(|&it| it != Carrier::Rival).map(|_| route));
@@ -296,6 +317,8 @@ pub fn remove(routing: &mut Routing) -> Result<Vec<String>> {
         routing.routes()?.into_iter().filter(|route| route.protocol == ROUTE_PROTOCOL).collect();
     routes.iter().try_for_each(|route| routing.delete_route(route.destination, ROUTE_PROTOCOL))?;
     let mut done = Vec::from_iter((!routes.is_empty()).then(|| format!("removed {} routes", routes.len())));
+    let rules = returns::remove(routing)?;
+    done.extend((rules > 0).then(|| format!("removed {rules} routing rules")));
     if routing.link(DEVICE)?.is_some() {
         routing.delete_link(DEVICE)?;
         done.push(format!("removed link {DEVICE}"));
@@ -305,7 +328,7 @@ pub fn remove(routing: &mut Routing) -> Result<Vec<String>> {
 
 /// A node's MAC is the last 40 bits of its first subnet's prefix. It is unique because the subnet is, and
 /// nobody has to publish it.
-fn mac(subnets: &[Subnet]) -> Mac {
+pub fn mac(subnets: &[Subnet]) -> Mac {
     let net = subnets[0].net();
     let prefix = match net.addr() {
         IpAddr::V4(address) => address.to_bits().into(),

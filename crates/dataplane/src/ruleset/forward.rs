@@ -7,8 +7,9 @@ use selvedge_netlink::nftables::{
     Verdict::{Accept, Drop, Goto, Jump, Return},
 };
 
-use super::{At, Chain, Stack, chain, loopback, per_protocol};
+use super::{At, Chain, Stack, chain, loopback, per_protocol, port};
 use crate::{
+    DEVICE,
     ladder::Tier,
     schema::{OUTSIDE_SLOTS, Set, tier_name},
 };
@@ -22,8 +23,11 @@ enum View {
 /// What the hooks do.
 impl Stack {
     pub(super) fn arriving(&self) -> Vec<Rule> {
-        let mut rules = vec![self.workload(Source).then(Goto(self.name("inside")))];
-        if self.charge == Charge::Whole {
+        let mut rules = Vec::from_iter(self.unleased().map(|rule| rule.not_arrived_on(DEVICE).then(Return)));
+        rules.push(self.workload(Source).then(Goto(self.name("inside"))));
+        if self.charge.is_closed() {
+            // Another node has let this client in, and kept its address.
+            rules.push(self.rule().arrived_on(DEVICE).then(Goto(self.name("outside"))));
             // A neighbour that routes the cluster's ranges to a node gets no further than what is published.
             rules.extend(self.to_services().chain([self.workload(Destination)]).map(|rule| rule.then(Drop)));
         }
@@ -32,12 +36,25 @@ impl Stack {
     }
 
     pub(super) fn sent_by_host(&self) -> Vec<Rule> {
-        vec![self.rule().then(Goto(self.name("inside")))]
+        let unleased = self.unleased().map(|rule| rule.then(Return));
+        unleased.into_iter().chain([self.rule().then(Goto(self.name("inside")))]).collect()
+    }
+
+    /// A rule for all packets, while the lease has run out. What another node sends on is served all the same: that
+    /// has a lease of its own, and no other way.
+    fn unleased(&self) -> Option<Rule> {
+        let lacks = |rule: Rule, turn| rule.not_in_set(&[Field::Unspecified], &self.set(Set::Lease(turn)));
+        self.charge.is_leased().then(|| [false, true].into_iter().fold(self.rule(), lacks))
+    }
+
+    fn translate(&self, rule: Rule, key: &[Field], map: Set) -> Rule {
+        let dnat = if self.charge == Charge::Balancer { Rule::dnat_address_from } else { Rule::dnat_from };
+        dnat(rule, key, &self.set(map))
     }
 
     /// A packet that conntrack finds invalid skips every NAT chain.
     pub(super) fn untranslated(&self) -> Vec<Rule> {
-        let is_ours = |rule: Rule| rule.not_in_set(&At::Exact.key(&[]), &self.set(Set::Left));
+        let is_ours = |rule: Rule| rule.not_in_set(&self.key(At::Exact, &[]), &self.set(Set::Left));
         // A service's address may be on a link of the host too, as for a node's own DNS cache.
         let stays = self.rule().leaving_by("lo").then(Accept);
         [stays].into_iter().chain(self.to_services().map(|rule| is_ours(rule).then(Drop))).collect()
@@ -87,7 +104,7 @@ impl Stack {
         // Refused here, a service that is gone cannot live on in the rules that another proxy left behind.
         rules.extend(self.to_services().map(|rule| rule.then(Goto(self.name("refuse")))));
         rules.extend([
-            self.rule().not_in_set(&At::Any.key(&[]), &self.set(Set::Frontends)).then(Return),
+            self.rule().not_in_set(&self.key(At::Any, &[]), &self.set(Set::Frontends)).then(Return),
             self.rule().not_to_this_host().then(Return),
         ]);
         if self.family == Family::V6 {
@@ -106,7 +123,7 @@ impl Stack {
         }
         rules.extend([
             self.having(at, Set::Restricted).then(Jump(self.sources_chain(at))),
-            self.having(at, Set::Sticky).dnat_from(&At::Exact.key(&[Source]), &self.set(Set::Affinity)),
+            self.translate(self.having(at, Set::Sticky), &self.key(At::Exact, &[Source]), Set::Affinity),
         ]);
         if view == View::Outside {
             rules.push(self.having(at, Set::Split).then(Goto(self.step(View::Outside, at, "_pick"))));
@@ -138,7 +155,7 @@ impl Stack {
     fn ladder(&self, view: View, at: At, tier: Tier) -> Chain {
         let offset = if view == View::Inside { 0 } else { OUTSIDE_SLOTS };
         let draw = |modulus| {
-            self.rule().dnat_from(&at.key(&[Field::Random { modulus, offset }]), &self.set(Set::Backends))
+            self.translate(self.rule(), &self.key(at, &[Field::Random { modulus, offset }]), Set::Backends)
         };
         let next = tier.below().map_or_else(|| self.name("refuse"), |below| self.rungs(view, at, below));
         chain(
@@ -163,8 +180,11 @@ impl Stack {
     fn remember(&self) -> Chain {
         let rules = At::BOTH.into_iter().flat_map(|at| {
             per_protocol(self.family).map(move |rule| {
-                rule.in_set(&at.original_key(&[Destination, TranslatedPort]), &self.set(Set::StickyBackends))
-                    .verdict_from(&at.original_key(&[]), &self.set(Set::Timeouts))
+                rule.in_set(
+                    &self.original_key(at, &[Destination, port(TranslatedPort, self.charge)]),
+                    &self.set(Set::StickyBackends),
+                )
+                .verdict_from(&self.original_key(at, &[]), &self.set(Set::Timeouts))
             })
         });
         chain(self.name("remember"), rules)

@@ -1,6 +1,6 @@
 //! What is kept out: forged addresses, and strangers' packets for the overlay.
 
-use selvedge_model::{Charge, Family, Protocol};
+use selvedge_model::{Family, Protocol};
 use selvedge_netlink::nftables::{
     ChainKind::Filter,
     Field::{Destination, Source},
@@ -9,7 +9,7 @@ use selvedge_netlink::nftables::{
 };
 use selvedge_plan::Local;
 
-use super::{Chain, FILTER, RAW, Stack, chain, hooked, loopback};
+use super::{Chain, FILTER, RAW, Stack, chain, entry_node, hooked, loopback};
 use crate::{
     DEVICE, Options,
     schema::{Set, ip},
@@ -44,16 +44,25 @@ pub(super) fn chains(local: &Local, options: &Options, stacks: &[Stack]) -> (Vec
     let guard = [Rule::default().arrived_on_any(options.workload_links).then(Goto("from_workload".into()))]
         .into_iter()
         .chain(untracked(outer().in_set(&[Source], &peers)))
-        .chain(of_stacks);
+        .chain(of_stacks)
+        .chain(stacks.iter().map(|stack| stack.note_entry_node(underlay)));
+    let (marking, entry_node) = entry_node::chains();
     let hooks = vec![
         hooked("guard", Filter, Hook::Prerouting, RAW, guard),
         hooked("overlay_out", Filter, Hook::Output, RAW, untracked(outer())),
         // After translation, so that no service can carry a stranger's datagram to the device.
         hooked("overlay_in", Filter, Hook::Input, FILTER, [outer().not_in_set(&[Source], &peers).then(Drop)]),
         // A workload's own datagram would be masqueraded to this node's address, which peers trust.
-        hooked("overlay_transit", Filter, Hook::Forward, FILTER, [vxlan(Rule::default()).then(Drop)]),
+        hooked(
+            "overlay_transit",
+            Filter,
+            Hook::Forward,
+            FILTER,
+            [vxlan(Rule::default()).then(Drop), entry_node::unmark()],
+        ),
+        entry_node,
     ];
-    (vec![chain("from_workload", from_workload)], hooks)
+    (vec![chain("from_workload", from_workload), marking], hooks)
 }
 
 fn to_loopback() -> Rule {
@@ -65,7 +74,7 @@ impl Stack {
         let mut rules = Vec::new();
         // Being inside is decided by the source address, so nobody outside may claim one. Where other software
         // routes those addresses too, they may come by any link, and the host's own filter has to judge.
-        if self.charge == Charge::Whole {
+        if self.charge.is_closed() {
             let claimed = self.rule().not_arrived_on(DEVICE).in_set(&[Source], &self.set(Set::Workloads));
             rules.push(claimed.fails_reverse_path().then(Drop));
         }

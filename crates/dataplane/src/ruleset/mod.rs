@@ -2,8 +2,10 @@
 //! the [`return_path`].
 //!
 //! The rules depend on the node's addresses and the cluster's settings: services and nodes are only elements of the sets in
-//! [`schema`](crate::schema). No packet mark and no conntrack mark is read or written.
+//! [`schema`](crate::schema). No conntrack mark is read or written, and a packet's only for its
+//! [`entry_node`].
 
+pub mod entry_node;
 mod forward;
 mod guards;
 mod return_path;
@@ -99,11 +101,17 @@ impl Ruleset {
 
 /// Ties a client to the backend that it was just given. A timeout is a constant of its rule, so there is
 /// one such chain for each timeout in use.
-pub fn remember_for(family: Family, timeout: Duration) -> Chain {
-    let key = [OriginalDestination, Field::Protocol, OriginalPort, OriginalSource];
+pub fn remember_for(family: Family, timeout: Duration, charge: Charge) -> Chain {
+    let key = [OriginalDestination, Field::Protocol, port(OriginalPort, charge), OriginalSource];
     let affinity = Set::Affinity.name(family);
-    let update = |rule: Rule| rule.update(&affinity, &key, &[Destination, TranslatedPort], timeout);
+    let update =
+        |rule: Rule| rule.update(&affinity, &key, &[Destination, port(TranslatedPort, charge)], timeout);
     chain(timeout_chain(family, timeout), per_protocol(family).map(update))
+}
+
+/// What stands for one of a flow's ports in a key or a value.
+fn port(field: Field, charge: Charge) -> Field {
+    if charge == Charge::Balancer { Field::NoPort } else { field }
 }
 
 /// `nft` can only read back a rule about a flow's original port if the rule names one protocol.
@@ -128,23 +136,12 @@ enum At {
 impl At {
     const BOTH: [Self; 2] = [Self::Exact, Self::Any];
 
-    /// The frontend that a packet is for, then `more`.
-    fn key(self, more: &[Field]) -> Vec<Field> {
-        [&[self.address(), Field::Protocol, Field::Port], more].concat()
-    }
-
     fn address(self) -> Field {
         if self == Self::Exact { Destination } else { Field::Unspecified }
     }
 
     fn word(self) -> &'static str {
         if self == Self::Exact { "exact" } else { "any" }
-    }
-
-    /// The same for a packet that has been translated.
-    fn original_key(self, more: &[Field]) -> Vec<Field> {
-        let address = if self == Self::Exact { OriginalDestination } else { Field::Unspecified };
-        [&[address, Field::Protocol, OriginalPort], more].concat()
     }
 }
 
@@ -155,13 +152,32 @@ struct Stack {
     services: Vec<Subnet>,
     /// This node's, if it has a place in the overlay.
     subnet: Option<Subnet>,
+    /// See [`Place::attached`](selvedge_plan::Place::attached).
+    attached: Vec<Subnet>,
+    /// Whether other nodes send replies back to this one.
+    gets_replies: bool,
 }
 
 impl Stack {
     fn new(local: &Local, family: Family) -> Self {
         let services = local.network.services.iter().copied().filter(|range| range.family() == family);
         let subnet = local.place.as_ref().and_then(|place| place.subnet(family));
-        Self { family, charge: local.network.charge, services: services.collect(), subnet }
+        let attached = local
+            .place
+            .iter()
+            .flat_map(|place| &place.attached)
+            .filter(|net| net.family() == family)
+            .copied()
+            .collect();
+        let gets_replies = local.place.as_ref().is_some_and(|place| place.has_number);
+        Self {
+            family,
+            charge: local.network.charge,
+            services: services.collect(),
+            subnet,
+            attached,
+            gets_replies,
+        }
     }
 
     fn rule(&self) -> Rule {
@@ -176,6 +192,17 @@ impl Stack {
         set.name(self.family)
     }
 
+    /// The frontend that a packet is for, then `more`.
+    fn key(&self, at: At, more: &[Field]) -> Vec<Field> {
+        [&[at.address(), Field::Protocol, port(Field::Port, self.charge)], more].concat()
+    }
+
+    /// The same for a packet that has been translated.
+    fn original_key(&self, at: At, more: &[Field]) -> Vec<Field> {
+        let address = if at == At::Exact { OriginalDestination } else { Field::Unspecified };
+        [&[address, Field::Protocol, port(OriginalPort, self.charge)], more].concat()
+    }
+
     /// A rule for the packets that have a workload's address in `field`.
     fn workload(&self, field: Field) -> Rule {
         self.rule().in_set(&[field], &self.set(Set::Workloads))
@@ -183,6 +210,6 @@ impl Stack {
 
     /// A rule for the packets whose frontend is in `set`.
     fn having(&self, at: At, set: Set) -> Rule {
-        self.rule().in_set(&at.key(&[]), &self.set(set))
+        self.rule().in_set(&self.key(at, &[]), &self.set(set))
     }
 }

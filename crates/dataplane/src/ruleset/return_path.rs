@@ -12,7 +12,7 @@ use selvedge_netlink::nftables::{
 };
 
 use super::{At, Chain, Stack, chain, loopback, per_protocol};
-use crate::schema::Set;
+use crate::{DEVICE, schema::Set};
 
 impl Stack {
     pub(super) fn return_path(&self) -> Vec<Rule> {
@@ -69,11 +69,30 @@ impl Stack {
             .chain([self.workload(Source).then(Return)])
             .chain(concealing(Conceal::Strangers).map(replace))
             .chain(concealing(Conceal::Host).map(Rule::sent_by_this_host).map(replace))
+            .chain(self.preserve(at))
             .collect()
+    }
+
+    fn preserve(&self, at: At) -> Vec<Rule> {
+        if self.subnet.is_none() {
+            return Vec::new();
+        }
+        let mut rules = vec![self.rule().sent_by_this_host().then(Return)];
+        for net in self.attached.iter().map(|attached| attached.net()) {
+            // Two containers on one bridge would answer each other directly.
+            rules.push(self.rule().within(Source, net).then(Return));
+            rules.push(self.rule().within(Destination, net).then(Accept));
+        }
+        if self.gets_replies {
+            // The backend's node takes no packet from an address of its own, and would not send the reply away.
+            rules.push(self.rule().in_set(&[Source], &self.set(Set::Nodes)).then(Return));
+            rules.extend(self.was_for(at, Set::Preserving).map(|rule| rule.leaving_by(DEVICE).then(Accept)));
+        }
+        rules
     }
 
     /// Rules for the translated packets whose frontend is in `set`.
     fn was_for(&self, at: At, set: Set) -> impl Iterator<Item = Rule> {
-        per_protocol(self.family).map(move |rule| rule.in_set(&at.original_key(&[]), &self.set(set)))
+        per_protocol(self.family).map(move |rule| rule.in_set(&self.original_key(at, &[]), &self.set(set)))
     }
 }

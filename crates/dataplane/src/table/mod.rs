@@ -6,17 +6,23 @@ mod verify;
 use std::{
     collections::{HashMap, hash_map},
     net::IpAddr,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use anyhow::{Result, bail};
-use selvedge_model::{Family, Frontend, NodeName, Subnet};
-use selvedge_netlink::nftables::{Data, Element, Nftables, Value};
+use anyhow::{Context, Result, bail};
+use selvedge_model::{Charge, Family, Frontend, NodeName, NodeNumber, Subnet};
+use selvedge_netlink::{
+    nftables::{Data, Element, Nftables, Value},
+    route::Mac,
+};
 use selvedge_plan::{Delta, Dispatch, Local, Peer, Plan};
 
 pub use self::succession::{delete, own_tables};
 use crate::{
     entry::{self, Entry},
+    lease,
+    overlay::mac,
+    ruleset::entry_node,
     schema::Set,
     tracker::Tracker,
     transaction::{Edit, Writer},
@@ -39,6 +45,8 @@ pub struct Table {
     shared: Tracker<Shared, ()>,
     /// How many frontends or peers need each of `shared`. Never zero.
     users: HashMap<Shared, usize>,
+    /// The end of the lease that was last written, and which of the two sets has it.
+    lease: (Option<Instant>, bool),
 }
 
 struct Room {
@@ -52,7 +60,10 @@ enum Shared {
     Peer(IpAddr),
     Workloads(Subnet),
     Hairpin(IpAddr),
-    Timeout(Family, Duration),
+    Node(IpAddr),
+    /// In the set of this family.
+    Zone(Family, Mac, NodeNumber),
+    Timeout(Family, Duration, Charge),
 }
 
 impl Shared {
@@ -62,8 +73,15 @@ impl Shared {
             Self::Workloads(range) => {
                 return edit(Set::Workloads, range.family(), Element::interval(range.net()));
             }
-            Self::Timeout(family, timeout) if wanted => return Edit::AddTimeout(family, timeout),
-            Self::Timeout(family, timeout) => return Edit::DeleteTimeout(family, timeout),
+            Self::Zone(family, mac, number) => {
+                let zone = Value::Data(Data::only_zone(entry_node::zone(number)));
+                return edit(Set::Zones, family, Element::new(Data::only_mac(mac), zone));
+            }
+            Self::Node(address) => (Set::Nodes, address, Data::default()),
+            Self::Timeout(family, timeout, charge) if wanted => {
+                return Edit::AddTimeout(family, timeout, charge);
+            }
+            Self::Timeout(family, timeout, _) => return Edit::DeleteTimeout(family, timeout),
             Self::Peer(address) => (Set::Peers, address, Data::default()),
             Self::Hairpin(address) => (Set::Hairpin, address, Data::default().address(address)),
         };
@@ -78,6 +96,15 @@ impl Table {
 
     pub fn refused(&self) -> &HashMap<Frontend, String> {
         &self.refused
+    }
+
+    pub fn set_lease(&mut self, nftables: &mut Nftables, until: Option<Instant>) -> Result<()> {
+        if let Some(end) = until.filter(|_| until != self.lease.0 && self.local.network.charge.is_leased()) {
+            self.lease = (until, !self.lease.1);
+            lease::write(nftables, &self.name, &self.local.families, self.lease.1, end)
+                .context("cannot renew the lease")?;
+        }
+        Ok(())
     }
 
     pub fn update(&mut self, nftables: &mut Nftables, plan: &Plan, delta: &Delta) -> Result<()> {
@@ -119,10 +146,16 @@ impl Table {
     fn needs_of_peer(&self, peer: &Peer) -> Vec<Shared> {
         let subnets = self.local.workloads_of(peer).iter().copied();
         let served = subnets.filter(|subnet| self.local.families.contains(&subnet.family()));
-        served
-            .map(Shared::Workloads)
-            .chain(self.local.place.as_ref().map(|_| Shared::Peer(peer.address)))
-            .collect()
+        let mut needs: Vec<_> = served.map(Shared::Workloads).collect();
+        if let Some(place) = &self.local.place {
+            let addresses = peer.aliases.iter().chain([&peer.address]).copied();
+            let served = addresses.filter(|&address| self.local.families.contains(&Family::of(address)));
+            needs.extend(served.map(Shared::Node).chain([Shared::Peer(peer.address)]));
+            needs.extend(
+                peer.number.map(|number| Shared::Zone(Family::of(place.address), mac(&peer.subnets), number)),
+            );
+        }
+        needs
     }
 
     fn needs(&self, family: Family, dispatch: &Dispatch) -> impl Iterator<Item = Shared> {
@@ -131,7 +164,9 @@ impl Table {
         // Without a place in the overlay, nothing better is known of which workloads are here.
         let here = self.local.place.as_ref().map_or(&self.local.workloads, |place| &place.subnets);
         let local = backends.filter(move |&backend| here.iter().any(|subnet| subnet.contains(backend)));
-        local.map(Shared::Hairpin).chain(dispatch.affinity.map(|timeout| Shared::Timeout(family, timeout)))
+        local.map(Shared::Hairpin).chain(
+            dispatch.affinity.map(|timeout| Shared::Timeout(family, timeout, self.local.network.charge)),
+        )
     }
 
     fn share(

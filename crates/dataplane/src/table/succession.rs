@@ -3,7 +3,10 @@
 //! This is how to start, to grow and to repair. Replacing a table within one transaction would not do: a
 //! packet in flight can see the new one before it has rules, and the old one after it has lost them.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::{HashMap, HashSet},
+    time::Instant,
+};
 
 use anyhow::{Context, Result};
 use selvedge_model::{Family, Frontend};
@@ -41,6 +44,7 @@ impl Table {
         plan: &Plan,
         local: &Local,
         options: &Options,
+        lease: Option<Instant>,
     ) -> Result<(Self, HashSet<Frontend>)> {
         let predecessors = own_tables(nftables)?;
         let number =
@@ -56,11 +60,12 @@ impl Table {
             peers: HashMap::new(),
             shared: Tracker::default(),
             users: HashMap::new(),
+            lease: (None, false),
         };
 
         // A flush that goes unheard meanwhile takes the new table with it, and so fails the next step.
         subscription.set(false)?;
-        let filled = table.fill(nftables, plan, &ruleset);
+        let filled = table.fill(nftables, plan, &ruleset).and_then(|()| table.set_lease(nftables, lease));
         subscription.set(true)?;
         if let Err(error) = filled.and_then(|()| table.take_over(nftables, &ruleset, &predecessors)) {
             // If this fails too, the next successor removes it.
@@ -86,7 +91,13 @@ impl Table {
 
     pub(super) fn sets(&self) -> impl Iterator<Item = (Set, Family)> + use<> {
         let services = self.families().flat_map(|family| Set::FOR_SERVICES.map(|set| (set, family)));
-        services.chain(self.local.place.as_ref().map(|place| (Set::Peers, Family::of(place.address))))
+        let underlay = self.local.place.as_ref().map(|place| Family::of(place.address));
+        let overlay = underlay.into_iter().flat_map(|family| [(Set::Peers, family), (Set::Zones, family)]);
+        let is_leased = self.local.network.charge.is_leased();
+        let leased = self.families().filter(move |_| is_leased);
+        services
+            .chain(overlay)
+            .chain(leased.flat_map(|family| [false, true].map(|turn| (Set::Lease(turn), family))))
     }
 
     /// Rules come before elements, because the kernel walks a whole map for each rule that begins to use it.

@@ -30,8 +30,8 @@ impl Table {
         for edit in frontends.chain(self.shared.written().keys().map(|shared| shared.edit(true))) {
             match edit {
                 Edit::Add(set, family, element) => add(sums.entry((set, family)).or_default(), &element),
-                Edit::AddTimeout(family, timeout) => {
-                    let chain = remember_for(family, timeout);
+                Edit::AddTimeout(family, timeout, charge) => {
+                    let chain = remember_for(family, timeout, charge);
                     rules.insert(chain.name, chain.rules.len());
                 }
                 _ => {}
@@ -44,7 +44,7 @@ impl Table {
         if found != rules {
             return Ok(false);
         }
-        for (set, family) in self.sets().filter(|&(set, _)| set != Set::Affinity) {
+        for (set, family) in self.sets().filter(|&(set, _)| !matches!(set, Set::Affinity | Set::Lease(_))) {
             let mut sum = 0;
             nftables.elements(&self.name, &set.name(family), |element| add(&mut sum, &element))?;
             if sum != sums.get(&(set, family)).copied().unwrap_or_default() {

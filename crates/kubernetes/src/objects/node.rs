@@ -97,6 +97,8 @@ pub struct NodeDigest {
     pub subnets: Vec<Subnet>,
     /// At most one for each family, IPv4 first.
     pub addresses: Vec<IpAddr>,
+    /// All that it lists.
+    pub aliases: Vec<IpAddr>,
     pub zone: Option<Arc<str>>,
     /// The error is why it cannot be read.
     pub announcement: Option<Result<Announcement, String>>,
@@ -125,6 +127,7 @@ impl Kind for Node {
                 .into_iter()
                 .filter_map(|family| family.pick(&listed))
                 .collect(),
+            aliases: status.addresses.iter().filter_map(|listed| unicast(&listed.address).ok()).collect(),
             zone: metadata.labels.zone.clone().filter(|zone| !zone.is_empty()),
             announcement: metadata.annotations.overlay.as_ref().map(announcement),
             condition: status.conditions.into_iter().find(|condition| condition.kind == CONDITION),
@@ -144,6 +147,7 @@ impl NodeDigest {
         selvedge_model::Node {
             direct: announcement.and_then(|it| it.direct),
             zone: self.zone.clone(),
+            aliases: self.aliases.clone(),
             awaited: announcement.is_none(),
             ..selvedge_model::Node::new(self.created, self.subnets.clone(), address, mtu)
         }

@@ -4,8 +4,8 @@ use std::{net::IpAddr, num::NonZeroU16, sync::Arc, time::Duration};
 
 use ipnet::IpNet;
 use selvedge_model::{
-    Conceal, Family, Frontend, Locality, Origin, Port, Protocol, Scope, Severity, Subnet, Target, Timestamp,
-    unspecified,
+    ClientIp, Conceal, Family, Frontend, Locality, Origin, Port, Protocol, Scope, Severity, Subnet, Target,
+    Timestamp, unspecified,
 };
 use serde::Deserialize;
 
@@ -15,7 +15,7 @@ const DEFAULT_AFFINITY_SECONDS: u64 = 10_800;
 
 #[derive(Deserialize)]
 pub struct Service {
-    metadata: Metadata<Labels>,
+    metadata: Metadata<Labels, Annotations>,
     #[serde(default)]
     spec: Spec,
     #[serde(default)]
@@ -26,6 +26,12 @@ pub struct Service {
 struct Labels {
     #[serde(rename = "service.kubernetes.io/service-proxy-name")]
     proxy: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+struct Annotations {
+    #[serde(rename = "selvedge/client-ip")]
+    client_ip: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -61,12 +67,12 @@ struct WrittenPort {
 #[serde(default)]
 struct AffinityConfig {
     #[serde(rename = "clientIP")]
-    client_ip: ClientIp,
+    client_ip: ByClient,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct ClientIp {
+struct ByClient {
     timeout_seconds: Option<u64>,
 }
 
@@ -104,6 +110,7 @@ pub struct ServiceDigest {
     internal: Locality,
     external: Locality,
     affinity: Option<Duration>,
+    preserves: bool,
     pub health_port: Option<u16>,
     pub faults: Vec<(Severity, String)>,
 }
@@ -165,6 +172,12 @@ impl Kind for Service {
             ..Default::default()
         };
         spec.ports.into_iter().for_each(|port| digest.add_port(port));
+        match metadata.annotations.client_ip.as_ref().map(|text| text.parse()) {
+            Some(Err(why)) => {
+                digest.faults.push((Severity::Warning, format!("annotation selvedge/client-ip: {why}")))
+            }
+            chosen => digest.preserves = chosen == Some(Ok(ClientIp::Preserve)),
+        }
         digest.restrict(&spec.load_balancer_source_ranges);
         if digest.is_foreign {
             (digest.health_port, digest.faults) = Default::default();
@@ -225,9 +238,17 @@ impl ServiceDigest {
         into.push(Port { inside, outside: inside, affinity, conceal, ..internal });
 
         // Pods and nodes are treated as if they had gone out to the load balancer and come back by any node.
-        let conceal = if self.external == Locality::Local { Conceal::Host } else { Conceal::Everybody };
-        let external =
-            |port| Port { inside: Locality::Cluster, outside: self.external, affinity, conceal, ..port };
+        let preserves = self.preserves;
+        let conceal =
+            if self.external == Locality::Local || preserves { Conceal::Host } else { Conceal::Everybody };
+        let external = |port| Port {
+            inside: Locality::Cluster,
+            outside: self.external,
+            affinity,
+            conceal,
+            preserves,
+            ..port
+        };
         let family = Family::of(cluster);
         let in_family = |address: &&IpAddr| Family::of(**address) == family;
         for &address in self.balancer_addresses.iter().filter(in_family) {

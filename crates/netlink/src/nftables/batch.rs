@@ -124,6 +124,10 @@ impl<'a> Batch<'a> {
         self.elements(libc::NFT_MSG_DELSETELEM, 0, set, elements, Element::write_key);
     }
 
+    pub fn flush_set(&mut self, set: &str) {
+        self.push(libc::NFT_MSG_DELSETELEM, 0, |w| w.string(set::LIST_SET, set));
+    }
+
     /// The elements of a message share one attribute, so it takes as many messages as it takes.
     fn elements<'e>(
         &mut self,

@@ -3,6 +3,7 @@
 //! Attribute numbers are those of `linux/netfilter/nf_tables.h`. Each is named where it is used.
 
 mod batch;
+mod expression;
 mod monitor;
 mod rule;
 mod set;

@@ -1,8 +1,15 @@
 //! Hears of the changes that other programs make to nftables.
 
-use std::os::fd::OwnedFd;
+use std::{
+    io::{PipeReader, PipeWriter},
+    os::fd::OwnedFd,
+};
 
-use rustix::net::netlink;
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    io::retry_on_intr,
+    net::netlink,
+};
 use socket2::{SockFilter, SockRef};
 
 use super::TABLE;
@@ -12,12 +19,19 @@ use crate::{
 };
 
 #[derive(Debug)]
-pub struct Monitor(Socket);
+pub struct Monitor {
+    socket: Socket,
+    /// Its other end is the subscription's.
+    ending: PipeReader,
+}
 
 /// Turns a [`Monitor`] on and off from another thread. While anyone listens, the kernel describes every
-/// element that it adds, which makes a bulk load several times slower.
+/// element that it adds, which makes a bulk load several times slower. Dropping it ends the monitor.
 #[derive(Debug)]
-pub struct Subscription(OwnedFd);
+pub struct Subscription {
+    socket: OwnedFd,
+    _ending: PipeWriter,
+}
 
 impl Monitor {
     /// The kernel drops what the sockets with the `own` ports cause, so that never wakes the listener.
@@ -32,25 +46,34 @@ impl Monitor {
         program.extend([instruction(libc::BPF_RET, 0, u32::MAX), instruction(libc::BPF_RET, 0, 0)]);
         SockRef::from(&socket.fd).attach_filter(&program)?;
 
-        let subscription = Subscription(socket.fd.try_clone()?);
+        let (ending, _ending) = std::io::pipe()?;
+        let subscription = Subscription { socket: socket.fd.try_clone()?, _ending };
         subscription.set(true)?;
-        Ok((Self(socket), subscription))
+        Ok((Self { socket, ending }, subscription))
     }
 
-    /// Waits, and passes the `inet` table of each change to `each`. It returns false if changes were missed.
-    pub fn wait(&mut self, mut each: impl FnMut(String)) -> Result<bool> {
-        self.0.notifications(|message| {
+    /// Waits, and passes the `inet` table of each change to `each`. It returns false if changes were missed,
+    /// and None when the subscription is gone.
+    pub fn wait(&mut self, mut each: impl FnMut(String)) -> Result<Option<bool>> {
+        let mut ends =
+            [PollFd::new(&self.socket.fd, PollFlags::IN), PollFd::new(&self.ending, PollFlags::IN)];
+        retry_on_intr(|| poll(&mut ends, None))?;
+        if !ends[1].revents().is_empty() {
+            return Ok(None);
+        }
+        let heard = self.socket.notifications(|message| {
             let in_a_table = i32::from(message.kind & 0xff) != libc::NFT_MSG_NEWGEN;
             if in_a_table && message.body.first() == Some(&(libc::NFPROTO_INET as u8)) {
                 message.netfilter().string(TABLE).into_iter().for_each(&mut each);
             }
-        })
+        });
+        heard.map(Some)
     }
 }
 
 impl Subscription {
     pub fn set(&self, listening: bool) -> Result<()> {
         let option = if listening { libc::NETLINK_ADD_MEMBERSHIP } else { libc::NETLINK_DROP_MEMBERSHIP };
-        set_option(&self.0, option, libc::NFNLGRP_NFTABLES)
+        set_option(&self.socket, option, libc::NFNLGRP_NFTABLES)
     }
 }

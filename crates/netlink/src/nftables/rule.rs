@@ -7,10 +7,10 @@ use std::{
 
 use ipnet::IpNet;
 
-use super::{Data, Type, milliseconds, set::DATA_VALUE};
+use super::{Data, expression::*, milliseconds};
 use crate::attribute::{Attributes, Writer};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Ip {
     V4,
     V6,
@@ -74,6 +74,8 @@ pub enum Field {
     Protocol,
     /// `th dport`
     Port,
+    /// `th dport & 0`
+    NoPort,
     /// `ct original ip saddr`
     OriginalSource,
     /// `ct original ip daddr`
@@ -86,19 +88,11 @@ pub enum Field {
     Random { modulus: u32, offset: u32 },
 }
 
-/// The first of the sixteen 32-bit registers.
-const FIRST: u32 = 8;
-const VERDICT_REGISTER: u32 = 0;
-const EQUAL: u32 = 0;
-const NOT_EQUAL: u32 = 1;
-const NETWORK_HEADER: u32 = 1;
-const TRANSPORT_HEADER: u32 = 2;
-
 #[derive(Debug, Default)]
 #[must_use]
 pub struct Rule {
-    ip: Option<Ip>,
-    writer: Writer,
+    pub(super) ip: Option<Ip>,
+    pub(super) writer: Writer,
 }
 
 /// Conditions.
@@ -147,6 +141,25 @@ impl Rule {
     /// `iifname != NAME`
     pub fn not_arrived_on(self, name: &str) -> Self {
         self.link_name(libc::NFT_META_IIFNAME, NOT_EQUAL, name)
+    }
+
+    /// `iifname NAME`
+    pub fn arrived_on(self, name: &str) -> Self {
+        self.link_name(libc::NFT_META_IIFNAME, EQUAL, name)
+    }
+
+    /// `meta mark & MASK == MARK`
+    pub fn marked(self, mark: u32, mask: u32) -> Self {
+        self.meta(libc::NFT_META_MARK, FIRST)
+            .mask(FIRST, &mask.to_ne_bytes())
+            .compare(EQUAL, &mark.to_ne_bytes())
+    }
+
+    /// `ct original zone & MASK == ZONE`
+    pub fn in_zone(self, zone: u16, mask: u16) -> Self {
+        self.flow(CT_ZONE, ORIGINAL, FIRST)
+            .mask(FIRST, &mask.to_ne_bytes())
+            .compare(EQUAL, &zone.to_ne_bytes())
     }
 
     /// `oifname NAME`
@@ -200,6 +213,12 @@ impl Rule {
         self.load(key, FIRST).lookup(map, Some(FIRST), false).dnat(port)
     }
 
+    /// The same, but the connection keeps its port.
+    pub fn dnat_address_from(self, key: &[Field], map: &str) -> Self {
+        let attributes = [(1, libc::NFT_NAT_DNAT as u32), (2, self.ip().number()), (3, FIRST)];
+        self.load(key, FIRST).lookup(map, Some(FIRST), false).expression("nat", &attributes)
+    }
+
     pub fn dnat_to(self, to: SocketAddr) -> Self {
         let port = FIRST + 4;
         self.constant(FIRST, Data::default().address(to.ip()).bytes())
@@ -230,6 +249,24 @@ impl Rule {
         })
     }
 
+    /// `meta mark set meta mark & ~MASK | MARK`
+    pub fn set_mark(self, mark: u32, mask: u32) -> Self {
+        let changed =
+            self.meta(libc::NFT_META_MARK, FIRST).bitwise(FIRST, &(!mask).to_ne_bytes(), &mark.to_ne_bytes());
+        changed.expression("meta", &[(2, libc::NFT_META_MARK as u32), (3, FIRST)])
+    }
+
+    /// `ct original zone set ether saddr map @MAP`. Without an element, the next rule follows.
+    pub fn zone_by_mac(self, map: &str) -> Self {
+        let on_ethernet =
+            self.meta(libc::NFT_META_IIFTYPE, FIRST).compare(EQUAL, &libc::ARPHRD_ETHER.to_ne_bytes());
+        on_ethernet.payload(LINK_HEADER, 6, 6, FIRST).lookup(map, Some(FIRST), false).with("ct", |w| {
+            w.be32(2, CT_ZONE as u32);
+            w.raw(3, &[ORIGINAL]);
+            w.be32(4, FIRST);
+        })
+    }
+
     pub fn notrack(self) -> Self {
         self.expression("notrack", &[])
     }
@@ -245,142 +282,5 @@ impl Rule {
             w.be32(1, libc::NFT_REJECT_ICMPX_UNREACH as u32);
             w.raw(2, &[libc::NFT_REJECT_ICMPX_PORT_UNREACH as u8]);
         })
-    }
-}
-
-/// The kernel's expressions. The numbers are each one's attributes.
-impl Rule {
-    pub(super) fn encoded(&self) -> &[u8] {
-        &self.writer.bytes
-    }
-
-    fn ip(&self) -> Ip {
-        self.ip.expect("a rule that uses addresses starts with Rule::on")
-    }
-
-    fn words(&self, fields: &[Field]) -> u32 {
-        use Field::*;
-        let words = |field: &Field| match field {
-            Source | Destination | Unspecified | OriginalSource | OriginalDestination => {
-                Type::Address(self.ip()).len() / 4
-            }
-            Protocol | Port | OriginalPort | TranslatedPort | Random { .. } => 1,
-        };
-        fields.iter().map(words).sum()
-    }
-
-    fn load(mut self, fields: &[Field], mut register: u32) -> Self {
-        const ORIGINAL: u8 = 0;
-        const REPLY: u8 = 1;
-        const CT_SRC_IP: i32 = 19;
-        const CT_SRC_IP6: i32 = 21;
-        let v4 = self.ip == Some(Ip::V4);
-        let (source, ct_source) = if v4 { (12, CT_SRC_IP) } else { (8, CT_SRC_IP6) };
-        for &field in fields {
-            let len = self.words(&[field]) * 4;
-            self = match field {
-                Field::Source => self.payload(NETWORK_HEADER, source, len, register),
-                Field::Destination => self.payload(NETWORK_HEADER, source + len, len, register),
-                Field::Unspecified => {
-                    self.load(&[Field::Destination], register).mask(register, &[0; 16][..len as usize])
-                }
-                Field::Protocol => self.meta(libc::NFT_META_L4PROTO, register),
-                Field::Port => self.payload(TRANSPORT_HEADER, 2, 2, register),
-                Field::OriginalSource => self.flow(ct_source, ORIGINAL, register),
-                Field::OriginalDestination => self.flow(ct_source + 1, ORIGINAL, register),
-                Field::OriginalPort => self.flow(libc::NFT_CT_PROTO_DST, ORIGINAL, register),
-                Field::TranslatedPort => self.flow(libc::NFT_CT_PROTO_SRC, REPLY, register),
-                Field::Random { modulus, offset } => self.expression(
-                    "numgen",
-                    &[(1, register), (2, modulus), (3, libc::NFT_NG_RANDOM as u32), (4, offset)],
-                ),
-            };
-            register += len / 4;
-        }
-        self
-    }
-
-    fn link_name(self, key: i32, operator: u32, name: &str) -> Self {
-        let mut padded = name.as_bytes().to_vec();
-        padded.resize(libc::IFNAMSIZ, 0);
-        self.meta(key, FIRST).compare(operator, &padded)
-    }
-
-    fn address_type(self, address: u32, operator: u32) -> Self {
-        const ADDRESS_TYPE: u32 = 3;
-        self.expression("fib", &[(1, FIRST), (2, ADDRESS_TYPE), (3, address)])
-            .compare(operator, &u32::from(libc::RTN_LOCAL).to_ne_bytes())
-    }
-
-    fn dnat(self, port_register: u32) -> Self {
-        let attributes =
-            [(1, libc::NFT_NAT_DNAT as u32), (2, self.ip().number()), (3, FIRST), (5, port_register)];
-        self.expression("nat", &attributes)
-    }
-
-    fn payload(self, header: u32, offset: u32, len: u32, register: u32) -> Self {
-        self.expression("payload", &[(1, register), (2, header), (3, offset), (4, len)])
-    }
-
-    fn meta(self, key: i32, register: u32) -> Self {
-        self.expression("meta", &[(1, register), (2, key as u32)])
-    }
-
-    fn flow(self, key: i32, direction: u8, register: u32) -> Self {
-        self.with("ct", |w| {
-            w.be32(1, register);
-            w.be32(2, key as u32);
-            w.raw(3, &[direction]);
-        })
-    }
-
-    fn mask(self, register: u32, mask: &[u8]) -> Self {
-        self.with("bitwise", |w| {
-            w.be32(1, register);
-            w.be32(2, register);
-            w.be32(3, mask.len() as u32);
-            w.nested(4, |w| w.raw(DATA_VALUE, mask));
-            w.nested(5, |w| w.raw(DATA_VALUE, &[0; 16][..mask.len()]));
-        })
-    }
-
-    fn compare(self, operator: u32, bytes: &[u8]) -> Self {
-        self.with("cmp", |w| {
-            w.be32(1, FIRST);
-            w.be32(2, operator);
-            w.nested(3, |w| w.raw(DATA_VALUE, bytes));
-        })
-    }
-
-    fn lookup(self, set: &str, into: Option<u32>, inverted: bool) -> Self {
-        self.with("lookup", |w| {
-            w.string(1, set);
-            w.be32(2, FIRST);
-            into.into_iter().for_each(|register| w.be32(3, register));
-            w.be32(5, inverted.into());
-        })
-    }
-
-    fn constant(self, register: u32, bytes: &[u8]) -> Self {
-        self.immediate(register, |w| w.raw(DATA_VALUE, bytes))
-    }
-
-    fn immediate(self, register: u32, data: impl FnOnce(&mut Writer)) -> Self {
-        self.with("immediate", |w| {
-            w.be32(1, register);
-            w.nested(2, data);
-        })
-    }
-
-    fn expression(self, name: &str, numbers: &[(u16, u32)]) -> Self {
-        self.with(name, |w| numbers.iter().for_each(|&(attribute, number)| w.be32(attribute, number)))
-    }
-
-    fn with(mut self, name: &str, attributes: impl FnOnce(&mut Writer)) -> Self {
-        self.writer.nested(1, |w| {
-            w.string(1, name);
-            w.nested(2, attributes);
-        });
-        self
     }
 }

@@ -9,7 +9,10 @@ use std::{
 use ipnet::IpNet;
 
 use super::{Ip, Verdict, milliseconds};
-use crate::attribute::{self, Attributes, Writer, array};
+use crate::{
+    attribute::{self, Attributes, Writer, array},
+    route::Mac,
+};
 
 pub(super) const LIST_SET: u16 = 2;
 pub(super) const LIST_ELEMENTS: u16 = 3;
@@ -24,6 +27,9 @@ pub enum Type {
     Port,
     /// What [`Field::Random`](super::Field::Random) yields.
     Number,
+    Mac,
+    /// Of conntrack.
+    Zone,
 }
 
 impl Type {
@@ -32,14 +38,16 @@ impl Type {
             Self::Address(Ip::V4) | Self::Number => 4,
             Self::Address(Ip::V6) => 16,
             Self::Protocol => 1,
-            Self::Port => 2,
+            Self::Port | Self::Zone => 2,
+            Self::Mac => 6,
         }
     }
 
     /// In nft's list of data types.
     fn id(self) -> u32 {
         match self {
-            Self::Number => 4,
+            Self::Number | Self::Zone => 4,
+            Self::Mac => 9,
             Self::Address(Ip::V4) => 7,
             Self::Address(Ip::V6) => 8,
             Self::Protocol => 12,
@@ -51,6 +59,7 @@ impl Type {
     fn example(self, in_key: bool) -> (u32, Vec<u32>) {
         const PAYLOAD: u32 = 7;
         const META: u32 = 9;
+        const CT: u32 = 12;
         const NUMGEN: u32 = 23;
         match self {
             Self::Address(Ip::V4) => (PAYLOAD, vec![12, 12]), // ip daddr
@@ -59,6 +68,8 @@ impl Type {
             Self::Port if in_key => (PAYLOAD, vec![11, 2]),   // th dport
             Self::Port => (PAYLOAD, vec![8, 2]), // tcp dport: nft 1.0.6 cannot read back `th dport` here
             Self::Number => (NUMGEN, vec![1, 1, 0]), // numgen random mod 1
+            Self::Mac => (PAYLOAD, vec![17, 2]), // ether saddr
+            Self::Zone => (CT, vec![17, u32::MAX]), // ct zone
         }
     }
 }
@@ -71,6 +82,8 @@ pub enum SetKind {
     Ranges,
     /// Its key has one field, and its elements are [intervals](Element::interval) that do not overlap.
     Intervals,
+    /// Its elements are keys that expire.
+    Expiring,
     Map(Vec<Type>),
     /// A map that rules fill, and whose elements expire.
     DynamicMap(Vec<Type>),
@@ -100,11 +113,13 @@ impl Set {
         // The length is the attribute after the type.
         let describe = |w: &mut Writer, attribute, types: &[Type]| {
             w.be32(attribute, types.iter().fold(0, |id, field| id << 6 | field.id()));
-            w.be32(attribute + 1, types.iter().map(|field| field.len().next_multiple_of(4)).sum());
+            let padded = types.iter().map(|field| field.len().next_multiple_of(4)).sum();
+            w.be32(attribute + 1, if let [only] = types { only.len() } else { padded });
         };
         let (flags, value) = match &self.kind {
             SetKind::Plain => (0, None),
             SetKind::Ranges => (libc::NFT_SET_INTERVAL | NFT_SET_CONCAT, None),
+            SetKind::Expiring => (libc::NFT_SET_TIMEOUT, None),
             SetKind::Intervals => (libc::NFT_SET_INTERVAL, None),
             SetKind::Map(value) => (libc::NFT_SET_MAP, Some(value)),
             SetKind::DynamicMap(value) => {
@@ -128,8 +143,15 @@ impl Set {
             }
         });
         // nft has no name for the type of a number, so it needs an example to print one that it can read.
-        if let Some(value) = value.filter(|_| self.key.contains(&Type::Number)) {
-            w.raw(USERDATA, &[note(3, &type_of(&self.key, true)), note(4, &type_of(value, false))].concat());
+        if let Some(value) =
+            value.filter(|value| self.key.contains(&Type::Number) || value.contains(&Type::Zone))
+        {
+            const VALUE_IN_HOST_ORDER: [u8; 4] = 1u32.to_ne_bytes();
+            let order = if value.contains(&Type::Zone) { note(1, &VALUE_IN_HOST_ORDER) } else { Vec::new() };
+            w.raw(
+                USERDATA,
+                &[order, note(3, &type_of(&self.key, true)), note(4, &type_of(value, false))].concat(),
+            );
         }
     }
 }
@@ -145,14 +167,14 @@ fn type_of(types: &[Type], in_key: bool) -> Vec<u8> {
         items.enumerate().flat_map(|(index, item)| note(index, &item)).collect()
     }
     let expression = |kind: u32, body: Vec<u8>| list([kind.to_ne_bytes().into(), body].into_iter());
-    let fields = types.iter().map(|field| {
+    let mut fields = types.iter().map(|field| {
         let (kind, parameters) = field.example(in_key);
         expression(kind, list(parameters.iter().map(|number| number.to_ne_bytes().into())))
     });
-    expression(CONCAT, list(fields))
+    if types.len() == 1 { fields.next().unwrap_or_default() } else { expression(CONCAT, list(fields)) }
 }
 
-/// A key or a value: fields in a row, each padded to four bytes.
+/// A key or a value: fields in a row, each padded to four bytes unless it is the only one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Data {
     bytes: [u8; 48],
@@ -190,6 +212,14 @@ impl Data {
         self.push(&number.to_ne_bytes())
     }
 
+    pub fn only_mac(mac: Mac) -> Self {
+        Self::only(&mac.0)
+    }
+
+    pub fn only_zone(zone: u16) -> Self {
+        Self::only(&zone.to_ne_bytes())
+    }
+
     /// Takes the first field off, as an address.
     pub fn take_address(&mut self, ip: Ip) -> Option<IpAddr> {
         attribute::address(self.take(Type::Address(ip))?.bytes())
@@ -208,7 +238,11 @@ impl Data {
     }
 
     fn read(bytes: &[u8]) -> Option<Self> {
-        (bytes.len() <= Self::default().bytes.len()).then(|| Self::default().push(bytes))
+        (bytes.len() <= Self::default().bytes.len()).then(|| Self::only(bytes))
+    }
+
+    fn only(field: &[u8]) -> Self {
+        Self { len: field.len() as u8, ..Self::default().push(field) }
     }
 
     fn push(mut self, field: &[u8]) -> Self {

@@ -1,9 +1,11 @@
 //! The addresses of interfaces.
 
+use std::time::Duration;
+
 use ipnet::IpNet;
 use netlink_packet_route::{
     RouteNetlinkMessage::{DelAddress, GetAddress, NewAddress},
-    address::{AddressAttribute, AddressHeaderFlags, AddressMessage},
+    address::{AddressAttribute, AddressHeaderFlags, AddressMessage, CacheInfo},
 };
 
 use super::{REPLACE, Routing, family};
@@ -54,6 +56,15 @@ impl Routing {
     /// The address is usable at once: there is no duplicate address detection.
     pub fn add_address(&mut self, address: Address) -> Result<()> {
         self.change(NewAddress(message(address)), REPLACE)
+    }
+
+    /// The kernel removes it after `lifetime`, unless this is called again.
+    pub fn lend_address(&mut self, address: Address, lifetime: Duration) -> Result<()> {
+        let (mut message, mut lifetimes) = (message(address), CacheInfo::default());
+        (lifetimes.ifa_preferred, lifetimes.ifa_valid) =
+            (lifetime.as_secs().max(1) as u32, lifetime.as_secs().max(1) as u32);
+        message.attributes.push(AddressAttribute::CacheInfo(lifetimes));
+        self.change(NewAddress(message), REPLACE)
     }
 
     pub fn delete_address(&mut self, address: Address) -> Result<()> {

@@ -8,8 +8,8 @@ use std::{
 use netlink_packet_route::{
     RouteNetlinkMessage::{DelLink, GetLink, NewLink, SetLink},
     link::{
-        InfoData, InfoKind, InfoVeth, InfoVxlan, LinkAttribute, LinkExtentMask, LinkFlags, LinkInfo,
-        LinkMessage,
+        InfoBridgePort, InfoData, InfoKind, InfoPortData, InfoPortKind, InfoVeth, InfoVxlan, LinkAttribute,
+        LinkExtentMask, LinkFlags, LinkInfo, LinkMessage,
     },
 };
 
@@ -29,8 +29,8 @@ pub struct Link {
     /// Whether it passes packets, which it starts to do a moment after it has a carrier.
     pub running: bool,
     pub kind: LinkKind,
-    /// Whether it belongs to a bridge, or to something like one.
-    pub is_port: bool,
+    /// The bridge that it is a port of, or something like one.
+    pub bridge: Option<u32>,
     /// What this namespace calls the one where the link's other end is, if that is another.
     pub far_namespace: Option<i32>,
 }
@@ -139,6 +139,13 @@ impl Routing {
         self.change(SetLink(message(index, [LinkAttribute::Controller(bridge)])), 0)
     }
 
+    /// Lets a bridge send a frame back by the port that it came in on.
+    pub fn set_hairpin(&mut self, port: u32) -> Result<()> {
+        let data = InfoPortData::BridgePort(vec![InfoBridgePort::HairpinMode(true)]);
+        let info = vec![LinkInfo::PortKind(InfoPortKind::Bridge), LinkInfo::PortData(data)];
+        self.change(NewLink(message(port, [LinkAttribute::LinkInfo(info)])), 0)
+    }
+
     /// Succeeds if there is no such link.
     pub fn delete_link(&mut self, name: &str) -> Result<()> {
         unless(self.change(DelLink(message(0, [LinkAttribute::IfName(name.into())])), 0), &[libc::ENODEV])
@@ -186,14 +193,14 @@ fn read(message: LinkMessage) -> Link {
         up,
         running,
         kind: LinkKind::Other,
-        is_port: false,
+        bridge: None,
         far_namespace: None,
     };
     for attribute in message.attributes {
         match attribute {
             LinkAttribute::IfName(name) => link.name = name,
             LinkAttribute::Mtu(mtu) => link.mtu = mtu,
-            LinkAttribute::Controller(_) => link.is_port = true,
+            LinkAttribute::Controller(index) => link.bridge = Some(index),
             LinkAttribute::LinkNetNsId(id) => link.far_namespace = Some(id),
             LinkAttribute::Address(bytes) => link.mac = bytes.try_into().ok().map(Mac),
             LinkAttribute::LinkInfo(infos) => {

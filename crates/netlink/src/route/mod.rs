@@ -3,6 +3,7 @@
 mod address;
 mod link;
 mod neighbour;
+mod policy;
 mod table;
 
 use std::{fmt, io, net::IpAddr};
@@ -13,7 +14,8 @@ use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 pub use self::{
     address::Address,
     link::{Link, LinkKind, LinkRemovals, VethEnd, VxlanSettings},
-    table::{NewRoutes, NextHop, Route},
+    policy::{Action, Condition, Policy},
+    table::{MAIN_TABLE, NewRoutes, NextHop, Route},
 };
 use crate::{Result, attribute::Message, socket::Socket};
 

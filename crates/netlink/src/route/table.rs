@@ -19,6 +19,8 @@ use crate::{
     socket::{Socket, unless},
 };
 
+pub const MAIN_TABLE: u32 = RouteHeader::RT_TABLE_MAIN as u32;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Route {
     pub destination: IpNet,
@@ -58,13 +60,21 @@ impl NextHop {
 
 impl Routing {
     pub fn routes(&mut self) -> Result<Vec<Route>> {
-        self.routes_of(RouteHeader::RT_TABLE_MAIN.into())
+        self.routes_of(MAIN_TABLE)
     }
 
     pub fn routes_of(&mut self, table: u32) -> Result<Vec<Route>> {
-        self.dump(GetRoute(RouteMessage::default()), |reply| match reply {
-            NewRoute(message) if message.attributes.contains(&RouteAttribute::Table(table)) => read(message),
-            _ => None,
+        Ok(self.tables()?.into_iter().filter_map(|(its, route)| (its == table).then_some(route)).collect())
+    }
+
+    /// Every route, with its table.
+    pub fn tables(&mut self) -> Result<Vec<(u32, Route)>> {
+        self.dump(GetRoute(RouteMessage::default()), |reply| {
+            let NewRoute(message) = reply else { return None };
+            let table = |attribute: &RouteAttribute| {
+                if let RouteAttribute::Table(table) = attribute { Some(*table) } else { None }
+            };
+            message.attributes.iter().find_map(table).zip(read(message))
         })
     }
 
@@ -79,7 +89,7 @@ impl Routing {
 
     /// Takes the place of the route with the same destination and metric, if there is one, with no gap between them.
     pub fn set_route(&mut self, route: &Route) -> Result<()> {
-        self.set_route_in(RouteHeader::RT_TABLE_MAIN.into(), route)
+        self.set_route_in(MAIN_TABLE, route)
     }
 
     /// Puts `route` in `table`, and has packets from `source` look there first.
@@ -93,7 +103,7 @@ impl Routing {
         self.change(NewRule(rule), libc::NLM_F_CREATE)
     }
 
-    fn set_route_in(&mut self, table: u32, route: &Route) -> Result<()> {
+    pub fn set_route_in(&mut self, table: u32, route: &Route) -> Result<()> {
         let mut message = owned(route.destination, route.protocol);
         message.attributes.push(RouteAttribute::Table(table));
         message.header.kind = RouteType::Unicast;
@@ -114,7 +124,12 @@ impl Routing {
 
     /// Deletes a route only if it belongs to `protocol`, and succeeds if there is none.
     pub fn delete_route(&mut self, destination: IpNet, protocol: u8) -> Result<()> {
+        self.delete_route_in(MAIN_TABLE, destination, protocol)
+    }
+
+    pub fn delete_route_in(&mut self, table: u32, destination: IpNet, protocol: u8) -> Result<()> {
         let mut message = owned(destination, protocol);
+        message.attributes.push(RouteAttribute::Table(table));
         message.header.scope = RouteScope::NoWhere;
         unless(self.change(DelRoute(message), 0), &[libc::ESRCH])
     }

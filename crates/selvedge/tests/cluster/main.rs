@@ -6,6 +6,7 @@
 
 mod bed;
 mod census;
+mod client_address;
 mod cni;
 mod flows;
 mod founding_faults;
@@ -78,6 +79,7 @@ fn all() -> impl Iterator<Item = Test> {
         overlay::tests(),
         guards::tests(),
         services::tests(),
+        client_address::tests(),
         flows::tests(),
         host::tests(),
         refusals::tests(),

@@ -32,6 +32,8 @@ fn a_refused_service_gets_its_own_error_and_the_rest_go_on(ground: Ground) -> Re
         subnets: vec!["10.32.0.0/24".parse()?],
         address: "192.0.2.1".parse()?,
         mtu: 1450,
+        attached: vec![],
+        has_number: true,
     });
     let local = Local {
         families: vec![Family::V4],
@@ -55,6 +57,7 @@ fn a_refused_service_gets_its_own_error_and_the_rest_go_on(ground: Ground) -> Re
             published: false,
             foreign: false,
             conceal: Conceal::Nobody,
+            preserves: false,
             except: vec![],
             sources,
             affinity: None,

@@ -25,6 +25,7 @@ pub fn tests() -> Vec<Test> {
         every_kind_of_frontend_leads_to_the_pods,
         local_traffic_policies_and_their_health_port,
         a_client_keeps_its_pod_until_its_affinity_runs_out,
+        an_annotation_keeps_the_clients_address_through_any_node,
         node_ports_open_only_at_the_chosen_addresses,
         what_is_not_ours_is_left_alone["nft"],
         an_object_that_cannot_be_used_is_reported_and_affects_no_other,
@@ -186,6 +187,32 @@ fn a_client_keeps_its_pod_until_its_affinity_runs_out(ground: Ground) -> Result<
     eventually(|| {
         (caller.tcp(long)?.name == staying.name()).then_some(()).context("it keeps a terminating pod")
     })
+}
+
+fn an_annotation_keeps_the_clients_address_through_any_node(ground: Ground) -> Result<()> {
+    let cluster = Cluster::new(ground, DUAL, &[])?;
+    let (web, client, nodes) = (cluster.pod(1, "web")?, &cluster.client, &cluster.nodes);
+    let annotated = |value| {
+        let (annotations, public) =
+            (json!({ "selvedge/client-ip": value }), DUAL.iter().map(|&it| public_ip(1, it)));
+        let more = json!({ "metadata": { "annotations": annotations }, "spec": { "type": "LoadBalancer" }, "status": ingress(public, "VIP") });
+        service("web", 1, DUAL, more)
+    };
+    cluster.apply(slices("web", &[&web]).into_iter().chain([annotated("preserve")]))?;
+    for &family in DUAL {
+        let own = client.address(family);
+        assert_eq!(
+            Some(client.connect(Tcp, None, (public_ip(1, family), 80))?.exchange(1 << 20)?.client),
+            own
+        );
+        for node in nodes {
+            assert_eq!(Some(client.call(Udp, (node.address(family).unwrap(), 31_001))?.client), own);
+            nodes[1].tcp((node.address(family).unwrap(), 30_001))?;
+        }
+    }
+    cluster.apply([annotated("keep")])?;
+    assert_eq!(client.tcp((public_ip(1, V4), 80))?.client, gateway(0, V4));
+    await_report(&nodes[0], r#"annotation selvedge/client-ip: "keep" is neither preserve nor masquerade"#)
 }
 
 fn node_ports_open_only_at_the_chosen_addresses(ground: Ground) -> Result<()> {
