@@ -165,6 +165,7 @@ impl<S: Source> Driver<S> {
             self.listeners.refresh(&mut self.planner);
         }
         let delta = self.planner.replan();
+        self.source.lease().into_iter().for_each(|until| self.kernel.set_lease(until));
         self.kernel.apply(self.planner.plan(), &delta, self.source.position());
         self.gather_problems();
 
@@ -290,6 +291,7 @@ impl<S: Source> Driver<S> {
             workloads: self.workloads.iter().len(),
             full_checks: self.kernel.full_checks,
             kubernetes: None,
+            swarm: None,
             problems: abridged(&self.problems, &self.node),
         };
         self.source.describe(&mut status);

@@ -76,6 +76,10 @@ impl Kernel {
         self.failure.as_ref().map(|failure| failure.since)
     }
 
+    pub fn set_lease(&mut self, until: Instant) {
+        self.dataplane.set_lease(until);
+    }
+
     pub fn hear(&mut self, notice: Notice) {
         match notice {
             Notice::Drifted if self.dataplane.distrust() => {
@@ -132,6 +136,10 @@ impl Kernel {
     pub fn look_around(&mut self, plan: &Plan) {
         self.unpreserved = plan.unpreserved(&self.node);
         self.dropping_chains = self.dataplane.dropping_chains().unwrap_or_default();
+        // Docker's own is dealt with, and is all that a balancer could have.
+        if plan.local.as_ref().is_some_and(|local| local.network.charge.is_leased()) {
+            self.dropping_chains.retain(|chain| !chain.starts_with("chain FORWARD of "));
+        }
     }
 
     pub fn problems(&self, plan: &Plan) -> impl Iterator<Item = Problem> {

@@ -1,8 +1,8 @@
 //! The agent keeps one node in step with its cluster.
 //!
 //! One thread, the [`driver`], owns the cluster's state and the kernel, and takes [`Event`](event::Event)s
-//! from a queue. A [`source`] talks to the server, [ours](standalone) or that of [`kubernetes`], and the [`local`]
-//! socket to runtimes. Neither can hold the driver up. When the agent ends, the kernel keeps what it has.
+//! from a queue. A [`source`] talks to the server, [ours](standalone), that of [`kubernetes`] or a [`swarm`]'s
+//! managers, and the [`local`] socket to runtimes. Neither can hold the driver up. When the agent ends, the kernel keeps what it has.
 
 mod driver;
 mod event;
@@ -16,6 +16,7 @@ mod sole;
 mod source;
 mod standalone;
 mod status;
+mod swarm;
 mod underlay;
 mod uninstall;
 
@@ -28,7 +29,8 @@ pub use crate::{
     kubernetes::{Kubernetes, withdraw as withdraw_from_kubernetes},
     local::status,
     standalone::Membership,
-    status::{KubernetesStatus, Status},
+    status::{KubernetesStatus, Status, SwarmStatus},
+    swarm::Swarm,
     underlay::main_address,
     uninstall::uninstall,
 };
@@ -52,6 +54,7 @@ pub struct Options {
 pub enum Mode {
     Standalone(Membership),
     Kubernetes(Kubernetes),
+    Swarm(Swarm),
 }
 
 #[derive(Clone, Debug)]
@@ -67,6 +70,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
     match &options.mode {
         Mode::Standalone(membership) => standalone::run(&options, membership, stop).await,
         Mode::Kubernetes(kubernetes) => kubernetes::run(&options, kubernetes, stop).await,
+        Mode::Swarm(swarm) => swarm::run(&options, swarm, stop).await,
     }
 }
 

@@ -1,12 +1,13 @@
 //! Where the driver's cluster comes from, and whom it tells how the node is.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Instant};
 
 use anyhow::Result;
 use selvedge_model::{Cluster, Problem};
 use selvedge_plan::Plan;
 use selvedge_protocol::Position;
 use selvedge_workloads::Workloads;
+use tokio::sync::watch;
 
 use crate::{Directories, Status, kernel::Kernel, own_workloads::OwnWorkloads};
 
@@ -20,6 +21,11 @@ pub trait Source: Send + 'static {
     fn is_complete(&self) -> bool;
 
     fn position(&self) -> Option<Position>;
+
+    /// Until when a [leased](selvedge_model::Charge::is_leased) network may be served.
+    fn lease(&self) -> Option<Instant> {
+        None
+    }
 
     fn problems(&self) -> Vec<Problem>;
 
@@ -45,4 +51,11 @@ pub struct Outcome<'a> {
     /// Why no workload can be attached.
     pub obstacle: Option<String>,
     pub problems: &'a BTreeSet<Problem>,
+}
+
+/// Wakes the session only if the value differs.
+pub fn post<T: PartialEq>(slot: &watch::Sender<T>, new: T) {
+    if *slot.borrow() != new {
+        slot.send_replace(new);
+    }
 }

@@ -27,6 +27,8 @@ pub struct Status {
     pub full_checks: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kubernetes: Option<KubernetesStatus>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub swarm: Option<SwarmStatus>,
     pub problems: Vec<Problem>,
 }
 
@@ -36,6 +38,18 @@ pub struct KubernetesStatus {
     pub services_only: bool,
     pub nodes: usize,
     pub services: usize,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SwarmStatus {
+    #[serde(flatten)]
+    pub summary: selvedge_swarm::Summary,
+    /// The one that it hears.
+    pub manager: Option<IpAddr>,
+    /// The overlay networks whose virtual addresses it serves.
+    pub networks: usize,
+    /// How long it goes on taking new connections if it hears no more. At 0 they are Swarm's.
+    pub lease_seconds: u64,
 }
 
 /// A few problems of each subject, and not too many in all. What is left out of that is owned up to as a

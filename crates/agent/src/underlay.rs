@@ -61,7 +61,7 @@ pub fn interfaces(routing: &mut Routing) -> Result<Vec<Interface>> {
 
 /// Refuses a cluster whose routes would hide something that this node uses. A wider route, such as the default,
 /// is no obstacle: it only says where to send what nothing else claims.
-pub fn check_apart(network: &Network, server: IpAddr) -> Result<()> {
+pub fn check_apart(network: &Network, server: IpAddr, advice: impl Fn(&str) -> String) -> Result<()> {
     let mut routing = Routing::open()?;
     let (own, mut routes) = (own_addresses(&mut routing)?, routing.routes()?);
     routes.retain(|route| {
@@ -80,10 +80,7 @@ pub fn check_apart(network: &Network, server: IpAddr) -> Result<()> {
             .or(routed.map(|destination| format!("this node's route to {destination}")))
             .or(range.contains(server).then(|| format!("the server's address {server}")));
         if let Some(hidden) = hidden {
-            bail!(
-                "the cluster's {kind} range {range} overlaps {hidden}; \
-                 change that, or found the cluster with another --{kind}-range"
-            );
+            bail!("the cluster's {kind} range {range} overlaps {hidden}; change that, or {}", advice(kind));
         }
     }
     Ok(())

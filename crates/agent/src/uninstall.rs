@@ -1,17 +1,31 @@
 //! Takes Selvedge off a node. It goes by what it finds, so it also clears up after a crash or a lost disk.
 
-use std::fs;
+use std::{fs, path::Path, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use selvedge_protocol::Credentials;
+use selvedge_swarm::firewall::Firewall;
 use selvedge_workloads::{Workloads, cni, socket};
 
-use crate::{Directories, sole, standalone::Cache};
+use crate::{Directories, sole, standalone::Cache, swarm};
 
-/// Returns a description of each thing that it did. A server's files in the same directory stay.
-pub fn uninstall(directories: &Directories) -> Result<Vec<String>> {
+/// Returns a description of each thing that it did. A server's files in the same directory stay. On a Swarm's
+/// node, `wait` must let the lease run out.
+pub fn uninstall(
+    directories: &Directories,
+    docker_exec_root: &Path,
+    wait: impl Fn(Duration),
+) -> Result<Vec<String>> {
     let _sole = sole::claim(directories)?;
-    let mut done = leave(directories)?;
+    let mut done = Vec::new();
+    // Other nodes go on sending here until they hear that the agent is gone, or their own leases run out.
+    let lease = selvedge_dataplane::lease_left().context("this takes root")?;
+    if let Some(left) = lease {
+        wait(left);
+        done.extend(swarm::uninstall_balancers(docker_exec_root)?);
+    }
+    done.extend(leave(directories)?);
+    done.extend(Firewall::open(selvedge_dataplane::DEVICE)?.remove()?);
     let Directories { state, run, cni_conf, cni_bin } = directories;
     let own = [Workloads::path(state), Credentials::node_path(state), socket::path(run)];
     for path in own.into_iter().chain(cni::installed_files(cni_conf, cni_bin)) {

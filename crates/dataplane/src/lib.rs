@@ -39,7 +39,7 @@ use crate::{overlay::Overlay, sweeper::Sweeper, table::Table};
 pub use crate::{
     overlay::{DEVICE, ROUTE_PROTOCOL},
     sweeper::Ticket,
-    uninstall::uninstall,
+    uninstall::{remove_tables, uninstall},
 };
 
 #[derive(Clone, Debug)]

@@ -12,8 +12,8 @@ use crate::{overlay, ruleset::ENTRANCES, sysctls, table};
 
 /// Returns a description of each thing that it removed or put back.
 pub fn uninstall(run_dir: &Path) -> Result<Vec<String>> {
-    let (mut nftables, mut routing) = (Nftables::open()?, Routing::open()?);
-    let tables = table::own_tables(&mut nftables).context("this takes root")?;
+    let mut routing = Routing::open()?;
+    crate::is_installed().context("this takes root")?;
 
     // Sysctls go first, so that loopback is never open without its guard. A bridge is the sign of Docker,
     // Podman or libvirt, which may have come to rely on the forwarding that they found switched on.
@@ -21,12 +21,19 @@ pub fn uninstall(run_dir: &Path) -> Result<Vec<String>> {
     let restored = sysctls::restore(run_dir, bridged)?;
     let mut done: Vec<_> = restored.iter().map(|name| format!("put back sysctl net/{name}")).collect();
 
-    for name in tables {
+    done.extend(remove_tables()?);
+    done.extend(overlay::remove(&mut routing)?);
+    Ok(done)
+}
+
+/// Describes each.
+pub fn remove_tables() -> Result<Vec<String>> {
+    let (mut nftables, mut done) = (Nftables::open()?, Vec::new());
+    for name in table::own_tables(&mut nftables)? {
         close(&mut nftables, &name).with_context(|| format!("cannot close table {name}"))?;
         table::delete(&mut nftables, &name).with_context(|| format!("cannot remove table {name}"))?;
         done.push(format!("removed nftables table inet {name}"));
     }
-    done.extend(overlay::remove(&mut routing)?);
     Ok(done)
 }
 

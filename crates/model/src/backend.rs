@@ -106,6 +106,12 @@ pub struct Backend {
     pub hints: Option<Arc<Hints>>,
 }
 
+impl Backend {
+    pub fn new(address: IpAddr, node: Option<NodeName>, state: BackendState) -> Self {
+        Self { name: None, address, port: None, node, weight: Weight::default(), state, hints: None }
+    }
+}
+
 /// Whose connections a backend is meant for. A node heeds one kind of hint, that for nodes first, if every
 /// ready backend has some of that kind and at least one is meant for it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -99,7 +99,7 @@ impl ServiceSpec {
         let port = |frontend, origin, scope, target| Port {
             inside: self.inside,
             outside: self.outside,
-            affinity: self.affinity.map(|affinity| affinity.0),
+            affinity: self.affinity.map(Into::into),
             ..Port::new(frontend, origin, scope, Target::Number(target))
         };
         let mut ports = Vec::new();
@@ -236,6 +236,12 @@ impl ServiceSpec {
 /// The timeout of session affinity: whole seconds, from one to a day.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, SerializeDisplay)]
 pub struct Affinity(Duration);
+
+impl From<Affinity> for Duration {
+    fn from(affinity: Affinity) -> Self {
+        affinity.0
+    }
+}
 
 impl FromStr for Affinity {
     type Err = Invalid;

@@ -52,6 +52,11 @@ impl LegacyTable {
         Ok(Some(Self { ip, info, entries }))
     }
 
+    /// In bytes.
+    pub fn size(&self) -> usize {
+        self.entries.len()
+    }
+
     /// Whether the policy of its FORWARD chain is to drop.
     pub fn drops_forwarded(&self) -> bool {
         const FORWARD: usize = 2;

@@ -1,11 +1,15 @@
 //! Every call that a server answers. On the wire a request is `{"name": {…}}`, and a reply is
 //! `{"Ok": …}` or `{"Err": …}`.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    sync::Arc,
+};
 
 use ipnet::IpNet;
 use selvedge_model::{
-    Network, Node, NodeName, Part, Problem, ServiceName, ServiceSpec, Subnet, Workload, WorkloadId,
+    Hazard, Network, Node, NodeName, Part, Problem, ServiceName, ServiceSpec, Subnet, Workload, WorkloadId,
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
@@ -53,6 +57,8 @@ calls! {
     DeleteServices -> Position,
     DeleteNodes -> Position,
     Drain -> Position,
+    // For a node of a Swarm, to each manager.
+    Attendance -> (),
 }
 
 #[derive(Debug, thiserror::Error, Serialize, Deserialize)]
@@ -72,6 +78,26 @@ pub enum Refusal {
     /// The fault is the server's, and may pass.
     #[error("the server failed: {0}")]
     Failed(String),
+}
+
+/// A watch has no reply to put a refusal in, so it goes in the details of the status that ends it.
+impl From<Refusal> for tonic::Status {
+    fn from(refusal: Refusal) -> Self {
+        let details = serde_json::to_vec(&refusal).unwrap_or_default();
+        Self::with_details(tonic::Code::PermissionDenied, refusal.to_string(), details.into())
+    }
+}
+
+/// How a node of a Swarm is. Managers keep this in memory only.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attendance {
+    pub underlay: Underlay,
+    pub aliases: Vec<IpAddr>,
+    /// Whether its kernel takes what other nodes send on to its tasks.
+    pub is_serving: bool,
+    /// Those whose containers run and are healthy.
+    pub tasks: BTreeSet<Arc<str>>,
+    pub hazards: Vec<Hazard>,
 }
 
 /// Shows a machine that has the token what it would be joining.

@@ -13,7 +13,10 @@ use hyper_util::rt::TokioIo;
 use prost::Message;
 use selvedge_model::{Invalid, SERVER_PORT};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
-use tokio::net::TcpStream;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 use tonic::transport::{Channel, Endpoint};
 
@@ -112,10 +115,24 @@ pub struct Client {
 impl Client {
     /// To the first of the credentials' servers that answers.
     pub async fn connect(credentials: &Credentials) -> Result<Self, Error> {
-        let connector = TlsConnector::from(Arc::new(tls::client(credentials).map_err(Error::Unreachable)?));
+        Self::connect_with(
+            tls::client(credentials).map_err(Error::Unreachable)?,
+            tls::SERVER_NAME,
+            &credentials.servers,
+        )
+        .await
+    }
+
+    /// The same, for servers whose certificates have this `name`.
+    pub async fn connect_with(
+        tls: rustls::ClientConfig,
+        name: &'static str,
+        servers: &[ServerAddress],
+    ) -> Result<Self, Error> {
+        let connector = TlsConnector::from(Arc::new(tls));
         let mut failure = Error::Unreachable(anyhow!("no server is named"));
-        for address in &credentials.servers {
-            let dialled = tokio::time::timeout(CONNECT_TIMEOUT, dial(&connector, address)).await;
+        for address in servers {
+            let dialled = tokio::time::timeout(CONNECT_TIMEOUT, dial(&connector, name, address)).await;
             failure = match dialled.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())) {
                 Ok((stream, server)) => return Self::over(stream, server).await,
                 Err(error) if is_other_cluster(&error) => Error::OtherCluster(address.clone()),
@@ -128,12 +145,10 @@ impl Client {
     }
 
     async fn over(stream: TlsStream<TcpStream>, server: SocketAddr) -> Result<Self, Error> {
-        let mut stream = Some(TokioIo::new(stream));
-        let once = tower::service_fn(move |_| std::future::ready(stream.take().context("it was closed")));
         let endpoint = Endpoint::from_static("http://selvedge")
             .http2_keep_alive_interval(KEEPALIVE)
             .keep_alive_timeout(2 * KEEPALIVE);
-        let channel = endpoint.connect_with_connector(once).await.map_err(|error| broken(&error))?;
+        let channel = channel(endpoint, stream).await.map_err(|error| broken(&error))?;
         Ok(Self { control: ControlClient::new(channel), server })
     }
 
@@ -155,6 +170,16 @@ impl Client {
     }
 }
 
+/// Over this one connection.
+pub async fn channel(
+    endpoint: Endpoint,
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+) -> Result<Channel, tonic::transport::Error> {
+    let mut stream = Some(TokioIo::new(stream));
+    let once = tower::service_fn(move |_| std::future::ready(stream.take().context("it was closed")));
+    endpoint.connect_with_connector(once).await
+}
+
 pub struct Watch(tonic::Streaming<Chunk>);
 
 impl Watch {
@@ -166,11 +191,12 @@ impl Watch {
 
 async fn dial(
     connector: &TlsConnector,
+    name: &'static str,
     address: &ServerAddress,
 ) -> io::Result<(TlsStream<TcpStream>, SocketAddr)> {
     let stream = TcpStream::connect((address.host.as_str(), address.port)).await?;
     stream.set_nodelay(true)?;
-    let (server, name) = (stream.peer_addr()?, tls::SERVER_NAME.try_into().map_err(io::Error::other)?);
+    let (server, name) = (stream.peer_addr()?, name.try_into().map_err(io::Error::other)?);
     Ok((connector.connect(name, stream).await?, server))
 }
 

@@ -5,12 +5,13 @@ pub mod call;
 pub mod chunk;
 mod client;
 mod credentials;
+pub mod listener;
 pub mod record;
 pub mod tls;
 mod token;
 mod watch;
 
-pub use client::{Client, Error, ServerAddress, Watch};
+pub use client::{Client, Error, ServerAddress, Watch, channel};
 pub use credentials::{Credentials, Role};
 pub use token::{Fingerprint, Token, random};
 pub use watch::{OutOfOrder, Succession, succession};

@@ -20,10 +20,10 @@ use crate::{Credentials, Fingerprint};
 /// Only a server's certificate has this name, and only it may be used to serve.
 pub const SERVER_NAME: &str = "server.selvedge.internal";
 
-const HTTP2: &[u8] = b"h2";
+pub const HTTP2: &[u8] = b"h2";
 
 #[allow(deprecated, reason = "ring has no post-quantum key exchange, but it builds quickly anywhere")]
-fn provider() -> Arc<crypto::CryptoProvider> {
+pub fn provider() -> Arc<crypto::CryptoProvider> {
     Arc::new(crypto::ring::default_provider())
 }
 

@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, path::PathBuf, time::Duration};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use selvedge_agent::{Directories, Membership, Mode, Options};
 use selvedge_model::NodeName;
 use selvedge_protocol::ServerAddress;
@@ -10,6 +10,7 @@ use selvedge_protocol::ServerAddress;
 use crate::{
     kubernetes::KubernetesArgs,
     process::{self, LogArgs},
+    swarm::SwarmArgs,
 };
 
 #[derive(clap::Args)]
@@ -41,6 +42,8 @@ pub struct Args {
     log: LogArgs,
     #[command(flatten)]
     kubernetes: KubernetesArgs,
+    #[command(flatten)]
+    swarm: SwarmArgs,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum, serde::Serialize, serde::Deserialize)]
@@ -87,15 +90,21 @@ pub fn run(args: Args) -> Result<()> {
     args.log.start();
     // Parsed here, because clap would repeat a bad one in its message.
     let token = args.token.filter(|token| !token.is_empty()).map(|token| token.parse()).transpose()?;
-    let mode = match args.kubernetes.parse()? {
-        Some(kubernetes) => {
+    let mode = match (args.kubernetes.parse()?, args.swarm.parse()?) {
+        (Some(_), Some(_)) => bail!("give --kubernetes or --swarm, not both"),
+        (None, Some(swarm)) => {
+            ensure!(args.server.is_empty() && token.is_none(), "--swarm takes no --server or --token");
+            ensure!(args.routing == Routing::Vxlan, "--swarm always uses the overlay");
+            Mode::Swarm(swarm)
+        }
+        (Some(kubernetes), None) => {
             ensure!(
                 args.server.is_empty() && token.is_none(),
                 "--kubernetes takes no --server or --token; see --api-server"
             );
             Mode::Kubernetes(kubernetes)
         }
-        None => Mode::Standalone(Membership { servers: args.server, token }),
+        (None, None) => Mode::Standalone(Membership { servers: args.server, token }),
     };
     let options = Options {
         mode,

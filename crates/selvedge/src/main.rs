@@ -14,6 +14,7 @@ mod process;
 mod server;
 mod services_file;
 mod status;
+mod swarm;
 mod uninstall;
 
 use std::{io, process::ExitCode};
@@ -31,7 +32,7 @@ enum Command {
     /// Run a cluster's server, and print the command by which nodes join
     Server(server::Args),
     /// Run this node's agent
-    Agent(agent::Args),
+    Agent(Box<agent::Args>),
     /// Create or change the services of a file
     Apply(apply::Args),
     /// List services, nodes or workloads
@@ -72,7 +73,7 @@ fn main() -> ExitCode {
 fn run(command: Command) -> Result<()> {
     match command {
         Command::Server(args) => server::run(args),
-        Command::Agent(args) => agent::run(args),
+        Command::Agent(args) => agent::run(*args),
         Command::Apply(args) => process::block_on(apply::run(args)),
         Command::Get(args) => process::block_on(get::run(args)),
         Command::Delete(args) => process::block_on(delete::run(args)),

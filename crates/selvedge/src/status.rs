@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::{Context, Result, bail};
-use selvedge_agent::Status;
+use selvedge_agent::{Status, SwarmStatus};
 use selvedge_model::{Network, NodeName, Problem, Severity};
 use selvedge_protocol::call::{Read, View};
 use serde::Serialize;
@@ -26,7 +26,7 @@ pub struct Args {
     connection: ConnectionArgs,
 }
 
-/// Of each pair, one is null. On Kubernetes there is no server of ours to ask, and both of the cluster's are.
+/// Of each pair, one is null. On Kubernetes and Swarm there is no server of ours to ask, and both of the cluster's are.
 #[derive(Serialize)]
 struct Report<'a> {
     node: Option<&'a Status>,
@@ -57,7 +57,7 @@ pub async fn run(args: Args) -> Result<()> {
     let node = selvedge_agent::status(&args.run_dir)
         .with_context(|| format!("no agent answers in {}", args.run_dir.display()));
     let read = async { Ok(args.connection.connect().await?.call(Read { services: Some(vec![]) }).await?) };
-    let has_server = !node.as_ref().is_ok_and(|node| node.kubernetes.is_some());
+    let has_server = !node.as_ref().is_ok_and(|node| node.kubernetes.is_some() || node.swarm.is_some());
     let view: Result<Option<View>> = if has_server { read.await.map(Some) } else { Ok(None) };
     if let (Err(node), Err(cluster)) = (&node, &view) {
         bail!("{node:#}; and {cluster:#}");
@@ -96,7 +96,16 @@ fn text(report: &Report<'_>) -> String {
     if let Some(node) = report.node {
         let serving = match (node.applied_revision, &node.kubernetes) {
             (Some(revision), _) => format!("revision {revision}"),
-            (None, None) => "no revision".into(),
+            (None, None) => match &node.swarm {
+                Some(swarm) if swarm.lease_seconds == 0 => {
+                    "nothing: Swarm's own mesh has new connections".into()
+                }
+                Some(SwarmStatus { summary, networks, .. }) => {
+                    let (ports, networks) = (count(summary.ports, "port"), count(*networks, "network"));
+                    format!("{} of {ports} and {networks}", summary.ports - summary.ports_with_swarm)
+                }
+                None => "no revision".into(),
+            },
             (None, Some(kubernetes)) if kubernetes.services_only => {
                 format!("{} and no pods", count(node.frontends, "frontend"))
             }
@@ -119,6 +128,10 @@ fn text(report: &Report<'_>) -> String {
     if let Some(cluster) = report.node.and_then(|node| node.kubernetes.as_ref()) {
         let counts = list([count(cluster.nodes, "node"), count(cluster.services, "service")]);
         lines.push(("Cluster", format!("{counts}, at {}", cluster.api_server)));
+    }
+    if let Some(SwarmStatus { summary, .. }) = report.node.and_then(|node| node.swarm.as_ref()) {
+        let (nodes, services) = (count(summary.nodes, "node"), count(summary.services, "service"));
+        lines.push(("Cluster", format!("{nodes}, {} with an agent, {services}", summary.agents)));
     }
     lines.extend(report.cluster_error.clone().map(|why| ("Cluster", why)));
     if let Some(Summary { revision, network, nodes, services, workloads }) = &report.cluster {

@@ -1,6 +1,6 @@
 //! `selvedge uninstall`.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, thread, time::Duration};
 
 use anyhow::{Context, Result};
 use selvedge_model::NodeName;
@@ -11,6 +11,9 @@ use crate::{agent::DirectoryArgs, kubernetes::AccessArgs, output, process};
 pub struct Args {
     #[command(flatten)]
     directories: DirectoryArgs,
+    /// dockerd's --exec-root, on a node of a Swarm
+    #[arg(long, default_value = crate::swarm::EXEC_ROOT, value_name = "DIR")]
+    docker_exec_root: PathBuf,
     /// Also take Selvedge's annotation and condition off this node's Node
     #[arg(long)]
     kubernetes: bool,
@@ -25,7 +28,11 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let done = selvedge_agent::uninstall(&args.directories.into())?;
+    let wait = |left: Duration| {
+        eprintln!("waiting {} s for the lease to run out, so that no connection fails", left.as_secs());
+        thread::sleep(left + Duration::from_secs(1));
+    };
+    let done = selvedge_agent::uninstall(&args.directories.into(), &args.docker_exec_root, wait)?;
     output::print(if done.is_empty() {
         "nothing of Selvedge's was found on this node".into()
     } else {

@@ -6,18 +6,14 @@ use selvedge_model::{NodeName, ServiceName, limits};
 use selvedge_protocol::{
     Position, Role,
     call::{Await, Barrier, NodeView, Read, Refusal, Request, View},
-    chunk,
+    chunk, listener,
     record::{Key, NODES, NodeRecord, SERVICES, ServiceRecord},
     wire::{Chunk, WatchRequest, control_server},
 };
 use serde::{Serialize, de::IgnoredAny};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{
-    Response, Status, Streaming,
-    codegen::BoxStream,
-    transport::server::{TcpConnectInfo, TlsConnectInfo},
-};
+use tonic::{Response, Status, Streaming, codegen::BoxStream};
 
 use crate::{
     State,
@@ -39,9 +35,8 @@ pub async fn blocking<T: Send + 'static>(
     tokio::task::spawn_blocking(move || work(&state)).await.map_err(|error| failed(error.into()))?
 }
 
-/// The handshake has verified the certificate, if there is one.
 fn role<T>(request: &tonic::Request<T>) -> Option<Role> {
-    Role::of(request.extensions().get::<TlsConnectInfo<TcpConnectInfo>>()?.peer_certs()?.first()?)
+    Role::of(&listener::peer_certificate(request)?)
 }
 
 /// How big a request may be, and how long it may take to arrive.
@@ -78,17 +73,17 @@ impl control_server::Control for Control {
         request: tonic::Request<WatchRequest>,
     ) -> tonic::Result<Response<Self::WatchStream>> {
         let Some(Role::Node(name, key)) = role(&request) else {
-            return Err(status(&Refusal::Denied("only a node can watch".into())));
+            return Err(Refusal::Denied("only a node can watch".into()).into());
         };
         let (state, caller, held) = (self.0.clone(), Caller { name, key }, request.into_inner().position);
-        self.check_member(caller.clone()).await.map_err(|refusal| status(&refusal))?;
+        self.check_member(caller.clone()).await?;
         let visit = state.presence.enter(caller.name.clone());
         let (out, chunks) = mpsc::channel(4);
         tokio::spawn(async move {
             let ended = watch::feed(state, caller, held, &out).await;
             drop(visit);
             if let Err(refusal) = ended {
-                _ = out.send(Err(status(&refusal))).await;
+                _ = out.send(Err(refusal.into())).await;
             }
         });
         Ok(Response::new(ReceiverStream::new(chunks)))
@@ -212,10 +207,4 @@ fn read(state: &State, Read { services: names }: Read) -> Result<View> {
 
 fn encode<T: Serialize>(reply: Result<T>) -> Result<Vec<u8>> {
     serde_json::to_vec(&reply).map_err(|error| failed(error.into()))
-}
-
-/// A watch has no reply to put a refusal in, so it goes in the details of the status that ends it.
-fn status(refusal: &Refusal) -> Status {
-    let details = serde_json::to_vec(refusal).unwrap_or_default();
-    Status::with_details(tonic::Code::PermissionDenied, refusal.to_string(), details.into())
 }

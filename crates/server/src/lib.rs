@@ -5,7 +5,7 @@ mod authority;
 mod claims;
 mod control;
 mod founding;
-mod listener;
+
 mod nodes;
 mod presence;
 mod services;
@@ -20,11 +20,11 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use selvedge_files::Stored;
 use selvedge_model::Network;
 use selvedge_protocol::{
-    Credentials, KEEPALIVE, Role, ServerAddress, Token, wire::control_server::ControlServer,
+    Credentials, Role, ServerAddress, Token, listener, wire::control_server::ControlServer,
 };
 use tokio::net::TcpListener;
 
@@ -106,13 +106,8 @@ impl Server {
 
     /// Serves until it is dropped. Everything that it has acknowledged is on disk by then.
     pub async fn serve(self) -> Result<()> {
-        let connections = listener::accept(self.listener, self.state.authority.server_config()?);
-        tonic::transport::Server::builder()
-            .http2_keepalive_interval(Some(KEEPALIVE))
-            .http2_keepalive_timeout(Some(2 * KEEPALIVE))
-            .max_concurrent_streams(16)
-            .serve_with_incoming(ControlServer::new(control::Control(self.state)), connections)
+        let tls = self.state.authority.server_config()?;
+        listener::serve(self.listener, || Ok(tls.clone()), ControlServer::new(control::Control(self.state)))
             .await
-            .context("the server stopped")
     }
 }

@@ -27,7 +27,7 @@ use crate::{
     driver::Driver,
     own_workloads::OwnWorkloads,
     sole,
-    source::{Outcome, Source},
+    source::{Outcome, Source, post},
     status::abridged,
     uninstall,
 };
@@ -82,13 +82,6 @@ struct Outbox {
     report: watch::Sender<Report>,
     progress: watch::Sender<Progress>,
     subnets: watch::Sender<Vec<Subnet>>,
-}
-
-/// Wakes the session only if the value differs.
-fn post<T: PartialEq>(slot: &watch::Sender<T>, new: T) {
-    if *slot.borrow() != new {
-        slot.send_replace(new);
-    }
 }
 
 enum News {

@@ -137,7 +137,9 @@ impl Session {
         let server = client.server().ip().to_canonical();
         let secret = self.token.as_ref().map(|token| token.secret.clone());
         if let (Some(secret), None) = (secret.clone(), &self.identity.credentials.certificate) {
-            underlay::check_apart(&client.call(Preview { secret }).await?, server).map_err(own_fault)?;
+            let advice = |kind: &str| format!("found the cluster with another --{kind}-range");
+            underlay::check_apart(&client.call(Preview { secret }).await?, server, advice)
+                .map_err(own_fault)?;
         }
         let underlay = underlay::survey(server, self.address, self.direct_routing).map_err(own_fault)?;
         let join = Join {

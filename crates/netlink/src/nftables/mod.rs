@@ -94,6 +94,12 @@ impl Nftables {
         }
     }
 
+    /// Of a table of the `ip` or `ip6` family. They change whenever a rule comes or goes.
+    pub fn rule_handles_on(&mut self, ip: Ip, table: &str) -> Result<Vec<u64>> {
+        const HANDLE: u16 = 3;
+        self.list(libc::NFT_MSG_GETRULE, ip.number() as i32, Some(table), |_, rule| rule.be64(HANDLE))
+    }
+
     /// Of every family.
     pub fn chains(&mut self) -> Result<Vec<Chain>> {
         const NAME: u16 = 3;

@@ -17,6 +17,7 @@ mod kubernetes;
 mod lab;
 mod load;
 mod long;
+mod machine;
 mod membership;
 mod overlay;
 mod packet;
@@ -24,6 +25,7 @@ mod refusals;
 mod restarts;
 mod services;
 mod stock_kernel;
+mod swarm;
 
 use std::{
     env, fs,
@@ -88,6 +90,7 @@ fn all() -> impl Iterator<Item = Test> {
         restarts::tests(),
         input::tests(),
         kubernetes::tests(),
+        swarm::tests(),
         long::tests(),
         stock_kernel::tests(),
     ]

@@ -9,7 +9,7 @@ use selvedge_model::Family::V4;
 use super::bed::{
     control_plane::ControlPlane,
     http_get,
-    kubelet::{Kubelet, build_images},
+    kubelet::{build_images, start_kubelet},
 };
 use crate::{
     Ground, PROGRAM, Test,
@@ -37,7 +37,7 @@ fn the_manifest_gives_a_cluster_its_network_and_rolls_under_load(ground: Ground)
     let (client, nodes) = (lab.add_host("client")?, [lab.add_host("node0")?, lab.add_host("node1")?]);
     start_controllers(&api)?;
     let images = build_images(&api.host)?;
-    let _kubelets = [Kubelet::start(&api, &nodes[0], &images)?, Kubelet::start(&api, &nodes[1], &images)?];
+    let _kubelets = [start_kubelet(&api, &nodes[0], &images)?, start_kubelet(&api, &nodes[1], &images)?];
     let kubectl = |line: &str| {
         let pods = || api.kubectl("get pods,events --all-namespaces -o wide", "").unwrap_or_default();
         api.kubectl(line, "").with_context(pods)

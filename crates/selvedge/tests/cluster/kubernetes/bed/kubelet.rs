@@ -6,72 +6,24 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result};
-use rustix::process::Signal;
-use selvedge_lab::{Daemon, Host, eventually};
+use anyhow::Result;
+use selvedge_lab::Host;
 
 use super::control_plane::{ControlPlane, repository};
-use crate::PROGRAM;
+use crate::{
+    PROGRAM,
+    machine::{Machine, file},
+};
 
-/// Dropping it ends everything on the node, and removes its cgroups.
-pub struct Kubelet {
-    machine: Option<Daemon>,
-    cgroups: Vec<PathBuf>,
-}
-
-impl Kubelet {
-    /// Returns at once.
-    pub fn start(api: &ControlPlane, node: &Host, images: &Path) -> Result<Self> {
-        symlink(images, node.path("images"))?;
-        let mut kubelet = Self { machine: None, cgroups: Vec::new() };
-        let name = format!("selvedge-test-{}-{}", fs::read_link("/proc/self")?.display(), node.name);
-        for parent in own_cgroups()? {
-            let cgroup = parent.join(&name);
-            fs::create_dir(&cgroup).with_context(|| cgroup.display().to_string())?;
-            kubelet.cgroups.push(cgroup.clone());
-            // A new cpuset takes no process until it has these.
-            for file in ["cpuset.cpus", "cpuset.mems"].into_iter().filter(|file| cgroup.join(file).exists()) {
-                fs::write(cgroup.join(file), fs::read(parent.join(file))?)?;
-            }
-        }
-        let mut command = node.command("bash");
-        command.env_clear().env("PATH", std::env::var("PATH")?);
-        command.arg(repository().join("crates/selvedge/tests/cluster/kubernetes/bed/node.sh"));
-        command.arg(node.path("")).args([&node.name, &node.addresses[0].to_string()]);
-        command.arg(api.kubeconfig("admin")).args(&kubelet.cgroups);
-        kubelet.machine = Some(Daemon::start(node, &mut command, "kubelet.log")?);
-        Ok(kubelet)
-    }
-}
-
-impl Drop for Kubelet {
-    fn drop(&mut self) {
-        if let Some(machine) = &mut self.machine {
-            _ = machine.signal(Signal::KILL).and_then(|()| machine.await_end());
-        }
-        for cgroup in &self.cgroups {
-            if let Err(error) = eventually(|| remove_cgroup(cgroup)) {
-                eprintln!("cannot remove {}: {error}", cgroup.display());
-            }
-        }
-    }
-}
-
-fn remove_cgroup(path: &Path) -> Result<()> {
-    let children = fs::read_dir(path)?.flatten().map(|entry| entry.path()).filter(|path| path.is_dir());
-    children.into_iter().try_for_each(|child| remove_cgroup(&child))?;
-    Ok(fs::remove_dir(path)?)
-}
-
-/// This process's, in each hierarchy.
-fn own_cgroups() -> Result<Vec<PathBuf>> {
-    let directory = |line: &str| {
-        let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
-        let hierarchy =
-            if controllers.is_empty() { "unified" } else { controllers.trim_start_matches("name=") };
-        Some(Path::new("/sys/fs/cgroup").join(hierarchy).join(path)).filter(|directory| directory.exists())
-    };
-    Ok(fs::read_to_string("/proc/self/cgroup")?.lines().filter_map(directory).collect())
+/// Returns at once.
+pub fn start_kubelet(api: &ControlPlane, node: &Host, images: &Path) -> Result<Machine> {
+    symlink(images, node.path("images"))?;
+    let (script, address) = (file("kubernetes/bed/node.sh"), node.addresses[0].to_string());
+    Machine::start(
+        node,
+        &[&"bash", &script, &node.path(""), &address, &api.kubeconfig("admin")],
+        "kubelet.log",
+    )
 }
 
 /// Builds Selvedge's, busybox's and a pause image, and returns their directory. `SELVEDGE_TEST_IMAGE` names a

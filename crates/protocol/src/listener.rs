@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use rustls::pki_types::CertificateDer;
 use selvedge_model::SERVER_PORT;
 use socket2::{Domain, Socket, Type};
 use tokio::{
@@ -17,7 +18,13 @@ use tokio::{
     time::{sleep, timeout},
 };
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
-use tokio_stream::{Stream, wrappers::ReceiverStream};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::transport::server::{TcpConnectInfo, TlsConnectInfo};
+
+use crate::{
+    KEEPALIVE,
+    wire::control_server::{Control, ControlServer},
+};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -42,17 +49,20 @@ pub fn bind(address: Option<SocketAddr>) -> Result<TcpListener> {
     listen().with_context(|| format!("cannot listen on {address}"))
 }
 
-pub fn accept(
+/// Until the future is dropped. `tls` is asked for each connection.
+pub async fn serve(
     listener: TcpListener,
-    config: rustls::ServerConfig,
-) -> impl Stream<Item = Result<TlsStream<TcpStream>, Infallible>> {
-    let (ready, connections) = mpsc::channel(64);
-    let acceptor = TlsAcceptor::from(Arc::new(config));
-    tokio::spawn(async move {
-        while !ready.is_closed() {
-            match listener.accept().await {
-                Ok((stream, peer)) => {
-                    let (acceptor, ready) = (acceptor.clone(), ready.clone());
+    tls: impl Fn() -> Result<rustls::ServerConfig>,
+    control: ControlServer<impl Control>,
+) -> Result<()> {
+    let (ready, connections) = mpsc::channel::<Result<TlsStream<TcpStream>, Infallible>>(64);
+    let accept = async {
+        loop {
+            let accepted = listener.accept().await.map_err(anyhow::Error::from);
+            match accepted.and_then(|(stream, peer)| Ok((stream, peer, TlsAcceptor::from(Arc::new(tls()?)))))
+            {
+                Ok((stream, peer, acceptor)) => {
+                    let ready = ready.clone();
                     tokio::spawn(async move {
                         _ = stream.set_nodelay(true);
                         match timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream)).await {
@@ -63,11 +73,24 @@ pub fn accept(
                     });
                 }
                 Err(error) => {
-                    tracing::warn!("cannot accept a connection: {error}");
+                    tracing::warn!("cannot accept a connection: {error:#}");
                     sleep(Duration::from_millis(500)).await;
                 }
             }
         }
-    });
-    ReceiverStream::new(connections)
+    };
+    let server = tonic::transport::Server::builder()
+        .http2_keepalive_interval(Some(KEEPALIVE))
+        .http2_keepalive_timeout(Some(2 * KEEPALIVE))
+        .max_concurrent_streams(16)
+        .serve_with_incoming(control, ReceiverStream::new(connections));
+    tokio::select! {
+        never = accept => never,
+        end = server => end.context("the server stopped"),
+    }
+}
+
+/// The handshake has verified it.
+pub fn peer_certificate<T>(request: &tonic::Request<T>) -> Option<CertificateDer<'static>> {
+    request.extensions().get::<TlsConnectInfo<TcpConnectInfo>>()?.peer_certs()?.first().cloned()
 }

@@ -1,0 +1,242 @@
+//! The driver's side of a Swarm.
+
+use std::{
+    collections::BTreeSet,
+    net::IpAddr,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use selvedge_model::{Change, Cluster, Hazard, Network, NodeName, Problem, Subject};
+use selvedge_netlink::route::Routing;
+use selvedge_protocol::{
+    Position,
+    call::{Attendance, Underlay},
+};
+use selvedge_swarm::{
+    View,
+    containers::{BRIDGE, Containers},
+    session::{Heard, Session},
+};
+use selvedge_workloads::{LINK_PREFIX, Workloads};
+use tokio::sync::watch;
+
+use super::{Ranges, Swarm, balancer::Balancers};
+use crate::{
+    Directories, Options, Status, SwarmStatus,
+    own_workloads::OwnWorkloads,
+    source::{Outcome, Source, post},
+    underlay,
+};
+
+/// Each error says why that cannot be heard or done.
+pub enum News {
+    Start,
+    Manager(Result<Heard, String>),
+    Containers(Result<Containers, String>),
+    Firewall(Result<Vec<Hazard>, String>),
+    /// Why this node cannot serve the others, although it is a manager.
+    Managing(Option<String>),
+}
+
+pub struct Managers {
+    node: NodeName,
+    underlay: Underlay,
+    aliases: Vec<IpAddr>,
+    view: View,
+    balancers: Balancers,
+    managers: watch::Sender<BTreeSet<IpAddr>>,
+    attendance: watch::Sender<Option<Attendance>>,
+    ranges: watch::Sender<Ranges>,
+
+    /// The one that is heard, or why none is.
+    manager: Result<IpAddr, String>,
+    /// The last that was checked against the node's own networks, and why it cannot be used.
+    network: Option<(Network, Option<String>)>,
+    has_containers: bool,
+    docker_fault: Option<String>,
+    managing_fault: Option<String>,
+    firewall: Option<Result<Vec<Hazard>, String>>,
+    is_serving: bool,
+    lease_length: Duration,
+    lease: Option<Instant>,
+}
+
+impl Managers {
+    pub fn new(
+        node: NodeName,
+        options: &Options,
+        swarm: &Swarm,
+        underlay: Underlay,
+        session: &Session,
+        ranges: watch::Sender<Ranges>,
+    ) -> Result<Self> {
+        let run_dir = options.directories.run.clone();
+        let settings =
+            selvedge_dataplane::Options { workload_links: LINK_PREFIX, track_overlay: false, run_dir };
+        Ok(Self {
+            aliases: underlay::aliases(underlay.address)?,
+            view: View::new(node.clone()),
+            balancers: Balancers::new(node.clone(), &swarm.exec_root, settings, options.check_period),
+            managers: session.managers.clone(),
+            attendance: session.attendance.clone(),
+            manager: Err("it has not heard from a manager yet".into()),
+            network: None,
+            has_containers: false,
+            docker_fault: None,
+            managing_fault: None,
+            firewall: None,
+            is_serving: false,
+            lease_length: swarm.lease,
+            // What an earlier agent had goes on, so that a restart hands nothing back.
+            lease: selvedge_dataplane::lease_left()?.map(|left| Instant::now() + left),
+            node,
+            underlay,
+            ranges,
+        })
+    }
+
+    fn hear_manager(&mut self, Heard(update, manager, _permit): Heard) {
+        self.manager = Ok(manager);
+        self.view.update(update);
+        post(&self.managers, self.view.managers());
+        let until = Instant::now() + self.lease_length;
+        if self.view.is_present()
+            && self.is_serving
+            && self.lease.is_none_or(|end| until > end + self.lease_length / 6)
+        {
+            self.lease = Some(until);
+            self.balancers.renew(self.lease);
+        }
+    }
+
+    /// A range that would hide one of the node's own networks is not served.
+    fn usable_network(&mut self) -> Option<Network> {
+        let network = self.view.network()?;
+        if self.network.as_ref().is_none_or(|(checked, _)| *checked != network) {
+            let advice = |_: &str| "give the config \"selvedge\" another label selvedge.range".into();
+            let fault = underlay::check_apart(&network, self.underlay.address, advice).err();
+            self.network = Some((network.clone(), fault.map(|why| format!("{why:#}"))));
+        }
+        self.network.as_ref().filter(|(_, fault)| fault.is_none()).map(|_| network)
+    }
+
+    /// Not before the containers are known: an empty list would tell the Swarm that they are gone.
+    fn attend(&self) {
+        let hazards = self.firewall.iter().flatten().flatten().cloned().collect();
+        let (underlay, aliases, is_serving) = (self.underlay, self.aliases.clone(), self.is_serving);
+        let tasks = self.view.containers().tasks.keys().cloned().collect();
+        post(
+            &self.attendance,
+            self.has_containers.then_some(Attendance { underlay, aliases, is_serving, tasks, hazards }),
+        );
+    }
+}
+
+impl Source for Managers {
+    type News = News;
+
+    fn hear(&mut self, news: News, cluster: &mut Cluster, _: &mut OwnWorkloads) -> Option<String> {
+        match news {
+            News::Start => {}
+            News::Manager(Ok(heard)) => self.hear_manager(heard),
+            News::Manager(Err(why)) => self.manager = Err(why),
+            News::Containers(Ok(containers)) => {
+                let has_changed = containers != *self.view.containers();
+                self.view.set_containers(containers);
+                self.has_containers = true;
+                self.docker_fault =
+                    has_changed.then(allow_hairpins).and_then(Result::err).map(|why| format!("{why:#}"));
+            }
+            News::Containers(Err(why)) => self.docker_fault = Some(why),
+            News::Firewall(found) => self.firewall = Some(found),
+            News::Managing(fault) => self.managing_fault = fault,
+        }
+        cluster.apply(Change::Network(self.usable_network()));
+        let changes = self.view.take_changes();
+        changes.host.into_iter().for_each(|change| cluster.apply(change));
+        changes
+            .networks
+            .into_iter()
+            .for_each(|(network, changes)| self.balancers.serve(&network, changes, self.lease));
+        if self.is_complete() {
+            self.balancers.look_around(&self.view, self.lease);
+        } else {
+            self.attend();
+        }
+        let overlay = self.network.as_ref().map(|(network, _)| network.workloads[0]);
+        post(&self.ranges, (self.view.containers().subnet, overlay));
+        self.manager.clone().err()
+    }
+
+    fn is_complete(&self) -> bool {
+        self.has_containers && self.firewall.is_some() && (self.view.has_subnet() || self.is_serving)
+    }
+
+    fn position(&self) -> Option<Position> {
+        None
+    }
+
+    fn lease(&self) -> Option<Instant> {
+        self.lease
+    }
+
+    fn problems(&self) -> Vec<Problem> {
+        let own = || Subject::Node(self.node.clone());
+        let firewall = self.firewall.iter().filter_map(|found| found.as_ref().err());
+        let errors = (firewall.map(|why| format!("cannot get past Docker's firewall rules: {why}")))
+            .chain(self.network.iter().filter_map(|(_, fault)| fault.clone()));
+        let warnings = (self
+            .managing_fault
+            .iter()
+            .map(|why| format!("it cannot serve the other nodes as a manager: {why}")))
+        .chain(self.docker_fault.clone());
+        (errors.map(|why| Problem::error(own(), why)).chain(warnings.map(|why| Problem::warning(own(), why))))
+            .chain(self.view.problems())
+            .chain(self.balancers.problems())
+            .collect()
+    }
+
+    /// Docker attaches them.
+    fn wants_workloads(&self, _: &Outcome<'_>) -> bool {
+        false
+    }
+
+    fn announce(&mut self, _: &Directories) -> Result<()> {
+        Ok(())
+    }
+
+    fn report_workloads(&self, _: &Workloads) {}
+
+    /// Only now does the kernel relay to the tasks that are named.
+    fn report(&mut self, outcome: &Outcome<'_>) {
+        let is_serving = outcome.obstacle.is_none() && self.firewall.as_ref().is_some_and(Result::is_ok);
+        if is_serving && !self.is_serving {
+            tracing::info!("serving the Swarm's ports and virtual addresses");
+        }
+        self.is_serving = is_serving;
+        self.attend();
+    }
+
+    fn describe(&self, status: &mut Status) {
+        let left = self.lease.map_or(Duration::ZERO, |end| end.saturating_duration_since(Instant::now()));
+        let (summary, manager) = (self.view.summary(), self.manager.clone().ok());
+        status.swarm = Some(SwarmStatus {
+            summary,
+            manager,
+            networks: self.balancers.count(),
+            lease_seconds: left.as_secs(),
+        });
+    }
+}
+
+/// With `br_netfilter`, a task that calls its own published port may be given itself, on the bridge.
+fn allow_hairpins() -> Result<()> {
+    let mut routing = Routing::open()?;
+    let Some(bridge) = routing.link(BRIDGE)? else { return Ok(()) };
+    for port in routing.links()?.into_iter().filter(|link| link.bridge == Some(bridge.index)) {
+        // One that has just gone needs nothing.
+        _ = routing.set_hairpin(port.index);
+    }
+    Ok(())
+}

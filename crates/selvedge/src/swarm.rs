@@ -1,0 +1,49 @@
+//! The flags of `selvedge agent --swarm`.
+
+use std::{path::PathBuf, time::Duration};
+
+use anyhow::{Result, ensure};
+use selvedge_agent::Swarm;
+
+pub const EXEC_ROOT: &str = "/var/run/docker";
+
+/// It must outlast the time for which the other nodes go on sending to a silent one.
+const SHORTEST_LEASE: Duration = Duration::from_secs(20);
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Swarm")]
+pub struct SwarmArgs {
+    /// Take over the routing mesh of the Swarm that this node is in
+    #[arg(long)]
+    swarm: bool,
+    /// Where dockerd listens
+    #[arg(long, default_value = "/var/run/docker.sock", value_name = "FILE")]
+    docker_socket: PathBuf,
+    /// dockerd's --exec-root
+    #[arg(long, default_value = EXEC_ROOT, value_name = "DIR")]
+    docker_exec_root: PathBuf,
+    /// For autolock: a directory with swarm-root-ca.crt, and on managers swarm-node.crt and swarm-node.key
+    #[arg(long, value_name = "DIR")]
+    swarm_credentials: Option<PathBuf>,
+    /// How long after the last word from a manager new connections go back to Swarm's own mesh
+    #[arg(long, default_value = "1m", value_name = "TIME", value_parser = humantime::parse_duration)]
+    lease: Duration,
+}
+
+impl SwarmArgs {
+    /// None without `--swarm`.
+    pub fn parse(self) -> Result<Option<Swarm>> {
+        ensure!(
+            (SHORTEST_LEASE..=Duration::from_secs(86_400)).contains(&self.lease),
+            "--lease must be from 20s to 24h"
+        );
+        let Self {
+            swarm,
+            docker_socket: socket,
+            docker_exec_root: exec_root,
+            swarm_credentials: credentials,
+            lease,
+        } = self;
+        Ok(swarm.then_some(Swarm { socket, exec_root, credentials, lease }))
+    }
+}

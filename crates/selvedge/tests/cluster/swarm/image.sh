@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# Prints the files of an image, as a tar archive. Its web server tells its name and the client's address.
+set -euo pipefail
+root=$(mktemp -d)
+trap 'rm -r "$root"' EXIT
+mkdir -p "$root"/{bin,www/cgi-bin}
+cp /bin/busybox "$root/bin"
+for name in sh hostname httpd sleep wget; do
+    ln -s busybox "$root/bin/$name"
+done
+
+cat >"$root/www/cgi-bin/who" <<'EOF'
+#!/bin/sh
+printf 'Content-Type: text/plain\r\n\r\n%s %s\n' "$(hostname)" "$REMOTE_ADDR"
+EOF
+
+# At SIGTERM it refuses connections at once, and lives on for a second.
+cat >"$root/bin/serve" <<'EOF'
+#!/bin/sh
+httpd -f -p 0.0.0.0:80 -h /www &
+trap 'kill $!; sleep 1; exit' TERM
+wait
+EOF
+
+chmod +x "$root/www/cgi-bin/who" "$root/bin/serve"
+tar --create --directory "$root" .

@@ -1,0 +1,22 @@
+//! Translates a Docker Swarm into the model.
+//!
+//! Only managers can read a Swarm, so the agent on each [`manager`] turns it into [`records`] and serves them. Every
+//! agent keeps a [`session`] with them, follows its own [`containers`] and Docker's [`firewall`], and puts all that
+//! together in a [`View`], which is free of I/O.
+
+pub mod containers;
+mod engine;
+pub mod firewall;
+pub mod manager;
+mod objects;
+mod records;
+pub mod session;
+mod trust;
+mod view;
+
+pub use crate::{
+    engine::Engine,
+    objects::Membership,
+    trust::Trust,
+    view::{Changes, Summary, View},
+};
