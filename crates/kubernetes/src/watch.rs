@@ -40,6 +40,8 @@ const PAGE_TIMEOUT: Duration = Duration::from_secs(90);
 /// How long the server is asked to keep one watch open.
 const WATCH_SECONDS: u32 = 290;
 const SHORTEST_WATCH: Duration = Duration::from_secs(1);
+/// Whatever cut a watch may also be cutting the connections that the next ones take.
+const BRIEF_WATCHES: u32 = 2;
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// After a list that was served: those are what is expensive for a server in trouble.
@@ -131,7 +133,7 @@ async fn watch<K: Mirrored>(
     mut version: String,
 ) -> Result<Infallible> {
     let parameters = WatchParams { label_selector: K::SELECTOR.map(Into::into), ..Default::default() };
-    let parameters = parameters.timeout(WATCH_SECONDS);
+    let (parameters, mut brief) = (parameters.timeout(WATCH_SECONDS), 0);
     loop {
         let started = Instant::now();
         let one = async {
@@ -149,8 +151,13 @@ async fn watch<K: Mirrored>(
             }
         };
         let limit = Duration::from_secs(WATCH_SECONDS.into()) + PAGE_TIMEOUT;
-        timeout(limit, one).await.ok().context("the API server has fallen silent")??;
-        ensure!(started.elapsed() > SHORTEST_WATCH, "the API server ends every watch at once");
+        let ended = timeout(limit, one).await.ok().context("the API server has fallen silent")?;
+        brief = if started.elapsed() > SHORTEST_WATCH { 0 } else { brief + 1 };
+        let is_refused = |error: &anyhow::Error| matches!(error.downcast_ref(), Some(kube::Error::Api(_)));
+        match ended {
+            Err(error) if is_refused(&error) || !(1..=BRIEF_WATCHES).contains(&brief) => return Err(error),
+            _ => ensure!(brief <= BRIEF_WATCHES, "the API server ends every watch at once"),
+        }
     }
 }
 

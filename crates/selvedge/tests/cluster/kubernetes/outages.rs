@@ -135,7 +135,7 @@ fn a_watch_that_is_only_cut_is_resumed(ground: Ground) -> Result<()> {
     };
     let before = lists()?;
     for _ in 0..3 {
-        // One that ends as soon as it began counts as a fault.
+        // Several in a row that end as soon as they began count as a fault.
         thread::sleep(Duration::from_millis(1500));
         let cut = cluster.api.host.shell(&format!("ss -HK sport 6443 dst {}", node.addresses[0]))?;
         assert!(cut.lines().count() >= 5, "this kernel cannot close another process's socket");
