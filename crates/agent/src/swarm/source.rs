@@ -142,11 +142,11 @@ impl Source for Managers {
             News::Manager(Ok(heard)) => self.hear_manager(heard),
             News::Manager(Err(why)) => self.manager = Err(why),
             News::Containers(Ok(containers)) => {
-                let has_changed = containers != *self.view.containers();
+                let is_due = containers != *self.view.containers() || self.docker_fault.is_some();
                 self.view.set_containers(containers);
                 self.has_containers = true;
                 self.docker_fault =
-                    has_changed.then(allow_hairpins).and_then(Result::err).map(|why| format!("{why:#}"));
+                    is_due.then(allow_hairpins).and_then(Result::err).map(|why| format!("{why:#}"));
             }
             News::Containers(Err(why)) => self.docker_fault = Some(why),
             News::Firewall(found) => self.firewall = Some(found),

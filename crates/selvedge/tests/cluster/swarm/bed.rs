@@ -9,6 +9,7 @@ use selvedge_model::Family::V4;
 use crate::{
     Ground, PROGRAM,
     kubernetes::http_get,
+    load::Load,
     machine::{Machine, file},
 };
 
@@ -16,7 +17,7 @@ use crate::{
 pub struct Swarm {
     pub nodes: Vec<Node>,
     pub client: Host,
-    image: String,
+    pub image: String,
     _lab: Lab,
 }
 
@@ -27,7 +28,7 @@ pub struct Node {
 
 impl Swarm {
     /// `iptables` is the variant that Docker uses: `nft` or `legacy`.
-    pub fn new(ground: Ground, iptables: &str) -> Result<Self> {
+    pub fn new(ground: Ground, size: usize, iptables: &str) -> Result<Self> {
         let mut lab = Lab::new(ground.sandbox, ground.layout, PROGRAM.as_ref(), &[V4])?;
         let client = lab.add_host("client")?;
         let files = client.path("image.tar");
@@ -47,7 +48,7 @@ impl Swarm {
             Ok(Node { machine, agent: None })
         };
         let nodes: Vec<_> =
-            ["node0", "node1"].into_iter().map(|name| start(lab.add_host(name)?)).collect::<Result<_>>()?;
+            (0..size).map(|number| start(lab.add_host(&format!("node{number}"))?)).collect::<Result<_>>()?;
         for node in &nodes {
             // Until then, `docker` would not be on the node's own /run.
             eventually(|| {
@@ -85,6 +86,14 @@ impl Swarm {
         .map(drop)
     }
 
+    /// The client keeps calling a port through every node.
+    pub fn load(&self, port: u16) -> Load {
+        self.nodes.iter().map(|node| node.port(port)).fold(Load::default(), |load, to| {
+            let from = self.client.namespace.clone();
+            load.client(&self.client.namespace, to, move || ask(&from, to).map(drop))
+        })
+    }
+
     /// Returns the id of a service's container on a node, once it runs.
     pub fn container(&self, node: usize, service: &str) -> Result<String> {
         eventually(|| {
@@ -107,8 +116,17 @@ impl Node {
 
     pub fn run(&self, line: &str) -> Result<String> {
         let mut shell = self.machine.shell(line)?;
-        let printed = self.host().namespace.run(shell.env_remove("DOCKER_HOST"), b"");
+        let printed = self
+            .host()
+            .namespace
+            .run(shell.env("DOCKER_HOST", "unix:///run/docker.sock").env_remove("DOCKER_CONTEXT"), b"");
         Ok(printed.with_context(|| format!("`{line}` on {}", self.host().name))?.trim().into())
+    }
+
+    /// The task that answers a container of this node.
+    pub fn ask_from(&self, container: &str, to: &str) -> Result<String> {
+        let line = format!("docker exec {container} busybox timeout 5 wget -q -O - http://{to}/cgi-bin/who");
+        Ok(self.run(&line)?.split(' ').next().unwrap_or_default().into())
     }
 
     pub fn start_agent(&mut self, flags: &str) -> Result<()> {
@@ -147,4 +165,9 @@ pub fn await_tasks(tasks: &[&str], ask: impl Fn() -> Result<String>) -> Result<(
         ensure!(found.iter().eq(tasks), "{found:?} answer, not {tasks:?}");
         Ok(())
     })
+}
+
+pub fn await_port(from: &Host, to: SocketAddr, tasks: &[&str]) -> Result<()> {
+    await_tasks(tasks, || Ok(ask(&from.namespace, to)?.0))
+        .map_err(|why| why.context(format!("{} to {to}", from.name)))
 }

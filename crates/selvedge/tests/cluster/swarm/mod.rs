@@ -1,14 +1,14 @@
-//! `selvedge agent --swarm`, on two real dockerds.
+//! `selvedge agent --swarm`, on real dockerds.
 
 mod bed;
-
-use std::net::SocketAddr;
+mod own_mesh;
+mod rollouts;
 
 use anyhow::{Result, ensure};
-use selvedge_lab::{Host, eventually};
+use selvedge_lab::eventually;
 
-use self::bed::{Swarm, ask, await_tasks};
-use crate::{Ground, Test, bed::localhost, load::Load};
+use self::bed::{Swarm, ask, await_port, await_tasks};
+use crate::{Ground, Test, bed::localhost};
 
 const NEEDS: &[&str] =
     &["root", "/sys/fs/cgroup/memory", "/bin/busybox", "dockerd", "docker", "nsenter", "nft"];
@@ -18,16 +18,23 @@ pub fn tests() -> Vec<Test> {
     vec![
         Test::new(module_path!(), "ports_and_addresses_are_served_through_a_rollout", NEEDS, serving),
         Test::new(module_path!(), "a_port_is_left_to_swarm_when_taking_it_would_do_harm", NEEDS, caution),
+        Test::new(
+            module_path!(),
+            "a_stack_rolls_back_shrinks_and_drains_with_no_failed_request",
+            NEEDS,
+            rollouts::roll,
+        ),
+        Test::new(
+            "stock_kernel",
+            "swarms_own_mesh_is_taken_over_and_handed_back",
+            NEEDS,
+            own_mesh::take_over,
+        ),
     ]
 }
 
-fn await_port(from: &Host, to: SocketAddr, tasks: &[&str]) -> Result<()> {
-    await_tasks(tasks, || Ok(ask(&from.namespace, to)?.0))
-        .map_err(|why| why.context(format!("{} to {to}", from.name)))
-}
-
 fn serving(ground: Ground) -> Result<()> {
-    let mut swarm = Swarm::new(ground, "nft")?;
+    let mut swarm = Swarm::new(ground, 2, "nft")?;
     swarm.docker("network create -d overlay shop")?;
     swarm.docker("network create -d overlay other")?;
     let healthy = "--health-cmd 'wget -q -O /dev/null http://127.0.0.1/cgi-bin/who' --health-interval 1s";
@@ -44,10 +51,7 @@ fn serving(ground: Ground) -> Result<()> {
         await_port(node.host(), localhost(8080), &WEB)?;
         node.await_status("1 of 1 port")?;
     }
-    let fetch = |container: &str, to: &str| {
-        let line = format!("docker exec {container} busybox timeout 3 wget -q -O - http://{to}/cgi-bin/who");
-        Ok::<String, anyhow::Error>(swarm.nodes[1].run(&line)?.split(' ').next().unwrap_or_default().into())
-    };
+    let fetch = |container: &str, to: &str| swarm.nodes[1].ask_from(container, to);
     let (caller, stranger) = (swarm.container(1, "caller")?, swarm.container(1, "stranger")?);
     await_tasks(&WEB, || fetch(&caller, "web"))?;
     await_tasks(&WEB, || fetch(&stranger, &swarm.nodes[1].port(8080).to_string()))?;
@@ -63,11 +67,7 @@ fn serving(ground: Ground) -> Result<()> {
     await_tasks(&[&client], || Ok(ask(&swarm.client.namespace, swarm.nodes[0].port(8080))?.1))?;
 
     // Every task is replaced, and then every agent, and no call fails.
-    let mut load = Load::default();
-    for to in swarm.nodes.iter().map(|node| node.port(8080)) {
-        let from = swarm.client.namespace.clone();
-        load = load.client(&swarm.client.namespace, to, move || ask(&from, to).map(drop));
-    }
+    let mut load = swarm.load(8080);
     swarm.docker("service update -d --no-resolve-image --hostname 'new.{{.Node.Hostname}}' web")?;
     let new = ["new.node0", "new.node1"];
     await_port(&swarm.client, swarm.nodes[1].port(8080), &new)?;
@@ -87,7 +87,7 @@ fn serving(ground: Ground) -> Result<()> {
 }
 
 fn caution(ground: Ground) -> Result<()> {
-    let mut swarm = Swarm::new(ground, "legacy")?;
+    let mut swarm = Swarm::new(ground, 2, "legacy")?;
     swarm.create("web", "--mode global -p 8080:80")?;
     swarm.container(1, "web")?;
     swarm.nodes[0].start_agent("--lease 20s")?;
