@@ -1,6 +1,7 @@
 //! `selvedge agent --swarm`, on real dockerds.
 
 mod bed;
+mod own_mesh;
 mod rollouts;
 
 use anyhow::{Result, ensure};
@@ -22,6 +23,12 @@ pub fn tests() -> Vec<Test> {
             "a_stack_rolls_back_shrinks_and_drains_with_no_failed_request",
             NEEDS,
             rollouts::roll,
+        ),
+        Test::new(
+            "stock_kernel",
+            "swarms_own_mesh_is_taken_over_and_handed_back",
+            NEEDS,
+            own_mesh::take_over,
         ),
     ]
 }
