@@ -13,7 +13,7 @@ use selvedge_dataplane::Dataplane;
 use selvedge_model::{Charge, NodeName, Problem, ServiceName, Severity, Subject, WorkloadId};
 use selvedge_netlink::route::LinkRemovals;
 use selvedge_plan::Planner;
-use selvedge_workloads::{Failure, LINK_PREFIX, Reply, Request, Workloads};
+use selvedge_workloads::{Failure, Reply, Request, Workloads};
 use tokio::sync::oneshot;
 
 use crate::{
@@ -76,9 +76,9 @@ impl<S: Source> Driver<S> {
         let directories = options.directories.clone();
         let (mut removals, removed) = (LinkRemovals::open()?, events.clone());
         let mut workloads = Workloads::open(&directories.state)?;
-        let (track_overlay, run_dir) = (options.track_overlay, directories.run.clone());
-        let settings = selvedge_dataplane::Options { workload_links: LINK_PREFIX, track_overlay, run_dir };
-        let dataplane = Dataplane::open(settings, move |notice| _ = events.send(Event::Dataplane(notice)))?;
+        let dataplane = Dataplane::open(options.for_dataplane(), move |notice| {
+            _ = events.send(Event::Dataplane(notice))
+        })?;
         thread::Builder::new()
             .name("links".into())
             .spawn(move || while removals.wait().is_ok() && removed.send(Event::LinkRemoved).is_ok() {})?;

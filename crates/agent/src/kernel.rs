@@ -135,10 +135,9 @@ impl Kernel {
     /// For what is too costly to find out after every change.
     pub fn look_around(&mut self, plan: &Plan) {
         self.unpreserved = plan.unpreserved(&self.node);
-        self.dropping_chains = self.dataplane.dropping_chains().unwrap_or_default();
-        // Docker's own is dealt with, and is all that a balancer could have.
-        if plan.local.as_ref().is_some_and(|local| local.network.charge.is_leased()) {
-            self.dropping_chains.retain(|chain| !chain.starts_with("chain FORWARD of "));
+        // Where a port can be left to another mesh, such a chain is a reason to leave it.
+        if plan.local.as_ref().is_some_and(|local| !local.network.charge.is_leased()) {
+            self.dropping_chains = self.dataplane.dropping_chains().unwrap_or_default();
         }
     }
 

@@ -50,6 +50,17 @@ pub struct Options {
     pub directories: Directories,
 }
 
+impl Options {
+    fn for_dataplane(&self) -> selvedge_dataplane::Options {
+        selvedge_dataplane::Options {
+            workload_links: selvedge_workloads::LINK_PREFIX,
+            // As Swarm's own overlay is, so that a firewall which lets that through does the same for ours.
+            track_overlay: self.track_overlay || matches!(self.mode, Mode::Swarm(_)),
+            run_dir: self.directories.run.clone(),
+        }
+    }
+}
+
 #[derive(Clone)]
 pub enum Mode {
     Standalone(Membership),

@@ -21,7 +21,7 @@ pub fn uninstall(
     // Other nodes go on sending here until they hear that the agent is gone, or their own leases run out.
     let lease = selvedge_dataplane::lease_left().context("this takes root")?;
     if let Some(left) = lease {
-        wait(left);
+        wait(left + swarm::LEASE_SPREAD);
         done.extend(swarm::uninstall_balancers(docker_exec_root)?);
     }
     done.extend(leave(directories)?);

@@ -1,14 +1,21 @@
 //! Removes the data plane, going by what is in the kernel.
 
-use std::{path::Path, thread, time::Duration};
+use std::{collections::HashSet, path::Path, thread, time::Duration};
 
 use anyhow::{Context, Result};
+use selvedge_model::{Family, Frontend, Protocol};
 use selvedge_netlink::{
-    nftables::{Batch, Chain, Nftables},
+    conntrack::Conntrack,
+    nftables::{Batch, Chain, Element, Nftables},
     route::{LinkKind, Routing},
 };
 
-use crate::{overlay, ruleset::ENTRANCES, sysctls, table};
+use crate::{
+    lease, overlay,
+    ruleset::ENTRANCES,
+    schema::{Set, take_frontend},
+    sysctls, table,
+};
 
 /// Returns a description of each thing that it removed or put back.
 pub fn uninstall(run_dir: &Path) -> Result<Vec<String>> {
@@ -31,7 +38,9 @@ pub fn remove_tables() -> Result<Vec<String>> {
     let (mut nftables, mut done) = (Nftables::open()?, Vec::new());
     for name in table::own_tables(&mut nftables)? {
         close(&mut nftables, &name).with_context(|| format!("cannot close table {name}"))?;
+        let frontends = leased_frontends(&mut nftables, &name)?;
         table::delete(&mut nftables, &name).with_context(|| format!("cannot remove table {name}"))?;
+        release_flows(&frontends).context("cannot clear UDP flows")?;
         done.push(format!("removed nftables table inet {name}"));
     }
     Ok(done)
@@ -46,4 +55,36 @@ fn close(nftables: &mut Nftables, table: &str) -> Result<()> {
     nftables.commit(batch)?;
     thread::sleep(Duration::from_millis(100));
     Ok(())
+}
+
+/// None for a table that is not ahead of another system's balancer.
+fn leased_frontends(nftables: &mut Nftables, table: &str) -> Result<HashSet<Frontend>> {
+    let mut frontends = HashSet::new();
+    if lease::left(nftables, table).is_some() {
+        let note = |mut element: Element| frontends.extend(take_frontend(&mut element.key, Family::V4));
+        nftables.elements(table, &Set::Frontends.name(Family::V4), note)?;
+    }
+    Ok(frontends)
+}
+
+/// A UDP client that keeps sending would keep its translation for ever, and never reach that balancer.
+fn release_flows(frontends: &HashSet<Frontend>) -> Result<()> {
+    if frontends.is_empty() {
+        return Ok(());
+    }
+    let (mut conntrack, mut ours) = (Conntrack::open()?, Vec::new());
+    conntrack.for_each(|flow| {
+        let asked = Frontend {
+            address: flow.destination.ip(),
+            protocol: Protocol::Udp,
+            port: flow.destination.port(),
+        };
+        let is_served = [asked, asked.at_any_address(), Frontend { port: 0, ..asked }]
+            .iter()
+            .any(|it| frontends.contains(it));
+        if is_served && flow.protocol == Protocol::Udp.number() && flow.translated_to.is_some() {
+            ours.push(flow);
+        }
+    })?;
+    Ok(ours.iter().try_for_each(|flow| conntrack.delete(flow))?)
 }

@@ -48,6 +48,12 @@ impl Namespace {
         Ok(Self { file: Arc::new(file), path })
     }
 
+    /// One that another program made.
+    pub fn open(path: PathBuf) -> Result<Self> {
+        let file = File::open(&path).with_context(|| format!("cannot open {}", path.display()))?;
+        Ok(Self { file: Arc::new(file), path })
+    }
+
     /// By which other processes can open it.
     pub fn path(&self) -> &Path {
         &self.path

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Protocol;
 
-/// A rule of the operator's that would match other packets if Selvedge translated them.
+/// A rule of the operator's that would treat packets otherwise if Selvedge translated them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hazard {
     /// None for all.

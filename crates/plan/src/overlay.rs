@@ -150,8 +150,10 @@ fn check(cluster: &Cluster, network: &Network, name: &NodeName, node: &Node) -> 
         Charge::Shared if node.address.is_unspecified() => {
             return Err("it has no address that others could reach".into());
         }
-        Charge::Shared if node.subnets.is_empty() => return Err("it has not been given a subnet".into()),
-        Charge::Whole | Charge::Ingress if !families().eq(network.families()) => {
+        Charge::Shared | Charge::Ingress if node.subnets.is_empty() => {
+            return Err("it has not been given a subnet".into());
+        }
+        Charge::Whole if !families().eq(network.families()) => {
             return Err("it does not have one subnet for each family of the cluster".into());
         }
         _ => {}

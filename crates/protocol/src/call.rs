@@ -9,7 +9,8 @@ use std::{
 
 use ipnet::IpNet;
 use selvedge_model::{
-    Hazard, Network, Node, NodeName, Part, Problem, ServiceName, ServiceSpec, Subnet, Workload, WorkloadId,
+    Hazard, Network, Node, NodeName, Part, Problem, Protocol, ServiceName, ServiceSpec, Subnet, Workload,
+    WorkloadId,
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
@@ -96,8 +97,23 @@ pub struct Attendance {
     /// Whether its kernel takes what other nodes send on to its tasks.
     pub is_serving: bool,
     /// Those whose containers run and are healthy.
-    pub tasks: BTreeSet<Arc<str>>,
+    pub tasks: BTreeMap<Arc<str>, TaskReport>,
     pub hazards: Vec<Hazard>,
+}
+
+/// What only its own node knows of a Swarm's task.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct TaskReport {
+    /// Whether it was told to end, or its dockerd has, whatever Swarm wants.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_stopping: bool,
+    /// Whether it has no address on Docker's bridge, which is where published ports lead.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_off_bridge: bool,
+    /// The ports on which it listens, but not at that address.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub bound_elsewhere: BTreeSet<(Protocol, u16)>,
 }
 
 /// Shows a machine that has the token what it would be joining.

@@ -1,6 +1,9 @@
 //! Splits a message by its encoded size, and puts it together again.
 
+use std::time::Duration;
+
 use bytes::Bytes;
+use tonic::codegen::BoxStream;
 
 use crate::wire::Chunk;
 
@@ -30,6 +33,19 @@ pub async fn receive(chunks: &mut tonic::Streaming<Chunk>, limit: usize) -> toni
             return Ok(message.into());
         }
     }
+}
+
+/// The one message of a call, which may be so big and take so long to arrive.
+pub async fn request(
+    request: tonic::Request<tonic::Streaming<Chunk>>,
+    (bytes, time): (usize, Duration),
+) -> tonic::Result<Bytes> {
+    let received = tokio::time::timeout(time, receive(&mut request.into_inner(), bytes)).await;
+    received.map_err(|_| tonic::Status::deadline_exceeded("the request took too long to arrive"))?
+}
+
+pub fn reply(message: Vec<u8>) -> tonic::Response<BoxStream<Chunk>> {
+    tonic::Response::new(Box::pin(tokio_stream::iter(split(message.into()).map(Ok))))
 }
 
 #[cfg(test)]

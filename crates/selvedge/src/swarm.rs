@@ -22,9 +22,9 @@ pub struct SwarmArgs {
     /// dockerd's --exec-root
     #[arg(long, default_value = EXEC_ROOT, value_name = "DIR")]
     docker_exec_root: PathBuf,
-    /// For autolock: a directory with swarm-root-ca.crt, and on managers swarm-node.crt and swarm-node.key
-    #[arg(long, value_name = "DIR")]
-    swarm_credentials: Option<PathBuf>,
+    /// Take ports over even if a firewall rule on this node might treat their packets otherwise than now
+    #[arg(long)]
+    trust_firewall: bool,
     /// How long after the last word from a manager new connections go back to Swarm's own mesh
     #[arg(long, default_value = "1m", value_name = "TIME", value_parser = humantime::parse_duration)]
     lease: Duration,
@@ -41,9 +41,9 @@ impl SwarmArgs {
             swarm,
             docker_socket: socket,
             docker_exec_root: exec_root,
-            swarm_credentials: credentials,
+            trust_firewall: trusts_firewall,
             lease,
         } = self;
-        Ok(swarm.then_some(Swarm { socket, exec_root, credentials, lease }))
+        Ok(swarm.then_some(Swarm { socket, exec_root, trusts_firewall, lease }))
     }
 }

@@ -59,13 +59,10 @@ impl control_server::Control for Control {
         request: tonic::Request<Streaming<Chunk>>,
     ) -> tonic::Result<Response<Self::CallStream>> {
         let role = role(&request);
-        let (bytes, time) = allowance(role.as_ref());
-        let request = tokio::time::timeout(time, chunk::receive(&mut request.into_inner(), bytes)).await;
-        let request =
-            request.map_err(|_| Status::deadline_exceeded("the request took too long to arrive"))??;
+        let request = chunk::request(request, allowance(role.as_ref())).await?;
         let reply = self.answer(role, request).await.or_else(|refusal| encode::<()>(Err(refusal)));
         let reply = reply.map_err(|refusal| Status::internal(refusal.to_string()))?;
-        Ok(Response::new(Box::pin(tokio_stream::iter(chunk::split(reply.into()).map(Ok)))))
+        Ok(chunk::reply(reply))
     }
 
     async fn watch(

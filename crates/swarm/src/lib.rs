@@ -4,19 +4,23 @@
 //! agent keeps a [`session`] with them, follows its own [`containers`] and Docker's [`firewall`], and puts all that
 //! together in a [`View`], which is free of I/O.
 
+mod autolock;
 pub mod containers;
 mod engine;
 pub mod firewall;
 pub mod manager;
+mod membership;
 mod objects;
+pub mod reach;
 mod records;
+mod sandboxes;
 pub mod session;
 mod trust;
 mod view;
 
 pub use crate::{
     engine::Engine,
-    objects::Membership,
+    membership::Membership,
     trust::Trust,
     view::{Changes, Summary, View},
 };

@@ -1,20 +1,15 @@
 //! The Engine API's objects, with only the fields that are used. Go writes what is empty as `null`, or not at all.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashMap},
     net::{IpAddr, SocketAddr},
-    path::PathBuf,
 };
 
-use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
-use selvedge_model::{NodeName, Timestamp};
-use serde::{Deserialize, Deserializer};
+use selvedge_model::{NodeName, Subnet, Timestamp};
+use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 
-use crate::{
-    Engine,
-    records::{Id, PublishedPort, ServiceRecord},
-};
+use crate::records::{Id, PublishedPort, ServiceRecord, TaskRecord};
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -25,47 +20,6 @@ pub fn or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
     deserializer: D,
 ) -> Result<T, D::Error> {
     Option::deserialize(deserializer).map(Option::unwrap_or_default)
-}
-
-/// What a node knows of its Swarm, whatever its role.
-#[derive(Clone, Debug)]
-pub struct Membership {
-    pub node: NodeName,
-    pub address: IpAddr,
-    pub managers: Vec<IpAddr>,
-    /// Docker's data root.
-    pub root: PathBuf,
-}
-
-impl Membership {
-    pub async fn ask(engine: &Engine) -> Result<Self> {
-        #[derive(Deserialize)]
-        #[serde(rename_all = "PascalCase")]
-        struct Info {
-            docker_root_dir: PathBuf,
-            swarm: Swarm,
-        }
-        #[derive(Default, Deserialize)]
-        #[serde(default, rename_all = "PascalCase")]
-        struct Swarm {
-            #[serde(rename = "NodeID")]
-            node: String,
-            node_addr: String,
-            local_node_state: String,
-            #[serde(deserialize_with = "or_empty")]
-            remote_managers: Vec<Addressed>,
-        }
-
-        let Info { docker_root_dir: root, swarm } = engine.get("/info").await?;
-        match swarm.local_node_state.as_str() {
-            "locked" => bail!("this node's Swarm is locked; run `docker swarm unlock`"),
-            _ if swarm.node.is_empty() => bail!("this node is not part of a Swarm"),
-            _ => {}
-        }
-        let address = swarm.node_addr.parse().ok().context("Docker does not know this node's address yet")?;
-        let managers = swarm.remote_managers.iter().filter_map(Addressed::host).collect();
-        Ok(Self { node: NodeName::new(swarm.node), address, managers, root })
-    }
 }
 
 #[derive(Deserialize)]
@@ -123,7 +77,31 @@ pub struct Description {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct Status {
-    pub state: String,
+    state: String,
+    /// Of a node.
+    addr: String,
+}
+
+impl Node {
+    pub fn is_down(&self) -> bool {
+        self.status.state == "down"
+    }
+
+    /// Those that Swarm knows it by.
+    pub fn addresses(&self) -> Vec<IpAddr> {
+        let as_manager = self.manager_status.as_ref().and_then(Addressed::host);
+        self.status.addr.parse().ok().into_iter().chain(as_manager).collect()
+    }
+}
+
+/// What is asked for by id, and becomes a record.
+pub trait Object: DeserializeOwned {
+    const PATH: &str;
+    type Record;
+
+    fn id(&self) -> &Id;
+    fn version(&self) -> u64;
+    fn record(self) -> Option<Self::Record>;
 }
 
 #[derive(Deserialize)]
@@ -166,9 +144,20 @@ struct VirtualAddress {
     address: String,
 }
 
-impl Service {
+impl Object for Service {
+    const PATH: &str = "/services";
+    type Record = ServiceRecord;
+
+    fn id(&self) -> &Id {
+        &self.id
+    }
+
+    fn version(&self) -> u64 {
+        self.version.index
+    }
+
     /// A dnsrr service has no virtual addresses, and Swarm gives it no ingress ports.
-    pub fn record(self) -> ServiceRecord {
+    fn record(self) -> Option<ServiceRecord> {
         let published = |port: Port| {
             let number = |number: u32| u16::try_from(number).ok().filter(|&number| number != 0);
             let (published, target) = (number(port.published_port)?, number(port.target_port)?);
@@ -176,13 +165,13 @@ impl Service {
             Some(PublishedPort { protocol, published, target })
         };
         let address = |it: VirtualAddress| Some((it.network.into(), host(&it.address)?));
-        ServiceRecord {
+        Some(ServiceRecord {
             name: self.spec.name,
             created: self.created_at,
             labels: ours(self.spec.labels),
             ports: self.endpoint.ports.into_iter().filter_map(published).collect(),
             addresses: self.endpoint.virtual_addresses.into_iter().filter_map(address).collect(),
-        }
+        })
     }
 }
 
@@ -214,6 +203,36 @@ pub struct Task {
     pub networks_attachments: Vec<Attachment>,
 }
 
+impl Object for Task {
+    const PATH: &str = "/tasks";
+    type Record = TaskRecord;
+
+    fn id(&self) -> &Id {
+        &self.id
+    }
+
+    fn version(&self) -> u64 {
+        self.version.index
+    }
+
+    /// Swarm calls a task running only once it is healthy.
+    fn record(self) -> Option<TaskRecord> {
+        let (ingress, others): (Vec<_>, _) =
+            self.networks_attachments.into_iter().partition(|it| it.network.spec.ingress);
+        let address =
+            |it: Attachment| Some((it.network.id, it.addresses.iter().find_map(|text| host(text))?));
+        Some(TaskRecord {
+            service: self.service.filter(|_| self.status.state == "running")?,
+            node: self.node?,
+            is_unwanted: !["running", "complete"].contains(&self.desired_state.as_str()),
+            is_published: !ingress.is_empty(),
+            addresses: others.into_iter().filter_map(address).collect(),
+            former_ports: None,
+            report: Default::default(),
+        })
+    }
+}
+
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct Attachment {
@@ -228,6 +247,8 @@ pub struct Attachment {
 pub struct Identified {
     #[serde(rename = "ID")]
     pub id: Id,
+    #[serde(default, deserialize_with = "timestamp")]
+    pub created_at: Timestamp,
     #[serde(default)]
     pub version: Version,
     #[serde(default)]
@@ -249,4 +270,57 @@ pub struct Network {
 pub struct Swarm {
     #[serde(default)]
     pub data_path_port: u16,
+}
+
+/// A local network, as it is inspected.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Bridge {
+    pub id: String,
+    #[serde(rename = "IPAM")]
+    ipam: Ipam,
+    /// By their ids.
+    #[serde(deserialize_with = "or_empty")]
+    pub containers: HashMap<String, Member>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct Ipam {
+    #[serde(deserialize_with = "or_empty")]
+    config: Vec<Pool>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Pool {
+    subnet: Option<String>,
+}
+
+#[derive(Deserialize)]
+pub struct Member {
+    #[serde(default, rename = "IPv4Address")]
+    pub address: String,
+}
+
+impl Bridge {
+    pub fn subnet(&self) -> Option<Subnet> {
+        let net = self.ipam.config.iter().find_map(|pool| pool.subnet.as_ref()?.parse().ok())?;
+        Some(IpNet::V4(net).into())
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct ContainerEvent {
+    pub action: String,
+    pub actor: Actor,
+}
+
+#[derive(Deserialize)]
+pub struct Actor {
+    #[serde(rename = "ID")]
+    pub id: String,
+    #[serde(default, rename = "Attributes", deserialize_with = "or_empty")]
+    pub attributes: Labels,
 }

@@ -3,6 +3,7 @@
 use std::{fmt, net::IpAddr, sync::Arc};
 
 use selvedge_model::{Hazard, Node, NodeName, Protocol, Subnet, Timestamp};
+use selvedge_protocol::call::TaskReport;
 use serde::{Deserialize, Serialize};
 
 use crate::objects::Labels;
@@ -91,9 +92,23 @@ pub struct TaskRecord {
     pub service: Id,
     pub node: NodeName,
     /// Whether Swarm is about to stop it.
-    pub is_draining: bool,
+    pub is_unwanted: bool,
     /// Whether it is on the ingress network. One from before its service published a port is not.
     pub is_published: bool,
     /// On each other network.
     pub addresses: Vec<(Id, IpAddr)>,
+    /// Its service's when it started, if they have changed since. It listens on those targets until it is replaced.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub former_ports: Option<Vec<PublishedPort>>,
+    #[serde(flatten)]
+    pub report: TaskReport,
+}
+
+impl TaskRecord {
+    /// Where it listens for one of its service's ports.
+    pub fn target(&self, port: &PublishedPort) -> u16 {
+        let is_same =
+            |former: &&PublishedPort| (former.protocol, former.published) == (port.protocol, port.published);
+        self.former_ports.iter().flatten().find(is_same).unwrap_or(port).target
+    }
 }

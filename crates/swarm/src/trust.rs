@@ -4,19 +4,21 @@
 use std::{
     fs,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, Mutex},
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use rustls::{
     ClientConfig, ConfigBuilder, RootCertStore, ServerConfig,
     client::WantsClientCert,
-    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer, pem::PemObject},
     server::WebPkiClientVerifier,
 };
 use selvedge_model::NodeName;
 use selvedge_protocol::tls::{HTTP2, provider};
 use x509_parser::prelude::{FromDer, X509Certificate};
+
+use crate::{Engine, autolock};
 
 /// Only a manager's certificate has this name, and has it as its unit too.
 pub const MANAGER: &str = "swarm-manager";
@@ -27,15 +29,24 @@ const KEY: &str = "swarm-node.key";
 
 #[derive(Clone)]
 pub struct Trust {
-    /// Swarm's own.
     directory: PathBuf,
-    /// With files of the same names, for use in place of those.
-    stand_in: Option<PathBuf>,
+    /// With autolock: the key as it is on disk, and as it is used.
+    unlocked: Arc<Mutex<Option<(String, PrivatePkcs8KeyDer<'static>)>>>,
 }
 
 impl Trust {
-    pub fn new(docker_root: &Path, stand_in: Option<PathBuf>) -> Self {
-        Self { directory: docker_root.join("swarm/certificates"), stand_in }
+    pub fn new(docker_root: &Path) -> Self {
+        Self { directory: docker_root.join("swarm/certificates"), unlocked: Arc::default() }
+    }
+
+    /// Call this often. It asks Docker only when the key on disk is locked, and new.
+    pub async fn unlock(&self, engine: &Engine) -> Result<()> {
+        let text = self.key_text()?;
+        if is_locked(&text) && self.unlocked(&text).is_none() {
+            let key = autolock::unlock(engine, &text).await.context("cannot unlock this node's key")?;
+            *self.unlocked.lock().expect("a panic ends the process") = Some((text, key));
+        }
+        Ok(())
     }
 
     /// This node and whether it is a manager, as Swarm's certificate has it. None if it has left its Swarm.
@@ -72,26 +83,35 @@ impl Trust {
 
     fn roots(&self) -> Result<RootCertStore> {
         let mut roots = RootCertStore::empty();
-        for directory in [&self.directory].into_iter().chain(&self.stand_in) {
-            certificates(&directory.join(AUTHORITY))?.into_iter().try_for_each(|root| roots.add(root))?;
-        }
+        certificates(&self.directory.join(AUTHORITY))?.into_iter().try_for_each(|root| roots.add(root))?;
         Ok(roots)
     }
 
-    /// A node that is given only an authority, to trust its locked managers, keeps its own key.
     fn own(&self) -> Result<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>)> {
-        let directory = self.stand_in.as_ref().filter(|it| it.join(KEY).exists()).unwrap_or(&self.directory);
-        let path = directory.join(KEY);
-        let text = fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?;
-        if text.contains("ENCRYPTED") {
-            bail!("{} is encrypted, as with autolock; give --swarm-credentials", path.display());
-        }
-        // Swarm keeps notes of its own in the PEM's headers.
-        let bare = Vec::from_iter(text.lines().filter(|line| !line.contains(':'))).join("\n");
-        let key = PrivateKeyDer::from_pem_slice(bare.as_bytes())
-            .with_context(|| format!("{} is damaged", path.display()))?;
-        Ok((certificates(&directory.join(CERTIFICATE))?, key))
+        let text = self.key_text()?;
+        let key = if is_locked(&text) {
+            self.unlocked(&text).context("this node's key is locked")?.into()
+        } else {
+            PrivateKeyDer::from_pem_slice(text.as_bytes()).context("this node's key is damaged")?
+        };
+        Ok((certificates(&self.directory.join(CERTIFICATE))?, key))
     }
+
+    fn unlocked(&self, text: &str) -> Option<PrivatePkcs8KeyDer<'static>> {
+        let unlocked = self.unlocked.lock().expect("a panic ends the process");
+        unlocked.as_ref().filter(|(locked, _)| locked == text).map(|(_, key)| key.clone_key())
+    }
+
+    /// Without the PEM's headers, in which Swarm keeps notes of its own.
+    fn key_text(&self) -> Result<String> {
+        let path = self.directory.join(KEY);
+        let text = fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        Ok(Vec::from_iter(text.lines().filter(|line| !line.is_empty() && !line.contains(':'))).join("\n"))
+    }
+}
+
+fn is_locked(key: &str) -> bool {
+    key.starts_with("-----BEGIN ENCRYPTED")
 }
 
 fn with_http2(mut config: ClientConfig) -> ClientConfig {

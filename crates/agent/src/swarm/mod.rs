@@ -5,22 +5,22 @@ mod source;
 
 use std::{
     collections::BTreeSet,
+    convert::Infallible,
     path::PathBuf,
     sync::mpsc::{self, Sender},
     thread,
     time::Duration,
 };
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use selvedge_dataplane::DEVICE;
-use selvedge_model::Subnet;
 use selvedge_swarm::{
-    Engine, Membership, Trust, containers, firewall::Firewall, manager::Manager, session::Session,
+    Engine, Membership, Trust, containers, firewall::Firewall, manager::Manager, reach, session::Session,
 };
 use tokio::{sync::watch, time::sleep};
 
-pub use self::balancer::uninstall as uninstall_balancers;
 use self::source::{Managers, News};
+pub use self::{balancer::uninstall as uninstall_balancers, source::LEASE_SPREAD};
 use crate::{Options, driver::Driver, event::Event, sole, underlay};
 
 const PERIOD: Duration = Duration::from_secs(1);
@@ -29,24 +29,23 @@ const PERIOD: Duration = Duration::from_secs(1);
 pub struct Swarm {
     pub socket: PathBuf,
     pub exec_root: PathBuf,
-    /// In place of Swarm's own certificates.
-    pub credentials: Option<PathBuf>,
+    /// Whether to take ports over whatever the firewall's rules are.
+    pub trusts_firewall: bool,
     /// How long the kernel goes on translating after the last word from a manager.
     pub lease: Duration,
 }
 
-/// Where tasks and nodes have their addresses.
-type Ranges = (Option<Subnet>, Option<Subnet>);
-
 pub async fn run(options: &Options, swarm: &Swarm, stop: impl Future<Output = ()>) -> Result<()> {
     let (_sole, mut stop) = (sole::claim(&options.directories)?, std::pin::pin!(stop));
     let engine = Engine::new(swarm.socket.clone());
-    let Membership { node, address, managers, root } = tokio::select! {
+    let Membership { node, address, data_path_address, managers, root } = tokio::select! {
         () = &mut stop => return Ok(()),
-        membership = await_membership(&engine) => membership,
+        membership = persist(async || Membership::ask(&engine).await) => membership,
     };
-    let trust = Trust::new(&root, swarm.credentials.clone());
-    trust.client()?;
+    let trust = Trust::new(&root);
+    trust.role().with_context(|| {
+        format!("cannot read Swarm's certificate under {}; this takes root", root.display())
+    })?;
     let manager = Manager {
         node: node.clone(),
         engine: engine.clone(),
@@ -63,10 +62,10 @@ pub async fn run(options: &Options, swarm: &Swarm, stop: impl Future<Output = ()
     };
 
     let (events, inbox) = mpsc::channel();
-    let underlay = underlay::survey(address, options.address.or(Some(address)), false)?;
-    let ranges = watch::Sender::new(Ranges::default());
-    tend_firewall(ranges.subscribe(), events.clone())?;
-    let source = Managers::new(node.clone(), options, swarm, underlay, &session, ranges)?;
+    let underlay = underlay::survey(data_path_address, options.address.or(Some(data_path_address)), false)?;
+    tend_firewall(events.clone())?;
+    let (unreached, to_call) = watch::channel(BTreeSet::new());
+    let source = Managers::new(node.clone(), options, swarm, underlay, &session, unreached)?;
     let running = Driver::open(options, node.clone(), source, News::Start, events.clone())?
         .start(events.clone(), inbox)?;
 
@@ -81,17 +80,27 @@ pub async fn run(options: &Options, swarm: &Swarm, stop: impl Future<Output = ()
         () = stop => Ok(()),
         () = rejoined => Err(anyhow!("this machine has become another node; start the agent again")),
         never = session.run(|heard| tell(News::Manager(heard.map_err(explain)))) => match never {},
-        never = containers::follow(&engine, |found| tell(News::Containers(found.map_err(explain)))) => match never {},
+        never = containers::follow(&engine, &swarm.exec_root, |found| tell(News::Containers(found.map_err(explain)))) => match never {},
+        never = reach::follow(DEVICE, to_call, |gateway, verdict| tell(News::Reached(gateway, verdict))) => match never {},
+        never = keep_unlocked(&trust, &engine) => match never {},
         never = manager.run(|fault| tell(News::Managing(fault))) => match never {},
     };
     running.stop().await.and(end)
 }
 
-async fn await_membership(engine: &Engine) -> Membership {
+async fn keep_unlocked(trust: &Trust, engine: &Engine) -> Infallible {
+    loop {
+        persist(async || trust.unlock(engine).await).await;
+        sleep(PERIOD).await;
+    }
+}
+
+/// Tries until it works, and logs each new reason why it does not.
+async fn persist<T>(attempt: impl AsyncFn() -> Result<T>) -> T {
     let mut said = String::new();
     loop {
-        match Membership::ask(engine).await.map_err(|why| format!("{why:#}")) {
-            Ok(membership) => return membership,
+        match attempt().await.map_err(|why| format!("{why:#}")) {
+            Ok(result) => return result,
             Err(why) if why != said => {
                 tracing::warn!("waiting: {why}");
                 said = why;
@@ -103,16 +112,12 @@ async fn await_membership(engine: &Engine) -> Membership {
 }
 
 /// On a thread of its own, because it may have to wait for the xtables lock.
-fn tend_firewall(ranges: watch::Receiver<Ranges>, events: Sender<Event<News>>) -> Result<()> {
-    let (mut firewall, mut told) = (Firewall::open(DEVICE)?, None);
+fn tend_firewall(events: Sender<Event<News>>) -> Result<()> {
+    let mut firewall = Firewall::open(DEVICE)?;
     thread::Builder::new().name("firewall".into()).spawn(move || {
         loop {
-            let (bridge, overlay) = *ranges.borrow();
-            let found =
-                firewall.tend().map(|()| firewall.hazards(bridge, overlay)).map_err(|why| format!("{why:#}"));
-            if told.replace(found.clone()).as_ref() != Some(&found)
-                && events.send(Event::News(News::Firewall(found))).is_err()
-            {
+            let found = firewall.tend().map_err(|why| format!("{why:#}")).transpose();
+            if found.is_some_and(|found| events.send(Event::News(News::Firewall(found))).is_err()) {
                 return;
             }
             thread::sleep(PERIOD / 2);

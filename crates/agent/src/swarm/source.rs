@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::Result;
-use selvedge_model::{Change, Cluster, Hazard, Network, NodeName, Problem, Subject};
+use selvedge_model::{Change, Cluster, Network, NodeName, Problem, Subject, Subnet};
 use selvedge_netlink::route::Routing;
 use selvedge_protocol::{
     Position,
@@ -16,12 +16,14 @@ use selvedge_protocol::{
 use selvedge_swarm::{
     View,
     containers::{BRIDGE, Containers},
+    firewall::Rules,
+    manager::HEARTBEAT,
     session::{Heard, Session},
 };
-use selvedge_workloads::{LINK_PREFIX, Workloads};
+use selvedge_workloads::Workloads;
 use tokio::sync::watch;
 
-use super::{Ranges, Swarm, balancer::Balancers};
+use super::{Swarm, balancer::Balancers};
 use crate::{
     Directories, Options, Status, SwarmStatus,
     own_workloads::OwnWorkloads,
@@ -29,12 +31,19 @@ use crate::{
     underlay,
 };
 
+/// The longest that a node lets its lease run down while it hears a manager.
+const RENEWAL: Duration = Duration::from_secs(8);
+/// How far apart the leases of nodes end that lost their managers at the same moment.
+pub const LEASE_SPREAD: Duration = RENEWAL.saturating_add(HEARTBEAT);
+
 /// Each error says why that cannot be heard or done.
 pub enum News {
     Start,
     Manager(Result<Heard, String>),
     Containers(Result<Containers, String>),
-    Firewall(Result<Vec<Hazard>, String>),
+    Firewall(Result<Rules, String>),
+    /// Whether this gateway has answered through the overlay.
+    Reached(IpAddr, bool),
     /// Why this node cannot serve the others, although it is a manager.
     Managing(Option<String>),
 }
@@ -47,16 +56,17 @@ pub struct Managers {
     balancers: Balancers,
     managers: watch::Sender<BTreeSet<IpAddr>>,
     attendance: watch::Sender<Option<Attendance>>,
-    ranges: watch::Sender<Ranges>,
+    unreached: watch::Sender<BTreeSet<IpAddr>>,
 
     /// The one that is heard, or why none is.
     manager: Result<IpAddr, String>,
     /// The last that was checked against the node's own networks, and why it cannot be used.
-    network: Option<(Network, Option<String>)>,
+    range: Option<(Subnet, Option<String>)>,
     has_containers: bool,
     docker_fault: Option<String>,
     managing_fault: Option<String>,
-    firewall: Option<Result<Vec<Hazard>, String>>,
+    firewall: Option<Result<Rules, String>>,
+    trusts_firewall: bool,
     is_serving: bool,
     lease_length: Duration,
     lease: Option<Instant>,
@@ -69,30 +79,33 @@ impl Managers {
         swarm: &Swarm,
         underlay: Underlay,
         session: &Session,
-        ranges: watch::Sender<Ranges>,
+        unreached: watch::Sender<BTreeSet<IpAddr>>,
     ) -> Result<Self> {
-        let run_dir = options.directories.run.clone();
-        let settings =
-            selvedge_dataplane::Options { workload_links: LINK_PREFIX, track_overlay: false, run_dir };
         Ok(Self {
             aliases: underlay::aliases(underlay.address)?,
             view: View::new(node.clone()),
-            balancers: Balancers::new(node.clone(), &swarm.exec_root, settings, options.check_period),
+            balancers: Balancers::new(
+                node.clone(),
+                &swarm.exec_root,
+                options.for_dataplane(),
+                options.check_period,
+            ),
             managers: session.managers.clone(),
             attendance: session.attendance.clone(),
             manager: Err("it has not heard from a manager yet".into()),
-            network: None,
+            range: None,
             has_containers: false,
             docker_fault: None,
             managing_fault: None,
             firewall: None,
+            trusts_firewall: swarm.trusts_firewall,
             is_serving: false,
             lease_length: swarm.lease,
             // What an earlier agent had goes on, so that a restart hands nothing back.
             lease: selvedge_dataplane::lease_left()?.map(|left| Instant::now() + left),
             node,
             underlay,
-            ranges,
+            unreached,
         })
     }
 
@@ -103,7 +116,7 @@ impl Managers {
         let until = Instant::now() + self.lease_length;
         if self.view.is_present()
             && self.is_serving
-            && self.lease.is_none_or(|end| until > end + self.lease_length / 6)
+            && self.lease.is_none_or(|end| until > end + RENEWAL.min(self.lease_length / 6))
         {
             self.lease = Some(until);
             self.balancers.renew(self.lease);
@@ -112,20 +125,38 @@ impl Managers {
 
     /// A range that would hide one of the node's own networks is not served.
     fn usable_network(&mut self) -> Option<Network> {
-        let network = self.view.network()?;
-        if self.network.as_ref().is_none_or(|(checked, _)| *checked != network) {
-            let advice = |_: &str| "give the config \"selvedge\" another label selvedge.range".into();
-            let fault = underlay::check_apart(&network, self.underlay.address, advice).err();
-            self.network = Some((network.clone(), fault.map(|why| format!("{why:#}"))));
+        let (network, range) = self.view.network().zip(self.view.range())?;
+        if self.range.as_ref().is_none_or(|(checked, _)| *checked != range) {
+            let advice =
+                |_: &str| "set another with the label selvedge.range of a config named selvedge".into();
+            let whole = Network { workloads: vec![range], ..network.clone() };
+            let fault = underlay::check_apart(&whole, self.underlay.address, advice).err();
+            self.range = Some((range, fault.map(|why| format!("{why:#}"))));
         }
-        self.network.as_ref().filter(|(_, fault)| fault.is_none()).map(|_| network)
+        self.range.as_ref().filter(|(_, fault)| fault.is_none()).map(|_| network)
+    }
+
+    /// What the hazards follow from, besides the rules.
+    fn ranges(&self) -> (Option<Subnet>, Option<Subnet>) {
+        (self.view.containers().subnet, self.view.range())
+    }
+
+    fn find_hazards(&mut self) {
+        let ((bridge, overlay), rules) = (self.ranges(), self.firewall.iter().flatten());
+        let hazards = rules.filter(|_| !self.trusts_firewall).flat_map(|it| it.hazards(bridge, overlay));
+        self.view.set_hazards(hazards.collect());
+    }
+
+    fn try_overlay(&self) {
+        post(&self.unreached, self.view.unreached().map(|(gateway, _)| gateway).collect());
     }
 
     /// Not before the containers are known: an empty list would tell the Swarm that they are gone.
     fn attend(&self) {
-        let hazards = self.firewall.iter().flatten().flatten().cloned().collect();
+        let hazards = self.view.hazards().to_vec();
         let (underlay, aliases, is_serving) = (self.underlay, self.aliases.clone(), self.is_serving);
-        let tasks = self.view.containers().tasks.keys().cloned().collect();
+        let tasks =
+            self.view.containers().tasks.iter().map(|(id, it)| (id.clone(), it.report.clone())).collect();
         post(
             &self.attendance,
             self.has_containers.then_some(Attendance { underlay, aliases, is_serving, tasks, hazards }),
@@ -137,8 +168,10 @@ impl Source for Managers {
     type News = News;
 
     fn hear(&mut self, news: News, cluster: &mut Cluster, _: &mut OwnWorkloads) -> Option<String> {
+        let (ranges, has_new_rules) = (self.ranges(), matches!(news, News::Firewall(_)));
         match news {
             News::Start => {}
+            News::Reached(gateway, has_answered) => self.view.set_reached(gateway, has_answered),
             News::Manager(Ok(heard)) => self.hear_manager(heard),
             News::Manager(Err(why)) => self.manager = Err(why),
             News::Containers(Ok(containers)) => {
@@ -152,6 +185,9 @@ impl Source for Managers {
             News::Firewall(found) => self.firewall = Some(found),
             News::Managing(fault) => self.managing_fault = fault,
         }
+        if has_new_rules || ranges != self.ranges() {
+            self.find_hazards();
+        }
         cluster.apply(Change::Network(self.usable_network()));
         let changes = self.view.take_changes();
         changes.host.into_iter().for_each(|change| cluster.apply(change));
@@ -163,14 +199,18 @@ impl Source for Managers {
             self.balancers.look_around(&self.view, self.lease);
         } else {
             self.attend();
+            self.try_overlay();
         }
-        let overlay = self.network.as_ref().map(|(network, _)| network.workloads[0]);
-        post(&self.ranges, (self.view.containers().subnet, overlay));
         self.manager.clone().err()
     }
 
     fn is_complete(&self) -> bool {
-        self.has_containers && self.firewall.is_some() && (self.view.has_subnet() || self.is_serving)
+        // An earlier agent's table keeps its ports until it is known which of them this one would take.
+        let is_leased = self.lease.is_some_and(|end| end > Instant::now());
+        let is_trying = is_leased && self.view.unreached().any(|(_, was_tried)| !was_tried);
+        self.has_containers
+            && self.firewall.is_some()
+            && (self.is_serving || (self.view.has_subnet() && !is_trying))
     }
 
     fn position(&self) -> Option<Position> {
@@ -185,7 +225,7 @@ impl Source for Managers {
         let own = || Subject::Node(self.node.clone());
         let firewall = self.firewall.iter().filter_map(|found| found.as_ref().err());
         let errors = (firewall.map(|why| format!("cannot get past Docker's firewall rules: {why}")))
-            .chain(self.network.iter().filter_map(|(_, fault)| fault.clone()));
+            .chain(self.range.iter().filter_map(|(_, fault)| fault.clone()));
         let warnings = (self
             .managing_fault
             .iter()
@@ -216,6 +256,7 @@ impl Source for Managers {
         }
         self.is_serving = is_serving;
         self.attend();
+        self.try_overlay();
     }
 
     fn describe(&self, status: &mut Status) {

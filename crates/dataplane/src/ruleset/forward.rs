@@ -1,6 +1,6 @@
 //! The way of a first packet to its backend.
 
-use selvedge_model::{Charge, Family, Protocol, SERVER_PORT};
+use selvedge_model::{AGENT_PORT, Charge, Family, Protocol, SERVER_PORT};
 use selvedge_netlink::nftables::{
     Field::{self, Destination, Source, TranslatedPort},
     Rule,
@@ -23,7 +23,16 @@ enum View {
 /// What the hooks do.
 impl Stack {
     pub(super) fn arriving(&self) -> Vec<Rule> {
-        let mut rules = Vec::from_iter(self.unleased().map(|rule| rule.not_arrived_on(DEVICE).then(Return)));
+        let mut rules = Vec::new();
+        if self.charge == Charge::Ingress {
+            rules.extend([
+                // With or without a lease, only nodes have any business in the overlay.
+                self.workload(Destination).not_arrived_on(DEVICE).then(Drop),
+                // By this answer, another node knows that the overlay works.
+                self.rule().arrived_on(DEVICE).protocol(Protocol::Tcp.number()).port(AGENT_PORT).reset(),
+            ]);
+        }
+        rules.extend(self.unleased().map(|rule| rule.not_arrived_on(DEVICE).then(Return)));
         rules.push(self.workload(Source).then(Goto(self.name("inside"))));
         if self.charge.is_closed() {
             // Another node has let this client in, and kept its address.
@@ -57,7 +66,14 @@ impl Stack {
         let is_ours = |rule: Rule| rule.not_in_set(&self.key(At::Exact, &[]), &self.set(Set::Left));
         // A service's address may be on a link of the host too, as for a node's own DNS cache.
         let stays = self.rule().leaving_by("lo").then(Accept);
-        [stays].into_iter().chain(self.to_services().map(|rule| is_ours(rule).then(Drop))).collect()
+        // Another system's workloads do not know the overlay's MTU, and a client may not hear of it by ICMP.
+        let clamp =
+            (self.charge == Charge::Ingress).then(|| self.rule().leaving_by(DEVICE).clamp_segment_size());
+        [stays]
+            .into_iter()
+            .chain(clamp)
+            .chain(self.to_services().map(|rule| is_ours(rule).then(Drop)))
+            .collect()
     }
 
     fn to_services(&self) -> impl Iterator<Item = Rule> {

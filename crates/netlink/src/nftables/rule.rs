@@ -267,6 +267,25 @@ impl Rule {
         })
     }
 
+    /// `tcp flags syn tcp option maxseg size set rt mtu`. It only ever lowers it.
+    pub fn clamp_segment_size(self) -> Self {
+        const SYN: u8 = 2;
+        const ROUTE_MSS: u32 = 3;
+        const TCP_OPTION: u32 = 1;
+        const MSS: u8 = 2;
+        const TO_NETWORK_ORDER: u32 = 1;
+        let flags = self.protocol(libc::IPPROTO_TCP as u8).payload(TRANSPORT_HEADER, 13, 1, FIRST);
+        (flags.mask(FIRST, &[SYN]).compare(NOT_EQUAL, &[0]))
+            .expression("rt", &[(1, FIRST), (2, ROUTE_MSS)])
+            .expression("byteorder", &[(1, FIRST), (2, FIRST), (3, TO_NETWORK_ORDER), (4, 2), (5, 2)])
+            .with("exthdr", |w| {
+                w.raw(2, &[MSS]);
+                [(3, 2), (4, 2), (6, TCP_OPTION), (7, FIRST)]
+                    .into_iter()
+                    .for_each(|(key, value)| w.be32(key, value));
+            })
+    }
+
     pub fn notrack(self) -> Self {
         self.expression("notrack", &[])
     }

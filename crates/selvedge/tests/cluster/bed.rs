@@ -10,15 +10,14 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::Signal;
+pub use selvedge_beds::PATIENCE;
 use selvedge_lab::{Answer, Connection, Host, Lab, Namespace, Plugin, Workload, eventually};
 use selvedge_model::{Family, Protocol};
 use serde_json::Value;
 
 use crate::{Ground, PROGRAM};
 
-/// For a call that should be answered. It is long because the machine may be emulated.
-pub const PATIENCE: Duration = Duration::from_secs(30);
-/// For a call that should not. Each such test also makes a call that is answered, to show that one can be.
+/// For a call that should not be answered. Each such test also makes a call that is answered, to show that one can be.
 pub const SILENCE: Duration = Duration::from_millis(500);
 
 /// What every workload listens on.

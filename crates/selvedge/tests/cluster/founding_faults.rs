@@ -17,7 +17,7 @@ use rustix::{
     process::Signal,
     thread::{UnshareFlags, unshare_unsafe},
 };
-use selvedge_lab::{DEADLINE, Host, Responder, Workload, call, eventually};
+use selvedge_lab::{Connection, DEADLINE, Host, Responder, Workload, call, eventually};
 use selvedge_model::{Family::V4, Protocol::Tcp};
 
 use crate::{
@@ -51,8 +51,12 @@ fn a_port_never_has_two_owners(ground: Ground) -> Result<()> {
     // Two owners would take turns. One at a time, the owner only ever moves forward.
     let watch = |node: &Host| -> Result<()> {
         let (mut newest, start) = (0, Instant::now());
-        for _ in (0..100_000).take_while(|_| !done.load(Relaxed) && start.elapsed() < 10 * DEADLINE) {
-            if let Ok(answer) = call(Tcp, localhost(8000), crate::bed::SILENCE) {
+        // A SYN from the port of an attempt that was never answered follows that attempt, as its repetition would.
+        let ports = (10_000..u16::MAX).cycle().take(100_000);
+        for port in ports.take_while(|_| !done.load(Relaxed) && start.elapsed() < 10 * DEADLINE) {
+            let connection =
+                Connection::open(Tcp, Some(localhost(port)), localhost(8000), crate::bed::SILENCE);
+            if let Ok(answer) = connection.and_then(|mut connection| connection.ask()) {
                 let owner: usize = answer.name[1..].parse()?;
                 ensure!(owner >= newest, "{} went back from s{newest} to s{owner}", node.name);
                 newest = owner;

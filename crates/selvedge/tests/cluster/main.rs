@@ -17,7 +17,6 @@ mod kubernetes;
 mod lab;
 mod load;
 mod long;
-mod machine;
 mod membership;
 mod overlay;
 mod packet;

@@ -27,9 +27,12 @@ pub struct Paths {
 pub fn find(listing: &Listing, paths: &Paths) -> Vec<Hazard> {
     // Each rule that is reached, with whether a packet from another node gets that far.
     let (mut reached, mut seen, mut queue) = (Vec::new(), HashSet::new(), vec![(USER, true)]);
+    queue.extend(listing.chain("FORWARD").any(|rule| rule.target() == USER).then_some(("FORWARD", true)));
     while let Some((chain, is_relayed)) = queue.pop() {
-        let rules = listing.chain(chain).filter(|rule| rule.target() != OURS && paths.may_match(rule));
-        for rule in rules.take_while(|rule| rule.text != format!("-A {chain} -j RETURN")) {
+        // In FORWARD, the operator's are those ahead of Docker's.
+        let is_end = |rule: &Rule| rule.text == format!("-A {chain} -j RETURN") || rule.target() == USER;
+        let rules = listing.chain(chain).take_while(|rule| !is_end(rule));
+        for rule in rules.filter(|rule| rule.target() != OURS && !is_dockers(rule) && paths.may_match(rule)) {
             let next = (rule.target(), is_relayed && paths.may_match_relayed(rule));
             reached.push((rule, next.1));
             queue.extend((listing.has(next.0) && seen.insert(next)).then_some(next));
@@ -54,6 +57,11 @@ pub fn find(listing: &Listing, paths: &Paths) -> Vec<Hazard> {
 
 const PORTS_AFTER_TRANSLATION: [&str; 6] =
     ["--dport", "--dports", "--sport", "--sports", "--ports", "--ctreplsrcport"];
+
+/// While Docker makes a network, these are ahead of the jump to `DOCKER-USER` for a moment.
+fn is_dockers(rule: &Rule) -> bool {
+    rule.text.starts_with("-A FORWARD ") && (rule.target().starts_with("DOCKER") || rule.target() == "ACCEPT")
+}
 
 fn hazard(rule: &Rule) -> Hazard {
     let range = |text: &str| {
@@ -116,7 +124,8 @@ impl Paths {
             rule.value(option).is_some_and(|link| names(link.value, BRIDGE) != names(link.value, self.device))
         };
         let by_address = |option| rule.value(option).is_some_and(|range| self.touches(range.value));
-        PORTS_AFTER_TRANSLATION.iter().any(|option| rule.value(option).is_some())
+        PORTS_AFTER_TRANSLATION.iter().chain(&["--dst-range"]).any(|option| rule.value(option).is_some())
+            || rule.matches_set_by_destination()
             || ["-i", "-o"].into_iter().any(by_link)
             || ["-s", "-d", "--ctreplsrc"].into_iter().any(by_address)
     }
@@ -177,6 +186,13 @@ mod tests {
             [true, false, false]
         );
         assert_eq!(covered(&["-i eth0 -o docker_gwbridge -j DROP"]), [true; 3]);
+        assert_eq!(covered(&["-i eth0 -m set --match-set ports src,dst -j DROP"]), [true; 3]);
+        assert_eq!(covered(&["-i eth0 -m iprange --dst-range 172.18.0.1-172.18.0.9 -j DROP"]), [true; 3]);
+        let (block, jump) =
+            ("-A FORWARD -i eth0 -p tcp -m tcp --dport 8000 -j DROP", "-A FORWARD -j DOCKER-USER");
+        assert_eq!(covered(&[block, jump]), [true, false, false]);
+        assert_eq!(covered(&[jump, block]), [false; 3]);
+        assert_eq!(covered(&["-A FORWARD -i docker_gwbridge -o docker_gwbridge -j DROP"]), [false; 3]);
         assert_eq!(covered(&["-d 172.16.0.0/12 -i eth0 -j DROP"]), [true; 3]);
     }
 }

@@ -50,6 +50,13 @@ impl Rule {
         Some(Match { value: self.words.get(index + 1)?, is_negated: self.words[index - 1] == "!" })
     }
 
+    /// `--match-set NAME src,dst`
+    pub fn matches_set_by_destination(&self) -> bool {
+        self.words
+            .windows(3)
+            .any(|words| words[0] == "--match-set" && words[2].split(',').any(|it| it == "dst"))
+    }
+
     pub fn target(&self) -> &str {
         self.value("-j").or(self.value("-g")).map_or("", |target| target.value)
     }

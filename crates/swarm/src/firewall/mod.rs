@@ -16,7 +16,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use selvedge_model::{Hazard, Subnet};
 use selvedge_netlink::{
-    nftables::{Ip, Nftables},
+    nftables::{Chain, Hook, Ip, Nftables},
     xtables::LegacyTable,
 };
 
@@ -33,45 +33,65 @@ pub struct Firewall {
     nftables: Nftables,
     /// What the rules looked like from afar when they were last read, and when that was.
     read: Option<(Outline, Instant)>,
-    listings: Vec<Listing>,
 }
 
 #[derive(PartialEq)]
 struct Outline {
     handles: Vec<u64>,
     legacy_size: Option<usize>,
+    /// The chains of nftables that drop forwarded packets, but for those of iptables.
+    walls: Vec<String>,
+}
+
+/// What the operator and Docker have in the way of forwarded packets.
+pub struct Rules {
+    device: &'static str,
+    listings: Vec<Listing>,
+    /// What may drop our packets, and cannot be looked into.
+    walls: Vec<String>,
+}
+
+impl Rules {
+    /// `bridge` and `overlay` are where tasks and nodes have their addresses.
+    pub fn hazards(&self, bridge: Option<Subnet>, overlay: Option<Subnet>) -> Vec<Hazard> {
+        let paths = hazards::Paths { device: self.device, bridge, overlay };
+        let walls = self.walls.iter().map(|wall| Hazard { protocol: None, ports: None, rule: wall.clone() });
+        walls.chain(self.listings.iter().flat_map(|listing| hazards::find(listing, &paths))).collect()
+    }
 }
 
 impl Firewall {
     /// `device` is the overlay's.
     pub fn open(device: &'static str) -> Result<Self> {
-        Ok(Self { device, nftables: Nftables::open()?, read: None, listings: Vec::new() })
+        Ok(Self { device, nftables: Nftables::open()?, read: None })
     }
 
-    /// Mends our rules if they need it.
-    pub fn tend(&mut self) -> Result<()> {
-        let outline = self.outline()?;
-        if self.read.take_if(|(old, at)| *old != outline || at.elapsed() > REREADING_PERIOD).is_none()
-            && self.read.is_some()
-        {
-            return Ok(());
+    /// Mends our rules if they need it. Returns all the rules, unless they are as they were at the last call.
+    pub fn tend(&mut self) -> Result<Option<Rules>> {
+        let (read, outline) = (self.read.take(), self.outline()?);
+        self.read = read.filter(|(old, at)| *old == outline && at.elapsed() < REREADING_PERIOD);
+        if self.read.is_some() {
+            return Ok(None);
         }
-        let mut listings = Vec::new();
+        let mut rules = Rules { device: self.device, listings: Vec::new(), walls: outline.walls.clone() };
         for program in programs(&outline) {
-            let listing = Listing::parse(&run(&format!("{program}-save"), &["-t", "filter"], "")?);
+            let text = run(&format!("{program}-save"), &["-t", "filter"], "")?;
+            // It says so in a comment, and succeeds.
+            ensure!(
+                text.contains(":FORWARD "),
+                "{program}-save cannot list the table filter: {}",
+                text.trim()
+            );
+            let listing = Listing::parse(&text);
             if listing.has(USER) {
                 write(program, &repairs(&listing, self.device))?;
-                listings.push(listing);
+                rules.listings.push(listing);
+            } else if text.contains(":FORWARD DROP") {
+                rules.walls.push(format!("the policy of chain FORWARD of {program}"));
             }
         }
-        (self.read, self.listings) = (Some((outline, Instant::now())), listings);
-        Ok(())
-    }
-
-    /// `bridge` and `overlay` are where tasks and nodes have their addresses.
-    pub fn hazards(&self, bridge: Option<Subnet>, overlay: Option<Subnet>) -> Vec<Hazard> {
-        let paths = hazards::Paths { device: self.device, bridge, overlay };
-        self.listings.iter().flat_map(|listing| hazards::find(listing, &paths)).collect()
+        self.read = Some((outline, Instant::now()));
+        Ok(Some(rules))
     }
 
     /// Describes what it removed.
@@ -95,8 +115,18 @@ impl Firewall {
         Ok(Outline {
             handles: self.nftables.rule_handles_on(Ip::V4, "filter")?,
             legacy_size: legacy.map(|table| table.size()),
+            walls: self.nftables.chains()?.iter().filter_map(wall).collect(),
         })
     }
+}
+
+/// Docker's own nftables backend drops what goes to a container's port that it has not published itself.
+fn wall(chain: &Chain) -> Option<String> {
+    let Chain { family, table, name, hook, drops_by_default } = chain;
+    let is_of_iptables = (*family, table.as_str(), name.as_str()) == ("ip", "filter", "FORWARD");
+    let drops = (*drops_by_default && !is_of_iptables) || table == "docker-bridges";
+    (drops && *hook == Some(Hook::Forward) && *family != "ip6")
+        .then(|| format!("chain {name} of table {family} {table}"))
 }
 
 fn programs(outline: &Outline) -> impl Iterator<Item = &'static str> + use<> {
@@ -106,22 +136,23 @@ fn programs(outline: &Outline) -> impl Iterator<Item = &'static str> + use<> {
 
 /// The lines for `iptables-restore` that put our rules right.
 fn repairs(listing: &Listing, device: &str) -> Vec<String> {
-    let translated = "-m conntrack --ctstate DNAT ";
-    let accepted =
-        [("-i", device, ""), ("-o", device, ""), ("-i", BRIDGE, translated), ("-o", BRIDGE, translated)];
-    let rules = accepted.map(|(way, link, more)| format!("-A {OURS} {way} {link} {more}-j ACCEPT"));
+    let accept = |way, link| format!("-A {OURS} {way} {link} -m conntrack --ctstate DNAT -j ACCEPT");
+    let rules = [accept("-i", device), accept("-o", device), accept("-i", BRIDGE), accept("-o", BRIDGE)];
     let mut lines = Vec::new();
     if !listing.chain(OURS).map(|rule| &rule.text).eq(&rules) {
         lines.extend([format!(":{OURS} - [0:0]")].into_iter().chain(rules));
     }
     let others = |chain| listing.chain(chain).filter(|rule| rule.target() != OURS);
     let is_end = |rule: &Rule| rule.text == format!("-A {USER} -j RETURN");
-    let end = others(USER).take_while(|rule| !is_end(rule)).count();
+    // Since Docker 28.2 the chain has no last rule to stay ahead of, and a block that is appended would come after ours.
+    let end = others(USER).position(is_end);
     // What the operator lets through by RETURN skips the rest of that chain, and our jump with it.
-    let returns_early =
-        others(USER).take(end).any(|rule| rule.target() == "RETURN" || rule.value("-g").is_some());
+    let returns = |rule: &Rule| rule.target() == "RETURN" || rule.value("-g").is_some();
+    let is_passed_by = end.is_none_or(|end| others(USER).take(end).any(returns));
     let after_user = others("FORWARD").position(|rule| rule.target() == USER).map(|index| index + 1);
-    for (chain, wanted) in [(USER, Some(end)), ("FORWARD", after_user.filter(|_| returns_early))] {
+    // Docker takes its own jump away for a moment whenever it makes a network. Ours stays where it is then.
+    let in_forward = after_user.map(|index| ("FORWARD", is_passed_by.then_some(index)));
+    for (chain, wanted) in [(USER, end)].into_iter().chain(in_forward) {
         let found = listing
             .chain(chain)
             .enumerate()

@@ -1,93 +1,143 @@
 //! Keeps nodes' subnets in Swarm's own store. Each is a config whose name is the subnet's, and Swarm lets a name be
-//! taken only once.
+//! taken only once. Its labels say whose it is, and where that node is.
 
-use std::collections::HashMap;
+use std::{
+    collections::{BTreeMap, HashMap},
+    net::IpAddr,
+};
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
 use selvedge_model::{Family, Network, NodeName, Subnet};
+use selvedge_protocol::call::Underlay;
 use serde_json::json;
 
 use crate::{
     Engine,
-    engine::{filtered, has_status},
+    engine::{Refused, filtered, has_status},
     objects::{Identified, Labels, ours},
     records::Id,
 };
 
-/// Its labels are the cluster's settings.
+/// The labels of the newest config with this name, or this and a dot and more, are the cluster's settings.
 const SETTINGS: &str = "selvedge";
-const RANGE: &str = "selvedge.range";
 const CLAIM: &str = "selvedge-subnet-";
+const RANGE: &str = "selvedge.range";
 const OWNER: &str = "selvedge.node";
+const ADDRESS: &str = "selvedge.address";
+const MTU: &str = "selvedge.mtu";
 
 pub struct Claims {
     pub range: Subnet,
     pub defaults: Labels,
-    pub subnets: HashMap<NodeName, Subnet>,
-    /// Every claim's config, with its owner if it is that node's one subnet.
-    configs: Vec<(Id, Option<NodeName>)>,
+    pub held: HashMap<NodeName, Claim>,
+    /// The configs that are a node's second, or outside the range.
+    void: Vec<Id>,
     names: Vec<String>,
+}
+
+#[derive(Clone)]
+pub struct Claim {
+    pub subnet: Subnet,
+    pub underlay: Option<Underlay>,
+    config: Id,
+    version: u64,
 }
 
 impl Claims {
     pub async fn read(engine: &Engine) -> Result<Self> {
-        let mut configs: Vec<Identified> =
-            engine.get(&filtered("/configs", json!({ "name": [SETTINGS] }))).await?;
-        configs.sort_by_key(|config| config.version.index);
-        let settings = configs.iter().find(|config| config.spec.name == SETTINGS);
+        Self::parse(engine.get(&filtered("/configs", json!({ "name": [SETTINGS] }))).await?)
+    }
+
+    fn parse(mut configs: Vec<Identified>) -> Result<Self> {
+        // Not by version, which an update changes.
+        configs.sort_by(|a, b| (a.created_at, &a.id).cmp(&(b.created_at, &b.id)));
+        let settings = configs.iter().rfind(|config| config.spec.name.split('.').next() == Some(SETTINGS));
         let mut defaults = ours(settings.map(|config| config.spec.labels.clone()).unwrap_or_default());
-        let range = defaults.remove(RANGE).map_or(
-            Ok(IpNet::new_assert([10, 32, 0, 0].into(), 12).into()),
-            |text| {
-                let is_usable =
-                    |range: &Subnet| range.family() == Family::V4 && range.part_count(prefix()) > 0;
-                let range = text.trim().parse().ok().filter(is_usable);
-                range.with_context(|| {
-                    format!("{RANGE} of config {SETTINGS:?} is {text:?}, not an IPv4 range of /24 or more")
-                })
-            },
-        )?;
-        let (subnets, names) = Default::default();
-        let mut claims = Self { range, defaults, subnets, configs: Vec::new(), names };
-        for Identified { id, spec, .. } in configs {
-            let Some((first, owner)) = spec.name.strip_prefix(CLAIM).zip(spec.labels.get(OWNER)) else {
-                continue;
-            };
-            let (owner, subnet) =
-                (NodeName::new(owner.as_str()), format!("{first}/{}", prefix()).parse::<Subnet>().ok());
-            let subnet =
-                subnet.filter(|it| range.net().contains(&it.net()) && !claims.subnets.contains_key(&owner));
-            claims.subnets.extend(subnet.map(|subnet| (owner.clone(), subnet)));
-            claims.configs.push((id, subnet.map(|_| owner)));
-            claims.names.push(spec.name);
-        }
+        configs.retain(|config| config.spec.name.starts_with(CLAIM));
+        // Settings that are being replaced must not move every node.
+        let kept = configs.iter().rev().find_map(|config| range(config.spec.labels.get(RANGE)?));
+        let range = match defaults.remove(RANGE) {
+            Some(text) => range(&text).with_context(|| {
+                format!("{RANGE} of config {SETTINGS:?} is {text:?}, not an IPv4 range of /24 or more")
+            })?,
+            None => kept.unwrap_or(IpNet::new_assert([10, 32, 0, 0].into(), 12).into()),
+        };
+        let (held, void, names) = Default::default();
+        let mut claims = Self { range, defaults, held, void, names };
+        configs.into_iter().for_each(|config| claims.add(config));
         Ok(claims)
     }
 
-    /// Frees the subnets of nodes that are no members, and claims one for each that `wants` it. Tells whether it
+    fn add(&mut self, Identified { id, version, spec, .. }: Identified) {
+        if let Some(owner) = spec.labels.get(OWNER).map(|owner| NodeName::new(owner.as_str())) {
+            let subnet = format!("{}/{}", &spec.name[CLAIM.len()..], prefix()).parse::<Subnet>().ok();
+            let underlay = || {
+                let (address, mtu) = (spec.labels.get(ADDRESS)?, spec.labels.get(MTU)?);
+                Some(Underlay { address: address.parse().ok()?, mtu: mtu.parse().ok()?, direct: None })
+            };
+            match subnet.filter(|it| self.range.net().contains(&it.net()) && !self.held.contains_key(&owner))
+            {
+                Some(subnet) => {
+                    self.held.insert(
+                        owner,
+                        Claim { subnet, underlay: underlay(), config: id, version: version.index },
+                    );
+                }
+                None => self.void.push(id),
+            }
+        }
+        self.names.push(spec.name);
+    }
+
+    /// Frees the subnets of nodes that are no `members`, and writes the claims that are `wanted`. Tells whether it
     /// tried to write. The members must have been read after the claims, or a new node's would be freed.
     pub async fn settle(
         &self,
         engine: &Engine,
-        is_member: impl Fn(&NodeName) -> bool,
-        wants: Vec<NodeName>,
+        members: &HashMap<NodeName, Vec<IpAddr>>,
+        wanted: &BTreeMap<NodeName, Underlay>,
     ) -> Result<bool> {
         let mut has_written = false;
-        for (id, _) in self.configs.iter().filter(|(_, owner)| !owner.as_ref().is_some_and(&is_member)) {
+        let orphans = self.held.iter().filter(|(owner, _)| !members.contains_key(owner));
+        for id in orphans.map(|(_, claim)| &claim.config).chain(&self.void) {
             has_written = true;
-            unless(404, engine.delete(&format!("/configs/{id}")).await)?;
+            let deleted = engine.delete(&format!("/configs/{id}")).await;
+            deleted.or_else(|error| if has_status(&error, 404) { Ok(()) } else { Err(error) })?;
         }
-        let name = |index| format!("{CLAIM}{}", self.range.part(prefix(), index).net().addr());
-        let free = (0..self.range.part_count(prefix())).map(name).filter(|name| !self.names.contains(name));
-        for (node, name) in wants.iter().filter(|node| !self.subnets.contains_key(node)).zip(free) {
+        let addresses = members.values().flatten().copied().chain(wanted.values().map(|it| it.address));
+        let mut free = self.free(addresses.collect());
+        for (node, underlay) in wanted.iter().filter(|(node, _)| members.contains_key(node)) {
+            let (path, subnet) = match self.held.get(node) {
+                Some(claim) if claim.underlay == Some(*underlay) => continue,
+                Some(Claim { config, version, subnet, .. }) => {
+                    (format!("/configs/{config}/update?version={version}"), Some(*subnet))
+                }
+                None => ("/configs/create".into(), free.next()),
+            };
+            let Some(subnet) = subnet else { continue };
+            let (address, mtu) = (underlay.address, underlay.mtu.to_string());
+            let labels = json!({ OWNER: node, RANGE: self.range, ADDRESS: address, MTU: mtu });
             has_written = true;
             // A config must have data. This is "claim".
-            let config = json!({ "Name": name, "Labels": { OWNER: node }, "Data": "Y2xhaW0=" });
-            // Another manager was first, most likely for the same node.
-            unless(409, engine.post("/configs/create", config).await)?;
+            match engine
+                .post(&path, json!({ "Name": name(subnet), "Labels": labels, "Data": "Y2xhaW0=" }))
+                .await
+            {
+                // Another manager was first, most likely for the same node.
+                Err(error) if error.is::<Refused>() => tracing::debug!("cannot claim {subnet}: {error}"),
+                written => written?,
+            }
         }
         Ok(has_written)
+    }
+
+    /// One that has a node's address in it would cut that node off.
+    fn free(&self, addresses: Vec<IpAddr>) -> impl Iterator<Item = Subnet> {
+        let all = (0..self.range.part_count(prefix())).map(|index| self.range.part(prefix(), index));
+        all.filter(move |&subnet| {
+            !self.names.contains(&name(subnet)) && !addresses.iter().any(|&address| subnet.contains(address))
+        })
     }
 }
 
@@ -95,6 +145,23 @@ fn prefix() -> u8 {
     Network::node_prefix(Family::V4)
 }
 
-fn unless(harmless: u16, result: Result<()>) -> Result<()> {
-    result.or_else(|error| if has_status(&error, harmless) { Ok(()) } else { Err(error) })
+fn name(subnet: Subnet) -> String {
+    format!("{CLAIM}{}", subnet.net().addr())
+}
+
+fn range(text: &str) -> Option<Subnet> {
+    let range: Subnet = text.trim().parse().ok()?;
+    (range.family() == Family::V4 && range.part_count(prefix()) > 0).then_some(range)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_subnet_with_a_nodes_address_in_it_is_never_claimed() {
+        let claims = Claims::parse(Vec::new()).unwrap();
+        let free = claims.free(vec![[10, 32, 0, 7].into(), [10, 32, 2, 1].into()]);
+        assert_eq!(Vec::from_iter(free.take(2).map(|it| it.to_string())), ["10.32.1.0/24", "10.32.3.0/24"]);
+    }
 }

@@ -2,52 +2,47 @@
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
-    sync::Arc,
     time::{Duration, Instant},
 };
 
 use bytes::Bytes;
-use prost::Message;
-use selvedge_model::{NodeName, Subnet, limits};
-use selvedge_protocol::{
-    Position, Record, Update,
-    call::{Attendance, Refusal},
-    random,
-};
-use serde::Serialize;
+use selvedge_model::{NodeName, limits};
+use selvedge_protocol::call::{Attendance, Refusal, Underlay};
 use tokio::sync::broadcast;
 
-use super::{GRACE, HEARTBEAT};
+use super::{GRACE, HEARTBEAT, claims::Claim, feed::Feed};
 use crate::{
-    objects::{Node, Service, Task, host},
-    records::{Id, Key, NodeRecord, SwarmRecord, TaskRecord},
+    objects::Node,
+    records::{Id, Key, NodeRecord, PublishedPort, ServiceRecord, SwarmRecord, TaskRecord},
 };
 
 /// How long a new ledger waits for agents that it has not heard from, before it says that they are absent.
 const WARM_UP: Duration = Duration::from_secs(4);
-/// A watcher that falls further behind than this is hung up on, and comes back for a snapshot.
-const FEED_LENGTH: usize = 1024;
+
+/// None for one that is gone, or a task that does not run.
+pub type Found<T> = HashMap<Id, Option<T>>;
 
 pub struct Ledger {
     nodes: HashMap<NodeName, Node>,
-    subnets: HashMap<NodeName, Subnet>,
+    claims: HashMap<NodeName, Claim>,
     callers: HashMap<NodeName, Caller>,
-    /// Those that Swarm says are running.
+    /// Where callers have said that they are, if their claims do not. The order is one on which all managers agree.
+    unclaimed: BTreeMap<NodeName, Underlay>,
+    services: HashMap<Id, ServiceRecord>,
+    /// Those that Swarm says are running, as it has them.
     tasks: HashMap<Id, TaskRecord>,
     tasks_on: HashMap<NodeName, HashSet<Id>>,
+    /// See [`TaskRecord::former_ports`].
+    former_ports: HashMap<Id, Vec<PublishedPort>>,
 
-    records: BTreeMap<String, Bytes>,
-    uncommitted: Vec<Record>,
-    position: Position,
-    /// Encoded updates. Dropping it hangs up on every watcher.
-    feed: broadcast::Sender<Bytes>,
+    feed: Feed,
     opened: Instant,
     /// When the leader was last heard, if nothing has gone wrong since.
     beaten: Option<Instant>,
 }
 
 struct Caller {
-    /// The last in which it served, or its first.
+    /// The last in which it served, or else its last.
     attendance: Attendance,
     /// None once that is [too long ago](GRACE).
     served: Option<Instant>,
@@ -55,81 +50,61 @@ struct Caller {
 
 impl Ledger {
     pub fn new(now: Instant) -> Self {
-        let (nodes, subnets, callers, tasks, tasks_on, records, uncommitted) = Default::default();
-        let position = Position { store: 0, run: u64::from_ne_bytes(random()), revision: 0 };
-        let feed = broadcast::Sender::new(FEED_LENGTH);
+        let (nodes, claims, callers, unclaimed, services, tasks, tasks_on, former_ports) = Default::default();
+        let (feed, opened, beaten) = (Feed::new(), now, None);
         Self {
             nodes,
-            subnets,
+            claims,
             callers,
+            unclaimed,
+            services,
             tasks,
             tasks_on,
-            records,
-            uncommitted,
-            position,
+            former_ports,
             feed,
-            opened: now,
-            beaten: None,
+            opened,
+            beaten,
         }
     }
 
-    /// Of the services and of the tasks that it has.
-    pub fn ids(&self) -> (Vec<Id>, Vec<Id>) {
-        let service = |key: &String| if let Key::Service(id) = Key::parse(key)? { Some(id) } else { None };
-        (self.records.keys().filter_map(service).collect(), self.tasks.keys().cloned().collect())
-    }
-
-    /// The members whose agents have called, in an order on which all managers agree.
-    pub fn callers(&self) -> Vec<NodeName> {
-        let mut callers = Vec::from_iter(self.callers.keys().cloned());
-        callers.sort();
-        callers
-    }
-
-    pub fn set_members(&mut self, swarm: SwarmRecord, nodes: Vec<Node>, subnets: HashMap<NodeName, Subnet>) {
-        self.put(Key::Swarm, Some(swarm));
-        let before = std::mem::replace(
-            &mut self.nodes,
-            nodes.into_iter().map(|node| (node.id.clone(), node)).collect(),
-        );
-        self.subnets = subnets;
-        let Self { callers, nodes, .. } = self;
-        callers.retain(|name, _| nodes.contains_key(name));
-        let names: HashSet<_> = before.into_keys().chain(self.nodes.keys().cloned()).collect();
-        names.into_iter().for_each(|name| self.write_node(&name));
-    }
-
-    /// Those that were `asked` for and not `found` are gone.
-    pub fn set_services(&mut self, asked: Vec<Id>, found: Vec<Service>) {
-        let ids: HashSet<_> = found.iter().map(|service| service.id.clone()).collect();
-        asked
-            .into_iter()
-            .filter(|id| !ids.contains(id))
-            .for_each(|id| self.put(Key::Service(id), None::<()>));
-        found
-            .into_iter()
-            .for_each(|service| self.put(Key::Service(service.id.clone()), Some(service.record())));
-    }
-
-    /// The same.
-    pub fn set_tasks(&mut self, asked: Vec<Id>, found: Vec<Task>) {
-        let mut tasks: HashMap<_, _> = asked.into_iter().map(|id| (id, None)).collect();
-        tasks.extend(found.into_iter().map(|task| (task.id.clone(), record_of(task))));
-        for (id, task) in tasks {
-            if let Some(old) = self.tasks.remove(&id)
-                && self.tasks_on.get_mut(&old.node).is_some_and(|ids| ids.remove(&id) && ids.is_empty())
-            {
-                self.tasks_on.remove(&old.node);
-            }
-            if let Some(task) = task {
-                self.tasks_on.entry(task.node.clone()).or_default().insert(id.clone());
-                self.tasks.insert(id.clone(), task);
-            }
-            self.write_task(id);
+    /// The services and the tasks of which it has something else than these lists of all.
+    pub fn differences(&self, services: &Found<ServiceRecord>, tasks: &Found<TaskRecord>) -> [Vec<Id>; 2] {
+        fn differing<T: PartialEq>(known: &HashMap<Id, T>, listed: &Found<T>) -> Vec<Id> {
+            let changed = listed.iter().filter(|(id, found)| known.get(*id) != found.as_ref());
+            let unlisted = known.keys().filter(|id| !listed.contains_key(*id));
+            changed.map(|(id, _)| id).chain(unlisted).cloned().collect()
         }
+        [differing(&self.services, services), differing(&self.tasks, tasks)]
     }
 
-    /// Tells whether the node has yet to get a subnet.
+    /// A node whose claim could not be written is among them again after its next call.
+    pub fn take_unclaimed(&mut self) -> BTreeMap<NodeName, Underlay> {
+        std::mem::take(&mut self.unclaimed)
+    }
+
+    pub fn set_members(&mut self, swarm: SwarmRecord, nodes: Vec<Node>, claims: HashMap<NodeName, Claim>) {
+        self.feed.put(Key::Swarm, Some(swarm));
+        let nodes = nodes.into_iter().map(|node| (node.id.clone(), node)).collect();
+        let before = std::mem::replace(&mut self.nodes, nodes);
+        self.claims = claims;
+        self.callers.retain(|name, _| self.nodes.contains_key(name));
+        for name in HashSet::<_>::from_iter(before.keys().chain(self.nodes.keys()).cloned()) {
+            self.write_node(&name);
+            if before.get(&name).map(Node::is_down) != self.nodes.get(&name).map(Node::is_down) {
+                self.write_tasks_on(&name);
+            }
+        }
+        self.feed.commit();
+    }
+
+    /// Services come first, so that a task is never older than it seems.
+    pub fn set(&mut self, services: Found<ServiceRecord>, tasks: Found<TaskRecord>) {
+        services.into_iter().for_each(|(id, service)| self.set_service(id, service));
+        tasks.into_iter().for_each(|(id, task)| self.set_task(id, task));
+        self.feed.commit();
+    }
+
+    /// Tells whether the node's claim has to be written.
     pub fn attend(
         &mut self,
         node: NodeName,
@@ -138,6 +113,10 @@ impl Ledger {
     ) -> Result<bool, Refusal> {
         self.check_member(&node)?;
         attendance.aliases.truncate(limits::ALIASES);
+        let is_unclaimed =
+            self.claims.get(&node).is_none_or(|claim| claim.underlay != Some(attendance.underlay));
+        self.unclaimed.extend(is_unclaimed.then(|| (node.clone(), attendance.underlay)));
+
         let served = attendance.is_serving.then_some(now);
         let before = self.callers.get(&node);
         // An agent that is starting does not serve yet, but its kernel still does.
@@ -149,7 +128,7 @@ impl Ledger {
                 self.rewrite(&node);
             }
         }
-        Ok(!self.subnets.contains_key(&node))
+        Ok(is_unclaimed)
     }
 
     pub fn age(&mut self, now: Instant) {
@@ -165,12 +144,13 @@ impl Ledger {
     /// The leader was heard just now. Agents renew their lease on that.
     pub fn beat(&mut self, now: Instant) {
         self.beaten = Some(now);
-        self.send(self.position.revision, Vec::new());
+        self.feed.beat();
     }
 
     /// What it has may be out of date, so agents had better ask another manager.
     pub fn doubt(&mut self) {
-        (self.beaten, self.feed) = (None, broadcast::Sender::new(FEED_LENGTH));
+        self.beaten = None;
+        self.feed.hang_up();
     }
 
     /// For good: it has no members from now on, and says that it cannot tell.
@@ -186,107 +166,108 @@ impl Ledger {
     ) -> Result<(Bytes, broadcast::Receiver<Bytes>), Refusal> {
         self.check_member(node)?;
         let is_awaited = |name: &NodeName| {
-            self.nodes.get(name).is_some_and(|node| node.status.state == "ready")
-                && self.callers.get(name).is_none_or(|caller| caller.served.is_none())
+            self.nodes.get(name).is_some_and(|node| !node.is_down()) && self.present(name).is_none()
         };
-        let is_cold =
-            now < self.opened + WARM_UP && self.subnets.keys().any(|name| name != node && is_awaited(name));
-        if self.beaten.is_none() || is_cold {
-            return Err(Refusal::Failed(
-                if is_cold { "it is starting" } else { "it cannot read the Swarm" }.into(),
-            ));
-        }
-        let record =
-            |(key, value): (&String, &Bytes)| Record { key: key.clone(), value: Some(value.clone()) };
-        let records = self.records.iter().map(record).collect();
-        Ok((
-            Update { position: Some(self.position), after: None, records }.encode_to_vec().into(),
-            self.feed.subscribe(),
-        ))
-    }
-
-    pub fn commit(&mut self) {
-        if !self.uncommitted.is_empty() {
-            let records = std::mem::take(&mut self.uncommitted);
-            self.position.revision += 1;
-            self.send(self.position.revision - 1, records);
+        if self.beaten.is_none() {
+            Err(Refusal::Failed("it has no current view of the Swarm".into()))
+        } else if now < self.opened + WARM_UP && self.claims.keys().any(|it| it != node && is_awaited(it)) {
+            Err(Refusal::Failed("it is starting".into()))
+        } else {
+            Ok(self.feed.subscribe())
         }
     }
 
     pub fn check_member(&self, node: &NodeName) -> Result<(), Refusal> {
         match self.nodes.contains_key(node) {
             true => Ok(()),
-            false if self.beaten.is_none() => Err(Refusal::Failed("it cannot read the Swarm".into())),
+            false if self.beaten.is_none() => {
+                Err(Refusal::Failed("it has no current view of the Swarm".into()))
+            }
             false => Err(Refusal::Removed),
         }
     }
 
-    fn send(&self, after: u64, records: Vec<Record>) {
-        _ = self.feed.send(
-            Update { position: Some(self.position), after: Some(after), records }.encode_to_vec().into(),
-        );
+    fn set_service(&mut self, id: Id, service: Option<ServiceRecord>) {
+        self.feed.put(Key::Service(id.clone()), service.as_ref());
+        let before = self.services.remove(&id);
+        let Some(service) = service else { return };
+        if let Some(before) = before.filter(|before| before.ports != service.ports) {
+            let its = self.tasks.iter().filter(|(_, task)| task.service == id).map(|(id, _)| id.clone());
+            for task in Vec::from_iter(its) {
+                self.former_ports.entry(task.clone()).or_insert_with(|| before.ports.clone());
+                self.write_task(task);
+            }
+        }
+        self.services.insert(id, service);
+    }
+
+    fn set_task(&mut self, id: Id, task: Option<TaskRecord>) {
+        if let Some(old) = self.tasks.remove(&id)
+            && self.tasks_on.get_mut(&old.node).is_some_and(|ids| ids.remove(&id) && ids.is_empty())
+        {
+            self.tasks_on.remove(&old.node);
+        }
+        match task {
+            Some(task) => {
+                self.tasks_on.entry(task.node.clone()).or_default().insert(id.clone());
+                self.tasks.insert(id.clone(), task);
+            }
+            None => _ = self.former_ports.remove(&id),
+        }
+        self.write_task(id);
+    }
+
+    /// What the node's agent last said, if it serves.
+    fn present(&self, node: &NodeName) -> Option<&Attendance> {
+        self.callers.get(node).filter(|caller| caller.served.is_some()).map(|caller| &caller.attendance)
     }
 
     fn rewrite(&mut self, node: &NodeName) {
         self.write_node(node);
-        self.tasks_on.get(node).cloned().into_iter().flatten().for_each(|id| self.write_task(id));
-        self.commit();
+        self.write_tasks_on(node);
+        self.feed.commit();
     }
 
+    /// Who is a peer follows from Swarm's store alone. A manager that some agents cannot reach would otherwise have
+    /// its watchers drop their packets.
     fn write_node(&mut self, name: &NodeName) {
-        let caller = self.callers.get(name);
-        let record = self.nodes.get(name).map(|node| NodeRecord {
-            hostname: node.description.hostname.clone(),
-            manager: node.manager_status.as_ref().and_then(|status| status.host()),
-            node: caller.zip(self.subnets.get(name)).map(|(Caller { attendance, .. }, &subnet)| {
-                let (address, mtu) = (attendance.underlay.address, attendance.underlay.mtu);
-                let aliases = attendance.aliases.clone();
-                selvedge_model::Node {
+        let said = self.callers.get(name).map(|caller| &caller.attendance);
+        let record = self.nodes.get(name).map(|node| {
+            let placed = self.claims.get(name).and_then(|claim| {
+                let (Underlay { address, mtu, .. }, subnets) = (claim.underlay?, vec![claim.subnet]);
+                let aliases = said.map(|said| said.aliases.clone()).unwrap_or_default();
+                Some(selvedge_model::Node {
                     aliases,
-                    ..selvedge_model::Node::new(node.created_at, vec![subnet], address, mtu)
-                }
-            }),
-            is_present: caller.is_some_and(|caller| caller.served.is_some())
-                && self.subnets.contains_key(name),
-            hazards: caller.map(|caller| caller.attendance.hazards.clone()).unwrap_or_default(),
+                    ..selvedge_model::Node::new(node.created_at, subnets, address, mtu)
+                })
+            });
+            NodeRecord {
+                hostname: node.description.hostname.clone(),
+                manager: node.manager_status.as_ref().and_then(|status| status.host()),
+                is_present: placed.is_some() && self.present(name).is_some(),
+                node: placed,
+                hazards: said.map(|said| said.hazards.clone()).unwrap_or_default(),
+            }
         });
-        self.put(Key::Node(name.clone()), record);
+        self.feed.put(Key::Node(name.clone()), record);
     }
 
-    /// A node that has an agent knows best whether a container lives, and has its kernel ready for it.
+    fn write_tasks_on(&mut self, node: &NodeName) {
+        self.tasks_on.get(node).cloned().into_iter().flatten().for_each(|id| self.write_task(id));
+    }
+
     fn write_task(&mut self, id: Id) {
-        let is_confirmed = |task: &&TaskRecord| {
-            let present = self.callers.get(&task.node).filter(|caller| caller.served.is_some());
-            present.is_none_or(|caller| caller.attendance.tasks.contains(&id))
-        };
-        let record = self.tasks.get(&id).filter(is_confirmed).cloned();
-        self.put(Key::Task(id), record);
-    }
-
-    fn put(&mut self, key: Key, value: Option<impl Serialize>) {
-        let (key, value) =
-            (key.to_string(), value.and_then(|value| serde_json::to_vec(&value).ok()).map(Bytes::from));
-        if self.records.get(&key) != value.as_ref() {
-            match value.clone() {
-                Some(value) => self.records.insert(key.clone(), value),
-                None => self.records.remove(&key),
+        let record = self.tasks.get(&id).and_then(|task| {
+            let report = match self.present(&task.node) {
+                // It knows best whether a container lives, and has its kernel ready for it.
+                Some(said) => said.tasks.get(&id)?.clone(),
+                // Swarm goes on saying for a day that a lost node's tasks run.
+                None => {
+                    self.nodes.get(&task.node).filter(|node| !node.is_down()).map(|_| Default::default())?
+                }
             };
-            self.uncommitted.push(Record { key, value });
-        }
+            Some(TaskRecord { report, former_ports: self.former_ports.get(&id).cloned(), ..task.clone() })
+        });
+        self.feed.put(Key::Task(id), record);
     }
-}
-
-/// Swarm calls a task running only once it is healthy.
-fn record_of(task: Task) -> Option<TaskRecord> {
-    let others = task.networks_attachments.iter().filter(|attachment| !attachment.network.spec.ingress);
-    let addresses = others.filter_map(|it| {
-        Some((Arc::clone(&it.network.id), it.addresses.iter().find_map(|text| host(text))?))
-    });
-    Some(TaskRecord {
-        service: task.service.clone().filter(|_| task.status.state == "running")?,
-        node: task.node.clone()?,
-        is_draining: !["running", "complete"].contains(&task.desired_state.as_str()),
-        is_published: task.networks_attachments.iter().any(|attachment| attachment.network.spec.ingress),
-        addresses: addresses.collect(),
-    })
 }

@@ -3,6 +3,7 @@
 //! Managers do not talk to each other. Each reads the same Swarm and hears from every agent, so all say the same.
 
 mod claims;
+mod feed;
 mod ledger;
 mod notices;
 mod reader;
@@ -42,7 +43,7 @@ pub struct Manager {
 #[derive(Clone)]
 struct Shared {
     ledger: Arc<Mutex<Ledger>>,
-    /// A node without a subnet has called.
+    /// A node has called whose claim has to be written.
     newcomer: Arc<Notify>,
 }
 

@@ -16,15 +16,15 @@ use selvedge_protocol::{
         control_server::{Control, ControlServer},
     },
 };
-use tokio::{sync::mpsc, time::timeout};
+use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Response, Status, Streaming, codegen::BoxStream};
 
 use super::Shared;
 use crate::{Trust, trust::subject};
 
-const REQUEST_BYTES: usize = 4 << 20;
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+/// How big a request may be, and how long it may take to arrive.
+const ALLOWANCE: (usize, Duration) = (4 << 20, Duration::from_secs(10));
 
 /// Connections outlive the future, and are refused from then on.
 struct Closing(Shared);
@@ -57,17 +57,14 @@ impl Control for Shared {
         request: tonic::Request<Streaming<Chunk>>,
     ) -> tonic::Result<Response<Self::CallStream>> {
         let node = caller(&request)?;
-        let request =
-            timeout(REQUEST_TIMEOUT, chunk::receive(&mut request.into_inner(), REQUEST_BYTES)).await;
-        let request =
-            request.map_err(|_| Status::deadline_exceeded("the request took too long to arrive"))??;
+        let request = chunk::request(request, ALLOWANCE).await?;
         let reply = match serde_json::from_slice(&request) {
             Ok(Request::Attendance(attendance)) => self.ledger().attend(node, attendance, Instant::now()),
             _ => Err(Refusal::Denied("this is a Swarm's manager; use Docker's own commands".into())),
         };
         let reply = reply.map(|is_newcomer| is_newcomer.then(|| self.newcomer.notify_one())).map(drop);
         let reply = serde_json::to_vec(&reply).map_err(|error| Status::internal(error.to_string()))?;
-        Ok(Response::new(Box::pin(tokio_stream::iter(chunk::split(reply.into()).map(Ok)))))
+        Ok(chunk::reply(reply))
     }
 
     async fn watch(

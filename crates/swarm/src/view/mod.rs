@@ -3,6 +3,7 @@
 //! The node's own network namespace and the balancer of each overlay network are a cluster each.
 
 mod labels;
+mod obstacles;
 mod published;
 mod virtual_addresses;
 
@@ -11,11 +12,13 @@ use std::{
     net::IpAddr,
 };
 
-use selvedge_model::{Change, Charge, Network, NodeName, Problem, ServiceName, Subject, Vxlan};
-use selvedge_protocol::{Record, Update};
+use selvedge_model::{
+    Change, Charge, GroupId, Hazard, Network, NodeName, Problem, ServiceName, Subject, Subnet, Vxlan,
+};
+use selvedge_protocol::{Record, Update, call::TaskReport};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use self::labels::Wishes;
+use self::{labels::Wishes, published::Published};
 use crate::{
     containers::Containers,
     records::{Id, Key, NodeRecord, ServiceRecord, SwarmRecord, TaskRecord},
@@ -29,6 +32,10 @@ pub struct View {
     tasks: HashMap<Id, TaskRecord>,
     tasks_of: HashMap<Id, BTreeSet<Id>>,
     containers: Containers,
+    /// This node's, which it heeds before any manager has heard of them.
+    hazards: Vec<Hazard>,
+    /// Whether the overlay passes packets to each gateway that was tried.
+    reached: HashMap<IpAddr, bool>,
     /// Why each record that cannot be read counts as absent.
     unreadable: BTreeMap<String, String>,
 
@@ -41,10 +48,23 @@ pub struct View {
 
 struct Served {
     name: ServiceName,
+    groups: Vec<GroupId>,
     networks: Vec<Id>,
     ports: usize,
     ports_with_swarm: usize,
     problems: Vec<Problem>,
+}
+
+#[derive(Clone, Copy)]
+struct Task<'a> {
+    record: &'a TaskRecord,
+    report: &'a TaskReport,
+}
+
+impl Task<'_> {
+    fn is_draining(self) -> bool {
+        self.record.is_unwanted || self.report.is_stopping
+    }
 }
 
 #[derive(Default)]
@@ -69,7 +89,7 @@ pub struct Summary {
 impl View {
     pub fn new(node: NodeName) -> Self {
         let (swarm, nodes, services, tasks, tasks_of, containers, unreadable) = Default::default();
-        let (stale_nodes, stale_services, is_all_stale, served) = Default::default();
+        let (hazards, reached, stale_nodes, stale_services, is_all_stale, served) = Default::default();
         Self {
             node,
             swarm,
@@ -78,6 +98,8 @@ impl View {
             tasks,
             tasks_of,
             containers,
+            hazards,
+            reached,
             unreadable,
             stale_nodes,
             stale_services,
@@ -88,7 +110,12 @@ impl View {
 
     pub fn update(&mut self, update: Update) {
         if update.after.is_none() {
-            self.stale_nodes.extend(self.nodes.drain().map(|(name, _)| name));
+            let listed: HashSet<_> = update.records.iter().map(|record| record.key.as_str()).collect();
+            let is_gone =
+                |name: &&NodeName| !listed.contains(Key::Node((*name).clone()).to_string().as_str());
+            Vec::from_iter(self.nodes.keys().filter(is_gone).cloned())
+                .into_iter()
+                .for_each(|name| self.set_node(name, None));
             (self.services, self.tasks, self.tasks_of, self.unreadable) = Default::default();
             self.is_all_stale = true;
         }
@@ -97,12 +124,8 @@ impl View {
                 None => {}
                 Some(Key::Swarm) => (self.swarm, self.is_all_stale) = (self.read(&record), true),
                 Some(Key::Node(name)) => {
-                    match self.read(&record) {
-                        Some(node) => self.nodes.insert(name.clone(), node),
-                        None => self.nodes.remove(&name),
-                    };
-                    self.stale_nodes.insert(name);
-                    self.is_all_stale = true;
+                    let node = self.read(&record);
+                    self.set_node(name, node);
                 }
                 Some(Key::Service(id)) => {
                     match self.read(&record) {
@@ -136,7 +159,34 @@ impl View {
     pub fn network(&self) -> Option<Network> {
         let swarm = self.swarm.as_ref()?;
         let vxlan = Vxlan { port: swarm.port, ..Vxlan::default() };
-        Some(Network { workloads: vec![swarm.range], services: Vec::new(), vxlan, charge: Charge::Ingress })
+        // Only the subnets that nodes have are routed. The rest of the range may be somebody's LAN.
+        Some(Network { workloads: Vec::new(), services: Vec::new(), vxlan, charge: Charge::Ingress })
+    }
+
+    /// What nodes' subnets are cut from.
+    pub fn range(&self) -> Option<Subnet> {
+        self.swarm.as_ref().map(|swarm| swarm.range)
+    }
+
+    pub fn hazards(&self) -> &[Hazard] {
+        &self.hazards
+    }
+
+    pub fn set_hazards(&mut self, hazards: Vec<Hazard>) {
+        self.is_all_stale |= self.hazards != hazards;
+        self.hazards = hazards;
+    }
+
+    pub fn set_reached(&mut self, gateway: IpAddr, has_answered: bool) {
+        self.is_all_stale |= self.reached.insert(gateway, has_answered) != Some(has_answered);
+    }
+
+    /// The gateways of the other nodes that serve and have not answered, each with whether it has been tried.
+    pub fn unreached(&self) -> impl Iterator<Item = (IpAddr, bool)> {
+        let others = self.nodes.iter().filter(|(name, node)| node.is_present && **name != self.node);
+        let verdicts =
+            others.filter_map(|(name, _)| self.gateway(name)).map(|it| (it, self.reached.get(&it)));
+        verdicts.filter(|(_, verdict)| *verdict != Some(&true)).map(|(it, verdict)| (it, verdict.is_some()))
     }
 
     /// Whether the other nodes have been told that this one serves, and so take its packets.
@@ -201,7 +251,7 @@ impl View {
             let (name, wishes) =
                 (ServiceName::new(service.name.as_str()), Wishes::new(&swarm.defaults, &service.labels));
             let subject = || Subject::Service(name.clone());
-            let left = self.publish(&id, service, &wishes, &mut changes.host);
+            let Published { groups, left } = self.publish(&id, service, &wishes, &mut changes.host);
             let addresses =
                 service.addresses.iter().filter(|(network, _)| Some(network) != swarm.ingress.as_ref());
             for (network, address) in addresses.clone() {
@@ -214,9 +264,18 @@ impl View {
             let problems = wishes.faults.iter().map(|why| Problem::error(subject(), why));
             let problems = problems.chain(left.iter().map(|why| Problem::warning(subject(), why))).collect();
             let networks = addresses.map(|(network, _)| network.clone()).collect();
-            Served { name, networks, ports: service.ports.len(), ports_with_swarm: left.len(), problems }
+            Served {
+                name,
+                groups,
+                networks,
+                ports: service.ports.len(),
+                ports_with_swarm: left.len(),
+                problems,
+            }
         });
-        if let Some(Served { name, networks, .. }) = before {
+        if let Some(Served { name, groups, networks, .. }) = before {
+            let is_gone = |group: &GroupId| !now.as_ref().is_some_and(|now| now.groups.contains(group));
+            changes.host.extend(groups.into_iter().filter(is_gone).map(|group| Change::Group(group, None)));
             changes.host.extend(published::withdrawal(&name).into_iter().filter(|_| now.is_none()));
             for network in
                 networks.into_iter().filter(|it| !now.as_ref().is_some_and(|now| now.networks.contains(it)))
@@ -227,14 +286,36 @@ impl View {
         self.served.extend(now.map(|now| (id, now)));
     }
 
-    /// Those that count. This node knows of its own containers' deaths before any manager does, and with none.
-    fn tasks_of(&self, service: &Id) -> impl Iterator<Item = (&Id, &TaskRecord)> {
-        let tasks = self.tasks_of.get(service).into_iter().flatten().map(|id| (id, &self.tasks[id]));
-        tasks.filter(|(id, task)| task.node != self.node || self.containers.tasks.contains_key(*id))
+    /// Those that count. This node knows what has become of its own before any manager does, and with none.
+    fn tasks_of(&self, service: &Id) -> impl Iterator<Item = Task<'_>> {
+        self.tasks_of.get(service).into_iter().flatten().filter_map(|id| {
+            let (record, container) = (&self.tasks[id], self.containers.tasks.get(id));
+            let report = if record.node == self.node { &container?.report } else { &record.report };
+            Some(Task { record, report })
+        })
     }
 
     fn hostname<'a>(&'a self, node: &'a NodeName) -> &'a str {
         self.nodes.get(node).map_or(node.as_str(), |record| &record.hostname)
+    }
+
+    fn gateway(&self, node: &NodeName) -> Option<IpAddr> {
+        Some(self.nodes.get(node)?.node.as_ref()?.subnets.first()?.gateway())
+    }
+
+    fn set_node(&mut self, name: NodeName, node: Option<NodeRecord>) {
+        let place =
+            |record: &NodeRecord| record.node.as_ref().map(|node| (node.address, node.subnets.clone()));
+        if self.nodes.get(&name).and_then(place) != node.as_ref().and_then(place) {
+            let gateway = self.gateway(&name);
+            self.reached.retain(|&reached, _| Some(reached) != gateway && name != self.node);
+        }
+        match node {
+            Some(node) => self.nodes.insert(name.clone(), node),
+            None => self.nodes.remove(&name),
+        };
+        self.stale_nodes.insert(name);
+        self.is_all_stale = true;
     }
 
     fn set_task(&mut self, id: Id, task: Option<TaskRecord>) {

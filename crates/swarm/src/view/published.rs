@@ -11,39 +11,40 @@ use selvedge_model::{
     Origin, Port, Scope, Service, ServiceName, Target, Weight, unspecified,
 };
 
-use super::{View, labels::Wishes};
-use crate::records::{Id, PublishedPort, ServiceRecord, TaskRecord};
+use super::{Task, View, labels::Wishes};
+use crate::records::{Id, PublishedPort, ServiceRecord};
 
 /// dockerd keeps every published port open, only so that nobody else takes it.
 const SCOPE: Scope = Scope::Published { take_over: true };
 
+#[derive(Default)]
+pub struct Published {
+    pub groups: Vec<GroupId>,
+    /// Why each port that stays with Swarm does.
+    pub left: Vec<String>,
+}
+
 impl View {
-    /// Returns why each port that stays with Swarm does.
     pub(super) fn publish(
         &self,
         id: &Id,
         service: &ServiceRecord,
         wishes: &Wishes,
         changes: &mut Vec<Change>,
-    ) -> Vec<String> {
+    ) -> Published {
         let name = ServiceName::new(service.name.as_str());
         if service.ports.is_empty() {
             changes.extend(withdrawal(&name));
-            return Vec::new();
+            return Published::default();
         }
-        let tasks: Vec<_> = self.tasks_of(id).filter(|(_, task)| task.is_published).collect();
-        let mut on_others = BTreeMap::<_, Vec<_>>::new();
-        for (_, task) in
-            tasks.iter().filter(|(_, task)| task.node != self.node && wishes.outside == Locality::Cluster)
-        {
-            on_others.entry(&task.node).or_default().push(*task);
-        }
-        let needed = on_others.iter().filter(|(_, tasks)| tasks.iter().any(|task| !task.is_draining));
-        let needed: Vec<_> = needed.map(|(&node, _)| node).collect();
+        let counts = |task: &Task<'_>| {
+            task.record.is_published && (task.record.node == self.node || wishes.outside == Locality::Cluster)
+        };
+        let tasks: Vec<_> = self.tasks_of(id).filter(counts).collect();
 
         let (mut entrances, mut relays, mut left) = (Vec::new(), Vec::new(), Vec::new());
         for &port in &service.ports {
-            match self.obstacle(port, &needed) {
+            match self.obstacle(port, &tasks) {
                 None => entrances.extend(self.entrances(port, wishes)),
                 Some(why) => {
                     left.push(format!("port {}/{} stays with Swarm: {why}", port.published, port.protocol))
@@ -52,59 +53,58 @@ impl View {
             relays.extend(self.gateway(&self.node).map(|gateway| frontend(gateway, port, wishes)));
         }
 
-        let own = |id: &Id, is_draining| {
-            let address = self.containers.tasks.get(id)?.address?;
-            Some(Backend::new(address, Some(self.node.clone()), BackendState::of_workload(is_draining)))
-        };
-        let here = tasks
-            .iter()
-            .filter(|(_, task)| task.node == self.node)
-            .filter_map(|(id, task)| own(id, task.is_draining));
-        let elsewhere = on_others.iter().filter_map(|(node, tasks)| self.as_backend(node, tasks));
-        // Another node may hear that a task is ready before this one does, so any that lives is a last resort.
-        let living = self.containers.tasks.iter().filter(|(_, container)| container.service == *id);
-        let relayed =
-            living.filter_map(|(id, _)| own(id, self.tasks.get(id).is_none_or(|task| task.is_draining)));
-
-        let group = |service_name: &ServiceName, number: fn(&PublishedPort) -> u16, backends| {
-            let named_ports = service.ports.iter().map(|port| (port_name(port), number(port))).collect();
-            Some(BackendGroup { services: vec![service_name.clone()], named_ports, backends })
-        };
-        let ([here_id, elsewhere_id, relayed_id], relay) = (group_ids(&name), relay_name(&name));
+        let (groups, relay) = (self.groups(id, service, &tasks), relay_name(&name));
+        let published = Published { groups: groups.keys().cloned().collect(), left };
+        changes.extend(groups.into_iter().map(|(id, group)| Change::Group(id, Some(group))));
         changes.extend([
-            Change::Group(here_id, group(&name, |port| port.target, here.collect())),
-            Change::Group(elsewhere_id, group(&name, |port| port.published, elsewhere.collect())),
-            Change::Group(relayed_id, group(&relay, |port| port.target, relayed.collect())),
             Change::Service(relay, Some(Service { created: service.created, ports: relays })),
             Change::Service(name, Some(Service { created: service.created, ports: entrances })),
         ]);
-        left
+        published
     }
 
-    /// Why taking a port over would make things worse.
-    fn obstacle(&self, port: PublishedPort, needed: &[&NodeName]) -> Option<String> {
-        if self.swarm.as_ref()?.ingress_is_encrypted {
-            return Some("the ingress network is encrypted, and Selvedge's overlay is not".into());
-        }
-        if let Some(user) = self.network()?.own_use(port.protocol, port.published) {
-            return Some(format!("Selvedge's {user} uses that number"));
-        }
-        if let Some(absent) =
-            needed.iter().find(|node| !self.nodes.get(node).is_some_and(|node| node.is_present))
+    /// One for each frontend's service and set of target ports.
+    fn groups(
+        &self,
+        id: &Id,
+        service: &ServiceRecord,
+        tasks: &[Task<'_>],
+    ) -> BTreeMap<GroupId, BackendGroup> {
+        let name = ServiceName::new(service.name.as_str());
+        let (relay, mut groups) = (relay_name(&name), BTreeMap::new());
+        let mut add = |to: &ServiceName, targets: Vec<u16>, backend| {
+            let group = groups.entry(GroupId::new(format!("{to} {targets:?}"))).or_insert_with(|| {
+                let named_ports = service.ports.iter().map(port_name).zip(targets).collect();
+                BackendGroup { services: vec![to.clone()], named_ports, backends: Vec::new() }
+            });
+            group.backends.push(backend);
+        };
+
+        for (id, container) in self.containers.tasks.iter().filter(|(_, container)| container.service == *id)
         {
-            return Some(format!("it has a task on node {:?}, where no agent serves", self.hostname(absent)));
+            let (Some(address), record) = (container.address, self.tasks.get(id)) else { continue };
+            let targets = Vec::from_iter(
+                service.ports.iter().map(|port| record.map_or(port.target, |it| it.target(port))),
+            );
+            // Another node may hear that a task is ready before this one does, so any that lives is a last resort.
+            let is_draining =
+                record.is_none_or(|record| Task { record, report: &container.report }.is_draining());
+            let backend =
+                Backend::new(address, Some(self.node.clone()), BackendState::of_workload(is_draining));
+            if record.is_some_and(|record| record.is_published) {
+                add(&name, targets.clone(), backend.clone());
+            }
+            add(&relay, targets, backend);
         }
-        [&self.node].iter().chain(needed).find_map(|node| {
-            let hazards = &self.nodes.get(node)?.hazards;
-            let hazard = hazards
-                .iter()
-                .find(|it| [port.published, port.target].iter().any(|&n| it.covers(port.protocol, n)))?;
-            let hostname = self.hostname(node);
-            Some(format!(
-                "on node {hostname:?}, this rule would match other packets than it does now: {}",
-                hazard.rule
-            ))
-        })
+
+        let mut ready_on = BTreeMap::<_, usize>::new();
+        for task in tasks.iter().filter(|task| task.record.node != self.node) {
+            *ready_on.entry(&task.record.node).or_default() += usize::from(!task.is_draining());
+        }
+        for backend in ready_on.into_iter().filter_map(|(node, ready)| self.as_backend(node, ready)) {
+            add(&name, service.ports.iter().map(|port| port.published).collect(), backend);
+        }
+        groups
     }
 
     fn entrances(&self, port: PublishedPort, wishes: &Wishes) -> Vec<Port> {
@@ -138,18 +138,13 @@ impl View {
         addresses.map(open).chain([Family::V4, Family::V6].map(closed)).collect()
     }
 
-    fn as_backend(&self, node: &NodeName, tasks: &[&TaskRecord]) -> Option<Backend> {
-        let ready = tasks.iter().filter(|task| !task.is_draining).count();
+    fn as_backend(&self, node: &NodeName, ready: usize) -> Option<Backend> {
         let weight = Weight::try_from(ready.clamp(1, Weight::MAX.into()) as i64).ok()?;
-        let gateway = self.gateway(node).filter(|_| self.nodes[node].is_present)?;
+        let gateway = self.gateway(node).filter(|_| self.why_not_relay_to(node).is_none())?;
         Some(Backend {
             weight,
             ..Backend::new(gateway, Some(node.clone()), BackendState::of_workload(ready == 0))
         })
-    }
-
-    fn gateway(&self, node: &NodeName) -> Option<IpAddr> {
-        Some(self.nodes.get(node)?.node.as_ref()?.subnets.first()?.gateway())
     }
 }
 
@@ -171,11 +166,6 @@ fn relay_name(name: &ServiceName) -> ServiceName {
     ServiceName::new(format!("{name} (relay)"))
 }
 
-fn group_ids(name: &ServiceName) -> [GroupId; 3] {
-    ["here", "elsewhere", "relayed"].map(|kind| GroupId::new(format!("{name}/{kind}")))
-}
-
-pub fn withdrawal(name: &ServiceName) -> Vec<Change> {
-    let services = [name.clone(), relay_name(name)].map(|name| Change::Service(name, None));
-    group_ids(name).map(|id| Change::Group(id, None)).into_iter().chain(services).collect()
+pub fn withdrawal(name: &ServiceName) -> [Change; 2] {
+    [name.clone(), relay_name(name)].map(|name| Change::Service(name, None))
 }

@@ -60,9 +60,13 @@ impl View {
                 Target::Number(0),
             )
         };
-        let backends = self.tasks_of(id).filter_map(|(_, task)| {
-            let (_, address) = task.addresses.iter().find(|(its, _)| its == network)?;
-            Some(Backend::new(*address, Some(task.node.clone()), BackendState::of_workload(task.is_draining)))
+        let backends = self.tasks_of(id).filter_map(|task| {
+            let (_, address) = task.record.addresses.iter().find(|(its, _)| its == network)?;
+            Some(Backend::new(
+                *address,
+                Some(task.record.node.clone()),
+                BackendState::of_workload(task.is_draining()),
+            ))
         });
         let group =
             BackendGroup { services: vec![name.clone()], backends: backends.collect(), ..Default::default() };

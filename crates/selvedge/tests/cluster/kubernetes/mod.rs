@@ -10,7 +10,6 @@ pub mod outages;
 mod scale;
 mod services;
 
-pub use self::bed::http_get;
 use crate::Test;
 
 /// Like `list!`, for tests that also need a control plane.

@@ -1,59 +1,103 @@
 //! Beside Swarm's own mesh, which works only on a kernel with IPVS.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use selvedge_beds::swarm::{Swarm, ask, await_port, await_tasks};
 use selvedge_lab::eventually;
 
-use super::{
-    WEB,
-    bed::{Swarm, ask, await_port},
-};
-use crate::Ground;
+use super::{IN_INGRESS, NEEDS, WEB, load, managers::cut_raft, swarm};
+use crate::{Ground, Test};
 
-const IN_INGRESS: &str = "nsenter --net=/run/docker/netns/ingress_sbox";
 const LEASE: &str = "--lease 40s";
+
+pub fn tests() -> Vec<Test> {
+    let test = |name, run: fn(Ground) -> Result<()>| Test::new("stock_kernel::swarm", name, NEEDS, run);
+    vec![
+        test("its_own_mesh_is_taken_over_and_handed_back", take_over),
+        test("its_stale_rules_and_backends_do_no_harm", stale_state),
+    ]
+}
+
+/// With a service that answers through Swarm's mesh.
+fn working_swarm(ground: Ground) -> Result<Swarm> {
+    let swarm = swarm(ground, 2, "nft")?;
+    swarm.docker("network create -d overlay shop")?;
+    swarm.create("web", "--mode global --network shop -p 8080:80")?;
+    // Docker counts on inheriting this from the machine's first namespace, where it usually runs.
+    let forward = "sh -c 'echo 1 >/proc/sys/net/ipv4/ip_forward'";
+    for node in &swarm.nodes {
+        node.container("web")?;
+        node.run(&format!("{IN_INGRESS} {forward} && {IN_BALANCER} {forward}"))?;
+    }
+    swarm.await_everywhere(8080, &WEB)?;
+    await_served_by_swarm(&swarm, true)?;
+    Ok(swarm)
+}
+
+const IN_BALANCER: &str = "nsenter --net=$(echo /run/docker/netns/lb_*)";
 
 /// Swarm's mesh shows the tasks an address of its ingress network, and ours does not.
 fn await_served_by_swarm(swarm: &Swarm, expected: bool) -> Result<()> {
     swarm.nodes.iter().try_for_each(|node| {
         eventually(|| {
             let (_, seen) = ask(&swarm.client.namespace, node.port(8080))?;
-            ensure!(
-                seen.starts_with("10.0.0.") == expected,
-                "through {}, a task sees {seen}",
-                node.host().name
-            );
+            let name = &node.host().name;
+            ensure!(seen.starts_with("10.0.0.") == expected, "through {name}, a task sees {seen}");
             Ok(())
         })
     })
 }
 
-pub fn take_over(ground: Ground) -> Result<()> {
-    let mut swarm = Swarm::new(ground, 2, "nft")?;
-    swarm.create("web", "--mode global -p 8080:80")?;
-    // Docker counts on inheriting this from the machine's first namespace, where it usually runs.
-    for node in &swarm.nodes {
-        eventually(|| node.run(&format!("{IN_INGRESS} sh -c 'echo 1 >/proc/sys/net/ipv4/ip_forward'")))?;
-    }
-    swarm.nodes.iter().try_for_each(|node| await_port(&swarm.client, node.port(8080), &WEB))?;
-    await_served_by_swarm(&swarm, true)?;
+fn take_over(ground: Ground) -> Result<()> {
+    let mut swarm = working_swarm(ground)?;
+    swarm.docker("node promote node1")?;
+    eventually(|| swarm.nodes[1].run("docker node ls"))?;
+    let (caller, address) =
+        (swarm.nodes[1].inside("web")?, (swarm.virtual_address("web", "shop")?, 80).into());
+    await_tasks(&WEB, || Ok(ask(&caller, address)?.0))?;
 
-    let load = swarm.load(8080);
-    swarm.nodes.iter_mut().try_for_each(|node| node.start_agent(LEASE))?;
+    let load = load(&swarm, 0..2).client(&caller.clone(), address, move || ask(&caller, address).map(drop));
+    swarm.start_agents(LEASE)?;
     await_served_by_swarm(&swarm, false)?;
     swarm.nodes.iter_mut().try_for_each(|node| node.stop_agent("KILL"))?;
     await_served_by_swarm(&swarm, true)?;
-    swarm.nodes.iter_mut().try_for_each(|node| node.start_agent(LEASE))?;
+    swarm.start_agents(LEASE)?;
     await_served_by_swarm(&swarm, false)?;
+
+    cut_raft(&swarm, true)?;
+    await_served_by_swarm(&swarm, true)?;
+    cut_raft(&swarm, false)?;
+    await_served_by_swarm(&swarm, false)?;
+
     swarm.nodes[1].stop_agent("TERM")?;
     swarm.nodes[1].run("selvedge uninstall")?;
     await_served_by_swarm(&swarm, true)?;
-    load.finish()?;
+    load.finish()
+}
 
-    // A stale second owner of the port, whose mark leads nowhere.
-    let stale = "iptables -w -t mangle -A PREROUTING -p tcp --dport 8080 -j MARK --set-mark 9999";
-    swarm.nodes[1].run(&format!("{IN_INGRESS} {stale}"))?;
-    let port = swarm.nodes[1].port(8080);
+fn stale_state(ground: Ground) -> Result<()> {
+    let mut swarm = working_swarm(ground)?;
+    let (worker, port) = (&swarm.nodes[1], swarm.nodes[1].port(8080));
+    let (caller, address) = (worker.inside("web")?, (swarm.virtual_address("web", "shop")?, 80).into());
+    await_tasks(&WEB, || Ok(ask(&caller, address)?.0))?;
+
+    // A second owner of the port, whose mark leads nowhere.
+    let stale_rule = "PREROUTING -p tcp --dport 8080 -j MARK --set-mark 9999";
+    worker.run(&format!("{IN_INGRESS} iptables -w -t mangle -A {stale_rule}"))?;
     ensure!(ask(&swarm.client.namespace, port).is_err(), "the stale rule does not break Swarm's mesh");
-    swarm.nodes[1].start_agent(LEASE)?;
-    await_port(&swarm.client, port, &WEB)
+
+    // A task that has stopped, and still has its weight.
+    let table = || worker.run(&format!("{IN_BALANCER} ipvsadm -Sn"));
+    let backend = table()?.lines().find(|line| line.starts_with("-a")).context("no backend")?.to_owned();
+    let mark = backend.split(' ').nth(2).context("no mark")?;
+    let stale_backend = format!("-a -f {mark} -r 10.0.1.200:0 -m -w 1");
+    worker.run(&format!("{IN_BALANCER} ipvsadm {stale_backend}"))?;
+    ensure!((0..3).any(|_| ask(&caller, address).is_err()), "the stale backend does not break Swarm's mesh");
+
+    swarm.start_agents(LEASE)?;
+    await_port(&swarm.client, port, &WEB)?;
+    await_tasks(&WEB, || Ok(ask(&caller, address)?.0))?;
+    swarm.nodes[1].run(&format!("{IN_INGRESS} iptables -w -t mangle -C {stale_rule}"))?;
+    let left = swarm.nodes[1].run(&format!("{IN_BALANCER} ipvsadm -Sn"))?;
+    ensure!(left.contains(&stale_backend), "the stale backend is gone:\n{left}");
+    Ok(())
 }

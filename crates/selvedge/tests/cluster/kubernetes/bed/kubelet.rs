@@ -7,18 +7,17 @@ use std::{
 };
 
 use anyhow::Result;
+use selvedge_beds::Machine;
 use selvedge_lab::Host;
 
 use super::control_plane::{ControlPlane, repository};
-use crate::{
-    PROGRAM,
-    machine::{Machine, file},
-};
+use crate::PROGRAM;
 
 /// Returns at once.
 pub fn start_kubelet(api: &ControlPlane, node: &Host, images: &Path) -> Result<Machine> {
     symlink(images, node.path("images"))?;
-    let (script, address) = (file("kubernetes/bed/node.sh"), node.addresses[0].to_string());
+    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cluster/kubernetes/bed/node.sh");
+    let address = node.addresses[0].to_string();
     Machine::start(
         node,
         &[&"bash", &script, &node.path(""), &address, &api.kubeconfig("admin")],

@@ -8,14 +8,14 @@ pub mod objects;
 
 use std::{
     collections::HashMap,
-    io::{Read, Write},
-    net::{SocketAddr, TcpStream},
+    net::SocketAddr,
     sync::atomic::{AtomicU16, Ordering::Relaxed},
 };
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::Signal;
-use selvedge_lab::{Daemon, Host, Lab, Namespace, Plugin, Responder, Workload, eventually};
+pub use selvedge_beds::http_get;
+use selvedge_lab::{Daemon, Host, Lab, Plugin, Responder, Workload, eventually};
 use selvedge_model::{
     Family::{self, V4, V6},
     Protocol::Tcp,
@@ -28,7 +28,7 @@ use self::{
 };
 use crate::{
     Ground, PROGRAM,
-    bed::{PATIENCE, PORTS, Place, SILENCE, status},
+    bed::{PORTS, Place, SILENCE, status},
 };
 
 pub const SINGLE: &[Family] = &[V4];
@@ -162,18 +162,6 @@ impl Cluster {
         }
         Ok(())
     }
-}
-
-/// The status code and the body.
-pub fn http_get(from: &Namespace, to: impl Into<SocketAddr>, path: &str) -> std::io::Result<(u16, String)> {
-    let to = to.into();
-    let mut stream = from.enter(|| TcpStream::connect_timeout(&to, PATIENCE))?;
-    stream.set_read_timeout(Some(PATIENCE))?;
-    stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())?;
-    let mut text = String::new();
-    stream.read_to_string(&mut text)?;
-    let parse = || Some((text.split(' ').nth(1)?.parse().ok()?, text.split_once("\r\n\r\n")?.1.to_owned()));
-    parse().ok_or_else(|| std::io::Error::other(format!("{text:?} is no answer")))
 }
 
 /// Waits until `path` is answered with `code`, and returns the body.

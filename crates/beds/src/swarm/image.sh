@@ -14,10 +14,10 @@ cat >"$root/www/cgi-bin/who" <<'EOF'
 printf 'Content-Type: text/plain\r\n\r\n%s %s\n' "$(hostname)" "$REMOTE_ADDR"
 EOF
 
-# At SIGTERM it refuses connections at once, and lives on for a second.
+# serve [ADDRESS:PORT]. At SIGTERM it refuses connections at once, and lives on for a second.
 cat >"$root/bin/serve" <<'EOF'
 #!/bin/sh
-httpd -f -p 0.0.0.0:80 -h /www &
+httpd -f -p "${1-0.0.0.0:80}" -h /www &
 trap 'kill $!; sleep 1; exit' TERM
 wait
 EOF

@@ -11,16 +11,13 @@ use anyhow::{Context, Result};
 use rustix::process::Signal;
 use selvedge_lab::{Daemon, Host, eventually};
 
+use crate::script;
+
 /// Dropping it ends everything on it, and removes its cgroups.
 pub struct Machine {
     pub host: Host,
     init: Option<Daemon>,
     cgroups: Vec<PathBuf>,
-}
-
-/// A file of these tests.
-pub fn file(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cluster").join(path)
 }
 
 impl Machine {
@@ -41,19 +38,32 @@ impl Machine {
         let cgroups: Vec<_> = machine.cgroups.iter().map(|cgroup| cgroup.to_string_lossy()).collect();
         let mut command = host.command("bash");
         command.env_clear().env("PATH", std::env::var("PATH")?);
-        command.arg(file("machine.sh")).arg(host.path("")).args([&host.name, &cgroups.join("\n")]).args(init);
+        command
+            .arg(script("machine.sh"))
+            .arg(host.path(""))
+            .args([&host.name, &cgroups.join("\n")])
+            .args(init);
         machine.init = Some(Daemon::start(host, &mut command, log)?);
         Ok(machine)
     }
 
     /// A line for the machine's shell, to be started by its host's namespace.
     pub fn shell(&self, line: &str) -> Result<Command> {
-        let pid = fs::read_to_string(self.host.path("pid"))?;
+        let process = self.process()?;
         let enter = [("mount", "mnt"), ("uts", "uts"), ("pid", "pid_for_children")];
         let mut command = self.host.command("nsenter");
-        command.args(enter.map(|(flag, file)| format!("--{flag}=/proc/{}/ns/{file}", pid.trim())));
+        command.args(enter.map(|(flag, file)| format!("--{flag}={process}/ns/{file}")));
         command.args(["sh", "-c", line]);
         Ok(command)
+    }
+
+    /// Where one of its files can be opened from outside.
+    pub fn file(&self, path: &str) -> Result<PathBuf> {
+        Ok(format!("{}/root{path}", self.process()?).into())
+    }
+
+    fn process(&self) -> Result<String> {
+        Ok(format!("/proc/{}", fs::read_to_string(self.host.path("pid"))?.trim()))
     }
 }
 

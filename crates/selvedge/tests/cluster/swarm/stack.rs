@@ -3,10 +3,18 @@
 use std::fs;
 
 use anyhow::{Result, ensure};
+use selvedge_beds::swarm::{Node, await_tasks};
 use selvedge_lab::eventually;
 
-use super::bed::{Swarm, await_port};
-use crate::Ground;
+use super::{IN_INGRESS, list, load, swarm};
+use crate::{Ground, Test};
+
+pub fn tests() -> Vec<Test> {
+    list![
+        a_stack_rolls_back_shrinks_and_drains_with_no_failed_request,
+        two_nodes_with_one_ingress_address_still_reach_every_task,
+    ]
+}
 
 /// The server exits at once on SIGTERM.
 fn stack(image: &str, version: &str, order: &str, replicas: usize) -> String {
@@ -28,9 +36,9 @@ services:
     )
 }
 
-pub fn roll(ground: Ground) -> Result<()> {
-    let mut swarm = Swarm::new(ground, 3, "nft")?;
-    swarm.nodes.iter_mut().try_for_each(|node| node.start_agent(""))?;
+fn a_stack_rolls_back_shrinks_and_drains_with_no_failed_request(ground: Ground) -> Result<()> {
+    let mut swarm = swarm(ground, 3, "nft")?;
+    swarm.start_agents("")?;
     let deploy = |version, order, replicas| {
         let file = swarm.client.path("stack.yaml");
         fs::write(&file, stack(&swarm.image, version, order, replicas))?;
@@ -46,12 +54,17 @@ pub fn roll(ground: Ground) -> Result<()> {
             ensure!(all == vec![format!("{version} healthy"); replicas], "the nodes have {found:?}");
             Ok(())
         })?;
-        swarm.nodes.iter().try_for_each(|node| await_port(&swarm.client, node.port(8080), &[version]))
+        swarm.await_everywhere(8080, &[version])
     };
     deploy("one", "stop-first", 3)?;
     await_only("one", 3)?;
 
-    let load = swarm.load(8080);
+    for node in &swarm.nodes {
+        let caller = node.container("shop_web")?;
+        await_tasks(&["one"], || node.ask_from(&caller, "web"))?;
+    }
+
+    let load = load(&swarm, 0..3);
     for (version, order) in [("two", "stop-first"), ("three", "start-first")] {
         deploy(version, order, 3)?;
         await_only(version, 3)?;
@@ -67,4 +80,33 @@ pub fn roll(ground: Ground) -> Result<()> {
     swarm.docker("service scale -d shop_web=1")?;
     await_only("two", 1)?;
     load.finish()
+}
+
+fn two_nodes_with_one_ingress_address_still_reach_every_task(ground: Ground) -> Result<()> {
+    let mut swarm = swarm(ground, 3, "nft")?;
+    swarm.create("web", "--mode global -p 8080:80")?;
+    let [third, other, victim] = &swarm.nodes[..] else { unreachable!() };
+    let address = "{{.NetworkSettings.Networks.ingress.IPAddress}}";
+    let task = third.run(&format!("docker inspect -f '{address}' {}", third.container("web")?))?;
+    let over_ingress = |node: &Node| {
+        node.run(&format!("{IN_INGRESS} busybox timeout 2 busybox wget -q -O - http://{task}/cgi-bin/who"))
+    };
+    for node in [other, victim] {
+        node.container("web")?;
+        eventually(|| over_ingress(node))?;
+    }
+
+    let [address, mac] = ["address", "link"]
+        .map(|what| other.run(&format!("{IN_INGRESS} ip -br {what} show eth0 | awk '{{ print $3 }}'")));
+    let (address, mac) = (address?, mac?);
+    let change =
+        format!("ip address flush eth0; ip link set eth0 address {mac}; ip address add {address} dev eth0");
+    victim.run(&format!("{IN_INGRESS} sh -ec '{change}'"))?;
+    ensure!(
+        over_ingress(victim).is_err() || over_ingress(other).is_err(),
+        "one address on two nodes does not break Swarm's ingress network"
+    );
+
+    swarm.start_agents("")?;
+    swarm.await_everywhere(8080, &["web.node0", "web.node1", "web.node2"])
 }

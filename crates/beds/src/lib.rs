@@ -1,0 +1,34 @@
+//! Real container runtimes on the hosts of a [lab](selvedge_lab), for tests and benchmarks. None of it is shipped.
+
+mod machine;
+pub mod swarm;
+
+use std::{
+    io::{self, Read, Write},
+    net::{SocketAddr, TcpStream},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use selvedge_lab::Namespace;
+
+pub use crate::machine::Machine;
+
+/// For a call that should be answered. It is long because the machine may be emulated.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Returns the status code and the body.
+pub fn http_get(from: &Namespace, to: impl Into<SocketAddr>, path: &str) -> io::Result<(u16, String)> {
+    let to = to.into();
+    let mut stream = from.enter(|| TcpStream::connect_timeout(&to, PATIENCE))?;
+    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())?;
+    let mut text = String::new();
+    stream.read_to_string(&mut text)?;
+    let parse = || Some((text.split(' ').nth(1)?.parse().ok()?, text.split_once("\r\n\r\n")?.1.to_owned()));
+    parse().ok_or_else(|| io::Error::other(format!("{text:?} is no answer")))
+}
+
+fn script(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("src").join(path)
+}

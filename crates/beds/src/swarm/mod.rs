@@ -1,0 +1,109 @@
+//! A Swarm of real dockerds.
+
+mod node;
+mod stand_in;
+
+use std::{
+    collections::BTreeSet,
+    fs, io,
+    net::{IpAddr, SocketAddr},
+};
+
+use anyhow::{Context, Result, ensure};
+use selvedge_lab::{Host, Lab, Namespace, eventually};
+
+pub use self::node::Node;
+use crate::{http_get, script};
+
+pub struct Swarm {
+    /// The first is the manager, and the others are workers.
+    pub nodes: Vec<Node>,
+    pub client: Host,
+    pub image: String,
+    /// The node on which [`docker`](Self::docker) runs.
+    pub manager: usize,
+    _lab: Lab,
+}
+
+impl Swarm {
+    /// `iptables` is the variant that Docker uses: `nft` or `legacy`.
+    pub fn new(mut lab: Lab, size: usize, iptables: &str) -> Result<Self> {
+        let client = lab.add_host("client")?;
+        let files = client.path("image.tar");
+        let archive = client.namespace.output(client.command("bash").arg(script("swarm/image.sh")), b"")?;
+        fs::write(&files, archive.stdout)?;
+
+        let start = |number| Node::start(&lab.add_host(&format!("node{number}"))?, iptables);
+        let nodes: Vec<_> = (0..size).map(start).collect::<Result<_>>()?;
+        nodes.iter().try_for_each(Node::await_docker)?;
+        // An import is stamped with its time, so one node's image is copied to give all the same id.
+        let image = nodes[0].run(&format!("docker import {}", files.display()))?;
+        nodes[0].run(&format!("docker save -o {} {image}", files.display()))?;
+        let manager = nodes[0].host().addresses[0];
+        nodes[0].run(&format!("docker swarm init --advertise-addr {manager}"))?;
+        let token = nodes[0].run("docker swarm join-token -q worker")?;
+        for node in &nodes[1..] {
+            node.run(&format!("docker load -i {}", files.display()))?;
+            node.run(&format!("docker swarm join --token {token} {manager}"))?;
+        }
+        Ok(Self { nodes, client, image, manager: 0, _lab: lab })
+    }
+
+    pub fn docker(&self, line: &str) -> Result<String> {
+        self.nodes[self.manager].run(&format!("docker {line}"))
+    }
+
+    /// Its tasks call themselves `NAME.NODE`.
+    pub fn create(&self, name: &str, flags: &str) -> Result<()> {
+        let hostname = format!("--hostname '{name}.{{{{.Node.Hostname}}}}'");
+        let image = &self.image;
+        self.docker(&format!(
+            "service create -d --no-resolve-image --name {name} {hostname} {flags} {image} serve"
+        ))
+        .map(drop)
+    }
+
+    pub fn update(&self, name: &str, flags: &str) -> Result<()> {
+        // Swarm refuses an update while it writes to the service itself.
+        eventually(|| self.docker(&format!("service update -d --no-resolve-image {flags} {name}"))).map(drop)
+    }
+
+    pub fn virtual_address(&self, service: &str, network: &str) -> Result<IpAddr> {
+        let id = self.docker(&format!("network inspect -f '{{{{.Id}}}}' {network}"))?;
+        let each = "{{range .Endpoint.VirtualIPs}}{{println .NetworkID .Addr}}{{end}}";
+        let all = self.docker(&format!("service inspect -f '{each}' {service}"))?;
+        let address = all.lines().find_map(|line| line.strip_prefix(&id)?.trim().split('/').next());
+        Ok(address.with_context(|| format!("{service} is not on {network}"))?.parse()?)
+    }
+
+    pub fn start_agents(&mut self, flags: &str) -> Result<()> {
+        self.nodes.iter_mut().try_for_each(|node| node.start_agent(flags))
+    }
+
+    /// Waits until the client reaches all of `tasks`, and no other, through every node.
+    pub fn await_everywhere(&self, port: u16, tasks: &[&str]) -> Result<()> {
+        self.nodes.iter().try_for_each(|node| await_port(&self.client, node.port(port), tasks))
+    }
+}
+
+/// The task that answers, and the address that it sees.
+pub fn ask(from: &Namespace, to: SocketAddr) -> io::Result<(String, String)> {
+    let (_, body) = http_get(from, to, "/cgi-bin/who")?;
+    let (task, client) =
+        body.trim().split_once(' ').ok_or_else(|| io::Error::other(format!("{body:?} is no answer")))?;
+    Ok((task.into(), client.into()))
+}
+
+/// Waits until 24 questions in a row are answered, by all of `tasks` and no other.
+pub fn await_tasks(tasks: &[&str], ask: impl Fn() -> Result<String>) -> Result<()> {
+    eventually(|| {
+        let found = (0..24).map(|_| ask()).collect::<Result<BTreeSet<_>>>()?;
+        ensure!(found.iter().eq(tasks), "{found:?} answer, not {tasks:?}");
+        Ok(())
+    })
+}
+
+pub fn await_port(from: &Host, to: SocketAddr, tasks: &[&str]) -> Result<()> {
+    await_tasks(tasks, || Ok(ask(&from.namespace, to)?.0))
+        .map_err(|why| why.context(format!("{} to {to}", from.name)))
+}

@@ -1,0 +1,156 @@
+//! Managers that come and go, and nodes that are removed.
+
+use anyhow::{Result, ensure};
+use selvedge_beds::swarm::{Node, Swarm, await_port};
+use selvedge_lab::{Connection, Responder, eventually};
+use selvedge_model::Protocol::Udp;
+
+use super::{HANDED_BACK, WEB, list, load, swarm};
+use crate::{Ground, Test, bed::SILENCE};
+
+pub fn tests() -> Vec<Test> {
+    list![
+        managers_are_promoted_drained_lost_demoted_and_removed,
+        without_a_quorum_the_lease_runs_out,
+        a_manager_that_others_cannot_call_still_takes_their_packets,
+        a_lost_nodes_tasks_lose_their_udp_flows
+    ]
+}
+
+fn await_serving_others(node: &Node, expected: bool) -> Result<()> {
+    eventually(|| {
+        let listens = !node.run("ss -Hltn sport 7470")?.is_empty();
+        ensure!(listens == expected, "{} listens: {listens}", node.host().name);
+        Ok(())
+    })
+}
+
+fn await_subnets(swarm: &Swarm, expected: usize) -> Result<()> {
+    eventually(|| {
+        let claims = swarm.docker("config ls -f name=selvedge-subnet --format '{{.Labels}}'")?;
+        ensure!(claims.lines().count() == expected, "these subnets are claimed:\n{claims}");
+        Ok(())
+    })
+}
+
+fn managers_are_promoted_drained_lost_demoted_and_removed(ground: Ground) -> Result<()> {
+    let mut swarm = swarm(ground, 3, "nft")?;
+    swarm.create("web", "--mode global -p 8080:80")?;
+    swarm.start_agents("--lease 30s")?;
+    swarm.await_everywhere(8080, &["web.node0", "web.node1", "web.node2"])?;
+    let load = load(&swarm, 1..3);
+
+    for number in 1..3 {
+        eventually(|| swarm.docker(&format!("node promote node{number}")))?;
+        await_serving_others(&swarm.nodes[number], true)?;
+        eventually(|| swarm.nodes[number].run("docker node ls"))?;
+    }
+    eventually(|| swarm.docker("node update --availability drain node0"))?;
+    swarm.await_everywhere(8080, &["web.node1", "web.node2"])?;
+
+    // The leader, to which all agents have listened so far.
+    swarm.nodes[0].stop_agent("KILL")?;
+    swarm.nodes[0].stop_docker("KILL")?;
+    swarm.manager = 1;
+    swarm.update("web", "--hostname 'new.{{.Node.Hostname}}'")?;
+    let new = ["new.node1", "new.node2"];
+    await_port(&swarm.client, swarm.nodes[2].port(8080), &new)?;
+    swarm.nodes[0].start_docker()?;
+    swarm.nodes[0].start_agent("--lease 20s")?;
+    swarm.await_everywhere(8080, &new)?;
+    await_subnets(&swarm, 3)?;
+
+    eventually(|| swarm.docker("node demote node0"))?;
+    await_serving_others(&swarm.nodes[0], false)?;
+    eventually(|| {
+        let heard = swarm.nodes[0].status()?["swarm"]["manager"].clone();
+        let managers = swarm.nodes[1..].iter().map(|node| node.host().addresses[0].to_string());
+        ensure!(managers.into_iter().any(|manager| heard == manager), "node0 hears {heard}");
+        Ok(())
+    })?;
+
+    // Its certificate is still valid.
+    eventually(|| swarm.docker("node rm --force node0"))?;
+    swarm.nodes[0].await_status("this node was removed")?;
+    await_subnets(&swarm, 2)?;
+    for node in &swarm.nodes[1..] {
+        node.await_status("2 nodes, 2 with an agent")?;
+        node.await_status("1 peer,")?;
+    }
+    swarm.nodes[0].await_status(HANDED_BACK)?;
+    load.finish()
+}
+
+/// Of two managers. Their gossip and their overlay go on.
+pub fn cut_raft(swarm: &Swarm, is_cut: bool) -> Result<()> {
+    let action = if is_cut { "-I" } else { "-D" };
+    let rule =
+        format!("iptables -w {action} INPUT -p tcp --dport 2377 ! -i lo -j REJECT --reject-with tcp-reset");
+    swarm.nodes.iter().try_for_each(|node| node.run(&rule).map(drop))
+}
+
+fn without_a_quorum_the_lease_runs_out(ground: Ground) -> Result<()> {
+    let mut swarm = swarm(ground, 2, "nft")?;
+    swarm.docker("node promote node1")?;
+    swarm.create("web", "--mode global -p 8080:80")?;
+    swarm.create("mortal", "--mode global -p 8081:80")?;
+    eventually(|| swarm.nodes[1].run("docker node ls"))?;
+    // Both claim subnets at once.
+    swarm.start_agents("--lease 40s")?;
+    swarm.await_everywhere(8080, &WEB)?;
+    swarm.await_everywhere(8081, &["mortal.node0", "mortal.node1"])?;
+    await_subnets(&swarm, 2)?;
+
+    let mortal = swarm.nodes[1].container("mortal")?;
+    cut_raft(&swarm, true)?;
+    swarm.nodes[1].await_status("no manager's agent serves this node")?;
+    swarm.nodes[1].run(&format!("docker kill {mortal}"))?;
+    await_port(&swarm.client, swarm.nodes[1].port(8081), &["mortal.node0"])?;
+    swarm.nodes.iter().try_for_each(|node| node.await_status(HANDED_BACK))?;
+
+    cut_raft(&swarm, false)?;
+    swarm.await_everywhere(8080, &WEB)
+}
+
+fn a_manager_that_others_cannot_call_still_takes_their_packets(ground: Ground) -> Result<()> {
+    let mut swarm = swarm(ground, 2, "nft")?;
+    swarm.docker("node promote node1")?;
+    swarm.create("web", "--mode global -p 8080:80")?;
+    eventually(|| swarm.nodes[1].run("docker node ls"))?;
+    swarm.nodes[1].run("iptables -w -A INPUT -p tcp --dport 7470 ! -i lo -j REJECT")?;
+    swarm.start_agents("")?;
+    // Once its own ledger is ready, that is the one which it hears.
+    swarm.nodes[1].await_status("2 nodes")?;
+    await_port(&swarm.client, swarm.nodes[0].port(8080), &WEB)?;
+    swarm.nodes[0].stop_agent("TERM")?;
+    swarm.nodes[1].await_status("2 nodes, 1 with an agent")?;
+    swarm.nodes[0].start_agent("")?;
+    swarm.nodes[0].await_status("2 nodes, 2 with an agent")?;
+    await_port(&swarm.client, swarm.nodes[0].port(8080), &WEB)?;
+    swarm.nodes[1].await_status("2 nodes, 1 with an agent")
+}
+
+fn a_lost_nodes_tasks_lose_their_udp_flows(ground: Ground) -> Result<()> {
+    let mut swarm = swarm(ground, 2, "nft")?;
+    swarm.docker("swarm update --dispatcher-heartbeat 2s")?;
+    swarm.docker("network create -d overlay shop")?;
+    swarm.create("web", "--mode global --network shop")?;
+    swarm.create("caller", "--network shop --constraint node.hostname==node0")?;
+    let listen = |node: usize| Responder::start(&swarm.nodes[node].inside("web")?, WEB[node], &[(Udp, 53)]);
+    let (_staying, lost) = (listen(0)?, listen(1)?);
+    swarm.start_agents("")?;
+    let (caller, to) = (swarm.nodes[0].inside("caller")?, (swarm.virtual_address("web", "shop")?, 53).into());
+    let await_answer = |flow: &mut Connection, from: &str| {
+        let answer = flow.ask()?;
+        ensure!(answer.name == from, "{answer}");
+        Ok(())
+    };
+    let mut flow = eventually(|| {
+        let mut flow = caller.enter(|| Connection::open(Udp, None, to, SILENCE))?;
+        await_answer(&mut flow, WEB[1]).map(|()| flow)
+    })?;
+
+    swarm.nodes[1].run("ip link set eth0 down")?;
+    drop(lost);
+    eventually(|| await_answer(&mut flow, WEB[0]))
+}
