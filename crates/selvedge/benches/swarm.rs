@@ -5,20 +5,24 @@ use std::{
     collections::BTreeSet,
     net::SocketAddr,
     thread,
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, ensure};
-use selvedge_beds::swarm::{Node, Swarm, await_tasks};
+use selvedge_beds::swarm::{Node, StandIn, Swarm, await_tasks};
 use selvedge_lab::{Lab, Layout, Namespace, Responder, Sandbox, call, eventually};
 use selvedge_model::{Family::V4, Protocol::Tcp};
+use serde_json::Value;
 
 const SERVICES: usize = 100;
 const REPLICAS: usize = 100;
+/// Swarm's own work grows with the square of the tasks on one node.
+const STAND_INS: usize = 40;
 const ROUNDS: usize = 9;
 const IDLE: Duration = Duration::from_secs(30);
 /// Docker waits this long before it stops a container, and the calls go on for as long.
 const BEFORE_SIGTERM: Duration = Duration::from_secs(2);
+const LIST_TASKS: &str = "curl -sf --unix-socket /run/docker.sock http://docker/tasks";
 const NAMES: [&str; 2] = ["node0", "node1"];
 
 fn main() -> Result<()> {
@@ -31,16 +35,15 @@ fn main() -> Result<()> {
     let real = "--network shop --constraint node.hostname!=node2";
     swarm.create("caller", &format!("{real} --mode global"))?;
     swarm.create("web", &format!("{real} --replicas 2 --replicas-max-per-node 1 -p 8080:90"))?;
-    swarm.nodes[2].stop_docker("KILL")?;
-    swarm.nodes[2].pretend_to_run(&swarm.nodes[0], &[])?;
+    let stand_ins = swarm.stand_ins(STAND_INS)?;
 
     println!(
         "tasks    read by   shutdown, ms: median  most   idle CPU, %: dockerd alone  dockerd  agent   agent's RSS, MiB"
     );
     measure(&mut swarm, "4        watch  ")?;
-    add_tasks(&swarm)?;
+    add_tasks(&swarm, &stand_ins)?;
     let start = Instant::now();
-    swarm.nodes[0].run("curl -sf --unix-socket /run/docker.sock http://docker/tasks -o /dev/null")?;
+    swarm.nodes[0].run(&format!("{LIST_TASKS} -o /dev/null"))?;
     let listing = start.elapsed();
     measure(&mut swarm, "10,004   watch  ")?;
     swarm.nodes[0].run("rm /run/docker/swarm/control.sock")?;
@@ -50,45 +53,55 @@ fn main() -> Result<()> {
 }
 
 /// They are on the callers' network, so that each is a backend in the kernels of both real nodes.
-fn add_tasks(swarm: &Swarm) -> Result<()> {
+fn add_tasks(swarm: &Swarm, stand_ins: &[StandIn]) -> Result<()> {
     let flags = format!("--network shop --constraint node.hostname==node2 --replicas {REPLICAS}");
     (0..SERVICES).try_for_each(|number| swarm.create(&format!("s{number}"), &flags))?;
     let await_all = |state: &str| {
         eventually(|| {
             thread::sleep(Duration::from_secs(2));
-            let listed =
-                swarm.docker("node ps --no-trunc --no-resolve --format '{{.ID}} {{.CurrentState}}' node2")?;
-            let ids = listed.lines().filter_map(|line| line.split_once(state)).map(|(id, _)| id.to_owned());
-            let ids = Vec::from_iter(ids);
-            ensure!(ids.len() == SERVICES * REPLICAS, "{} tasks are{state}", ids.len());
-            Ok(ids)
+            let tasks: Vec<Value> = serde_json::from_str(&swarm.nodes[0].run(LIST_TASKS)?)?;
+            let is_it = |task: &Value| {
+                task["Status"]["State"] == state && stand_ins.iter().any(|it| task["NodeID"] == it.id)
+            };
+            let tasks = Vec::from_iter(tasks.into_iter().filter(is_it));
+            ensure!(tasks.len() == SERVICES * REPLICAS, "{} tasks are {state}", tasks.len());
+            Ok(tasks)
         })
     };
-    let ids = await_all(" Assigned")?;
-    swarm.nodes[2].pretend_to_run(&swarm.nodes[0], &Vec::from_iter(ids.iter().map(String::as_str)))?;
-    await_all(" Running").map(drop)
+    let tasks = await_all("assigned")?;
+    for stand_in in stand_ins {
+        let its = tasks.iter().filter(|task| task["NodeID"] == stand_in.id);
+        swarm.pretend_to_run(stand_in, &Vec::from_iter(its.filter_map(|task| task["ID"].as_str())))?;
+    }
+    await_all("running")?;
+    eventually(|| {
+        let [busy] = usage(&swarm.nodes[0], ["docker"], IDLE / 10)?;
+        ensure!(busy < 10.0, "the manager is still at work");
+        Ok(())
+    })
 }
 
 fn measure(swarm: &mut Swarm, row: &str) -> Result<()> {
-    let [alone] = idle(&swarm.nodes[0], ["docker"])?;
-    // The stand-in's tasks count as a node's do that has no agent.
+    let [alone] = usage(&swarm.nodes[0], ["docker"], IDLE)?;
     swarm.nodes[..2].iter_mut().try_for_each(|node| node.start_agent(""))?;
     let mut times = (0..ROUNDS).map(|_| shutdown(swarm)).collect::<Result<Vec<_>>>()?;
     times.sort();
     let (median, most) = (times[ROUNDS / 2].as_millis(), times[ROUNDS - 1].as_millis());
-    let [dockerd, agent] = idle(&swarm.nodes[0], ["docker", "agent"])?;
+    let [dockerd, agent] = usage(&swarm.nodes[0], ["docker", "agent"], IDLE)?;
     let memory =
         swarm.nodes[0].run("awk '/^VmHWM/ { print int($2 / 1024) }' /proc/$(cat /run/agent.pid)/status")?;
     println!("{row}   {median:20}  {most:4}   {alone:26.2}  {dockerd:7.2}  {agent:5.2}   {memory:>16}");
     swarm.nodes[..2].iter_mut().try_for_each(|node| node.stop_agent("TERM"))
 }
 
-/// From when Swarm stores a scale-down, to the last connection that reaches the task which has to go: through either
+/// From the request for a scale-down, to the last connection that reaches the task which has to go: through either
 /// node's published port, or either node's virtual address.
 fn shutdown(swarm: &Swarm) -> Result<Duration> {
     let (real, address) = (&swarm.nodes[..2], swarm.virtual_address("web", "shop")?);
     let listen = |(node, name): (&Node, _)| Responder::start(&node.inside("web")?, name, &[(Tcp, 90)]);
-    let _responders = real.iter().zip(NAMES).map(listen).collect::<Result<Vec<_>>>()?;
+    let responders = real.iter().zip(NAMES).map(listen).collect::<Result<Vec<_>>>();
+    let _responders =
+        responders.with_context(|| swarm.docker("service ps --no-trunc web").unwrap_or_default())?;
     let mut paths = Vec::from_iter(real.iter().map(|node| (swarm.client.namespace.clone(), node.port(8080))));
     for node in real {
         paths.push((node.inside("caller")?, (address, 90).into()));
@@ -98,33 +111,30 @@ fn shutdown(swarm: &Swarm) -> Result<Duration> {
     };
     paths.iter().try_for_each(|path| await_tasks(&NAMES, || ask(path)))?;
 
-    let answers = thread::scope(|scope| {
-        let scaling = scope.spawn(|| swarm.update("web", "--replicas 1"));
+    let (asked, answers) = thread::scope(|scope| {
+        let scaling = scope.spawn(|| swarm.nodes[0].scale("web", 1));
         let (start, mut answers) = (Instant::now(), Vec::new());
         for path in paths.iter().cycle().take(10_000).take_while(|_| start.elapsed() < BEFORE_SIGTERM) {
-            answers.push((SystemTime::now(), ask(path)?));
+            answers.push((Instant::now(), ask(path)?));
             thread::sleep(Duration::from_micros(500));
         }
-        scaling.join().ok().context("a thread panicked")?.map(|()| answers)
+        scaling.join().ok().context("a thread panicked")?.map(|asked| (asked, answers))
     })?;
-    let stored = swarm.docker("service inspect -f '{{json .UpdatedAt}}' web")?;
-    let stored = humantime::parse_rfc3339(stored.trim_matches('"'))?;
     let last = |name| answers.iter().rfind(|(_, its)| its == name).map(|&(at, _)| at);
     let last =
         BTreeSet::from_iter(NAMES.into_iter().filter_map(last)).pop_first().context("nothing answers")?;
 
     eventually(|| {
-        let left =
-            real.iter().map(|node| node.run("docker ps -q -f name=web")).collect::<Result<Vec<_>>>()?;
-        ensure!(left.iter().any(String::is_empty), "no task has stopped");
+        let left = swarm.docker("service ps -q web")?;
+        ensure!(left.lines().count() == 1, "no task has stopped");
         Ok(())
     })?;
     swarm.update("web", "--replicas 2")?;
-    Ok(last.duration_since(stored).unwrap_or_default())
+    Ok(last.saturating_duration_since(asked))
 }
 
 /// The share of one core that each process takes.
-fn idle<const N: usize>(node: &Node, processes: [&str; N]) -> Result<[f64; N]> {
+fn usage<const N: usize>(node: &Node, processes: [&str; N], time: Duration) -> Result<[f64; N]> {
     let seconds = |process| {
         let sum = format!(
             "cat /proc/$(cat /run/{process}.pid)/task/*/schedstat | awk '{{ s += $1 }} END {{ print s / 1e9 }}'"
@@ -132,9 +142,9 @@ fn idle<const N: usize>(node: &Node, processes: [&str; N]) -> Result<[f64; N]> {
         anyhow::Ok(node.run(&sum)?.parse::<f64>()?)
     };
     // For the tail of what came before.
-    thread::sleep(IDLE / 3);
+    thread::sleep(time / 3);
     let before = processes.into_iter().map(seconds).collect::<Result<Vec<_>>>()?;
-    thread::sleep(IDLE);
+    thread::sleep(time);
     let after = processes.into_iter().map(seconds).collect::<Result<Vec<_>>>()?;
-    Ok(std::array::from_fn(|index| (after[index] - before[index]) / IDLE.as_secs_f64() * 100.0))
+    Ok(std::array::from_fn(|index| (after[index] - before[index]) / time.as_secs_f64() * 100.0))
 }

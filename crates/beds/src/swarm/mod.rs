@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use selvedge_lab::{Host, Lab, Namespace, eventually};
 
-pub use self::node::Node;
+pub use self::{node::Node, stand_in::StandIn};
 use crate::{http_get, script};
 
 pub struct Swarm {

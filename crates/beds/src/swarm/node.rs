@@ -1,10 +1,12 @@
 //! A machine with dockerd, and perhaps an agent.
 
-use std::{fs, net::SocketAddr, path::PathBuf};
+use std::{fs, net::SocketAddr, path::PathBuf, time::Instant};
 
 use anyhow::{Context, Result, ensure};
 use selvedge_lab::{Daemon, Host, Namespace, eventually};
+use selvedge_swarm::Engine;
 use serde_json::Value;
+use tokio::runtime::Builder;
 
 use crate::Machine;
 
@@ -94,6 +96,18 @@ impl Node {
     pub fn ask_from(&self, container: &str, to: &str) -> Result<String> {
         let line = format!("docker exec {container} busybox timeout 5 wget -q -O - http://{to}/cgi-bin/who");
         Ok(self.run(&line)?.split(' ').next().unwrap_or_default().into())
+    }
+
+    /// Returns when the request was sent, which the `docker` command would blur.
+    pub fn scale(&self, service: &str, replicas: usize) -> Result<Instant> {
+        let (engine, path) = (Engine::new(self.file("/run/docker.sock")?), format!("/services/{service}"));
+        Builder::new_current_thread().enable_all().build()?.block_on(async {
+            let mut found: Value = engine.get(&path).await?;
+            found["Spec"]["Mode"]["Replicated"]["Replicas"] = replicas.into();
+            let (path, asked) =
+                (format!("{path}/update?version={}", found["Version"]["Index"]), Instant::now());
+            engine.post(&path, found["Spec"].take()).await.map(|()| asked)
+        })
     }
 
     pub fn start_agent(&mut self, flags: &str) -> Result<()> {

@@ -59,12 +59,12 @@ pub async fn follow(manager: &Manager, shared: &Shared, is_well: impl Fn()) -> R
     loop {
         let heard = async {
             match &mut notices {
-                Some(notices) => gather(notices).await,
+                Some(notices) => notices.next().await,
                 None => std::future::pending().await,
             }
         };
         tokio::select! {
-            heard = heard => reader.read_changed(heard?).await?,
+            heard = heard => reader.read_changed(with_those_waiting(heard?, &mut notices).await?).await?,
             audited = &mut audit => {
                 let (suspects, took) = audited?;
                 reader.read_changed(suspects).await?;
@@ -81,10 +81,9 @@ pub async fn follow(manager: &Manager, shared: &Shared, is_well: impl Fn()) -> R
     }
 }
 
-/// Waits for some, and adds those that have already arrived. It loses nothing if it is cancelled.
-async fn gather(notices: &mut Notices) -> Result<Vec<Notice>> {
-    let mut all = notices.next().await?;
-    while all.len() < 10 * CHUNK {
+/// Adds the notices that have already arrived. It must not be cancelled.
+async fn with_those_waiting(mut all: Vec<Notice>, notices: &mut Option<Notices>) -> Result<Vec<Notice>> {
+    while let Some(notices) = notices.as_mut().filter(|_| all.len() < 10 * CHUNK) {
         tokio::select! {
             biased;
             more = notices.next() => all.extend(more?),

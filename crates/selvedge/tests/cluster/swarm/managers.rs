@@ -91,6 +91,7 @@ pub fn cut_raft(swarm: &Swarm, is_cut: bool) -> Result<()> {
 
 fn without_a_quorum_the_lease_runs_out(ground: Ground) -> Result<()> {
     let mut swarm = swarm(ground, 2, "nft")?;
+    swarm.docker("swarm update --dispatcher-heartbeat 10m")?;
     swarm.docker("node promote node1")?;
     swarm.create("web", "--mode global -p 8080:80")?;
     swarm.create("mortal", "--mode global -p 8081:80")?;

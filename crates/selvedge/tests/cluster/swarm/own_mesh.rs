@@ -1,13 +1,17 @@
 //! Beside Swarm's own mesh, which works only on a kernel with IPVS.
 
+use std::net::SocketAddr;
+
 use anyhow::{Context, Result, ensure};
 use selvedge_beds::swarm::{Swarm, ask, await_port, await_tasks};
-use selvedge_lab::eventually;
+use selvedge_lab::{Namespace, eventually};
 
 use super::{IN_INGRESS, NEEDS, WEB, load, managers::cut_raft, swarm};
 use crate::{Ground, Test};
 
 const LEASE: &str = "--lease 40s";
+const API: [&str; 2] = ["api.node0", "api.node1"];
+const IN_BALANCER: &str = "nsenter --net=$(echo /run/docker/netns/lb_*)";
 
 pub fn tests() -> Vec<Test> {
     let test = |name, run: fn(Ground) -> Result<()>| Test::new("stock_kernel::swarm", name, NEEDS, run);
@@ -17,23 +21,33 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-/// With a service that answers through Swarm's mesh.
-fn working_swarm(ground: Ground) -> Result<Swarm> {
+/// With a published port and a virtual address that answer through Swarm's mesh. Also returns a caller of the latter.
+fn working_swarm(ground: Ground) -> Result<(Swarm, Namespace, SocketAddr)> {
     let swarm = swarm(ground, 2, "nft")?;
+    // Or a leader that is losing its quorum may call a node down, and have its tasks stopped.
+    swarm.docker("swarm update --dispatcher-heartbeat 10m")?;
     swarm.docker("network create -d overlay shop")?;
-    swarm.create("web", "--mode global --network shop -p 8080:80")?;
-    // Docker counts on inheriting this from the machine's first namespace, where it usually runs.
-    let forward = "sh -c 'echo 1 >/proc/sys/net/ipv4/ip_forward'";
-    for node in &swarm.nodes {
-        node.container("web")?;
-        node.run(&format!("{IN_INGRESS} {forward} && {IN_BALANCER} {forward}"))?;
+    // One at a time: nodes that join a network at the same moment can stall each other for over a minute.
+    for (service, flags, balancer) in
+        [("web", "-p 8080:80", IN_INGRESS), ("api", "--network shop", IN_BALANCER)]
+    {
+        swarm.create(service, &format!("--mode global --constraint node.labels.{service}==yes {flags}"))?;
+        for node in &swarm.nodes {
+            eventually(|| {
+                swarm.docker(&format!("node update --label-add {service}=yes {}", node.host().name))
+            })?;
+            node.container(service)?;
+            // Docker counts on inheriting this from the machine's first namespace, where it usually runs.
+            node.run(&format!("{balancer} sh -c 'echo 1 >/proc/sys/net/ipv4/ip_forward'"))?;
+        }
     }
     swarm.await_everywhere(8080, &WEB)?;
     await_served_by_swarm(&swarm, true)?;
-    Ok(swarm)
+    let (caller, address) =
+        (swarm.nodes[1].inside("api")?, (swarm.virtual_address("api", "shop")?, 80).into());
+    await_tasks(&API, || Ok(ask(&caller, address)?.0))?;
+    Ok((swarm, caller, address))
 }
-
-const IN_BALANCER: &str = "nsenter --net=$(echo /run/docker/netns/lb_*)";
 
 /// Swarm's mesh shows the tasks an address of its ingress network, and ours does not.
 fn await_served_by_swarm(swarm: &Swarm, expected: bool) -> Result<()> {
@@ -48,12 +62,9 @@ fn await_served_by_swarm(swarm: &Swarm, expected: bool) -> Result<()> {
 }
 
 fn take_over(ground: Ground) -> Result<()> {
-    let mut swarm = working_swarm(ground)?;
+    let (mut swarm, caller, address) = working_swarm(ground)?;
     swarm.docker("node promote node1")?;
     eventually(|| swarm.nodes[1].run("docker node ls"))?;
-    let (caller, address) =
-        (swarm.nodes[1].inside("web")?, (swarm.virtual_address("web", "shop")?, 80).into());
-    await_tasks(&WEB, || Ok(ask(&caller, address)?.0))?;
 
     let load = load(&swarm, 0..2).client(&caller.clone(), address, move || ask(&caller, address).map(drop));
     swarm.start_agents(LEASE)?;
@@ -75,10 +86,8 @@ fn take_over(ground: Ground) -> Result<()> {
 }
 
 fn stale_state(ground: Ground) -> Result<()> {
-    let mut swarm = working_swarm(ground)?;
+    let (mut swarm, caller, address) = working_swarm(ground)?;
     let (worker, port) = (&swarm.nodes[1], swarm.nodes[1].port(8080));
-    let (caller, address) = (worker.inside("web")?, (swarm.virtual_address("web", "shop")?, 80).into());
-    await_tasks(&WEB, || Ok(ask(&caller, address)?.0))?;
 
     // A second owner of the port, whose mark leads nowhere.
     let stale_rule = "PREROUTING -p tcp --dport 8080 -j MARK --set-mark 9999";
@@ -95,7 +104,7 @@ fn stale_state(ground: Ground) -> Result<()> {
 
     swarm.start_agents(LEASE)?;
     await_port(&swarm.client, port, &WEB)?;
-    await_tasks(&WEB, || Ok(ask(&caller, address)?.0))?;
+    await_tasks(&API, || Ok(ask(&caller, address)?.0))?;
     swarm.nodes[1].run(&format!("{IN_INGRESS} iptables -w -t mangle -C {stale_rule}"))?;
     let left = swarm.nodes[1].run(&format!("{IN_BALANCER} ipvsadm -Sn"))?;
     ensure!(left.contains(&stale_backend), "the stale backend is gone:\n{left}");
