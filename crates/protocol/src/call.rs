@@ -96,6 +96,8 @@ pub struct Attendance {
     pub aliases: Vec<IpAddr>,
     /// Whether its kernel takes what other nodes send on to its tasks.
     pub is_serving: bool,
+    /// Whether it is starting, while an earlier agent's table does that.
+    pub is_resuming: bool,
     /// Those whose containers run and are healthy.
     pub tasks: BTreeMap<Arc<str>, TaskReport>,
     pub hazards: Vec<Hazard>,

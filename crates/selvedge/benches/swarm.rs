@@ -84,7 +84,10 @@ fn add_tasks(swarm: &Swarm, stand_ins: &[StandIn]) -> Result<()> {
 fn measure(swarm: &mut Swarm, row: &str) -> Result<()> {
     let [alone] = usage(&swarm.nodes[0], ["docker"], IDLE)?;
     swarm.nodes[..2].iter_mut().try_for_each(|node| node.start_agent(""))?;
+    // Until then, the tables of the row before would answer.
+    swarm.nodes[..2].iter().try_for_each(|node| node.await_status("1 peer,"))?;
     let mut times = (0..ROUNDS).map(|_| shutdown(swarm)).collect::<Result<Vec<_>>>()?;
+    eprintln!("{times:.0?}");
     times.sort();
     let (median, most) = (times[ROUNDS / 2].as_millis(), times[ROUNDS - 1].as_millis());
     let [dockerd, agent] = usage(&swarm.nodes[0], ["docker", "agent"], IDLE)?;

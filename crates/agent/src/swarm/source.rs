@@ -147,6 +147,10 @@ impl Managers {
         self.view.set_hazards(hazards.collect());
     }
 
+    fn is_leased(&self) -> bool {
+        self.lease.is_some_and(|end| end > Instant::now())
+    }
+
     fn try_overlay(&self) {
         post(&self.unreached, self.view.unreached().map(|(gateway, _)| gateway).collect());
     }
@@ -157,10 +161,9 @@ impl Managers {
         let (underlay, aliases, is_serving) = (self.underlay, self.aliases.clone(), self.is_serving);
         let tasks =
             self.view.containers().tasks.iter().map(|(id, it)| (id.clone(), it.report.clone())).collect();
-        post(
-            &self.attendance,
-            self.has_containers.then_some(Attendance { underlay, aliases, is_serving, tasks, hazards }),
-        );
+        let is_resuming = !is_serving && self.is_leased();
+        let attendance = Attendance { underlay, aliases, is_serving, is_resuming, tasks, hazards };
+        post(&self.attendance, self.has_containers.then_some(attendance));
     }
 }
 
@@ -206,8 +209,7 @@ impl Source for Managers {
 
     fn is_complete(&self) -> bool {
         // An earlier agent's table keeps its ports until it is known which of them this one would take.
-        let is_leased = self.lease.is_some_and(|end| end > Instant::now());
-        let is_trying = is_leased && self.view.unreached().any(|(_, was_tried)| !was_tried);
+        let is_trying = self.is_leased() && self.view.unreached().any(|(_, was_tried)| !was_tried);
         self.has_containers
             && self.firewall.is_some()
             && (self.is_serving || (self.view.has_subnet() && !is_trying))

@@ -117,9 +117,10 @@ impl Ledger {
             self.claims.get(&node).is_none_or(|claim| claim.underlay != Some(attendance.underlay));
         self.unclaimed.extend(is_unclaimed.then(|| (node.clone(), attendance.underlay)));
 
-        let served = attendance.is_serving.then_some(now);
+        // An agent that is starting does not serve yet, but its kernel still does. What the one before it said stands
+        // then. If this ledger is new too, each would otherwise wait for the other.
         let before = self.callers.get(&node);
-        // An agent that is starting does not serve yet, but its kernel still does.
+        let served = (attendance.is_serving || (attendance.is_resuming && before.is_none())).then_some(now);
         if attendance.is_serving || before.is_none_or(|caller| caller.served.is_none()) {
             let is_news = before
                 .is_none_or(|it| it.attendance != attendance || it.served.is_some() != served.is_some());

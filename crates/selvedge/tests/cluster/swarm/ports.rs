@@ -64,6 +64,10 @@ fn ports_and_addresses_are_served_through_a_rollout(ground: Ground) -> Result<()
         node.start_agent("")?;
         node.await_status("1 of 1 port")?;
     }
+    // And all at once.
+    swarm.nodes.iter_mut().try_for_each(|node| node.stop_agent("KILL"))?;
+    swarm.start_agents("")?;
+    swarm.nodes.iter().try_for_each(|node| node.await_status("1 peer,"))?;
     load.finish()?;
 
     // With no manager to say so, a node sees its own container die.
