@@ -2,13 +2,12 @@
 //! stop gets no more connections, and what Selvedge costs a manager that has nothing to do.
 
 use std::{
-    collections::BTreeSet,
     net::SocketAddr,
     thread,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use selvedge_beds::swarm::{Node, StandIn, Swarm, await_tasks};
 use selvedge_lab::{Lab, Layout, Namespace, Responder, Sandbox, call, eventually};
 use selvedge_model::{Family::V4, Protocol::Tcp};
@@ -22,6 +21,8 @@ const ROUNDS: usize = 9;
 const IDLE: Duration = Duration::from_secs(30);
 /// Docker waits this long before it stops a container, and the calls go on for as long.
 const BEFORE_SIGTERM: Duration = Duration::from_secs(2);
+/// The calls begin this much earlier, so that both tasks have a last answer.
+const LEAD: Duration = Duration::from_millis(200);
 const LIST_TASKS: &str = "curl -sf --unix-socket /run/docker.sock http://docker/tasks";
 const NAMES: [&str; 2] = ["node0", "node1"];
 
@@ -74,11 +75,12 @@ fn add_tasks(swarm: &Swarm, stand_ins: &[StandIn]) -> Result<()> {
         swarm.pretend_to_run(stand_in, &Vec::from_iter(its.filter_map(|task| task["ID"].as_str())))?;
     }
     await_all("running")?;
-    eventually(|| {
-        let [busy] = usage(&swarm.nodes[0], ["docker"], IDLE / 10)?;
-        ensure!(busy < 10.0, "the manager is still at work");
-        Ok(())
-    })
+    for _ in 0..150 {
+        if usage(&swarm.nodes[0], ["docker"], IDLE / 10)?[0] < 10.0 {
+            return Ok(());
+        }
+    }
+    bail!("the manager does not come to rest")
 }
 
 fn measure(swarm: &mut Swarm, row: &str) -> Result<()> {
@@ -87,7 +89,6 @@ fn measure(swarm: &mut Swarm, row: &str) -> Result<()> {
     // Until then, the tables of the row before would answer.
     swarm.nodes[..2].iter().try_for_each(|node| node.await_status("1 peer,"))?;
     let mut times = (0..ROUNDS).map(|_| shutdown(swarm)).collect::<Result<Vec<_>>>()?;
-    eprintln!("{times:.0?}");
     times.sort();
     let (median, most) = (times[ROUNDS / 2].as_millis(), times[ROUNDS - 1].as_millis());
     let [dockerd, agent] = usage(&swarm.nodes[0], ["docker", "agent"], IDLE)?;
@@ -115,17 +116,20 @@ fn shutdown(swarm: &Swarm) -> Result<Duration> {
     paths.iter().try_for_each(|path| await_tasks(&NAMES, || ask(path)))?;
 
     let (asked, answers) = thread::scope(|scope| {
-        let scaling = scope.spawn(|| swarm.nodes[0].scale("web", 1));
+        let scaling = scope.spawn(|| {
+            thread::sleep(LEAD);
+            swarm.nodes[0].scale("web", 1)
+        });
         let (start, mut answers) = (Instant::now(), Vec::new());
-        for path in paths.iter().cycle().take(10_000).take_while(|_| start.elapsed() < BEFORE_SIGTERM) {
+        for path in paths.iter().cycle().take(10_000).take_while(|_| start.elapsed() < LEAD + BEFORE_SIGTERM)
+        {
             answers.push((Instant::now(), ask(path)?));
             thread::sleep(Duration::from_micros(500));
         }
         scaling.join().ok().context("a thread panicked")?.map(|asked| (asked, answers))
     })?;
     let last = |name| answers.iter().rfind(|(_, its)| its == name).map(|&(at, _)| at);
-    let last =
-        BTreeSet::from_iter(NAMES.into_iter().filter_map(last)).pop_first().context("nothing answers")?;
+    let last = NAMES.into_iter().map(last).min().flatten().context("a task never answers")?;
 
     eventually(|| {
         let left = swarm.docker("service ps -q web")?;
