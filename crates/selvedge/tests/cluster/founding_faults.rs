@@ -305,7 +305,11 @@ fn an_idle_agent_writes_nothing(ground: Ground) -> Result<()> {
                 .stdout(File::create(&file)?)
                 .stderr(Stdio::null()),
         )?;
+        // `nft` first reads the ruleset, and starts that over at every change. So each marker leaves it more time.
+        let mut pause = std::time::Duration::from_millis(20);
         eventually(|| {
+            pause *= 2;
+            thread::sleep(pause);
             node.shell(marker)
                 .and_then(|_| (fs::metadata(&file)?.len() > 0).then_some(()).context("not listening yet"))
         })?;
