@@ -115,7 +115,7 @@ impl<S: Source> Driver<S> {
         // Before anyone listens: an empty report would tell the cluster that all workloads are gone.
         source.report_workloads(&workloads);
         Ok(Self {
-            listeners: ListenerWatch::open()?,
+            listeners: ListenerWatch::open(&directories.state)?,
             kernel: Kernel::new(node.clone(), dataplane, options.check_period, S::OPENS_FIREWALL),
             holding: stale.as_ref().map(|_| Instant::now() + START_PATIENCE),
             announced: false,

@@ -30,7 +30,7 @@ pub struct ListenerWatch {
 }
 
 impl ListenerWatch {
-    pub fn open() -> Result<Self> {
+    pub fn open(_state_dir: &std::path::Path) -> Result<Self> {
         let (sockets, routing) = (SocketList::open()?, Routing::open()?);
         Ok(Self { sockets, routing, last: Instant::now(), doubtful: HashMap::new(), failures: Vec::new() })
     }

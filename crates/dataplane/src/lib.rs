@@ -31,7 +31,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
-use selvedge_model::{Problem, Repaired, Repairs, Subject};
+use selvedge_model::{InputFilter, Problem, Repaired, Repairs, Subject};
 use selvedge_netlink::{
     nftables::{Nftables, Subscription},
     route::Alteration,
@@ -94,6 +94,7 @@ pub struct Dataplane {
     overlay: Overlay,
     sweeper: Sweeper,
     lease: Option<Instant>,
+    input_filter: InputFilter,
     /// None while it is not known whether the sysctls are right. It has the one that the overlay needed then.
     sysctls: Option<Option<String>>,
     gauges: Arc<Gauges>,
@@ -120,6 +121,7 @@ impl Dataplane {
             overlay: Overlay::open(notify)?,
             sweeper,
             lease: None,
+            input_filter: InputFilter::default(),
         })
     }
 
@@ -189,6 +191,11 @@ impl Dataplane {
     /// connections until then. Without this it takes none.
     pub fn set_lease(&mut self, until: Instant) {
         self.lease = Some(until);
+    }
+
+    /// From the next [`apply`](Self::apply) on, published ports drop what `filter` blocks.
+    pub fn set_input_filter(&mut self, filter: InputFilter) {
+        self.input_filter = filter;
     }
 
     /// Has the next [`apply`](Self::apply) read the overlay back.

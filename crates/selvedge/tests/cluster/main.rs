@@ -9,16 +9,22 @@ mod census;
 mod chaos;
 mod client_address;
 mod cni;
+mod credentials;
+mod damage;
+mod declarations;
 mod diagnosis;
 mod docker;
 mod drains;
 mod etcd;
+mod exposure;
+mod fair_shares;
 mod flows;
 mod founding_faults;
 mod guards;
 mod healing;
 mod host;
 mod input;
+mod input_firewall;
 mod intruders;
 mod kubernetes;
 mod lab;
@@ -27,12 +33,14 @@ mod long;
 mod membership;
 mod names;
 mod overlay;
+mod ownership;
 mod package;
 mod packet;
 mod peers;
 mod refusals;
 mod restarts;
 mod services;
+mod source_ranges;
 mod stock_kernel;
 mod stored;
 mod stores;
@@ -111,6 +119,14 @@ fn all() -> impl Iterator<Item = Test> {
         input::tests(),
         intruders::tests(),
         stores::tests(),
+        credentials::tests(),
+        damage::tests(),
+        declarations::tests(),
+        fair_shares::tests(),
+        input_firewall::tests(),
+        ownership::tests(),
+        exposure::tests(),
+        source_ranges::tests(),
         stored::tests(),
         upgrade::tests(),
         package::tests(),

@@ -1,0 +1,7 @@
+//! Declarations that conflict, are blank, or are too large.
+
+use crate::Test;
+
+pub fn tests() -> Vec<Test> {
+    Vec::new()
+}
