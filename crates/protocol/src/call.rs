@@ -10,7 +10,7 @@ use std::{
 use ipnet::IpNet;
 use selvedge_model::{
     Hazard, Network, Node, NodeName, Part, Problem, Protocol, ServiceName, ServiceSpec, Subnet, Timestamp,
-    Workload, WorkloadId,
+    Workload, WorkloadId, words::quoted,
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
@@ -80,7 +80,7 @@ pub enum Refusal {
     /// The store has no record of the caller's node, as after a restore.
     #[error("the cluster does not know this node; start the agent with --token to join")]
     NotAMember,
-    #[error("service {:?}: {message}", service.as_str())]
+    #[error("service {}: {message}", quoted(service.as_str()))]
     Service { service: ServiceName, part: Part, message: String },
     /// Asking again will not help.
     #[error("{0}")]
@@ -281,6 +281,9 @@ pub struct AppliedService {
     pub addresses: Vec<IpAddr>,
     /// What a dry run would have replaced.
     pub before: Option<ServiceSpec>,
+    /// What the service takes from containers' labels, as sentences for the administrator.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub overridden: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

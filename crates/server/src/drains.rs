@@ -1,6 +1,6 @@
 //! Takes workloads and nodes out of rotation, and finds out what still leads to them.
 
-use selvedge_model::NodeName;
+use selvedge_model::{NodeName, words::quoted};
 use selvedge_protocol::{
     Position,
     call::{Count, Drain, DrainNode, Refusal},
@@ -33,7 +33,7 @@ pub fn drain(
     // Looked up apart from the write, which would otherwise lose to every change of any workload.
     let (mut found, _) = state.store.transact(workloads::all)?;
     found.retain(|(_, id, record)| record.is_called(id, &wanted));
-    let missing = || Refusal::Denied(format!("there is no workload {wanted:?}"));
+    let missing = || Refusal::Denied(format!("there is no workload {}", quoted(&wanted)));
     let (node, id) = match &found[..] {
         [] => return Err(missing()),
         [(node, id, _)] => (node, id),

@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use selvedge_model::{Network, Node, NodeName, Subnet, check_name, limits};
+use selvedge_model::{Network, Node, NodeName, Subnet, check_name, limits, words::quoted};
 use selvedge_protocol::{
     Fingerprint, Position,
     call::{Announce, DeleteNodes, Join, Preview, Refusal, Underlay},
@@ -43,7 +43,7 @@ impl Caller {
 
 pub fn record(transaction: &mut Transaction, name: &NodeName) -> Result<NodeRecord> {
     let record = transaction.get(Key::Node(name.clone()))?;
-    record.ok_or_else(|| Refusal::Denied(format!("there is no node {:?}", name.as_str())))
+    record.ok_or_else(|| Refusal::Denied(format!("there is no node {}", quoted(name.as_str()))))
 }
 
 pub fn preview(state: &State, Preview { secret }: Preview) -> Result<Network> {

@@ -125,7 +125,7 @@ fn write(
     let describe = |(Pending { old, mut spec, .. }, outcome)| {
         spec.addresses.sort();
         let before = old.filter(|_| dry_run && outcome == Outcome::Changed).map(|old| old.spec);
-        AppliedService { outcome, addresses: spec.addresses, before }
+        AppliedService { outcome, addresses: spec.addresses, before, overridden: Vec::new() }
     };
     Ok(all.into_iter().zip(outcomes).map(describe).collect())
 }

@@ -1,6 +1,6 @@
 //! Typed reads and writes that take effect only if nothing that was read has changed since.
 
-use std::fmt::Display;
+use std::{collections::BTreeMap, fmt::Display};
 
 use anyhow::Context;
 use bytes::Bytes;
@@ -66,6 +66,19 @@ impl Transaction {
         self.reading.scan(prefix, visit).map_err(failed)?;
         self.expected.counts.insert(prefix.into(), found.len());
         found.into_iter().collect()
+    }
+
+    /// Like [`list`](Self::list), but it sees this transaction's own writes.
+    pub fn list_current<T: DeserializeOwned>(&mut self, prefix: &str) -> Result<Vec<(String, T)>> {
+        let mut found: BTreeMap<String, T> = self.list(prefix)?.into_iter().collect();
+        for (key, value) in self.writes.range(prefix.to_owned()..) {
+            let Some(rest) = key.strip_prefix(prefix) else { break };
+            match value {
+                Some(value) => found.insert(rest.to_owned(), decode(key, value)?),
+                None => found.remove(rest),
+            };
+        }
+        Ok(found.into_iter().collect())
     }
 
     pub fn put(&mut self, key: impl Display, value: &impl Serialize) -> Result<()> {
