@@ -56,6 +56,8 @@ impl Port {
 pub enum Origin {
     Allocated,
     Typed,
+    /// By a container's labels. It never takes a part of a port that another owner has at all addresses.
+    Labelled,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
