@@ -1,0 +1,89 @@
+//! Opens listening sockets, so that no two processes share a port by accident.
+//!
+//! `SO_REUSEADDR` lets any user's process bind a UDP port again and take its datagrams, so only TCP sockets have it.
+//! There it only allows a restart while old connections are in TIME_WAIT.
+
+use std::{
+    fs, io,
+    net::{SocketAddr, TcpListener, UdpSocket},
+};
+
+use socket2::{Domain, Socket, Type};
+
+const BACKLOG: i32 = 1024;
+
+/// Whether other processes may listen on the same TCP port. The kernel allows that only within one user.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sharing {
+    Exclusive,
+    /// The port must be free, and the process that is to replace this one may join it later.
+    WithSuccessor,
+    /// The same, but the process that this one is to replace may be listening already.
+    WithPredecessor,
+}
+
+/// Returns a non-blocking listener. `[::]` takes IPv4 too.
+pub fn tcp(address: SocketAddr, sharing: Sharing) -> io::Result<TcpListener> {
+    listen(open(address, Type::STREAM)?, address, sharing)
+}
+
+/// Returns an exclusive, non-blocking listener at an address that the host need not have yet.
+pub fn tcp_freebind(address: SocketAddr) -> io::Result<TcpListener> {
+    listen(open_freebind(address, Type::STREAM)?, address, Sharing::Exclusive)
+}
+
+/// Returns an exclusive, non-blocking socket at an address that the host need not have yet.
+pub fn udp_freebind(address: SocketAddr) -> io::Result<UdpSocket> {
+    const RECEIVE_BYTES: usize = 2 << 20;
+    let socket = open_freebind(address, Type::DGRAM)?;
+    // A large buffer bridges the time for which the reader is not scheduled. Forcing it takes real root.
+    if rustix::net::sockopt::set_socket_recv_buffer_size_force(&socket, RECEIVE_BYTES).is_err() {
+        socket.set_recv_buffer_size(RECEIVE_BYTES)?;
+    }
+    socket.bind(&address.into())?;
+    Ok(socket.into())
+}
+
+fn open(address: SocketAddr, kind: Type) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), kind.nonblocking(), None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    Ok(socket)
+}
+
+fn open_freebind(address: SocketAddr, kind: Type) -> io::Result<Socket> {
+    let socket = open(address, kind)?;
+    if address.is_ipv4() { socket.set_freebind_v4(true) } else { socket.set_freebind_v6(true) }?;
+    Ok(socket)
+}
+
+fn listen(socket: Socket, address: SocketAddr, sharing: Sharing) -> io::Result<TcpListener> {
+    socket.set_reuse_address(true)?;
+    // Without SO_REUSEPORT, `bind` fails on any other listener, even on one that has the option itself.
+    socket.set_reuse_port(sharing == Sharing::WithPredecessor)?;
+    socket.bind(&address.into())?;
+    socket.set_reuse_port(sharing != Sharing::Exclusive)?;
+    socket.listen(BACKLOG)?;
+    Ok(socket.into())
+}
+
+/// Whether a user is root, or this process's own.
+pub fn is_trusted(user: u32) -> bool {
+    user == 0 || user == rustix::process::geteuid().as_raw()
+}
+
+/// Whether a [trusted](is_trusted) user listens on a TCP port, at any address.
+pub fn trusted_user_listens_on(port: u16) -> bool {
+    const LISTEN: &str = "0A";
+    let suffix = format!(":{port:04X}");
+    ["tcp", "tcp6"].iter().any(|table| {
+        let table = fs::read_to_string(format!("/proc/thread-self/net/{table}")).unwrap_or_default();
+        table.lines().any(|line| match Vec::from_iter(line.split_whitespace())[..] {
+            [_, local, _, LISTEN, _, _, _, user, ..] => {
+                local.ends_with(&suffix) && user.parse().is_ok_and(is_trusted)
+            }
+            _ => false,
+        })
+    })
+}

@@ -1,0 +1,33 @@
+//! Listening sockets and queues that give each client a deadline and a fair share.
+//!
+//! [`Slots`] divides a fixed capacity between clients. [`Handlers`] runs connections or requests in such slots, each
+//! with a deadline. [`DatagramQueue`] divides the time of a UDP socket's reader. [`bind`] opens ports exclusively.
+
+pub mod bind;
+mod datagrams;
+pub mod descriptors;
+mod handlers;
+pub mod http;
+mod recent;
+mod slots;
+
+use std::{io, thread};
+
+use tokio::runtime::{Builder, Handle};
+
+pub use crate::{
+    datagrams::DatagramQueue,
+    handlers::{Handlers, Listener},
+    recent::Recent,
+    slots::{Busy, Slot, Slots},
+};
+
+/// Starts a runtime on a thread of its own, for a listener that must not wait for the rest of the process.
+pub fn spawn_runtime(thread_name: &str) -> io::Result<Handle> {
+    let runtime = Builder::new_current_thread().enable_all().build()?;
+    let handle = runtime.handle().clone();
+    thread::Builder::new()
+        .name(thread_name.into())
+        .spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+    Ok(handle)
+}
