@@ -1,19 +1,24 @@
 //! State files. They are private to their owner, are replaced whole or not at all, and carry a format
 //! version. One that a newer release wrote is refused and left as it is.
 
+pub mod deferred;
+mod draft;
 #[cfg(feature = "samples")]
 pub mod samples;
 
 use std::{
     fs::{self, DirBuilder, File, TryLockError},
-    io::{self, ErrorKind, Write},
-    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt},
-    path::{Path, PathBuf},
+    io::{self, BufRead, BufReader, ErrorKind, Read},
+    os::unix::fs::DirBuilderExt,
+    path::Path,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::draft::Draft;
+pub use crate::draft::{create_private, is_named};
 
 /// Where what must survive a reboot is kept, unless a flag says otherwise.
 pub const STATE_DIR: &str = "/var/lib/selvedge";
@@ -25,40 +30,62 @@ pub trait Stored: Serialize + DeserializeOwned {
     /// Raised when an older release could no longer read the file correctly.
     const FORMAT: u32;
 
+    /// A larger file is neither read nor written.
+    const MAX_BYTES: u64 = 256 << 20;
+
     /// None if there is no such file.
     fn load(path: &Path) -> Result<Option<Self>> {
-        #[derive(Deserialize)]
-        struct Header {
-            format: u32,
-        }
+        open(path)?.map(|file| decode(&file, path)).transpose()
+    }
 
-        let Some(bytes) = read(path)? else { return Ok(None) };
-        let damaged = || format!("{} is damaged", path.display());
-        let header: Header = serde_json::from_slice(&bytes).with_context(damaged)?;
-        check_format(path, header.format, Self::FORMAT)?;
-        serde_json::from_slice(&bytes).with_context(damaged)
+    /// The last whole [draft](Self::draft) if there is one, or else the file. It writes nothing.
+    fn load_latest(path: &Path) -> Result<Option<Self>> {
+        let saved = Self::load(path)?;
+        Ok(Draft::find(path).and_then(|draft| decode(draft.file(), path).ok()).or(saved))
     }
 
     fn save(&self, path: &Path) -> Result<()> {
-        replace(path, &encode(self)?, 0o600)
+        replace(path, &encode(self).with_context(|| cannot_write(path))?, 0o600)
     }
 
     /// Saves it without waiting for the disk. The draft outlives the process, and a power cut too once it is
     /// [committed](Self::commit).
     fn draft(&self, path: &Path) -> Result<()> {
         Self::commit(path)?;
-        write_draft(path, &encode(self)?).map(drop).with_context(|| cannot_write(path))
+        Draft::write(path, &encode(self)?).map(drop).with_context(|| cannot_write(path))
     }
 
     /// Puts the last [draft](Self::draft) in place, if there is a whole one, and returns it.
     fn commit(path: &Path) -> Result<Option<Self>> {
-        let Ok(Some(drafted)) = Self::load(&draft_of(path)) else { return Ok(None) };
-        let placed = File::open(draft_of(path)).and_then(|draft| put_in_place(draft, path, 0o600));
-        placed.map(|()| Some(drafted)).with_context(|| cannot_write(path))
+        let Some(draft) = Draft::find(path) else { return Ok(None) };
+        let Ok(drafted) = decode(draft.file(), path) else { return Ok(None) };
+        draft.put_in_place(0o600).map(|()| Some(drafted)).with_context(|| cannot_write(path))
     }
 }
 
-fn encode<T: Stored>(content: &T) -> serde_json::Result<Vec<u8>> {
+fn decode<T: Stored>(file: &File, path: &Path) -> Result<T> {
+    #[derive(Deserialize)]
+    struct Header {
+        format: u32,
+    }
+
+    // serde repeats the value that it could not read, which may be of any length.
+    let damaged = |why: &dyn std::fmt::Display| {
+        anyhow!("{} is damaged: {:.200}", path.display(), why.to_string().replace(char::is_control, " "))
+    };
+    // A device such as /dev/zero is refused at its first byte, and not at the limit.
+    let mut reader = BufReader::new(file);
+    let start = reader.fill_buf().with_context(|| cannot_read(path))?.trim_ascii_start();
+    if start.first().is_some_and(|&byte| byte != b'{') {
+        return Err(damaged(&"it is not a JSON object"));
+    }
+    let bytes = read_to_limit(reader, path, T::MAX_BYTES)?;
+    let header: Header = serde_json::from_slice(&bytes).map_err(|error| damaged(&error))?;
+    check_format(path, header.format, T::FORMAT)?;
+    serde_json::from_slice(&bytes).map_err(|error| damaged(&error))
+}
+
+fn encode<T: Stored>(content: &T) -> Result<Vec<u8>> {
     #[derive(Serialize)]
     struct Versioned<'a, T> {
         format: u32,
@@ -66,7 +93,9 @@ fn encode<T: Stored>(content: &T) -> serde_json::Result<Vec<u8>> {
         content: &'a T,
     }
 
-    serde_json::to_vec_pretty(&Versioned { format: T::FORMAT, content })
+    let bytes = serde_json::to_vec_pretty(&Versioned { format: T::FORMAT, content })?;
+    ensure!(bytes.len() as u64 <= T::MAX_BYTES, "it would be over the limit of {} MiB", T::MAX_BYTES >> 20);
+    Ok(bytes)
 }
 
 pub fn check_format(path: &Path, found: u32, known: u32) -> Result<()> {
@@ -80,61 +109,63 @@ pub fn check_format(path: &Path, found: u32, known: u32) -> Result<()> {
     Ok(())
 }
 
-/// None if there is no such file.
-pub fn read(path: &Path) -> Result<Option<Vec<u8>>> {
-    match fs::read(path) {
+fn open(path: &Path) -> Result<Option<File>> {
+    match File::open(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        result => result.map(Some).with_context(|| format!("cannot read {}", path.display())),
+        result => result.map(Some).with_context(|| cannot_read(path)),
     }
 }
 
-/// After a crash or a power cut at any moment, `path` has its old content or the new.
+/// None if there is no such file. The limit is 1 GiB.
+pub fn read(path: &Path) -> Result<Option<Vec<u8>>> {
+    read_at_most(path, 1 << 30)
+}
+
+/// None if there is no such file. It may be a pipe, and one that never ends is refused at the `limit`.
+pub fn read_at_most(path: &Path, limit: u64) -> Result<Option<Vec<u8>>> {
+    open(path)?.map(|file| read_to_limit(BufReader::new(&file), path, limit)).transpose()
+}
+
+fn read_to_limit(mut reader: BufReader<&File>, path: &Path, limit: u64) -> Result<Vec<u8>> {
+    let too_large =
+        || format!("{} is over the limit of {} MiB; is it the right file?", path.display(), limit >> 20);
+    let size = reader.get_ref().metadata().with_context(|| cannot_read(path))?.len();
+    ensure!(size <= limit, too_large());
+    let mut bytes = Vec::with_capacity(size as usize);
+    reader.by_ref().take(limit).read_to_end(&mut bytes).with_context(|| cannot_read(path))?;
+    ensure!(reader.fill_buf().with_context(|| cannot_read(path))?.is_empty(), too_large());
+    Ok(bytes)
+}
+
+/// After a crash or a power cut at any moment, `path` has its old content or the new. The file is always a new one,
+/// so nobody who could open the old one can read it. A full disk is no error if the file is already as it should be.
 pub fn replace(path: &Path, content: &[u8], mode: u32) -> Result<()> {
-    (write_draft(path, content).and_then(|draft| put_in_place(draft, path, mode)))
-        .with_context(|| cannot_write(path))
+    let is_full =
+        |error: &io::Error| matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded);
+    match Draft::write(path, content).and_then(|draft| draft.put_in_place(mode)) {
+        Err(error) if is_full(&error) && holds(path, content, mode) => Ok(()),
+        result => result.with_context(|| cannot_write(path)),
+    }
+}
+
+/// Whether `path` is a plain file of this user, with exactly this content and mode.
+pub fn holds(path: &Path, content: &[u8], mode: u32) -> bool {
+    let Some(file) = draft::open_own(path, mode) else { return false };
+    let mut found = Vec::new();
+    file.take(content.len() as u64 + 1).read_to_end(&mut found).is_ok() && found == content
+}
+
+fn cannot_read(path: &Path) -> String {
+    format!("cannot read {}", path.display())
 }
 
 fn cannot_write(path: &Path) -> String {
     format!("cannot write {}", path.display())
 }
 
-fn write_draft(path: &Path, content: &[u8]) -> io::Result<File> {
-    let mut draft = open_draft(&draft_of(path))?;
-    // A draft that filled the disk must not keep it full.
-    draft.write_all(content).map(|()| draft).inspect_err(|_| _ = fs::remove_file(draft_of(path)))
-}
-
-fn put_in_place(draft: File, path: &Path, mode: u32) -> io::Result<()> {
-    let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    // The kernel reports a failed write once, so a second try would seem to succeed.
-    draft.sync_all().inspect_err(|_| _ = fs::remove_file(draft_of(path)))?;
-    draft.set_permissions(fs::Permissions::from_mode(mode))?;
-    fs::rename(draft_of(path), path)?;
-    drop(draft);
-    File::open(directory)?.sync_all()
-}
-
-/// Each file has one draft, so crashes cannot pile them up.
-fn draft_of(path: &Path) -> PathBuf {
-    path.with_file_name(format!(".{}.new", path.file_name().unwrap_or_default().display()))
-}
-
-/// Empty and locked, because agents that share a machine install the same files.
-fn open_draft(path: &Path) -> io::Result<File> {
-    loop {
-        let file = File::options().write(true).create(true).truncate(false).mode(0o600).open(path)?;
-        file.lock()?;
-        // Whoever held the lock may have put this very file in place.
-        let opened = file.metadata()?.ino();
-        if fs::metadata(path).is_ok_and(|named| named.ino() == opened) {
-            return file.set_len(0).map(|()| file);
-        }
-    }
-}
-
 /// Tells whether there was such a file.
 pub fn remove(path: &Path) -> Result<bool> {
-    _ = fs::remove_file(draft_of(path));
+    _ = fs::remove_file(draft::path_for(path));
     match fs::remove_file(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
         result => result.map(|()| true).with_context(|| format!("cannot remove {}", path.display())),
@@ -169,7 +200,12 @@ pub fn encoding_of(bytes: &[u8]) -> (&'static Encoding, usize) {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use std::{
+        io::Write,
+        os::unix::fs::{PermissionsExt, symlink},
+    };
+
+    use super::{draft::path_for as draft_of, *};
 
     #[derive(Debug, PartialEq, Serialize, Deserialize)]
     struct Note {
@@ -178,6 +214,54 @@ mod tests {
 
     impl Stored for Note {
         const FORMAT: u32 = 1;
+        const MAX_BYTES: u64 = 1 << 20;
+    }
+
+    #[test]
+    fn a_secret_is_never_written_to_a_file_that_was_there_before() {
+        let plantings: [fn(&Path, &Path) -> io::Result<()>; 2] =
+            [|target, link| symlink(target, link), |target, link| fs::hard_link(target, link)];
+        for plant in plantings {
+            let directory = tempfile::tempdir().unwrap();
+            let (path, other) = (&directory.path().join("note.json"), &directory.path().join("other"));
+            fs::write(other, "untouched").unwrap();
+            plant(other, path).unwrap();
+            plant(other, &draft_of(path)).unwrap();
+            Note { text: "secret".into() }.save(path).unwrap();
+            assert_eq!(fs::read_to_string(other).unwrap(), "untouched");
+            assert_eq!(fs::symlink_metadata(path).unwrap().permissions().mode(), 0o100600);
+        }
+    }
+
+    #[test]
+    fn a_draft_that_others_could_open_is_neither_committed_nor_reused() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = &directory.path().join("note.json");
+        let planted = r#"{"format": 1, "text": "planted"}"#;
+        fs::write(draft_of(path), planted).unwrap();
+        fs::set_permissions(draft_of(path), fs::Permissions::from_mode(0o666)).unwrap();
+        let held_open = File::open(draft_of(path)).unwrap();
+        held_open.lock().unwrap();
+
+        assert_eq!(Note::commit(path).unwrap(), None);
+        Note { text: "secret".into() }.save(path).unwrap();
+        assert_eq!(io::read_to_string(held_open).unwrap(), planted);
+    }
+
+    #[test]
+    fn a_huge_or_endless_file_is_refused_and_none_is_written() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = &directory.path().join("note.json");
+        let refusal = |path: &Path| format!("{:#}", Note::load(path).unwrap_err());
+        assert!(refusal("/dev/zero".as_ref()).contains("not a JSON object"));
+        assert!(read_at_most("/dev/zero".as_ref(), 1 << 20).unwrap_err().to_string().contains("1 MiB"));
+
+        assert!(Note { text: "x".repeat(1 << 20) }.save(path).is_err() && !path.exists());
+        let mut file = File::create(path).unwrap();
+        write!(file, r#"{{"format": "{}"}}"#, "x".repeat(100_000)).unwrap();
+        assert!(refusal(path).len() < 400);
+        file.set_len(3 << 30).unwrap();
+        assert!(refusal(path).contains("over the limit of 1 MiB"));
     }
 
     #[test]
@@ -207,6 +291,7 @@ mod tests {
             assert_eq!(Note::load(path).unwrap().as_ref(), Some(&first));
         }
         fs::write(draft_of(path), whole).unwrap();
+        assert_eq!(Note::load_latest(path).unwrap().as_ref(), Some(&second));
         assert_eq!(Note::commit(path).unwrap().as_ref(), Some(&second));
         assert_eq!(Note::load(path).unwrap(), Some(second));
         assert_eq!(fs::read_dir(&directory).unwrap().count(), 1);

@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, OpenOptions},
-    os::fd::AsRawFd,
+    os::{fd::AsRawFd, unix::fs::OpenOptionsExt},
     path::PathBuf,
     process::{Child, Command, ExitStatus, Stdio},
 };
@@ -23,7 +23,8 @@ impl Daemon {
     /// What it prints is appended to the host's file `log`.
     pub fn start(host: &Host, command: &mut Command, log: &str) -> Result<Self> {
         let log = host.path(log);
-        let file = OpenOptions::new().create(true).append(true).open(&log)?;
+        // A server prints its token.
+        let file = OpenOptions::new().create(true).append(true).mode(0o600).open(&log)?;
         let log_start = file.metadata()?.len() as usize;
 
         // Whoever wants the backtrace of a panic does not want one taken for every error that is handled.
