@@ -8,6 +8,7 @@ use selvedge_plan::{Dispatch, Rotation};
 
 use crate::{
     ladder::Tier,
+    ruleset::source_ranges,
     schema::{At, Set, View, frontend_key, timeout_chain},
     transaction::Edit,
 };
@@ -39,19 +40,14 @@ impl Entry {
     /// Its elements besides the slots. Each comes after those that it brings into play.
     fn attributes(&self, frontend: Frontend) -> Vec<(Set, Element)> {
         let (dispatch, key) = (&self.dispatch, frontend_key(frontend));
-        if dispatch.foreign {
+        if dispatch.foreign && !dispatch.published {
             return vec![(Set::Left, Element::new(key, Value::None))];
         }
         let mut elements = Vec::new();
         let mut add = |set, key, value| elements.push((set, Element::new(key, value)));
 
-        for range in dispatch.sources.iter().flatten() {
-            let key = |client| Data::default().address(frontend.address).port(frontend.port).address(client);
-            add(
-                Set::Allowed(frontend.protocol),
-                key(range.network()),
-                Value::Through(key(range.broadcast())),
-            );
+        if let Some(sources) = &dispatch.sources {
+            add(Set::SourceChains, key, Value::Verdict(Verdict::Goto(source_ranges::chain_name(sources))));
         }
         for &address in &dispatch.except {
             add(Set::Left, frontend_key(Frontend { address, ..frontend }), Value::None);
@@ -68,6 +64,8 @@ impl Entry {
             (Set::Tier(tier), tier != Tier::Few),
             (Set::Sticky, dispatch.affinity.is_some()),
             (Set::Restricted, dispatch.sources.is_some()),
+            (Set::Closed, dispatch.closed),
+            (Set::Delegated, dispatch.foreign),
             (Set::Split, dispatch.outside.is_some()),
             (Set::Preserving, dispatch.preserves),
             (Set::Concealing(dispatch.conceal), dispatch.conceal != Conceal::Nobody),
@@ -85,10 +83,14 @@ pub fn edits(frontend: Frontend, old: Option<&Entry>, new: Option<&Entry>) -> Ve
     let family = frontend.family();
     let [had, has] =
         [old, new].map(|entry| entry.map(|entry| entry.attributes(frontend)).unwrap_or_default());
-    let mut edits: Vec<_> = difference(&had, &has)
-        .rev()
-        .map(|(set, element)| Edit::Delete(*set, family, element.clone()))
-        .collect();
+    let (gone, mut added): (Vec<_>, Vec<_>) =
+        (difference(&had, &has).rev().collect(), difference(&has, &had).collect());
+    // A frontend that stays is restricted in the new way before it loses the old one. Without its source chain it is closed.
+    let stays = old.is_some() && new.is_some();
+    let restricts = |(set, _): &mut &(Set, Element)| stays && matches!(set, Set::Restricted | Set::Closed);
+    let add = |(set, element): &(Set, Element)| Edit::Add(*set, family, element.clone());
+    let mut edits: Vec<_> = added.extract_if(.., restricts).map(add).collect();
+    edits.extend(gone.into_iter().map(|(set, element)| Edit::Delete(*set, family, element.clone())));
 
     for view in View::BOTH {
         let map = Set::Backends(view, At::of(frontend));
@@ -111,7 +113,7 @@ pub fn edits(frontend: Frontend, old: Option<&Entry>, new: Option<&Entry>) -> Ve
         edits.extend(surplus.map(|slot| Edit::Delete(map, family, element(slot, old[slot]))));
     }
 
-    edits.extend(difference(&has, &had).map(|(set, element)| Edit::Add(*set, family, element.clone())));
+    edits.extend(added.into_iter().map(add));
     edits
 }
 
@@ -168,6 +170,7 @@ mod tests {
             service: ServiceName::new("web"),
             published: false,
             foreign: false,
+            closed: false,
             conceal: Conceal::Nobody,
             preserves: false,
             except: Vec::new(),

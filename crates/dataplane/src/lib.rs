@@ -7,12 +7,14 @@
 
 mod drift;
 mod entry;
+mod forwarding;
 pub mod inspect;
 mod ladder;
 mod lease;
 mod overlay;
 mod ruleset;
 mod schema;
+pub mod served;
 #[cfg(feature = "simulation")]
 pub mod simulated;
 mod stale;
@@ -38,7 +40,15 @@ use selvedge_netlink::{
 };
 use selvedge_plan::{Delta, Local, Plan};
 
-use crate::{drift::Gauges, overlay::Overlay, sweeper::Sweeper, sysctls::Floors, table::Table};
+use crate::{
+    drift::Gauges,
+    forwarding::ForwardingGuard,
+    overlay::Overlay,
+    ruleset::{LoopbackRouting, host::HostRules},
+    sweeper::Sweeper,
+    sysctls::Floors,
+    table::{Blueprint, Table},
+};
 pub use crate::{
     overlay::{DEVICE, ROUTE_PROTOCOL},
     sweeper::Ticket,
@@ -94,7 +104,12 @@ pub struct Dataplane {
     overlay: Overlay,
     sweeper: Sweeper,
     lease: Option<Instant>,
-    input_filter: InputFilter,
+    /// None until the kernel has been asked.
+    loopback_routing: Option<LoopbackRouting>,
+    /// It is replaced only by one that differs.
+    host_rules: Arc<HostRules>,
+    /// Whether its forwarding guard is up to date.
+    knows_forwarding: bool,
     /// None while it is not known whether the sysctls are right. It has the one that the overlay needed then.
     sysctls: Option<Option<String>>,
     gauges: Arc<Gauges>,
@@ -121,7 +136,9 @@ impl Dataplane {
             overlay: Overlay::open(notify)?,
             sweeper,
             lease: None,
-            input_filter: InputFilter::default(),
+            loopback_routing: None,
+            host_rules: Arc::default(),
+            knows_forwarding: false,
         })
     }
 
@@ -138,10 +155,18 @@ impl Dataplane {
 
         // Neither waits for the other's success. Routes come first, so that a new backend can be reached.
         let routed = self.overlay.apply(plan, local, delta, &mut self.repairs);
-        // Only once the table guards loopback may the sysctls open it to translation.
-        let served = self.apply_table(plan, local, delta).and_then(|()| self.apply_sysctls(local));
+        // Only once the table guards forwarding may the sysctls turn it on.
+        let served = (self.read_forwarding(local))
+            .and_then(|()| self.apply_table(plan, local, delta))
+            .and_then(|()| self.apply_sysctls(local));
         let ticket = self.sweeper.request(self.table.as_ref().map(Table::name));
         routed.and(served).map(|()| ticket)
+    }
+
+    /// Writes a table for `plan`, and touches no route or sysctl. The first [`apply`](Self::apply) of any data plane
+    /// replaces it.
+    pub fn install_table(mut self, plan: &Plan) -> Result<()> {
+        plan.local.as_ref().map_or(Ok(()), |local| self.apply_table(plan, local, &Delta::default()))
     }
 
     /// Has the next [`apply`](Self::apply) write the table afresh.
@@ -175,6 +200,7 @@ impl Dataplane {
     pub fn is_harmed_by(&self, alteration: &Alteration, plan: &Plan) -> bool {
         let place = plan.local.as_ref().and_then(|local| local.place.as_ref());
         place.is_some_and(|place| self.overlay.is_harmed_by(alteration, place))
+            || self.host_rules.forwarding.is_changed_by(alteration)
     }
 
     /// What a [`Monitor`](selvedge_netlink::route::Monitor) knows its routes by.
@@ -195,11 +221,15 @@ impl Dataplane {
 
     /// From the next [`apply`](Self::apply) on, published ports drop what `filter` blocks.
     pub fn set_input_filter(&mut self, filter: InputFilter) {
-        self.input_filter = filter;
+        if filter != self.host_rules.input {
+            self.host_rules =
+                Arc::new(HostRules { input: filter, forwarding: self.host_rules.forwarding.clone() });
+        }
     }
 
     /// Has the next [`apply`](Self::apply) read the overlay back.
     pub fn distrust_routes(&mut self) {
+        self.knows_forwarding = false;
         self.overlay.distrust();
     }
 
@@ -245,10 +275,35 @@ impl Dataplane {
         inspect::dropping_chains(&mut self.nftables, opening)
     }
 
+    fn read_forwarding(&mut self, local: &Local) -> Result<()> {
+        if self.knows_forwarding && self.sysctls.is_some() {
+            return Ok(());
+        }
+        let forwarding = ForwardingGuard::read(local, &self.options.run_dir)?;
+        if forwarding != self.host_rules.forwarding {
+            if self.host_rules.forwarding.families.is_empty() {
+                tracing::info!(
+                    "this host did not route before, so it forwards only for the cluster and for bridges"
+                );
+            }
+            self.host_rules = Arc::new(HostRules { input: self.host_rules.input.clone(), forwarding });
+        }
+        self.knows_forwarding = true;
+        Ok(())
+    }
+
+    fn loopback_routing(&mut self) -> Result<LoopbackRouting> {
+        let probe = || LoopbackRouting::probe(&mut self.nftables).context("cannot write to nftables");
+        let known = self.loopback_routing.map_or_else(probe, Ok)?;
+        Ok(*self.loopback_routing.insert(known))
+    }
+
     fn apply_table(&mut self, plan: &Plan, local: &Local, delta: &Delta) -> Result<()> {
         if let Some(mut table) = self.table.take() {
-            let updated = table.update(&mut self.nftables, plan, delta);
-            match updated.and_then(|()| table.set_lease(&mut self.nftables, self.lease)) {
+            let updated = (table.set_host_rules(&mut self.nftables, &self.host_rules, &self.options))
+                .and_then(|()| table.update(&mut self.nftables, plan, delta))
+                .and_then(|()| table.set_lease(&mut self.nftables, self.lease));
+            match updated {
                 Ok(()) => {
                     self.table = Some(table);
                     return Ok(());
@@ -256,8 +311,10 @@ impl Dataplane {
                 Err(why) => tracing::info!("table {} needs a successor: {why:#}", table.name()),
             }
         }
-        let (table, dropped) =
-            Table::succeed(&mut self.nftables, &self.subscription, plan, local, &self.options, self.lease)?;
+        let loopback_routing = self.loopback_routing()?;
+        let (options, host_rules, lease) = (&self.options, &self.host_rules, self.lease);
+        let blueprint = Blueprint { plan, local, options, loopback_routing, host_rules, lease };
+        let (table, dropped) = Table::succeed(&mut self.nftables, &self.subscription, blueprint)?;
         self.sweeper.doubt_everything(dropped);
         self.table = Some(table);
         Ok(())
@@ -266,7 +323,8 @@ impl Dataplane {
     fn apply_sysctls(&mut self, local: &Local) -> Result<()> {
         let of_overlay = local.place.as_ref().and_then(|place| self.overlay.sysctl(place));
         if self.sysctls.as_ref() != Some(&of_overlay) {
-            let (mut floors, raised) = sysctls::apply(local, &self.options.run_dir)?;
+            let (mut floors, raised) =
+                sysctls::apply(local, self.loopback_routing()?, &self.options.run_dir)?;
             floors.extend(of_overlay.clone().map(|name| (name, 1)));
             let were_right = self.gauges.replace(floors);
             self.repairs.note(Repaired::Sysctl, if were_right { raised } else { 0 });

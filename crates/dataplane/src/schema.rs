@@ -67,9 +67,14 @@ pub enum Set {
     Split,
     /// The frontends that have source ranges.
     Restricted,
-    /// Address, port and a range of clients. The protocol is not in the key because on current kernels
-    /// nft 1.0.6 could not load such a set's rule back from its own listing.
-    Allowed(Protocol),
+    /// Frontend → the chain that checks its source ranges. Frontends with the same ranges share one.
+    SourceChains,
+    /// One long list of source ranges, by its [id](selvedge_plan::SourceRanges::id). It comes and goes with its chain.
+    SourceRanges(u64),
+    /// The frontends that another program serves, once their source ranges are checked.
+    Delegated,
+    /// The frontends that refuse everyone, with or without a lease.
+    Closed,
     /// The frontends that have session affinity.
     Sticky,
     /// Frontend and a backend that clients may be tied to.
@@ -109,9 +114,9 @@ impl Set {
         Self::Left,
         Self::Split,
         Self::Restricted,
-        Self::Allowed(Protocol::Tcp),
-        Self::Allowed(Protocol::Udp),
-        Self::Allowed(Protocol::Sctp),
+        Self::SourceChains,
+        Self::Delegated,
+        Self::Closed,
         Self::Sticky,
         Self::StickyBackends,
         Self::Timeouts,
@@ -137,7 +142,10 @@ impl Set {
             Self::Left => "left_to_host",
             Self::Split => "split",
             Self::Restricted => "restricted",
-            Self::Allowed(protocol) => &format!("allowed_{protocol}"),
+            Self::SourceChains => "source_chains",
+            Self::SourceRanges(id) => &format!("sources_{id:016x}_"),
+            Self::Delegated => "delegated",
+            Self::Closed => "closed",
             Self::Sticky => "sticky",
             Self::StickyBackends => "sticky_backends",
             Self::Timeouts => "timeouts",
@@ -173,14 +181,15 @@ impl Set {
             | Self::Left
             | Self::Split
             | Self::Restricted
+            | Self::Delegated
+            | Self::Closed
             | Self::Sticky
             | Self::Preserving
             | Self::Concealing(_) => (frontend(&[]), SetKind::Plain, None),
-            Self::Allowed(_) => (vec![address, Type::Port, address], SetKind::Ranges, None),
             Self::StickyBackends => (frontend(&backend), SetKind::Plain, None),
-            Self::Timeouts => (frontend(&[]), SetKind::VerdictMap, None),
+            Self::Timeouts | Self::SourceChains => (frontend(&[]), SetKind::VerdictMap, None),
             Self::Affinity => (frontend(&[address]), SetKind::DynamicMap(backend), Some(AFFINITY_SIZE)),
-            Self::Workloads => (vec![address], SetKind::Intervals, None),
+            Self::Workloads | Self::SourceRanges(_) => (vec![address], SetKind::Intervals, None),
             Self::Hairpin => (vec![address, address], SetKind::Plain, None),
             Self::Peers | Self::Nodes => (vec![address], SetKind::Plain, None),
             Self::Lease(_) => (vec![address], SetKind::Expiring, None),

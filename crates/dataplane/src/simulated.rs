@@ -192,6 +192,11 @@ impl InMemory<'_> {
                 self.kernel.blunders.push(format!("it is there already: {edit:?}"));
             }
         }
+        for (_, edit) in edits {
+            if let Edit::DeleteSourceRanges(sources) = edit {
+                self.elements.remove(&(Set::SourceRanges(sources.id()), sources.family()));
+            }
+        }
         let is_of_slot = |(_, edit): &&Owned| {
             matches!(
                 edit,

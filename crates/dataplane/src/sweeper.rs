@@ -18,7 +18,7 @@ use selvedge_netlink::{
     nftables::{Batch, Element, Nftables},
     route::Routing,
 };
-use selvedge_plan::{Delta, Dispatch, Local, Plan};
+use selvedge_plan::{Delta, Dispatch, Local, Peer, Plan};
 
 use crate::{
     Notice, Notify,
@@ -51,6 +51,7 @@ struct State {
     local: Option<Local>,
     /// Sorted.
     workloads: Vec<Subnet>,
+    peer_addresses: HashSet<IpAddr>,
     /// Never behind the kernel, or a flow to a backend that has just joined would look stale.
     frontends: HashMap<Frontend, Arc<Dispatch>>,
     table: String,
@@ -105,6 +106,9 @@ impl Sweeper {
             state.workloads = plan.workloads().collect();
             state.workloads.sort_unstable();
         }
+        if is_new || !delta.peers.is_empty() {
+            state.peer_addresses = plan.peers.values().flat_map(Peer::addresses).collect();
+        }
         if is_new {
             state.local = Some(local.clone());
             state.frontends = plan.frontends.clone();
@@ -116,7 +120,9 @@ impl Sweeper {
             if can_strand(old.as_deref(), new.map(|new| &**new)) {
                 self.work.flows = true;
                 self.work.affinity |= old.iter().chain(new).any(|dispatch| dispatch.affinity.is_some());
-                self.work.removed.extend(new.is_none().then_some(frontend));
+                let was_served = old.is_some_and(|old| !old.foreign);
+                let is_left = new.is_none_or(|new| new.foreign && was_served);
+                self.work.removed.extend(is_left.then_some(frontend));
             }
         }
     }
@@ -274,9 +280,9 @@ fn judged(
     question: impl FnOnce(Judge<'_>) -> bool,
 ) -> bool {
     let state = shared.state();
-    let State { local, workloads, frontends, .. } = &*state;
+    let State { local, workloads, frontends, peer_addresses, .. } = &*state;
     local.as_ref().is_some_and(|Local { network, .. }| {
-        question(Judge { network, workloads, frontends, removed, own_addresses })
+        question(Judge { network, workloads, frontends, removed, own_addresses, peer_addresses })
     })
 }
 

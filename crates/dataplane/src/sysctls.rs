@@ -14,8 +14,11 @@ use selvedge_netlink::sysctl;
 use selvedge_plan::Local;
 use serde::{Deserialize, Serialize};
 
+use crate::ruleset::LoopbackRouting;
+
 const IPV4_FORWARDING: &str = "ipv4/ip_forward";
 const IPV6_FORWARDING: &str = "ipv6/conf/all/forwarding";
+const ROUTE_LOCALNET: &str = "ipv4/conf/all/route_localnet";
 
 #[derive(Default, Serialize, Deserialize)]
 struct Originals {
@@ -34,7 +37,7 @@ fn path(run_dir: &Path) -> PathBuf {
 pub type Floors = Vec<(String, i64)>;
 
 /// Returns what it wants, and how many of these it had to raise.
-pub fn apply(local: &Local, run_dir: &Path) -> Result<(Floors, usize)> {
+pub fn apply(local: &Local, loopback_routing: LoopbackRouting, run_dir: &Path) -> Result<(Floors, usize)> {
     let mut least: Floors = vec![
         // A segment outside the window would otherwise go untranslated, and be answered with a reset.
         ("netfilter/nf_conntrack_tcp_be_liberal".into(), 1),
@@ -45,8 +48,13 @@ pub fn apply(local: &Local, run_dir: &Path) -> Result<(Floors, usize)> {
     if local.network.charge == Charge::Balancer {
         return apply_to_balancer(least);
     }
-    if local.families.contains(&Family::V4) {
-        least.push(("ipv4/conf/all/route_localnet".into(), 1));
+    let mut originals = Originals::load(&path(run_dir))?.unwrap_or_default();
+    if local.families.contains(&Family::V4) && loopback_routing == LoopbackRouting::RouteLocalnet {
+        least.push((ROUTE_LOCALNET.into(), 1));
+    } else if let Some(was) = originals.values.remove(ROUTE_LOCALNET) {
+        // An earlier agent raised it.
+        sysctl::set(ROUTE_LOCALNET, was)?;
+        originals.save(&path(run_dir))?;
     }
     // Forwarding is for whoever carries the workloads to switch on, and to switch off again.
     for subnet in local.place.iter().flat_map(|place| &place.subnets) {
@@ -73,13 +81,61 @@ pub fn apply(local: &Local, run_dir: &Path) -> Result<(Floors, usize)> {
         let was = sysctl::get(name)?;
         if was < value {
             raised += 1;
-            let mut originals = Originals::load(&path(run_dir))?.unwrap_or_default();
             originals.values.entry(name.clone()).or_insert(was);
+            // Setting it for all links overwrites the setting of each.
+            if let Some(family) =
+                [Family::V4, Family::V6].into_iter().find(|&family| forwarding(family) == name)
+            {
+                originals
+                    .values
+                    .extend(forwarding_links(family)?.iter().map(|link| (link_forwarding(family, link), 1)));
+            }
             originals.save(&path(run_dir))?;
             sysctl::set(name, value).with_context(|| format!("cannot set {name} to {value}"))?;
         }
     }
     Ok((least, raised))
+}
+
+fn forwarding(family: Family) -> &'static str {
+    if family == Family::V4 { IPV4_FORWARDING } else { IPV6_FORWARDING }
+}
+
+/// What has the host forward the packets that arrive on one link. For IPv6 it exists from Linux 6.17.
+fn link_forwarding(family: Family, link: &str) -> String {
+    match family {
+        Family::V4 => format!("ipv4/conf/{link}/forwarding"),
+        Family::V6 => format!("ipv6/conf/{link}/force_forwarding"),
+    }
+}
+
+fn links(family: Family) -> Result<Vec<String>> {
+    let entries =
+        fs::read_dir(format!("/proc/sys/net/{}/conf", if family == Family::V4 { "ipv4" } else { "ipv6" }))?;
+    let names = entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
+    let mut names = names.collect::<Result<Vec<_>>>()?;
+    names.retain(|name| !["all", "default"].contains(&name.as_str()));
+    names.sort();
+    Ok(names)
+}
+
+fn forwarding_links(family: Family) -> Result<Vec<String>> {
+    let mut links = links(family)?;
+    links.retain(|link| sysctl::get(&link_forwarding(family, link)).is_ok_and(|value| value != 0));
+    Ok(links)
+}
+
+/// The links on which the host forwarded before Selvedge turned that on for all. None if it forwarded on all.
+pub fn forwarded_before(family: Family, run_dir: &Path) -> Result<Option<Vec<String>>> {
+    if sysctl::get(forwarding(family)).is_ok_and(|value| value == 0) {
+        return forwarding_links(family).map(Some);
+    }
+    let Originals { values } = Originals::load(&path(run_dir))?.unwrap_or_default();
+    let link_of = |name: &String| {
+        let link = name.split('/').nth(2)?;
+        (*name == link_forwarding(family, link)).then(|| link.to_owned())
+    };
+    Ok(values.contains_key(forwarding(family)).then(|| values.keys().filter_map(link_of).collect()))
 }
 
 /// It forwards by the link that a packet came in on, and must not tell the client to go there itself. The namespace
@@ -106,12 +162,9 @@ fn apply_to_balancer(mut least: Floors) -> Result<(Floors, usize)> {
 fn keep_router_advertisements() -> Result<Vec<(String, i64)>> {
     let mut names = Vec::new();
     if sysctl::get(IPV6_FORWARDING).context("IPv6 is switched off on this node")? == 0 {
-        for link in fs::read_dir("/proc/sys/net/ipv6/conf")? {
-            let link = link?.file_name().to_string_lossy().into_owned();
+        for link in links(Family::V6)? {
             let name = format!("ipv6/conf/{link}/accept_ra");
-            if !["all", "default", "lo", crate::DEVICE].contains(&link.as_str())
-                && sysctl::get(&name).ok() == Some(1)
-            {
+            if !["lo", crate::DEVICE].contains(&link.as_str()) && sysctl::get(&name).ok() == Some(1) {
                 names.push((name, 2));
             }
         }
@@ -147,20 +200,22 @@ pub fn enable_ipv6(link: &str) -> Result<()> {
     sysctl::enable_ipv6(link).context("the cluster has IPv6, which is switched off on this node")
 }
 
-/// Puts back what was raised, except forwarding if something else `may_forward` by now. Returns the names of
-/// the settings that were put back.
-pub fn restore(run_dir: &Path, may_forward: bool) -> Result<Vec<String>> {
-    let mut values = Originals::load(&path(run_dir))?.unwrap_or_default().values;
-    if may_forward {
-        values.retain(|name, _| {
-            ![IPV4_FORWARDING, IPV6_FORWARDING].contains(&name.as_str()) && !name.ends_with("/accept_ra")
-        });
+/// Puts back what was raised, except forwarding if that is to be kept. Returns the names of the settings that were put
+/// back, and whether forwarding was left on that Selvedge had turned on.
+pub fn restore(run_dir: &Path, keep_forwarding: bool) -> Result<(Vec<String>, bool)> {
+    let mut values = Vec::from_iter(Originals::load(&path(run_dir))?.unwrap_or_default().values);
+    let is_for_all = |name: &str| [IPV4_FORWARDING, IPV6_FORWARDING].contains(&name);
+    let is_left_on = keep_forwarding && values.iter().any(|(name, _)| is_for_all(name));
+    if keep_forwarding {
+        values.retain(|(name, _)| !is_for_all(name) && !name.ends_with("/accept_ra"));
     }
     // The setting of a link that is gone is gone too.
-    values.retain(|name, _| sysctl::get(name).is_ok());
-    values.iter().try_for_each(|(name, &value)| sysctl::set(name, value))?;
+    values.retain(|(name, _)| sysctl::get(name).is_ok());
+    // Forwarding for all links comes first, because it overwrites that of each.
+    values.sort_by_key(|(name, _)| !is_for_all(name));
+    values.iter().try_for_each(|(name, value)| sysctl::set(name, *value))?;
     selvedge_files::remove(&path(run_dir))?;
-    Ok(values.into_keys().collect())
+    Ok((values.into_iter().map(|(name, _)| name).collect(), is_left_on))
 }
 
 #[cfg(test)]

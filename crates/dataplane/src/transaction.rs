@@ -10,9 +10,10 @@ use selvedge_netlink::{
     Error, Result,
     nftables::{Batch, Element, Nftables},
 };
+use selvedge_plan::SourceRanges;
 
 use crate::{
-    ruleset::{self, Chain},
+    ruleset::{self, Chain, source_ranges},
     schema::{Set, timeout_chain},
 };
 
@@ -24,6 +25,9 @@ pub enum Edit {
     Replace(Set, Family, Element),
     AddTimeout(Family, Duration, Charge),
     DeleteTimeout(Family, Duration),
+    /// Their chain, and their set with no elements yet.
+    AddSourceRanges(SourceRanges),
+    DeleteSourceRanges(SourceRanges),
 }
 
 impl Edit {
@@ -33,6 +37,9 @@ impl Edit {
             Self::Add(.., element) | Self::Delete(.., element) => element.size(),
             Self::Replace(.., element) => 2 * element.size(),
             Self::AddTimeout(..) | Self::DeleteTimeout(..) => 4096,
+            Self::AddSourceRanges(sources) if source_ranges::set_of(sources).is_some() => 1024,
+            Self::AddSourceRanges(sources) => 384 * (1 + sources.ranges().len()),
+            Self::DeleteSourceRanges(_) => 2 * Batch::MESSAGE_OVERHEAD,
         }
     }
 }
@@ -136,15 +143,31 @@ impl Target for InKernel<'_> {
             if let Edit::Add(set, family, element) | Edit::Replace(set, family, element) = edit {
                 added.entry((set, *family)).or_default().push(element);
             }
-            if let Edit::AddTimeout(family, timeout, charge) = *edit {
-                add_chain(&mut batch, &ruleset::remember_for(family, timeout, charge));
+            match *edit {
+                Edit::AddTimeout(family, timeout, charge) => {
+                    add_chain(&mut batch, &ruleset::remember_for(family, timeout, charge));
+                }
+                Edit::AddSourceRanges(ref sources) => {
+                    if let Some(set) = source_ranges::set_of(sources) {
+                        batch.add_set(&set.declare(sources.family(), 0));
+                    }
+                    add_chain(&mut batch, &source_ranges::chain_of(sources));
+                }
+                _ => {}
             }
         }
         deleted.into_iter().for_each(|((set, family), all)| batch.delete_elements(&set.name(family), all));
         added.into_iter().for_each(|((set, family), all)| batch.add_elements(&set.name(family), all));
         for (_, edit) in edits {
-            if let Edit::DeleteTimeout(family, timeout) = *edit {
-                batch.delete_chain(&timeout_chain(family, timeout));
+            match *edit {
+                Edit::DeleteTimeout(family, timeout) => batch.delete_chain(&timeout_chain(family, timeout)),
+                Edit::DeleteSourceRanges(ref sources) => {
+                    batch.delete_chain(&source_ranges::chain_name(sources));
+                    if let Some(set) = source_ranges::set_of(sources) {
+                        batch.delete_set(&set.name(sources.family()));
+                    }
+                }
+                _ => {}
             }
         }
         self.nftables.commit(batch)

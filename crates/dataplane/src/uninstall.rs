@@ -11,6 +11,7 @@ use selvedge_netlink::{
 };
 
 use crate::{
+    forwarding::{self, Bridge},
     lease, overlay,
     ruleset::ENTRANCES,
     schema::{Set, take_frontend},
@@ -22,11 +23,20 @@ pub fn uninstall(run_dir: &Path) -> Result<Vec<String>> {
     let mut routing = Routing::open()?;
     crate::is_installed().context("this takes root")?;
 
-    // Sysctls go first, so that loopback is never open without its guard. A bridge is the sign of Docker,
-    // Podman or libvirt, which may have come to rely on the forwarding that they found switched on.
-    let bridged = routing.links()?.iter().any(|link| link.kind == LinkKind::Bridge);
-    let restored = sysctls::restore(run_dir, bridged)?;
+    // Sysctls go first, so that nothing is ever open without its guard. A bridge that is no uplink is the sign of
+    // Docker, Podman or libvirt, which may have come to rely on the forwarding that they found switched on.
+    let node_address = routing.link(overlay::DEVICE)?.and_then(|device| match device.kind {
+        LinkKind::Vxlan(settings) => settings.local,
+        _ => None,
+    });
+    let bridge = forwarding::bridges(node_address)?.into_iter().find(|bridge| !bridge.is_uplink);
+    let (restored, still_forwards) = sysctls::restore(run_dir, bridge.is_some())?;
     let mut done: Vec<_> = restored.iter().map(|name| format!("put back sysctl net/{name}")).collect();
+    done.extend(bridge.filter(|_| still_forwards).map(|Bridge { name, .. }| {
+        format!(
+            "left forwarding on for the owner of bridge {name}; the host now routes between all its links"
+        )
+    }));
 
     done.extend(remove_tables()?);
     done.extend(overlay::remove(&mut routing)?);

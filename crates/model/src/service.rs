@@ -71,6 +71,10 @@ pub enum Scope {
     },
     /// The address is in a service range, but another program serves it.
     Foreign,
+    /// Another program serves the port on addresses that the node has. Only the port's `sources` are enforced.
+    Delegated,
+    /// The port refuses connections on addresses that the node has, whichever program would serve it.
+    Closed,
 }
 
 /// The clients that backends see by an address of the node, even where the way back does not call for that.

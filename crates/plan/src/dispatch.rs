@@ -2,25 +2,26 @@
 
 use std::{collections::HashMap, net::IpAddr, sync::Arc, time::Duration};
 
-use ipnet::IpNet;
 use selvedge_model::{
     Cluster, Conceal, Family, Frontend, Locality, NodeName, Port, Problem, Scope, Service, ServiceName,
-    Subject, Target, limits,
+    Subject, Subnet, Target, limits,
 };
 
-use crate::{Listeners, Local, MAX_SHARES, Rotation, rotation::Vantage};
+use crate::{Listeners, Local, MAX_SHARES, Rotation, SourceRanges, rotation::Vantage};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Dispatch {
     pub service: ServiceName,
     /// Whether it applies only where the frontend's address is one of this node's.
     pub published: bool,
-    /// Whether it is left to another program. It then has no backends, and nothing else here counts.
+    /// Whether it is left to another program. It then has no backends, and if it is published, only `sources` count.
     pub foreign: bool,
+    /// Whether it refuses every connection, also where new ones have gone back to another program.
+    pub closed: bool,
     /// Addresses of this node at which a process of the host keeps the port. Sorted.
     pub except: Vec<IpAddr>,
-    /// The only clients that are let in, if that is limited. Sorted, and no two overlap.
-    pub sources: Option<Vec<IpNet>>,
+    /// The only clients that are let in, if that is limited.
+    pub sources: Option<SourceRanges>,
     pub affinity: Option<Duration>,
     pub conceal: Conceal,
     pub preserves: bool,
@@ -39,7 +40,7 @@ impl Dispatch {
     }
 
     pub fn lets_in(&self, client: IpAddr) -> bool {
-        self.sources.as_ref().is_none_or(|ranges| ranges.iter().any(|range| range.contains(&client)))
+        self.sources.as_ref().is_none_or(|ranges| ranges.contains(client))
     }
 }
 
@@ -50,13 +51,15 @@ pub(crate) struct Dispatcher<'a> {
     local: &'a Local,
     listeners: &'a Listeners,
     rotations: HashMap<RotationKey<'a>, (Arc<Rotation>, usize)>,
+    /// By the address of the list in the cluster, which a service's ports share.
+    sources: HashMap<(*const [Subnet], Family), SourceRanges>,
 }
 
 type RotationKey<'a> = (&'a ServiceName, Family, &'a Target, Locality);
 
 impl<'a> Dispatcher<'a> {
     pub fn new(cluster: &'a Cluster, node: &'a NodeName, local: &'a Local, listeners: &'a Listeners) -> Self {
-        Self { cluster, node, local, listeners, rotations: HashMap::new() }
+        Self { cluster, node, local, listeners, rotations: HashMap::new(), sources: HashMap::new() }
     }
 
     pub fn plan(&mut self, frontend: Frontend, problems: &mut Vec<Problem>) -> Option<Dispatch> {
@@ -79,6 +82,13 @@ impl<'a> Dispatcher<'a> {
             problems.push(Problem::warning(Subject::Service(owner.clone()), message));
         }
 
+        let sources = port.sources.as_ref().map(|ranges| {
+            let (family, known) = (frontend.family(), &mut self.sources);
+            known
+                .entry((Arc::as_ptr(ranges), family))
+                .or_insert_with(|| SourceRanges::new(ranges, family))
+                .clone()
+        });
         let mut rotation = |locality| {
             let (rotation, surplus) = self.rotation(owner, service, port, locality);
             if surplus > 0 {
@@ -93,13 +103,11 @@ impl<'a> Dispatcher<'a> {
         };
         Some(Dispatch {
             service: owner.clone(),
-            published: matches!(port.scope, Scope::Published { .. }),
-            foreign: port.scope == Scope::Foreign,
+            published: !matches!(port.scope, Scope::Virtual | Scope::Foreign),
+            foreign: matches!(port.scope, Scope::Foreign | Scope::Delegated),
+            closed: port.scope == Scope::Closed,
             except,
-            sources: port.sources.as_ref().map(|ranges| {
-                let ranges = ranges.iter().filter(|range| range.family() == frontend.family());
-                IpNet::aggregate(&ranges.map(|range| range.net()).collect())
-            }),
+            sources,
             affinity: port.affinity,
             conceal: port.conceal,
             preserves: port.preserves,
@@ -137,7 +145,7 @@ impl<'a> Dispatcher<'a> {
         port: &'a Port,
         locality: Locality,
     ) -> (Arc<Rotation>, usize) {
-        if port.scope == Scope::Foreign {
+        if !matches!(port.scope, Scope::Virtual | Scope::Published { .. }) {
             return Default::default();
         }
         let family = port.frontend.family();

@@ -8,7 +8,7 @@ use selvedge_model::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{Dispatch, Local, Planner, Rotation};
+use crate::{Dispatch, Local, Peer, Planner, Rotation};
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Query {
@@ -87,7 +87,14 @@ impl Planner {
         };
         let port = if local.network.charge == selvedge_model::Charge::Balancer { 0 } else { query.to.port() };
         let exact = Frontend { address: query.to.ip(), protocol: query.protocol, port };
-        let frontends = [Some(exact), query.to_is_own.then(|| exact.at_any_address())].into_iter().flatten();
+        // A workload's call to a port with source ranges on another node is judged and served by its own node.
+        let is_for_peer = is_inside
+            && !client.is_own
+            && plan.peers.values().flat_map(Peer::addresses).any(|address| address == exact.address);
+        let is_restricted = |frontend| plan.frontends.get(&frontend).map(|planned| planned.sources.is_some());
+        let is_here = query.to_is_own
+            || is_for_peer && is_restricted(exact).or(is_restricted(exact.at_any_address())) == Some(true);
+        let frontends = [Some(exact), is_here.then(|| exact.at_any_address())].into_iter().flatten();
         let claimants = frontends.clone().flat_map(|it| {
             Vec::from_iter(self.cluster().claims(&it).map(|(name, ..)| Subject::Service(name.clone())))
         });
@@ -100,8 +107,7 @@ impl Planner {
             .collect();
 
         let mut planned = frontends.filter_map(|frontend| Some((frontend, plan.frontends.get(&frontend)?)));
-        let Some((frontend, dispatch)) = planned.find(|(_, dispatch)| query.to_is_own || !dispatch.published)
-        else {
+        let Some((frontend, dispatch)) = planned.find(|(_, dispatch)| is_here || !dispatch.published) else {
             return Explanation { obstacle: Some(self.why_unserved(exact, query, local)), ..explanation };
         };
         explanation.owner = Some(Owner {
@@ -115,20 +121,23 @@ impl Planner {
             let view = View { planner: self, local, dispatch, port, rotation, client, is_inside };
             explanation.backends = view.candidates(down(&dispatch.service));
         }
+        let is_virtual = local.network.ranges().any(|(_, range)| range.contains(exact.address));
         explanation.obstacle = match () {
-            () if dispatch.foreign => Some("another program serves this address".into()),
-            () if !is_inside && local.network.charge.is_closed() && local.network.ranges().any(|(_, range)| range.contains(exact.address)) => {
-    Some("only workloads and nodes themselves reach a virtual address, so it is dropped; publish a port".into())
-}
-() if dispatch.except.contains(&exact.address) => {
+            () if !is_inside && is_virtual && local.network.charge.is_closed() => Some(
+                "only workloads and nodes themselves reach a virtual address, so it is dropped; publish a port"
+                    .into(),
+            ),
+            () if dispatch.except.contains(&exact.address) => {
                 Some("at this address, the port is left to a process of the host".into())
             }
             () if exact.address.is_loopback() && exact.family() == Family::V6 => {
                 Some("::1 is refused, since its packets cannot leave the host".into())
             }
+            () if dispatch.closed => Some("the port is closed at this address, so it is refused".into()),
             () if !dispatch.lets_in(client.address) => {
                 Some(format!("{} is not in the service's source ranges, so it is dropped", client.address))
             }
+            () if dispatch.foreign => Some("another program serves this address".into()),
             () if rotation.members.is_empty() => Some("no backend is in rotation, so it is refused".into()),
             () => None,
         };
@@ -263,7 +272,7 @@ impl View<'_> {
         let is_attached = |address| place.attached.iter().any(|net| net.contains(address));
         let is_stranger = !is_own && !is_workload(client) && !is_attached(client);
         let mut peers = self.planner.plan().peers.values();
-        let is_node = peers.clone().any(|peer| peer.address == client || peer.aliases.contains(&client));
+        let is_node = peers.clone().flat_map(Peer::addresses).any(|address| address == client);
         let is_encapsulated = peers.any(|peer| {
             peer.subnets.iter().any(|it| it.contains(backend))
                 && !(peer.direct && Family::of(peer.address) == Family::of(backend))

@@ -10,6 +10,7 @@ mod listeners;
 mod overlay;
 mod planner;
 mod rotation;
+mod source_ranges;
 mod unpreserved;
 
 pub use dispatch::Dispatch;
@@ -18,3 +19,4 @@ pub use listeners::Listeners;
 pub use overlay::{Local, Peer, Place};
 pub use planner::{Delta, Plan, Planner};
 pub use rotation::{MAX_SHARES, Member, Rotation};
+pub use source_ranges::SourceRanges;

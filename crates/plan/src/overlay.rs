@@ -62,6 +62,13 @@ pub struct Peer {
     pub aliases: Vec<IpAddr>,
 }
 
+impl Peer {
+    /// Every address that it is known to have.
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.aliases.iter().copied().chain([self.address])
+    }
+}
+
 /// What the node can do, and why it cannot do more. Where another system gave it an unusable subnet, it goes on
 /// serving services: its processes may need them to mend that.
 pub(crate) fn local(cluster: &Cluster, name: &NodeName) -> (Option<Local>, Option<String>) {

@@ -5,9 +5,9 @@
 //! upper half of each packet's mark, and chooses a [routing table](crate::overlay). The lower half is left alone.
 
 use selvedge_model::{Family, NodeNumber};
-use selvedge_netlink::nftables::{ChainKind::Filter, Field::Source, Hook, Rule, Verdict::Goto};
+use selvedge_netlink::nftables::{Field::Source, Rule, Verdict::Goto};
 
-use super::{Chain, Stack, chain, hooked};
+use super::{Chain, Stack, chain};
 use crate::{DEVICE, schema::Set};
 
 /// The three bits above a node's number, by which a zone or a mark is ours.
@@ -17,8 +17,7 @@ pub const SIGN: u32 = (ZONE_SIGN as u32) << 16;
 pub const SIGN_MASK: u32 = (ZONE_SIGN_MASK as u32) << 16;
 pub const MARK_MASK: u32 = 0xffff_0000;
 
-/// After the chains in which others set marks, and before the one in which firewalld checks the reverse path.
-const MARK: i32 = 5;
+const MARKING: &str = "mark_entry_node";
 
 pub fn zone(number: NodeNumber) -> u16 {
     ZONE_SIGN | number.get()
@@ -28,14 +27,17 @@ pub fn mark(number: NodeNumber) -> u32 {
     u32::from(zone(number)) << 16
 }
 
-/// Returns an inner chain, and one that is hooked.
-pub(super) fn chains() -> (Chain, Chain) {
+pub(super) fn marking_chain() -> Chain {
     // Before Linux 6.13 a rule cannot join two values, so the number is copied bit by bit.
     let bits = (0..NodeNumber::BITS)
         .map(|bit| Rule::default().in_zone(1 << bit, 1 << bit).set_mark(1 << (16 + bit), 1 << (16 + bit)));
     let mark = [Rule::default().set_mark(SIGN, MARK_MASK)].into_iter().chain(bits);
-    let ours = Rule::default().in_zone(ZONE_SIGN, ZONE_SIGN_MASK).then(Goto("mark_entry_node".into()));
-    (chain("mark_entry_node", mark), hooked("entry_node", Filter, Hook::Prerouting, MARK, [ours]))
+    chain(MARKING, mark)
+}
+
+/// For the end of a chain just before the route lookup.
+pub(super) fn mark_ours() -> Rule {
+    Rule::default().in_zone(ZONE_SIGN, ZONE_SIGN_MASK).then(Goto(MARKING.into()))
 }
 
 /// For the forward hook. The outer packet would inherit the mark, and be routed by it.

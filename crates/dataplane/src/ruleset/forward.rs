@@ -2,12 +2,12 @@
 
 use selvedge_model::{AGENT_PORT, Charge, Family, Protocol, SERVER_PORT};
 use selvedge_netlink::nftables::{
-    Field::{self, Destination, Source, TranslatedPort},
+    Field::{self, Destination, OriginalSource, Source, TranslatedPort},
     Rule,
-    Verdict::{Drop, Goto, Jump, Return},
+    Verdict::{Accept, Drop, Goto, Jump, Return},
 };
 
-use super::{Chain, Stack, chain, loopback, per_protocol, port};
+use super::{Chain, Stack, chain, host, loopback, per_protocol, port};
 use crate::{
     DEVICE,
     ladder::Tier,
@@ -32,7 +32,11 @@ impl Stack {
             .filter(|_| self.charge != Charge::Ingress)
             .map(|own| self.rule().within(Destination, own.gateway().into()));
         rules.extend(probed.map(|rule| rule.protocol(Protocol::Tcp.number()).port(AGENT_PORT).reset()));
-        rules.extend(self.unleased().map(|rule| rule.not_arrived_on(DEVICE).then(Return)));
+        // Swarm's own balancer has an address on a bridge of the host, to which a neighbour could route.
+        for net in self.attached.iter().filter(|_| self.charge.is_leased()) {
+            let routed = |set| self.having(At::Any, set).within(Destination, net.net()).not_to_this_host();
+            rules.extend([Set::Restricted, Set::Closed].map(|set| routed(set).then(Drop)));
+        }
         rules.push(self.workload(Source).then(Goto(self.name("inside"))));
         if self.charge.is_closed() {
             // Another node has let this client in, and kept its address.
@@ -45,15 +49,14 @@ impl Stack {
     }
 
     pub(super) fn sent_by_host(&self) -> Vec<Rule> {
-        let unleased = self.unleased().map(|rule| rule.then(Return));
-        unleased.into_iter().chain([self.rule().then(Goto(self.name("inside")))]).collect()
+        vec![self.rule().then(Goto(self.name("inside")))]
     }
 
     /// A rule for all packets, while the lease has run out. What another node sends on is served all the same: that
     /// has a lease of its own, and no other way.
-    fn unleased(&self) -> Option<Rule> {
+    fn unleased(&self) -> Rule {
         let lacks = |rule: Rule, turn| rule.not_in_set(&[Field::Unspecified], &self.set(Set::Lease(turn)));
-        self.charge.is_leased().then(|| [false, true].into_iter().fold(self.rule(), lacks))
+        [false, true].into_iter().fold(self.rule(), lacks).not_arrived_on(DEVICE)
     }
 
     fn translate(&self, rule: Rule, key: &[Field], map: Set) -> Rule {
@@ -85,10 +88,6 @@ impl Stack {
         self.name(&format!("{view}_{}{step}", at.word()))
     }
 
-    fn sources_chain(&self, at: At) -> String {
-        self.name(&format!("sources_{}", at.word()))
-    }
-
     fn rungs(&self, view: View, at: At, tier: Tier) -> String {
         self.step(view, at, &format!("_{}", tier_name(tier)))
     }
@@ -101,7 +100,7 @@ impl Stack {
         for view in View::BOTH {
             for at in At::BOTH {
                 chains.extend(Tier::ALL.map(|tier| self.ladder(view, at, tier)));
-                chains.extend([self.pick(view, at), self.admit(view, at)]);
+                chains.extend([self.pick(view, at), self.elsewhere(view, at), self.admit(view, at)]);
             }
             chains.push(self.find(view));
         }
@@ -118,7 +117,7 @@ impl Stack {
         rules.extend(self.to_services().map(|rule| rule.then(Goto(self.name("refuse")))));
         rules.extend([
             self.rule().not_in_set(&self.key(At::Any, &[]), &self.set(Set::Frontends)).then(Return),
-            self.rule().not_to_this_host().then(Return),
+            self.rule().not_to_this_host().then(Jump(self.step(view, At::Any, "_elsewhere"))),
         ]);
         if self.family == Family::V6 {
             // A packet from ::1 cannot leave the host. Refused at once, a client goes on to 127.0.0.1.
@@ -128,32 +127,54 @@ impl Stack {
         chain(self.name(if view == View::Inside { "inside" } else { "outside" }), rules)
     }
 
-    /// Source ranges come first, so that affinity cannot keep a client in that is no longer allowed.
+    /// For a published port at an address that is not this node's. What returns is served here all the same.
+    ///
+    /// A client whose packets this node forwards to another is masqueraded, and would pass that node's source ranges
+    /// as this node. So they are checked here. A workload's call is also served here, or the other node would turn
+    /// it away unless this node is in the ranges too.
+    fn elsewhere(&self, view: View, at: At) -> Chain {
+        let nodes = self.set(Set::Nodes);
+        let mut rules = vec![
+            self.rule().not_in_set(&self.key(at, &[]), &self.set(Set::Restricted)).then(Accept),
+            self.rule().sent_by_this_host().then(Accept),
+        ];
+        if at == At::Any {
+            rules.push(self.rule().not_in_set(&[Destination], &nodes).then(Accept));
+        }
+        if view == View::Inside {
+            rules.push(self.rule().in_set(&[Destination], &nodes).then(Return));
+        }
+        rules.extend([Jump(self.sources_chain(at)), Accept].map(|verdict| Rule::default().then(verdict)));
+        chain(self.step(view, at, "_elsewhere"), rules)
+    }
+
+    /// Restrictions come first, so that they hold without a lease, and so that affinity cannot keep a client in that
+    /// is no longer allowed.
     fn admit(&self, view: View, at: At) -> Chain {
+        let published = || if at == At::Exact { self.having(at, Set::Published) } else { Rule::default() };
         let mut rules = Vec::new();
         if at == At::Exact {
-            rules.push(self.having(at, Set::Published).not_to_this_host().then(Return));
+            rules.push(published().not_to_this_host().then(Jump(self.step(view, at, "_elsewhere"))));
         }
-        rules.extend([
-            self.having(at, Set::Restricted).then(Jump(self.sources_chain(at))),
-            self.translate(self.having(at, Set::Sticky), &self.key(At::Exact, &[Source]), Set::Affinity),
-        ]);
+        if self.charge == Charge::Whole {
+            rules.push(published().then(Jump(host::INPUT.into())));
+        }
+        rules.push(self.having(at, Set::Restricted).then(Jump(self.sources_chain(at))));
+        if self.charge.is_leased() {
+            rules.extend([
+                self.having(at, Set::Closed).then(Goto(self.name("refuse"))),
+                self.having(at, Set::Delegated).then(Accept),
+                self.unleased().then(Accept),
+            ]);
+        }
+        rules.extend(self.hide_loopback_source().filter(|_| view == View::Inside));
+        let tie = self.key(At::Exact, &[OriginalSource]);
+        rules.push(self.translate(self.having(at, Set::Sticky), &tie, Set::Affinity));
         if view == View::Outside {
             rules.push(self.having(at, Set::Split).then(Goto(self.step(View::Outside, at, "_pick"))));
         }
         rules.push(Rule::default().then(Goto(self.step(View::Inside, at, "_pick"))));
         chain(self.step(view, at, ""), rules)
-    }
-
-    fn check_source(&self, at: At) -> Chain {
-        let key = [at.address(), Field::Port, Source];
-        let drop_others = |protocol: Protocol| {
-            self.rule()
-                .protocol(protocol.number())
-                .not_in_set(&key, &self.set(Set::Allowed(protocol)))
-                .then(Drop)
-        };
-        chain(self.sources_chain(at), Protocol::ALL.map(drop_others))
     }
 
     /// Enters the [`ladder`](crate::ladder) at the right height.
@@ -167,7 +188,7 @@ impl Stack {
 
     fn ladder(&self, view: View, at: At, tier: Tier) -> Chain {
         let draw = |modulus| {
-            let key = self.key(at, &[Field::Random { modulus, offset: 0 }]);
+            let key = self.key(at, &[Field::Random { modulus }]);
             self.translate(self.rule(), &key, Set::Backends(view, at))
         };
         let next = tier.below().map_or_else(|| self.name("refuse"), |below| self.rungs(view, at, below));
@@ -181,6 +202,7 @@ impl Stack {
         // SCTP ignores "port unreachable". Sent to a closed port of this node, it gets an answer that it heeds.
         let closed = self.subnet.map(|subnet| (subnet.gateway(), SERVER_PORT).into());
         let rules = [
+            self.restore_loopback_source(),
             Some(Rule::default().protocol(Protocol::Tcp.number()).reset()),
             closed.map(|closed| self.rule().protocol(Protocol::Sctp.number()).dnat_to(closed)),
             Some(Rule::default().reject()),

@@ -1,97 +1,107 @@
 //! What is kept out: forged addresses, and strangers' packets for the overlay.
 
-use std::net::IpAddr;
-
-use selvedge_model::{Charge, DNS_PORT, Family, HINT_PORT, Protocol};
+use rustix::process::geteuid;
+use selvedge_model::{Charge, DNS_PORT, Family, HINT_PORT, MESH_PORT, Protocol};
 use selvedge_netlink::nftables::{
-    ChainKind::Filter,
     Field::{Destination, Source},
-    Hook, Ip, Rule,
+    Ip, Rule,
     Verdict::{Accept, Drop, Goto},
 };
 use selvedge_plan::Local;
 
-use super::{Chain, FILTER, RAW, Stack, chain, entry_node, hooked, loopback};
+use super::{Chain, Stack, chain, loopback};
 use crate::{
     DEVICE, Options,
     schema::{Set, ip},
 };
 
-/// Returns the inner chains, and those that are hooked.
-pub(super) fn chains(local: &Local, options: &Options, stacks: &[Stack]) -> (Vec<Chain>, Vec<Chain>) {
-    let of_stacks = stacks.iter().flat_map(Stack::guard);
-    let Some(place) = &local.place else {
-        return (Vec::new(), vec![hooked("guard", Filter, Hook::Prerouting, RAW, of_stacks)]);
-    };
-    let underlay = Family::of(place.address);
-    let peers = Set::Peers.name(underlay);
-    // The port may be shared with other overlays, so only the VNI says that a packet is ours.
-    let vxlan = |rule: Rule| {
-        let vxlan = local.network.vxlan;
-        rule.protocol(Protocol::Udp.number())
-            .port(vxlan.port)
-            .transport_bytes(12, &vxlan.vni.to_be_bytes()[1..])
-    };
-    let outer = || vxlan(Rule::on(ip(underlay)));
-    let untracked = |rule: Rule| (!options.track_overlay).then(|| rule.notrack().then(Accept));
+/// The rules for each hook.
+#[derive(Default)]
+pub(super) struct Guards {
+    /// Before conntrack, as are those for `output`.
+    pub prerouting: Vec<Rule>,
+    pub input: Option<Rule>,
+    pub forward: Option<Rule>,
+    pub output: Vec<Rule>,
+    /// The chains that these lead to.
+    pub inner: Vec<Chain>,
+}
 
-    // A workload sends from the address that is routed to its link, or not at all. Its neighbours are
-    // permanent, so it needs no link-local traffic, and cannot pose as a router.
-    let own =
-        place.subnets.iter().map(|own| Rule::on(ip(own.family())).within(Source, own.net()).then(Accept));
-    let from_workload = [Rule::default().fails_reverse_path().then(Drop), to_loopback().then(Drop)]
-        .into_iter()
-        .chain(own)
-        .chain([Rule::default().then(Drop)]);
-    // A service may publish the same port.
-    let hints = place.subnets.iter().map(|own| {
-        Rule::on(ip(own.family()))
-            .within(Destination, own.gateway().into())
-            .protocol(Protocol::Udp.number())
-            .port(HINT_PORT)
-            .notrack()
-    });
-    let guard = [Rule::default().arrived_on_any(options.workload_links).then(Goto("from_workload".into()))]
-        .into_iter()
-        .chain(untracked(outer().in_set(&[Source], &peers)))
-        .chain(of_stacks)
-        .chain(hints)
-        .chain(stacks.iter().map(|stack| stack.note_entry_node(underlay)));
-    let gateways =
-        place.subnets.iter().filter(|_| local.network.charge == Charge::Whole).map(|own| own.gateway());
-    let refusals = gateways.flat_map(name_server_refusals);
-    let (marking, entry_node) = entry_node::chains();
-    let hooks = vec![
-        hooked("guard", Filter, Hook::Prerouting, RAW, guard),
-        hooked(
-            "overlay_out",
-            Filter,
-            Hook::Output,
-            RAW,
-            untracked(outer()).into_iter().chain(refusals.map(|rule| rule.then(Drop))),
-        ),
-        // After translation, so that no service can carry a stranger's datagram to the device.
-        hooked("overlay_in", Filter, Hook::Input, FILTER, [outer().not_in_set(&[Source], &peers).then(Drop)]),
-        // A workload's own datagram would be masqueraded to this node's address, which peers trust.
-        hooked(
-            "overlay_transit",
-            Filter,
-            Hook::Forward,
-            FILTER,
-            [vxlan(Rule::default()).then(Drop), entry_node::unmark()],
-        ),
-        entry_node,
-    ];
-    (vec![chain("from_workload", from_workload), marking], hooks)
+impl Guards {
+    pub fn new(local: &Local, options: &Options, stacks: &[Stack]) -> Self {
+        let of_stacks = stacks.iter().flat_map(Stack::guard);
+        let Some(place) = &local.place else {
+            return Self { prerouting: of_stacks.collect(), ..Self::default() };
+        };
+        let underlay = Family::of(place.address);
+        let peers = Set::Peers.name(underlay);
+        // The port may be shared with other overlays, so only the VNI says that a packet is ours.
+        let vxlan = |rule: Rule| {
+            let vxlan = local.network.vxlan;
+            rule.protocol(Protocol::Udp.number())
+                .port(vxlan.port)
+                .transport_bytes(12, &vxlan.vni.to_be_bytes()[1..])
+        };
+        let outer = || vxlan(Rule::on(ip(underlay)));
+        let untracked = |rule: Rule| (!options.track_overlay).then(|| rule.notrack().then(Accept));
+
+        // A workload sends from the address that is routed to its link, or not at all. Its neighbours are
+        // permanent, so it needs no link-local traffic, and cannot pose as a router.
+        let own =
+            place.subnets.iter().map(|own| Rule::on(ip(own.family())).within(Source, own.net()).then(Accept));
+        let from_workload = [Rule::default().fails_reverse_path().then(Drop), to_loopback().then(Drop)]
+            .into_iter()
+            .chain(own)
+            .chain([Rule::default().then(Drop)]);
+        // A service may publish the same port.
+        let hints = place.subnets.iter().map(|own| {
+            Rule::on(ip(own.family()))
+                .within(Destination, own.gateway().into())
+                .protocol(Protocol::Udp.number())
+                .port(HINT_PORT)
+                .notrack()
+        });
+        let guard =
+            [Rule::default().arrived_on_any(options.workload_links).then(Goto("from_workload".into()))]
+                .into_iter()
+                .chain(untracked(outer().in_set(&[Source], &peers)))
+                .chain(of_stacks)
+                .chain(hints)
+                .chain(stacks.iter().map(|stack| stack.note_entry_node(underlay)));
+        let from_gateways = place.subnets.iter().map(|own| {
+            Rule::on(ip(own.family())).within(Source, own.gateway().into()).then(Goto("from_gateway".into()))
+        });
+        let mut agent_ports = vec![(Protocol::Udp, HINT_PORT), (Protocol::Tcp, MESH_PORT)];
+        let mut from_gateway = Vec::new();
+        if local.network.charge == Charge::Whole {
+            agent_ports.extend([(Protocol::Udp, DNS_PORT), (Protocol::Tcp, DNS_PORT)]);
+            from_gateway.extend(local.families.iter().copied().flat_map(name_server_refusals));
+        }
+        // While the agent is away any user can bind its ports, and would answer in its name.
+        from_gateway.extend(agent_ports.into_iter().map(|(protocol, port)| {
+            Rule::default().protocol(protocol.number()).source_port(port).not_from_user(geteuid().as_raw())
+        }));
+        Self {
+            prerouting: guard.collect(),
+            // After translation, so that no service can carry a stranger's datagram to the device.
+            input: Some(outer().not_in_set(&[Source], &peers).then(Drop)),
+            // A workload's own datagram would be masqueraded to this node's address, which peers trust.
+            forward: Some(vxlan(Rule::default()).then(Drop)),
+            output: untracked(outer()).into_iter().chain(from_gateways).collect(),
+            inner: vec![
+                chain("from_workload", from_workload),
+                chain("from_gateway", from_gateway.into_iter().map(|rule| rule.then(Drop))),
+            ],
+        }
+    }
 }
 
 /// What the kernel says for a name server that is not running. A resolver gives up on that, but asks again after
 /// silence, and by then the agent is back.
-fn name_server_refusals(gateway: IpAddr) -> [Rule; 2] {
-    let (from, port) =
-        (|| Rule::on(ip(Family::of(gateway))).within(Source, gateway.into()), DNS_PORT.to_be_bytes());
+fn name_server_refusals(family: Family) -> [Rule; 2] {
+    let (from, port) = (|| Rule::on(ip(family)), DNS_PORT.to_be_bytes());
     // The protocol, the type and code of "port unreachable", and where that quotes the port.
-    let (icmp, unreachable, quoted) = if gateway.is_ipv4() { (1, [3, 3], 30) } else { (58, [1, 4], 50) };
+    let (icmp, unreachable, quoted) = if family == Family::V4 { (1, [3, 3], 30) } else { (58, [1, 4], 50) };
     // Only the reset that answers a SYN has no sequence number.
     let reset = from().protocol(Protocol::Tcp.number()).transport_bytes(0, &port).transport_bytes(4, &[0; 4]);
     [
@@ -114,7 +124,8 @@ impl Stack {
             rules.push(claimed.fails_reverse_path().then(Drop));
         }
         if self.family == Family::V4 {
-            // Serving 127.0.0.1 takes route_localnet, which would let neighbours reach loopback listeners.
+            // Destination NAT comes before the kernel's own check, and would open a port that is published on 127.0.0.1.
+            // Where `route_localnet` is on, the kernel does not check at all.
             let from_loopback = self.rule().within(Source, loopback(Family::V4));
             rules.extend([to_loopback(), from_loopback].map(|rule| rule.not_arrived_on("lo").then(Drop)));
         }

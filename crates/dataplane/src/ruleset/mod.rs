@@ -1,14 +1,18 @@
 //! Every chain and rule of the table, with its reason: the [`guards`], the way [`forward`] to a backend, and
 //! the [`return_path`].
 //!
-//! The rules depend on the node's addresses and the cluster's settings: services and nodes are only elements of the sets in
-//! [`schema`](crate::schema). No conntrack mark is read or written, and a packet's only for its
+//! The rules depend on the node's addresses, the cluster's settings and the [`host`]'s firewall. Services and nodes are
+//! elements of the sets in [`schema`](crate::schema), with a chain for each affinity timeout and each list of
+//! [`source_ranges`]. No conntrack mark is read or written, and a packet's only for its
 //! [`entry_node`].
 
 pub mod entry_node;
 mod forward;
 mod guards;
+pub mod host;
+mod loopback;
 mod return_path;
+pub mod source_ranges;
 
 use std::time::Duration;
 
@@ -18,10 +22,12 @@ use selvedge_netlink::nftables::{
     BaseChain, ChainKind,
     Field::{self, Destination, OriginalDestination, OriginalPort, OriginalSource, TranslatedPort},
     Hook, Rule,
-    Verdict::Goto,
+    Verdict::{Goto, Jump},
 };
 use selvedge_plan::Local;
 
+use self::guards::Guards;
+pub use self::loopback::LoopbackRouting;
 use crate::{
     Options,
     schema::{At, Set, in_family, ip, timeout_chain},
@@ -31,7 +37,13 @@ use crate::{
 const RAW: i32 = -300;
 /// Ahead of Docker's and kube-proxy's -100: the first chain that translates a flow is the last to see it.
 const DNAT: i32 = -110;
+/// The last place before the kernel runs the NAT chains of the output hook, whatever their own priorities.
+const BEFORE_NAT: i32 = -101;
 const FILTER: i32 = 0;
+/// After the chains in which others set marks, and before the one in which firewalld checks the reverse path.
+const BEFORE_ROUTING: i32 = 5;
+/// After the host's firewall, which would distrust a packet for 127.0.0.1 from another link than `lo`.
+const BEFORE_DELIVERY: i32 = 90;
 /// Ahead of our own source translation, after which no further NAT chain runs.
 const REMEMBER: i32 = 80;
 /// Ahead of the usual 100, for the same reason as `DNAT`.
@@ -70,21 +82,43 @@ fn hooked(
 }
 
 impl Ruleset {
-    pub fn new(local: &Local, options: &Options) -> Self {
+    pub fn new(local: &Local, options: &Options, loopback_routing: LoopbackRouting) -> Self {
         use ChainKind::{Filter, Nat};
+        use Hook::{Forward, Input, Output, Postrouting, Prerouting};
 
-        let stacks: Vec<_> = local.families.iter().map(|&family| Stack::new(local, family)).collect();
+        let stacks: Vec<_> =
+            local.families.iter().map(|&family| Stack::new(local, family, loopback_routing)).collect();
         let each = |rules: fn(&Stack) -> Vec<Rule>| stacks.iter().flat_map(rules);
+        let any = |rule: fn(&Stack) -> Option<Rule>| stacks.iter().filter_map(rule);
+        let guards = Guards::new(local, options, &stacks);
+        let in_overlay = |rule: Rule| local.place.as_ref().map(|_| rule);
 
-        let (mut inner, mut hooks) = guards::chains(local, options, &stacks);
+        let mut inner = Vec::from(host::ENTRIES.map(|entry| chain(entry, [])));
+        inner.extend(guards.inner);
+        inner.extend(local.place.as_ref().map(|_| entry_node::marking_chain()));
         inner.extend(stacks.iter().flat_map(Stack::forward_chains));
         inner.extend(stacks.iter().flat_map(Stack::return_chains));
-        hooks.extend([
-            hooked(ENTRANCES[0], Nat, Hook::Prerouting, DNAT, each(Stack::arriving)),
-            hooked(ENTRANCES[1], Nat, Hook::Output, DNAT, each(Stack::sent_by_host)),
-            hooked("return_path", Nat, Hook::Postrouting, SNAT, each(Stack::return_path)),
-            hooked("untranslated", Filter, Hook::Postrouting, FILTER, each(Stack::untranslated)),
-        ]);
+
+        // Every hook costs every packet some time, so several subjects share one where they can.
+        let before_routing = any(Stack::hide_loopback_destination).chain(in_overlay(entry_node::mark_ours()));
+        let before_delivery = guards.input.into_iter().chain(any(Stack::restore_loopback_destination));
+        let forwarded = (guards.forward.into_iter())
+            .chain(in_overlay(entry_node::unmark()))
+            .chain(in_overlay(Rule::default().then(Jump(host::FORWARD.into()))));
+        let leaving = any(Stack::restore_loopback_source).chain(each(Stack::untranslated));
+        let mut hooks = vec![
+            hooked("guard", Filter, Prerouting, RAW, guards.prerouting),
+            hooked(ENTRANCES[0], Nat, Prerouting, DNAT, each(Stack::arriving)),
+            hooked("before_routing", Filter, Prerouting, BEFORE_ROUTING, before_routing),
+            hooked("before_delivery", Filter, Input, BEFORE_DELIVERY, before_delivery),
+            hooked("forwarded", Filter, Forward, FILTER, forwarded),
+            hooked("overlay_out", Filter, Output, RAW, guards.output),
+            hooked("from_loopback", Filter, Output, BEFORE_NAT, any(Stack::hide_loopback_source_again)),
+            hooked(ENTRANCES[1], Nat, Output, DNAT, each(Stack::sent_by_host)),
+            hooked("leaving", Filter, Postrouting, FILTER, leaving),
+            hooked("return_path", Nat, Postrouting, SNAT, each(Stack::return_path)),
+        ];
+        hooks.retain(|chain| !chain.rules.is_empty());
         let remember =
             || each(|stack| vec![stack.rule().translated(true).then(Goto(stack.name("remember")))]);
         let observers = vec![
@@ -147,10 +181,11 @@ struct Stack {
     attached: Vec<Subnet>,
     /// Whether other nodes send replies back to this one.
     gets_replies: bool,
+    loopback_routing: LoopbackRouting,
 }
 
 impl Stack {
-    fn new(local: &Local, family: Family) -> Self {
+    fn new(local: &Local, family: Family, loopback_routing: LoopbackRouting) -> Self {
         let services = local.network.services.iter().copied().filter(|range| range.family() == family);
         let subnet = local.place.as_ref().and_then(|place| place.subnet(family));
         let attached = local
@@ -168,6 +203,7 @@ impl Stack {
             subnet,
             attached,
             gets_replies,
+            loopback_routing,
         }
     }
 

@@ -12,12 +12,12 @@ use selvedge_netlink::{
     nftables::{Data, Element, Value},
     route::Mac,
 };
-use selvedge_plan::{Delta, Dispatch, Local, Peer, Plan};
+use selvedge_plan::{Delta, Dispatch, Local, Peer, Plan, SourceRanges};
 
 use crate::{
     entry::{self, Entry},
     overlay::mac,
-    ruleset::entry_node,
+    ruleset::{entry_node, source_ranges},
     schema::{At, Set, View},
     tracker::Tracker,
     transaction::{Edit, Target, Writer},
@@ -47,7 +47,7 @@ struct Room {
 }
 
 /// What exists once, however many need it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 enum Shared {
     Peer(IpAddr),
     Workloads(Subnet),
@@ -56,28 +56,38 @@ enum Shared {
     /// In the set of this family.
     Zone(Family, Mac, NodeNumber),
     Timeout(Family, Duration, Charge),
+    Sources(SourceRanges),
 }
 
 impl Shared {
-    fn edit(self, wanted: bool) -> Edit {
+    fn edits(&self, wanted: bool) -> Vec<Edit> {
         let edit = if wanted { Edit::Add } else { Edit::Delete };
-        let (set, address, key) = match self {
-            Self::Workloads(range) => {
-                return edit(Set::Workloads, range.family(), Element::interval(range.net()));
-            }
+        let member = |set, address, key: Data| {
+            edit(set, Family::of(address), Element::new(key.address(address), Value::None))
+        };
+        let only = match *self {
+            Self::Workloads(range) => edit(Set::Workloads, range.family(), Element::interval(range.net())),
             Self::Zone(family, mac, number) => {
                 let zone = Value::Data(Data::only_zone(entry_node::zone(number)));
-                return edit(Set::Zones, family, Element::new(Data::only_mac(mac), zone));
+                edit(Set::Zones, family, Element::new(Data::only_mac(mac), zone))
             }
-            Self::Node(address) => (Set::Nodes, address, Data::default()),
-            Self::Timeout(family, timeout, charge) if wanted => {
-                return Edit::AddTimeout(family, timeout, charge);
+            Self::Node(address) => member(Set::Nodes, address, Data::default()),
+            Self::Peer(address) => member(Set::Peers, address, Data::default()),
+            Self::Hairpin(address) => member(Set::Hairpin, address, Data::default().address(address)),
+            Self::Timeout(family, timeout, charge) if wanted => Edit::AddTimeout(family, timeout, charge),
+            Self::Timeout(family, timeout, _) => Edit::DeleteTimeout(family, timeout),
+            Self::Sources(ref sources) if wanted => {
+                let elements = source_ranges::set_of(sources).into_iter().flat_map(|set| {
+                    sources
+                        .ranges()
+                        .iter()
+                        .map(move |&range| edit(set, sources.family(), Element::interval(range)))
+                });
+                return [Edit::AddSourceRanges(sources.clone())].into_iter().chain(elements).collect();
             }
-            Self::Timeout(family, timeout, _) => return Edit::DeleteTimeout(family, timeout),
-            Self::Peer(address) => (Set::Peers, address, Data::default()),
-            Self::Hairpin(address) => (Set::Hairpin, address, Data::default().address(address)),
+            Self::Sources(ref sources) => Edit::DeleteSourceRanges(sources.clone()),
         };
-        edit(set, Family::of(address), Element::new(key.address(address), Value::None))
+        vec![only]
     }
 }
 
@@ -101,7 +111,7 @@ impl Contents {
     pub fn written(&self) -> impl Iterator<Item = Edit> {
         let frontends =
             self.frontends.written().iter().flat_map(|(&key, entry)| entry::edits(key, None, Some(entry)));
-        frontends.chain(self.shared.written().keys().map(|shared| shared.edit(true)))
+        frontends.chain(self.shared.written().keys().flat_map(|shared| shared.edits(true)))
     }
 
     pub fn fill(&mut self, target: impl Target, plan: &Plan) -> Result<()> {
@@ -134,7 +144,7 @@ impl Contents {
         for name in peers {
             let new = plan.peers.get(name).map(|peer| self.needs_of_peer(peer));
             let old = self.peers.remove(name);
-            self.share(old.into_iter().flatten(), new.iter().flatten().copied());
+            self.share(old.into_iter().flatten(), new.iter().flatten().cloned());
             self.peers.extend(new.map(|needs| (name.clone(), needs)));
         }
         for &frontend in frontends {
@@ -153,8 +163,8 @@ impl Contents {
         let served = subnets.filter(|subnet| self.local.families.contains(&subnet.family()));
         let mut needs: Vec<_> = served.map(Shared::Workloads).collect();
         if let Some(place) = &self.local.place {
-            let addresses = peer.aliases.iter().chain([&peer.address]).copied();
-            let served = addresses.filter(|&address| self.local.families.contains(&Family::of(address)));
+            let served =
+                peer.addresses().filter(|&address| self.local.families.contains(&Family::of(address)));
             needs.extend(served.map(Shared::Node).chain([Shared::Peer(peer.address)]));
             needs.extend(
                 peer.number.map(|number| Shared::Zone(Family::of(place.address), mac(&peer.subnets), number)),
@@ -169,9 +179,9 @@ impl Contents {
         // Without a place in the overlay, nothing better is known of which workloads are here.
         let here = self.local.place.as_ref().map_or(&self.local.workloads, |place| &place.subnets);
         let local = backends.filter(move |&backend| here.iter().any(|subnet| subnet.contains(backend)));
-        local.map(Shared::Hairpin).chain(
-            dispatch.affinity.map(|timeout| Shared::Timeout(family, timeout, self.local.network.charge)),
-        )
+        let timeout =
+            dispatch.affinity.map(|timeout| Shared::Timeout(family, timeout, self.local.network.charge));
+        local.map(Shared::Hairpin).chain(timeout).chain(dispatch.sources.clone().map(Shared::Sources))
     }
 
     fn share(
@@ -180,15 +190,14 @@ impl Contents {
         needed: impl IntoIterator<Item = Shared>,
     ) {
         for shared in needed {
-            *self.users.entry(shared).or_default() += 1;
+            *self.users.entry(shared.clone()).or_default() += 1;
             self.shared.want(shared, Some(()));
         }
         for shared in released {
             if let hash_map::Entry::Occupied(mut users) = self.users.entry(shared) {
                 *users.get_mut() -= 1;
                 if *users.get() == 0 {
-                    users.remove();
-                    self.shared.want(shared, None);
+                    self.shared.want(users.remove_entry().0, None);
                 }
             }
         }
@@ -215,7 +224,7 @@ impl Contents {
     fn write(&mut self, target: impl Target) -> Result<HashMap<Frontend, String>> {
         let shared = |wanted: bool| {
             let pending = self.shared.pending().filter(|(.., new)| new.is_some() == wanted);
-            pending.map(|(shared, ..)| shared.edit(wanted)).collect()
+            pending.flat_map(|(shared, ..)| shared.edits(wanted)).collect()
         };
         let mut writer = Writer::new(target);
         writer.write(None, shared(true))?;

@@ -1,10 +1,11 @@
 //! One of our nftables tables.
 
 pub mod contents;
+mod host_rules;
 mod succession;
 mod verify;
 
-use std::{collections::HashMap, time::Instant};
+use std::{collections::HashMap, hash::RandomState, time::Instant};
 
 use anyhow::{Context, Result};
 use selvedge_model::Frontend;
@@ -12,14 +13,17 @@ use selvedge_netlink::nftables::Nftables;
 use selvedge_plan::{Delta, Plan};
 
 use self::contents::Contents;
-pub use self::succession::{delete, own_tables};
+pub use self::succession::{Blueprint, delete, own_tables};
 use crate::{lease, transaction::InKernel};
 
 pub struct Table {
     name: String,
-    /// The number of rules in each chain that the table was built with.
+    /// The number of rules in each chain, but for those that come and go with frontends.
     chains: HashMap<String, usize>,
     contents: Contents,
+    host_rules: Option<host_rules::Written>,
+    /// For the checksums of sets.
+    hasher: RandomState,
     /// The end of the lease that was last written, and which of the two sets has it.
     lease: (Option<Instant>, bool),
 }

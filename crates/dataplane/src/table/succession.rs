@@ -3,7 +3,7 @@
 //! This is how to start, to grow and to repair. Replacing a table within one transaction would not do: a
 //! packet in flight can see the new one before it has rules, and the old one after it has lost them.
 
-use std::{collections::HashSet, time::Instant};
+use std::{collections::HashSet, hash::RandomState, sync::Arc, time::Instant};
 
 use anyhow::{Context, Result};
 use selvedge_model::{Family, Frontend};
@@ -16,7 +16,7 @@ use selvedge_plan::{Local, Plan};
 use super::{Contents, Table};
 use crate::{
     Options,
-    ruleset::{Chain, Ruleset},
+    ruleset::{Chain, LoopbackRouting, Ruleset, host::HostRules},
     schema::{Set, table_name, table_number, take_frontend},
     transaction::{Edit, InKernel, Writer, add_chain},
 };
@@ -29,31 +29,42 @@ pub fn own_tables(nftables: &mut Nftables) -> Result<Vec<String>> {
     Ok(tables)
 }
 
+/// All that a table is built from.
+#[derive(Clone, Copy)]
+pub struct Blueprint<'a> {
+    pub plan: &'a Plan,
+    pub local: &'a Local,
+    pub options: &'a Options,
+    pub loopback_routing: LoopbackRouting,
+    pub host_rules: &'a Arc<HostRules>,
+    pub lease: Option<Instant>,
+}
+
 impl Table {
     /// Returns the new table, and the frontends that only its predecessors had.
     pub fn succeed(
         nftables: &mut Nftables,
         subscription: &Subscription,
-        plan: &Plan,
-        local: &Local,
-        options: &Options,
-        lease: Option<Instant>,
+        Blueprint { plan, local, options, loopback_routing, host_rules, lease }: Blueprint<'_>,
     ) -> Result<(Self, HashSet<Frontend>)> {
         let predecessors = own_tables(nftables)?;
         let number =
             predecessors.last().and_then(|last| table_number(last)).map_or(1, |last| last.wrapping_add(1));
-        let ruleset = Ruleset::new(local, options);
+        let ruleset = Ruleset::new(local, options, loopback_routing);
         let mut table = Self {
             name: table_name(number),
-
             chains: ruleset.chains().map(|chain| (chain.name.clone(), chain.rules.len())).collect(),
             contents: Contents::new(plan, local),
+            host_rules: None,
+            hasher: RandomState::new(),
             lease: (None, false),
         };
 
         // A flush that goes unheard meanwhile takes the new table with it, and so fails the next step.
         subscription.set(false)?;
-        let filled = table.fill(nftables, plan, &ruleset).and_then(|()| table.set_lease(nftables, lease));
+        let filled = (table.fill(nftables, plan, &ruleset))
+            .and_then(|()| table.set_host_rules(nftables, host_rules, options))
+            .and_then(|()| table.set_lease(nftables, lease));
         subscription.set(true)?;
         if let Err(error) = filled.and_then(|()| table.take_over(nftables, &ruleset, &predecessors)) {
             // If this fails too, the next successor removes it.

@@ -1,15 +1,16 @@
 //! Reads a table back and compares it with what was written.
 
-use std::{
-    collections::HashMap,
-    hash::{BuildHasher, RandomState},
-};
+use std::{borrow::Borrow, collections::HashMap, hash::BuildHasher};
 
 use anyhow::Result;
 use selvedge_netlink::nftables::{Element, Nftables};
 
 use super::{Table, own_tables};
-use crate::{ruleset::remember_for, schema::Set, transaction::Edit};
+use crate::{
+    ruleset::{remember_for, source_ranges},
+    schema::Set,
+    transaction::Edit,
+};
 
 impl Table {
     /// Elements are compared exactly, and rules by their number. A table that lacks a frontend because the
@@ -18,22 +19,21 @@ impl Table {
         if !self.refused().is_empty() || own_tables(nftables)? != [self.name.as_str()] {
             return Ok(false);
         }
-        // A sum of hashes compares a million elements, in any order, without holding them.
-        let hasher = RandomState::new();
-        let add = |sum: &mut u64, element: &Element| {
-            *sum = element.held().fold(*sum, |sum, held| sum.wrapping_add(hasher.hash_one(held)));
-        };
-        let mut sums = HashMap::new();
+        let is_fixed = |(set, _): &(Set, _)| !matches!(set, Set::Affinity | Set::Lease(_));
+        let mut sums: HashMap<_, u64> = self.sets().filter(is_fixed).map(|set| (set, 0)).collect();
         let mut rules = self.chains.clone();
         for edit in self.contents.written() {
-            match edit {
-                Edit::Add(set, family, element) => add(sums.entry((set, family)).or_default(), &element),
-                Edit::AddTimeout(family, timeout, charge) => {
-                    let chain = remember_for(family, timeout, charge);
-                    rules.insert(chain.name, chain.rules.len());
+            let chain = match edit {
+                Edit::Add(set, family, element) => {
+                    let sum = sums.entry((set, family)).or_default();
+                    *sum = sum.wrapping_add(self.checksum(element.held()));
+                    continue;
                 }
-                _ => {}
-            }
+                Edit::AddTimeout(family, timeout, charge) => remember_for(family, timeout, charge),
+                Edit::AddSourceRanges(sources) => source_ranges::chain_of(&sources),
+                _ => continue,
+            };
+            rules.insert(chain.name, chain.rules.len());
         }
 
         rules.retain(|_, count| *count > 0);
@@ -42,13 +42,20 @@ impl Table {
         if found != rules {
             return Ok(false);
         }
-        for (set, family) in self.sets().filter(|&(set, _)| !matches!(set, Set::Affinity | Set::Lease(_))) {
-            let mut sum = 0;
-            nftables.elements(&self.name, &set.name(family), |element| add(&mut sum, &element))?;
-            if sum != sums.get(&(set, family)).copied().unwrap_or_default() {
+        let of_cluster = sums.into_iter().map(|((set, family), sum)| (set.name(family), sum));
+        for (set, written) in of_cluster.chain(self.host_rules.iter().flat_map(|rules| rules.sets.clone())) {
+            let mut sum = 0u64;
+            nftables
+                .elements(&self.name, &set, |element| sum = sum.wrapping_add(self.checksum([element])))?;
+            if sum != written {
                 return Ok(false);
             }
         }
         Ok(true)
+    }
+
+    /// A sum of hashes compares a million elements, in any order, without holding them.
+    pub(super) fn checksum(&self, elements: impl IntoIterator<Item = impl Borrow<Element>>) -> u64 {
+        elements.into_iter().fold(0, |sum, element| sum.wrapping_add(self.hasher.hash_one(element.borrow())))
     }
 }

@@ -100,6 +100,12 @@ impl<'a> Batch<'a> {
         self.push(libc::NFT_MSG_DELCHAIN, 0, |w| w.string(NAME, name));
     }
 
+    /// Removes its rules.
+    pub fn flush_chain(&mut self, name: &str) {
+        const CHAIN: u16 = 2;
+        self.push(libc::NFT_MSG_DELRULE, 0, |w| w.string(CHAIN, name));
+    }
+
     pub fn add_rule(&mut self, chain: &str, rule: &Rule) {
         const CHAIN: u16 = 2;
         const EXPRESSIONS: u16 = 4;
@@ -112,6 +118,12 @@ impl<'a> Batch<'a> {
     pub fn add_set(&mut self, set: &Set) {
         let id = self.size() as u32;
         self.push(libc::NFT_MSG_NEWSET, CREATE, |w| set.write(w, id));
+    }
+
+    /// With its elements. No rule may use it any more.
+    pub fn delete_set(&mut self, name: &str) {
+        const NAME: u16 = 2;
+        self.push(libc::NFT_MSG_DELSET, 0, |w| w.string(NAME, name));
     }
 
     /// The kernel refuses an element that a map already has with another value.

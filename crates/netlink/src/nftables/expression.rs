@@ -1,6 +1,8 @@
 //! The kernel's expressions, of which [`Rule`]s are made. The numbers are each one's attributes.
 
-use super::{Field, Ip, Rule, Type, set::DATA_VALUE};
+use ipnet::IpNet;
+
+use super::{Data, Field, Ip, Rule, Type, set::DATA_VALUE};
 use crate::attribute::Writer;
 
 /// The first of the sixteen 32-bit registers.
@@ -8,6 +10,8 @@ pub(super) const FIRST: u32 = 8;
 pub(super) const VERDICT_REGISTER: u32 = 0;
 pub(super) const EQUAL: u32 = 0;
 pub(super) const NOT_EQUAL: u32 = 1;
+pub(super) const AT_MOST: u32 = 3;
+pub(super) const AT_LEAST: u32 = 5;
 pub(super) const ORIGINAL: u8 = 0;
 pub(super) const REPLY: u8 = 1;
 pub(super) const CT_ZONE: i32 = 17;
@@ -27,10 +31,9 @@ impl Rule {
     pub(super) fn words(&self, fields: &[Field]) -> u32 {
         use Field::*;
         let words = |field: &Field| match field {
-            Source | Destination | Unspecified | OriginalSource | OriginalDestination => {
-                Type::Address(self.ip()).len() / 4
-            }
-            Protocol | Port | NoPort | OriginalPort | TranslatedPort | Random { .. } => 1,
+            Source | Destination | Unspecified | OriginalSource | OriginalDestination | ReplySource
+            | ReplyDestination => Type::Address(self.ip()).len() / 4,
+            Protocol | Port | SourcePort | NoPort | OriginalPort | TranslatedPort | Random { .. } => 1,
         };
         fields.iter().map(words).sum()
     }
@@ -50,19 +53,39 @@ impl Rule {
                 }
                 Field::Protocol => self.meta(libc::NFT_META_L4PROTO, register),
                 Field::Port => self.payload(TRANSPORT_HEADER, 2, 2, register),
+                Field::SourcePort => self.payload(TRANSPORT_HEADER, 0, 2, register),
                 Field::NoPort => self.load(&[Field::Port], register).mask(register, &[0; 2]),
                 Field::OriginalSource => self.flow(ct_source, ORIGINAL, register),
                 Field::OriginalDestination => self.flow(ct_source + 1, ORIGINAL, register),
                 Field::OriginalPort => self.flow(libc::NFT_CT_PROTO_DST, ORIGINAL, register),
                 Field::TranslatedPort => self.flow(libc::NFT_CT_PROTO_SRC, REPLY, register),
-                Field::Random { modulus, offset } => self.expression(
-                    "numgen",
-                    &[(1, register), (2, modulus), (3, libc::NFT_NG_RANDOM as u32), (4, offset)],
-                ),
+                Field::ReplySource => self.flow(ct_source, REPLY, register),
+                Field::ReplyDestination => self.flow(ct_source + 1, REPLY, register),
+                Field::Random { modulus } => {
+                    self.expression("numgen", &[(1, register), (2, modulus), (3, libc::NFT_NG_RANDOM as u32)])
+                }
             };
             register += len / 4;
         }
         self
+    }
+
+    pub(super) fn prefix(mut self, address: Field, operator: u32, range: IpNet) -> Self {
+        self = self.load(&[address], FIRST);
+        if range.prefix_len() < range.max_prefix_len() {
+            self = self.mask(FIRST, Data::default().address(range.netmask()).bytes());
+        }
+        self.compare(operator, Data::default().address(range.network()).bytes())
+    }
+
+    /// Writes the first register to the header, and corrects its checksum and that of TCP or UDP.
+    pub(super) fn store_ipv4_address(self, offset: u32) -> Self {
+        const INTERNET_CHECKSUM: u32 = 1;
+        const CHECKSUM_AT: u32 = 10;
+        const PSEUDO_HEADER: u32 = 1;
+        let place = [(5, FIRST), (2, NETWORK_HEADER), (3, offset), (4, 4)];
+        let checksum = [(6, INTERNET_CHECKSUM), (7, CHECKSUM_AT), (8, PSEUDO_HEADER)];
+        self.expression("payload", &[&place[..], &checksum].concat())
     }
 
     pub(super) fn link_name(self, key: i32, operator: u32, name: &str) -> Self {

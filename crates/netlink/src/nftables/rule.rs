@@ -74,6 +74,8 @@ pub enum Field {
     Protocol,
     /// `th dport`
     Port,
+    /// `th sport`
+    SourcePort,
     /// `th dport & 0`
     NoPort,
     /// `ct original ip saddr`
@@ -84,8 +86,12 @@ pub enum Field {
     OriginalPort,
     /// `ct reply proto-src`: the destination port after translation.
     TranslatedPort,
-    /// `numgen random mod N offset M`
-    Random { modulus: u32, offset: u32 },
+    /// `ct reply ip saddr`: the destination after translation.
+    ReplySource,
+    /// `ct reply ip daddr`: the source after translation.
+    ReplyDestination,
+    /// `numgen random mod N`
+    Random { modulus: u32 },
 }
 
 #[derive(Debug, Default)]
@@ -112,17 +118,26 @@ impl Rule {
         self.load(&[Field::Port], FIRST).compare(EQUAL, &port.to_be_bytes())
     }
 
+    pub fn source_port(self, port: u16) -> Self {
+        self.load(&[Field::SourcePort], FIRST).compare(EQUAL, &port.to_be_bytes())
+    }
+
     /// `@th,OFFSET,LEN BYTES`, with the offset in bytes.
     pub fn transport_bytes(self, offset: u32, bytes: &[u8]) -> Self {
         self.payload(TRANSPORT_HEADER, offset, bytes.len() as u32, FIRST).compare(EQUAL, bytes)
     }
 
-    pub fn within(mut self, address: Field, range: IpNet) -> Self {
-        self = self.load(&[address], FIRST);
-        if range.prefix_len() < range.max_prefix_len() {
-            self = self.mask(FIRST, Data::default().address(range.netmask()).bytes());
-        }
-        self.compare(EQUAL, Data::default().address(range.network()).bytes())
+    pub fn within(self, address: Field, range: IpNet) -> Self {
+        self.prefix(address, EQUAL, range)
+    }
+
+    pub fn not_within(self, address: Field, range: IpNet) -> Self {
+        self.prefix(address, NOT_EQUAL, range)
+    }
+
+    /// `FIELD FIRST-LAST`
+    pub fn between(self, field: Field, first: Data, last: Data) -> Self {
+        self.load(&[field], FIRST).compare(AT_LEAST, first.bytes()).compare(AT_MOST, last.bytes())
     }
 
     pub fn in_set(self, key: &[Field], set: &str) -> Self {
@@ -138,6 +153,17 @@ impl Rule {
         self.meta(libc::NFT_META_IIFNAME, FIRST).compare(EQUAL, prefix.as_bytes())
     }
 
+    /// `iifname != "PREFIX*"`
+    pub fn not_arrived_on_any(self, prefix: &str) -> Self {
+        self.meta(libc::NFT_META_IIFNAME, FIRST).compare(NOT_EQUAL, prefix.as_bytes())
+    }
+
+    /// `meta iifkind "bridge"`
+    pub fn arrived_on_bridge(self) -> Self {
+        const IIFKIND: i32 = 26;
+        self.link_name(IIFKIND, EQUAL, "bridge")
+    }
+
     /// `iifname != NAME`
     pub fn not_arrived_on(self, name: &str) -> Self {
         self.link_name(libc::NFT_META_IIFNAME, NOT_EQUAL, name)
@@ -146,6 +172,11 @@ impl Rule {
     /// `iifname NAME`
     pub fn arrived_on(self, name: &str) -> Self {
         self.link_name(libc::NFT_META_IIFNAME, EQUAL, name)
+    }
+
+    /// `meta skuid != USER`. It does not match a packet that has no socket.
+    pub fn not_from_user(self, user: u32) -> Self {
+        self.meta(libc::NFT_META_SKUID, FIRST).compare(NOT_EQUAL, &user.to_ne_bytes())
     }
 
     /// `meta mark & MASK == MARK`
@@ -165,6 +196,17 @@ impl Rule {
     /// `oifname NAME`
     pub fn leaving_by(self, name: &str) -> Self {
         self.link_name(libc::NFT_META_OIFNAME, EQUAL, name)
+    }
+
+    /// `oifname "PREFIX*"`
+    pub fn leaving_by_any(self, prefix: &str) -> Self {
+        self.meta(libc::NFT_META_OIFNAME, FIRST).compare(EQUAL, prefix.as_bytes())
+    }
+
+    /// `meta oifkind "bridge"`
+    pub fn leaving_by_bridge(self) -> Self {
+        const OIFKIND: i32 = 27;
+        self.link_name(OIFKIND, EQUAL, "bridge")
     }
 
     /// `oifname != NAME`
@@ -190,6 +232,20 @@ impl Rule {
     pub fn sent_by_this_host(self) -> Self {
         const SOURCE: u32 = 1;
         self.address_type(SOURCE, EQUAL)
+    }
+
+    /// `ct state established,related`
+    pub fn established(self) -> Self {
+        const ESTABLISHED_OR_RELATED: u32 = 1 << 1 | 1 << 2;
+        self.expression("ct", &[(1, FIRST), (2, libc::NFT_CT_STATE as u32)])
+            .mask(FIRST, &ESTABLISHED_OR_RELATED.to_ne_bytes())
+            .compare(NOT_EQUAL, &[0; 4])
+    }
+
+    /// `ct direction reply`, or `original`.
+    pub fn reply(self, is_reply: bool) -> Self {
+        self.expression("ct", &[(1, FIRST), (2, libc::NFT_CT_DIRECTION as u32)])
+            .compare(EQUAL, &[if is_reply { REPLY } else { ORIGINAL }])
     }
 
     /// `ct status dnat`, or its opposite.
@@ -235,6 +291,16 @@ impl Rule {
     pub fn snat_to(self, address: IpAddr) -> Self {
         let attributes = [(1, libc::NFT_NAT_SNAT as u32), (2, self.ip().number()), (3, FIRST)];
         self.constant(FIRST, Data::default().address(address).bytes()).expression("nat", &attributes)
+    }
+
+    /// `ip saddr set VALUE`, for IPv4. Conntrack knows nothing of it.
+    pub fn set_source(self, value: Field) -> Self {
+        self.load(&[value], FIRST).store_ipv4_address(12)
+    }
+
+    /// `ip daddr set VALUE`, likewise.
+    pub fn set_destination(self, value: Field) -> Self {
+        self.load(&[value], FIRST).store_ipv4_address(16)
     }
 
     /// `masquerade`

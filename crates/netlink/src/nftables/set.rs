@@ -78,8 +78,6 @@ impl Type {
 pub enum SetKind {
     /// Its elements are keys.
     Plain,
-    /// Its elements are ranges of keys, field by field.
-    Ranges,
     /// Its key has one field, and its elements are [intervals](Element::interval) that do not overlap.
     Intervals,
     /// Its elements are keys that expire.
@@ -108,7 +106,6 @@ impl Set {
         const DESCRIPTION: u16 = 9;
         const ID: u16 = 10;
         const USERDATA: u16 = 13;
-        const NFT_SET_CONCAT: i32 = 0x80;
 
         // The length is the attribute after the type.
         let describe = |w: &mut Writer, attribute, types: &[Type]| {
@@ -118,7 +115,6 @@ impl Set {
         };
         let (flags, value) = match &self.kind {
             SetKind::Plain => (0, None),
-            SetKind::Ranges => (libc::NFT_SET_INTERVAL | NFT_SET_CONCAT, None),
             SetKind::Expiring => (libc::NFT_SET_TIMEOUT, None),
             SetKind::Intervals => (libc::NFT_SET_INTERVAL, None),
             SetKind::Map(value) => (libc::NFT_SET_MAP, Some(value)),
@@ -136,12 +132,9 @@ impl Set {
         } else if self.kind == SetKind::VerdictMap {
             w.be32(DATA_TYPE, libc::NFT_DATA_VERDICT);
         }
-        w.nested(DESCRIPTION, |w| {
-            self.size.into_iter().for_each(|size| w.be32(1, size));
-            if self.kind == SetKind::Ranges {
-                w.nested(2, |w| self.key.iter().for_each(|field| w.nested(1, |w| w.be32(1, field.len()))));
-            }
-        });
+        if let Some(size) = self.size {
+            w.nested(DESCRIPTION, |w| w.be32(1, size));
+        }
         // nft has no name for the type of a number, so it needs an example to print one that it can read.
         if let Some(value) =
             value.filter(|value| self.key.contains(&Type::Number) || value.contains(&Type::Zone))
@@ -216,6 +209,10 @@ impl Data {
         Self::only(&mac.0)
     }
 
+    pub fn only_port(port: u16) -> Self {
+        Self::only(&port.to_be_bytes())
+    }
+
     pub fn only_zone(zone: u16) -> Self {
         Self::only(&zone.to_ne_bytes())
     }
@@ -239,6 +236,14 @@ impl Data {
 
     pub(super) fn bytes(&self) -> &[u8] {
         &self.bytes[..self.len.into()]
+    }
+
+    /// One more, as a big-endian number. None for the greatest.
+    fn successor(mut self) -> Option<Self> {
+        let carry_ends = self.bytes().iter().rposition(|&byte| byte != u8::MAX)?;
+        self.bytes[carry_ends] += 1;
+        self.bytes[carry_ends + 1..].fill(0);
+        Some(self)
     }
 
     fn read(bytes: &[u8]) -> Option<Self> {
@@ -268,8 +273,6 @@ pub enum Value {
     None,
     Data(Data),
     Verdict(Verdict),
-    /// The last key of a range.
-    Through(Data),
     /// The first key after an interval.
     Before(Data),
     /// Marks the key as the first after an interval. This is how the kernel holds [`Before`](Self::Before).
@@ -289,7 +292,6 @@ const FLAGS: u16 = 3;
 const INTERVAL_END: u32 = 1;
 const TIMEOUT: u16 = 4;
 const EXPIRATION: u16 = 5;
-const KEY_END: u16 = 10;
 
 impl Element {
     pub fn new(key: Data, value: Value) -> Self {
@@ -297,12 +299,13 @@ impl Element {
     }
 
     pub fn interval(range: IpNet) -> Self {
-        let after = match range.broadcast() {
-            IpAddr::V4(last) => last.to_bits().checked_add(1).map(|bits| IpAddr::V4(bits.into())),
-            IpAddr::V6(last) => last.to_bits().checked_add(1).map(|bits| IpAddr::V6(bits.into())),
-        };
-        let data = |address| Data::default().address(address);
-        Self::new(data(range.network()), after.map(data).map_or(Value::None, Value::Before))
+        let [first, last] = [range.network(), range.broadcast()].map(|end| Data::default().address(end));
+        Self::between(first, last)
+    }
+
+    /// The interval of these two addresses or ports and all between them.
+    pub fn between(first: Data, last: Data) -> Self {
+        Self::new(first, last.successor().map_or(Value::None, Value::Before))
     }
 
     /// What the kernel holds for it: itself, or both ends of an interval.
@@ -320,7 +323,7 @@ impl Element {
             Value::None => 0,
             Value::End => 8,
             Value::Before(after) => 20 + after.bytes().len(),
-            Value::Data(data) | Value::Through(data) => 8 + data.bytes().len(),
+            Value::Data(data) => 8 + data.bytes().len(),
             Value::Verdict(Verdict::Goto(chain) | Verdict::Jump(chain)) => 24 + chain.len(),
             Value::Verdict(_) => 16,
         };
@@ -329,10 +332,8 @@ impl Element {
 
     pub(super) fn write_key(&self, w: &mut Writer) {
         w.nested(KEY, |w| w.raw(DATA_VALUE, self.key.bytes()));
-        match &self.value {
-            Value::Through(last) => w.nested(KEY_END, |w| w.raw(DATA_VALUE, last.bytes())),
-            Value::End => w.be32(FLAGS, INTERVAL_END),
-            _ => {}
+        if self.value == Value::End {
+            w.be32(FLAGS, INTERVAL_END);
         }
     }
 
@@ -351,8 +352,7 @@ impl Element {
 
     pub(super) fn read(element: Attributes<'_>) -> Option<Self> {
         let data = |kind| Data::read(element.nested(kind)?.raw(DATA_VALUE)?);
-        let value = (data(KEY_END).map(Value::Through))
-            .or_else(|| data(DATA).map(Value::Data))
+        let value = (data(DATA).map(Value::Data))
             .or_else(|| Verdict::read(element.nested(DATA)?).map(Value::Verdict))
             .or_else(|| (element.be32(FLAGS)? & INTERVAL_END != 0).then_some(Value::End));
         let timeout = element.be64(EXPIRATION).map(Duration::from_millis);

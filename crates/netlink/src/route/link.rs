@@ -37,6 +37,8 @@ pub enum LinkKind {
     Bridge,
     Veth,
     Vxlan(VxlanSettings),
+    /// A tun, tap or dummy device, which leads to no other machine.
+    Local,
     Other,
 }
 
@@ -201,6 +203,7 @@ fn kind(info: &LinkInfo) -> Option<LinkKind> {
     let data = match info {
         LinkInfo::Kind(InfoKind::Bridge) => return Some(LinkKind::Bridge),
         LinkInfo::Kind(InfoKind::Veth) => return Some(LinkKind::Veth),
+        LinkInfo::Kind(InfoKind::Tun | InfoKind::Dummy) => return Some(LinkKind::Local),
         LinkInfo::Data(InfoData::Vxlan(data)) => data,
         _ => return None,
     };

@@ -22,19 +22,19 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-struct Inbox(UdpSocket);
+pub struct Inbox(UdpSocket);
 
 impl Inbox {
-    const PORT: u16 = 999;
+    pub const PORT: u16 = 999;
 
-    fn open(place: &impl Place, address: impl Into<SocketAddr>) -> Result<Self> {
+    pub fn open(place: &impl Place, address: impl Into<SocketAddr>) -> Result<Self> {
         let address = address.into();
         let socket = place.place().enter(|| UdpSocket::bind(address))?;
         socket.set_read_timeout(Some(PATIENCE))?;
         Ok(Self(socket))
     }
 
-    fn next(&self) -> Result<Vec<u8>> {
+    pub fn next(&self) -> Result<Vec<u8>> {
         let mut buffer = [0; 200];
         let len = self.0.recv(&mut buffer)?;
         Ok(buffer[..len].into())

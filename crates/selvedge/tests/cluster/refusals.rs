@@ -42,30 +42,24 @@ fn a_refused_service_gets_its_own_error_and_the_rest_go_on(ground: Ground) -> Re
         network,
         place,
     };
-    let inside = Arc::new(Rotation {
-        members: vec![Member { address: "10.32.0.1:80".parse()?, shares: 1 }],
-        draining: vec![],
-    });
     let frontend = |port| Frontend { address: [10, 48, 0, 2].into(), protocol: Tcp, port };
-    let dispatch = |port: u16, sources: &[&str]| {
-        let (service, sources) = (
-            ServiceName::new(format!("s{port}")),
-            Some(sources.iter().map(|range| range.parse().unwrap()).collect()),
-        );
+    let dispatch = |port: u16, backend: &str| {
+        let members = vec![Member { address: backend.parse().unwrap(), shares: 1 }];
         Arc::new(Dispatch {
-            service,
+            service: ServiceName::new(format!("s{port}")),
             published: false,
             foreign: false,
+            closed: false,
             conceal: Conceal::Nobody,
             preserves: false,
             except: vec![],
-            sources,
+            sources: None,
             affinity: None,
-            inside: inside.clone(),
+            inside: Arc::new(Rotation { members, draining: vec![] }),
             outside: None,
         })
     };
-    let (valid, wrong_family) = (["10.0.0.0/8"], ["10.0.0.0/8", "fd00::/8"]);
+    let (valid, wrong_family) = ("10.32.0.1:80", "[fd00::1]:80");
 
     node.enter(|| {
         let options =
@@ -73,8 +67,8 @@ fn a_refused_service_gets_its_own_error_and_the_rest_go_on(ground: Ground) -> Re
         let mut dataplane = Dataplane::open(options, drop)?;
         let mut plan = Plan { local: Some(local), ..Plan::default() };
         for (round, bad) in [Some(3), Some(7), None].into_iter().enumerate() {
-            let sources = |port| if Some(port) == bad { &wrong_family[..] } else { &valid };
-            plan.frontends = (1..=9).map(|port| (frontend(port), dispatch(port, sources(port)))).collect();
+            let backend = |port| if Some(port) == bad { wrong_family } else { valid };
+            plan.frontends = (1..=9).map(|port| (frontend(port), dispatch(port, backend(port)))).collect();
             dataplane.apply(
                 &plan,
                 &Delta { local: round == 0, peers: vec![], frontends: (1..=9).map(frontend).collect() },

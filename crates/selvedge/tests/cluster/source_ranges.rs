@@ -1,7 +1,125 @@
-//! Source ranges hold for every client.
+//! Source ranges hold for every client, and cost no more than they are long.
 
-use crate::Test;
+use anyhow::{Result, ensure};
+use selvedge_lab::eventually;
+use selvedge_model::Protocol::{Tcp, Udp};
+use serde_json::Value;
+
+use crate::{
+    Ground, Test,
+    bed::{Bed, DUAL, PLAIN, Place, SILENCE, Setup, at, log, status},
+    load::Load,
+};
 
 pub fn tests() -> Vec<Test> {
-    Vec::new()
+    crate::list![
+        a_workload_is_judged_by_its_own_address_at_every_node,
+        many_ports_share_one_set_of_ranges["nft"],
+        a_change_of_ranges_lets_no_stranger_in,
+    ]
+}
+
+fn a_workload_is_judged_by_its_own_address_at_every_node(ground: Ground) -> Result<()> {
+    let bed = Bed::new(ground, DUAL)?;
+    let (db, stranger, friend) =
+        (bed.workload(1, "db")?, bed.workload(0, "stranger")?, bed.workload(0, "friend")?);
+    let other = &bed.nodes[1].addresses;
+    let ports = format!(r#"["5432:80", "5432:53/udp", "{}:5433:80", "[{}]:5433:80"]"#, other[0], other[1]);
+    let allow = |clients: &[_]| {
+        bed.apply(&format!("db: {{ports: {ports}, source_ranges: {}}}", serde_json::json!(clients)))
+    };
+    let targets = Vec::from_iter(other.iter().flat_map(|&address| [(address, 5432), (address, 5433)]));
+
+    // The stranger's node is let in, and would lend it its address.
+    bed.apply(&format!("db: {{ports: {ports}}}"))?;
+    let mut flow = stranger.connect(Udp, None, targets[0])?;
+    flow.ask()?;
+    allow(&bed.nodes[0].addresses)?;
+    flow.socket().set_read_timeout(Some(SILENCE))?;
+    assert!(flow.ask().is_err(), "a flow from before the restriction goes on");
+    for &target in &targets {
+        bed.nodes[0].tcp(target)?;
+        assert!(stranger.is_ignored(Tcp, target), "{target:?}");
+    }
+    let (target, from) = (at(other, 5432).to_string(), stranger.addresses[0].to_string());
+    let traced = bed.nodes[0]
+        .selvedge(["trace", &target, "--from", &from], b"")
+        .unwrap_or_else(|why| format!("{why:#}"));
+    assert!(traced.contains("not in the service's source ranges"), "{traced}");
+
+    // The friend's node is not.
+    allow(&friend.addresses)?;
+    for &target in &targets {
+        assert_eq!(friend.tcp(target)?.name, "db");
+    }
+    assert!(bed.nodes[0].is_ignored(Tcp, targets[0]) && stranger.is_ignored(Tcp, targets[0]));
+
+    // Its flow follows the backends.
+    let mut flow = friend.connect(Udp, None, targets[0])?;
+    flow.ask()?;
+    let _next = bed.workload(1, "db-2")?;
+    bed.remove(db)?;
+    assert_eq!(flow.ask()?.name, "db-2");
+    Ok(())
+}
+
+fn many_ports_share_one_set_of_ranges(ground: Ground) -> Result<()> {
+    let bed = Bed::new(ground, Setup { nodes: 1, agent: &["--check-period", "100ms"], ..PLAIN })?;
+    let (node, _backend) = (&bed.nodes[0], bed.workload(0, "rtp")?);
+    let elements_of_sets = || {
+        let listed: Value = serde_json::from_str(&node.shell("nft --json list sets")?)?;
+        let sets = listed["nftables"].as_array().into_iter().flatten().map(|item| &item["set"]);
+        let of_ranges =
+            sets.filter(|set| set["name"].as_str().is_some_and(|name| name.starts_with("sources_")));
+        anyhow::Ok(Vec::from_iter(of_ranges.map(|set| set["elem"].as_array().map_or(0, Vec::len))))
+    };
+    let ranges = Vec::from_iter((0..100).map(|number| format!("172.16.{}.0/24", 2 * number))).join(", ");
+    for (allowed, other) in [(&bed.client, &bed.server), (&bed.server, &bed.client)] {
+        let allowed_address = allowed.addresses[0];
+        bed.apply(&format!(
+            r#"rtp: {{ports: ["10000-10499:80"], source_ranges: [{ranges}, {allowed_address}]}}"#
+        ))?;
+        assert_eq!(elements_of_sets()?, [101]);
+        for port in [10000, 10499] {
+            allowed.tcp(at(&node.addresses, port))?;
+            assert!(other.is_ignored(Tcp, at(&node.addresses, port)));
+        }
+    }
+    assert_eq!(status(node)?["repairs"], serde_json::json!({}), "{}", log(node));
+    assert!(!log(node).contains("successor"), "{}", log(node));
+
+    bed.apply(r#"rtp: {ports: ["10000:80"]}"#)?;
+    assert_eq!(elements_of_sets()?, [0; 0]);
+    Ok(())
+}
+
+fn a_change_of_ranges_lets_no_stranger_in(ground: Ground) -> Result<()> {
+    let bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
+    let (_db, target) = (bed.workload(0, "db")?, at(&bed.nodes[0].addresses, 5432));
+    let allow = |count: usize| {
+        let ranges =
+            Vec::from_iter((0..count).map(|number| format!("172.16.{}.0/24", 2 * number))).join(", ");
+        bed.apply(&format!(
+            r#"db: {{ports: ["5432:53/udp"], source_ranges: [{ranges}, {}]}}"#,
+            bed.server.addresses[0]
+        ))
+    };
+    allow(1)?;
+    let stranger = bed.client.namespace.clone();
+    let mut load = Load::default().client(&bed.client.namespace, target, move || {
+        let brief = std::time::Duration::from_millis(2);
+        match stranger.enter(|| selvedge_lab::call(Udp, target, brief)) {
+            Ok(_) => Err(std::io::Error::other("a stranger was answered")),
+            Err(_) => Ok(()),
+        }
+    });
+    for count in [2, 40, 41, 3].repeat(3) {
+        allow(count)?;
+        load.carry_on(10)?;
+    }
+    load.finish()?;
+    eventually(|| {
+        ensure!(bed.server.call(Udp, target)?.name == "db");
+        Ok(())
+    })
 }

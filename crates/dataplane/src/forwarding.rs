@@ -1,0 +1,72 @@
+//! Finds out what the host would forward if Selvedge had not turned forwarding on.
+
+use std::{net::IpAddr, path::Path};
+
+use anyhow::Result;
+use selvedge_model::Family;
+use selvedge_netlink::route::{Alteration, Link, LinkKind, Routing};
+use selvedge_plan::Local;
+
+use crate::sysctls;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ForwardingGuard {
+    /// Those in which Selvedge has turned forwarding on, or is about to. The others are not filtered.
+    pub families: Vec<GuardedFamily>,
+    /// The bridges that attach the host to a network of other machines. They count as ordinary links.
+    pub uplink_bridges: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct GuardedFamily {
+    pub family: Family,
+    /// The links that had forwarding turned on for themselves.
+    pub forwarding_links: Vec<String>,
+}
+
+impl ForwardingGuard {
+    pub fn read(local: &Local, run_dir: &Path) -> Result<Self> {
+        let Some(place) = &local.place else { return Ok(Self::default()) };
+        let mut guard = Self::default();
+        for family in place.subnets.iter().map(|subnet| subnet.family()) {
+            if let Some(forwarding_links) = sysctls::forwarded_before(family, run_dir)? {
+                guard.families.push(GuardedFamily { family, forwarding_links });
+            }
+        }
+        if !guard.families.is_empty() {
+            let uplinks = bridges(Some(place.address))?.into_iter().filter(|bridge| bridge.is_uplink);
+            guard.uplink_bridges = uplinks.map(|bridge| bridge.name).collect();
+        }
+        Ok(guard)
+    }
+
+    /// Whether a bridge may have become an uplink, or ceased to be one.
+    pub fn is_changed_by(&self, alteration: &Alteration) -> bool {
+        let Alteration::Link { link, .. } = alteration else { return false };
+        let may_be_port = link.bridge.is_some() || !self.uplink_bridges.is_empty();
+        !self.families.is_empty() && leads_to_other_machines(link) && may_be_port
+    }
+}
+
+pub struct Bridge {
+    pub name: String,
+    /// Whether it has the node's address, or a port such as a network card, a bond or a VLAN.
+    pub is_uplink: bool,
+}
+
+pub fn bridges(node_address: Option<IpAddr>) -> Result<Vec<Bridge>> {
+    let mut routing = Routing::open()?;
+    let (links, addresses) = (routing.links()?, routing.addresses()?);
+    let masters = links.iter().filter(|link| leads_to_other_machines(link)).filter_map(|link| link.bridge);
+    let with_address =
+        addresses.iter().filter(|own| Some(own.net.addr()) == node_address).map(|own| own.link);
+    let uplinks: Vec<_> = masters.chain(with_address).collect();
+    let bridges = links.iter().filter(|link| link.kind == LinkKind::Bridge);
+    Ok(bridges
+        .map(|link| Bridge { name: link.name.clone(), is_uplink: uplinks.contains(&link.index) })
+        .collect())
+}
+
+fn leads_to_other_machines(link: &Link) -> bool {
+    link.kind == LinkKind::Other
+}

@@ -1,0 +1,1 @@
+//! Reads which ports the kernel serves.
