@@ -127,7 +127,7 @@ impl std::str::FromStr for Subnet {
     type Err = crate::Invalid;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let invalid = |why: String| crate::Invalid(format!("{text:?} {why}"));
+        let invalid = |why: String| crate::Invalid(format!("{} {why}", crate::words::quoted(text)));
         let net: IpNet = (text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)))
             .map_err(|_| invalid("is not an address range such as 192.0.2.0/24".into()))?;
         if net != net.trunc() {

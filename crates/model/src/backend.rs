@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt, net::IpAddr, str::FromStr, sync::Arc};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
-use crate::{Invalid, NodeName, ServiceName, written};
+use crate::{Invalid, NodeName, ServiceName, words::quoted, written};
 
 /// Ordered from most to least usable.
 #[derive(
@@ -43,7 +43,7 @@ impl FromStr for BackendState {
         [Self::Ready, Self::Draining, Self::Down]
             .into_iter()
             .find(|state| text.eq_ignore_ascii_case(&state.to_string()))
-            .ok_or_else(|| Invalid(format!("{text:?} is not a state; use ready, draining or down")))
+            .ok_or_else(|| Invalid(format!("{} is not a state; use ready, draining or down", quoted(text))))
     }
 }
 
@@ -82,7 +82,7 @@ impl FromStr for Weight {
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let number = text.trim().parse::<i64>();
-        number.map_err(|_| Invalid(format!("weight {text:?} is not a whole number")))?.try_into()
+        number.map_err(|_| Invalid(format!("weight {} is not a whole number", quoted(text))))?.try_into()
     }
 }
 

@@ -5,7 +5,7 @@ use std::{fmt, num::NonZeroU16, str::FromStr, time::Duration};
 use serde::{Deserialize, Deserializer};
 use serde_with::SerializeDisplay;
 
-use crate::{Invalid, written};
+use crate::{Invalid, words::quoted, written};
 
 const USUAL: Check = Check {
     port: None,
@@ -54,7 +54,8 @@ impl Check {
                 }
                 _ => {
                     return Err(format!(
-                        "{word:?} is none of interval=TIME, timeout=TIME and failures=COUNT"
+                        "{} is none of interval=TIME, timeout=TIME and failures=COUNT",
+                        quoted(word)
                     ));
                 }
             }
@@ -66,14 +67,14 @@ impl Check {
 fn time(text: &str) -> Result<Duration, String> {
     let allowed = Duration::from_millis(100)..=Duration::from_secs(3600);
     let time = humantime::parse_duration(text).ok().filter(|time| allowed.contains(time));
-    time.ok_or_else(|| format!("{text:?} is not a time from 100ms to 1h"))
+    time.ok_or_else(|| format!("{} is not a time from 100ms to 1h", quoted(text)))
 }
 
 impl FromStr for Check {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        Self::parse(text).map_err(|why| Invalid(format!("check {text:?}: {why}")))
+        Self::parse(text).map_err(|why| Invalid(format!("check {}: {why}", quoted(text))))
     }
 }
 

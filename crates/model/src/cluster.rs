@@ -1,10 +1,16 @@
 //! The cluster's present state, and the one door through which it changes.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    net::IpAddr,
+};
 
 use crate::{
-    Backend, BackendGroup, Frontend, GroupId, Network, Node, NodeName, NodeNumber, Origin, Port, Service,
-    ServiceName, Subnet, Timestamp, owners::Owners, subnet_owners::SubnetOwners,
+    Backend, BackendGroup, Frontend, GroupId, Network, Node, NodeName, NodeNumber, Origin, Port, Scope,
+    Service, ServiceName, Subnet, Timestamp,
+    owners::Owners,
+    path_budget::{self, PathBudget},
+    subnet_owners::SubnetOwners,
 };
 
 /// The whole new value of one object, or `None` if it is gone. It says nothing of what came before, so a
@@ -47,11 +53,14 @@ pub struct Cluster {
     /// The inverse of the groups' `services`. It also has the services that do not exist yet.
     groups_of: HashMap<ServiceName, BTreeSet<GroupId>>,
     frontend_owners: Owners<Frontend, FrontendClaim>,
+    /// The claims to one address that [may shadow](may_shadow) another service, by their port at any address.
+    shadowing: Owners<Frontend, (IpAddr, ServiceName)>,
+    path_budget: PathBudget,
     subnet_owners: SubnetOwners,
     number_owners: Owners<NodeNumber, (Timestamp, NodeName)>,
 
     touched: Touched,
-    /// Services whose backends changed. Their frontends are only listed when `touched` is taken.
+    /// Services that changed, or whose backends did. Their frontends are only listed when `touched` is taken.
     touched_services: HashSet<ServiceName>,
 }
 
@@ -114,10 +123,23 @@ impl Cluster {
 
     pub fn take_touched(&mut self) -> Touched {
         for name in std::mem::take(&mut self.touched_services) {
-            let ports = self.services.get(&name).into_iter().flat_map(|service| &service.ports);
-            self.touched.frontends.extend(ports.map(|port| port.frontend));
+            let mut demand = 0;
+            if let Some(service) = self.services.get(&name) {
+                demand = path_budget::demand(service, self.groups_of(&name));
+                self.touched.frontends.extend(service.ports.iter().map(|port| port.frontend));
+            }
+            self.path_budget.set_demand(name, demand);
+        }
+        for name in self.path_budget.update_cap() {
+            self.touched.frontends.extend(self.services[&name].ports.iter().map(|port| port.frontend));
         }
         std::mem::take(&mut self.touched)
+    }
+
+    /// The most frontends times backends that a service may have, as of [`take_touched`](Self::take_touched). It is lower
+    /// than [the usual limit](crate::limits::PATHS_PER_SERVICE) while all services together ask for too many.
+    pub fn paths_per_service(&self) -> usize {
+        self.path_budget.cap()
     }
 
     /// The frontends whose claims have changed since [`take_touched`](Self::take_touched).
@@ -156,6 +178,34 @@ impl Cluster {
             let service = &self.services[&claim.service];
             (&claim.service, service, &service.ports[claim.index])
         })
+    }
+
+    /// The service for whose sake a frontend at one address is not served. That service has the same port at all addresses,
+    /// and neither a container's label nor an external address that is a node's may take a part of it away.
+    pub fn yields_to(&self, frontend: &Frontend) -> Option<&ServiceName> {
+        let (_, port, other, others_port) = self.overlap(frontend)?;
+        let takes_node_port = || {
+            others_port.origin == Origin::Allocated
+                && self.nodes.values().flat_map(addresses_of).any(|address| address == frontend.address)
+        };
+        (port.origin == Origin::Labelled || (is_external_address(port) && takes_node_port())).then_some(other)
+    }
+
+    /// The service that has a port at all addresses but this one, where a workload had it first as a host port.
+    pub fn shadowed_by_host_port(&self, frontend: &Frontend) -> Option<&ServiceName> {
+        let (owner, _, other, _) = self.overlap(frontend)?;
+        owner.is_of_host_ports().then_some(other)
+    }
+
+    /// The owner of a frontend at one address, and another that has the same port at all addresses.
+    fn overlap(&self, frontend: &Frontend) -> Option<(&ServiceName, &Port, &ServiceName, &Port)> {
+        let everywhere = frontend.at_any_address();
+        if self.shadowing.claims(&everywhere).is_empty() {
+            return None;
+        }
+        let (owner, _, port) = self.claims(frontend).next()?;
+        let (other, _, others_port) = self.claims(&everywhere).next()?;
+        (owner != other).then_some((owner, port, other, others_port))
     }
 
     /// The oldest of the nodes that claim any part of a subnet, then the one with the lower name.
@@ -200,12 +250,21 @@ impl Cluster {
                 .nodes
                 .extend(self.number_owners.claims(&number).iter().map(|(_, rival)| rival.clone()));
         }
+        let [had, has] = [&old, &node].map(|node| Vec::from_iter(node.iter().flat_map(addresses_of)));
+        if had != has {
+            for (port, (address, _)) in self.shadowing.all() {
+                if had.contains(address) != has.contains(address) {
+                    self.touched.frontends.insert(Frontend { address: *address, ..*port });
+                }
+            }
+        }
         self.touched.nodes.insert(name.clone());
         self.nodes.extend(node.map(|node| (name, node)));
     }
 
     fn set_service(&mut self, name: ServiceName, service: Option<Service>) {
-        for (frontend, claim) in self.services.remove(&name).iter().flat_map(|old| claims_of(&name, old)) {
+        let old = self.services.remove(&name);
+        for (frontend, claim) in old.iter().flat_map(|old| claims_of(&name, old)) {
             self.frontend_owners.release(&frontend, &claim);
             self.touched.frontends.insert(frontend);
         }
@@ -213,7 +272,29 @@ impl Cluster {
             self.frontend_owners.claim(frontend, claim);
             self.touched.frontends.insert(frontend);
         }
+        for (version, is_new) in [(&old, false), (&service, true)] {
+            for port in version.iter().flat_map(|version| &version.ports) {
+                self.index_shadowing(&name, port, is_new);
+            }
+        }
+        self.touched_services.insert(name.clone());
         self.services.extend(service.map(|service| (name, service)));
+    }
+
+    /// Call this for each port that a service gains or loses.
+    fn index_shadowing(&mut self, service: &ServiceName, port: &Port, is_gained: bool) {
+        let (frontend, everywhere) = (port.frontend, port.frontend.at_any_address());
+        if frontend.is_any_address() {
+            let overlapping = self.shadowing.claims(&frontend).iter();
+            self.touched.frontends.extend(overlapping.map(|&(address, _)| Frontend { address, ..frontend }));
+        } else if may_shadow(service, port) {
+            let claim = (frontend.address, service.clone());
+            if is_gained {
+                self.shadowing.claim(everywhere, claim);
+            } else {
+                self.shadowing.release(&everywhere, &claim);
+            }
+        }
     }
 
     fn set_group(&mut self, id: GroupId, group: Option<BackendGroup>) {
@@ -236,4 +317,18 @@ fn claims_of(name: &ServiceName, service: &Service) -> impl Iterator<Item = (Fro
         let (origin, created, service) = (port.origin, service.created, name.clone());
         (port.frontend, FrontendClaim { origin, created, service, index })
     })
+}
+
+/// Whether it matters to a port at one address who has that port at all addresses.
+fn may_shadow(service: &ServiceName, port: &Port) -> bool {
+    port.origin == Origin::Labelled || is_external_address(port) || service.is_of_host_ports()
+}
+
+/// As in a Kubernetes Service's `externalIPs`.
+fn is_external_address(port: &Port) -> bool {
+    port.origin == Origin::Typed && port.scope == Scope::Virtual
+}
+
+fn addresses_of(node: &Node) -> impl Iterator<Item = IpAddr> {
+    node.aliases.iter().copied().chain([node.address])
 }

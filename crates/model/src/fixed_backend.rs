@@ -8,7 +8,7 @@ use std::{
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::{BackendState, Invalid, NodeName, Weight, written};
+use crate::{BackendState, Invalid, NodeName, Weight, words::quoted, written};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FixedBackend {
@@ -28,7 +28,12 @@ impl FromStr for FixedBackend {
         let (address, port) = match (text.trim().parse::<IpAddr>(), text.trim().parse::<SocketAddr>()) {
             (Ok(address), _) => (address, None),
             (_, Ok(socket)) if socket.port() != 0 => (socket.ip(), Some(socket.port())),
-            _ => return Err(Invalid(format!("backend {text:?} is not an IP address, or one with a port"))),
+            _ => {
+                return Err(Invalid(format!(
+                    "backend {} is not an IP address, or one with a port",
+                    quoted(text)
+                )));
+            }
         };
         let (weight, state) = Default::default();
         Ok(Self { address: address.to_canonical(), port, node: None, weight, state })

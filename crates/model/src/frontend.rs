@@ -8,7 +8,7 @@ use std::{
 
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
-use crate::{Family, Invalid, unspecified};
+use crate::{Family, Invalid, unspecified, words::quoted};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, SerializeDisplay, DeserializeFromStr)]
 #[repr(u8)]
@@ -46,7 +46,7 @@ impl FromStr for Protocol {
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
         (Self::ALL.into_iter().find(|protocol| text.eq_ignore_ascii_case(&protocol.to_string())))
-            .ok_or_else(|| Invalid(format!("{text:?} is not a protocol; use tcp, udp or sctp")))
+            .ok_or_else(|| Invalid(format!("{} is not a protocol; use tcp, udp or sctp", quoted(text))))
     }
 }
 

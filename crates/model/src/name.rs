@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use crate::Invalid;
+use crate::{Invalid, words::quoted};
 
 macro_rules! name {
     ($(#[$doc:meta])* $name:ident) => {
@@ -96,5 +96,5 @@ pub fn check_name(kind: &str, name: &str) -> Result<(), Invalid> {
     } else {
         return Ok(());
     };
-    Err(Invalid(format!("{kind} name {name:?} {fault}")))
+    Err(Invalid(format!("{kind} name {} {fault}", quoted(name))))
 }

@@ -38,11 +38,17 @@ impl<Key: Hash + Eq, Claim: Ord> Owners<Key, Claim> {
 
     pub fn release(&mut self, key: &Key, claim: &Claim) {
         if let Some(claims) = self.claims.get_mut(key) {
-            claims.retain(|other| other != claim);
+            if let Ok(place) = claims.binary_search(claim) {
+                claims.remove(place);
+            }
             if claims.is_empty() {
                 self.claims.remove(key);
             }
         }
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = (&Key, &Claim)> {
+        self.claims.iter().flat_map(|(key, claims)| claims.iter().map(move |claim| (key, claim)))
     }
 
     /// The owner first.

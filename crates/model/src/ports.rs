@@ -5,7 +5,7 @@ use std::{fmt, net::IpAddr, ops::RangeInclusive, str::FromStr};
 use serde::{Deserialize, Deserializer};
 use serde_with::SerializeDisplay;
 
-use crate::{Invalid, Protocol};
+use crate::{Invalid, Protocol, words::quoted};
 
 /// One port or several in a row. None of them is 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,6 +15,11 @@ pub struct PortRange {
 }
 
 impl PortRange {
+    pub(crate) fn new(first: u16, last: u16) -> Self {
+        debug_assert!(0 < first && first <= last);
+        Self { first, last }
+    }
+
     pub fn ports(self) -> RangeInclusive<u16> {
         self.first..=self.last
     }
@@ -26,7 +31,7 @@ impl FromStr for PortRange {
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let port = |text: &str| match text.trim().parse() {
             Ok(port) if port != 0 => Ok(port),
-            _ => Err(Invalid(format!("{:?} is not a port from 1 to 65535", text.trim()))),
+            _ => Err(Invalid(format!("{} is not a port from 1 to 65535", quoted(text.trim())))),
         };
         let (first, last) = text.split_once('-').unwrap_or((text, text));
         let (first, last) = (port(first)?, port(last)?);
@@ -79,6 +84,14 @@ impl PortMapping {
             .zip(self.target.ports().cycle())
     }
 
+    /// At the virtual addresses and published, in a cluster with that many address families.
+    pub(crate) fn frontend_count(self, families: usize) -> usize {
+        let published = self.published.map_or(0, |Published { address, ports }| {
+            ports.ports().len() * if address.is_some() { 1 } else { families }
+        });
+        published + self.target.ports().len() * families
+    }
+
     fn parse(text: &str) -> Result<Self, Invalid> {
         let (rest, protocol) = text.rsplit_once('/').unwrap_or((text, "tcp"));
         let mut parts = rest.rsplitn(3, ':');
@@ -93,8 +106,13 @@ impl PortMapping {
 }
 
 fn parse_address(text: &str) -> Result<IpAddr, Invalid> {
+    if text.trim().is_empty() {
+        let why = "host_ip is empty; give an address, or leave it out to publish at every address";
+        return Err(Invalid(why.into()));
+    }
     let bare = text.trim().strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text.trim());
-    let address: IpAddr = bare.parse().map_err(|_| Invalid(format!("{text:?} is not an IP address")))?;
+    let address: IpAddr =
+        bare.parse().map_err(|_| Invalid(format!("{} is not an IP address", quoted(text))))?;
     Ok(address.to_canonical())
 }
 
@@ -102,7 +120,7 @@ impl FromStr for PortMapping {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        Self::parse(text).map_err(|why| Invalid(format!("port {text:?}: {why}")))
+        Self::parse(text).map_err(|why| Invalid(format!("port {}: {why}", quoted(text))))
     }
 }
 
@@ -126,8 +144,14 @@ impl fmt::Display for PortMapping {
 struct LongSyntax {
     target: PortRange,
     published: Option<PortRange>,
+    #[serde(default, deserialize_with = "null_as_empty")]
     host_ip: Option<String>,
     protocol: Option<Protocol>,
+}
+
+/// A key whose value a template left blank must not count as absent, which would publish the port at every address.
+fn null_as_empty<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
+    Option::deserialize(deserializer).map(|text| Some(text.unwrap_or_default()))
 }
 
 impl TryFrom<LongSyntax> for PortMapping {
@@ -195,6 +219,7 @@ mod tests {
             ("9000-9002:80-81", "3 published ports cannot map to 2"),
             ("80/icmp", "\"icmp\" is not a protocol"),
             ("localhost:80:80", "\"localhost\" is not an IP address"),
+            (":5432:80", "host_ip is empty"),
             ("127.0.0.1::80", "name the published port"),
         ] {
             let error = written.parse::<PortMapping>().unwrap_err();

@@ -15,7 +15,7 @@ use serde_with::{DeserializeFromStr, SerializeDisplay};
 use crate::{
     Backend, BackendGroup, Check, Family, FixedBackend, Frontend, HostPort, Invalid, Locality, Network,
     Origin, Port, PortMapping, Protocol, Scope, Service, ServiceName, Subnet, Target, Timestamp, check_name,
-    limits, written,
+    limits, words::quoted, written,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -67,7 +67,7 @@ impl FromStr for ClientIp {
         ([Self::Preserve, Self::Masquerade]
             .into_iter()
             .find(|it| text.trim().eq_ignore_ascii_case(&it.to_string())))
-        .ok_or_else(|| Invalid(format!("{text:?} is neither preserve nor masquerade")))
+        .ok_or_else(|| Invalid(format!("{} is neither preserve nor masquerade", quoted(text))))
     }
 }
 
@@ -96,6 +96,11 @@ impl ServiceSpec {
                 .map(move |frontend| (index, frontend, target))
             })
         })
+    }
+
+    /// Whether any of its ports is published on the nodes.
+    pub fn publishes(&self) -> bool {
+        self.ports.iter().any(|mapping| mapping.published.is_some())
     }
 
     pub fn service(&self, created: Timestamp) -> Service {
@@ -189,8 +194,23 @@ impl ServiceSpec {
         let families: Vec<_> = network.families().collect();
         self.check_addresses(network)?;
         self.check_ports(network, &families)?;
+        self.check_source_ranges().map_err(|why| (Part::Whole, why))?;
         self.check_probe().map_err(|why| (Part::Whole, why.into()))?;
         self.check_backends(network, &families)
+    }
+
+    pub fn check_source_ranges(&self) -> Result<(), String> {
+        let Some(count) = self.source_ranges.as_ref().map(Vec::len) else { return Ok(()) };
+        let limit = limits::SOURCE_RANGES_PER_SERVICE;
+        if count > limit {
+            Err(format!("it has {count} source ranges, and the limit is {limit}"))
+        } else if !self.publishes() {
+            Err("source_ranges guard only published ports, and it has none; \
+                 publish one, as in \"8000:80\", or remove source_ranges"
+                .into())
+        } else {
+            Ok(())
+        }
     }
 
     fn check_probe(&self) -> Result<(), &'static str> {
@@ -229,7 +249,7 @@ impl ServiceSpec {
         }
         let mut frontends = 0;
         for (index, mapping) in self.ports.iter().enumerate() {
-            frontends += (mapping.target.ports().len() + mapping.pairs().count()) * families.len();
+            frontends += mapping.frontend_count(families.len());
             if frontends * self.backends.len().max(1) > limits::PATHS_PER_SERVICE {
                 let limit = limits::PATHS_PER_SERVICE;
                 return Err((
@@ -306,7 +326,7 @@ impl FromStr for Affinity {
             Ok(timeout) if timeout.subsec_nanos() == 0 && (1..=86_400).contains(&timeout.as_secs()) => {
                 Ok(Self(timeout))
             }
-            _ => Err(Invalid(format!("affinity {text:?} is not a time from 1s to 24h, such as 10m"))),
+            _ => Err(Invalid(format!("affinity {} is not a time from 1s to 24h, such as 10m", quoted(text)))),
         }
     }
 }

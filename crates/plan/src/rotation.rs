@@ -7,6 +7,10 @@ use selvedge_model::{Backend, BackendGroup, BackendState, Family, Hints, Localit
 /// The most that the shares of a rotation add up to.
 pub const MAX_SHARES: usize = 65_535;
 
+/// A rotation looks at this many backends for each share of its budget. A service has a rotation for each target port, so
+/// without this its ports times its backends would cost unbounded time on every node.
+const EXAMINED_PER_SHARE: usize = 32;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Member {
     pub address: SocketAddr,
@@ -38,7 +42,7 @@ impl Rotation {
     }
 
     /// Chooses among the backends of `groups`. The shares add up to `budget` at most. Backends beyond that
-    /// many only keep their connections, and are counted.
+    /// many are counted, and as many again keep their connections.
     pub(crate) fn choose<'a>(
         groups: impl Iterator<Item = &'a BackendGroup>,
         family: Family,
@@ -47,12 +51,20 @@ impl Rotation {
         budget: usize,
     ) -> (Self, usize) {
         let mut usable = Vec::new();
+        let (mut examined, mut surplus) = (0, 0);
         for group in groups {
+            let backends =
+                &group.backends[..group.backends.len().min(EXAMINED_PER_SHARE * budget - examined)];
+            surplus += group.backends.len() - backends.len();
+            if backends.is_empty() && surplus > 0 {
+                break;
+            }
+            examined += backends.len();
             let target = match target {
                 Target::Number(port) => Some(*port),
                 Target::Named(name) => group.named_ports.get(name).copied(),
             };
-            usable.extend(group.backends.iter().filter_map(|backend| {
+            usable.extend(backends.iter().filter_map(|backend| {
                 let address = SocketAddr::new(backend.address, backend.port.or(target)?);
                 let fits = Family::of(backend.address) == family
                     && backend.state != BackendState::Down
@@ -73,8 +85,8 @@ impl Rotation {
         let best = usable.iter().map(|(_, backend)| backend.state).min();
         let ready = usable.iter().map(|&(_, backend)| backend).filter(|it| it.state == BackendState::Ready);
         let heeded = from.heeded(ready);
-        let mut rotation = Self { members: Vec::with_capacity(usable.len()), draining: Vec::new() };
-        let mut surplus = 0;
+        let mut rotation =
+            Self { members: Vec::with_capacity(usable.len().min(budget)), draining: Vec::new() };
         for (address, backend) in usable {
             let is_wanted = Some(backend.state) == best
                 && heeded.is_none_or(|kind| from.is_meant(backend, kind) == Some(true));
@@ -82,7 +94,9 @@ impl Rotation {
                 rotation.members.push(Member { address, shares: backend.weight.get() });
             } else {
                 surplus += usize::from(is_wanted);
-                rotation.draining.push(address);
+                if rotation.draining.len() < budget {
+                    rotation.draining.push(address);
+                }
             }
         }
         rotation.reduce(budget);
@@ -177,6 +191,7 @@ mod tests {
         let (ready, draining) = ((1, BackendState::Ready), (1, BackendState::Draining));
         assert_eq!(choose(&[draining, draining, ready, ready], 2), (vec![1, 1], 2, 0));
         assert_eq!(choose(&[ready, ready, ready], 2), (vec![1, 1], 1, 1));
+        assert_eq!(choose(&[ready; 200], 2), (vec![1, 1], 2, 198));
     }
 
     #[test]

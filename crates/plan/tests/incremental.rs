@@ -68,7 +68,7 @@ prop_compose! {
 prop_compose! {
     fn port()(
         frontend in frontend(),
-        origin in select(&[Origin::Allocated, Origin::Typed][..]),
+        origin in select(&[Origin::Allocated, Origin::Typed, Origin::Labelled][..]),
         scope in select(&[Scope::Virtual, Scope::Foreign, Scope::Published { take_over: false }, Scope::Published { take_over: true }][..]),
         target in select(vec![Target::Number(80), Target::Named("http".into())]),
         [inside, outside] in [select(&[Locality::Cluster, Locality::Local][..]), select(&[Locality::Cluster, Locality::Local][..])],

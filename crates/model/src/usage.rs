@@ -1,0 +1,45 @@
+//! How much of the cluster's [limits](crate::limits) services use. It is computed without expanding any port range.
+
+use std::ops::{AddAssign, SubAssign};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Network, ServiceSpec};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    /// A target port that several mappings lead to is counted for each, as each costs time.
+    pub frontends: usize,
+    /// Frontends times fixed backends.
+    pub paths: usize,
+    pub source_ranges: usize,
+}
+
+impl ServiceSpec {
+    pub fn usage(&self, network: &Network) -> Usage {
+        let families = network.families().count();
+        let frontends = self.ports.iter().map(|mapping| mapping.frontend_count(families));
+        let frontends = frontends.fold(0, usize::saturating_add);
+        Usage {
+            frontends,
+            paths: frontends.saturating_mul(self.backends.len()),
+            source_ranges: self.source_ranges.as_ref().map_or(0, Vec::len),
+        }
+    }
+}
+
+impl AddAssign for Usage {
+    fn add_assign(&mut self, other: Self) {
+        self.frontends = self.frontends.saturating_add(other.frontends);
+        self.paths = self.paths.saturating_add(other.paths);
+        self.source_ranges = self.source_ranges.saturating_add(other.source_ranges);
+    }
+}
+
+impl SubAssign for Usage {
+    fn sub_assign(&mut self, other: Self) {
+        self.frontends = self.frontends.saturating_sub(other.frontends);
+        self.paths = self.paths.saturating_sub(other.paths);
+        self.source_ranges = self.source_ranges.saturating_sub(other.source_ranges);
+    }
+}
