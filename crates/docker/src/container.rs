@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use selvedge_model::Health;
+use selvedge_model::{Health, ServiceName, ServiceSpec};
 
 use crate::Role;
 
@@ -21,6 +21,8 @@ pub struct Container {
     pub aliases: Vec<String>,
     /// What its labels ask for, or what is wrong with them.
     pub role: Result<Option<Role>, String>,
+    /// The service that its labels declare or, if they have a fault, the restrictions that are left of them.
+    pub declarations: Vec<(ServiceName, ServiceSpec)>,
     /// Its network namespace, if it is on other networks too.
     pub shared_namespace: Option<PathBuf>,
     /// Whether it asks for `NAME` as it is, which Docker answers itself for any container of the host with that alias.

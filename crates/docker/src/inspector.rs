@@ -12,7 +12,7 @@ use serde_json::Value;
 use tokio::sync::{Mutex, Semaphore};
 
 use crate::{
-    Container, DRIVER, Engine,
+    Container, DRIVER, Engine, Role,
     engine::has_status,
     images::{Images, digest},
     labels::{self, Labels},
@@ -152,9 +152,10 @@ impl Inspector {
 
         let health = state.health(&config);
         let labels = config.labels.unwrap_or_default();
-        let (project, role) = match self.image_labels(&image).await? {
+        let image_labels = self.image_labels(&image).await?;
+        let (project, role) = match &image_labels {
             Some(image) => {
-                (labels::compose(&labels, &image).map(|it| it.project), labels::role(&labels, &image))
+                (labels::compose(&labels, image).map(|it| it.project), labels::role(&labels, image))
             }
             None => {
                 let role = if labels::mention_us(&labels) {
@@ -164,6 +165,13 @@ impl Inspector {
                 };
                 (labels::compose_alone(&labels).map(|it| it.project), role)
             }
+        };
+        let declarations = match &role {
+            Ok(Some(Role { services, spec: Some(spec), .. })) => {
+                services.iter().map(|service| (service.clone(), spec.clone())).collect()
+            }
+            Ok(_) => Vec::new(),
+            Err(_) => labels::restrictions(&labels, &image_labels.unwrap_or_default()),
         };
         let aliases = ours
             .iter()
@@ -188,6 +196,7 @@ impl Inspector {
             project,
             aliases,
             role,
+            declarations,
             shared_namespace: Some(network_settings.sandbox_key).filter(|_| is_running && networks.len() > 1),
             asks_bare_names: host_config.asks_bare_names(),
             pid: Some(state.pid).filter(|_| is_running),

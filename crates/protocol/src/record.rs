@@ -2,7 +2,9 @@
 
 use std::{collections::BTreeMap, fmt, ops::Not};
 
-use selvedge_model::{Node, NodeName, ServiceName, ServiceSpec, Timestamp, Workload, WorkloadId};
+use selvedge_model::{
+    Node, NodeName, Origin, Service, ServiceName, ServiceSpec, Timestamp, Workload, WorkloadId,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::Fingerprint;
@@ -75,6 +77,18 @@ pub struct ServiceRecord {
     pub by_labels: bool,
 }
 
+impl ServiceRecord {
+    pub fn service(&self) -> Service {
+        let mut service = self.spec.service(self.created);
+        for port in &mut service.ports {
+            if self.by_labels && port.origin == Origin::Typed {
+                port.origin = Origin::Labelled;
+            }
+        }
+        service
+    }
+}
+
 /// One way in which containers' labels declare a service.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rival {
@@ -83,6 +97,9 @@ pub struct Rival {
     pub containers: BTreeMap<NodeName, String>,
     /// Why the service is not as they say.
     pub objection: Option<String>,
+    /// Whether the administrator deleted the service while these containers declared it. They cannot bring it back.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub deleted: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

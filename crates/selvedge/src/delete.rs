@@ -21,7 +21,7 @@ pub struct Args {
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Kind {
-    /// Frees its address and its ports
+    /// Frees its address and its ports. The containers that declare it by their labels do not bring it back
     #[value(alias = "services")]
     Service,
     /// Frees its subnet, disconnects its workloads, and ends its access for good

@@ -8,7 +8,8 @@ use std::{
 use anyhow::{Result, ensure};
 use selvedge_model::{
     BackendState, Health, HostPort, NodeName, Problem, ServiceName, ServiceSpec, Severity, Subject, Subnet,
-    Weight, WorkloadId, words::some,
+    Weight, WorkloadId,
+    words::{quoted, some},
 };
 use selvedge_protocol::{
     call::{NodeView, Read, View},
@@ -54,7 +55,7 @@ pub async fn run(args: Args) -> Result<()> {
     };
     let view = args.connection.connect().await?.call(Read { services }).await?;
     let found = |kind: &str, count: usize| {
-        ensure!(count > 0 || name.is_none(), "there is no {kind} {:?}", name.unwrap_or_default());
+        ensure!(count > 0 || name.is_none(), "there is no {kind} {}", quoted(name.unwrap_or_default()));
         Ok(())
     };
     match args.kind {

@@ -1,5 +1,7 @@
 //! Reads a services file, and remembers the line of everything that a server could object to.
 
+mod lists;
+
 use std::{
     collections::HashMap,
     fmt,
@@ -14,12 +16,15 @@ use encoding_rs::DecoderResult;
 use selvedge_model::{
     Affinity, Check, ClientIp, FixedBackend, Locality, Part, PortMapping, ServiceName, ServiceSpec, Subnet,
     check_name, limits,
+    words::{abridged, quoted},
 };
 use serde::{
     Deserialize, Deserializer,
     de::{self, IgnoredAny, MapAccess, Visitor},
 };
 use serde_saphyr::Spanned;
+
+use self::lists::List;
 
 pub struct ServicesFile {
     name: String,
@@ -48,9 +53,9 @@ type Entry = (Spanned<String>, Option<Written>);
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Written {
-    addresses: Vec<Spanned<IpAddr>>,
-    ports: Vec<Spanned<PortMapping>>,
-    backends: Option<Vec<Spanned<FixedBackend>>>,
+    addresses: List<IpAddr>,
+    ports: List<PortMapping>,
+    backends: Option<List<FixedBackend>>,
     inside: Locality,
     outside: Locality,
     #[serde(deserialize_with = "not_null")]
@@ -73,6 +78,7 @@ impl ServicesFile {
 
     pub fn parse(name: String, bytes: &[u8]) -> Result<Self> {
         let text = decode(bytes).map_err(|(line, why)| anyhow!("{name}:{line}: {why}"))?;
+        lists::start_file();
         let documents: Vec<Document> = serde_saphyr::from_multiple_with_options(&text, options())
             .map_err(|error| explain(&name, &text, &error))?;
         ensure!(!documents.is_empty(), "{name}:1: the file is empty; it should begin with \"services:\"");
@@ -112,14 +118,11 @@ impl ServicesFile {
 
 impl Written {
     fn split(self, line: u64) -> (ServiceSpec, Lines) {
-        fn unzip<T>(items: Vec<Spanned<T>>) -> (Vec<T>, Vec<u64>) {
-            items.into_iter().map(|item| (item.value, item.referenced.line())).unzip()
-        }
         let Self { inside, outside, source_ranges, affinity, take_over_host_ports, client_ip, .. } = self;
-        let (addresses, ports, backends) =
-            (unzip(self.addresses), unzip(self.ports), unzip(self.backends.unwrap_or_default()));
-        let lines = Lines { name: line, addresses: addresses.1, ports: ports.1, backends: backends.1 };
-        let (addresses, ports, backends) = (addresses.0, ports.0, backends.0);
+        let (addresses, ports, backends) = (self.addresses, self.ports, self.backends.unwrap_or_default());
+        let lines =
+            Lines { name: line, addresses: addresses.lines, ports: ports.lines, backends: backends.lines };
+        let (addresses, ports, backends) = (addresses.values, ports.values, backends.values);
         (
             ServiceSpec {
                 addresses,
@@ -174,12 +177,13 @@ fn decode(bytes: &[u8]) -> Result<String, (usize, String)> {
     }
 }
 
-/// The library's own limits are below what a file of our size can hold. Those that bound what aliases can
-/// expand to are raised only as far as that.
+/// The library's own limits are below what a file of our size can hold. Aliases may repeat as much as the most backends
+/// that a cluster can have take in their longest form, and [`lists`] bounds what is kept of that.
 fn options() -> serde_saphyr::Options {
     const MOST: usize = limits::INPUT_BYTES;
     serde_saphyr::options! {
         with_snippet: false,
+        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: 12 * limits::BACKENDS },
         budget: serde_saphyr::budget! {
             max_events: MOST,
             max_nodes: MOST,
@@ -205,7 +209,8 @@ fn explain(file: &str, text: &str, error: &serde_saphyr::Error) -> Error {
             "expected a list here; put even a single value in [ ]".into()
         }
         InvalidScalar { ty: "boolean", .. } => "expected true or false here".into(),
-        other => UserMessageFormatter.format_message(other).into_owned(),
+        AliasReplayLimitExceeded { .. } => "its aliases expand to more than a cluster can hold".into(),
+        other => abridged(&UserMessageFormatter.format_message(other)),
     };
     let Some(line) = error.location().map(|location| location.line()) else {
         return anyhow!("{file}: {cause}");
@@ -222,15 +227,16 @@ fn unknown(kind: &str, word: &str, known: &[&str]) -> String {
         known.iter().filter(|known| **known != "status" && !known.contains(char::is_uppercase)).collect();
     let likeness = |known: &str| strsim::jaro_winkler(&word.to_lowercase(), known);
     let nearest = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    let word = quoted(word);
     match nearest {
         Some(nearest) if likeness(nearest) > 0.75 => {
-            format!("unknown {kind} {word:?}; did you mean {nearest:?}?")
+            format!("unknown {kind} {word}; did you mean {nearest:?}?")
         }
-        Some(only) if known.len() == 1 => format!("unknown {kind} {word:?}; the only one here is {only:?}"),
+        Some(only) if known.len() == 1 => format!("unknown {kind} {word}; the only one here is {only:?}"),
         Some(nearest) => {
-            format!("unknown {kind} {word:?}; the nearest is {nearest:?}, of {}", crate::output::list(&known))
+            format!("unknown {kind} {word}; the nearest is {nearest:?}, of {}", crate::output::list(&known))
         }
-        None => format!("unknown {kind} {word:?}"),
+        None => format!("unknown {kind} {word}"),
     }
 }
 
@@ -241,7 +247,7 @@ fn not_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<Sub
             "source_ranges is empty; remove it to let everyone in, or write [] to let nobody in",
         )
     };
-    Option::deserialize(deserializer)?.ok_or_else(empty).map(Some)
+    Option::<List<Subnet>>::deserialize(deserializer)?.ok_or_else(empty).map(|list| Some(list.values))
 }
 
 fn in_order<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Entry>, D::Error> {
@@ -255,7 +261,12 @@ fn in_order<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Entry>, D:
         }
 
         fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-            std::iter::from_fn(|| map.next_entry().transpose()).collect()
+            let mut entries = Vec::new();
+            while let Some(entry) = map.next_entry()? {
+                lists::count(lists::Kind::Service)?;
+                entries.push(entry);
+            }
+            Ok(entries)
         }
     }
 

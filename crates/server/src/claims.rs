@@ -3,7 +3,7 @@
 
 use std::{fmt, net::IpAddr};
 
-use selvedge_model::{Frontend, Network, Subnet};
+use selvedge_model::{Frontend, Network, Subnet, Usage};
 use selvedge_protocol::random;
 use serde::{Deserialize, Serialize};
 
@@ -25,11 +25,36 @@ impl fmt::Display for Claim {
             Self::Subnet(subnet) => write!(f, "claim/subnet/{subnet}"),
             Self::Underlay(address) => write!(f, "claim/underlay/{address}"),
             Self::Address(address) => write!(f, "claim/address/{address}"),
-            Self::Port(Frontend { address, protocol, port }) => {
-                write!(f, "claim/port/{protocol}/{port}/{address}")
-            }
+            Self::Port(frontend) => write!(f, "{}{}", port_prefix(*frontend), frontend.address),
         }
     }
+}
+
+/// What the claims to one port share, whatever their address.
+fn port_prefix(Frontend { protocol, port, .. }: Frontend) -> String {
+    format!("claim/port/{protocol}/{port}/")
+}
+
+/// The claimed frontends that share any traffic with this one, and their owners. One at all addresses shares it with every
+/// other of its port and family.
+pub fn overlapping_ports(
+    transaction: &mut Transaction,
+    frontend: Frontend,
+) -> Result<Vec<(Frontend, String)>> {
+    let mut found = Vec::new();
+    if frontend.is_any_address() {
+        for (address, owner) in transaction.list_current(&port_prefix(frontend))? {
+            let claimed = address.parse().map(|address| Frontend { address, ..frontend });
+            found.extend(
+                claimed.ok().filter(|claimed| claimed.family() == frontend.family()).zip(Some(owner)),
+            );
+        }
+    } else {
+        for claimed in [frontend, frontend.at_any_address()] {
+            found.extend(transaction.get(Claim::Port(claimed))?.map(|owner| (claimed, owner)));
+        }
+    }
+    Ok(found)
 }
 
 impl Claim {
@@ -94,11 +119,16 @@ pub fn skip_ahead(transaction: &mut Transaction, network: &Network) -> Result<()
 }
 
 /// How much of each limit is used.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Totals {
     pub nodes: usize,
     pub services: usize,
     pub fixed_backends: usize,
+    /// An older release drops this when it writes the record. While it is None, `labelled_services` is not known either.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Usage>,
+    #[serde(default)]
+    pub labelled_services: usize,
 }
 
 impl Totals {

@@ -2,10 +2,13 @@
 //!
 //! Each different declaration of a service is a rival. Rivals queue in the order in which the server first heard of
 //! them, so no node's clock matters, and one keeps its place for as long as any container stands for it.
+//!
+//! The first rival that can be served says what the service is. Every rival's restrictions hold as well, because the
+//! containers of all are its backends. A services file overrides them all.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use selvedge_model::{NodeName, ServiceName, ServiceSpec};
+use selvedge_model::{NodeName, ServiceName, ServiceSpec, words::quoted};
 use selvedge_protocol::{
     call::{Declaration, Refusal},
     record::{Key, Rival, ServiceRecord},
@@ -52,6 +55,9 @@ fn replace(
     old: &Declarations,
     new: &Declarations,
 ) -> Result<()> {
+    if !(old.is_empty() && new.is_empty()) {
+        services::migrate(transaction, state)?;
+    }
     if old == new {
         return Ok(());
     }
@@ -67,7 +73,12 @@ fn replace(
         rivals.iter_mut().for_each(|rival| _ = rival.containers.remove(node));
         for Declaration { container, spec, .. } in new.values().flatten().filter(|it| it.service == *name) {
             if !rivals.iter().any(|rival| rival.spec == *spec) {
-                rivals.push(Rival { spec: spec.clone(), containers: BTreeMap::new(), objection: None });
+                rivals.push(Rival {
+                    spec: spec.clone(),
+                    containers: BTreeMap::new(),
+                    objection: None,
+                    deleted: false,
+                });
             }
             for rival in rivals.iter_mut().filter(|rival| rival.spec == *spec) {
                 rival.containers.entry(node.clone()).or_insert_with(|| container.clone());
@@ -98,13 +109,30 @@ pub fn reconsider<'a>(
 /// Who declares a service by labels, to stand in a sentence.
 pub fn owner(transaction: &mut Transaction, name: &ServiceName) -> Result<String> {
     let rivals = rivals(transaction, name)?;
-    Ok(described(rivals.iter().find(|rival| rival.objection.is_none())))
+    Ok(described(rivals.first()))
+}
+
+/// Keeps the present declarations of a service from creating it again. Returns whether any could have.
+pub fn mark_deleted(transaction: &mut Transaction, name: &ServiceName) -> Result<bool> {
+    let mut rivals = rivals(transaction, name)?;
+    if !rivals.iter().any(is_candidate) {
+        return Ok(false);
+    }
+    for rival in &mut rivals {
+        rival.deleted = true;
+    }
+    transaction.put(Key::Labels(name.clone()), &rivals).map(|()| true)
+}
+
+/// Whether the service may be what this rival says.
+fn is_candidate(rival: &Rival) -> bool {
+    !rival.deleted && !rival.spec.is_only_restricting()
 }
 
 fn described(rival: Option<&Rival>) -> String {
     match rival.and_then(|rival| rival.containers.first_key_value()) {
         Some((node, container)) => {
-            format!("the labels of container {container:?} on node {:?}", node.as_str())
+            format!("the labels of container {} on node {:?}", quoted(container), node.as_str())
         }
         None => "the labels of a container".into(),
     }
@@ -114,42 +142,38 @@ fn rivals(transaction: &mut Transaction, name: &ServiceName) -> Result<Vec<Rival
     Ok(transaction.get(Key::Labels(name.clone()))?.unwrap_or_default())
 }
 
-/// Makes the service what its owner says, and tells the others why it is not what they say.
+/// Makes the service what the rivals say, and tells each why it is not what that one says.
 fn judge(
     transaction: &mut Transaction,
     state: &State,
     name: &ServiceName,
     mut rivals: Vec<Rival>,
 ) -> Result<()> {
-    let key = Key::Service(name.clone());
-    let stored: Option<ServiceRecord> = transaction.get(&key)?;
-    let is_in_a_file = stored.as_ref().is_some_and(|record| !record.by_labels);
+    let stored: Option<ServiceRecord> = transaction.get(Key::Service(name.clone()))?;
     rivals.iter_mut().for_each(|rival| rival.objection = None);
 
-    let mut owner = is_in_a_file.then(|| "a services file".to_owned());
-    if !is_in_a_file {
-        // One that cannot be served holds up no other.
-        for index in 0..rivals.len() {
-            rivals[index].objection = declare(transaction, state, name, &rivals[index].spec)?;
-            if rivals[index].objection.is_none() {
-                owner = Some(described(Some(&rivals[index])));
-                rivals[..=index].rotate_right(1);
-                break;
+    let mut is_waiting = false;
+    if let Some(ServiceRecord { spec, by_labels: false, .. }) = &stored {
+        for rival in &mut rivals {
+            if !rival.spec.is_only_restricting() && !spec.includes(&rival.spec) {
+                let why =
+                    "a services file declares it otherwise, which overrides labels and their restrictions";
+                rival.objection = Some(why.into());
             }
         }
-    }
-    match (&owner, transaction.get::<ServiceRecord>(&key)?) {
-        (Some(owner), Some(ServiceRecord { spec, .. })) => {
-            for rival in rivals.iter_mut().filter(|rival| !spec.includes(&rival.spec)) {
-                rival.objection.get_or_insert_with(|| format!("it is declared otherwise by {owner}"));
-            }
+    } else if !serve_first(transaction, state, name, stored.as_ref(), &mut rivals)? {
+        if let Some(stored) = &stored {
+            services::remove(transaction, &state.network, name, stored)?;
         }
-        (None, Some(ServiceRecord { spec, .. })) => services::remove(transaction, name, &spec)?,
-        (_, None) => {}
+        for rival in rivals.iter_mut().filter(|rival| rival.deleted) {
+            let why = "the administrator deleted it; to declare it again, first remove every container with these labels";
+            rival.objection = Some(why.into());
+        }
+        is_waiting = rivals.iter().any(is_candidate);
     }
 
     let mut waiting: Vec<ServiceName> = transaction.get(WAITING)?.unwrap_or_default();
-    match (owner.is_none() && !rivals.is_empty(), waiting.contains(name)) {
+    match (is_waiting, waiting.contains(name)) {
         (true, false) => waiting.push(name.clone()),
         (false, true) => waiting.retain(|other| other != name),
         _ => {}
@@ -158,15 +182,72 @@ fn judge(
     transaction.set(Key::Labels(name.clone()), Some(&rivals).filter(|rivals| !rivals.is_empty()))
 }
 
-/// Returns why not, and has then written nothing.
+/// Serves the first rival that can be served, and moves it to the front. Returns whether there is one.
+fn serve_first(
+    transaction: &mut Transaction,
+    state: &State,
+    name: &ServiceName,
+    stored: Option<&ServiceRecord>,
+    rivals: &mut [Rival],
+) -> Result<bool> {
+    for index in 0..rivals.len() {
+        if !is_candidate(&rivals[index]) {
+            continue;
+        }
+        match transaction.attempt(|transaction| declare(transaction, state, name, stored, rivals, index)) {
+            Ok(stricter) => {
+                if let Some(ServiceRecord { spec, .. }) = transaction.get(Key::Service(name.clone()))? {
+                    explain_differences(rivals, &spec, index, stricter);
+                }
+                rivals[..=index].rotate_right(1);
+                return Ok(true);
+            }
+            Err(Refusal::Service { message, .. }) => rivals[index].objection = Some(message),
+            Err(failure) => return Err(failure),
+        }
+    }
+    Ok(false)
+}
+
+/// Declares the service as the `owner` has it, within the restrictions of all the others. Returns the first that is stricter.
 fn declare(
     transaction: &mut Transaction,
     state: &State,
     name: &ServiceName,
-    spec: &ServiceSpec,
-) -> Result<Option<String>> {
-    match transaction.attempt(|transaction| services::declare(transaction, state, name, spec)) {
-        Err(Refusal::Service { message, .. }) => Ok(Some(message)),
-        result => result.map(|()| None),
+    stored: Option<&ServiceRecord>,
+    rivals: &[Rival],
+    owner: usize,
+) -> Result<Option<usize>> {
+    let (mut spec, mut stricter) = (rivals[owner].spec.clone(), None);
+    services::check_declaration(state, name, &spec, stored)?;
+    for (index, other) in rivals.iter().enumerate().filter(|&(index, _)| index != owner) {
+        let restricted = spec.restricted_by(&other.spec, &state.network);
+        if restricted != spec {
+            spec = restricted;
+            stricter.get_or_insert(index);
+        }
+    }
+    services::declare(transaction, state, name, spec).map(|()| stricter)
+}
+
+/// Gives each rival that differs from what is `served` the name of a container that is the reason.
+fn explain_differences(rivals: &mut [Rival], served: &ServiceSpec, owner: usize, stricter: Option<usize>) {
+    let by_owner = format!("it is declared otherwise by {}", described(rivals.get(owner)));
+    let by_stricter = stricter.map(|index| {
+        let (rival, who) = (&rivals[index], described(rivals.get(index)));
+        if rival.spec.is_only_restricting() {
+            format!("{who} have a fault, and restrict its published ports until that container is removed")
+        } else {
+            format!("{who} are stricter, and hold until that container is removed")
+        }
+    });
+    for (index, rival) in rivals.iter_mut().enumerate() {
+        let has_other_ranges = rival.spec.publishes() && rival.spec.source_ranges != served.source_ranges;
+        if index == owner {
+            // An older release accepted source ranges that guard nothing, and such a service is still served.
+            rival.objection = by_stricter.clone().or_else(|| rival.spec.check_source_ranges().err());
+        } else if !rival.spec.is_only_restricting() && (has_other_ranges || !served.includes(&rival.spec)) {
+            rival.objection.get_or_insert_with(|| by_owner.clone());
+        }
     }
 }

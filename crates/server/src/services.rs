@@ -1,14 +1,20 @@
 //! Creates, replaces and deletes services, together with their claims.
 
+mod precedence;
+mod totals;
+
 use std::{collections::HashSet, time::SystemTime};
 
-use selvedge_model::{Family, Network, Part, Protocol, ServiceName, ServiceSpec, check_name, limits};
+use selvedge_model::{
+    Family, Network, Part, Protocol, ServiceName, ServiceSpec, check_name, limits, words::quoted,
+};
 use selvedge_protocol::{
     Position,
     call::{Applied, AppliedService, Apply, DeleteServices, Outcome, Refusal},
     record::{Key, ServiceRecord},
 };
 
+use self::precedence::Displaced;
 use crate::{
     State,
     claims::{self, Claim, Totals},
@@ -24,9 +30,19 @@ struct Pending<'a> {
     /// How many of the spec's addresses were written by the operator. They come first.
     written_addresses: usize,
     by_labels: bool,
+    /// What it takes from labels, for the administrator to read.
+    overridden: Vec<String>,
 }
 
 pub fn apply(state: &State, Apply { services, dry_run }: Apply) -> Result<Applied> {
+    // Checking a service expands its port ranges, so too many of them are refused first.
+    if !Totals::fit_alone(&services, &state.network) {
+        state.store.transact(|transaction| {
+            migrate(transaction, state)?;
+            let all = Pending::all(transaction, &services, false)?;
+            totals_after(transaction, &state.network, all.iter()).map(drop)
+        })?;
+    }
     let mut names = HashSet::new();
     for (name, spec) in &services {
         check(state, name, spec)?;
@@ -35,9 +51,11 @@ pub fn apply(state: &State, Apply { services, dry_run }: Apply) -> Result<Applie
         }
     }
     let (services, position) = state.store.transact(|transaction| {
-        let applied = write(transaction, &state.network, &services, dry_run, false)?;
-        let changed = services.iter().zip(&applied).filter(|(_, it)| it.outcome != Outcome::Unchanged);
-        labels::reconsider(transaction, state, changed.map(|((name, _), _)| name))?;
+        migrate(transaction, state)?;
+        let (applied, displaced) = write(transaction, &state.network, &services, dry_run, false)?;
+        let changed =
+            services.iter().zip(&applied).filter(|(_, applied)| applied.outcome != Outcome::Unchanged);
+        labels::reconsider(transaction, state, changed.map(|((name, _), _)| name).chain(&displaced))?;
         if dry_run {
             transaction.discard_writes();
         }
@@ -46,15 +64,44 @@ pub fn apply(state: &State, Apply { services, dry_run }: Apply) -> Result<Applie
     Ok(Applied { position, services })
 }
 
-/// Creates or replaces a service for a container's labels.
+/// Brings a store that an older release wrote last under today's limits and rules for labels. Otherwise it does nothing.
+/// Call it before a transaction changes any service.
+pub fn migrate(transaction: &mut Transaction, state: &State) -> Result<()> {
+    let labelled = totals::recount(transaction, &state.network)?;
+    if labelled.is_empty() { Ok(()) } else { labels::reconsider(transaction, state, &labelled) }
+}
+
+/// Refuses what containers' labels declare, unless it is valid or is what the store already serves for them.
+pub fn check_declaration(
+    state: &State,
+    name: &ServiceName,
+    spec: &ServiceSpec,
+    stored: Option<&ServiceRecord>,
+) -> Result<()> {
+    if let Some(stored) = stored
+        && *spec == (ServiceSpec { addresses: spec.addresses.clone(), ..stored.spec.clone() })
+        && spec.addresses.iter().all(|address| stored.spec.addresses.contains(address))
+    {
+        return Ok(());
+    }
+    let (frontends, limit) = (spec.usage(&state.network).frontends, limits::FRONTENDS_PER_DECLARATION);
+    if frontends > limit {
+        let why =
+            format!("it has {frontends} frontends, and labels may declare {limit}; use a services file");
+        return Err(refusal(name, Part::Whole, why));
+    }
+    check(state, name, spec)
+}
+
+/// Creates or replaces a service for containers' labels, which have passed [`check_declaration`].
 pub fn declare(
     transaction: &mut Transaction,
     state: &State,
     name: &ServiceName,
-    spec: &ServiceSpec,
+    spec: ServiceSpec,
 ) -> Result<()> {
-    check(state, name, spec)?;
-    write(transaction, &state.network, &[(name.clone(), spec.clone())], false, true).map(drop)
+    precedence::check_ports_are_free(transaction, &state.network, name, &spec)?;
+    write(transaction, &state.network, &[(name.clone(), spec)], false, true).map(drop)
 }
 
 fn check(state: &State, name: &ServiceName, spec: &ServiceSpec) -> Result<()> {
@@ -71,26 +118,52 @@ fn check(state: &State, name: &ServiceName, spec: &ServiceSpec) -> Result<()> {
     }
 }
 
+/// The totals once these services have replaced their old selves. It refuses the first that passes a limit.
+fn totals_after<'a>(
+    transaction: &mut Transaction,
+    network: &Network,
+    changed: impl Iterator<Item = &'a Pending<'a>> + Clone,
+) -> Result<Totals> {
+    let before = Totals::read(transaction)?;
+    let mut totals = before.clone();
+    for old in changed.clone().flat_map(|pending| &pending.old) {
+        totals.subtract(old, network);
+    }
+    for pending in changed {
+        totals.add(&pending.spec, pending.by_labels, network);
+        totals.check(&before, pending.name, pending.by_labels)?;
+    }
+    Ok(totals)
+}
+
+/// Also returns the services from labels that it removed to make way.
 fn write(
     transaction: &mut Transaction,
     network: &Network,
     services: &[(ServiceName, ServiceSpec)],
     dry_run: bool,
     by_labels: bool,
-) -> Result<Vec<AppliedService>> {
-    let mut all = services
-        .iter()
-        .map(|(name, spec)| Pending::new(transaction, name, spec, by_labels))
-        .collect::<Result<Vec<_>>>()?;
+) -> Result<(Vec<AppliedService>, Vec<ServiceName>)> {
+    let mut all = Pending::all(transaction, services, by_labels)?;
     let outcomes: Vec<_> = all.iter().map(Pending::outcome).collect();
-    let mut changed: Vec<_> =
-        all.iter_mut().filter(|pending| pending.outcome() != Outcome::Unchanged).collect();
+    let changed = all.iter_mut().zip(&outcomes).filter(|(_, outcome)| **outcome != Outcome::Unchanged);
+    let mut changed: Vec<_> = changed.map(|(pending, _)| pending).collect();
+    let totals = totals_after(transaction, network, changed.iter().map(|pending| &**pending))?;
+    if !changed.is_empty() {
+        totals.write(transaction)?;
+    }
 
     // All release before any claims, so that two services can swap ports. What was kept is claimed before
     // what was asked for, and that before any address is picked.
-    let mut totals = Totals::read(transaction)?;
     for Pending { name, old, .. } in &changed {
-        old.iter().try_for_each(|old| release(transaction, &mut totals, name, &old.spec))?;
+        old.iter().try_for_each(|old| release(transaction, name, &old.spec))?;
+    }
+    let mut displaced = Vec::new();
+    for pending in changed.iter_mut().filter(|_| !by_labels) {
+        pending.note_takeover(transaction, network)?;
+        if totals.labelled_services > 0 {
+            displaced.extend(pending.displace_labels(transaction, network)?);
+        }
     }
     for kept in [true, false] {
         changed.iter().try_for_each(|pending| pending.claim(transaction, network, kept))?;
@@ -98,20 +171,6 @@ fn write(
     let now = SystemTime::now().into();
     for pending in &mut changed {
         pending.pick_addresses(transaction, network)?;
-        totals.services += 1;
-        totals.fixed_backends += pending.spec.backends.len();
-        for (what, total, limit) in [
-            ("services", totals.services, limits::SERVICES),
-            ("backends", totals.fixed_backends, limits::BACKENDS),
-        ] {
-            if total > limit {
-                return Err(refusal(
-                    pending.name,
-                    Part::Whole,
-                    format!("the cluster would pass the limit of {limit} {what}"),
-                ));
-            }
-        }
         let record = ServiceRecord {
             created: pending.old.as_ref().map_or(now, |old| old.created),
             spec: pending.spec.clone(),
@@ -119,15 +178,12 @@ fn write(
         };
         transaction.put(Key::Service(pending.name.clone()), &record)?;
     }
-    if !changed.is_empty() {
-        totals.write(transaction)?;
-    }
-    let describe = |(Pending { old, mut spec, .. }, outcome)| {
+    let describe = |(Pending { old, mut spec, overridden, .. }, outcome)| {
         spec.addresses.sort();
         let before = old.filter(|_| dry_run && outcome == Outcome::Changed).map(|old| old.spec);
-        AppliedService { outcome, addresses: spec.addresses, before, overridden: Vec::new() }
+        AppliedService { outcome, addresses: spec.addresses, before, overridden }
     };
-    Ok(all.into_iter().zip(outcomes).map(describe).collect())
+    Ok((all.into_iter().zip(outcomes).map(describe).collect(), displaced))
 }
 
 impl<'a> Pending<'a> {
@@ -145,18 +201,46 @@ impl<'a> Pending<'a> {
             .filter(|&&old| Family::of(old).pick(&spec.addresses).is_none());
         let addresses = spec.addresses.iter().chain(kept).copied().collect();
         let (written_addresses, spec) = (spec.addresses.len(), ServiceSpec { addresses, ..spec.clone() });
-        let pending = Self { name, old, written_addresses, spec, by_labels };
-        // A file takes a service over from labels only by agreeing with them.
-        if let Some(old) = pending.old.as_ref().filter(|old| old.by_labels && !by_labels)
-            && !pending.spec.includes(&old.spec)
-        {
-            let owner = labels::owner(transaction, name)?;
-            let why = format!(
-                "it is declared otherwise by {owner}; to take it over, first apply what `selvedge get service {name} -o yaml` prints"
-            );
-            return Err(refusal(name, Part::Whole, why));
+        Ok(Self { name, old, written_addresses, spec, by_labels, overridden: Vec::new() })
+    }
+
+    fn all(
+        transaction: &mut Transaction,
+        services: &'a [(ServiceName, ServiceSpec)],
+        by_labels: bool,
+    ) -> Result<Vec<Self>> {
+        services.iter().map(|(name, spec)| Self::new(transaction, name, spec, by_labels)).collect()
+    }
+
+    /// Tells the administrator if a file replaces a service from labels with something else.
+    fn note_takeover(&mut self, transaction: &mut Transaction, network: &Network) -> Result<()> {
+        let Some(old) = self.old.as_ref().filter(|old| old.by_labels) else { return Ok(()) };
+        let is_more_open = self.spec.restricted_by(&old.spec, network) != self.spec;
+        if is_more_open || !self.spec.includes(&old.spec) {
+            let owner = labels::owner(transaction, self.name)?;
+            let effect = if is_more_open { ", and is open to clients that they kept out" } else { "" };
+            self.overridden.push(format!("overrides {owner}{effect}"));
         }
-        Ok(pending)
+        Ok(())
+    }
+
+    /// Removes the services from labels that have a part of what this one wants, and returns their names.
+    fn displace_labels(
+        &mut self,
+        transaction: &mut Transaction,
+        network: &Network,
+    ) -> Result<Vec<ServiceName>> {
+        let mut names = Vec::new();
+        for Displaced { name, record, contested } in
+            precedence::displaced_by(transaction, network, &self.spec)?
+        {
+            let owner = labels::owner(transaction, &name)?;
+            self.overridden
+                .push(format!("takes {contested} from service {:?}, which {owner} declare", name.as_str()));
+            remove(transaction, network, &name, &record)?;
+            names.push(name);
+        }
+        Ok(names)
     }
 
     fn outcome(&self) -> Outcome {
@@ -222,22 +306,20 @@ impl<'a> Pending<'a> {
     }
 }
 
+/// The containers that declare one of these services by their labels do not bring it back.
 pub fn delete(state: &State, DeleteServices { mut names }: DeleteServices) -> Result<Position> {
     names.sort();
     names.dedup();
     let deleted = state.store.transact(|transaction| {
+        migrate(transaction, state)?;
         for name in &names {
+            let was_declared = labels::mark_deleted(transaction, name)?;
             match transaction.get(Key::Service(name.clone()))? {
-                None => return Err(Refusal::Denied(format!("there is no service {:?}", name.as_str()))),
-                Some(ServiceRecord { by_labels: true, .. }) => {
-                    let owner = labels::owner(transaction, name)?;
-                    return Err(refusal(
-                        name,
-                        Part::Whole,
-                        format!("it is declared by {owner}, and goes with the last such container"),
-                    ));
+                Some(record) => remove(transaction, &state.network, name, &record)?,
+                None if was_declared => {}
+                None => {
+                    return Err(Refusal::Denied(format!("there is no service {}", quoted(name.as_str()))));
                 }
-                Some(ServiceRecord { spec, .. }) => remove(transaction, name, &spec)?,
             }
         }
         labels::reconsider(transaction, state, &names)
@@ -245,21 +327,20 @@ pub fn delete(state: &State, DeleteServices { mut names }: DeleteServices) -> Re
     deleted.map(|((), position)| position)
 }
 
-pub fn remove(transaction: &mut Transaction, name: &ServiceName, stored: &ServiceSpec) -> Result<()> {
+pub fn remove(
+    transaction: &mut Transaction,
+    network: &Network,
+    name: &ServiceName,
+    stored: &ServiceRecord,
+) -> Result<()> {
     let mut totals = Totals::read(transaction)?;
-    release(transaction, &mut totals, name, stored)?;
+    totals.subtract(stored, network);
+    release(transaction, name, &stored.spec)?;
     transaction.delete(Key::Service(name.clone()))?;
     totals.write(transaction)
 }
 
-fn release(
-    transaction: &mut Transaction,
-    totals: &mut Totals,
-    name: &ServiceName,
-    stored: &ServiceSpec,
-) -> Result<()> {
-    totals.services -= 1;
-    totals.fixed_backends -= stored.backends.len();
+fn release(transaction: &mut Transaction, name: &ServiceName, stored: &ServiceSpec) -> Result<()> {
     let families: Vec<_> = stored.addresses.iter().copied().map(Family::of).collect();
     let ports = stored.published(&families).map(|(_, frontend, _)| Claim::Port(frontend));
     (stored.addresses.iter().copied().map(Claim::Address).chain(ports))

@@ -10,7 +10,8 @@ use std::{
 use selvedge_dns::Directory;
 use selvedge_docker::{Container, follower::Survey};
 use selvedge_model::{
-    DOMAIN, Health, NodeName, Problem, ServiceName, Subject, Timestamp, Workload, WorkloadId, short_id,
+    DOMAIN, Health, NodeName, Problem, ServiceName, ServiceSpec, Subject, Timestamp, Workload, WorkloadId,
+    short_id,
 };
 use selvedge_protocol::call::Declaration;
 use selvedge_workloads::{Endpoint, Workloads, route_by_source};
@@ -43,8 +44,13 @@ impl Containers {
             .map(|(runtime, slot)| (runtime, slot.borrow().clone()))
     }
 
-    /// Returns whether the declarations have changed.
-    pub fn describe(&mut self, workloads: &mut Workloads) -> bool {
+    /// Returns whether the declarations have changed. A container stays out of its service while that `is_more_open` than
+    /// its labels allow, as it is until the server has heard of them.
+    pub fn describe(
+        &mut self,
+        workloads: &mut Workloads,
+        is_more_open: impl Fn(&ServiceName, &ServiceSpec) -> bool,
+    ) -> bool {
         let surveys = self.surveys();
         let [(_, docker), (_, podman)] = &surveys;
         self.collect(workloads, docker);
@@ -67,7 +73,14 @@ impl Containers {
         self.routed.retain(|(id, _)| workloads.get(id).is_some());
         for id in ids {
             workloads.update(&id, |workload| match by_holder.get(id.holder()) {
-                Some(container) => self.apply(&id, workload, container),
+                Some(container) => {
+                    self.apply(&id, workload, container);
+                    for (service, spec) in &container.declarations {
+                        if is_more_open(service, spec) {
+                            workload.services.retain(|joined| joined != service);
+                        }
+                    }
+                }
                 None if Endpoint::is_one(&id) && docker.is_heard => {
                     workload.health = if docker.is_complete { Health::Unwell } else { workload.health };
                     self.awaited.insert(id.clone());
@@ -125,7 +138,11 @@ impl Containers {
 
     /// The check that this node's containers declare for a service.
     pub fn probe(&self, service: &ServiceName) -> Option<Probe> {
-        self.declarations.values().flatten().find(|declaration| declaration.service == *service)?.spec.probe()
+        self.declarations
+            .values()
+            .flatten()
+            .filter(|declaration| declaration.service == *service)
+            .find_map(|declaration| declaration.spec.probe())
     }
 
     pub fn look_for_faults(&mut self, directory: &Directory) {
@@ -167,12 +184,13 @@ impl Containers {
 fn declared(survey: &Survey) -> Vec<Declaration> {
     let mut ours: Vec<_> = survey.containers.values().filter(|container| container.is_ours).collect();
     ours.sort_by_key(|container| &container.created);
-    let declarations = ours.into_iter().filter_map(|container| {
-        let role = container.role.as_ref().ok()?.as_ref()?;
-        let (service, spec) = (role.services.first()?.clone(), role.spec.clone()?);
-        Some(Declaration { container: container.name.clone(), service, spec })
-    });
-    declarations.collect()
+    let mut declarations = Vec::new();
+    for container in ours {
+        for (service, spec) in container.declarations.clone() {
+            declarations.push(Declaration { container: container.name.clone(), service, spec });
+        }
+    }
+    declarations
 }
 
 fn label_fault(container: &Container, directory: &Directory) -> Option<String> {

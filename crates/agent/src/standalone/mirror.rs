@@ -4,7 +4,9 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use selvedge_dns::{Directory, Member};
-use selvedge_model::{Change, Cluster, GroupId, Network, NodeName, Problem, ServiceName, Subject};
+use selvedge_model::{
+    Change, Cluster, GroupId, Network, NodeName, Problem, ServiceName, ServiceSpec, Subject,
+};
 use selvedge_protocol::{
     Position, Record, Update,
     record::{CountRecord, Key, NodeRecord, Rival, ServiceRecord, WorkloadRecord},
@@ -18,6 +20,8 @@ pub struct Mirror {
     node: NodeName,
     pub position: Option<Position>,
     pub services: HashMap<ServiceName, Option<Probe>>,
+    /// The services that labels declare, as the server has them.
+    labelled: HashMap<ServiceName, ServiceSpec>,
     /// The last that this node was asked for.
     pub count: CountRecord,
     /// Why each service is not as the labels of this node's containers have it.
@@ -30,7 +34,7 @@ pub struct Mirror {
 impl Mirror {
     pub fn new(node: NodeName) -> Self {
         let (position, services, count, objections, unreadable, is_touched) = Default::default();
-        Self { node, position, services, count, objections, unreadable, is_touched }
+        Self { labelled: HashMap::new(), node, position, services, count, objections, unreadable, is_touched }
     }
 
     pub fn update(
@@ -46,6 +50,7 @@ impl Mirror {
             return changes.for_each(|change| cluster.apply(change));
         }
         self.services.clear();
+        self.labelled.clear();
         self.objections.clear();
         self.unreadable.clear();
         self.is_touched = true;
@@ -60,6 +65,12 @@ impl Mirror {
     /// Whether anything but other nodes' workloads has changed since the last call.
     pub fn take_touched(&mut self) -> bool {
         std::mem::take(&mut self.is_touched)
+    }
+
+    /// Whether a service from labels lets in clients that this declaration of it keeps out.
+    pub fn is_more_open(&self, cluster: &Cluster, service: &ServiceName, declared: &ServiceSpec) -> bool {
+        let served = self.labelled.get(service).zip(cluster.network());
+        served.is_some_and(|(served, network)| served.restricted_by(declared, network) != *served)
     }
 
     pub fn problems(&self) -> impl Iterator<Item = Problem> {
@@ -109,7 +120,11 @@ impl Mirror {
                     None => self.services.remove(&name),
                 };
                 let backends = record.as_ref().and_then(|record| record.spec.group(&name));
-                let service = record.map(|record| record.spec.service(record.created));
+                let service = record.as_ref().map(ServiceRecord::service);
+                match record.filter(|record| record.by_labels) {
+                    Some(record) => self.labelled.insert(name.clone(), record.spec),
+                    None => self.labelled.remove(&name),
+                };
                 vec![Change::Group(group(), backends), Change::Service(name, service)]
             }
             Some(Key::Workload(node, id)) if node == self.node => {

@@ -95,7 +95,8 @@ impl Source for Server {
             return;
         }
         let Self { mirror, containers, checks, names, teller, .. } = self;
-        let declares_anew = containers.describe(workloads);
+        let declares_anew =
+            containers.describe(workloads, |name, spec| mirror.is_more_open(cluster, name, spec));
         // A service that its labels declare may not have come back from the server yet.
         let probe = |name: &_| mirror.services.get(name).cloned().unwrap_or_else(|| containers.probe(name));
         checks.judge(workloads, cluster, probe);

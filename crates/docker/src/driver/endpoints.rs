@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use ipnet::IpNet;
-use selvedge_model::{Family, HostPort, Protocol};
+use selvedge_model::{Family, HostPort, Protocol, words::quoted};
 use selvedge_workloads::{Endpoint, PortChoice, Request, loose_end};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -96,6 +96,15 @@ impl Driver {
             call["Options"]["com.docker.network.internal"] != true,
             "leave --internal out: every container reaches what its host does"
         );
+        // Such as `host_binding_ipv4` and `enable_icc`, which are given in order to keep clients out.
+        let options = call["Options"]["com.docker.network.generic"].as_object();
+        let mut keys = options.into_iter().flat_map(|options| options.keys());
+        if let Some(key) = keys.find(|key| key.starts_with("com.docker.network.bridge.")) {
+            bail!(
+                "leave option {} out: it is for Docker's bridge, and would have no effect here",
+                quoted(key)
+            );
+        }
         ensure!(
             place.network.families().all(|family| family == Family::V4) || !pools("IPv6Data").is_empty(),
             "the cluster has IPv6; give --ipv6"

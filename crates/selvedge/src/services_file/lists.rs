@@ -1,0 +1,107 @@
+//! Reads the lists of a services file, and stops as soon as the file has more of anything than a cluster can hold.
+//! Without that, a file within the size limit could take gigabytes of memory before any server saw it.
+
+use std::{cell::Cell, fmt, marker::PhantomData, net::IpAddr};
+
+use selvedge_model::{FixedBackend, PortMapping, Subnet, limits};
+use serde::{
+    Deserialize, Deserializer,
+    de::{self, SeqAccess, Visitor},
+};
+use serde_saphyr::Spanned;
+
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Service,
+    Address,
+    Port,
+    Backend,
+    SourceRange,
+}
+
+thread_local! {
+    /// How many of each kind the file has had so far, in all of its documents. serde has no way to pass this along.
+    static COUNTS: Cell<[usize; 5]> = const { Cell::new([0; 5]) };
+}
+
+pub fn start_file() {
+    COUNTS.take();
+}
+
+/// Counts one more, and fails if that is one too many.
+pub fn count<E: de::Error>(kind: Kind) -> Result<(), E> {
+    let (limit, plural) = match kind {
+        Kind::Service => (limits::SERVICES, "services"),
+        Kind::Address => (2 * limits::SERVICES, "addresses"),
+        Kind::Port => (limits::FRONTENDS, "ports"),
+        Kind::Backend => (limits::BACKENDS, "backends"),
+        Kind::SourceRange => (limits::SOURCE_RANGES, "source ranges"),
+    };
+    let mut counts = COUNTS.get();
+    counts[kind as usize] += 1;
+    COUNTS.set(counts);
+    if counts[kind as usize] > limit {
+        return Err(E::custom(format!(
+            "the cluster would pass the limit of {limit} {plural}; declare fewer"
+        )));
+    }
+    Ok(())
+}
+
+pub trait Item {
+    const KIND: Kind;
+}
+
+impl Item for IpAddr {
+    const KIND: Kind = Kind::Address;
+}
+
+impl Item for PortMapping {
+    const KIND: Kind = Kind::Port;
+}
+
+impl Item for FixedBackend {
+    const KIND: Kind = Kind::Backend;
+}
+
+impl Item for Subnet {
+    const KIND: Kind = Kind::SourceRange;
+}
+
+pub struct List<T> {
+    pub values: Vec<T>,
+    /// Of each value.
+    pub lines: Vec<u64>,
+}
+
+impl<T> Default for List<T> {
+    fn default() -> Self {
+        Self { values: Vec::new(), lines: Vec::new() }
+    }
+}
+
+impl<'de, T: Item + Deserialize<'de>> Deserialize<'de> for List<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_seq(ListVisitor(PhantomData))
+    }
+}
+
+struct ListVisitor<T>(PhantomData<T>);
+
+impl<'de, T: Item + Deserialize<'de>> Visitor<'de> for ListVisitor<T> {
+    type Value = List<T>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a list")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<List<T>, A::Error> {
+        let mut list = List::default();
+        while let Some(item) = items.next_element::<Spanned<T>>()? {
+            count(T::KIND)?;
+            list.lines.push(item.referenced.line());
+            list.values.push(item.value);
+        }
+        Ok(list)
+    }
+}
