@@ -37,7 +37,8 @@ impl FromStr for NodePortAddresses {
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
         match text.trim().to_ascii_lowercase().as_str() {
-            "all" | "" => Ok(Self::All),
+            "" => Err(Invalid("it is empty; write \"all\", \"primary\" or address ranges".into())),
+            "all" => Ok(Self::All),
             "primary" => Ok(Self::Primary),
             list => {
                 list.split(',').map(|range| range.trim().parse()).collect::<Result<_, _>>().map(Self::Within)

@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use ipnet::IpNet;
 use selvedge_agent::Kubernetes;
 use selvedge_kubernetes::{Access, HEALTH_PORT, NodePortAddresses};
-use selvedge_model::{Subnet, Vxlan};
+use selvedge_model::{Subnet, Vxlan, words::quoted};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Kubernetes")]
@@ -76,6 +76,9 @@ impl KubernetesArgs {
                 None => return Ok(None),
             }
         }
+        if self.nodeport_addresses.is_none() {
+            refuse_misspelt_variable()?;
+        }
         let usual = Vxlan::default();
         let vxlan = Vxlan { port: self.vxlan_port.unwrap_or(usual.port), vni: self.vni.unwrap_or(usual.vni) };
         vxlan.check()?;
@@ -90,6 +93,18 @@ impl KubernetesArgs {
             ready_file: self.ready_file,
         }))
     }
+}
+
+/// Unknown variables are ignored, and without this one node ports are open at every address.
+fn refuse_misspelt_variable() -> Result<()> {
+    const VARIABLE: &str = "SELVEDGE_NODEPORT_ADDRESSES";
+    for (name, _) in std::env::vars_os() {
+        let name = name.to_string_lossy();
+        if strsim::damerau_levenshtein(&name.to_uppercase(), VARIABLE) <= 3 {
+            bail!("there is no variable {}; did you mean {VARIABLE}?", quoted(&name));
+        }
+    }
+    Ok(())
 }
 
 fn is_typed(flag: &str) -> bool {

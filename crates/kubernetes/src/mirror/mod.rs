@@ -1,5 +1,6 @@
 //! What is known of the cluster, as changes to the model that the agent has yet to take. No I/O.
 
+mod capacity;
 mod health;
 mod nodes;
 mod services;
@@ -36,6 +37,7 @@ pub struct Mirror {
     nodes: HashMap<Name, NodeDigest>,
     ranges: HashMap<Name, Vec<Subnet>>,
     services: HashMap<Name, ServiceDigest>,
+    capacity: capacity::Capacity,
     surroundings: Surroundings,
     /// Whether anything that the network or the surroundings follow from has changed.
     is_unsettled: bool,
@@ -78,6 +80,7 @@ impl Mirror {
             nodes,
             ranges,
             services,
+            capacity: Default::default(),
             surroundings,
             is_unsettled,
             health,

@@ -2,9 +2,9 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use selvedge_model::{Change, GroupId, Problem, ServiceName, Subject};
+use selvedge_model::{Change, GroupId, Problem, ServiceName, Severity, Subject};
 
-use super::{Mirror, Mirrored, put};
+use super::{Mirror, Mirrored, capacity::Rank, put};
 use crate::{
     NodePortAddresses,
     objects::{Kind, Name, Service, ServiceDigest, Slice, SliceDigest, Surroundings},
@@ -15,8 +15,13 @@ impl Mirrored for Service {
     fn mirror(into: &mut Mirror, name: Name, digest: Option<ServiceDigest>) -> bool {
         let health_port = |digest: Option<&ServiceDigest>| digest?.health_port;
         into.health.move_port(&name, health_port(into.services.get(&name)), health_port(digest.as_ref()));
+        let [old, new] =
+            [into.services.get(&name), digest.as_ref()].map(|digest| Some(Rank::of(&name, digest?)));
         let changed = put(&mut into.services, name.clone(), digest);
         if changed {
+            for other in into.capacity.replace(old, new) {
+                into.translate_service(other);
+            }
             into.translate_service(name);
         }
         changed
@@ -83,8 +88,11 @@ impl Mirror {
 
     fn translate_service(&mut self, name: Name) {
         let (model_name, digest) = (ServiceName::new(name.clone()), self.services.get(&name));
-        let service = digest.and_then(|digest| digest.service(&self.surroundings));
+        let refusal = digest.and_then(|digest| self.capacity.refusal(&Rank::of(&name, digest)));
+        let service =
+            digest.filter(|_| refusal.is_none()).and_then(|digest| digest.service(&self.surroundings));
         let faults = digest.map(|digest| digest.faults.clone()).unwrap_or_default().into_iter();
+        let faults = faults.chain(refusal.map(|why| (Severity::Error, why)));
         let subject = || Subject::Service(model_name.clone());
         let key = (Service::PLURAL, name);
         self.set_problems(

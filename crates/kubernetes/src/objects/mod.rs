@@ -11,7 +11,10 @@ use std::{net::IpAddr, sync::Arc};
 
 use anyhow::Result;
 use ipnet::IpNet;
-use selvedge_model::{Subnet, Timestamp};
+use selvedge_model::{
+    Subnet, Timestamp,
+    words::{abridged, quoted},
+};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::value::RawValue;
 
@@ -85,7 +88,7 @@ pub fn read<K: Kind>(object: &RawValue) -> Result<(String, Item<K>)> {
 
     let (identity, digest) = match serde_json::from_str::<K>(object.get()).map(K::digest) {
         Ok((identity, digest)) => (identity, Ok(digest)),
-        Err(why) => (serde_json::from_str::<Any>(object.get())?.metadata, Err(why.to_string())),
+        Err(why) => (serde_json::from_str::<Any>(object.get())?.metadata, Err(abridged(&why.to_string()))),
     };
     let Identity { name, namespace, resource_version } = identity;
     let name = if namespace.is_empty() { name } else { format!("{namespace}/{name}") };
@@ -154,7 +157,7 @@ fn unicast(text: &str) -> Result<IpAddr, String> {
             || address.is_multicast()
             || *address == IpAddr::from([255; 4])
     };
-    let found = address(text).ok_or_else(|| format!("{text:?} is not an IP address"))?;
+    let found = address(text).ok_or_else(|| format!("{} is not an IP address", quoted(text)))?;
     Some(found)
         .filter(|found| !is_special(found))
         .ok_or_else(|| format!("{found} is not the address of one machine"))

@@ -1,17 +1,18 @@
 //! A Service. Each of its ports is a frontend at each of its addresses.
 
-use std::{net::IpAddr, num::NonZeroU16, sync::Arc, time::Duration};
+use std::{collections::HashSet, net::IpAddr, num::NonZeroU16, sync::Arc, time::Duration};
 
 use ipnet::IpNet;
 use selvedge_model::{
     ClientIp, Conceal, Family, Frontend, Locality, Origin, Port, Protocol, Scope, Severity, Subnet, Target,
-    Timestamp, unspecified,
+    Timestamp, common_ranges, unspecified, words::quoted,
 };
 use serde::Deserialize;
 
 use super::{Identity, Kind, Metadata, range, unicast};
 
 const DEFAULT_AFFINITY_SECONDS: u64 = 10_800;
+const RANGES_ANNOTATION: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
 
 #[derive(Deserialize)]
 pub struct Service {
@@ -32,6 +33,9 @@ struct Labels {
 struct Annotations {
     #[serde(rename = "selvedge/client-ip")]
     client_ip: Option<String>,
+    /// The older form of `loadBalancerSourceRanges`, separated by commas.
+    #[serde(rename = "service.beta.kubernetes.io/load-balancer-source-ranges")]
+    source_ranges: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -98,14 +102,14 @@ struct Ingress {
 /// A headless or ExternalName service has no cluster addresses, and so no frontends.
 #[derive(Debug, Default, PartialEq)]
 pub struct ServiceDigest {
-    created: Timestamp,
+    pub created: Timestamp,
     /// Whether another proxy serves it.
     is_foreign: bool,
     cluster_addresses: Vec<IpAddr>,
     external_addresses: Vec<IpAddr>,
     balancer_addresses: Vec<IpAddr>,
-    /// For the load balancer's addresses only.
-    sources: Vec<Subnet>,
+    /// The only clients that the load balancer's addresses let in, if that is limited.
+    sources: Option<Vec<Subnet>>,
     ports: Vec<ServicePort>,
     internal: Locality,
     external: Locality,
@@ -150,7 +154,9 @@ impl Kind for Service {
         let mut faults = Vec::new();
         let mut addresses = |field: &str, texts: &mut dyn Iterator<Item = &String>| -> Vec<_> {
             let note = |why| (Severity::Error, format!("{field}: {why}"));
-            texts.filter_map(|text| unicast(text).map_err(|why| faults.push(note(why))).ok()).collect()
+            let valid = texts.filter_map(|text| unicast(text).map_err(|why| faults.push(note(why))).ok());
+            let mut seen = HashSet::new();
+            valid.filter(|&address| seen.insert(address)).collect()
         };
         // A balancer that is a proxy sends its packets to a node's address or a pod's, and wants to see them all.
         let ingress = status.load_balancer.ingress.iter();
@@ -178,7 +184,7 @@ impl Kind for Service {
             }
             chosen => digest.preserves = chosen == Some(Ok(ClientIp::Preserve)),
         }
-        digest.restrict(&spec.load_balancer_source_ranges);
+        digest.restrict(&spec.load_balancer_source_ranges, metadata.annotations.source_ranges.as_deref());
         if digest.is_foreign {
             (digest.health_port, digest.faults) = Default::default();
         }
@@ -196,36 +202,94 @@ impl ServiceDigest {
         }
     }
 
-    fn restrict(&mut self, ranges: &[String]) {
-        self.sources = ranges.iter().filter_map(|text| range(text)).collect();
-        if let Some(text) = ranges.iter().find(|text| range(text).is_none()) {
-            let why = format!(
-                "source range {text:?} cannot be read, so its load balancer's addresses are not served"
-            );
-            self.faults.push((Severity::Error, why));
-            self.balancer_addresses.clear();
-        }
-        for &address in self.balancer_addresses.iter().filter(|_| !self.sources.is_empty()) {
-            let family = Family::of(address);
-            if !self.sources.iter().any(|range| range.family() == family) {
-                let why = format!("none of its source ranges is {family}, so {address} lets everyone in");
+    /// Where the ranges are blank or cannot be read, nobody is let in. The addresses stay the service's, so that no other
+    /// frontend or process gets their clients.
+    fn restrict(&mut self, field: &[String], annotation: Option<&str>) {
+        let read = |texts: &mut dyn Iterator<Item = &str>| -> Result<Vec<Subnet>, String> {
+            texts
+                .map(|text| {
+                    range(text).ok_or_else(|| format!("source range {} cannot be read", quoted(text)))
+                })
+                .collect()
+        };
+        let of_field = (!field.is_empty()).then(|| read(&mut field.iter().map(String::as_str)));
+        let of_annotation = match annotation.map(str::trim) {
+            Some("") if field.is_empty() => Some(Err(format!("annotation {RANGES_ANNOTATION} is empty"))),
+            Some("") | None => None,
+            Some(list) => Some(read(&mut list.split(','))),
+        };
+        let ranges = match (of_field, of_annotation) {
+            (None, None) => return,
+            (Some(Err(why)), _) | (_, Some(Err(why))) => {
+                self.faults.push((
+                    Severity::Error,
+                    format!("{why}, so its load balancer's addresses let nobody in"),
+                ));
+                self.sources = Some(Vec::new());
+                return;
+            }
+            (Some(Ok(ranges)), None) | (None, Some(Ok(ranges))) => ranges,
+            (Some(Ok(of_field)), Some(Ok(of_annotation))) => {
+                let common = common_ranges(&of_field, &of_annotation);
+                if common != of_field {
+                    let why = format!(
+                        "annotation {RANGES_ANNOTATION} is stricter than loadBalancerSourceRanges, and both hold"
+                    );
+                    self.faults.push((Severity::Warning, why));
+                }
+                common
+            }
+        };
+        for family in [Family::V4, Family::V6] {
+            if let Some(address) = family.pick(&self.balancer_addresses)
+                && !ranges.iter().any(|range| range.family() == family)
+            {
+                let why = format!(
+                    "none of its source ranges is {family}, so {address} lets nobody in; to open it, add {}",
+                    family.everything()
+                );
                 self.faults.push((Severity::Warning, why));
             }
         }
+        self.sources = Some(ranges);
+    }
+
+    /// How many frontends it has, or source ranges at all of its addresses if those are more. It is known without making
+    /// them, and is the same on every node, so a node port counts once in each family.
+    pub fn size(&self) -> usize {
+        let mut addresses = 0;
+        for &cluster in &self.cluster_addresses {
+            let others = self.balancer_addresses.iter().chain(&self.external_addresses);
+            addresses += 1 + others.filter(|&&other| Family::of(other) == Family::of(cluster)).count();
+        }
+        let node_ports = self.ports.iter().filter(|port| port.node_port.is_some()).count();
+        let frontends =
+            self.ports.len().saturating_mul(addresses) + node_ports * self.cluster_addresses.len();
+        frontends.max(self.sources.as_ref().map_or(0, Vec::len).saturating_mul(self.balancer_addresses.len()))
     }
 
     pub fn service(&self, here: &Surroundings) -> Option<selvedge_model::Service> {
+        // The ports at one address share its source ranges.
+        let with_sources = |&address| (address, self.sources_at(address, here));
+        let balancers: Vec<_> = self.balancer_addresses.iter().map(with_sources).collect();
         let mut ports = Vec::new();
         for port in &self.ports {
-            self.cluster_addresses
-                .iter()
-                .for_each(|&address| self.add_frontends(port, address, here, &mut ports));
+            for &address in &self.cluster_addresses {
+                self.add_frontends(port, address, &balancers, here, &mut ports);
+            }
         }
         (!ports.is_empty()).then_some(selvedge_model::Service { created: self.created, ports })
     }
 
     /// Those of one port, in the family of the cluster address.
-    fn add_frontends(&self, port: &ServicePort, cluster: IpAddr, here: &Surroundings, into: &mut Vec<Port>) {
+    fn add_frontends(
+        &self,
+        port: &ServicePort,
+        cluster: IpAddr,
+        balancers: &[(IpAddr, Option<Arc<[Subnet]>>)],
+        here: &Surroundings,
+        into: &mut Vec<Port>,
+    ) {
         let at = |address, number, origin, scope| {
             let frontend = Frontend { address, protocol: port.protocol, port: number };
             Port::new(frontend, origin, scope, port.target.clone())
@@ -251,8 +315,7 @@ impl ServiceDigest {
         };
         let family = Family::of(cluster);
         let in_family = |address: &&IpAddr| Family::of(**address) == family;
-        for &address in self.balancer_addresses.iter().filter(in_family) {
-            let sources = self.sources_at(address, here);
+        for (address, sources) in balancers.iter().filter(|(address, _)| in_family(&address)).cloned() {
             into.push(Port {
                 sources,
                 ..external(at(address, port.port, Origin::Allocated, Scope::Virtual))
@@ -270,9 +333,62 @@ impl ServiceDigest {
 
     /// A node that has the balancer's address calls it from that address, so it is let in with the node's own.
     fn sources_at(&self, balancer: IpAddr, here: &Surroundings) -> Option<Arc<[Subnet]>> {
-        let ranges = || self.sources.iter().copied().filter(|range| range.family() == Family::of(balancer));
-        ranges().next()?;
+        let all = self.sources.as_ref()?;
+        let ranges = || all.iter().copied().filter(|range| range.family() == Family::of(balancer));
         let admits_node = ranges().any(|range| here.addresses.iter().any(|&own| range.contains(own)));
         Some(ranges().chain(admits_node.then(|| IpNet::from(balancer).into())).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    /// The source ranges at the balancer's IPv4 and IPv6 address, and the first fault.
+    fn sources(field: &[&str], annotation: Option<&str>) -> ([Option<String>; 2], String) {
+        let annotations = annotation.map_or(json!({}), |value| json!({ RANGES_ANNOTATION: value }));
+        let object: Value = json!({
+            "metadata": { "annotations": annotations },
+            "spec": {
+                "type": "LoadBalancer",
+                "clusterIPs": ["10.96.0.9", "fd00:96::9"],
+                "ports": [{ "protocol": "TCP", "port": 80 }],
+                "loadBalancerSourceRanges": field,
+            },
+            "status": { "loadBalancer": { "ingress": [{ "ip": "203.0.113.1" }, { "ip": "2001:db8::1" }] } },
+        });
+        let (_, digest) = Service::deserialize(object).unwrap().digest();
+        let service = digest.service(&Surroundings::default()).unwrap();
+        assert_eq!(service.ports.len(), digest.size());
+        let at = |address: &str| {
+            let port =
+                service.ports.iter().find(|port| port.frontend.address.to_string() == address).unwrap();
+            port.sources.as_deref().map(selvedge_model::words::some)
+        };
+        (
+            ["203.0.113.1", "2001:db8::1"].map(at),
+            digest.faults.first().map(|(_, why)| why.clone()).unwrap_or_default(),
+        )
+    }
+
+    #[test]
+    fn source_ranges_fail_closed() {
+        assert_eq!(sources(&[], None), ([None, None], String::new()));
+        for (field, annotation, expected, words) in [
+            (&["10.0.0.0/8"][..], None, ["10.0.0.0/8", ""], "2001:db8::1 lets nobody in"),
+            (&[], Some("fd00::/8"), ["", "fd00::/8"], "203.0.113.1 lets nobody in"),
+            (&[], Some(" 10.0.0.0/8, ::/0 "), ["10.0.0.0/8", "::/0"], ""),
+            (&["10.0.0.0/8", "::/0"], Some("10.1.0.0/16,::/0"), ["10.1.0.0/16", "::/0"], "both hold"),
+            (&["10.0.0.0/8", "::/0"], Some(""), ["10.0.0.0/8", "::/0"], ""),
+            (&[], Some(" "), ["", ""], "is empty"),
+            (&["10.0.0.0/8", "10.0.0.0/33"], None, ["", ""], "cannot be read"),
+            (&["10.0.0.0/8"], Some("office"), ["", ""], "\"office\" cannot be read"),
+        ] {
+            let (found, fault) = sources(field, annotation);
+            assert_eq!(found, expected.map(|ranges| Some(ranges.to_owned())), "{field:?} and {annotation:?}");
+            assert!(fault.contains(words) && fault.is_empty() == words.is_empty(), "{fault}");
+        }
     }
 }

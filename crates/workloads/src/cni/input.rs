@@ -2,9 +2,12 @@
 
 use std::{collections::HashMap, fs::File, net::IpAddr, num::NonZeroU16, path::PathBuf};
 
-use selvedge_model::{HostPort, Invalid, Protocol, ServiceName, Weight, check_name, short_id};
+use selvedge_model::{
+    HostPort, Invalid, Protocol, ServiceName, Weight, check_name, short_id,
+    words::{abridged, quoted},
+};
 use serde::{Deserialize, Deserializer};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::output::{Code, Error};
 use crate::{Attach, Interface, Request, socket};
@@ -44,23 +47,41 @@ struct Attachment {
     ifname: String,
 }
 
-/// Go's decoder ignores case, so runtimes differ: containerd capitalises these.
+/// Its keys are in lower case, as [`PortMapping::read`] leaves them.
 #[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
 struct PortMapping {
-    #[serde(alias = "HostPort")]
+    #[serde(rename = "hostport")]
     host_port: u16,
-    #[serde(alias = "ContainerPort")]
+    #[serde(rename = "containerport")]
     container_port: NonZeroU16,
-    #[serde(default, alias = "Protocol")]
+    #[serde(default)]
     protocol: String,
-    #[serde(default, rename = "hostIP", alias = "HostIP", alias = "hostIp")]
+    /// Runtimes send an empty one for every address.
+    #[serde(default, rename = "hostip")]
     host_ip: String,
 }
 
 impl PortMapping {
+    const KEYS: [&str; 4] = ["hostport", "containerport", "protocol", "hostip"];
+
+    /// Go's decoder ignores the case of keys, so runtimes differ in it: containerd capitalises them.
+    fn read(written: Map<String, Value>) -> Result<Self, Invalid> {
+        let is_unknown = |key: &&String| !Self::KEYS.contains(&key.to_lowercase().as_str());
+        // It may be a misspelt hostIP, without which the port would be open at every address.
+        if let Some(key) = written.keys().find(is_unknown)
+            && !written.keys().any(|key| key.eq_ignore_ascii_case("hostIP"))
+        {
+            return Err(Invalid(format!(
+                "portMappings: unknown key {}; there are hostPort, containerPort, protocol and hostIP",
+                quoted(key)
+            )));
+        }
+        let lower_case = written.into_iter().map(|(key, value)| (key.to_lowercase(), value)).collect();
+        Self::deserialize(Value::Object(lower_case)).map_err(|error| unreadable_mappings(&error))
+    }
+
     fn host_port(&self) -> Result<HostPort, Invalid> {
-        let not_an_address = |_| Invalid(format!("hostIP {:?} is not an IP address", self.host_ip));
+        let not_an_address = |_| Invalid(format!("hostIP {} is not an IP address", quoted(&self.host_ip)));
         let address = Some(&self.host_ip).filter(|text| !text.is_empty()).map(|text| text.parse::<IpAddr>());
         Ok(HostPort {
             address: address.transpose().map_err(not_an_address)?.map(|address| address.to_canonical()),
@@ -74,8 +95,10 @@ impl PortMapping {
 impl Configuration {
     pub fn parse(input: &[u8]) -> Result<Self, Error> {
         let input = without_mark(input);
-        let parsed: Self = serde_json::from_slice(input)
-            .map_err(|error| Code::Decoding.because(format!("the configuration cannot be read: {error}")))?;
+        let parsed: Self = serde_json::from_slice(input).map_err(|error| {
+            Code::Decoding
+                .because(format!("the configuration cannot be read: {}", abridged(&error.to_string())))
+        })?;
         match version(input) {
             Some(_) => Ok(parsed),
             None => Err(Code::Version.because("the configuration has no cniVersion")),
@@ -91,7 +114,10 @@ impl Configuration {
         let name = argument("SELVEDGE_NAME").or(argument("K8S_POD_NAME"));
         let name = name.unwrap_or_else(|| short_id(&interface.container)).to_owned();
         if name.len() > 253 || name.contains(|c: char| c.is_control() || c.is_whitespace()) {
-            return Err(invalid(Invalid(format!("workload name {name:?} is too long, or has white space"))));
+            return Err(invalid(Invalid(format!(
+                "workload name {} is too long, or has white space",
+                quoted(&name)
+            ))));
         }
         let mut services = Vec::new();
         for service in
@@ -138,16 +164,22 @@ impl Configuration {
     }
 
     fn host_ports(&self) -> Result<Vec<HostPort>, Invalid> {
-        let mappings = Option::<Vec<PortMapping>>::deserialize(&self.runtime_config["portMappings"])
-            .map_err(|error| Invalid(format!("portMappings: {error}")))?;
-        // A host port of 0 is a container's port that is only declared.
-        mappings
-            .iter()
-            .flatten()
-            .filter(|mapping| mapping.host_port != 0)
-            .map(PortMapping::host_port)
-            .collect()
+        let mappings = Option::<Vec<Map<String, Value>>>::deserialize(&self.runtime_config["portMappings"])
+            .map_err(|error| unreadable_mappings(&error))?;
+        let mut host_ports = Vec::new();
+        for written in mappings.into_iter().flatten() {
+            let mapping = PortMapping::read(written)?;
+            // A host port of 0 is a container's port that is only declared.
+            if mapping.host_port != 0 {
+                host_ports.push(mapping.host_port()?);
+            }
+        }
+        Ok(host_ports)
     }
+}
+
+fn unreadable_mappings(error: &serde_json::Error) -> Invalid {
+    Invalid(format!("portMappings: {}", abridged(&error.to_string())))
 }
 
 fn without_mark(input: &[u8]) -> &[u8] {
@@ -167,12 +199,15 @@ pub fn variable(name: &str) -> Result<String, Error> {
 pub fn interface() -> Result<Interface, Error> {
     let (container, name) = (variable("CNI_CONTAINERID")?, variable("CNI_IFNAME")?);
     if container.len() > 253 || !container.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c)) {
-        return Err(Code::Environment.because(format!("CNI_CONTAINERID {container:?} is not a container id")));
+        return Err(Code::Environment
+            .because(format!("CNI_CONTAINERID {} is not a container id", quoted(&container))));
     }
     // The kernel would take a name with '%' for a pattern.
     let forbidden = |c: char| "/:%".contains(c) || c.is_whitespace() || c.is_control();
     if name.len() >= libc::IFNAMSIZ || name == "." || name == ".." || name.contains(forbidden) {
-        return Err(Code::Environment.because(format!("CNI_IFNAME {name:?} cannot name an interface")));
+        return Err(
+            Code::Environment.because(format!("CNI_IFNAME {} cannot name an interface", quoted(&name)))
+        );
     }
     Ok(Interface { container, name })
 }
@@ -181,8 +216,8 @@ pub fn namespace() -> Result<(String, File), Error> {
     use std::os::unix::fs::MetadataExt;
 
     let path = variable("CNI_NETNS")?;
-    let file =
-        File::open(&path).map_err(|error| Code::Unknown.because(format!("CNI_NETNS {path}: {error}")))?;
+    let file = File::open(&path)
+        .map_err(|error| Code::Unknown.because(format!("CNI_NETNS {}: {error}", abridged(&path))))?;
     let identity = |metadata: std::io::Result<std::fs::Metadata>| metadata.ok().map(|m| (m.dev(), m.ino()));
     if identity(file.metadata()) == identity(std::fs::metadata("/proc/self/ns/net")) {
         return Err(
@@ -213,6 +248,20 @@ mod tests {
         );
         assert_eq!(ports("null"), Ok(vec![]));
         assert!(ports(r#"[{"hostPort": 70000, "containerPort": 80}]"#).unwrap_err().0.contains("70000"));
+    }
+
+    #[test]
+    fn a_host_address_is_never_lost() {
+        let address = |member: &str| {
+            let mapping = format!(r#"{{"hostPort": 8080, "containerPort": 80, {member}}}"#);
+            let ports =
+                configuration(&format!(r#", "runtimeConfig": {{"portMappings": [{mapping}]}}"#)).host_ports();
+            ports.map(|ports| ports[0].address).map_err(|why| why.0)
+        };
+        assert_eq!(address(r#""hostip": "127.0.0.1""#), Ok(Some([127, 0, 0, 1].into())));
+        assert_eq!(address(r#""hostIP": "", "name": "http""#), Ok(None));
+        assert!(address(r#""host_ip": "127.0.0.1""#).unwrap_err().contains("unknown key \"host_ip\""));
+        assert!(address(r#""hostIP": " ""#).unwrap_err().contains("is not an IP address"));
     }
 
     #[test]
