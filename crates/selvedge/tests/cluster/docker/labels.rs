@@ -1,7 +1,7 @@
 //! Services that containers join and declare.
 
-use anyhow::Result;
-use selvedge_beds::swarm::await_port;
+use anyhow::{Result, ensure};
+use selvedge_beds::swarm::{ask, await_port};
 use selvedge_lab::eventually;
 use selvedge_model::Protocol::Tcp;
 use serde_json::json;
@@ -9,14 +9,15 @@ use serde_json::json;
 use super::{apply, await_state, get, hosts, serve};
 use crate::{
     Ground, Test,
-    bed::{Place, says},
+    bed::{Place, localhost, says},
 };
 
 pub fn tests() -> Vec<Test> {
     crate::list![with super::NEEDS;
         the_older_owner_stays_and_the_younger_is_told,
         what_an_image_or_a_bad_label_says_does_not_count,
-        labels_outlast_their_image
+        labels_outlast_their_image,
+        a_restriction_holds_against_an_older_container,
     ]
 }
 
@@ -52,6 +53,42 @@ fn the_older_owner_stays_and_the_younger_is_told(ground: Ground) -> Result<()> {
     await_port(client, two.port(8002), &["differs", "joins"])?;
     assert!(client.is_refused(Tcp, two.port(8003)));
     Ok(())
+}
+
+fn a_restriction_holds_against_an_older_container(ground: Ground) -> Result<()> {
+    let mut hosts = hosts(ground, &["docker"])?;
+    let (node, client, server) = (&hosts.nodes[0], &hosts.client, hosts.lab.server().clone());
+    let web = |more: &str| format!("-l selvedge.service=web -l selvedge.ports=8000:80 {more}");
+    let await_closed = || {
+        eventually(|| {
+            ensure!(client.is_ignored(Tcp, node.port(8000)), "the port is open");
+            Ok(())
+        })
+    };
+    serve(node, "old", &web(""))?;
+    await_port(client, node.port(8000), &["old"])?;
+
+    serve(node, "typo", &web("-l selvege.source-ranges=192.0.2.0/24"))?;
+    node.await_status("the labels of container \"typo\" on node")?;
+    await_closed()?;
+    node.run("docker rm -f typo")?;
+    await_port(client, node.port(8000), &["old"])?;
+
+    // With the server away the port cannot be closed, so the container stays out of the service.
+    hosts.lab.signal(&server, rustix::process::Signal::TERM)?;
+    hosts.lab.await_end(&server)?;
+    serve(node, "strict", &web("-l selvedge.source-ranges=127.0.0.1"))?;
+    // Docker tells of its containers in order, so the agent knows of that one when it reports this one.
+    node.run("docker run -d --name later -l selvedge.service=web busybox serve")?;
+    node.await_status("container \"later\"")?;
+    for _ in 0..30 {
+        assert_eq!(ask(&client.namespace, node.port(8000))?.0, "old");
+    }
+    node.run("docker kill old")?;
+    hosts.lab.start_server(&[])?;
+    await_port(node.host(), localhost(8000), &["strict"])?;
+    await_closed()?;
+    node.await_status("the labels of container \"strict\" on node")
 }
 
 fn what_an_image_or_a_bad_label_says_does_not_count(ground: Ground) -> Result<()> {

@@ -55,6 +55,8 @@ fn it_is_one_flat_network_with_ports_as_usual(ground: Ground) -> Result<()> {
     hosts.nodes.iter().try_for_each(|node| await_port(client, node.port(8001), &["both"]))?;
 
     one.run("docker rm -f first rival both && docker network rm selvedge")?;
+    let on_loopback = "-o com.docker.network.bridge.host_binding_ipv4=127.0.0.1";
+    says(one.run(&format!("{CREATE_NETWORK} {on_loopback} again")), "would have no effect")?;
     one.run(&format!("{CREATE_NETWORK} again"))?;
     assert!(client.is_refused(Tcp, one.port(8000)));
 

@@ -69,20 +69,31 @@ fn compare(ground: Ground, mode: &str, seed: u64) -> Result<()> {
         [0, 1].map(|index| Responder::start(&nodes[index].namespace, &nodes[index].name, &PORTS).unwrap());
     flannel::install(&cluster.nodes, cluster.families)?;
     let pods = start_pods(&cluster)?;
-    let mut generator =
-        Generator { state: seed, cluster: &cluster, pods: &pods, objects: Vec::new(), frontends: Vec::new() };
+    let mut generator = Generator {
+        state: seed,
+        cluster: &cluster,
+        pods: &pods,
+        objects: Vec::new(),
+        frontends: Vec::new(),
+        closed: Vec::new(),
+    };
     (1..=SERVICES).for_each(|number| generator.service(number));
-    let Generator { objects, frontends, .. } = generator;
+    let Generator { objects, frontends, closed, .. } = generator;
     cluster.api.put_all(&objects)?;
 
     let proxies = nodes
         .iter()
         .map(|node| KubeProxy::start(&cluster.api, cluster.families, node, mode))
         .collect::<Result<Vec<_>>>()?;
-    let expected = observe(&cluster, &pods[0], &frontends)?;
+    let mut expected = observe(&cluster, &pods[0], &frontends)?;
     let served = expected.values().filter(|answers| !answers.is_empty()).count();
     println!("seed {seed}: kube-proxy serves {served} of {} questions", expected.len());
     ensure!(3 * served > expected.len() && served < expected.len(), "the Services test too little");
+    let mut open_only_with_kube_proxy = 0;
+    for (_, answers) in expected.iter_mut().filter(|((.., to), _)| closed.contains(&to.ip())) {
+        open_only_with_kube_proxy += usize::from(!std::mem::take(answers).is_empty());
+    }
+    println!("{open_only_with_kube_proxy} of them are closed by source ranges of the other family");
     proxies.into_iter().try_for_each(KubeProxy::stop)?;
     nodes.iter().try_for_each(KubeProxy::clean_up)?;
 
@@ -173,6 +184,8 @@ struct Generator<'a> {
     pods: &'a [Workload],
     objects: Vec<Value>,
     frontends: Vec<(Protocol, SocketAddr)>,
+    /// Load balancers' addresses whose source ranges are all of the other family. kube-proxy lets everyone in there.
+    closed: Vec<IpAddr>,
 }
 
 impl Generator<'_> {
@@ -211,7 +224,12 @@ impl Generator<'_> {
                 &["10.244.0.0/24", "2001:db8::/64"],
                 &["192.0.2.0/24", "fd00:244::/32"],
             ];
-            more["spec"]["loadBalancerSourceRanges"] = json!(self.pick(&ranges));
+            let ranges = self.pick(&ranges);
+            let is_other_family = |address: &IpAddr| {
+                !ranges.is_empty() && ranges.iter().all(|range| range.contains(':') != address.is_ipv6())
+            };
+            self.closed.extend(public(0).into_iter().filter(is_other_family));
+            more["spec"]["loadBalancerSourceRanges"] = json!(ranges);
             more["status"] = ingress(public(0), self.pick(&["VIP", "VIP", "VIP", "Proxy"]));
             addresses.extend(public(0));
         }

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, net::SocketAddr, thread, time::Duration};
 use anyhow::{Context, Result, ensure};
 use selvedge_lab::eventually;
 use selvedge_model::{
-    Family::V4,
+    Family::{V4, V6},
     Protocol::{Tcp, Udp},
 };
 use serde_json::json;
@@ -23,6 +23,7 @@ use crate::{
 pub fn tests() -> Vec<Test> {
     super::list![
         every_kind_of_frontend_leads_to_the_pods,
+        source_ranges_fail_closed_and_no_service_harms_another,
         local_traffic_policies_and_their_health_port,
         a_client_keeps_its_pod_until_its_affinity_runs_out,
         an_annotation_keeps_the_clients_address_through_any_node,
@@ -101,6 +102,53 @@ fn every_kind_of_frontend_leads_to_the_pods(ground: Ground) -> Result<()> {
         caller.is_refused(Tcp, (cluster_ip(1, V4), 80))
             && client.is_refused(Tcp, at(&node.addresses, 30_001))
     );
+    Ok(())
+}
+
+fn source_ranges_fail_closed_and_no_service_harms_another(ground: Ground) -> Result<()> {
+    let cluster = Cluster::new(ground, DUAL, &[])?;
+    let (web, thief) = (cluster.pod(1, "web")?, cluster.pod(0, "thief")?);
+    let (node, client) = (&cluster.nodes[0], &cluster.client);
+    let balancer = |name, number: u8, ranges: &[&str], annotation: Option<&str>| {
+        let more = json!({
+            "metadata": { "annotations": { "service.beta.kubernetes.io/load-balancer-source-ranges": annotation } },
+            "spec": { "type": "LoadBalancer", "loadBalancerSourceRanges": ranges },
+            "status": ingress([V4, V6].map(|family| public_ip(number, family)), "VIP"),
+        });
+        slices(name, &[&web]).into_iter().chain([service(name, number.into(), DUAL, more)])
+    };
+    cluster.apply(
+        balancer("field", 1, &["0.0.0.0/0"], None)
+            .chain(balancer("annotated", 2, &[], Some("::/0")))
+            .chain(balancer("blank", 3, &[], Some(""))),
+    )?;
+    client.tcp((public_ip(1, V4), 80))?;
+    client.tcp((public_ip(2, V6), 80))?;
+    for (number, family) in [(1, V6), (2, V4), (3, V4), (3, V6)] {
+        assert!(client.is_ignored(Tcp, (public_ip(number, family), 80)), "{number} in {family}");
+    }
+    await_report(node, "none of its source ranges is IPv6, so 2001:db8:1::1 lets nobody in")?;
+
+    // One Service names a node's address with another's node port, and one multiplies to 25 million frontends.
+    let ports = |numbers: std::ops::Range<u16>| {
+        Vec::from_iter(numbers.map(|port| json!({ "name": format!("p{port}"), "port": port })))
+    };
+    let addresses =
+        Vec::from_iter((0..5000).map(|number| format!("198.19.{}.{}", number / 250, number % 250 + 1)));
+    let huge = json!({ "spec": { "ports": ports(1..5001), "externalIPs": addresses } });
+    let on_node =
+        json!({ "spec": { "ports": [{ "name": "http", "port": 30_001 }], "externalIPs": node.addresses } });
+    let services = [service("huge", 4, DUAL, huge), service("thief", 5, DUAL, on_node)];
+    cluster.apply(slices("thief", &[&thief]).into_iter().chain(services))?;
+    await_report(node, r#"service "default/huge": it is not served"#)?;
+    await_report(node, r#":30001/tcp belongs to service "default/field""#)?;
+    for &address in &node.addresses {
+        assert_eq!(client.tcp((address, 30_001))?.name, "web");
+        assert_eq!(cluster.nodes[1].tcp((address, 30_001))?.name, "web");
+    }
+    cluster.api.delete("services/field")?;
+    cluster.settle()?;
+    assert_eq!(client.tcp(at(&node.addresses, 30_001))?.name, "thief");
     Ok(())
 }
 

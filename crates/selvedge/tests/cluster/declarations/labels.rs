@@ -1,0 +1,200 @@
+//! What the server makes of labels that conflict with each other or with a services file. The tests speak for a node whose
+//! agent is stopped, so they need no container runtime. `docker::labels` has the same with real containers.
+
+use anyhow::{Context, Result};
+use rustix::process::Signal;
+use selvedge_files::Stored;
+use selvedge_lab::{Host, Workload};
+use selvedge_model::{Family, Protocol::Tcp, ServiceName};
+use selvedge_protocol::{
+    Client, Credentials,
+    call::{Declaration, Report},
+};
+use serde_json::{Value, json};
+
+use crate::{
+    Ground, Test,
+    bed::{Bed, DUAL, Place, at, localhost, says},
+};
+
+pub fn tests() -> Vec<Test> {
+    crate::list![
+        the_stricter_of_two_declarations_holds,
+        labels_never_shadow_another_service,
+        a_file_overrides_labels_and_a_deleted_service_stays_away,
+        labels_never_shadow_a_host_port,
+    ]
+}
+
+/// One running node with a backend of `web` and one of `other`, and a node that is away.
+pub(super) struct Labelled {
+    pub bed: Bed,
+    node: Host,
+    away: Host,
+    _backends: [Workload; 2],
+}
+
+impl Labelled {
+    pub fn new(ground: Ground) -> Result<Self> {
+        let mut bed = Bed::new(ground, DUAL)?;
+        let (node, away) = (bed.nodes[0].clone(), bed.nodes[1].clone());
+        let _backends = [bed.workload(0, "web")?, bed.workload(0, "other")?];
+        bed.stop(&away, Signal::TERM)?;
+        Ok(Self { bed, node, away, _backends })
+    }
+
+    /// Replaces all that the absent node's containers declare. They are called `c0`, `c1` and so on.
+    pub fn declare(&self, services: &[(&str, Value)]) -> Result<()> {
+        let mut declarations = Vec::new();
+        for (index, (service, spec)) in services.iter().enumerate() {
+            let (service, spec) = (ServiceName::new(*service), serde_json::from_value(spec.clone())?);
+            declarations.push(Declaration { container: format!("c{index}"), service, spec });
+        }
+        let report = Report { declarations: [("docker".into(), declarations)].into(), ..Report::default() };
+        let credentials =
+            Credentials::load(&self.away.path("state/node.json"))?.context("it has not joined")?;
+        self.away.namespace.enter(|| {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            runtime.block_on(async { anyhow::Ok(Client::connect(&credentials).await?.call(report).await?) })
+        })?;
+        self.apply("{}").map(drop)
+    }
+
+    /// Returns its warnings too.
+    pub fn apply(&self, services: &str) -> Result<String> {
+        let server = &self.bed.server;
+        let mut command = server.command(server.program());
+        command.args(["apply", "-f", "-", "--wait", "--allow-absent"]);
+        let output = server.namespace.output(&mut command, format!("services: {services}").as_bytes())?;
+        let said = String::from_utf8([output.stdout, output.stderr].concat())?;
+        anyhow::ensure!(output.status.success(), "{said}");
+        Ok(said)
+    }
+
+    pub fn has(&self, service: &str) -> Result<bool> {
+        Ok(self.bed.get("services")?["services"].get(service).is_some())
+    }
+
+    /// Who answers the client at each of the node's addresses, IPv4 first. `-` is nobody.
+    fn answerers(&self, port: u16) -> String {
+        let ask = |&address| {
+            let call = || selvedge_lab::call(Tcp, (address, port).into(), crate::bed::SILENCE);
+            self.bed.client.namespace.enter(call).map_or("-".into(), |answer| answer.name)
+        };
+        Vec::from_iter(self.node.addresses.iter().map(ask)).join(" ")
+    }
+}
+
+fn ports(list: &[&str]) -> Value {
+    json!({ "ports": list })
+}
+
+fn the_stricter_of_two_declarations_holds(ground: Ground) -> Result<()> {
+    let labelled = Labelled::new(ground)?;
+    let (open, client) = (ports(&["8000:80"]), &labelled.bed.client);
+    let from = |ranges: Value| json!({ "ports": ["8000:80"], "source_ranges": ranges });
+    let only_ipv6 = from(json!([client.address(Family::V6), "192.0.2.0/24"]));
+    for (older, younger, expected) in [
+        (&open, &ports(&["8001:80"]), "web web"),
+        (&open, &only_ipv6, "- web"),
+        (&only_ipv6, &open, "- web"),
+        (&from(json!(["0.0.0.0/0"])), &only_ipv6, "- -"),
+        (&open, &ports(&["0.0.0.0:8000:80"]), "web -"),
+        (&open, &ports(&["80"]), "- -"),
+        // This is what is left of labels that have a fault.
+        (&open, &json!({ "source_ranges": ["0.0.0.0/0"] }), "web -"),
+        (&open, &ports(&["127.0.0.1:8000:80"]), "- -"),
+    ] {
+        labelled.declare(&[("web", older.clone())])?;
+        labelled.declare(&[("web", older.clone()), ("web", younger.clone())])?;
+        assert_eq!(labelled.answerers(8000), expected, "{older} and then {younger}");
+    }
+    assert_eq!(labelled.node.tcp(localhost(8000))?.name, "web");
+    labelled.declare(&[("web", open)])?;
+    assert_eq!(labelled.answerers(8000), "web web");
+    Ok(())
+}
+
+fn labels_never_shadow_another_service(ground: Ground) -> Result<()> {
+    let labelled = Labelled::new(ground)?;
+    let [ipv4, ipv6] = [0, 1].map(|index| std::net::SocketAddr::new(labelled.node.addresses[index], 8000));
+    let exact = [format!("{ipv4}:80"), format!("{ipv6}:80"), "127.0.0.1:8000:80".into()];
+
+    labelled.apply(r#"{web: {ports: ["8000:80"]}}"#)?;
+    for port in &exact {
+        labelled.declare(&[("other", ports(&[port]))])?;
+        assert!(!labelled.has("other")?, "{port}");
+        assert_eq!(labelled.answerers(8000), "web web");
+    }
+    // The port is free once the file gives it up, and the other way round it is not.
+    labelled.apply(r#"{web: {ports: ["0.0.0.0:8001:80", "127.0.0.1:8002:80"]}}"#)?;
+    assert_eq!(labelled.node.tcp(localhost(8000))?.name, "other");
+    labelled.declare(&[("other", ports(&["8002:80"])), ("third", ports(&["[::]:8001:80"]))])?;
+    assert!(!labelled.has("other")? && labelled.has("third")?);
+
+    // Between labels the older stays, also when both arrive at once.
+    labelled.declare(&[])?;
+    labelled.declare(&[("other", ports(&["8000:80"])), ("third", ports(&[&exact[0]]))])?;
+    assert_eq!(labelled.answerers(8000), "other other");
+    let address = labelled.bed.virtual_address("web", Family::V4)?;
+    labelled.declare(&[("other", json!({ "ports": [80], "addresses": [address] }))])?;
+    assert_eq!(labelled.node.tcp((address, 80))?.name, "web");
+    Ok(())
+}
+
+fn a_file_overrides_labels_and_a_deleted_service_stays_away(ground: Ground) -> Result<()> {
+    let labelled = Labelled::new(ground)?;
+    let closed = ("web", json!({ "ports": ["8000:80"], "source_ranges": [] }));
+    let other = ("other", ports(&[&format!("{}:8001:80", labelled.node.addresses[0])]));
+    labelled.declare(&[closed.clone(), other.clone()])?;
+    assert_eq!([8000, 8001].map(|port| labelled.answerers(port)), ["- -", "other -"]);
+
+    let file = r#"web: {ports: ["8000:80", "8001:80"]}"#;
+    labelled.bed.apply_with(file, "--dry-run")?;
+    assert!(labelled.has("other")?);
+    let said = labelled.apply(&format!("{{{file}}}"))?;
+    assert!(said.contains("is open to clients that they kept out"), "{said}");
+    assert!(
+        said.contains(":8001/tcp from service \"other\", which the labels of container \"c1\""),
+        "{said}"
+    );
+    assert_eq!([8000, 8001].map(|port| labelled.answerers(port)), ["web web"; 2]);
+
+    // Labels that come later close nothing of the file's, and open nothing.
+    let open = ("web", ports(&["8002:80"]));
+    labelled.declare(&[closed, other.clone(), ("web", json!({ "source_ranges": [] })), open.clone()])?;
+    assert_eq!([8000, 8002].map(|port| labelled.answerers(port)), ["web web", "- -"]);
+
+    // Labels that a file overrode do not take its place, and a service that was only in the way returns.
+    labelled.declare(&[other.clone(), open.clone()])?;
+    labelled.bed.selvedge("delete service web --wait --allow-absent")?;
+    assert_eq!([8001, 8002].map(|port| labelled.answerers(port)), ["other -", "- -"]);
+    labelled.bed.selvedge("delete service other --wait --allow-absent")?;
+    labelled.declare(&[other.clone(), other.clone(), open])?;
+    assert_eq!(labelled.bed.get("services")?["services"], json!({}));
+    says(labelled.bed.selvedge("delete service other"), "there is no service")?;
+
+    labelled.declare(&[])?;
+    labelled.declare(&[other])?;
+    let address = labelled.bed.virtual_address("other", Family::V4)?;
+    labelled.apply(&format!("{{web: {{ports: [80], addresses: [{address}]}}}}"))?;
+    assert_eq!(labelled.node.tcp((address, 80))?.name, "web");
+    assert_eq!(labelled.node.tcp((labelled.bed.virtual_address("other", Family::V4)?, 80))?.name, "other");
+    Ok(())
+}
+
+fn labels_never_shadow_a_host_port(ground: Ground) -> Result<()> {
+    let labelled = Labelled::new(ground)?;
+    let mut plugin = labelled.bed.plugin(0, "mapped", "")?;
+    plugin.configuration["runtimeConfig"] =
+        json!({ "portMappings": [{ "hostPort": 8000, "containerPort": 80 }] });
+    let mapped = Workload::start(plugin, &crate::bed::PORTS)?;
+    let port = at(&labelled.node.addresses, 8000);
+    labelled.declare(&[("other", ports(&[&format!("{port}:80")]))])?;
+    assert_eq!(labelled.answerers(8000), "mapped mapped");
+    let said = labelled.node.selvedge(["status"], b"")?;
+    assert!(said.contains(&format!("service \"other\": {port}/tcp belongs to workload")), "{said}");
+
+    mapped.stop()?;
+    selvedge_lab::eventually(|| labelled.bed.client.tcp(port)).map(|answer| assert_eq!(answer.name, "other"))
+}
