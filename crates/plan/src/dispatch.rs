@@ -4,7 +4,7 @@ use std::{collections::HashMap, net::IpAddr, sync::Arc, time::Duration};
 
 use selvedge_model::{
     Cluster, Conceal, Family, Frontend, Locality, NodeName, Port, Problem, Scope, Service, ServiceName,
-    Subject, Subnet, Target, limits,
+    Subject, Subnet, Target,
 };
 
 use crate::{Listeners, Local, MAX_SHARES, Rotation, SourceRanges, rotation::Vantage};
@@ -72,6 +72,15 @@ impl<'a> Dispatcher<'a> {
         if let Some(why) = self.obstacle(owner, port) {
             problems.push(error(owner, why));
             return None;
+        }
+
+        if let Some(other) = self.cluster.yields_to(&frontend) {
+            problems.push(error(owner, format!("{frontend} belongs to {}", other.described())));
+            return None;
+        }
+        if let Some(other) = self.cluster.shadowed_by_host_port(&frontend) {
+            let message = format!("{frontend} is left to {}, which had it first", owner.described());
+            problems.push(Problem::warning(Subject::Service(other.clone()), message));
         }
 
         let yields = port.scope == Scope::Published { take_over: false } && frontend.is_any_address();
@@ -149,7 +158,7 @@ impl<'a> Dispatcher<'a> {
             return Default::default();
         }
         let family = port.frontend.family();
-        let budget = MAX_SHARES.min(limits::PATHS_PER_SERVICE / service.ports.len());
+        let budget = (self.cluster.paths_per_service() / service.ports.len()).clamp(1, MAX_SHARES);
         let rotation = self.rotations.entry((name, family, &port.target, locality)).or_insert_with(|| {
             let from = Vantage {
                 node: self.node,
