@@ -32,6 +32,9 @@ pub struct Explanation {
     pub owner: Option<Owner>,
     /// Why the connection is not balanced, if it is not.
     pub obstacle: Option<String>,
+    /// Whether that is a restriction, which holds whoever serves the port.
+    #[serde(skip)]
+    pub is_restricted: bool,
     /// Whether the client gets the view of workloads and the node itself.
     pub is_inside: bool,
     pub backends: Vec<Candidate>,
@@ -77,8 +80,15 @@ impl Planner {
         let (plan, client) = (self.plan(), query.client);
         let is_inside = client.is_own || plan.workloads().any(|range| range.contains(client.address));
         let (owner, obstacle, backends, problems) = Default::default();
-        let mut explanation =
-            Explanation { node: self.node().clone(), owner, obstacle, is_inside, backends, problems };
+        let mut explanation = Explanation {
+            node: self.node().clone(),
+            owner,
+            obstacle,
+            is_restricted: false,
+            is_inside,
+            backends,
+            problems,
+        };
         let Some(local) = &plan.local else {
             return Explanation {
                 obstacle: Some("this node has no part in a cluster; see `selvedge status`".into()),
@@ -121,6 +131,7 @@ impl Planner {
             let view = View { planner: self, local, dispatch, port, rotation, client, is_inside };
             explanation.backends = view.candidates(down(&dispatch.service));
         }
+        explanation.is_restricted = dispatch.closed || !dispatch.lets_in(client.address);
         let is_virtual = local.network.ranges().any(|(_, range)| range.contains(exact.address));
         explanation.obstacle = match () {
             () if !is_inside && is_virtual && local.network.charge.is_closed() => Some(

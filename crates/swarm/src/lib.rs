@@ -6,13 +6,14 @@
 
 mod autolock;
 pub mod containers;
-
 pub mod firewall;
+mod labels;
 pub mod manager;
 mod membership;
 mod objects;
 pub mod reach;
 mod records;
+mod restriction;
 mod sandboxes;
 pub mod session;
 mod trust;
@@ -23,6 +24,7 @@ use selvedge_docker::engine;
 
 pub use crate::{
     membership::Membership,
+    restriction::Restrictions,
     trust::Trust,
     view::{Changes, Summary, View},
 };

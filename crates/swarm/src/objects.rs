@@ -9,12 +9,12 @@ use ipnet::IpNet;
 use selvedge_model::{NodeName, Subnet, Timestamp};
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 
-use crate::records::{Id, PublishedPort, ServiceRecord, TaskRecord};
+use crate::{
+    labels::ours,
+    records::{Id, PublishedPort, ServiceRecord, TaskRecord},
+};
 
 pub type Labels = BTreeMap<String, String>;
-
-/// How the names of our labels begin.
-pub const LABEL: &str = "selvedge.";
 
 pub fn or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
     deserializer: D,
@@ -47,6 +47,22 @@ pub struct Spec {
     #[serde(deserialize_with = "or_empty")]
     pub labels: Labels,
     pub ingress: bool,
+    /// Of a service.
+    task_template: TaskTemplate,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct TaskTemplate {
+    #[serde(deserialize_with = "or_empty")]
+    container_spec: ContainerSpec,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct ContainerSpec {
+    #[serde(deserialize_with = "or_empty")]
+    labels: Labels,
 }
 
 fn timestamp<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Timestamp, D::Error> {
@@ -158,26 +174,25 @@ impl Object for Service {
 
     /// A dnsrr service has no virtual addresses, and Swarm gives it no ingress ports.
     fn record(self) -> Option<ServiceRecord> {
+        let number = |number: u32| u16::try_from(number).ok();
         let published = |port: Port| {
-            let number = |number: u32| u16::try_from(number).ok().filter(|&number| number != 0);
             let (published, target) = (number(port.published_port)?, number(port.target_port)?);
-            let protocol = port.protocol.parse().ok().filter(|_| port.publish_mode != "host")?;
-            Some(PublishedPort { protocol, published, target })
+            Some(PublishedPort { protocol: port.protocol.parse().ok()?, published, target })
         };
+        let (on_host, ingress): (Vec<_>, _) =
+            self.endpoint.ports.into_iter().partition(|port| port.publish_mode == "host");
+        let is_complete = |port: &PublishedPort| port.published != 0 && port.target != 0;
         let address = |it: VirtualAddress| Some((it.network.into(), host(&it.address)?));
         Some(ServiceRecord {
             name: self.spec.name,
             created: self.created_at,
             labels: ours(self.spec.labels),
-            ports: self.endpoint.ports.into_iter().filter_map(published).collect(),
+            container_labels: ours(self.spec.task_template.container_spec.labels),
+            ports: ingress.into_iter().filter_map(published).filter(is_complete).collect(),
+            host_ports: on_host.into_iter().filter_map(published).collect(),
             addresses: self.endpoint.virtual_addresses.into_iter().filter_map(address).collect(),
         })
     }
-}
-
-pub fn ours(mut labels: Labels) -> Labels {
-    labels.retain(|name, _| name.starts_with(LABEL));
-    labels
 }
 
 /// Of `10.0.1.2/24`. Swarm balances only IPv4.

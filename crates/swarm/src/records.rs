@@ -73,8 +73,14 @@ pub struct ServiceRecord {
     pub created: Timestamp,
     /// Only ours.
     pub labels: Labels,
+    /// Ours among those of its containers, where a stack file's `labels:` puts them.
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub container_labels: Labels,
     /// Those in ingress mode.
     pub ports: Vec<PublishedPort>,
+    /// Those in host mode. The published number is 0 where each node picks its own.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub host_ports: Vec<PublishedPort>,
     /// Its virtual address on each network.
     pub addresses: Vec<(Id, IpAddr)>,
 }

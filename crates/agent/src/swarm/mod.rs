@@ -1,6 +1,7 @@
 //! A node of a Docker Swarm.
 
 mod balancer;
+pub mod saved_restrictions;
 mod source;
 
 use std::{
@@ -39,6 +40,9 @@ pub struct Swarm {
 
 pub async fn run(options: &Options, swarm: &Swarm, stop: impl Future<Output = ()>) -> Result<()> {
     let (_sole, mut stop) = (sole::claim(&options.directories)?, std::pin::pin!(stop));
+    if let Err(error) = saved_restrictions::enforce(options) {
+        tracing::error!("restricted ports are open until a manager answers: {error:#}");
+    }
     let engine = Engine::new(swarm.socket.clone());
     let Membership { node, address, data_path_address, managers, root } = tokio::select! {
         () = &mut stop => return Ok(()),

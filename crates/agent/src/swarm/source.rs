@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeSet,
     net::IpAddr,
+    path::PathBuf,
     sync::mpsc::SyncSender,
     time::{Duration, Instant},
 };
@@ -27,7 +28,7 @@ use selvedge_swarm::{
 use selvedge_workloads::Workloads;
 use tokio::sync::watch;
 
-use super::{Swarm, balancer::Balancers};
+use super::{Swarm, balancer::Balancers, saved_restrictions};
 use crate::{
     Directories, Options, Status, SwarmStatus,
     own_workloads::OwnWorkloads,
@@ -56,6 +57,7 @@ pub enum News {
 
 pub struct Managers {
     node: NodeName,
+    state_dir: PathBuf,
     underlay: Underlay,
     aliases: Vec<IpAddr>,
     view: View,
@@ -90,6 +92,7 @@ impl Managers {
     ) -> Result<Self> {
         Ok(Self {
             aliases: underlay::aliases(underlay.address)?,
+            state_dir: options.directories.state.clone(),
             view: View::new(node.clone()),
             balancers: Balancers::new(
                 node.clone(),
@@ -202,7 +205,10 @@ impl Source for Managers {
             self.find_hazards();
         }
         cluster.apply(Change::Network(self.usable_network()));
-        let changes = self.view.take_changes();
+        let changes = self.view.take_changes(Instant::now());
+        if let Some(restrictions) = self.view.take_restrictions() {
+            saved_restrictions::save(&self.state_dir, restrictions);
+        }
         changes.host.into_iter().for_each(|change| cluster.apply(change));
         changes
             .networks
@@ -303,7 +309,8 @@ impl Source for Managers {
                 "service {service:?} has this address, on a network that Selvedge does not balance on this node; trace it where a client runs"
             ));
         } else if !self.is_leased() {
-            explanation.obstacle = Some(LAPSED.into());
+            let obstacle = explanation.obstacle.take().filter(|_| explanation.is_restricted);
+            explanation.obstacle = obstacle.or(Some(LAPSED.into()));
         }
         let has_port = format!("port {}/{} ", query.to.port(), query.protocol);
         explanation.problems.extend(

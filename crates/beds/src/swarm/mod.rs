@@ -23,7 +23,7 @@ pub struct Swarm {
     pub image: String,
     /// The node on which [`docker`](Self::docker) runs.
     pub manager: usize,
-    _lab: Lab,
+    lab: Lab,
 }
 
 impl Swarm {
@@ -45,7 +45,12 @@ impl Swarm {
             node.run(&format!("docker load -i {}", files.display()))?;
             node.run(&format!("docker swarm join --token {token} {manager}"))?;
         }
-        Ok(Self { nodes, client, image, manager: 0, _lab: lab })
+        Ok(Self { nodes, client, image, manager: 0, lab })
+    }
+
+    /// Another machine outside the Swarm.
+    pub fn add_host(&mut self, name: &str) -> Result<Host> {
+        self.lab.add_host(name)
     }
 
     pub fn docker(&self, line: &str) -> Result<String> {

@@ -15,7 +15,8 @@ use serde_json::json;
 use crate::{
     Engine,
     engine::{Refused, filtered, has_status},
-    objects::{Identified, Labels, ours},
+    labels::ours,
+    objects::{Identified, Labels},
     records::Id,
 };
 

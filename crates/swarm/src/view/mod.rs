@@ -2,14 +2,15 @@
 //!
 //! The node's own network namespace and the balancer of each overlay network are a cluster each.
 
-mod labels;
 mod obstacles;
 mod published;
+mod restricted;
 mod virtual_addresses;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     net::IpAddr,
+    time::Instant,
 };
 
 use selvedge_model::{
@@ -18,9 +19,10 @@ use selvedge_model::{
 use selvedge_protocol::{Record, Update, call::TaskReport};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use self::{labels::Wishes, published::Published};
+use self::{published::Published, restricted::Restricted};
 use crate::{
     containers::Containers,
+    labels::Wishes,
     records::{Id, Key, NodeRecord, ServiceRecord, SwarmRecord, TaskRecord},
 };
 
@@ -44,6 +46,7 @@ pub struct View {
     is_all_stale: bool,
     /// What became of each service.
     served: HashMap<Id, Served>,
+    restricted: Restricted,
 }
 
 struct Served {
@@ -105,6 +108,7 @@ impl View {
             stale_services,
             is_all_stale,
             served,
+            restricted: Restricted::default(),
         }
     }
 
@@ -203,7 +207,7 @@ impl View {
     }
 
     /// All since the last call, but for the [network](Self::network).
-    pub fn take_changes(&mut self) -> Changes {
+    pub fn take_changes(&mut self, now: Instant) -> Changes {
         let mut changes = Changes::default();
         for name in std::mem::take(&mut self.stale_nodes) {
             let mut node = self.nodes.get(&name).and_then(|record| record.node.clone());
@@ -219,6 +223,7 @@ impl View {
         let mut stale = Vec::from_iter(std::mem::take(&mut self.stale_services));
         stale.sort_by_key(|id| self.services.contains_key(id));
         stale.into_iter().for_each(|id| self.translate(id, &mut changes));
+        changes.host.extend(self.close_removed_ports(now));
         changes
     }
 
@@ -247,11 +252,14 @@ impl View {
 
     fn translate(&mut self, id: Id, changes: &mut Changes) {
         let before = self.served.remove(&id);
+        let mut restrictions = [None, None];
         let now = self.services.get(&id).zip(self.swarm.as_ref()).map(|(service, swarm)| {
             let (name, wishes) =
-                (ServiceName::new(service.name.as_str()), Wishes::new(&swarm.defaults, &service.labels));
+                (ServiceName::new(service.name.as_str()), Wishes::new(&swarm.defaults, service));
             let subject = || Subject::Service(name.clone());
-            let Published { groups, left } = self.publish(&id, service, &wishes, &mut changes.host);
+            restrictions = self.restrictions_of(service, &wishes);
+            let Published { groups, left } =
+                self.publish(&id, service, &wishes, restrictions[0].as_ref(), &mut changes.host);
             let addresses =
                 service.addresses.iter().filter(|(network, _)| Some(network) != swarm.ingress.as_ref());
             for (network, address) in addresses.clone() {
@@ -261,8 +269,9 @@ impl View {
                     .or_default()
                     .extend(self.balance(&id, service, &wishes, network, *address));
             }
-            let problems = wishes.faults.iter().map(|why| Problem::error(subject(), why));
-            let problems = problems.chain(left.iter().map(|why| Problem::warning(subject(), why))).collect();
+            let mut problems = self.gaps(service, &wishes, restrictions.iter().any(Option::is_some));
+            problems.extend(wishes.errors.iter().map(|why| Problem::error(subject(), why)));
+            problems.extend(wishes.warnings.iter().chain(&left).map(|why| Problem::warning(subject(), why)));
             let networks = addresses.map(|(network, _)| network.clone()).collect();
             Served {
                 name,
@@ -273,6 +282,9 @@ impl View {
                 problems,
             }
         });
+        if let Some(served) = now.as_ref().or(before.as_ref()) {
+            self.restricted.note(&served.name, &restrictions, &mut changes.host);
+        }
         if let Some(Served { name, groups, networks, .. }) = before {
             let is_gone = |group: &GroupId| !now.as_ref().is_some_and(|now| now.groups.contains(group));
             changes.host.extend(groups.into_iter().filter(is_gone).map(|group| Change::Group(group, None)));

@@ -11,8 +11,12 @@ use selvedge_model::{
     Origin, Port, Scope, Service, ServiceName, Target, Weight, unspecified,
 };
 
-use super::{Task, View, labels::Wishes};
-use crate::records::{Id, PublishedPort, ServiceRecord};
+use super::{Task, View};
+use crate::{
+    labels::Wishes,
+    records::{Id, PublishedPort, ServiceRecord},
+    restriction::Restriction,
+};
 
 /// dockerd keeps every published port open, only so that nobody else takes it.
 const SCOPE: Scope = Scope::Published { take_over: true };
@@ -30,6 +34,7 @@ impl View {
         id: &Id,
         service: &ServiceRecord,
         wishes: &Wishes,
+        restriction: Option<&Restriction>,
         changes: &mut Vec<Change>,
     ) -> Published {
         let name = ServiceName::new(service.name.as_str());
@@ -45,9 +50,11 @@ impl View {
         let (mut entrances, mut relays, mut left) = (Vec::new(), Vec::new(), Vec::new());
         for &port in &service.ports {
             match self.obstacle(port, &tasks) {
-                None => entrances.extend(self.entrances(port, wishes)),
+                None => entrances.extend(self::entrances(port, wishes, restriction)),
                 Some(why) => {
-                    left.push(format!("port {}/{} stays with Swarm: {why}", port.published, port.protocol))
+                    entrances
+                        .extend(restriction.into_iter().flat_map(|restriction| delegated(restriction, port)));
+                    left.push(format!("port {}/{} stays with Swarm: {why}", port.published, port.protocol));
                 }
             }
             relays.extend(self.gateway(&self.node).map(|gateway| frontend(gateway, port, wishes)));
@@ -107,37 +114,6 @@ impl View {
         groups
     }
 
-    fn entrances(&self, port: PublishedPort, wishes: &Wishes) -> Vec<Port> {
-        let open = |address| Port {
-            inside: wishes.outside,
-            outside: wishes.outside,
-            ..frontend(address, port, wishes)
-        };
-        // With no backends it refuses. Left alone, IPv6 would hang on dockerd's socket, and IPv4 reach Swarm's mesh.
-        let closed = |family| Port {
-            target: Target::Named("".into()),
-            preserves: false,
-            ..frontend(unspecified(family), port, wishes)
-        };
-        let Some(ranges) = &wishes.addresses else {
-            return vec![open(unspecified(Family::V4)), closed(Family::V6)];
-        };
-        let own = self.nodes.get(&self.node).and_then(|own| own.node.as_ref());
-        let own: Vec<_> =
-            own.iter().flat_map(|own| own.aliases.iter().chain([&own.address])).copied().collect();
-        let addresses = ranges.iter().flat_map(|range| match range.net().prefix_len() {
-            // Whichever node has it, whenever it does.
-            32 => vec![range.net().addr()],
-            _ => own
-                .iter()
-                .copied()
-                .chain([[127, 0, 0, 1].into()])
-                .filter(|&own| range.contains(own))
-                .collect(),
-        });
-        addresses.map(open).chain([Family::V4, Family::V6].map(closed)).collect()
-    }
-
     fn as_backend(&self, node: &NodeName, ready: usize) -> Option<Backend> {
         let weight = Weight::try_from(ready.clamp(1, Weight::MAX.into()) as i64).ok()?;
         let gateway = self.gateway(node).filter(|_| self.why_not_relay_to(node).is_none())?;
@@ -146,6 +122,31 @@ impl View {
             ..Backend::new(gateway, Some(node.clone()), BackendState::of_workload(ready == 0))
         })
     }
+}
+
+fn delegated(restriction: &Restriction, port: PublishedPort) -> impl Iterator<Item = Port> {
+    restriction.delegated((port.protocol, port.published), Origin::Allocated)
+}
+
+/// The frontends of a port that Selvedge serves.
+fn entrances(port: PublishedPort, wishes: &Wishes, restriction: Option<&Restriction>) -> Vec<Port> {
+    let open = |address, sources| Port {
+        inside: wishes.outside,
+        outside: wishes.outside,
+        sources,
+        ..frontend(address, port, wishes)
+    };
+    let Some(restriction) = restriction else {
+        // With no backends it refuses. Left alone, IPv6 would hang on dockerd's socket.
+        let target = Target::Named("".into());
+        let refusing = Port { target, preserves: false, ..frontend(unspecified(Family::V6), port, wishes) };
+        return vec![open(unspecified(Family::V4), None), refusing];
+    };
+    let take_over = |theirs: Port| match (theirs.scope, theirs.frontend.family()) {
+        (Scope::Delegated, Family::V4) => open(theirs.frontend.address, theirs.sources),
+        _ => Port { scope: Scope::Closed, sources: None, ..theirs },
+    };
+    delegated(restriction, port).map(take_over).collect()
 }
 
 fn frontend(address: IpAddr, port: PublishedPort, wishes: &Wishes) -> Port {

@@ -8,8 +8,11 @@ use selvedge_model::{
     Port, Protocol, Scope, Service, ServiceName, Target, Timestamp, Vxlan, unspecified,
 };
 
-use super::{View, labels::Wishes};
-use crate::records::{Id, ServiceRecord};
+use super::View;
+use crate::{
+    labels::Wishes,
+    records::{Id, ServiceRecord},
+};
 
 impl View {
     /// The network that a virtual address is on, and the name of its service.
@@ -37,7 +40,7 @@ impl View {
                 changes.extend(self.balance(
                     id,
                     service,
-                    &Wishes::new(&swarm.defaults, &service.labels),
+                    &Wishes::new(&swarm.defaults, service),
                     network,
                     *address,
                 ));

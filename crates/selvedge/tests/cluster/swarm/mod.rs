@@ -7,6 +7,7 @@ mod managers;
 mod own_mesh;
 mod ports;
 mod restarts;
+mod restrictions;
 mod stack;
 
 use anyhow::Result;
@@ -29,6 +30,7 @@ pub fn tests() -> Vec<Test> {
         stack::tests,
         ports::tests,
         labels::tests,
+        restrictions::tests,
         restarts::tests,
         caution::tests,
         diagnosis::tests,
