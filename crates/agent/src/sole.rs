@@ -1,18 +1,28 @@
 //! Makes sure that only one agent has a node. Two would each take the other's table for drift, for ever.
 
 use std::{
-    fs::File,
+    fs::{self, File},
     os::{
         linux::net::SocketAddrExt,
-        unix::net::{SocketAddr, UnixListener, UnixStream},
+        unix::{
+            fs::PermissionsExt,
+            net::{SocketAddr, UnixListener},
+        },
     },
+    path::Path,
     thread,
+    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
+use selvedge_listener::bind::is_trusted;
 use selvedge_workloads::socket;
 
 use crate::Directories;
+
+/// The name of an abstract socket, which is unique within a network namespace.
+const NAME: &str = "selvedge-agent";
+const RETRY: Duration = Duration::from_secs(1);
 
 /// Another agent has the node. This says how it shows.
 #[derive(Debug, thiserror::Error)]
@@ -24,6 +34,7 @@ pub fn claim(directories: &Directories) -> Result<Vec<File>> {
     let mut paths = Vec::new();
     for directory in [&directories.state, &directories.run] {
         selvedge_files::create_directory(directory, 0o700).context("the agent needs root")?;
+        close_to_other_users(directory);
         paths.push(directory.canonicalize()?);
     }
     paths.dedup();
@@ -35,19 +46,37 @@ pub fn claim(directories: &Directories) -> Result<Vec<File>> {
     Ok(locks)
 }
 
-/// An abstract socket's name is unique within a network namespace. Anyone can take one, though, so it only
-/// counts if its holder could be an agent.
-fn claim_namespace() -> Result<()> {
-    let address = SocketAddr::from_abstract_name("selvedge-agent")?;
-    match UnixListener::bind_addr(&address) {
-        Ok(listener) => drop(
-            thread::Builder::new().name("sole".into()).spawn(move || listener.incoming().for_each(drop))?,
-        ),
-        Err(_) => {
-            let is_agent =
-                UnixStream::connect_addr(&address).is_ok_and(|holder| socket::peer_is_trusted(&holder));
-            ensure!(!is_agent, Taken("in this network namespace".into()));
-        }
+/// Whether another process is the agent that uses `run_dir`.
+pub fn another_agent_runs(run_dir: &Path) -> bool {
+    socket::listener_at(&socket::path(run_dir)).is_ok_and(|listener| listener.process != std::process::id())
+}
+
+/// Whoever can read a directory can lock it, and so keep every agent from starting. The kubelet creates ours readable
+/// by all. A directory with another name may be shared with other programs, and is left as it is.
+fn close_to_other_users(directory: &Path) {
+    const OTHERS_READ: u32 = 0o004;
+    if directory.ends_with("selvedge")
+        && let Ok(mode) = fs::metadata(directory).map(|metadata| metadata.permissions().mode())
+        && mode & OTHERS_READ != 0
+        && let Err(error) = fs::set_permissions(directory, fs::Permissions::from_mode(mode & !OTHERS_READ))
+    {
+        tracing::debug!("cannot close {} to other users: {error}", directory.display());
     }
+}
+
+/// Any user can take an abstract socket's name, so it only counts if its holder could be an agent. From any other holder
+/// it is taken over when it is free.
+fn claim_namespace() -> Result<()> {
+    let address = SocketAddr::from_abstract_name(NAME)?;
+    let mut listener = UnixListener::bind_addr(&address);
+    let is_agent = || socket::listener_named(NAME).is_ok_and(|holder| is_trusted(holder.user));
+    ensure!(listener.is_ok() || !is_agent(), Taken("in this network namespace".into()));
+    thread::Builder::new().name("sole".into()).spawn(move || {
+        loop {
+            while listener.as_ref().is_ok_and(|listener| listener.accept().is_ok()) {}
+            thread::sleep(RETRY);
+            listener = listener.or_else(|_| UnixListener::bind_addr(&address));
+        }
+    })?;
     Ok(())
 }

@@ -1,39 +1,51 @@
 //! The HTTP ports at which load balancers ask: the node's `/healthz` and `/livez`, and each service's
 //! `healthCheckNodePort`.
 //!
-//! They are shared with any other agent of the node, so that one can replace another with no gap. One that
-//! another program has, such as kube-proxy, is taken as soon as it is free.
+//! They are shared with the agent that this one is to replace, and with no other process, so that there is no gap. One
+//! that another program has, such as kube-proxy, is taken as soon as it is free.
 
 use std::{
+    cell::LazyCell,
     collections::{HashMap, HashSet},
     convert::Infallible,
     io,
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     pin::pin,
-    sync::Arc,
     time::{Duration, Instant, SystemTime},
 };
 
-use hyper::{Request, Response, StatusCode, server::conn::http1, service::service_fn};
-use hyper_util::rt::TokioIo;
+use hyper::{Response, StatusCode};
+use rustix::io::Errno;
+use selvedge_listener::{
+    Handlers,
+    bind::{self, Sharing},
+    descriptors, http,
+};
 use serde_json::{Value, json};
-use socket2::{Domain, SockRef, Socket, Type};
+use socket2::SockRef;
 use tokio::{
     net::{TcpListener, TcpStream},
-    sync::{Semaphore, oneshot, watch::Sender},
+    sync::{oneshot, watch::Sender},
     task::JoinSet,
-    time::{sleep, timeout},
+    time::sleep,
 };
 
 use crate::mirror::Mirror;
 
 const RETRY: Duration = Duration::from_millis(100);
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(3);
-/// Of one port at once.
-const CONNECTIONS: usize = 128;
+/// Of all ports together.
+const MOST_CONNECTIONS: usize = 2048;
+/// How many connections in a port's backlog are still answered when it closes.
+const LAST_CONNECTIONS: usize = 128;
 
 /// Returns when `stop` has resolved and all who had already called are answered.
-pub async fn serve(mirror: &Sender<Mirror>, stop: impl Future<Output = ()>) {
+pub async fn serve(
+    mirror: &Sender<Mirror>,
+    has_predecessor: impl Fn() -> bool,
+    stop: impl Future<Output = ()>,
+) {
+    let handlers = Handlers::new(descriptors::budget(25, MOST_CONNECTIONS), CONNECTION_TIMEOUT);
     let (mut changes, mut stop, mut tasks) = (mirror.subscribe(), pin!(stop), JoinSet::new());
     // Dropping a value closes its port.
     let mut open: HashMap<u16, oneshot::Sender<Infallible>> = HashMap::new();
@@ -43,12 +55,16 @@ pub async fn serve(mirror: &Sender<Mirror>, stop: impl Future<Output = ()>) {
         open.retain(|port, _| wanted.contains(port));
         let warn = |port, warning| mirror.send_if_modified(|mirror| mirror.warn_of_port(port, warning));
         lacking.drain().filter(|port| !wanted.contains(port)).for_each(|port| _ = warn(port, None));
+        let sharing =
+            LazyCell::new(
+                || if has_predecessor() { Sharing::WithPredecessor } else { Sharing::WithSuccessor },
+            );
         for port in wanted.into_iter().filter(|port| !open.contains_key(port)).collect::<Vec<_>>() {
-            match listen(port) {
+            match listen(port, *sharing) {
                 Ok(listener) => {
                     let (keep, closed) = oneshot::channel();
                     open.insert(port, keep);
-                    tasks.spawn(accept(listener, mirror.clone(), closed));
+                    tasks.spawn(accept(listener, handlers.clone(), mirror.clone(), closed));
                     warn(port, None);
                 }
                 Err(error) => {
@@ -66,6 +82,7 @@ pub async fn serve(mirror: &Sender<Mirror>, stop: impl Future<Output = ()>) {
     }
     drop(open);
     tasks.join_all().await;
+    handlers.finish().await;
 }
 
 fn excuse(port: u16, error: &io::Error) -> String {
@@ -79,63 +96,43 @@ fn excuse(port: u16, error: &io::Error) -> String {
     }
 }
 
-fn listen(port: u16) -> io::Result<TcpListener> {
-    let open = |address: SocketAddr| {
-        Socket::new(Domain::for_address(address), Type::STREAM, None).map(|it| (it, address))
+/// In both families, or in IPv4 if the kernel has no other.
+fn listen(port: u16, sharing: Sharing) -> io::Result<TcpListener> {
+    let listener = match bind::tcp((Ipv6Addr::UNSPECIFIED, port).into(), sharing) {
+        Err(error) if Errno::from_io_error(&error) == Some(Errno::AFNOSUPPORT) => {
+            bind::tcp((Ipv4Addr::UNSPECIFIED, port).into(), sharing)
+        }
+        result => result,
     };
-    let (socket, address) =
-        open((Ipv6Addr::UNSPECIFIED, port).into()).or_else(|_| open((Ipv4Addr::UNSPECIFIED, port).into()))?;
-    if address.is_ipv6() {
-        socket.set_only_v6(false)?;
-    }
-    socket.set_reuse_address(true)?;
-    socket.set_reuse_port(true)?;
-    socket.set_nonblocking(true)?;
-    socket.bind(&address.into())?;
-    socket.listen(1024)?;
-    TcpListener::from_std(socket.into())
+    TcpListener::from_std(listener?)
 }
 
-async fn accept(listener: TcpListener, mirror: Sender<Mirror>, mut closed: oneshot::Receiver<Infallible>) {
-    let (room, mut connections) = (Arc::new(Semaphore::new(CONNECTIONS)), JoinSet::new());
-    loop {
-        let next = async { (room.clone().acquire_owned().await, listener.accept().await) };
-        tokio::select! {
-            _ = &mut closed => break,
-            (permit, accepted) = next => match accepted {
-                Ok((stream, _)) => {
-                    let conversation = converse(stream, mirror.clone());
-                    connections.spawn(async move { (conversation.await, drop(permit)) });
-                }
-                Err(_) => sleep(RETRY).await,
-            },
-        }
-        while connections.try_join_next().is_some() {}
+async fn accept(
+    listener: TcpListener,
+    handlers: Handlers<IpAddr>,
+    mirror: Sender<Mirror>,
+    closed: oneshot::Receiver<Infallible>,
+) {
+    tokio::select! {
+        _ = closed => {}
+        _ = handlers.serve(&listener, |stream, _| converse(stream, mirror.clone())) => {}
     }
     // Closing the port would reset those that the kernel has accepted for us.
     let waiting =
-        Vec::from_iter(std::iter::from_fn(|| SockRef::from(&listener).accept().ok()).take(CONNECTIONS));
+        Vec::from_iter(std::iter::from_fn(|| SockRef::from(&listener).accept().ok()).take(LAST_CONNECTIONS));
     drop(listener);
-    for (socket, _) in waiting {
-        if let Ok(stream) = socket.set_nonblocking(true).and_then(|()| TcpStream::from_std(socket.into())) {
-            let conversation = converse(stream, mirror.clone());
-            connections.spawn(async move { (conversation.await, ()) });
+    for (socket, peer) in waiting {
+        if let Some(peer) = peer.as_socket()
+            && let Ok(stream) = socket.set_nonblocking(true).and_then(|()| TcpStream::from_std(socket.into()))
+        {
+            handlers.spawn(peer.ip().to_canonical(), |_| converse(stream, mirror.clone())).await;
         }
     }
-    connections.join_all().await;
 }
 
 async fn converse(stream: TcpStream, mirror: Sender<Mirror>) {
     let Ok(at) = stream.local_addr() else { return };
-    let service = service_fn(|request: Request<_>| {
-        let response = answer(&mirror.borrow(), at, request.uri().path());
-        async { response }
-    });
-    let connection = http1::Builder::new()
-        .keep_alive(false)
-        .half_close(true)
-        .serve_connection(TokioIo::new(stream), service);
-    _ = timeout(CONNECTION_TIMEOUT, connection).await;
+    http::answer(stream, |path| std::future::ready(answer(&mirror.borrow(), at, path))).await;
 }
 
 /// The bodies have kube-proxy's fields, which people's scripts read.

@@ -38,7 +38,13 @@ impl Feed {
     }
 
     /// Follows the cluster, answers load balancers and reports to the Node, until `stop` resolves.
-    pub async fn run(&self, client: &Client, stop: impl Future<Output = ()>) {
+    /// `has_predecessor` says whether another agent has the node, whose health ports this one may then share.
+    pub async fn run(
+        &self,
+        client: &Client,
+        has_predecessor: impl Fn() -> bool,
+        stop: impl Future<Output = ()>,
+    ) {
         let mirror = &self.0;
         let follow = async {
             tokio::join!(
@@ -52,7 +58,7 @@ impl Feed {
         };
         tokio::select! {
             _ = follow => {}
-            () = health::serve(mirror, stop) => {}
+            () = health::serve(mirror, has_predecessor, stop) => {}
         }
     }
 

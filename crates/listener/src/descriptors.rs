@@ -1,6 +1,11 @@
 //! The process's limit on open files, of which each listener and queue may use a fixed part.
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use std::io;
+
+use rustix::{
+    io::Errno,
+    process::{Resource, Rlimit, getrlimit, setrlimit},
+};
 
 /// Raises the soft limit, which is usually 1,024, to the hard limit. Call it before any [`budget`] is worked out.
 pub fn raise_limit() {
@@ -13,4 +18,19 @@ pub fn raise_limit() {
 pub fn budget(percent: u64, most: usize) -> usize {
     let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
     usize::try_from(limit.saturating_mul(percent) / 100).unwrap_or(most).clamp(1, most)
+}
+
+/// Whether an error means that this host has run out of descriptors, memory, ports or epoll watches. Such an error says
+/// nothing about the other end.
+pub fn is_exhaustion(error: &io::Error) -> bool {
+    let codes = [
+        Errno::MFILE,
+        Errno::NFILE,
+        Errno::NOMEM,
+        Errno::NOBUFS,
+        Errno::ADDRINUSE,
+        Errno::AGAIN,
+        Errno::NOSPC,
+    ];
+    Errno::from_io_error(error).is_some_and(|code| codes.contains(&code))
 }

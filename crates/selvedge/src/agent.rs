@@ -4,8 +4,10 @@ use std::{net::IpAddr, path::PathBuf, time::Duration};
 
 use anyhow::{Result, bail, ensure};
 use selvedge_agent::{Directories, Membership, Mode, Options, Runtimes};
+use selvedge_listener::{bind::Sharing, descriptors};
 use selvedge_model::NodeName;
 use selvedge_protocol::ServerAddress;
+use selvedge_workloads::socket;
 
 use crate::{
     kubernetes::KubernetesArgs,
@@ -117,6 +119,7 @@ fn period(text: &str) -> Result<Duration, humantime::DurationError> {
 
 pub fn run(args: Args) -> Result<()> {
     process::share_one_heap();
+    descriptors::raise_limit();
     args.log.start();
     // Parsed here, because clap would repeat a bad one in its message.
     let token = args.token.filter(|token| !token.is_empty()).map(|token| token.parse()).transpose()?;
@@ -151,8 +154,16 @@ pub fn run(args: Args) -> Result<()> {
         directories: args.directories.into(),
     };
     let run_dir = options.directories.run.clone();
+    // On Kubernetes, the agent that is to replace another starts beside it, with the same flags.
+    let sharing = match options.mode {
+        Mode::Kubernetes(_) if socket::listener_at(&socket::path(&run_dir)).is_ok() => {
+            Sharing::WithPredecessor
+        }
+        Mode::Kubernetes(_) => Sharing::WithSuccessor,
+        Mode::Standalone(_) | Mode::Swarm(_) => Sharing::Exclusive,
+    };
     process::block_on(async {
-        args.metrics.start(move || Ok(selvedge_agent::metrics(&run_dir)?))?;
+        args.metrics.start_with(sharing, move || Ok(selvedge_agent::metrics(&run_dir)?))?;
         selvedge_agent::run(options, process::stop_signal()?).await
     })
 }

@@ -3,6 +3,7 @@
 use std::io::{self, IsTerminal};
 
 use anyhow::Result;
+use selvedge_listener::bind::Sharing;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, prelude::*};
@@ -60,7 +61,15 @@ pub struct MetricsArgs {
 impl MetricsArgs {
     /// Call it within the runtime.
     pub fn start(&self, render: impl Fn() -> Result<String> + Send + Sync + 'static) -> Result<()> {
-        self.metrics_address.map_or(Ok(()), |address| selvedge_metrics::serve(address, render))
+        self.start_with(Sharing::Exclusive, render)
+    }
+
+    pub fn start_with(
+        &self,
+        sharing: Sharing,
+        render: impl Fn() -> Result<String> + Send + Sync + 'static,
+    ) -> Result<()> {
+        self.metrics_address.map_or(Ok(()), |address| selvedge_metrics::serve(address, sharing, render))
     }
 }
 

@@ -7,7 +7,7 @@ use std::{
     mem::MaybeUninit,
     net::Shutdown,
     os::{
-        fd::{AsRawFd, BorrowedFd, OwnedFd},
+        fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
         unix::{
             fs::PermissionsExt,
             net::{UnixListener, UnixStream},
@@ -22,10 +22,10 @@ use rustix::net::{
     SendFlags,
 };
 use serde::{Serialize, de::DeserializeOwned};
+use socket2::{Domain, SockAddr, Socket, Type};
 
-const MAX_REQUEST_BYTES: u64 = 16 << 20;
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
-const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
+pub const MAX_REQUEST_BYTES: u64 = 16 << 20;
+pub const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub fn path(run_dir: &Path) -> PathBuf {
     run_dir.join("agent.sock")
@@ -66,8 +66,26 @@ pub fn listen(path: &Path) -> io::Result<UnixListener> {
     Ok(listener)
 }
 
-/// Whether the other end is root, or this process's own user.
-pub fn peer_is_trusted(stream: &UnixStream) -> bool {
+/// The process that listens on a socket.
+pub struct Holder {
+    /// 0 if it is in a pid namespace that this process cannot see.
+    pub process: u32,
+    pub user: u32,
+}
+
+pub fn listener_at(path: &Path) -> io::Result<Holder> {
+    by_short_path(path, holder)
+}
+
+/// Of an abstract socket.
+pub fn listener_named(name: &str) -> io::Result<Holder> {
+    holder(Path::new(&format!("\0{name}")))
+}
+
+fn holder(path: &Path) -> io::Result<Holder> {
+    // A blocking call would wait for ever for a listener that accepts nothing and has a full backlog.
+    let stream = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
+    stream.connect(&SockAddr::unix(path)?)?;
     // Not rustix's wrapper, which cannot hold the process id 0 of a peer in another pid namespace.
     let (mut peer, mut len) =
         (libc::ucred { pid: 0, uid: u32::MAX, gid: 0 }, size_of::<libc::ucred>() as libc::socklen_t);
@@ -81,18 +99,14 @@ pub fn peer_is_trusted(stream: &UnixStream) -> bool {
             &mut len,
         )
     };
-    failed == 0 && [0, rustix::process::geteuid().as_raw()].contains(&peer.uid)
+    if failed != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(Holder { process: peer.pid.unsigned_abs(), user: peer.uid })
 }
 
-/// Serves one connection, if its [peer is trusted](peer_is_trusted).
-pub fn answer<Q: DeserializeOwned, R: Serialize>(
-    mut stream: UnixStream,
-    serve: impl FnOnce(Q, Option<OwnedFd>) -> Option<R>,
-) -> io::Result<()> {
-    if !peer_is_trusted(&stream) {
-        return Err(io::ErrorKind::PermissionDenied.into());
-    }
-    stream.set_read_timeout(Some(REQUEST_TIMEOUT))?;
+/// Reads the first bytes of a request, and the descriptor that came with them.
+pub fn receive(stream: impl AsFd) -> io::Result<(Vec<u8>, Option<OwnedFd>)> {
     let mut bytes = vec![0; 4096];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
@@ -107,11 +121,7 @@ pub fn answer<Q: DeserializeOwned, R: Serialize>(
         RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
         _ => None,
     });
-    (&stream).take(MAX_REQUEST_BYTES).read_to_end(&mut bytes)?;
-    match serve(serde_json::from_slice(&bytes)?, fd) {
-        Some(reply) => stream.write_all(&serde_json::to_vec(&reply)?),
-        None => Ok(()),
-    }
+    Ok((bytes, fd))
 }
 
 /// A socket's address holds 107 bytes. A longer path is reached through its open directory.

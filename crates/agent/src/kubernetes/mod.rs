@@ -84,7 +84,7 @@ pub async fn run(options: &Options, kubernetes: &Kubernetes, stop: impl Future<O
     };
     let mut held = None;
     let end = tokio::select! {
-        () = feed.run(&client, stop) => Ok(()),
+        () = feed.run(&client, || sole::another_agent_runs(&options.directories.run), stop) => Ok(()),
         Err(error) = agent.serve(&mut held) => Err(error),
         never = agent.survey(routing) => match never {},
     };

@@ -1,92 +1,64 @@
 //! Where other nodes ask for this one's paths. It changes nothing, and answers only the gateways of the cluster's nodes.
 
-use std::{
-    io::{self, Read, Write},
-    net::{IpAddr, Shutdown, TcpListener, TcpStream},
-    sync::{Arc, Mutex, Weak},
-    thread,
-    time::{Duration, Instant},
-};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
+use selvedge_listener::{Handlers, Recent, Slot, bind, descriptors};
 use selvedge_model::MESH_PORT;
-use selvedge_netlink::listeners::bind_ahead;
 use selvedge_plan::Plan;
-use socket2::{SockRef, Type};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream},
+    runtime::Handle,
+    task::{JoinHandle, spawn_blocking},
+    time::{sleep, timeout},
+};
 
 use super::{Answer, Question, Roster, gather::ask, survey::survey};
 
-/// What was found out stands for this long, so no caller can keep the driver or the network busy.
-const FRESH: Duration = Duration::from_secs(1);
-const CALLS_AT_ONCE: usize = 32;
 const QUESTION_BYTES: u64 = 1024;
-const PATIENCE: Duration = Duration::from_secs(5);
+const QUESTION_DEADLINE: Duration = Duration::from_secs(5);
+/// Of a whole call, which may have to be passed on to another node.
+const DEADLINE: Duration = Duration::from_secs(40);
+const BIND_RETRY: Duration = Duration::from_secs(1);
 
 pub struct Endpoint {
     shared: Arc<Shared>,
-    address: Option<IpAddr>,
-    listener: Option<Arc<TcpListener>>,
+    runtime: Handle,
+    /// The address, and the task that listens there.
+    listening: Option<(IpAddr, JoinHandle<()>)>,
 }
 
+/// Results are shared for a moment, so no caller can keep the driver or the network busy.
 struct Shared {
     fetch: Box<dyn Fn() -> Option<Roster> + Send + Sync>,
     roster: Recent<Option<Arc<Roster>>>,
     paths: Recent<Answer>,
-}
-
-struct Recent<T>(Mutex<Option<(Instant, T)>>);
-
-impl<T: Clone> Recent<T> {
-    fn get(&self, find: impl FnOnce() -> T) -> T {
-        let mut known = self.0.lock().expect("a panic ends the process");
-        known.take_if(|(at, _)| at.elapsed() > FRESH);
-        known
-            .get_or_insert_with(|| {
-                let found = find();
-                (Instant::now(), found)
-            })
-            .1
-            .clone()
-    }
+    handlers: Handlers<IpAddr>,
 }
 
 impl Endpoint {
+    /// It answers in tasks of the caller's runtime. `fetch` may block.
     pub fn new(fetch: impl Fn() -> Option<Roster> + Send + Sync + 'static) -> Self {
+        let handlers = Handlers::new(descriptors::budget(2, 64), DEADLINE);
         let shared =
-            Shared { fetch: Box::new(fetch), roster: Recent(None.into()), paths: Recent(None.into()) };
-        Self { shared: Arc::new(shared), address: None, listener: None }
+            Shared { fetch: Box::new(fetch), roster: Recent::default(), paths: Recent::default(), handlers };
+        Self { shared: Arc::new(shared), runtime: Handle::current(), listening: None }
     }
 
-    /// While another program has the port, it is tried again with every call.
     pub fn follow(&mut self, plan: &Plan) {
         let place = plan.local.as_ref().and_then(|local| local.place.as_ref());
         let address = place.and_then(|place| place.subnets.first()).map(|own| own.gateway());
-        let has_moved = std::mem::replace(&mut self.address, address) != address;
-        if has_moved {
+        if self.listening.as_ref().map(|(address, _)| *address) != address {
             self.close();
-        }
-        if let (Some(address), None) = (address, &self.listener) {
-            match self.listen(address) {
-                Ok(listener) => self.listener = Some(listener),
-                Err(why) if has_moved => {
-                    tracing::warn!("`selvedge mesh` cannot ask at {address}, TCP port {MESH_PORT}: {why}")
-                }
-                Err(_) => {}
-            }
+            self.listening =
+                address.map(|address| (address, self.runtime.spawn(listen(address, self.shared.clone()))));
         }
     }
 
     fn close(&mut self) {
-        // This ends its thread's wait.
-        self.listener.take().into_iter().for_each(|it| _ = SockRef::from(&*it).shutdown(Shutdown::Both));
-    }
-
-    fn listen(&self, address: IpAddr) -> io::Result<Arc<TcpListener>> {
-        let socket = bind_ahead((address, MESH_PORT).into(), Type::STREAM, true)?;
-        socket.listen(CALLS_AT_ONCE as i32)?;
-        let listener = Arc::new(TcpListener::from(socket));
-        let (open, shared) = (Arc::downgrade(&listener), self.shared.clone());
-        thread::Builder::new().name("mesh".into()).spawn(move || accept(&open, &shared))?;
-        Ok(listener)
+        if let Some((_, task)) = self.listening.take() {
+            task.abort();
+        }
     }
 }
 
@@ -96,34 +68,51 @@ impl Drop for Endpoint {
     }
 }
 
-fn accept(listener: &Weak<TcpListener>, shared: &Arc<Shared>) {
-    while let Some(accepted) = listener.upgrade().map(|listener| listener.accept()) {
-        let Ok((stream, caller)) = accepted else {
-            thread::sleep(Duration::from_millis(100));
-            continue;
-        };
-        let is_member = |roster: &Arc<Roster>| {
-            roster.peers.iter().chain([&roster.own]).any(|it| it.gateways.contains(&caller.ip()))
-        };
-        let roster = shared.roster.get(|| (shared.fetch)().map(Arc::new));
-        if let Some(roster) = roster.filter(is_member).filter(|_| Arc::strong_count(shared) < CALLS_AT_ONCE) {
-            let shared = shared.clone();
-            _ = thread::Builder::new().spawn(move || answer(stream, &roster, &shared));
+/// While another program has the port, it is tried again.
+async fn listen(address: IpAddr, shared: Arc<Shared>) {
+    let mut has_warned = false;
+    loop {
+        match bind::tcp_freebind((address, MESH_PORT).into()).and_then(TcpListener::from_std) {
+            Ok(listener) => {
+                shared.handlers.serve(&listener, |stream, slot| answer(stream, slot, shared.clone())).await;
+            }
+            Err(why) if !std::mem::replace(&mut has_warned, true) => {
+                tracing::warn!("`selvedge mesh` cannot ask at {address}, TCP port {MESH_PORT}: {why}")
+            }
+            Err(_) => {}
         }
+        sleep(BIND_RETRY).await;
     }
 }
 
-fn answer(mut stream: TcpStream, roster: &Roster, shared: &Shared) -> io::Result<()> {
-    stream.set_read_timeout(Some(PATIENCE))?;
-    stream.set_write_timeout(Some(PATIENCE))?;
-    let Question { node, may_pass_on } =
-        serde_json::from_reader(io::BufReader::new((&stream).take(QUESTION_BYTES)))?;
-    let answer = match roster.peers.iter().find(|peer| may_pass_on && peer.node == node) {
+async fn answer(mut stream: TcpStream, slot: Slot<IpAddr>, shared: Arc<Shared>) -> Option<()> {
+    let fetcher = shared.clone();
+    let roster = shared.roster.get(move || (fetcher.fetch)().map(Arc::new)).await??;
+    roster.peers.iter().chain([&roster.own]).find(|member| member.gateways.contains(slot.client()))?;
+
+    let mut bytes = Vec::new();
+    timeout(QUESTION_DEADLINE, (&mut stream).take(QUESTION_BYTES).read_to_end(&mut bytes))
+        .await
+        .ok()?
+        .ok()?;
+    let Question { node, may_pass_on } = serde_json::from_slice(&bytes).ok()?;
+    let answer = match roster.peers.iter().position(|peer| may_pass_on && peer.node == node) {
         _ if node == roster.own.node => {
-            shared.paths.get(|| survey(roster).map_err(|why| format!("it cannot send ICMP: {why}")))
+            shared
+                .paths
+                .get(move || survey(&roster).map_err(|why| format!("it cannot send ICMP: {why}")))
+                .await?
         }
-        Some(peer) => ask(roster, peer, &node).unwrap_or_else(|why| Err(why.to_string())),
+        Some(index) => {
+            // The thread cannot be cancelled, so it keeps the slot.
+            let busy = slot.busy()?;
+            let pass_on = move || {
+                let _busy = busy;
+                ask(&roster, &roster.peers[index], &node).unwrap_or_else(|why| Err(why.to_string()))
+            };
+            spawn_blocking(pass_on).await.ok()?
+        }
         None => Err(format!("node {:?} answers at its address", roster.own.node.as_str())),
     };
-    stream.write_all(&serde_json::to_vec(&answer)?)
+    stream.write_all(&serde_json::to_vec(&answer).ok()?).await.ok()
 }

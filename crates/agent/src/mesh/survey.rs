@@ -7,6 +7,7 @@ use std::{
 };
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use selvedge_listener::descriptors;
 use selvedge_netlink::ping;
 
 use super::{Path, Roster};
@@ -31,7 +32,9 @@ pub fn survey(roster: &Roster) -> io::Result<Vec<Path>> {
     let mut paths = Vec::from_iter(paths);
     // A firewall may drop ICMP alone.
     let mut silent = Vec::from_iter(paths.iter_mut().filter(|path| path.round_trip_microseconds.is_none()));
-    silent.chunks_mut(PROBES_AT_ONCE).for_each(|paths| probe(paths, |to| roster.own_gateway(to)));
+    for paths in silent.chunks_mut(descriptors::budget(10, PROBES_AT_ONCE)) {
+        probe(paths, |to| roster.own_gateway(to));
+    }
     Ok(paths)
 }
 

@@ -125,7 +125,10 @@ impl Peers {
                     tracing::info!("node {:?} answers again", node.as_str());
                 }
                 cluster.set_unreachable(nodes.clone());
-                if let Err(error) = (Remembered { unreachable: nodes.clone() }).save(&self.file) {
+                let (remembered, file) = (Remembered { unreachable: nodes.clone() }, self.file.clone());
+                if let Err(error) =
+                    selvedge_files::deferred::write_or_defer(&self.file, move || remembered.save(&file))
+                {
                     tracing::warn!("{error:#}");
                 }
                 (self.unreachable, self.is_deaf) = (nodes, is_deaf);

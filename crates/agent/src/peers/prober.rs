@@ -1,7 +1,8 @@
 //! Sends the [`Vigil`]'s probes and hints, on a thread that does not wait while the kernel is written.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    cell::LazyCell,
+    collections::{BTreeSet, HashMap, HashSet},
     fs,
     io::{PipeReader, Read},
     net::{IpAddr, UdpSocket},
@@ -14,9 +15,8 @@ use rustix::{
     net::sockopt,
 };
 use selvedge_dataplane::DEVICE;
+use selvedge_listener::{DatagramQueue, bind, descriptors};
 use selvedge_model::{HINT_PORT, NodeName, Timestamp};
-use selvedge_netlink::listeners::bind_ahead;
-use socket2::Type;
 
 use super::{
     Finding,
@@ -26,7 +26,8 @@ use super::{
 
 const HINT: &[u8] = b"selvedge look at ";
 /// So that a flood of hints cannot keep the thread from the answers.
-const HINTS_AT_ONCE: usize = 64;
+const HINTS_AT_ONCE: usize = 256;
+const BIND_RETRY: Duration = Duration::from_secs(1);
 
 /// How long after it has joined a node may still be writing its kernel for the first time.
 const STARTING: Duration = Duration::from_secs(60);
@@ -57,6 +58,8 @@ pub struct Prober {
     vigil: Vigil,
     own: Option<IpAddr>,
     hints: Option<UdpSocket>,
+    /// When to try again to open `hints`, after a failure.
+    next_bind: Option<Instant>,
     targets: HashMap<NodeName, Target>,
     witnesses: HashMap<NodeName, IpAddr>,
     /// Those that the agent before could not reach, until they are added.
@@ -73,6 +76,7 @@ impl Prober {
             vigil: Vigil::new(node, rate, Instant::now()),
             own,
             hints,
+            next_bind: None,
             targets,
             witnesses,
             remembered,
@@ -89,6 +93,9 @@ impl Prober {
                 return;
             }
             let has_orders = orders.try_iter().map(|order| self.obey(order)).count() > 0;
+            if self.next_bind.is_some_and(|due| due <= Instant::now()) {
+                self.open_hints();
+            }
             let mut steps = self.hear_hints();
             let now = Instant::now();
             // Nearly always, none is late.
@@ -113,7 +120,7 @@ impl Prober {
 
     /// Passes on the answers that have come. Returns whether the bell has rung.
     fn wait(&mut self, bell: &PipeReader) -> bool {
-        let due = self.vigil.due().filter(|_| self.own.is_some());
+        let due = self.vigil.due().filter(|_| self.own.is_some()).into_iter().chain(self.next_bind).min();
         let left = due.and_then(|due| Timespec::try_from(due.saturating_duration_since(Instant::now())).ok());
         let mut ends = Vec::from_iter(self.probes.iter().map(|it| PollFd::new(&it.probe, PollFlags::OUT)));
         ends.push(PollFd::new(bell, PollFlags::IN));
@@ -135,12 +142,8 @@ impl Prober {
     fn obey(&mut self, order: Order) {
         match order {
             Order::Own(own) if own != self.own => {
-                (self.own, self.hints) = (own, None);
-                let listening = own.map(listen).transpose();
-                self.hints = listening
-                    .inspect_err(|why| tracing::warn!("cannot listen on UDP port {HINT_PORT}: {why}"))
-                    .ok()
-                    .flatten();
+                (self.own, self.hints, self.next_bind) = (own, None, None);
+                self.open_hints();
             }
             Order::Peer(node, Some(target)) if self.targets.get(&node) != Some(&target) => {
                 self.targets.insert(node.clone(), target);
@@ -158,17 +161,26 @@ impl Prober {
         }
     }
 
+    fn open_hints(&mut self) {
+        match self.own.map(listen).transpose() {
+            Ok(socket) => (self.hints, self.next_bind) = (socket, None),
+            Err(why) => {
+                if self.next_bind.replace(Instant::now() + BIND_RETRY).is_none() {
+                    tracing::warn!("cannot listen on UDP port {HINT_PORT} yet: {why}");
+                }
+            }
+        }
+    }
+
+    /// A sender gets at most half of one round's hints. The rest of its datagrams are dropped.
     fn hear_hints(&mut self) -> Vec<Step> {
-        let (mut steps, mut buffer) = (Vec::new(), [0; 512]);
-        for _ in 0..HINTS_AT_ONCE {
-            let Some(Ok((len, from))) = self.hints.as_ref().map(|socket| socket.recv_from(&mut buffer))
-            else {
-                break;
-            };
-            let node = buffer[..len].strip_prefix(HINT).and_then(|name| str::from_utf8(name).ok());
-            if let Some(node) =
-                node.filter(|_| self.targets.values().any(|target| target.gateway == from.ip()))
-            {
+        let Some(socket) = &self.hints else { return Vec::new() };
+        let (mut queue, mut steps) = (DatagramQueue::new(HINTS_AT_ONCE, SILENCE), Vec::new());
+        let gateways =
+            LazyCell::new(|| HashSet::<_>::from_iter(self.targets.values().map(|target| target.gateway)));
+        queue.fill(|buffer| socket.recv_from(buffer), |sender| gateways.contains(&sender));
+        while let Some((hint, _)) = queue.pop() {
+            if let Some(node) = hint.strip_prefix(HINT).and_then(|name| str::from_utf8(name).ok()) {
                 steps.extend(self.vigil.hear_hint(&NodeName::new(node), Instant::now()));
             }
         }
@@ -180,9 +192,11 @@ impl Prober {
             Step::Probe { node, by_witness } => {
                 let witness = self.witnesses.get(&node).copied().filter(|_| by_witness);
                 let Some((own, target)) = self.own.zip(self.targets.get(&node)) else { return };
-                // One that cannot be sent is one that is not answered.
-                if let Ok(probe) = Probe::send(own, witness.unwrap_or(target.gateway)) {
-                    self.probes.push(Awaited { probe, node, by_witness });
+                match Probe::send(own, witness.unwrap_or(target.gateway)) {
+                    Ok(probe) => self.probes.push(Awaited { probe, node, by_witness }),
+                    Err(error) if descriptors::is_exhaustion(&error) => self.vigil.cancel_probe(&node),
+                    // Without a route, for example, the peer really cannot be reached.
+                    Err(_) => {}
                 }
             }
             Step::Doubt(node) => tell(Finding::Doubt(node)),
@@ -217,8 +231,8 @@ fn starting_until(joined: Timestamp) -> Option<Instant> {
 /// A hint goes to all peers at once, which the usual buffer has room for up to some 250.
 fn listen(own: IpAddr) -> std::io::Result<UdpSocket> {
     const BYTES: usize = 1024 * selvedge_model::limits::NODES;
-    let socket = bind_ahead((own, HINT_PORT).into(), Type::DGRAM.nonblocking(), true)?;
+    let socket = bind::udp_freebind((own, HINT_PORT).into())?;
     sockopt::set_socket_send_buffer_size_force(&socket, BYTES)
         .or_else(|_| sockopt::set_socket_send_buffer_size(&socket, BYTES))?;
-    Ok(socket.into())
+    Ok(socket)
 }

@@ -141,6 +141,13 @@ impl Vigil {
         }
     }
 
+    /// This node lacked the resources to send the last probe, which is no evidence against the peer.
+    pub fn cancel_probe(&mut self, node: &NodeName) {
+        if let Some(peer) = self.peers.get_mut(node).filter(|peer| !peer.is_unreachable) {
+            peer.unanswered = None;
+        }
+    }
+
     /// A hint is only a reason to probe.
     pub fn hear_hint(&mut self, node: &NodeName, now: Instant) -> Vec<Step> {
         let is_idle = |peer: &Peer| peer.last_sent.is_none_or(|at| now >= at + FOLLOW_UP);

@@ -1,8 +1,13 @@
 //! Runs services' health checks on this node's workloads.
+//!
+//! Each attempt takes a socket until it ends. Services share a fixed number of those fairly, so checks that hang delay
+//! only their own service's. The time that an attempt waits for its turn does not count towards its timeout.
+
+mod attempt;
 
 use std::{
     collections::{HashMap, HashSet},
-    net::{IpAddr, SocketAddr},
+    net::SocketAddr,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::SeqCst},
@@ -10,17 +15,12 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow, ensure};
+use selvedge_listener::{Slots, descriptors};
 use selvedge_model::{BackendState, Check, Cluster, Health, ServiceName, Timestamp, Workload, WorkloadId};
 use selvedge_workloads::Workloads;
-use tokio::{
-    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, copy, sink},
-    net::TcpSocket,
-    runtime::Handle,
-    task::JoinHandle,
-    time::{sleep, timeout},
-};
+use tokio::{runtime::Handle, task::JoinHandle, time::sleep};
 
+use self::attempt::Outcome;
 use super::Bell;
 
 /// A check, and the port that it is for.
@@ -28,7 +28,8 @@ pub type Probe = (Check, u16);
 
 /// How soon one that is out is tried again, unless its interval is shorter.
 const RETRY: Duration = Duration::from_millis(200);
-const MOST_READ: u64 = 64 << 10;
+/// Each takes one of the gateway's ephemeral ports too.
+const MOST_ATTEMPTS: usize = 4096;
 
 /// One workload in one service.
 type Post = (WorkloadId, Timestamp, ServiceName);
@@ -36,6 +37,7 @@ type Post = (WorkloadId, Timestamp, ServiceName);
 pub struct Checks {
     runtime: Handle,
     bell: Bell,
+    attempts: Slots<ServiceName>,
     running: HashMap<Post, Running>,
     /// Where connections could go when the workloads were last judged.
     up: Option<HashSet<Post>>,
@@ -55,7 +57,8 @@ impl Drop for Running {
 
 impl Checks {
     pub fn new(bell: Bell) -> Self {
-        Self { runtime: Handle::current(), bell, running: HashMap::new(), up: None }
+        let attempts = Slots::new(descriptors::budget(20, MOST_ATTEMPTS));
+        Self { runtime: Handle::current(), bell, attempts, running: HashMap::new(), up: None }
     }
 
     /// Notes in each workload which checks it does not pass. A backend is out until it has passed, but one that is already
@@ -104,13 +107,25 @@ impl Checks {
         let from = subnets.find(|subnet| subnet.contains(address)).map(|subnet| subnet.gateway());
         let subject = format!("workload {:?} in {}", workload.name, service.described());
         let (passes, bell) = (Arc::new(AtomicBool::new(passes)), self.bell.clone());
-        let verdict = passes.clone();
+        let (verdict, attempts, service) = (passes.clone(), self.attempts.clone(), service.clone());
         let task = self.runtime.spawn(async move {
-            let (mut failures, mut is_first) = (0u8, true);
+            let (mut failures, mut is_first, mut has_warned) = (0u8, true, false);
             loop {
-                let result =
-                    timeout(check.timeout, examine(&check, from, SocketAddr::new(address, port))).await;
-                let result = result.unwrap_or_else(|_| Err(anyhow!("no answer in {:?}", check.timeout)));
+                let attempt = attempt::run(&check, from, SocketAddr::new(address, port));
+                let outcome = attempts.acquire(service.clone()).await.run(attempt).await;
+                let result = match outcome {
+                    Some(Outcome::Passed) => Ok(()),
+                    Some(Outcome::Failed(why)) => Err(why),
+                    Some(Outcome::NotRun(why)) => {
+                        if !std::mem::replace(&mut has_warned, true) {
+                            tracing::warn!("{subject} cannot be checked, and stays as it is: {why:#}");
+                        }
+                        sleep(check.interval.min(RETRY)).await;
+                        continue;
+                    }
+                    // Another service needed the slot.
+                    None => continue,
+                };
                 failures = if result.is_ok() { 0 } else { failures.saturating_add(1) };
                 let was_in = verdict.load(SeqCst);
                 let is_in = result.is_ok() || (was_in && failures < check.failures);
@@ -124,7 +139,7 @@ impl Checks {
                     verdict.store(is_in, SeqCst);
                     bell.ring();
                 }
-                is_first = false;
+                (is_first, has_warned) = (false, false);
                 // One that has just started is probably about to pass. One that has been out for long is not.
                 sleep(if is_in || failures == u8::MAX { check.interval } else { check.interval.min(RETRY) })
                     .await;
@@ -142,33 +157,4 @@ fn up(workloads: &Workloads, cluster: &Cluster) -> HashSet<Post> {
         workload.services.iter().filter(is_up).map(|name| (id.clone(), workload.created, name.clone()))
     });
     posts.collect()
-}
-
-async fn examine(check: &Check, from: Option<IpAddr>, at: SocketAddr) -> Result<()> {
-    let socket = if at.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    socket.bind(SocketAddr::new(from.context("its address is no longer this node's")?, 0))?;
-    // A connection that the server leaves open is reset, or a drain would wait for it.
-    socket.set_zero_linger()?;
-    let stream = socket.connect(at).await.with_context(|| format!("cannot connect to {at}"))?;
-    let (mut stream, mut line) = (BufReader::new(stream), Vec::new());
-    if let Some(path) = &check.path {
-        let request =
-            format!("GET {path} HTTP/1.1\r\nHost: {at}\r\nUser-Agent: selvedge\r\nConnection: close\r\n\r\n");
-        stream.write_all(request.as_bytes()).await?;
-        (&mut stream).take(MOST_READ).read_until(b'\n', &mut line).await?;
-    } else {
-        _ = stream.shutdown().await;
-    }
-    // Servers log a reset, so each gets a moment to end in order.
-    _ = timeout(check.timeout.min(RETRY) / 2, copy(&mut (&mut stream).take(MOST_READ), &mut sink())).await;
-    _ = stream.shutdown().await;
-
-    let Some(path) = &check.path else { return Ok(()) };
-    let status = status(&line).context("the answer is not HTTP")?;
-    ensure!((200..400).contains(&status), "the status of {path} is {status}");
-    Ok(())
-}
-
-fn status(line: &[u8]) -> Option<u16> {
-    String::from_utf8_lossy(line).strip_prefix("HTTP/")?.split_whitespace().nth(1)?.parse().ok()
 }

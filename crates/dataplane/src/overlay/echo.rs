@@ -22,42 +22,44 @@ const ANSWER: &[u8] = b"selvedge!";
 type Asked = Mutex<HashMap<IpAddr, bool>>;
 
 pub struct Echo {
-    socket: Arc<UdpSocket>,
+    /// None until the port is free.
+    socket: Option<Arc<UdpSocket>>,
     asked: Arc<Asked>,
+    notify: Notify,
 }
 
 impl Echo {
-    /// It answers other nodes from now on.
-    pub fn open(notify: Notify) -> io::Result<Self> {
-        let open = |address: SocketAddr| -> io::Result<UdpSocket> {
-            let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
-            if address.is_ipv6() {
-                socket.set_only_v6(false)?;
-            }
-            // The agent before this one may not have closed its own yet.
-            socket.set_reuse_address(true)?;
-            socket.bind_device(Some(DEVICE.as_bytes()))?;
-            socket.bind(&address.into())?;
-            Ok(socket.into())
-        };
-        let socket = open((Ipv6Addr::UNSPECIFIED, AGENT_PORT).into())
-            .or_else(|_| open((Ipv4Addr::UNSPECIFIED, AGENT_PORT).into()))?;
-        let echo = Self { socket: Arc::new(socket), asked: Arc::default() };
-        let (socket, asked) = (echo.socket.clone(), echo.asked.clone());
-        thread::Builder::new().name("echo".into()).spawn(move || listen(&socket, &asked, &notify))?;
-        Ok(echo)
+    pub fn new(notify: Notify) -> Self {
+        Self { socket: None, asked: Arc::default(), notify }
     }
 
-    /// Call this when the device may be a new one.
-    pub fn follow_device(&self) -> io::Result<()> {
-        SockRef::from(&*self.socket).bind_device(Some(DEVICE.as_bytes()))
+    /// Call this when the device may be a new one. From then on it answers other nodes, unless another process has
+    /// the port, such as an agent that is still ending. The port is never shared, so the next call tries again.
+    pub fn follow_device(&mut self) -> io::Result<()> {
+        if let Some(socket) = &self.socket {
+            return SockRef::from(&**socket).bind_device(Some(DEVICE.as_bytes()));
+        }
+        let socket = match open() {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => return Ok(()),
+            result => Arc::new(result?),
+        };
+        let (reader, asked, notify) = (socket.clone(), self.asked.clone(), self.notify.clone());
+        thread::Builder::new().name("echo".into()).spawn(move || listen(&reader, &asked, &notify))?;
+        self.socket = Some(socket);
+        Ok(())
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.socket.is_some()
     }
 
     /// The answer comes as a [`Notice::Reached`].
     pub fn ask(&self, peer: IpAddr) {
         lock(&self.asked).entry(peer).or_insert(false);
         // A datagram that cannot be sent is one that is not answered.
-        _ = self.socket.send_to(QUESTION, (peer, AGENT_PORT));
+        if let Some(socket) = &self.socket {
+            _ = socket.send_to(QUESTION, (peer, AGENT_PORT));
+        }
     }
 
     pub fn has_answered(&self, peer: IpAddr) -> bool {
@@ -67,6 +69,17 @@ impl Echo {
     pub fn forget(&self, peer: IpAddr) {
         lock(&self.asked).remove(&peer);
     }
+}
+
+/// In both families, or in IPv4 if the kernel has no other.
+fn open() -> io::Result<UdpSocket> {
+    let (socket, any) = match Socket::new(Domain::IPV6, Type::DGRAM, None) {
+        Ok(socket) => socket.set_only_v6(false).map(|()| (socket, IpAddr::from(Ipv6Addr::UNSPECIFIED)))?,
+        Err(_) => (Socket::new(Domain::IPV4, Type::DGRAM, None)?, Ipv4Addr::UNSPECIFIED.into()),
+    };
+    socket.bind_device(Some(DEVICE.as_bytes()))?;
+    socket.bind(&SocketAddr::new(any, AGENT_PORT).into())?;
+    Ok(socket.into())
 }
 
 fn lock(asked: &Asked) -> MutexGuard<'_, HashMap<IpAddr, bool>> {

@@ -46,8 +46,7 @@ pub enum Carrier {
 
 impl Handover {
     pub fn open(notify: &Notify) -> Result<Self> {
-        let echo = Echo::open(notify.clone())
-            .with_context(|| format!("cannot open UDP port {AGENT_PORT} on {DEVICE}"))?;
+        let echo = Echo::new(notify.clone());
         let (mut routes, notify) = (NewRoutes::open()?, notify.clone());
         let tell = move |route: Route| {
             if route.protocol != ROUTE_PROTOCOL {
@@ -67,7 +66,9 @@ impl Handover {
         place: &Place,
         peers: impl Iterator<Item = &'a Peer>,
     ) -> Result<()> {
-        self.echo.follow_device()?;
+        self.echo
+            .follow_device()
+            .with_context(|| format!("cannot open UDP port {AGENT_PORT} on {DEVICE}"))?;
         self.last_round = Instant::now();
         // The two nodes of a pair do not change over at the same instant.
         sysctls::loosen_reverse_path(DEVICE)?;
@@ -126,7 +127,7 @@ impl Handover {
 
     /// When the kernel should be read again.
     pub fn due(&self) -> Option<Instant> {
-        (!self.rivals.is_empty()).then(|| self.last_round + PERIOD)
+        (!self.rivals.is_empty() || !self.echo.is_open()).then(|| self.last_round + PERIOD)
     }
 
     /// The link by which the peer is still reached, if that is another network's, and why.
@@ -134,6 +135,10 @@ impl Handover {
         let link = peer.subnets.iter().find_map(|subnet| self.rivals.get(subnet))?;
         let why = if peer.awaited {
             "it does not run Selvedge's overlay yet".into()
+        } else if !self.echo.is_open() {
+            format!(
+                "another process has UDP port {AGENT_PORT}, which is needed to try the overlay; `ss -uanp` names it"
+            )
         } else if self.asked.get(&on_device(peer, place))?.elapsed() < PERIOD {
             "the overlay to it is being tried".into()
         } else {

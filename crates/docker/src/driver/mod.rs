@@ -21,19 +21,22 @@ use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::{Response, StatusCode, body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
+use selvedge_listener::{Handlers, Slot, descriptors};
 use selvedge_model::{Network, Subnet};
 use selvedge_workloads::{Attached, Failure, Reply, Request, socket};
 use serde_json::{Value, json};
 use tokio::{
     net::UnixListener,
     sync::{Mutex, watch},
-    time::{sleep, timeout},
+    time::timeout,
 };
 
 use crate::{DRIVER, Engine};
 
 /// How long a call waits for a node that is starting. dockerd gives up after 30 seconds.
 const PATIENCE: Duration = Duration::from_secs(20);
+/// Of a whole call. It is longer than dockerd waits for one.
+const DEADLINE: Duration = Duration::from_secs(60);
 const MAX_REQUEST_BYTES: usize = 16 << 20;
 
 /// The node's place in its cluster.
@@ -74,23 +77,21 @@ impl Driver {
             socket::listen(&path).with_context(|| format!("cannot listen at {}", path.display()))?;
         listener.set_nonblocking(true)?;
         let listener = UnixListener::from_std(listener)?;
-        tokio::spawn(async move {
-            loop {
-                let Ok((stream, _)) = listener.accept().await else {
-                    sleep(Duration::from_millis(100)).await;
-                    continue;
-                };
-                let driver = driver.clone();
-                let service = service_fn(move |request| driver.clone().respond(request));
-                tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service));
-            }
-        });
+        // Each call has a connection of its own, so an idle one is never one that dockerd is about to use.
+        let handle = move |stream, slot: Slot<_>| {
+            let driver = driver.clone();
+            let service = service_fn(move |request| driver.clone().respond(request, slot.clone()));
+            http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), service)
+        };
+        let handlers = Handlers::new(descriptors::budget(3, 256), DEADLINE);
+        tokio::spawn(async move { handlers.serve(&listener, handle).await });
         Ok(())
     }
 
     async fn respond(
         self: Arc<Self>,
         request: hyper::Request<Incoming>,
+        slot: Slot<i32>,
     ) -> Result<Response<Full<Bytes>>, Infallible> {
         let method = request.uri().path().trim_start_matches('/').to_owned();
         let answer = async {
@@ -100,6 +101,8 @@ impl Driver {
                 .map_err(|why| anyhow!(why))?
                 .to_bytes();
             let call = if body.is_empty() { Value::Null } else { serde_json::from_slice(&body)? };
+            // If the connection is already being closed to make room, dockerd will call again.
+            let Some(_busy) = slot.busy() else { return std::future::pending().await };
             self.answer(&method, &call).await
         };
         let (status, body) = match answer.await {

@@ -1,10 +1,11 @@
 //! Nodes: their pods, their subnets, and what they tell Kubernetes and load balancers.
 
-use std::{fs, io, thread, time::Duration};
+use std::{fs, io, net::TcpStream, thread, time::Duration};
 
 use anyhow::{Context, Result};
 use rustix::process::Signal;
 use selvedge_lab::{Responder, Workload, eventually};
+use selvedge_listener::bind::{self, Sharing};
 use selvedge_model::{Family::V4, Protocol::Tcp};
 use serde_json::json;
 
@@ -15,7 +16,7 @@ use super::bed::{
 };
 use crate::{
     Ground, Test,
-    bed::{PORTS, Place, at, names, says, status},
+    bed::{PATIENCE, PORTS, Place, at, localhost, names, says, status},
     diagnosis::Said,
     load::Load,
     peers::{await_probes, await_unreachable},
@@ -27,6 +28,7 @@ pub fn tests() -> Vec<Test> {
             of_two_with_one_subnet_the_newer_refuses_pods,
         a_dead_nodes_pods_leave_the_rotation_with_no_api_server,
             load_balancers_are_answered_even_while_the_agent_is_replaced,
+            a_health_port_is_shared_with_no_other_program_and_outlasts_idle_clients,
             a_service_range_never_cuts_off_what_a_node_uses,
     one_that_its_cloud_has_not_set_up_reaches_the_api_server_and_is_not_ready,
     what_else_is_on_the_host_works_or_is_named["iptables-legacy", "nft"],
@@ -109,7 +111,8 @@ fn of_two_with_one_subnet_the_newer_refuses_pods(ground: Ground) -> Result<()> {
 }
 
 fn load_balancers_are_answered_even_while_the_agent_is_replaced(ground: Ground) -> Result<()> {
-    let mut cluster = Cluster::new(ground, SINGLE, &[])?;
+    const METRICS: &str = "--metrics-address=127.0.0.1:7476";
+    let mut cluster = Cluster::new(ground, SINGLE, &[METRICS])?;
     let (node, client, web) = (cluster.nodes[0].clone(), cluster.client.clone(), cluster.pod(0, "web")?);
     let spec =
         json!({ "type": "LoadBalancer", "externalTrafficPolicy": "Local", "healthCheckNodePort": 32_000 });
@@ -142,7 +145,8 @@ fn load_balancers_are_answered_even_while_the_agent_is_replaced(ground: Ground) 
     assert!(!ready.exists(), "a rollout would go on");
     mistyped.signal(Signal::TERM)?;
     mistyped.await_end()?;
-    let mut successor = cluster.api.spawn_agent(&node, &["--ready-file", ready.to_str().unwrap()])?;
+    let mut successor =
+        cluster.api.spawn_agent(&node, &[METRICS, "--ready-file", ready.to_str().unwrap()])?;
     eventually(|| node.selvedge(["ready", "--ready-file", ready.to_str().unwrap()], b""))?;
     assert!(!successor.said().contains(" INFO serving "), "two agents have the node");
     load.carry_on(20)?;
@@ -151,6 +155,7 @@ fn load_balancers_are_answered_even_while_the_agent_is_replaced(ground: Ground) 
         .await_ready(|said| said.contains("ready for workloads").then_some(Ok(())).context("it waits"))?;
     cluster.pod(0, "later")?.tcp((cluster_ip(1, V4), 80))?;
     load.finish()?;
+    assert_eq!(http_get(&node.namespace, localhost(7476), "/metrics")?.0, 200);
     fs::remove_file(&ready)?;
     says(node.selvedge(["ready", "--ready-file", ready.to_str().unwrap()], b""), "not ready")?;
 
@@ -166,6 +171,25 @@ fn load_balancers_are_answered_even_while_the_agent_is_replaced(ground: Ground) 
     assert_eq!(await_http(&client, own, "/healthz", 503)?["nodeEligible"], false);
     await_http(&client, own, "/livez", 200)?;
     await_http(&client, of_service, "/healthz", 200).map(drop)
+}
+
+fn a_health_port_is_shared_with_no_other_program_and_outlasts_idle_clients(ground: Ground) -> Result<()> {
+    let mut cluster = Cluster::without_agents(ground, SINGLE)?;
+    let (node, client) = (cluster.nodes[0].clone(), cluster.client.clone());
+    let own = at(&node.addresses, 10256);
+    // It has SO_REUSEPORT, so the kernel would let the agent join it.
+    let other = node.namespace.enter(|| bind::tcp(([0; 4], 10256).into(), Sharing::WithPredecessor))?;
+    cluster.start_agent(&node, &[])?;
+    await_report(&node, "answers load balancers at port 10256")?;
+    drop(other);
+    await_http(&client, own, "/healthz", 200)?;
+
+    let connect = || (0..300).map(|_| TcpStream::connect(own)).collect::<io::Result<Vec<_>>>();
+    let idle = cluster.nodes[1].namespace.enter(connect)?;
+    assert_eq!(http_get(&client.namespace, own, "/healthz")?.0, 200);
+    idle[0].set_read_timeout(Some(PATIENCE))?;
+    assert_eq!(io::read_to_string(&idle[0])?, "", "an idle connection is closed at its deadline");
+    Ok(())
 }
 
 fn a_service_range_never_cuts_off_what_a_node_uses(ground: Ground) -> Result<()> {
