@@ -2,7 +2,7 @@
 
 use std::{
     hash::{BuildHasher, RandomState},
-    net::IpAddr,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
 };
 
 use hickory_proto::{
@@ -15,12 +15,16 @@ use hickory_proto::{
 };
 use selvedge_model::{DOMAIN, Protocol};
 
-use crate::Directory;
+use crate::{
+    Directory,
+    lookup::{Target, View},
+    reserved::{self, address_name, named_address},
+};
 
 /// In seconds. For the absence of a name too.
 const TTL: u32 = 1;
 /// What passes any path unfragmented.
-const MAX_DATAGRAM_BYTES: u16 = 1232;
+pub const MAX_DATAGRAM_BYTES: u16 = 1232;
 
 pub enum Verdict {
     Reply(Message),
@@ -65,7 +69,8 @@ pub fn encode(reply: &Message, request: &Message, over_tcp: bool) -> Option<Vec<
     Some(bytes)
 }
 
-pub fn answer(directory: &Directory, client: IpAddr, request: &Message) -> Verdict {
+/// `host_domains` are the search domains of the host.
+pub fn answer(directory: &Directory, host_domains: &[String], client: IpAddr, request: &Message) -> Verdict {
     let refuse = |code| Verdict::Reply(reply(request, code));
     let query = match &request.queries[..] {
         _ if request.metadata.op_code != OpCode::Query => return refuse(ResponseCode::NotImp),
@@ -82,7 +87,7 @@ pub fn answer(directory: &Directory, client: IpAddr, request: &Message) -> Verdi
         _ => return refuse(ResponseCode::FormErr),
     };
     let project = directory.member_at(client).and_then(|member| member.workload.project.as_deref());
-    let (is_ours, found) = look_up(&Asker { directory, project }, query);
+    let (is_ours, found) = look_up(&View { directory, host_domains, project }, query);
     let mut reply = match found {
         Some(_) => reply(request, ResponseCode::NoError),
         None if is_ours => reply(request, ResponseCode::NXDomain),
@@ -106,90 +111,74 @@ pub fn answer(directory: &Directory, client: IpAddr, request: &Message) -> Verdi
 }
 
 /// Whether nobody else could know the name, and all records that it has.
-fn look_up(asker: &Asker<'_>, query: &Query) -> (bool, Option<Vec<RData>>) {
+fn look_up(view: &View<'_>, query: &Query) -> (bool, Option<Vec<RData>>) {
     if let Ok(net) = query.name().parse_arpa_name() {
-        let is_ours = asker
-            .directory
-            .network
-            .iter()
-            .flat_map(|it| it.ranges())
-            .any(|(_, range)| range.net().contains(&net));
-        let is_whole = net.prefix_len() == net.max_prefix_len();
-        let name = asker.directory.name_at(net.addr()).and_then(in_domain);
-        return (
-            is_ours,
-            if is_whole { name.map(|name| vec![RData::PTR(PTR(name))]) } else { is_ours.then(Vec::new) },
-        );
+        let mut ranges = view.directory.network.iter().flat_map(|network| network.ranges());
+        if !ranges.any(|(_, range)| range.net().contains(&net)) {
+            return (false, None);
+        }
+        if net.prefix_len() < net.max_prefix_len() {
+            return (true, Some(Vec::new()));
+        }
+        let name = view.name_at(net.addr()).and_then(|name| in_domain(&name));
+        return (true, name.map(|name| vec![RData::PTR(PTR(name))]));
     }
     let labels: Vec<_> = query.name().iter().map(String::from_utf8_lossy).collect();
     let name = labels.join(".").to_lowercase();
+    let asks_about_a_zone =
+        matches!(query.query_type(), RecordType::NS | RecordType::SOA | RecordType::DS | RecordType::DNSKEY);
     match name.strip_suffix(DOMAIN).map(|rest| (rest, rest.strip_suffix('.'))) {
         Some(("", _)) => (true, Some(Vec::from_iter(authority()))),
         Some((_, Some(name))) => {
-            (true, asker.records(name).or_else(|| Some(vec![spelt_address(name)?.into()])))
+            (true, named_address(name).map(|address| vec![address.into()]).or_else(|| records(view, name)))
         }
-        _ => (false, asker.records(&name)),
+        // A container called `com` must not hide that zone from a workload that runs a resolver of its own.
+        _ if asks_about_a_zone && labels.len() == 1 => (false, None),
+        _ => {
+            let loopback = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()].map(RData::from);
+            (false, records(view, &name).or_else(|| reserved::is_localhost(&name).then(|| loopback.into())))
+        }
     }
 }
 
-struct Asker<'a> {
-    directory: &'a Directory,
-    project: Option<&'a str>,
+/// `name` is `[_PORT._PROTOCOL.][tasks.]NAME`.
+fn records(view: &View<'_>, name: &str) -> Option<Vec<RData>> {
+    if let Some((port, rest)) = name.strip_prefix('_').and_then(|rest| rest.split_once("._")) {
+        let (protocol, name) = rest.split_once('.')?;
+        let wanted = (protocol.parse().ok()?, port.parse().ok()?);
+        let mut found =
+            view.targets(name).map(|target| ports(view.directory, &target, |port| port == wanted));
+        return found.find(|records| !records.is_empty());
+    }
+    let target = view.targets(name).next()?;
+    let addresses = match &target {
+        Target::Name(name) => view.directory.addresses(name),
+        Target::Tasks(name) => view.directory.backends(name).iter().map(|backend| backend.address).collect(),
+    };
+    Some(addresses.into_iter().map(RData::from).chain(ports(view.directory, &target, |_| true)).collect())
 }
 
-impl Asker<'_> {
-    fn records(&self, name: &str) -> Option<Vec<RData>> {
-        let own = self.project.map(|project| format!("{name}.{project}"));
-        own.and_then(|own| self.records_of(&own)).or_else(|| self.records_of(name))
+/// The SRV records of a service, or of its tasks. Of a range of ports, only the first is offered unasked.
+fn ports(directory: &Directory, target: &Target, is_wanted: impl Fn((Protocol, u16)) -> bool) -> Vec<RData> {
+    let (Target::Name(name) | Target::Tasks(name)) = target;
+    let mappings = directory.service(name).into_iter().flat_map(|service| &service.ports);
+    let ports = mappings
+        .filter_map(|mapping| mapping.target.ports().find(|&port| is_wanted((mapping.protocol, port))));
+    let record = |weight, port, host: &str| Some(RData::SRV(SRV::new(0, weight, port, in_domain(host)?)));
+    if let Target::Name(_) = target {
+        return ports.filter_map(|port| record(1, port, name)).collect();
     }
-
-    /// `[_PORT._PROTOCOL.][tasks.]NAME`
-    fn records_of(&self, name: &str) -> Option<Vec<RData>> {
-        if let Some((port, rest)) = name.strip_prefix('_').and_then(|rest| rest.split_once("._")) {
-            let (protocol, name) = rest.split_once('.')?;
-            let wanted = (protocol.parse().ok()?, port.parse().ok()?);
-            return Some(self.ports(name, |port| port == wanted)).filter(|found| !found.is_empty());
-        }
-        let backends = || {
-            Some(self.directory.backends(name.strip_prefix("tasks.")?)?.iter().map(|it| it.address).collect())
-        };
-        let addresses: Vec<_> = self.directory.addresses(name).or_else(backends)?;
-        Some(addresses.into_iter().map(RData::from).chain(self.ports(name, |_| true)).collect())
-    }
-
-    /// The SRV records of a service, or of its tasks. Of a range of ports, only the first is offered unasked.
-    fn ports(&self, name: &str, is_wanted: impl Fn((Protocol, u16)) -> bool) -> Vec<RData> {
-        let tasks_of = name.strip_prefix("tasks.").filter(|_| self.directory.service(name).is_none());
-        let Some(service) = self.directory.service(tasks_of.unwrap_or(name)) else { return Vec::new() };
-        let ports = service
-            .ports
-            .iter()
-            .filter_map(|it| it.target.ports().find(|&port| is_wanted((it.protocol, port))));
-        let record = |weight, port, host: &str| Some(RData::SRV(SRV::new(0, weight, port, in_domain(host)?)));
-        let Some(backends) = tasks_of.and_then(|name| self.directory.backends(name)) else {
-            return ports.filter_map(|port| record(1, port, name)).collect();
-        };
-        let pairs = ports.flat_map(|port| backends.iter().map(move |backend| (port, backend)));
-        pairs
-            .take(MOST_RECORDS)
-            .filter_map(|(port, it)| record(it.weight, it.port.unwrap_or(port), &spell(it.address)))
-            .collect()
-    }
+    let backends = directory.backends(name);
+    let pairs = ports.flat_map(|port| backends.iter().map(move |backend| (port, backend)));
+    (pairs.take(MOST_RECORDS))
+        .filter_map(|(port, backend)| {
+            record(backend.weight, backend.port.unwrap_or(port), &address_name(backend.address))
+        })
+        .collect()
 }
 
 /// More than any message holds.
 const MOST_RECORDS: usize = 4096;
-
-/// A name for any address: `ip-10-32-0-2`.
-fn spell(address: IpAddr) -> String {
-    let text = format!("ip-{address}").replace(['.', ':'], "-");
-    if text.ends_with('-') { text + "0" } else { text }
-}
-
-fn spelt_address(name: &str) -> Option<IpAddr> {
-    let text = name.strip_prefix("ip-")?;
-    text.replace('-', ".").parse().or_else(|_| text.replace('-', ":").parse()).ok()
-}
 
 /// None if DNS has no room for the name.
 fn in_domain(name: &str) -> Option<Name> {

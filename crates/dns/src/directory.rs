@@ -26,6 +26,8 @@ pub(crate) struct Service {
     pub ports: Vec<PortMapping>,
     /// Those that are ready.
     fixed_backends: Vec<Backend>,
+    /// Whether containers' labels declare it, and not the administrator.
+    by_labels: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -83,7 +85,7 @@ impl Directory {
         self.unreachable = nodes;
     }
 
-    pub fn set_service(&mut self, name: &ServiceName, spec: Option<&ServiceSpec>) {
+    pub fn set_service(&mut self, name: &ServiceName, spec: Option<&ServiceSpec>, by_labels: bool) {
         for address in self.services.remove(name).into_iter().flat_map(|old| old.addresses) {
             // Another service may have been heard of first, with this address.
             if self.service_at.get(&address) == Some(name) {
@@ -97,7 +99,7 @@ impl Directory {
         self.service_at.extend(addresses.iter().map(|&address| (address, name.clone())));
         self.services.insert(
             name.clone(),
-            Service { addresses: addresses.clone(), ports: ports.clone(), fixed_backends },
+            Service { addresses: addresses.clone(), ports: ports.clone(), fixed_backends, by_labels },
         );
     }
 
@@ -131,7 +133,7 @@ impl Directory {
         member: impl Fn(&NodeName, &WorkloadId) -> bool,
     ) {
         let gone: Vec<_> = self.services.keys().filter(|name| !services.contains(name)).cloned().collect();
-        gone.iter().for_each(|name| self.set_service(name, None));
+        gone.iter().for_each(|name| self.set_service(name, None, false));
         let gone: Vec<_> = self.members.keys().filter(|(node, id)| !member(node, id)).cloned().collect();
         gone.iter().for_each(|(node, id)| self.set_member(node, id, None));
     }
@@ -148,6 +150,10 @@ impl Directory {
         self.network.iter().flat_map(|network| &network.workloads).any(|range| range.contains(address))
     }
 
+    pub(crate) fn member(&self, node: &NodeName, id: &WorkloadId) -> Option<&Member> {
+        self.members.get(&(node.clone(), id.clone()))
+    }
+
     pub(crate) fn member_at(&self, address: IpAddr) -> Option<&Member> {
         self.member_at
             .0
@@ -157,58 +163,82 @@ impl Directory {
             .max_by_key(|it| it.workload.created)
     }
 
-    pub(crate) fn name_at(&self, address: IpAddr) -> Option<&str> {
-        let service = self.service_at.get(&address).map(ServiceName::as_str);
-        service.or_else(|| Some(&self.member_at(address)?.workload.name))
+    pub(crate) fn service_at(&self, address: IpAddr) -> Option<&str> {
+        self.service_at.get(&address).map(ServiceName::as_str)
+    }
+
+    /// Whether the administrator declares a service of this name, in a services file.
+    pub(crate) fn is_in_a_file(&self, name: &str) -> bool {
+        self.service(name).is_some_and(|service| !service.by_labels)
+    }
+
+    /// Whether a service of this name is declared, or named by a workload.
+    pub(crate) fn is_service(&self, name: &str) -> bool {
+        self.serving.0.contains_key(name) || self.service(name).is_some()
+    }
+
+    /// Whether a container of `project` is called `name`, or serves it.
+    pub(crate) fn is_in_project(&self, name: &str, project: &str) -> bool {
+        let mut keys =
+            [&self.named, &self.serving].into_iter().filter_map(|index| index.0.get(name)).flatten();
+        keys.any(|key| self.members[key].workload.project.as_deref() == Some(project))
+    }
+
+    pub(crate) fn is_container(&self, name: &str) -> bool {
+        self.named.0.contains_key(name)
     }
 
     pub(crate) fn service(&self, name: &str) -> Option<&Service> {
         self.services.get(&ServiceName::new(name))
     }
 
-    /// Those that have the best `state`. As in a rotation, one that is not down is better for being on a node that answers.
-    fn best<'a>(
-        &'a self,
-        keys: &'a BTreeSet<Key>,
-        state: impl Fn(&Member) -> BackendState,
-    ) -> Vec<&'a Member> {
+    /// The workloads behind a name: those that serve it, or else, unless it is a declared service, those that are called
+    /// so. `db.shop` belongs to the containers of project `shop` if any of them has that name.
+    fn holders(&self, name: &str) -> Vec<&Key> {
+        if self.is_service(name) {
+            return self.serving.0.get(name).into_iter().flatten().collect();
+        }
+        let mut keys = Vec::from_iter(self.named.0.get(name).into_iter().flatten());
+        if let Some((_, project)) = name.rsplit_once('.')
+            && self.is_in_project(name, project)
+        {
+            keys.retain(|key| self.members[*key].workload.project.as_deref() == Some(project));
+        }
+        keys
+    }
+
+    /// The holders of a name that have the best `state`. As in a rotation, one that is not down is better for being on a
+    /// node that answers.
+    fn best(&self, name: &str, state: impl Fn(&Member) -> BackendState) -> Vec<&Member> {
         let rank = |key: &Key| {
             let state = state(&self.members[key]);
             (state == BackendState::Down, self.unreachable.contains(&key.0), state)
         };
-        let best = keys.iter().map(rank).min();
-        keys.iter().filter(|key| Some(rank(key)) == best).map(|key| &self.members[key]).collect()
+        let keys = self.holders(name);
+        let best = keys.iter().map(|key| rank(key)).min();
+        keys.into_iter().filter(|key| Some(rank(key)) == best).map(|key| &self.members[key]).collect()
     }
 
-    /// What `NAME` stands for: a service, or else the containers that are called so, or that would serve it.
-    pub(crate) fn addresses(&self, name: &str) -> Option<Vec<IpAddr>> {
+    /// What `NAME` stands for: a declared service's virtual addresses, or else the addresses of its holders.
+    pub(crate) fn addresses(&self, name: &str) -> Vec<IpAddr> {
         if let Some(service) = self.service(name) {
-            return Some(service.addresses.clone());
+            return service.addresses.clone();
         }
         // One that is starting must find itself, and so must its peers.
-        let members = self.best(self.named.0.get(name).or(self.serving.0.get(name))?, |it| {
-            it.workload.state(None, it.is_drained)
-        });
-        Some(members.iter().flat_map(|it| it.workload.addresses.clone()).collect())
+        let members = self.best(name, |member| member.workload.state(None, member.is_drained));
+        members.iter().flat_map(|member| member.workload.addresses.clone()).collect()
     }
 
     /// What `tasks.NAME` stands for: those that are ready.
-    pub(crate) fn backends(&self, name: &str) -> Option<Vec<Backend>> {
-        let (service, serving, name_of_service) =
-            (self.service(name), self.serving.0.get(name), ServiceName::new(name));
-        let keys = if service.is_some() { serving } else { Some(serving.or(self.named.0.get(name))?) };
-        let state = |it: &Member| it.workload.state(Some(&name_of_service), it.is_drained);
-        let ready = keys
-            .into_iter()
-            .flat_map(|keys| self.best(keys, state))
-            .filter(|it| state(it) == BackendState::Ready);
+    pub(crate) fn backends(&self, name: &str) -> Vec<Backend> {
+        let service_name = ServiceName::new(name);
+        let state = |member: &Member| member.workload.state(Some(&service_name), member.is_drained);
+        let ready = self.best(name, state).into_iter().filter(|member| state(member) == BackendState::Ready);
         let backends = ready.flat_map(|Member { workload, .. }| {
-            workload.addresses.iter().map(|&address| Backend {
-                address,
-                port: None,
-                weight: workload.weight.get(),
-            })
+            let weight = workload.weight.get();
+            workload.addresses.iter().map(move |&address| Backend { address, port: None, weight })
         });
-        Some(backends.chain(service.into_iter().flat_map(|it| it.fixed_backends.iter().copied())).collect())
+        let fixed = self.service(name).into_iter().flat_map(|service| &service.fixed_backends);
+        backends.chain(fixed.copied()).collect()
     }
 }

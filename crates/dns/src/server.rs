@@ -5,64 +5,81 @@ use std::{
     net::{IpAddr, SocketAddr},
     path::PathBuf,
     sync::{Arc, RwLock, RwLockReadGuard, RwLockWriteGuard},
-    thread,
     time::{Duration, Instant, SystemTime},
 };
 
 use hickory_proto::op::ResponseCode;
-use selvedge_model::DNS_PORT;
-use selvedge_netlink::listeners::bind_ahead;
-use socket2::{Socket, Type};
+use selvedge_listener::{DatagramQueue, Handlers, Slot, bind, descriptors, spawn_runtime};
+use selvedge_model::{Health, NodeName, WorkloadId};
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream, UdpSocket},
-    runtime::{Builder, Handle},
-    task::JoinSet,
+    runtime::Handle,
+    task::{JoinSet, yield_now},
     time::{sleep, timeout},
 };
 
 use crate::{
     Directory, Member,
     answer::{self, Verdict},
-    upstream::Upstream,
+    forwarder::Forwarder,
+    lookup::View,
+    resolv_conf::ResolvConf,
+    wire::{read_frame, write_frame},
 };
 
 /// A container may ask before its runtime has said which project it is in. The answer waits for that, this long.
 const INTRODUCTION: Duration = Duration::from_secs(3);
 /// One that is this old and still awaited will not be introduced.
 const YOUTH: Duration = Duration::from_secs(30);
-/// Beyond this many that wait, only what can be answered at once is.
-const WAITING_DATAGRAMS: usize = 2048;
-const CONNECTIONS: usize = 128;
-const IDLE: Duration = Duration::from_secs(10);
+
+/// How many datagrams may wait to be read, and how many more may wait for their answers.
+const DATAGRAMS: usize = 4096;
+/// How many are started before the socket is read again.
+const DATAGRAMS_AT_ONCE: usize = 16;
+/// By then the client has asked again.
+const QUEUE_DEADLINE: Duration = Duration::from_secs(2);
+/// The deadline for answering a question, and over TCP also for sending one and for reading the answer.
+const STEP_DEADLINE: Duration = Duration::from_secs(10);
+/// A connection that is this old is closed after its next answer.
+const CONNECTION_LIFETIME: Duration = Duration::from_secs(120);
 
 pub struct Server {
     shared: Arc<Shared>,
     runtime: Handle,
-    addresses: Vec<IpAddr>,
-    listeners: JoinSet<()>,
+}
+
+/// Open sockets. Dropping it closes them.
+pub struct Listening {
+    runtime: Handle,
+    tasks: JoinSet<()>,
+}
+
+impl Drop for Listening {
+    /// Waits, so that the port can be bound again at once.
+    fn drop(&mut self) {
+        self.runtime.block_on(self.tasks.shutdown());
+    }
 }
 
 struct Shared {
     directory: RwLock<Directory>,
-    upstream: Upstream,
+    resolv_conf: ResolvConf,
+    forwarder: Forwarder,
+    datagrams: Handlers<IpAddr>,
+    connections: Handlers<IpAddr>,
 }
 
 impl Server {
     /// It does not listen yet.
     pub fn start(resolv_conf: PathBuf) -> io::Result<Self> {
-        let runtime = Builder::new_current_thread().enable_all().build()?;
-        let shared = Arc::new(Shared { directory: RwLock::default(), upstream: Upstream::new(resolv_conf) });
-        let server = Self {
-            shared,
-            runtime: runtime.handle().clone(),
-            addresses: Vec::new(),
-            listeners: JoinSet::new(),
+        let shared = Shared {
+            directory: RwLock::default(),
+            resolv_conf: ResolvConf::new(resolv_conf),
+            forwarder: Forwarder::new(),
+            datagrams: Handlers::new(DATAGRAMS, STEP_DEADLINE),
+            connections: Handlers::new(descriptors::budget(6, 1024), CONNECTION_LIFETIME + 3 * STEP_DEADLINE),
         };
-        thread::Builder::new()
-            .name("dns".into())
-            .spawn(move || runtime.block_on(std::future::pending::<()>()))?;
-        Ok(server)
+        Ok(Self { shared: shared.into(), runtime: spawn_runtime("dns")? })
     }
 
     /// Questions wait until it is dropped.
@@ -70,78 +87,73 @@ impl Server {
         self.shared.directory.write().expect("a panic ends the process")
     }
 
-    /// The node need not have the addresses yet.
-    pub fn listen_at(&mut self, addresses: &[IpAddr]) -> io::Result<()> {
-        if self.addresses != addresses {
-            self.runtime.block_on(self.listeners.shutdown());
-            self.addresses.clear();
-            let _runtime = self.runtime.enter();
-            for &address in addresses {
-                let (datagrams, streams) = (bind(address, Type::DGRAM)?, bind(address, Type::STREAM)?);
-                streams.listen(1024)?;
-                self.listeners.spawn(serve_datagrams(
-                    self.shared.clone(),
-                    UdpSocket::from_std(datagrams.into())?.into(),
-                ));
-                self.listeners
-                    .spawn(serve_streams(self.shared.clone(), TcpListener::from_std(streams.into())?));
-            }
-            self.addresses = addresses.into();
+    /// Explains which names of some of a node's workloads are not answered, and why. Those that do not run, or that
+    /// their runtime has not described yet, are left out.
+    pub fn withheld_names<'a>(
+        &self,
+        node: &NodeName,
+        ids: impl IntoIterator<Item = &'a WorkloadId>,
+    ) -> Vec<String> {
+        let (settings, directory) = (self.shared.resolv_conf.settings(), self.shared.directory());
+        let view = View { directory: &directory, host_domains: &settings.domains, project: None };
+        (ids.into_iter().filter_map(|id| directory.member(node, id)))
+            .filter(|member| !member.is_awaited && member.workload.health != Health::Unwell)
+            .flat_map(|member| view.withheld(&member.workload))
+            .collect()
+    }
+
+    /// Listens at all of the addresses, or at none. The node need not have them yet.
+    pub fn listen(&self, addresses: &[IpAddr], port: u16) -> io::Result<Listening> {
+        let mut listening = Listening { runtime: self.runtime.clone(), tasks: JoinSet::new() };
+        let _runtime = self.runtime.enter();
+        for &address in addresses {
+            let (address, shared) = (SocketAddr::new(address, port), self.shared.clone());
+            let socket = UdpSocket::from_std(bind::udp_freebind(address)?)?;
+            let listener = TcpListener::from_std(bind::tcp_freebind(address)?)?;
+            listening.tasks.spawn(async move {
+                let converse = |stream, slot: Slot<_>| converse(shared.clone(), stream, *slot.client());
+                tokio::join!(
+                    serve_datagrams(&shared, socket.into()),
+                    shared.connections.serve(&listener, converse)
+                );
+            });
         }
-        Ok(())
+        Ok(listening)
     }
 }
 
-fn bind(address: IpAddr, kind: Type) -> io::Result<Socket> {
-    bind_ahead(SocketAddr::new(address, DNS_PORT), kind.nonblocking(), kind == Type::STREAM)
-}
-
-async fn serve_datagrams(shared: Arc<Shared>, socket: Arc<UdpSocket>) {
-    let (mut buffer, mut waiting) = (vec![0; 4096], JoinSet::new());
+async fn serve_datagrams(shared: &Arc<Shared>, socket: Arc<UdpSocket>) {
+    let mut queue = DatagramQueue::new(DATAGRAMS, QUEUE_DEADLINE);
     loop {
-        let Ok((len, client)) = socket.recv_from(&mut buffer).await else { continue };
-        while waiting.try_join_next().is_some() {}
-        let patience = if waiting.len() < WAITING_DATAGRAMS { IDLE } else { Duration::ZERO };
-        let (shared, socket, question) = (shared.clone(), socket.clone(), buffer[..len].to_vec());
-        waiting.spawn(async move {
-            let answer = timeout(patience, shared.answer(client.ip(), &question, false)).await.ok()??;
-            socket.send_to(&answer, client).await.ok()
-        });
-    }
-}
-
-/// When there are too many connections the oldest goes, so idle ones cannot keep a client out.
-async fn serve_streams(shared: Arc<Shared>, listener: TcpListener) {
-    let (mut connections, mut by_age) = (JoinSet::new(), Vec::<tokio::task::AbortHandle>::new());
-    loop {
-        let Ok((stream, client)) = listener.accept().await else {
-            sleep(Duration::from_millis(100)).await;
-            continue;
-        };
-        while connections.try_join_next().is_some() {}
-        by_age.retain(|connection| !connection.is_finished());
-        if shared.directory().is_client(client.ip()) {
-            by_age.push(connections.spawn(converse(shared.clone(), stream, client.ip())));
-            by_age.drain(..by_age.len().saturating_sub(CONNECTIONS)).for_each(|oldest| oldest.abort());
+        if queue.is_empty() {
+            _ = socket.readable().await;
         }
+        // A stranger gets nothing, not even a refusal that could be reflected at someone.
+        queue.fill(|buffer| socket.try_recv_from(buffer), |sender| shared.directory().is_client(sender));
+        for _ in 0..DATAGRAMS_AT_ONCE {
+            let Some((question, client)) = queue.pop() else { break };
+            // A question that is still waiting must not keep the port open.
+            let (server, socket) = (shared.clone(), Arc::downgrade(&socket));
+            let respond = async move {
+                let answer = server.answer(client.ip(), &question, false).await?;
+                socket.upgrade()?.send_to(&answer, client).await.ok()
+            };
+            shared.datagrams.spawn(client.ip(), |_| respond).await;
+        }
+        yield_now().await;
     }
 }
 
 async fn converse(shared: Arc<Shared>, mut stream: TcpStream, client: IpAddr) -> Option<()> {
-    loop {
-        let question = timeout(IDLE, read_frame(&mut stream)).await.ok()?.ok()?;
+    let opened = Instant::now();
+    while shared.directory().is_client(client) && opened.elapsed() < CONNECTION_LIFETIME {
+        let question = timeout(STEP_DEADLINE, read_frame(&mut stream)).await.ok()?.ok()?;
         let answer = shared.answer(client, &question, true).await?;
-        timeout(IDLE, write_frame(&mut stream, &answer)).await.ok()?.ok()?;
+        timeout(STEP_DEADLINE, write_frame(&mut stream, &answer)).await.ok()?.ok()?;
+        // A client that sends its questions without a pause must take turns with the others.
+        yield_now().await;
     }
-}
-
-pub(crate) async fn read_frame(stream: &mut TcpStream) -> io::Result<Vec<u8>> {
-    let mut message = vec![0; stream.read_u16().await?.into()];
-    stream.read_exact(&mut message).await.map(|_| message)
-}
-
-pub(crate) async fn write_frame(stream: &mut TcpStream, message: &[u8]) -> io::Result<()> {
-    stream.write_all(&[&(message.len() as u16).to_be_bytes(), message].concat()).await
+    None
 }
 
 impl Shared {
@@ -149,9 +161,8 @@ impl Shared {
         self.directory.read().expect("a panic ends the process")
     }
 
-    /// A stranger gets nothing, not even a refusal that could be reflected at someone.
     async fn answer(&self, client: IpAddr, question: &[u8], over_tcp: bool) -> Option<Vec<u8>> {
-        let request = answer::parse(question).filter(|_| self.directory().is_client(client))?;
+        let request = answer::parse(question)?;
         let deadline = Instant::now() + INTRODUCTION;
         let is_awaited = |member: &Member| {
             member.is_awaited && member.workload.created > (SystemTime::now() - YOUTH).into()
@@ -159,15 +170,19 @@ impl Shared {
         while self.directory().member_at(client).is_some_and(is_awaited) && Instant::now() < deadline {
             sleep(Duration::from_millis(5)).await;
         }
-        let verdict = answer::answer(&self.directory(), client, &request);
+        let settings = self.resolv_conf.settings();
+        let verdict = answer::answer(&self.directory(), &settings.domains, client, &request);
         let reply = match verdict {
             Verdict::Reply(reply) => reply,
             Verdict::Forward => {
-                let own: Vec<_> =
-                    self.directory().network.iter().flat_map(|network| network.name_servers()).collect();
-                match self.upstream.ask(question, over_tcp, &own).await {
+                // The host may list the cluster's name servers too.
+                let mut resolvers = settings.resolvers.clone();
+                for own in self.directory().network.iter().flat_map(|network| network.name_servers()) {
+                    resolvers.retain(|resolver| resolver.ip() != own);
+                }
+                match self.forwarder.forward(client, question, &request, over_tcp, resolvers).await {
                     None => answer::reply(&request, ResponseCode::ServFail),
-                    passed_on => return passed_on,
+                    forwarded => return forwarded,
                 }
             }
         };

@@ -58,12 +58,3 @@ pub(crate) fn parse(reply: &Message<'_>, found: &mut Vec<SocketAddr>) -> Option<
     }
     Some(())
 }
-
-/// A socket at an address that the host need not have yet. One that is `shared` is bound even if the process before this
-/// one has not closed its own.
-pub fn bind_ahead(at: SocketAddr, kind: socket2::Type, shared: bool) -> std::io::Result<socket2::Socket> {
-    let socket = socket2::Socket::new(socket2::Domain::for_address(at), kind, None)?;
-    if at.is_ipv4() { socket.set_freebind_v4(true) } else { socket.set_freebind_v6(true) }?;
-    socket.set_reuse_address(shared)?;
-    socket.bind(&at.into()).map(|()| socket)
-}

@@ -114,7 +114,8 @@ impl Mirror {
             }
             Some(Key::Service(name)) => {
                 let record: Option<ServiceRecord> = self.read(record);
-                directory.set_service(&name, record.as_ref().map(|record| &record.spec));
+                let by_labels = record.as_ref().is_some_and(|record| record.by_labels);
+                directory.set_service(&name, record.as_ref().map(|record| &record.spec), by_labels);
                 match &record {
                     Some(record) => self.services.insert(name.clone(), record.spec.probe()),
                     None => self.services.remove(&name),

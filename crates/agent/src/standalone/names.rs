@@ -4,6 +4,7 @@
 use std::{
     collections::HashSet,
     net::{IpAddr, SocketAddr, TcpStream},
+    ops::Range,
     path::PathBuf,
     sync::RwLockWriteGuard,
     thread,
@@ -11,12 +12,13 @@ use std::{
 };
 
 use anyhow::Result;
-use selvedge_dns::{Directory, Member, Server};
+use selvedge_dns::{Directory, Listening, Member, Server};
 use selvedge_model::{
     Backend, BackendGroup, BackendState, Change, Cluster, DNS_PORT, Frontend, GroupId, NodeName, Origin,
     Port, Problem, Protocol, Scope, Service, ServiceName, Subject, Target, Timestamp, WorkloadId,
 };
 use selvedge_workloads::Workloads;
+use tokio::{runtime::Handle, task::JoinHandle};
 
 use super::Bell;
 use crate::own_workloads::OwnWorkloads;
@@ -27,6 +29,9 @@ const DEPUTIES: usize = 8;
 const ROLL_CALL: Duration = Duration::from_millis(300);
 /// How long after a start their answers are still let through.
 const OVERLAP: Duration = Duration::from_secs(5);
+/// Any user can take [`DNS_PORT`] while the agent is away, but not one of these.
+const SPARE_PORTS: Range<u16> = 740..750;
+const BIND_RETRY: Duration = Duration::from_secs(1);
 
 pub struct Names {
     node: NodeName,
@@ -34,7 +39,17 @@ pub struct Names {
     phase: Phase,
     /// This node's workloads that the directory has.
     listed: HashSet<WorkloadId>,
+    /// The gateways that the sockets are for.
+    addresses: Vec<IpAddr>,
+    listening: Option<Listening>,
+    /// Why it cannot listen on [`DNS_PORT`].
     failure: Option<String>,
+    /// While it cannot, a port for the case that no other node can answer.
+    spare: Option<(u16, Listening)>,
+    /// Wakes the driver to try again.
+    retry: Option<JoinHandle<()>>,
+    runtime: Handle,
+    bell: Bell,
 }
 
 enum Phase {
@@ -50,12 +65,29 @@ enum Phase {
 
 impl Names {
     pub fn start(node: NodeName, resolv_conf: PathBuf, bell: Bell) -> Result<Self> {
-        let phase = Phase::Serving { since: Instant::now() };
-        tokio::spawn(async move {
-            tokio::time::sleep(OVERLAP).await;
+        let names = Self {
+            node,
+            server: Server::start(resolv_conf)?,
+            phase: Phase::Serving { since: Instant::now() },
+            listed: HashSet::new(),
+            addresses: Vec::new(),
+            listening: None,
+            failure: None,
+            spare: None,
+            retry: None,
+            runtime: Handle::current(),
+            bell,
+        };
+        names.ring_after(OVERLAP);
+        Ok(names)
+    }
+
+    fn ring_after(&self, time: Duration) -> JoinHandle<()> {
+        let bell = self.bell.clone();
+        self.runtime.spawn(async move {
+            tokio::time::sleep(time).await;
             bell.ring();
-        });
-        Ok(Self { node, server: Server::start(resolv_conf)?, phase, listed: HashSet::new(), failure: None })
+        })
     }
 
     pub fn directory(&self) -> RwLockWriteGuard<'_, Directory> {
@@ -84,25 +116,52 @@ impl Names {
         }
     }
 
-    pub fn serve(&mut self, cluster: &mut Cluster) {
-        let listening = self.server.listen_at(&gateways(cluster, &self.node));
-        self.failure = listening
-            .err()
-            .map(|why| format!("cannot listen on port {DNS_PORT}, so other nodes answer for names: {why}"));
+    fn listen(&mut self, addresses: Vec<IpAddr>) {
+        if self.addresses != addresses {
+            (self.addresses, self.listening, self.spare) = (addresses, None, None);
+        }
+        if self.listening.is_some() {
+            return;
+        }
+        match self.server.listen(&self.addresses, DNS_PORT) {
+            Ok(listening) => (self.listening, self.failure, self.spare) = (Some(listening), None, None),
+            Err(why) => {
+                if self.spare.is_none() {
+                    let open = |port| Some((port, self.server.listen(&self.addresses, port).ok()?));
+                    self.spare = SPARE_PORTS.into_iter().find_map(open);
+                }
+                let spare = self.spare.as_ref().map(|(port, _)| format!(", or else this one on port {port}"));
+                self.failure = Some(format!(
+                    "cannot listen on port {DNS_PORT}, so other nodes answer for names{}: {why}; \
+                     `ss -tuanp` names the process that has the port",
+                    spare.unwrap_or_default()
+                ));
+                if let Some(earlier) = self.retry.replace(self.ring_after(BIND_RETRY)) {
+                    earlier.abort();
+                }
+            }
+        }
+    }
 
+    pub fn serve(&mut self, cluster: &mut Cluster) {
+        self.listen(gateways(cluster, &self.node));
         let (own, deputies, theirs) = match &self.phase {
             Phase::Leaving { deputies, own } => (*own, deputies.clone(), BackendState::Ready),
             _ if self.failure.is_some() => {
-                (BackendState::Down, self.candidates(cluster), BackendState::Ready)
+                // A host firewall may block the spare port, so it is only the last resort.
+                let own = if self.spare.is_some() { BackendState::Draining } else { BackendState::Down };
+                (own, self.candidates(cluster), BackendState::Ready)
             }
             Phase::Serving { since } if since.elapsed() < OVERLAP => {
                 (BackendState::Ready, self.candidates(cluster), BackendState::Draining)
             }
             Phase::Serving { .. } => (BackendState::Ready, Vec::new(), BackendState::Down),
         };
-        let nodes = deputies.iter().map(|node| (node, theirs)).chain([(&self.node, own)]);
-        let backends = nodes.flat_map(|(node, state)| {
-            gateways(cluster, node).into_iter().map(move |at| Backend::new(at, Some(node.clone()), state))
+        let spare_port = self.spare.as_ref().map(|&(port, _)| port);
+        let nodes = deputies.iter().map(|node| (node, theirs, None)).chain([(&self.node, own, spare_port)]);
+        let backends = nodes.flat_map(|(node, state, port)| {
+            let backend = move |at| Backend { port, ..Backend::new(at, Some(node.clone()), state) };
+            gateways(cluster, node).into_iter().map(backend)
         });
         let name = ServiceName::of_name_servers();
         let group =
@@ -147,8 +206,10 @@ impl Names {
         others.into_iter().take(DEPUTIES).cloned().collect()
     }
 
-    pub fn problem(&self) -> Option<Problem> {
-        self.failure.as_ref().map(|why| Problem::warning(Subject::Node(self.node.clone()), why))
+    pub fn problems(&self) -> impl Iterator<Item = Problem> {
+        let withheld = self.server.withheld_names(&self.node, &self.listed);
+        let warning = |why| Problem::warning(Subject::Node(self.node.clone()), why);
+        self.failure.clone().into_iter().chain(withheld).map(warning)
     }
 }
 

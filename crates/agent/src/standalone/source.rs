@@ -134,7 +134,7 @@ impl Source for Server {
     }
 
     fn problems(&self) -> Vec<Problem> {
-        self.mirror.problems().chain(self.containers.problems()).chain(self.names.problem()).collect()
+        self.mirror.problems().chain(self.containers.problems()).chain(self.names.problems()).collect()
     }
 
     fn wants_workloads(&self, outcome: &Outcome<'_>) -> bool {

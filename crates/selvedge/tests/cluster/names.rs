@@ -1,19 +1,22 @@
 //! The name server, as `dig` sees it.
 
+pub mod resolver;
+
 use std::{
     io,
     net::{SocketAddr, UdpSocket},
     time::Duration,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rustix::process::Signal;
-use selvedge_lab::Namespace;
+use selvedge_lab::{Namespace, eventually};
 use selvedge_model::Family::{V4, V6};
 
+use self::resolver::{OUTSIDE, Resolver, question};
 use crate::{
     Ground, Test,
-    bed::{Bed, DUAL, PATIENCE, PLAIN, Place},
+    bed::{Bed, DUAL, PATIENCE, PLAIN, Place, Setup, status},
     list,
     load::Load,
 };
@@ -22,11 +25,13 @@ pub fn tests() -> Vec<Test> {
     list![
         it_knows_services_and_workloads["dig"],
         it_answers_only_the_cluster["dig"],
+        a_container_answers_for_no_outside_name_and_no_other_service["dig"],
+        outside_answers_are_cached_and_identical_questions_merged["dig"],
         a_restart_of_the_agent_fails_no_lookup
     ]
 }
 
-fn dig(from: &impl Place, question: &str) -> Result<Vec<String>> {
+pub fn dig(from: &impl Place, question: &str) -> Result<Vec<String>> {
     let printed = from.shell(&format!("dig @10.48.0.1 +short +tries=1 +time=20 {question}"))?;
     let mut lines: Vec<_> = printed.lines().map(String::from).collect();
     lines.sort();
@@ -99,13 +104,100 @@ fn it_answers_only_the_cluster(ground: Ground) -> Result<()> {
     Ok(())
 }
 
+fn a_container_answers_for_no_outside_name_and_no_other_service(ground: Ground) -> Result<()> {
+    let bed = Bed::new(ground, DUAL)?;
+    let _resolver = Resolver::start(&bed.nodes[0])?;
+    bed.apply("db: {ports: [80]}\n  git.example.org: {ports: [80], addresses: [10.48.0.80]}")?;
+    let (db, cache) = (bed.workload(0, "db-1")?, bed.workload(0, "cache-1")?);
+    let attach = |name: &str, arguments: &str, aliases: &[&str]| {
+        let mut plugin = bed.plugin(1, name, arguments)?;
+        plugin.configuration["runtimeConfig"] = serde_json::json!({ "aliases": { "selvedge": aliases } });
+        bed.attach(plugin)
+    };
+    let target = format!("ip-{}", db.addresses[0]).replace('.', "-");
+    let aliases = ["example.com", "localhost", "tasks.db", "db", "cache", &target];
+    let rival = attach("api.example.com", "SELVEDGE_SERVICE=registry.example.org", &aliases)?;
+    let compose = attach("db.shop", "", &[])?;
+
+    for name in ["api.example.com", "example.com", "registry.example.org", "tasks.registry.example.org"] {
+        assert_eq!(dig(&db, name)?, [OUTSIDE.to_string()], "{name}");
+        assert_eq!(dig(&db, &format!("{name}.selvedge.internal"))?, [""; 0], "{name} with the search domain");
+        // The other node has no resolver.
+        assert_eq!(dig(&compose, &format!("{name} AAAA"))?, [""; 0], "{name}");
+    }
+    let spelt = format!("ip-{}.selvedge.internal.", rival.addresses[0].to_string().replace('.', "-"));
+    for (question, answer) in [
+        ("localhost", "127.0.0.1".into()),
+        ("localhost AAAA", "::1".into()),
+        ("db", bed.virtual_address("db", V4)?.to_string()),
+        ("tasks.db", db.addresses[0].to_string()),
+        ("tasks.db AAAA", db.addresses[1].to_string()),
+        ("cache", cache.addresses[0].to_string()),
+        (&format!("{target}.selvedge.internal"), db.addresses[0].to_string()),
+        (&format!("-x {}", rival.addresses[0]), spelt),
+        ("db.shop", compose.addresses[0].to_string()),
+        ("git.example.org", "10.48.0.80".into()),
+    ] {
+        for from in [&db, &compose] {
+            assert_eq!(dig(from, question)?, [&*answer], "{question}");
+        }
+    }
+    assert_eq!(dig(&db, "localhost.selvedge.internal")?, [""; 0]);
+
+    let problems = status(&bed.nodes[1])?["problems"].to_string();
+    for name in aliases.iter().chain(&["api.example.com", "registry.example.org"]) {
+        assert!(problems.contains(&format!("withholds the name \\\"{name}\\\"")), "{name} in {problems}");
+    }
+    assert_eq!(status(&bed.nodes[0])?["problems"], serde_json::json!([]));
+    Ok(())
+}
+
+fn outside_answers_are_cached_and_identical_questions_merged(ground: Ground) -> Result<()> {
+    let bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
+    let resolver = Resolver::start(&bed.nodes[0])?;
+    let workloads = [bed.workload(0, "one")?, bed.workload(0, "two")?];
+
+    for (name, words) in [("good.example", "192.0.2.99"), ("absent.example", "NXDOMAIN")] {
+        for (from, name) in workloads.iter().zip([name.to_owned(), name.to_uppercase()]) {
+            let said = from.shell(&format!("dig @10.48.0.1 {name}"))?;
+            assert!(said.contains(words) && said.contains(&format!(";{name}.")), "{said}");
+        }
+        assert_eq!(resolver.questions_about(name), 1);
+    }
+    for (flags, count) in [("+dnssec", 2), ("+cdflag", 3), ("+subnet=192.0.2.0/24", 4), ("+nocookie", 4)] {
+        dig(&workloads[0], &format!("{flags} good.example"))?;
+        assert_eq!(resolver.questions_about("good.example"), count, "{flags}");
+    }
+    eventually(|| {
+        dig(&workloads[0], "brief.example")?;
+        ensure!(resolver.questions_about("brief.example") > 1, "it outlives its TTL");
+        Ok(())
+    })?;
+
+    // The resolver ignores the first datagram, and the answer may not be cached.
+    let mut sockets = Vec::new();
+    for (id, from) in (0..10).zip(workloads.iter().cycle()) {
+        let socket = from.place().enter(|| UdpSocket::bind("0.0.0.0:0"))?;
+        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.send_to(&question(id, "lossy.example"), "10.48.0.1:53")?;
+        sockets.push((id, socket));
+    }
+    for (id, socket) in sockets {
+        let mut answer = [0; 512];
+        let len = socket.recv(&mut answer)?;
+        assert!(answer.starts_with(&id.to_be_bytes()) && answer[..len].ends_with(&OUTSIDE.octets()));
+    }
+    assert_eq!(resolver.questions_about("lossy.example"), 1);
+    Ok(())
+}
+
 /// Asks for `web` up to `tries` times. As for a resolver, a refusal is the end.
 fn look_up(from: &Namespace, port: u16, tries: u32, patience: Duration) -> io::Result<()> {
     let socket = from.enter(|| UdpSocket::bind(("0.0.0.0", port)))?;
     socket.connect("10.48.0.1:53")?;
     socket.set_read_timeout(Some(patience))?;
     for _ in 0..tries {
-        socket.send(b"id\x01\0\0\x01\0\0\0\0\0\0\x03web\0\0\x01\0\x01")?;
+        socket.send(&question(1, "web"))?;
         let mut answer = [0; 512];
         match socket.recv(&mut answer) {
             Ok(_) if answer[3] & 15 == 0 && answer[7] == 1 => return Ok(()),

@@ -4,12 +4,13 @@ use std::fs;
 
 use anyhow::Result;
 use selvedge_beds::Node;
+use selvedge_lab::eventually;
 
 use super::{NAME_SERVER, apply, await_state, hosts, serve};
 use crate::{Ground, Test, bed::says};
 
 pub fn tests() -> Vec<Test> {
-    crate::list![with super::NEEDS; every_resolver_finds_them, two_projects_each_have_a_db]
+    crate::list![with super::NEEDS; every_resolver_finds_them, two_projects_each_have_a_db, labels_hide_no_outside_name]
 }
 
 fn look_up(node: &Node, container: &str, library: &str, name: &str) -> Result<String> {
@@ -101,4 +102,28 @@ networks: {{default: {{name: selvedge, external: true}}}}"
 
     up(one, "shop", "careless", "")?;
     one.await_status("project \"shop\" may get project \"blog\"'s \"db\" from Docker's resolver")
+}
+
+fn labels_hide_no_outside_name(ground: Ground) -> Result<()> {
+    let hosts = hosts(ground, &["docker"])?;
+    let node = &hosts.nodes[0];
+    let records = "--host-record=example.com,registry.example.org,203.0.113.9";
+    node.run(&format!("dnsmasq -C /dev/null -R -z -a 127.0.0.53 --local=/#/ {records}"))?;
+    serve(
+        node,
+        "compose",
+        "-l com.docker.compose.project=com -l selvedge.service=example -l selvedge.ports=80",
+    )?;
+    serve(node, "plain", "-l selvedge.service=registry.example.org -l selvedge.ports=80")?;
+    serve(node, "asker", NAME_SERVER)?;
+    for name in ["example.com", "registry.example.org"] {
+        node.await_status(&format!("withholds the name \"{name}\""))?;
+        eventually(|| node.run(&format!("selvedge get services {name}")))?;
+    }
+    apply(&hosts, "{}")?;
+    for name in ["example.com", "registry.example.org"] {
+        assert_eq!(look_up(node, "asker", "glibc", name)?, "203.0.113.9");
+        says(look_up(node, "asker", "glibc", &format!("{name}.selvedge.internal.")), "no such name")?;
+    }
+    Ok(())
 }

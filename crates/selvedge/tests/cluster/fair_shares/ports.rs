@@ -1,0 +1,137 @@
+//! No other process shares the agent's ports, or gains by taking them while it is away.
+
+use std::{
+    fs, io,
+    net::{SocketAddr, TcpListener, UdpSocket},
+    os::unix::fs::PermissionsExt,
+};
+
+use anyhow::{Context, Result, ensure};
+use rustix::{
+    process::Signal,
+    thread::{self, Gid, Uid},
+};
+use selvedge_beds::http_get;
+use selvedge_lab::{Daemon, Host, eventually};
+use selvedge_model::{DNS_PORT, HINT_PORT, MESH_PORT};
+use socket2::{Domain, SockAddr, Socket, Type};
+
+use super::ONE_NODE;
+use crate::{
+    Ground, Test,
+    bed::{Bed, Place, SILENCE, Setup, localhost, log, says, status},
+    list,
+    names::{dig, resolver::question},
+};
+
+pub fn tests() -> Vec<Test> {
+    list![
+        no_port_is_shared_by_accident,
+        another_user_gains_nothing_while_the_agent_is_away["root", "dig"],
+        another_user_cannot_lock_the_agents_directory["root"],
+    ]
+}
+
+const METRICS: &[&str] = &["--metrics-address", "127.0.0.1:7476"];
+const GATEWAY: [u8; 4] = [10, 32, 0, 1];
+
+/// Runs `work` on a thread of the user `nobody`.
+fn as_nobody<T: Send>(host: &Host, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+    host.namespace.enter(|| {
+        thread::set_thread_groups(&[])?;
+        thread::set_thread_gid(Gid::from_raw(65534))?;
+        thread::set_thread_uid(Uid::from_raw(65534))?;
+        work()
+    })
+}
+
+/// Binds with both of the options that let sockets share a port.
+fn bind_shared(kind: Type, address: SocketAddr) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::IPV4, kind, None)?;
+    socket.set_reuse_address(true)?;
+    socket.set_reuse_port(true)?;
+    socket.bind(&address.into())?;
+    Ok(socket)
+}
+
+fn await_exclusive(node: &Host) -> Result<()> {
+    let gateway = |port| SocketAddr::from((GATEWAY, port));
+    for (kind, address) in [
+        (Type::DGRAM, gateway(DNS_PORT)),
+        (Type::STREAM, gateway(DNS_PORT)),
+        (Type::DGRAM, gateway(HINT_PORT)),
+        (Type::STREAM, gateway(MESH_PORT)),
+        (Type::STREAM, localhost(7476)),
+    ] {
+        let join = || Ok(node.namespace.enter(|| bind_shared(kind, address))?);
+        eventually(|| says(join(), "Address already in use")).with_context(|| address.to_string())?;
+    }
+    Ok(())
+}
+
+fn no_port_is_shared_by_accident(ground: Ground) -> Result<()> {
+    let bed = Bed::new(ground, Setup { server: METRICS, agent: METRICS, ..ONE_NODE })?;
+    await_exclusive(&bed.nodes[0])?;
+    for (host, command) in [(&bed.server, "agent"), (&bed.nodes[0], "server")] {
+        let mut second = host.command(host.program());
+        second.arg(command).args(METRICS).env("SELVEDGE_STATE_DIR", host.path("second"));
+        let mut second = Daemon::start(host, &mut second, "second.log")?;
+        assert!(!second.await_end()?.success());
+        assert!(second.said().contains("give each its own --metrics-address"), "{}", second.said());
+    }
+    Ok(())
+}
+
+fn another_user_gains_nothing_while_the_agent_is_away(ground: Ground) -> Result<()> {
+    let mut bed = Bed::new(ground, Setup { agent: METRICS, ..ONE_NODE })?;
+    let (node, web) = (bed.nodes[0].clone(), bed.workload(0, "web")?);
+    bed.stop(&node, Signal::KILL)?;
+    let (names, others) = as_nobody(&node, || {
+        // It accepts nothing, and its backlog is full.
+        let name = SockAddr::unix("\0selvedge-agent")?;
+        let [lock, caller] = [(); 2].map(|()| Socket::new(Domain::UNIX, Type::STREAM, None).unwrap());
+        lock.bind(&name).and_then(|()| lock.listen(0)).and_then(|()| caller.connect(&name))?;
+        let hints = bind_shared(Type::DGRAM, (GATEWAY, HINT_PORT).into())?;
+        let listeners = [TcpListener::bind(("0.0.0.0", MESH_PORT))?, TcpListener::bind(localhost(7476))?];
+        Ok((UdpSocket::bind(SocketAddr::from((GATEWAY, DNS_PORT)))?, (lock, caller, hints, listeners)))
+    })?;
+
+    // Whatever it answers, the workload does not hear it.
+    let asker = web.place().enter(|| UdpSocket::bind("0.0.0.0:0"))?;
+    asker.send_to(&question(1, "web"), "10.48.0.1:53")?;
+    for socket in [&names, &asker] {
+        socket.set_read_timeout(Some(SILENCE))?;
+    }
+    _ = names.recv_from(&mut [0; 512]).and_then(|(_, client)| names.send_to(b"forged", client));
+    ensure!(asker.recv(&mut [0; 512]).is_err(), "another user's process answered for the name server");
+
+    bed.start(&node)?;
+    assert_eq!(dig(&web, "web")?, [web.addresses[0].to_string()]);
+    assert!(status(&node)?["problems"].to_string().contains("cannot listen on port 7472"));
+    assert!(log(&node).contains("until another user's process frees that port"));
+
+    drop((names, others));
+    eventually(|| {
+        let problems = status(&node)?["problems"].to_string();
+        ensure!(problems == "[]" && node.proc_net("unix")?.contains("@selvedge-agent"), "{problems}");
+        Ok(http_get(&node.namespace, localhost(7476), "/metrics")?)
+    })?;
+    assert_eq!(dig(&web, "web")?, [web.addresses[0].to_string()]);
+    await_exclusive(&node)
+}
+
+fn another_user_cannot_lock_the_agents_directory(ground: Ground) -> Result<()> {
+    let mut bed = Bed::new(ground, Setup { nodes: 0, ..ONE_NODE })?;
+    let (node, parent) = (bed.lab.add_host("node")?, tempfile::tempdir()?);
+    // As the kubelet creates it.
+    let directory = parent.path().join("selvedge");
+    fs::create_dir(&directory)?;
+    for path in [parent.path(), &directory] {
+        fs::set_permissions(path, fs::Permissions::from_mode(0o755))?;
+    }
+    let open = || as_nobody(&node, || fs::File::open(&directory));
+    open()?;
+    bed.lab.start_agent(&node, &["--run-dir", directory.to_str().context("the path is not UTF-8")?])?;
+    bed.lab.await_agent(&node)?;
+    says(open().map_err(Into::into), "Permission denied")
+}
