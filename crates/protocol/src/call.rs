@@ -258,6 +258,12 @@ pub struct Barrier {
     pub absent: Vec<NodeName>,
     /// Of the connected nodes. Those of one that is pending may be out of date.
     pub problems: Vec<(NodeName, Problem)>,
+    /// The store's own position when the call arrived.
+    #[serde(default)]
+    pub position: Option<Position>,
+    /// For each pending or absent node, the least time since it connected, disconnected or applied a change.
+    #[serde(default)]
+    pub unchanged_for: BTreeMap<NodeName, std::time::Duration>,
 }
 
 /// Creates or replaces these services, all or none, and leaves the others alone.

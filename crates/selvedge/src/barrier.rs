@@ -46,7 +46,7 @@ impl WaitArgs {
         if !self.wait {
             return Ok(());
         }
-        let Barrier { applied, pending, absent, mut problems } =
+        let Barrier { applied, pending, absent, mut problems, .. } =
             self.poll(connection, client, position).await?;
         problems.retain(|(_, problem)| match &problem.subject {
             Subject::Service(name) => concerns(name),

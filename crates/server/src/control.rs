@@ -214,7 +214,8 @@ impl Control {
         }
         // The server may have restarted since, and nodes report in terms of its present run.
         let members = members.into_iter().map(|(name, _)| NodeName::new(name)).collect();
-        Ok(self.0.presence.barrier(members, Position { revision: position.revision, ..now }).await)
+        let barrier = self.0.presence.barrier(members, Position { revision: position.revision, ..now }).await;
+        Ok(Barrier { position: Some(now), ..barrier })
     }
 }
 

@@ -1,7 +1,11 @@
 //! Which nodes are connected, and what their kernels hold. It is in memory only: stored, each report would be
 //! a new revision that every node would have to report in turn.
 
-use std::{collections::HashMap, net::SocketAddr, time::Duration};
+use std::{
+    collections::HashMap,
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
 
 use selvedge_model::NodeName;
 use selvedge_protocol::{
@@ -16,13 +20,23 @@ const PATIENCE: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub struct Presence(watch::Sender<Nodes>);
 
-#[derive(Default)]
 struct Nodes {
     own: HashMap<NodeName, Present>,
     /// Counts the changes to `own`.
     version: u64,
     /// By the server that they are connected to.
     elsewhere: HashMap<SocketAddr, HashMap<NodeName, Progress>>,
+    /// When each node last connected, disconnected or applied a change, at any server.
+    last_change: HashMap<NodeName, Instant>,
+    /// Stands in for the last change of a node that this server has not heard of.
+    started: Instant,
+}
+
+impl Default for Nodes {
+    fn default() -> Self {
+        let (own, version, elsewhere, last_change) = Default::default();
+        Self { own, version, elsewhere, last_change, started: Instant::now() }
+    }
 }
 
 #[derive(Default)]
@@ -37,6 +51,25 @@ impl Nodes {
         let elsewhere = self.elsewhere.values().filter_map(|nodes| nodes.get(name));
         let all = elsewhere.chain(self.own.get(name).map(|present| &present.progress));
         all.max_by_key(|progress| progress.applied.map(|applied| applied.revision))
+    }
+
+    fn note_change(&mut self, name: &NodeName) {
+        self.last_change.insert(name.clone(), Instant::now());
+    }
+
+    /// Returns whether that server had been heard before.
+    fn set_elsewhere(&mut self, server: SocketAddr, new: Option<HashMap<NodeName, Progress>>) -> bool {
+        let old = self.elsewhere.remove(&server);
+        let applied = |nodes: &Option<HashMap<NodeName, Progress>>, name| {
+            nodes.as_ref()?.get(name).map(|progress| progress.applied)
+        };
+        for name in old.iter().chain(&new).flat_map(HashMap::keys) {
+            if applied(&old, name) != applied(&new, name) {
+                self.note_change(name);
+            }
+        }
+        self.elsewhere.extend(new.map(|nodes| (server, nodes)));
+        old.is_some()
     }
 
     fn own_mut(&mut self) -> &mut HashMap<NodeName, Present> {
@@ -54,6 +87,7 @@ pub struct Visit {
 impl Drop for Visit {
     fn drop(&mut self) {
         self.nodes.send_modify(|nodes| {
+            nodes.note_change(&self.name);
             let nodes = nodes.own_mut();
             nodes.entry(self.name.clone()).and_modify(|present| present.watches -= 1);
             if nodes.get(&self.name).is_some_and(|present| present.watches == 0) {
@@ -65,13 +99,20 @@ impl Drop for Visit {
 
 impl Presence {
     pub fn enter(&self, name: NodeName) -> Visit {
-        self.0.send_modify(|nodes| nodes.own_mut().entry(name.clone()).or_default().watches += 1);
+        self.0.send_modify(|nodes| {
+            nodes.note_change(&name);
+            nodes.own_mut().entry(name.clone()).or_default().watches += 1;
+        });
         Visit { nodes: self.0.clone(), name }
     }
 
     pub fn note(&self, name: &NodeName, progress: Progress) {
         self.0.send_modify(|nodes| {
-            _ = nodes.own_mut().get_mut(name).map(|present| present.progress = progress)
+            if let Some(present) = nodes.own_mut().get_mut(name)
+                && std::mem::replace(&mut present.progress, progress).applied != present.progress.applied
+            {
+                nodes.note_change(name);
+            }
         });
     }
 
@@ -90,12 +131,12 @@ impl Presence {
     }
 
     pub fn hear_colleague(&self, server: SocketAddr, its: HashMap<NodeName, Progress>) {
-        self.0.send_modify(|nodes| _ = nodes.elsewhere.insert(server, its));
+        self.0.send_modify(|nodes| _ = nodes.set_elsewhere(server, Some(its)));
     }
 
     /// Returns whether it had been heard.
     pub fn forget_colleague(&self, server: SocketAddr) -> bool {
-        self.0.send_if_modified(|nodes| nodes.elsewhere.remove(&server).is_some())
+        self.0.send_if_modified(|nodes| nodes.set_elsewhere(server, None))
     }
 
     pub async fn barrier(&self, members: Vec<NodeName>, position: Position) -> Barrier {
@@ -116,6 +157,10 @@ impl Presence {
             };
             barrier.problems.extend(progress.problems.iter().map(|problem| (name.clone(), problem.clone())));
             if reached(progress) { barrier.applied += 1 } else { barrier.pending.push(name) }
+        }
+        for name in barrier.pending.iter().chain(&barrier.absent) {
+            let since = nodes.last_change.get(name).unwrap_or(&nodes.started);
+            barrier.unchanged_for.insert(name.clone(), since.elapsed());
         }
         barrier
     }
