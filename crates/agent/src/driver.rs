@@ -12,6 +12,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use selvedge_dataplane::Dataplane;
+use selvedge_files::deferred;
 use selvedge_metrics::Timer;
 use selvedge_model::{Charge, NodeName, Problem, ServiceName, Severity, Subject, WorkloadId};
 use selvedge_netlink::route::{Alteration, Monitor};
@@ -94,7 +95,7 @@ impl<S: Source> Driver<S> {
     ) -> Result<Self> {
         let directories = options.directories.clone();
 
-        let mut workloads = Workloads::open(&directories.state)?;
+        let mut workloads = Workloads::open(&directories.state, &directories.run)?;
         let noticed = events.clone();
         let dataplane = Dataplane::open(options.for_dataplane(), move |notice| {
             _ = noticed.send(Event::Dataplane(notice))
@@ -153,7 +154,7 @@ impl<S: Source> Driver<S> {
     fn run(mut self, events: &Receiver<Event<S::News>>) {
         loop {
             self.settle();
-            self.commit();
+            self.workloads.commit();
             let due = self.due();
             let first = events
                 .recv_timeout(due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now())));
@@ -215,7 +216,7 @@ impl<S: Source> Driver<S> {
     }
 
     fn hand_over(mut self, events: &Receiver<Event<S::News>>) {
-        self.commit();
+        self.workloads.commit();
         if self.source.hand_over(self.planner.cluster_mut()) {
             self.settle();
             thread::sleep(LAST_ANSWERS);
@@ -235,21 +236,15 @@ impl<S: Source> Driver<S> {
     /// When there is work to do even if nothing happens.
     fn due(&self) -> Option<Instant> {
         let due = [self.kernel.due(), self.listeners.due(&self.planner)].into_iter().flatten().min();
-        self.holding.or(due).filter(|_| self.source.is_complete())
+        let is_writing = deferred::is_pending() || !self.write_failures().is_empty();
+        let retry = is_writing.then(|| Instant::now() + deferred::RETRY_PERIOD);
+        self.holding.or(due).filter(|_| self.source.is_complete()).into_iter().chain(retry).min()
     }
 
     fn settle(&mut self) {
         self.source.tend(&mut self.workloads, self.planner.cluster_mut(), &self.own);
         self.apply();
-        if let Err(error) = self.workloads.flush() {
-            tracing::warn!("{error:#}");
-        }
-    }
-
-    fn commit(&mut self) {
-        if let Err(error) = self.workloads.commit() {
-            tracing::warn!("{error:#}");
-        }
+        self.workloads.flush();
     }
 
     fn apply(&mut self) {
@@ -264,10 +259,7 @@ impl<S: Source> Driver<S> {
             self.heard = None;
             return;
         }
-        let polls = self.listeners.due(&self.planner).is_some_and(|due| due <= Instant::now());
-        if polls || self.planner.has_new_ports() {
-            self.listeners.refresh(&mut self.planner);
-        }
+        self.listeners.follow(&mut self.planner);
         let (delta, was_failing) = (self.planner.replan(), self.kernel.failure().is_some());
         self.source.lease().into_iter().for_each(|until| self.kernel.set_lease(until));
         self.kernel.apply(self.planner.plan(), &delta, self.source.position());
@@ -324,6 +316,9 @@ impl<S: Source> Driver<S> {
     fn carry_out(&mut self, request: Request, namespace: Option<BorrowedFd<'_>>) -> Reply {
         let attaching = request.claimant();
         self.settle();
+        if request.needs_address() {
+            self.source.review_quarantine(&mut self.workloads, self.planner.cluster());
+        }
         let obstacle = self.obstacle();
         let mut answer =
             runtime_calls::answer(&mut self.workloads, &self.planner, obstacle, request, namespace);
@@ -363,8 +358,6 @@ impl<S: Source> Driver<S> {
 
     /// Each is logged when it appears.
     fn gather_problems(&mut self) {
-        let unheard =
-            self.listeners.failures.iter().map(|why| Problem::warning(Subject::Node(self.node.clone()), why));
         let strays = self.workloads.strays().iter().map(|link| {
             let message = format!(
                 "link {link} belongs to no known workload, so it serves nothing; restart its container"
@@ -376,7 +369,8 @@ impl<S: Source> Driver<S> {
             .chain(self.source.problems())
             .chain(self.own.problems())
             .chain(self.peers.problems())
-            .chain(unheard)
+            .chain(self.listeners.problems(&self.planner))
+            .chain(self.write_failures())
             .chain(strays)
             .collect();
         for problem in abridged(problems.difference(&self.problems), &self.node) {

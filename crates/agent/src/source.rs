@@ -27,6 +27,14 @@ pub trait Source: Send + 'static {
     /// Adds what the node itself finds out, to its workloads and to the cluster. It is called before each plan.
     fn tend(&mut self, _: &mut Workloads, _: &mut Cluster, _: &OwnWorkloads) {}
 
+    /// Decides which addresses of removed workloads may be given out again. It is called before each allocation.
+    fn review_quarantine(&mut self, _: &mut Workloads, _: &Cluster) {}
+
+    /// Why a file of its own is not up to date. [`tend`](Self::tend) is called every second until it is.
+    fn write_failure(&self) -> Option<String> {
+        None
+    }
+
     /// A link or an address of the host has changed.
     fn hear_of_interfaces(&mut self) {}
 

@@ -8,7 +8,7 @@ use selvedge_netlink::nftables::Ip;
 use selvedge_protocol::Credentials;
 use selvedge_workloads::{Workloads, cni, netavark, socket};
 
-use crate::{Directories, Runtimes, peers::Peers, sole, standalone::Cache, swarm};
+use crate::{Directories, Runtimes, listeners::ListenerWatch, peers::Peers, sole, standalone::Cache, swarm};
 
 /// Returns a description of each thing that it did. A server's files in the same directory stay. On a Swarm's
 /// node, `wait` must let the lease run out.
@@ -31,14 +31,20 @@ pub fn uninstall(
     }
     let Directories { state, run, cni_conf, cni_bin, docker_plugins, netavark_plugins } = directories;
     let own = [
-        Workloads::path(state),
+        ListenerWatch::path(state),
+        Cache::stale_marker(run),
         Credentials::node_path(state),
         socket::path(run),
         Peers::path(run),
         selvedge_docker::driver::path(docker_plugins),
         netavark::path(netavark_plugins),
     ];
-    for path in own.into_iter().chain(Runtimes::files(state)).chain(cni::installed_files(cni_conf, cni_bin)) {
+    for path in Workloads::files(state, run)
+        .into_iter()
+        .chain(own)
+        .chain(Runtimes::files(state))
+        .chain(cni::installed_files(cni_conf, cni_bin))
+    {
         done.extend(selvedge_files::remove(&path)?.then(|| format!("removed {}", path.display())));
     }
     // Each goes only if it is empty.

@@ -17,7 +17,7 @@ pub struct Images {
     known: Known,
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 struct Known {
     labels: BTreeMap<String, Labels>,
 }
@@ -55,8 +55,9 @@ impl Images {
     }
 
     fn save(&self) {
-        if let Some(Err(error)) = self.file.as_ref().map(|file| self.known.save(file)) {
-            tracing::warn!("{error:#}");
+        if let Some(file) = &self.file {
+            let (known, path) = (self.known.clone(), file.clone());
+            selvedge_files::deferred::write(file, move || known.save(&path));
         }
     }
 }

@@ -16,6 +16,15 @@ const STATE_CLOSE: u32 = 7;
 const STATE_LISTEN: u32 = 10;
 /// The size of `struct inet_diag_msg`.
 const REPLY_LEN: usize = 72;
+/// The offset of its `idiag_uid`.
+const UID_OFFSET: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Listener {
+    pub address: SocketAddr,
+    /// The user who created the socket. It stays 0 when a server gives up root after binding.
+    pub uid: u32,
+}
 
 #[derive(Debug)]
 pub struct SocketList(Socket);
@@ -27,6 +36,11 @@ impl SocketList {
 
     /// Where sockets of an IP protocol listen. One on `::` that also takes IPv4 is listed at `0.0.0.0` too.
     pub fn listening(&mut self, protocol: u8) -> Result<Vec<SocketAddr>> {
+        Ok(self.listeners(protocol)?.into_iter().map(|listener| listener.address).collect())
+    }
+
+    /// Like [`listening`](Self::listening), with the owner of each socket.
+    pub fn listeners(&mut self, protocol: u8) -> Result<Vec<Listener>> {
         // Asking about SCTP would load its module, and without the module nothing can be listening.
         if i32::from(protocol) == libc::IPPROTO_SCTP && !std::path::Path::new("/proc/sys/net/sctp").exists() {
             return Ok(Vec::new());
@@ -47,14 +61,15 @@ impl SocketList {
     }
 }
 
-pub(crate) fn parse(reply: &Message<'_>, found: &mut Vec<SocketAddr>) -> Option<()> {
+pub(crate) fn parse(reply: &Message<'_>, found: &mut Vec<Listener>) -> Option<()> {
     let len = if i32::from(*reply.body.first()?) == libc::AF_INET { 4 } else { 16 };
     let port = u16::from_be_bytes(array(reply.body, 4)?);
     let address = attribute::address(reply.body.get(8..8 + len)?)?.to_canonical();
-    found.push(SocketAddr::new(address, port));
+    let uid = u32::from_ne_bytes(array(reply.body, UID_OFFSET)?);
+    found.push(Listener { address: SocketAddr::new(address, port), uid });
     let v6_only = Attributes(reply.body.get(REPLY_LEN..)?).u8(INET_DIAG_SKV6ONLY);
     if address.is_ipv6() && address.is_unspecified() && v6_only != Some(1) {
-        found.push((Ipv4Addr::UNSPECIFIED, port).into());
+        found.push(Listener { address: (Ipv4Addr::UNSPECIFIED, port).into(), uid });
     }
     Some(())
 }

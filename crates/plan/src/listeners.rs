@@ -1,4 +1,4 @@
-//! The ports that processes of the host listen on. A service leaves these alone unless it says otherwise.
+//! The listeners of the host that keep their ports. A service leaves these alone unless it says otherwise.
 
 use std::{
     collections::{BTreeSet, HashMap},

@@ -101,6 +101,11 @@ impl Planner {
         self.cluster.reclaimed().any(|frontend| !is_known(frontend) && yields(&self.cluster, frontend))
     }
 
+    /// Whether a frontend of the present plan would give way to a listener of the host.
+    pub fn yields_to_listeners(&self, frontend: Frontend) -> bool {
+        self.yielding.get(&frontend.at_any_address()).is_some_and(|all| all.contains(&frontend))
+    }
+
     pub fn set_listeners(&mut self, listeners: Listeners) {
         for port in listeners.differences(&self.listeners) {
             self.stale.extend(self.yielding.get(&port).into_iter().flatten());

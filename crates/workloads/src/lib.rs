@@ -15,5 +15,5 @@ mod request;
 pub mod socket;
 
 pub use link::{LINK_PREFIX, ROUTE_PROTOCOL, count_links, loose_end, remove_all_links, route_by_source};
-pub use registry::{Site, Workloads};
+pub use registry::{QuarantineKey, Quarantined, Site, Verdict, Workloads};
 pub use request::{Attach, Attached, Endpoint, Failure, Interface, PortChoice, Reply, Request};

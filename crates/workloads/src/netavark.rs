@@ -169,10 +169,16 @@ pub fn path(directory: &Path) -> PathBuf {
 /// As a link to the CNI plugin, which is the same program.
 pub fn install(directory: &Path, cni_bin_dir: &Path) -> Result<()> {
     let (link, program) = (path(directory), std::path::absolute(cni_bin_dir.join(PLUGIN))?);
-    if fs::canonicalize(&link).ok() != Some(fs::canonicalize(&program)?) {
-        selvedge_files::create_directory(directory, 0o755)?;
-        selvedge_files::remove(&link)?;
-        symlink(program, &link).with_context(|| format!("cannot write {}", link.display()))?;
-    }
-    Ok(())
+    let directory = directory.to_owned();
+    selvedge_files::deferred::write_or_defer(&link.clone(), move || {
+        // The program itself may still be waiting for room on the disk.
+        let is_right =
+            fs::canonicalize(&program).is_ok_and(|real| fs::canonicalize(&link).ok() == Some(real));
+        if !is_right {
+            selvedge_files::create_directory(&directory, 0o755)?;
+            selvedge_files::remove(&link)?;
+            symlink(&program, &link).with_context(|| format!("cannot write {}", link.display()))?;
+        }
+        Ok(())
+    })
 }

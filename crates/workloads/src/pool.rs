@@ -1,7 +1,10 @@
 //! Chooses a workload's addresses. An address that was just freed is the last to be used again, so that
 //! whatever still remembers its old owner has had time to forget.
 
-use std::{collections::VecDeque, net::IpAddr};
+use std::{
+    collections::{HashSet, VecDeque},
+    net::IpAddr,
+};
 
 use selvedge_model::Subnet;
 use serde::{Deserialize, Serialize};
@@ -36,18 +39,28 @@ impl Pool {
         self.subnets.iter().map(|subnet| subnet.host(place)).collect()
     }
 
-    /// A place that turns out to be `in_use` goes to the back of the queue.
-    pub fn take(&mut self, mut in_use: impl FnMut(IpAddr) -> bool) -> Option<u64> {
-        let mut passed = Vec::new();
-        let mut found = None;
+    /// A place with a `quarantined` address keeps its turn. One that is `in_use` goes to the back of the queue.
+    pub fn take(
+        &mut self,
+        quarantined: &HashSet<IpAddr>,
+        mut in_use: impl FnMut(IpAddr) -> bool,
+    ) -> Option<u64> {
+        let (mut skipped, mut used, mut found) = (Vec::new(), Vec::new(), None);
         while let Some(place) = self.next() {
-            if !self.addresses(place).into_iter().any(&mut in_use) {
+            let addresses = self.addresses(place);
+            if addresses.iter().any(|address| quarantined.contains(address)) {
+                skipped.push(place);
+            } else if addresses.into_iter().any(&mut in_use) {
+                used.push(place);
+            } else {
                 found = Some(place);
                 break;
             }
-            passed.push(place);
         }
-        self.freed.extend(passed);
+        for place in skipped.into_iter().rev() {
+            self.freed.push_front(place);
+        }
+        self.freed.extend(used);
         found
     }
 
@@ -91,25 +104,42 @@ mod tests {
     #[test]
     fn the_longest_free_address_comes_first_even_after_all_were_used() {
         let mut pool = pool("10.32.0.0/29");
-        assert_eq!(std::iter::from_fn(|| pool.take(|_| false)).collect::<Vec<_>>(), [0, 1, 2, 3, 4]);
+        assert_eq!(
+            std::iter::from_fn(|| pool.take(&HashSet::new(), |_| false)).collect::<Vec<_>>(),
+            [0, 1, 2, 3, 4]
+        );
         for place in [3, 0, 1] {
             pool.free(place, &pool.addresses(place));
         }
-        assert_eq!(std::iter::from_fn(|| pool.take(|_| false)).collect::<Vec<_>>(), [3, 0, 1]);
+        assert_eq!(
+            std::iter::from_fn(|| pool.take(&HashSet::new(), |_| false)).collect::<Vec<_>>(),
+            [3, 0, 1]
+        );
     }
 
     #[test]
     fn an_address_that_is_in_use_is_passed_over_and_not_lost() {
         let mut pool = pool("10.32.0.0/30");
-        assert_eq!(pool.take(|_| true), None);
-        assert_eq!(pool.take(|_| false), Some(0));
+        assert_eq!(pool.take(&HashSet::new(), |_| true), None);
+        assert_eq!(pool.take(&HashSet::new(), |_| false), Some(0));
+    }
+
+    #[test]
+    fn a_quarantined_address_is_skipped_and_keeps_its_turn() {
+        let mut pool = pool("10.32.0.0/29");
+        while pool.take(&HashSet::new(), |_| false).is_some() {}
+        for place in [3, 0, 1] {
+            pool.free(place, &pool.addresses(place));
+        }
+        assert_eq!(pool.take(&HashSet::from_iter(pool.addresses(3)), |_| false), Some(0));
+        assert_eq!(pool.take(&HashSet::new(), |_| false), Some(3));
     }
 
     #[test]
     fn endless_churn_in_a_large_subnet_takes_bounded_memory() {
         let mut pool = pool("fd00::/64");
         for _ in 0..10 * RESTING {
-            let place = pool.take(|_| false).unwrap();
+            let place = pool.take(&HashSet::new(), |_| false).unwrap();
             pool.free(place, &pool.addresses(place));
         }
         assert_eq!(pool.freed.len(), RESTING + 1);

@@ -92,6 +92,10 @@ pub struct PortChoice {
 }
 
 impl Request {
+    pub fn needs_address(&self) -> bool {
+        matches!(self, Self::Attach(_) | Self::Reserve)
+    }
+
     /// The workload that it gives addresses or ports to.
     pub fn claimant(&self) -> Option<WorkloadId> {
         match self {
@@ -139,6 +143,6 @@ impl Failure {
 
 impl From<anyhow::Error> for Failure {
     fn from(error: anyhow::Error) -> Self {
-        Self::Refused(format!("{error:#}"))
+        error.downcast().unwrap_or_else(|error| Self::Refused(format!("{error:#}")))
     }
 }

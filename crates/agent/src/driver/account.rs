@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use selvedge_model::ServiceName;
+use selvedge_files::deferred;
+use selvedge_model::{Problem, ServiceName, Subject};
 
 use super::Driver;
 use crate::{Status, metrics, source::Source, status::abridged};
@@ -11,6 +12,17 @@ impl<S: Source> Driver<S> {
     pub(super) fn metrics(&mut self) -> String {
         let (status, failing) = (self.status(), self.kernel.failing_since().map(|since| since.elapsed()));
         metrics::page(&status, &self.planner, &self.problems, failing.unwrap_or_default(), &self.programming)
+    }
+
+    /// A warning for each file that is out of date because it cannot be written.
+    pub(super) fn write_failures(&self) -> Vec<Problem> {
+        let workloads =
+            self.workloads.write_failure().map(|why| format!("it cannot attach workloads now: {why}"));
+        let failures = workloads.into_iter().chain(self.source.write_failure()).chain(deferred::failures());
+        let warning = |why| {
+            Problem::warning(Subject::Node(self.node.clone()), format!("{why}; the agent keeps trying"))
+        };
+        failures.map(warning).collect()
     }
 
     pub(super) fn status(&mut self) -> Status {
@@ -51,7 +63,8 @@ impl<S: Source> Driver<S> {
         self.source.describe(&mut status);
         if status.starting {
             // Nothing is gathered until then, and these may be why it does not get there.
-            status.problems = abridged(&BTreeSet::from_iter(self.source.problems()), &self.node);
+            let problems = self.source.problems().into_iter().chain(self.write_failures());
+            status.problems = abridged(&BTreeSet::from_iter(problems), &self.node);
         }
         status
     }

@@ -4,6 +4,7 @@
 //! waits for the node, so neither they nor the kernel see a gap.
 
 pub mod leftovers;
+mod quarantine;
 mod source;
 
 use std::{

@@ -13,6 +13,7 @@ use selvedge_workloads::{
 };
 use tokio::sync::watch;
 
+use super::quarantine::Quarantine;
 use crate::{
     Directories, KubernetesStatus, Status,
     own_workloads::OwnWorkloads,
@@ -37,6 +38,7 @@ pub struct ApiServer {
     problems: Vec<Problem>,
     /// Where runtimes were told of the plugin, once they were.
     announced_in: Option<PathBuf>,
+    quarantine: Quarantine,
 }
 
 impl ApiServer {
@@ -46,7 +48,16 @@ impl ApiServer {
         status: KubernetesStatus,
         progress: watch::Sender<Progress>,
     ) -> Self {
-        Self { node, feed, status, progress, is_complete: false, problems: Vec::new(), announced_in: None }
+        Self {
+            quarantine: Quarantine::new(node.clone()),
+            node,
+            feed,
+            status,
+            progress,
+            is_complete: false,
+            problems: Vec::new(),
+            announced_in: None,
+        }
     }
 
     fn readiness(&self, outcome: &Outcome<'_>) -> Option<Readiness> {
@@ -80,8 +91,16 @@ impl Source for ApiServer {
         let Update { changes, problems, stale, nodes, services } = self.feed.take();
         (self.is_complete, self.problems) = (changes.is_some(), problems);
         (self.status.nodes, self.status.services) = (nodes, services);
-        changes.into_iter().flatten().for_each(|change| cluster.apply(change));
+        for change in changes.into_iter().flatten() {
+            self.quarantine.note_change(&change);
+            cluster.apply(change);
+        }
+        self.quarantine.set_stale(stale.is_some());
         stale
+    }
+
+    fn review_quarantine(&mut self, workloads: &mut Workloads, cluster: &Cluster) {
+        self.quarantine.review(workloads, cluster);
     }
 
     fn is_complete(&self) -> bool {

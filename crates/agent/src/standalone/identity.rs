@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
-use selvedge_files::Stored;
+use selvedge_files::{Stored, deferred};
 use selvedge_model::{NodeName, check_name};
 use selvedge_protocol::{Credentials, Role};
 
@@ -14,6 +14,8 @@ pub struct Identity {
     pub name: NodeName,
     pub credentials: Credentials,
     path: PathBuf,
+    /// Whether the key was made by this run.
+    is_new: bool,
 }
 
 impl Identity {
@@ -22,6 +24,7 @@ impl Identity {
         const HOW: &str = "the server prints the whole command when it starts";
         let path = Credentials::node_path(&options.directories.state);
         let saved = Credentials::load(&path)?;
+        let is_new = saved.is_none();
         let joined_as = match saved.as_ref().and_then(Credentials::role) {
             Some(Role::Node(name, _)) => Some(name),
             _ => None,
@@ -54,10 +57,19 @@ impl Identity {
             (joined, given) => joined.or(given).map_or_else(host_name, Ok)?,
         };
         check_name("node", name.as_str())?;
-        Ok(Self { name, credentials, path })
+        Ok(Self { name, credentials, path, is_new })
     }
 
-    pub fn save(&self) -> Result<()> {
-        self.credentials.save(&self.path)
+    /// A new key must be on the disk before the node joins with it. A new certificate or list of servers can wait for the disk.
+    pub fn save(&mut self) -> Result<()> {
+        if self.is_new {
+            return self.credentials.save(&self.path).inspect(|()| self.is_new = false);
+        }
+        let (credentials, path) = (self.credentials.clone(), self.path.clone());
+        let save = move || credentials.save(&path);
+        if deferred::write_or_defer(&self.path, save.clone()).is_err() {
+            deferred::write(&self.path, save);
+        }
+        Ok(())
     }
 }

@@ -1,7 +1,10 @@
 //! Translates the server's records into the model and the name server's directory. All that it takes from those of
-//! this node's own workloads is whether an operator has drained them.
+//! this node's own workloads is whether an operator has drained them, and which addresses other nodes know of.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    net::IpAddr,
+};
 
 use selvedge_dns::{Directory, Member};
 use selvedge_model::{
@@ -28,13 +31,26 @@ pub struct Mirror {
     objections: BTreeMap<ServiceName, Vec<String>>,
     /// Why each record that cannot be read counts as absent.
     unreadable: BTreeMap<String, String>,
+    /// The addresses in the records of this node's workloads that have arrived since they were last taken.
+    own_addresses: HashSet<IpAddr>,
     is_touched: bool,
 }
 
 impl Mirror {
     pub fn new(node: NodeName) -> Self {
-        let (position, services, count, objections, unreadable, is_touched) = Default::default();
-        Self { labelled: HashMap::new(), node, position, services, count, objections, unreadable, is_touched }
+        let (position, services, count, objections, unreadable, own_addresses, is_touched) =
+            Default::default();
+        Self {
+            labelled: HashMap::new(),
+            node,
+            position,
+            services,
+            count,
+            objections,
+            unreadable,
+            own_addresses,
+            is_touched,
+        }
     }
 
     pub fn update(
@@ -71,6 +87,10 @@ impl Mirror {
     pub fn is_more_open(&self, cluster: &Cluster, service: &ServiceName, declared: &ServiceSpec) -> bool {
         let served = self.labelled.get(service).zip(cluster.network());
         served.is_some_and(|(served, network)| served.restricted_by(declared, network) != *served)
+    }
+
+    pub fn take_own_addresses(&mut self) -> Vec<IpAddr> {
+        self.own_addresses.drain().collect()
     }
 
     pub fn problems(&self) -> impl Iterator<Item = Problem> {
@@ -129,7 +149,9 @@ impl Mirror {
                 vec![Change::Group(group(), backends), Change::Service(name, service)]
             }
             Some(Key::Workload(node, id)) if node == self.node => {
-                let drained = self.read(record).filter(WorkloadRecord::is_drained_itself);
+                let record: Option<WorkloadRecord> = self.read(record);
+                self.own_addresses.extend(record.iter().flat_map(|record| &record.workload.addresses));
+                let drained = record.filter(WorkloadRecord::is_drained_itself);
                 own.set_drained(id, drained.map(|record| record.workload.created));
                 vec![]
             }

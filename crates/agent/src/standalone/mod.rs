@@ -7,6 +7,7 @@ mod containers;
 mod identity;
 mod mirror;
 mod names;
+mod quarantine;
 mod runtimes;
 mod session;
 #[cfg(test)]
@@ -25,7 +26,10 @@ use selvedge_protocol::{
 use selvedge_workloads::cni;
 use tokio::sync::{OwnedSemaphorePermit, watch};
 
-use self::{bell::Bell, identity::Identity, runtimes::Findings, session::Session, source::Server};
+use self::{
+    bell::Bell, identity::Identity, quarantine::Quarantine, runtimes::Findings, session::Session,
+    source::Server,
+};
 pub use self::{cache::Cache, runtimes::Runtimes};
 use crate::{Options, driver::Driver, sole, uninstall};
 
@@ -43,11 +47,11 @@ pub async fn run(options: &Options, membership: &Membership, stop: impl Future<O
     let (events, inbox) = mpsc::channel();
 
     // Every file is read before any is written, so that a newer release's files stay as they are.
-    let identity = Identity::load(options, membership)?;
-    let (cache, snapshot) = Cache::open(&directories.state)?;
-    let (node, outbox) = (identity.name.clone(), Outbox::default());
+    let mut identity = Identity::load(options, membership)?;
+    let (cache, snapshot) = Cache::open(&directories.state, &directories.run)?;
     let position = snapshot.as_ref().and_then(|snapshot| snapshot.position);
     let (findings, bell) = (Findings::default(), Bell::new(events.clone()));
+    let (node, outbox) = (identity.name.clone(), Outbox::new(&bell));
     let source = Server::new(node.clone(), cache, &membership.runtimes, &findings, &bell, outbox.clone())?;
     let place = source.place();
     let driver = Driver::open(options, node, source, News::Remembered(snapshot), events.clone())?;
@@ -77,13 +81,27 @@ pub async fn run(options: &Options, membership: &Membership, stop: impl Future<O
 }
 
 /// What the server should know. Each is a state, so the session only ever sends the newest.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 struct Outbox {
     report: watch::Sender<Report>,
     progress: watch::Sender<Progress>,
     subnets: watch::Sender<Vec<Subnet>>,
     /// Marked when the host's links or addresses change.
     interfaces: watch::Sender<()>,
+    quarantine: Quarantine,
+}
+
+impl Outbox {
+    fn new(bell: &Bell) -> Self {
+        let (report, progress, subnets, interfaces): (watch::Sender<_>, _, _, _) = Default::default();
+        Self {
+            quarantine: Quarantine::new(report.clone(), bell.clone()),
+            report,
+            progress,
+            subnets,
+            interfaces,
+        }
+    }
 }
 
 enum News {

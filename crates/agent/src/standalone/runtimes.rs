@@ -4,7 +4,7 @@ use std::{
     path::{Path, PathBuf},
     sync::mpsc::Sender,
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::Result;
@@ -16,12 +16,14 @@ use selvedge_docker::{
 };
 use selvedge_model::{Family, Subnet};
 use selvedge_netlink::nftables::Ip;
+use selvedge_workloads::Failure;
 use tokio::{runtime::Handle, sync::watch, task::spawn_blocking};
 
 use super::{Bell, News};
 use crate::{Directories, event::Event, local};
 
 const FIREWALL_PERIOD: Duration = Duration::from_millis(500);
+const ALLOCATION_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Where the host has what containers rely on.
 #[derive(Clone)]
@@ -114,10 +116,18 @@ async fn ranges(place: &mut watch::Receiver<Result<Place, String>>) -> Option<Ve
     Some(place.as_ref().ok()?.network.workloads.clone())
 }
 
+/// A request for an address is repeated while all free ones are in quarantine, as the plugins repeat theirs.
 fn ask(events: Sender<Event<News>>) -> Ask {
     Box::new(move |request| {
-        let events = events.clone();
-        let asking = move || local::ask(&events, |reply| Event::Runtime(request, None, reply));
+        let (events, deadline) = (events.clone(), Instant::now() + ALLOCATION_PATIENCE);
+        let asking = move || loop {
+            match local::ask(&events, |reply| Event::Runtime(request.clone(), None, reply)) {
+                Some(Err(Failure::NotReady(_))) if request.needs_address() && Instant::now() < deadline => {
+                    thread::sleep(Duration::from_millis(50));
+                }
+                reply => return reply,
+            }
+        };
         Box::pin(async { spawn_blocking(asking).await.ok()? })
     })
 }

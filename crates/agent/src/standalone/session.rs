@@ -16,7 +16,7 @@ use selvedge_protocol::{
 };
 use tokio::{sync::Semaphore, time::sleep};
 
-use super::{News, Outbox, identity::Identity};
+use super::{News, Outbox, identity::Identity, quarantine::addresses_in};
 use crate::{Options, event::Event, underlay};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
@@ -147,6 +147,7 @@ impl Session {
             end = follow => end,
             end = report(&client, outbox) => end,
             end = expire => end,
+            never = outbox.quarantine.confirm(&client, &outbox.progress) => match never {},
         }
     }
 
@@ -197,8 +198,14 @@ async fn report(client: &Client, outbox: &Outbox) -> Result<Infallible, Error> {
         tokio::select! {
             biased;
             _ = report.changed() => {
-                let newest = report.borrow_and_update().clone();
+                let newest = {
+                    let borrowed = report.borrow_and_update();
+                    outbox.quarantine.note_sent(&borrowed);
+                    borrowed.clone()
+                };
+                let addresses = addresses_in(&newest);
                 client.call(newest).await?;
+                outbox.quarantine.note_stored(addresses);
             }
             _ = progress.changed() => {
                 let newest = progress.borrow_and_update().clone();

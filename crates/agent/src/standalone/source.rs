@@ -91,6 +91,7 @@ impl Source for Server {
     }
 
     fn tend(&mut self, workloads: &mut Workloads, cluster: &mut Cluster, own: &OwnWorkloads) {
+        self.cache.retry();
         if !self.is_complete() || !(self.bell.take() | self.mirror.take_touched() | workloads.has_changed()) {
             return;
         }
@@ -107,6 +108,16 @@ impl Source for Server {
         if declares_anew {
             self.report_workloads(workloads);
         }
+        self.outbox.quarantine.review(workloads, self.mirror.take_own_addresses(), cluster.unreachable());
+    }
+
+    fn review_quarantine(&mut self, workloads: &mut Workloads, cluster: &Cluster) {
+        self.outbox.quarantine.review(workloads, self.mirror.take_own_addresses(), cluster.unreachable());
+        self.outbox.quarantine.hurry();
+    }
+
+    fn write_failure(&self) -> Option<String> {
+        self.cache.failure()
     }
 
     fn hear_of_interfaces(&mut self) {

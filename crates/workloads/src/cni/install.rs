@@ -1,13 +1,16 @@
-//! Puts the plugin and its configuration where runtimes look for them.
+//! Puts the plugin and its configuration where runtimes look for them. What a full disk has no room for is written
+//! as soon as it has, and runtimes use the files that are already there until then.
 
 use std::{
     fs::{self, File},
-    io::ErrorKind,
+    io::{self, ErrorKind},
     os::unix::fs::symlink,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
+use rustix::io::Errno;
+use selvedge_files::deferred::write_or_defer;
 use serde_json::json;
 
 use super::{loopback, output::VERSIONS};
@@ -42,13 +45,23 @@ pub fn configuration_ahead(conf_dir: &Path) -> Option<String> {
 
 /// Unless the node has that plugin.
 pub fn lend_loopback(bin_dir: &Path) -> Result<()> {
-    match symlink(PLUGIN, bin_dir.join(loopback::PLUGIN)) {
-        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
-        result => result.with_context(|| format!("cannot write in {}", bin_dir.display())),
-    }
+    let link = bin_dir.join(loopback::PLUGIN);
+    let bin_dir = bin_dir.to_owned();
+    write_or_defer(&link.clone(), move || {
+        selvedge_files::create_directory(&bin_dir, 0o755)?;
+        match symlink(PLUGIN, &link) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+            result => result.with_context(|| format!("cannot write in {}", bin_dir.display())),
+        }
+    })
 }
 
 pub fn install_binary(bin_dir: &Path) -> Result<()> {
+    let bin_dir = bin_dir.to_owned();
+    write_or_defer(&bin_dir.join(PLUGIN), move || copy_binary(&bin_dir))
+}
+
+fn copy_binary(bin_dir: &Path) -> Result<()> {
     let target = bin_dir.join(PLUGIN);
     let stamp = |path: &Path| fs::metadata(path).and_then(|file| Ok((file.len(), file.modified()?)));
     let own = stamp(THIS_PROGRAM.as_ref()).context(THIS_PROGRAM)?;
@@ -56,6 +69,14 @@ pub fn install_binary(bin_dir: &Path) -> Result<()> {
         return Ok(());
     }
     selvedge_files::create_directory(bin_dir, 0o755)?;
+    // A copy that cannot fit would take the last free blocks from other programs at every retry.
+    // A file system without a size, such as ramfs, reports no blocks at all.
+    if rustix::fs::statvfs(bin_dir)
+        .is_ok_and(|disk| disk.f_blocks > 0 && disk.f_bfree.saturating_mul(disk.f_frsize) < own.0)
+    {
+        return Err(io::Error::from(Errno::NOSPC))
+            .with_context(|| format!("cannot write {}", target.display()));
+    }
     selvedge_files::replace(&target, &fs::read(THIS_PROGRAM)?, 0o755)?;
     Ok(File::open(&target)?.set_modified(own.1)?)
 }
@@ -76,12 +97,14 @@ pub fn install_configuration(conf_dir: &Path, socket: &Path, precedence: Precede
         "name": "selvedge",
         "plugins": [{ "type": PLUGIN, "socket": socket, "capabilities": capabilities }],
     }))?;
-    let path = conf_dir.join(precedence.file());
-    if selvedge_files::read(&path)?.as_ref() != Some(&content) {
-        selvedge_files::create_directory(conf_dir, 0o755)?;
-        selvedge_files::replace(&path, &content, 0o644)?;
-    }
-    Ok(())
+    let (conf_dir, path) = (conf_dir.to_owned(), conf_dir.join(precedence.file()));
+    write_or_defer(&path.clone(), move || {
+        if selvedge_files::read(&path)?.as_ref() != Some(&content) {
+            selvedge_files::create_directory(&conf_dir, 0o755)?;
+            selvedge_files::replace(&path, &content, 0o644)?;
+        }
+        Ok(())
+    })
 }
 
 /// Runtimes go back to whichever configuration is next.

@@ -23,6 +23,7 @@ impl Workloads {
         let addresses = pool.addresses(place);
         pool.free(place, &addresses);
         self.state.pool = pool;
+        self.end_quarantine(&addresses);
         self.reserved.insert(addresses[0], Instant::now() + RESERVATION);
         Ok(addresses)
     }
@@ -40,12 +41,15 @@ impl Workloads {
     pub fn prepare(&mut self, Endpoint { id, mac, addresses }: Endpoint, site: &Site<'_>) -> Result<()> {
         let (name, id) = (short_id(&id).into(), Endpoint::interface(&id).id());
         let mac = Mac::parse(&mac).with_context(|| format!("{mac:?} is not a MAC address"))?;
+        // Another workload may have come and gone here since the address was reserved.
+        let was_used = self.quarantined().iter().any(|entry| entry.addresses == addresses);
         self.detach(&id)?;
         let mut pool = self.pool(site);
         let place = pool.claim(&addresses).with_context(|| {
 format!("this node does not give out {addresses:?}; create the network again, with `--ipam-driver selvedge`")
 })?;
-        let is_taken = link::link_to(&mut self.host, addresses[0]).is_some()
+        let is_taken = was_used
+            || link::link_to(&mut self.host, addresses[0]).is_some()
             || self.iter().any(|(_, other)| other.addresses == addresses);
         ensure!(!is_taken, "{} is in use by now; start the container again", addresses[0]);
         self.release(addresses[0]);

@@ -38,7 +38,8 @@ impl Workloads {
         }
         self.check_host_ports(&workload, site)?;
         self.update(id, |old| *old = workload);
-        self.flush()
+        self.flush();
+        Ok(())
     }
 
     pub(super) fn check_host_ports(&self, workload: &Workload, site: &Site<'_>) -> Result<()> {

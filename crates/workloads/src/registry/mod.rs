@@ -7,6 +7,8 @@
 mod endpoints;
 mod host_ports;
 mod mending;
+mod quarantine;
+mod storage;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
@@ -22,6 +24,8 @@ use selvedge_model::{Cluster, Network, Subnet, Workload, WorkloadId};
 use selvedge_netlink::route::Routing;
 use serde::{Deserialize, Serialize};
 
+pub use self::quarantine::{QuarantineKey, Quarantined, Verdict};
+use self::storage::Storage;
 use crate::{
     Attach, Attached, Failure, Interface,
     former::{self, Former},
@@ -42,6 +46,9 @@ pub struct Site<'a> {
 struct State {
     pool: Pool,
     workloads: BTreeMap<WorkloadId, Entry>,
+    /// The oldest first. Their places are in the pool's queue too.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    quarantine: Vec<Quarantined>,
 }
 
 impl Stored for State {
@@ -58,7 +65,7 @@ struct Entry {
 }
 
 pub struct Workloads {
-    path: PathBuf,
+    storage: Storage,
     state: State,
     host: Routing,
     changed: BTreeSet<WorkloadId>,
@@ -67,20 +74,16 @@ pub struct Workloads {
     former: Former,
     /// Until when, by the first of a place's addresses.
     reserved: HashMap<IpAddr, Instant>,
-    is_unsaved: bool,
-    has_draft: bool,
 }
 
 impl Workloads {
-    pub fn path(state_dir: &Path) -> PathBuf {
-        state_dir.join("workloads.json")
+    pub fn files(state_dir: &Path, run_dir: &Path) -> [PathBuf; 2] {
+        Storage::files(state_dir, run_dir)
     }
 
-    /// Only finishes a write that was cut short. Every workload that it finds counts as changed.
-    pub fn open(state_dir: &Path) -> Result<Self> {
-        let path = Self::path(state_dir);
-        let saved = State::load(&path)?;
-        let state = State::commit(&path)?.or(saved).unwrap_or_default();
+    /// Writes nothing. Every workload that it finds counts as changed.
+    pub fn open(state_dir: &Path, run_dir: &Path) -> Result<Self> {
+        let (storage, state) = Storage::open(state_dir, run_dir)?;
         let changed = state.workloads.keys().cloned().collect();
         let mut host = Routing::open()?;
         let known: HashSet<_> = state.workloads.keys().map(link::host_link).collect();
@@ -88,8 +91,7 @@ impl Workloads {
         let mut former = Former::default();
         // If this matters and fails, so does the next attachment.
         _ = former.held(&mut host);
-        let (reserved, is_unsaved, has_draft) = Default::default();
-        Ok(Self { path, state, host, changed, strays, former, reserved, is_unsaved, has_draft })
+        Ok(Self { storage, state, host, changed, strays, former, reserved: HashMap::new() })
     }
 
     pub fn get(&self, id: &WorkloadId) -> Option<&Workload> {
@@ -111,25 +113,23 @@ impl Workloads {
         change(workload);
         if *workload != before {
             self.changed.insert(id.clone());
-            self.is_unsaved = true;
+            self.storage.mark_changed();
         }
     }
 
-    pub fn flush(&mut self) -> Result<()> {
-        if std::mem::take(&mut self.is_unsaved) { self.draft() } else { Ok(()) }
+    /// Writes what has changed, and retries a write that has failed.
+    pub fn flush(&mut self) {
+        self.storage.flush(&self.state);
     }
 
     /// Waits for the disk, so call it when nobody waits for an answer.
-    pub fn commit(&mut self) -> Result<()> {
-        if std::mem::take(&mut self.has_draft) {
-            State::commit(&self.path).inspect_err(|_| self.is_unsaved = true)?;
-        }
-        Ok(())
+    pub fn commit(&mut self) {
+        self.storage.commit(&self.state);
     }
 
-    fn draft(&mut self) -> Result<()> {
-        self.has_draft = true;
-        self.state.draft(&self.path)
+    /// Why the file is out of date, if it is.
+    pub fn write_failure(&self) -> Option<&str> {
+        self.storage.failure()
     }
 
     pub fn has_changed(&self) -> bool {
@@ -182,12 +182,15 @@ impl Workloads {
 
     /// `id` is a new one.
     fn record(&mut self, id: &WorkloadId, entry: Entry, pool: Pool) -> Result<()> {
-        let before = std::mem::replace(&mut self.state.pool, pool);
+        let before = (std::mem::replace(&mut self.state.pool, pool), self.state.quarantine.clone());
+        self.end_quarantine(&entry.workload.addresses);
         self.state.workloads.insert(id.clone(), entry);
-        self.draft().inspect_err(|_| {
-            self.state.pool = before;
+        if let Err(error) = self.storage.draft(&self.state) {
+            (self.state.pool, self.state.quarantine) = before;
             self.state.workloads.remove(id);
-        })?;
+            self.storage.mark_changed();
+            return Err(error);
+        }
         self.changed.insert(id.clone());
         Ok(())
     }
@@ -196,6 +199,8 @@ impl Workloads {
         self.reserved.retain(|_, until| *until > Instant::now());
         let listed = self.iter().flat_map(|(_, workload)| &workload.addresses);
         let listed: HashSet<_> = listed.chain(self.reserved.keys()).copied().collect();
+        let quarantined = self.quarantined_addresses(|_| true);
+        let withheld = self.quarantined_addresses(|verdict| *verdict != Verdict::LastResort);
         let Self { host, former, .. } = self;
         let (mut held, mut failure) = (None, None);
         let mut in_use = |address, is_choosy: bool| {
@@ -211,10 +216,10 @@ impl Workloads {
             held.as_ref()
                 .is_ok_and(|held| held.contains(&address) || (is_choosy && former.is_doubtful(address)))
         };
-        let place = pool.take(|at| in_use(at, true)).or_else(|| pool.take(|at| in_use(at, false)));
-        failure.map_or(Ok(place), Err)?.with_context(|| {
-            format!("all {} addresses of this node's subnet {} are in use", pool.size(), site.subnets[0])
-        })
+        let place = [(&quarantined, true), (&quarantined, false), (&withheld, false)]
+            .into_iter()
+            .find_map(|(skipped, is_choosy)| pool.take(skipped, |address| in_use(address, is_choosy)));
+        failure.map_or(Ok(place), Err)?.ok_or_else(|| self.why_exhausted(pool.size(), site).into())
     }
 
     /// Succeeds if there is no such workload.
@@ -263,21 +268,17 @@ impl Workloads {
         !dead.is_empty()
     }
 
-    /// If the file cannot be written it lists too much, which the next start puts right.
     fn forget(&mut self, ids: &[WorkloadId]) {
-        let before = self.state.workloads.len();
-        for (id, entry) in ids.iter().filter_map(|id| self.state.workloads.remove_entry(id)) {
-            tracing::info!("workload {:?} is gone", entry.workload.name);
-            self.state.pool.free(entry.place, &entry.workload.addresses);
-            for &address in &entry.workload.addresses {
+        for id in ids {
+            let Some(Entry { workload, place, .. }) = self.state.workloads.remove(id) else { continue };
+            tracing::info!("workload {:?} is gone", workload.name);
+            self.state.pool.free(place, &workload.addresses);
+            for &address in &workload.addresses {
                 _ = former::stand_down(&mut self.host, address);
             }
-            self.changed.insert(id);
-        }
-        if self.state.workloads.len() < before
-            && let Err(error) = self.draft()
-        {
-            tracing::warn!("{error:#}");
+            self.state.quarantine.push(Quarantined::new(workload.addresses, workload.created));
+            self.changed.insert(id.clone());
+            self.storage.mark_changed();
         }
     }
 }

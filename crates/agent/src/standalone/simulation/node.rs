@@ -67,7 +67,7 @@ pub struct Wire {
 
 impl Agent {
     fn start(name: &NodeName, directory: &std::path::Path) -> Result<Self> {
-        let (cache, remembered) = Cache::open(directory)?;
+        let (cache, remembered) = Cache::open(directory, directory)?;
         let mut agent = Self {
             cache,
             mirror: Mirror::new(name.clone()),

@@ -9,13 +9,14 @@ use selvedge_model::{
 use serde_json::{Value, json};
 
 use super::bed::{
-    Cluster, SINGLE,
+    Cluster, SINGLE, await_stale,
     objects::{cluster_ip, endpoint, service, slice, terminating, unready, with},
 };
 use crate::{
     Ground, Test,
-    bed::{PORTS, Place, at, names},
+    bed::{PORTS, Place, at, names, says},
     load::Load,
+    ownership::addresses::{cycle, reserve},
 };
 
 pub fn tests() -> Vec<Test> {
@@ -23,6 +24,7 @@ pub fn tests() -> Vec<Test> {
         ready_ones_come_first_and_terminating_ones_keep_their_flows,
         hints_are_heeded_only_when_they_are_complete,
         slices_may_differ_overlap_and_lead_out_of_the_pod_network,
+        an_address_is_not_reused_while_a_slice_may_list_it,
     ]
 }
 
@@ -157,5 +159,42 @@ fn slices_may_differ_overlap_and_lead_out_of_the_pod_network(ground: Ground) -> 
             assert_eq!(from.answerers(to)?, names(["here", "there", "outside"]), "{to}");
         }
     }
+    Ok(())
+}
+
+fn an_address_is_not_reused_while_a_slice_may_list_it(ground: Ground) -> Result<()> {
+    let mut cluster = Cluster::new(ground, SINGLE, &[])?;
+    let (small, index) = (cluster.add_node(&["10.244.9.0/29".into()])?, cluster.nodes.len() - 1);
+    cluster.start_agent(&small, &[])?;
+    cluster.await_overlay()?;
+    let (listed, doubtful) = (cluster.pod(index, "listed")?, cluster.pod(index, "doubtful")?);
+    let (first, second) = (listed.addresses[0], doubtful.addresses[0]);
+    let publish = |cluster: &Cluster, endpoints: Vec<Value>, answerer: Option<&str>| {
+        cluster.apply([service("web", 1, SINGLE, json!({})), slice("web-a", V4, endpoints)])?;
+        let web = (cluster_ip(1, V4), 80);
+        eventually(|| match answerer {
+            Some(name) => (small.tcp(web)?.name == name).then_some(()).context("another pod answers"),
+            None => small.is_refused(Tcp, web).then_some(()).context("the slice is still in force"),
+        })
+    };
+    publish(&cluster, vec![endpoint(&listed, V4)], Some("listed"))?;
+    listed.stop()?;
+    assert!(!cycle(10, |name| cluster.plugin(index, name))?.contains(&first));
+
+    cluster.api.kill_api_server()?;
+    await_stale(&small, true)?;
+    doubtful.stop()?;
+    let passing = cycle(10, |name| cluster.plugin(index, name))?;
+    assert!(!passing.contains(&first) && !passing.contains(&second), "{passing:?}");
+    let _rest =
+        ["a", "b", "c"].map(|name| cluster.pod(index, name)).into_iter().collect::<Result<Vec<_>>>()?;
+    says(reserve(&small), "an EndpointSlice still lists it")?;
+
+    // A former backend's address comes last, for the sake of nodes that lag.
+    cluster.api.start_api_server()?;
+    await_stale(&small, false)?;
+    publish(&cluster, Vec::new(), None)?;
+    assert_eq!(cycle(3, |name| cluster.plugin(index, name))?, [second].into());
+    assert_eq!([reserve(&small)?, reserve(&small)?], [second, first]);
     Ok(())
 }

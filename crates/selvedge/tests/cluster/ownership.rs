@@ -1,7 +1,0 @@
-//! Ports and addresses stay with their owners.
-
-use crate::Test;
-
-pub fn tests() -> Vec<Test> {
-    Vec::new()
-}
