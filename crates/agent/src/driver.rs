@@ -101,7 +101,7 @@ impl<S: Source> Driver<S> {
             _ = noticed.send(Event::Dataplane(notice))
         })?;
         hear_of_host(&[dataplane.routing_port()?, workloads.routing_port()?], &events)?;
-        let asked = events.clone();
+        let (asked, woken) = (events.clone(), events.clone());
         let endpoint = Endpoint::new(move || local::ask(&asked, Event::Roster).flatten());
         let peers = Peers::start(node.clone(), options.probe_rate, &directories.run, move |finding| {
             _ = events.send(Event::Peers(finding))
@@ -117,7 +117,8 @@ impl<S: Source> Driver<S> {
         source.report_workloads(&workloads);
         Ok(Self {
             listeners: ListenerWatch::open(&directories.state)?,
-            kernel: Kernel::new(node.clone(), dataplane, options.check_period, S::OPENS_FIREWALL),
+            kernel: Kernel::new(node.clone(), dataplane, options.check_period, S::OPENS_FIREWALL)
+                .with_waker(move || _ = woken.send(Event::Wake)),
             holding: stale.as_ref().map(|_| Instant::now() + START_PATIENCE),
             announced: false,
             heard: None,

@@ -3,6 +3,7 @@
 
 use std::{
     collections::{BTreeSet, VecDeque},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -12,7 +13,10 @@ use selvedge_netlink::route::Alteration;
 use selvedge_plan::{Delta, Plan};
 use selvedge_protocol::Position;
 
-use crate::repair::{Doubts, Repair};
+use crate::{
+    host_firewall::HostFirewall,
+    repair::{Doubts, Repair},
+};
 
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const LONGEST_RETRY: Duration = Duration::from_secs(5);
@@ -28,9 +32,7 @@ pub struct Kernel {
     failure: Option<Failure>,
     /// When what was refused is next tried, and after what pause.
     refusal_retry: Option<(Instant, Duration)>,
-    dropping_chains: Vec<String>,
-    /// Until the source has had its turn, such a chain is no fault.
-    awaits_firewall: bool,
+    firewall: HostFirewall,
     unpreserved: BTreeSet<Problem>,
     /// A warning for each peer that another network still carries.
     pub not_taken_over: Vec<Problem>,
@@ -55,9 +57,9 @@ impl Kernel {
         check_period: Option<Duration>,
         awaits_firewall: bool,
     ) -> Self {
-        let (failure, dropping_chains, unpreserved, not_taken_over, applied, swept, unswept) =
-            Default::default();
+        let (failure, unpreserved, not_taken_over, applied, swept, unswept) = Default::default();
         Self {
+            firewall: HostFirewall::new(node.clone(), awaits_firewall),
             node,
             unpreserved,
             dataplane,
@@ -65,13 +67,17 @@ impl Kernel {
             doubts_workloads: false,
             refusal_retry: None,
             failure,
-            dropping_chains,
-            awaits_firewall,
             not_taken_over,
             applied,
             swept,
             unswept,
         }
+    }
+
+    /// `wake` is called when the host's firewall has changed, and must lead to a call of [`apply`](Self::apply).
+    pub fn with_waker(mut self, wake: impl Fn() + Send + Sync + 'static) -> Self {
+        self.firewall.set_waker(Arc::new(wake));
+        self
     }
 
     /// When [`apply`](Self::apply) should be called even if nothing has changed.
@@ -114,6 +120,7 @@ impl Kernel {
             Notice::Swept(ticket) => self.swept = ticket,
             Notice::Routed(destination) => self.dataplane.hear_of_route(destination),
             Notice::Reached => self.dataplane.distrust_routes(),
+            Notice::FirewallChanged => self.firewall.handle_change(),
         }
     }
 
@@ -128,6 +135,8 @@ impl Kernel {
         self.doubts_workloads |= workloads;
         if table {
             self.dataplane.distrust();
+            // A firewall that flushes the ruleset loads its own rules with it.
+            self.firewall.invalidate();
         }
         if overlay {
             self.dataplane.distrust_routes();
@@ -156,6 +165,9 @@ impl Kernel {
         }
         if self.settle_doubts() || delta.local {
             self.look_around(plan);
+        }
+        if let Some(filter) = self.firewall.update(plan, delta) {
+            self.dataplane.set_input_filter(filter);
         }
         match self.dataplane.apply(plan, delta) {
             Ok(ticket) => {
@@ -188,26 +200,17 @@ impl Kernel {
     /// For what is too costly to find out after every change.
     pub fn look_around(&mut self, plan: &Plan) {
         self.unpreserved = plan.unpreserved(&self.node);
-        // Where a port can be left to another mesh, such a chain is a reason to leave it.
-        if !self.awaits_firewall && plan.local.as_ref().is_some_and(|local| !local.network.charge.is_leased())
-        {
-            self.dropping_chains =
-                self.dataplane.dropping_chains(selvedge_docker::firewall::OURS).unwrap_or_default();
-        }
+        self.firewall.invalidate();
     }
 
     pub fn hear_of_firewall(&mut self, plan: &Plan) {
-        self.awaits_firewall = false;
+        self.firewall.handle_docker_configured();
         self.look_around(plan);
     }
 
     pub fn problems(&self, plan: &Plan) -> impl Iterator<Item = Problem> {
         let node = &self.node;
         let failure = self.failure().map(|why| Problem::error(Subject::Node(node.clone()), why));
-        let dropping = self.dropping_chains.iter().map(|chain| {
-            let message = format!("{chain} drops forwarded packets by default; it must accept the cluster's");
-            Problem::warning(Subject::Node(node.clone()), message)
-        });
         let paused = self.repair.paused_until().map(|until| {
             Problem::warning(
                 Subject::Node(node.clone()),
@@ -217,7 +220,7 @@ impl Kernel {
         failure
             .into_iter()
             .chain(paused)
-            .chain(dropping)
+            .chain(self.firewall.problems())
             .chain(self.dataplane.problems(plan))
             .chain(self.not_taken_over.iter().chain(&self.unpreserved).cloned())
     }

@@ -6,6 +6,7 @@
 
 mod driver;
 mod event;
+mod host_firewall;
 mod kernel;
 mod kubernetes;
 mod listeners;
@@ -31,6 +32,7 @@ use anyhow::{Context, Result};
 use selvedge_model::{NodeName, check_name};
 
 pub use crate::{
+    host_firewall::OWN_LINKS,
     kubernetes::{Kubernetes, leftovers::KubeProxyRules, withdraw as withdraw_from_kubernetes},
     local::{LONGEST_PAUSE, metrics, pause, status},
     standalone::{Membership, Runtimes},

@@ -12,6 +12,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use selvedge_dataplane::{DEVICE, inspect};
+use selvedge_firewall::{Connection, Packet, Reader};
 use selvedge_model::{AGENT_PORT, Family, Frontend, NodeName, Protocol};
 use selvedge_netlink::{
     namespace,
@@ -91,13 +92,24 @@ pub fn trace(
     let query = ask(to, protocol, from)?;
     let Traced { explanation, namespace } = local::explain(run_dir, query)
         .with_context(|| format!("no agent answers in {}", run_dir.display()))?;
-    let Some(path) = namespace else { return follow(query, explanation, connect) };
+    let Some(path) = namespace else {
+        let mut trace = follow(query, explanation, connect)?;
+        if query.to_is_own && !query.client.is_own && trace.owner.is_some() && is_standalone(run_dir)? {
+            trace.check_input_firewall().context("cannot read the host's firewall")?;
+        }
+        return Ok(trace);
+    };
     let follow = || follow(Query { client: ask(to, protocol, from)?.client, ..query }, explanation, connect);
     let trace = File::open(&path).and_then(|file| namespace::within(file, follow));
     Ok(Trace {
         namespace: Some(path.clone()),
         ..trace.with_context(|| format!("cannot enter {}", path.display()))??
     })
+}
+
+fn is_standalone(run_dir: &Path) -> Result<bool> {
+    let status = local::status(run_dir)?;
+    Ok(status.kubernetes.is_none() && status.swarm.is_none())
 }
 
 fn ask(to: SocketAddr, protocol: Protocol, from: Option<IpAddr>) -> Result<Query> {
@@ -163,6 +175,35 @@ impl Trace {
         };
         self.breaks.extend(difference.map(|how| format!("table {} {how}; {ADVICE}", held.table)));
         self.table = Some(held.table);
+        Ok(())
+    }
+
+    /// The client is taken to arrive on the interface that leads back to it.
+    fn check_input_firewall(&mut self) -> Result<()> {
+        let (mut routing, Self { to, protocol, client, .. }) = (Routing::open()?, &*self);
+        let Some(link) = routing.route_to(client.address).ok().and_then(|route| route.next_hop.link()) else {
+            return Ok(());
+        };
+        let packet = Packet {
+            source: client.address,
+            destination: to.ip(),
+            protocol: *protocol,
+            source_port: Packet::CLIENT_PORT,
+            port: to.port(),
+            in_interface: routing.link_at(link)?.name,
+            out_interface: String::new(),
+        };
+        let ruleset = Reader::open()?.read()?;
+        for path in ruleset.input_paths(&packet, Connection::NEW).iter().filter(|path| path.is_dropped()) {
+            let commands = path.commands_to_open(packet.protocol, packet.port..=packet.port).join(" && ");
+            let remedy =
+                if commands.is_empty() { commands } else { format!("; to open it to all: {commands}") };
+            self.breaks.push(format!(
+                "{} closes the port to {}{remedy}",
+                path.firewall_name(),
+                packet.source
+            ));
+        }
         Ok(())
     }
 

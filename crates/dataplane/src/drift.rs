@@ -1,5 +1,5 @@
-//! Notices when another program touches our table, as a firewall reload does when it flushes the ruleset, or lowers one
-//! of our sysctls.
+//! Notices when another program touches our table, as a firewall reload does when it flushes the ruleset, changes its own
+//! nftables rules, or lowers one of our sysctls.
 
 use std::{
     sync::{Arc, Mutex, MutexGuard},
@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use selvedge_netlink::{
-    nftables::{Monitor, Subscription},
+    nftables::{Monitor, Notification, Subscription},
     sysctl::Gauge,
 };
 
@@ -23,12 +23,22 @@ pub fn watch(own: &[u32], notify: Notify) -> Result<Subscription> {
     let (mut monitor, subscription) = Monitor::open(own).context("cannot listen for changes to nftables")?;
     thread::Builder::new().name("drift".into()).spawn(move || {
         loop {
-            let mut ours = false;
-            match monitor.wait(|table| ours |= table_number(&table).is_some()) {
-                Ok(Some(true)) if ours => notify(Notice::Drifted),
-                Ok(Some(true)) => {}
-                Ok(Some(false)) => notify(Notice::Unsure),
-                Ok(None) => return,
+            let (mut ours, mut others, mut lost) = (false, false, false);
+            let heard = monitor.wait(|notification| match notification {
+                Notification::Changed { family: "inet", table } if table_number(&table).is_some() => {
+                    ours = true
+                }
+                Notification::Changed { .. } | Notification::Resumed => others = true,
+                Notification::Lost => lost = true,
+            });
+            if others || lost {
+                notify(Notice::FirewallChanged);
+            }
+            match heard {
+                Ok(true) if lost => notify(Notice::Unsure),
+                Ok(true) if ours => notify(Notice::Drifted),
+                Ok(true) => {}
+                Ok(false) => return,
                 Err(error) => return tracing::error!("no longer hearing of changes to nftables: {error}"),
             }
         }

@@ -4,10 +4,7 @@ use std::net::SocketAddr;
 
 use anyhow::Result;
 use selvedge_model::Frontend;
-use selvedge_netlink::{
-    nftables::{Hook, Ip, Nftables},
-    xtables::LegacyTable,
-};
+use selvedge_netlink::nftables::Nftables;
 
 use crate::{
     schema::{At, Set, View, backend_of, take_frontend},
@@ -38,27 +35,4 @@ pub fn held(frontend: Frontend, is_outside: bool) -> Result<Option<Held>> {
     })?;
     backends.sort();
     Ok(Some(Held { table, is_open, backends }))
-}
-
-/// Other software's chains that drop forwarded packets unless a rule of theirs accepts them. An accept
-/// in our table cannot undo that, but one in iptables' chain `opening` does.
-pub fn dropping_chains(nftables: &mut Nftables, opening: &str) -> Result<Vec<String>> {
-    let mut opened = Vec::new();
-    for (ip, family) in [(Ip::V4, "ip"), (Ip::V6, "ip6")] {
-        opened.extend(nftables.has_chain_on(ip, "filter", opening)?.then_some((family, "filter", "FORWARD")));
-    }
-    let chains = nftables.chains()?.into_iter();
-    let mut dropping: Vec<_> = (chains
-        .filter(|chain| chain.hook == Some(Hook::Forward) && chain.drops_by_default))
-    .filter(|chain| !opened.contains(&(chain.family, &chain.table, &chain.name)))
-    .map(|chain| format!("chain {} of table {} {}", chain.name, chain.family, chain.table))
-    .collect();
-    for (ip, program) in [(Ip::V4, "iptables-legacy"), (Ip::V6, "ip6tables-legacy")] {
-        let drops = LegacyTable::read(ip, "filter")
-            .ok()
-            .flatten()
-            .is_some_and(|table| table.drops_forwarded() && !table.has_chain(opening));
-        dropping.extend(drops.then(|| format!("chain FORWARD of {program}")));
-    }
-    Ok(dropping)
 }

@@ -80,6 +80,8 @@ pub enum Notice {
     Routed(IpNet),
     /// A peer that another network carries has answered through ours. Call [`Dataplane::distrust_routes`].
     Reached,
+    /// Another program has changed its own nftables rules, or may have.
+    FirewallChanged,
 }
 
 type Notify = Arc<dyn Fn(Notice) + Send + Sync>;
@@ -268,11 +270,6 @@ impl Dataplane {
     /// A warning for each peer that another network still carries.
     pub fn not_taken_over(&self, plan: &Plan) -> Vec<Problem> {
         plan.local.iter().flat_map(|local| self.overlay.not_taken_over(local)).collect()
-    }
-
-    /// See [`inspect::dropping_chains`].
-    pub fn dropping_chains(&mut self, opening: &str) -> Result<Vec<String>> {
-        inspect::dropping_chains(&mut self.nftables, opening)
     }
 
     fn read_forwarding(&mut self, local: &Local) -> Result<()> {

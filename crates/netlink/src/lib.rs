@@ -7,6 +7,7 @@ mod attribute;
 pub mod conntrack;
 #[cfg(test)]
 mod fuzz;
+pub mod ipset;
 pub mod listeners;
 pub mod namespace;
 pub mod nftables;

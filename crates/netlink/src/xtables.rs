@@ -3,20 +3,23 @@
 
 use std::{fs, io, os::fd::AsRawFd};
 
-use socket2::{Domain, Protocol, Socket, Type};
+use socket2::{Domain, Socket, Type};
 
-use crate::{attribute::array, nftables::Ip};
+use crate::{
+    attribute::array,
+    nftables::{Hook, Ip},
+};
 
 const GET_INFO: i32 = 64;
 const GET_ENTRIES: i32 = 65;
 const NAME_LEN: usize = 32;
 /// In `ipt_getinfo`, after the name and the valid hooks: five starts, five policies, a count and a size.
-const POLICIES_AT: usize = NAME_LEN + 4 + 5 * 4;
-const SIZE_AT: usize = POLICIES_AT + 5 * 4 + 4;
+const STARTS_AT: usize = NAME_LEN + 4;
+const SIZE_AT: usize = STARTS_AT + 2 * 5 * 4 + 4;
 /// In `ipt_get_entries`, after the name and the size.
 const ENTRIES_AT: usize = (NAME_LEN + 4).next_multiple_of(align_of::<u64>());
-/// An `xt_entry_target` without its data.
-const TARGET_LEN: usize = 32;
+/// An `xt_entry_match` or `xt_entry_target` without its data: a length, a name and a revision.
+const EXTENSION_LEN: usize = 32;
 
 pub struct LegacyTable {
     ip: Ip,
@@ -24,71 +27,184 @@ pub struct LegacyTable {
     entries: Vec<u8>,
 }
 
+/// A match or a target. iptables-nft stores these too.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Extension {
+    pub name: String,
+    pub revision: u8,
+    /// The extension's own C structure.
+    pub data: Vec<u8>,
+}
+
+/// A rule, a chain's policy, or the start of a chain.
+#[derive(Debug)]
+pub struct Entry<'a> {
+    /// Where it is in the table. Jumps and hooks refer to this.
+    pub offset: usize,
+    pub source: Masked<'a>,
+    pub destination: Masked<'a>,
+    pub in_interface: Masked<'a>,
+    pub out_interface: Masked<'a>,
+    /// The number, and whether it is negated.
+    pub protocol: Option<(u8, bool)>,
+    /// Whether it matches only the later fragments of a packet.
+    pub only_fragments: bool,
+    pub matches: Vec<Extension>,
+    pub target: Target,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Masked<'a> {
+    pub value: &'a [u8],
+    pub mask: &'a [u8],
+    pub is_negated: bool,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Target {
+    Accept,
+    Drop,
+    Return,
+    /// To an offset. A rule without a target jumps to the next entry.
+    Jump(usize),
+    Goto(usize),
+    /// The entry is no rule, and a chain of this name follows it. The table's last entry is one of these.
+    Chain(String),
+    Extension(Extension),
+}
+
 impl LegacyTable {
+    /// The tables that the namespace has.
+    pub fn names(ip: Ip) -> io::Result<Vec<String>> {
+        let list = if ip == Ip::V4 { "ip_tables_names" } else { "ip6_tables_names" };
+        match fs::read_to_string(format!("/proc/thread-self/net/{list}")) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+            names => Ok(names?.lines().map(Into::into).collect()),
+        }
+    }
+
     /// None if the namespace has no such table. Asking the kernel would create it.
     pub fn read(ip: Ip, name: &str) -> io::Result<Option<Self>> {
-        let (list, domain, level) = match ip {
-            Ip::V4 => ("ip_tables_names", Domain::IPV4, libc::IPPROTO_IP),
-            Ip::V6 => ("ip6_tables_names", Domain::IPV6, libc::IPPROTO_IPV6),
-        };
-        let names = fs::read_to_string(format!("/proc/thread-self/net/{list}")).unwrap_or_default();
-        if !names.lines().any(|listed| listed == name) {
+        if !Self::names(ip)?.iter().any(|listed| listed == name) {
             return Ok(None);
         }
-        let socket = Socket::new(domain, Type::RAW, Some(Protocol::from(libc::IPPROTO_RAW)))?;
-        let ask = |option, len: usize, size: u32| {
-            let (mut buffer, mut len) = (vec![0; len], len as libc::socklen_t);
-            buffer[..name.len()].copy_from_slice(name.as_bytes());
-            buffer[NAME_LEN..][..4].copy_from_slice(&size.to_ne_bytes());
-            // SAFETY: the kernel writes no more than `len` bytes, which is the buffer's length.
-            let failed = unsafe {
-                libc::getsockopt(socket.as_raw_fd(), level, option, buffer.as_mut_ptr().cast(), &mut len)
-            };
-            if failed == 0 { Ok(buffer) } else { Err(io::Error::last_os_error()) }
-        };
-        let info = ask(GET_INFO, SIZE_AT + 4, 0)?;
-        let size = array(&info, SIZE_AT).map_or(0, u32::from_ne_bytes);
-        let entries = ask(GET_ENTRIES, ENTRIES_AT + size as usize, size)?.split_off(ENTRIES_AT);
-        Ok(Some(Self { ip, info, entries }))
+        let mut attempts = 0..8;
+        loop {
+            let info = Self::summary(ip, name)?;
+            let size = array(&info, SIZE_AT).map_or(0, u32::from_ne_bytes);
+            match ask(ip, name, GET_ENTRIES, ENTRIES_AT + size as usize, size) {
+                // The table was replaced between the two calls.
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock && attempts.next().is_some() => {}
+                entries => return Ok(Some(Self { ip, info, entries: entries?.split_off(ENTRIES_AT) })),
+            }
+        }
     }
 
-    /// In bytes.
-    pub fn size(&self) -> usize {
-        self.entries.len()
+    /// Bytes that change when a rule is added or deleted, and are cheap to ask for. The table must be one of
+    /// [`names`](Self::names).
+    pub fn summary(ip: Ip, name: &str) -> io::Result<Vec<u8>> {
+        ask(ip, name, GET_INFO, SIZE_AT + 4, 0)
     }
 
-    /// Whether the policy of its FORWARD chain is to drop.
-    pub fn drops_forwarded(&self) -> bool {
-        const FORWARD: usize = 2;
-        const DROP: i32 = -libc::NF_DROP - 1;
-        let verdict = || {
-            let policy = u32::from_ne_bytes(array(&self.info, POLICIES_AT + 4 * FORWARD)?) as usize;
-            array(self.target_of(policy)?, TARGET_LEN).map(i32::from_ne_bytes)
-        };
-        verdict() == Some(DROP)
+    /// The offset of each built-in chain. Its last entry is its policy.
+    pub fn hooks(&self) -> impl Iterator<Item = (Hook, usize)> {
+        let word = |at| array(&self.info, at).map_or(0, u32::from_ne_bytes);
+        let hooks = [Hook::Prerouting, Hook::Input, Hook::Forward, Hook::Output, Hook::Postrouting];
+        let valid = hooks.into_iter().filter(move |&hook| word(NAME_LEN) & (1 << hook as u32) != 0);
+        valid.map(move |hook| (hook, word(STARTS_AT + 4 * hook as usize) as usize))
     }
 
-    /// A chain begins with an entry whose target is an error, and has the chain's name as its data.
     pub fn has_chain(&self, name: &str) -> bool {
-        let is = |bytes: Option<&[u8]>, text: &str| {
-            bytes.and_then(|bytes| bytes.strip_prefix(text.as_bytes())?.first()) == Some(&0)
+        self.entries().any(|entry| matches!(entry.target, Target::Chain(chain) if chain == name))
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = Entry<'_>> {
+        let mut offset = 0;
+        std::iter::from_fn(move || {
+            let (entry, len) = self.entry(offset)?;
+            offset += len;
+            Some(entry)
+        })
+    }
+
+    /// Also returns its length.
+    fn entry(&self, offset: usize) -> Option<(Entry<'_>, usize)> {
+        let (bytes, is_v4) = (self.entries.get(offset..)?, self.ip == Ip::V4);
+        // The lengths of an address, of `ipt_ip` and of `ipt_entry`.
+        let (address_len, header_len, entry_len) = if is_v4 { (4, 84, 112) } else { (16, 136, 168) };
+        let number = |at| array(bytes, at).map(u16::from_ne_bytes);
+        let (target_at, len) = (usize::from(number(header_len + 4)?), usize::from(number(header_len + 6)?));
+
+        let (interfaces_at, protocol_at) = (4 * address_len, 4 * address_len + 4 * libc::IFNAMSIZ);
+        let [flags, inverted] = array(bytes, protocol_at + if is_v4 { 2 } else { 3 })?;
+        // Two values are followed by their two masks.
+        let masked = |at: usize, len: usize, inversion: u8| {
+            let (value, mask) = (bytes.get(at..at + len)?, bytes.get(at + 2 * len..at + 3 * len)?);
+            Some(Masked { value, mask, is_negated: inverted & inversion != 0 })
         };
-        let mut targets = self.starts().filter_map(|start| self.target_of(start));
-        targets.any(|target| is(target.get(2..), "ERROR") && is(target.get(TARGET_LEN..), name))
-    }
+        let protocol = number(protocol_at)? as u8;
+        let (has_protocol, goto_flag) = if is_v4 { (protocol != 0, 2) } else { (flags & 1 != 0, 4) };
 
-    fn starts(&self) -> impl Iterator<Item = usize> {
-        let next = |&start: &usize| Some(start + usize::from(self.offset(start, 1).filter(|&len| len > 0)?));
-        std::iter::successors(Some(0), next)
+        let (mut matches, mut rest) = (Vec::new(), bytes.get(entry_len..target_at)?);
+        while let Some((found, after)) = extension(rest) {
+            matches.push(found);
+            rest = after;
+        }
+        let entry = Entry {
+            offset,
+            source: masked(0, address_len, 0x08)?,
+            destination: masked(address_len, address_len, 0x10)?,
+            in_interface: masked(interfaces_at, libc::IFNAMSIZ, 0x01)?,
+            out_interface: masked(interfaces_at + libc::IFNAMSIZ, libc::IFNAMSIZ, 0x02)?,
+            protocol: has_protocol.then_some((protocol, inverted & 0x40 != 0)),
+            only_fragments: is_v4 && flags & 1 != 0 && inverted & 0x20 == 0,
+            matches,
+            target: target(extension(bytes.get(target_at..len)?)?.0, flags & goto_flag != 0)?,
+        };
+        Some((entry, len))
     }
+}
 
-    fn target_of(&self, start: usize) -> Option<&[u8]> {
-        self.entries.get(start + usize::from(self.offset(start, 0)?)..)
-    }
+fn ask(ip: Ip, name: &str, option: i32, len: usize, size: u32) -> io::Result<Vec<u8>> {
+    let (domain, level) =
+        if ip == Ip::V4 { (Domain::IPV4, libc::IPPROTO_IP) } else { (Domain::IPV6, libc::IPPROTO_IPV6) };
+    // Any socket of the family will do, and this kind takes no CAP_NET_RAW.
+    let socket = Socket::new(domain, Type::DGRAM, None)?;
+    let (mut buffer, mut len) = (vec![0; len], len as libc::socklen_t);
+    buffer[..name.len()].copy_from_slice(name.as_bytes());
+    buffer[NAME_LEN..][..4].copy_from_slice(&size.to_ne_bytes());
+    // SAFETY: the kernel writes no more than `len` bytes, which is the buffer's length.
+    let failed =
+        unsafe { libc::getsockopt(socket.as_raw_fd(), level, option, buffer.as_mut_ptr().cast(), &mut len) };
+    if failed == 0 { Ok(buffer) } else { Err(io::Error::last_os_error()) }
+}
 
-    /// An entry's two offsets, to its target and to the next entry, follow its addresses and a word of flags.
-    fn offset(&self, start: usize, which: usize) -> Option<u16> {
-        let at = if self.ip == Ip::V4 { 84 + 4 } else { 136 + 4 };
-        array(&self.entries, start + at + 2 * which).map(u16::from_ne_bytes)
-    }
+/// Also returns the bytes after it.
+fn extension(bytes: &[u8]) -> Option<(Extension, &[u8])> {
+    let (whole, rest) = bytes.split_at_checked(u16::from_ne_bytes(array(bytes, 0)?).into())?;
+    let (header, data) = whole.split_at_checked(EXTENSION_LEN)?;
+    let (name, revision) = (text(&header[2..EXTENSION_LEN - 1]), header[EXTENSION_LEN - 1]);
+    Some((Extension { name, revision, data: data.to_vec() }, rest))
+}
+
+fn target(extension: Extension, is_goto: bool) -> Option<Target> {
+    const ACCEPT: i32 = -libc::NF_ACCEPT - 1;
+    const DROP: i32 = -libc::NF_DROP - 1;
+    const RETURN: i32 = -libc::NF_REPEAT - 1;
+    Some(match extension.name.as_str() {
+        "ERROR" => Target::Chain(text(&extension.data)),
+        "" => match i32::from_ne_bytes(array(&extension.data, 0)?) {
+            ACCEPT => Target::Accept,
+            DROP => Target::Drop,
+            RETURN => Target::Return,
+            offset @ 0.. if is_goto => Target::Goto(offset as usize),
+            offset @ 0.. => Target::Jump(offset as usize),
+            _ => Target::Extension(Extension { name: "QUEUE".into(), ..extension }),
+        },
+        _ => Target::Extension(extension),
+    })
+}
+
+fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
 }

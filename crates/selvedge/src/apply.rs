@@ -12,7 +12,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::{
-    barrier::WaitArgs,
+    barrier::{self, WaitArgs},
     connection::ConnectionArgs,
     output::{self, OutputArgs},
     services_file::ServicesFile,
@@ -55,6 +55,9 @@ pub async fn run(args: Args) -> Result<()> {
 
     let mut rows = Vec::new();
     for ((name, spec), service) in file.services.iter().zip(&applied.services) {
+        for what in &service.overridden {
+            eprintln!("warning: service {:?} {what}", name.as_str());
+        }
         let differs = args.dry_run && service.outcome != Outcome::Unchanged;
         let difference = differs.then(|| difference(spec, service)).transpose()?;
         rows.push(Row { name, outcome: service.outcome, addresses: &service.addresses, difference });
@@ -66,6 +69,11 @@ pub async fn run(args: Args) -> Result<()> {
         return Ok(());
     }
     let names: HashSet<_> = file.services.iter().map(|(name, _)| name).collect();
+    let publishes = |spec: &ServiceSpec| spec.ports.iter().any(|port| port.published.is_some());
+    if !args.wait.wait && file.services.iter().any(|(_, spec)| publishes(spec)) {
+        // Only the nodes know whether their firewalls close a port.
+        barrier::warn_of_problems(&client, applied.position, |name| names.contains(name)).await;
+    }
     args.wait.wait(&args.connection, client, applied.position, |name| names.contains(name)).await
 }
 

@@ -14,11 +14,15 @@ use selvedge_protocol::{
     Client, Error, Position,
     call::{Await, Barrier},
 };
+use tokio::time::timeout;
 
 use crate::connection::ConnectionArgs;
 
 /// How long a node that is not connected gets to come back, as it would from a restart.
 pub const ABSENCE_GRACE: Duration = Duration::from_secs(10);
+
+/// How long a command without `--wait` waits for one answer. The server gives the nodes a second.
+const BRIEF_WAIT: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Waiting")]
@@ -48,10 +52,7 @@ impl WaitArgs {
         }
         let Barrier { applied, pending, absent, mut problems, .. } =
             self.poll(connection, client, position).await?;
-        problems.retain(|(_, problem)| match &problem.subject {
-            Subject::Service(name) => concerns(name),
-            Subject::Node(_) | Subject::Record(_) => true,
-        });
+        problems.retain(|(_, problem)| is_relevant(problem, &concerns));
         let mut faults = Vec::new();
         for (problem, line) in describe(problems) {
             match problem.severity {
@@ -103,6 +104,25 @@ impl WaitArgs {
             }
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
+    }
+}
+
+/// Prints what the connected nodes report within a moment, all as warnings. It says nothing of those that take longer.
+pub async fn warn_of_problems(client: &Client, position: Position, concerns: impl Fn(&ServiceName) -> bool) {
+    let Ok(Ok(Barrier { mut problems, .. })) = timeout(BRIEF_WAIT, client.call(Await { position })).await
+    else {
+        return;
+    };
+    problems.retain(|(_, problem)| is_relevant(problem, &concerns));
+    for (_, line) in describe(problems) {
+        eprintln!("warning: {line}");
+    }
+}
+
+fn is_relevant(problem: &Problem, concerns: impl Fn(&ServiceName) -> bool) -> bool {
+    match &problem.subject {
+        Subject::Service(name) => concerns(name),
+        Subject::Node(_) | Subject::Record(_) => true,
     }
 }
 

@@ -3,6 +3,7 @@
 //! Attribute numbers are those of `linux/netfilter/nf_tables.h`. Each is named where it is used.
 
 mod batch;
+pub mod dump;
 mod expression;
 mod monitor;
 mod rule;
@@ -14,7 +15,7 @@ use rustix::net::{netlink, sockopt};
 
 pub use self::{
     batch::{BaseChain, Batch, ChainKind, Hook},
-    monitor::{Monitor, Subscription},
+    monitor::{Monitor, Notification, Subscription},
     rule::{Field, Ip, Rule, Verdict},
     set::{Data, Element, Set, SetKind, Type, Value},
 };
@@ -44,6 +45,9 @@ pub struct Chain {
     pub table: String,
     pub name: String,
     pub hook: Option<Hook>,
+    /// Of a base chain.
+    pub priority: i32,
+    pub is_nat: bool,
     pub drops_by_default: bool,
 }
 
@@ -109,29 +113,22 @@ impl Nftables {
         }
     }
 
-    /// Of a table of the `ip` or `ip6` family. They change whenever a rule comes or goes.
-    pub fn rule_handles_on(&mut self, ip: Ip, table: &str) -> Result<Vec<u64>> {
-        const HANDLE: u16 = 3;
-        self.list(libc::NFT_MSG_GETRULE, ip.number() as i32, Some(table), |_, rule| rule.be64(HANDLE))
-    }
-
     /// Of every family.
     pub fn chains(&mut self) -> Result<Vec<Chain>> {
         const NAME: u16 = 3;
         const HOOK: u16 = 4;
         const HOOK_NUMBER: u16 = 1;
+        const HOOK_PRIORITY: u16 = 2;
         const POLICY: u16 = 5;
+        const TYPE: u16 = 7;
         self.list(libc::NFT_MSG_GETCHAIN, libc::NFPROTO_UNSPEC, None, |family, chain| {
             Some(Chain {
-                family: match i32::from(family) {
-                    libc::NFPROTO_INET => "inet",
-                    libc::NFPROTO_IPV4 => "ip",
-                    libc::NFPROTO_IPV6 => "ip6",
-                    _ => return None,
-                },
+                family: dump::family_name(family)?,
                 table: chain.string(TABLE)?,
                 name: chain.string(NAME)?,
                 hook: chain.nested(HOOK).and_then(|hook| Hook::from_number(hook.be32(HOOK_NUMBER)?)),
+                priority: chain.nested(HOOK).and_then(|hook| hook.be32(HOOK_PRIORITY)).unwrap_or(0) as i32,
+                is_nat: chain.string(TYPE).is_some_and(|kind| kind == "nat"),
                 drops_by_default: chain.be32(POLICY) == Some(libc::NF_DROP as u32),
             })
         })

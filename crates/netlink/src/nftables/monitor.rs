@@ -1,7 +1,7 @@
 //! Hears of the changes that other programs make to nftables.
 
 use std::{
-    io::{PipeReader, PipeWriter},
+    io::{PipeReader, PipeWriter, Read, Write},
     os::fd::OwnedFd,
 };
 
@@ -12,7 +12,7 @@ use rustix::{
 };
 use socket2::{SockFilter, SockRef};
 
-use super::TABLE;
+use super::{TABLE, dump::family_name};
 use crate::{
     Result,
     socket::{Socket, set_option},
@@ -21,8 +21,18 @@ use crate::{
 #[derive(Debug)]
 pub struct Monitor {
     socket: Socket,
-    /// Its other end is the subscription's.
-    ending: PipeReader,
+    /// The subscription writes a byte whenever it is turned on, and closes its end when it is dropped.
+    resumptions: PipeReader,
+}
+
+#[derive(Debug)]
+pub enum Notification {
+    /// In a table of the `inet`, `ip` or `ip6` family.
+    Changed { family: &'static str, table: String },
+    /// The socket's buffer overflowed.
+    Lost,
+    /// The subscription was turned on. Changes before that were not reported.
+    Resumed,
 }
 
 /// Turns a [`Monitor`] on and off from another thread. While anyone listens, the kernel describes every
@@ -30,7 +40,7 @@ pub struct Monitor {
 #[derive(Debug)]
 pub struct Subscription {
     socket: OwnedFd,
-    _ending: PipeWriter,
+    resumptions: PipeWriter,
 }
 
 impl Monitor {
@@ -47,34 +57,48 @@ impl Monitor {
         SockRef::from(&socket.fd).attach_filter(&program)?;
 
         socket.make_room_for_notifications();
-        let (ending, _ending) = std::io::pipe()?;
-        let subscription = Subscription { socket: socket.fd.try_clone()?, _ending };
+        let (resumptions, writer) = std::io::pipe()?;
+        let subscription = Subscription { socket: socket.fd.try_clone()?, resumptions: writer };
         subscription.set(true)?;
-        Ok((Self { socket, ending }, subscription))
+        Ok((Self { socket, resumptions }, subscription))
     }
 
-    /// Waits, and passes the `inet` table of each change to `each`. It returns false if changes were missed,
-    /// and None when the subscription is gone.
-    pub fn wait(&mut self, mut each: impl FnMut(String)) -> Result<Option<bool>> {
+    /// Waits, and passes what it hears to `each`. It returns false when the subscription is gone.
+    pub fn wait(&mut self, mut each: impl FnMut(Notification)) -> Result<bool> {
         let mut ends =
-            [PollFd::new(&self.socket.fd, PollFlags::IN), PollFd::new(&self.ending, PollFlags::IN)];
+            [PollFd::new(&self.socket.fd, PollFlags::IN), PollFd::new(&self.resumptions, PollFlags::IN)];
         retry_on_intr(|| poll(&mut ends, None))?;
         if !ends[1].revents().is_empty() {
-            return Ok(None);
-        }
-        let heard = self.socket.notifications(|message| {
-            let in_a_table = i32::from(message.kind & 0xff) != libc::NFT_MSG_NEWGEN;
-            if in_a_table && message.body.first() == Some(&(libc::NFPROTO_INET as u8)) {
-                message.netfilter().string(TABLE).into_iter().for_each(&mut each);
+            let is_subscribed = self.resumptions.read(&mut [0; 64])? > 0;
+            if is_subscribed {
+                each(Notification::Resumed);
             }
-        });
-        heard.map(Some)
+            return Ok(is_subscribed);
+        }
+        let is_complete = self.socket.notifications(|message| {
+            let in_a_table = i32::from(message.kind & 0xff) != libc::NFT_MSG_NEWGEN;
+            let family = message.body.first().and_then(|&number| family_name(number));
+            if let Some((family, table)) =
+                family.filter(|_| in_a_table).zip(message.netfilter().string(TABLE))
+            {
+                each(Notification::Changed { family, table });
+            }
+        })?;
+        if !is_complete {
+            each(Notification::Lost);
+        }
+        Ok(true)
     }
 }
 
 impl Subscription {
     pub fn set(&self, listening: bool) -> Result<()> {
         let option = if listening { libc::NETLINK_ADD_MEMBERSHIP } else { libc::NETLINK_DROP_MEMBERSHIP };
-        set_option(&self.socket, option, libc::NFNLGRP_NFTABLES)
+        set_option(&self.socket, option, libc::NFNLGRP_NFTABLES)?;
+        if listening {
+            // This fails only if the monitor is gone.
+            _ = (&self.resumptions).write(&[0]);
+        }
+        Ok(())
     }
 }

@@ -1,14 +1,14 @@
 //! Finds the operator's rules that would match other packets once Selvedge translates a port.
 //!
-//! `DOCKER-USER` sees packets after translation. Swarm's mesh sends them to one address on the bridge, at the published
+//! Forward chains see packets after translation. Swarm's mesh sends them to one address on the bridge, at the published
 //! port, and what goes on to another node is hidden in its overlay. Ours sends them to a task at the target port, or
 //! through the overlay's device, where that node's rules see them too. When in doubt, a rule is a hazard.
 
 use std::collections::HashSet;
 
-use ipnet::IpNet;
-use selvedge_docker::firewall::{Listing, Match, OURS, Rule, USER};
-use selvedge_model::{Hazard, Subnet, overlap};
+use selvedge_docker::firewall::{OURS, USER, is_dockers};
+use selvedge_firewall::{Action, ChainRef, Connection, Field, Interval, Match, Rule, State, Values};
+use selvedge_model::{Family, Hazard, Protocol, Subnet};
 
 use crate::containers::BRIDGE;
 
@@ -21,175 +21,297 @@ pub struct Paths {
     pub overlay: Option<Subnet>,
 }
 
-pub fn find(listing: &Listing, paths: &Paths) -> Vec<Hazard> {
-    // Each rule that is reached, with whether a packet from another node gets that far.
-    let (mut reached, mut seen, mut queue) = (Vec::new(), HashSet::new(), vec![(USER, true)]);
-    queue.extend(listing.chain("FORWARD").any(|rule| rule.target() == USER).then_some(("FORWARD", true)));
-    while let Some((chain, is_relayed)) = queue.pop() {
-        // In FORWARD, the operator's are those ahead of Docker's.
-        let is_end = |rule: &Rule| rule.text == format!("-A {chain} -j RETURN") || rule.target() == USER;
-        let rules = listing.chain(chain).take_while(|rule| !is_end(rule));
-        for rule in rules.filter(|rule| rule.target() != OURS && !is_dockers(rule) && paths.may_match(rule)) {
-            let next = (rule.target(), is_relayed && paths.may_match_relayed(rule));
-            reached.push((rule, next.1));
-            queue.extend((listing.has(next.0) && seen.insert(next)).then_some(next));
-        }
-    }
-    let blocks = |rule: &Rule| ["DROP", "REJECT"].contains(&rule.target());
-    if !reached.iter().any(|(rule, _)| blocks(rule)) {
+/// A rule that a packet of a published port may meet.
+struct Reached<'a> {
+    chain: &'a str,
+    rule: &'a Rule,
+    /// Whether a packet from another node gets that far and may match it.
+    is_relayed: bool,
+}
+
+pub fn find(base: ChainRef<'_>, paths: &Paths) -> Vec<Hazard> {
+    let reached = reach(base, paths);
+    let blocks = |rule: &Rule| rule.action == Action::Drop;
+    if !reached.iter().any(|reached| blocks(reached.rule)) {
         return Vec::new();
     }
-    let decides = |rule: &Rule| {
-        blocks(rule) || ["ACCEPT", "RETURN"].contains(&rule.target()) || listing.has(rule.target())
+    let is_hazard = |&Reached { rule, is_relayed, .. }: &Reached<'_>| {
+        (blocks(rule) && is_relayed) || (rule.action != Action::Continue && paths.tells_apart(rule))
     };
-    let is_hazard = |&(rule, is_relayed): &(&Rule, bool)| {
-        (blocks(rule) && is_relayed) || (decides(rule) && paths.tells_apart(rule))
-    };
-    let mut hazards: Vec<_> = reached.into_iter().filter(is_hazard).map(|(rule, _)| hazard(rule)).collect();
-    if let Some(rest) = hazards.split_off(MOST.min(hazards.len())).into_iter().next() {
-        hazards.push(Hazard { protocol: None, ports: None, ..rest });
+    let mut hazards = Vec::from_iter(
+        reached.into_iter().filter(is_hazard).take(MOST + 1).map(|found| hazard(base, &found)),
+    );
+    if let Some(rest) = hazards.get_mut(MOST) {
+        (rest.protocol, rest.ports) = (None, None);
     }
     hazards
 }
 
-const PORTS_AFTER_TRANSLATION: [&str; 6] =
-    ["--dport", "--dports", "--sport", "--sports", "--ports", "--ctreplsrcport"];
-
-/// While Docker makes a network, these are ahead of the jump to `DOCKER-USER` for a moment.
-fn is_dockers(rule: &Rule) -> bool {
-    rule.text.starts_with("-A FORWARD ") && (rule.target().starts_with("DOCKER") || rule.target() == "ACCEPT")
+fn reach<'a>(base: ChainRef<'a>, paths: &Paths) -> Vec<Reached<'a>> {
+    let leads_to = |rule: &Rule, chain| rule.action.chain() == Some(chain);
+    let has_docker = is_dockers(base.table) && base.name == "FORWARD";
+    let (mut reached, mut seen, mut queue) = (Vec::new(), HashSet::new(), Vec::new());
+    queue.extend(has_docker.then_some((USER, true)));
+    if !has_docker || base.chain.rules.iter().any(|rule| leads_to(rule, USER)) {
+        queue.push((base.name, true));
+    }
+    while let Some((chain, is_relayed)) = queue.pop() {
+        // In FORWARD, the operator's are those ahead of Docker's.
+        let rules =
+            base.table.rules(chain).iter().take_while(|rule| !ends_chain(rule) && !leads_to(rule, USER));
+        // While Docker makes a network, these are ahead of the jump to `DOCKER-USER` for a moment.
+        let is_of_docker = |rule: &Rule| {
+            let enters_docker = rule.action.chain().is_some_and(|next| next.starts_with("DOCKER"));
+            has_docker && chain == base.name && (enters_docker || rule.action == Action::Accept)
+        };
+        for rule in rules.filter(|rule| !leads_to(rule, OURS) && !is_of_docker(rule) && paths.may_match(rule))
+        {
+            let is_relayed = is_relayed && paths.may_match_relayed(rule);
+            reached.push(Reached { chain, rule, is_relayed });
+            queue
+                .extend(rule.action.chain().map(|next| (next, is_relayed)).filter(|&next| seen.insert(next)));
+        }
+    }
+    reached
 }
 
-fn hazard(rule: &Rule) -> Hazard {
-    let range = |text: &str| {
-        let (first, last) = text.split_once(':').unwrap_or((text, text));
-        Some((first.parse().ok()?, last.parse().ok()?))
+/// Whether it accepts or returns every translated connection, as firewalld's `ct status dnat accept` does.
+fn ends_chain(rule: &Rule) -> bool {
+    let is_for_all = |found: &Match| {
+        matches!(found, Match::In(values) if values.fields == [Field::Connection])
+            && may_have(rule, Field::Connection, Connection::TRANSLATED.number())
     };
-    let ports = ["--ctorigdstport"]
-        .iter()
-        .chain(&PORTS_AFTER_TRANSLATION)
-        .find_map(|option| positive(rule.value(option)));
+    matches!(rule.action, Action::Accept | Action::Return) && rule.matches.iter().all(is_for_all)
+}
+
+fn hazard(base: ChainRef<'_>, &Reached { chain, rule, .. }: &Reached<'_>) -> Hazard {
+    let listed = |field| positive(rule, field).next().map(|values| Vec::from_iter(values.column(field)));
+    let ports = [Field::OriginalPort, Field::Port, Field::SourcePort].into_iter().find_map(listed);
+    let protocol = match listed(Field::Protocol).as_deref() {
+        Some([only]) if only.first == only.last => Protocol::from_number(only.first as u8),
+        _ => None,
+    };
+    let text = rule.text(Family::V4);
     Hazard {
-        protocol: positive(rule.value("-p")).and_then(|name| name.parse().ok()),
-        ports: ports.and_then(|list| list.split(',').map(range).collect()),
-        rule: rule.text.clone(),
+        protocol,
+        ports: ports
+            .filter(|ranges| ranges.len() <= MOST)
+            .map(|ranges| ranges.iter().map(|range| (range.first as u16, range.last as u16)).collect()),
+        rule: match base.table.chain(chain).filter(|_| !is_dockers(base.table)) {
+            Some(chain) => format!("{text} in {chain}"),
+            None => format!("-A {chain} {text}"),
+        },
     }
 }
 
-fn positive(found: Option<Match<'_>>) -> Option<&str> {
-    found.filter(|found| !found.is_negated).map(|found| found.value)
+fn positive(rule: &Rule, field: Field) -> impl Iterator<Item = &Values> {
+    rule.values_of(field).filter(|values| !values.is_negated)
 }
 
-/// A `+` at the end stands for anything.
-fn names(pattern: &str, link: &str) -> bool {
-    pattern.strip_suffix('+').map_or(pattern == link, |start| link.starts_with(start))
+/// False if the rule matches no packet with this value in the field.
+fn may_have(rule: &Rule, field: Field, value: u128) -> bool {
+    rule.values_of(field).all(|values| match values.column(field).any(|interval| interval.contains(value)) {
+        true => !values.is_negated || values.fields.len() > 1,
+        false => values.is_negated,
+    })
+}
+
+fn names(values: &Values, field: Field, link: &str) -> bool {
+    values.column(field).any(|interval| interval.contains(Interval::interface(link).first))
 }
 
 impl Paths {
-    fn touches(&self, range: &str) -> bool {
-        let ours = || self.bridge.iter().chain(&self.overlay);
-        range.parse::<IpNet>().ok().is_none_or(|range| ours().any(|subnet| overlap(&subnet.net(), &range)))
+    /// Whether it lists an address of a task or a node. A set of clients is not expected to, and any other set may later.
+    fn touches(&self, values: &Values, field: Field) -> bool {
+        if values.set.is_some() {
+            return field == Field::Destination;
+        }
+        let ours = || self.bridge.iter().chain(&self.overlay).map(|subnet| Interval::network(subnet.net()));
+        values.column(field).any(|interval| ours().any(|subnet| subnet.intersection(interval).is_some()))
+    }
+
+    fn is_limited_to_others(&self, rule: &Rule, field: Field) -> bool {
+        positive(rule, field).any(|values| !self.touches(values, field))
     }
 
     /// False for a rule that is about other traffic, in either mesh.
     fn may_match(&self, rule: &Rule) -> bool {
-        let is_other_protocol =
-            positive(rule.value("-p")).is_some_and(|name| ["icmp", "igmp", "esp", "gre"].contains(&name));
-        let is_other_link = |link: &str| !names(link, BRIDGE) && !names(link, self.device);
-        let is_elsewhere = |to, by| {
-            positive(rule.value(to)).is_some_and(|range| !self.touches(range))
-                || positive(rule.value(by)).is_some_and(is_other_link)
+        let has_protocol =
+            Protocol::ALL.iter().any(|protocol| may_have(rule, Field::Protocol, protocol.number().into()));
+        let is_elsewhere = |address, link| {
+            self.is_limited_to_others(rule, address)
+                || positive(rule, link)
+                    .any(|values| !names(values, link, BRIDGE) && !names(values, link, self.device))
         };
         // A request ends at a task, and a reply begins at one.
         let may_match_reply =
-            !is_elsewhere("-s", "-i") && rule.value("--dport").or(rule.value("--dports")).is_none();
-        !is_other_protocol && (!is_elsewhere("-d", "-o") || may_match_reply)
+            !is_elsewhere(Field::Source, Field::InInterface) && rule.values_of(Field::Port).next().is_none();
+        has_protocol && (!is_elsewhere(Field::Destination, Field::OutInterface) || may_match_reply)
     }
 
     fn may_match_relayed(&self, rule: &Rule) -> bool {
-        let by_link = rule.value("-i").is_none_or(|link| names(link.value, self.device) != link.is_negated);
-        let by_source = positive(rule.value("-s")).is_none_or(|range| self.touches(range));
-        let is_to_elsewhere = positive(rule.value("-d")).is_some_and(|range| !self.touches(range));
-        // A list of offenders has no node in it.
-        let is_for_some = positive(rule.value("--match-set")).is_some()
-            || positive(rule.value("--ctstate")) == Some("INVALID");
-        by_link && by_source && !is_to_elsewhere && !is_for_some
+        let is_translated =
+            |state| may_have(rule, Field::Connection, Connection { state, is_translated: true }.number());
+        may_have(rule, Field::InInterface, Interval::interface(self.device).first)
+            && !self.is_limited_to_others(rule, Field::Source)
+            && !self.is_limited_to_others(rule, Field::Destination)
+            && [State::New, State::Established].into_iter().any(is_translated)
+            && !rule.matches.contains(&Match::Never)
     }
 
     fn tells_apart(&self, rule: &Rule) -> bool {
-        let by_link = |option| {
-            rule.value(option).is_some_and(|link| names(link.value, BRIDGE) != names(link.value, self.device))
+        let by_port = |field| rule.values_of(field).next().is_some();
+        let by_link = |field| {
+            rule.values_of(field)
+                .any(|values| names(values, field, BRIDGE) != names(values, field, self.device))
         };
-        let by_address = |option| rule.value(option).is_some_and(|range| self.touches(range.value));
-        PORTS_AFTER_TRANSLATION.iter().chain(&["--dst-range"]).any(|option| rule.value(option).is_some())
-            || rule.matches_set_by_destination()
-            || ["-i", "-o"].into_iter().any(by_link)
-            || ["-s", "-d", "--ctreplsrc"].into_iter().any(by_address)
+        let by_address = |field| rule.values_of(field).any(|values| self.touches(values, field));
+        [Field::Port, Field::SourcePort].into_iter().any(by_port)
+            || [Field::InInterface, Field::OutInterface].into_iter().any(by_link)
+            || [Field::Source, Field::Destination].into_iter().any(by_address)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use selvedge_firewall::{
+        Action::{Accept, Drop, Jump, Return},
+        Backend, Base, Chain, Ruleset, Table,
+    };
     use selvedge_model::Protocol::{Tcp, Udp};
+    use selvedge_netlink::nftables::Hook;
 
     use super::*;
 
-    /// Whether each of 8000/tcp, 9000/tcp and 8000/udp is covered.
-    fn covered(rules: &[&str]) -> [bool; 3] {
-        let lines = rules
-            .iter()
-            .map(|rule| if rule.starts_with("-A") { (*rule).into() } else { format!("-A {USER} {rule}") });
-        let listing = Listing::parse(&Vec::from_iter(lines).join("\n"));
-        let paths = Paths {
-            device: "selvedge0",
-            bridge: "172.18.0.0/16".parse().ok(),
-            overlay: "10.32.0.0/12".parse().ok(),
-        };
-        let hazards = find(&listing, &paths);
+    type Line = (&'static str, Vec<Match>, Action);
+
+    fn user<const N: usize>(matches: [Match; N], action: Action) -> Line {
+        (USER, matches.into(), action)
+    }
+
+    fn net(field: Field, network: &str) -> Match {
+        Match::within(field, [Interval::network(network.parse().unwrap())], false)
+    }
+
+    fn link(field: Field, name: &str) -> Match {
+        Match::within(field, [Interval::interface(name)], false)
+    }
+
+    fn eth0() -> Match {
+        link(Field::InInterface, "eth0")
+    }
+
+    fn is(field: Field, value: u16) -> Match {
+        Match::within(field, [Interval::point(value)], false)
+    }
+
+    fn tcp() -> Match {
+        is(Field::Protocol, 6)
+    }
+
+    fn changed(mut found: Match, change: impl Fn(&mut Values)) -> Match {
+        if let Match::In(values) = &mut found {
+            change(values);
+        }
+        found
+    }
+
+    fn not(found: Match) -> Match {
+        changed(found, |values| values.is_negated = true)
+    }
+
+    fn in_set(field: Field) -> Match {
+        changed(Match::within(field, [], false), |values| values.set = Some("listed".into()))
+    }
+
+    fn connections(holds: fn(&Connection) -> bool) -> Match {
+        Match::within(
+            Field::Connection,
+            Connection::all().filter(holds).map(|case| Interval::point(case.number())),
+            false,
+        )
+    }
+
+    /// Whether each of 8000/tcp, 9000/tcp and 8000/udp is covered. The table is Docker's if it is called `filter`.
+    fn covered_in(name: &str, lines: &[Line]) -> [bool; 3] {
+        let base = Some(Base { hook: Hook::Forward, priority: 0, is_nat: false, drops_by_default: false });
+        let chains =
+            [("FORWARD".into(), Chain { base, rules: Vec::new() }), (USER.into(), Chain::default())].into();
+        let mut table =
+            Table { backend: Backend::IptablesNft, family: Family::V4, name: name.into(), chains };
+        for (chain, matches, action) in lines.iter().cloned() {
+            table.chains.entry(chain.into()).or_default().rules.push(Rule {
+                matches,
+                action,
+                ..Rule::default()
+            });
+        }
+        let (bridge, overlay) = ("172.18.0.0/16".parse().ok(), "10.32.0.0/12".parse().ok());
+        let hazards =
+            crate::firewall::hazards(&Ruleset { tables: vec![table] }, "selvedge0", bridge, overlay);
         [(Tcp, 8000), (Tcp, 9000), (Udp, 8000)]
-            .map(|(protocol, port)| hazards.iter().any(|it| it.covers(protocol, port)))
+            .map(|(protocol, port)| hazards.iter().any(|hazard| hazard.covers(protocol, port)))
+    }
+
+    fn covered(lines: &[Line]) -> [bool; 3] {
+        covered_in("filter", lines)
     }
 
     #[test]
     fn rules_about_the_client_are_no_hazard() {
-        for rules in [
-            &["-s 192.0.2.7/32 -j DROP"][..],
-            &["! -s 192.0.2.0/24 -i eth0 -j DROP"],
-            &["-i eth0 -p tcp -m conntrack --ctorigdstport 8000 -j DROP"],
-            &["-m conntrack --ctstate RELATED,ESTABLISHED -j RETURN", "-i eth0 -j WALL", "-A WALL -j DROP"],
-            &["-d 169.254.169.254/32 -j REJECT --reject-with icmp-port-unreachable"],
-            &["-m set --match-set offenders src -m comment --comment \"--dport 8000\" -j DROP"],
-            &["-p tcp -m tcp --dport 8000 -j ACCEPT"],
-            &["-j RETURN", "-p tcp -m tcp --dport 8000 -j DROP"],
+        let known = connections(|case| matches!(case.state, State::Related | State::Established));
+        for lines in [
+            &[user([net(Field::Source, "192.0.2.7/32")], Drop)][..],
+            &[user([not(net(Field::Source, "192.0.2.0/24")), eth0()], Drop)],
+            &[user([eth0(), tcp(), is(Field::OriginalPort, 8000)], Drop)],
+            &[user([known], Return), user([eth0()], Jump("WALL".into())), ("WALL", vec![], Drop)],
+            &[user([net(Field::Destination, "192.0.2.254/32")], Drop)],
+            &[user([in_set(Field::Source)], Drop)],
+            &[user([connections(|case| case.state == State::Invalid)], Drop)],
+            &[user([tcp(), is(Field::Port, 8000)], Accept)],
+            &[user([], Return), user([tcp(), is(Field::Port, 8000)], Drop)],
         ] {
-            assert_eq!(covered(rules), [false; 3], "{rules:?}");
+            assert_eq!(covered(lines), [false; 3], "{lines:?}");
         }
     }
 
     #[test]
     fn rules_about_where_a_packet_was_sent_hold_their_ports_back() {
-        assert_eq!(covered(&["-i eth0 -p tcp -m tcp --dport 8000 -j DROP"]), [true, false, false]);
+        assert_eq!(covered(&[user([eth0(), tcp(), is(Field::Port, 8000)], Drop)]), [true, false, false]);
+        let listed =
+            Match::within(Field::Port, [Interval::point(22_u16), Interval::new(8990_u16, 9010_u16)], false);
         assert_eq!(
-            covered(&["-i eth0 -p tcp -m multiport --dports 22,8990:9010 -j RETURN", "-i eth0 -j DROP"]),
+            covered(&[user([eth0(), tcp(), listed], Return), user([eth0()], Drop)]),
             [false, true, false]
         );
-        assert_eq!(covered(&["-i eth0 -p tcp -m tcp ! --dport 443 -j DROP"]), [true, true, false]);
+        assert_eq!(covered(&[user([eth0(), tcp(), not(is(Field::Port, 443))], Drop)]), [true, true, false]);
+        let wall = ("WALL", vec![is(Field::Protocol, 17), is(Field::Port, 8000)], Drop);
+        assert_eq!(covered(&[user([eth0()], Jump("WALL".into())), wall]), [false, false, true]);
+        let strangers = not(net(Field::Source, "192.0.2.0/24"));
         assert_eq!(
-            covered(&["-i eth0 -j WALL", "-A WALL -p udp -m udp --dport 8000 -j DROP"]),
-            [false, false, true]
-        );
-        assert_eq!(
-            covered(&["! -s 192.0.2.0/24 -p tcp -m conntrack --ctorigdstport 8000 -j DROP"]),
+            covered(&[user([strangers, tcp(), is(Field::OriginalPort, 8000)], Drop)]),
             [true, false, false]
         );
-        assert_eq!(covered(&["-i eth0 -o docker_gwbridge -j DROP"]), [true; 3]);
-        assert_eq!(covered(&["-i eth0 -m set --match-set ports src,dst -j DROP"]), [true; 3]);
-        assert_eq!(covered(&["-i eth0 -m iprange --dst-range 172.18.0.1-172.18.0.9 -j DROP"]), [true; 3]);
-        let (block, jump) =
-            ("-A FORWARD -i eth0 -p tcp -m tcp --dport 8000 -j DROP", "-A FORWARD -j DOCKER-USER");
-        assert_eq!(covered(&[block, jump]), [true, false, false]);
+        assert_eq!(covered(&[user([eth0(), link(Field::OutInterface, BRIDGE)], Drop)]), [true; 3]);
+        assert_eq!(covered(&[user([eth0(), in_set(Field::Destination)], Drop)]), [true; 3]);
+        assert_eq!(covered(&[user([eth0(), net(Field::Destination, "172.18.0.8/30")], Drop)]), [true; 3]);
+        assert_eq!(covered(&[user([eth0(), net(Field::Destination, "172.16.0.0/12")], Drop)]), [true; 3]);
+        let block = ("FORWARD", vec![eth0(), tcp(), is(Field::Port, 8000)], Drop);
+        let jump = ("FORWARD", vec![], Jump(USER.into()));
+        assert_eq!(covered(&[block.clone(), jump.clone()]), [true, false, false]);
         assert_eq!(covered(&[jump, block]), [false; 3]);
-        assert_eq!(covered(&["-A FORWARD -i docker_gwbridge -o docker_gwbridge -j DROP"]), [false; 3]);
-        assert_eq!(covered(&["-d 172.16.0.0/12 -i eth0 -j DROP"]), [true; 3]);
+        let between = vec![link(Field::InInterface, BRIDGE), link(Field::OutInterface, BRIDGE)];
+        assert_eq!(covered(&[("FORWARD", between, Drop)]), [false; 3]);
+    }
+
+    #[test]
+    fn other_tables_are_followed_through_their_jumps() {
+        let jump = ("FORWARD", vec![], Jump("inner".into()));
+        let block = ("inner", vec![eth0(), tcp(), is(Field::Port, 8000)], Drop);
+        assert_eq!(covered_in("own", &[jump.clone(), block]), [true, false, false]);
+        let rest = ("inner", vec![], Drop);
+        assert_eq!(covered_in("own", &[jump.clone(), rest.clone()]), [true; 3]);
+        let translated = ("FORWARD", vec![connections(|case| case.is_translated)], Accept);
+        assert_eq!(covered_in("own", &[translated, jump, rest]), [false; 3]);
     }
 }

@@ -2,8 +2,13 @@
 
 mod hazards;
 
-use selvedge_docker::firewall::Rules;
-use selvedge_model::{Hazard, Subnet};
+use selvedge_docker::firewall::{Rules, is_dockers};
+use selvedge_firewall::{
+    ChainRef, OwnLinks,
+    cluster_traffic::{Traffic, conflicts},
+};
+use selvedge_model::{Family, Hazard, Subnet};
+use selvedge_netlink::nftables::Hook;
 
 use crate::containers::BRIDGE;
 
@@ -21,6 +26,27 @@ pub fn hazards(
     overlay: Option<Subnet>,
 ) -> Vec<Hazard> {
     let paths = hazards::Paths { device, bridge, overlay };
-    let walls = rules.walls.iter().map(|wall| Hazard { protocol: None, ports: None, rule: wall.clone() });
-    walls.chain(rules.listings.iter().flat_map(|listing| hazards::find(listing, &paths))).collect()
+    let for_all = |rule| Hazard { protocol: None, ports: None, rule };
+    let links = OwnLinks { overlay: device, workload_prefix: BRIDGE };
+    let traffic = Traffic { family: Family::V4, workloads: None, is_only_this_nodes: false, links };
+    let dropping = match conflicts(rules, traffic) {
+        Ok(dropping) => dropping,
+        Err(why) => return vec![for_all(format!("a firewall that cannot be evaluated: {why:#}"))],
+    };
+    // Docker's own nftables backend drops what goes to a container's port that it has not published itself.
+    let drops_ours = |base: ChainRef<'_>| {
+        base.table.name == "docker-bridges"
+            || base.chain.base.is_some_and(|base| base.drops_by_default)
+            || dropping.iter().any(|conflict| std::ptr::eq(conflict.path.base.chain, base.chain))
+    };
+    let mut found = Vec::new();
+    for base in rules.base_chains(Family::V4, Hook::Forward) {
+        // In Docker's FORWARD, our own chain accepts before the policy applies.
+        if !(is_dockers(base.table) && base.name == "FORWARD") && drops_ours(base) {
+            found.push(for_all(base.to_string()));
+        } else {
+            found.extend(hazards::find(base, &paths));
+        }
+    }
+    found
 }

@@ -17,6 +17,7 @@ use crate::{
 pub fn tests() -> Vec<Test> {
     list![
         each_fault_of_a_node_is_found_and_mended["nft", "iptables-legacy"],
+        status_and_doctor_follow_jumps_and_agree["iptables-nft", "nft"],
         a_node_without_selvedge_is_examined_and_left_as_it_was["nft", "iptables-legacy", "flock"],
         every_form_of_iptables_is_read["iptables-legacy", "iptables-nft"],
         the_real_neighbours_and_forwarding_entries_are_read["ip"],
@@ -73,6 +74,37 @@ fn each_fault_of_a_node_is_found_and_mended(ground: Ground) -> Result<()> {
     )?;
     bed.stop(&node, Signal::TERM)?;
     doctor("", 1, &["Selvedge's table is in the kernel, and no agent runs"]).map(drop)
+}
+
+fn status_and_doctor_follow_jumps_and_agree(ground: Ground) -> Result<()> {
+    let bed = Bed::new(ground, PLAIN)?;
+    let (node, near, far) = (&bed.nodes[0], bed.workload(0, "near")?, bed.workload(1, "far")?);
+    // Neither finds a program to read the rules with.
+    let run = |line: &str| Said::on(node, &format!("PATH=/nonexistent {} {line}", node.program().display()));
+    let both_say = |words: &str| {
+        ensure!(node.selvedge(["status"], b"")?.contains(words), "`status` does not say {words:?}");
+        run("doctor --watch 0s -o json")?.is(1, &[words])
+    };
+    let both_are_quiet = || {
+        near.tcp((far.addresses[0], 80))?;
+        ensure!(node.selvedge(["status"], b"")?.contains("none reported"));
+        run("doctor --watch 0s")?.is(0, &["healthy"])
+    };
+
+    node.shell("iptables-nft -N allowed; iptables-nft -A FORWARD -j allowed; iptables-nft -P FORWARD DROP")?;
+    both_say("chain FORWARD of table ip filter drops forwarded packets by default")?;
+    node.shell("for side in s d; do iptables-nft -A allowed -$side 10.32.0.0/12 -j ACCEPT; done")?;
+    both_are_quiet()?;
+
+    node.shell("iptables-nft -I allowed -o selvedge0 -j REJECT")?;
+    both_say("chain allowed of table ip filter drops packets of the cluster")?
+        .mend(|line| node.shell(line))?;
+    node.shell("iptables-nft -F allowed; iptables-nft -A allowed -j DROP; iptables-nft -P FORWARD ACCEPT")?;
+    both_say("chain FORWARD of table ip filter drops forwarded packets by default")?
+        .mend(|line| node.shell(line))?;
+    both_are_quiet()?;
+    // iptables can still read the table that was mended with nft.
+    node.shell("iptables-nft -C FORWARD -d 10.32.0.0/12 -j ACCEPT").map(drop)
 }
 
 fn a_node_without_selvedge_is_examined_and_left_as_it_was(ground: Ground) -> Result<()> {

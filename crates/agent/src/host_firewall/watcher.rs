@@ -1,0 +1,173 @@
+//! Reads the host's firewall when it is asked to, and on a standalone node also on a thread, whenever it changes.
+
+use std::{
+    sync::{
+        Arc, Mutex, MutexGuard,
+        mpsc::{self, Receiver, RecvTimeoutError, SyncSender},
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use selvedge_firewall::{InputPolicy, Reader, Ruleset, Summary};
+
+/// For the changes that the kernel does not announce.
+const POLL_PERIOD: Duration = Duration::from_millis(750);
+/// A program's changes are gathered for this long, so that they are not read in the middle of a reload.
+const DEBOUNCE: Duration = Duration::from_millis(100);
+/// Rules that show no sign of a change are read again after so many times what reading them took.
+const IDLE_FACTOR: u32 = 100;
+
+pub type Waker = Arc<dyn Fn() + Send + Sync>;
+
+#[derive(Default)]
+pub struct Snapshot {
+    pub ruleset: Ruleset,
+    /// It accepts everything unless the node is standalone.
+    pub input: InputPolicy,
+}
+
+#[derive(Clone, Default)]
+pub struct Reading {
+    /// The last that could be read.
+    pub snapshot: Arc<Snapshot>,
+    /// Why there is no newer one, if the last attempt failed.
+    pub failure: Option<String>,
+}
+
+#[derive(Default)]
+pub struct Watcher {
+    pub waker: Option<Waker>,
+    shared: Arc<Shared>,
+    /// To the thread, which ends when this is dropped.
+    changes: Option<SyncSender<()>>,
+}
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    /// The newest result that the driver has not taken. It has its own lock, so that no update waits for a read.
+    result: Mutex<Option<Reading>>,
+}
+
+#[derive(Default)]
+struct State {
+    reader: Option<Reader>,
+    evaluates_input: bool,
+    snapshot: Arc<Snapshot>,
+    failure: Option<String>,
+    /// From just before the last read.
+    generation: Option<u32>,
+    summary: Summary,
+    /// When volatile rules are read again, or a failed read is retried.
+    next_read: Option<Instant>,
+}
+
+impl Watcher {
+    pub fn notify(&self) {
+        if let Some(changes) = &self.changes {
+            // If the queue is full, a read is already due.
+            _ = changes.try_send(());
+        }
+    }
+
+    pub fn take(&self) -> Option<Reading> {
+        lock(&self.shared.result).take()
+    }
+
+    /// Afterwards, [`take`](Self::take) has any change up to now. `is_standalone` also starts the thread.
+    pub fn read_now(&mut self, is_standalone: bool) {
+        let mut state = lock(&self.shared.state);
+        state.evaluates_input = is_standalone;
+        let generation = state.reader.as_mut().and_then(|reader| reader.generation().ok());
+        if generation.is_none()
+            || generation != state.generation
+            || state.next_read.is_some()
+            || state.has_changed()
+        {
+            self.shared.read(&mut state);
+        }
+        if is_standalone && self.changes.is_none() {
+            let (changes, inbox) = mpsc::sync_channel(1);
+            let (shared, waker) = (self.shared.clone(), self.waker.clone());
+            match thread::Builder::new()
+                .name("host-firewall".into())
+                .spawn(move || shared.watch(&inbox, waker))
+            {
+                Ok(_) => self.changes = Some(changes),
+                Err(error) => tracing::error!("cannot watch the host's firewall: {error}"),
+            }
+        }
+    }
+}
+
+impl Shared {
+    fn watch(&self, changes: &Receiver<()>, waker: Option<Waker>) {
+        loop {
+            let is_announced = match changes.recv_timeout(POLL_PERIOD) {
+                Ok(()) => true,
+                Err(RecvTimeoutError::Timeout) => false,
+                Err(RecvTimeoutError::Disconnected) => return,
+            };
+            if is_announced {
+                thread::sleep(DEBOUNCE);
+                _ = changes.try_recv();
+            }
+            let mut state = lock(&self.state);
+            let is_due =
+                is_announced || state.next_read.is_some_and(|at| at <= Instant::now()) || state.has_changed();
+            if is_due
+                && self.read(&mut state)
+                && let Some(wake) = &waker
+            {
+                wake();
+            }
+        }
+    }
+
+    /// Returns whether the result differs from the last.
+    fn read(&self, state: &mut State) -> bool {
+        let (began, before) = (Instant::now(), state.snapshot.clone());
+        let failure = state.read().err().map(|why| format!("{why:#}"));
+        if failure.is_some() {
+            state.next_read = Some(Instant::now() + 10 * began.elapsed());
+        }
+        let has_changed = !Arc::ptr_eq(&before, &state.snapshot) || failure != state.failure;
+        if has_changed {
+            *lock(&self.result) =
+                Some(Reading { snapshot: state.snapshot.clone(), failure: failure.clone() });
+        }
+        state.failure = failure;
+        has_changed
+    }
+}
+
+impl State {
+    /// Whether iptables-legacy or an IP set has visibly changed.
+    fn has_changed(&mut self) -> bool {
+        self.reader
+            .as_mut()
+            .is_some_and(|reader| reader.summary().is_ok_and(|summary| summary != self.summary))
+    }
+
+    fn read(&mut self) -> Result<()> {
+        let reader = match &mut self.reader {
+            Some(reader) => reader,
+            none => none.insert(Reader::open()?),
+        };
+        (self.generation, self.summary) = (Some(reader.generation()?), reader.summary()?);
+        let (began, ruleset) = (Instant::now(), reader.read()?);
+        self.next_read = reader.is_volatile().then(|| began + IDLE_FACTOR * began.elapsed());
+        if ruleset != self.snapshot.ruleset {
+            let input =
+                if self.evaluates_input { InputPolicy::new(&ruleset)? } else { InputPolicy::default() };
+            self.snapshot = Arc::new(Snapshot { ruleset, input });
+        }
+        Ok(())
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("a panic ends the process")
+}

@@ -1,0 +1,188 @@
+//! Which new connections the host lets its own processes receive, for all clients and ports at once.
+
+use std::{collections::BTreeSet, ops::RangeInclusive, sync::Arc};
+
+use anyhow::{Result, ensure};
+use selvedge_model::{Family, FlowMatch, InputFilter, InterfaceName, Protocol};
+
+use crate::{
+    Connection, Field, Interval, Ruleset,
+    diagram::{Budget, Diagram},
+    evaluate,
+    field::{address, interface_name, merged},
+    outcome::Outcome,
+};
+
+/// Each class of blocked connections becomes a rule of the data plane.
+const MAX_CLASSES: usize = 20_000;
+/// A list of sources with more intervals than this is worth shortening.
+const LONG_LIST: usize = 64;
+
+/// It is empty for a host that lets everything in.
+#[derive(Debug, Default)]
+pub struct InputPolicy {
+    /// No two overlap, and those of a family cover all of its packets. A family that is not filtered has none.
+    pub(crate) classes: Vec<Class>,
+    filter: InputFilter,
+}
+
+/// Connections that the firewall tells apart by their destination port only.
+#[derive(Debug)]
+pub(crate) struct Class {
+    pub family: Family,
+    pub sources: Arc<[Interval]>,
+    pub interfaces: Interfaces,
+    pub destinations: Vec<Interval>,
+    pub protocol: Protocol,
+    pub source_ports: Vec<Interval>,
+    /// It tests no other field than [`Field::Port`].
+    pub by_port: Diagram,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Interfaces {
+    /// None for any.
+    pub name: Option<InterfaceName>,
+    pub except: Vec<InterfaceName>,
+}
+
+impl InputPolicy {
+    pub fn new(ruleset: &Ruleset) -> Result<Self> {
+        let (mut policy, budget) = (Self::default(), &mut Budget::default());
+        for family in [Family::V4, Family::V6] {
+            let mut verdicts = Diagram::Leaf(Outcome::ACCEPT);
+            for (base, context) in ruleset.input_chains(family, Connection::NEW) {
+                let next = evaluate::base_chain(base, context, budget)?;
+                verdicts = verdicts.combine(&next, budget, &Outcome::then_base_chain)?;
+            }
+            if verdicts.is(Outcome::ACCEPT) {
+                continue;
+            }
+            for (sources, rest) in verdicts.groups(Field::Source, Field::Source.max(family)) {
+                add_classes(family, sources.into(), rest, &mut policy.classes)?;
+            }
+            let blocked = verdicts.map(budget, |outcome| Outcome::of_match(outcome == Outcome::DROP))?;
+            policy.filter.blocked.extend(flow_matches(family, &blocked, budget)?);
+        }
+        Ok(policy)
+    }
+
+    /// The connections that are dropped whatever the rules that cannot be evaluated do.
+    pub fn filter(&self) -> &InputFilter {
+        &self.filter
+    }
+
+    pub fn accepts_everything(&self) -> bool {
+        self.classes.is_empty()
+    }
+}
+
+fn flow_matches(family: Family, blocked: &Diagram, budget: &mut Budget) -> Result<Vec<FlowMatch>> {
+    let (groups, mut classes) = (blocked.groups(Field::Source, Field::Source.max(family)), Vec::new());
+    for (sources, rest) in groups.iter().filter(|(_, rest)| !rest.is(Outcome::NONE)) {
+        // The clients outside a ban list have as many intervals as the list. What is closed to them is closed to the
+        // banned clients too, and the two together have few.
+        let mut widened = Vec::new();
+        for (others, theirs) in groups.iter().filter(|_| sources.len() > LONG_LIST) {
+            let only_ours = |ours, theirs| Outcome::of_match(ours == Outcome::ANY && theirs == Outcome::NONE);
+            if rest.combine(theirs, budget, &only_ours)?.is(Outcome::NONE) {
+                widened.extend(others);
+            }
+        }
+        let widened = merged(widened);
+        let shorter = if (1..sources.len()).contains(&widened.len()) { &widened } else { sources };
+        add_classes(family, shorter[..].into(), rest, &mut classes)?;
+    }
+    Ok(classes.into_iter().filter_map(flow_match).collect())
+}
+
+/// None if the class has no blocked port.
+fn flow_match(class: Class) -> Option<FlowMatch> {
+    let Class { family, protocol, interfaces, .. } = class;
+    let addresses = |intervals: &[Interval]| {
+        intervals.iter().map(|range| address(range.first, family)..=address(range.last, family)).collect()
+    };
+    let ports = |intervals: &[Interval]| -> Vec<RangeInclusive<u16>> {
+        intervals.iter().map(|range| range.first as u16..=range.last as u16).collect()
+    };
+    let groups = class.by_port.groups(Field::Port, u16::MAX.into());
+    let (blocked, _) = groups.into_iter().find(|(_, leaf)| leaf.is(Outcome::ANY))?;
+    Some(FlowMatch {
+        family,
+        protocol,
+        interface: interfaces.name,
+        except_interfaces: interfaces.except,
+        sources: addresses(&class.sources),
+        destinations: addresses(&class.destinations),
+        source_ports: ports(&class.source_ports),
+        ports: ports(&blocked),
+    })
+}
+
+/// `diagram` applies to the `sources`.
+fn add_classes(
+    family: Family,
+    sources: Arc<[Interval]>,
+    diagram: &Diagram,
+    classes: &mut Vec<Class>,
+) -> Result<()> {
+    for (interfaces, rest) in by_interface(diagram) {
+        for (destinations, rest) in rest.groups(Field::Destination, Field::Destination.max(family)) {
+            for protocol in Protocol::ALL {
+                let rest = rest.at(Field::Protocol, protocol.number().into());
+                for (source_ports, by_port) in rest.groups(Field::SourcePort, u16::MAX.into()) {
+                    ensure!(
+                        classes.len() < MAX_CLASSES,
+                        "its rules tell more than {MAX_CLASSES} classes of connections apart"
+                    );
+                    classes.push(Class {
+                        family,
+                        sources: sources.clone(),
+                        interfaces: interfaces.clone(),
+                        destinations: destinations.clone(),
+                        protocol,
+                        source_ports,
+                        by_port: by_port.clone(),
+                    });
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Turns the intervals of interfaces back into names and prefixes. Any two of these are nested or apart.
+fn by_interface(diagram: &Diagram) -> Vec<(Interfaces, &Diagram)> {
+    let ends = diagram
+        .edges(Field::InInterface, u128::MAX)
+        .into_iter()
+        .flat_map(|(edge, _)| [edge.first, edge.last]);
+    let names = BTreeSet::from_iter(ends.map(interface_name).filter(|name| !name.is_empty()));
+    // In this order, a prefix comes directly before all that it covers.
+    let candidates =
+        names.into_iter().flat_map(|name| [InterfaceName::Prefix(name.clone()), InterfaceName::Exact(name)]);
+
+    // The end of a prefix's interval stands for the names that nothing narrower covers, since it is no valid name.
+    let any = (Interfaces { name: None, except: Vec::new() }, diagram.at(Field::InInterface, u128::MAX));
+    let mut found = vec![any];
+    for name in candidates {
+        let interval = Interval::of_name(&name);
+        let rest = diagram.at(Field::InInterface, interval.last);
+        let covers =
+            |outer: &InterfaceName| Interval::of_name(outer).intersection(interval) == Some(interval);
+        let outer = found.iter_mut().rfind(|(outer, _)| outer.name.as_ref().is_none_or(covers));
+        if let Some((outer, _)) = outer.filter(|(_, of_outer)| *of_outer != rest) {
+            outer.except.push(name.clone());
+            found.push((Interfaces { name: Some(name), except: Vec::new() }, rest));
+        }
+    }
+    found
+}
+
+impl Interfaces {
+    pub fn contains(&self, interface: &str) -> bool {
+        let covers =
+            |name: &InterfaceName| Interval::of_name(name).contains(Interval::interface(interface).first);
+        self.name.as_ref().is_none_or(covers) && !self.except.iter().any(covers)
+    }
+}

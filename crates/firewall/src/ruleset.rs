@@ -1,0 +1,208 @@
+//! Tables, chains and rules, in one form for nftables and iptables.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use selvedge_model::Family;
+use selvedge_netlink::nftables::Hook;
+
+use crate::{Field, Interval};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Ruleset {
+    /// An `inet` table is here twice, once for each family.
+    pub tables: Vec<Table>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Table {
+    pub backend: Backend,
+    pub family: Family,
+    pub name: String,
+    pub chains: BTreeMap<String, Chain>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backend {
+    Nftables {
+        is_inet: bool,
+    },
+    /// A table of nftables that has the names and the rules of iptables.
+    IptablesNft,
+    IptablesLegacy,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Chain {
+    pub base: Option<Base>,
+    pub rules: Vec<Rule>,
+}
+
+/// Where a base chain meets packets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Base {
+    pub hook: Hook,
+    pub priority: i32,
+    pub is_nat: bool,
+    pub drops_by_default: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Rule {
+    /// In iptables-legacy, its position from 1. A verdict map becomes one rule for each verdict, all with its handle.
+    pub handle: u64,
+    /// All of them must hold.
+    pub matches: Vec<Match>,
+    pub action: Action,
+    pub sets_mark: bool,
+    /// That of iptables' `comment` match.
+    pub comment: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Match {
+    In(Values),
+    /// It matches no first packet of a connection, such as a fragment or a bad combination of TCP flags.
+    Never,
+    /// It cannot be evaluated. The text says what it tests.
+    Unknown(String),
+}
+
+/// A set of values of one or more fields.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Values {
+    /// At least one.
+    pub fields: Vec<Field>,
+    /// Each row has one interval for each field. A packet is in the set if it is within all the intervals of any row.
+    pub rows: Arc<[Interval]>,
+    pub is_negated: bool,
+    /// The name of the nftables set or IP set that they come from.
+    pub set: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Action {
+    #[default]
+    Continue,
+    Accept,
+    /// Also a reject.
+    Drop,
+    Return,
+    Jump(String),
+    Goto(String),
+    /// It may accept or drop, as a queue to a process does.
+    Unknown(String),
+}
+
+/// A chain together with its table.
+#[derive(Clone, Copy, Debug)]
+pub struct ChainRef<'a> {
+    pub table: &'a Table,
+    pub name: &'a str,
+    pub chain: &'a Chain,
+}
+
+impl Ruleset {
+    /// The chains that filter at a hook, in the order in which a packet meets them.
+    pub fn base_chains(&self, family: Family, hook: Hook) -> Vec<ChainRef<'_>> {
+        let filters =
+            |chain: &ChainRef<'_>| chain.chain.base.is_some_and(|base| base.hook == hook && !base.is_nat);
+        let mut chains = Vec::from_iter(self.chains(family).filter(filters));
+        chains.sort_by_key(|chain| chain.chain.base.map(|base| base.priority));
+        chains
+    }
+
+    /// Whether any rule at or before a hook could mark a packet.
+    pub(crate) fn may_mark(&self, family: Family, hook: Hook) -> bool {
+        let comes_before =
+            |base: Base| [Hook::Prerouting, hook].contains(&base.hook) || hook == Hook::Postrouting;
+        let mut entries = self.chains(family).filter(|chain| chain.chain.base.is_some_and(comes_before));
+        entries.any(|entry| {
+            let (mut seen, mut queue) = (BTreeSet::new(), vec![entry.name]);
+            while let Some(name) = queue.pop() {
+                for rule in entry.table.rules(name) {
+                    if rule.sets_mark {
+                        return true;
+                    }
+                    queue.extend(rule.action.chain().filter(|&next| seen.insert(next)));
+                }
+            }
+            false
+        })
+    }
+
+    fn chains(&self, family: Family) -> impl Iterator<Item = ChainRef<'_>> {
+        let tables = self.tables.iter().filter(move |table| table.family == family);
+        tables.flat_map(|table| table.chains.iter().map(move |(name, chain)| ChainRef { table, name, chain }))
+    }
+}
+
+impl Table {
+    pub fn chain(&self, name: &str) -> Option<ChainRef<'_>> {
+        self.chains.get_key_value(name).map(|(name, chain)| ChainRef { table: self, name, chain })
+    }
+
+    /// There are none if it has no such chain.
+    pub fn rules(&self, chain: &str) -> &[Rule] {
+        self.chains.get(chain).map_or(&[], |chain| &chain.rules)
+    }
+
+    /// As `nft` spells it.
+    pub(crate) fn nft_family(&self) -> &'static str {
+        match (self.backend, self.family) {
+            (Backend::Nftables { is_inet: true }, _) => "inet",
+            (_, Family::V4) => "ip",
+            (_, Family::V6) => "ip6",
+        }
+    }
+
+    /// The iptables program that would write it, named with its backend.
+    pub fn iptables(&self) -> &'static str {
+        match (self.backend == Backend::IptablesLegacy, self.family) {
+            (true, Family::V4) => "iptables-legacy",
+            (true, Family::V6) => "ip6tables-legacy",
+            (false, Family::V4) => "iptables-nft",
+            (false, Family::V6) => "ip6tables-nft",
+        }
+    }
+}
+
+impl Rule {
+    /// Its matches that involve `field`.
+    pub fn values_of(&self, field: Field) -> impl Iterator<Item = &Values> {
+        self.matches.iter().filter_map(move |found| match found {
+            Match::In(values) if values.fields.contains(&field) => Some(values),
+            _ => None,
+        })
+    }
+}
+
+impl Match {
+    pub fn within(field: Field, intervals: impl IntoIterator<Item = Interval>, is_negated: bool) -> Self {
+        Self::In(Values { fields: vec![field], rows: intervals.into_iter().collect(), is_negated, set: None })
+    }
+}
+
+impl Values {
+    pub fn rows(&self) -> impl Iterator<Item = &[Interval]> {
+        self.rows.chunks(self.fields.len())
+    }
+
+    /// The intervals of one field in all rows.
+    pub fn column(&self, field: Field) -> impl Iterator<Item = Interval> {
+        let index = self.fields.iter().position(|&found| found == field);
+        self.rows().filter_map(move |row| Some(row[index?]))
+    }
+}
+
+impl Action {
+    /// The one that it jumps or goes to.
+    pub fn chain(&self) -> Option<&str> {
+        match self {
+            Self::Jump(chain) | Self::Goto(chain) => Some(chain),
+            _ => None,
+        }
+    }
+}

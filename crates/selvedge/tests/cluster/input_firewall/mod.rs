@@ -1,0 +1,242 @@
+//! Published ports obey the host's input firewall.
+
+mod frontends;
+mod reader;
+
+use std::net::SocketAddr;
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::Signal;
+use selvedge_lab::{Host, Workload, eventually};
+use selvedge_model::Protocol::{Tcp, Udp};
+
+use crate::{
+    Ground, Test,
+    bed::{Bed, DUAL, Place, SILENCE, Setup, at, status},
+    diagnosis::Said,
+    list,
+};
+
+pub fn tests() -> Vec<Test> {
+    let own = list![
+        a_closed_port_opens_with_the_printed_nft_command["nft"],
+        a_closed_port_opens_with_the_printed_iptables_commands["iptables-nft", "iptables-legacy"],
+        a_port_stays_closed_across_restarts_and_reloads["nft"],
+        a_rule_that_is_not_understood_affects_only_its_own_ports["nft"],
+        bans_apply_without_any_command_of_selvedge["iptables-legacy", "ipset", "nft"],
+        many_closed_ports_make_few_warnings["nft"],
+    ];
+    [own, frontends::tests(), reader::tests()].into_iter().flatten().collect()
+}
+
+/// What every stateful firewall begins with.
+const STATEFUL: &str = "ct state established,related accept; iif lo accept; meta l4proto ipv6-icmp accept";
+
+/// One dual-stack node, with a backend of the service `web`.
+struct Scene {
+    bed: Bed,
+    node: Host,
+    web: Workload,
+}
+
+impl Scene {
+    fn new(ground: Ground) -> Result<Self> {
+        let bed = Bed::new(ground, Setup { nodes: 1, ..DUAL })?;
+        Ok(Self { node: bed.nodes[0].clone(), web: bed.workload(0, "web")?, bed })
+    }
+
+    /// With an xtables lock of the node's own.
+    fn shell(&self, line: &str) -> Result<String> {
+        self.node
+            .shell(&format!("export XTABLES_LOCKFILE={}; {line}", self.node.path("xtables.lock").display()))
+    }
+
+    fn load(&self, input_rules: &str) -> Result<()> {
+        let chain = format!("chain input {{ type filter hook input priority 0; {input_rules}; }}");
+        self.shell(&format!("nft 'flush ruleset; table inet host {{ {chain}; }}'")).map(drop)
+    }
+
+    /// Returns all that `apply` prints.
+    fn apply(&self, ports: &str, flags: &str) -> Result<String> {
+        let line =
+            format!("echo 'services: {{web: {{ports: [{ports}]}}}}' | selvedge apply -f - {flags} 2>&1");
+        self.bed.server.namespace.run(self.bed.server.command("sh").args(["-c", &line]), b"")
+    }
+
+    fn warnings(&self) -> Result<String> {
+        let problems = status(&self.node)?["problems"].take();
+        let messages =
+            problems.as_array().into_iter().flatten().filter_map(|problem| problem["message"].as_str());
+        Ok(Vec::from_iter(messages).join("\n"))
+    }
+
+    fn both_families(&self, port: u16) -> impl Iterator<Item = SocketAddr> {
+        self.node.addresses.iter().map(move |&address| SocketAddr::new(address, port))
+    }
+
+    fn await_open(&self, client: &Host, port: u16) -> Result<()> {
+        self.both_families(port).try_for_each(|to| eventually(|| call(client, to)))
+    }
+
+    /// The calls are made together, since each takes [`SILENCE`].
+    fn is_closed(&self, client: &Host, port: u16) -> bool {
+        std::thread::scope(|scope| {
+            let calls = Vec::from_iter(
+                self.both_families(port).map(|to| scope.spawn(move || client.is_ignored(Tcp, to))),
+            );
+            calls.into_iter().all(|call| call.join().unwrap())
+        })
+    }
+}
+
+fn call(client: &Host, to: SocketAddr) -> Result<()> {
+    client.namespace.enter(|| selvedge_lab::call(Tcp, to, SILENCE)).map(drop).with_context(|| to.to_string())
+}
+
+/// Runs the commands at the end of each warning.
+fn run_printed(text: &str, shell: impl Fn(&str) -> Result<String>) -> Result<()> {
+    let commands =
+        |line| ["to open: ", "through: "].into_iter().find_map(|words| str::split_once(line, words));
+    let lines = Vec::from_iter(text.lines().filter_map(commands));
+    ensure!(!lines.is_empty(), "there is no command in:\n{text}");
+    lines.into_iter().try_for_each(|(_, line)| shell(line).map(drop))
+}
+
+fn has(text: &str, words: &str) -> Result<()> {
+    ensure!(text.contains(words), "{words:?} is not in:\n{text}");
+    Ok(())
+}
+
+fn a_closed_port_opens_with_the_printed_nft_command(ground: Ground) -> Result<()> {
+    let scene = Scene::new(ground)?;
+    let (Bed { client, server, .. }, node) = (&scene.bed, &scene.node);
+    scene.load(&format!("{STATEFUL}; ip saddr {} tcp dport 8100 accept; reject", client.addresses[0]))?;
+    let ports = r#""8000-8002:80", "8053:53/udp", "8100:80""#;
+    let closes =
+        "chain input of table inet host closes ports 8000-8002/tcp, 8053/udp, 8100/tcp; to open: nft ";
+    eventually(|| has(&scene.apply(ports, "")?, closes))?;
+    has(&scene.apply(ports, "--wait")?, closes)?;
+    has(&scene.bed.selvedge("status")?, closes)?;
+    ensure!(scene.is_closed(client, 8001) && client.is_ignored(Udp, at(&node.addresses, 8053)));
+
+    // The rule for one client holds, and so do the ways to the service that the input hook does not see.
+    client.tcp(at(&node.addresses, 8100))?;
+    ensure!(server.is_ignored(Tcp, at(&node.addresses, 8100)));
+    node.tcp(at(&node.addresses, 8001))?;
+    scene.web.tcp((scene.bed.virtual_address("web", selvedge_model::Family::V4)?, 80))?;
+    let trace = |from: &Host| {
+        Said::on(node, &format!("selvedge trace {} --from {}", at(&node.addresses, 8100), from.addresses[0]))
+    };
+    trace(client)?.is(0, &[])?;
+    trace(server)?.is(1, &["chain input of table inet host closes the port to", "tcp dport 8100 accept"])?;
+
+    // Over IPv4 it is open to someone, so that is as the operator wishes.
+    has(&scene.apply(r#""8100:80""#, "--wait")?, "closes port 8100/tcp over IPv6; to open")?;
+    run_printed(&scene.apply(ports, "--wait")?, |line| scene.shell(line))?;
+    scene.await_open(server, 8002)?;
+    eventually(|| {
+        Ok(client.namespace.enter(|| selvedge_lab::call(Udp, at(&node.addresses, 8053), SILENCE))?)
+    })?;
+    assert_eq!(scene.warnings()?, "");
+    Ok(())
+}
+
+fn a_closed_port_opens_with_the_printed_iptables_commands(ground: Ground) -> Result<()> {
+    let scene = Scene::new(ground)?;
+    let client = &scene.bed.client;
+    scene.shell(
+        "for program in iptables-nft ip6tables-nft iptables-legacy ip6tables-legacy; do
+           $program -N 'known'; $program -A known -m conntrack --ctstate ESTABLISHED,RELATED -j ACCEPT
+           $program -A INPUT -j known; $program -A INPUT -p 58 -j ACCEPT
+         done
+         iptables-nft -P INPUT DROP; ip6tables-nft -A INPUT -j REJECT
+         iptables-legacy -A INPUT -j DROP; ip6tables-legacy -P INPUT DROP",
+    )?;
+    let printed = eventually(|| {
+        let printed = scene.apply(r#""8000-8002:80""#, "--wait")?;
+        has(&printed, "ip6tables-legacy -A INPUT -p tcp --dport 8000:8002 -j ACCEPT").map(|()| printed)
+    })?;
+    has(&printed, "ip6tables-nft -I INPUT 3 -p tcp")?;
+    // Each backend closes it by itself.
+    let (legacy, nft): (Vec<_>, Vec<_>) = printed.lines().partition(|line| line.contains("-legacy"));
+    run_printed(&nft.join("\n"), |line| scene.shell(line))?;
+    ensure!(!scene.warnings()?.contains("-nft") && scene.is_closed(client, 8001));
+    run_printed(&legacy.join("\n"), |line| scene.shell(line))?;
+    scene.await_open(client, 8001)?;
+    assert_eq!(scene.warnings()?, "");
+    Ok(())
+}
+
+fn a_port_stays_closed_across_restarts_and_reloads(ground: Ground) -> Result<()> {
+    let mut scene = Scene::new(ground)?;
+    let (client, node) = (scene.bed.client.clone(), scene.node.clone());
+    scene.apply(r#""8000:80", "8001:80""#, "--wait")?;
+    scene.await_open(&client, 8000)?;
+    // The reload takes Selvedge's table with it, so whatever answers is the new table.
+    scene.load(&format!("policy drop; {STATEFUL}; tcp dport 8001 accept"))?;
+    scene.await_open(&client, 8001)?;
+    ensure!(scene.is_closed(&client, 8000));
+
+    scene.bed.stop(&node, Signal::KILL)?;
+    ensure!(scene.is_closed(&client, 8000));
+    scene.load(&format!("policy drop; {STATEFUL}; tcp dport 8000 accept"))?;
+    scene.bed.start(&node)?;
+    scene.await_open(&client, 8000)?;
+    ensure!(scene.is_closed(&client, 8001));
+
+    scene.shell("nft 'add table inet host { flags dormant; }'")?;
+    scene.await_open(&client, 8001)
+}
+
+fn a_rule_that_is_not_understood_affects_only_its_own_ports(ground: Ground) -> Result<()> {
+    let scene = Scene::new(ground)?;
+    let client = &scene.bed.client;
+    scene
+        .load(&format!("policy drop; {STATEFUL}; meta length 7 drop; tcp dport 8000 meta cpu 9999 accept"))?;
+    scene.apply(r#""8000:80", "8001:80""#, "--wait")?;
+    let warnings = scene.warnings()?;
+    has(&warnings, "cannot understand a rule in chain input of table inet host")?;
+    has(&warnings, "are served at port 8000/tcp,")?;
+    has(&warnings, "closes port 8001/tcp;")?;
+    scene.await_open(client, 8000)?;
+    ensure!(scene.is_closed(client, 8001));
+    Ok(())
+}
+
+/// Nothing here asks for `status`, which would make the agent read the rules.
+fn bans_apply_without_any_command_of_selvedge(ground: Ground) -> Result<()> {
+    let scene = Scene::new(ground)?;
+    let (Bed { client, server, .. }, to) = (&scene.bed, at(&scene.node.addresses, 8000));
+    scene.apply(r#""8000:80""#, "--wait")?;
+    scene.shell(
+        "ipset create banned hash:ip; iptables-legacy -A INPUT -m set --match-set banned src -j DROP
+         nft 'table ip bans { set banned { type ipv4_addr; flags timeout; }
+                              chain input { type filter hook input priority -1; ip saddr @banned drop; }; }'",
+    )?;
+    let address = client.addresses[0];
+    for (ban, unban) in [
+        (format!("ipset add banned {address}"), "ipset flush banned".to_owned()),
+        (
+            format!("nft add element ip bans banned '{{ {address} timeout 1h }}'"),
+            "nft flush set ip bans banned".to_owned(),
+        ),
+    ] {
+        scene.shell(&ban)?;
+        eventually(|| client.is_ignored(Tcp, to).then_some(()).context("the client is still served"))?;
+        server.tcp(to)?;
+        scene.shell(&unban)?;
+        eventually(|| call(client, to))?;
+    }
+    Ok(())
+}
+
+fn many_closed_ports_make_few_warnings(ground: Ground) -> Result<()> {
+    let scene = Scene::new(ground)?;
+    scene.load(&format!("policy drop; {STATEFUL}"))?;
+    let services = (0..150).map(|number| format!(r#"s{number}: {{ports: ["{}:80"]}}"#, 9000 + number));
+    scene.bed.apply(&format!("{{{}}}", Vec::from_iter(services).join(", ")))?;
+    let warnings = scene.warnings()?;
+    assert_eq!(warnings.lines().count(), 101);
+    has(&warnings, "the ports of 50 more services")?;
+    has(&scene.apply(r#""8000:80""#, "--wait")?, "closes port 8000/tcp")
+}
