@@ -5,9 +5,9 @@ pub const SERVICES: usize = 100_000;
 pub const BACKENDS: usize = 1_000_000;
 pub const BACKENDS_PER_SERVICE: usize = 65_535;
 
-/// Of all services together. Every node holds every frontend, and an agent needs up to 1 KiB for each. The most
+/// Of all services together. Every node holds every frontend, and an agent needs about 1 KiB for each. The most
 /// services that a cluster can have take 400,000 with one published port in two families.
-pub const FRONTENDS: usize = 1_000_000;
+pub const FRONTENDS: usize = 800_000;
 
 /// Of a service that is not the administrator's: one from a container's labels, or a Kubernetes Service.
 pub const FRONTENDS_PER_DECLARATION: usize = 150_000;

@@ -20,7 +20,7 @@ use selvedge_model::{
 };
 use serde::{
     Deserialize, Deserializer,
-    de::{self, IgnoredAny, MapAccess, Visitor},
+    de::{self, MapAccess, Visitor},
 };
 use serde_saphyr::Spanned;
 
@@ -66,7 +66,15 @@ struct Written {
     client_ip: ClientIp,
     /// What `get` adds.
     #[serde(rename = "status")]
-    _status: IgnoredAny,
+    _status: Option<Status>,
+}
+
+/// All of it is ignored. `get` prints it last, so a restriction that is appended with the wrong indentation lands here.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Status {
+    #[serde(rename = "source_ranges", deserialize_with = "misplaced")]
+    _source_ranges: (),
 }
 
 impl ServicesFile {
@@ -197,10 +205,13 @@ fn options() -> serde_saphyr::Options {
 }
 
 fn explain(file: &str, text: &str, error: &serde_saphyr::Error) -> Error {
-    use serde_saphyr::{Error::*, MessageFormatter, UserMessageFormatter};
+    use serde_saphyr::{Error::*, MessageFormatter, UserMessageFormatter, budget::BudgetBreach};
 
     let cause = match error.original_error() {
         SerdeUnknownField { field, expected, .. } => unknown("key", field, expected),
+        SerdeUnknownVariant { variant, .. } if variant == "~" => {
+            "the value is empty; give one, or remove the key".into()
+        }
         SerdeUnknownVariant { variant, expected, .. } => unknown("value", variant, expected),
         Unexpected { expected: "mapping start", .. } => {
             "expected keys with values here, as in \"web: {ports: [80]}\"".into()
@@ -209,7 +220,13 @@ fn explain(file: &str, text: &str, error: &serde_saphyr::Error) -> Error {
             "expected a list here; put even a single value in [ ]".into()
         }
         InvalidScalar { ty: "boolean", .. } => "expected true or false here".into(),
-        AliasReplayLimitExceeded { .. } => "its aliases expand to more than a cluster can hold".into(),
+        Budget { breach: BudgetBreach::Depth { .. }, .. } => {
+            "it is nested far deeper than a services file can be".into()
+        }
+        AliasReplayLimitExceeded { .. }
+        | Budget { breach: BudgetBreach::RecordedAnchorEvents { .. }, .. } => {
+            "its anchors and aliases expand to too much; split the file".into()
+        }
         other => abridged(&UserMessageFormatter.format_message(other)),
     };
     let Some(line) = error.location().map(|location| location.line()) else {
@@ -225,7 +242,8 @@ fn explain(file: &str, text: &str, error: &serde_saphyr::Error) -> Error {
 fn unknown(kind: &str, word: &str, known: &[&str]) -> String {
     let known: Vec<_> =
         known.iter().filter(|known| **known != "status" && !known.contains(char::is_uppercase)).collect();
-    let likeness = |known: &str| strsim::jaro_winkler(&word.to_lowercase(), known);
+    let start: String = word.chars().take(64).flat_map(char::to_lowercase).collect();
+    let likeness = |known: &str| strsim::jaro_winkler(&start, known);
     let nearest = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
     let word = quoted(word);
     match nearest {
@@ -248,6 +266,10 @@ fn not_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<Sub
         )
     };
     Option::<List<Subnet>>::deserialize(deserializer)?.ok_or_else(empty).map(|list| Some(list.values))
+}
+
+fn misplaced<'de, D: Deserializer<'de>>(_: D) -> Result<(), D::Error> {
+    Err(de::Error::custom("source_ranges has no effect under status; indent it as far as ports"))
 }
 
 fn in_order<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Entry>, D::Error> {

@@ -100,7 +100,7 @@ mod tests {
 
     #[test]
     fn the_largest_are_left_out_in_any_order_of_arrival() {
-        let large = (0..8).map(|number| rank(&format!("large{number}"), 140_000 + number));
+        let large = (0..6).map(|number| rank(&format!("large{number}"), 140_000 + number));
         let all = Vec::from_iter(large.chain([rank("small", 2), rank("huge", 150_001)]));
         let left_out =
             |capacity: &Capacity| Vec::from_iter(capacity.left_out.iter().map(|rank| rank.name.to_string()));
@@ -113,10 +113,10 @@ mod tests {
             for rank in order {
                 capacity.replace(None, Some(rank));
             }
-            assert_eq!(left_out(&capacity), ["large7", "huge"]);
-            assert_eq!(capacity.replace(None, Some(rank("new", 30_000))), [Name::from("large6")]);
-            assert_eq!(capacity.replace(Some(all[0].clone()), None), [Name::from("large6")]);
-            assert_eq!(left_out(&capacity), ["large7", "huge"]);
+            assert_eq!(left_out(&capacity), ["large5", "huge"]);
+            assert_eq!(capacity.replace(None, Some(rank("new", 110_000))), [Name::from("large4")]);
+            assert_eq!(capacity.replace(Some(all[0].clone()), None), [Name::from("large4")]);
+            assert_eq!(left_out(&capacity), ["large5", "huge"]);
         }
     }
 }

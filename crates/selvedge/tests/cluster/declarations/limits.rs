@@ -36,17 +36,17 @@ fn services_that_together_pass_a_limit_are_refused(ground: Ground) -> Result<()>
     let published =
         |number| json!({ "ports": [format!("192.0.{}.{}:10000-65535:80", number / 250, number % 250 + 1)] });
     // Expanded, this would be a hundred million frontends.
-    says(bed.apply_with(&many(0..2000, published), "--dry-run"), "the limit of 1000000 frontends")?;
+    says(bed.apply_with(&many(0..2000, published), "--dry-run"), "the limit of 800000 frontends")?;
 
     // The total counts what is stored, and what goes makes room.
-    bed.apply(&many(0..15, wide))?;
+    bed.apply(&many(0..12, wide))?;
     says(
-        bed.apply(&many(15..16, wide)),
-        "service \"s15\": the cluster would pass the limit of 1000000 frontends",
+        bed.apply(&many(12..13, wide)),
+        "service \"s12\": the cluster would pass the limit of 800000 frontends",
     )?;
-    bed.apply(r#"{s15: {ports: ["1-65535"]}, s0: {ports: [80]}}"#)?;
+    bed.apply(r#"{s12: {ports: ["1-65535"]}, s0: {ports: [80]}}"#)?;
     bed.selvedge("delete service s1")?;
-    bed.apply(&many(16..17, wide))?;
+    bed.apply(&many(13..14, wide))?;
 
     let backends = Vec::from_iter((1..=30).map(|number| format!("192.0.2.{number}")));
     let busy = |_| json!({ "ports": ["1-65535"], "backends": backends });
@@ -96,7 +96,7 @@ fn labels_are_held_to_a_limit(ground: Ground) -> Result<()> {
 
     // A port that is listed again counts again, and no node has to hold more for it.
     let filler = |count: usize| json!({ "filler": { "ports": vec!["1-100"; count] } }).to_string();
-    labelled.apply(&filler(4600))?;
+    labelled.apply(&filler(3700))?;
     labelled.declare(&[("web", json!({ "ports": [80] })), ("other", json!({ "ports": [80] }))])?;
     assert!(!labelled.has("web")? && labelled.has("other")?, "the last tenth is the administrator's");
     labelled.apply(&filler(1))?;
@@ -108,7 +108,7 @@ fn an_older_store_is_counted_and_brought_under_the_rules(ground: Ground) -> Resu
     let mut backup: Value = serde_json::from_slice(&fs::read(samples::path("1/backup.json"))?)?;
     let records = &mut backup["records"];
     let mut services =
-        Vec::from_iter((0..8).map(|number| (format!("s{number}"), json!({ "ports": ["1-65535"] }), false)));
+        Vec::from_iter((0..7).map(|number| (format!("s{number}"), json!({ "ports": ["1-65535"] }), false)));
     services.push(("idle".into(), json!({ "ports": ["80/tcp"], "source_ranges": [] }), true));
     services.push(("shadow".into(), json!({ "ports": ["198.18.0.2:8000:80/tcp"] }), true));
     records["claim/port/tcp/8000/198.18.0.2"] = json!("shadow");
@@ -136,11 +136,11 @@ fn an_older_store_is_counted_and_brought_under_the_rules(ground: Ground) -> Resu
         |services: &str| server.selvedge(["apply", "-f", "-"], format!("services: {services}").as_bytes());
 
     // It is over the limit, so it may stay as it is or shrink.
-    says(apply("{new: {ports: [80]}}"), "the limit of 1000000 frontends")?;
-    apply(&many(0..8, |_| json!({ "ports": ["1-65535"], "affinity": "1m" })))?;
+    says(apply("{new: {ports: [80]}}"), "the limit of 800000 frontends")?;
+    apply(&many(0..7, |_| json!({ "ports": ["1-65535"], "affinity": "1m" })))?;
     apply("{s0: {ports: [80]}}")?;
     apply("{new: {ports: [80]}}")?;
-    says(apply("{s0: {ports: [1-65535]}}"), "the limit of 1000000 frontends")?;
+    says(apply("{s0: {ports: [1-65535]}}"), "the limit of 800000 frontends")?;
 
     server.selvedge(["get", "service", "idle"], b"")?;
     says(server.selvedge(["get", "service", "shadow"], b""), "there is no service")

@@ -35,6 +35,7 @@ fn a_blank_or_idle_restriction_is_refused(ground: Ground) -> Result<()> {
         (r#"{ports: ["5432:80"], source_ranges: ~}"#, "source_ranges is empty"),
         (r#"{ports: ["5432:80"], source_ranges: ""}"#, "expected a list"),
         (r#"{ports: ["5432:80"], source_ranges: [""]}"#, "is not an address range"),
+        (r#"{ports: ["5432:80"], status: {ready: 0, source_ranges: []}}"#, "has no effect under status"),
         (r#"{ports: [80], source_ranges: []}"#, "source_ranges guard only published ports"),
         (r#"{ports: [80], source_ranges: [10.0.0.0/8]}"#, "source_ranges guard only published ports"),
     ] {
