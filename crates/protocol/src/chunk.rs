@@ -23,14 +23,18 @@ pub async fn receive(
     chunks: &mut (impl Stream<Item = tonic::Result<Chunk>> + Unpin),
     limit: usize,
 ) -> tonic::Result<Bytes> {
+    let too_large =
+        || tonic::Status::resource_exhausted(format!("the message is over the limit of {limit} bytes"));
     let mut message = Vec::new();
     loop {
-        let Chunk { data, last } =
-            chunks.next().await.ok_or_else(|| tonic::Status::aborted("the stream ended"))??;
+        let Chunk { data, last } = match chunks.next().await {
+            None => return Err(tonic::Status::aborted("the stream ended")),
+            // The listener refuses a chunk that is too large by itself, before it is buffered.
+            Some(Err(status)) if status.code() == tonic::Code::OutOfRange => return Err(too_large()),
+            Some(chunk) => chunk?,
+        };
         if message.len() + data.len() > limit {
-            return Err(tonic::Status::resource_exhausted(format!(
-                "the message is over the limit of {limit} bytes"
-            )));
+            return Err(too_large());
         }
         message.extend_from_slice(&data);
         if last {
@@ -49,7 +53,16 @@ pub async fn request(
 }
 
 pub fn reply(message: Vec<u8>) -> tonic::Response<BoxStream<Chunk>> {
-    tonic::Response::new(Box::pin(tokio_stream::iter(split(message.into()).map(Ok))))
+    reply_holding(message, ())
+}
+
+/// Drops `guard` when the client has taken the reply, or has gone.
+pub fn reply_holding(message: Vec<u8>, guard: impl Send + 'static) -> tonic::Response<BoxStream<Chunk>> {
+    let chunks = split(message.into()).map(move |chunk| {
+        let _held = &guard;
+        Ok(chunk)
+    });
+    tonic::Response::new(Box::pin(tokio_stream::iter(chunks)))
 }
 
 #[cfg(test)]

@@ -6,6 +6,7 @@ pub mod chunk;
 mod client;
 mod credentials;
 pub mod listener;
+mod quota;
 pub mod record;
 pub mod tls;
 mod token;
@@ -13,6 +14,7 @@ mod watch;
 
 pub use client::{Client, Error, ServerAddress, Watch, channel};
 pub use credentials::{Credentials, Role};
+pub use quota::Quota;
 pub use token::{Fingerprint, Token, random};
 pub use watch::{OutOfOrder, Succession, succession};
 pub use wire::{Position, Record, Update};

@@ -18,7 +18,7 @@ pub fn random<const N: usize>() -> [u8; N] {
 }
 
 /// A SHA-256.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, SerializeDisplay, DeserializeFromStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, SerializeDisplay, DeserializeFromStr)]
 pub struct Fingerprint([u8; 32]);
 
 impl Fingerprint {
