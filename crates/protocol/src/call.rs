@@ -14,7 +14,7 @@ use selvedge_model::{
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::{Position, record::WorkloadRecord};
+use crate::{Fingerprint, Position, record::WorkloadRecord};
 
 pub trait Call: Into<Request> {
     type Reply: Serialize + DeserializeOwned;
@@ -64,6 +64,7 @@ calls! {
     DeleteServices -> Position,
     DeleteNodes -> Position,
     ShowToken -> JoinToken,
+    RotateAdmin -> (),
     Backup -> Dump,
     // For a server, to another of the same store.
     Attendees -> (u64, HashMap<NodeName, Progress>),
@@ -344,13 +345,24 @@ pub struct ShowToken {
     pub rotate: bool,
     /// Of the new one. None for no end.
     pub lifetime: Option<std::time::Duration>,
+    /// Replaces it only if it has expired. Of several who ask at once, all then get the same new one.
+    #[serde(default)]
+    pub only_if_expired: bool,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct JoinToken {
     pub token: String,
     pub expires: Option<Timestamp>,
+    /// By the server's clock.
+    #[serde(default)]
+    pub has_expired: bool,
 }
+
+/// Revokes all administrators' credentials and the token. The new ones are not in the reply, since the caller may be
+/// the thief: each server writes them to its state directory.
+#[derive(Serialize, Deserialize)]
+pub struct RotateAdmin {}
 
 #[derive(Serialize, Deserialize)]
 pub struct Backup {}
@@ -359,10 +371,21 @@ pub struct Backup {}
 #[derive(Serialize, Deserialize)]
 pub struct Dump {
     pub records: BTreeMap<String, serde_json::Value>,
+    /// The [digest](Self::digest) of the records when the file was written. Older files have none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sha256: Option<Fingerprint>,
+}
+
+impl Dump {
+    /// Of the records as compact JSON, so reformatting the file does not change it.
+    pub fn digest(&self) -> serde_json::Result<Fingerprint> {
+        serde_json::to_vec(&self.records).map(|json| Fingerprint::of(&json))
+    }
 }
 
 impl selvedge_files::Stored for Dump {
     const FORMAT: u32 = 1;
+    const MAX_BYTES: u64 = 1 << 30;
 }
 
 /// The reply has the nodes that are connected to that server, and a version to give as `after` to wait for a change.

@@ -29,6 +29,7 @@ pub struct Credentials {
 
 impl Stored for Credentials {
     const FORMAT: u32 = 1;
+    const MAX_BYTES: u64 = 1 << 20;
 }
 
 impl Credentials {
@@ -52,6 +53,11 @@ impl Credentials {
 
     pub fn role(&self) -> Option<Role> {
         Role::of(&self.certificate_der()?)
+    }
+
+    /// See [`Role::admin_id`].
+    pub fn admin_id(&self) -> Option<String> {
+        Role::admin_id(&self.certificate_der()?)
     }
 
     /// Whether the certificate is missing or has less than 30 days left.
@@ -80,6 +86,15 @@ pub enum Role {
 impl Role {
     pub const ADMIN: &str = "admin";
     pub const NODE: &str = "node";
+
+    /// The common name in an administrator's certificate. A server accepts only the one that its store has, so changing
+    /// that revokes all earlier certificates.
+    pub fn admin_id(certificate: &[u8]) -> Option<String> {
+        let (_, certificate) = X509Certificate::from_der(certificate).ok()?;
+        let subject = certificate.subject();
+        let is_admin = subject.iter_organizational_unit().next()?.as_str() == Ok(Self::ADMIN);
+        Some(subject.iter_common_name().next()?.as_str().ok()?.into()).filter(|_| is_admin)
+    }
 
     /// Reads a certificate, and does not verify it.
     pub fn of(certificate: &[u8]) -> Option<Self> {

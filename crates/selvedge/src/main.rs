@@ -60,8 +60,10 @@ enum Command {
     Doctor(doctor::Args),
     /// Have this node's agent leave its rules and routes as you change them, for a time
     Pause(pause::Args),
-    /// Print or replace the token by which machines join
+    /// Print the token by which machines join, or a fresh one if it has expired
     Token(token::Args),
+    /// Revoke every copy of admin.json, and the token; the servers write new ones
+    RotateAdmin(token::RotateAdminArgs),
     /// Save all of a running cluster's state in a file
     Backup(store::BackupArgs),
     /// Put a backup into a server's store, which may be of another kind
@@ -112,6 +114,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Get(args) => process::block_on(get::run(args)),
         Command::Delete(args) => process::block_on(delete::run(args)),
         Command::Token(args) => process::block_on(token::run(args)),
+        Command::RotateAdmin(args) => process::block_on(token::rotate_admin(args)),
         Command::Backup(args) => process::block_on(store::backup(args)),
         Command::Restore(args) => store::restore(args),
         Command::Pause(args) => pause::run(args),

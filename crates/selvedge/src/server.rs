@@ -12,7 +12,7 @@ use crate::{
     output,
     process::{self, LogArgs, MetricsArgs},
     store::StoreArgs,
-    token,
+    token::{self, Lifetime},
 };
 
 #[derive(clap::Args)]
@@ -28,6 +28,9 @@ pub struct Args {
     /// Leave the token out of the join command that it prints, as it does by itself under systemd's journal
     #[arg(long)]
     hide_token: bool,
+    /// How long a new cluster's first token lets machines join, or never to have it not expire [default: 24h]
+    #[arg(long, value_name = "TIME|never")]
+    token_lifetime: Option<Lifetime>,
     #[command(flatten)]
     metrics: MetricsArgs,
     #[command(flatten)]
@@ -86,6 +89,7 @@ pub fn run(args: Args) -> Result<()> {
         store: args.store.location()?,
         listen: args.listen,
         network,
+        token_lifetime: args.token_lifetime.unwrap_or_default().0,
     };
     tokio::runtime::Runtime::new()?.block_on(async {
         let (stop, server) = (process::stop_signal()?, Server::open(&options)?);
@@ -105,14 +109,20 @@ pub fn run(args: Args) -> Result<()> {
             env!("CARGO_PKG_VERSION"),
             server.network()
         );
-        token::expiry(&token).into_iter().for_each(|words| tracing::info!("{words}"));
-        let shown = if args.hide_token || prints_to_journal() {
+        tracing::info!("{}", token::expiry(&token));
+        let shown = if token.has_expired {
+            "TOKEN    # the last one has expired; `selvedge token` prints a fresh one"
+        } else if args.hide_token || prints_to_journal() {
             "TOKEN    # `selvedge token` prints it"
         } else {
             &token.token
         };
         let command = format!("selvedge agent --server {advertised} --token {shown}");
-        output::print(format!("To add a node, run this on it as root:\n\n    {command}"))?;
+        // Standard output may be a file on a full disk.
+        if let Err(error) = output::print(format!("To add a node, run this on it as root:\n\n    {command}"))
+        {
+            tracing::warn!("cannot print the join command: {error:#}");
+        }
         tokio::select! {
             result = server.serve(reachable(bound)) => result,
             () = stop => Ok(()),

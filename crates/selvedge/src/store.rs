@@ -4,12 +4,12 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use selvedge_files::Stored;
-use selvedge_model::words::counted;
+use selvedge_model::words::{counted, some};
 use selvedge_protocol::{
     call::{Backup, Dump},
     record::{NODES, SERVICES},
 };
-use selvedge_server::{Etcd, Location};
+use selvedge_server::{Etcd, Location, Restored};
 
 use crate::{connection::ConnectionArgs, output};
 
@@ -21,9 +21,12 @@ pub struct StoreArgs {
     /// The store's file, or etcd://HOST[:PORT],…[/PREFIX] [default: store.redb in the state directory]
     #[arg(long, value_name = "FILE|URL")]
     store: Option<PathBuf>,
-    /// The authority of etcd's certificates, in PEM; without it there is no TLS
+    /// The authority of etcd's certificates, in PEM; it turns TLS on
     #[arg(long, value_name = "FILE")]
     etcd_ca: Option<PathBuf>,
+    /// Without --etcd-ca, send the cluster's keys unencrypted even to an etcd on another machine
+    #[arg(long)]
+    etcd_plaintext: bool,
     /// A client certificate for etcd, in PEM
     #[arg(long, value_name = "FILE", requires = "etcd_key")]
     etcd_cert: Option<PathBuf>,
@@ -37,7 +40,8 @@ impl StoreArgs {
         let store = self.store.unwrap_or_else(|| self.state_dir.join("store.redb"));
         let text = store.to_string_lossy();
         if let Some(rest) = text.strip_prefix(Etcd::SCHEME) {
-            return Ok(Location::Etcd(Etcd::new(rest, self.etcd_ca, self.etcd_cert.zip(self.etcd_key))?));
+            let identity = self.etcd_cert.zip(self.etcd_key);
+            return Ok(Location::Etcd(Etcd::new(rest, self.etcd_ca, identity, self.etcd_plaintext)?));
         }
         ensure!(
             !text.contains("://"),
@@ -65,17 +69,16 @@ pub struct BackupArgs {
 pub struct RestoreArgs {
     /// What `selvedge backup` wrote
     file: PathBuf,
-    /// Replace what the store has of the same cluster
+    /// Replace what the store has of the same cluster, or a damaged store, which is kept aside
     #[arg(long)]
     force: bool,
     #[command(flatten)]
     store: StoreArgs,
 }
 
-fn described(dump: &Dump) -> String {
-    let count =
-        |prefix, noun| counted(dump.records.keys().filter(|key| key.starts_with(prefix)).count(), noun);
-    format!("{} and {}", count(NODES, "node"), count(SERVICES, "service"))
+fn described(dump: &Dump, nodes_left_out: usize) -> String {
+    let count = |prefix| dump.records.keys().filter(|key| key.starts_with(prefix)).count();
+    format!("{} and {}", counted(count(NODES) - nodes_left_out, "node"), counted(count(SERVICES), "service"))
 }
 
 pub async fn backup(args: BackupArgs) -> Result<()> {
@@ -85,15 +88,44 @@ pub async fn backup(args: BackupArgs) -> Result<()> {
         "{} is not a plain file",
         args.file.display()
     );
-    let dump = args.connection.connect().await?.call(Backup {}).await?;
+    let mut dump = args.connection.connect().await?.call(Backup {}).await?;
+    dump.sha256 = Some(dump.digest()?);
     dump.save(&args.file)?;
-    output::print(format!("saved {} in {}", described(&dump), args.file.display()))
+    output::print(format!("saved {} in {}", described(&dump, 0), args.file.display()))
 }
 
 pub fn restore(args: RestoreArgs) -> Result<()> {
-    let dump =
-        Dump::load(&args.file)?.with_context(|| format!("there is no file {}", args.file.display()))?;
-    selvedge_files::create_directory(&args.store.state_dir, 0o700)?;
-    selvedge_server::restore(&args.store.location()?, &dump, args.force)?;
-    output::print(format!("restored {}", described(&dump)))
+    let dump = Dump::load(&args.file).context("nothing was restored")?;
+    let dump = dump.with_context(|| format!("there is no file {}", args.file.display()))?;
+    let (state_dir, location) = (args.store.state_dir.clone(), args.store.location()?);
+    selvedge_files::create_directory(&state_dir, 0o700)?;
+    let Restored { set_aside, left_out, unconfirmed, has_new_token, has_new_admin } =
+        selvedge_server::restore(&location, &state_dir, &dump, args.force)?;
+
+    let mut lines = vec![format!("restored {}", described(&dump, left_out.len()))];
+    if let Some(place) = set_aside {
+        lines.push(format!("the damaged store is kept as {place}; restart every server"));
+    }
+    if !left_out.is_empty() {
+        lines.push(format!("deleted since the backup, and left out: {}", some(&left_out)));
+    }
+    if has_new_token {
+        lines.push("the backup's token may have been replaced since, so there is a new one; `selvedge token` prints it".into());
+    }
+    if has_new_admin {
+        lines.push(
+            "admin.json is new for the same reason; the server writes it to its state directory".into(),
+        );
+    }
+    output::print(lines.join("\n"))?;
+    if !unconfirmed.is_empty() {
+        eprintln!(
+            "warning: {} has no revocations.json, so nothing tells whether any of these nodes was deleted since \
+             the backup: {}. Copy that file from a server of the cluster before you start this one, \
+             or delete such nodes again",
+            state_dir.display(),
+            some(&unconfirmed)
+        );
+    }
+    Ok(())
 }

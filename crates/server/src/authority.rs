@@ -16,7 +16,7 @@ use time::{Duration, OffsetDateTime};
 const NODE_LIFETIME: Duration = Duration::days(90);
 
 /// How the authority is stored. Certificate and key are PEM.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Secrets {
     pub certificate: String,
     key: String,
@@ -26,7 +26,8 @@ pub struct Secrets {
 }
 
 impl Secrets {
-    pub fn generate() -> Result<Self> {
+    /// The token expires at `token_expires`, if ever.
+    pub fn generate(token_expires: Option<Timestamp>) -> Result<Self> {
         let mut params = params("authority", "selvedge");
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
@@ -35,7 +36,7 @@ impl Secrets {
             certificate: params.self_signed(&key)?.pem(),
             key: key.serialize_pem(),
             token_secret: Token::new_secret(),
-            token_expires: None,
+            token_expires,
         })
     }
 }
@@ -80,11 +81,10 @@ impl Authority {
     }
 
     /// The credentials name no server yet.
-    pub fn new_admin(&self) -> Result<Credentials> {
+    pub fn new_admin(&self, id: &str) -> Result<Credentials> {
         let credentials = Credentials::generate(Vec::new(), self.fingerprint())?;
         let key = KeyPair::from_pem(&credentials.key)?;
-        let certificate =
-            self.issue(params(Role::ADMIN, Role::ADMIN), ExtendedKeyUsagePurpose::ClientAuth, &key)?;
+        let certificate = self.issue(params(Role::ADMIN, id), ExtendedKeyUsagePurpose::ClientAuth, &key)?;
         Ok(Credentials { certificate: Some(certificate.pem()), ..credentials })
     }
 
@@ -133,7 +133,7 @@ mod tests {
 
     #[test]
     fn a_node_renews_with_a_third_of_its_time_left() {
-        let authority = Authority::new(Secrets::generate().unwrap()).unwrap();
+        let authority = Authority::new(Secrets::generate(None).unwrap()).unwrap();
         let mut credentials = Credentials::generate(Vec::new(), authority.fingerprint()).unwrap();
         let (name, key) =
             (NodeName::new("n1"), ProvenKey::from_request(&credentials.signing_request().unwrap()).unwrap());

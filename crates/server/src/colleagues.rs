@@ -6,7 +6,7 @@ use selvedge_protocol::{Client, Credentials, Error, call::Attendees};
 use serde::de::IgnoredAny;
 use tokio::{task::JoinSet, time::sleep};
 
-use crate::{State, control::blocking};
+use crate::{State, admin, control::blocking, transaction::failed};
 
 /// Followed by each one's address.
 pub const SERVERS: &str = "server/";
@@ -14,9 +14,8 @@ pub const SERVERS: &str = "server/";
 const RETRY: Duration = Duration::from_millis(500);
 
 /// `own` is where the others reach this server.
-pub async fn follow(state: Arc<State>, own: SocketAddr) -> anyhow::Result<Infallible> {
-    let (credentials, mut known, mut tasks) =
-        (state.authority.new_admin()?, HashSet::from([own]), JoinSet::new());
+pub async fn follow(state: Arc<State>, own: SocketAddr) -> Infallible {
+    let (mut known, mut tasks) = (HashSet::from([own]), JoinSet::new());
     loop {
         let listed = blocking(&state, move |state| {
             state.store.transact(|transaction| {
@@ -32,20 +31,17 @@ pub async fn follow(state: Arc<State>, own: SocketAddr) -> anyhow::Result<Infall
             .filter_map(|(address, _)| address.parse::<SocketAddr>().ok())
         {
             if known.insert(address) {
-                tasks.spawn(listen(
-                    state.clone(),
-                    Credentials { servers: vec![address.into()], ..credentials.clone() },
-                    address,
-                ));
+                tasks.spawn(listen(state.clone(), address));
             }
         }
         sleep(RETRY).await;
     }
 }
 
-async fn listen(state: Arc<State>, credentials: Credentials, address: SocketAddr) {
+async fn listen(state: Arc<State>, address: SocketAddr) {
+    let mut credentials = None;
     loop {
-        let Err(error) = hear(&state, &credentials, address).await;
+        let Err(error) = hear(&state, &mut credentials, address).await;
         if state.presence.forget_colleague(address) {
             tracing::warn!("the server at {address} is no longer heard: {error}");
         }
@@ -55,9 +51,17 @@ async fn listen(state: Arc<State>, credentials: Credentials, address: SocketAddr
 
 async fn hear(
     state: &Arc<State>,
-    credentials: &Credentials,
+    kept: &mut Option<Credentials>,
     address: SocketAddr,
 ) -> Result<Infallible, Error> {
+    let (id, _) = blocking(state, |state| state.store.transact(admin::id)).await?;
+    let credentials = match kept.take().filter(|old| old.admin_id().as_ref() == Some(&id)) {
+        Some(old) => old,
+        None => {
+            Credentials { servers: vec![address.into()], ..state.authority.new_admin(&id).map_err(failed)? }
+        }
+    };
+    let credentials = kept.insert(credentials);
     let (client, mut after) = (Client::connect(credentials).await?, None);
     loop {
         let (version, mut nodes) = client.call(Attendees { after }).await?;

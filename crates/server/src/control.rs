@@ -1,8 +1,8 @@
 //! The one door to the server: who is calling, and whether they may.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use selvedge_model::{NodeName, ServiceName, limits};
+use selvedge_model::{NodeName, ServiceName, words::abridged};
 use selvedge_protocol::{
     Position, Role,
     call::{Attendees, Await, Barrier, Counted, NodeView, Read, Refusal, Request, View},
@@ -16,11 +16,13 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Response, Status, Streaming, codegen::BoxStream};
 
 use crate::{
-    Options, State, backups,
+    Options, State, admin, backups,
     claims::Totals,
+    clients::{Peer, allowance},
     drains, founding,
     nodes::{self, Caller},
     services,
+    state_files::{self, Remembered},
     store::Store,
     tokens,
     transaction::{Result, failed},
@@ -39,18 +41,8 @@ pub(crate) async fn blocking<T: Send + 'static>(
     tokio::task::spawn_blocking(move || work(&state)).await.map_err(|error| failed(error.into()))?
 }
 
-fn role<T>(request: &tonic::Request<T>) -> Option<Role> {
-    Role::of(&listener::peer_certificate(request)?)
-}
-
-/// How big a request may be, and how long it may take to arrive.
-fn allowance(role: Option<&Role>) -> (usize, Duration) {
-    match role {
-        None => (64 << 10, Duration::from_secs(10)),
-        Some(Role::Node(..)) => (16 << 20, Duration::from_secs(60)),
-        // JSON can be wordier than the file that it came from.
-        Some(Role::Admin) => (4 * limits::INPUT_BYTES, Duration::from_secs(600)),
-    }
+fn peer<T>(request: &tonic::Request<T>) -> Peer {
+    listener::peer_certificate(request).map(|certificate| Peer::of(&certificate)).unwrap_or_default()
 }
 
 #[tonic::async_trait]
@@ -62,18 +54,35 @@ impl control_server::Control for Control {
         &self,
         request: tonic::Request<Streaming<Chunk>>,
     ) -> tonic::Result<Response<Self::CallStream>> {
-        let role = role(&request);
-        let request = chunk::request(request, allowance(role.as_ref())).await?;
-        let reply = self.answer(role, request).await.or_else(|refusal| encode::<()>(Err(refusal)));
+        let (peer, quotas) = (peer(&request), &self.0.quotas);
+        let standing = peer.standing(&self.0).cloned();
+        let call_permit = match &standing {
+            Some(Role::Node(_, key)) => Some(quotas.node_calls.take(*key).await?),
+            _ => None,
+        };
+        let request = chunk::request(request, allowance(standing.as_ref())).await?;
+        let work_permit = match standing {
+            None => Some(quotas.anonymous_calls.take(()).await?),
+            Some(_) => None,
+        };
+        // Work on another thread cannot be cancelled, so the permits must outlast a caller that hangs up.
+        let control = Self(self.0.clone());
+        let work = tokio::spawn(async move {
+            let reply = control.answer_peer(peer, request).await;
+            drop(work_permit);
+            (reply, call_permit)
+        });
+        let (reply, call_permit) = work.await.map_err(|error| failed(error.into()))?;
+        let reply = reply.or_else(|refusal| encode::<()>(Err(refusal)));
         let reply = reply.map_err(|refusal| Status::internal(refusal.to_string()))?;
-        Ok(chunk::reply(reply))
+        Ok(chunk::reply_holding(reply, call_permit))
     }
 
     async fn watch(
         &self,
         request: tonic::Request<WatchRequest>,
     ) -> tonic::Result<Response<Self::WatchStream>> {
-        let chunks = self.feed(role(&request), request.into_inner().position).await?;
+        let chunks = self.feed(peer(&request).role, request.into_inner().position).await?;
         Ok(Response::new(chunks))
     }
 }
@@ -82,11 +91,17 @@ impl Control {
     /// Founds a cluster if the store is new. Other servers of the store are told to call at `port`.
     pub fn open(options: &Options, port: u16) -> anyhow::Result<Self> {
         selvedge_files::create_directory(&options.state_dir, 0o700)?;
-        let store = Store::open(&options.store)?;
-        let (network, authority) = founding::found_or_load(&store, &options.network)?;
-        let (directory, presence, snapshots) =
-            (options.state_dir.clone(), Default::default(), Default::default());
-        Ok(Self(Arc::new(State { store, directory, network, authority, presence, snapshots, port })))
+        let (directory, location) = (&options.state_dir, &options.store);
+        let store = Store::open(location, || state_files::check_no_cluster_was_here(directory, location))?;
+        let (network, authority) = founding::found_or_load(&store, options)?;
+        let remembered =
+            Remembered::load(directory, authority.fingerprint(), &format!("the store {location}"))?;
+        let state = State::new(store, directory, network, authority, port);
+        if let Some(revocations) = remembered.revocations {
+            state.revocations().merge(revocations);
+        }
+        state_files::enforce_revocations(&state)?;
+        Ok(Self(Arc::new(state)))
     }
 
     /// What follows the position that a node has `held`, for as long as it listens.
@@ -99,7 +114,9 @@ impl Control {
             return Err(Refusal::Denied("only a node can watch".into()));
         };
         let (state, caller) = (self.0.clone(), Caller { name, key });
-        self.check_member(caller.clone()).await?;
+        caller.check_not_removed(&state)?;
+        let (permit, member) = (state.quotas.node_watches.take(key).await?, caller.clone());
+        blocking(&state, move |state| check_member(state, member)).await?;
         let visit = state.presence.enter(caller.name.clone());
         let (out, chunks) = mpsc::channel(4);
         tokio::spawn(async move {
@@ -108,38 +125,19 @@ impl Control {
             if let Err(refusal) = ended {
                 _ = out.send(Err(refusal.into())).await;
             }
+            drop(permit);
         });
         Ok(ReceiverStream::new(chunks))
     }
 
-    /// Both the request and the reply are JSON.
+    /// Both the request and the reply are JSON. The caller is in this process, and is trusted to have the `role`.
     pub async fn answer(&self, role: Option<Role>, request: bytes::Bytes) -> Result<Vec<u8>> {
-        let state = &self.0;
-        let request = blocking(state, move |_| {
-            let why = |error| {
-                format!("the server does not understand the request; is it an older release? {error}")
-            };
-            serde_json::from_slice(&request).map_err(|error| Refusal::Denied(why(error)))
-        });
-        let (request, admin) = (request.await?, role == Some(Role::Admin));
-        // Another server may have acknowledged something. If etcd is away, what was last read will do only for a look.
-        if state.store.is_shared()
-            && !matches!(request, Request::Progress(_) | Request::Attendees(_) | Request::Counted(_))
-        {
-            let refreshed = blocking(state, |state| {
-                state.store.refresh().map_err(|why| Refusal::Failed(format!("{why:#}")))
-            })
-            .await;
-            if !matches!(request, Request::Read(_)) {
-                refreshed?;
-            }
-        }
-        let node = match role {
-            Some(Role::Node(name, key)) if !matches!(request, Request::Join(_)) => {
-                Some(self.check_member(Caller { name, key }).await?)
-            }
-            _ => None,
-        };
+        self.answer_peer(Peer { role, admin_id: None }, request).await
+    }
+
+    async fn answer_peer(&self, peer: Peer, request: bytes::Bytes) -> Result<Vec<u8>> {
+        let (state, admin) = (&self.0, peer.role == Some(Role::Admin));
+        let (request, node) = blocking(state, move |state| authenticate(state, peer, &request)).await?;
         let known = admin || node.is_some();
         match (request, node) {
             (Request::Ready(_), _) if known => encode(Ok(())),
@@ -164,8 +162,9 @@ impl Control {
             (Request::DeleteServices(call), _) if admin => {
                 self.run(|state| services::delete(state, call)).await
             }
-            (Request::DeleteNodes(call), _) if admin => self.run(|state| nodes::delete(state, call)).await,
-            (Request::ShowToken(call), _) if admin => self.run(|state| tokens::show(state, call)).await,
+            (Request::DeleteNodes(call), _) if admin => self.revoke(|state| nodes::delete(state, call)).await,
+            (Request::ShowToken(call), _) if admin => self.revoke(|state| tokens::show(state, call)).await,
+            (Request::RotateAdmin(_), _) if admin => self.revoke(admin::rotate).await,
             (Request::Backup(_), _) if admin => self.run(backups::dump).await,
             (Request::Attendees(Attendees { after }), _) if admin => {
                 encode(Ok(state.presence.attendees(after).await))
@@ -199,11 +198,12 @@ impl Control {
         blocking(&self.0, |state| encode(work(state))).await
     }
 
-    async fn check_member(&self, caller: Caller) -> Result<Caller> {
-        blocking(&self.0, |state| {
-            state.store.transact(|transaction| caller.record(transaction)).map(|_| caller)
-        })
-        .await
+    /// For work that may revoke something. The state directory has that before the caller hears of it.
+    async fn revoke<T: Serialize>(
+        &self,
+        work: impl FnOnce(&State) -> Result<T> + Send + 'static,
+    ) -> Result<Vec<u8>> {
+        self.run(|state| work(state).inspect(|_| state_files::update(state))).await
     }
 
     async fn barrier(&self, position: Position) -> Result<Barrier> {
@@ -217,6 +217,37 @@ impl Control {
         let barrier = self.0.presence.barrier(members, Position { revision: position.revision, ..now }).await;
         Ok(Barrier { position: Some(now), ..barrier })
     }
+}
+
+/// Parses a request that has arrived in full, and checks that the peer's credentials still count. Returns the peer if it is
+/// a member node.
+fn authenticate(state: &State, peer: Peer, request: &[u8]) -> Result<(Request, Option<Caller>)> {
+    let request = serde_json::from_slice(request).map_err(|error| {
+        let why = abridged(&error.to_string());
+        Refusal::Denied(format!("the server does not understand the request; is it an older release? {why}"))
+    })?;
+    // Another server may have acknowledged something. If etcd is away, what was last read will do only for a look.
+    if !matches!(request, Request::Progress(_) | Request::Attendees(_) | Request::Counted(_))
+        && let Err(why) = state.store.refresh()
+        && !matches!(request, Request::Read(_))
+    {
+        return Err(Refusal::Failed(format!("{why:#}")));
+    }
+    if let Some(id) = &peer.admin_id {
+        admin::check(state, id)?;
+    }
+    let node = match peer.role {
+        Some(Role::Node(name, key)) if !matches!(request, Request::Join(_)) => {
+            Some(check_member(state, Caller { name, key })?)
+        }
+        _ => None,
+    };
+    Ok((request, node))
+}
+
+fn check_member(state: &State, caller: Caller) -> Result<Caller> {
+    caller.check_not_removed(state)?;
+    state.store.transact(|transaction| caller.record(transaction)).map(|_| caller)
 }
 
 fn read(state: &State, Read { services: names }: Read) -> Result<View> {

@@ -8,8 +8,10 @@ use selvedge_model::{Charge, Family, Network, Subnet, Vxlan};
 use selvedge_protocol::{random, record::Key};
 
 use crate::{
+    Options,
     authority::{Authority, Secrets},
-    store::Store,
+    store::{Damaged, Store},
+    tokens,
     transaction::Transaction,
 };
 
@@ -25,20 +27,23 @@ pub struct NetworkOptions {
     pub vni: Option<u32>,
 }
 
-pub fn found_or_load(store: &Store, options: &NetworkOptions) -> Result<(Network, Authority)> {
+pub fn found_or_load(store: &Store, options: &Options) -> Result<(Network, Authority)> {
     // Another server may be founding it too.
     let load =
         |transaction: &mut Transaction| Ok(transaction.get(Key::Network)?.zip(transaction.get(SECRETS)?));
     if store.transact(load)?.0.is_none() {
-        let (network, secrets) = (options.resolve()?, Secrets::generate()?);
-        store.transact(|transaction| match load(transaction)? {
-            None => transaction.put(Key::Network, &network).and(transaction.put(SECRETS, &secrets)),
-            Some(_) => Ok(()),
+        let network = options.network.resolve()?;
+        let secrets = Secrets::generate(tokens::expiry(options.token_lifetime))?;
+        store.transact(|transaction| match transaction.keys()?.is_empty() {
+            true => transaction.put(Key::Network, &network).and(transaction.put(SECRETS, &secrets)),
+            false => Ok(()),
         })?;
     }
-    let (network, secrets): (Network, Secrets) =
-        store.transact(load)?.0.context("the store has lost its cluster")?;
-    options.check_against(&network)?;
+    let (network, secrets): (Network, Secrets) = store.transact(load)?.0.ok_or_else(|| Damaged {
+        store: options.store.to_string(),
+        cause: "it has lost the cluster's network or its keys".into(),
+    })?;
+    options.network.check_against(&network)?;
     Ok((network, Authority::new(secrets).context("the store's certificate authority is damaged")?))
 }
 

@@ -1,9 +1,11 @@
 //! The server of a standalone cluster. It gives out subnets, addresses and ports by compare-and-swap, keeps
 //! what nodes report, and feeds every node the same records. No packet of a workload passes through it.
 
+mod admin;
 mod authority;
 mod backups;
 mod claims;
+mod clients;
 mod colleagues;
 mod control;
 mod drains;
@@ -12,7 +14,9 @@ mod labels;
 mod metrics;
 mod nodes;
 mod presence;
+mod revocations;
 mod services;
+mod state_files;
 mod store;
 mod tokens;
 mod transaction;
@@ -22,26 +26,36 @@ mod workloads;
 use std::{
     net::SocketAddr,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, Mutex, MutexGuard},
+    time::Duration,
 };
 
 use anyhow::Result;
-use selvedge_files::Stored;
+use rustls::pki_types::CertificateDer;
 use selvedge_model::Network;
 use selvedge_protocol::{
-    Credentials, Role, ServerAddress,
+    ServerAddress,
     call::{JoinToken, ShowToken},
     listener,
     wire::control_server::ControlServer,
 };
 use tokio::net::TcpListener;
 
-use crate::{authority::Authority, presence::Presence, store::Store, watch::Snapshots};
+use crate::{
+    authority::Authority,
+    clients::{Peer, Quotas},
+    presence::Presence,
+    revocations::Revocations,
+    state_files::StateFiles,
+    store::Store,
+    watch::Snapshots,
+};
 pub use crate::{
-    backups::restore,
+    backups::{Restored, restore},
     control::Control,
     founding::NetworkOptions,
     store::{Etcd, Location},
+    tokens::TOKEN_LIFETIME,
 };
 
 pub struct Options {
@@ -50,6 +64,8 @@ pub struct Options {
     /// None for the default port at every address.
     pub listen: Option<SocketAddr>,
     pub network: NetworkOptions,
+    /// Of a new cluster's token. None for no end.
+    pub token_lifetime: Option<Duration>,
 }
 
 pub struct Server {
@@ -65,12 +81,24 @@ struct State {
     authority: Authority,
     presence: Presence,
     snapshots: Snapshots,
+    quotas: Quotas,
+    revocations: Mutex<Revocations>,
+    files: StateFiles,
     /// That the server listens on.
     port: u16,
 }
 
-pub fn token_path(state_dir: &Path) -> PathBuf {
-    state_dir.join("token")
+impl State {
+    fn new(store: Arc<Store>, directory: &Path, network: Network, authority: Authority, port: u16) -> Self {
+        let revocations = Mutex::new(Revocations::none(authority.fingerprint()));
+        let (directory, (presence, snapshots, quotas, files)) = (directory.into(), Default::default());
+        Self { store, directory, network, authority, presence, snapshots, quotas, revocations, files, port }
+    }
+
+    /// All that this server has ever known to be revoked.
+    fn revocations(&self) -> MutexGuard<'_, Revocations> {
+        store::lock(&self.revocations)
+    }
 }
 
 impl Server {
@@ -96,15 +124,11 @@ impl Server {
         move || metrics::page(&state)
     }
 
-    /// Leaves the token and an administrator's credentials, which name `servers`, in the state directory.
+    /// Leaves the token and an administrator's credentials, which name `servers`, in the state directory. What a full disk
+    /// cannot take is written once there is room.
     pub fn write_credentials(&self, servers: Vec<ServerAddress>) -> Result<JoinToken> {
-        let (authority, path) = (&self.state.authority, Credentials::admin_path(&self.state.directory));
-        let kept = Credentials::load(&path)?
-            .filter(|old| old.authority == authority.fingerprint() && old.role() == Some(Role::Admin));
-        // A full disk must not keep the server from starting.
-        if kept.as_ref().is_none_or(|old| old.servers != servers) {
-            Credentials { servers, ..kept.map_or_else(|| authority.new_admin(), Ok)? }.save(&path)?;
-        }
+        self.state.files.name_servers(servers);
+        state_files::update(&self.state);
         Ok(tokens::show(&self.state, ShowToken::default())?)
     }
 
@@ -112,9 +136,15 @@ impl Server {
     /// store call it at `own`.
     pub async fn serve(self, own: SocketAddr) -> Result<()> {
         let (tls, state) = (self.state.authority.server_config()?, self.state.clone());
+        let is_revoked = {
+            let state = state.clone();
+            move |certificate: &CertificateDer<'_>| Peer::of(certificate).standing(&state).is_none()
+        };
+        let control = ControlServer::new(Control(self.state));
         tokio::select! {
-            end = listener::serve(self.listener, || Ok(tls.clone()), ControlServer::new(Control(self.state))) => end,
-            Err(error) = colleagues::follow(state.clone(), own), if state.store.is_shared() => Err(error),
+            end = listener::serve_with_revocation(self.listener, || Ok(tls.clone()), is_revoked, control) => end,
+            never = colleagues::follow(state.clone(), own), if state.store.is_shared() => match never {},
+            never = state_files::keep_current(state.clone()) => match never {},
         }
     }
 }

@@ -13,7 +13,9 @@ use crate::{
     State,
     authority::ProvenKey,
     claims::{self, Claim, Totals},
-    labels, tokens,
+    labels,
+    revocations::REMOVED,
+    tokens,
     transaction::{Result, Transaction, failed},
     workloads,
 };
@@ -25,12 +27,17 @@ pub struct Caller {
     pub key: Fingerprint,
 }
 
-/// Marks a key as barred. It is what tells a removed node from one that a restored store has not heard of.
+/// Marks a key as barred.
 fn removed(key: Fingerprint) -> String {
-    format!("removed/{key}")
+    format!("{REMOVED}{key}")
 }
 
 impl Caller {
+    /// This holds even in the moment after the store was put back to a time when the node was a member.
+    pub fn check_not_removed(&self, state: &State) -> Result<()> {
+        if state.revocations().has_node(self.key) { Err(Refusal::Removed) } else { Ok(()) }
+    }
+
     /// A certificate counts only while the node's record has its key, so removal needs no revocation list.
     pub fn record(&self, transaction: &mut Transaction) -> Result<NodeRecord> {
         match transaction.get::<NodeRecord>(Key::Node(self.name.clone()))? {
@@ -47,7 +54,10 @@ pub fn record(transaction: &mut Transaction, name: &NodeName) -> Result<NodeReco
 }
 
 pub fn preview(state: &State, Preview { secret }: Preview) -> Result<Network> {
-    state.store.transact(|transaction| tokens::check(transaction, &secret)).map(|_| state.network.clone())
+    state
+        .store
+        .transact(|transaction| tokens::check(transaction, state, &secret))
+        .map(|_| state.network.clone())
 }
 
 pub fn join(state: &State, join: Join) -> Result<String> {
@@ -55,10 +65,11 @@ pub fn join(state: &State, join: Join) -> Result<String> {
         .map_err(|error| Refusal::Denied(format!("{error:#}")))?;
     check_name("node", join.name.as_str()).map_err(|why| Refusal::Denied(why.0))?;
     let caller = Caller { name: join.name.clone(), key: key.fingerprint() };
+    caller.check_not_removed(state)?;
     let (admitted, _) =
         state.store.transact(|transaction| match (caller.record(transaction), &join.secret) {
             (Err(Refusal::NotAMember), Some(secret)) => {
-                tokens::check(transaction, secret)?;
+                tokens::check(transaction, state, secret)?;
                 admit(transaction, &state.network, &caller, &join).map(Some)
             }
             (member, _) => member.map(|_| None),
@@ -180,22 +191,27 @@ pub fn announce(state: &State, caller: &Caller, Announce { underlay, mut aliases
 pub fn delete(state: &State, DeleteNodes { mut names }: DeleteNodes) -> Result<Position> {
     names.sort();
     names.dedup();
-    let ((), position) = state.store.transact(|transaction| {
-        for name in &names {
-            let NodeRecord { node, key, .. } = record(transaction, name)?;
-            labels::forget(transaction, state, name)?;
-            for claim in node.subnets.into_iter().map(Claim::Subnet).chain([Claim::Underlay(node.address)]) {
-                claim.release(transaction, name.as_str())?;
-            }
-            for id in workloads::of_node(transaction, name)?.into_keys() {
-                transaction.delete(Key::Workload(name.clone(), id))?;
-            }
-            transaction.delete(Key::Node(name.clone()))?;
-            transaction.put(removed(key), name)?;
-        }
-        let totals = Totals::read(transaction)?;
-        Totals { nodes: totals.nodes - names.len(), ..totals }.write(transaction)
-    })?;
-    names.iter().for_each(|name| tracing::info!("node {:?} was removed", name.as_str()));
+    let ((), position) = state
+        .store
+        .transact(|transaction| names.iter().try_for_each(|name| remove(transaction, state, name)))?;
+    for name in &names {
+        tracing::info!("node {:?} was removed", name.as_str());
+    }
     Ok(position)
+}
+
+/// Frees all that the node has, and bars its key.
+pub fn remove(transaction: &mut Transaction, state: &State, name: &NodeName) -> Result<()> {
+    let NodeRecord { node, key, .. } = record(transaction, name)?;
+    labels::forget(transaction, state, name)?;
+    for claim in node.subnets.into_iter().map(Claim::Subnet).chain([Claim::Underlay(node.address)]) {
+        claim.release(transaction, name.as_str())?;
+    }
+    for id in workloads::of_node(transaction, name)?.into_keys() {
+        transaction.delete(Key::Workload(name.clone(), id))?;
+    }
+    transaction.delete(Key::Node(name.clone()))?;
+    transaction.put(removed(key), name)?;
+    let totals = Totals::read(transaction)?;
+    Totals { nodes: totals.nodes.saturating_sub(1), ..totals }.write(transaction)
 }

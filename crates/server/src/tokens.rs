@@ -1,6 +1,6 @@
 //! The one token by which machines join. Members never need it again, so it can be replaced at any time.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use selvedge_model::Timestamp;
 use selvedge_protocol::{
@@ -13,48 +13,57 @@ use crate::{
     State,
     authority::Secrets,
     founding::SECRETS,
-    token_path,
+    revocations,
     transaction::{Result, Transaction, failed},
 };
 
-fn secrets(transaction: &mut Transaction) -> Result<Secrets> {
+/// How long a token lets machines join, unless the operator asks otherwise.
+pub const TOKEN_LIFETIME: Duration = Duration::from_secs(24 * 3600);
+
+pub fn secrets(transaction: &mut Transaction) -> Result<Secrets> {
     transaction.get(SECRETS)?.ok_or_else(|| failed(anyhow::anyhow!("the store has lost its secrets")))
 }
 
-pub fn check(transaction: &mut Transaction, secret: &str) -> Result<()> {
-    let Secrets { token_secret, token_expires, .. } = secrets(transaction)?;
-    let why = match token_expires {
-        _ if !bool::from(secret.as_bytes().ct_eq(token_secret.as_bytes())) => {
-            "the token is not this cluster's, or was replaced; `selvedge token` prints the right one"
-        }
-        Some(end) if end <= Timestamp::from(SystemTime::now()) => {
-            "the token has expired; `selvedge token --rotate` makes another"
-        }
-        _ => return Ok(()),
+pub fn expiry(lifetime: Option<Duration>) -> Option<Timestamp> {
+    SystemTime::now().checked_add(lifetime?).map(Into::into)
+}
+
+fn has_expired(secrets: &Secrets) -> bool {
+    secrets.token_expires.is_some_and(|end| end <= Timestamp::from(SystemTime::now()))
+}
+
+pub fn check(transaction: &mut Transaction, state: &State, secret: &str) -> Result<()> {
+    let secrets = secrets(transaction)?;
+    let is_current = bool::from(secret.as_bytes().ct_eq(secrets.token_secret.as_bytes()));
+    let why = if !is_current || state.revocations().has_secret(secret) {
+        "the token is not this cluster's, or was replaced; `selvedge token` prints the right one"
+    } else if has_expired(&secrets) {
+        "the token has expired; `selvedge token` prints a fresh one"
+    } else {
+        return Ok(());
     };
     Err(Refusal::Denied(why.into()))
 }
 
-/// Also leaves it in the state directory.
-pub fn show(state: &State, ShowToken { rotate, lifetime }: ShowToken) -> Result<JoinToken> {
-    let (secrets, _) = state.store.transact(|transaction| {
-        let mut secrets = secrets(transaction)?;
-        if rotate {
-            secrets.token_secret = Token::new_secret();
-            secrets.token_expires =
-                lifetime.and_then(|lifetime| SystemTime::now().checked_add(lifetime)).map(Into::into);
-            transaction.put(SECRETS, &secrets)?;
+pub fn replace(transaction: &mut Transaction, lifetime: Option<Duration>) -> Result<()> {
+    let mut secrets = secrets(transaction)?;
+    revocations::revoke_secret(transaction, &secrets.token_secret)?;
+    (secrets.token_secret, secrets.token_expires) = (Token::new_secret(), expiry(lifetime));
+    transaction.put(SECRETS, &secrets)
+}
+
+pub fn show(state: &State, ShowToken { rotate, lifetime, only_if_expired }: ShowToken) -> Result<JoinToken> {
+    let ((secrets, is_replaced), _) = state.store.transact(|transaction| {
+        let is_replaced = rotate && (!only_if_expired || has_expired(&secrets(transaction)?));
+        if is_replaced {
+            replace(transaction, lifetime)?;
         }
-        Ok(secrets)
+        Ok((secrets(transaction)?, is_replaced))
     })?;
-    if rotate {
+    if is_replaced {
         tracing::info!("the token was replaced");
     }
+    let (expires, has_expired) = (secrets.token_expires, has_expired(&secrets));
     let token = Token { authority: state.authority.fingerprint(), secret: secrets.token_secret }.reveal();
-    if let Err(error) =
-        selvedge_files::replace(&token_path(&state.directory), format!("{token}\n").as_bytes(), 0o600)
-    {
-        tracing::warn!("{error:#}");
-    }
-    Ok(JoinToken { token, expires: secrets.token_expires })
+    Ok(JoinToken { token, expires, has_expired })
 }

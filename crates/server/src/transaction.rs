@@ -81,6 +81,18 @@ impl Transaction {
         Ok(found.into_iter().collect())
     }
 
+    /// Every key, whether or not its value can be read.
+    pub fn keys(&mut self) -> Result<Vec<String>> {
+        let mut keys = Vec::new();
+        let visit = |key: &str, revision, _: &[u8]| {
+            self.expected.keys.insert(key.into(), Some(revision));
+            keys.push(key.to_owned());
+        };
+        self.reading.scan("", visit).map_err(failed)?;
+        self.expected.counts.insert(String::new(), keys.len());
+        Ok(keys)
+    }
+
     pub fn put(&mut self, key: impl Display, value: &impl Serialize) -> Result<()> {
         let value = serde_json::to_vec(value).map_err(|error| failed(error.into()))?;
         self.write(key.to_string(), Some(value.into()))
@@ -138,8 +150,7 @@ mod tests {
         work: impl Fn(&mut Transaction) -> Result<()>,
         rival: impl Fn(&mut Transaction) -> Result<()>,
     ) -> u32 {
-        let directory = tempfile::tempdir().unwrap();
-        let store = Store::open(&crate::Location::File(directory.path().join("store.redb"))).unwrap();
+        let store = Store::in_memory().unwrap();
         let mut attempts = 0;
         let attempt = |transaction: &mut Transaction| {
             work(transaction)?;

@@ -1,6 +1,9 @@
 //! Feeds one node: a snapshot, and then every commit.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::{
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use prost::Message;
@@ -11,7 +14,10 @@ use selvedge_protocol::{
     record::{Key, LABELS, NODES, SERVICES, WORKLOADS},
     wire::Chunk,
 };
-use tokio::sync::{broadcast::error::RecvError, mpsc, watch};
+use tokio::{
+    sync::{broadcast::error::RecvError, mpsc, watch},
+    time::timeout,
+};
 
 use crate::{
     State,
@@ -20,6 +26,9 @@ use crate::{
     store::Reading,
     transaction::{Result, failed},
 };
+
+/// A node that reads nothing for this long no longer counts as connected.
+const SEND_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The newest snapshot, encoded. When all nodes call at once, they share it.
 #[derive(Default)]
@@ -58,8 +67,11 @@ pub async fn feed(
     let mut fault = state.store.fault.subscribe();
     let send = async |message: Bytes| {
         for chunk in chunk::split(message) {
-            _ = out.send(Ok(chunk)).await;
+            if timeout(SEND_TIMEOUT, out.send(Ok(chunk))).await.is_err() {
+                return Err(Refusal::Failed("this node did not read its watch in time".into()));
+            }
         }
+        Ok(())
     };
     loop {
         in_touch(&fault)?;
@@ -81,16 +93,16 @@ pub async fn feed(
             Ok((commits, first))
         })
         .await?;
-        send(first).await;
+        send(first).await?;
         loop {
             let commit = tokio::select! {
-                            () = out.closed() => return Ok(()),
-                            commit = commits.recv() => commit,
-            _ = fault.changed() => {
-                                in_touch(&fault)?;
-                                continue;
-                            }
-                        };
+                () = out.closed() => return Ok(()),
+                commit = commits.recv() => commit,
+                _ = fault.changed() => {
+                    in_touch(&fault)?;
+                    continue;
+                }
+            };
             match commit {
                 Ok(commit) if commit.revision <= position.revision => {}
                 Ok(commit) => {
@@ -101,7 +113,7 @@ pub async fn feed(
                         })
                         .await?;
                     }
-                    send(commit.update.clone()).await;
+                    send(commit.update.clone()).await?;
                     position.revision = commit.revision;
                 }
                 Err(RecvError::Lagged(_)) => {

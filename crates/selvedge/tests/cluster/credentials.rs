@@ -1,7 +1,258 @@
-//! Tokens and keys: how long they last, and how they are replaced.
+//! Tokens and keys: how long they last, how they are replaced, and that no restore brings them back.
 
-use crate::Test;
+use std::{
+    fs,
+    os::unix::fs::{PermissionsExt, symlink},
+    path::PathBuf,
+    time::{Duration, SystemTime},
+};
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::Signal;
+use selvedge_files::Stored;
+use selvedge_lab::{Daemon, Host, eventually};
+use selvedge_protocol::{
+    Credentials, Token,
+    call::{Backup, Preview, Read, Request},
+    wire::Chunk,
+};
+use tokio_stream::wrappers::ReceiverStream;
+
+use crate::{
+    Ground, Test,
+    bed::{Bed, PLAIN, Place, Setup, log, says},
+    intruders::connected,
+    stores::{back_up, restore, script},
+};
 
 pub fn tests() -> Vec<Test> {
-    Vec::new()
+    crate::list![
+        a_token_lasts_a_day_unless_asked_otherwise,
+        an_expired_token_is_not_printed_and_a_fresh_one_is,
+        a_leaked_admin_json_can_be_replaced,
+        a_restore_over_the_store_undoes_no_revocation,
+        a_restore_over_a_lost_store_undoes_no_revocation,
+        a_copy_of_the_store_that_is_put_back_undoes_no_revocation,
+        a_restore_on_a_new_machine_replaces_the_credentials_and_names_the_nodes,
+        keys_go_to_a_remote_etcd_in_the_clear_only_if_the_operator_says_so["etcd"],
+        no_secret_is_written_through_a_planted_file,
+    ]
+}
+
+const NO_NODES: Setup = Setup { nodes: 0, ..PLAIN };
+
+/// Succeeds if the server takes the token.
+fn try_token(bed: &Bed, token: &str) -> Result<()> {
+    let Token { authority, secret } = token.parse()?;
+    let newcomer = Credentials::generate(vec![bed.server.addresses[0].to_string().parse()?], authority)?;
+    connected(&bed.client, &newcomer, async |client| Ok(client.call(Preview { secret }).await.map(drop)?))
+}
+
+fn try_credentials(bed: &Bed, credentials: &Credentials) -> Result<()> {
+    connected(&bed.client, credentials, async |client| {
+        Ok(client.call(Read { services: None }).await.map(drop)?)
+    })
+}
+
+fn load(host: &Host, name: &str) -> Result<Credentials> {
+    Credentials::load(&host.path(name))?.context("there is no such file")
+}
+
+fn a_token_lasts_a_day_unless_asked_otherwise(ground: Ground) -> Result<()> {
+    let bed = Bed::new(ground, NO_NODES)?;
+    let hours_left = |flags: &str| -> Result<Option<u64>> {
+        let said = script(&bed.server, &format!("selvedge token {flags} 2>&1 >/dev/null"))?;
+        let Some((_, end)) = said.trim().split_once("expires at ") else { return Ok(None) };
+        let left = humantime::parse_rfc3339(end)?.duration_since(SystemTime::now())?;
+        Ok(Some((left + Duration::from_secs(1800)).as_secs() / 3600))
+    };
+    assert_eq!(hours_left("")?, Some(24));
+    assert_eq!(hours_left("--rotate --lifetime never")?, None);
+    assert_eq!(hours_left("--rotate --lifetime 3h")?, Some(3));
+    assert_eq!(hours_left("--rotate")?, Some(24));
+    Ok(())
+}
+
+fn an_expired_token_is_not_printed_and_a_fresh_one_is(ground: Ground) -> Result<()> {
+    let mut bed = Bed::new(ground, Setup { server: &["--token-lifetime", "0s"], ..NO_NODES })?;
+    let expired = fs::read_to_string(bed.server.path("state/token"))?;
+    says(try_token(&bed, &expired), "the token has expired")?;
+    assert!(
+        log(&bed.server).contains("has expired; `selvedge token`") && !log(&bed.server).contains("slv1-")
+    );
+
+    // As when several nodes are provisioned at once.
+    let printed = script(&bed.server, "for _ in 1 2 3 4; do selvedge token & done | sort -u")?;
+    assert_eq!(printed.lines().count(), 1, "{printed}");
+    says(try_token(&bed, &expired), "was replaced")?;
+    bed.restart(&bed.server.clone(), Signal::TERM)?;
+    assert!(log(&bed.server).contains(&format!("--token {printed}")));
+    bed.add_node().map(drop)
+}
+
+fn a_leaked_admin_json_can_be_replaced(ground: Ground) -> Result<()> {
+    let mut bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
+    for _ in 0..2 {
+        let (leaked, token) = (load(&bed.server, "state/admin.json")?, bed.selvedge("token")?);
+        // Neither a connection nor a call that began before the replacement outlasts it.
+        connected(&bed.client, &leaked, async |client| {
+            let (sender, chunks) = tokio::sync::mpsc::channel(2);
+            let finish = async {
+                sender.send(Chunk { data: " ".into(), last: false }).await?;
+                client.call(Read { services: None }).await?;
+                bed.selvedge("rotate-admin")?;
+                let data = serde_json::to_vec(&Request::from(Backup {}))?.into();
+                anyhow::Ok(sender.send(Chunk { data, last: true }).await?)
+            };
+            let (reply, finished) = tokio::join!(client.send(ReceiverStream::new(chunks)), finish);
+            finished?;
+            ensure!(String::from_utf8_lossy(&reply?).contains("were replaced"));
+            Ok(())
+        })?;
+        says(try_token(&bed, &token), "was replaced")?;
+        bed.settle()?;
+        bed.restart(&bed.server.clone(), Signal::KILL)?;
+        says(try_credentials(&bed, &leaked), "these credentials were replaced")?;
+    }
+    bed.add_node()?;
+    bed.settle()
+}
+
+/// A cluster whose server is stopped. Since its backup, `node1` was deleted, and the credentials were replaced.
+struct Revoked {
+    bed: Bed,
+    backup: String,
+    /// Of the store's file at the time of the backup, if it has one.
+    copy: PathBuf,
+    token: String,
+    admin: Credentials,
+}
+
+impl Revoked {
+    fn new(ground: Ground) -> Result<Self> {
+        let mut bed = Bed::new(ground, PLAIN)?;
+        let (server, _web) = (bed.server.clone(), bed.workload(1, "web")?);
+        let (backup, copy) = (back_up(&bed)?, server.path("copy"));
+        let (token, admin) = (bed.selvedge("token")?, load(&server, "state/admin.json")?);
+        bed.stop(&bed.nodes[1].clone(), Signal::KILL)?;
+        if bed.store_flags.is_empty() {
+            bed.stop(&server, Signal::TERM)?;
+            fs::copy(server.path("state/store.redb"), &copy)?;
+            bed.start(&server)?;
+        }
+        bed.selvedge("delete node node1")?;
+        bed.selvedge("rotate-admin")?;
+        bed.stop(&server, Signal::KILL)?;
+        Ok(Self { bed, backup, copy, token, admin })
+    }
+
+    fn start_and_check(&mut self) -> Result<()> {
+        let bed = &mut self.bed;
+        bed.start(&bed.server.clone())?;
+        says(try_credentials(bed, &load(&bed.nodes[1], "state/node.json")?), "was removed")?;
+        says(try_credentials(bed, &self.admin), "were replaced")?;
+        says(try_token(bed, &self.token), "was replaced")?;
+        says(bed.get("nodes node1"), "there is no node")?;
+        says(bed.get("workloads web"), "there is no workload")?;
+        try_token(bed, &bed.selvedge("token")?)?;
+        bed.settle()
+    }
+}
+
+fn a_restore_over_the_store_undoes_no_revocation(ground: Ground) -> Result<()> {
+    let mut revoked = Revoked::new(ground)?;
+    let (bed, state) = (&revoked.bed, revoked.bed.server.path("state"));
+    let (admin, token) = (load(&bed.server, "state/admin.json")?, fs::read_to_string(state.join("token"))?);
+    // Only the store knows.
+    for name in ["admin.json", "token", "revocations.json"] {
+        fs::remove_file(state.join(name))?;
+    }
+    let said = restore(bed, &revoked.backup, &["--force"])?;
+    assert!(said.contains("restored 1 node") && said.contains("left out: node1"), "{said}");
+    revoked.start_and_check()?;
+    try_credentials(&revoked.bed, &admin).and(try_token(&revoked.bed, &token))
+}
+
+fn a_restore_over_a_lost_store_undoes_no_revocation(ground: Ground) -> Result<()> {
+    let mut revoked = Revoked::new(ground)?;
+    fs::remove_file(revoked.bed.server.path("state/store.redb"))?;
+    restore(&revoked.bed, &revoked.backup, &[])?;
+    revoked.start_and_check()
+}
+
+fn a_copy_of_the_store_that_is_put_back_undoes_no_revocation(ground: Ground) -> Result<()> {
+    let mut revoked = Revoked::new(ground)?;
+    let store = revoked.bed.server.path("state/store.redb");
+    fs::copy(&revoked.copy, &store)?;
+    fs::set_permissions(&store, fs::Permissions::from_mode(0o644))?;
+    revoked.start_and_check()?;
+    assert_eq!(store.metadata()?.permissions().mode() & 0o777, 0o600);
+    Ok(())
+}
+
+fn a_restore_on_a_new_machine_replaces_the_credentials_and_names_the_nodes(ground: Ground) -> Result<()> {
+    let mut revoked = Revoked::new(ground)?;
+    let server = revoked.bed.server.clone();
+    fs::rename(server.path("state"), server.path("old"))?;
+    let said = script(&server, &format!("selvedge restore {} 2>&1", revoked.backup))?;
+    assert!(said.contains("admin.json is new") && said.contains("since the backup: node0, node1"), "{said}");
+    // As it advises.
+    fs::copy(server.path("old/revocations.json"), server.path("state/revocations.json"))?;
+    revoked.start_and_check()?;
+
+    // With no such file, the old credentials are gone all the same.
+    revoked.bed.stop(&server, Signal::TERM)?;
+    fs::remove_dir_all(server.path("state"))?;
+    restore(&revoked.bed, &revoked.backup, &[])?;
+    revoked.bed.start(&server)?;
+    says(try_credentials(&revoked.bed, &revoked.admin), "were replaced")?;
+    says(try_token(&revoked.bed, &revoked.token), "was replaced")
+}
+
+fn keys_go_to_a_remote_etcd_in_the_clear_only_if_the_operator_says_so(ground: Ground) -> Result<()> {
+    let mut bed = Bed::new(ground, NO_NODES)?;
+    let (server, remote, backup) = (bed.server.clone(), bed.client.clone(), back_up(&bed)?);
+    bed.stop(&server, Signal::TERM)?;
+    let url = format!("http://{}:2379", remote.addresses[0]);
+    let mut etcd = remote.command("etcd");
+    etcd.args(["--listen-client-urls", &url, "--advertise-client-urls", &url]);
+    etcd.args(["--heartbeat-interval=20", "--election-timeout=200", "--data-dir"]).arg(remote.path("etcd"));
+    let _etcd = Daemon::start(&remote, &mut etcd, "etcd.log")?;
+
+    bed.store_flags = vec![format!("--store=etcd://{}", remote.addresses[0])];
+    says(restore(&bed, &backup, &[]), "unencrypted; give --etcd-ca")?;
+    says(bed.start(&server), "unencrypted; give --etcd-ca")?;
+    bed.store_flags.push("--etcd-plaintext".into());
+    eventually(|| restore(&bed, &backup, &[]))?;
+    bed.start(&server)?;
+    bed.settle()
+}
+
+fn no_secret_is_written_through_a_planted_file(ground: Ground) -> Result<()> {
+    let mut bed = Bed::new(ground, NO_NODES)?;
+    let (server, node) = (bed.server.clone(), bed.lab.add_host("node0")?);
+    bed.stop(&server, Signal::TERM)?;
+    fs::remove_dir_all(server.path("state"))?;
+    let loose = server.path("loose");
+    fs::write(&loose, "")?;
+    fs::set_permissions(&loose, fs::Permissions::from_mode(0o666))?;
+    for host in [&server, &node] {
+        fs::create_dir(host.path("state"))?;
+    }
+    for path in
+        [server.path("state/.token.new"), server.path(".backup.json.new"), node.path("state/.node.json.new")]
+    {
+        symlink(&loose, path)?;
+    }
+    for name in ["state/store.redb", "state/.admin.json.new", "backup.json"] {
+        fs::hard_link(&loose, server.path(name))?;
+    }
+
+    bed.start(&server)?;
+    bed.start(&node)?;
+    let backup = back_up(&bed)?;
+    assert_eq!(fs::read(&loose)?, b"");
+    let places = format!("{} {} {backup}", server.path("state").display(), node.path("state").display());
+    assert_eq!(server.shell(&format!("find {places} ! -type d -perm /077"))?, "");
+    Ok(())
 }

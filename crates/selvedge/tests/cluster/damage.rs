@@ -1,7 +1,194 @@
-//! Stores and backups that are lost or damaged.
+//! A store or a backup that is lost or damaged is refused in words, and a good backup repairs it.
 
-use crate::Test;
+use std::fs;
+
+use anyhow::{Context, Result};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use rustix::process::Signal;
+use selvedge_beds::Etcd;
+use serde_json::json;
+
+use crate::{
+    Ground, Test,
+    bed::{Bed, PLAIN, Place, Setup, at, says},
+    stores::{back_up, restore, script},
+};
 
 pub fn tests() -> Vec<Test> {
-    Vec::new()
+    crate::list![
+        a_lost_store_founds_no_new_cluster,
+        a_damaged_file_is_refused_and_kept_aside,
+        a_lost_or_damaged_store_in_etcd_is_refused_and_kept_aside["etcd", "curl"],
+        a_damaged_backup_changes_nothing,
+        a_huge_or_endless_file_is_refused,
+    ]
+}
+
+const NO_NODES: Setup = Setup { nodes: 0, ..PLAIN };
+const RESTRICTED: &str = r#"web: {ports: ["8000:80"], source_ranges: [198.18.0.0/16]}"#;
+
+/// Flips one bit of the source range wherever it stands, which leaves a valid one.
+fn with_flipped_bit(bytes: &[u8]) -> Vec<u8> {
+    let (mut flipped, range) = (bytes.to_vec(), b"198.18.0.0/16");
+    for (offset, _) in bytes.windows(range.len()).enumerate().filter(|(_, text)| text == range) {
+        flipped[offset + 5] ^= 1;
+    }
+    flipped
+}
+
+fn a_lost_store_founds_no_new_cluster(ground: Ground) -> Result<()> {
+    let mut bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
+    let (server, _web) = (bed.server.clone(), bed.workload(0, "web")?);
+    bed.apply(RESTRICTED)?;
+    let (backup, store) = (back_up(&bed)?, server.path("state/store.redb"));
+    let look = || server.shell(&format!("cd {}; cksum admin.json token", server.path("state").display()));
+    let before = look()?;
+    for is_missing in [true, false] {
+        bed.stop(&server, Signal::TERM)?;
+        if is_missing {
+            fs::remove_file(&store)?
+        } else {
+            fs::write(&store, "")?
+        }
+        says(bed.start(&server), "is missing or empty, but this server has had a cluster")?;
+        assert_eq!(store.metadata().map(|file| file.len()).ok(), (!is_missing).then_some(0));
+
+        restore(&bed, &backup, &[])?;
+        bed.start(&server)?;
+        bed.settle()?;
+        assert_eq!(look()?, before, "nothing was replaced since the backup, so the credentials stay");
+        bed.client.tcp(at(&bed.nodes[0].addresses, 8000))?;
+    }
+
+    // Nor does another cluster's store take this one's place.
+    bed.lab.start_server_on(&bed.client.clone(), &[])?;
+    for host in [&server, &bed.client.clone()] {
+        bed.stop(host, Signal::TERM)?;
+    }
+    fs::copy(bed.client.path("state/store.redb"), &store)?;
+    says(bed.start(&server), "has another cluster than the state directory")?;
+    assert_eq!(look()?, before);
+    Ok(())
+}
+
+fn a_damaged_file_is_refused_and_kept_aside(ground: Ground) -> Result<()> {
+    let mut bed = Bed::new(ground, NO_NODES)?;
+    bed.apply(RESTRICTED)?;
+    let (server, backup, services) = (bed.server.clone(), back_up(&bed)?, bed.get("services")?);
+    let store = server.path("state/store.redb");
+    let damages: [fn(&[u8]) -> Vec<u8>; 3] = [
+        with_flipped_bit,
+        |bytes| bytes[..5000].into(),
+        |bytes| [&bytes[..4096], &vec![0; bytes.len() - 4096]].concat(),
+    ];
+    for damage in damages {
+        says(restore(&bed, &backup, &["--force"]), "another server is using")?;
+        bed.stop(&server, Signal::TERM)?;
+        let damaged = damage(&fs::read(&store)?);
+        fs::write(&store, &damaged)?;
+        says(bed.start(&server), "run `selvedge restore --force BACKUP`")?;
+        says(restore(&bed, &backup, &[]), "is damaged")?;
+
+        let said = restore(&bed, &backup, &["--force"])?;
+        let aside = said.split([' ', ';']).find(|word| word.contains(".damaged-")).context(said.clone())?;
+        assert!(fs::read(aside)? == damaged);
+        bed.start(&server)?;
+        assert_eq!(bed.get("services")?, services);
+    }
+    Ok(())
+}
+
+/// The keys from `start` up to `end`, with their values.
+fn pairs(etcd: &Etcd, start: &str, end: &str) -> Result<Vec<(String, Vec<u8>)>> {
+    let range = json!({"key": BASE64_STANDARD.encode(start), "range_end": BASE64_STANDARD.encode(end)});
+    let found = etcd.post(0, "kv/range", &range.to_string())?;
+    let decode = |text: &serde_json::Value| BASE64_STANDARD.decode(text.as_str().unwrap_or_default());
+    let pair =
+        |pair: &serde_json::Value| Ok((String::from_utf8(decode(&pair["key"])?)?, decode(&pair["value"])?));
+    found["kvs"].as_array().into_iter().flatten().map(pair).collect()
+}
+
+fn a_lost_or_damaged_store_in_etcd_is_refused_and_kept_aside(ground: Ground) -> Result<()> {
+    let mut bed = Bed::new(ground, NO_NODES)?;
+    bed.apply(RESTRICTED)?;
+    let (server, backup, services) = (bed.server.clone(), back_up(&bed)?, bed.get("services")?);
+    bed.stop(&server, Signal::TERM)?;
+    let etcd = Etcd::start(std::slice::from_ref(&server), &[])?;
+    bed.store_flags = etcd.store_flags();
+    says(bed.start(&server), "is missing or empty")?;
+    assert_eq!(pairs(&etcd, "/", "0")?, []);
+    restore(&bed, &backup, &[])?;
+
+    let delete =
+        |key: &str| etcd.post(0, "kv/deleterange", &json!({"key": BASE64_STANDARD.encode(key)}).to_string());
+    let flip = || {
+        for (key, value) in pairs(&etcd, "/selvedge/", "/selvedge0")? {
+            let pair = json!({"key": BASE64_STANDARD.encode(key), "value": BASE64_STANDARD.encode(with_flipped_bit(&value))});
+            etcd.post(0, "kv/put", &pair.to_string())?;
+        }
+        Ok(())
+    };
+    let damages: [(&dyn Fn() -> Result<()>, &str); 3] = [
+        (&flip, "commit 1 fails its checksum"),
+        (&|| delete("/selvedge/base").map(drop), "/selvedge/base is missing"),
+        (&|| delete(&format!("/selvedge/log/{:020}", 2)).map(drop), "commit 2 is missing"),
+    ];
+    for (damage, words) in damages {
+        bed.start(&server)?;
+        assert_eq!(bed.get("services")?, services);
+        bed.apply("later: {ports: [80]}")?;
+        bed.apply("later: {ports: [81]}")?;
+        bed.stop(&server, Signal::TERM)?;
+        damage()?;
+        let damaged = pairs(&etcd, "/selvedge/", "/selvedge0")?;
+        says(bed.start(&server), words)?;
+
+        let said = restore(&bed, &backup, &["--force"])?;
+        let aside = said.split(['/', ';']).find(|word| word.contains(".damaged-")).context(said.clone())?;
+        let kept = pairs(&etcd, &format!("/{aside}/"), &format!("/{aside}0"))?;
+        assert_eq!(
+            Vec::from_iter(kept.into_iter().map(|(key, value)| (key.replace(aside, "selvedge"), value))),
+            damaged
+        );
+    }
+    bed.start(&server)?;
+    assert_eq!(bed.get("services")?, services);
+    Ok(())
+}
+
+fn a_damaged_backup_changes_nothing(ground: Ground) -> Result<()> {
+    let mut bed = Bed::new(ground, NO_NODES)?;
+    bed.apply(RESTRICTED)?;
+    let (server, backup) = (bed.server.clone(), back_up(&bed)?);
+    bed.stop(&server, Signal::TERM)?;
+    let (good, store) = (fs::read_to_string(&backup)?, fs::read(server.path("state/store.redb"))?);
+    for (content, words) in [
+        (good.replace("8000:80/tcp", "8000:80/tcq").into_bytes(), "record \"service/web\" cannot be read"),
+        (with_flipped_bit(good.as_bytes()), "its checksum does not match"),
+        (good.as_bytes()[..good.len() / 2].into(), "is damaged"),
+    ] {
+        fs::write(&backup, content)?;
+        says(restore(&bed, &backup, &["--force"]), words)?;
+        assert!(fs::read(server.path("state/store.redb"))? == store);
+    }
+    fs::write(&backup, serde_json::from_str::<serde_json::Value>(&good)?.to_string())?;
+    restore(&bed, &backup, &["--force"]).map(drop)
+}
+
+fn a_huge_or_endless_file_is_refused(ground: Ground) -> Result<()> {
+    let bed = Bed::new(ground, NO_NODES)?;
+    let huge = bed.client.path("huge");
+    fs::write(&huge, "{")?;
+    fs::File::options().write(true).open(&huge)?.set_len(3 << 30)?;
+    for (line, words) in [
+        (format!("selvedge restore {}", huge.display()), "over the limit of 1024 MiB"),
+        ("selvedge restore /dev/zero".into(), "not a JSON object"),
+        ("selvedge get nodes --credentials /dev/zero".into(), "not a JSON object"),
+        ("yes '{' | selvedge get nodes --credentials /dev/stdin".into(), "over the limit of 1 MiB"),
+        ("selvedge server --store etcd://127.0.0.1 --etcd-ca /dev/zero".into(), "over the limit of 16 MiB"),
+        ("selvedge server --store 'etcd://no host' --etcd-plaintext".into(), "is not a host and a port"),
+    ] {
+        says(script(&bed.client, &format!("ulimit -d 1000000; {line}")), words)?;
+    }
+    script(&bed.client, "cat $SELVEDGE_CREDENTIALS | selvedge get nodes --credentials /dev/stdin").map(drop)
 }

@@ -1,6 +1,6 @@
 //! Several servers with their store in a real etcd. The tests of the store's users run again with one.
 
-use std::{thread, time::Duration};
+use std::{fs, thread, time::Duration};
 
 use anyhow::{Result, ensure};
 use rustix::process::Signal;
@@ -18,7 +18,7 @@ use crate::{
 /// How the name of a test begins that has its store in etcd.
 pub const AGAIN: &str = "on_etcd::";
 
-const SUITE: [&str; 12] = [
+const SUITE: [&str; 14] = [
     "a_port_never_has_two_owners",
     "of_many_who_want_one_port_exactly_one_gets_it",
     "no_subnet_or_address_is_given_out_twice",
@@ -30,6 +30,8 @@ const SUITE: [&str; 12] = [
     "services_can_swap_their_ports",
     "a_drained_node_takes_no_connections_until_that_is_undone",
     "a_token_can_be_replaced_and_can_expire",
+    "a_leaked_admin_json_can_be_replaced",
+    "a_restore_over_the_store_undoes_no_revocation",
     "an_old_backup_is_followed_and_gives_out_nothing_that_is_in_use",
 ];
 
@@ -41,6 +43,7 @@ pub fn tests() -> Vec<Test> {
         crate::drains::tests,
         crate::intruders::tests,
         crate::stores::tests,
+        crate::credentials::tests,
     ];
     let is_in_suite = |test: &Test| SUITE.iter().any(|name| test.name.ends_with(name));
     let again = users.into_iter().flat_map(|tests| tests()).filter(is_in_suite);
@@ -261,11 +264,18 @@ fn servers_follow_an_etcd_that_was_put_back(ground: Ground) -> Result<()> {
     };
     interrupt(format!("cp -a {data} {data}.old"))?;
     eventually(|| bed.apply(r#"web: {ports: ["8001:80"]}"#))?;
+    fs::copy(second.path("state/admin.json"), bed.client.path("leaked.json"))?;
+    let with_leaked = format!("get nodes --credentials {}", bed.client.path("leaked.json").display());
+    bed.selvedge("rotate-admin")?;
+    says(bed.selvedge(&with_leaked), "were replaced")?;
+    // The other server writes new credentials too, and still hears from the first how its nodes are.
+    eventually(|| ask(&second, "apply -f - --wait", "services: {}"))?;
     interrupt(format!("rm -r {data}; mv {data}.old {data}"))?;
     for node in &bed.nodes {
         eventually(|| bed.client.tcp(at(&node.addresses, 8000)))?;
     }
     eventually(|| ask(&second, "apply -f - --wait", r#"services: {web: {ports: ["8002:80"]}}"#))?;
+    says(bed.selvedge(&with_leaked), "were replaced")?;
     bed.client.tcp(at(&bed.nodes[1].addresses, 8002)).map(drop)
 }
 

@@ -1,5 +1,7 @@
 //! Who is kept out of the server. For the overlay, see `guards`.
 
+pub mod floods;
+
 use std::{fs, time::SystemTime};
 
 use anyhow::Result;
@@ -11,7 +13,7 @@ use selvedge_protocol::{
     Client, Credentials,
     call::{
         Apply, Attendees, Backup, Count, DeleteNodes, DeleteServices, Drain, Join, Preview, Read, Report,
-        ShowToken, Underlay,
+        RotateAdmin, ShowToken, Underlay,
     },
     wire::Chunk,
 };
@@ -25,19 +27,21 @@ use crate::{
 };
 
 pub fn tests() -> Vec<Test> {
-    list![
+    let mut tests = list![
         a_token_can_be_replaced_and_can_expire,
         a_node_can_write_only_its_own_records_and_only_while_it_is_a_member,
         an_oversized_or_endless_request_is_refused,
         no_secret_is_logged_or_open_to_others,
-    ]
+    ];
+    tests.extend(floods::tests());
+    tests
 }
 
-fn credentials(node: &Host) -> Result<Credentials> {
+pub fn credentials(node: &Host) -> Result<Credentials> {
     Ok(Credentials::load(&node.path("state/node.json"))?.unwrap())
 }
 
-fn connected(
+pub fn connected(
     from: &Host,
     credentials: &Credentials,
     work: impl AsyncFnOnce(Client) -> Result<()> + Send,
@@ -113,6 +117,7 @@ fn a_node_can_write_only_its_own_records_and_only_while_it_is_a_member(ground: G
             client.call(DeleteServices { names: vec![ServiceName::new("web")] }).await.map(drop),
             client.call(DeleteNodes { names: vec![other.clone()] }).await.map(drop),
             client.call(ShowToken::default()).await.map(drop),
+            client.call(RotateAdmin {}).await.map(drop),
             client.call(Backup {}).await.map(drop),
             client.call(Attendees { after: None }).await.map(drop),
         ] {

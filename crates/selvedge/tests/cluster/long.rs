@@ -8,10 +8,12 @@ use selvedge_model::{Family::V4, Protocol::Tcp};
 use crate::{
     Ground, Test,
     bed::{Bed, PLAIN, Place, at},
+    intruders::floods::idle_connections_are_closed,
 };
 
 pub fn tests() -> Vec<Test> {
     let mut tests = crate::list![quiet_connections_survive, minutes_of_churn_fail_no_connection, minutes_of_chaos_leave_every_kernel_right["nft", "bridge"]];
+    tests.extend(crate::list![idle_connections_are_closed["ss"]]);
     tests.extend(crate::kubernetes::list![an_api_server_that_is_away_for_minutes_changes_nothing["nft"]]);
     tests
 }

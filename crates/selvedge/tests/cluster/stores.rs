@@ -2,9 +2,9 @@
 
 use std::{collections::BTreeSet, fs};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use rustix::process::Signal;
-use selvedge_lab::eventually;
+use selvedge_lab::{Daemon, Host, eventually};
 use selvedge_model::{Family::V4, Protocol::Tcp};
 
 use crate::{
@@ -16,8 +16,20 @@ use crate::{
 pub fn tests() -> Vec<Test> {
     list![
         an_old_backup_is_followed_and_gives_out_nothing_that_is_in_use,
-        a_full_disk_refuses_the_write_and_loses_nothing["mount"]
+        a_full_disk_refuses_the_write_and_loses_nothing["mount"],
+        files_that_a_full_disk_could_not_take_are_written_once_there_is_room["mount"],
     ]
+}
+
+/// A line of shell in which `selvedge` is the host's own.
+pub fn script(host: &Host, line: &str) -> Result<String> {
+    host.namespace.run(host.command("sh").args(["-c", line]), b"")
+}
+
+/// Returns the file's path.
+pub fn back_up(bed: &Bed) -> Result<String> {
+    let file = bed.server.path("backup.json").display().to_string();
+    bed.selvedge(&format!("backup {file}")).map(|_| file)
 }
 
 pub fn restore(bed: &Bed, file: &str, flags: &[&str]) -> Result<String> {
@@ -101,4 +113,37 @@ fn a_full_disk_refuses_the_write_and_loses_nothing(ground: Ground) -> Result<()>
     fs::remove_file(format!("{disk}/filler"))?;
     bed.apply(&big)?;
     bed.client.tcp(at(&bed.nodes[0].addresses, 8001)).map(drop)
+}
+
+/// The store is on another disk, so it goes on changing.
+fn files_that_a_full_disk_could_not_take_are_written_once_there_is_room(ground: Ground) -> Result<()> {
+    let mut bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
+    let (server, disk) = (bed.server.clone(), bed.server.path("state").display().to_string());
+    bed.stop(&server, Signal::TERM)?;
+    server.shell(&format!(
+        "mv {disk} {disk}.old; mkdir {disk}; mount -t tmpfs -o size=1m,mode=700 small {disk}"
+    ))?;
+    server.shell(&format!(
+        "cp -a {disk}.old/*.json {disk}.old/token {disk}; cat /dev/zero >{disk}/filler || true"
+    ))?;
+
+    // Its log is on the full disk too, and admin.json should now name another address.
+    let line =
+        format!("exec selvedge server --store {disk}.old/store.redb --advertise moved >{disk}/log 2>&1");
+    let _server = Daemon::start(&server, server.command("sh").args(["-c", &line]), "log")?;
+    eventually(|| bed.settle())?;
+    let token = bed.selvedge("token --rotate")?;
+    bed.selvedge("delete node node0")?;
+    let current = || -> Result<[bool; 3]> {
+        let has = |name: &str, text: &str| {
+            fs::read_to_string(format!("{disk}/{name}")).map(|all| all.contains(text))
+        };
+        Ok([has("token", &token)?, has("admin.json", "moved")?, has("revocations.json", "node0")?])
+    };
+    assert_eq!(current()?, [false; 3]);
+    fs::remove_file(format!("{disk}/filler"))?;
+    eventually(|| {
+        ensure!(current()? == [true; 3]);
+        Ok(())
+    })
 }

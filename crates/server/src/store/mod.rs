@@ -3,19 +3,22 @@
 //! They are in a file, or else in [etcd], and each server then reads from a copy in its memory.
 
 mod etcd;
+mod file;
 mod records;
 
 use std::{
+    fmt,
     path::{Path, PathBuf},
     sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, Weak},
     thread,
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
 use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
 use prost::Message;
 use selvedge_metrics::Timer;
+use selvedge_model::Timestamp;
 use selvedge_protocol::{Position, Record, Update, record::Key};
 use tokio::sync::{broadcast, watch};
 
@@ -40,6 +43,37 @@ pub enum Location {
     Etcd(Etcd),
 }
 
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::File(path) => path.display().fmt(f),
+            Self::Etcd(etcd) => etcd.fmt(f),
+        }
+    }
+}
+
+impl Location {
+    /// Moves a damaged store out of the way, and returns where it is now.
+    pub fn set_aside(&self) -> Result<String> {
+        let suffix = format!("damaged-{}", Timestamp::from(SystemTime::now()).0);
+        match self {
+            Self::File(path) => Ok(file::set_aside(path, &suffix)?.display().to_string()),
+            Self::Etcd(etcd) => Log::connect(etcd)?.set_aside(&suffix),
+        }
+    }
+}
+
+/// What the store holds is not what was written to it.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "the store {store} is damaged ({cause}); \
+     run `selvedge restore --force BACKUP` with the server's flags, which keeps the damaged store aside"
+)]
+pub struct Damaged {
+    pub store: String,
+    pub cause: String,
+}
+
 pub struct Store {
     /// None after a failed write, until the file can be opened again.
     records: RwLock<Option<Records>>,
@@ -56,6 +90,7 @@ pub struct Store {
 enum Backing {
     File(PathBuf),
     Etcd(Log),
+    Memory,
 }
 
 type Feed = broadcast::Sender<Arc<Commit>>;
@@ -68,34 +103,64 @@ pub struct Commit {
     pub removes_node: bool,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Store {
-    pub fn open(location: &Location) -> Result<Arc<Self>> {
-        let (records, backing) = match location {
-            Location::File(path) => (Records::open(path)?, Backing::File(path.clone())),
-            Location::Etcd(etcd) => {
-                let log = Log::open(etcd)?;
-                (copy_of(&log)?, Backing::Etcd(log))
+    /// If the store is missing or has no records, `may_be_empty` is asked before anything is written.
+    pub fn open(location: &Location, may_be_empty: impl FnOnce() -> Result<()>) -> Result<Arc<Self>> {
+        match location {
+            Location::File(path) => {
+                if let Some(records) = file::open(path)?
+                    && !records.read()?.is_empty()?
+                {
+                    return Ok(Self::new(records, Backing::File(path.clone())));
+                }
+                may_be_empty()?;
+                Ok(Self::new(file::create(path)?, Backing::File(path.clone())))
             }
-        };
+            Location::Etcd(etcd) => {
+                let (log, mut may_be_empty) = (Log::connect(etcd)?, Some(may_be_empty));
+                let mut ask_once = || may_be_empty.take().map_or(Ok(()), |ask| ask());
+                if !log.exists()? {
+                    ask_once()?;
+                    log.create()?;
+                }
+                let store = Self::new(copy_of(&log)?, Backing::Etcd(log));
+                store.follow_etcd()?;
+                if store.read()?.is_empty()? {
+                    ask_once()?;
+                }
+                Ok(store)
+            }
+        }
+    }
+
+    /// An empty one that nothing else can see.
+    pub fn in_memory() -> Result<Arc<Self>> {
+        Ok(Self::new(Records::in_memory(0)?, Backing::Memory))
+    }
+
+    fn new(records: Records, backing: Backing) -> Arc<Self> {
         let (feed, turn, fault) =
             (Mutex::new(Feed::new(FEED_LENGTH)), Mutex::default(), watch::Sender::default());
         let commits =
             Timer::new("server_commit_duration_seconds", "From asking to write until it is stored.");
-        let store =
-            Arc::new(Self { records: RwLock::new(Some(records)), backing, feed, turn, fault, commits });
-        if store.is_shared() {
-            store.refresh()?;
+        Arc::new(Self { records: RwLock::new(Some(records)), backing, feed, turn, fault, commits })
+    }
+
+    fn follow_etcd(self: &Arc<Self>) -> Result<()> {
+        if let Backing::Etcd(log) = &self.backing {
+            self.refresh()?;
+            log.check_for_gap()?;
             let (followed, watched, failure) =
-                (Arc::downgrade(&store), Arc::downgrade(&store), Arc::new(Mutex::new(None)));
+                (Arc::downgrade(self), Arc::downgrade(self), Arc::new(Mutex::new(None)));
             let failed = failure.clone();
             thread::Builder::new().name("follower".into()).spawn(move || follow(&followed, &failed))?;
             thread::Builder::new().name("watchdog".into()).spawn(move || judge_touch(&watched, &failure))?;
         }
-        Ok(store)
+        Ok(())
     }
 
     /// Whether other servers may have it too.
@@ -113,9 +178,9 @@ impl Store {
         }
         let mut records = self.records.write().unwrap_or_else(PoisonError::into_inner);
         if let (None, Backing::File(path)) = (&*records, &self.backing) {
-            *records = Some(Records::open(path)?);
+            *records = file::open(path)?;
         }
-        work(records.as_ref().context("the store is closed")?)
+        work(records.as_ref().context("the store's file is gone")?)
     }
 
     /// After this, [`read`](Self::read) has all that any server has acknowledged.
@@ -190,10 +255,19 @@ impl Store {
         *records = None;
         // The file stays locked while anyone is still reading it.
         *records = (0..REOPENINGS)
-            .find_map(|_| Records::open(path).inspect_err(|_| thread::sleep(Duration::from_millis(10))).ok());
+            .find_map(|_| file::open(path).inspect_err(|_| thread::sleep(Duration::from_millis(10))).ok())
+            .flatten();
         if !records.as_mut().is_some_and(|records| records.resume(before)) {
             *feed = Feed::new(FEED_LENGTH);
         }
+    }
+
+    /// See [`Records::seal`]. It waits for the disk twice, so call it when the store is quiet.
+    pub fn seal(&self) -> Result<()> {
+        let Backing::File(path) = &self.backing else { return Ok(()) };
+        let mut feed = lock(&self.feed);
+        let before = self.read()?.position;
+        self.with_records(Records::seal).inspect_err(|_| self.reopen(path, &mut feed, before))
     }
 
     fn commit(&self, feed: &mut Feed, revision: u64, writes: Writes) -> Result<Position> {

@@ -2,16 +2,14 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    fs::OpenOptions,
-    os::unix::fs::OpenOptionsExt,
     path::Path,
 };
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use redb::{
-    Database, DatabaseError, ReadOnlyTable, ReadableDatabase, ReadableTable, TableDefinition, TableError,
-    backends::{FileBackend, InMemoryBackend},
+    Database, ReadOnlyTable, ReadableDatabase, ReadableTable, ReadableTableMetadata, TableDefinition,
+    TableError, backends::InMemoryBackend,
 };
 use selvedge_protocol::{Position, random};
 
@@ -21,7 +19,8 @@ pub const FORMAT: u32 = 1;
 const META: TableDefinition<&str, u64> = TableDefinition::new("meta");
 const RECORDS: TableDefinition<&str, (u64, &[u8])> = TableDefinition::new("records");
 
-const CACHE_BYTES: usize = 64 << 20;
+/// For a database that is in memory anyway.
+const CACHE_BYTES: usize = 8 << 20;
 
 /// None deletes.
 pub type Writes = BTreeMap<String, Option<Bytes>>;
@@ -48,42 +47,16 @@ pub struct Reading {
 }
 
 impl Records {
-    pub fn open(path: &Path) -> Result<Self> {
-        let explain = |error| match error {
-            DatabaseError::DatabaseAlreadyOpen => {
-                anyhow!("another server is using the store {}", path.display())
-            }
-            error => anyhow!(error).context(format!("cannot open the store {}", path.display())),
-        };
-        // Opening it to write would touch it. After a crash, though, it cannot be read before redb has rolled
-        // back what was unfinished, which changes no record.
-        if path.metadata().is_ok_and(|file| file.len() > 0) {
-            match Database::builder().open_read_only(path) {
-                Err(DatabaseError::RepairAborted) => {}
-                opened => check_format(&opened.map_err(explain)?, path)?,
-            }
-        }
-        let file =
-            OpenOptions::new().read(true).write(true).create(true).truncate(false).mode(0o600).open(path);
-        let file = file.with_context(|| format!("cannot open the store {}", path.display()))?;
-        let database = Database::builder()
-            .set_cache_size(CACHE_BYTES)
-            .create_with_backend(FileBackend::new(file))
-            .map_err(explain)?;
-        check_format(&database, path)?;
-        Self::of(database, u64::from_ne_bytes(random()))
-    }
-
     /// A copy of a store that is elsewhere. It is empty so far.
     pub fn in_memory(id: u64) -> Result<Self> {
         Self::of(
-            Database::builder().set_cache_size(CACHE_BYTES / 8).create_with_backend(InMemoryBackend::new())?,
+            Database::builder().set_cache_size(CACHE_BYTES).create_with_backend(InMemoryBackend::new())?,
             id,
         )
     }
 
     /// Only a new database is written to, so that one on a full disk can be read.
-    fn of(database: Database, id_if_new: u64) -> Result<Self> {
+    pub fn of(database: Database, id_if_new: u64) -> Result<Self> {
         if database.begin_read()?.list_tables()?.next().is_none() {
             let write = database.begin_write()?;
             write.open_table(RECORDS)?;
@@ -115,6 +88,14 @@ impl Records {
         fits
     }
 
+    /// Commits nothing, in two phases. After a crash, redb takes a last commit that fails its checksums for one that was
+    /// cut short, and silently goes back to the one before. After this, it reports such damage instead.
+    pub fn seal(&self) -> Result<()> {
+        let mut write = self.database.begin_write()?;
+        write.set_two_phase_commit(true);
+        Ok(write.commit()?)
+    }
+
     /// All or nothing. It returns once that is on disk.
     pub fn write(&self, revision: u64, writes: &Writes) -> Result<Position> {
         let write = self.database.begin_write()?;
@@ -133,6 +114,10 @@ impl Records {
 }
 
 impl Reading {
+    pub fn is_empty(&self) -> Result<bool> {
+        Ok(self.records.is_empty()?)
+    }
+
     /// The value, with the revision that wrote it.
     pub fn get(&self, key: &str) -> Result<Option<(u64, Bytes)>> {
         Ok(self.records.get(key)?.map(|entry| (entry.value().0, Bytes::copy_from_slice(entry.value().1))))
@@ -171,7 +156,7 @@ fn number(meta: &impl ReadableTable<&'static str, u64>, key: &str) -> Result<u64
     Ok(meta.get(key)?.with_context(|| format!("the store has no {key}"))?.value())
 }
 
-fn check_format(database: &impl ReadableDatabase, path: &Path) -> Result<()> {
+pub fn check_format(database: &impl ReadableDatabase, path: &Path) -> Result<()> {
     let read = database.begin_read()?;
     match read.open_table(META) {
         Err(TableError::TableDoesNotExist(_)) => {
@@ -188,30 +173,21 @@ fn check_format(database: &impl ReadableDatabase, path: &Path) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use super::{super::file, *};
 
     #[test]
     fn a_newer_store_is_refused_and_keeps_every_byte() {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("store.redb");
-        let store = Records::open(&path).unwrap();
+        let store = file::create(&path).unwrap();
         let write = store.database.begin_write().unwrap();
         write.open_table(META).unwrap().insert("format", u64::from(FORMAT) + 1).unwrap();
         write.commit().unwrap();
         drop(store);
 
         let before = std::fs::read(&path).unwrap();
-        let error = Records::open(&path).err().unwrap().to_string();
+        let error = file::open(&path).err().unwrap().to_string();
         assert!(error.contains("format version 2"), "{error}");
         assert!(std::fs::read(&path).unwrap() == before);
-    }
-
-    #[test]
-    fn a_file_that_is_no_store_is_left_alone() {
-        let directory = tempfile::tempdir().unwrap();
-        let path = directory.path().join("notes.txt");
-        std::fs::write(&path, "my notes").unwrap();
-        assert!(Records::open(&path).is_err());
-        assert_eq!(std::fs::read(&path).unwrap(), b"my notes");
     }
 }

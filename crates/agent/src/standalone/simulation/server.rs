@@ -51,7 +51,7 @@ impl Backup {
             Restoral::ToANewStore => fs::remove_file(&path)?,
             Restoral::OverTheStore => {}
         }
-        selvedge_server::restore(&Location::File(path), &self.dump, true)
+        selvedge_server::restore(&Location::File(path), directory, &self.dump, true).map(drop)
     }
 }
 
@@ -60,8 +60,10 @@ impl Server {
     pub fn start(directory: &Path) -> Result<Self> {
         let network = NetworkOptions { workload_ranges: vec!["10.32.0.0/21".parse()?], ..Default::default() };
         let store = Location::File(store_path(directory));
-        let control =
-            Control::open(&Options { state_dir: directory.into(), store, listen: None, network }, 0)?;
+        let control = Control::open(
+            &Options { state_dir: directory.into(), store, listen: None, network, token_lifetime: None },
+            0,
+        )?;
         Ok(Self { control: control.into(), runtime: Builder::new_current_thread().enable_time().build()? })
     }
 

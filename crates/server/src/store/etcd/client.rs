@@ -1,7 +1,6 @@
 //! Calls whichever member of etcd answers, and waits for that, as the rest of the store does for its disk.
 
 use std::{
-    fs,
     path::Path,
     sync::{
         Arc, Condvar, Mutex,
@@ -55,8 +54,10 @@ struct Members {
 impl Client {
     /// It has news of the keys that begin with `watched`, which ends in a slash.
     pub fn start(etcd: &Etcd, watched: String) -> Result<Self> {
-        let runtime = Builder::new_current_thread().enable_all().build()?;
-        let read = |path: &Path| fs::read(path).with_context(|| format!("cannot read {}", path.display()));
+        let read = |path: &Path| {
+            selvedge_files::read_at_most(path, 16 << 20)?
+                .with_context(|| format!("there is no file {}", path.display()))
+        };
         let mut tls = None;
         if let Some(authority) = &etcd.authority {
             let config = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read(authority)?));
@@ -66,9 +67,8 @@ impl Client {
                 }
                 None => config,
             });
-        } else {
-            tracing::warn!("the cluster's keys go to etcd unencrypted; give --etcd-ca");
         }
+        let runtime = Builder::new_current_thread().enable_all().build()?;
         let channel = |host: &String| -> Result<_> {
             let _runtime = runtime.enter();
             let endpoint =
@@ -82,7 +82,14 @@ impl Client {
             let endpoint = tls.clone().into_iter().try_fold(endpoint, Endpoint::tls_config);
             Ok((host.clone(), endpoint.context("the certificates for etcd are not usable")?.connect_lazy()))
         };
-        let all = etcd.endpoints.iter().map(channel).collect::<Result<_>>()?;
+        let all = match etcd.endpoints.iter().map(channel).collect() {
+            Ok(all) => all,
+            Err(error) => {
+                // Dropping it within the server's own runtime would panic.
+                runtime.shutdown_background();
+                return Err(error);
+            }
+        };
         let members = Arc::new(Members {
             all,
             turn: AtomicUsize::new(0),

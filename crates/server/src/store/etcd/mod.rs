@@ -12,17 +12,22 @@
 //! | `log/REVISION/NONCE/N` | a part of a commit |
 
 mod client;
+mod damage;
+mod location;
+mod payload;
 mod wire;
 
-use std::{path::PathBuf, sync::Mutex, time::Instant};
+use std::{sync::Mutex, time::Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::{Bytes, BytesMut};
 use prost::Message;
-use selvedge_protocol::{Record, Update, random};
+use selvedge_protocol::{Record, random};
 
+pub use self::location::Etcd;
 use self::{
     client::Client,
+    payload::encode,
     wire::{Compare, KeyValue, Operation},
 };
 use super::{Reading, Writes, lock, records::FORMAT};
@@ -34,39 +39,6 @@ const PAGE: i64 = 128;
 /// for a kilobyte at least, since each costs time to replay.
 const LEAST_LOG_BYTES: usize = 1 << 20;
 const LEAST_COMMIT_BYTES: usize = 1 << 10;
-
-/// `etcd://HOST[:PORT],…[/PREFIX]`, and how to speak to it.
-pub struct Etcd {
-    endpoints: Vec<String>,
-    prefix: String,
-    /// Without it, there is no TLS.
-    authority: Option<PathBuf>,
-    /// A certificate and its key.
-    identity: Option<(PathBuf, PathBuf)>,
-}
-
-impl Etcd {
-    pub const SCHEME: &str = "etcd://";
-
-    /// `rest` is what follows the scheme.
-    pub fn new(rest: &str, authority: Option<PathBuf>, identity: Option<(PathBuf, PathBuf)>) -> Result<Self> {
-        ensure!(!rest.contains('@'), "etcd's passwords are not supported; give --etcd-cert and --etcd-key");
-        ensure!(identity.is_none() || authority.is_some(), "--etcd-cert needs --etcd-ca");
-        let (hosts, prefix) = rest.split_once('/').unwrap_or((rest, ""));
-        let endpoint = |host: &str| {
-            ensure!(!host.is_empty(), "write etcd://HOST[:PORT], with commas between several");
-            let has_port = host.rsplit(']').next().is_some_and(|end| end.contains(':'));
-            Ok(if has_port { host.into() } else { format!("{host}:2379") })
-        };
-        let prefix = Some(prefix.trim_matches('/')).filter(|prefix| !prefix.is_empty()).unwrap_or("selvedge");
-        Ok(Self {
-            endpoints: hosts.split(',').map(str::trim).map(endpoint).collect::<Result<_>>()?,
-            prefix: format!("/{prefix}/"),
-            authority,
-            identity,
-        })
-    }
-}
 
 #[derive(Clone, Copy, PartialEq, Message)]
 struct Head {
@@ -98,6 +70,8 @@ struct Base {
 pub struct Log {
     client: Client,
     prefix: String,
+    /// For errors.
+    url: String,
     tip: Mutex<Tip>,
 }
 
@@ -127,23 +101,14 @@ pub enum Sequel {
     Lost,
 }
 
-fn encode(records: impl Iterator<Item = Record>) -> Bytes {
-    Update { position: None, after: None, records: records.collect() }.encode_to_vec().into()
-}
-
-fn decode(bytes: BytesMut) -> Result<Writes> {
-    let records = Update::decode(bytes).context("the store in etcd is damaged")?.records;
-    Ok(records.into_iter().map(|Record { key, value }| (key, value)).collect())
-}
-
 impl Log {
-    /// Starts one if there is none.
-    pub fn open(etcd: &Etcd) -> Result<Self> {
-        let log = Self {
-            client: Client::start(etcd, format!("{}log/", etcd.prefix))?,
-            prefix: etcd.prefix.clone(),
-            tip: Mutex::default(),
-        };
+    pub fn connect(etcd: &Etcd) -> Result<Self> {
+        let client = Client::start(etcd, format!("{}log/", etcd.prefix))?;
+        Ok(Self { client, prefix: etcd.prefix.clone(), url: etcd.to_string(), tip: Mutex::default() })
+    }
+
+    /// Starts an empty log, unless another server has just done so.
+    pub fn create(&self) -> Result<()> {
         let last = Head { nonce: u64::from_ne_bytes(random()), parts: 0, home: None };
         let base = Base {
             format: FORMAT,
@@ -152,9 +117,8 @@ impl Log {
             checkpoint: Head::default(),
             last,
         };
-        let start = vec![Operation::put(log.base_key(), &base), Operation::put(log.key("log", 0), &last)];
-        log.client.transact(vec![Compare::is_absent(log.base_key())], start, vec![])?;
-        Ok(log)
+        let start = vec![Operation::put(self.base_key(), &base), Operation::put(self.key("log", 0), &last)];
+        self.client.transact(vec![Compare::is_absent(self.base_key())], start, vec![]).map(drop)
     }
 
     fn base_key(&self) -> String {
@@ -184,7 +148,9 @@ impl Log {
                 .value
                 .clone(),
         );
-        let base = base.with_context(|| format!("{} in etcd is another program's", self.base_key()))?;
+        let base = base.map_err(|_| {
+            self.damaged(format!("{} cannot be read, or is another program's", self.base_key()))
+        })?;
         selvedge_files::check_format("the store in etcd".as_ref(), base.format, FORMAT).map(|()| base)
     }
 
@@ -198,6 +164,10 @@ impl Log {
             );
             match self.parts(&self.key("base", base.revision), base.checkpoint)? {
                 Some(bytes) => {
+                    let writes = match base.revision {
+                        0 => Writes::new(),
+                        _ => self.decode(&bytes, "its checkpoint")?,
+                    };
                     *lock(&self.tip) = Tip {
                         base,
                         revision: base.revision,
@@ -205,10 +175,10 @@ impl Log {
                         checkpoint_bytes: bytes.len(),
                         log_bytes: 0,
                     };
-                    return Ok((base.id, base.revision, decode(bytes)?));
+                    return Ok((base.id, base.revision, writes));
                 }
                 None => {
-                    ensure!(self.base()? != base, "the store in etcd is damaged: its checkpoint lacks a part")
+                    ensure!(self.base()? != base, self.damaged("its checkpoint lacks a part"))
                 }
             }
         }
@@ -254,10 +224,7 @@ impl Log {
         let (false, page) = self.client.transact(is_newest, vec![], rest)? else { return Ok(Sequel::None) };
         if !page.first().is_some_and(|it| it.key == last.as_bytes() && it.value == tip.head.encode_to_vec()) {
             let base = self.base()?;
-            ensure!(
-                (base.revision, base.last) != (tip.revision, tip.head),
-                "the store in etcd is damaged: its log is gone"
-            );
+            ensure!((base.revision, base.last) != (tip.revision, tip.head), self.damaged("its log is gone"));
             return Ok(Sequel::Lost);
         }
         let (value, mut commits) = (
@@ -265,7 +232,8 @@ impl Log {
             Vec::new(),
         );
         while let Some(head) = value(&self.key("log", tip.revision + 1)) {
-            let head = Head::decode(head)?;
+            let commit = format!("commit {}", tip.revision + 1);
+            let head = Head::decode(head).map_err(|_| self.damaged(format!("{commit} cannot be read")))?;
             let key = self.key("log", head.home.unwrap_or(tip.revision + 1));
             let paged =
                 (0..head.parts).map(|index| value(&part_key(&key, head, index))).collect::<Option<Vec<_>>>();
@@ -275,11 +243,11 @@ impl Log {
                 None => match self.parts(&key, head)? {
                     Some(bytes) => bytes,
                     None if self.base()?.revision > tip.revision => return Ok(Sequel::Lost),
-                    None => bail!("the store in etcd is damaged: commit {} lacks a part", tip.revision + 1),
+                    None => bail!(self.damaged(format!("{commit} lacks a part"))),
                 },
             };
             tip.advance(head, bytes.len());
-            commits.push((tip.revision, decode(bytes)?));
+            commits.push((tip.revision, self.decode(&bytes, &commit)?));
         }
         *lock(&self.tip) = tip;
         Ok(if commits.is_empty() { Sequel::None } else { Sequel::Commits(commits) })

@@ -1,0 +1,153 @@
+//! All records as one file, whichever kind of store they come from or go to.
+
+mod validation;
+
+use std::{collections::BTreeMap, path::Path, sync::Arc};
+
+use anyhow::{Result, ensure};
+use selvedge_model::{NodeName, SERVER_PORT};
+use selvedge_protocol::{Fingerprint, call::Dump, record::NODES};
+use serde_json::Value;
+
+use crate::{
+    Location, State, TOKEN_LIFETIME,
+    admin::{self, ADMIN_ID},
+    authority::{Authority, Secrets},
+    claims,
+    colleagues::SERVERS,
+    founding::SECRETS,
+    revocations::{self, Revocations},
+    state_files::Remembered,
+    store::{Damaged, Store},
+    tokens,
+    transaction::{self, Transaction},
+};
+
+pub fn dump(state: &State) -> transaction::Result<Dump> {
+    let (records, _) = state.store.transact(all_records)?;
+    tracing::info!("an administrator took a backup, which holds the cluster's keys");
+    Ok(Dump { records, sha256: None })
+}
+
+fn all_records(transaction: &mut Transaction) -> transaction::Result<BTreeMap<String, Value>> {
+    Ok(transaction.list("")?.into_iter().filter(|(key, _)| !key.starts_with(SERVERS)).collect())
+}
+
+/// What a restore did, besides putting the records back.
+#[derive(Default)]
+pub struct Restored {
+    /// Where the damaged store is now.
+    pub set_aside: Option<String>,
+    /// The backup's nodes that have been deleted since.
+    pub left_out: Vec<NodeName>,
+    /// The backup's nodes, if there was no way to tell whether they have been deleted since.
+    pub unconfirmed: Vec<NodeName>,
+    pub has_new_token: bool,
+    pub has_new_admin: bool,
+}
+
+/// What a restore keeps of the store that it replaces.
+struct Kept {
+    secrets: Secrets,
+    admin_id: Option<String>,
+    revocations: Revocations,
+}
+
+/// In one commit. Servers that share the store carry on with it. One that has a cluster or is damaged is replaced only if
+/// `force`d to. Whatever the store or the `state_dir` knows to be revoked stays revoked.
+pub fn restore(location: &Location, state_dir: &Path, dump: &Dump, force: bool) -> Result<Restored> {
+    let (network, secrets) = validation::check(dump)?;
+    let authority = Authority::new(secrets.clone())?;
+    let remembered = Remembered::load(state_dir, authority.fingerprint(), "the backup")?;
+
+    let mut restored = Restored::default();
+    let (store, kept) = match open(location, authority.fingerprint()) {
+        Err(error) if force && error.is::<Damaged>() => {
+            restored.set_aside = Some(location.set_aside()?);
+            open(location, authority.fingerprint())?
+        }
+        opened => opened?,
+    };
+    if let Some(Kept { secrets: old, .. }) = &kept {
+        ensure!(
+            old.certificate == secrets.certificate,
+            "the store has another cluster; restore to an empty one"
+        );
+        ensure!(
+            force,
+            "the store has this cluster already; to lose what has changed since the backup, add --force"
+        );
+    }
+
+    // The records are corrected in memory, so that no server ever sees a revoked key in the store.
+    let staging = State::new(Store::in_memory()?, state_dir, network, authority, SERVER_PORT);
+    staging.store.transact(|transaction| {
+        for (key, value) in &dump.records {
+            transaction.put(key, value)?;
+        }
+        claims::skip_ahead(transaction, &staging.network)
+    })?;
+    let knows_deletions = kept.is_some() || remembered.revocations.is_some();
+    keep_revoked(&staging, kept, remembered, &mut restored)?;
+    let (records, _) = staging.store.transact(all_records)?;
+    if !knows_deletions {
+        restored.unconfirmed =
+            records.keys().filter_map(|key| key.strip_prefix(NODES)).map(NodeName::new).collect();
+    }
+
+    store.transact(|transaction| {
+        for key in transaction.keys()?.iter().filter(|key| !key.starts_with(SERVERS)) {
+            transaction.delete(key)?;
+        }
+        records.iter().try_for_each(|(key, value)| transaction.put(key, value))
+    })?;
+    Ok(restored)
+}
+
+/// Creates the store if it is missing.
+fn open(location: &Location, authority: Fingerprint) -> Result<(Arc<Store>, Option<Kept>)> {
+    let store = Store::open(location, || Ok(()))?;
+    let kept = store.transact(|transaction| {
+        let Some(secrets) = transaction.get(SECRETS)? else { return Ok(None) };
+        let (admin_id, revocations) =
+            (transaction.get(ADMIN_ID)?, Revocations::read(transaction, authority)?);
+        Ok(Some(Kept { secrets, admin_id, revocations }))
+    });
+    let (kept, _) = kept.map_err(|why| Damaged { store: location.to_string(), cause: why.to_string() })?;
+    Ok((store, kept))
+}
+
+/// Takes out of the backup's records what has been revoked since, and what may have been.
+fn keep_revoked(
+    staging: &State,
+    kept: Option<Kept>,
+    remembered: Remembered,
+    restored: &mut Restored,
+) -> Result<()> {
+    staging.store.transact(|transaction| {
+        if let Some(Kept { secrets, admin_id, .. }) = &kept {
+            transaction.put(SECRETS, secrets)?;
+            return transaction.set(ADMIN_ID, admin_id.as_ref());
+        }
+        // With the store gone, a credential counts only if it is the last that the server wrote down. The token is replaced
+        // whenever admin.json is, so an unchanged token vouches for both.
+        let (secret, admin_id) = (tokens::secrets(transaction)?.token_secret, admin::id(transaction)?);
+        restored.has_new_token = remembered.token.as_ref().is_none_or(|last| last.secret != secret);
+        restored.has_new_admin = restored.has_new_token
+            && remembered.admin.as_ref().and_then(|last| last.admin_id()) != Some(admin_id);
+        if restored.has_new_admin {
+            admin::replace(transaction)?;
+        } else if restored.has_new_token {
+            tokens::replace(transaction, Some(TOKEN_LIFETIME))?;
+        }
+        Ok(())
+    })?;
+    for revocations in [kept.map(|kept| kept.revocations), remembered.revocations].into_iter().flatten() {
+        staging.revocations().merge(revocations);
+    }
+    let enforced = revocations::enforce(staging)?;
+    restored.left_out = enforced.nodes;
+    restored.has_new_token |= enforced.token;
+    restored.has_new_admin |= enforced.admin;
+    Ok(())
+}
