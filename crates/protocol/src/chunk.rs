@@ -9,6 +9,8 @@ use tonic::codegen::BoxStream;
 use crate::wire::Chunk;
 
 pub const CHUNK_BYTES: usize = 256 << 10;
+/// A watch is ended when its client has not taken a chunk for this long.
+pub const SEND_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The chunks share the message's memory.
 pub fn split(mut message: Bytes) -> impl Iterator<Item = Chunk> {

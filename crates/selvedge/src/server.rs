@@ -3,7 +3,6 @@
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::Result;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use selvedge_model::{Family, Subnet};
 use selvedge_protocol::ServerAddress;
 use selvedge_server::{NetworkOptions, Options, Server};
@@ -75,8 +74,7 @@ impl Families {
 pub fn run(args: Args) -> Result<()> {
     args.log.start();
     // Each node takes a descriptor, and the usual limit is 1,024.
-    let limit = getrlimit(Resource::Nofile);
-    _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+    selvedge_listener::descriptors::raise_limit();
     let network = NetworkOptions {
         families: args.ip_family.map(Families::list),
         workload_ranges: args.workload_range,

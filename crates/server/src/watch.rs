@@ -1,9 +1,6 @@
 //! Feeds one node: a snapshot, and then every commit.
 
-use std::{
-    sync::{Arc, Mutex, PoisonError},
-    time::Duration,
-};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use bytes::Bytes;
 use prost::Message;
@@ -26,9 +23,6 @@ use crate::{
     store::Reading,
     transaction::{Result, failed},
 };
-
-/// A node that reads nothing for this long no longer counts as connected.
-const SEND_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The newest snapshot, encoded. When all nodes call at once, they share it.
 #[derive(Default)]
@@ -67,7 +61,7 @@ pub async fn feed(
     let mut fault = state.store.fault.subscribe();
     let send = async |message: Bytes| {
         for chunk in chunk::split(message) {
-            if timeout(SEND_TIMEOUT, out.send(Ok(chunk))).await.is_err() {
+            if timeout(chunk::SEND_TIMEOUT, out.send(Ok(chunk))).await.is_err() {
                 return Err(Refusal::Failed("this node did not read its watch in time".into()));
             }
         }

@@ -76,7 +76,7 @@ fn a_damaged_file_is_refused_and_kept_aside(ground: Ground) -> Result<()> {
     bed.apply(RESTRICTED)?;
     let (server, backup, services) = (bed.server.clone(), back_up(&bed)?, bed.get("services")?);
     let store = server.path("state/store.redb");
-    let damages: [fn(&[u8]) -> Vec<u8>; 3] = [
+    let damages: [fn(&[u8]) -> _; 3] = [
         with_flipped_bit,
         |bytes| bytes[..5000].into(),
         |bytes| [&bytes[..4096], &vec![0; bytes.len() - 4096]].concat(),

@@ -9,6 +9,7 @@ use anyhow::{Result, bail};
 use bytes::Bytes;
 use selvedge_model::NodeName;
 use selvedge_protocol::{
+    Quota,
     call::{Refusal, Request},
     chunk, listener,
     wire::{
@@ -26,6 +27,14 @@ use crate::{Trust, trust::subject};
 /// How big a request may be, and how long it may take to arrive.
 const ALLOWANCE: (usize, Duration) = (4 << 20, Duration::from_secs(10));
 
+/// Serves the Swarm's state, and gives each node a share.
+struct Service {
+    shared: Shared,
+    calls: Quota<NodeName>,
+    /// Each has a snapshot of its own. An agent needs one, and may be back before its old connections are found dead.
+    watches: Quota<NodeName>,
+}
+
 /// Connections outlive the future, and are refused from then on.
 struct Closing(Shared);
 
@@ -38,7 +47,9 @@ impl Drop for Closing {
 pub async fn serve(trust: Trust, shared: Shared) -> Result<Infallible> {
     trust.server()?;
     let _closing = Closing(shared.clone());
-    listener::serve(listener::bind(None)?, move || trust.server(), ControlServer::new(shared)).await?;
+    let (calls, watches) = (Quota::new("calls of this node", 4), Quota::new("watches of this node", 8));
+    let service = Service { shared, calls, watches };
+    listener::serve(listener::bind(None)?, move || trust.server(), ControlServer::new(service)).await?;
     bail!("it stopped listening")
 }
 
@@ -48,7 +59,7 @@ fn caller<T>(request: &tonic::Request<T>) -> tonic::Result<NodeName> {
 }
 
 #[tonic::async_trait]
-impl Control for Shared {
+impl Control for Service {
     type CallStream = BoxStream<Chunk>;
     type WatchStream = ReceiverStream<tonic::Result<Chunk>>;
 
@@ -57,12 +68,15 @@ impl Control for Shared {
         request: tonic::Request<Streaming<Chunk>>,
     ) -> tonic::Result<Response<Self::CallStream>> {
         let node = caller(&request)?;
+        let _permit = self.calls.take(node.clone()).await?;
         let request = chunk::request(request, ALLOWANCE).await?;
         let reply = match serde_json::from_slice(&request) {
-            Ok(Request::Attendance(attendance)) => self.ledger().attend(node, attendance, Instant::now()),
+            Ok(Request::Attendance(attendance)) => {
+                self.shared.ledger().attend(node, attendance, Instant::now())
+            }
             _ => Err(Refusal::Denied("this is a Swarm's manager; use Docker's own commands".into())),
         };
-        let reply = reply.map(|is_newcomer| is_newcomer.then(|| self.newcomer.notify_one())).map(drop);
+        let reply = reply.map(|is_newcomer| is_newcomer.then(|| self.shared.newcomer.notify_one())).map(drop);
         let reply = serde_json::to_vec(&reply).map_err(|error| Status::internal(error.to_string()))?;
         Ok(chunk::reply(reply))
     }
@@ -72,9 +86,11 @@ impl Control for Shared {
         request: tonic::Request<WatchRequest>,
     ) -> tonic::Result<Response<Self::WatchStream>> {
         let node = caller(&request)?;
-        let (snapshot, mut feed) = self.ledger().subscribe(&node, Instant::now())?;
-        let (shared, (out, chunks)) = (self.clone(), mpsc::channel(4));
+        let permit = self.watches.take(node.clone()).await?;
+        let (snapshot, mut feed) = self.shared.ledger().subscribe(&node, Instant::now())?;
+        let (shared, (out, chunks)) = (self.shared.clone(), mpsc::channel(4));
         tokio::spawn(async move {
+            let _permit = permit;
             let mut next: Option<Bytes> = Some(snapshot);
             while let Some(message) = next {
                 let admitted = shared.ledger().check_member(&node);
@@ -83,7 +99,7 @@ impl Control for Shared {
                     return;
                 }
                 for chunk in chunk::split(message) {
-                    if out.send(Ok(chunk)).await.is_err() {
+                    if out.send_timeout(Ok(chunk), chunk::SEND_TIMEOUT).await.is_err() {
                         return;
                     }
                 }
