@@ -241,11 +241,7 @@ const IPTABLES_RULES: &[&[&str]] = &[
         "-m connmark --mark 2/2 -j ACCEPT",
         "-m mark ! --mark 1 -p udp -j REJECT",
     ],
-    &[
-        "-p tcp",
-        "-m limit --limit 1/min -j NFLOG",
-        "-p udp -m recent --set -j REJECT",
-    ],
+    &["-p tcp", "-m limit --limit 1/min -j NFLOG", "-p udp -m recent --set -j REJECT"],
     &["-j web", "-p tcp --dport 80:81 -j REJECT"],
     &["-p tcp --dport 443 -g nothing", "-s FAR -g web", "-j REJECT"],
     &["-p udp -j RETURN", "-j nothing", "-j REJECT"],

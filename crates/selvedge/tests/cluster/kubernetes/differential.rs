@@ -115,7 +115,7 @@ fn compare(ground: Ground, mode: &str, seed: u64) -> Result<()> {
     nodes.iter().try_for_each(|node| cluster.start_agent(node, &["--services-only"]))?;
     check("under flannel", observe(&cluster, &pods[0], &frontends)?)?;
 
-    let addresses = Vec::from_iter(pods.iter().map(|pod| pod.addresses.clone()));
+    let old_addresses = Vec::from_iter(pods.iter().flat_map(|pod| pod.addresses.clone()));
     pods.into_iter().try_for_each(Workload::stop)?;
     for node in &nodes {
         cluster.stop_agent(node)?;
@@ -124,9 +124,27 @@ fn compare(ground: Ground, mode: &str, seed: u64) -> Result<()> {
         cluster.start_agent(node, &[])?;
     }
     cluster.await_overlay()?;
+
+    // The slices still list the old pods' addresses, so the new pods get others.
     let pods = start_pods(&cluster)?;
-    assert_eq!(Vec::from_iter(pods.iter().map(|pod| pod.addresses.clone())), addresses);
-    check("alone", observe(&cluster, &pods[0], &frontends)?)
+    let new_addresses = Vec::from_iter(pods.iter().flat_map(|pod| pod.addresses.clone()));
+    let mut slices = Vec::from_iter(objects.into_iter().filter(|object| object["kind"] == "EndpointSlice"));
+    for endpoint in slices.iter_mut().filter_map(|slice| slice["endpoints"].as_array_mut()).flatten() {
+        let address = serde_json::from_value(endpoint["addresses"][0].take())?;
+        endpoint["addresses"][0] = json!(renumber(address, &old_addresses, &new_addresses));
+    }
+    cluster.api.put_all(&slices)?;
+    let mut found = observe(&cluster, &pods[0], &frontends)?;
+    for answers in found.values_mut() {
+        let as_before = |(name, port, source)| (name, port, renumber(source, &new_addresses, &old_addresses));
+        *answers = std::mem::take(answers).into_iter().map(as_before).collect();
+    }
+    check("alone", found)
+}
+
+/// The address at the same place in `to`, if it is one of `from`.
+fn renumber(address: IpAddr, from: &[IpAddr], to: &[IpAddr]) -> IpAddr {
+    from.iter().position(|&other| other == address).map_or(address, |index| to[index])
 }
 
 /// The first is the one that calls, and a backend too.
