@@ -144,7 +144,7 @@ impl Conflict<'_> {
     /// The shell commands that let the packets through.
     pub fn commands(&self) -> Vec<String> {
         match self.specific_rule() {
-            Some((chain, rule)) => self.path.commands_to_delete(chain, rule),
+            Some((chain, rule)) => self.path.commands_to_undo(chain, rule, self.traffic),
             None => self.path.commands_to_forward(self.traffic),
         }
     }

@@ -111,11 +111,13 @@ impl Path<'_> {
         }
     }
 
-    /// There are none for a rule of ufw or firewalld, which would put it back.
-    pub(crate) fn commands_to_delete(&self, chain: ChainRef<'_>, rule: &Rule) -> Vec<String> {
+    /// For a `rule` that drops the cluster's `traffic`. ufw and firewalld would put a deleted rule back.
+    pub(crate) fn commands_to_undo(&self, chain: ChainRef<'_>, rule: &Rule, traffic: Traffic) -> Vec<String> {
         let handle = rule.handle;
         match self.manager() {
-            Manager::Ufw | Manager::Firewalld { .. } => Vec::new(),
+            Manager::Ufw => Vec::new(),
+            // A zone for the cluster's sources takes precedence.
+            Manager::Firewalld { .. } => self.commands_to_forward(traffic),
             _ if chain.table.backend == Backend::IptablesLegacy => {
                 vec![format!("{} -D {} {handle}", self.iptables(), quoted(chain.name))]
             }

@@ -57,6 +57,8 @@ struct State {
     evaluates_input: bool,
     snapshot: Arc<Snapshot>,
     failure: Option<String>,
+    /// The last rules that were read, and why, if they were too complex to evaluate. That is costly to find out again.
+    too_complex: Option<(Ruleset, String)>,
     /// From just before the last read.
     generation: Option<u32>,
     summary: Summary,
@@ -114,7 +116,7 @@ impl Shared {
                 thread::sleep(DEBOUNCE);
                 _ = changes.try_recv();
             }
-            let mut state = lock(&self.state);
+            let (mut state, began) = (lock(&self.state), Instant::now());
             let is_due =
                 is_announced || state.next_read.is_some_and(|at| at <= Instant::now()) || state.has_changed();
             if is_due
@@ -123,16 +125,24 @@ impl Shared {
             {
                 wake();
             }
+            drop(state);
+            // A program that never stops changing a large ruleset must not keep this thread busy all the time.
+            if is_announced {
+                thread::sleep(began.elapsed());
+            }
         }
     }
 
     /// Returns whether the result differs from the last.
     fn read(&self, state: &mut State) -> bool {
         let (began, before) = (Instant::now(), state.snapshot.clone());
-        let failure = state.read().err().map(|why| format!("{why:#}"));
-        if failure.is_some() {
-            state.next_read = Some(Instant::now() + 10 * began.elapsed());
-        }
+        let failure = match state.read() {
+            Ok(()) => state.too_complex.as_ref().map(|(_, why)| why.clone()),
+            Err(why) => {
+                state.next_read = Some(Instant::now() + 10 * began.elapsed());
+                Some(format!("{why:#}"))
+            }
+        };
         let has_changed = !Arc::ptr_eq(&before, &state.snapshot) || failure != state.failure;
         if has_changed {
             *lock(&self.result) =
@@ -159,10 +169,14 @@ impl State {
         (self.generation, self.summary) = (Some(reader.generation()?), reader.summary()?);
         let (began, ruleset) = (Instant::now(), reader.read()?);
         self.next_read = reader.is_volatile().then(|| began + IDLE_FACTOR * began.elapsed());
-        if ruleset != self.snapshot.ruleset {
+        self.too_complex.take_if(|(old, _)| *old != ruleset);
+        if ruleset != self.snapshot.ruleset && self.too_complex.is_none() {
             let input =
-                if self.evaluates_input { InputPolicy::new(&ruleset)? } else { InputPolicy::default() };
-            self.snapshot = Arc::new(Snapshot { ruleset, input });
+                if self.evaluates_input { InputPolicy::new(&ruleset) } else { Ok(InputPolicy::default()) };
+            match input {
+                Ok(input) => self.snapshot = Arc::new(Snapshot { ruleset, input }),
+                Err(why) => self.too_complex = Some((ruleset, format!("{why:#}"))),
+            }
         }
         Ok(())
     }

@@ -47,8 +47,8 @@ impl<'a> Mounts<'a> {
 fn ufw_is_obeyed_and_its_commands_are_printed(ground: Ground) -> Result<()> {
     let scene = Scene::new(ground)?;
     let (client, stranger) = (&scene.bed.client, &scene.bed.server);
-    let setup = "mkdir /run/ufw; cp /usr/share/ufw/iptables/*.rules /usr/share/ufw/ufw.conf /etc/ufw/sysctl.conf /run/ufw
-                 mkdir /run/ufw/applications.d; mount --bind /run/ufw /etc/ufw";
+    let setup = "mkdir /run/ufw; cp /usr/share/ufw/iptables/*.rules /usr/share/ufw/ufw.conf /run/ufw
+                 mkdir /run/ufw/applications.d; touch /run/ufw/sysctl.conf; mount --bind /run/ufw /etc/ufw";
     let ufw = Mounts::new(&scene, setup)?;
     let [v4, v6] = [0, 1].map(|index| client.addresses[index]);
     ufw.shell(&format!(

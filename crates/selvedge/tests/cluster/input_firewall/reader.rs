@@ -61,7 +61,7 @@ impl Bench {
         })
     }
 
-    /// The rules must reject and not drop, so that no call has to time out. `round` keeps connections apart.
+    /// The rules must reject, and TCP with a reset, so that no call has to wait. `round` keeps connections apart.
     fn compare(&self, round: usize) -> Result<()> {
         let ruleset = self.host.namespace.enter(|| Reader::open()?.read())?;
         let policy = InputPolicy::new(&ruleset)?;
@@ -122,54 +122,54 @@ const NFT_OBJECTS: &str = r#"
     set links { type ifname; flags interval; elements = { "et*", "wg0" }; }
     set seen { type ipv4_addr; flags dynamic; }
     counter total { }
-    chain refuse { counter; reject; }
+    chain refuse { counter; meta l4proto tcp reject with tcp reset; reject; }
     chain nothing { }
     chain web { tcp dport 80 return; tcp dport 81 accept; udp dport 80 goto refuse; }
 "#;
 
 const NFT_RULES: &[&str] = &[
-    "tcp dport 80 reject",
+    "tcp dport 80 jump refuse",
     "tcp dport != 80 reject with tcp reset",
-    "th dport > 80 reject",
-    "tcp dport < 81 reject; udp dport >= 80 udp dport <= 80 reject",
-    "tcp dport { 22, 81-443 } reject",
-    "tcp dport != { 80, 443 } reject",
-    "tcp dport != 81-442 tcp sport 24000-30000 reject",
-    "meta l4proto { udp, sctp } reject",
-    "ip protocol udp reject; ip6 nexthdr tcp reject",
-    "meta nfproto ipv6 reject",
-    "meta protocol ip reject",
-    "ip saddr 198.18.7.0/24 reject; ip6 saddr 2001:db8::8:0/112 reject",
-    "ip saddr 198.18.8.128/25 reject; ip6 saddr != 2001:db8::7:0/117 reject",
-    "ip saddr 198.18.7.2-198.18.9.0 ip daddr 198.18.0.0/23 reject",
-    "ip saddr 198.18.7.1 ip daddr $host reject",
-    "ip saddr @hosts reject; ip6 saddr @networks reject",
-    "ip saddr != @hosts reject; ip6 saddr != @networks reject",
-    "tcp dport @empty accept; udp dport != @empty accept; reject",
-    "ip saddr . meta l4proto . th dport @pairs reject",
-    "ip saddr . tcp dport @ranges reject",
-    "ip saddr . tcp dport != @ranges reject",
-    "iifname . tcp dport { \"eth0\" . 80, \"eth1\" . 81 } reject",
-    "iifname \"eth0\" tcp dport 80 reject; iifname \"eth\" reject; iifname != \"eth*\" reject",
-    "iifname \"e*\" iifname != \"eth1\" tcp dport 81 reject",
-    "iifname @links udp dport 80 reject; iifname { \"lo\", \"eth0\" } tcp dport 80 reject",
-    "iif \"eth0\" tcp dport 80 reject; iif != { \"lo\", \"eth0\" } reject; oifname \"eth0\" reject",
-    "jump web; tcp dport 80-81 reject",
-    "tcp dport 81 goto nothing; goto web; reject",
-    "tcp dport 80 return; reject",
-    "tcp dport vmap { 80 : accept, 81 : jump nothing, 400-500 : goto nothing }; reject",
+    "th dport > 80 jump refuse",
+    "tcp dport < 81 jump refuse; udp dport >= 80 udp dport <= 80 jump refuse",
+    "tcp dport { 22, 81-443 } jump refuse",
+    "tcp dport != { 80, 443 } jump refuse",
+    "tcp dport != 81-442 tcp sport 24000-30000 jump refuse",
+    "meta l4proto { udp, sctp } jump refuse",
+    "ip protocol udp jump refuse; ip6 nexthdr tcp jump refuse",
+    "meta nfproto ipv6 jump refuse",
+    "meta protocol ip jump refuse",
+    "ip saddr 198.18.7.0/24 jump refuse; ip6 saddr 2001:db8::8:0/112 jump refuse",
+    "ip saddr 198.18.8.128/25 jump refuse; ip6 saddr != 2001:db8::7:0/117 jump refuse",
+    "ip saddr 198.18.7.2-198.18.9.0 ip daddr 198.18.0.0/23 jump refuse",
+    "ip saddr 198.18.7.1 ip daddr $host jump refuse",
+    "ip saddr @hosts jump refuse; ip6 saddr @networks jump refuse",
+    "ip saddr != @hosts jump refuse; ip6 saddr != @networks jump refuse",
+    "tcp dport @empty accept; udp dport != @empty accept; jump refuse",
+    "ip saddr . meta l4proto . th dport @pairs jump refuse",
+    "ip saddr . tcp dport @ranges jump refuse",
+    "ip saddr . tcp dport != @ranges jump refuse",
+    "iifname . tcp dport { \"eth0\" . 80, \"eth1\" . 81 } jump refuse",
+    "iifname \"eth0\" tcp dport 80 jump refuse; iifname \"eth\" jump refuse; iifname != \"eth*\" jump refuse",
+    "iifname \"e*\" iifname != \"eth1\" tcp dport 81 jump refuse",
+    "iifname @links udp dport 80 jump refuse; iifname { \"lo\", \"eth0\" } tcp dport 80 jump refuse",
+    "iif \"eth0\" tcp dport 80 jump refuse; iif != { \"lo\", \"eth0\" } jump refuse; oifname \"eth0\" jump refuse",
+    "jump web; tcp dport 80-81 jump refuse",
+    "tcp dport 81 goto nothing; goto web; jump refuse",
+    "tcp dport 80 return; jump refuse",
+    "tcp dport vmap { 80 : accept, 81 : jump nothing, 400-500 : goto nothing }; jump refuse",
     "th dport vmap { 81 : accept, * : jump refuse }",
     "ip saddr . tcp dport vmap { 198.18.7.1 . 80 : goto refuse }; iifname vmap { \"eth0\" : jump web }",
     "ct state vmap { invalid : drop, new : jump web, untracked : drop }",
-    "ct state { invalid, untracked } accept; ct state != new accept; ct status dnat accept; tcp dport 80 reject",
-    "ct state new,untracked ct direction original tcp dport 81 reject",
-    "meta l4proto tcp ct original proto-dst 80 reject; ct original ip saddr 198.18.7.1 reject",
-    "tcp flags & (fin|syn|rst|ack) != syn drop; tcp flags syn / syn,ack tcp dport 81 reject",
-    "tcp flags == 0 drop; ip frag-off & 0x1fff != 0 drop; exthdr frag exists drop; rt type 0 drop; tcp dport 80 reject",
-    "fib daddr type != local drop; fib saddr type local drop; fib daddr type { local, broadcast } tcp dport 80 reject",
-    "meta pkttype { broadcast, multicast } accept; meta pkttype host udp dport 80 reject",
-    "meta mark 1 accept; ct mark & 0x10 != 0 accept; meta mark set ct mark; meta mark 0 tcp dport 80 reject",
-    "limit rate 1/minute counter; counter name total; add @seen { ip saddr }; tcp dport 80 reject",
+    "ct state { invalid, untracked } accept; ct state != new accept; ct status dnat accept; tcp dport 80 jump refuse",
+    "ct state new,untracked ct direction original tcp dport 81 jump refuse",
+    "meta l4proto tcp ct original proto-dst 80 jump refuse; ct original ip saddr 198.18.7.1 jump refuse",
+    "tcp flags & (fin|syn|rst|ack) != syn drop; tcp flags syn / syn,ack tcp dport 81 jump refuse",
+    "tcp flags == 0 drop; ip frag-off & 0x1fff != 0 drop; exthdr frag exists drop; rt type 0 drop; tcp dport 80 jump refuse",
+    "fib daddr type != local drop; fib saddr type local drop; fib daddr type { local, broadcast } tcp dport 80 jump refuse",
+    "meta pkttype { broadcast, multicast } accept; meta pkttype host udp dport 80 jump refuse",
+    "meta mark 1 accept; ct mark & 0x10 != 0 accept; meta mark set ct mark; meta mark 0 tcp dport 80 jump refuse",
+    "limit rate 1/minute counter; counter name total; add @seen { ip saddr }; tcp dport 80 jump refuse",
 ];
 
 fn nftables_rules_are_read_as_the_kernel_applies_them(ground: Ground) -> Result<()> {
@@ -196,60 +196,61 @@ const IP_SETS: &str = "
     create nets6 hash:net family inet6\n add nets6 2001:db8::8:0/112
     create pairs4 hash:net,port\n add pairs4 198.18.8.0/24,udp:80\n add pairs4 198.18.7.1,tcp:81
     create pairs6 hash:ip,port family inet6\n add pairs6 2001:db8::7:1,tcp:443
-    create links hash:net,iface\n add links 198.18.7.0/24,eth0\n add links 198.18.8.0/24,eth1
+    create links4 hash:net,iface\n add links4 198.18.7.0/24,eth0\n add links4 198.18.8.0/24,eth1
+    create links6 hash:net,iface family inet6\n add links6 2001:db8::8:0/112,eth0
     create ports bitmap:port range 1-1024\n add ports 80
     create both list:set\n add both hosts4\n add both nets6
 ";
 
 /// `@` stands for 4 or 6, and `NEAR` and `FAR` for networks with the client's first and second address.
 const IPTABLES_RULES: &[&[&str]] = &[
-    &["-p tcp --dport 80 -j REJECT"],
-    &["-p tcp ! --dport 81:443 -j REJECT", "-p udp --sport 24000: -j REJECT"],
-    &["! -p tcp -j REJECT", "-p tcp ! --sport 24000:30000 -m comment --comment text -j REJECT"],
-    &["-s NEAR -j REJECT"],
-    &["! -s NEAR ! -d FAR -p tcp -j REJECT"],
+    &["-p tcp --dport 80 -j refuse"],
+    &["-p tcp ! --dport 81:443 -j refuse", "-p udp --sport 24000: -j refuse"],
+    &["! -p tcp -j refuse", "-p tcp ! --sport 24000:30000 -m comment --comment text -j refuse"],
+    &["-s NEAR -j refuse"],
+    &["! -s NEAR ! -d FAR -p tcp -j refuse"],
     &[
-        "-i eth0 -p udp -j REJECT",
-        "-i eth -j REJECT",
-        "! -i eth+ -j REJECT",
-        "-i e+ -p tcp --dport 81 -j REJECT",
+        "-i eth0 -p udp -j refuse",
+        "-i eth -j refuse",
+        "! -i eth+ -j refuse",
+        "-i e+ -p tcp --dport 81 -j refuse",
     ],
-    &["-p tcp -m multiport --dports 22,81:100,443 -j REJECT"],
+    &["-p tcp -m multiport --dports 22,81:100,443 -j refuse"],
     &[
-        "-p tcp -m multiport ! --ports 81,24000:30000 -j REJECT",
-        "-p udp -m multiport --sports 1:65000 -j REJECT",
+        "-p tcp -m multiport ! --ports 81,24000:30000 -j refuse",
+        "-p udp -m multiport --sports 1:65000 -j refuse",
     ],
-    &["-p tcp --tcp-flags ALL NONE -j DROP", "-p tcp ! --syn -j DROP", "-p tcp --syn --dport 80 -j REJECT"],
-    &["-m conntrack --ctstate INVALID,DNAT,UNTRACKED -j ACCEPT", "-p tcp -m state --state NEW -j REJECT"],
+    &["-p tcp --tcp-flags ALL NONE -j DROP", "-p tcp ! --syn -j DROP", "-p tcp --syn --dport 80 -j refuse"],
+    &["-m conntrack --ctstate INVALID,DNAT,UNTRACKED -j ACCEPT", "-p tcp -m state --state NEW -j refuse"],
     &[
         "-m conntrack ! --ctstate NEW -j ACCEPT",
-        "-m conntrack --ctproto tcp --ctorigdstport 81:500 --ctorigsrc FAR -j REJECT",
+        "-m conntrack --ctproto tcp --ctorigdstport 81:500 --ctorigsrc FAR -j refuse",
     ],
     &[
         "-m conntrack --ctdir REPLY -j ACCEPT",
-        "-m conntrack --ctdir ORIGINAL ! --ctstatus ASSURED -p udp -j REJECT",
+        "-m conntrack --ctdir ORIGINAL ! --ctstatus ASSURED -p udp -j refuse",
     ],
-    &["-m iprange --src-range RANGE -p tcp -j REJECT", "-m iprange ! --src-range RANGE -p udp -j REJECT"],
+    &["-m iprange --src-range RANGE -p tcp -j refuse", "-m iprange ! --src-range RANGE -p udp -j refuse"],
     &[
         "-m addrtype ! --dst-type LOCAL -j DROP",
         "-m addrtype --src-type LOCAL -j DROP",
-        "-m addrtype --dst-type LOCAL -p udp -j REJECT",
+        "-m addrtype --dst-type LOCAL -p udp -j refuse",
     ],
-    &["-m pkttype --pkt-type multicast -j ACCEPT", "-m pkttype --pkt-type unicast -p udp -j REJECT"],
+    &["-m pkttype --pkt-type multicast -j ACCEPT", "-m pkttype --pkt-type unicast -p udp -j refuse"],
     &[
         "-m mark --mark 1 -j ACCEPT",
         "-m connmark --mark 2/2 -j ACCEPT",
-        "-m mark ! --mark 1 -p udp -j REJECT",
+        "-m mark ! --mark 1 -p udp -j refuse",
     ],
-    &["-p tcp", "-m limit --limit 1/min -j NFLOG", "-p udp -m recent --set -j REJECT"],
-    &["-j web", "-p tcp --dport 80:81 -j REJECT"],
-    &["-p tcp --dport 443 -g nothing", "-s FAR -g web", "-j REJECT"],
-    &["-p udp -j RETURN", "-j nothing", "-j REJECT"],
-    &["-m set --match-set hosts@ src -j REJECT"],
-    &["-m set ! --match-set nets@ src -j REJECT"],
-    &["-m set --match-set pairs@ src,dst -j REJECT", "-m set --match-set pairs@ src -j REJECT"],
-    &["-m set --match-set links src,src -j REJECT", "-m set --match-set ports dst -j REJECT"],
-    &["-m set --match-set both src -j REJECT"],
+    &["-p tcp", "-m limit --limit 1/min -j NFLOG", "-p udp -m recent --set -j refuse"],
+    &["-j web", "-p tcp --dport 80:81 -j refuse"],
+    &["-p tcp --dport 443 -g nothing", "-s FAR -g web", "-j refuse"],
+    &["-p udp -j RETURN", "-j nothing", "-j refuse"],
+    &["-m set --match-set hosts@ src -j refuse"],
+    &["-m set ! --match-set nets@ src -j refuse"],
+    &["-m set --match-set pairs@ src,dst -j refuse", "-m set --match-set pairs@ src -j refuse"],
+    &["-m set --match-set links@ src,src -j refuse", "-m set --match-set ports dst -j refuse"],
+    &["-m set --match-set both src -j refuse"],
 ];
 
 fn iptables_nft_rules_are_read_as_the_kernel_applies_them(ground: Ground) -> Result<()> {
@@ -271,8 +272,9 @@ fn compare_iptables(ground: Ground, backend: &str) -> Result<()> {
     for (round, rules) in IPTABLES_RULES.iter().enumerate() {
         for (program, values) in families {
             let mut file = format!(
-                "*filter\n:web -\n:nothing -\n-A web -p tcp --dport 80 -j RETURN\n-A web -p tcp --dport 81 -j ACCEPT\n\
-                 -A web -p udp -j REJECT\n-A INPUT -m conntrack --ctstate ESTABLISHED -j ACCEPT\n-A INPUT -p 58 -j ACCEPT\n\
+                "*filter\n:web -\n:nothing -\n:refuse -\n-A refuse -p tcp -j REJECT --reject-with tcp-reset\n-A refuse -j REJECT\n\
+                 -A web -p tcp --dport 80 -j RETURN\n-A web -p tcp --dport 81 -j ACCEPT\n\
+                 -A web -p udp -j refuse\n-A INPUT -m conntrack --ctstate ESTABLISHED -j ACCEPT\n-A INPUT -p 58 -j ACCEPT\n\
                  -A INPUT {}\nCOMMIT\n",
                 rules.join("\n-A INPUT ")
             );
