@@ -8,6 +8,7 @@ mod claims;
 mod clients;
 mod colleagues;
 mod control;
+mod cursors;
 mod drains;
 mod founding;
 mod labels;

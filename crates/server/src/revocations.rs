@@ -121,3 +121,11 @@ pub fn enforce(state: &State) -> Result<Enforced> {
     state.revocations().merge(all);
     Ok(enforced)
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn what_a_release_wrote_opens_whole() {
+        selvedge_files::samples::assert_opens_whole::<super::Revocations>("1/revocations.json");
+    }
+}

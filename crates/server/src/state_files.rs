@@ -1,7 +1,7 @@
-//! The files beside the store: `admin.json`, `token` and `revocations.json`.
+//! The files beside the store: `admin.json`, `token`, `revocations.json` and `cursors.json`.
 //!
-//! They follow the store, whichever server changed it, and one that cannot be written is tried again every second. They are
-//! also the evidence that a cluster exists, if its store is lost.
+//! They follow the store, whichever server changed it, and one that cannot be written is tried again every second. The first
+//! three are also the evidence that a cluster exists, if its store is lost.
 
 use std::{
     convert::Infallible,
@@ -20,6 +20,7 @@ use tokio::time::sleep;
 use crate::{
     Location, State, admin,
     control::blocking,
+    cursors::{self, Cursors},
     revocations::{self, Revocations},
     store::lock,
     tokens,
@@ -90,6 +91,7 @@ pub struct StateFiles(Mutex<Progress>);
 struct Progress {
     /// What `admin.json` should name. Empty until that is known.
     servers: Vec<ServerAddress>,
+    cursors: Option<Cursors>,
     /// Why the last update failed.
     failure: Option<String>,
 }
@@ -122,6 +124,7 @@ pub fn update(state: &State) {
         write_revocations(state),
         write_token(state),
         write_admin(state, &progress.servers),
+        cursors::update(state, &mut progress.cursors),
     ];
     let failure = results.into_iter().find_map(Result::err).map(|error| format!("{error:#}"));
     match (&progress.failure, &failure) {

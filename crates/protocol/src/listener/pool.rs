@@ -145,7 +145,7 @@ impl<Client: Copy + Eq + Hash> State<Client> {
         if let Some((client, entries)) = self.clients.iter().max_by_key(|(_, entries)| entries.len()) {
             tracing::warn!(
                 "closing some of the {} connections {}, of which {client} has {}; \
-                 if they are all wanted, raise the limit on open files",
+                 a low limit on open files makes this happen sooner",
                 self.len,
                 self.description,
                 entries.len()

@@ -16,6 +16,7 @@ use crate::{
 pub fn tests() -> Vec<Test> {
     list![
         an_old_backup_is_followed_and_gives_out_nothing_that_is_in_use,
+        a_copy_that_is_put_back_gives_out_nothing_that_is_in_use,
         a_full_disk_refuses_the_write_and_loses_nothing["mount"],
         files_that_a_full_disk_could_not_take_are_written_once_there_is_room["mount"],
     ]
@@ -83,6 +84,32 @@ fn an_old_backup_is_followed_and_gives_out_nothing_that_is_in_use(ground: Ground
         fs::write(&file, content)?;
         says(restore(&bed, &file, &["--force"]), why)?;
     }
+    Ok(())
+}
+
+fn a_copy_that_is_put_back_gives_out_nothing_that_is_in_use(ground: Ground) -> Result<()> {
+    let mut bed = Bed::new(ground, Setup { nodes: 0, ..PLAIN })?;
+    let server = bed.server.clone();
+    let (store, copy) = (server.path("state/store.redb"), server.path("copy"));
+    bed.stop(&server, Signal::TERM)?;
+    fs::copy(&store, &copy)?;
+    bed.start(&server)?;
+    let later = bed.add_node()?;
+    bed.apply("lost: {ports: [80]}")?;
+    let (subnets, address) = (status(&later)?["subnets"].take(), bed.virtual_address("lost", V4)?);
+    eventually(|| {
+        ensure!(fs::read_to_string(server.path("state/cursors.json"))?.contains("10.48.0.0/16"));
+        Ok(())
+    })?;
+    bed.stop(&later, Signal::TERM)?;
+    bed.stop(&server, Signal::KILL)?;
+    fs::copy(&copy, &store)?;
+    bed.start(&server)?;
+
+    let new = bed.add_node()?;
+    bed.apply("new: {ports: [80]}")?;
+    assert_ne!(status(&new)?["subnets"], subnets);
+    assert_ne!(bed.virtual_address("new", V4)?, address);
     Ok(())
 }
 
