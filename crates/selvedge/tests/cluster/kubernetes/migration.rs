@@ -218,6 +218,9 @@ fn flannel_is_left_while_old_and_new_pods_talk(ground: Ground) -> Result<()> {
     assert!(report(&nodes[0])?.contains("none reported"), "{}", report(&nodes[0])?);
     load.finish()?;
 
+    // An address that a slice lists is never given out, and one of the old pods is about to go.
+    cluster.apply(slices("web", &[&old[1]]))?;
+
     // Fill the subnet. The addresses that the old pods hold are the only ones left out.
     let mut given = BTreeSet::from_iter(new[0].addresses.clone());
     let mut others = Vec::new();

@@ -231,7 +231,7 @@ fn one_that_its_cloud_has_not_set_up_reaches_the_api_server_and_is_not_ready(gro
 }
 
 fn what_else_is_on_the_host_works_or_is_named(ground: Ground) -> Result<()> {
-    let cluster = Cluster::new(ground, SINGLE, &[])?;
+    let cluster = Cluster::new(ground, DUAL, &[])?;
     let (node, dns, caller) = (&cluster.nodes[0], cluster.pod(1, "dns")?, cluster.pod(0, "caller")?);
     let address = cluster_ip(1, V4);
     cluster.apply(slices("dns", &[&dns]).into_iter().chain([service("dns", 1, SINGLE, json!({}))]))?;
