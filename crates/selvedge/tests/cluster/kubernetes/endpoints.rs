@@ -24,7 +24,7 @@ pub fn tests() -> Vec<Test> {
         ready_ones_come_first_and_terminating_ones_keep_their_flows,
         hints_are_heeded_only_when_they_are_complete,
         slices_may_differ_overlap_and_lead_out_of_the_pod_network,
-        an_address_is_not_reused_while_a_slice_may_list_it,
+        an_address_is_not_reused_while_a_slice_may_list_it["nft"],
     ]
 }
 
@@ -181,7 +181,11 @@ fn an_address_is_not_reused_while_a_slice_may_list_it(ground: Ground) -> Result<
     listed.stop()?;
     assert!(!cycle(10, |name| cluster.plugin(index, name))?.contains(&first));
 
-    cluster.api.kill_api_server()?;
+    // The node notices the cut when the API server next has something to tell it.
+    let chain = "add table ip cut; add chain ip cut in { type filter hook input priority 0; }";
+    let rule = format!("ip saddr {} tcp dport 6443 reject with tcp reset", small.addresses[0]);
+    cluster.api.host.shell(&format!("nft '{chain}; add rule ip cut in {rule}'"))?;
+    cluster.api.put(&slice("other-a", V4, []))?;
     await_stale(&small, true)?;
     doubtful.stop()?;
     let passing = cycle(10, |name| cluster.plugin(index, name))?;
@@ -191,7 +195,7 @@ fn an_address_is_not_reused_while_a_slice_may_list_it(ground: Ground) -> Result<
     says(reserve(&small), "an EndpointSlice still lists it")?;
 
     // A former backend's address comes last, for the sake of nodes that lag.
-    cluster.api.start_api_server()?;
+    cluster.api.host.shell("nft delete table ip cut")?;
     await_stale(&small, false)?;
     publish(&cluster, Vec::new(), None)?;
     assert_eq!(cycle(3, |name| cluster.plugin(index, name))?, [second].into());
