@@ -32,6 +32,7 @@ pub fn uninstall(
     let Directories { state, run, cni_conf, cni_bin, docker_plugins, netavark_plugins } = directories;
     let own = [
         ListenerWatch::path(state),
+        swarm::saved_restrictions::path(state),
         Cache::stale_marker(run),
         Credentials::node_path(state),
         socket::path(run),
