@@ -32,6 +32,7 @@ use crate::{
     peers::Peers,
     runtime_calls,
     source::{Outcome, Source},
+    stale_dnat::StaleDnat,
     status::abridged,
     underlay,
 };
@@ -54,6 +55,7 @@ pub struct Driver<S> {
     workloads: Workloads,
     own: OwnWorkloads,
     listeners: ListenerWatch,
+    stale_dnat: StaleDnat,
     planner: Planner,
     kernel: Kernel,
     peers: Peers,
@@ -120,6 +122,7 @@ impl<S: Source> Driver<S> {
             kernel: Kernel::new(node.clone(), dataplane, options.check_period, S::OPENS_FIREWALL)
                 .with_waker(move || _ = woken.send(Event::Wake)),
             holding: stale.as_ref().map(|_| Instant::now() + START_PATIENCE),
+            stale_dnat: StaleDnat::default(),
             announced: false,
             heard: None,
             programming: metrics::programming_timer(),
@@ -253,6 +256,9 @@ impl<S: Source> Driver<S> {
         if !changed.is_empty() {
             self.source.report_workloads(&self.workloads);
         }
+        if let Some(local) = &self.planner.plan().local {
+            self.stale_dnat.follow(local, &self.workloads, &changed);
+        }
         let all = self.workloads.iter().map(|(id, _)| id);
         self.own.add(self.planner.cluster_mut(), changed, all, |id| self.workloads.get(id));
         self.holding.take_if(|until| *until <= Instant::now());
@@ -372,6 +378,12 @@ impl<S: Source> Driver<S> {
             .chain(self.peers.problems())
             .chain(self.listeners.problems(&self.planner))
             .chain(self.write_failures())
+            .chain(
+                self.stale_dnat
+                    .failure
+                    .iter()
+                    .map(|why| Problem::warning(Subject::Node(self.node.clone()), why)),
+            )
             .chain(strays)
             .collect();
         for problem in abridged(problems.difference(&self.problems), &self.node) {

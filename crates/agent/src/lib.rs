@@ -19,6 +19,7 @@ mod repair;
 mod runtime_calls;
 mod sole;
 mod source;
+mod stale_dnat;
 mod standalone;
 mod status;
 mod swarm;

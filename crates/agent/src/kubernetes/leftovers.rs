@@ -1,21 +1,22 @@
 //! The rules that kube-proxy leaves behind.
 //!
-//! What it translates comes after us, so it shadows nothing that we serve. But its nftables mode also filters before
-//! any translation, by the source ranges that it last knew. Those tables are its own, and it writes them anew if it
-//! is started again, so they are removed. Its iptables rules are mixed with other programs', and are only named.
+//! What it translates comes after us, so it shadows nothing that we serve. But a node port or an external address would
+//! outlive its service, and lead to whoever has its old endpoints' addresses by then. Its nftables mode also filters before
+//! any translation, by the source ranges that it last knew. So its tables are removed, and in iptables the chain that leads
+//! to all its translations is emptied. It writes both anew if it is started again.
 
 use anyhow::Result;
+use selvedge_firewall::nat::NatChain;
 use selvedge_kubernetes::HEALTH_PORT;
 use selvedge_model::Protocol;
 use selvedge_netlink::{
     listeners::SocketList,
     nftables::{Batch, Ip, Nftables},
-    xtables::LegacyTable,
 };
 
 const TABLE: &str = "kube-proxy";
 /// In the `nat` table of iptables.
-const CHAIN: &str = "KUBE-SERVICES";
+pub const CHAIN: &str = "KUBE-SERVICES";
 const METRICS_PORT: u16 = 10249;
 
 /// Something that kube-proxy writes, and that outlives it.
@@ -29,11 +30,10 @@ pub enum KubeProxyRules {
 
 impl KubeProxyRules {
     pub fn find() -> Result<Vec<Self>> {
-        let (mut nftables, mut found) = (Nftables::open()?, Vec::new());
+        let mut nftables = Nftables::open()?;
+        let mut found =
+            Vec::from_iter(NatChain::find("nat", CHAIN, false)?.iter().map(|chain| Self::Chain(chain.ip)));
         for ip in [Ip::V4, Ip::V6] {
-            let has_chain = nftables.has_chain_on(ip, "nat", CHAIN)?
-                || LegacyTable::read(ip, "nat")?.is_some_and(|table| table.has_chain(CHAIN));
-            found.extend(has_chain.then_some(Self::Chain(ip)));
             found.extend(nftables.tables_on(ip)?.iter().any(|it| it == TABLE).then_some(Self::Table(ip)));
         }
         Ok(found)
@@ -49,26 +49,31 @@ impl KubeProxyRules {
     }
 }
 
-/// Returns a warning of what is still there. It does nothing while kube-proxy listens on one of its ports.
-pub fn clear(health_port_is_ours: bool) -> Result<Option<String>> {
-    let found = KubeProxyRules::find()?;
-    if found.is_empty() || is_running(health_port_is_ours)? {
-        return Ok(None);
+/// It does nothing while kube-proxy listens on one of its ports.
+pub fn clear(health_port_is_ours: bool) -> Result<()> {
+    if is_running(health_port_is_ours)? {
+        return Ok(());
     }
-    for &rules in &found {
-        if let KubeProxyRules::Table(ip) = rules {
+    let (mut nftables, mut removed) = (Nftables::open()?, Vec::new());
+    for ip in [Ip::V4, Ip::V6] {
+        if nftables.tables_on(ip)?.iter().any(|table| table == TABLE) {
             let mut batch = Batch::on(ip, TABLE);
             batch.delete_table();
-            Nftables::open()?.commit(batch)?;
-            tracing::info!("removed {}, which kube-proxy left behind", rules.evidence().1);
+            nftables.commit(batch)?;
+            removed.push(KubeProxyRules::Table(ip).evidence().1);
         }
     }
-    let warning = "kube-proxy has left its iptables rules behind, by which a node port or external address \
-                   outlives its service; run `kube-proxy --cleanup` on the node, or reboot it";
-    Ok(found.iter().any(|it| matches!(it, KubeProxyRules::Chain(_))).then(|| warning.into()))
+    for chain in NatChain::find("nat", CHAIN, false)? {
+        removed.push(format!("the rules of {}", KubeProxyRules::Chain(chain.ip).evidence().1));
+        chain.delete(|_| true)?;
+    }
+    for what in removed {
+        tracing::info!("removed {what}, which kube-proxy left behind");
+    }
+    Ok(())
 }
 
-fn is_running(health_port_is_ours: bool) -> Result<bool> {
+pub fn is_running(health_port_is_ours: bool) -> Result<bool> {
     let mut ports = SocketList::open()?.listening(Protocol::Tcp.number())?.into_iter().map(|at| at.port());
     Ok(ports.any(|port| port == METRICS_PORT || (port == HEALTH_PORT && !health_port_is_ours)))
 }

@@ -204,10 +204,10 @@ impl Agent<'_> {
                 && !self.feed.lacks_health_port();
             if *progress.borrow() > Progress::Nothing && next_search <= Instant::now() {
                 let started = Instant::now();
-                match leftovers::clear(has_its_port) {
-                    Ok(warning) => self.feed.warn("leftovers", warning),
-                    Err(error) => tracing::debug!("cannot look for kube-proxy's rules: {error:#}"),
-                }
+                let failure = leftovers::clear(has_its_port).err().map(|error| {
+                    format!("cannot remove the rules that kube-proxy may have left; run `kube-proxy --cleanup`: {error:#}")
+                });
+                self.feed.warn("leftovers", failure);
                 // A legacy table can only be read whole, and kube-proxy's may be very large.
                 next_search = started + LONGEST_SEARCH_PERIOD.min(200 * started.elapsed());
             }

@@ -106,6 +106,15 @@ impl<'a> Batch<'a> {
         self.push(libc::NFT_MSG_DELRULE, 0, |w| w.string(CHAIN, name));
     }
 
+    pub fn delete_rule(&mut self, chain: &str, handle: u64) {
+        const CHAIN: u16 = 2;
+        const HANDLE: u16 = 3;
+        self.push(libc::NFT_MSG_DELRULE, 0, |w| {
+            w.string(CHAIN, chain);
+            w.be64(HANDLE, handle);
+        });
+    }
+
     pub fn add_rule(&mut self, chain: &str, rule: &Rule) {
         const CHAIN: u16 = 2;
         const EXPRESSIONS: u16 = 4;

@@ -22,6 +22,8 @@ pub struct Rule {
     pub chain: String,
     pub handle: u64,
     pub expressions: Vec<Expression>,
+    /// What its author noted with it. A comment of nft's is in here.
+    pub user_data: Vec<u8>,
 }
 
 /// A register, as the offset of its first byte among all the registers.
@@ -169,9 +171,18 @@ impl Nftables {
 
     /// The rules of each chain are in order.
     pub fn dump_rules(&mut self, table: &Table) -> Result<Vec<Rule>> {
+        self.dump_rules_where(table, |_| {})
+    }
+
+    /// It is empty if there is no such chain or table.
+    pub fn dump_chain(&mut self, table: &Table, chain: &str) -> Result<Vec<Rule>> {
+        self.dump_rules_where(table, |w| w.string(RULE_CHAIN, chain))
+    }
+
+    fn dump_rules_where(&mut self, table: &Table, filter: impl FnOnce(&mut Writer)) -> Result<Vec<Rule>> {
         let (mut request, mut rules) = (Writer::default(), Vec::new());
         let family = table.family_number();
-        message(&mut request, libc::NFT_MSG_GETRULE, libc::NLM_F_DUMP, family, &table.name, |_| {});
+        message(&mut request, libc::NFT_MSG_GETRULE, libc::NLM_F_DUMP, family, &table.name, filter);
         self.socket.exchange(&mut request.bytes, |reply| rules.extend(rule(reply.netfilter())))?;
         Ok(rules)
     }
@@ -212,12 +223,13 @@ impl Nftables {
     }
 }
 
+const RULE_CHAIN: u16 = 2;
 const RULE_HANDLE: u16 = 3;
 const EXPRESSION_NAME: u16 = 1;
 
 fn rule(attributes: Attributes<'_>) -> Option<Rule> {
-    const CHAIN: u16 = 2;
     const EXPRESSIONS: u16 = 4;
+    const USER_DATA: u16 = 7;
     const DATA: u16 = 2;
     let mut expressions = Vec::new();
     for (_, item) in attributes.nested(EXPRESSIONS).into_iter().flatten() {
@@ -225,7 +237,13 @@ fn rule(attributes: Attributes<'_>) -> Option<Rule> {
         let data = Attributes(item).nested(DATA).unwrap_or(Attributes(&[]));
         expressions.push(expression(&name, data).unwrap_or(Expression::Other(name)));
     }
-    Some(Rule { chain: attributes.string(CHAIN)?, handle: attributes.be64(RULE_HANDLE)?, expressions })
+    let user_data = attributes.raw(USER_DATA).unwrap_or_default().to_vec();
+    Some(Rule {
+        chain: attributes.string(RULE_CHAIN)?,
+        handle: attributes.be64(RULE_HANDLE)?,
+        expressions,
+        user_data,
+    })
 }
 
 /// Each arm begins with the names of the expression's attributes, which are numbered from 1.

@@ -28,6 +28,7 @@ mod input_firewall;
 mod intruders;
 mod kubernetes;
 mod lab;
+mod leftovers;
 mod load;
 mod long;
 mod membership;
@@ -126,6 +127,7 @@ fn all() -> impl Iterator<Item = Test> {
         input_firewall::tests(),
         ownership::tests(),
         exposure::tests(),
+        leftovers::tests(),
         source_ranges::tests(),
         stored::tests(),
         upgrade::tests(),

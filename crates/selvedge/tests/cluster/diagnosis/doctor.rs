@@ -119,7 +119,7 @@ fn a_node_without_selvedge_is_examined_and_left_as_it_was(ground: Ground) -> Res
     assert_eq!(state()?, before);
     doctor("--range 198.18.0.0/15", 1, &["the cluster's range 198.18.0.0/15 overlaps"])?;
 
-    host.shell("iptables-legacy -w -t nat -N KUBE-SERVICES; ip link add docker0 up type bridge; ip address add 198.18.0.200/25 dev docker0")?;
+    host.shell("iptables-legacy -w -t nat -N KUBE-SERVICES; iptables-legacy -w -t nat -A KUBE-SERVICES -j RETURN; ip link add docker0 up type bridge; ip address add 198.18.0.200/25 dev docker0")?;
     let lock = format!("{}.lock", host.path("state").display());
     let _holder = Daemon::start(&host, host.command("flock").args([&lock, "sleep", "600"]), "flock.log")?;
     let words = [

@@ -70,7 +70,7 @@ fn replace_kube_proxy(ground: Ground, mode: &str) -> Result<()> {
         walled("192.0.2.0/24"),
         local,
     ])?;
-    cluster.apply([service("deleted", 6, SINGLE, json!({}))])?;
+    cluster.apply([balancer("deleted", 6, json!({}))])?;
     let routes = || nodes[0].shell("ip route; ip -brief link");
     let before = (routes()?, std::fs::read_dir(nodes[0].path("cni"))?.count());
 
@@ -90,10 +90,17 @@ fn replace_kube_proxy(ground: Ground, mode: &str) -> Result<()> {
         await_report(node, "such as kube-proxy, answers load balancers at port 10256")?;
     }
     load.carry_on(20)?;
-    assert!(!log(&nodes[0]).contains("removed table"), "the table of a running kube-proxy was removed");
+    assert!(
+        !log(&nodes[0]).contains("kube-proxy left behind"),
+        "the rules of a running kube-proxy were removed"
+    );
     proxies.into_iter().try_for_each(KubeProxy::stop)?;
-    let words = if mode == "iptables" { "run `kube-proxy --cleanup`" } else { "none reported" };
-    nodes.iter().try_for_each(|node| await_report(node, words))?;
+    for node in &nodes {
+        eventually(|| {
+            log(node).contains("which kube-proxy left behind").then_some(()).context("its rules stay")
+        })?;
+        await_report(node, "none reported")?;
+    }
     for port in [10256, 32_000] {
         await_http(&client, at(&nodes[0].addresses, port), "/healthz", 200)?;
     }
@@ -104,7 +111,7 @@ fn replace_kube_proxy(ground: Ground, mode: &str) -> Result<()> {
         "it is the pod network's"
     );
 
-    // kube-proxy's rules still say otherwise of each of these.
+    // kube-proxy's rules said otherwise of each of these.
     cluster.api.delete("services/deleted")?;
     cluster.apply(
         [slices("moved", &[&caller]), slices("empty", &[&far]), vec![walled("198.18.0.0/16")]].concat(),
@@ -119,11 +126,12 @@ fn replace_kube_proxy(ground: Ground, mode: &str) -> Result<()> {
             }
         }
         assert!(from.is_refused(Tcp, (cluster_ip(6, V4), 80)));
+        assert!(from.is_refused(Tcp, at(&nodes[0].addresses, 30_006)), "a node port outlives its service");
     }
     eventually(|| client.tcp((public_ip(4, V4), 80)))
         .context("the source ranges that kube-proxy last knew still hold")?;
-    nodes.iter().try_for_each(KubeProxy::clean_up)?;
-    nodes.iter().try_for_each(|node| await_report(node, "none reported"))?;
+    // The other node goes back with what is left of kube-proxy's rules.
+    KubeProxy::clean_up(&nodes[1])?;
     load.carry_on(50)?;
 
     // The way back. The kernel serves on while the agents are stopped.

@@ -1,6 +1,8 @@
 //! Reads a table of iptables-legacy, which takes no lock. The layouts are those of `linux/netfilter_ipv4/ip_tables.h`
 //! and its twin for IPv6.
 
+mod delete;
+
 use std::{fs, io, os::fd::AsRawFd};
 
 use socket2::{Domain, Socket, Type};
@@ -130,8 +132,7 @@ impl LegacyTable {
     /// Also returns its length.
     fn entry(&self, offset: usize) -> Option<(Entry<'_>, usize)> {
         let (bytes, is_v4) = (self.entries.get(offset..)?, self.ip == Ip::V4);
-        // The lengths of an address, of `ipt_ip` and of `ipt_entry`.
-        let (address_len, header_len, entry_len) = if is_v4 { (4, 84, 112) } else { (16, 136, 168) };
+        let (address_len, header_len, entry_len) = lengths(self.ip);
         let number = |at| array(bytes, at).map(u16::from_ne_bytes);
         let (target_at, len) = (usize::from(number(header_len + 4)?), usize::from(number(header_len + 6)?));
 
@@ -165,11 +166,20 @@ impl LegacyTable {
     }
 }
 
-fn ask(ip: Ip, name: &str, option: i32, len: usize, size: u32) -> io::Result<Vec<u8>> {
+/// Also returns the level of its options. Any socket of the family will do, and this kind takes no CAP_NET_RAW.
+fn socket(ip: Ip) -> io::Result<(Socket, i32)> {
     let (domain, level) =
         if ip == Ip::V4 { (Domain::IPV4, libc::IPPROTO_IP) } else { (Domain::IPV6, libc::IPPROTO_IPV6) };
-    // Any socket of the family will do, and this kind takes no CAP_NET_RAW.
-    let socket = Socket::new(domain, Type::DGRAM, None)?;
+    Ok((Socket::new(domain, Type::DGRAM, None)?, level))
+}
+
+/// The lengths of an address, of `ipt_ip` and of `ipt_entry`, which ends with its counters.
+fn lengths(ip: Ip) -> (usize, usize, usize) {
+    if ip == Ip::V4 { (4, 84, 112) } else { (16, 136, 168) }
+}
+
+fn ask(ip: Ip, name: &str, option: i32, len: usize, size: u32) -> io::Result<Vec<u8>> {
+    let (socket, level) = socket(ip)?;
     let (mut buffer, mut len) = (vec![0; len], len as libc::socklen_t);
     buffer[..name.len()].copy_from_slice(name.as_bytes());
     buffer[NAME_LEN..][..4].copy_from_slice(&size.to_ne_bytes());

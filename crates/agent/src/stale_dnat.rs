@@ -1,0 +1,91 @@
+//! Deletes the DNAT rules that an earlier network left for addresses which are now Selvedge's.
+//!
+//! A runtime removes an old pod through Selvedge's plugin, so portmap never hears of it, and the pod's host port would
+//! lead to the next owner of its address.
+
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    net::IpAddr,
+};
+
+use anyhow::Result;
+use selvedge_firewall::nat::{NatChain, NatRule};
+use selvedge_model::{Charge, WorkloadId, words::counted};
+use selvedge_plan::Local;
+use selvedge_workloads::Workloads;
+
+use crate::kubernetes::leftovers;
+
+/// Each is a table and a chain: with iptables, and with nftables.
+const PORTMAP: [(&str, &str); 3] =
+    [("nat", "CNI-HOSTPORT-DNAT"), ("cni_hostport", "hostports"), ("cni_hostport", "hostip_hostports")];
+
+#[derive(Default)]
+pub struct StaleDnat {
+    has_started: bool,
+    /// Where portmap's rules lead. None until a workload has come, because the earlier network may attach its own until then.
+    targets: Option<HashSet<IpAddr>>,
+    pub failure: Option<String>,
+}
+
+impl StaleDnat {
+    /// Call this before a runtime hears that the `changed` workloads are attached.
+    pub fn follow(&mut self, local: &Local, workloads: &Workloads, changed: &BTreeSet<WorkloadId>) {
+        let mut addresses =
+            changed.iter().filter_map(|id| workloads.get(id)).flat_map(|workload| &workload.addresses);
+        let is_hit =
+            addresses.any(|address| self.targets.as_ref().is_none_or(|targets| targets.contains(address)));
+        if self.has_started && !is_hit && (self.failure.is_none() || changed.is_empty()) {
+            return;
+        }
+        let is_first = !std::mem::replace(&mut self.has_started, true);
+        let cleared = clear_portmap(workloads).and_then(|targets| {
+            self.targets = (!is_first).then_some(targets);
+            if local.network.charge == Charge::Whole { clear_kube_proxy(local) } else { Ok(()) }
+        });
+        self.failure = cleared
+            .err()
+            .map(|error| format!("cannot delete the rules that an earlier network left: {error:#}"));
+    }
+}
+
+/// Returns the addresses that the remaining rules lead to.
+fn clear_portmap(workloads: &Workloads) -> Result<HashSet<IpAddr>> {
+    let owners: HashMap<_, _> = workloads
+        .iter()
+        .flat_map(|(id, workload)| workload.addresses.iter().map(move |&address| (address, id)))
+        .collect();
+    // portmap names the container in a comment. It may be one of ours, if it is chained after our plugin.
+    let is_stale = |rule: &NatRule| {
+        let owner = rule.dnat_to.and_then(|address| owners.get(&address));
+        owner.is_some_and(|id| !rule.comments.contains(id.holder()))
+    };
+    let mut targets = HashSet::new();
+    for (table, chain) in PORTMAP {
+        for chain in NatChain::find(table, chain, true)? {
+            targets.extend(chain.rules.iter().filter(|rule| !is_stale(rule)).filter_map(|rule| rule.dnat_to));
+            log(chain.delete(is_stale)?, "portmap");
+        }
+    }
+    Ok(targets)
+}
+
+/// For a standalone node that was a Kubernetes node with the same range. On Kubernetes, see [`leftovers`].
+fn clear_kube_proxy(local: &Local) -> Result<()> {
+    let is_ours = |address| local.workloads.iter().any(|range| range.contains(address));
+    if !leftovers::is_running(false)? {
+        for chain in NatChain::find("nat", leftovers::CHAIN, true)? {
+            log(chain.delete(|rule| rule.dnat_to.is_some_and(is_ours))?, "kube-proxy");
+        }
+    }
+    Ok(())
+}
+
+fn log(count: usize, program: &str) {
+    if count > 0 {
+        tracing::info!(
+            "deleted {} that {program} left for addresses of workloads",
+            counted(count, "DNAT rule")
+        );
+    }
+}
