@@ -278,7 +278,7 @@ impl<S: Source> Driver<S> {
         heard
             .filter(|_| delta != Default::default() || was_failing)
             .into_iter()
-            .for_each(|heard| self.programming.note(heard.elapsed()));
+            .for_each(|heard| self.programming.observe(heard.elapsed()));
         self.endpoint.follow(self.planner.plan());
         self.peers.follow(self.planner.cluster(), self.planner.plan(), &delta);
         self.gather_problems();

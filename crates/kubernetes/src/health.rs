@@ -132,7 +132,7 @@ async fn accept(
 
 async fn converse(stream: TcpStream, mirror: Sender<Mirror>) {
     let Ok(at) = stream.local_addr() else { return };
-    http::answer(stream, |path| std::future::ready(answer(&mirror.borrow(), at, path))).await;
+    http::serve_request(stream, |path| std::future::ready(answer(&mirror.borrow(), at, path))).await;
 }
 
 /// The bodies have kube-proxy's fields, which people's scripts read.

@@ -7,7 +7,7 @@ use tokio::net::TcpStream;
 const HEADER_BYTES: usize = 32 << 10;
 
 /// `respond` gets the request's path.
-pub async fn answer<F: Future<Output = hyper::http::Result<Response<String>>>>(
+pub async fn serve_request<F: Future<Output = hyper::http::Result<Response<String>>>>(
     stream: TcpStream,
     respond: impl Fn(&str) -> F,
 ) {

@@ -66,6 +66,6 @@ async fn answer_scrapes(listener: &TcpListener, render: impl Fn() -> Result<Stri
         }
     };
     Handlers::new(CONNECTIONS, DEADLINE)
-        .serve(listener, |stream, _| http::answer(stream, respond.clone()))
+        .serve(listener, |stream, _| http::serve_request(stream, respond.clone()))
         .await;
 }

@@ -27,7 +27,7 @@ impl Timer {
         )
     }
 
-    pub fn note(&self, time: Duration) {
+    pub fn observe(&self, time: Duration) {
         self.0.observe(time.as_secs_f64());
     }
 }

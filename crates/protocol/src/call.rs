@@ -2,15 +2,14 @@
 //! `{"Ok": …}` or `{"Err": …}`.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, HashMap},
     net::IpAddr,
-    sync::Arc,
 };
 
 use ipnet::IpNet;
 use selvedge_model::{
-    Hazard, Network, Node, NodeName, Part, Problem, Protocol, ServiceName, ServiceSpec, Subnet, Timestamp,
-    Workload, WorkloadId, words::quoted,
+    Network, Node, NodeName, Part, Problem, ServiceName, ServiceSpec, Subnet, Timestamp, Workload,
+    WorkloadId, words::quoted,
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
@@ -21,11 +20,11 @@ pub trait Call: Into<Request> {
 }
 
 macro_rules! calls {
-    ($($call:ident -> $reply:ty,)*) => {
+    ($($(#[$attribute:meta])* $call:ident -> $reply:ty,)*) => {
         #[derive(Serialize, Deserialize)]
         #[serde(rename_all = "snake_case")]
         pub enum Request {
-            $($call($call),)*
+            $($(#[$attribute])* $call($call),)*
         }
 
         $(
@@ -57,8 +56,10 @@ calls! {
     // For administrators, and for a node about itself.
     Drain -> Position,
     DrainNode -> Position,
-    Count -> u64,
-    Counted -> Option<Tally>,
+    #[serde(rename = "count")]
+    CountConnections -> u64,
+    #[serde(rename = "counted")]
+    GetDrainReport -> Option<DrainReport>,
     // For administrators.
     Apply -> Applied,
     DeleteServices -> Position,
@@ -67,9 +68,8 @@ calls! {
     RotateAdmin -> (),
     Backup -> Dump,
     // For a server, to another of the same store.
-    Attendees -> (u64, HashMap<NodeName, Progress>),
-    // For a node of a Swarm, to each manager.
-    Attendance -> (),
+    #[serde(rename = "attendees")]
+    ConnectedNodes -> (u64, HashMap<NodeName, Progress>),
 }
 
 #[derive(Debug, thiserror::Error, Serialize, Deserialize)]
@@ -105,35 +105,6 @@ impl From<Refusal> for tonic::Status {
         let details = serde_json::to_vec(&refusal).unwrap_or_default();
         Self::with_details(tonic::Code::PermissionDenied, refusal.to_string(), details.into())
     }
-}
-
-/// How a node of a Swarm is. Managers keep this in memory only.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Attendance {
-    pub underlay: Underlay,
-    pub aliases: Vec<IpAddr>,
-    /// Whether its kernel takes what other nodes send on to its tasks.
-    pub is_serving: bool,
-    /// Whether it is starting, while an earlier agent's table does that.
-    pub is_resuming: bool,
-    /// Those whose containers run and are healthy.
-    pub tasks: BTreeMap<Arc<str>, TaskReport>,
-    pub hazards: Vec<Hazard>,
-}
-
-/// What only its own node knows of a Swarm's task.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct TaskReport {
-    /// Whether it was told to end, or its dockerd has, whatever Swarm wants.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub is_stopping: bool,
-    /// Whether it has no address on Docker's bridge, which is where published ports lead.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub is_off_bridge: bool,
-    /// The ports on which it listens, but not at that address.
-    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
-    pub bound_elsewhere: BTreeSet<(Protocol, u16)>,
 }
 
 /// Is refused by a server that cannot write, because it has lost its store.
@@ -198,19 +169,16 @@ pub struct Declaration {
 pub struct Progress {
     pub applied: Option<Position>,
     pub problems: Vec<Problem>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub tally: Option<Tally>,
-    /// An older agent never sends a tally.
-    #[serde(default)]
-    pub can_count: bool,
+    #[serde(rename = "tally", default, skip_serializing_if = "Option::is_none")]
+    pub drain_report: Option<DrainReport>,
 }
 
 pub const COUNTING_TIME: std::time::Duration = std::time::Duration::from_secs(10);
 
 /// What still leads to a node's drained workloads.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Tally {
-    /// Of the newest [`Count`] that the node had heard when it looked.
+pub struct DrainReport {
+    /// Of the newest [`CountConnections`] that the node had heard when it looked.
     pub number: u64,
     /// How many connections each has. One that has none is left out.
     pub open: BTreeMap<WorkloadId, usize>,
@@ -325,9 +293,9 @@ pub struct DrainNode {
     pub draining: bool,
 }
 
-/// Has a node keep a [`Tally`] for the next [`COUNTING_TIME`]. The reply is the number that this will have at least.
+/// Has a node keep a [`DrainReport`] for the next [`COUNTING_TIME`]. The reply is the number that this will have at least.
 #[derive(Serialize, Deserialize)]
-pub struct Count {
+pub struct CountConnections {
     pub node: NodeName,
     /// The nodes that are not connected, and so have not heard of the drain.
     pub absent: Vec<NodeName>,
@@ -335,7 +303,7 @@ pub struct Count {
 
 /// The reply is None if the node is not connected.
 #[derive(Serialize, Deserialize)]
-pub struct Counted {
+pub struct GetDrainReport {
     pub node: NodeName,
 }
 
@@ -390,7 +358,7 @@ impl selvedge_files::Stored for Dump {
 
 /// The reply has the nodes that are connected to that server, and a version to give as `after` to wait for a change.
 #[derive(Serialize, Deserialize)]
-pub struct Attendees {
+pub struct ConnectedNodes {
     pub after: Option<u64>,
 }
 

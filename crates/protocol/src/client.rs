@@ -13,6 +13,7 @@ use bytes::Bytes;
 use hyper_util::rt::TokioIo;
 use prost::Message;
 use selvedge_model::{Invalid, SERVER_PORT};
+use serde::{Serialize, de::DeserializeOwned};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -160,7 +161,12 @@ impl Client {
 
     pub async fn call<C: Call>(&self, call: C) -> Result<C::Reply, Error> {
         let request: Request = call.into();
-        let request = serde_json::to_vec(&request).map_err(|error| broken(&error))?;
+        self.request(&request).await
+    }
+
+    /// Sends any JSON request, and decodes the reply. For servers that have calls of their own.
+    pub async fn request<Reply: DeserializeOwned>(&self, request: &impl Serialize) -> Result<Reply, Error> {
+        let request = serde_json::to_vec(request).map_err(|error| broken(&error))?;
         let reply = self.send(tokio_stream::iter(chunk::split(request.into()))).await?;
         Ok(serde_json::from_slice::<Result<_, Refusal>>(&reply).map_err(|error| broken(&error))??)
     }

@@ -16,7 +16,7 @@ pub use client::{Client, Error, ServerAddress, Watch, channel};
 pub use credentials::{Credentials, Role};
 pub use quota::Quota;
 pub use token::{Fingerprint, Token, random};
-pub use watch::{OutOfOrder, Succession, succession};
+pub use watch::{Continuity, OutOfOrder, check_order};
 pub use wire::{Position, Record, Update};
 
 /// Generated from `proto/control.proto`.

@@ -18,7 +18,7 @@ pub const WORKLOADS: &str = "workload/";
 pub enum Key {
     /// Of a [`Network`](selvedge_model::Network).
     Network,
-    /// Of the [`Rival`]s for a service, the oldest first.
+    /// Of the [`Candidate`]s for a service, the oldest first.
     Labels(ServiceName),
     Node(NodeName),
     Service(ServiceName),
@@ -56,7 +56,7 @@ pub struct NodeRecord {
     pub key: Fingerprint,
     #[serde(default, skip_serializing_if = "Not::not")]
     pub draining: bool,
-    /// The last [`Count`](crate::call::Count) that it was asked for.
+    /// The last [`CountConnections`](crate::call::CountConnections) that it was asked for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub count: Option<CountRecord>,
 }
@@ -72,7 +72,7 @@ pub struct ServiceRecord {
     pub created: Timestamp,
     /// With all of its addresses filled in.
     pub spec: ServiceSpec,
-    /// Whether the first of its [`Rival`]s declares it, and no file.
+    /// Whether the first of its [`Candidate`]s declares it, and no file.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub by_labels: bool,
 }
@@ -91,7 +91,7 @@ impl ServiceRecord {
 
 /// One way in which containers' labels declare a service.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Rival {
+pub struct Candidate {
     pub spec: ServiceSpec,
     /// The oldest container that does so on each node. Never empty.
     pub containers: BTreeMap<NodeName, String>,

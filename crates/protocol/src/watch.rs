@@ -3,9 +3,9 @@
 use crate::{Position, Update};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Succession {
+pub enum Continuity {
     /// It carries on the history that the node knows, or is the first that it hears.
-    Onward,
+    Continues,
     /// The store was put back to an earlier state, which is now the truth.
     Restored,
     OtherStore,
@@ -16,18 +16,18 @@ pub enum Succession {
 #[error("the server sent an update that does not follow what this node holds")]
 pub struct OutOfOrder;
 
-pub fn succession(held: Option<Position>, update: &Update) -> Result<Succession, OutOfOrder> {
+pub fn check_order(held: Option<Position>, update: &Update) -> Result<Continuity, OutOfOrder> {
     let new = update.position.ok_or(OutOfOrder)?;
     let Some(held) = held else {
-        return if update.after.is_none() { Ok(Succession::Onward) } else { Err(OutOfOrder) };
+        return if update.after.is_none() { Ok(Continuity::Continues) } else { Err(OutOfOrder) };
     };
     let (same_run, earlier) = (held.is_comparable(new), new.revision < held.revision);
     match update.after {
         Some(after) if !same_run || after != held.revision => Err(OutOfOrder),
         _ if same_run && earlier => Err(OutOfOrder),
-        _ if new.store != held.store => Ok(Succession::OtherStore),
-        _ if earlier => Ok(Succession::Restored),
-        _ => Ok(Succession::Onward),
+        _ if new.store != held.store => Ok(Continuity::OtherStore),
+        _ if earlier => Ok(Continuity::Restored),
+        _ => Ok(Continuity::Continues),
     }
 }
 
@@ -44,20 +44,20 @@ impl Position {
 
 #[cfg(test)]
 mod tests {
-    use super::{Succession::*, *};
+    use super::{Continuity::*, *};
 
     #[test]
     fn a_node_never_goes_back_or_skips_a_change_within_a_run() {
         let held = Some(Position { store: 1, run: 1, revision: 10 });
         let judge = |held, (store, run, revision), after| {
-            succession(
+            check_order(
                 held,
                 &Update { position: Some(Position { store, run, revision }), after, records: vec![] },
             )
         };
-        assert_eq!(judge(held, (1, 1, 11), Some(10)), Ok(Onward));
-        assert_eq!(judge(held, (1, 1, 15), None), Ok(Onward));
-        assert_eq!(judge(held, (1, 2, 10), None), Ok(Onward));
+        assert_eq!(judge(held, (1, 1, 11), Some(10)), Ok(Continues));
+        assert_eq!(judge(held, (1, 1, 15), None), Ok(Continues));
+        assert_eq!(judge(held, (1, 2, 10), None), Ok(Continues));
         assert_eq!(judge(held, (1, 2, 9), None), Ok(Restored));
         assert_eq!(judge(held, (2, 2, 50), None), Ok(OtherStore));
 

@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 
-use selvedge_protocol::{Client, Credentials, Error, call::Attendees};
+use selvedge_protocol::{Client, Credentials, Error, call::ConnectedNodes};
 use serde::de::IgnoredAny;
 use tokio::{task::JoinSet, time::sleep};
 
@@ -64,7 +64,7 @@ async fn hear(
     let credentials = kept.insert(credentials);
     let (client, mut after) = (Client::connect(credentials).await?, None);
     loop {
-        let (version, mut nodes) = client.call(Attendees { after }).await?;
+        let (version, mut nodes) = client.call(ConnectedNodes { after }).await?;
         // All servers count the same revisions, each in a run of its own.
         let run = blocking(state, |state| state.store.transact(|_| Ok(()))).await?.1.run;
         nodes

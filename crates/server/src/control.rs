@@ -5,7 +5,7 @@ use std::sync::Arc;
 use selvedge_model::{NodeName, ServiceName, words::abridged};
 use selvedge_protocol::{
     Position, Role,
-    call::{Attendees, Await, Barrier, Counted, NodeView, Read, Refusal, Request, View},
+    call::{Await, Barrier, ConnectedNodes, GetDrainReport, NodeView, Read, Refusal, Request, View},
     chunk, listener,
     record::{Key, NODES, NodeRecord, SERVICES, ServiceRecord},
     wire::{Chunk, WatchRequest, control_server},
@@ -68,7 +68,7 @@ impl control_server::Control for Control {
         // Work on another thread cannot be cancelled, so the permits must outlast a caller that hangs up.
         let control = Self(self.0.clone());
         let work = tokio::spawn(async move {
-            let reply = control.answer_peer(peer, request).await;
+            let reply = control.handle_peer(peer, request).await;
             drop(work_permit);
             (reply, call_permit)
         });
@@ -82,7 +82,7 @@ impl control_server::Control for Control {
         &self,
         request: tonic::Request<WatchRequest>,
     ) -> tonic::Result<Response<Self::WatchStream>> {
-        let chunks = self.feed(peer(&request).role, request.into_inner().position).await?;
+        let chunks = self.subscribe(peer(&request).role, request.into_inner().position).await?;
         Ok(Response::new(chunks))
     }
 }
@@ -105,7 +105,7 @@ impl Control {
     }
 
     /// What follows the position that a node has `held`, for as long as it listens.
-    pub async fn feed(
+    pub async fn subscribe(
         &self,
         role: Option<Role>,
         held: Option<Position>,
@@ -131,11 +131,11 @@ impl Control {
     }
 
     /// Both the request and the reply are JSON. The caller is in this process, and is trusted to have the `role`.
-    pub async fn answer(&self, role: Option<Role>, request: bytes::Bytes) -> Result<Vec<u8>> {
-        self.answer_peer(Peer { role, admin_id: None }, request).await
+    pub async fn handle(&self, role: Option<Role>, request: bytes::Bytes) -> Result<Vec<u8>> {
+        self.handle_peer(Peer { role, admin_id: None }, request).await
     }
 
-    async fn answer_peer(&self, peer: Peer, request: bytes::Bytes) -> Result<Vec<u8>> {
+    async fn handle_peer(&self, peer: Peer, request: bytes::Bytes) -> Result<Vec<u8>> {
         let (state, admin) = (&self.0, peer.role == Some(Role::Admin));
         let (request, node) = blocking(state, move |state| authenticate(state, peer, &request)).await?;
         let known = admin || node.is_some();
@@ -166,7 +166,7 @@ impl Control {
             (Request::ShowToken(call), _) if admin => self.revoke(|state| tokens::show(state, call)).await,
             (Request::RotateAdmin(_), _) if admin => self.revoke(admin::rotate).await,
             (Request::Backup(_), _) if admin => self.run(backups::dump).await,
-            (Request::Attendees(Attendees { after }), _) if admin => {
+            (Request::ConnectedNodes(ConnectedNodes { after }), _) if admin => {
                 encode(Ok(state.presence.attendees(after).await))
             }
             (Request::Drain(call), node) if known => {
@@ -175,12 +175,13 @@ impl Control {
             (Request::DrainNode(call), node) if known => {
                 self.run(move |state| drains::drain_node(state, node.as_ref(), call)).await
             }
-            (Request::Count(call), node) if known => {
+            (Request::CountConnections(call), node) if known => {
                 self.run(move |state| drains::count(state, node.as_ref(), call)).await
             }
-            (Request::Counted(Counted { node }), _) if known => {
-                encode(Ok(state.presence.progress(&node).map(|progress| progress.tally.unwrap_or_default())))
-            }
+            (Request::GetDrainReport(GetDrainReport { node }), _) if known => encode(Ok(state
+                .presence
+                .progress(&node)
+                .map(|progress| progress.drain_report.unwrap_or_default()))),
 
             (_, Some(_)) => Err(Refusal::Denied(
                 "a node's credentials can only read, and drain what is its own; \
@@ -227,7 +228,7 @@ fn authenticate(state: &State, peer: Peer, request: &[u8]) -> Result<(Request, O
         Refusal::Denied(format!("the server does not understand the request; is it an older release? {why}"))
     })?;
     // Another server may have acknowledged something. If etcd is away, what was last read will do only for a look.
-    if !matches!(request, Request::Progress(_) | Request::Attendees(_) | Request::Counted(_))
+    if !matches!(request, Request::Progress(_) | Request::ConnectedNodes(_) | Request::GetDrainReport(_))
         && let Err(why) = state.store.refresh()
         && !matches!(request, Request::Read(_))
     {

@@ -3,7 +3,7 @@
 use selvedge_model::{NodeName, words::quoted};
 use selvedge_protocol::{
     Position,
-    call::{Count, Drain, DrainNode, Refusal},
+    call::{CountConnections, Drain, DrainNode, Refusal},
     record::{CountRecord, Key, NodeRecord, WorkloadRecord},
 };
 
@@ -72,7 +72,11 @@ pub fn drain_node(
 }
 
 /// The question goes by the watch, so the node has heard of every earlier drain when it comes to it.
-pub fn count(state: &State, caller: Option<&Caller>, Count { node, absent }: Count) -> Result<u64> {
+pub fn count(
+    state: &State,
+    caller: Option<&Caller>,
+    CountConnections { node, absent }: CountConnections,
+) -> Result<u64> {
     check_right(caller, &node)?;
     let asked = state.store.transact(|transaction| {
         let record = nodes::record(transaction, &node)?;

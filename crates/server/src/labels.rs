@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use selvedge_model::{NodeName, ServiceName, ServiceSpec, words::quoted};
 use selvedge_protocol::{
     call::{Declaration, Refusal},
-    record::{Key, Rival, ServiceRecord},
+    record::{Candidate, Key, ServiceRecord},
 };
 
 use crate::{
@@ -73,7 +73,7 @@ fn replace(
         rivals.iter_mut().for_each(|rival| _ = rival.containers.remove(node));
         for Declaration { container, spec, .. } in new.values().flatten().filter(|it| it.service == *name) {
             if !rivals.iter().any(|rival| rival.spec == *spec) {
-                rivals.push(Rival {
+                rivals.push(Candidate {
                     spec: spec.clone(),
                     containers: BTreeMap::new(),
                     objection: None,
@@ -125,11 +125,11 @@ pub fn mark_deleted(transaction: &mut Transaction, name: &ServiceName) -> Result
 }
 
 /// Whether the service may be what this rival says.
-fn is_candidate(rival: &Rival) -> bool {
+fn is_candidate(rival: &Candidate) -> bool {
     !rival.deleted && !rival.spec.is_only_restricting()
 }
 
-fn described(rival: Option<&Rival>) -> String {
+fn described(rival: Option<&Candidate>) -> String {
     match rival.and_then(|rival| rival.containers.first_key_value()) {
         Some((node, container)) => {
             format!("the labels of container {} on node {:?}", quoted(container), node.as_str())
@@ -138,7 +138,7 @@ fn described(rival: Option<&Rival>) -> String {
     }
 }
 
-fn rivals(transaction: &mut Transaction, name: &ServiceName) -> Result<Vec<Rival>> {
+fn rivals(transaction: &mut Transaction, name: &ServiceName) -> Result<Vec<Candidate>> {
     Ok(transaction.get(Key::Labels(name.clone()))?.unwrap_or_default())
 }
 
@@ -147,7 +147,7 @@ fn judge(
     transaction: &mut Transaction,
     state: &State,
     name: &ServiceName,
-    mut rivals: Vec<Rival>,
+    mut rivals: Vec<Candidate>,
 ) -> Result<()> {
     let stored: Option<ServiceRecord> = transaction.get(Key::Service(name.clone()))?;
     rivals.iter_mut().for_each(|rival| rival.objection = None);
@@ -188,7 +188,7 @@ fn serve_first(
     state: &State,
     name: &ServiceName,
     stored: Option<&ServiceRecord>,
-    rivals: &mut [Rival],
+    rivals: &mut [Candidate],
 ) -> Result<bool> {
     for index in 0..rivals.len() {
         if !is_candidate(&rivals[index]) {
@@ -215,7 +215,7 @@ fn declare(
     state: &State,
     name: &ServiceName,
     stored: Option<&ServiceRecord>,
-    rivals: &[Rival],
+    rivals: &[Candidate],
     owner: usize,
 ) -> Result<Option<usize>> {
     let (mut spec, mut stricter) = (rivals[owner].spec.clone(), None);
@@ -231,7 +231,12 @@ fn declare(
 }
 
 /// Gives each rival that differs from what is `served` the name of a container that is the reason.
-fn explain_differences(rivals: &mut [Rival], served: &ServiceSpec, owner: usize, stricter: Option<usize>) {
+fn explain_differences(
+    rivals: &mut [Candidate],
+    served: &ServiceSpec,
+    owner: usize,
+    stricter: Option<usize>,
+) {
     let by_owner = format!("it is declared otherwise by {}", described(rivals.get(owner)));
     let by_stricter = stricter.map(|index| {
         let (rival, who) = (&rivals[index], described(rivals.get(index)));

@@ -11,7 +11,6 @@ use std::{
 
 use anyhow::Result;
 use selvedge_model::Subnet;
-use selvedge_protocol::call::TaskReport;
 use serde::Deserialize;
 use serde_json::json;
 use tokio::{
@@ -23,6 +22,7 @@ use tokio::{
 use crate::{
     Engine,
     engine::{filtered, has_status},
+    heartbeat::TaskReport,
     objects::{Bridge, ContainerEvent, Labels, host},
     records::Id,
     sandboxes::{self, BoundElsewhere},

@@ -7,6 +7,7 @@
 mod autolock;
 pub mod containers;
 pub mod firewall;
+mod heartbeat;
 mod labels;
 pub mod manager;
 mod membership;
@@ -23,6 +24,7 @@ pub use selvedge_docker::Engine;
 use selvedge_docker::engine;
 
 pub use crate::{
+    heartbeat::{FirewallConflict, NodeHeartbeat, TaskReport},
     membership::Membership,
     restriction::Restrictions,
     trust::Trust,

@@ -2,11 +2,13 @@
 
 use std::{fmt, net::IpAddr, sync::Arc};
 
-use selvedge_model::{Hazard, Node, NodeName, Protocol, Subnet, Timestamp};
-use selvedge_protocol::call::TaskReport;
+use selvedge_model::{Node, NodeName, Protocol, Subnet, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::objects::Labels;
+use crate::{
+    heartbeat::{FirewallConflict, TaskReport},
+    objects::Labels,
+};
 
 /// Of a service, a task or a network.
 pub type Id = Arc<str>;
@@ -64,7 +66,8 @@ pub struct NodeRecord {
     pub node: Option<Node>,
     /// Whether its agent has lately said that it serves.
     pub is_present: bool,
-    pub hazards: Vec<Hazard>,
+    #[serde(rename = "hazards")]
+    pub firewall_conflicts: Vec<FirewallConflict>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use selvedge_model::SERVER_PORT;
-use selvedge_protocol::{Client, Update, call::Attendance, succession};
+use selvedge_protocol::{Client, Update, check_order};
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore, watch},
     task::{AbortHandle, JoinSet},
@@ -20,7 +20,8 @@ use tokio::{
 
 use crate::{
     Engine, Membership, Trust,
-    manager::{ATTENDANCE_PERIOD, HEARTBEAT},
+    heartbeat::{NodeHeartbeat, Request},
+    manager::{HEARTBEAT_INTERVAL, LEADER_CHECK_INTERVAL},
     trust::MANAGER,
 };
 
@@ -37,22 +38,22 @@ pub struct Session {
     pub address: IpAddr,
     pub managers: watch::Sender<BTreeSet<IpAddr>>,
     /// None until there is something to tell.
-    pub attendance: watch::Sender<Option<Attendance>>,
+    pub heartbeat: watch::Sender<Option<NodeHeartbeat>>,
 }
 
 /// An update, from the manager at this address. The permit bounds how many can be queued.
-pub struct Heard(pub Update, pub IpAddr, pub OwnedSemaphorePermit);
+pub struct ManagerUpdate(pub Update, pub IpAddr, pub OwnedSemaphorePermit);
 
 impl Session {
     /// An update comes every few seconds even if nothing changes, but only from a manager that hears its leader.
-    pub async fn run(&self, tell: impl Fn(Result<Heard>)) -> Infallible {
+    pub async fn run(&self, tell: impl Fn(Result<ManagerUpdate>)) -> Infallible {
         tokio::select! {
             never = self.listen(tell) => never,
             never = self.attend_all() => never,
         }
     }
 
-    async fn listen(&self, tell: impl Fn(Result<Heard>)) -> Infallible {
+    async fn listen(&self, tell: impl Fn(Result<ManagerUpdate>)) -> Infallible {
         let (room, mut asked) = (Arc::new(Semaphore::new(QUEUED_UPDATES)), Instant::now());
         loop {
             let mut managers = Vec::from_iter(self.managers.borrow().clone());
@@ -65,7 +66,7 @@ impl Session {
                 let mut has_heard = false;
                 let hear = |update, permit| {
                     has_heard = true;
-                    tell(Ok(Heard(update, manager, permit)));
+                    tell(Ok(ManagerUpdate(update, manager, permit)));
                 };
                 let Err(error) = self.listen_to(manager, &room, hear).await;
                 failures.retain(|_| !has_heard);
@@ -93,10 +94,10 @@ impl Session {
         let (client, mut position) = (connect(&self.trust, manager).await?, None);
         let mut watch = client.watch(None).await?;
         loop {
-            let update = timeout(5 * HEARTBEAT, watch.next()).await;
+            let update = timeout(5 * LEADER_CHECK_INTERVAL, watch.next()).await;
             let update =
                 update.ok().with_context(|| format!("the manager at {manager} has fallen silent"))??;
-            succession(position, &update)?;
+            check_order(position, &update)?;
             position = update.position;
             hear(update, room.clone().acquire_owned().await?);
         }
@@ -109,8 +110,8 @@ impl Session {
             let managers = changes.borrow_and_update().clone();
             running.extract_if(|manager, _| !managers.contains(manager)).for_each(|(_, task)| task.abort());
             for manager in managers {
-                let (trust, attendance) = (self.trust.clone(), self.attendance.subscribe());
-                running.entry(manager).or_insert_with(|| tasks.spawn(attend(trust, manager, attendance)));
+                let (trust, heartbeat) = (self.trust.clone(), self.heartbeat.subscribe());
+                running.entry(manager).or_insert_with(|| tasks.spawn(attend(trust, manager, heartbeat)));
             }
             while tasks.try_join_next().is_some() {}
             _ = changes.changed().await;
@@ -118,16 +119,16 @@ impl Session {
     }
 }
 
-async fn attend(trust: Trust, manager: IpAddr, mut attendance: watch::Receiver<Option<Attendance>>) {
+async fn attend(trust: Trust, manager: IpAddr, mut heartbeat: watch::Receiver<Option<NodeHeartbeat>>) {
     loop {
         let attempt = async {
             let client = connect(&trust, manager).await?;
             loop {
-                let newest = attendance.borrow_and_update().clone();
+                let newest = heartbeat.borrow_and_update().clone();
                 if let Some(newest) = newest {
-                    client.call(newest).await?;
+                    client.request::<()>(&Request::Heartbeat(newest)).await?;
                 }
-                _ = timeout(ATTENDANCE_PERIOD, attendance.changed()).await;
+                _ = timeout(HEARTBEAT_INTERVAL, heartbeat.changed()).await;
             }
         };
         let Err(error): Result<Infallible> = attempt.await;

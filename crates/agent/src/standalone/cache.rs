@@ -19,7 +19,7 @@ use anyhow::{Context, Result};
 use bytes::{Buf, Bytes};
 use prost::Message;
 use selvedge_files::deferred::RETRY_PERIOD;
-use selvedge_protocol::{Position, Record, Update, succession};
+use selvedge_protocol::{Position, Record, Update, check_order};
 
 const FORMAT: u32 = 1;
 const HEADING: &str = "selvedge cache ";
@@ -53,7 +53,7 @@ impl Contents {
     fn apply(&mut self, update: Update) {
         if update.after.is_none() {
             self.records.clear();
-        } else if succession(self.position, &update).is_err() {
+        } else if check_order(self.position, &update).is_err() {
             return *self = Self::default();
         }
         self.position = update.position;
@@ -183,7 +183,7 @@ fn replay(path: &Path) -> Result<Contents> {
     selvedge_files::check_format(path, format, FORMAT)?;
 
     while let Some(update) =
-        next_frame(&mut bytes).filter(|update| succession(contents.position, update).is_ok())
+        next_frame(&mut bytes).filter(|update| check_order(contents.position, update).is_ok())
     {
         contents.apply(update);
     }

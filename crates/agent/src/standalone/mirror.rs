@@ -12,7 +12,7 @@ use selvedge_model::{
 };
 use selvedge_protocol::{
     Position, Record, Update,
-    record::{CountRecord, Key, NodeRecord, Rival, ServiceRecord, WorkloadRecord},
+    record::{Candidate, CountRecord, Key, NodeRecord, ServiceRecord, WorkloadRecord},
 };
 use serde::de::DeserializeOwned;
 
@@ -169,8 +169,8 @@ impl Mirror {
         }
     }
 
-    fn note_objections(&mut self, service: ServiceName, rivals: Vec<Rival>) {
-        let own = |rival: Rival| {
+    fn note_objections(&mut self, service: ServiceName, rivals: Vec<Candidate>) {
+        let own = |rival: Candidate| {
             let (container, why) = rival.containers.get(&self.node).zip(rival.objection)?;
             Some(format!("it is not as the labels of container {container:?} declare it: {why}"))
         };

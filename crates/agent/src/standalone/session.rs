@@ -8,11 +8,10 @@ use std::{
 };
 
 use selvedge_protocol::{
-    Client, Credentials, Error, Position, Record, Succession, Token,
+    Client, Continuity, Credentials, Error, Position, Record, Token,
     call::{Announce, Join, Preview, Refusal, Underlay},
-    random,
+    check_order, random,
     record::{Key, NodeRecord},
-    succession,
 };
 use tokio::{sync::Semaphore, time::sleep};
 
@@ -105,10 +104,10 @@ impl Session {
             if update.records.iter().any(|record| record.key == own_key && contradicts(record, underlay)) {
                 return Err(broken("another machine has spoken for this node"));
             }
-            match succession(position.take(), &update).map_err(broken)? {
-                Succession::Onward => {}
-                Succession::Restored => tracing::warn!("the server's store was restored to an earlier state"),
-                Succession::OtherStore => tracing::warn!("the server has a different store than before"),
+            match check_order(position.take(), &update).map_err(broken)? {
+                Continuity::Continues => {}
+                Continuity::Restored => tracing::warn!("the server's store was restored to an earlier state"),
+                Continuity::OtherStore => tracing::warn!("the server has a different store than before"),
             }
             *position = update.position;
             _ = events.send(Event::News(News::Update(update, permit)));

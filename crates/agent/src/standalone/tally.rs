@@ -12,7 +12,7 @@ use selvedge_model::{AGENT_PORT, Cluster, DNS_PORT, NodeName, ServiceName, Workl
 use selvedge_netlink::conntrack::Conntrack;
 use selvedge_plan::Plan;
 use selvedge_protocol::{
-    call::{COUNTING_TIME, Progress, Tally},
+    call::{COUNTING_TIME, DrainReport, Progress},
     record::CountRecord,
 };
 use selvedge_workloads::Workloads;
@@ -51,7 +51,6 @@ struct Question {
 
 impl Teller {
     pub fn start(node: NodeName, progress: watch::Sender<Progress>) -> Self {
-        progress.send_modify(|progress| progress.can_count = true);
         let (question, questions) = watch::channel(None);
         tokio::spawn(answer(questions, progress));
         Self { node, count: None, until: Instant::now(), drained: HashMap::new(), question }
@@ -101,8 +100,10 @@ impl Teller {
 }
 
 async fn answer(mut questions: watch::Receiver<Option<Question>>, progress: watch::Sender<Progress>) {
-    let tell = |tally: Option<Tally>| {
-        progress.send_if_modified(|progress| std::mem::replace(&mut progress.tally, tally) != progress.tally)
+    let tell = |tally: Option<DrainReport>| {
+        progress.send_if_modified(|progress| {
+            std::mem::replace(&mut progress.drain_report, tally) != progress.drain_report
+        })
     };
     let (mut called_for, mut alive) = (None, Vec::new());
     loop {
@@ -120,7 +121,7 @@ async fn answer(mut questions: watch::Receiver<Option<Question>>, progress: watc
             alive = those_alive(absent).await;
         }
         match spawn_blocking(move || open_connections(&drained, &gateways)).await {
-            Ok(Ok(open)) => _ = tell(Some(Tally { number, open, last_of, alive: alive.clone() })),
+            Ok(Ok(open)) => _ = tell(Some(DrainReport { number, open, last_of, alive: alive.clone() })),
             Ok(Err(error)) => tracing::warn!("cannot count connections: {error:#}"),
             Err(_) => return,
         }

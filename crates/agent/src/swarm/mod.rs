@@ -64,7 +64,7 @@ pub async fn run(options: &Options, swarm: &Swarm, stop: impl Future<Output = ()
         trust: trust.clone(),
         address,
         managers,
-        attendance: watch::Sender::new(None),
+        heartbeat: watch::Sender::new(None),
     };
 
     let (events, inbox) = mpsc::channel();

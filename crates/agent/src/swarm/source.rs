@@ -14,16 +14,13 @@ use selvedge_docker::firewall::Rules;
 use selvedge_model::{Change, Cluster, Network, NodeName, Problem, Subject, Subnet};
 use selvedge_netlink::route::Routing;
 use selvedge_plan::{Planner, Query};
-use selvedge_protocol::{
-    Position,
-    call::{Attendance, Underlay},
-};
+use selvedge_protocol::{Position, call::Underlay};
 use selvedge_swarm::{
-    View,
+    NodeHeartbeat, View,
     containers::{BRIDGE, Containers},
     firewall,
-    manager::HEARTBEAT,
-    session::{Heard, Session},
+    manager::LEADER_CHECK_INTERVAL,
+    session::{ManagerUpdate, Session},
 };
 use selvedge_workloads::Workloads;
 use tokio::sync::watch;
@@ -40,13 +37,13 @@ use crate::{
 /// The longest that a node lets its lease run down while it hears a manager.
 const RENEWAL: Duration = Duration::from_secs(8);
 /// How far apart the leases of nodes end that lost their managers at the same moment.
-pub const LEASE_SPREAD: Duration = RENEWAL.saturating_add(HEARTBEAT);
+pub const LEASE_SPREAD: Duration = RENEWAL.saturating_add(LEADER_CHECK_INTERVAL);
 const LAPSED: &str = "the lease has run out, so Swarm's own mesh has new connections";
 
 /// Each error says why that cannot be heard or done.
 pub enum News {
     Start,
-    Manager(Result<Heard, String>),
+    Manager(Result<ManagerUpdate, String>),
     Containers(Result<Containers, String>),
     Firewall(Result<Rules, String>),
     /// Whether this gateway has answered through the overlay.
@@ -63,7 +60,7 @@ pub struct Managers {
     view: View,
     balancers: Balancers,
     managers: watch::Sender<BTreeSet<IpAddr>>,
-    attendance: watch::Sender<Option<Attendance>>,
+    heartbeat: watch::Sender<Option<NodeHeartbeat>>,
     unreached: watch::Sender<BTreeSet<IpAddr>>,
 
     /// The one that is heard, or why none is.
@@ -101,7 +98,7 @@ impl Managers {
                 options.check_period,
             ),
             managers: session.managers.clone(),
-            attendance: session.attendance.clone(),
+            heartbeat: session.heartbeat.clone(),
             manager: Err("it has not heard from a manager yet".into()),
             range: None,
             has_containers: false,
@@ -120,7 +117,7 @@ impl Managers {
         })
     }
 
-    fn hear_manager(&mut self, Heard(update, manager, _permit): Heard) {
+    fn hear_manager(&mut self, ManagerUpdate(update, manager, _permit): ManagerUpdate) {
         self.manager = Ok(manager);
         self.view.update(update);
         post(&self.managers, self.view.managers());
@@ -147,17 +144,17 @@ impl Managers {
         self.range.as_ref().filter(|(_, fault)| fault.is_none()).map(|_| network)
     }
 
-    /// What the hazards follow from, besides the rules.
+    /// What the firewall_conflicts follow from, besides the rules.
     fn ranges(&self) -> (Option<Subnet>, Option<Subnet>) {
         (self.view.containers().subnet, self.view.range())
     }
 
-    fn find_hazards(&mut self) {
+    fn find_firewall_conflicts(&mut self) {
         let ((bridge, overlay), rules) = (self.ranges(), self.firewall.iter().flatten());
-        let hazards = rules
+        let firewall_conflicts = rules
             .filter(|_| !self.trusts_firewall)
-            .flat_map(|it| firewall::hazards(it, DEVICE, bridge, overlay));
-        self.view.set_hazards(hazards.collect());
+            .flat_map(|it| firewall::find_conflicts(it, DEVICE, bridge, overlay));
+        self.view.set_firewall_conflicts(firewall_conflicts.collect());
     }
 
     fn is_leased(&self) -> bool {
@@ -170,13 +167,14 @@ impl Managers {
 
     /// Not before the containers are known: an empty list would tell the Swarm that they are gone.
     fn attend(&self) {
-        let hazards = self.view.hazards().to_vec();
+        let firewall_conflicts = self.view.firewall_conflicts().to_vec();
         let (underlay, aliases, is_serving) = (self.underlay, self.aliases.clone(), self.is_serving);
         let tasks =
             self.view.containers().tasks.iter().map(|(id, it)| (id.clone(), it.report.clone())).collect();
         let is_resuming = !is_serving && self.is_leased();
-        let attendance = Attendance { underlay, aliases, is_serving, is_resuming, tasks, hazards };
-        post(&self.attendance, self.has_containers.then_some(attendance));
+        let heartbeat =
+            NodeHeartbeat { underlay, aliases, is_serving, is_resuming, tasks, firewall_conflicts };
+        post(&self.heartbeat, self.has_containers.then_some(heartbeat));
     }
 }
 
@@ -202,7 +200,7 @@ impl Source for Managers {
             News::Managing(fault) => self.managing_fault = fault,
         }
         if has_new_rules || ranges != self.ranges() {
-            self.find_hazards();
+            self.find_firewall_conflicts();
         }
         cluster.apply(Change::Network(self.usable_network()));
         let changes = self.view.take_changes(Instant::now());

@@ -51,18 +51,7 @@ pub async fn run(args: Args) -> Result<()> {
         None => client.call(DrainNode { node: target.node.clone(), draining }).await?,
     };
     output::print(format!("{target} is {}", if draining { "draining" } else { "ready" }))?;
-    let cannot_count = view
-        .nodes
-        .get(&target.node)
-        .and_then(|node| node.progress.as_ref())
-        .is_some_and(|it| it.applied.is_some() && !it.can_count);
-    if draining && args.wait.wait && cannot_count {
-        eprintln!(
-            "warning: open connections are not waited for: the server or the agent of {} is too old to count them",
-            target.node
-        );
-    }
-    if args.undo || !args.wait.wait || cannot_count {
+    if args.undo || !args.wait.wait {
         return args.wait.wait(&args.connection, client, position, |_| false).await;
     }
 

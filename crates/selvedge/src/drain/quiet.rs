@@ -12,7 +12,7 @@ use selvedge_model::{
 };
 use selvedge_protocol::{
     Client, Error, Position,
-    call::{Await, Barrier, COUNTING_TIME, Count, Counted, Tally},
+    call::{Await, Barrier, COUNTING_TIME, CountConnections, DrainReport, GetDrainReport},
 };
 
 use super::{Args, Target, read};
@@ -115,12 +115,13 @@ impl Wait<'_> {
                 Some(asked) => asked,
                 None => {
                     let doubted = if self.args.wait.allow_absent { Vec::new() } else { absent.clone() };
-                    let number = client.call(Count { node: node.clone(), absent: doubted }).await?;
+                    let number =
+                        client.call(CountConnections { node: node.clone(), absent: doubted }).await?;
                     Asked { number, at: Instant::now(), absent: absent.clone() }
                 }
             };
         let number = self.asked.insert(asked).number;
-        let tally = client.call(Counted { node: node.clone() }).await?;
+        let tally = client.call(GetDrainReport { node: node.clone() }).await?;
         let Some(tally) = tally.filter(|tally| tally.number >= number) else { return Ok(None) };
 
         // A node that has not heard of the successor still falls back on the target.
@@ -133,7 +134,11 @@ impl Wait<'_> {
         Ok(Some(self.judge(tally, absent)))
     }
 
-    fn judge(&self, Tally { open, last_of, mut alive, .. }: Tally, absent: Vec<NodeName>) -> Remainder {
+    fn judge(
+        &self,
+        DrainReport { open, last_of, mut alive, .. }: DrainReport,
+        absent: Vec<NodeName>,
+    ) -> Remainder {
         alive.retain(|node| absent.contains(node));
         let why = (!alive.is_empty())
             .then(|| format!("not connected: {}, whose kernel runs and still sends to it", some(&alive)));

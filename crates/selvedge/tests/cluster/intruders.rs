@@ -12,8 +12,8 @@ use selvedge_model::{NodeName, ServiceName, Workload, WorkloadId};
 use selvedge_protocol::{
     Client, Credentials,
     call::{
-        Apply, Attendees, Backup, Count, DeleteNodes, DeleteServices, Drain, Join, Preview, Read, Report,
-        RotateAdmin, ShowToken, Underlay,
+        Apply, Backup, ConnectedNodes, CountConnections, DeleteNodes, DeleteServices, Drain, Join, Preview,
+        Read, Report, RotateAdmin, ShowToken, Underlay,
     },
     wire::Chunk,
 };
@@ -107,7 +107,7 @@ fn a_node_can_write_only_its_own_records_and_only_while_it_is_a_member(ground: G
             "only that node",
         )?;
         refused(
-            client.call(Count { node: other.clone(), absent: Vec::new() }).await.map(drop),
+            client.call(CountConnections { node: other.clone(), absent: Vec::new() }).await.map(drop),
             "only that node",
         )?;
         refused(client.call(join("node1", None)).await.map(drop), "does not know this node")?;
@@ -119,7 +119,7 @@ fn a_node_can_write_only_its_own_records_and_only_while_it_is_a_member(ground: G
             client.call(ShowToken::default()).await.map(drop),
             client.call(RotateAdmin {}).await.map(drop),
             client.call(Backup {}).await.map(drop),
-            client.call(Attendees { after: None }).await.map(drop),
+            client.call(ConnectedNodes { after: None }).await.map(drop),
         ] {
             refused(result, "can only read")?;
         }

@@ -9,7 +9,7 @@ use selvedge_model::{
 };
 use selvedge_protocol::{
     call::{Declaration, Dump},
-    record::{Key, NodeRecord, Rival, ServiceRecord, WorkloadRecord},
+    record::{Candidate, Key, NodeRecord, ServiceRecord, WorkloadRecord},
 };
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -56,7 +56,7 @@ fn check_record(key: &str, value: &Value, is_strict: bool) -> Result<()> {
     let kind = key.split_once('/').map_or(key, |(kind, _)| kind);
     match (Key::parse(key), kind) {
         (Some(Key::Network), _) => Ok(parse::<Network>(value, is_strict)?.check()?),
-        (Some(Key::Labels(_)), _) => parse::<Vec<Rival>>(value, is_strict).map(drop),
+        (Some(Key::Labels(_)), _) => parse::<Vec<Candidate>>(value, is_strict).map(drop),
         (Some(Key::Node(_)), _) => {
             let record: NodeRecord = parse(value, is_strict)?;
             record.node.subnets.first().map(drop).context("it has no subnet")

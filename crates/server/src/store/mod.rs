@@ -221,7 +221,7 @@ impl Store {
                 Backing::Etcd(log) if !log.append(&writes, &mut staged)? => self.catch_up(log, &mut feed)?,
                 _ => {
                     let committed = self.commit(&mut feed, now.revision + 1, writes);
-                    self.commits.note(start.elapsed());
+                    self.commits.observe(start.elapsed());
                     return committed.map(Some);
                 }
             }

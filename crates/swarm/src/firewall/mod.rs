@@ -1,16 +1,16 @@
 //! What a Swarm's node needs of Docker's firewall, and what the operator's rules there mean for its ports.
 
-mod hazards;
+mod rule_conflicts;
 
 use selvedge_docker::firewall::{Rules, is_dockers};
 use selvedge_firewall::{
     ChainRef, OwnLinks,
     cluster_traffic::{Traffic, conflicts},
 };
-use selvedge_model::{Family, Hazard, Subnet};
+use selvedge_model::{Family, Subnet};
 use selvedge_netlink::nftables::Hook;
 
-use crate::containers::BRIDGE;
+use crate::{containers::BRIDGE, heartbeat::FirewallConflict};
 
 /// The rules of our chain. `device` is the overlay's.
 pub fn wanted(device: &str) -> Vec<String> {
@@ -19,14 +19,14 @@ pub fn wanted(device: &str) -> Vec<String> {
 }
 
 /// `bridge` and `overlay` are where tasks and nodes have their addresses.
-pub fn hazards(
+pub fn find_conflicts(
     rules: &Rules,
     device: &'static str,
     bridge: Option<Subnet>,
     overlay: Option<Subnet>,
-) -> Vec<Hazard> {
-    let paths = hazards::Paths { device, bridge, overlay };
-    let for_all = |rule| Hazard { protocol: None, ports: None, rule };
+) -> Vec<FirewallConflict> {
+    let paths = rule_conflicts::Paths { device, bridge, overlay };
+    let for_all = |rule| FirewallConflict { protocol: None, ports: None, rule };
     let links = OwnLinks { overlay: device, workload_prefix: BRIDGE };
     let traffic = Traffic { family: Family::V4, workloads: None, is_only_this_nodes: false, links };
     let dropping = match conflicts(rules, traffic) {
@@ -45,7 +45,7 @@ pub fn hazards(
         if !(is_dockers(base.table) && base.name == "FORWARD") && drops_ours(base) {
             found.push(for_all(base.to_string()));
         } else {
-            found.extend(hazards::find(base, &paths));
+            found.extend(rule_conflicts::find(base, &paths));
         }
     }
     found

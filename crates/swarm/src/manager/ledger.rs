@@ -7,11 +7,12 @@ use std::{
 
 use bytes::Bytes;
 use selvedge_model::{NodeName, limits};
-use selvedge_protocol::call::{Attendance, Refusal, Underlay};
+use selvedge_protocol::call::{Refusal, Underlay};
 use tokio::sync::broadcast;
 
-use super::{GRACE, HEARTBEAT, claims::Claim, feed::Feed};
+use super::{GRACE, LEADER_CHECK_INTERVAL, claims::Claim, feed::Feed};
 use crate::{
+    heartbeat::NodeHeartbeat,
     objects::Node,
     records::{Id, Key, NodeRecord, PublishedPort, ServiceRecord, SwarmRecord, TaskRecord},
 };
@@ -45,7 +46,7 @@ pub struct Ledger {
 
 struct Caller {
     /// The last in which it served, or else its last.
-    attendance: Attendance,
+    heartbeat: NodeHeartbeat,
     /// None once that is [too long ago](GRACE).
     served: Option<Instant>,
 }
@@ -110,23 +111,23 @@ impl Ledger {
     pub fn attend(
         &mut self,
         node: NodeName,
-        mut attendance: Attendance,
+        mut heartbeat: NodeHeartbeat,
         now: Instant,
     ) -> Result<bool, Refusal> {
         self.check_member(&node)?;
-        attendance.aliases.truncate(limits::ALIASES);
+        heartbeat.aliases.truncate(limits::ALIASES);
         let is_unclaimed =
-            self.claims.get(&node).is_none_or(|claim| claim.underlay != Some(attendance.underlay));
-        self.unclaimed.extend(is_unclaimed.then(|| (node.clone(), attendance.underlay)));
+            self.claims.get(&node).is_none_or(|claim| claim.underlay != Some(heartbeat.underlay));
+        self.unclaimed.extend(is_unclaimed.then(|| (node.clone(), heartbeat.underlay)));
 
         // An agent that is starting does not serve yet, but its kernel still does. What the one before it said stands
         // then. If this ledger is new too, each would otherwise wait for the other.
         let before = self.callers.get(&node);
-        let served = (attendance.is_serving || (attendance.is_resuming && before.is_none())).then_some(now);
-        if attendance.is_serving || before.is_none_or(|caller| caller.served.is_none()) {
-            let is_news = before
-                .is_none_or(|it| it.attendance != attendance || it.served.is_some() != served.is_some());
-            self.callers.insert(node.clone(), Caller { attendance, served });
+        let served = (heartbeat.is_serving || (heartbeat.is_resuming && before.is_none())).then_some(now);
+        if heartbeat.is_serving || before.is_none_or(|caller| caller.served.is_none()) {
+            let is_news =
+                before.is_none_or(|it| it.heartbeat != heartbeat || it.served.is_some() != served.is_some());
+            self.callers.insert(node.clone(), Caller { heartbeat, served });
             if is_news {
                 self.rewrite(&node);
             }
@@ -139,7 +140,7 @@ impl Ledger {
             caller.served.take_if(|at| now > *at + GRACE).map(|_| name.clone())
         };
         Vec::from_iter(self.callers.iter_mut().filter_map(lapsed)).iter().for_each(|name| self.rewrite(name));
-        if self.beaten.is_some_and(|at| now > at + 4 * HEARTBEAT) {
+        if self.beaten.is_some_and(|at| now > at + 4 * LEADER_CHECK_INTERVAL) {
             self.doubt();
         }
     }
@@ -223,8 +224,8 @@ impl Ledger {
     }
 
     /// What the node's agent last said, if it serves.
-    fn present(&self, node: &NodeName) -> Option<&Attendance> {
-        self.callers.get(node).filter(|caller| caller.served.is_some()).map(|caller| &caller.attendance)
+    fn present(&self, node: &NodeName) -> Option<&NodeHeartbeat> {
+        self.callers.get(node).filter(|caller| caller.served.is_some()).map(|caller| &caller.heartbeat)
     }
 
     fn rewrite(&mut self, node: &NodeName) {
@@ -236,7 +237,7 @@ impl Ledger {
     /// Who is a peer follows from Swarm's store alone. A manager that some agents cannot reach would otherwise have
     /// its watchers drop their packets.
     fn write_node(&mut self, name: &NodeName) {
-        let said = self.callers.get(name).map(|caller| &caller.attendance);
+        let said = self.callers.get(name).map(|caller| &caller.heartbeat);
         let record = self.nodes.get(name).map(|node| {
             let placed = self.claims.get(name).and_then(|claim| {
                 let (Underlay { address, mtu, .. }, subnets) = (claim.underlay?, vec![claim.subnet]);
@@ -251,7 +252,7 @@ impl Ledger {
                 manager: node.manager_status.as_ref().and_then(|status| status.host()),
                 is_present: placed.is_some() && self.present(name).is_some(),
                 node: placed,
-                hazards: said.map(|said| said.hazards.clone()).unwrap_or_default(),
+                firewall_conflicts: said.map(|said| said.firewall_conflicts.clone()).unwrap_or_default(),
             }
         });
         self.feed.put(Key::Node(name.clone()), record);
@@ -287,8 +288,15 @@ mod tests {
     fn agents_are_waited_for_however_late_the_swarm_is_read() {
         let (mut ledger, [one, other]) = (Ledger::new(Instant::now()), ["one", "other"].map(NodeName::new));
         let underlay = Underlay { address: [192, 0, 2, 1].into(), mtu: 1500, direct: None };
-        let (aliases, tasks, hazards) = Default::default();
-        let serving = Attendance { underlay, aliases, is_serving: true, is_resuming: false, tasks, hazards };
+        let (aliases, tasks, firewall_conflicts) = Default::default();
+        let serving = NodeHeartbeat {
+            underlay,
+            aliases,
+            is_serving: true,
+            is_resuming: false,
+            tasks,
+            firewall_conflicts,
+        };
         let late = Instant::now() + 10 * WARM_UP;
         assert!(ledger.attend(other.clone(), serving.clone(), late).is_err());
 
@@ -302,7 +310,7 @@ mod tests {
             ledger.age(now);
             ledger.beat(now);
             assert!(ledger.subscribe(&one, now).is_err());
-            ledger.beat(now + HEARTBEAT);
+            ledger.beat(now + LEADER_CHECK_INTERVAL);
             assert!(ledger.subscribe(&one, now + WARM_UP).is_ok());
             ledger.attend(other.clone(), serving.clone(), now).unwrap();
             assert!(ledger.subscribe(&one, now).is_ok());

@@ -24,9 +24,9 @@ use self::ledger::Ledger;
 use crate::{Engine, Trust};
 
 /// How often a manager makes sure that it hears its leader, and then tells the agents that it does.
-pub const HEARTBEAT: Duration = Duration::from_secs(3);
+pub const LEADER_CHECK_INTERVAL: Duration = Duration::from_secs(3);
 /// How often an agent calls even if it has nothing new.
-pub const ATTENDANCE_PERIOD: Duration = Duration::from_secs(2);
+pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(2);
 /// How long a silent agent counts as present, so that its restart moves no traffic.
 pub const GRACE: Duration = Duration::from_secs(10);
 

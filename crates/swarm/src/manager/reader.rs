@@ -14,7 +14,7 @@ use serde_json::json;
 use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 
 use super::{
-    HEARTBEAT, Manager, Shared,
+    LEADER_CHECK_INTERVAL, Manager, Shared,
     claims::Claims,
     ledger::Found,
     notices::{Kind, Notice, Notices},
@@ -43,7 +43,7 @@ pub async fn follow(manager: &Manager, shared: &Shared, is_well: impl Fn()) -> R
     let ask_leader = async || reader.engine.get::<IgnoredAny>(&format!("/nodes/{}", manager.node)).await;
     // Asked first, so that a Docker that is away is not taken for one that gives no notices.
     ask_leader().await?;
-    let opened = timeout(2 * HEARTBEAT, Notices::open(&manager.exec_root, &manager.trust)).await;
+    let opened = timeout(2 * LEADER_CHECK_INTERVAL, Notices::open(&manager.exec_root, &manager.trust)).await;
     let mut notices = (opened.map_err(Into::into).flatten())
         .inspect_err(|why| {
             tracing::warn!(
@@ -54,7 +54,7 @@ pub async fn follow(manager: &Manager, shared: &Shared, is_well: impl Fn()) -> R
     reader.read_everything().await?;
 
     let period = if notices.is_some() { AUDIT_PERIOD } else { POLLING_PERIOD };
-    let (mut audit, mut beats) = (pin!(reader.audit(period)), interval(HEARTBEAT));
+    let (mut audit, mut beats) = (pin!(reader.audit(period)), interval(LEADER_CHECK_INTERVAL));
     beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         let heard = async {

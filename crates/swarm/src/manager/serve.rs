@@ -10,7 +10,7 @@ use bytes::Bytes;
 use selvedge_model::NodeName;
 use selvedge_protocol::{
     Quota,
-    call::{Refusal, Request},
+    call::Refusal,
     chunk, listener,
     wire::{
         Chunk, WatchRequest,
@@ -22,7 +22,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Response, Status, Streaming, codegen::BoxStream};
 
 use super::Shared;
-use crate::{Trust, trust::subject};
+use crate::{Trust, heartbeat::Request, trust::subject};
 
 /// How big a request may be, and how long it may take to arrive.
 const ALLOWANCE: (usize, Duration) = (4 << 20, Duration::from_secs(10));
@@ -71,9 +71,7 @@ impl Control for Service {
         let _permit = self.calls.take(node.clone()).await?;
         let request = chunk::request(request, ALLOWANCE).await?;
         let reply = match serde_json::from_slice(&request) {
-            Ok(Request::Attendance(attendance)) => {
-                self.shared.ledger().attend(node, attendance, Instant::now())
-            }
+            Ok(Request::Heartbeat(heartbeat)) => self.shared.ledger().attend(node, heartbeat, Instant::now()),
             _ => Err(Refusal::Denied("this is a Swarm's manager; use Docker's own commands".into())),
         };
         let reply = reply.map(|is_newcomer| is_newcomer.then(|| self.shared.newcomer.notify_one())).map(drop);

@@ -14,14 +14,15 @@ use std::{
 };
 
 use selvedge_model::{
-    Change, Charge, GroupId, Hazard, Network, NodeName, Problem, ServiceName, Subject, Subnet, Vxlan,
+    Change, Charge, GroupId, Network, NodeName, Problem, ServiceName, Subject, Subnet, Vxlan,
 };
-use selvedge_protocol::{Record, Update, call::TaskReport};
+use selvedge_protocol::{Record, Update};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use self::{published::Published, restricted::Restricted};
 use crate::{
     containers::Containers,
+    heartbeat::{FirewallConflict, TaskReport},
     labels::Wishes,
     records::{Id, Key, NodeRecord, ServiceRecord, SwarmRecord, TaskRecord},
 };
@@ -35,7 +36,7 @@ pub struct View {
     tasks_of: HashMap<Id, BTreeSet<Id>>,
     containers: Containers,
     /// This node's, which it heeds before any manager has heard of them.
-    hazards: Vec<Hazard>,
+    firewall_conflicts: Vec<FirewallConflict>,
     /// Whether the overlay passes packets to each gateway that was tried.
     reached: HashMap<IpAddr, bool>,
     /// Why each record that cannot be read counts as absent.
@@ -92,7 +93,8 @@ pub struct Summary {
 impl View {
     pub fn new(node: NodeName) -> Self {
         let (swarm, nodes, services, tasks, tasks_of, containers, unreadable) = Default::default();
-        let (hazards, reached, stale_nodes, stale_services, is_all_stale, served) = Default::default();
+        let (firewall_conflicts, reached, stale_nodes, stale_services, is_all_stale, served) =
+            Default::default();
         Self {
             node,
             swarm,
@@ -101,7 +103,7 @@ impl View {
             tasks,
             tasks_of,
             containers,
-            hazards,
+            firewall_conflicts,
             reached,
             unreadable,
             stale_nodes,
@@ -172,13 +174,13 @@ impl View {
         self.swarm.as_ref().map(|swarm| swarm.range)
     }
 
-    pub fn hazards(&self) -> &[Hazard] {
-        &self.hazards
+    pub fn firewall_conflicts(&self) -> &[FirewallConflict] {
+        &self.firewall_conflicts
     }
 
-    pub fn set_hazards(&mut self, hazards: Vec<Hazard>) {
-        self.is_all_stale |= self.hazards != hazards;
-        self.hazards = hazards;
+    pub fn set_firewall_conflicts(&mut self, firewall_conflicts: Vec<FirewallConflict>) {
+        self.is_all_stale |= self.firewall_conflicts != firewall_conflicts;
+        self.firewall_conflicts = firewall_conflicts;
     }
 
     pub fn set_reached(&mut self, gateway: IpAddr, has_answered: bool) {

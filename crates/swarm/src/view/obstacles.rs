@@ -26,13 +26,18 @@ impl View {
             Some(format!("it has a task on node {:?}, {why}", self.hostname(node)))
         };
         let by_firewall = |node: &NodeName| {
-            let hazards = if *node == self.node { &self.hazards } else { &self.nodes.get(node)?.hazards };
-            let hazard =
-                hazards.iter().find(|it| numbers.iter().any(|&number| it.covers(port.protocol, number)))?;
+            let firewall_conflicts = if *node == self.node {
+                &self.firewall_conflicts
+            } else {
+                &self.nodes.get(node)?.firewall_conflicts
+            };
+            let conflict = firewall_conflicts
+                .iter()
+                .find(|it| numbers.iter().any(|&number| it.covers(port.protocol, number)))?;
             let hostname = self.hostname(node);
             Some(format!(
                 "on node {hostname:?}, this would treat its packets otherwise than now: {}",
-                hazard.rule
+                conflict.rule
             ))
         };
         (others.iter().find_map(by_node))

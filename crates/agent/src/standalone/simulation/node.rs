@@ -13,9 +13,9 @@ use selvedge_dns::Directory;
 use selvedge_model::{NodeName, Subnet, Workload, WorkloadId};
 use selvedge_plan::Planner;
 use selvedge_protocol::{
-    Credentials, Position, Succession, Token, Update,
+    Continuity, Credentials, Position, Token, Update,
     call::{Join, Underlay, View},
-    succession,
+    check_order,
 };
 
 use super::{
@@ -141,12 +141,12 @@ impl Node {
     /// As the session and the source do.
     pub fn hear(&mut self, update: Update) -> Result<()> {
         let held = self.agent.position.take();
-        let Ok(how) = succession(held, &update) else {
+        let Ok(how) = check_order(held, &update) else {
             self.occasions.push("an update was out of order");
             self.wire = None;
             return Ok(());
         };
-        self.occasions.extend((how != Succession::Onward).then_some("a restored store was followed"));
+        self.occasions.extend((how != Continuity::Continues).then_some("a restored store was followed"));
         let goes_back =
             held.zip(update.position).is_some_and(|(held, new)| held != new && held.has_reached(new));
         ensure!(!goes_back, "rule 1: {} goes back from {held:?} to {:?}", self.name, update.position);

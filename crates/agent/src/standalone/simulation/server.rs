@@ -82,7 +82,7 @@ impl Server {
             let (control, role, request) =
                 (self.control.clone(), role.clone(), serde_json::to_vec(&call.into()).unwrap());
             running.spawn_on(
-                async move { (index, control.answer(role, request.into()).await) },
+                async move { (index, control.handle(role, request.into()).await) },
                 self.runtime.handle(),
             );
         }
@@ -92,7 +92,7 @@ impl Server {
     }
 
     pub fn watch(&self, role: Option<Role>, held: Option<Position>) -> Result<Feed, Refusal> {
-        self.runtime.block_on(self.control.feed(role, held))
+        self.runtime.block_on(self.control.subscribe(role, held))
     }
 
     /// Call this only when an update is due. None if the server has hung up.

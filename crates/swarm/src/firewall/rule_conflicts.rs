@@ -2,15 +2,15 @@
 //!
 //! Forward chains see packets after translation. Swarm's mesh sends them to one address on the bridge, at the published
 //! port, and what goes on to another node is hidden in its overlay. Ours sends them to a task at the target port, or
-//! through the overlay's device, where that node's rules see them too. When in doubt, a rule is a hazard.
+//! through the overlay's device, where that node's rules see them too. When in doubt, a rule is a conflict.
 
 use std::collections::HashSet;
 
 use selvedge_docker::firewall::{OURS, USER, is_dockers};
 use selvedge_firewall::{Action, ChainRef, Connection, Field, Interval, Match, Rule, State, Values};
-use selvedge_model::{Family, Hazard, Protocol, Subnet};
+use selvedge_model::{Family, Protocol, Subnet};
 
-use crate::containers::BRIDGE;
+use crate::{containers::BRIDGE, heartbeat::FirewallConflict};
 
 /// So that a node's word stays short.
 const MOST: usize = 64;
@@ -29,22 +29,22 @@ struct Reached<'a> {
     is_relayed: bool,
 }
 
-pub fn find(base: ChainRef<'_>, paths: &Paths) -> Vec<Hazard> {
+pub fn find(base: ChainRef<'_>, paths: &Paths) -> Vec<FirewallConflict> {
     let reached = reach(base, paths);
     let blocks = |rule: &Rule| rule.action == Action::Drop;
     if !reached.iter().any(|reached| blocks(reached.rule)) {
         return Vec::new();
     }
-    let is_hazard = |&Reached { rule, is_relayed, .. }: &Reached<'_>| {
+    let is_conflict = |&Reached { rule, is_relayed, .. }: &Reached<'_>| {
         (blocks(rule) && is_relayed) || (rule.action != Action::Continue && paths.tells_apart(rule))
     };
-    let mut hazards = Vec::from_iter(
-        reached.into_iter().filter(is_hazard).take(MOST + 1).map(|found| hazard(base, &found)),
+    let mut conflicts = Vec::from_iter(
+        reached.into_iter().filter(is_conflict).take(MOST + 1).map(|found| conflict(base, &found)),
     );
-    if let Some(rest) = hazards.get_mut(MOST) {
+    if let Some(rest) = conflicts.get_mut(MOST) {
         (rest.protocol, rest.ports) = (None, None);
     }
-    hazards
+    conflicts
 }
 
 fn reach<'a>(base: ChainRef<'a>, paths: &Paths) -> Vec<Reached<'a>> {
@@ -84,7 +84,7 @@ fn ends_chain(rule: &Rule) -> bool {
     matches!(rule.action, Action::Accept | Action::Return) && rule.matches.iter().all(is_for_all)
 }
 
-fn hazard(base: ChainRef<'_>, &Reached { chain, rule, .. }: &Reached<'_>) -> Hazard {
+fn conflict(base: ChainRef<'_>, &Reached { chain, rule, .. }: &Reached<'_>) -> FirewallConflict {
     let listed = |field| positive(rule, field).next().map(|values| Vec::from_iter(values.column(field)));
     let ports = [Field::OriginalPort, Field::Port, Field::SourcePort].into_iter().find_map(listed);
     let protocol = match listed(Field::Protocol).as_deref() {
@@ -92,7 +92,7 @@ fn hazard(base: ChainRef<'_>, &Reached { chain, rule, .. }: &Reached<'_>) -> Haz
         _ => None,
     };
     let text = rule.text(Family::V4);
-    Hazard {
+    FirewallConflict {
         protocol,
         ports: ports
             .filter(|ranges| ranges.len() <= MOST)
@@ -247,10 +247,10 @@ mod tests {
             });
         }
         let (bridge, overlay) = ("172.18.0.0/16".parse().ok(), "10.32.0.0/12".parse().ok());
-        let hazards =
-            crate::firewall::hazards(&Ruleset { tables: vec![table] }, "selvedge0", bridge, overlay);
+        let conflicts =
+            crate::firewall::find_conflicts(&Ruleset { tables: vec![table] }, "selvedge0", bridge, overlay);
         [(Tcp, 8000), (Tcp, 9000), (Udp, 8000)]
-            .map(|(protocol, port)| hazards.iter().any(|hazard| hazard.covers(protocol, port)))
+            .map(|(protocol, port)| conflicts.iter().any(|conflict| conflict.covers(protocol, port)))
     }
 
     fn covered(lines: &[Line]) -> [bool; 3] {
@@ -258,7 +258,7 @@ mod tests {
     }
 
     #[test]
-    fn rules_about_the_client_are_no_hazard() {
+    fn rules_about_the_client_are_no_conflict() {
         let known = connections(|case| matches!(case.state, State::Related | State::Established));
         for lines in [
             &[user([net(Field::Source, "192.0.2.7/32")], Drop)][..],
