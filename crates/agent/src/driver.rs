@@ -113,8 +113,8 @@ impl<S: Source> Driver<S> {
         planner.cluster_mut().set_unreachable(peers.unreachable.clone());
         source.hear_of_unreachable(&peers.unreachable);
         let stale = source.hear(first, planner.cluster_mut(), &mut own);
-        workloads.reap();
-        workloads.mend();
+        workloads.prune_dead();
+        workloads.repair();
         // Before anyone listens: an empty report would tell the cluster that all workloads are gone.
         source.report_workloads(&workloads);
         Ok(Self {
@@ -209,11 +209,12 @@ impl<S: Source> Driver<S> {
             .iter()
             .any(|it| matches!(it, Alteration::Link { is_gone: true, .. } | Alteration::Unknown))
         {
-            self.workloads.reap();
+            self.workloads.prune_dead();
         }
 
         self.kernel.hear_of_alterations(alterations, self.planner.plan());
-        self.kernel.repair.doubts.workloads |= alterations.iter().any(|it| self.workloads.are_harmed_by(it));
+        self.kernel.repair.doubts.workloads |=
+            alterations.iter().any(|it| self.workloads.need_repair_after(it));
         if alterations.iter().any(underlay::may_be_changed_by) {
             self.source.hear_of_interfaces();
         }
@@ -271,7 +272,7 @@ impl<S: Source> Driver<S> {
         self.source.lease().into_iter().for_each(|until| self.kernel.set_lease(until));
         self.kernel.apply(self.planner.plan(), &delta, self.source.position());
         if std::mem::take(&mut self.kernel.doubts_workloads) {
-            self.kernel.repair.note(&self.workloads.mend());
+            self.kernel.repair.note(&self.workloads.repair());
         }
         // A write that has failed is still to be timed.
         let heard = self.heard.take_if(|_| self.kernel.failure().is_none());
@@ -313,7 +314,7 @@ impl<S: Source> Driver<S> {
     fn answer_runtime(&mut self, request: Request, namespace: Option<BorrowedFd<'_>>) -> Reply {
         let answer = self.carry_out(request.clone(), namespace);
         // A workload that has only just died may have held the address or the host port that is wanted.
-        if answer.is_err() && request.claimant().is_some() && self.workloads.reap() {
+        if answer.is_err() && request.target_workload().is_some() && self.workloads.prune_dead() {
             return self.carry_out(request, namespace);
         }
         answer
@@ -321,7 +322,7 @@ impl<S: Source> Driver<S> {
 
     /// It returns only when the kernel is written, so a workload is reachable when it starts.
     fn carry_out(&mut self, request: Request, namespace: Option<BorrowedFd<'_>>) -> Reply {
-        let attaching = request.claimant();
+        let attaching = request.target_workload();
         self.settle();
         if request.needs_address() {
             self.source.review_quarantine(&mut self.workloads, self.planner.cluster());
@@ -365,7 +366,7 @@ impl<S: Source> Driver<S> {
 
     /// Each is logged when it appears.
     fn gather_problems(&mut self) {
-        let strays = self.workloads.strays().iter().map(|link| {
+        let strays = self.workloads.unknown_links().iter().map(|link| {
             let message = format!(
                 "link {link} belongs to no known workload, so it serves nothing; restart its container"
             );

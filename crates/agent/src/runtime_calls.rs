@@ -3,7 +3,7 @@
 use std::os::fd::BorrowedFd;
 
 use selvedge_plan::Planner;
-use selvedge_workloads::{Attached, Failure, Reply, Request, Site, Workloads};
+use selvedge_workloads::{Attached, Failure, NodeContext, Reply, Request, Workloads};
 
 /// `obstacle` says why no workload can be attached at present. Detaching always works.
 pub fn answer(
@@ -17,7 +17,7 @@ pub fn answer(
         planner.plan().local.as_ref().and_then(|local| Some((&local.network, local.place.as_ref()?)));
     let site = match (placed, obstacle) {
         (Some((network, place)), None) => {
-            Ok(Site { cluster: planner.cluster(), network, subnets: &place.subnets, mtu: place.mtu })
+            Ok(NodeContext { cluster: planner.cluster(), network, subnets: &place.subnets, mtu: place.mtu })
         }
         (_, why) => Err(Failure::not_ready(&why.unwrap_or_default())),
     };
@@ -32,7 +32,9 @@ pub fn answer(
         }
         Request::Check(interface) => workloads.check(&interface, namespace?, &site?).map(Some),
         Request::Detach(interface) => Ok(workloads.detach(&interface.id()).map(|()| None)?),
-        Request::Collect { network, keep } => Ok(workloads.collect(&network, &keep).map(|()| None)?),
+        Request::Collect { network, keep } => {
+            Ok(workloads.collect_garbage(&network, &keep).map(|()| None)?)
+        }
         Request::Ready => site.map(|_| None),
         Request::Reserve => {
             let site = site?;

@@ -26,7 +26,7 @@ pub struct Container {
     /// Its network namespace, if it is on other networks too.
     pub shared_namespace: Option<PathBuf>,
     /// Whether it asks for `NAME` as it is, which Docker answers itself for any container of the host with that alias.
-    pub asks_bare_names: bool,
+    pub queries_bare_names: bool,
     /// Its first process, while it runs.
     pub(crate) pid: Option<i32>,
     pub(crate) stop_signal: String,

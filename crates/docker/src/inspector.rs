@@ -198,7 +198,7 @@ impl Inspector {
             role,
             declarations,
             shared_namespace: Some(network_settings.sandbox_key).filter(|_| is_running && networks.len() > 1),
-            asks_bare_names: host_config.asks_bare_names(),
+            queries_bare_names: host_config.queries_bare_names(),
             pid: Some(state.pid).filter(|_| is_running),
             stop_signal: config.stop_signal,
             missed_us: restarts && !is_running && ours.is_some() && is_for_want_of_us(&state.error),
@@ -255,7 +255,7 @@ impl State {
 
 impl HostConfig {
     /// What dockerd's own configuration adds cannot be seen, so a container that sets nothing is not judged.
-    fn asks_bare_names(&self) -> bool {
+    fn queries_bare_names(&self) -> bool {
         let has =
             |list: &Option<Vec<String>>, is_it: fn(&str) -> bool| list.iter().flatten().any(|it| is_it(it));
         let searches = has(&self.dns_search, |it| it.trim_end_matches('.') == DOMAIN)

@@ -23,8 +23,8 @@ use crate::mirror::Mirror;
 pub use crate::{
     client::{Access, connect},
     mirror::Update,
-    report::withdraw,
-    settings::{HEALTH_PORT, Interface, NodePortAddresses, Readiness, Settings, Standing},
+    report::clear_node_status,
+    settings::{HEALTH_PORT, Interface, NodePortAddresses, NodeState, Readiness, Settings},
 };
 
 /// The agent's end of the mirror. Changes that it does not take are merged, so they never pile up.
@@ -32,9 +32,9 @@ pub use crate::{
 pub struct Feed(Sender<Mirror>);
 
 impl Feed {
-    /// `standing` holds until the agent says otherwise.
-    pub fn new(settings: Settings, standing: Standing) -> Self {
-        Self(Sender::new(Mirror::new(settings, standing)))
+    /// `node_state` holds until the agent says otherwise.
+    pub fn new(settings: Settings, node_state: NodeState) -> Self {
+        Self(Sender::new(Mirror::new(settings, node_state)))
     }
 
     /// Follows the cluster, answers load balancers and reports to the Node, until `stop` resolves.
@@ -63,7 +63,7 @@ impl Feed {
     }
 
     /// Calls `wake` now, and whenever there may be something new to [`take`](Self::take).
-    pub async fn tell(&self, wake: impl Fn()) -> Infallible {
+    pub async fn notify_changes(&self, wake: impl Fn()) -> Infallible {
         let mut changes = self.0.subscribe();
         loop {
             wake();
@@ -104,8 +104,8 @@ impl Feed {
         self.0.send_if_modified(|mirror| mirror.set_interfaces(interfaces));
     }
 
-    pub fn set_standing(&self, standing: Standing) {
-        self.0.send_if_modified(|mirror| set(&mut mirror.standing, standing));
+    pub fn set_node_state(&self, node_state: NodeState) {
+        self.0.send_if_modified(|mirror| set(&mut mirror.node_state, node_state));
     }
 }
 

@@ -73,7 +73,7 @@ async fn write(client: &Client, node: &str, patch: Value) -> Result<String> {
 }
 
 /// Takes the annotation off a Node, and the condition if it is ours.
-pub async fn withdraw(client: &Client, node: &str) -> Result<()> {
+pub async fn clear_node_status(client: &Client, node: &str) -> Result<()> {
     let explained = |error| anyhow!(explain(&error));
     let left = write(client, node, json!({ "metadata": { "annotations": { ANNOTATION: null } } })).await;
     let (_, left) = serde_json::from_str::<Node>(&left.map_err(explained)?)?.digest();
@@ -87,7 +87,7 @@ pub async fn withdraw(client: &Client, node: &str) -> Result<()> {
 /// None if the Node is as it should be.
 fn patch(mirror: &Mirror) -> Option<Value> {
     let (own, readiness) =
-        (mirror.own_node().filter(|_| mirror.stale().is_none())?, mirror.standing.readiness.as_ref()?);
+        (mirror.own_node().filter(|_| mirror.stale().is_none())?, mirror.node_state.readiness.as_ref()?);
     let condition = |status: &str, reason: &str, message: &str| {
         Some(Condition {
             kind: CONDITION.into(),

@@ -56,11 +56,11 @@ pub struct Interface {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Standing {
+pub struct NodeState {
     /// Whether the kernel serves the cluster's Services.
     pub serving: bool,
     /// Since when it cannot be brought up to date.
-    pub failing: Option<Instant>,
+    pub failing_since: Option<Instant>,
     /// None while there is nothing to tell the Node.
     pub readiness: Option<Readiness>,
 }

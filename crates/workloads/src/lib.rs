@@ -14,6 +14,8 @@ mod registry;
 mod request;
 pub mod socket;
 
-pub use link::{LINK_PREFIX, ROUTE_PROTOCOL, count_links, loose_end, remove_all_links, route_by_source};
-pub use registry::{QuarantineKey, Quarantined, Site, Verdict, Workloads};
+pub use link::{
+    LINK_PREFIX, ROUTE_PROTOCOL, container_end_name, count_links, remove_all_links, route_by_source,
+};
+pub use registry::{NodeContext, QuarantineKey, Quarantined, Verdict, Workloads};
 pub use request::{Attach, Attached, Endpoint, Failure, Interface, PortChoice, Reply, Request};

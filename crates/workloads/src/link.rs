@@ -18,7 +18,7 @@ use selvedge_netlink::{
     sysctl,
 };
 
-use crate::{Attached, Interface, Site, former};
+use crate::{Attached, Interface, NodeContext, former};
 
 /// How the name of every workload's link on the host begins.
 pub const LINK_PREFIX: &str = "slv-";
@@ -42,14 +42,14 @@ pub fn host_link(id: &WorkloadId) -> String {
 }
 
 /// What the other end of an [`Endpoint`](crate::Endpoint)'s link is called while it is not in its container.
-pub fn loose_end(id: &WorkloadId) -> String {
+pub fn container_end_name(id: &WorkloadId) -> String {
     host_link(id).replacen('-', "e", 1)
 }
 
-/// Makes a pair of which another program takes the [`loose_end`]. Neighbour entries would not survive that move. So
+/// Makes a pair of which another program takes the [`container_end_name`]. Neighbour entries would not survive that move. So
 /// both ends have one MAC and no ARP, and each sends to the other by sending to itself.
 pub fn prepare(host: &mut Routing, id: &WorkloadId, mac: Mac, addresses: &[IpAddr], mtu: u32) -> Result<()> {
-    let end = VethEnd { name: &loose_end(id), mac, namespace: None };
+    let end = VethEnd { name: &container_end_name(id), mac, namespace: None };
     let outer = host.add_veth(&host_link(id), mac, end, mtu).context("cannot create a veth pair")?;
     let inner = host.link(end.name)?.context("the new interface disappeared")?;
     [outer.index, inner.index].into_iter().try_for_each(|index| host.set_no_arp(index))?;
@@ -117,7 +117,12 @@ impl<'a> Inside<'a> {
     }
 
     /// When this returns, packets pass both ways.
-    pub fn connect(&mut self, host: &mut Routing, addresses: &[IpAddr], site: &Site<'_>) -> Result<Attached> {
+    pub fn connect(
+        &mut self,
+        host: &mut Routing,
+        addresses: &[IpAddr],
+        site: &NodeContext<'_>,
+    ) -> Result<Attached> {
         let name = self.interface.name.as_str();
         let end = VethEnd { name, mac: WORKLOAD_MAC, namespace: Some(self.namespace) };
         let outer = (host.add_veth(&host_link(&self.interface.id()), HOST_MAC, end, site.mtu))
@@ -150,7 +155,7 @@ impl<'a> Inside<'a> {
         address: IpAddr,
         via: NextHop,
         existing: &[Route],
-        site: &Site<'_>,
+        site: &NodeContext<'_>,
     ) -> Result<()> {
         let default = route(Family::of(address).everything(), via);
         let find = |destination| existing.iter().find(|route| route.destination == destination);
@@ -178,7 +183,7 @@ impl<'a> Inside<'a> {
         &mut self,
         host: &mut Routing,
         addresses: &[IpAddr],
-        site: &Site<'_>,
+        site: &NodeContext<'_>,
     ) -> Result<Attached> {
         let (name, host_name) = (&self.interface.name, host_link(&self.interface.id()));
         let outer = host.link(&host_name)?.with_context(|| format!("its link {host_name} is gone"))?;

@@ -79,7 +79,7 @@ impl Endpoint {
         Interface { container: id.into(), name: "docker".into() }
     }
 
-    pub fn is_one(workload: &WorkloadId) -> bool {
+    pub fn is_endpoint(workload: &WorkloadId) -> bool {
         Self::interface(workload.holder()).id() == *workload
     }
 }
@@ -97,7 +97,7 @@ impl Request {
     }
 
     /// The workload that it gives addresses or ports to.
-    pub fn claimant(&self) -> Option<WorkloadId> {
+    pub fn target_workload(&self) -> Option<WorkloadId> {
         match self {
             Self::Attach(Attach { interface, .. }) | Self::Publish(interface, _) => Some(interface.id()),
             Self::Prepare(endpoint) => Some(Endpoint::interface(&endpoint.id).id()),

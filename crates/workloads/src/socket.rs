@@ -67,22 +67,22 @@ pub fn listen(path: &Path) -> io::Result<UnixListener> {
 }
 
 /// The process that listens on a socket.
-pub struct Holder {
+pub struct SocketOwner {
     /// 0 if it is in a pid namespace that this process cannot see.
     pub process: u32,
     pub user: u32,
 }
 
-pub fn listener_at(path: &Path) -> io::Result<Holder> {
+pub fn listener_at(path: &Path) -> io::Result<SocketOwner> {
     by_short_path(path, holder)
 }
 
 /// Of an abstract socket.
-pub fn listener_named(name: &str) -> io::Result<Holder> {
+pub fn listener_named(name: &str) -> io::Result<SocketOwner> {
     holder(Path::new(&format!("\0{name}")))
 }
 
-fn holder(path: &Path) -> io::Result<Holder> {
+fn holder(path: &Path) -> io::Result<SocketOwner> {
     // A blocking call would wait for ever for a listener that accepts nothing and has a full backlog.
     let stream = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
     stream.connect(&SockAddr::unix(path)?)?;
@@ -102,7 +102,7 @@ fn holder(path: &Path) -> io::Result<Holder> {
     if failed != 0 {
         return Err(io::Error::last_os_error());
     }
-    Ok(Holder { process: peer.pid.unsigned_abs(), user: peer.uid })
+    Ok(SocketOwner { process: peer.pid.unsigned_abs(), user: peer.uid })
 }
 
 /// Reads the first bytes of a request, and the descriptor that came with them.

@@ -5,7 +5,7 @@ mod watcher;
 
 use std::sync::Arc;
 
-use selvedge_docker::firewall::{OURS, USER};
+use selvedge_docker::firewall::{OWN_CHAIN, USER_CHAIN};
 use selvedge_firewall::{
     OwnLinks,
     cluster_traffic::{Conflict, Traffic, conflicts},
@@ -106,7 +106,9 @@ impl HostFirewall {
     fn is_docker_closed(&self) -> bool {
         let mut tables = self.reading.snapshot.ruleset.tables.iter();
         tables.any(|table| {
-            table.family == Family::V4 && table.chains.contains_key(USER) && table.rules(OURS).is_empty()
+            table.family == Family::V4
+                && table.chains.contains_key(USER_CHAIN)
+                && table.rules(OWN_CHAIN).is_empty()
         })
     }
 

@@ -16,7 +16,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
-use selvedge_kubernetes::{Access, Feed, NodePortAddresses, Settings, Standing};
+use selvedge_kubernetes::{Access, Feed, NodePortAddresses, NodeState, Settings};
 use selvedge_model::{NodeName, Subject, Subnet, Vxlan};
 use selvedge_netlink::route::Routing;
 use selvedge_plan::Planner;
@@ -71,7 +71,7 @@ pub async fn run(options: &Options, kubernetes: &Kubernetes, stop: impl Future<O
         health_port: kubernetes.health_port,
     };
     let serving = selvedge_dataplane::is_installed().context("the agent needs root")?;
-    let feed = Feed::new(settings, Standing { serving, failing: None, readiness: None });
+    let feed = Feed::new(settings, NodeState { serving, failing_since: None, readiness: None });
     let mut routing = Routing::open()?;
     feed.set_interfaces(underlay::interfaces(&mut routing)?);
 
@@ -98,7 +98,7 @@ pub async fn run(options: &Options, kubernetes: &Kubernetes, stop: impl Future<O
 /// Takes what agents wrote off the Node.
 pub async fn withdraw(access: &Access, node: Option<NodeName>) -> Result<()> {
     let (client, _) = selvedge_kubernetes::connect(access).await?;
-    selvedge_kubernetes::withdraw(&client, node.map_or_else(host_name, Ok)?.as_str()).await
+    selvedge_kubernetes::clear_node_status(&client, node.map_or_else(host_name, Ok)?.as_str()).await
 }
 
 struct Agent<'a> {
@@ -124,10 +124,10 @@ impl Agent<'_> {
         let source = ApiServer::new(self.node.clone(), self.feed.clone(), status, self.progress.clone());
         let driver = Driver::open(self.options, self.node.clone(), source, (), events.clone())?;
         if self.kubernetes.services_only {
-            cni::withdraw_configuration(&directories.cni_conf, Precedence::First)?;
+            cni::remove_configuration(&directories.cni_conf, Precedence::First)?;
         } else {
             (cni::install_binary(&directories.cni_bin)
-                .and_then(|()| cni::lend_loopback(&directories.cni_bin)))
+                .and_then(|()| cni::install_loopback(&directories.cni_bin)))
             .context("cannot install the CNI plugin; see --cni-bin-dir")?;
         }
         *held = Some((locks, driver.start(events.clone(), inbox)?));
@@ -136,7 +136,7 @@ impl Agent<'_> {
             _ = self.progress.subscribe().wait_for(|&progress| progress == Progress::Whole).await;
             self.say_ready()
         };
-        let wake = async { Ok(self.feed.tell(|| _ = events.send(Event::News(()))).await) };
+        let wake = async { Ok(self.feed.notify_changes(|| _ = events.send(Event::News(()))).await) };
         tokio::try_join!(say_ready, wake).map(|((), never)| never)
     }
 

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use selvedge_kubernetes::{Feed, Readiness, Standing, Update};
+use selvedge_kubernetes::{Feed, NodeState, Readiness, Update};
 use selvedge_model::{Cluster, Node, NodeName, Problem, Subject};
 use selvedge_protocol::Position;
 use selvedge_workloads::{
@@ -76,7 +76,7 @@ impl ApiServer {
     }
 
     fn configuration_ahead(&self) -> Option<Problem> {
-        let name = cni::configuration_ahead(self.announced_in.as_ref()?)?;
+        let name = cni::preceding_configuration(self.announced_in.as_ref()?)?;
         let message =
             format!("the CNI configuration {name} comes before Selvedge's, so new pods get that one");
         Some(Problem::warning(Subject::Node(self.node.clone()), message))
@@ -155,7 +155,11 @@ impl Source for ApiServer {
             }
         }
         let serving = is_whole && reached.max(before) == Progress::Whole;
-        self.feed.set_standing(Standing { serving, failing, readiness: self.readiness(outcome) });
+        self.feed.set_node_state(NodeState {
+            serving,
+            failing_since: failing,
+            readiness: self.readiness(outcome),
+        });
     }
 
     fn describe(&self, status: &mut Status) {

@@ -8,7 +8,7 @@ use std::{
 };
 
 use selvedge_dns::Directory;
-use selvedge_docker::{Container, follower::Survey};
+use selvedge_docker::{Container, watcher::Inventory};
 use selvedge_model::{
     DOMAIN, Health, NodeName, Problem, ServiceName, ServiceSpec, Subject, Timestamp, Workload, WorkloadId,
     short_id,
@@ -39,7 +39,7 @@ impl Containers {
         Self { node, findings, started: SystemTime::now(), declarations, awaited, routed, faults }
     }
 
-    fn surveys(&self) -> [(&'static str, Survey); 2] {
+    fn surveys(&self) -> [(&'static str, Inventory); 2] {
         [("Docker", &self.findings.docker), ("Podman", &self.findings.podman)]
             .map(|(runtime, slot)| (runtime, slot.borrow().clone()))
     }
@@ -81,12 +81,12 @@ impl Containers {
                         }
                     }
                 }
-                None if Endpoint::is_one(&id) && docker.is_heard => {
+                None if Endpoint::is_endpoint(&id) && docker.is_reachable => {
                     workload.health = if docker.is_complete { Health::Unwell } else { workload.health };
                     self.awaited.insert(id.clone());
                 }
                 // Only Podman holds ports.
-                None if workload.ports_are_held && podman.is_heard => _ = self.awaited.insert(id.clone()),
+                None if workload.ports_are_held && podman.is_reachable => _ = self.awaited.insert(id.clone()),
                 None => {}
             });
         }
@@ -117,14 +117,14 @@ impl Containers {
     }
 
     /// Removes the endpoints that Docker has forgotten, as it does when it gives up on an agent that is away.
-    fn collect(&self, workloads: &mut Workloads, docker: &Survey) {
+    fn collect(&self, workloads: &mut Workloads, docker: &Inventory) {
         let Some((listed_at, listed)) = &docker.endpoints else { return };
         let limit = Timestamp::from(self.started.max(*listed_at - UNLISTED));
         let is_unlisted = |(id, workload): &(&WorkloadId, &Workload)| {
-            Endpoint::is_one(id) && workload.created < limit && !listed.contains(id.holder())
+            Endpoint::is_endpoint(id) && workload.created < limit && !listed.contains(id.holder())
         };
         for id in Vec::from_iter(workloads.iter().filter(is_unlisted).map(|(id, _)| id.clone())) {
-            if workloads.is_loose(&id)
+            if workloads.is_outside_container(&id)
                 && let Err(error) = workloads.detach(&id)
             {
                 tracing::warn!("{error:#}");
@@ -149,7 +149,7 @@ impl Containers {
         self.faults.clear();
         for (runtime, survey) in self.surveys() {
             let silence = survey
-                .fault
+                .error
                 .iter()
                 .map(|why| format!("{runtime} is not heard, so new containers join no service: {why}"));
             let unreadable = survey
@@ -181,7 +181,7 @@ impl Containers {
 }
 
 /// A container that is stopped still declares, so that its service keeps its address and ports through a restart.
-fn declared(survey: &Survey) -> Vec<Declaration> {
+fn declared(survey: &Inventory) -> Vec<Declaration> {
     let mut ours: Vec<_> = survey.containers.values().filter(|container| container.is_ours).collect();
     ours.sort_by_key(|container| &container.created);
     let mut declarations = Vec::new();
@@ -217,7 +217,7 @@ fn label_fault(container: &Container, directory: &Directory) -> Option<String> {
 /// The runtime's own resolver answers for the aliases on its host, whichever project they are of.
 fn alias_faults(containers: Vec<&Container>, directory: &Directory) -> HashSet<String> {
     let projects: HashSet<_> =
-        containers.iter().filter(|it| it.asks_bare_names).filter_map(|it| it.project.as_ref()).collect();
+        containers.iter().filter(|it| it.queries_bare_names).filter_map(|it| it.project.as_ref()).collect();
     let mut faults = HashSet::new();
     for (container, project) in containers.iter().filter_map(|it| Some((it, it.project.as_ref()?))) {
         for alias in container

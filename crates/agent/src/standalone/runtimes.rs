@@ -10,9 +10,9 @@ use std::{
 use anyhow::Result;
 use selvedge_docker::{
     Engine,
-    driver::{Ask, Driver, Place},
+    driver::{Driver, NodeNetwork, RequestHandler},
     firewall::{Firewall, for_workloads},
-    follower::{Survey, follow},
+    watcher::{Inventory, watch_containers},
 };
 use selvedge_model::{Family, Subnet};
 use selvedge_netlink::nftables::Ip;
@@ -37,8 +37,8 @@ pub struct Runtimes {
 /// The newest that the tasks know.
 #[derive(Clone, Default)]
 pub struct Findings {
-    pub docker: watch::Sender<Survey>,
-    pub podman: watch::Sender<Survey>,
+    pub docker: watch::Sender<Inventory>,
+    pub podman: watch::Sender<Inventory>,
     pub firewall_fault: watch::Sender<Option<String>>,
 }
 
@@ -51,7 +51,7 @@ impl Runtimes {
     pub(super) fn attend(
         &self,
         directories: &Directories,
-        place: watch::Receiver<Result<Place, String>>,
+        place: watch::Receiver<Result<NodeNetwork, String>>,
         findings: &Findings,
         bell: &Bell,
         events: &Sender<Event<News>>,
@@ -66,7 +66,7 @@ impl Runtimes {
         let runtimes = [(docker, true, &findings.docker), (podman, false, &findings.podman)];
         for ((engine, is_docker, slot), images) in runtimes.into_iter().zip(Self::files(&directories.state)) {
             let (slot, bell) = (slot.clone(), bell.clone());
-            tokio::spawn(follow(engine, is_docker, images, move |survey| {
+            tokio::spawn(watch_containers(engine, is_docker, images, move |survey| {
                 slot.send_replace(survey);
                 bell.ring();
             }));
@@ -77,7 +77,7 @@ impl Runtimes {
     /// Docker has iptables drop every forwarded packet that it does not know.
     fn tend_firewall(
         &self,
-        mut place: watch::Receiver<Result<Place, String>>,
+        mut place: watch::Receiver<Result<NodeNetwork, String>>,
         fault: watch::Sender<Option<String>>,
         events: Sender<Event<News>>,
     ) -> Result<()> {
@@ -93,7 +93,7 @@ impl Runtimes {
                             return Ok(has_changed);
                         };
                         firewall
-                            .tend(|listing| for_workloads(listing, range))
+                            .reconcile(|listing| for_workloads(listing, range))
                             .map(|rules| has_changed || rules.is_some())
                     },
                 );
@@ -111,13 +111,13 @@ impl Runtimes {
 }
 
 /// Those of the cluster's workloads, once the node takes any. None if the agent ends first.
-async fn ranges(place: &mut watch::Receiver<Result<Place, String>>) -> Option<Vec<Subnet>> {
+async fn ranges(place: &mut watch::Receiver<Result<NodeNetwork, String>>) -> Option<Vec<Subnet>> {
     let place = place.wait_for(Result::is_ok).await.ok()?;
     Some(place.as_ref().ok()?.network.workloads.clone())
 }
 
 /// A request for an address is repeated while all free ones are in quarantine, as the plugins repeat theirs.
-fn ask(events: Sender<Event<News>>) -> Ask {
+fn ask(events: Sender<Event<News>>) -> RequestHandler {
     Box::new(move |request| {
         let (events, deadline) = (events.clone(), Instant::now() + ALLOCATION_PATIENCE);
         let asking = move || loop {

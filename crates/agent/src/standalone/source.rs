@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, sync::mpsc::SyncSender};
 
 use anyhow::Result;
-use selvedge_docker::driver::Place;
+use selvedge_docker::driver::NodeNetwork;
 use selvedge_model::{Backend, BackendState, Cluster, NodeName, Problem};
 use selvedge_plan::{Planner, Query};
 use selvedge_protocol::{Position, call::Report};
@@ -36,7 +36,7 @@ pub(super) struct Server {
     teller: Teller,
     bell: Bell,
     outbox: Outbox,
-    place: watch::Sender<Result<Place, String>>,
+    place: watch::Sender<Result<NodeNetwork, String>>,
 }
 
 impl Server {
@@ -63,7 +63,7 @@ impl Server {
     }
 
     /// Or why the node takes no workloads.
-    pub fn place(&self) -> watch::Receiver<Result<Place, String>> {
+    pub fn place(&self) -> watch::Receiver<Result<NodeNetwork, String>> {
         self.place.subscribe()
     }
 }
@@ -174,7 +174,10 @@ impl Source for Server {
         self.teller.ask(outcome.cluster, outcome.plan);
 
         let place = outcome.plan.local.as_ref().filter(|_| outcome.obstacle.is_none()).and_then(|local| {
-            Some(Place { network: local.network.clone(), subnets: local.place.as_ref()?.subnets.clone() })
+            Some(NodeNetwork {
+                network: local.network.clone(),
+                subnets: local.place.as_ref()?.subnets.clone(),
+            })
         });
         post(&self.place, place.ok_or_else(|| outcome.obstacle.clone().unwrap_or_default()));
     }

@@ -122,8 +122,10 @@ fn tend_firewall(events: Sender<Event<News>>) -> Result<()> {
     let mut firewall = Firewall::open(Ip::V4)?;
     thread::Builder::new().name("firewall".into()).spawn(move || {
         loop {
-            let found =
-                firewall.tend(|_| firewall::wanted(DEVICE)).map_err(|why| format!("{why:#}")).transpose();
+            let found = firewall
+                .reconcile(|_| firewall::wanted(DEVICE))
+                .map_err(|why| format!("{why:#}"))
+                .transpose();
             if found.is_some_and(|found| events.send(Event::News(News::Firewall(found))).is_err()) {
                 return;
             }

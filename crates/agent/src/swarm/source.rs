@@ -162,7 +162,7 @@ impl Managers {
     }
 
     fn try_overlay(&self) {
-        post(&self.unreached, self.view.unreached().map(|(gateway, _)| gateway).collect());
+        post(&self.unreached, self.view.unconfirmed_gateways().map(|(gateway, _)| gateway).collect());
     }
 
     /// Not before the containers are known: an empty list would tell the Swarm that they are gone.
@@ -185,7 +185,7 @@ impl Source for Managers {
         let (ranges, has_new_rules) = (self.ranges(), matches!(news, News::Firewall(_)));
         match news {
             News::Start => {}
-            News::Reached(gateway, has_answered) => self.view.set_reached(gateway, has_answered),
+            News::Reached(gateway, has_answered) => self.view.set_reachable(gateway, has_answered),
             News::Manager(Ok(heard)) => self.hear_manager(heard),
             News::Manager(Err(why)) => self.manager = Err(why),
             News::Containers(Ok(containers)) => {
@@ -242,7 +242,7 @@ impl Source for Managers {
 
     fn is_complete(&self) -> bool {
         // An earlier agent's table keeps its ports until it is known which of them this one would take.
-        let is_trying = self.is_leased() && self.view.unreached().any(|(_, was_tried)| !was_tried);
+        let is_trying = self.is_leased() && self.view.unconfirmed_gateways().any(|(_, was_tried)| !was_tried);
         self.has_containers
             && self.firewall.is_some()
             && (self.is_serving || (self.view.has_subnet() && !is_trying))

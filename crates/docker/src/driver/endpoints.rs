@@ -8,12 +8,12 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use ipnet::IpNet;
 use selvedge_model::{Family, HostPort, Protocol, words::quoted};
-use selvedge_workloads::{Endpoint, PortChoice, Request, loose_end};
+use selvedge_workloads::{Endpoint, PortChoice, Request, container_end_name};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use super::{Driver, Place, addresses::ADDRESS_SPACE, text};
+use super::{Driver, NodeNetwork, addresses::ADDRESS_SPACE, text};
 use crate::inspector::Network;
 
 /// For `-p 80`. They lie above those that the kernel gives to clients.
@@ -39,7 +39,7 @@ impl Driver {
         let interface = Endpoint::interface(text(call, "EndpointID"));
         match method {
             "GetCapabilities" => return Ok(Some(json!({ "Scope": "local", "ConnectivityScope": "global" }))),
-            "Join" => return Ok(Some(join(&loose_end(&interface.id()), &self.place().await?))),
+            "Join" => return Ok(Some(join(&container_end_name(&interface.id()), &self.place().await?))),
             "EndpointOperInfo" => return Ok(Some(json!({ "Value": {} }))),
             "CreateNetwork" => self.admit(call).await?,
             "DeleteNetwork" => _ = self.newest.lock().await.take_if(|(id, _)| id == text(call, "NetworkID")),
@@ -115,7 +115,7 @@ impl Driver {
 }
 
 /// The cluster's ranges get routes of their own, since another network may have the default route.
-fn join(link: &str, place: &Place) -> Value {
+fn join(link: &str, place: &NodeNetwork) -> Value {
     let (mut answer, mut routes) =
         (json!({ "InterfaceName": { "SrcName": link, "DstPrefix": "eth" } }), Vec::new());
     for subnet in &place.subnets {

@@ -41,19 +41,20 @@ const MAX_REQUEST_BYTES: usize = 16 << 20;
 
 /// The node's place in its cluster.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Place {
+pub struct NodeNetwork {
     pub network: Network,
     pub subnets: Vec<Subnet>,
 }
 
 /// Resolves to None if the agent is ending.
-pub type Ask = Box<dyn Fn(Request) -> Pin<Box<dyn Future<Output = Option<Reply>> + Send>> + Send + Sync>;
+pub type RequestHandler =
+    Box<dyn Fn(Request) -> Pin<Box<dyn Future<Output = Option<Reply>> + Send>> + Send + Sync>;
 
 pub struct Driver {
     engine: Engine,
-    ask: Ask,
+    ask: RequestHandler,
     /// Or why the node takes no workloads.
-    place: watch::Receiver<Result<Place, String>>,
+    place: watch::Receiver<Result<NodeNetwork, String>>,
     /// The IPv6 addresses that go with the IPv4 ones just given out, by the endpoint's MAC.
     seconds: Mutex<HashMap<String, (IpAddr, IpAddr)>>,
     /// The network that was last let in, which Docker may not list yet.
@@ -65,7 +66,11 @@ pub fn path(plugin_dir: &Path) -> PathBuf {
 }
 
 impl Driver {
-    pub fn new(engine: Engine, ask: Ask, place: watch::Receiver<Result<Place, String>>) -> Self {
+    pub fn new(
+        engine: Engine,
+        ask: RequestHandler,
+        place: watch::Receiver<Result<NodeNetwork, String>>,
+    ) -> Self {
         Self { engine, ask, place, seconds: Mutex::default(), newest: Mutex::default() }
     }
 
@@ -129,7 +134,7 @@ impl Driver {
         }
     }
 
-    async fn place(&self) -> Result<Place> {
+    async fn place(&self) -> Result<NodeNetwork> {
         let mut place = self.place.clone();
         _ = timeout(PATIENCE, place.wait_for(Result::is_ok)).await;
         place.borrow().clone().map_err(|why| Failure::not_ready(&why).into())

@@ -16,8 +16,8 @@ use selvedge_firewall::{Action, Backend, Field, Reader, Rule, Ruleset, Summary, 
 use selvedge_model::{Family, InterfaceName, Subnet};
 use selvedge_netlink::nftables::Ip;
 
-pub const USER: &str = "DOCKER-USER";
-pub const OURS: &str = "SELVEDGE-FORWARD";
+pub const USER_CHAIN: &str = "DOCKER-USER";
+pub const OWN_CHAIN: &str = "SELVEDGE-FORWARD";
 /// A rule that is replaced in place may leave no other trace.
 const REREADING_PERIOD: Duration = Duration::from_secs(60);
 
@@ -34,7 +34,7 @@ pub type Rules = Ruleset;
 
 /// Whether it is a `filter` table in which Docker has its chains.
 pub fn is_dockers(table: &Table) -> bool {
-    is_filter(table) && table.chains.contains_key(USER)
+    is_filter(table) && table.chains.contains_key(USER_CHAIN)
 }
 
 /// Whether it is the one that iptables calls so.
@@ -44,7 +44,7 @@ fn is_filter(table: &Table) -> bool {
 
 /// The rules of our chain on a host whose containers are in `range`. Docker's own bridges are left to Docker's rules.
 pub fn for_workloads(table: &Table, range: Subnet) -> Vec<String> {
-    let of_docker = table.chains.iter().filter(|(name, _)| name.starts_with("DOCKER") && *name != USER);
+    let of_docker = table.chains.iter().filter(|(name, _)| name.starts_with("DOCKER") && *name != USER_CHAIN);
     let mut bridges = BTreeSet::new();
     for rule in of_docker.flat_map(|(_, chain)| &chain.rules) {
         for field in [Field::InInterface, Field::OutInterface] {
@@ -71,7 +71,7 @@ impl Firewall {
 
     /// Gives our chain the `wanted` rules, each as [`Rule::text`] writes it. Returns all the rules, unless they are as
     /// they were at the last call.
-    pub fn tend(&mut self, wanted: impl Fn(&Table) -> Vec<String>) -> Result<Option<Rules>> {
+    pub fn reconcile(&mut self, wanted: impl Fn(&Table) -> Vec<String>) -> Result<Option<Rules>> {
         let (read, summary) = (self.read.take(), self.reader.forwarding_summary(self.family)?);
         self.read = read.filter(|(old, at)| *old == summary && at.elapsed() < REREADING_PERIOD);
         if self.read.is_some() {
@@ -88,13 +88,15 @@ impl Firewall {
     /// Describes what it removed.
     pub fn remove(&mut self) -> Result<Vec<String>> {
         let (rules, mut done) = (self.reader.read_forwarding(self.family)?, Vec::new());
-        for table in rules.tables.iter().filter(|table| is_filter(table) && table.chains.contains_key(OURS)) {
-            let jumps = [USER, "FORWARD"].into_iter().flat_map(|chain| unhook(table, chain));
+        for table in
+            rules.tables.iter().filter(|table| is_filter(table) && table.chains.contains_key(OWN_CHAIN))
+        {
+            let jumps = [USER_CHAIN, "FORWARD"].into_iter().flat_map(|chain| unhook(table, chain));
             write(
                 table.iptables(),
-                &Vec::from_iter(jumps.chain([format!("-F {OURS}"), format!("-X {OURS}")])),
+                &Vec::from_iter(jumps.chain([format!("-F {OWN_CHAIN}"), format!("-X {OWN_CHAIN}")])),
             )?;
-            done.push(format!("removed chain {OURS} of {}", table.iptables()));
+            done.push(format!("removed chain {OWN_CHAIN} of {}", table.iptables()));
         }
         Ok(done)
     }
@@ -103,24 +105,24 @@ impl Firewall {
 /// The lines for `iptables-restore` that put our rules right.
 fn repairs(table: &Table, wanted: &[String]) -> Vec<String> {
     let mut lines = Vec::new();
-    if !table.rules(OURS).iter().map(|rule| rule.text(table.family)).eq(wanted.iter().cloned()) {
-        lines.push(format!(":{OURS} - [0:0]"));
-        lines.extend(wanted.iter().map(|rule| format!("-A {OURS} {rule}")));
+    if !table.rules(OWN_CHAIN).iter().map(|rule| rule.text(table.family)).eq(wanted.iter().cloned()) {
+        lines.push(format!(":{OWN_CHAIN} - [0:0]"));
+        lines.extend(wanted.iter().map(|rule| format!("-A {OWN_CHAIN} {rule}")));
     }
-    let others = |chain| table.rules(chain).iter().filter(|rule| !leads_to(rule, OURS));
+    let others = |chain| table.rules(chain).iter().filter(|rule| !leads_to(rule, OWN_CHAIN));
     // Since Docker 28.2 the chain has no last rule to stay ahead of, and a block that is appended would come after ours.
-    let end = others(USER).position(|rule| rule.matches.is_empty() && rule.action == Action::Return);
+    let end = others(USER_CHAIN).position(|rule| rule.matches.is_empty() && rule.action == Action::Return);
     // What the operator lets through by RETURN skips the rest of that chain, and our jump with it.
     let returns = |rule: &Rule| matches!(rule.action, Action::Return | Action::Goto(_));
-    let is_passed_by = end.is_none_or(|end| others(USER).take(end).any(returns));
-    let after_user = others("FORWARD").position(|rule| leads_to(rule, USER)).map(|index| index + 1);
+    let is_passed_by = end.is_none_or(|end| others(USER_CHAIN).take(end).any(returns));
+    let after_user = others("FORWARD").position(|rule| leads_to(rule, USER_CHAIN)).map(|index| index + 1);
     // Docker takes its own jump away for a moment whenever it makes a network. Ours stays where it is then.
     let in_forward = after_user.map(|index| ("FORWARD", is_passed_by.then_some(index)));
-    for (chain, wanted) in [(USER, end)].into_iter().chain(in_forward) {
-        let jumps = table.rules(chain).iter().enumerate().filter(|(_, rule)| leads_to(rule, OURS));
+    for (chain, wanted) in [(USER_CHAIN, end)].into_iter().chain(in_forward) {
+        let jumps = table.rules(chain).iter().enumerate().filter(|(_, rule)| leads_to(rule, OWN_CHAIN));
         if !jumps.map(|(index, _)| index).eq(wanted) {
             lines.extend(unhook(table, chain));
-            lines.extend(wanted.map(|index| format!("-I {chain} {} -j {OURS}", index + 1)));
+            lines.extend(wanted.map(|index| format!("-I {chain} {} -j {OWN_CHAIN}", index + 1)));
         }
     }
     lines
@@ -132,7 +134,7 @@ fn leads_to(rule: &Rule, chain: &str) -> bool {
 
 /// By their text, since another program may change their positions meanwhile.
 fn unhook<'a>(table: &'a Table, chain: &'a str) -> impl Iterator<Item = String> {
-    let jumps = table.rules(chain).iter().filter(|rule| leads_to(rule, OURS));
+    let jumps = table.rules(chain).iter().filter(|rule| leads_to(rule, OWN_CHAIN));
     jumps.map(move |rule| format!("-D {chain} {}", rule.text(table.family)))
 }
 
@@ -144,7 +146,7 @@ fn write(program: &str, lines: &[String]) -> Result<()> {
             &["--noflush", "--wait", "5"],
             &format!("*filter\n{}\nCOMMIT\n", lines.join("\n")),
         )?;
-        tracing::info!("changed chain {OURS} of {program}, or the jumps to it");
+        tracing::info!("changed chain {OWN_CHAIN} of {program}, or the jumps to it");
     }
     Ok(())
 }

@@ -45,7 +45,7 @@ impl Checks {
 
 impl Mirror {
     pub fn is_live(&self, now: Instant) -> bool {
-        self.standing.serving && self.standing.failing.is_none_or(|since| now < since + PATIENCE)
+        self.node_state.serving && self.node_state.failing_since.is_none_or(|since| now < since + PATIENCE)
     }
 
     /// Whether the node is here to stay, as far as is known.

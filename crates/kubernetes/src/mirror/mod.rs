@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use selvedge_model::{Change, Problem, Subject, Subnet};
 
 use crate::{
-    Interface, Settings, Standing,
+    Interface, NodeState, Settings,
     objects::{Item, Kind, Name, NodeDigest, Policy, ServiceDigest, Surroundings},
     set,
 };
@@ -26,7 +26,7 @@ const DERIVED: &str = "";
 
 pub struct Mirror {
     pub settings: Settings,
-    pub standing: Standing,
+    pub node_state: NodeState,
     interfaces: Vec<Interface>,
 
     /// The names of each kind that has been listed, with those of the objects that cannot be read.
@@ -67,13 +67,13 @@ pub struct Update {
 }
 
 impl Mirror {
-    pub fn new(settings: Settings, standing: Standing) -> Self {
+    pub fn new(settings: Settings, node_state: NodeState) -> Self {
         let (interfaces, names, lost, nodes, ranges, services, surroundings, health, pending, problems) =
             Default::default();
         let is_unsettled = true;
         Self {
             settings,
-            standing,
+            node_state,
             interfaces,
             names,
             lost,

@@ -6,7 +6,7 @@
 
 use std::collections::HashSet;
 
-use selvedge_docker::firewall::{OURS, USER, is_dockers};
+use selvedge_docker::firewall::{OWN_CHAIN, USER_CHAIN, is_dockers};
 use selvedge_firewall::{Action, ChainRef, Connection, Field, Interval, Match, Rule, State, Values};
 use selvedge_model::{Family, Protocol, Subnet};
 
@@ -51,20 +51,24 @@ fn reach<'a>(base: ChainRef<'a>, paths: &Paths) -> Vec<Reached<'a>> {
     let leads_to = |rule: &Rule, chain| rule.action.chain() == Some(chain);
     let has_docker = is_dockers(base.table) && base.name == "FORWARD";
     let (mut reached, mut seen, mut queue) = (Vec::new(), HashSet::new(), Vec::new());
-    queue.extend(has_docker.then_some((USER, true)));
-    if !has_docker || base.chain.rules.iter().any(|rule| leads_to(rule, USER)) {
+    queue.extend(has_docker.then_some((USER_CHAIN, true)));
+    if !has_docker || base.chain.rules.iter().any(|rule| leads_to(rule, USER_CHAIN)) {
         queue.push((base.name, true));
     }
     while let Some((chain, is_relayed)) = queue.pop() {
         // In FORWARD, the operator's are those ahead of Docker's.
-        let rules =
-            base.table.rules(chain).iter().take_while(|rule| !ends_chain(rule) && !leads_to(rule, USER));
+        let rules = base
+            .table
+            .rules(chain)
+            .iter()
+            .take_while(|rule| !ends_chain(rule) && !leads_to(rule, USER_CHAIN));
         // While Docker makes a network, these are ahead of the jump to `DOCKER-USER` for a moment.
         let is_of_docker = |rule: &Rule| {
             let enters_docker = rule.action.chain().is_some_and(|next| next.starts_with("DOCKER"));
             has_docker && chain == base.name && (enters_docker || rule.action == Action::Accept)
         };
-        for rule in rules.filter(|rule| !leads_to(rule, OURS) && !is_of_docker(rule) && paths.may_match(rule))
+        for rule in
+            rules.filter(|rule| !leads_to(rule, OWN_CHAIN) && !is_of_docker(rule) && paths.may_match(rule))
         {
             let is_relayed = is_relayed && paths.may_match_relayed(rule);
             reached.push(Reached { chain, rule, is_relayed });
@@ -186,7 +190,7 @@ mod tests {
     type Line = (&'static str, Vec<Match>, Action);
 
     fn user<const N: usize>(matches: [Match; N], action: Action) -> Line {
-        (USER, matches.into(), action)
+        (USER_CHAIN, matches.into(), action)
     }
 
     fn net(field: Field, network: &str) -> Match {
@@ -236,7 +240,8 @@ mod tests {
     fn covered_in(name: &str, lines: &[Line]) -> [bool; 3] {
         let base = Some(Base { hook: Hook::Forward, priority: 0, is_nat: false, drops_by_default: false });
         let chains =
-            [("FORWARD".into(), Chain { base, rules: Vec::new() }), (USER.into(), Chain::default())].into();
+            [("FORWARD".into(), Chain { base, rules: Vec::new() }), (USER_CHAIN.into(), Chain::default())]
+                .into();
         let mut table =
             Table { backend: Backend::IptablesNft, family: Family::V4, name: name.into(), chains };
         for (chain, matches, action) in lines.iter().cloned() {
@@ -297,7 +302,7 @@ mod tests {
         assert_eq!(covered(&[user([eth0(), net(Field::Destination, "172.18.0.8/30")], Drop)]), [true; 3]);
         assert_eq!(covered(&[user([eth0(), net(Field::Destination, "172.16.0.0/12")], Drop)]), [true; 3]);
         let block = ("FORWARD", vec![eth0(), tcp(), is(Field::Port, 8000)], Drop);
-        let jump = ("FORWARD", vec![], Jump(USER.into()));
+        let jump = ("FORWARD", vec![], Jump(USER_CHAIN.into()));
         assert_eq!(covered(&[block.clone(), jump.clone()]), [true, false, false]);
         assert_eq!(covered(&[jump, block]), [false; 3]);
         let between = vec![link(Field::InInterface, BRIDGE), link(Field::OutInterface, BRIDGE)];

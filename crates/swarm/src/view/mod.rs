@@ -183,12 +183,12 @@ impl View {
         self.firewall_conflicts = firewall_conflicts;
     }
 
-    pub fn set_reached(&mut self, gateway: IpAddr, has_answered: bool) {
+    pub fn set_reachable(&mut self, gateway: IpAddr, has_answered: bool) {
         self.is_all_stale |= self.reached.insert(gateway, has_answered) != Some(has_answered);
     }
 
     /// The gateways of the other nodes that serve and have not answered, each with whether it has been tried.
-    pub fn unreached(&self) -> impl Iterator<Item = (IpAddr, bool)> {
+    pub fn unconfirmed_gateways(&self) -> impl Iterator<Item = (IpAddr, bool)> {
         let others = self.nodes.iter().filter(|(name, node)| node.is_present && **name != self.node);
         let verdicts =
             others.filter_map(|(name, _)| self.gateway(name)).map(|it| (it, self.reached.get(&it)));

@@ -35,7 +35,7 @@ impl Precedence {
 }
 
 /// The name of a configuration that such a runtime would use in place of ours.
-pub fn configuration_ahead(conf_dir: &Path) -> Option<String> {
+pub fn preceding_configuration(conf_dir: &Path) -> Option<String> {
     let names =
         fs::read_dir(conf_dir).ok()?.flatten().filter_map(|entry| entry.file_name().into_string().ok());
     let is_configuration =
@@ -44,7 +44,7 @@ pub fn configuration_ahead(conf_dir: &Path) -> Option<String> {
 }
 
 /// Unless the node has that plugin.
-pub fn lend_loopback(bin_dir: &Path) -> Result<()> {
+pub fn install_loopback(bin_dir: &Path) -> Result<()> {
     let link = bin_dir.join(loopback::PLUGIN);
     let bin_dir = bin_dir.to_owned();
     write_or_defer(&link.clone(), move || {
@@ -108,7 +108,7 @@ pub fn install_configuration(conf_dir: &Path, socket: &Path, precedence: Precede
 }
 
 /// Runtimes go back to whichever configuration is next.
-pub fn withdraw_configuration(conf_dir: &Path, precedence: Precedence) -> Result<bool> {
+pub fn remove_configuration(conf_dir: &Path, precedence: Precedence) -> Result<bool> {
     selvedge_files::remove(&conf_dir.join(precedence.file()))
 }
 

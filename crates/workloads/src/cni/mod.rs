@@ -15,8 +15,8 @@ use std::{
 use serde_json::{Value, json};
 
 pub use self::install::{
-    Precedence, configuration_ahead, install_binary, install_configuration, installed_files, lend_loopback,
-    withdraw_configuration,
+    Precedence, install_binary, install_configuration, install_loopback, installed_files,
+    preceding_configuration, remove_configuration,
 };
 use self::{
     input::{Configuration, variable},

@@ -10,14 +10,14 @@ use anyhow::{Context, Result, ensure};
 use selvedge_model::{Health, Workload, WorkloadId, short_id};
 use selvedge_netlink::route::Mac;
 
-use super::{Entry, Site, Workloads};
+use super::{Entry, NodeContext, Workloads};
 use crate::{Endpoint, link};
 
 /// Longer than Docker goes on trying one call.
 const RESERVATION: Duration = Duration::from_secs(60);
 
 impl Workloads {
-    pub fn reserve(&mut self, site: &Site<'_>) -> Result<Vec<IpAddr>> {
+    pub fn reserve(&mut self, site: &NodeContext<'_>) -> Result<Vec<IpAddr>> {
         let mut pool = self.pool(site);
         let place = self.take_place(&mut pool, site)?;
         let addresses = pool.addresses(place);
@@ -33,12 +33,16 @@ impl Workloads {
     }
 
     /// Whether it is an endpoint that is in no container.
-    pub fn is_loose(&mut self, id: &WorkloadId) -> bool {
-        matches!(self.host.link(&link::loose_end(id)), Ok(Some(_)))
+    pub fn is_outside_container(&mut self, id: &WorkloadId) -> bool {
+        matches!(self.host.link(&link::container_end_name(id)), Ok(Some(_)))
     }
 
     /// The workload is unwell until Docker says what it is. A call that is repeated starts over.
-    pub fn prepare(&mut self, Endpoint { id, mac, addresses }: Endpoint, site: &Site<'_>) -> Result<()> {
+    pub fn prepare(
+        &mut self,
+        Endpoint { id, mac, addresses }: Endpoint,
+        site: &NodeContext<'_>,
+    ) -> Result<()> {
         let (name, id) = (short_id(&id).into(), Endpoint::interface(&id).id());
         let mac = Mac::parse(&mac).with_context(|| format!("{mac:?} is not a MAC address"))?;
         // Another workload may have come and gone here since the address was reserved.

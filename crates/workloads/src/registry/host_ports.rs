@@ -8,11 +8,11 @@ use std::{
 use anyhow::{Context, Result, bail};
 use selvedge_model::{Frontend, HostPort, Protocol, Workload, WorkloadId};
 
-use super::{Site, Workloads};
+use super::{NodeContext, Workloads};
 use crate::PortChoice;
 
 impl Workloads {
-    pub fn publish(&mut self, id: &WorkloadId, choices: &[PortChoice], site: &Site<'_>) -> Result<()> {
+    pub fn publish(&mut self, id: &WorkloadId, choices: &[PortChoice], site: &NodeContext<'_>) -> Result<()> {
         self.update(id, |workload| workload.host_ports.clear());
         let mut workload = self.get(id).context("its link is gone")?.clone();
         let fixed =
@@ -42,7 +42,7 @@ impl Workloads {
         Ok(())
     }
 
-    pub(super) fn check_host_ports(&self, workload: &Workload, site: &Site<'_>) -> Result<()> {
+    pub(super) fn check_host_ports(&self, workload: &Workload, site: &NodeContext<'_>) -> Result<()> {
         let frontends = |workload: &Workload| -> Vec<Frontend> {
             workload.host_port_service().into_iter().flat_map(|s| s.ports).map(|port| port.frontend).collect()
         };

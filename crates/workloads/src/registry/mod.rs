@@ -6,8 +6,8 @@
 
 mod endpoints;
 mod host_ports;
-mod mending;
 mod quarantine;
+mod repair;
 mod storage;
 
 use std::{
@@ -35,7 +35,7 @@ use crate::{
 
 /// The node's place in its cluster.
 #[derive(Clone, Copy)]
-pub struct Site<'a> {
+pub struct NodeContext<'a> {
     pub cluster: &'a Cluster,
     pub network: &'a Network,
     pub subnets: &'a [Subnet],
@@ -70,7 +70,7 @@ pub struct Workloads {
     host: Routing,
     changed: BTreeSet<WorkloadId>,
     /// The links that the file knew nothing of, as after its loss.
-    strays: Vec<String>,
+    unknown_links: Vec<String>,
     former: Former,
     /// Until when, by the first of a place's addresses.
     reserved: HashMap<IpAddr, Instant>,
@@ -87,11 +87,11 @@ impl Workloads {
         let changed = state.workloads.keys().cloned().collect();
         let mut host = Routing::open()?;
         let known: HashSet<_> = state.workloads.keys().map(link::host_link).collect();
-        let strays = link::all(&mut host)?.into_iter().filter(|name| !known.contains(name)).collect();
+        let unknown_links = link::all(&mut host)?.into_iter().filter(|name| !known.contains(name)).collect();
         let mut former = Former::default();
         // If this matters and fails, so does the next attachment.
         _ = former.held(&mut host);
-        Ok(Self { storage, state, host, changed, strays, former, reserved: HashMap::new() })
+        Ok(Self { storage, state, host, changed, unknown_links, former, reserved: HashMap::new() })
     }
 
     pub fn get(&self, id: &WorkloadId) -> Option<&Workload> {
@@ -102,8 +102,8 @@ impl Workloads {
         self.state.workloads.iter().map(|(id, entry)| (id, &entry.workload))
     }
 
-    pub fn strays(&self) -> &[String] {
-        &self.strays
+    pub fn unknown_links(&self) -> &[String] {
+        &self.unknown_links
     }
 
     /// Changes what is known of a workload, which must keep its addresses. Call [`flush`](Self::flush) when there is time.
@@ -145,7 +145,7 @@ impl Workloads {
         &mut self,
         request: Attach,
         namespace: BorrowedFd<'_>,
-        site: &Site<'_>,
+        site: &NodeContext<'_>,
     ) -> Result<Attached> {
         let Attach { interface, network, name, services, weight, host_ports, aliases, ports_are_held } =
             request;
@@ -176,7 +176,7 @@ impl Workloads {
     }
 
     /// A copy, to be kept only if all goes well.
-    fn pool(&self, site: &Site<'_>) -> Pool {
+    fn pool(&self, site: &NodeContext<'_>) -> Pool {
         if self.state.pool.is_of(site.subnets) { self.state.pool.clone() } else { Pool::new(site.subnets) }
     }
 
@@ -195,7 +195,7 @@ impl Workloads {
         Ok(())
     }
 
-    fn take_place(&mut self, pool: &mut Pool, site: &Site<'_>) -> Result<u64> {
+    fn take_place(&mut self, pool: &mut Pool, site: &NodeContext<'_>) -> Result<u64> {
         self.reserved.retain(|_, until| *until > Instant::now());
         let listed = self.iter().flat_map(|(_, workload)| &workload.addresses);
         let listed: HashSet<_> = listed.chain(self.reserved.keys()).copied().collect();
@@ -226,7 +226,7 @@ impl Workloads {
     pub fn detach(&mut self, id: &WorkloadId) -> Result<()> {
         let name = link::host_link(id);
         self.host.delete_link(&name).with_context(|| format!("cannot remove link {name}"))?;
-        self.strays.retain(|stray| *stray != name);
+        self.unknown_links.retain(|unknown| *unknown != name);
         self.forget(std::slice::from_ref(id));
         Ok(())
     }
@@ -235,7 +235,7 @@ impl Workloads {
         &mut self,
         interface: &Interface,
         namespace: BorrowedFd<'_>,
-        site: &Site<'_>,
+        site: &NodeContext<'_>,
     ) -> Result<Attached, Failure> {
         let Some(Entry { workload, .. }) = self.state.workloads.get(&interface.id()) else {
             let Interface { container, name } = interface;
@@ -248,7 +248,7 @@ impl Workloads {
         Ok(described.with_context(|| format!("workload {:?}", workload.name))?)
     }
 
-    pub fn collect(&mut self, network: &str, keep: &[Interface]) -> Result<()> {
+    pub fn collect_garbage(&mut self, network: &str, keep: &[Interface]) -> Result<()> {
         let keep: HashSet<_> = keep.iter().map(Interface::id).collect();
         let entries = self.state.workloads.iter();
         let unwanted = entries.filter(|(id, entry)| entry.network == network && !keep.contains(id));
@@ -260,11 +260,11 @@ impl Workloads {
 
     /// Forgets the workloads of which the kernel says that their link is gone. An error is no such answer.
     /// Tells whether there were any.
-    pub fn reap(&mut self) -> bool {
+    pub fn prune_dead(&mut self) -> bool {
         let gone = |id: &&WorkloadId| matches!(self.host.link(&link::host_link(id)), Ok(None));
         let dead: Vec<_> = self.state.workloads.keys().filter(gone).cloned().collect();
         self.forget(&dead);
-        self.strays.retain(|name| !matches!(self.host.link(name), Ok(None)));
+        self.unknown_links.retain(|name| !matches!(self.host.link(name), Ok(None)));
         !dead.is_empty()
     }
 

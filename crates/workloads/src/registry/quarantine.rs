@@ -7,7 +7,7 @@ use std::{collections::HashSet, net::IpAddr, time::SystemTime};
 use selvedge_model::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Site, Workloads};
+use super::{NodeContext, Workloads};
 use crate::Failure;
 
 /// An IPv6 subnet never runs out, so it would keep its last resorts for ever. An IPv4 /24 never reaches this limit.
@@ -94,7 +94,7 @@ impl Workloads {
     }
 
     /// The error for a subnet of `size` addresses of which none can be given out.
-    pub(super) fn why_exhausted(&self, size: u64, site: &Site<'_>) -> Failure {
+    pub(super) fn why_exhausted(&self, size: u64, site: &NodeContext<'_>) -> Failure {
         let full = format!("all {size} addresses of this node's subnet {} are in use", site.subnets[0]);
         let reason = |entry: &Quarantined| match &entry.verdict {
             Some(Verdict::Hold(why)) => Some(why.clone()),

@@ -33,15 +33,15 @@ const LISTING_PERIOD: Duration = Duration::from_secs(60);
 const ABSENCE: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Survey {
+pub struct Inventory {
     /// By id.
     pub containers: BTreeMap<String, Arc<Container>>,
     /// Whether every container has been looked at once.
     pub is_complete: bool,
     /// Whether the runtime answers now.
-    pub is_heard: bool,
+    pub is_reachable: bool,
     /// Why the runtime cannot be heard, although it has a socket or had containers.
-    pub fault: Option<String>,
+    pub error: Option<String>,
     /// Why some containers cannot be inspected, by id.
     pub unreadable: BTreeMap<String, String>,
     /// The endpoints that Docker had on our network, some time after this one.
@@ -65,10 +65,10 @@ enum Word {
     Silent(anyhow::Error),
 }
 
-struct Follower {
+struct Watcher {
     inspector: Arc<Inspector>,
     words: UnboundedSender<Word>,
-    survey: Survey,
+    inventory: Inventory,
     /// The containers that are being inspected, each with whether it has changed since that began.
     inspecting: HashMap<String, bool>,
     /// Those of the first list that have not been, once there is one.
@@ -83,19 +83,19 @@ struct Follower {
 }
 
 /// Tells whenever something has changed. `has_endpoints` is for Docker. What it must remember of `images` is kept in that file.
-pub async fn follow(
+pub async fn watch_containers(
     engine: Engine,
     has_endpoints: bool,
     images: PathBuf,
-    tell: impl Fn(Survey),
+    tell: impl Fn(Inventory),
 ) -> Infallible {
     let (inspector, (words, mut heard)) =
         (Arc::new(Inspector::new(engine, Images::open(images))), mpsc::unbounded_channel());
-    let (survey, inspecting, unseen, processes, failures, revived) = Default::default();
-    let mut follower = Follower {
+    let (inventory, inspecting, unseen, processes, failures, revived) = Default::default();
+    let mut watcher = Watcher {
         inspector: inspector.clone(),
         words: words.clone(),
-        survey,
+        inventory,
         inspecting,
         unseen,
         processes,
@@ -110,12 +110,12 @@ pub async fn follow(
             sleep(RETRY).await;
         }
     });
-    let (mut told, mut batch) = (Survey::default(), Vec::new());
+    let (mut told, mut batch) = (Inventory::default(), Vec::new());
     loop {
         heard.recv_many(&mut batch, 256).await;
-        batch.drain(..).for_each(|word| follower.hear(word));
-        if follower.survey != told {
-            told = follower.survey.clone();
+        batch.drain(..).for_each(|word| watcher.hear(word));
+        if watcher.inventory != told {
+            told = watcher.inventory.clone();
             tell(told.clone());
         }
     }
@@ -174,11 +174,11 @@ async fn remind(id: String, words: UnboundedSender<Word>) {
     }
 }
 
-impl Follower {
+impl Watcher {
     fn hear(&mut self, word: Word) {
         match word {
             Word::Listed { ids, is_first } => {
-                let known: HashSet<_> = self.survey.containers.keys().cloned().collect();
+                let known: HashSet<_> = self.inventory.containers.keys().cloned().collect();
                 let doubtful =
                     ids.union(&known).filter(|id| is_first || ids.contains(*id) != known.contains(*id));
                 doubtful.for_each(|id| self.inspect(id, Duration::ZERO));
@@ -186,13 +186,14 @@ impl Follower {
                 if is_first {
                     self.revived.clear();
                 }
-                (self.survey.is_heard, self.survey.fault, self.last_there) = (true, None, Instant::now());
+                (self.inventory.is_reachable, self.inventory.error, self.last_there) =
+                    (true, None, Instant::now());
             }
-            Word::Endpoints(time, endpoints) => self.survey.endpoints = Some((time, endpoints.into())),
+            Word::Endpoints(time, endpoints) => self.inventory.endpoints = Some((time, endpoints.into())),
             Word::Event { id, signal } => {
                 // Other signals may only ask a server to reload.
                 if signal
-                    .zip(self.survey.containers.get(&id))
+                    .zip(self.inventory.containers.get(&id))
                     .is_some_and(|(signal, it)| stops(&signal, &it.stop_signal))
                 {
                     self.worsen(&id, Health::Stopping);
@@ -211,19 +212,20 @@ impl Follower {
             }
             Word::Silent(error) => self.hear_silence(&error),
         }
-        self.survey.is_complete = self.unseen.as_ref().is_some_and(HashSet::is_empty);
+        self.inventory.is_complete = self.unseen.as_ref().is_some_and(HashSet::is_empty);
     }
 
     fn hear_silence(&mut self, error: &anyhow::Error) {
-        self.survey.is_heard = false;
+        self.inventory.is_reachable = false;
         let has_socket = self.inspector.engine.socket().exists();
-        if has_socket || self.survey.fault.is_none() && !self.survey.containers.is_empty() {
+        if has_socket || self.inventory.error.is_none() && !self.inventory.containers.is_empty() {
             self.last_there = Instant::now();
         } else if self.last_there.elapsed() > ABSENCE {
-            self.survey.containers.clear();
+            self.inventory.containers.clear();
             self.unseen = Some(HashSet::new());
         }
-        self.survey.fault = (has_socket || !self.survey.containers.is_empty()).then(|| format!("{error:#}"));
+        self.inventory.error =
+            (has_socket || !self.inventory.containers.is_empty()).then(|| format!("{error:#}"));
     }
 
     fn inspect(&mut self, id: &str, delay: Duration) {
@@ -243,21 +245,23 @@ impl Follower {
     fn hear_inspected(&mut self, id: &str, found: Result<Option<Container>>) {
         let has_changed = self.inspecting.remove(id) == Some(true);
         let failures = self.failures.remove(id).unwrap_or(0) + 1;
-        self.survey.unreadable.remove(id);
+        self.inventory.unreadable.remove(id);
         if found.is_ok() || failures >= TRIES {
             self.unseen.iter_mut().for_each(|unseen| _ = unseen.remove(id));
         }
         match found {
             Ok(Some(container)) => self.keep(id, container),
             Ok(None) => {
-                self.survey.containers.remove(id);
+                self.inventory.containers.remove(id);
                 self.processes.remove(id);
             }
             // The first list will bring it up again.
-            Err(_) if self.survey.fault.is_some() => return,
+            Err(_) if self.inventory.error.is_some() => return,
             Err(error) => {
                 self.failures.insert(id.into(), failures);
-                self.survey.unreadable.extend((failures >= TRIES).then(|| (id.into(), format!("{error:#}"))));
+                self.inventory
+                    .unreadable
+                    .extend((failures >= TRIES).then(|| (id.into(), format!("{error:#}"))));
                 return self.inspect(id, if failures < TRIES { RETRY } else { SLOW_RETRY });
             }
         }
@@ -291,12 +295,12 @@ impl Follower {
                 }
             });
         }
-        self.survey.containers.insert(id.into(), container.into());
+        self.inventory.containers.insert(id.into(), container.into());
     }
 
     fn worsen(&mut self, id: &str, health: Health) {
         if let Some(((_, best), container)) =
-            self.processes.get_mut(id).zip(self.survey.containers.get_mut(id))
+            self.processes.get_mut(id).zip(self.inventory.containers.get_mut(id))
         {
             *best = health.max(*best);
             Arc::make_mut(container).health = health.max(container.health);

@@ -18,8 +18,8 @@ impl Workloads {
         Ok(self.host.port()?)
     }
 
-    /// Whether to call [`mend`](Self::mend).
-    pub fn are_harmed_by(&self, alteration: &Alteration) -> bool {
+    /// Whether to call [`repair`](Self::repair).
+    pub fn need_repair_after(&self, alteration: &Alteration) -> bool {
         let has = |address| self.iter().any(|(_, workload)| workload.addresses.contains(&address));
         match *alteration {
             Alteration::Link { ref link, is_toggled, .. } => {
@@ -38,15 +38,15 @@ impl Workloads {
     }
 
     /// A link that is gone has taken the container's end along, and cannot be put back.
-    pub fn mend(&mut self) -> Repairs {
+    pub fn repair(&mut self) -> Repairs {
         let mut repairs = Repairs::default();
-        if let Err(error) = self.try_to_mend(&mut repairs) {
+        if let Err(error) = self.try_repair(&mut repairs) {
             tracing::warn!("cannot check the workloads' links: {error:#}");
         }
         repairs
     }
 
-    fn try_to_mend(&mut self, repairs: &mut Repairs) -> Result<()> {
+    fn try_repair(&mut self, repairs: &mut Repairs) -> Result<()> {
         let Self { host, state, .. } = self;
         if state.workloads.is_empty() {
             return Ok(());
@@ -66,7 +66,7 @@ impl Workloads {
                 note(Repaired::Link, host.set_up(link.index));
             }
             for &address in &entry.workload.addresses {
-                if !Endpoint::is_one(id) && !neighbours.contains(&(link.index, address, WORKLOAD_MAC)) {
+                if !Endpoint::is_endpoint(id) && !neighbours.contains(&(link.index, address, WORKLOAD_MAC)) {
                     note(Repaired::Neighbour, host.set_neighbour(link.index, address, WORKLOAD_MAC));
                 }
                 if routes.get(&address) != Some(&NextHop::Link(link.index)) {
