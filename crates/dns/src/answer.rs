@@ -16,7 +16,7 @@ use hickory_proto::{
 use selvedge_model::{DOMAIN, Protocol};
 
 use crate::{
-    Directory,
+    directory::Directory,
     lookup::{Target, View},
     reserved::{self, address_name, named_address},
 };

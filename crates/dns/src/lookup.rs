@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use selvedge_model::{Workload, words::quoted};
 
 use crate::{
-    Directory,
+    directory::Directory,
     reserved::{address_name, is_original_domain, is_outside},
 };
 

@@ -19,8 +19,8 @@ use tokio::{
 };
 
 use crate::{
-    Directory, Member,
     answer::{self, Verdict},
+    directory::{Directory, Member},
     forwarder::Forwarder,
     lookup::View,
     resolv_conf::ResolvConf,

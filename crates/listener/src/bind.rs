@@ -24,12 +24,17 @@ pub enum Sharing {
 
 /// Returns a non-blocking listener. `[::]` takes IPv4 too.
 pub fn tcp(address: SocketAddr, sharing: Sharing) -> io::Result<TcpListener> {
-    listen(open(address, Type::STREAM)?, address, sharing)
+    listen(open(address, Type::STREAM)?, address, sharing, BACKLOG)
+}
+
+/// Returns an exclusive, non-blocking listener for which the kernel queues up to `backlog` connections.
+pub fn tcp_with_backlog(address: SocketAddr, backlog: i32) -> io::Result<TcpListener> {
+    listen(open(address, Type::STREAM)?, address, Sharing::Exclusive, backlog)
 }
 
 /// Returns an exclusive, non-blocking listener at an address that the host need not have yet.
 pub fn tcp_freebind(address: SocketAddr) -> io::Result<TcpListener> {
-    listen(open_freebind(address, Type::STREAM)?, address, Sharing::Exclusive)
+    listen(open_freebind(address, Type::STREAM)?, address, Sharing::Exclusive, BACKLOG)
 }
 
 /// Returns an exclusive, non-blocking socket at an address that the host need not have yet.
@@ -58,13 +63,13 @@ fn open_freebind(address: SocketAddr, kind: Type) -> io::Result<Socket> {
     Ok(socket)
 }
 
-fn listen(socket: Socket, address: SocketAddr, sharing: Sharing) -> io::Result<TcpListener> {
+fn listen(socket: Socket, address: SocketAddr, sharing: Sharing, backlog: i32) -> io::Result<TcpListener> {
     socket.set_reuse_address(true)?;
     // Without SO_REUSEPORT, `bind` fails on any other listener, even on one that has the option itself.
     socket.set_reuse_port(sharing == Sharing::WithPredecessor)?;
     socket.bind(&address.into())?;
     socket.set_reuse_port(sharing != Sharing::Exclusive)?;
-    socket.listen(BACKLOG)?;
+    socket.listen(backlog)?;
     Ok(socket.into())
 }
 

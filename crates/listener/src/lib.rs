@@ -1,8 +1,10 @@
 //! Listening sockets and queues that give each client a deadline and a fair share.
 //!
-//! [`Slots`] divides a fixed capacity between clients. [`Handlers`] runs connections or requests in such slots, each
-//! with a deadline. [`DatagramQueue`] divides the time of a UDP socket's reader. [`bind`] opens ports exclusively.
+//! [`accept_loop`] accepts the connections of every listener, and [`Slots`] divides a capacity fairly between clients.
+//! [`Handlers`] combines the two, and runs each connection or request as a task with a deadline. [`DatagramQueue`]
+//! divides the time of a UDP socket's reader. [`bind`] opens ports exclusively.
 
+mod accept;
 pub mod bind;
 mod datagrams;
 pub mod descriptors;
@@ -16,10 +18,11 @@ use std::{io, thread};
 use tokio::runtime::{Builder, Handle};
 
 pub use crate::{
+    accept::{Listener, accept_loop},
     datagrams::DatagramQueue,
-    handlers::{Handlers, Listener},
+    handlers::Handlers,
     recent::Recent,
-    slots::{Busy, Slot, Slots},
+    slots::{Busy, Lifetime, Limits, Slot, Slots},
 };
 
 /// Starts a runtime on a thread of its own, for a listener that must not wait for the rest of the process.

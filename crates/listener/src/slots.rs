@@ -1,11 +1,20 @@
 //! Divides a fixed number of slots between clients, with max-min fairness.
 //!
 //! One client may use all slots while nobody else wants any. When they are all taken, the client that holds the most
-//! has one revoked to make room. A revoked slot counts until it is dropped, so the capacity is never exceeded.
+//! has one revoked to make room. There are three ways to ask for a slot:
+//!
+//! | method | is for | when no slot is free |
+//! |---|---|---|
+//! | [`Slots::admit`] | short requests | revokes an idle slot, even the client's own, and waits for its release |
+//! | [`Slots::try_admit`] | connections whose clients retry | revokes a slot if that is fair, and otherwise refuses |
+//! | [`Slots::acquire`] | work that can wait | queues behind the client's earlier work |
+//!
+//! A revoked slot counts until it is dropped, so the capacity is never exceeded.
 
 use std::{
     cmp::Reverse,
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
+    fmt::Display,
     hash::Hash,
     sync::{Arc, Mutex, MutexGuard},
     time::Duration,
@@ -20,6 +29,31 @@ use tokio::{
 const GRACE: Duration = Duration::from_millis(250);
 /// How often [`Slots::admit`] looks again for a slot that it may revoke.
 const RETRY: Duration = Duration::from_millis(25);
+/// A short-lived connection of this age has had enough time for a TLS handshake or a request.
+const SHORT_LIVED_GRACE: Duration = Duration::from_secs(3);
+const WARNING_INTERVAL: Duration = Duration::from_secs(60);
+/// Bounds the memory that [`Slots::prefer`] uses. It is four addresses for each node of the largest cluster.
+const MAX_PREFERRED: usize = 20_000;
+
+/// The limits that [`Slots::try_admit`] enforces. They may differ from one call to the next.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    /// Completes "connections …" in the warning that is logged when a limit is reached.
+    pub description: &'static str,
+    pub lifetime: Lifetime,
+    /// The number of slots that all clients together may hold, not counting revoked ones.
+    pub total: usize,
+    pub per_client: usize,
+}
+
+/// How long connections are expected to last, which decides whose slot [`Slots::try_admit`] may revoke.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Lifetime {
+    /// Any connection makes way for a client that has none, and an old connection makes way for any client.
+    Short,
+    /// A client never loses its only connection.
+    Long,
+}
 
 /// `K` identifies a client. Clones share the same slots.
 #[derive(Clone)]
@@ -36,6 +70,9 @@ struct State<K> {
     next_id: u64,
     /// Only clients that hold a slot or wait for one.
     clients: HashMap<K, Client>,
+    /// See [`Slots::prefer`].
+    preferred: HashSet<K>,
+    last_warning: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -64,14 +101,15 @@ pub struct Busy<K: Clone + Eq + Hash>(Slot<K>);
 
 impl<K: Clone + Eq + Hash> Slots<K> {
     pub fn new(capacity: usize) -> Self {
-        let (used, revoked, waiting, next_id, clients) = Default::default();
         Self(Arc::new(Mutex::new(State {
             capacity: capacity.max(1),
-            used,
-            revoked,
-            waiting,
-            next_id,
-            clients,
+            used: 0,
+            revoked: 0,
+            waiting: 0,
+            next_id: 0,
+            clients: HashMap::new(),
+            preferred: HashSet::new(),
+            last_warning: None,
         })))
     }
 
@@ -85,6 +123,41 @@ impl<K: Clone + Eq + Hash> Slots<K> {
             _ = timeout(RETRY, slot.granted()).await;
         }
         slot
+    }
+
+    /// Returns a slot at once, or None if the connection must be refused.
+    ///
+    /// A client never displaces its own recent connections. Otherwise many nodes behind one address would keep
+    /// interrupting each other's handshakes, and none would get through.
+    pub fn try_admit(&self, client: K, limits: Limits) -> Option<Slot<K>>
+    where
+        K: Display,
+    {
+        let mut state = self.state();
+        let held = state.clients.get(&client).map_or(0, Client::held);
+        let is_full = state.held() >= limits.total;
+        if is_full || held >= limits.per_client {
+            state.warn_of_limit(limits.description);
+            if !is_full || !state.make_room(held, limits.lifetime) {
+                return None;
+            }
+        }
+        Some(self.enqueue_locked(state, client)).filter(Slot::is_granted)
+    }
+
+    /// Makes [`try_admit`](Self::try_admit) revoke this client's slots last, among clients that hold equally many.
+    /// This protects a known address from a flood that has one connection from each of many addresses.
+    pub fn prefer(&self, client: K) {
+        let preferred = &mut self.state().preferred;
+        if preferred.len() >= MAX_PREFERRED {
+            preferred.clear();
+        }
+        preferred.insert(client);
+    }
+
+    /// The number of slots that are held and not revoked.
+    pub fn held(&self) -> usize {
+        self.state().held()
     }
 
     /// Returns a slot for work that can wait. If none is free, it waits behind the client's earlier work. A client
@@ -104,8 +177,11 @@ impl<K: Clone + Eq + Hash> Slots<K> {
     }
 
     fn enqueue(&self, client: K) -> Slot<K> {
+        self.enqueue_locked(self.state(), client)
+    }
+
+    fn enqueue_locked(&self, mut state: MutexGuard<'_, State<K>>, client: K) -> Slot<K> {
         let (sender, signal) = watch::channel(false);
-        let mut state = self.state();
         let id = state.next_id;
         state.next_id += 1;
         state.waiting += 1;
@@ -174,6 +250,54 @@ impl<K: Clone + Eq + Hash> State<K> {
         }
     }
 
+    /// Revokes a slot in favour of a client that already holds `held`. Returns false if no revocation would be fair.
+    fn make_room(&mut self, held: usize, lifetime: Lifetime) -> bool {
+        let victim = self.victim(held, lifetime).cloned();
+        let Some(client) = victim.and_then(|key| self.clients.get_mut(&key)) else { return false };
+        client.idle.pop_first();
+        self.revoked += 1;
+        true
+    }
+
+    /// The client that must give up its oldest idle slot to a client that already holds `held`.
+    fn victim(&self, held: usize, lifetime: Lifetime) -> Option<&K> {
+        let oldest_slots = self.clients.iter().filter_map(|(key, client)| {
+            let (&id, &(since, _)) = client.idle.first_key_value()?;
+            Some((key, client.held(), id, since))
+        });
+        let (heaviest, most, ..) = oldest_slots
+            .clone()
+            .max_by_key(|&(key, count, id, _)| (count, !self.preferred.contains(key), Reverse(id)))?;
+        let is_short_lived = lifetime == Lifetime::Short;
+        if most >= held + 2 || (is_short_lived && held == 0) {
+            return Some(heaviest);
+        }
+        let (oldest, _, _, since) = oldest_slots.min_by_key(|&(_, _, id, _)| id)?;
+        (is_short_lived && since.elapsed() >= SHORT_LIVED_GRACE).then_some(oldest)
+    }
+
+    fn held(&self) -> usize {
+        self.used - self.revoked
+    }
+
+    fn warn_of_limit(&mut self, description: &str)
+    where
+        K: Display,
+    {
+        if self.last_warning.is_some_and(|last| last.elapsed() < WARNING_INTERVAL) {
+            return;
+        }
+        self.last_warning = Some(Instant::now());
+        if let Some((key, client)) = self.clients.iter().max_by_key(|(_, client)| client.held()) {
+            tracing::warn!(
+                "closing some of the {} connections {description}, of which {key} has {}; \
+                 a low limit on open files makes this happen sooner",
+                self.held(),
+                client.held()
+            );
+        }
+    }
+
     fn release(&mut self, key: &K, id: u64) {
         let (mut was_waiting, mut was_held) = (false, false);
         if let Some(client) = self.clients.get_mut(key) {
@@ -200,13 +324,17 @@ impl<K: Clone + Eq + Hash> Slot<K> {
 
     /// Runs `work` until it ends. Returns None, and drops `work`, if the slot is revoked first.
     pub async fn run<T>(&self, work: impl Future<Output = T>) -> Option<T> {
-        let mut signal = self.0.signal.clone();
-        let revoked = async { while signal.changed().await.is_ok() {} };
         tokio::select! {
             biased;
             result = work => Some(result),
-            () = revoked => None,
+            () = self.revoked() => None,
         }
+    }
+
+    /// Completes when the slot is revoked.
+    pub async fn revoked(&self) {
+        let mut signal = self.0.signal.clone();
+        while signal.changed().await.is_ok() {}
     }
 
     /// Protects the slot while a request is carried out that must not be cut short. Returns None if the slot is
@@ -243,85 +371,4 @@ impl<K: Clone + Eq + Hash> Drop for Ticket<K> {
 }
 
 #[cfg(test)]
-mod tests {
-    use std::future::pending;
-
-    use tokio::task::{JoinHandle, yield_now};
-
-    use super::*;
-
-    /// The task ends when the slot is revoked.
-    fn hold(slot: Slot<&'static str>) -> JoinHandle<Option<()>> {
-        tokio::spawn(async move { slot.run(pending()).await })
-    }
-
-    async fn revoked(holders: &[JoinHandle<Option<()>>]) -> Vec<usize> {
-        yield_now().await;
-        (0..holders.len()).filter(|&index| holders[index].is_finished()).collect()
-    }
-
-    async fn has_to_wait<T>(slot: impl Future<Output = T>) -> bool {
-        timeout(2 * RETRY, slot).await.is_err()
-    }
-
-    #[tokio::test]
-    async fn an_arrival_displaces_the_oldest_slot_of_the_heaviest_client() {
-        let (slots, mut holders) = (Slots::new(4), Vec::new());
-        for client in ["light", "heavy", "heavy", "heavy", "new"] {
-            holders.push(hold(slots.admit(client).await));
-        }
-        assert_eq!(revoked(&holders).await, [1]);
-        for _ in 0..20 {
-            holders.push(hold(slots.admit("heavy").await));
-        }
-        let revoked = revoked(&holders).await;
-        assert!(revoked.len() == holders.len() - 4 && !revoked.contains(&0) && !revoked.contains(&4));
-    }
-
-    #[tokio::test]
-    async fn a_clients_only_slot_lasts_for_the_grace_period() {
-        let (slots, start) = (Slots::new(1), Instant::now());
-        let first = hold(slots.admit("first").await);
-        slots.admit("second").await;
-        assert!(start.elapsed() >= GRACE && first.await.unwrap().is_none());
-    }
-
-    #[tokio::test]
-    async fn a_busy_slot_is_not_revoked() {
-        let slots = Slots::new(1);
-        let slot = slots.admit("client").await;
-        let (busy, _holder) = (slot.busy().unwrap(), hold(slot));
-        assert!(has_to_wait(slots.admit("client")).await);
-        drop(busy);
-        slots.admit("client").await;
-    }
-
-    #[tokio::test]
-    async fn work_waits_behind_its_own_client_and_no_other() {
-        let (slots, mut holders) = (Slots::new(4), Vec::new());
-        for _ in 0..4 {
-            holders.push(hold(slots.acquire("heavy").await));
-        }
-        assert!(has_to_wait(slots.acquire("heavy")).await);
-        let light = [slots.acquire("light").await, slots.acquire("light").await];
-        assert_eq!(revoked(&holders).await, [2, 3]);
-        assert!(has_to_wait(slots.acquire("light")).await);
-
-        drop(light);
-        for holder in holders {
-            holder.abort();
-            _ = holder.await;
-        }
-        let state = slots.state();
-        assert_eq!((state.used, state.revoked, state.waiting, state.clients.len()), (0, 0, 0, 0));
-    }
-
-    #[tokio::test]
-    async fn a_freed_slot_goes_to_the_client_that_holds_the_fewest() {
-        let slots = Slots::new(2);
-        let (_kept, freed) = (slots.acquire("early").await, slots.acquire("other").await);
-        let (early, late) = (slots.enqueue("early"), slots.enqueue("late"));
-        drop(freed);
-        assert!(late.is_granted() && !early.is_granted());
-    }
-}
+mod tests;

@@ -5,11 +5,11 @@ use std::{io::ErrorKind, net::SocketAddr, sync::Arc, time::Duration};
 use anyhow::{Context, Result, bail};
 use hyper::{Response, StatusCode};
 use selvedge_listener::{
-    Handlers, Recent,
+    Handlers,
     bind::{self, Sharing},
     http,
 };
-use tokio::{net::TcpListener, time::sleep};
+use tokio::{net::TcpListener, sync::Mutex, task::spawn_blocking, time::sleep};
 
 const CONNECTIONS: usize = 16;
 const DEADLINE: Duration = Duration::from_secs(10);
@@ -39,7 +39,7 @@ pub fn serve(
     tokio::spawn(async move {
         loop {
             match listener {
-                Some(listener) => return answer_scrapes(&listener, render).await,
+                Some(listener) => return serve_scrapes(&listener, render).await,
                 None => sleep(BIND_RETRY).await,
             }
             listener = listen().ok();
@@ -48,16 +48,19 @@ pub fn serve(
     Ok(())
 }
 
-async fn answer_scrapes(listener: &TcpListener, render: impl Fn() -> Result<String> + Send + Sync + 'static) {
-    let (render, recent) = (Arc::new(render), Recent::default());
+async fn serve_scrapes(listener: &TcpListener, render: impl Fn() -> Result<String> + Send + Sync + 'static) {
+    let render = Arc::new(Mutex::new(render));
     let respond = move |path: &str| {
-        let (is_found, render, recent) = (path == "/metrics", render.clone(), recent.clone());
+        let (is_found, render) = (path == "/metrics", render.clone());
         async move {
             let (status, body) = if is_found {
-                match recent.get(move || render().map_err(|why| format!("{why:#}\n"))).await {
-                    Some(Ok(page)) => (StatusCode::OK, page),
-                    Some(Err(why)) => (StatusCode::SERVICE_UNAVAILABLE, why),
-                    None => (StatusCode::SERVICE_UNAVAILABLE, "the process is ending\n".into()),
+                // One page is rendered at a time. The blocking task owns the lock, so a client that disconnects
+                // does not let a second render start early.
+                let render = render.lock_owned().await;
+                match spawn_blocking(move || render()).await {
+                    Ok(Ok(page)) => (StatusCode::OK, page),
+                    Ok(Err(error)) => (StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}\n")),
+                    Err(_) => (StatusCode::SERVICE_UNAVAILABLE, "the process is shutting down\n".into()),
                 }
             } else {
                 (StatusCode::NOT_FOUND, "there is only /metrics\n".into())

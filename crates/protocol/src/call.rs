@@ -92,6 +92,10 @@ pub enum Refusal {
 }
 
 impl Refusal {
+    pub fn service(service: &ServiceName, part: Part, message: String) -> Self {
+        Self::Service { service: service.clone(), part, message }
+    }
+
     pub fn ambiguous<'a>(name: &str, several: impl Iterator<Item = &'a WorkloadRecord>) -> Self {
         let addresses = several.filter_map(|record| record.workload.addresses.first());
         let addresses = addresses.map(ToString::to_string).collect::<Vec<_>>().join(", ");

@@ -4,13 +4,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use tokio_stream::{Stream, StreamExt};
-use tonic::codegen::BoxStream;
 
-use crate::wire::Chunk;
+use crate::{service::ChunkResponse, wire::Chunk};
 
 pub const CHUNK_BYTES: usize = 256 << 10;
-/// A watch is ended when its client has not taken a chunk for this long.
-pub const SEND_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The chunks share the message's memory.
 pub fn split(mut message: Bytes) -> impl Iterator<Item = Chunk> {
@@ -54,12 +51,12 @@ pub async fn request(
     received.map_err(|_| tonic::Status::deadline_exceeded("the request took too long to arrive"))?
 }
 
-pub fn reply(message: Vec<u8>) -> tonic::Response<BoxStream<Chunk>> {
+pub fn reply(message: Vec<u8>) -> ChunkResponse {
     reply_holding(message, ())
 }
 
 /// Drops `guard` when the client has taken the reply, or has gone.
-pub fn reply_holding(message: Vec<u8>, guard: impl Send + 'static) -> tonic::Response<BoxStream<Chunk>> {
+pub fn reply_holding(message: Vec<u8>, guard: impl Send + 'static) -> ChunkResponse {
     let chunks = split(message.into()).map(move |chunk| {
         let _held = &guard;
         Ok(chunk)

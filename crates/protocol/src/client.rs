@@ -21,13 +21,18 @@ use tokio::{
 };
 use tokio_rustls::{TlsConnector, client::TlsStream};
 use tokio_stream::Stream;
-use tonic::transport::{Channel, Endpoint};
+use tonic::{
+    client::Grpc,
+    codegen::http::uri::PathAndQuery,
+    transport::{Channel, Endpoint},
+};
+use tonic_prost::ProstCodec;
 
 use crate::{
     Credentials, KEEPALIVE, Position, Update,
     call::{Call, Refusal, Request},
     chunk, tls,
-    wire::{Chunk, WatchRequest, control_client::ControlClient},
+    wire::{CALL_PATH, Chunk, WATCH_PATH, WatchRequest},
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -111,7 +116,7 @@ fn broken(error: &(dyn std::error::Error + 'static)) -> Error {
 
 #[derive(Clone)]
 pub struct Client {
-    control: ControlClient<Channel>,
+    channel: Channel,
     server: SocketAddr,
 }
 
@@ -152,7 +157,7 @@ impl Client {
             .http2_keep_alive_interval(KEEPALIVE)
             .keep_alive_timeout(2 * KEEPALIVE);
         let channel = channel(endpoint, stream).await.map_err(|error| broken(&error))?;
-        Ok(Self { control: ControlClient::new(channel), server })
+        Ok(Self { channel, server })
     }
 
     pub fn server(&self) -> SocketAddr {
@@ -173,11 +178,22 @@ impl Client {
 
     /// What a [`call`](Self::call) is on the wire.
     pub async fn send(&self, request: impl Stream<Item = Chunk> + Send + 'static) -> Result<Bytes, Error> {
-        Ok(chunk::receive(&mut self.control.clone().call(request).await?.into_inner(), usize::MAX).await?)
+        let (request, path) = (tonic::Request::new(request), PathAndQuery::from_static(CALL_PATH));
+        let response = self.grpc().await?.streaming(request, path, ProstCodec::default()).await?;
+        Ok(chunk::receive(&mut response.into_inner(), usize::MAX).await?)
     }
 
     pub async fn watch(&self, position: Option<Position>) -> Result<Watch, Error> {
-        Ok(Watch(self.control.clone().watch(WatchRequest { position }).await?.into_inner()))
+        let (request, path) =
+            (tonic::Request::new(WatchRequest { position }), PathAndQuery::from_static(WATCH_PATH));
+        let response = self.grpc().await?.server_streaming(request, path, ProstCodec::default()).await?;
+        Ok(Watch(response.into_inner()))
+    }
+
+    async fn grpc(&self) -> Result<Grpc<Channel>, Error> {
+        let mut grpc = Grpc::new(self.channel.clone());
+        grpc.ready().await.map_err(|error| broken(&error))?;
+        Ok(grpc)
     }
 }
 

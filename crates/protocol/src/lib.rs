@@ -5,24 +5,23 @@ pub mod call;
 pub mod chunk;
 mod client;
 mod credentials;
+pub mod feed;
 pub mod listener;
 mod quota;
 pub mod record;
+mod service;
 pub mod tls;
 mod token;
 mod watch;
+pub mod wire;
 
 pub use client::{Client, Error, ServerAddress, Watch, channel};
 pub use credentials::{Credentials, Role};
 pub use quota::Quota;
+pub use service::{ChunkResponse, ControlService};
 pub use token::{Fingerprint, Token, random};
 pub use watch::{Continuity, OutOfOrder, check_order};
 pub use wire::{Position, Record, Update};
-
-/// Generated from `proto/control.proto`.
-pub mod wire {
-    tonic::include_proto!("selvedge.v1");
-}
 
 /// Either side pings after this much silence, and hangs up after twice as much more.
 pub const KEEPALIVE: std::time::Duration = std::time::Duration::from_secs(5);

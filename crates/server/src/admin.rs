@@ -5,7 +5,9 @@
 use selvedge_protocol::{Role, Token, call::Refusal};
 
 use crate::{
-    State, TOKEN_LIFETIME, revocations, tokens,
+    revocations,
+    state::State,
+    tokens::{self, TOKEN_LIFETIME},
     transaction::{Result, Transaction},
 };
 

@@ -13,6 +13,9 @@ use serde::{Deserialize, Serialize};
 
 use time::{Duration, OffsetDateTime};
 
+/// The key of the [`Secrets`] record.
+pub const SECRETS: &str = "secrets";
+
 const NODE_LIFETIME: Duration = Duration::days(90);
 
 /// How the authority is stored. Certificate and key are PEM.

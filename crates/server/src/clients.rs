@@ -5,7 +5,7 @@ use std::time::Duration;
 use selvedge_model::limits;
 use selvedge_protocol::{Fingerprint, Quota, Role, listener::ANONYMOUS_REQUEST_BYTES};
 
-use crate::State;
+use crate::revocations::Revocations;
 
 /// What a client's certificate says. It may have been revoked.
 #[derive(Default)]
@@ -23,8 +23,8 @@ impl Peer {
     }
 
     /// Its role, unless this server knows that to be revoked.
-    pub fn standing(&self, state: &State) -> Option<&Role> {
-        self.role.as_ref().filter(|role| !state.revocations().has_role(role, self.admin_id.as_deref()))
+    pub fn standing(&self, revocations: &Revocations) -> Option<&Role> {
+        self.role.as_ref().filter(|role| !revocations.has_role(role, self.admin_id.as_deref()))
     }
 }
 

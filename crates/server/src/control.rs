@@ -4,58 +4,44 @@ use std::sync::Arc;
 
 use selvedge_model::{NodeName, ServiceName, words::abridged};
 use selvedge_protocol::{
-    Position, Role,
+    ChunkResponse, ControlService, Position, Role,
     call::{Await, Barrier, ConnectedNodes, GetDrainReport, NodeView, Read, Refusal, Request, View},
-    chunk, listener,
+    chunk, feed, listener,
     record::{Key, NODES, NodeRecord, SERVICES, ServiceRecord},
-    wire::{Chunk, WatchRequest, control_server},
+    wire::{Chunk, WatchRequest},
 };
 use serde::{Serialize, de::IgnoredAny};
-use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Response, Status, Streaming, codegen::BoxStream};
+use tonic::{Response, Status, Streaming};
 
 use crate::{
-    Options, State, admin, backups,
+    admin, apply, backups, bootstrap,
     claims::Totals,
     clients::{Peer, allowance},
-    drains, founding,
+    drains,
     nodes::{self, Caller},
-    services,
+    options::Options,
+    state::{State, blocking},
     state_files::{self, Remembered},
     store::Store,
     tokens,
     transaction::{Result, failed},
-    watch, workloads,
+    watch::NodeWatch,
+    workloads,
 };
 
 /// A server without its network.
 pub struct Control(pub(crate) Arc<State>);
-
-/// Runs work that may wait for the disk.
-pub(crate) async fn blocking<T: Send + 'static>(
-    state: &Arc<State>,
-    work: impl FnOnce(&State) -> Result<T> + Send + 'static,
-) -> Result<T> {
-    let state = state.clone();
-    tokio::task::spawn_blocking(move || work(&state)).await.map_err(|error| failed(error.into()))?
-}
 
 fn peer<T>(request: &tonic::Request<T>) -> Peer {
     listener::peer_certificate(request).map(|certificate| Peer::of(&certificate)).unwrap_or_default()
 }
 
 #[tonic::async_trait]
-impl control_server::Control for Control {
-    type CallStream = BoxStream<Chunk>;
-    type WatchStream = ReceiverStream<tonic::Result<Chunk>>;
-
-    async fn call(
-        &self,
-        request: tonic::Request<Streaming<Chunk>>,
-    ) -> tonic::Result<Response<Self::CallStream>> {
+impl ControlService for Control {
+    async fn call(&self, request: tonic::Request<Streaming<Chunk>>) -> tonic::Result<ChunkResponse> {
         let (peer, quotas) = (peer(&request), &self.0.quotas);
-        let standing = peer.standing(&self.0).cloned();
+        let standing = peer.standing(&self.0.revocations()).cloned();
         let call_permit = match &standing {
             Some(Role::Node(_, key)) => Some(quotas.node_calls.take(*key).await?),
             _ => None,
@@ -78,12 +64,9 @@ impl control_server::Control for Control {
         Ok(chunk::reply_holding(reply, call_permit))
     }
 
-    async fn watch(
-        &self,
-        request: tonic::Request<WatchRequest>,
-    ) -> tonic::Result<Response<Self::WatchStream>> {
+    async fn watch(&self, request: tonic::Request<WatchRequest>) -> tonic::Result<ChunkResponse> {
         let chunks = self.subscribe(peer(&request).role, request.into_inner().position).await?;
-        Ok(Response::new(chunks))
+        Ok(Response::new(Box::pin(chunks)))
     }
 }
 
@@ -93,7 +76,7 @@ impl Control {
         selvedge_files::create_directory(&options.state_dir, 0o700)?;
         let (directory, location) = (&options.state_dir, &options.store);
         let store = Store::open(location, || state_files::check_no_cluster_was_here(directory, location))?;
-        let (network, authority) = founding::found_or_load(&store, options)?;
+        let (network, authority) = bootstrap::found_or_load(&store, options)?;
         let remembered =
             Remembered::load(directory, authority.fingerprint(), &format!("the store {location}"))?;
         let state = State::new(store, directory, network, authority, port);
@@ -117,17 +100,7 @@ impl Control {
         caller.check_not_removed(&state)?;
         let (permit, member) = (state.quotas.node_watches.take(key).await?, caller.clone());
         blocking(&state, move |state| check_member(state, member)).await?;
-        let visit = state.presence.enter(caller.name.clone());
-        let (out, chunks) = mpsc::channel(4);
-        tokio::spawn(async move {
-            let ended = watch::feed(state, caller, held, &out).await;
-            drop(visit);
-            if let Err(refusal) = ended {
-                _ = out.send(Err(refusal.into())).await;
-            }
-            drop(permit);
-        });
-        Ok(ReceiverStream::new(chunks))
+        Ok(feed::stream(NodeWatch::new(state, caller), held, permit))
     }
 
     /// Both the request and the reply are JSON. The caller is in this process, and is trusted to have the `role`.
@@ -158,10 +131,8 @@ impl Control {
             (Request::Read(call), _) if known => self.run(|state| read(state, call)).await,
             (Request::Await(Await { position }), _) if known => encode(self.barrier(position).await),
 
-            (Request::Apply(call), _) if admin => self.run(|state| services::apply(state, call)).await,
-            (Request::DeleteServices(call), _) if admin => {
-                self.run(|state| services::delete(state, call)).await
-            }
+            (Request::Apply(call), _) if admin => self.run(|state| apply::apply(state, call)).await,
+            (Request::DeleteServices(call), _) if admin => self.run(|state| apply::delete(state, call)).await,
             (Request::DeleteNodes(call), _) if admin => self.revoke(|state| nodes::delete(state, call)).await,
             (Request::ShowToken(call), _) if admin => self.revoke(|state| tokens::show(state, call)).await,
             (Request::RotateAdmin(_), _) if admin => self.revoke(admin::rotate).await,

@@ -10,9 +10,10 @@ use std::{
 
 use anyhow::{Context, Result};
 use selvedge_files::Stored;
+use selvedge_model::Network;
 use serde::{Deserialize, Serialize};
 
-use crate::{State, claims};
+use crate::{claims, store::Store};
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Cursors {
@@ -33,8 +34,8 @@ impl Cursors {
         state_dir.join("cursors.json")
     }
 
-    fn read(state: &State) -> Result<Self> {
-        let reading = state.store.read()?;
+    fn read(store: &Store) -> Result<Self> {
+        let reading = store.read()?;
         let mut found = Self { store: reading.position.store, revision: 0, cursors: BTreeMap::new() };
         reading.scan("cursor/", |key, revision, value| {
             found.revision = found.revision.max(revision);
@@ -46,25 +47,25 @@ impl Cursors {
 
 /// Moves allocation on if the store has gone back in time, and then saves where it stands. `last` is what the previous
 /// call found, which a full disk may have kept from the file.
-pub fn update(state: &State, last: &mut Option<Cursors>) -> Result<()> {
-    let (path, now) = (Cursors::path(&state.directory), state.store.read()?.position);
+pub fn update(store: &Store, state_dir: &Path, network: &Network, last: &mut Option<Cursors>) -> Result<()> {
+    let (path, now) = (Cursors::path(state_dir), store.read()?.position);
     let saved = Cursors::load(&path).context("remove this file to have it written anew")?;
     if let Some(known) = last.as_ref().or(saved.as_ref())
         && known.store == now.store
         && known.revision > now.revision
     {
-        state.store.transact(|transaction| {
+        store.transact(|transaction| {
             for (key, next) in &known.cursors {
                 transaction.put(key, next)?;
             }
             // The copy may lack the last second's allocations.
-            claims::skip_ahead(transaction, &state.network)
+            claims::skip_ahead(transaction, network)
         })?;
         tracing::warn!(
             "the store is from an earlier time, so allocation goes on from the far side of each range"
         );
     }
-    let current = last.insert(Cursors::read(state)?);
+    let current = last.insert(Cursors::read(store)?);
     if saved.as_ref() == Some(current) { Ok(()) } else { current.save(&path) }
 }
 

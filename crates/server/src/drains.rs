@@ -8,8 +8,8 @@ use selvedge_protocol::{
 };
 
 use crate::{
-    State,
     nodes::{self, Caller},
+    state::State,
     transaction::Result,
     workloads,
 };

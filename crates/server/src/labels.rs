@@ -8,14 +8,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use selvedge_model::{NodeName, ServiceName, ServiceSpec, words::quoted};
+use selvedge_model::{NodeName, ServiceName, ServiceSpec};
 use selvedge_protocol::{
     call::{Declaration, Refusal},
     record::{Candidate, Key, ServiceRecord},
 };
 
 use crate::{
-    State, services,
+    candidates::{self, described, is_candidate},
+    services,
+    state::State,
     transaction::{Result, Transaction},
 };
 
@@ -56,7 +58,7 @@ fn replace(
     new: &Declarations,
 ) -> Result<()> {
     if !(old.is_empty() && new.is_empty()) {
-        services::migrate(transaction, state)?;
+        migrate(transaction, state)?;
     }
     if old == new {
         return Ok(());
@@ -69,7 +71,7 @@ fn replace(
     names.retain(|name| seen.insert(*name));
 
     for name in names {
-        let mut rivals = rivals(transaction, name)?;
+        let mut rivals = candidates::load(transaction, name)?;
         rivals.iter_mut().for_each(|rival| _ = rival.containers.remove(node));
         for Declaration { container, spec, .. } in new.values().flatten().filter(|it| it.service == *name) {
             if !rivals.iter().any(|rival| rival.spec == *spec) {
@@ -98,7 +100,7 @@ pub fn reconsider<'a>(
 ) -> Result<()> {
     let waiting: Vec<ServiceName> = transaction.get(WAITING)?.unwrap_or_default();
     for name in changed.into_iter().cloned().chain(waiting) {
-        let rivals = rivals(transaction, &name)?;
+        let rivals = candidates::load(transaction, &name)?;
         if !rivals.is_empty() {
             judge(transaction, state, &name, rivals)?;
         }
@@ -106,40 +108,11 @@ pub fn reconsider<'a>(
     Ok(())
 }
 
-/// Who declares a service by labels, to stand in a sentence.
-pub fn owner(transaction: &mut Transaction, name: &ServiceName) -> Result<String> {
-    let rivals = rivals(transaction, name)?;
-    Ok(described(rivals.first()))
-}
-
-/// Keeps the present declarations of a service from creating it again. Returns whether any could have.
-pub fn mark_deleted(transaction: &mut Transaction, name: &ServiceName) -> Result<bool> {
-    let mut rivals = rivals(transaction, name)?;
-    if !rivals.iter().any(is_candidate) {
-        return Ok(false);
-    }
-    for rival in &mut rivals {
-        rival.deleted = true;
-    }
-    transaction.put(Key::Labels(name.clone()), &rivals).map(|()| true)
-}
-
-/// Whether the service may be what this rival says.
-fn is_candidate(rival: &Candidate) -> bool {
-    !rival.deleted && !rival.spec.is_only_restricting()
-}
-
-fn described(rival: Option<&Candidate>) -> String {
-    match rival.and_then(|rival| rival.containers.first_key_value()) {
-        Some((node, container)) => {
-            format!("the labels of container {} on node {:?}", quoted(container), node.as_str())
-        }
-        None => "the labels of a container".into(),
-    }
-}
-
-fn rivals(transaction: &mut Transaction, name: &ServiceName) -> Result<Vec<Candidate>> {
-    Ok(transaction.get(Key::Labels(name.clone()))?.unwrap_or_default())
+/// Brings a store that an older release wrote last under today's limits and rules for labels. Otherwise it does nothing.
+/// Call it before a transaction changes any service.
+pub fn migrate(transaction: &mut Transaction, state: &State) -> Result<()> {
+    let labelled = services::recount(transaction, &state.network)?;
+    if labelled.is_empty() { Ok(()) } else { reconsider(transaction, state, &labelled) }
 }
 
 /// Makes the service what the rivals say, and tells each why it is not what that one says.

@@ -2,21 +2,28 @@
 //! what nodes report, and feeds every node the same records. No packet of a workload passes through it.
 
 mod admin;
+mod apply;
 mod authority;
 mod backups;
+mod bootstrap;
+mod candidates;
 mod claims;
 mod clients;
-mod colleagues;
 mod control;
 mod cursors;
 mod drains;
-mod founding;
 mod labels;
 mod metrics;
+mod mutex;
 mod nodes;
+mod options;
+mod peer_servers;
 mod presence;
 mod revocations;
+mod rollback;
 mod services;
+mod snapshots;
+mod state;
 mod state_files;
 mod store;
 mod tokens;
@@ -24,12 +31,7 @@ mod transaction;
 mod watch;
 mod workloads;
 
-use std::{
-    net::SocketAddr,
-    path::{Path, PathBuf},
-    sync::{Arc, Mutex, MutexGuard},
-    time::Duration,
-};
+use std::{net::SocketAddr, sync::Arc};
 
 use anyhow::Result;
 use rustls::pki_types::CertificateDer;
@@ -38,68 +40,21 @@ use selvedge_protocol::{
     ServerAddress,
     call::{JoinToken, ShowToken},
     listener,
-    wire::control_server::ControlServer,
 };
 use tokio::net::TcpListener;
 
-use crate::{
-    authority::Authority,
-    clients::{Peer, Quotas},
-    presence::Presence,
-    revocations::Revocations,
-    state_files::StateFiles,
-    store::Store,
-    watch::Snapshots,
-};
 pub use crate::{
     backups::{Restored, restore},
     control::Control,
-    founding::NetworkOptions,
+    options::{NetworkOptions, Options},
     store::{Etcd, Location},
     tokens::TOKEN_LIFETIME,
 };
-
-pub struct Options {
-    pub state_dir: PathBuf,
-    pub store: Location,
-    /// None for the default port at every address.
-    pub listen: Option<SocketAddr>,
-    pub network: NetworkOptions,
-    /// Of a new cluster's token. None for no end.
-    pub token_lifetime: Option<Duration>,
-}
+use crate::{clients::Peer, mutex::lock, state::State};
 
 pub struct Server {
     state: Arc<State>,
     listener: TcpListener,
-}
-
-/// What every call and every watch shares.
-struct State {
-    store: Arc<Store>,
-    directory: PathBuf,
-    network: Network,
-    authority: Authority,
-    presence: Presence,
-    snapshots: Snapshots,
-    quotas: Quotas,
-    revocations: Mutex<Revocations>,
-    files: StateFiles,
-    /// That the server listens on.
-    port: u16,
-}
-
-impl State {
-    fn new(store: Arc<Store>, directory: &Path, network: Network, authority: Authority, port: u16) -> Self {
-        let revocations = Mutex::new(Revocations::none(authority.fingerprint()));
-        let (directory, (presence, snapshots, quotas, files)) = (directory.into(), Default::default());
-        Self { store, directory, network, authority, presence, snapshots, quotas, revocations, files, port }
-    }
-
-    /// All that this server has ever known to be revoked.
-    fn revocations(&self) -> MutexGuard<'_, Revocations> {
-        store::lock(&self.revocations)
-    }
 }
 
 impl Server {
@@ -128,7 +83,7 @@ impl Server {
     /// Leaves the token and an administrator's credentials, which name `servers`, in the state directory. What a full disk
     /// cannot take is written once there is room.
     pub fn write_credentials(&self, servers: Vec<ServerAddress>) -> Result<JoinToken> {
-        self.state.files.name_servers(servers);
+        lock(&self.state.files).servers = servers;
         state_files::update(&self.state);
         Ok(tokens::show(&self.state, ShowToken::default())?)
     }
@@ -139,12 +94,14 @@ impl Server {
         let (tls, state) = (self.state.authority.server_config()?, self.state.clone());
         let is_revoked = {
             let state = state.clone();
-            move |certificate: &CertificateDer<'_>| Peer::of(certificate).standing(&state).is_none()
+            move |certificate: &CertificateDer<'_>| {
+                Peer::of(certificate).standing(&state.revocations()).is_none()
+            }
         };
-        let control = ControlServer::new(Control(self.state));
+        let control = Control(self.state);
         tokio::select! {
             end = listener::serve_with_revocation(self.listener, || Ok(tls.clone()), is_revoked, control) => end,
-            never = colleagues::follow(state.clone(), own), if state.store.is_shared() => match never {},
+            never = peer_servers::follow(state.clone(), own), if state.store.is_shared() => match never {},
             never = state_files::keep_current(state.clone()) => match never {},
         }
     }

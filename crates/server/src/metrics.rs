@@ -4,7 +4,7 @@ use selvedge_metrics::Page;
 use selvedge_model::{NodeName, Severity};
 use selvedge_protocol::record::{NODES, WORKLOADS};
 
-use crate::{State, claims::Totals};
+use crate::{claims::Totals, state::State};
 
 pub fn page(state: &State) -> anyhow::Result<String> {
     let (totals, _) = state.store.transact(Totals::read)?;

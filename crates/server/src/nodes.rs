@@ -10,11 +10,11 @@ use selvedge_protocol::{
 };
 
 use crate::{
-    State,
     authority::ProvenKey,
     claims::{self, Claim, Totals},
     labels,
     revocations::REMOVED,
+    state::State,
     tokens,
     transaction::{Result, Transaction, failed},
     workloads,

@@ -10,16 +10,10 @@ use std::{
 
 use selvedge_files::Stored;
 use selvedge_model::NodeName;
-use selvedge_protocol::{
-    Fingerprint, Role,
-    record::{Key, NodeRecord},
-};
+use selvedge_protocol::{Fingerprint, Role};
 use serde::{Deserialize, Serialize, de::IgnoredAny};
 
-use crate::{
-    State, TOKEN_LIFETIME, admin, nodes, tokens,
-    transaction::{Result, Transaction},
-};
+use crate::transaction::{Result, Transaction};
 
 /// Followed by the fingerprint of a deleted node's key. It tells such a node from one that a restored store has not heard of.
 pub const REMOVED: &str = "removed/";
@@ -30,20 +24,12 @@ pub const REVOKED: &str = "revoked/";
 pub struct Revocations {
     /// Of the cluster that they belong to.
     pub authority: Fingerprint,
-    nodes: BTreeMap<Fingerprint, NodeName>,
-    secrets: BTreeSet<Fingerprint>,
+    pub nodes: BTreeMap<Fingerprint, NodeName>,
+    pub secrets: BTreeSet<Fingerprint>,
 }
 
 impl Stored for Revocations {
     const FORMAT: u32 = 1;
-}
-
-/// What had to be revoked again in a store that was put back.
-#[derive(Default)]
-pub struct Enforced {
-    pub nodes: Vec<NodeName>,
-    pub token: bool,
-    pub admin: bool,
 }
 
 pub fn revoke_secret(transaction: &mut Transaction, secret: &str) -> Result<()> {
@@ -87,39 +73,6 @@ impl Revocations {
             Role::Admin => admin_id.is_some_and(|id| self.has_secret(id)),
         }
     }
-}
-
-/// Gives the store and the server's memory each what only the other has. It writes nothing unless the store lacks
-/// something.
-pub fn enforce(state: &State) -> Result<Enforced> {
-    let remembered = state.revocations().clone();
-    let ((all, enforced), _) = state.store.transact(|transaction| {
-        let (stored, mut enforced) =
-            (Revocations::read(transaction, remembered.authority)?, Enforced::default());
-        for (&key, name) in remembered.nodes.iter().filter(|(key, _)| !stored.has_node(**key)) {
-            transaction.put(format!("{REMOVED}{key}"), name)?;
-            let record = transaction.get::<NodeRecord>(Key::Node(name.clone()))?;
-            if record.is_some_and(|record| record.key == key) {
-                nodes::remove(transaction, state, name)?;
-                enforced.nodes.push(name.clone());
-            }
-        }
-        for hash in remembered.secrets.difference(&stored.secrets) {
-            transaction.put(format!("{REVOKED}{hash}"), &true)?;
-        }
-        let mut all = stored;
-        all.merge(remembered.clone());
-        enforced.admin = all.has_secret(&admin::id(transaction)?);
-        enforced.token = enforced.admin || all.has_secret(&tokens::secrets(transaction)?.token_secret);
-        if enforced.admin {
-            admin::replace(transaction)?;
-        } else if enforced.token {
-            tokens::replace(transaction, Some(TOKEN_LIFETIME))?;
-        }
-        Ok((all, enforced))
-    })?;
-    state.revocations().merge(all);
-    Ok(enforced)
 }
 
 #[cfg(test)]

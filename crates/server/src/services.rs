@@ -5,20 +5,18 @@ mod totals;
 
 use std::{collections::HashSet, time::SystemTime};
 
-use selvedge_model::{
-    Family, Network, Part, Protocol, ServiceName, ServiceSpec, check_name, limits, words::quoted,
-};
+use selvedge_model::{Family, Network, Part, Protocol, ServiceName, ServiceSpec, check_name, limits};
 use selvedge_protocol::{
-    Position,
-    call::{Applied, AppliedService, Apply, DeleteServices, Outcome, Refusal},
+    call::{AppliedService, Outcome, Refusal},
     record::{Key, ServiceRecord},
 };
 
 use self::precedence::Displaced;
+pub use self::totals::recount;
 use crate::{
-    State,
+    candidates,
     claims::{self, Claim, Totals},
-    labels,
+    state::State,
     transaction::{Result, Transaction},
 };
 
@@ -32,43 +30,6 @@ struct Pending<'a> {
     by_labels: bool,
     /// What it takes from labels, for the administrator to read.
     overridden: Vec<String>,
-}
-
-pub fn apply(state: &State, Apply { services, dry_run }: Apply) -> Result<Applied> {
-    // Checking a service expands its port ranges, so too many of them are refused first.
-    if !Totals::fit_alone(&services, &state.network) {
-        state.store.transact(|transaction| {
-            migrate(transaction, state)?;
-            let all = Pending::all(transaction, &services, false)?;
-            totals_after(transaction, &state.network, all.iter()).map(drop)
-        })?;
-    }
-    let mut names = HashSet::new();
-    for (name, spec) in &services {
-        check(state, name, spec)?;
-        if !names.insert(name) {
-            return Err(refusal(name, Part::Whole, "it is declared twice".into()));
-        }
-    }
-    let (services, position) = state.store.transact(|transaction| {
-        migrate(transaction, state)?;
-        let (applied, displaced) = write(transaction, &state.network, &services, dry_run, false)?;
-        let changed =
-            services.iter().zip(&applied).filter(|(_, applied)| applied.outcome != Outcome::Unchanged);
-        labels::reconsider(transaction, state, changed.map(|((name, _), _)| name).chain(&displaced))?;
-        if dry_run {
-            transaction.discard_writes();
-        }
-        Ok(applied)
-    })?;
-    Ok(Applied { position, services })
-}
-
-/// Brings a store that an older release wrote last under today's limits and rules for labels. Otherwise it does nothing.
-/// Call it before a transaction changes any service.
-pub fn migrate(transaction: &mut Transaction, state: &State) -> Result<()> {
-    let labelled = totals::recount(transaction, &state.network)?;
-    if labelled.is_empty() { Ok(()) } else { labels::reconsider(transaction, state, &labelled) }
 }
 
 /// Refuses what containers' labels declare, unless it is valid or is what the store already serves for them.
@@ -88,7 +49,7 @@ pub fn check_declaration(
     if frontends > limit {
         let why =
             format!("it has {frontends} frontends, and labels may declare {limit}; use a services file");
-        return Err(refusal(name, Part::Whole, why));
+        return Err(Refusal::service(name, Part::Whole, why));
     }
     check(state, name, spec)
 }
@@ -104,18 +65,28 @@ pub fn declare(
     write(transaction, &state.network, &[(name.clone(), spec)], false, true).map(drop)
 }
 
-fn check(state: &State, name: &ServiceName, spec: &ServiceSpec) -> Result<()> {
-    check_name("service", name.as_str()).map_err(|why| refusal(name, Part::Whole, why.0))?;
-    spec.check(&state.network).map_err(|(part, why)| refusal(name, part, why))?;
+pub fn check(state: &State, name: &ServiceName, spec: &ServiceSpec) -> Result<()> {
+    check_name("service", name.as_str()).map_err(|why| Refusal::service(name, Part::Whole, why.0))?;
+    spec.check(&state.network).map_err(|(part, why)| Refusal::service(name, part, why))?;
     let families: Vec<_> = state.network.families().collect();
     match spec.published(&families).find(|(_, f, _)| (f.protocol, f.port) == (Protocol::Tcp, state.port)) {
-        Some((index, own, _)) => Err(refusal(
+        Some((index, own, _)) => Err(Refusal::service(
             name,
             Part::Port(index),
             format!("{own} cannot be published: Selvedge's server uses it"),
         )),
         None => Ok(()),
     }
+}
+
+/// Refuses the services of a file if they would take the cluster past one of its limits.
+pub fn check_limits(
+    transaction: &mut Transaction,
+    network: &Network,
+    services: &[(ServiceName, ServiceSpec)],
+) -> Result<()> {
+    let all = Pending::all(transaction, services, false)?;
+    totals_after(transaction, network, all.iter()).map(drop)
 }
 
 /// The totals once these services have replaced their old selves. It refuses the first that passes a limit.
@@ -137,7 +108,7 @@ fn totals_after<'a>(
 }
 
 /// Also returns the services from labels that it removed to make way.
-fn write(
+pub fn write(
     transaction: &mut Transaction,
     network: &Network,
     services: &[(ServiceName, ServiceSpec)],
@@ -217,7 +188,7 @@ impl<'a> Pending<'a> {
         let Some(old) = self.old.as_ref().filter(|old| old.by_labels) else { return Ok(()) };
         let is_more_open = self.spec.restricted_by(&old.spec, network) != self.spec;
         if is_more_open || !self.spec.includes(&old.spec) {
-            let owner = labels::owner(transaction, self.name)?;
+            let owner = candidates::owner(transaction, self.name)?;
             let effect = if is_more_open { ", and is open to clients that they kept out" } else { "" };
             self.overridden.push(format!("overrides {owner}{effect}"));
         }
@@ -234,7 +205,7 @@ impl<'a> Pending<'a> {
         for Displaced { name, record, contested } in
             precedence::displaced_by(transaction, network, &self.spec)?
         {
-            let owner = labels::owner(transaction, &name)?;
+            let owner = candidates::owner(transaction, &name)?;
             self.overridden
                 .push(format!("takes {contested} from service {:?}, which {owner} declare", name.as_str()));
             remove(transaction, network, &name, &record)?;
@@ -262,7 +233,7 @@ impl<'a> Pending<'a> {
                 && let Err(owner) = Claim::Address(address).take(transaction, self.name.as_str())?
             {
                 let part = if index < self.written_addresses { Part::Address(index) } else { Part::Whole };
-                return Err(refusal(
+                return Err(Refusal::service(
                     self.name,
                     part,
                     format!("address {address} belongs to service {owner:?}"),
@@ -275,7 +246,7 @@ impl<'a> Pending<'a> {
             self.spec.published(&families).filter(|(_, frontend, _)| kept == had.contains(frontend))
         {
             if let Err(owner) = Claim::Port(frontend).take(transaction, self.name.as_str())? {
-                return Err(refusal(
+                return Err(Refusal::service(
                     self.name,
                     Part::Port(index),
                     format!("{frontend} is already published by service {owner:?}"),
@@ -292,7 +263,7 @@ impl<'a> Pending<'a> {
                 let Some(index) =
                     claims::take_next(transaction, range, range.host_count(), claim, self.name.as_str())?
                 else {
-                    return Err(refusal(
+                    return Err(Refusal::service(
                         self.name,
                         Part::Whole,
                         format!("every address of the service range {range} is taken"),
@@ -304,27 +275,6 @@ impl<'a> Pending<'a> {
         self.spec.addresses.sort();
         Ok(())
     }
-}
-
-/// The containers that declare one of these services by their labels do not bring it back.
-pub fn delete(state: &State, DeleteServices { mut names }: DeleteServices) -> Result<Position> {
-    names.sort();
-    names.dedup();
-    let deleted = state.store.transact(|transaction| {
-        migrate(transaction, state)?;
-        for name in &names {
-            let was_declared = labels::mark_deleted(transaction, name)?;
-            match transaction.get(Key::Service(name.clone()))? {
-                Some(record) => remove(transaction, &state.network, name, &record)?,
-                None if was_declared => {}
-                None => {
-                    return Err(Refusal::Denied(format!("there is no service {}", quoted(name.as_str()))));
-                }
-            }
-        }
-        labels::reconsider(transaction, state, &names)
-    });
-    deleted.map(|((), position)| position)
 }
 
 pub fn remove(
@@ -345,8 +295,4 @@ fn release(transaction: &mut Transaction, name: &ServiceName, stored: &ServiceSp
     let ports = stored.published(&families).map(|(_, frontend, _)| Claim::Port(frontend));
     (stored.addresses.iter().copied().map(Claim::Address).chain(ports))
         .try_for_each(|claim| claim.release(transaction, name.as_str()))
-}
-
-fn refusal(service: &ServiceName, part: Part, message: String) -> Refusal {
-    Refusal::Service { service: service.clone(), part, message }
 }

@@ -7,7 +7,7 @@ use std::{
     convert::Infallible,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
-    sync::{Arc, Mutex},
+    sync::Arc,
     time::Duration,
 };
 
@@ -18,11 +18,12 @@ use selvedge_protocol::{Credentials, Fingerprint, ServerAddress, Token, call::Sh
 use tokio::time::sleep;
 
 use crate::{
-    Location, State, admin,
-    control::blocking,
-    cursors::{self, Cursors},
-    revocations::{self, Revocations},
-    store::lock,
+    admin, cursors,
+    mutex::lock,
+    revocations::Revocations,
+    rollback,
+    state::{State, blocking},
+    store::Location,
     tokens,
     transaction::failed,
 };
@@ -83,28 +84,9 @@ impl Remembered {
     }
 }
 
-/// Its lock is held from reading the store until the files are written, so no older content can overtake a newer.
-#[derive(Default)]
-pub struct StateFiles(Mutex<Progress>);
-
-#[derive(Default)]
-struct Progress {
-    /// What `admin.json` should name. Empty until that is known.
-    servers: Vec<ServerAddress>,
-    cursors: Option<Cursors>,
-    /// Why the last update failed.
-    failure: Option<String>,
-}
-
-impl StateFiles {
-    pub fn name_servers(&self, servers: Vec<ServerAddress>) {
-        lock(&self.0).servers = servers;
-    }
-}
-
 /// Revokes again what a store that was put back has forgotten.
 pub fn enforce_revocations(state: &State) -> Result<()> {
-    let enforced = revocations::enforce(state)?;
+    let enforced = rollback::enforce_revocations(state)?;
     let prefix = "the store is from an earlier time";
     if !enforced.nodes.is_empty() {
         tracing::warn!("{prefix}, so these nodes were deleted again: {}", some(&enforced.nodes));
@@ -118,21 +100,21 @@ pub fn enforce_revocations(state: &State) -> Result<()> {
 
 /// Brings the files up to date. A failure is only logged, and [`keep_current`] tries again.
 pub fn update(state: &State) {
-    let mut progress = lock(&state.files.0);
+    let mut status = lock(&state.files);
     let results = [
         enforce_revocations(state),
         write_revocations(state),
         write_token(state),
-        write_admin(state, &progress.servers),
-        cursors::update(state, &mut progress.cursors),
+        write_admin(state, &status.servers),
+        cursors::update(&state.store, &state.directory, &state.network, &mut status.cursors),
     ];
     let failure = results.into_iter().find_map(Result::err).map(|error| format!("{error:#}"));
-    match (&progress.failure, &failure) {
+    match (&status.failure, &failure) {
         (None, Some(why)) => tracing::warn!("{why}; this is tried again every second"),
         (Some(_), None) => tracing::info!("the files in {} are up to date again", state.directory.display()),
         _ => {}
     }
-    progress.failure = failure;
+    status.failure = failure;
 }
 
 fn write_revocations(state: &State) -> Result<()> {
@@ -178,7 +160,7 @@ pub async fn keep_current(state: Arc<State>) -> Infallible {
         sleep(PERIOD).await;
         let step = blocking(&state, move |state| {
             let position = Some(state.store.read().map_err(failed)?.position);
-            if position != seen || lock(&state.files.0).failure.is_some() {
+            if position != seen || lock(&state.files).failure.is_some() {
                 update(state);
             }
             if position == seen && position != sealed {

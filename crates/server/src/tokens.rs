@@ -10,10 +10,9 @@ use selvedge_protocol::{
 use subtle::ConstantTimeEq;
 
 use crate::{
-    State,
-    authority::Secrets,
-    founding::SECRETS,
+    authority::{SECRETS, Secrets},
     revocations,
+    state::State,
     transaction::{Result, Transaction, failed},
 };
 

@@ -1,124 +1,70 @@
-//! Feeds one node: a snapshot, and then every commit.
+//! Connects one node's watch to the store. [`selvedge_protocol::feed`] does the sending.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
-use bytes::Bytes;
-use prost::Message;
+use selvedge_model::NodeName;
 use selvedge_protocol::{
-    Position, Record, Update,
+    Position,
     call::Refusal,
-    chunk,
-    record::{Key, LABELS, NODES, SERVICES, WORKLOADS},
-    wire::Chunk,
-};
-use tokio::{
-    sync::{broadcast::error::RecvError, mpsc, watch},
-    time::timeout,
+    feed::{EncodedUpdate, Publisher, Subscription},
 };
 
 use crate::{
-    State,
-    control::blocking,
     nodes::Caller,
-    store::Reading,
+    presence::Visit,
+    state::{State, blocking},
     transaction::{Result, failed},
 };
 
-/// The newest snapshot, encoded. When all nodes call at once, they share it.
-#[derive(Default)]
-pub struct Snapshots(Mutex<Option<(Position, Bytes)>>);
+/// The node counts as connected for as long as this exists.
+pub struct NodeWatch {
+    state: Arc<State>,
+    caller: Caller,
+    _presence: Visit,
+}
 
-impl Snapshots {
-    /// At the reading's revision or a later one.
-    fn get(&self, reading: &Reading) -> anyhow::Result<(Position, Bytes)> {
-        let mut newest = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(snapshot) = newest.as_ref().filter(|(at, _)| at.has_reached(reading.position)) {
-            return Ok(snapshot.clone());
-        }
-        let mut records = Vec::new();
-        for prefix in [&Key::Network.to_string(), LABELS, NODES, SERVICES, WORKLOADS] {
-            reading.scan(prefix, |key, _, value| {
-                records.push(Record { key: key.into(), value: Some(Bytes::copy_from_slice(value)) })
-            })?;
-        }
-        let update = Update { position: Some(reading.position), after: None, records };
-        Ok(newest.insert((reading.position, update.encode_to_vec().into())).clone())
+impl NodeWatch {
+    pub fn new(state: Arc<State>, caller: Caller) -> Self {
+        Self { _presence: state.presence.enter(caller.name.clone()), state, caller }
     }
 }
 
-/// The node then tries another server.
-fn in_touch(fault: &watch::Receiver<Option<String>>) -> Result<()> {
-    fault.borrow().clone().map_or(Ok(()), |why| Err(Refusal::Failed(why)))
-}
+impl Publisher for NodeWatch {
+    fn node(&self) -> &NodeName {
+        &self.caller.name
+    }
 
-/// Returns when the node hangs up, or with a refusal when it is no longer a member.
-pub async fn feed(
-    state: Arc<State>,
-    caller: Caller,
-    mut held: Option<Position>,
-    out: &mpsc::Sender<tonic::Result<Chunk>>,
-) -> Result<()> {
-    let mut fault = state.store.fault.subscribe();
-    let send = async |message: Bytes| {
-        for chunk in chunk::split(message) {
-            if timeout(chunk::SEND_TIMEOUT, out.send(Ok(chunk))).await.is_err() {
-                return Err(Refusal::Failed("this node did not read its watch in time".into()));
-            }
+    async fn subscribe(&self, held: Option<Position>) -> Result<(EncodedUpdate, Subscription)> {
+        if let Some(reason) = self.state.store.fault.borrow().clone() {
+            return Err(Refusal::Failed(reason));
         }
-        Ok(())
-    };
-    loop {
-        in_touch(&fault)?;
-        let who = caller.clone();
-        let (mut commits, (mut position, first)) = blocking(&state, move |state| {
-            let commits = state.store.subscribe();
+        let caller = self.caller.clone();
+        blocking(&self.state, move |state| {
+            let subscription = state.store.subscribe();
             let reading = state.store.read().map_err(failed)?;
-            let first = match held.filter(|&held| held == reading.position) {
-                Some(at) => (
-                    at,
-                    Update { position: Some(at), after: Some(at.revision), records: Vec::new() }
-                        .encode_to_vec()
-                        .into(),
-                ),
-                None => state.snapshots.get(&reading).map_err(failed)?,
+            let first = if held == Some(reading.position) {
+                EncodedUpdate::unchanged(reading.position)
+            } else {
+                state.snapshots.get(&reading).map_err(failed)?
             };
-            // Checked last, so that no snapshot is of a time when the node was already removed.
-            state.store.transact(|transaction| who.record(transaction))?;
-            Ok((commits, first))
+            // Membership is checked last, so that a node never gets a snapshot from after its removal.
+            state.store.transact(|transaction| caller.record(transaction))?;
+            Ok((first, subscription))
         })
-        .await?;
-        send(first).await?;
-        loop {
-            let commit = tokio::select! {
-                () = out.closed() => return Ok(()),
-                commit = commits.recv() => commit,
-                _ = fault.changed() => {
-                    in_touch(&fault)?;
-                    continue;
-                }
-            };
-            match commit {
-                Ok(commit) if commit.revision <= position.revision => {}
-                Ok(commit) => {
-                    if commit.removes_node {
-                        let who = caller.clone();
-                        blocking(&state, move |state| {
-                            state.store.transact(|transaction| who.record(transaction))
-                        })
-                        .await?;
-                    }
-                    send(commit.update.clone()).await?;
-                    position.revision = commit.revision;
-                }
-                Err(RecvError::Lagged(_)) => {
-                    break tracing::info!(
-                        "node {:?} fell behind, and gets a new snapshot",
-                        caller.name.as_str()
-                    );
-                }
-                Err(RecvError::Closed) => break,
-            }
-        }
-        held = Some(position);
+        .await
+    }
+
+    async fn check_member(&self) -> Result<()> {
+        let caller = self.caller.clone();
+        blocking(&self.state, move |state| {
+            state.store.transact(|transaction| caller.record(transaction)).map(drop)
+        })
+        .await
+    }
+
+    async fn failure(&self) -> Refusal {
+        let mut fault = self.state.store.fault.subscribe();
+        let reason = fault.wait_for(Option::is_some).await.ok().and_then(|reason| reason.clone());
+        Refusal::Failed(reason.unwrap_or_default())
     }
 }

@@ -9,8 +9,9 @@ use selvedge_protocol::{
 };
 
 use crate::{
-    State, labels,
+    labels,
     nodes::Caller,
+    state::State,
     transaction::{Result, Transaction},
 };
 

@@ -1,7 +1,7 @@
 use selvedge_model::{NodeName, ServiceName, ServiceSpec, WorkloadId};
 
 use super::*;
-use crate::Member;
+use crate::directory::Member;
 
 /// Each container is `name[/project][:service]`, and the first has the address 10.32.0.1.
 fn directory(containers: &[&str]) -> Directory {

@@ -12,7 +12,6 @@
 //! Members are not counted by address, so any number of them can be behind one NAT.
 
 mod connection;
-mod pool;
 
 use std::{
     convert::Infallible,
@@ -23,30 +22,30 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use rustix::process::{Resource, getrlimit};
 use rustls::pki_types::CertificateDer;
+use selvedge_listener::{Lifetime, Limits, Slots, accept_loop, descriptors};
 use selvedge_model::SERVER_PORT;
 use socket2::{Domain, Socket, Type};
 use tokio::{
-    net::TcpListener,
+    net::{TcpListener, TcpStream},
     sync::{Semaphore, mpsc},
     time::{Instant, sleep, timeout},
 };
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::server::{TcpConnectInfo, TlsConnectInfo};
+use tower::service_fn;
 use x509_parser::prelude::{FromDer, X509Certificate};
 
-use self::{
-    connection::Connection,
-    pool::{Pool, Tenure},
-};
+use self::connection::Connection;
 use crate::{
     Fingerprint, KEEPALIVE,
     chunk::CHUNK_BYTES,
-    wire::control_server::{Control, ControlServer},
+    service::{ControlService, route},
 };
 
+/// Large, because every node reconnects at once after a restart.
+const BACKLOG: i32 = 4096;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const ANONYMOUS_LIFETIME: Duration = Duration::from_secs(20);
 /// The largest request of a client without valid credentials.
@@ -57,6 +56,7 @@ const REVOCATION_CHECK: Duration = Duration::from_secs(30);
 const CONNECTIONS_PER_KEY: usize = 256;
 /// How long one TLS configuration is used. Making one can mean reading files.
 const TLS_REUSE: Duration = Duration::from_secs(1);
+const TLS_RETRY: Duration = Duration::from_millis(500);
 /// What protobuf adds to a chunk's data, at most.
 const CHUNK_OVERHEAD: usize = 64;
 
@@ -67,19 +67,7 @@ pub fn bind(address: Option<SocketAddr>) -> Result<TcpListener> {
         true => (Ipv6Addr::UNSPECIFIED, SERVER_PORT).into(),
         false => (Ipv4Addr::UNSPECIFIED, SERVER_PORT).into(),
     });
-    let listen = || -> io::Result<TcpListener> {
-        let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
-        // Unlike SO_REUSEPORT, this does not let a second process listen on the port.
-        socket.set_reuse_address(true)?;
-        if address.is_ipv6() {
-            socket.set_only_v6(false)?;
-        }
-        socket.bind(&address.into())?;
-        // After a restart, every node calls at once.
-        socket.listen(4096)?;
-        TcpListener::from_std(socket.into())
-    };
-    match listen() {
+    match selvedge_listener::bind::tcp_with_backlog(address, BACKLOG).and_then(TcpListener::from_std) {
         Err(error) if error.kind() == io::ErrorKind::AddrInUse => bail!(
             "cannot listen on {address}: another process has that port; `ss -ltnp sport = :{}` names it",
             address.port()
@@ -92,9 +80,9 @@ pub fn bind(address: Option<SocketAddr>) -> Result<TcpListener> {
 pub async fn serve(
     listener: TcpListener,
     tls: impl Fn() -> Result<rustls::ServerConfig>,
-    control: ControlServer<impl Control>,
+    service: impl ControlService,
 ) -> Result<()> {
-    serve_with_revocation(listener, tls, |_| false, control).await
+    serve_with_revocation(listener, tls, |_| false, service).await
 }
 
 /// The same, but a client whose certificate `is_revoked` gets no more than one that has none.
@@ -102,46 +90,63 @@ pub async fn serve_with_revocation(
     listener: TcpListener,
     tls: impl Fn() -> Result<rustls::ServerConfig>,
     is_revoked: impl Fn(&CertificateDer<'_>) -> bool + Send + Sync + 'static,
-    control: ControlServer<impl Control>,
+    service: impl ControlService,
 ) -> Result<()> {
-    let ((to_members, of_members), (to_anonymous, of_anonymous)) = (mpsc::channel(64), mpsc::channel(64));
+    let (to_members, member_connections) = mpsc::channel(64);
+    let (to_anonymous, anonymous_connections) = mpsc::channel(64);
+    let budget = descriptor_budget();
     let admission = Arc::new(Admission {
-        descriptors: descriptor_budget(),
-        handshakes: Pool::new("in their TLS handshake", Tenure::Transient),
-        anonymous: Pool::new("without valid credentials", Tenure::Transient),
-        members: Pool::new("of members", Tenure::Lasting),
+        budget,
+        descriptors: Arc::new(Semaphore::new(budget)),
+        handshakes: Slots::new(budget),
+        anonymous: Slots::new(budget),
+        members: Slots::new(budget),
         is_revoked: Box::new(is_revoked),
         to_members,
         to_anonymous,
     });
+    let service: Arc<dyn ControlService> = Arc::new(service);
+    let router = |max_chunk_bytes: usize| {
+        let service = service.clone();
+        service_fn(move |request| route(service.clone(), max_chunk_bytes + CHUNK_OVERHEAD, request))
+    };
     let server = || {
         tonic::transport::Server::builder()
             .http2_keepalive_interval(Some(KEEPALIVE))
             .http2_keepalive_timeout(Some(2 * KEEPALIVE))
     };
-    let members = server().max_concurrent_streams(16).serve_with_incoming(
-        control.clone().max_decoding_message_size(CHUNK_BYTES + CHUNK_OVERHEAD),
-        ReceiverStream::new(of_members),
-    );
+    let members = server()
+        .max_concurrent_streams(16)
+        .serve_with_incoming(router(CHUNK_BYTES), ReceiverStream::new(member_connections));
     // These settings bound what one such connection can make the process buffer, to about half a MiB.
     let anonymous = server()
         .max_concurrent_streams(2)
         .initial_stream_window_size(ANONYMOUS_REQUEST_BYTES as u32)
         .initial_connection_window_size(2 * ANONYMOUS_REQUEST_BYTES as u32)
-        .serve_with_incoming(
-            control.max_decoding_message_size(ANONYMOUS_REQUEST_BYTES + CHUNK_OVERHEAD),
-            ReceiverStream::new(of_anonymous),
-        );
+        .serve_with_incoming(router(ANONYMOUS_REQUEST_BYTES), ReceiverStream::new(anonymous_connections));
+    let mut cached = None;
+    let admit = |stream, address| admission.clone().admit(stream, address, tls_acceptor(&mut cached, &tls));
     tokio::select! {
-        end = admission.accept(listener, tls) => end,
+        never = accept_loop(&listener, admit) => match never {},
         end = members => end.context("the server stopped"),
         end = anonymous => end.context("the server stopped"),
     }
 }
 
+/// Returns the cached acceptor, or a new one if the cached one is older than [`TLS_REUSE`].
+fn tls_acceptor(
+    cached: &mut Option<(Instant, TlsAcceptor)>,
+    tls: impl Fn() -> Result<rustls::ServerConfig>,
+) -> Result<TlsAcceptor> {
+    match cached {
+        Some((created, acceptor)) if created.elapsed() < TLS_REUSE => Ok(acceptor.clone()),
+        _ => Ok(cached.insert((Instant::now(), TlsAcceptor::from(Arc::new(tls()?)))).1.clone()),
+    }
+}
+
 /// How many connections may be open. The rest of the process's limit is left for its files and its other sockets.
 fn descriptor_budget() -> usize {
-    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(1 << 20) as usize;
+    let limit = descriptors::budget(100, 1 << 20);
     limit - (limit / 4).min(256)
 }
 
@@ -158,85 +163,77 @@ type RevocationCheck = Box<dyn Fn(&CertificateDer<'_>) -> bool + Send + Sync>;
 
 /// Decides which connections are served.
 struct Admission {
-    descriptors: usize,
-    handshakes: Pool<IpAddr>,
-    anonymous: Pool<IpAddr>,
-    members: Pool<Fingerprint>,
+    /// The number of connections that may be open.
+    budget: usize,
+    /// One permit for each open connection, in any pool. The pools leave some permits free, so a new connection
+    /// waits only for evicted connections to close.
+    descriptors: Arc<Semaphore>,
+    handshakes: Slots<IpAddr>,
+    anonymous: Slots<IpAddr>,
+    members: Slots<Fingerprint>,
     is_revoked: RevocationCheck,
     to_members: Handover,
     to_anonymous: Handover,
 }
 
 impl Admission {
-    async fn accept(
-        self: Arc<Self>,
-        listener: TcpListener,
-        tls: impl Fn() -> Result<rustls::ServerConfig>,
-    ) -> Result<()> {
-        // The pools leave some of these free, so the loop waits only for evicted connections to be closed.
-        let descriptors = Arc::new(Semaphore::new(self.descriptors));
-        let mut newest: Option<(Instant, TlsAcceptor)> = None;
-        loop {
-            let descriptor = descriptors.clone().acquire_owned().await?;
-            let accepted = listener.accept().await.map_err(anyhow::Error::from).and_then(|accepted| {
-                let (made, acceptor) = match newest.take() {
-                    Some((made, acceptor)) if made.elapsed() < TLS_REUSE => (made, acceptor),
-                    _ => (Instant::now(), TlsAcceptor::from(Arc::new(tls()?))),
-                };
-                newest = Some((made, acceptor.clone()));
-                Ok((accepted, acceptor))
-            });
-            match accepted {
-                Ok(((stream, peer), acceptor)) => {
-                    let capacity = (self.descriptors / 4).min(self.unused_by_members() / 2).min(1024);
-                    if let Some(slot) = self.handshakes.admit(source_of(peer.ip()), capacity, capacity) {
-                        let connection = Connection::new(stream, descriptor, slot.evicted());
-                        tokio::spawn(self.clone().handshake(acceptor, connection, peer));
-                    }
-                }
-                Err(error) => {
-                    tracing::warn!("cannot accept a connection: {error:#}");
-                    sleep(Duration::from_millis(500)).await;
-                }
+    /// Puts a new connection in the handshake pool and starts its handshake, or closes it if there is no room.
+    async fn admit(self: Arc<Self>, stream: TcpStream, peer: IpAddr, acceptor: Result<TlsAcceptor>) {
+        let acceptor = match acceptor {
+            Ok(acceptor) => acceptor,
+            Err(error) => {
+                tracing::warn!("cannot accept a connection: {error:#}");
+                return sleep(TLS_RETRY).await;
             }
+        };
+        let Ok(descriptor) = self.descriptors.clone().acquire_owned().await else { return };
+        let total = (self.budget / 4).min(self.unused_by_members() / 2).min(1024);
+        if let Some(slot) =
+            self.handshakes.try_admit(source_of(peer), short_lived("in their TLS handshake", total))
+        {
+            let connection = Connection::new(stream, descriptor, async move { slot.revoked().await });
+            tokio::spawn(self.handshake(acceptor, connection, peer));
         }
     }
 
     fn unused_by_members(&self) -> usize {
-        self.descriptors.saturating_sub(self.members.len())
+        self.budget.saturating_sub(self.members.held())
     }
 
-    async fn handshake(self: Arc<Self>, acceptor: TlsAcceptor, connection: Connection, peer: SocketAddr) {
+    /// Completes the TLS handshake, and moves the connection to the pool of members or of anonymous clients.
+    async fn handshake(self: Arc<Self>, acceptor: TlsAcceptor, connection: Connection, peer: IpAddr) {
         let mut stream = match timeout(HANDSHAKE_TIMEOUT, acceptor.accept(connection)).await {
             Ok(Ok(stream)) => stream,
             Ok(Err(error)) => return tracing::debug!("no TLS with {peer}: {error}"),
             Err(_) => return tracing::debug!("no TLS with {peer}: timed out"),
         };
         let (connection, session) = stream.get_mut();
-        let (source, certificate) =
-            (source_of(peer.ip()), session.peer_certificates().and_then(<[_]>::first));
-        match certificate.cloned() {
+        let source = source_of(peer);
+        match session.peer_certificates().and_then(<[_]>::first).cloned() {
             Some(certificate) if !(self.is_revoked)(&certificate) => {
-                let capacity = self.descriptors - (self.descriptors / 4).min(32);
-                let Some(slot) = self.members.admit(key_of(&certificate), capacity, CONNECTIONS_PER_KEY)
-                else {
-                    return;
+                let limits = Limits {
+                    description: "of members",
+                    lifetime: Lifetime::Long,
+                    total: self.budget - (self.budget / 4).min(32),
+                    per_client: CONNECTIONS_PER_KEY,
                 };
-                self.handshakes.favour(source);
-                self.anonymous.favour(source);
+                let Some(slot) = self.members.try_admit(key_of(&certificate), limits) else { return };
+                self.handshakes.prefer(source);
+                self.anonymous.prefer(source);
                 let admission = self.clone();
                 connection.close_when(async move {
                     tokio::select! {
-                        () = slot.evicted() => {}
+                        () = slot.revoked() => {}
                         () = admission.revocation_of(&certificate) => {}
                     }
                 });
                 _ = self.to_members.send(Ok(stream)).await;
             }
             _ => {
-                let capacity = (self.descriptors / 8).min(self.unused_by_members() / 4).min(256);
-                let Some(slot) = self.anonymous.admit(source, capacity, capacity) else { return };
-                connection.close_when(async move { _ = timeout(ANONYMOUS_LIFETIME, slot.evicted()).await });
+                let total = (self.budget / 8).min(self.unused_by_members() / 4).min(256);
+                let limits = short_lived("without valid credentials", total);
+                let Some(slot) = self.anonymous.try_admit(source, limits) else { return };
+                connection.close_when(async move { _ = timeout(ANONYMOUS_LIFETIME, slot.revoked()).await });
                 _ = self.to_anonymous.send(Ok(stream)).await;
             }
         }
@@ -248,6 +245,10 @@ impl Admission {
             sleep(REVOCATION_CHECK).await;
         }
     }
+}
+
+fn short_lived(description: &'static str, total: usize) -> Limits {
+    Limits { description, lifetime: Lifetime::Short, total, per_client: total }
 }
 
 /// A member can have any number of certificates made for its key.

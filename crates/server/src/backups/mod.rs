@@ -10,16 +10,16 @@ use selvedge_protocol::{Fingerprint, call::Dump, record::NODES};
 use serde_json::Value;
 
 use crate::{
-    Location, State, TOKEN_LIFETIME,
     admin::{self, ADMIN_ID},
-    authority::{Authority, Secrets},
+    authority::{Authority, SECRETS, Secrets},
     claims,
-    colleagues::SERVERS,
-    founding::SECRETS,
-    revocations::{self, Revocations},
+    peer_servers::SERVERS,
+    revocations::Revocations,
+    rollback,
+    state::State,
     state_files::Remembered,
-    store::{Damaged, Store},
-    tokens,
+    store::{Damaged, Location, Store},
+    tokens::{self, TOKEN_LIFETIME},
     transaction::{self, Transaction},
 };
 
@@ -145,7 +145,7 @@ fn keep_revoked(
     for revocations in [kept.map(|kept| kept.revocations), remembered.revocations].into_iter().flatten() {
         staging.revocations().merge(revocations);
     }
-    let enforced = revocations::enforce(staging)?;
+    let enforced = rollback::enforce_revocations(staging)?;
     restored.left_out = enforced.nodes;
     restored.has_new_token |= enforced.token;
     restored.has_new_admin |= enforced.admin;

@@ -16,9 +16,8 @@ use serde_json::Value;
 
 use crate::{
     admin::ADMIN_ID,
-    authority::{Authority, Secrets},
+    authority::{Authority, SECRETS, Secrets},
     claims::Totals,
-    founding::SECRETS,
 };
 
 const ADVICE: &str =

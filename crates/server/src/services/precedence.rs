@@ -4,9 +4,11 @@
 use std::collections::HashSet;
 
 use selvedge_model::{Network, Part, ServiceName, ServiceSpec};
-use selvedge_protocol::record::{Key, ServiceRecord};
+use selvedge_protocol::{
+    call::Refusal,
+    record::{Key, ServiceRecord},
+};
 
-use super::refusal;
 use crate::{
     claims::{self, Claim},
     transaction::{Result, Transaction},
@@ -23,7 +25,7 @@ pub(super) fn check_ports_are_free(
         for (taken, owner) in claims::overlapping_ports(transaction, frontend)? {
             if owner != name.as_str() {
                 let why = format!("{taken} is already published by service {owner:?}");
-                return Err(refusal(name, Part::Port(index), why));
+                return Err(Refusal::service(name, Part::Port(index), why));
             }
         }
     }

@@ -1,9 +1,11 @@
 //! Counts what services use of the cluster's limits, and refuses a change that would pass one.
 
 use selvedge_model::{Network, Part, ServiceName, ServiceSpec, limits};
-use selvedge_protocol::record::{SERVICES, ServiceRecord};
+use selvedge_protocol::{
+    call::Refusal,
+    record::{SERVICES, ServiceRecord},
+};
 
-use super::refusal;
 use crate::{
     claims::Totals,
     transaction::{Result, Transaction},
@@ -54,14 +56,14 @@ impl Totals {
                     "declare fewer, or delete other services"
                 };
                 let why = format!("the cluster would pass the limit of {limit} {what}{whose}; {advice}");
-                return Err(refusal(service, Part::Whole, why));
+                return Err(Refusal::service(service, Part::Whole, why));
             }
         }
         Ok(())
     }
 
     /// Whether these services would fit into an empty cluster.
-    pub(super) fn fit_alone(services: &[(ServiceName, ServiceSpec)], network: &Network) -> bool {
+    pub fn fit_alone(services: &[(ServiceName, ServiceSpec)], network: &Network) -> bool {
         let mut totals = Self::default();
         for (_, spec) in services {
             totals.add(spec, false, network);
@@ -72,7 +74,7 @@ impl Totals {
 
 /// Counts the stored services if a release that keeps no usage wrote the totals last. It then returns those that labels
 /// declare, the youngest first. Call it before the transaction writes any service.
-pub(super) fn recount(transaction: &mut Transaction, network: &Network) -> Result<Vec<ServiceName>> {
+pub fn recount(transaction: &mut Transaction, network: &Network) -> Result<Vec<ServiceName>> {
     let stored = Totals::read(transaction)?;
     if stored.usage.is_some() || stored.services == 0 {
         return Ok(Vec::new());

@@ -15,7 +15,7 @@ use redb::{
 use selvedge_protocol::random;
 
 use super::{
-    Damaged,
+    damaged::Damaged,
     records::{Records, check_format},
 };
 
@@ -145,7 +145,10 @@ fn cannot_open(path: &Path) -> String {
 mod tests {
     use std::{io, os::unix::fs::FileExt};
 
-    use super::{super::Writes, *};
+    use super::{
+        super::records::{FORMAT, META, Writes},
+        *,
+    };
 
     const PAGE: usize = 4096;
 
@@ -218,6 +221,23 @@ mod tests {
         let records = open(path).unwrap().unwrap();
         File::options().write(true).open(path).unwrap().write_all_at(&vec![0; image.len()], 0).unwrap();
         assert!(contents(&records) == some_writes(2));
+    }
+
+    #[test]
+    fn a_newer_store_is_refused_and_keeps_every_byte() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("store.redb");
+        drop(create(&path).unwrap());
+        let database = Database::open(&path).unwrap();
+        let write = database.begin_write().unwrap();
+        write.open_table(META).unwrap().insert("format", u64::from(FORMAT) + 1).unwrap();
+        write.commit().unwrap();
+        drop(database);
+
+        let before = fs::read(&path).unwrap();
+        let error = open(&path).err().unwrap().to_string();
+        assert!(error.contains("format version 2"), "{error}");
+        assert!(fs::read(&path).unwrap() == before);
     }
 
     #[test]

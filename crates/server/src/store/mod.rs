@@ -2,6 +2,7 @@
 //!
 //! They are in a file, or else in [etcd], and each server then reads from a copy in its memory.
 
+mod damaged;
 mod etcd;
 mod file;
 mod records;
@@ -15,14 +16,17 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
-use bytes::Bytes;
-use prost::Message;
 use selvedge_metrics::Timer;
 use selvedge_model::Timestamp;
-use selvedge_protocol::{Position, Record, Update, record::Key};
-use tokio::sync::{broadcast, watch};
+use selvedge_protocol::{
+    Position, Record,
+    feed::{EncodedUpdate, Feed, Subscription},
+    record::Key,
+};
+use tokio::sync::watch;
 
 pub use self::{
+    damaged::Damaged,
     etcd::Etcd,
     records::{Expected, Reading, Writes},
 };
@@ -30,6 +34,7 @@ use self::{
     etcd::{Log, Sequel},
     records::Records,
 };
+use crate::mutex::lock;
 
 /// A watcher that falls further behind than this gets a snapshot.
 const FEED_LENGTH: usize = 256;
@@ -63,17 +68,6 @@ impl Location {
     }
 }
 
-/// What the store holds is not what was written to it.
-#[derive(Debug, thiserror::Error)]
-#[error(
-    "the store {store} is damaged ({cause}); \
-     run `selvedge restore --force BACKUP` with the server's flags, which keeps the damaged store aside"
-)]
-pub struct Damaged {
-    pub store: String,
-    pub cause: String,
-}
-
 pub struct Store {
     /// None after a failed write, until the file can be opened again.
     records: RwLock<Option<Records>>,
@@ -91,20 +85,6 @@ enum Backing {
     File(PathBuf),
     Etcd(Log),
     Memory,
-}
-
-type Feed = broadcast::Sender<Arc<Commit>>;
-
-pub struct Commit {
-    pub revision: u64,
-    /// An encoded [`Update`] with the watched records that it wrote.
-    pub update: Bytes,
-    /// Whether it deleted a node.
-    pub removes_node: bool,
-}
-
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Store {
@@ -197,7 +177,7 @@ impl Store {
     }
 
     /// Hears of every commit that a later [`read`](Self::read) does not include. It may wait for the disk.
-    pub fn subscribe(&self) -> broadcast::Receiver<Arc<Commit>> {
+    pub fn subscribe(&self) -> Subscription {
         lock(&self.feed).subscribe()
     }
 
@@ -242,7 +222,7 @@ impl Store {
                     let copy = copy_of(log)?;
                     *self.records.write().unwrap_or_else(PoisonError::into_inner) = Some(copy);
                     // Watchers start over, since revisions compare only within one run.
-                    *feed = Feed::new(FEED_LENGTH);
+                    feed.reset();
                 }
             }
         }
@@ -258,7 +238,7 @@ impl Store {
             .find_map(|_| file::open(path).inspect_err(|_| thread::sleep(Duration::from_millis(10))).ok())
             .flatten();
         if !records.as_mut().is_some_and(|records| records.resume(before)) {
-            *feed = Feed::new(FEED_LENGTH);
+            feed.reset();
         }
     }
 
@@ -278,14 +258,9 @@ impl Store {
         }
         let position = written.context("cannot write to the store")?;
 
-        let removes_node = writes
-            .iter()
-            .any(|(key, value)| value.is_none() && matches!(Key::parse(key), Some(Key::Node(_))));
         let watched = writes.into_iter().filter(|(key, _)| Key::parse(key).is_some());
         let records = watched.map(|(key, value)| Record { key, value }).collect();
-        let update =
-            Update { position: Some(position), after: Some(revision - 1), records }.encode_to_vec().into();
-        _ = feed.send(Arc::new(Commit { revision, update, removes_node }));
+        feed.publish(EncodedUpdate::changes(position, revision - 1, records));
         Ok(position)
     }
 }

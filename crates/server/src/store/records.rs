@@ -16,7 +16,7 @@ use selvedge_protocol::{Position, random};
 pub const FORMAT: u32 = 1;
 
 /// Holds `format`, `id` and `revision`. Its shape never changes, so every release can read the format.
-const META: TableDefinition<&str, u64> = TableDefinition::new("meta");
+pub const META: TableDefinition<&str, u64> = TableDefinition::new("meta");
 const RECORDS: TableDefinition<&str, (u64, &[u8])> = TableDefinition::new("records");
 
 /// For a database that is in memory anyway.
@@ -168,26 +168,5 @@ pub fn check_format(database: &impl ReadableDatabase, path: &Path) -> Result<()>
             number(&meta?, "format")?.try_into().unwrap_or(u32::MAX),
             FORMAT,
         ),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::{super::file, *};
-
-    #[test]
-    fn a_newer_store_is_refused_and_keeps_every_byte() {
-        let directory = tempfile::tempdir().unwrap();
-        let path = directory.path().join("store.redb");
-        let store = file::create(&path).unwrap();
-        let write = store.database.begin_write().unwrap();
-        write.open_table(META).unwrap().insert("format", u64::from(FORMAT) + 1).unwrap();
-        write.commit().unwrap();
-        drop(store);
-
-        let before = std::fs::read(&path).unwrap();
-        let error = file::open(&path).err().unwrap().to_string();
-        assert!(error.contains("format version 2"), "{error}");
-        assert!(std::fs::read(&path).unwrap() == before);
     }
 }

@@ -5,12 +5,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use bytes::Bytes;
 use selvedge_model::{NodeName, limits};
-use selvedge_protocol::call::{Refusal, Underlay};
-use tokio::sync::broadcast;
+use selvedge_protocol::{
+    call::{Refusal, Underlay},
+    feed::{EncodedUpdate, Subscription},
+};
 
-use super::{GRACE, LEADER_CHECK_INTERVAL, claims::Claim, feed::Feed};
+use super::{GRACE, LEADER_CHECK_INTERVAL, claims::Claim, table::RecordTable};
 use crate::{
     heartbeat::NodeHeartbeat,
     objects::Node,
@@ -37,7 +38,7 @@ pub struct Ledger {
     /// See [`TaskRecord::former_ports`].
     former_ports: HashMap<Id, Vec<PublishedPort>>,
 
-    feed: Feed,
+    table: RecordTable,
     /// When the leader was first heard, or heard again after a doubt.
     sighted: Instant,
     /// When the leader was last heard, if nothing has gone wrong since.
@@ -53,20 +54,18 @@ struct Caller {
 
 impl Ledger {
     pub fn new(now: Instant) -> Self {
-        let (nodes, claims, callers, unclaimed, services, tasks, tasks_on, former_ports) = Default::default();
-        let (feed, sighted, beaten) = (Feed::new(), now, None);
         Self {
-            nodes,
-            claims,
-            callers,
-            unclaimed,
-            services,
-            tasks,
-            tasks_on,
-            former_ports,
-            feed,
-            sighted,
-            beaten,
+            nodes: HashMap::new(),
+            claims: HashMap::new(),
+            callers: HashMap::new(),
+            unclaimed: BTreeMap::new(),
+            services: HashMap::new(),
+            tasks: HashMap::new(),
+            tasks_on: HashMap::new(),
+            former_ports: HashMap::new(),
+            table: RecordTable::new(),
+            sighted: now,
+            beaten: None,
         }
     }
 
@@ -86,7 +85,7 @@ impl Ledger {
     }
 
     pub fn set_members(&mut self, swarm: SwarmRecord, nodes: Vec<Node>, claims: HashMap<NodeName, Claim>) {
-        self.feed.put(Key::Swarm, Some(swarm));
+        self.table.put(Key::Swarm, Some(swarm));
         let nodes = nodes.into_iter().map(|node| (node.id.clone(), node)).collect();
         let before = std::mem::replace(&mut self.nodes, nodes);
         self.claims = claims;
@@ -97,14 +96,14 @@ impl Ledger {
                 self.write_tasks_on(&name);
             }
         }
-        self.feed.commit();
+        self.table.commit();
     }
 
     /// Services come first, so that a task is never older than it seems.
     pub fn set(&mut self, services: Found<ServiceRecord>, tasks: Found<TaskRecord>) {
         services.into_iter().for_each(|(id, service)| self.set_service(id, service));
         tasks.into_iter().for_each(|(id, task)| self.set_task(id, task));
-        self.feed.commit();
+        self.table.commit();
     }
 
     /// Tells whether the node's claim has to be written.
@@ -150,13 +149,13 @@ impl Ledger {
         if self.beaten.replace(now).is_none() {
             self.sighted = now;
         }
-        self.feed.beat();
+        self.table.confirm();
     }
 
     /// What it has may be out of date, so agents had better ask another manager.
     pub fn doubt(&mut self) {
         self.beaten = None;
-        self.feed.hang_up();
+        self.table.end_subscriptions();
     }
 
     /// For good: it has no members from now on, and says that it cannot tell.
@@ -165,11 +164,7 @@ impl Ledger {
     }
 
     /// A snapshot, and all that follows it.
-    pub fn subscribe(
-        &self,
-        node: &NodeName,
-        now: Instant,
-    ) -> Result<(Bytes, broadcast::Receiver<Bytes>), Refusal> {
+    pub fn subscribe(&self, node: &NodeName, now: Instant) -> Result<(EncodedUpdate, Subscription), Refusal> {
         self.check_member(node)?;
         let is_awaited = |name: &NodeName| {
             self.nodes.get(name).is_some_and(|node| !node.is_down()) && self.present(name).is_none()
@@ -179,7 +174,7 @@ impl Ledger {
         } else if now < self.sighted + WARM_UP && self.claims.keys().any(|it| it != node && is_awaited(it)) {
             Err(Refusal::Failed("it is starting".into()))
         } else {
-            Ok(self.feed.subscribe())
+            Ok(self.table.subscribe())
         }
     }
 
@@ -194,7 +189,7 @@ impl Ledger {
     }
 
     fn set_service(&mut self, id: Id, service: Option<ServiceRecord>) {
-        self.feed.put(Key::Service(id.clone()), service.as_ref());
+        self.table.put(Key::Service(id.clone()), service.as_ref());
         let before = self.services.remove(&id);
         let Some(service) = service else { return };
         if let Some(before) = before.filter(|before| before.ports != service.ports) {
@@ -231,7 +226,7 @@ impl Ledger {
     fn rewrite(&mut self, node: &NodeName) {
         self.write_node(node);
         self.write_tasks_on(node);
-        self.feed.commit();
+        self.table.commit();
     }
 
     /// Who is a peer follows from Swarm's store alone. A manager that some agents cannot reach would otherwise have
@@ -255,7 +250,7 @@ impl Ledger {
                 firewall_conflicts: said.map(|said| said.firewall_conflicts.clone()).unwrap_or_default(),
             }
         });
-        self.feed.put(Key::Node(name.clone()), record);
+        self.table.put(Key::Node(name.clone()), record);
     }
 
     fn write_tasks_on(&mut self, node: &NodeName) {
@@ -274,7 +269,7 @@ impl Ledger {
             };
             Some(TaskRecord { report, former_ports: self.former_ports.get(&id).cloned(), ..task.clone() })
         });
-        self.feed.put(Key::Task(id), record);
+        self.table.put(Key::Task(id), record);
     }
 }
 

@@ -3,11 +3,11 @@
 //! Managers do not talk to each other. Each reads the same Swarm and hears from every agent, so all say the same.
 
 mod claims;
-mod feed;
 mod ledger;
 mod notices;
 mod reader;
 mod serve;
+mod table;
 
 use std::{
     convert::Infallible,

@@ -6,20 +6,16 @@ use std::{
 };
 
 use anyhow::{Result, bail};
-use bytes::Bytes;
 use selvedge_model::NodeName;
 use selvedge_protocol::{
-    Quota,
+    ChunkResponse, ControlService, Position, Quota,
     call::Refusal,
-    chunk, listener,
-    wire::{
-        Chunk, WatchRequest,
-        control_server::{Control, ControlServer},
-    },
+    chunk,
+    feed::{self, EncodedUpdate, Publisher, Subscription},
+    listener,
+    wire::{Chunk, WatchRequest},
 };
-use tokio::sync::mpsc;
-use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Response, Status, Streaming, codegen::BoxStream};
+use tonic::{Response, Status, Streaming};
 
 use super::Shared;
 use crate::{Trust, heartbeat::Request, trust::subject};
@@ -49,7 +45,7 @@ pub async fn serve(trust: Trust, shared: Shared) -> Result<Infallible> {
     let _closing = Closing(shared.clone());
     let (calls, watches) = (Quota::new("calls of this node", 4), Quota::new("watches of this node", 8));
     let service = Service { shared, calls, watches };
-    listener::serve(listener::bind(None)?, move || trust.server(), ControlServer::new(service)).await?;
+    listener::serve(listener::bind(None)?, move || trust.server(), service).await?;
     bail!("it stopped listening")
 }
 
@@ -59,14 +55,8 @@ fn caller<T>(request: &tonic::Request<T>) -> tonic::Result<NodeName> {
 }
 
 #[tonic::async_trait]
-impl Control for Service {
-    type CallStream = BoxStream<Chunk>;
-    type WatchStream = ReceiverStream<tonic::Result<Chunk>>;
-
-    async fn call(
-        &self,
-        request: tonic::Request<Streaming<Chunk>>,
-    ) -> tonic::Result<Response<Self::CallStream>> {
+impl ControlService for Service {
+    async fn call(&self, request: tonic::Request<Streaming<Chunk>>) -> tonic::Result<ChunkResponse> {
         let node = caller(&request)?;
         let _permit = self.calls.take(node.clone()).await?;
         let request = chunk::request(request, ALLOWANCE).await?;
@@ -74,36 +64,38 @@ impl Control for Service {
             Ok(Request::Heartbeat(heartbeat)) => self.shared.ledger().attend(node, heartbeat, Instant::now()),
             _ => Err(Refusal::Denied("this is a Swarm's manager; use Docker's own commands".into())),
         };
-        let reply = reply.map(|is_newcomer| is_newcomer.then(|| self.shared.newcomer.notify_one())).map(drop);
-        let reply = serde_json::to_vec(&reply).map_err(|error| Status::internal(error.to_string()))?;
+        if let Ok(true) = reply {
+            self.shared.newcomer.notify_one();
+        }
+        let reply =
+            serde_json::to_vec(&reply.map(drop)).map_err(|error| Status::internal(error.to_string()))?;
         Ok(chunk::reply(reply))
     }
 
-    async fn watch(
-        &self,
-        request: tonic::Request<WatchRequest>,
-    ) -> tonic::Result<Response<Self::WatchStream>> {
+    async fn watch(&self, request: tonic::Request<WatchRequest>) -> tonic::Result<ChunkResponse> {
         let node = caller(&request)?;
         let permit = self.watches.take(node.clone()).await?;
-        let (snapshot, mut feed) = self.shared.ledger().subscribe(&node, Instant::now())?;
-        let (shared, (out, chunks)) = (self.shared.clone(), mpsc::channel(4));
-        tokio::spawn(async move {
-            let _permit = permit;
-            let mut next: Option<Bytes> = Some(snapshot);
-            while let Some(message) = next {
-                let admitted = shared.ledger().check_member(&node);
-                if let Err(refusal) = admitted {
-                    _ = out.send(Err(refusal.into())).await;
-                    return;
-                }
-                for chunk in chunk::split(message) {
-                    if out.send_timeout(Ok(chunk), chunk::SEND_TIMEOUT).await.is_err() {
-                        return;
-                    }
-                }
-                next = feed.recv().await.ok();
-            }
-        });
-        Ok(Response::new(ReceiverStream::new(chunks)))
+        let watch = NodeWatch { shared: self.shared.clone(), node };
+        Ok(Response::new(Box::pin(feed::stream(watch, None, permit))))
+    }
+}
+
+/// One node's watch. It always starts with a snapshot.
+struct NodeWatch {
+    shared: Shared,
+    node: NodeName,
+}
+
+impl Publisher for NodeWatch {
+    fn node(&self) -> &NodeName {
+        &self.node
+    }
+
+    async fn subscribe(&self, _held: Option<Position>) -> Result<(EncodedUpdate, Subscription), Refusal> {
+        self.shared.ledger().subscribe(&self.node, Instant::now())
+    }
+
+    async fn check_member(&self) -> Result<(), Refusal> {
+        self.shared.ledger().check_member(&self.node)
     }
 }

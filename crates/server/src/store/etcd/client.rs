@@ -26,9 +26,10 @@ use tonic::{
 use tonic_prost::ProstCodec;
 
 use super::{
-    Etcd, lock,
+    location::Etcd,
     wire::{Compare, KeyValue, News, Operation, Outcome, Range, Transaction, Watch},
 };
+use crate::mutex::lock;
 
 /// How long one member gets, and how long all get together.
 const ATTEMPT: Duration = Duration::from_secs(2);

@@ -3,23 +3,15 @@
 use anyhow::{Result, ensure};
 
 use super::{
-    Log, payload,
+    log::Log,
     wire::{Compare, KeyValue, Operation},
 };
-use crate::store::{Damaged, Writes, lock};
+use crate::mutex::lock;
 
 /// How many keys are read at once. Each may hold a whole part.
 const PAGE: i64 = 16;
 
 impl Log {
-    pub(super) fn damaged(&self, cause: impl Into<String>) -> anyhow::Error {
-        Damaged { store: self.url.clone(), cause: cause.into() }.into()
-    }
-
-    pub(super) fn decode(&self, bytes: &[u8], what: &str) -> Result<Writes> {
-        payload::decode(bytes).ok_or_else(|| self.damaged(format!("{what} fails its checksum")))
-    }
-
     /// Where the keys of checkpoints and of commits begin and end. Another cluster's prefix may lie under ours.
     fn ranges(&self) -> [(String, String); 2] {
         ["base", "log"].map(|kind| (self.key(kind, 0), self.key(kind, u64::MAX)))

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use prost::Message;
 use selvedge_protocol::{Record, Update};
 
-use crate::store::Writes;
+use crate::store::records::Writes;
 
 /// Field 15, of 32 bits. It comes first, so that no damaged length can hide it.
 const CHECKSUM_TAG: u8 = 15 << 3 | 5;

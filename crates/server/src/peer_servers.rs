@@ -6,7 +6,11 @@ use selvedge_protocol::{Client, Credentials, Error, call::ConnectedNodes};
 use serde::de::IgnoredAny;
 use tokio::{task::JoinSet, time::sleep};
 
-use crate::{State, admin, control::blocking, transaction::failed};
+use crate::{
+    admin,
+    state::{State, blocking},
+    transaction::failed,
+};
 
 /// Followed by each one's address.
 pub const SERVERS: &str = "server/";

@@ -1,21 +1,27 @@
-//! What is settled when a cluster is founded, and stays: its ranges, its overlay and its authority.
+//! The server's configuration, and the defaults for the network of a new cluster.
 
-use std::net::Ipv6Addr;
-
-use anyhow::{Context, Result, bail, ensure};
-use ipnet::IpNet;
-use selvedge_model::{Charge, Family, Network, Subnet, Vxlan};
-use selvedge_protocol::{random, record::Key};
-
-use crate::{
-    Options,
-    authority::{Authority, Secrets},
-    store::{Damaged, Store},
-    tokens,
-    transaction::Transaction,
+use std::{
+    net::{Ipv6Addr, SocketAddr},
+    path::PathBuf,
+    time::Duration,
 };
 
-pub const SECRETS: &str = "secrets";
+use anyhow::{Result, bail, ensure};
+use ipnet::IpNet;
+use selvedge_model::{Charge, Family, Network, Subnet, Vxlan};
+use selvedge_protocol::random;
+
+use crate::store::Location;
+
+pub struct Options {
+    pub state_dir: PathBuf,
+    pub store: Location,
+    /// None for the default port at every address.
+    pub listen: Option<SocketAddr>,
+    pub network: NetworkOptions,
+    /// Of a new cluster's token. None for no end.
+    pub token_lifetime: Option<Duration>,
+}
 
 /// What is left out takes its default in a new cluster, and its stored value in an old one.
 #[derive(Clone, Debug, Default)]
@@ -27,28 +33,8 @@ pub struct NetworkOptions {
     pub vni: Option<u32>,
 }
 
-pub fn found_or_load(store: &Store, options: &Options) -> Result<(Network, Authority)> {
-    // Another server may be founding it too.
-    let load =
-        |transaction: &mut Transaction| Ok(transaction.get(Key::Network)?.zip(transaction.get(SECRETS)?));
-    if store.transact(load)?.0.is_none() {
-        let network = options.network.resolve()?;
-        let secrets = Secrets::generate(tokens::expiry(options.token_lifetime))?;
-        store.transact(|transaction| match transaction.keys()?.is_empty() {
-            true => transaction.put(Key::Network, &network).and(transaction.put(SECRETS, &secrets)),
-            false => Ok(()),
-        })?;
-    }
-    let (network, secrets): (Network, Secrets) = store.transact(load)?.0.ok_or_else(|| Damaged {
-        store: options.store.to_string(),
-        cause: "it has lost the cluster's network or its keys".into(),
-    })?;
-    options.network.check_against(&network)?;
-    Ok((network, Authority::new(secrets).context("the store's certificate authority is damaged")?))
-}
-
 impl NetworkOptions {
-    fn resolve(&self) -> Result<Network> {
+    pub(crate) fn resolve(&self) -> Result<Network> {
         let named = |ranges: &[Subnet]| -> Vec<_> { ranges.iter().map(|range| range.family()).collect() };
         let mut families = match (&self.families, &self.workload_ranges[..], &self.service_ranges[..]) {
             (Some(families), ..) => families.clone(),
@@ -92,7 +78,7 @@ impl NetworkOptions {
         Ok(network)
     }
 
-    fn check_against(&self, network: &Network) -> Result<()> {
+    pub(crate) fn check_against(&self, network: &Network) -> Result<()> {
         let within = |given: &[Subnet], stored: &[Subnet]| given.iter().all(|range| stored.contains(range));
         for (flag, agrees) in [
             (

@@ -1,0 +1,62 @@
+//! The administrator's `apply` and `delete service`. Both may change which services from labels can be served.
+
+use std::collections::HashSet;
+
+use selvedge_model::{Part, words::quoted};
+use selvedge_protocol::{
+    Position,
+    call::{Applied, Apply, DeleteServices, Outcome, Refusal},
+    record::Key,
+};
+
+use crate::{candidates, claims::Totals, labels, services, state::State, transaction::Result};
+
+pub fn apply(state: &State, Apply { services, dry_run }: Apply) -> Result<Applied> {
+    // Checking a service expands its port ranges, so too many of them are refused first.
+    if !Totals::fit_alone(&services, &state.network) {
+        state.store.transact(|transaction| {
+            labels::migrate(transaction, state)?;
+            services::check_limits(transaction, &state.network, &services)
+        })?;
+    }
+    let mut names = HashSet::new();
+    for (name, spec) in &services {
+        services::check(state, name, spec)?;
+        if !names.insert(name) {
+            return Err(Refusal::service(name, Part::Whole, "it is declared twice".into()));
+        }
+    }
+    let (services, position) = state.store.transact(|transaction| {
+        labels::migrate(transaction, state)?;
+        let (applied, displaced) = services::write(transaction, &state.network, &services, dry_run, false)?;
+        let changed =
+            services.iter().zip(&applied).filter(|(_, applied)| applied.outcome != Outcome::Unchanged);
+        labels::reconsider(transaction, state, changed.map(|((name, _), _)| name).chain(&displaced))?;
+        if dry_run {
+            transaction.discard_writes();
+        }
+        Ok(applied)
+    })?;
+    Ok(Applied { position, services })
+}
+
+/// The containers that declare one of these services by their labels do not bring it back.
+pub fn delete(state: &State, DeleteServices { mut names }: DeleteServices) -> Result<Position> {
+    names.sort();
+    names.dedup();
+    let deleted = state.store.transact(|transaction| {
+        labels::migrate(transaction, state)?;
+        for name in &names {
+            let was_declared = candidates::mark_deleted(transaction, name)?;
+            match transaction.get(Key::Service(name.clone()))? {
+                Some(record) => services::remove(transaction, &state.network, name, &record)?,
+                None if was_declared => {}
+                None => {
+                    return Err(Refusal::Denied(format!("there is no service {}", quoted(name.as_str()))));
+                }
+            }
+        }
+        labels::reconsider(transaction, state, &names)
+    });
+    deleted.map(|((), position)| position)
+}

@@ -1,0 +1,33 @@
+//! What is settled when a cluster is founded, and stays: its ranges, its overlay and its authority.
+
+use anyhow::{Context, Result};
+use selvedge_model::Network;
+use selvedge_protocol::record::Key;
+
+use crate::{
+    authority::{Authority, SECRETS, Secrets},
+    options::Options,
+    store::{Damaged, Store},
+    tokens,
+    transaction::Transaction,
+};
+
+pub fn found_or_load(store: &Store, options: &Options) -> Result<(Network, Authority)> {
+    // Another server may be founding it too.
+    let load =
+        |transaction: &mut Transaction| Ok(transaction.get(Key::Network)?.zip(transaction.get(SECRETS)?));
+    if store.transact(load)?.0.is_none() {
+        let network = options.network.resolve()?;
+        let secrets = Secrets::generate(tokens::expiry(options.token_lifetime))?;
+        store.transact(|transaction| match transaction.keys()?.is_empty() {
+            true => transaction.put(Key::Network, &network).and(transaction.put(SECRETS, &secrets)),
+            false => Ok(()),
+        })?;
+    }
+    let (network, secrets): (Network, Secrets) = store.transact(load)?.0.ok_or_else(|| Damaged {
+        store: options.store.to_string(),
+        cause: "it has lost the cluster's network or its keys".into(),
+    })?;
+    options.network.check_against(&network)?;
+    Ok((network, Authority::new(secrets).context("the store's certificate authority is damaged")?))
+}

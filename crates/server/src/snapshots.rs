@@ -1,0 +1,34 @@
+//! Caches the newest encoded snapshot, so that all nodes share one when they connect at the same time.
+
+use std::sync::Mutex;
+
+use anyhow::Result;
+use bytes::Bytes;
+use selvedge_protocol::{
+    Record,
+    feed::EncodedUpdate,
+    record::{Key, LABELS, NODES, SERVICES, WORKLOADS},
+};
+
+use crate::{mutex::lock, store::Reading};
+
+#[derive(Default)]
+pub struct SnapshotCache(Mutex<Option<EncodedUpdate>>);
+
+impl SnapshotCache {
+    /// Returns a snapshot at the revision of `reading`, or at a later one.
+    pub fn get(&self, reading: &Reading) -> Result<EncodedUpdate> {
+        let mut newest = lock(&self.0);
+        if let Some(snapshot) = newest.as_ref().filter(|cached| cached.position.has_reached(reading.position))
+        {
+            return Ok(snapshot.clone());
+        }
+        let mut records = Vec::new();
+        for prefix in [&Key::Network.to_string(), LABELS, NODES, SERVICES, WORKLOADS] {
+            reading.scan(prefix, |key, _, value| {
+                records.push(Record { key: key.into(), value: Some(Bytes::copy_from_slice(value)) })
+            })?;
+        }
+        Ok(newest.insert(EncodedUpdate::snapshot(reading.position, records)).clone())
+    }
+}

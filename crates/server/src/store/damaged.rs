@@ -1,0 +1,12 @@
+//! The error for a corrupt store, which `restore --force` recognizes.
+
+/// What the store holds is not what was written to it.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "the store {store} is damaged ({cause}); \
+     run `selvedge restore --force BACKUP` with the server's flags, which keeps the damaged store aside"
+)]
+pub struct Damaged {
+    pub store: String,
+    pub cause: String,
+}
