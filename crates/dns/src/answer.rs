@@ -1,4 +1,4 @@
-//! From a question to its answer. Nothing here waits.
+//! Builds the response to a query from the directory. Nothing here blocks or does I/O.
 
 use std::{
     hash::{BuildHasher, RandomState},
@@ -21,21 +21,21 @@ use crate::{
     reserved::{self, address_name, named_address},
 };
 
-/// In seconds. For the absence of a name too.
+/// In seconds. It also applies to negative responses.
 const TTL: u32 = 1;
-/// What passes any path unfragmented.
+/// The largest UDP payload that crosses any path without fragmentation.
 pub const MAX_DATAGRAM_BYTES: u16 = 1232;
 
 pub enum Verdict {
     Reply(Message),
-    /// The name is none of the cluster's.
+    /// The name does not belong to the cluster.
     Forward,
 }
 
-/// None for what deserves no answer at all.
+/// Returns None for a message that must get no response: one that is too short, or is itself a response.
 pub fn parse(bytes: &[u8]) -> Option<Message> {
     let is_question = bytes.len() >= 12 && bytes[2] & 0x80 == 0;
-    // With no question in it, it gets a format error.
+    // An unreadable query becomes a message without a question section, which gets FORMERR.
     let unreadable =
         || Message::new(u16::from_be_bytes([bytes[0], bytes[1]]), MessageType::Query, OpCode::Query);
     is_question.then(|| Message::from_vec(bytes).unwrap_or_else(|_| unreadable()))
@@ -54,7 +54,7 @@ pub fn reply(request: &Message, code: ResponseCode) -> Message {
     reply
 }
 
-/// It holds as many whole records as fit, and says so if that is not all.
+/// Encodes as many whole records as fit, and sets the truncation flag if some are left out.
 pub fn encode(reply: &Message, request: &Message, over_tcp: bool) -> Option<Vec<u8>> {
     let mut bytes = Vec::new();
     let mut encoder = BinEncoder::new(&mut bytes);
@@ -95,7 +95,7 @@ pub fn answer(directory: &Directory, host_domains: &[String], client: IpAddr, re
     };
     let mut found = found.unwrap_or_default();
     found.retain(|data| [data.record_type(), RecordType::ANY].contains(&query.query_type()));
-    // Most clients use the first.
+    // The records are shuffled, because most clients use the first.
     let order = RandomState::new();
     found.sort_by_cached_key(|data| order.hash_one(data));
     found.dedup();
@@ -105,12 +105,12 @@ pub fn answer(directory: &Directory, host_domains: &[String], client: IpAddr, re
     if reply.answers.is_empty() {
         reply
             .authorities
-            .extend(in_domain("").zip(authority()).map(|(zone, data)| Record::from_rdata(zone, TTL, data)));
+            .extend(in_domain("").zip(soa_record()).map(|(zone, data)| Record::from_rdata(zone, TTL, data)));
     }
     Verdict::Reply(reply)
 }
 
-/// Whether nobody else could know the name, and all records that it has.
+/// Returns whether only the cluster can be authoritative for the name, and all of its records if it exists.
 fn look_up(view: &View<'_>, query: &Query) -> (bool, Option<Vec<RData>>) {
     if let Ok(net) = query.name().parse_arpa_name() {
         let mut ranges = view.directory.network.iter().flat_map(|network| network.ranges());
@@ -128,7 +128,7 @@ fn look_up(view: &View<'_>, query: &Query) -> (bool, Option<Vec<RData>>) {
     let asks_about_a_zone =
         matches!(query.query_type(), RecordType::NS | RecordType::SOA | RecordType::DS | RecordType::DNSKEY);
     match name.strip_suffix(DOMAIN).map(|rest| (rest, rest.strip_suffix('.'))) {
-        Some(("", _)) => (true, Some(Vec::from_iter(authority()))),
+        Some(("", _)) => (true, Some(Vec::from_iter(soa_record()))),
         Some((_, Some(name))) => {
             (true, named_address(name).map(|address| vec![address.into()]).or_else(|| records(view, name)))
         }
@@ -158,7 +158,8 @@ fn records(view: &View<'_>, name: &str) -> Option<Vec<RData>> {
     Some(addresses.into_iter().map(RData::from).chain(ports(view.directory, &target, |_| true)).collect())
 }
 
-/// The SRV records of a service, or of its tasks. Of a range of ports, only the first is offered unasked.
+/// The SRV records of a service, or of its tasks. Of a port range, only the first port is listed unless the query
+/// names another.
 fn ports(directory: &Directory, target: &Target, is_wanted: impl Fn((Protocol, u16)) -> bool) -> Vec<RData> {
     let (Target::Name(name) | Target::Tasks(name)) = target;
     let mappings = directory.service(name).into_iter().flat_map(|service| &service.ports);
@@ -170,17 +171,18 @@ fn ports(directory: &Directory, target: &Target, is_wanted: impl Fn((Protocol, u
     }
     let backends = directory.backends(name);
     let pairs = ports.flat_map(|port| backends.iter().map(move |backend| (port, backend)));
-    (pairs.take(MOST_RECORDS))
+    (pairs.take(MAX_RECORDS))
         .filter_map(|(port, backend)| {
             record(backend.weight, backend.port.unwrap_or(port), &address_name(backend.address))
         })
         .collect()
 }
 
-/// More than any message holds.
-const MOST_RECORDS: usize = 4096;
+/// More records than fit in any DNS message.
+const MAX_RECORDS: usize = 4096;
 
-/// None if DNS has no room for the name.
+/// Appends the cluster's domain to `name`. Returns None if the result is not a valid DNS name, as when it is too
+/// long.
 fn in_domain(name: &str) -> Option<Name> {
     Name::from_labels(
         name.split('.').chain(DOMAIN.split('.')).filter(|label| !label.is_empty()).map(str::as_bytes),
@@ -188,6 +190,6 @@ fn in_domain(name: &str) -> Option<Name> {
     .ok()
 }
 
-fn authority() -> Option<RData> {
+fn soa_record() -> Option<RData> {
     Some(RData::SOA(SOA::new(in_domain("")?, in_domain("")?, 1, 3600, 600, 86_400, TTL)))
 }

@@ -12,9 +12,9 @@ use hickory_proto::{op::ResponseCode, rr::RecordType};
 
 use crate::wire::{self, Section};
 
-const LONGEST_TTL: u32 = 24 * 3600;
+const MAX_TTL: u32 = 24 * 3600;
 /// RFC 2308 suggests one to three hours.
-const LONGEST_NEGATIVE_TTL: u32 = 3600;
+const MAX_NEGATIVE_TTL: u32 = 3600;
 /// Roughly what an entry's key and bookkeeping take.
 const ENTRY_BYTES: usize = 768;
 
@@ -23,7 +23,7 @@ pub struct Cache<K> {
     used_bytes: usize,
     next_id: u64,
     entries: HashMap<K, Entry>,
-    /// Each entry is charged to the client whose question brought it. No account is empty.
+    /// Each entry is charged to the client whose query caused it. No account is empty.
     accounts: HashMap<IpAddr, Account<K>>,
 }
 
@@ -59,7 +59,8 @@ impl<K: Clone + Eq + Hash> Cache<K> {
     pub fn get(&mut self, key: &K, now: Instant) -> Option<Vec<u8>> {
         let entry = self.entries.get_mut(key).filter(|entry| now < entry.expiry())?;
         entry.hits += 1;
-        let (Answer { bytes, ttls, addresses, .. }, age) = (&entry.answer, now - entry.stored);
+        let Answer { bytes, ttls, addresses, .. } = &entry.answer;
+        let age = now - entry.stored;
         let mut copy = bytes.clone();
         for &(offset, ttl) in ttls {
             copy[offset..offset + 4].copy_from_slice(&(ttl - age.as_secs() as u32).to_be_bytes());
@@ -89,7 +90,7 @@ impl<K: Clone + Eq + Hash> Cache<K> {
         }
     }
 
-    /// An entry that has expired, or else the next to expire of the client that has the most.
+    /// The entry to evict: an expired one, or else the next to expire of the client that uses the most space.
     fn victim(&self, now: Instant) -> Option<K> {
         let firsts = self.accounts.values().filter_map(|account| {
             let (&(expiry, _), key) = account.by_expiry.first_key_value()?;
@@ -126,7 +127,8 @@ impl Answer {
     /// None for an error, a truncated answer, a TTL of zero, and a negative answer with no SOA record (RFC 2308).
     fn read(bytes: &[u8]) -> Option<Self> {
         let (header, query, records) = wire::parse(bytes)?;
-        let (code, wanted) = (header.metadata.response_code, query.query_type());
+        let code = header.metadata.response_code;
+        let wanted = query.query_type();
         if header.metadata.truncation || !matches!(code, ResponseCode::NoError | ResponseCode::NXDomain) {
             return None;
         }
@@ -134,16 +136,19 @@ impl Answer {
         let seconds_at = |offset: usize| {
             Some(i32::from_be_bytes(*bytes.get(offset..)?.first_chunk()?).try_into().unwrap_or(0u32))
         };
-        let (mut ttls, mut addresses, mut is_positive, mut has_soa) = (Vec::new(), Vec::new(), false, false);
+        let mut ttls = Vec::new();
+        let mut addresses = Vec::new();
+        let mut is_positive = false;
+        let mut has_soa = false;
         for record in records {
-            let mut ttl = seconds_at(record.ttl_at)?.min(LONGEST_TTL);
+            let mut ttl = seconds_at(record.ttl_at)?.min(MAX_TTL);
             match (record.section, record.kind) {
-                // In place of a TTL, it has the upper bits of the response code, and flags.
+                // In place of a TTL, an OPT record has the upper bits of the response code, and flags.
                 (_, RecordType::OPT) if bytes[record.ttl_at] == 0 => continue,
                 (_, RecordType::OPT) => return None,
                 // The SOA's last field is the TTL for negative answers.
                 (Section::Authority, RecordType::SOA) if record.data.len() >= 22 => {
-                    ttl = ttl.min(seconds_at(record.data.end - 4)?).min(LONGEST_NEGATIVE_TTL);
+                    ttl = ttl.min(seconds_at(record.data.end - 4)?).min(MAX_NEGATIVE_TTL);
                     has_soa = true;
                 }
                 (Section::Answer, kind) if kind == wanted || wanted == RecordType::ANY => {
@@ -197,7 +202,8 @@ mod tests {
     }
 
     fn after(seconds: u64, message: &Message) -> Option<Message> {
-        let (mut cache, now) = (Cache::new(1 << 20), Instant::now());
+        let mut cache = Cache::new(1 << 20);
+        let now = Instant::now();
         cache.insert((), client(1), &message.to_vec().unwrap(), now);
         Some(Message::from_vec(&cache.get(&(), now + Duration::from_secs(seconds))?).unwrap())
     }
@@ -214,7 +220,7 @@ mod tests {
         assert_eq!(after(0, &answer).unwrap().answers[1].data, client(2).into());
         assert_eq!(after(1, &answer).unwrap().edns, answer.edns);
         assert!(after(60, &answer).is_none());
-        assert_eq!(ttls(after(0, &positive(1 << 30))), [LONGEST_TTL]);
+        assert_eq!(ttls(after(0, &positive(1 << 30))), [MAX_TTL]);
     }
 
     #[test]
@@ -243,7 +249,8 @@ mod tests {
 
     #[test]
     fn a_client_that_fills_the_cache_pushes_out_only_its_own_entries() {
-        let (mut cache, now) = (Cache::new(20 * ENTRY_BYTES), Instant::now());
+        let mut cache = Cache::new(20 * ENTRY_BYTES);
+        let now = Instant::now();
         cache.insert(0, client(1), &positive(5).to_vec().unwrap(), now);
         for key in 1..1000 {
             cache.insert(key, client(2), &positive(600).to_vec().unwrap(), now);

@@ -1,4 +1,4 @@
-//! The cluster's names, and what each stands for.
+//! The cluster's names, and the services and workloads that they resolve to.
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
@@ -17,23 +17,23 @@ type Key = (NodeName, WorkloadId);
 pub struct Member {
     pub workload: Workload,
     pub is_drained: bool,
-    /// Whether its runtime has yet to say which project it is in.
+    /// Whether the container runtime has not yet reported the workload's Compose project.
     pub is_awaited: bool,
 }
 
 pub(crate) struct Service {
     pub addresses: Vec<IpAddr>,
     pub ports: Vec<PortMapping>,
-    /// Those that are ready.
+    /// The fixed backends that are ready.
     fixed_backends: Vec<Backend>,
-    /// Whether containers' labels declare it, and not the administrator.
+    /// Whether the service comes from containers' labels, and not from a services file.
     by_labels: bool,
 }
 
 #[derive(Clone, Copy)]
 pub(crate) struct Backend {
     pub address: IpAddr,
-    /// Stands in for every target port.
+    /// Overrides the target port of every port of the service.
     pub port: Option<u16>,
     pub weight: u16,
 }
@@ -47,11 +47,11 @@ pub struct Directory {
     unreachable: BTreeSet<NodeName>,
     member_at: Index<IpAddr>,
     named: Index<Arc<str>>,
-    /// It also has the services that nobody has declared.
+    /// The workloads that serve each service, including services that nobody has declared.
     serving: Index<Arc<str>>,
 }
 
-/// No set is empty.
+/// Maps a name or an address to workloads. No set is empty.
 struct Index<K>(HashMap<K, BTreeSet<Key>>);
 
 impl<K> Default for Index<K> {
@@ -61,8 +61,8 @@ impl<K> Default for Index<K> {
 }
 
 impl<K: Hash + Eq> Index<K> {
-    fn mark(&mut self, at: K, key: &Key, is_there: bool) {
-        if is_there {
+    fn mark(&mut self, at: K, key: &Key, is_present: bool) {
+        if is_present {
             self.0.entry(at).or_default().insert(key.clone());
         } else if self.0.get_mut(&at).is_some_and(|keys| keys.remove(key) && keys.is_empty()) {
             self.0.remove(&at);
@@ -71,7 +71,7 @@ impl<K: Hash + Eq> Index<K> {
 }
 
 impl Directory {
-    /// The workloads that want to serve it, whatever their health.
+    /// The workloads that want to serve `service`, whatever their health.
     pub fn members_of(&self, service: &ServiceName) -> impl Iterator<Item = (&NodeName, &Member)> {
         let keys = self.serving.0.get(service.as_str()).into_iter().flatten();
         keys.filter_map(|key| Some((&key.0, self.members.get(key)?)))
@@ -87,15 +87,16 @@ impl Directory {
 
     pub fn set_service(&mut self, name: &ServiceName, spec: Option<&ServiceSpec>, by_labels: bool) {
         for address in self.services.remove(name).into_iter().flat_map(|old| old.addresses) {
-            // Another service may have been heard of first, with this address.
+            // Another service may already have taken over this address, if its update arrived first.
             if self.service_at.get(&address) == Some(name) {
                 self.service_at.remove(&address);
             }
         }
         let Some(ServiceSpec { addresses, ports, backends, .. }) = spec else { return };
         let ready = backends.iter().filter(|fixed| fixed.state == BackendState::Ready);
-        let fixed_backends =
-            ready.map(|it| Backend { address: it.address, port: it.port, weight: it.weight.get() }).collect();
+        let fixed_backends = ready
+            .map(|fixed| Backend { address: fixed.address, port: fixed.port, weight: fixed.weight.get() })
+            .collect();
         self.service_at.extend(addresses.iter().map(|&address| (address, name.clone())));
         self.services.insert(
             name.clone(),
@@ -117,7 +118,7 @@ impl Directory {
         }
     }
 
-    /// Whether a service or a workload goes by this name.
+    /// Whether a service or a workload has this name.
     pub fn has(&self, name: &str) -> bool {
         self.named.0.contains_key(name) || self.has_service(&ServiceName::new(name))
     }
@@ -126,23 +127,31 @@ impl Directory {
         self.services.contains_key(name)
     }
 
-    /// Forgets every service and member but these.
+    /// Removes every service that is not in `services`, and every member for which `member` returns false.
     pub fn retain(
         &mut self,
         services: &HashSet<ServiceName>,
         member: impl Fn(&NodeName, &WorkloadId) -> bool,
     ) {
         let gone: Vec<_> = self.services.keys().filter(|name| !services.contains(name)).cloned().collect();
-        gone.iter().for_each(|name| self.set_service(name, None, false));
+        for name in &gone {
+            self.set_service(name, None, false);
+        }
         let gone: Vec<_> = self.members.keys().filter(|(node, id)| !member(node, id)).cloned().collect();
-        gone.iter().for_each(|(node, id)| self.set_member(node, id, None));
+        for (node, id) in &gone {
+            self.set_member(node, id, None);
+        }
     }
 
-    fn index(&mut self, key: &Key, workload: &Workload, is_there: bool) {
-        workload.addresses.iter().for_each(|&address| self.member_at.mark(address, key, is_there));
-        workload.services.iter().for_each(|name| self.serving.mark(name.as_str().into(), key, is_there));
+    fn index(&mut self, key: &Key, workload: &Workload, is_present: bool) {
+        for &address in &workload.addresses {
+            self.member_at.mark(address, key, is_present);
+        }
+        for name in &workload.services {
+            self.serving.mark(name.as_str().into(), key, is_present);
+        }
         for name in workload.aliases.iter().chain([&workload.name]) {
-            self.named.mark(name.to_lowercase().into(), key, is_there);
+            self.named.mark(name.to_lowercase().into(), key, is_present);
         }
     }
 
@@ -160,7 +169,7 @@ impl Directory {
             .get(&address)?
             .iter()
             .map(|key| &self.members[key])
-            .max_by_key(|it| it.workload.created)
+            .max_by_key(|member| member.workload.created)
     }
 
     pub(crate) fn service_at(&self, address: IpAddr) -> Option<&str> {
@@ -168,7 +177,7 @@ impl Directory {
     }
 
     /// Whether the administrator declares a service of this name, in a services file.
-    pub(crate) fn is_in_a_file(&self, name: &str) -> bool {
+    pub(crate) fn is_from_file(&self, name: &str) -> bool {
         self.service(name).is_some_and(|service| !service.by_labels)
     }
 
@@ -177,7 +186,7 @@ impl Directory {
         self.serving.0.contains_key(name) || self.service(name).is_some()
     }
 
-    /// Whether a container of `project` is called `name`, or serves it.
+    /// Whether a container of `project` is named `name`, or serves a service of that name.
     pub(crate) fn is_in_project(&self, name: &str, project: &str) -> bool {
         let mut keys =
             [&self.named, &self.serving].into_iter().filter_map(|index| index.0.get(name)).flatten();
@@ -192,9 +201,10 @@ impl Directory {
         self.services.get(&ServiceName::new(name))
     }
 
-    /// The workloads behind a name: those that serve it, or else, unless it is a declared service, those that are called
-    /// so. `db.shop` belongs to the containers of project `shop` if any of them has that name.
-    fn holders(&self, name: &str) -> Vec<&Key> {
+    /// The workloads that a name resolves to. For a service, they are the workloads that serve it, and otherwise the
+    /// workloads with that name. `db.shop` resolves only to the containers of project `shop` if any of them has that
+    /// name.
+    fn workloads_of(&self, name: &str) -> Vec<&Key> {
         if self.is_service(name) {
             return self.serving.0.get(name).into_iter().flatten().collect();
         }
@@ -207,29 +217,30 @@ impl Directory {
         keys
     }
 
-    /// The holders of a name that have the best `state`. As in a rotation, one that is not down is better for being on a
-    /// node that answers.
+    /// The workloads of a name that have the best `state`. As in a backend pool, among workloads that are not down,
+    /// those on reachable nodes are preferred.
     fn best(&self, name: &str, state: impl Fn(&Member) -> BackendState) -> Vec<&Member> {
         let rank = |key: &Key| {
             let state = state(&self.members[key]);
             (state == BackendState::Down, self.unreachable.contains(&key.0), state)
         };
-        let keys = self.holders(name);
+        let keys = self.workloads_of(name);
         let best = keys.iter().map(|key| rank(key)).min();
         keys.into_iter().filter(|key| Some(rank(key)) == best).map(|key| &self.members[key]).collect()
     }
 
-    /// What `NAME` stands for: a declared service's virtual addresses, or else the addresses of its holders.
+    /// What `NAME` resolves to: a declared service's virtual addresses, or else the addresses of its workloads.
     pub(crate) fn addresses(&self, name: &str) -> Vec<IpAddr> {
         if let Some(service) = self.service(name) {
             return service.addresses.clone();
         }
-        // One that is starting must find itself, and so must its peers.
+        // Readiness is not required, because a workload that is starting must be able to resolve itself, and so must
+        // its peers.
         let members = self.best(name, |member| member.workload.state(None, member.is_drained));
         members.iter().flat_map(|member| member.workload.addresses.clone()).collect()
     }
 
-    /// What `tasks.NAME` stands for: those that are ready.
+    /// What `tasks.NAME` resolves to: the backends that are ready.
     pub(crate) fn backends(&self, name: &str) -> Vec<Backend> {
         let service_name = ServiceName::new(name);
         let state = |member: &Member| member.workload.state(Some(&service_name), member.is_drained);

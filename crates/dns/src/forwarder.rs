@@ -1,6 +1,6 @@
-//! Answers questions about outside names: from the cache, by joining an identical question in flight, or from upstream.
+//! Resolves names outside the cluster: from the cache, by joining an identical query in flight, or from upstream.
 //!
-//! A question that goes upstream takes sockets for up to [`DEADLINE`]. Clients share those fairly, so one whose
+//! An upstream query holds sockets for up to [`DEADLINE`]. Clients share the sockets fairly, so a client whose
 //! lookups hang delays only itself.
 
 use std::{
@@ -17,9 +17,9 @@ use hickory_proto::{
 use selvedge_listener::{Slots, descriptors};
 use tokio::{sync::watch, time::timeout};
 
-use crate::{answer::MAX_DATAGRAM_BYTES, cache::Cache, resolv_conf::MOST_RESOLVERS, upstream, wire};
+use crate::{answer::MAX_DATAGRAM_BYTES, cache::Cache, resolv_conf::MAX_RESOLVERS, upstream, wire};
 
-/// Less than the 5 seconds after which a client takes us for dead.
+/// Less than the 5 seconds after which a client's resolver gives up on this server.
 const DEADLINE: Duration = Duration::from_secs(4);
 const CACHE_BYTES: usize = 8 << 20;
 
@@ -30,8 +30,9 @@ pub struct Forwarder {
 
 struct State {
     cache: Cache<Key>,
-    /// Each gets one value, the outcome. A channel that closes without one was abandoned.
-    flights: HashMap<Key, watch::Receiver<Option<Outcome>>>,
+    /// The queries in flight. Each channel gets one value, the outcome. If it closes without one, the query was
+    /// abandoned.
+    in_flight: HashMap<Key, watch::Receiver<Option<Outcome>>>,
 }
 
 /// None if no resolver answered.
@@ -40,30 +41,30 @@ type Outcome = Option<Vec<u8>>;
 /// Everything that an answer depends on.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Key {
-    /// As it is sent upstream, but with an id of zero.
+    /// The query as it is sent upstream, but with an id of zero.
     question: Vec<u8>,
     over_tcp: bool,
     resolvers: Vec<SocketAddr>,
 }
 
-/// Takes a question out of the flights, however it ends.
-struct Flight<'a> {
+/// Removes a query from the table of queries in flight when dropped, whether or not it completed.
+struct InFlight<'a> {
     forwarder: &'a Forwarder,
     key: &'a Key,
     outcome: watch::Sender<Option<Outcome>>,
 }
 
-impl Drop for Flight<'_> {
+impl Drop for InFlight<'_> {
     fn drop(&mut self) {
-        self.forwarder.state().flights.remove(self.key);
+        self.forwarder.state().in_flight.remove(self.key);
     }
 }
 
 impl Forwarder {
     pub fn new() -> Self {
-        let sockets = descriptors::budget(20, 1024 * MOST_RESOLVERS);
-        let state = State { cache: Cache::new(CACHE_BYTES), flights: HashMap::new() };
-        Self { slots: Slots::new(sockets / MOST_RESOLVERS), state: state.into() }
+        let sockets = descriptors::budget(20, 1024 * MAX_RESOLVERS);
+        let state = State { cache: Cache::new(CACHE_BYTES), in_flight: HashMap::new() };
+        Self { slots: Slots::new(sockets / MAX_RESOLVERS), state: state.into() }
     }
 
     /// `request` is the parsed `question`. Returns None if no resolver answers in time.
@@ -98,7 +99,8 @@ impl Forwarder {
         Some(answer)
     }
 
-    /// A question becomes a flight only once it has a slot, so nobody joins one that waits in another client's queue.
+    /// A query is registered as in flight only once it has a slot, so no client joins a query that waits in another
+    /// client's queue.
     async fn resolve(&self, client: IpAddr, key: &Key) -> Outcome {
         let mut slot = None;
         loop {
@@ -107,9 +109,10 @@ impl Forwarder {
                 if let Some(answer) = state.cache.get(key, Instant::now()) {
                     return Some(answer);
                 }
-                state.flights.get(key).cloned()
+                state.in_flight.get(key).cloned()
             };
-            // The server has one thread, so no other flight can start between that look-up and `lead`.
+            // The server has one thread, so no identical query can start between the lookup above and
+            // `query_upstream`.
             let outcome = match (joined, slot.take()) {
                 (Some(mut flight), unused) => {
                     drop(unused);
@@ -119,7 +122,7 @@ impl Forwarder {
                     slot = Some(self.slots.acquire(client).await);
                     None
                 }
-                (None, Some(slot)) => slot.run(self.lead(client, key)).await,
+                (None, Some(slot)) => slot.run(self.query_upstream(client, key)).await,
             };
             if let Some(outcome) = outcome {
                 return outcome;
@@ -127,9 +130,9 @@ impl Forwarder {
         }
     }
 
-    async fn lead(&self, client: IpAddr, key: &Key) -> Outcome {
-        let flight = Flight { forwarder: self, key, outcome: watch::Sender::new(None) };
-        self.state().flights.insert(key.clone(), flight.outcome.subscribe());
+    async fn query_upstream(&self, client: IpAddr, key: &Key) -> Outcome {
+        let flight = InFlight { forwarder: self, key, outcome: watch::Sender::new(None) };
+        self.state().in_flight.insert(key.clone(), flight.outcome.subscribe());
         // The answer goes to other clients too, so the id is random and not one that this client chose.
         let mut question = key.question.clone();
         question[..2].copy_from_slice(&Message::query().metadata.id.to_be_bytes());
@@ -146,10 +149,10 @@ impl Forwarder {
     }
 }
 
-/// The request with only what can change its answer: the name in lower case, the type, the flags and the size.
+/// Reduces the request to what can change its answer: the name in lower case, the type, the flags and the size.
 ///
-/// None if the answer is for this client alone, as it is with a signature or a client subnet. Such a question is passed
-/// on as it came.
+/// Returns None if the answer is specific to this client, as with a signature or a client subnet option. Such a
+/// query is forwarded unchanged.
 fn normalized(request: &Message) -> Option<Vec<u8>> {
     let mut options = request.edns.iter().flat_map(|edns| &edns.options().options);
     let is_hop_by_hop =
@@ -158,7 +161,8 @@ fn normalized(request: &Message) -> Option<Vec<u8>> {
     if has_records || !options.all(|(code, _)| is_hop_by_hop(code)) {
         return None;
     }
-    let (mut message, query) = (Message::new(0, MessageType::Query, OpCode::Query), request.queries.first()?);
+    let mut message = Message::new(0, MessageType::Query, OpCode::Query);
+    let query = request.queries.first()?;
     message.metadata.recursion_desired = request.metadata.recursion_desired;
     message.metadata.checking_disabled = request.metadata.checking_disabled;
     message.metadata.authentic_data = request.metadata.authentic_data;

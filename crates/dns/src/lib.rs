@@ -1,5 +1,5 @@
-//! The name server of a standalone cluster. Every node has all names in its [`Directory`], so an answer takes no other
-//! process. The [`Server`] has a thread of its own, and does not wait while the agent writes the kernel.
+//! The name server of a standalone cluster. Every node has all names in its [`Directory`], so a response depends on
+//! no other process. The [`Server`] has its own thread, and keeps responding while the agent programs the kernel.
 
 mod answer;
 mod cache;

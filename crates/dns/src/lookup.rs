@@ -1,7 +1,8 @@
-//! Decides whose a name is.
+//! Decides which service or workload owns a name.
 //!
-//! The administrator's services may have any name. A name that comes from a container (its own, an alias, a service that
-//! it names or that its labels declare) is withheld if it is [reserved](crate::reserved), or is another's.
+//! Services from the administrator's files may have any name. A name that comes from a container (its own name, an
+//! alias, or a service that it joins or declares by labels) is withheld if it is [reserved](crate::reserved) or
+//! belongs to someone else.
 
 use std::net::IpAddr;
 
@@ -12,7 +13,7 @@ use crate::{
     reserved::{address_name, is_original_domain, is_outside},
 };
 
-/// What a question is about. Each holds a full name of the [`Directory`].
+/// What a query refers to. Each variant holds a full name in the [`Directory`].
 #[derive(Debug, PartialEq)]
 pub enum Target {
     Name(String),
@@ -37,14 +38,14 @@ impl View<'_> {
         own.into_iter().chain(self.target(name, |name| self.in_cluster(name)))
     }
 
-    /// `find` returns the full name of what a name stands for.
+    /// `find` maps a name to its full name in the directory.
     fn target(&self, name: &str, find: impl Fn(&str) -> Option<String>) -> Option<Target> {
         let plain = find(name);
-        let is_in_a_file = |name: &str| self.directory.is_in_a_file(name);
-        if !plain.as_deref().is_some_and(is_in_a_file)
+        let is_from_file = |name: &str| self.directory.is_from_file(name);
+        if !plain.as_deref().is_some_and(is_from_file)
             && let Some(owner) = name.strip_prefix("tasks.")
             && let Some(found) = find(owner)
-            && (!is_original_domain(owner) || is_in_a_file(&found))
+            && (!is_original_domain(owner) || is_from_file(&found))
         {
             return Some(Target::Tasks(found));
         }
@@ -53,7 +54,7 @@ impl View<'_> {
 
     fn in_cluster(&self, name: &str) -> Option<String> {
         let exists = self.directory.is_service(name) || self.directory.is_container(name);
-        let is_allowed = || self.directory.is_in_a_file(name) || !self.is_outside(name);
+        let is_allowed = || self.directory.is_from_file(name) || !self.is_outside(name);
         // A project reaches its own containers by their full names, whatever it is called.
         let is_own = || {
             self.project.is_some_and(|project| {
@@ -67,7 +68,7 @@ impl View<'_> {
     fn in_project(&self, name: &str, project: &str) -> Option<String> {
         let full = format!("{name}.{project}");
         let exists = self.directory.is_service(&full) || self.directory.is_in_project(&full, project);
-        (exists && (self.directory.is_in_a_file(&full) || !self.is_outside(name))).then_some(full)
+        (exists && (self.directory.is_from_file(&full) || !self.is_outside(name))).then_some(full)
     }
 
     /// Whether `full` is `NAME.project`, with a `NAME` that containers may have.
@@ -85,20 +86,23 @@ impl View<'_> {
             Some(name) => (name, self.targets(name).any(|target| target == Target::Name(name.into()))),
             None => {
                 let workload = &self.directory.member_at(address)?.workload;
-                (workload.name.as_str(), self.why_withheld(&workload.name.to_lowercase(), workload).is_none())
+                (
+                    workload.name.as_str(),
+                    self.withholding_reason(&workload.name.to_lowercase(), workload).is_none(),
+                )
             }
         };
         Some(if is_answered { name.to_owned() } else { address_name(address) })
     }
 
-    /// Explains each name of a workload that does not lead every client to it.
+    /// Returns an explanation for each name of a workload that does not resolve to it for every client.
     pub fn withheld(&self, workload: &Workload) -> Vec<String> {
         let names = (workload.aliases.iter().chain([&workload.name]).map(|name| name.to_lowercase()))
             .chain(workload.services.iter().map(ToString::to_string));
         let explain = |name: String| {
-            let why = self.why_withheld(&name, workload)?;
+            let reason = self.withholding_reason(&name, workload)?;
             Some(format!(
-                "DNS withholds the name {} of workload {}{why}",
+                "DNS withholds the name {} of workload {}{reason}",
                 quoted(&name),
                 quoted(&workload.name)
             ))
@@ -106,18 +110,19 @@ impl View<'_> {
         names.filter_map(explain).collect()
     }
 
-    fn why_withheld(&self, name: &str, workload: &Workload) -> Option<String> {
-        let (directory, project) = (self.directory, workload.project.as_deref());
+    fn withholding_reason(&self, name: &str, workload: &Workload) -> Option<String> {
+        let directory = self.directory;
+        let project = workload.project.as_deref();
         let owner = match (Self { project: None, ..*self }).targets(name).next() {
             None if project.is_some_and(|project| self.is_allowed_in(name, project)) => {
-                let why = " outside its own project, because it could hide a name outside the cluster; \
+                let reason = " outside its own project, because it could hide a name outside the cluster; \
                            rename the project, or declare the service in a services file";
-                return Some(why.into());
+                return Some(reason.into());
             }
             None => {
-                let why = ", because it could hide a name outside the cluster; \
+                let reason = ", because it could hide a name outside the cluster; \
                            choose another, or declare a service of that name in a services file";
-                return Some(why.into());
+                return Some(reason.into());
             }
             Some(Target::Tasks(owner)) => format!("lists the backends of {}", quoted(&owner)),
             _ if workload.services.iter().any(|service| service.as_str() == name) => return None,

@@ -5,7 +5,7 @@
 
 use std::net::IpAddr;
 
-/// No name under these is a container's, not even `tasks.com`.
+/// No name under these domains resolves to a container, not even `tasks.com`.
 const ORIGINAL_DOMAINS: &str = "arpa com edu gov int mil net org";
 
 /// Newer top-level domains that programs commonly call. Most of the others are ordinary words such as `shop` and
@@ -45,13 +45,13 @@ pub fn is_original_domain(name: &str) -> bool {
     lists(ORIGINAL_DOMAINS, name)
 }
 
-/// Whether `name`, in lower case, may stand for something outside the cluster. `host_domains` are the search domains
+/// Whether `name`, in lower case, may refer to something outside the cluster. `host_domains` are the search domains
 /// of the host.
 pub fn is_outside(name: &str, host_domains: &[String]) -> bool {
     let Some((rest, last)) = name.rsplit_once('.') else {
         return lists(LOOPBACK_NAMES, name) || named_address(name).is_some();
     };
-    // No top-level domain is a number, so `web.v1.2` is nobody else's.
+    // No top-level domain is a number, so a name such as `web.v1.2` cannot exist outside the cluster.
     if last.bytes().all(|byte| byte.is_ascii_digit()) {
         return false;
     }

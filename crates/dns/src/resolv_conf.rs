@@ -8,9 +8,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-const REREADING_PERIOD: Duration = Duration::from_secs(1);
-/// As the C library has it.
-pub const MOST_RESOLVERS: usize = 3;
+const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
+/// The same limit as in the C library.
+pub const MAX_RESOLVERS: usize = 3;
 
 #[derive(Debug)]
 pub struct Settings {
@@ -32,12 +32,12 @@ impl ResolvConf {
 
     pub fn settings(&self) -> Arc<Settings> {
         let (read_at, settings) = &mut *self.last.lock().expect("a panic ends the process");
-        if read_at.elapsed() > REREADING_PERIOD {
+        if read_at.elapsed() > RELOAD_INTERVAL {
             *read_at = Instant::now();
             match fs::read(&self.path) {
                 Ok(bytes) => *settings = parse(&bytes).into(),
                 Err(error) if error.kind() == io::ErrorKind::NotFound => *settings = parse(b"").into(),
-                // A lack of descriptors, for example, does not mean that the settings have changed.
+                // Other errors, such as running out of file descriptors, do not mean that the settings have changed.
                 Err(_) => {}
             }
         }
@@ -46,7 +46,8 @@ impl ResolvConf {
 }
 
 fn parse(bytes: &[u8]) -> Settings {
-    let (mut resolvers, mut domains) = (Vec::new(), Vec::new());
+    let mut resolvers = Vec::new();
+    let mut domains = Vec::new();
     for line in String::from_utf8_lossy(bytes).lines() {
         let mut words = line.split(['#', ';']).next().unwrap_or_default().split_whitespace();
         match words.next() {
@@ -57,7 +58,7 @@ fn parse(bytes: &[u8]) -> Settings {
             _ => {}
         }
     }
-    resolvers.truncate(MOST_RESOLVERS);
+    resolvers.truncate(MAX_RESOLVERS);
     if resolvers.is_empty() {
         resolvers.push((Ipv4Addr::LOCALHOST, 53).into());
     }
@@ -65,7 +66,8 @@ fn parse(bytes: &[u8]) -> Settings {
 }
 
 fn resolver(address: &str) -> Option<SocketAddr> {
-    // Only an address may get as far as the C library, which knows the links that follow a '%'.
+    // The C library is used to resolve an interface name after '%'. Checking for an IP address first keeps it from
+    // looking up a host name.
     address.split('%').next()?.parse::<IpAddr>().ok()?;
     (address, 53).to_socket_addrs().ok()?.next()
 }

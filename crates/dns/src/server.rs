@@ -1,4 +1,4 @@
-//! The sockets, over UDP and TCP.
+//! Serves DNS over UDP and TCP.
 
 use std::{
     io,
@@ -27,18 +27,20 @@ use crate::{
     wire::{read_frame, write_frame},
 };
 
-/// A container may ask before its runtime has said which project it is in. The answer waits for that, this long.
-const INTRODUCTION: Duration = Duration::from_secs(3);
-/// One that is this old and still awaited will not be introduced.
-const YOUTH: Duration = Duration::from_secs(30);
+/// A container may send a query before its runtime has reported its Compose project. The response waits this long
+/// for that report.
+const PROJECT_WAIT: Duration = Duration::from_secs(3);
+/// Queries from a container that is older than this do not wait, because its project will never be reported.
+const MAX_AGE_FOR_PROJECT_WAIT: Duration = Duration::from_secs(30);
 
-/// How many datagrams may wait to be read, and how many more may wait for their answers.
-const DATAGRAMS: usize = 4096;
-/// How many are started before the socket is read again.
-const DATAGRAMS_AT_ONCE: usize = 16;
-/// By then the client has asked again.
+/// How many datagrams may wait in the queue, and how many more may be in progress.
+const MAX_DATAGRAMS: usize = 4096;
+/// How many queued queries are started before the socket is read again.
+const DATAGRAM_BATCH: usize = 16;
+/// A query that has been queued for this long is dropped, because the client has already retried.
 const QUEUE_DEADLINE: Duration = Duration::from_secs(2);
-/// The deadline for answering a question, and over TCP also for sending one and for reading the answer.
+/// The deadline for responding to a query. Over TCP it also applies to receiving the query and to sending the
+/// response.
 const STEP_DEADLINE: Duration = Duration::from_secs(10);
 /// A connection that is this old is closed after its next answer.
 const CONNECTION_LIFETIME: Duration = Duration::from_secs(120);
@@ -55,7 +57,7 @@ pub struct Listening {
 }
 
 impl Drop for Listening {
-    /// Waits, so that the port can be bound again at once.
+    /// Waits until the sockets are closed, so that the port can be bound again at once.
     fn drop(&mut self) {
         self.runtime.block_on(self.tasks.shutdown());
     }
@@ -70,31 +72,32 @@ struct Shared {
 }
 
 impl Server {
-    /// It does not listen yet.
+    /// Starts the server's thread. Call [`listen`](Self::listen) to open sockets.
     pub fn start(resolv_conf: PathBuf) -> io::Result<Self> {
         let shared = Shared {
             directory: RwLock::default(),
             resolv_conf: ResolvConf::new(resolv_conf),
             forwarder: Forwarder::new(),
-            datagrams: Handlers::new(DATAGRAMS, STEP_DEADLINE),
+            datagrams: Handlers::new(MAX_DATAGRAMS, STEP_DEADLINE),
             connections: Handlers::new(descriptors::budget(6, 1024), CONNECTION_LIFETIME + 3 * STEP_DEADLINE),
         };
         Ok(Self { shared: shared.into(), runtime: spawn_runtime("dns")? })
     }
 
-    /// Questions wait until it is dropped.
+    /// Locks the directory for writing. Queries wait until the guard is dropped.
     pub fn directory(&self) -> RwLockWriteGuard<'_, Directory> {
         self.shared.directory.write().expect("a panic ends the process")
     }
 
-    /// Explains which names of some of a node's workloads are not answered, and why. Those that do not run, or that
-    /// their runtime has not described yet, are left out.
+    /// Explains which names of the given workloads are withheld, and why. It skips workloads that are not running,
+    /// or that their runtime has not described yet.
     pub fn withheld_names<'a>(
         &self,
         node: &NodeName,
         ids: impl IntoIterator<Item = &'a WorkloadId>,
     ) -> Vec<String> {
-        let (settings, directory) = (self.shared.resolv_conf.settings(), self.shared.directory());
+        let settings = self.shared.resolv_conf.settings();
+        let directory = self.shared.directory();
         let view = View { directory: &directory, host_domains: &settings.domains, project: None };
         (ids.into_iter().filter_map(|id| directory.member(node, id)))
             .filter(|member| !member.is_awaited && member.workload.health != Health::Unwell)
@@ -107,14 +110,16 @@ impl Server {
         let mut listening = Listening { runtime: self.runtime.clone(), tasks: JoinSet::new() };
         let _runtime = self.runtime.enter();
         for &address in addresses {
-            let (address, shared) = (SocketAddr::new(address, port), self.shared.clone());
+            let address = SocketAddr::new(address, port);
+            let shared = self.shared.clone();
             let socket = UdpSocket::from_std(bind::udp_freebind(address)?)?;
             let listener = TcpListener::from_std(bind::tcp_freebind(address)?)?;
             listening.tasks.spawn(async move {
-                let converse = |stream, slot: Slot<_>| converse(shared.clone(), stream, *slot.client());
+                let serve_connection =
+                    |stream, slot: Slot<_>| serve_connection(shared.clone(), stream, *slot.client());
                 tokio::join!(
                     serve_datagrams(&shared, socket.into()),
-                    shared.connections.serve(&listener, converse)
+                    shared.connections.serve(&listener, serve_connection)
                 );
             });
         }
@@ -123,17 +128,18 @@ impl Server {
 }
 
 async fn serve_datagrams(shared: &Arc<Shared>, socket: Arc<UdpSocket>) {
-    let mut queue = DatagramQueue::new(DATAGRAMS, QUEUE_DEADLINE);
+    let mut queue = DatagramQueue::new(MAX_DATAGRAMS, QUEUE_DEADLINE);
     loop {
         if queue.is_empty() {
             _ = socket.readable().await;
         }
-        // A stranger gets nothing, not even a refusal that could be reflected at someone.
+        // A sender outside the cluster gets no response, not even a refusal that could be used for reflection.
         queue.fill(|buffer| socket.try_recv_from(buffer), |sender| shared.directory().is_client(sender));
-        for _ in 0..DATAGRAMS_AT_ONCE {
+        for _ in 0..DATAGRAM_BATCH {
             let Some((question, client)) = queue.pop() else { break };
-            // A question that is still waiting must not keep the port open.
-            let (server, socket) = (shared.clone(), Arc::downgrade(&socket));
+            // A query that is still in progress must not keep the port open.
+            let server = shared.clone();
+            let socket = Arc::downgrade(&socket);
             let respond = async move {
                 let answer = server.answer(client.ip(), &question, false).await?;
                 socket.upgrade()?.send_to(&answer, client).await.ok()
@@ -144,13 +150,13 @@ async fn serve_datagrams(shared: &Arc<Shared>, socket: Arc<UdpSocket>) {
     }
 }
 
-async fn converse(shared: Arc<Shared>, mut stream: TcpStream, client: IpAddr) -> Option<()> {
+async fn serve_connection(shared: Arc<Shared>, mut stream: TcpStream, client: IpAddr) -> Option<()> {
     let opened = Instant::now();
     while shared.directory().is_client(client) && opened.elapsed() < CONNECTION_LIFETIME {
         let question = timeout(STEP_DEADLINE, read_frame(&mut stream)).await.ok()?.ok()?;
         let answer = shared.answer(client, &question, true).await?;
         timeout(STEP_DEADLINE, write_frame(&mut stream, &answer)).await.ok()?.ok()?;
-        // A client that sends its questions without a pause must take turns with the others.
+        // A client that pipelines queries must take turns with the others.
         yield_now().await;
     }
     None
@@ -163,9 +169,10 @@ impl Shared {
 
     async fn answer(&self, client: IpAddr, question: &[u8], over_tcp: bool) -> Option<Vec<u8>> {
         let request = answer::parse(question)?;
-        let deadline = Instant::now() + INTRODUCTION;
+        let deadline = Instant::now() + PROJECT_WAIT;
         let is_awaited = |member: &Member| {
-            member.is_awaited && member.workload.created > (SystemTime::now() - YOUTH).into()
+            member.is_awaited
+                && member.workload.created > (SystemTime::now() - MAX_AGE_FOR_PROJECT_WAIT).into()
         };
         while self.directory().member_at(client).is_some_and(is_awaited) && Instant::now() < deadline {
             sleep(Duration::from_millis(5)).await;
@@ -175,7 +182,7 @@ impl Shared {
         let reply = match verdict {
             Verdict::Reply(reply) => reply,
             Verdict::Forward => {
-                // The host may list the cluster's name servers too.
+                // The host's resolv.conf may list the cluster's own name servers, and forwarding to them would loop.
                 let mut resolvers = settings.resolvers.clone();
                 for own in self.directory().network.iter().flat_map(|network| network.name_servers()) {
                     resolvers.retain(|resolver| resolver.ip() != own);

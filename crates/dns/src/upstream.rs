@@ -1,4 +1,5 @@
-//! Sends one question to the host's resolvers. They are asked from the host's own namespace, so one on loopback will do.
+//! Sends one query to the host's resolvers. It is sent from the host's network namespace, so a resolver on loopback
+//! works.
 
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -11,20 +12,22 @@ use tokio::{
 
 use crate::wire::{self, read_frame, write_frame};
 
-/// After this long the next resolver is asked too.
-const HEAD_START: Duration = Duration::from_millis(400);
-/// A client's own retry joins the question that is in flight, so a lost datagram has to be sent again from here.
-const RETRANSMISSION: Duration = Duration::from_secs(1);
+/// After this long without a response, the next resolver is queried too.
+const NEXT_RESOLVER_DELAY: Duration = Duration::from_millis(400);
+/// A client's own retry only joins the query in flight, so this server has to retransmit lost datagrams itself.
+const RETRANSMIT_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Returns the first final answer, or else the last error that a resolver sent. The caller sets the deadline.
 pub async fn ask(resolvers: &[SocketAddr], question: &[u8], over_tcp: bool) -> Option<Vec<u8>> {
-    let (question, mut resolvers) = (Arc::<[u8]>::from(question), resolvers.iter());
-    let (mut asked, mut failure) = (JoinSet::new(), None);
+    let question = Arc::<[u8]>::from(question);
+    let mut resolvers = resolvers.iter();
+    let mut asked = JoinSet::new();
+    let mut failure = None;
     loop {
         if let Some(&resolver) = resolvers.next() {
             asked.spawn(ask_one(resolver, question.clone(), over_tcp));
         }
-        match timeout(HEAD_START, asked.join_next()).await {
+        match timeout(NEXT_RESOLVER_DELAY, asked.join_next()).await {
             Ok(None) => return failure,
             Ok(Some(Ok(Ok(answer)))) if is_final(&answer) => return Some(answer),
             Ok(Some(Ok(Ok(answer)))) => failure = Some(answer),
@@ -33,14 +36,14 @@ pub async fn ask(resolvers: &[SocketAddr], question: &[u8], over_tcp: bool) -> O
     }
 }
 
-/// Whether it says that the name exists or does not, and not that this resolver cannot tell.
+/// Whether the response code is NOERROR or NXDOMAIN, as opposed to a failure of this resolver.
 fn is_final(answer: &[u8]) -> bool {
     answer.get(3).is_some_and(|flags| [0, 3].contains(&(flags & 0xf)))
 }
 
-/// Whether it is a response with the question's id, name, type and class. An error or a truncated answer may omit the
-/// last three, and is never cached.
-fn is_answer_to(question: &[u8], answer: &[u8]) -> bool {
+/// Whether `answer` is a response with the query's id, name, type and class. An error or a truncated response may
+/// omit the last three, and is never cached.
+fn is_response_to(question: &[u8], answer: &[u8]) -> bool {
     let is_response =
         answer.len() >= wire::HEADER_BYTES && answer[..2] == question[..2] && answer[2] & 0x80 != 0;
     is_response
@@ -54,13 +57,13 @@ fn is_answer_to(question: &[u8], answer: &[u8]) -> bool {
         }
 }
 
-/// Each question has a port of its own, which a forger would have to guess.
+/// Each query uses its own source port, which a spoofer would have to guess.
 async fn ask_one(resolver: SocketAddr, question: Arc<[u8]>, over_tcp: bool) -> io::Result<Vec<u8>> {
     if over_tcp {
         let mut stream = TcpStream::connect(resolver).await?;
         write_frame(&mut stream, &question).await?;
         let answer = read_frame(&mut stream).await?;
-        return if is_answer_to(&question, &answer) {
+        return if is_response_to(&question, &answer) {
             Ok(answer)
         } else {
             Err(io::ErrorKind::InvalidData.into())
@@ -71,10 +74,10 @@ async fn ask_one(resolver: SocketAddr, question: Arc<[u8]>, over_tcp: bool) -> i
     let mut answer = Vec::with_capacity(u16::MAX.into());
     loop {
         socket.send(&question).await?;
-        let again = Instant::now() + RETRANSMISSION;
+        let again = Instant::now() + RETRANSMIT_INTERVAL;
         while let Ok(received) = timeout_at(again, socket.recv_buf(&mut answer)).await {
             received?;
-            if is_answer_to(&question, &answer) {
+            if is_response_to(&question, &answer) {
                 return Ok(answer);
             }
             answer.clear();

@@ -60,7 +60,9 @@ pub struct Record {
 pub fn parse(message: &[u8]) -> Option<(Header, Query, Vec<Record>)> {
     let mut decoder = BinDecoder::new(message);
     let header = Header::read(&mut decoder).ok().filter(|header| header.counts.queries == 1)?;
-    let (query, counts, mut records) = (Query::read(&mut decoder).ok()?, header.counts, Vec::new());
+    let query = Query::read(&mut decoder).ok()?;
+    let counts = header.counts;
+    let mut records = Vec::new();
     for (section, count) in [
         (Section::Answer, counts.answers),
         (Section::Authority, counts.authorities),

@@ -36,7 +36,7 @@ pub async fn accept_loop<L: Listener, F: Future<Output = ()>>(
     }
 }
 
-/// A listening socket that can tell its clients apart.
+/// A listening socket that identifies the client of each connection.
 pub trait Listener {
     type Stream;
     type Client;
@@ -44,7 +44,7 @@ pub trait Listener {
     fn next(&self) -> impl Future<Output = io::Result<(Self::Stream, Self::Client)>> + Send;
 }
 
-/// A client is a source address.
+/// Clients are identified by source address.
 impl Listener for TcpListener {
     type Stream = TcpStream;
     type Client = IpAddr;
@@ -55,7 +55,7 @@ impl Listener for TcpListener {
     }
 }
 
-/// A client is a process id. Only root and this process's own user are let in.
+/// Clients are identified by process id. Only root and this process's own user are accepted.
 impl Listener for UnixListener {
     type Stream = UnixStream;
     type Client = i32;

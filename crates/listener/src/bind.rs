@@ -1,7 +1,7 @@
 //! Opens listening sockets, so that no two processes share a port by accident.
 //!
-//! `SO_REUSEADDR` lets any user's process bind a UDP port again and take its datagrams, so only TCP sockets have it.
-//! There it only allows a restart while old connections are in TIME_WAIT.
+//! `SO_REUSEADDR` would let any user's process bind the same UDP port and take its datagrams, so only TCP sockets
+//! set it. On TCP it only allows a restart while old connections are in TIME_WAIT.
 
 use std::{
     fs, io,
@@ -16,13 +16,13 @@ const BACKLOG: i32 = 1024;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sharing {
     Exclusive,
-    /// The port must be free, and the process that is to replace this one may join it later.
+    /// The port must be free now, but the process that replaces this one may share it later.
     WithSuccessor,
-    /// The same, but the process that this one is to replace may be listening already.
+    /// The port may be shared with the process that this one replaces, and with the one that replaces it.
     WithPredecessor,
 }
 
-/// Returns a non-blocking listener. `[::]` takes IPv4 too.
+/// Returns a non-blocking listener. `[::]` also accepts IPv4.
 pub fn tcp(address: SocketAddr, sharing: Sharing) -> io::Result<TcpListener> {
     listen(open(address, Type::STREAM)?, address, sharing, BACKLOG)
 }
@@ -41,7 +41,8 @@ pub fn tcp_freebind(address: SocketAddr) -> io::Result<TcpListener> {
 pub fn udp_freebind(address: SocketAddr) -> io::Result<UdpSocket> {
     const RECEIVE_BYTES: usize = 2 << 20;
     let socket = open_freebind(address, Type::DGRAM)?;
-    // A large buffer bridges the time for which the reader is not scheduled. Forcing it takes real root.
+    // A large buffer holds datagrams while the reader is not scheduled. Forcing its size needs root in the initial
+    // user namespace.
     if rustix::net::sockopt::set_socket_recv_buffer_size_force(&socket, RECEIVE_BYTES).is_err() {
         socket.set_recv_buffer_size(RECEIVE_BYTES)?;
     }
@@ -73,7 +74,7 @@ fn listen(socket: Socket, address: SocketAddr, sharing: Sharing, backlog: i32) -
     Ok(socket.into())
 }
 
-/// Whether a user is root, or this process's own.
+/// Whether `user` is root, or the user that this process runs as.
 pub fn is_trusted(user: u32) -> bool {
     user == 0 || user == rustix::process::geteuid().as_raw()
 }

@@ -1,7 +1,8 @@
 //! A fair queue between a UDP socket and its reader.
 //!
-//! The kernel has one buffer for all senders, and drops anyone's datagram when that is full. Receiving is much cheaper
-//! than answering, so the reader keeps that buffer empty, and answers the senders in turn from this queue.
+//! The kernel has one receive buffer for all senders, and drops datagrams from anyone when it is full. Receiving is
+//! much cheaper than responding, so the reader keeps that buffer empty and serves senders round-robin from this
+//! queue.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -10,17 +11,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// Longer datagrams are cut to this size.
+/// Longer datagrams are truncated to this size.
 const DATAGRAM_BYTES: usize = 4096;
 
 pub struct DatagramQueue {
     capacity: usize,
     deadline: Duration,
     len: usize,
-    /// No queue is empty.
+    /// The datagrams of each sender. No queue is empty.
     queues: HashMap<IpAddr, VecDeque<Datagram>>,
     /// The keys of `queues`, in the order in which they are served.
-    turns: VecDeque<IpAddr>,
+    round_robin: VecDeque<IpAddr>,
 }
 
 struct Datagram {
@@ -32,16 +33,16 @@ struct Datagram {
 impl DatagramQueue {
     /// A datagram that has waited for longer than `deadline` is dropped.
     pub fn new(capacity: usize, deadline: Duration) -> Self {
-        Self { capacity, deadline, len: 0, queues: HashMap::new(), turns: VecDeque::new() }
+        Self { capacity, deadline, len: 0, queues: HashMap::new(), round_robin: VecDeque::new() }
     }
 
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
 
-    /// Calls the non-blocking `receive` until it fails, but not more often than the queue has places.
+    /// Calls the non-blocking `receive` until it fails, but at most `capacity` times.
     ///
-    /// A sender may have only as many datagrams queued as there are free places, so it always leaves room for others.
+    /// A sender may queue only as many datagrams as there is free capacity, so it always leaves room for others.
     pub fn fill(
         &mut self,
         mut receive: impl FnMut(&mut [u8]) -> io::Result<(usize, SocketAddr)>,
@@ -54,7 +55,9 @@ impl DatagramQueue {
             if queued < self.capacity - self.len && is_allowed(from.ip()) {
                 let datagram = Datagram { bytes: buffer[..len].to_vec(), from, received };
                 self.queues.entry(from.ip()).or_default().push_back(datagram);
-                self.turns.extend((queued == 0).then_some(from.ip()));
+                if queued == 0 {
+                    self.round_robin.push_back(from.ip());
+                }
                 self.len += 1;
             }
         }
@@ -63,14 +66,14 @@ impl DatagramQueue {
     /// Returns the oldest datagram of the sender whose turn it is.
     pub fn pop(&mut self) -> Option<(Vec<u8>, SocketAddr)> {
         loop {
-            let sender = self.turns.pop_front()?;
+            let sender = self.round_robin.pop_front()?;
             let queue = self.queues.get_mut(&sender)?;
             let datagram = queue.pop_front()?;
             self.len -= 1;
             if queue.is_empty() {
                 self.queues.remove(&sender);
             } else {
-                self.turns.push_back(sender);
+                self.round_robin.push_back(sender);
             }
             if datagram.received.elapsed() < self.deadline {
                 return Some((datagram.bytes, datagram.from));

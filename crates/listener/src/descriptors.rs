@@ -7,7 +7,7 @@ use rustix::{
     process::{Resource, Rlimit, getrlimit, setrlimit},
 };
 
-/// Raises the soft limit, which is usually 1,024, to the hard limit. Call it before any [`budget`] is worked out.
+/// Raises the soft limit, which is usually 1,024, to the hard limit. Call it before computing any [`budget`].
 pub fn raise_limit() {
     let limit = getrlimit(Resource::Nofile);
     // If this fails, the budgets follow the lower limit.

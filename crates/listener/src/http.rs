@@ -6,7 +6,7 @@ use tokio::net::TcpStream;
 
 const HEADER_BYTES: usize = 32 << 10;
 
-/// `respond` gets the request's path.
+/// Reads one request, and sends the response that `respond` returns for its path.
 pub async fn serve_request<F: Future<Output = hyper::http::Result<Response<String>>>>(
     stream: TcpStream,
     respond: impl Fn(&str) -> F,

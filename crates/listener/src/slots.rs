@@ -27,7 +27,7 @@ use tokio::{
 
 /// A client's only idle slot is not revoked before it is this old, so that the client has time to send its request.
 const GRACE: Duration = Duration::from_millis(250);
-/// How often [`Slots::admit`] looks again for a slot that it may revoke.
+/// How often [`Slots::admit`] checks again for a slot that it may revoke.
 const RETRY: Duration = Duration::from_millis(25);
 /// A short-lived connection of this age has had enough time for a TLS handshake or a request.
 const SHORT_LIVED_GRACE: Duration = Duration::from_secs(3);
@@ -61,7 +61,7 @@ pub struct Slots<K>(Arc<Mutex<State<K>>>);
 
 struct State<K> {
     capacity: usize,
-    /// Includes the revoked slots.
+    /// The number of granted slots that are not dropped yet, including revoked ones.
     used: usize,
     /// Slots that were revoked and are not dropped yet.
     revoked: usize,
@@ -202,8 +202,8 @@ impl Client {
 }
 
 impl<K: Clone + Eq + Hash> State<K> {
-    /// Gives a free slot to `newcomer`, or else to the waiting client that holds the fewest. Nobody waits while a slot
-    /// is free, so a newcomer that finds one passes nobody.
+    /// Gives a free slot to `newcomer`, or else to the waiting client that holds the fewest. Nobody waits while a
+    /// slot is free, so a newcomer that finds a free slot does not jump the queue.
     fn grant(&mut self, newcomer: Option<&K>) {
         if self.used == self.capacity || self.waiting == 0 {
             return;
@@ -299,7 +299,8 @@ impl<K: Clone + Eq + Hash> State<K> {
     }
 
     fn release(&mut self, key: &K, id: u64) {
-        let (mut was_waiting, mut was_held) = (false, false);
+        let mut was_waiting = false;
+        let mut was_held = false;
         if let Some(client) = self.clients.get_mut(key) {
             was_waiting = client.waiting.remove(&id).is_some();
             was_held = client.idle.remove(&id).is_some();
@@ -337,7 +338,7 @@ impl<K: Clone + Eq + Hash> Slot<K> {
         while signal.changed().await.is_ok() {}
     }
 
-    /// Protects the slot while a request is carried out that must not be cut short. Returns None if the slot is
+    /// Protects the slot from revocation during a request that must not be interrupted. Returns None if the slot is
     /// already revoked or busy.
     pub fn busy(&self) -> Option<Busy<K>> {
         let mut state = self.0.slots.state();

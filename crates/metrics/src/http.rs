@@ -1,4 +1,4 @@
-//! Answers `GET /metrics`.
+//! Serves `GET /metrics`.
 
 use std::{io::ErrorKind, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -15,10 +15,10 @@ const CONNECTIONS: usize = 16;
 const DEADLINE: Duration = Duration::from_secs(10);
 const BIND_RETRY: Duration = Duration::from_secs(1);
 
-/// Listens at once, and answers in a task of the caller's runtime. `render` may block.
+/// Binds the port at once, and serves it in a task of the caller's runtime. `render` may block.
 ///
-/// A port that root or this process's user has taken is a mistake in the configuration, and an error. Any other user
-/// must not be able to keep a daemon from starting, so their port is logged and taken when it is free.
+/// If root or this process's user has the port, the configuration is wrong, and this returns an error. Other users
+/// must not be able to keep a daemon from starting, so if one of them has the port, this logs an error and retries.
 pub fn serve(
     address: SocketAddr,
     sharing: Sharing,
@@ -51,13 +51,18 @@ pub fn serve(
 async fn serve_scrapes(listener: &TcpListener, render: impl Fn() -> Result<String> + Send + Sync + 'static) {
     let render = Arc::new(Mutex::new(render));
     let respond = move |path: &str| {
-        let (is_found, render) = (path == "/metrics", render.clone());
+        let is_found = path == "/metrics";
+        let render = render.clone();
         async move {
             let (status, body) = if is_found {
                 // One page is rendered at a time. The blocking task owns the lock, so a client that disconnects
                 // does not let a second render start early.
-                let render = render.lock_owned().await;
-                match spawn_blocking(move || render()).await {
+                let guard = render.lock_owned().await;
+                let page = spawn_blocking(move || {
+                    let render = &*guard;
+                    render()
+                });
+                match page.await {
                     Ok(Ok(page)) => (StatusCode::OK, page),
                     Ok(Err(error)) => (StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}\n")),
                     Err(_) => (StatusCode::SERVICE_UNAVAILABLE, "the process is shutting down\n".into()),

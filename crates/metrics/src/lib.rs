@@ -1,5 +1,5 @@
-//! Prometheus' text format, and the port that serves it. A page is put together anew for each scrape, from what its owner
-//! knows anyway.
+//! Prometheus' text format, and the port that serves it. Each scrape builds a new page from state that the daemon
+//! already has.
 
 mod http;
 
@@ -14,7 +14,7 @@ pub use crate::http::serve;
 const PREFIX: &str = "selvedge";
 const CONSTANT: &str = "names and help texts are constants";
 
-/// How long something takes, from a quarter of a millisecond to a minute.
+/// A histogram of durations, with buckets from a quarter of a millisecond to a minute.
 #[derive(Clone)]
 pub struct Timer(Histogram);
 
@@ -40,7 +40,7 @@ impl Page {
         self.family(name, help, &[], [(Vec::new(), value)])
     }
 
-    /// One value for each of a label's.
+    /// Adds a metric that has one sample for each value of `label`.
     pub fn by(
         self,
         name: &str,
@@ -64,7 +64,7 @@ impl Page {
         TextEncoder::new().encode_to_string(&self.0.gather()).expect(CONSTANT)
     }
 
-    /// A name that ends in `_total` is a counter's.
+    /// A metric whose name ends in `_total` is a counter. Any other is a gauge.
     fn family(
         self,
         name: &str,
@@ -72,14 +72,19 @@ impl Page {
         labels: &[&str],
         values: impl IntoIterator<Item = (Vec<String>, f64)>,
     ) -> Self {
-        let (options, values) = (Opts::new(name, help).namespace(PREFIX), values.into_iter());
+        let options = Opts::new(name, help).namespace(PREFIX);
+        let values = values.into_iter();
         if name.ends_with("_total") {
             let counters = CounterVec::new(options, labels).expect(CONSTANT);
-            values.for_each(|(labels, value)| counters.with_label_values(&labels).inc_by(value));
+            for (labels, value) in values {
+                counters.with_label_values(&labels).inc_by(value);
+            }
             self.with(counters)
         } else {
             let gauges = GaugeVec::new(options, labels).expect(CONSTANT);
-            values.for_each(|(labels, value)| gauges.with_label_values(&labels).set(value));
+            for (labels, value) in values {
+                gauges.with_label_values(&labels).set(value);
+            }
             self.with(gauges)
         }
     }

@@ -1,5 +1,5 @@
-//! Every call that a server answers. On the wire a request is `{"name": {…}}`, and a reply is
-//! `{"Ok": …}` or `{"Err": …}`.
+//! Every call that the server of a standalone cluster serves. On the wire a request is `{"name": {…}}`, and a reply
+//! is `{"Ok": …}` or `{"Err": …}`.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -67,7 +67,7 @@ calls! {
     ShowToken -> JoinToken,
     RotateAdmin -> (),
     Backup -> Dump,
-    // For a server, to another of the same store.
+    // For a server, calling a peer server that shares its store.
     #[serde(rename = "attendees")]
     ConnectedNodes -> (u64, HashMap<NodeName, Progress>),
 }
@@ -75,7 +75,7 @@ calls! {
 #[derive(Debug, thiserror::Error, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Refusal {
-    /// The caller's node was deleted, and its key is barred for good.
+    /// The caller's node was deleted, and its key is permanently revoked.
     #[error("this node was removed from the cluster")]
     Removed,
     /// The store has no record of the caller's node, as after a restore.
@@ -83,10 +83,10 @@ pub enum Refusal {
     NotAMember,
     #[error("service {}: {message}", quoted(service.as_str()))]
     Service { service: ServiceName, part: Part, message: String },
-    /// Asking again will not help.
+    /// The request is invalid or not allowed. Retrying will not help.
     #[error("{0}")]
     Denied(String),
-    /// The fault is the server's, and may pass.
+    /// The server failed, possibly only temporarily.
     #[error("the server failed: {0}")]
     Failed(String),
 }
@@ -111,11 +111,11 @@ impl From<Refusal> for tonic::Status {
     }
 }
 
-/// Is refused by a server that cannot write, because it has lost its store.
+/// A health check. A server refuses it while it has lost its store and cannot write.
 #[derive(Serialize, Deserialize)]
 pub struct Ready {}
 
-/// Shows a machine that has the token what it would be joining.
+/// Returns the cluster's network to a machine that has the token, before the machine joins.
 #[derive(Serialize, Deserialize)]
 pub struct Preview {
     pub secret: String,
@@ -127,15 +127,15 @@ pub struct Join {
     pub name: NodeName,
     /// PEM.
     pub signing_request: String,
-    /// A member needs none: its key is enough, however long ago its certificate expired.
+    /// The token's secret. A member does not need it: its key is enough, even if its certificate has expired.
     pub secret: Option<String>,
     pub underlay: Underlay,
 
-    /// The subnets that its workloads already use. It gets them if they are free.
+    /// The subnets that the node's workloads already use. The node gets them if they are free.
     pub subnets: Vec<Subnet>,
 }
 
-/// How a node is attached, as in [`Node`].
+/// How a node is attached to the underlay network. The fields are those of [`Node`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Underlay {
     pub address: IpAddr,
@@ -151,16 +151,17 @@ pub struct Announce {
     pub aliases: Vec<IpAddr>,
 }
 
-/// All of a node's workloads. Any other that the store has for it is gone.
+/// All of a node's workloads. The server deletes any other workload that it has stored for the node.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Report {
     pub workloads: BTreeMap<WorkloadId, Workload>,
-    /// By runtime, the oldest container's first. What a runtime that is left out has declared stays.
+    /// The services that labels declare, by container runtime, with the oldest container first. The server keeps the
+    /// stored declarations of a runtime that is not listed.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub declarations: BTreeMap<String, Vec<Declaration>>,
 }
 
-/// A service as a container's labels have it.
+/// A service as one container's labels declare it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Declaration {
     pub container: String,
@@ -168,7 +169,7 @@ pub struct Declaration {
     pub spec: ServiceSpec,
 }
 
-/// What a node's kernel holds. The server keeps this in memory only, outside the watched state.
+/// How far a node has programmed its kernel. The server keeps this in memory only, outside the watched state.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Progress {
     pub applied: Option<Position>,
@@ -179,23 +180,23 @@ pub struct Progress {
 
 pub const COUNTING_TIME: std::time::Duration = std::time::Duration::from_secs(10);
 
-/// What still leads to a node's drained workloads.
+/// The traffic that still reaches a node's drained workloads.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DrainReport {
-    /// Of the newest [`CountConnections`] that the node had heard when it looked.
+    /// The number of the newest [`CountConnections`] request that the node had received when it counted.
     pub number: u64,
-    /// How many connections each has. One that has none is left out.
+    /// The number of open connections of each workload. Workloads with none are left out.
     pub open: BTreeMap<WorkloadId, usize>,
-    /// The services that go on sending to each, for want of a ready backend.
+    /// For each workload, the services that still send to it because they have no ready backend.
     pub last_of: BTreeMap<WorkloadId, Vec<ServiceName>>,
-    /// Those of the absent nodes whose kernels can still reach this one.
+    /// The disconnected nodes whose kernels can still reach this node.
     pub alive: Vec<NodeName>,
 }
 
 /// Reads all nodes and workloads, and these services.
 #[derive(Serialize, Deserialize)]
 pub struct Read {
-    /// None for all.
+    /// None means all services.
     pub services: Option<Vec<ServiceName>>,
 }
 
@@ -214,11 +215,11 @@ pub struct NodeView {
     pub node: Node,
     #[serde(default)]
     pub draining: bool,
-    /// None if it is not connected.
+    /// None if the node is not connected.
     pub progress: Option<Progress>,
 }
 
-/// Returns when every connected node has applied `position`, or else after a second or so.
+/// Returns when every connected node has applied `position`, or after about a second.
 #[derive(Serialize, Deserialize)]
 pub struct Await {
     pub position: Position,
@@ -229,12 +230,13 @@ pub struct Barrier {
     pub applied: usize,
     pub pending: Vec<NodeName>,
     pub absent: Vec<NodeName>,
-    /// Of the connected nodes. Those of one that is pending may be out of date.
+    /// The problems of the connected nodes. Those of a pending node may be out of date.
     pub problems: Vec<(NodeName, Problem)>,
     /// The store's own position when the call arrived.
     #[serde(default)]
     pub position: Option<Position>,
-    /// For each pending or absent node, the least time since it connected, disconnected or applied a change.
+    /// For each pending or absent node, a lower bound on the time since it last connected, disconnected or applied a
+    /// change.
     #[serde(default)]
     pub unchanged_for: BTreeMap<NodeName, std::time::Duration>,
 }
@@ -242,7 +244,7 @@ pub struct Barrier {
 /// Creates or replaces these services, all or none, and leaves the others alone.
 #[derive(Serialize, Deserialize)]
 pub struct Apply {
-    /// Where two want the same port, the later one is refused.
+    /// If two services want the same port, the later one is refused.
     pub services: Vec<(ServiceName, ServiceSpec)>,
     pub dry_run: bool,
 }
@@ -258,9 +260,9 @@ pub struct Applied {
 pub struct AppliedService {
     pub outcome: Outcome,
     pub addresses: Vec<IpAddr>,
-    /// What a dry run would have replaced.
+    /// In a dry run, the spec that would have been replaced.
     pub before: Option<ServiceSpec>,
-    /// What the service takes from containers' labels, as sentences for the administrator.
+    /// What this service overrides in containers' labels, as sentences for the administrator.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub overridden: Vec<String>,
 }
@@ -290,22 +292,24 @@ pub struct Drain {
     pub draining: bool,
 }
 
-/// Drains every workload that a node has or gets. Undoing it leaves those that were drained by themselves.
+/// Drains all current and future workloads of a node. Undoing it does not affect workloads that were drained
+/// individually.
 #[derive(Serialize, Deserialize)]
 pub struct DrainNode {
     pub node: NodeName,
     pub draining: bool,
 }
 
-/// Has a node keep a [`DrainReport`] for the next [`COUNTING_TIME`]. The reply is the number that this will have at least.
+/// Asks a node to keep a [`DrainReport`] up to date for the next [`COUNTING_TIME`]. The reply is a number: a report
+/// reflects this request once its [`number`](DrainReport::number) is at least as large.
 #[derive(Serialize, Deserialize)]
 pub struct CountConnections {
     pub node: NodeName,
-    /// The nodes that are not connected, and so have not heard of the drain.
+    /// The nodes that are not connected, and therefore do not know of the drain.
     pub absent: Vec<NodeName>,
 }
 
-/// The reply is None if the node is not connected.
+/// Returns a node's latest [`DrainReport`], or None if the node is not connected.
 #[derive(Serialize, Deserialize)]
 pub struct GetDrainReport {
     pub node: NodeName,
@@ -313,11 +317,11 @@ pub struct GetDrainReport {
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct ShowToken {
-    /// Whether to replace it first.
+    /// Whether to replace the token first.
     pub rotate: bool,
-    /// Of the new one. None for no end.
+    /// The lifetime of the new token. None means that it never expires.
     pub lifetime: Option<std::time::Duration>,
-    /// Replaces it only if it has expired. Of several who ask at once, all then get the same new one.
+    /// Replace the token only if it has expired. Concurrent callers then all get the same new token.
     #[serde(default)]
     pub only_if_expired: bool,
 }
@@ -326,20 +330,20 @@ pub struct ShowToken {
 pub struct JoinToken {
     pub token: String,
     pub expires: Option<Timestamp>,
-    /// By the server's clock.
+    /// Whether the token has expired according to the server's clock.
     #[serde(default)]
     pub has_expired: bool,
 }
 
-/// Revokes all administrators' credentials and the token. The new ones are not in the reply, since the caller may be
-/// the thief: each server writes them to its state directory.
+/// Revokes all administrators' credentials and the token. The new ones are not in the reply, because the caller may
+/// have stolen the old ones. Each server writes them to its state directory instead.
 #[derive(Serialize, Deserialize)]
 pub struct RotateAdmin {}
 
 #[derive(Serialize, Deserialize)]
 pub struct Backup {}
 
-/// All records of a store, with the cluster's keys. It is also what a backup's file holds.
+/// All records of a store, including the cluster's private keys. This is also the format of a backup file.
 #[derive(Serialize, Deserialize)]
 pub struct Dump {
     pub records: BTreeMap<String, serde_json::Value>,
@@ -349,7 +353,7 @@ pub struct Dump {
 }
 
 impl Dump {
-    /// Of the records as compact JSON, so reformatting the file does not change it.
+    /// The SHA-256 of the records as compact JSON, so that reformatting the file does not change it.
     pub fn digest(&self) -> serde_json::Result<Fingerprint> {
         serde_json::to_vec(&self.records).map(|json| Fingerprint::of(&json))
     }
@@ -360,7 +364,8 @@ impl selvedge_files::Stored for Dump {
     const MAX_BYTES: u64 = 1 << 30;
 }
 
-/// The reply has the nodes that are connected to that server, and a version to give as `after` to wait for a change.
+/// Lists the nodes that are connected to the called server. The reply includes a version, which the caller passes as
+/// `after` to wait for the next change.
 #[derive(Serialize, Deserialize)]
 pub struct ConnectedNodes {
     pub after: Option<u64>,
@@ -369,7 +374,7 @@ pub struct ConnectedNodes {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn what_a_release_wrote_opens_whole() {
+    fn a_released_file_loads_without_loss() {
         selvedge_files::samples::assert_opens_whole::<super::Dump>("1/backup.json");
     }
 }

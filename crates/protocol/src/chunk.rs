@@ -1,4 +1,4 @@
-//! Splits a message by its encoded size, and puts it together again.
+//! Splits a message into chunks of bounded size, and reassembles it.
 
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ pub fn split(mut message: Bytes) -> impl Iterator<Item = Chunk> {
     })
 }
 
-/// The next message of a stream. One that the stream's end cuts short is an error, never a shorter message.
+/// Reads the next message from a stream. If the stream ends in the middle of a message, that is an error.
 pub async fn receive(
     chunks: &mut (impl Stream<Item = tonic::Result<Chunk>> + Unpin),
     limit: usize,
@@ -28,7 +28,7 @@ pub async fn receive(
     loop {
         let Chunk { data, last } = match chunks.next().await {
             None => return Err(tonic::Status::aborted("the stream ended")),
-            // The listener refuses a chunk that is too large by itself, before it is buffered.
+            // The listener refuses a single chunk that is too large, before buffering it.
             Some(Err(status)) if status.code() == tonic::Code::OutOfRange => return Err(too_large()),
             Some(chunk) => chunk?,
         };
@@ -42,7 +42,7 @@ pub async fn receive(
     }
 }
 
-/// The one message of a call, which may be so big and take so long to arrive.
+/// Reads the request of a call, within a limit on its size and on the time that it takes to arrive.
 pub async fn request(
     request: tonic::Request<tonic::Streaming<Chunk>>,
     (bytes, time): (usize, Duration),
@@ -55,7 +55,7 @@ pub fn reply(message: Vec<u8>) -> ChunkResponse {
     reply_holding(message, ())
 }
 
-/// Drops `guard` when the client has taken the reply, or has gone.
+/// Like [`reply`], but keeps `guard` until the client has read the reply or has disconnected.
 pub fn reply_holding(message: Vec<u8>, guard: impl Send + 'static) -> ChunkResponse {
     let chunks = split(message.into()).map(move |chunk| {
         let _held = &guard;

@@ -1,4 +1,4 @@
-//! One connection to one server. It never reconnects: its owner decides what a break means.
+//! One connection to one server. The client never reconnects: its owner decides how to handle a broken connection.
 
 use std::{
     fmt, io,
@@ -121,7 +121,7 @@ pub struct Client {
 }
 
 impl Client {
-    /// To the first of the credentials' servers that answers.
+    /// Connects to the first of the credentials' servers that responds.
     pub async fn connect(credentials: &Credentials) -> Result<Self, Error> {
         Self::connect_with(
             tls::client(credentials).map_err(Error::Unreachable)?,
@@ -131,7 +131,7 @@ impl Client {
         .await
     }
 
-    /// The same, for servers whose certificates have this `name`.
+    /// Connects to the first of `servers` that responds. Its certificate must be valid for `name`.
     pub async fn connect_with(
         tls: rustls::ClientConfig,
         name: &'static str,
@@ -176,16 +176,17 @@ impl Client {
         Ok(serde_json::from_slice::<Result<_, Refusal>>(&reply).map_err(|error| broken(&error))??)
     }
 
-    /// What a [`call`](Self::call) is on the wire.
+    /// Sends a request that is already split into chunks, and returns the undecoded reply.
     pub async fn send(&self, request: impl Stream<Item = Chunk> + Send + 'static) -> Result<Bytes, Error> {
-        let (request, path) = (tonic::Request::new(request), PathAndQuery::from_static(CALL_PATH));
+        let request = tonic::Request::new(request);
+        let path = PathAndQuery::from_static(CALL_PATH);
         let response = self.grpc().await?.streaming(request, path, ProstCodec::default()).await?;
         Ok(chunk::receive(&mut response.into_inner(), usize::MAX).await?)
     }
 
     pub async fn watch(&self, position: Option<Position>) -> Result<Watch, Error> {
-        let (request, path) =
-            (tonic::Request::new(WatchRequest { position }), PathAndQuery::from_static(WATCH_PATH));
+        let request = tonic::Request::new(WatchRequest { position });
+        let path = PathAndQuery::from_static(WATCH_PATH);
         let response = self.grpc().await?.server_streaming(request, path, ProstCodec::default()).await?;
         Ok(Watch(response.into_inner()))
     }
@@ -197,20 +198,21 @@ impl Client {
     }
 }
 
-/// Over this one connection.
+/// Opens an HTTP/2 channel over an existing connection. The channel cannot reconnect.
 pub async fn channel(
     endpoint: Endpoint,
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
 ) -> Result<Channel, tonic::transport::Error> {
     let mut stream = Some(TokioIo::new(stream));
-    let once = tower::service_fn(move |_| std::future::ready(stream.take().context("it was closed")));
+    let once =
+        tower::service_fn(move |_| std::future::ready(stream.take().context("the connection was closed")));
     endpoint.connect_with_connector(once).await
 }
 
 pub struct Watch(tonic::Streaming<Chunk>);
 
 impl Watch {
-    /// Only ever a complete update.
+    /// Returns the next update, once all of its chunks have arrived.
     pub async fn next(&mut self) -> Result<Update, Error> {
         Update::decode(chunk::receive(&mut self.0, usize::MAX).await?).map_err(|error| broken(&error))
     }
@@ -223,7 +225,8 @@ async fn dial(
 ) -> io::Result<(TlsStream<TcpStream>, SocketAddr)> {
     let stream = TcpStream::connect((address.host.as_str(), address.port)).await?;
     stream.set_nodelay(true)?;
-    let (server, name) = (stream.peer_addr()?, name.try_into().map_err(io::Error::other)?);
+    let server = stream.peer_addr()?;
+    let name = name.try_into().map_err(io::Error::other)?;
     Ok((connector.connect(name, stream).await?, server))
 }
 

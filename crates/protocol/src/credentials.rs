@@ -1,4 +1,4 @@
-//! What a client proves itself with, and who that makes it.
+//! A client's key and certificate, and the role that the certificate grants.
 
 use std::{
     path::{Path, PathBuf},
@@ -15,11 +15,11 @@ use x509_parser::prelude::{FromDer, X509Certificate};
 
 use crate::{Fingerprint, ServerAddress};
 
-/// A node's key is saved before it asks to join, so that it can ask again if the answer is lost.
+/// A node saves its key before it asks to join, so that it can retry with the same key if the response is lost.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Credentials {
     pub servers: Vec<ServerAddress>,
-    /// Of the certificate of the cluster's authority.
+    /// The fingerprint of the cluster's CA certificate.
     pub authority: Fingerprint,
     /// PEM.
     pub key: String,
@@ -45,7 +45,7 @@ impl Credentials {
         Ok(Self { servers, authority, key: KeyPair::generate()?.serialize_pem(), certificate: None })
     }
 
-    /// A certificate signing request, as PEM. It proves that its sender has the key, and says nothing else.
+    /// Returns a certificate signing request, as PEM. It only proves that the sender has the key.
     pub fn signing_request(&self) -> Result<String> {
         let key = KeyPair::from_pem(&self.key).context("the private key is damaged")?;
         Ok(CertificateParams::default().serialize_request(&key)?.pem()?)
@@ -75,11 +75,12 @@ impl Credentials {
     }
 }
 
-/// A certificate says this in its subject: the role as the unit, and a node's name as the common name.
+/// The role that a certificate grants. The subject's organizational unit is the role, and its common name is the
+/// node's name.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Role {
     Admin,
-    /// With the fingerprint of its public key.
+    /// A node's name, and the fingerprint of its public key.
     Node(NodeName, Fingerprint),
 }
 
@@ -87,8 +88,8 @@ impl Role {
     pub const ADMIN: &str = "admin";
     pub const NODE: &str = "node";
 
-    /// The common name in an administrator's certificate. A server accepts only the one that its store has, so changing
-    /// that revokes all earlier certificates.
+    /// The common name in an administrator's certificate. A server accepts only the admin id in its store, so
+    /// changing the stored id revokes all earlier certificates.
     pub fn admin_id(certificate: &[u8]) -> Option<String> {
         let (_, certificate) = X509Certificate::from_der(certificate).ok()?;
         let subject = certificate.subject();
@@ -114,7 +115,7 @@ impl Role {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn what_a_release_wrote_opens_whole() {
+    fn a_released_file_loads_without_loss() {
         selvedge_files::samples::assert_opens_whole::<super::Credentials>("1/admin.json");
         selvedge_files::samples::assert_opens_whole::<super::Credentials>("1/node.json");
     }

@@ -1,5 +1,5 @@
-//! What the server of a standalone cluster and its clients agree on: records, calls, the watch and
-//! credentials. `proto/control.proto` has the framing.
+//! The protocol between servers and their clients: records, calls, the watch and credentials. Swarm's managers use
+//! the same transport and watch, with calls and records of their own. [`wire`] defines the framing.
 
 pub mod call;
 pub mod chunk;
@@ -23,5 +23,6 @@ pub use token::{Fingerprint, Token, random};
 pub use watch::{Continuity, OutOfOrder, check_order};
 pub use wire::{Position, Record, Update};
 
-/// Either side pings after this much silence, and hangs up after twice as much more.
+/// Either side sends a ping after this much silence, and closes the connection if no reply arrives within twice as
+/// long.
 pub const KEEPALIVE: std::time::Duration = std::time::Duration::from_secs(5);

@@ -1,4 +1,4 @@
-//! Limits how many calls or watches one client has under way, over all of its connections.
+//! Limits how many calls or watches one client has in progress, across all of its connections.
 
 use std::{
     collections::HashMap,
@@ -15,7 +15,7 @@ use tokio::{
 use crate::call::Refusal;
 
 /// How long a client waits for one of its own earlier requests to end.
-const PATIENCE: Duration = Duration::from_secs(10);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Quota<Client> {
     /// What is counted, in the plural.
@@ -29,12 +29,12 @@ impl<Client: Eq + Hash> Quota<Client> {
         Self { what, per_client, clients: Mutex::default() }
     }
 
-    /// One of the client's places is taken until the permit is dropped.
+    /// Waits for one of the client's permits.
     pub async fn take(&self, client: Client) -> Result<OwnedSemaphorePermit, Refusal> {
-        match timeout(PATIENCE, self.semaphore(client).acquire_owned()).await {
+        match timeout(WAIT_TIMEOUT, self.semaphore(client).acquire_owned()).await {
             Ok(Ok(permit)) => Ok(permit),
             _ => Err(Refusal::Failed(format!(
-                "{} {} are already under way; try again when they have ended",
+                "{} {} are already in progress; try again when they have ended",
                 self.per_client, self.what
             ))),
         }
@@ -45,7 +45,7 @@ impl<Client: Eq + Hash> Quota<Client> {
         if let Some(semaphore) = clients.get(&client).and_then(Weak::upgrade) {
             return semaphore;
         }
-        // Idle clients are forgotten whenever the table would have to grow.
+        // Idle clients are removed whenever the table would otherwise have to grow.
         if clients.len() == clients.capacity() {
             clients.retain(|_, semaphore| semaphore.strong_count() > 0);
             let busy = clients.len();

@@ -16,9 +16,9 @@ pub const WORKLOADS: &str = "workload/";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Key {
-    /// Of a [`Network`](selvedge_model::Network).
+    /// The value is a [`Network`](selvedge_model::Network).
     Network,
-    /// Of the [`Candidate`]s for a service, the oldest first.
+    /// The value lists the [`Candidate`]s for a service, oldest first.
     Labels(ServiceName),
     Node(NodeName),
     Service(ServiceName),
@@ -26,7 +26,7 @@ pub enum Key {
 }
 
 impl Key {
-    /// None for a kind of record that this release does not know, or that is the server's own business.
+    /// None for a kind of record that this release does not know, or that is internal to the server.
     pub fn parse(key: &str) -> Option<Self> {
         let workload = || key.strip_prefix(WORKLOADS)?.split_once('/');
         ((key == "network").then_some(Self::Network))
@@ -52,11 +52,11 @@ impl fmt::Display for Key {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NodeRecord {
     pub node: Node,
-    /// Of the one public key that may speak for it.
+    /// The fingerprint of the only public key that may act as this node.
     pub key: Fingerprint,
     #[serde(default, skip_serializing_if = "Not::not")]
     pub draining: bool,
-    /// The last [`CountConnections`](crate::call::CountConnections) that it was asked for.
+    /// The last [`CountConnections`](crate::call::CountConnections) request for this node.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub count: Option<CountRecord>,
 }
@@ -70,9 +70,9 @@ pub struct CountRecord {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ServiceRecord {
     pub created: Timestamp,
-    /// With all of its addresses filled in.
+    /// The spec, with all of its virtual addresses filled in.
     pub spec: ServiceSpec,
-    /// Whether the first of its [`Candidate`]s declares it, and no file.
+    /// Whether the service comes from its first [`Candidate`], and not from a services file.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub by_labels: bool,
 }
@@ -89,26 +89,28 @@ impl ServiceRecord {
     }
 }
 
-/// One way in which containers' labels declare a service.
+/// One definition of a service that containers' labels declare. Several may compete for the same name.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Candidate {
     pub spec: ServiceSpec,
-    /// The oldest container that does so on each node. Never empty.
+    /// On each node, the oldest container that declares this definition. Never empty.
     pub containers: BTreeMap<NodeName, String>,
-    /// Why the service is not as they say.
-    pub objection: Option<String>,
-    /// Whether the administrator deleted the service while these containers declared it. They cannot bring it back.
+    /// Why the service differs from this definition, if it does.
+    #[serde(rename = "objection")]
+    pub rejection: Option<String>,
+    /// Whether the administrator deleted the service while these containers declared it. If so, they cannot recreate
+    /// it.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub deleted: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WorkloadRecord {
-    /// As its node reported it.
+    /// The workload as its node reported it.
     pub workload: Workload,
-    /// As an operator set it, for the workload or for its node.
+    /// Whether an operator has drained the workload or its node.
     pub draining: bool,
-    /// Whether it is draining only because its node is.
+    /// Whether the workload is draining only because its node is.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub with_node: bool,
 }
@@ -126,7 +128,7 @@ impl WorkloadRecord {
         self.draining && !self.with_node
     }
 
-    /// Whether `word` is its name, its id or one of its addresses.
+    /// Whether `word` is the workload's name, its id or one of its addresses.
     pub fn is_called(&self, id: &WorkloadId, word: &str) -> bool {
         self.workload.name == word
             || id.as_str() == word

@@ -1,5 +1,5 @@
-//! Mutual TLS. A client knows the cluster's authority only by its fingerprint, and a server's address is
-//! no part of its identity, so a server can move.
+//! Mutual TLS. A client knows the cluster's CA only by its fingerprint. A server's address is not part of its
+//! identity, so a server can move.
 
 use std::sync::Arc;
 
@@ -17,7 +17,7 @@ use rustls::{
 
 use crate::{Credentials, Fingerprint};
 
-/// Only a server's certificate has this name, and only it may be used to serve.
+/// Only server certificates have this name, so no node or administrator can pose as a server.
 pub const SERVER_NAME: &str = "server.selvedge.internal";
 
 pub const HTTP2: &[u8] = b"h2";
@@ -27,7 +27,7 @@ pub fn provider() -> Arc<crypto::CryptoProvider> {
     Arc::new(crypto::ring::default_provider())
 }
 
-/// A client without a certificate is let through, to join.
+/// The server's configuration. Clients without a certificate are accepted, so that they can join.
 pub fn server(
     authority: CertificateDer<'static>,
     own: CertificateDer<'static>,
@@ -65,7 +65,7 @@ pub(crate) fn client(credentials: &Credentials) -> Result<ClientConfig> {
     Ok(config)
 }
 
-/// Takes its trust anchor from the server's own chain, if the fingerprint matches, and verifies as usual.
+/// Finds the CA in the server's own chain by its pinned fingerprint, and then verifies the chain as usual.
 #[derive(Debug)]
 struct Pinned {
     authority: Fingerprint,

@@ -1,5 +1,5 @@
-//! The token that lets a node join: a secret that the server checks, and a pin by which the node checks
-//! the server before it shows the secret.
+//! The token that lets a node join. It has a secret that the server checks, and a CA fingerprint with which the node
+//! authenticates the server before sending the secret.
 
 use std::{fmt, str::FromStr};
 
@@ -10,14 +10,14 @@ use ring::{
 use selvedge_model::Invalid;
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
-/// From the kernel's generator.
+/// Random bytes from the kernel's generator.
 pub fn random<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
     SystemRandom::new().fill(&mut bytes).expect("the kernel gives out random bytes");
     bytes
 }
 
-/// A SHA-256.
+/// A SHA-256 digest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, SerializeDisplay, DeserializeFromStr)]
 pub struct Fingerprint([u8; 32]);
 
@@ -46,7 +46,7 @@ impl FromStr for Fingerprint {
 /// Written `slv1-PIN-SECRET`. It has no `Debug`, so that it cannot end up in a log by accident.
 #[derive(Clone)]
 pub struct Token {
-    /// Of the certificate of the cluster's authority.
+    /// The fingerprint of the cluster's CA certificate.
     pub authority: Fingerprint,
     pub secret: String,
 }

@@ -1,17 +1,17 @@
-//! Decides whether an update may follow what a node already holds.
+//! The client side of a watch: checks that an update follows the position that a node already has.
 
 use crate::{Position, Update};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Continuity {
-    /// It carries on the history that the node knows, or is the first that it hears.
+    /// The update continues the history that the node knows, or is the node's first.
     Continues,
-    /// The store was put back to an earlier state, which is now the truth.
+    /// The store was restored to an earlier state, which the node must now follow.
     Restored,
     OtherStore,
 }
 
-/// The update must be dropped, and a snapshot asked for.
+/// The node must drop the update and request a snapshot.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("the server sent an update that does not follow what this node holds")]
 pub struct OutOfOrder;
@@ -21,7 +21,8 @@ pub fn check_order(held: Option<Position>, update: &Update) -> Result<Continuity
     let Some(held) = held else {
         return if update.after.is_none() { Ok(Continuity::Continues) } else { Err(OutOfOrder) };
     };
-    let (same_run, earlier) = (held.is_comparable(new), new.revision < held.revision);
+    let same_run = held.is_comparable(new);
+    let earlier = new.revision < held.revision;
     match update.after {
         Some(after) if !same_run || after != held.revision => Err(OutOfOrder),
         _ if same_run && earlier => Err(OutOfOrder),
@@ -32,7 +33,7 @@ pub fn check_order(held: Option<Position>, update: &Update) -> Result<Continuity
 }
 
 impl Position {
-    /// Whether this is `goal`, or later in the same run.
+    /// Whether this position is `goal`, or a later one in the same run.
     pub fn has_reached(self, goal: Self) -> bool {
         self.is_comparable(goal) && self.revision >= goal.revision
     }
@@ -49,22 +50,22 @@ mod tests {
     #[test]
     fn a_node_never_goes_back_or_skips_a_change_within_a_run() {
         let held = Some(Position { store: 1, run: 1, revision: 10 });
-        let judge = |held, (store, run, revision), after| {
+        let check = |held, (store, run, revision), after| {
             check_order(
                 held,
                 &Update { position: Some(Position { store, run, revision }), after, records: vec![] },
             )
         };
-        assert_eq!(judge(held, (1, 1, 11), Some(10)), Ok(Continues));
-        assert_eq!(judge(held, (1, 1, 15), None), Ok(Continues));
-        assert_eq!(judge(held, (1, 2, 10), None), Ok(Continues));
-        assert_eq!(judge(held, (1, 2, 9), None), Ok(Restored));
-        assert_eq!(judge(held, (2, 2, 50), None), Ok(OtherStore));
+        assert_eq!(check(held, (1, 1, 11), Some(10)), Ok(Continues));
+        assert_eq!(check(held, (1, 1, 15), None), Ok(Continues));
+        assert_eq!(check(held, (1, 2, 10), None), Ok(Continues));
+        assert_eq!(check(held, (1, 2, 9), None), Ok(Restored));
+        assert_eq!(check(held, (2, 2, 50), None), Ok(OtherStore));
 
-        assert_eq!(judge(held, (1, 1, 9), None), Err(OutOfOrder), "an older snapshot");
-        assert_eq!(judge(held, (1, 1, 12), Some(11)), Err(OutOfOrder), "a gap");
-        assert_eq!(judge(held, (1, 1, 10), Some(9)), Err(OutOfOrder), "a repeat");
-        assert_eq!(judge(held, (1, 2, 11), Some(10)), Err(OutOfOrder), "a change of another run");
-        assert_eq!(judge(None, (1, 1, 1), Some(0)), Err(OutOfOrder), "a change before any snapshot");
+        assert_eq!(check(held, (1, 1, 9), None), Err(OutOfOrder), "an older snapshot");
+        assert_eq!(check(held, (1, 1, 12), Some(11)), Err(OutOfOrder), "a gap");
+        assert_eq!(check(held, (1, 1, 10), Some(9)), Err(OutOfOrder), "a repeat");
+        assert_eq!(check(held, (1, 2, 11), Some(10)), Err(OutOfOrder), "a change of another run");
+        assert_eq!(check(None, (1, 1, 1), Some(0)), Err(OutOfOrder), "a change before any snapshot");
     }
 }

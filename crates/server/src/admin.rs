@@ -1,6 +1,6 @@
-//! Which administrators' certificates count: those that have the store's admin id as their common name.
+//! Decides which administrators' certificates are valid: those whose common name is the admin id in the store.
 //!
-//! A new id is random, so someone who took the authority's key from an earlier backup cannot certify themselves with it.
+//! A new admin id is random, so someone who took the CA key from an earlier backup cannot issue a valid certificate.
 
 use selvedge_protocol::{Role, Token, call::Refusal};
 

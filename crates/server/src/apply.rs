@@ -31,7 +31,7 @@ pub fn apply(state: &State, Apply { services, dry_run }: Apply) -> Result<Applie
         let (applied, displaced) = services::write(transaction, &state.network, &services, dry_run, false)?;
         let changed =
             services.iter().zip(&applied).filter(|(_, applied)| applied.outcome != Outcome::Unchanged);
-        labels::reconsider(transaction, state, changed.map(|((name, _), _)| name).chain(&displaced))?;
+        labels::reevaluate(transaction, state, changed.map(|((name, _), _)| name).chain(&displaced))?;
         if dry_run {
             transaction.discard_writes();
         }
@@ -40,7 +40,7 @@ pub fn apply(state: &State, Apply { services, dry_run }: Apply) -> Result<Applie
     Ok(Applied { position, services })
 }
 
-/// The containers that declare one of these services by their labels do not bring it back.
+/// Deletes services. Containers whose labels currently declare one of them do not recreate it.
 pub fn delete(state: &State, DeleteServices { mut names }: DeleteServices) -> Result<Position> {
     names.sort();
     names.dedup();
@@ -56,7 +56,7 @@ pub fn delete(state: &State, DeleteServices { mut names }: DeleteServices) -> Re
                 }
             }
         }
-        labels::reconsider(transaction, state, &names)
+        labels::reevaluate(transaction, state, &names)
     });
     deleted.map(|((), position)| position)
 }

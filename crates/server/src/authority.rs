@@ -18,7 +18,7 @@ pub const SECRETS: &str = "secrets";
 
 const NODE_LIFETIME: Duration = Duration::days(90);
 
-/// How the authority is stored. Certificate and key are PEM.
+/// The stored form of the CA and the join token. The certificate and the key are PEM.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Secrets {
     pub certificate: String,
@@ -49,7 +49,7 @@ pub struct Authority {
     certificate: CertificateDer<'static>,
 }
 
-/// The key of a signing request whose signature is good. Whatever else it asks for is ignored.
+/// The public key of a signing request with a valid signature. Everything else in the request is ignored.
 pub struct ProvenKey(PublicKey);
 
 impl ProvenKey {
@@ -83,7 +83,7 @@ impl Authority {
         Ok(self.issue(params, ExtendedKeyUsagePurpose::ClientAuth, &key.0)?.pem())
     }
 
-    /// The credentials name no server yet.
+    /// Issues administrator's credentials with this admin id. They list no server yet.
     pub fn new_admin(&self, id: &str) -> Result<Credentials> {
         let credentials = Credentials::generate(Vec::new(), self.fingerprint())?;
         let key = KeyPair::from_pem(&credentials.key)?;
@@ -91,7 +91,7 @@ impl Authority {
         Ok(Credentials { certificate: Some(certificate.pem()), ..credentials })
     }
 
-    /// With a key that never leaves this process.
+    /// The server's TLS configuration, with a new key that never leaves this process.
     pub fn server_config(&self) -> Result<rustls::ServerConfig> {
         let mut params = params("server", tls::SERVER_NAME);
         params.subject_alt_names = vec![rcgen::SanType::DnsName(tls::SERVER_NAME.try_into()?)];
@@ -116,7 +116,8 @@ impl Authority {
     }
 }
 
-/// Valid since 1970 and without end: a machine that boots with no idea of the date must still get its network.
+/// Certificates are valid from 1970 and do not expire by default, because a machine that boots with a wrong clock
+/// must still get its network.
 fn params(unit: &str, name: &str) -> CertificateParams {
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
@@ -138,8 +139,8 @@ mod tests {
     fn a_node_renews_with_a_third_of_its_time_left() {
         let authority = Authority::new(Secrets::generate(None).unwrap()).unwrap();
         let mut credentials = Credentials::generate(Vec::new(), authority.fingerprint()).unwrap();
-        let (name, key) =
-            (NodeName::new("n1"), ProvenKey::from_request(&credentials.signing_request().unwrap()).unwrap());
+        let name = NodeName::new("n1");
+        let key = ProvenKey::from_request(&credentials.signing_request().unwrap()).unwrap();
         credentials.certificate = Some(authority.certify_node(&name, &key).unwrap());
 
         assert_eq!(credentials.role(), Some(Role::Node(name, key.fingerprint())));

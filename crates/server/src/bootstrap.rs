@@ -1,4 +1,5 @@
-//! What is settled when a cluster is founded, and stays: its ranges, its overlay and its authority.
+//! Creates a new cluster's permanent settings (its ranges, its overlay and its CA), or loads those of an existing
+//! cluster.
 
 use anyhow::{Context, Result};
 use selvedge_model::Network;
@@ -12,8 +13,8 @@ use crate::{
     transaction::Transaction,
 };
 
-pub fn found_or_load(store: &Store, options: &Options) -> Result<(Network, Authority)> {
-    // Another server may be founding it too.
+pub fn bootstrap_or_load(store: &Store, options: &Options) -> Result<(Network, Authority)> {
+    // Another server may be bootstrapping the same store at the same time.
     let load =
         |transaction: &mut Transaction| Ok(transaction.get(Key::Network)?.zip(transaction.get(SECRETS)?));
     if store.transact(load)?.0.is_none() {

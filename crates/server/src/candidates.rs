@@ -5,31 +5,31 @@ use selvedge_protocol::record::{Candidate, Key};
 
 use crate::transaction::{Result, Transaction};
 
-/// Who declares a service by labels, to stand in a sentence.
+/// Describes the container whose labels define a service, as a phrase for messages.
 pub fn owner(transaction: &mut Transaction, name: &ServiceName) -> Result<String> {
-    let rivals = load(transaction, name)?;
-    Ok(described(rivals.first()))
+    let candidates = load(transaction, name)?;
+    Ok(describe(candidates.first()))
 }
 
-/// Keeps the present declarations of a service from creating it again. Returns whether any could have.
+/// Prevents the current candidates from recreating a deleted service. Returns whether any of them could have.
 pub fn mark_deleted(transaction: &mut Transaction, name: &ServiceName) -> Result<bool> {
-    let mut rivals = load(transaction, name)?;
-    if !rivals.iter().any(is_candidate) {
+    let mut candidates = load(transaction, name)?;
+    if !candidates.iter().any(can_define) {
         return Ok(false);
     }
-    for rival in &mut rivals {
-        rival.deleted = true;
+    for candidate in &mut candidates {
+        candidate.deleted = true;
     }
-    transaction.put(Key::Labels(name.clone()), &rivals).map(|()| true)
+    transaction.put(Key::Labels(name.clone()), &candidates).map(|()| true)
 }
 
-/// Whether the service may be what this rival says.
-pub fn is_candidate(rival: &Candidate) -> bool {
-    !rival.deleted && !rival.spec.is_only_restricting()
+/// Whether this candidate may define the service, as opposed to only restricting it.
+pub fn can_define(candidate: &Candidate) -> bool {
+    !candidate.deleted && !candidate.spec.is_only_restricting()
 }
 
-pub fn described(rival: Option<&Candidate>) -> String {
-    match rival.and_then(|rival| rival.containers.first_key_value()) {
+pub fn describe(candidate: Option<&Candidate>) -> String {
+    match candidate.and_then(|candidate| candidate.containers.first_key_value()) {
         Some((node, container)) => {
             format!("the labels of container {} on node {:?}", quoted(container), node.as_str())
         }

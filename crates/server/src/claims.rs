@@ -1,4 +1,4 @@
-//! Whatever can have only one owner is a key of its own, whose value names that owner. Two transactions
+//! Ownership of subnets, addresses and ports. Each has its own key, whose value names the owner, so two transactions
 //! that both find it free cannot both commit.
 
 use std::{fmt, net::IpAddr};
@@ -30,13 +30,13 @@ impl fmt::Display for Claim {
     }
 }
 
-/// What the claims to one port share, whatever their address.
+/// The key prefix of all claims to one port, at any address.
 fn port_prefix(Frontend { protocol, port, .. }: Frontend) -> String {
     format!("claim/port/{protocol}/{port}/")
 }
 
-/// The claimed frontends that share any traffic with this one, and their owners. One at all addresses shares it with every
-/// other of its port and family.
+/// The claimed frontends that overlap `frontend`, and their owners. A frontend on all addresses overlaps every other
+/// frontend of the same port and family.
 pub fn overlapping_ports(
     transaction: &mut Transaction,
     frontend: Frontend,
@@ -58,7 +58,7 @@ pub fn overlapping_ports(
 }
 
 impl Claim {
-    /// Fails with the name of the owner if that is someone else.
+    /// Takes the claim for `name`. If someone else owns it, the inner error is that owner's name.
     pub fn take(self, transaction: &mut Transaction, name: &str) -> Result<std::result::Result<(), String>> {
         match transaction.get::<String>(self)? {
             Some(owner) if owner != name => Ok(Err(owner)),
@@ -66,7 +66,7 @@ impl Claim {
         }
     }
 
-    /// Someone else's claim is left alone.
+    /// Releases the claim if `name` owns it.
     pub fn release(self, transaction: &mut Transaction, name: &str) -> Result<()> {
         if transaction.get::<String>(self)?.is_some_and(|owner| owner == name) {
             transaction.delete(self)
@@ -76,8 +76,8 @@ impl Claim {
     }
 }
 
-/// Takes the next free one of the `count` claims in `range`, and returns its index. The search goes on from
-/// where the last one ended, so what was freed rests until all else has had its turn.
+/// Takes the next free one of the `count` claims in `range`, and returns its index. Claims are allocated
+/// round-robin, to delay the reuse of freed ones.
 pub fn take_next(
     transaction: &mut Transaction,
     range: Subnet,
@@ -100,9 +100,9 @@ fn cursor(range: Subnet) -> String {
     format!("cursor/{range}")
 }
 
-/// After a restore. What comes next in each range is just what was given out after the backup, and may be in use by nodes
-/// that have yet to call in. About half a circle on, it rests for long. How far is left to chance, because the same
-/// backup may have been restored before.
+/// Moves each allocation cursor about half a range ahead, after a restore. The claims just after a restored cursor
+/// were allocated after the backup, and nodes that have not reconnected may still use them. The distance is random,
+/// because the same backup may have been restored before.
 pub fn skip_ahead(transaction: &mut Transaction, network: &Network) -> Result<()> {
     let subnets = network
         .workloads
@@ -124,7 +124,8 @@ pub struct Totals {
     pub nodes: usize,
     pub services: usize,
     pub fixed_backends: usize,
-    /// An older release drops this when it writes the record. While it is None, `labelled_services` is not known either.
+    /// An older release drops this field when it writes the record. While it is None, `labelled_services` is unknown
+    /// too.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub usage: Option<Usage>,
     #[serde(default)]

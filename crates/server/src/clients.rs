@@ -7,11 +7,11 @@ use selvedge_protocol::{Fingerprint, Quota, Role, listener::ANONYMOUS_REQUEST_BY
 
 use crate::revocations::Revocations;
 
-/// What a client's certificate says. It may have been revoked.
+/// The identity in a client's certificate, which may have been revoked.
 #[derive(Default)]
 pub struct Peer {
     pub role: Option<Role>,
-    /// Every administrator that calls over the network has one.
+    /// Set for every administrator that calls over the network.
     pub admin_id: Option<String>,
 }
 
@@ -22,29 +22,29 @@ impl Peer {
         Self { role, admin_id }
     }
 
-    /// Its role, unless this server knows that to be revoked.
-    pub fn standing(&self, revocations: &Revocations) -> Option<&Role> {
+    /// The client's role, unless its certificate is known to be revoked.
+    pub fn valid_role(&self, revocations: &Revocations) -> Option<&Role> {
         self.role.as_ref().filter(|role| !revocations.has_role(role, self.admin_id.as_deref()))
     }
 }
 
 /// How big a request may be, and how long it may take to arrive.
-pub fn allowance(role: Option<&Role>) -> (usize, Duration) {
+pub fn request_limits(role: Option<&Role>) -> (usize, Duration) {
     match role {
         None => (ANONYMOUS_REQUEST_BYTES, Duration::from_secs(10)),
         Some(Role::Node(..)) => (16 << 20, Duration::from_secs(60)),
-        // JSON can be wordier than the file that it came from.
+        // A request's JSON can be larger than the services file that it came from.
         Some(Role::Admin) => (4 * limits::INPUT_BYTES, Duration::from_secs(600)),
     }
 }
 
 pub struct Quotas {
-    /// By the node's key. Each counts from the request's first byte to the reply's last.
+    /// Limited by the node's key. A call counts from the request's first byte to the reply's last.
     pub node_calls: Quota<Fingerprint>,
-    /// An agent needs one, and may be back before its old connections are found dead.
+    /// An agent needs one watch, but may reconnect before its old connections time out.
     pub node_watches: Quota<Fingerprint>,
-    /// One for all clients without valid credentials, which the listener has already limited by address. Only the work
-    /// counts, so a slow client holds no place.
+    /// One quota for all clients without valid credentials, which the listener has already limited by address. Only
+    /// processing time counts, so a client that sends slowly holds no permit.
     pub anonymous_calls: Quota<()>,
 }
 

@@ -1,4 +1,4 @@
-//! The one door to the server: who is calling, and whether they may.
+//! The entry point of every call: authenticates the caller, authorizes the request and dispatches it.
 
 use std::sync::Arc;
 
@@ -17,12 +17,12 @@ use tonic::{Response, Status, Streaming};
 use crate::{
     admin, apply, backups, bootstrap,
     claims::Totals,
-    clients::{Peer, allowance},
+    clients::{Peer, request_limits},
     drains,
     nodes::{self, Caller},
     options::Options,
     state::{State, blocking},
-    state_files::{self, Remembered},
+    state_files::{self, SavedFiles},
     store::Store,
     tokens,
     transaction::{Result, failed},
@@ -30,7 +30,7 @@ use crate::{
     workloads,
 };
 
-/// A server without its network.
+/// The server's request handling, without a listening socket. Simulations call it directly.
 pub struct Control(pub(crate) Arc<State>);
 
 fn peer<T>(request: &tonic::Request<T>) -> Peer {
@@ -40,18 +40,20 @@ fn peer<T>(request: &tonic::Request<T>) -> Peer {
 #[tonic::async_trait]
 impl ControlService for Control {
     async fn call(&self, request: tonic::Request<Streaming<Chunk>>) -> tonic::Result<ChunkResponse> {
-        let (peer, quotas) = (peer(&request), &self.0.quotas);
-        let standing = peer.standing(&self.0.revocations()).cloned();
-        let call_permit = match &standing {
+        let peer = peer(&request);
+        let quotas = &self.0.quotas;
+        let valid_role = peer.valid_role(&self.0.revocations()).cloned();
+        let call_permit = match &valid_role {
             Some(Role::Node(_, key)) => Some(quotas.node_calls.take(*key).await?),
             _ => None,
         };
-        let request = chunk::request(request, allowance(standing.as_ref())).await?;
-        let work_permit = match standing {
+        let request = chunk::request(request, request_limits(valid_role.as_ref())).await?;
+        let work_permit = match valid_role {
             None => Some(quotas.anonymous_calls.take(()).await?),
             Some(_) => None,
         };
-        // Work on another thread cannot be cancelled, so the permits must outlast a caller that hangs up.
+        // Work on a blocking thread cannot be cancelled, so a separate task holds the permits even if the caller
+        // disconnects.
         let control = Self(self.0.clone());
         let work = tokio::spawn(async move {
             let reply = control.handle_peer(peer, request).await;
@@ -71,23 +73,23 @@ impl ControlService for Control {
 }
 
 impl Control {
-    /// Founds a cluster if the store is new. Other servers of the store are told to call at `port`.
+    /// Opens the store, and bootstraps a cluster if the store is new. `port` is the port that the server listens on.
     pub fn open(options: &Options, port: u16) -> anyhow::Result<Self> {
         selvedge_files::create_directory(&options.state_dir, 0o700)?;
-        let (directory, location) = (&options.state_dir, &options.store);
-        let store = Store::open(location, || state_files::check_no_cluster_was_here(directory, location))?;
-        let (network, authority) = bootstrap::found_or_load(&store, options)?;
-        let remembered =
-            Remembered::load(directory, authority.fingerprint(), &format!("the store {location}"))?;
+        let directory = &options.state_dir;
+        let location = &options.store;
+        let store = Store::open(location, || state_files::check_no_earlier_cluster(directory, location))?;
+        let (network, authority) = bootstrap::bootstrap_or_load(&store, options)?;
+        let saved = SavedFiles::load(directory, authority.fingerprint(), &format!("the store {location}"))?;
         let state = State::new(store, directory, network, authority, port);
-        if let Some(revocations) = remembered.revocations {
+        if let Some(revocations) = saved.revocations {
             state.revocations().merge(revocations);
         }
         state_files::enforce_revocations(&state)?;
         Ok(Self(Arc::new(state)))
     }
 
-    /// What follows the position that a node has `held`, for as long as it listens.
+    /// Starts a watch that sends every update after the position `held`.
     pub async fn subscribe(
         &self,
         role: Option<Role>,
@@ -96,20 +98,24 @@ impl Control {
         let Some(Role::Node(name, key)) = role else {
             return Err(Refusal::Denied("only a node can watch".into()));
         };
-        let (state, caller) = (self.0.clone(), Caller { name, key });
+        let state = self.0.clone();
+        let caller = Caller { name, key };
         caller.check_not_removed(&state)?;
-        let (permit, member) = (state.quotas.node_watches.take(key).await?, caller.clone());
+        let permit = state.quotas.node_watches.take(key).await?;
+        let member = caller.clone();
         blocking(&state, move |state| check_member(state, member)).await?;
         Ok(feed::stream(NodeWatch::new(state, caller), held, permit))
     }
 
-    /// Both the request and the reply are JSON. The caller is in this process, and is trusted to have the `role`.
+    /// Handles a JSON request and returns a JSON reply. The caller is in this process, and is trusted to have
+    /// `role`.
     pub async fn handle(&self, role: Option<Role>, request: bytes::Bytes) -> Result<Vec<u8>> {
         self.handle_peer(Peer { role, admin_id: None }, request).await
     }
 
     async fn handle_peer(&self, peer: Peer, request: bytes::Bytes) -> Result<Vec<u8>> {
-        let (state, admin) = (&self.0, peer.role == Some(Role::Admin));
+        let state = &self.0;
+        let admin = peer.role == Some(Role::Admin);
         let (request, node) = blocking(state, move |state| authenticate(state, peer, &request)).await?;
         let known = admin || node.is_some();
         match (request, node) {
@@ -124,7 +130,7 @@ impl Control {
                 self.run(move |state| workloads::report(state, &node, call)).await
             }
             (Request::Progress(progress), Some(node)) => {
-                state.presence.note(&node.name, progress);
+                state.presence.set_progress(&node.name, progress);
                 encode(Ok(()))
             }
 
@@ -138,7 +144,7 @@ impl Control {
             (Request::RotateAdmin(_), _) if admin => self.revoke(admin::rotate).await,
             (Request::Backup(_), _) if admin => self.run(backups::dump).await,
             (Request::ConnectedNodes(ConnectedNodes { after }), _) if admin => {
-                encode(Ok(state.presence.attendees(after).await))
+                encode(Ok(state.presence.connected_nodes(after).await))
             }
             (Request::Drain(call), node) if known => {
                 self.run(move |state| drains::drain(state, node.as_ref(), call)).await
@@ -170,7 +176,7 @@ impl Control {
         blocking(&self.0, |state| encode(work(state))).await
     }
 
-    /// For work that may revoke something. The state directory has that before the caller hears of it.
+    /// Runs work that may revoke credentials. The state directory is updated before the caller gets the reply.
     async fn revoke<T: Serialize>(
         &self,
         work: impl FnOnce(&State) -> Result<T> + Send + 'static,
@@ -179,31 +185,36 @@ impl Control {
     }
 
     async fn barrier(&self, position: Position) -> Result<Barrier> {
-        let (members, now) =
-            blocking(&self.0, |state| state.store.transact(|t| t.list::<IgnoredAny>(NODES))).await?;
+        let (members, now) = blocking(&self.0, |state| {
+            state.store.transact(|transaction| transaction.list::<IgnoredAny>(NODES))
+        })
+        .await?;
         if position.store != now.store || position.revision > now.revision {
             return Err(Refusal::Denied("the server's store was replaced in the meantime".into()));
         }
-        // The server may have restarted since, and nodes report in terms of its present run.
+        // The server may have restarted since `position`, and nodes report positions in its current run.
         let members = members.into_iter().map(|(name, _)| NodeName::new(name)).collect();
         let barrier = self.0.presence.barrier(members, Position { revision: position.revision, ..now }).await;
         Ok(Barrier { position: Some(now), ..barrier })
     }
 }
 
-/// Parses a request that has arrived in full, and checks that the peer's credentials still count. Returns the peer if it is
+/// Parses a complete request, and checks that the peer's credentials are still valid. Also returns the peer if it is
 /// a member node.
 fn authenticate(state: &State, peer: Peer, request: &[u8]) -> Result<(Request, Option<Caller>)> {
     let request = serde_json::from_slice(request).map_err(|error| {
-        let why = abridged(&error.to_string());
-        Refusal::Denied(format!("the server does not understand the request; is it an older release? {why}"))
+        let reason = abridged(&error.to_string());
+        Refusal::Denied(format!(
+            "the server does not understand the request; is it an older release? {reason}"
+        ))
     })?;
-    // Another server may have acknowledged something. If etcd is away, what was last read will do only for a look.
+    // Another server may have acknowledged a write, so the store is refreshed first. If etcd is unreachable, only
+    // `Read` may use stale records.
     if !matches!(request, Request::Progress(_) | Request::ConnectedNodes(_) | Request::GetDrainReport(_))
-        && let Err(why) = state.store.refresh()
+        && let Err(reason) = state.store.refresh()
         && !matches!(request, Request::Read(_))
     {
-        return Err(Refusal::Failed(format!("{why:#}")));
+        return Err(Refusal::Failed(format!("{reason:#}")));
     }
     if let Some(id) = &peer.admin_id {
         admin::check(state, id)?;
@@ -230,7 +241,7 @@ fn read(state: &State, Read { services: names }: Read) -> Result<View> {
                 let get = |name: &ServiceName| {
                     transaction
                         .get(Key::Service(name.clone()))
-                        .map(|record| record.map(|r| (name.to_string(), r)))
+                        .map(|record| record.map(|record| (name.to_string(), record)))
                         .transpose()
                 };
                 names.iter().filter_map(get).collect::<Result<_>>()?

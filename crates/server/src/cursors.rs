@@ -1,7 +1,7 @@
-//! A copy, outside the store, of how far subnets and addresses have been given out.
+//! A copy of the allocation cursors for subnets and addresses, kept outside the store.
 //!
-//! A copy of the store's file or a snapshot of etcd that is put back would give out again what was given out since, which
-//! nodes may still use. The copy here shows that this has happened, and where allocation can safely go on.
+//! If the store's file or an etcd snapshot is rolled back, the store would allocate subnets and addresses that nodes
+//! still use. This copy detects the rollback, and shows where allocation can safely continue.
 
 use std::{
     collections::BTreeMap,
@@ -19,9 +19,9 @@ use crate::{claims, store::Store};
 pub struct Cursors {
     /// The store's id.
     store: u64,
-    /// The revision that last changed one of them.
+    /// The revision that last changed a cursor.
     revision: u64,
-    /// By the key of each range's record.
+    /// The cursor of each range, by its key in the store.
     cursors: BTreeMap<String, u64>,
 }
 
@@ -35,9 +35,9 @@ impl Cursors {
     }
 
     fn read(store: &Store) -> Result<Self> {
-        let reading = store.read()?;
-        let mut found = Self { store: reading.position.store, revision: 0, cursors: BTreeMap::new() };
-        reading.scan("cursor/", |key, revision, value| {
+        let view = store.read()?;
+        let mut found = Self { store: view.position.store, revision: 0, cursors: BTreeMap::new() };
+        view.scan("cursor/", |key, revision, value| {
             found.revision = found.revision.max(revision);
             found.cursors.extend(serde_json::from_slice(value).ok().map(|next| (key.to_owned(), next)));
         })?;
@@ -45,10 +45,11 @@ impl Cursors {
     }
 }
 
-/// Moves allocation on if the store has gone back in time, and then saves where it stands. `last` is what the previous
-/// call found, which a full disk may have kept from the file.
+/// Advances the cursors if the store was rolled back, and then saves them. `last` holds the cursors from the
+/// previous call, which may be newer than the file if the disk is full.
 pub fn update(store: &Store, state_dir: &Path, network: &Network, last: &mut Option<Cursors>) -> Result<()> {
-    let (path, now) = (Cursors::path(state_dir), store.read()?.position);
+    let path = Cursors::path(state_dir);
+    let now = store.read()?.position;
     let saved = Cursors::load(&path).context("remove this file to have it written anew")?;
     if let Some(known) = last.as_ref().or(saved.as_ref())
         && known.store == now.store
@@ -72,7 +73,7 @@ pub fn update(store: &Store, state_dir: &Path, network: &Network, last: &mut Opt
 #[cfg(test)]
 mod tests {
     #[test]
-    fn what_a_release_wrote_opens_whole() {
+    fn a_released_file_loads_without_loss() {
         selvedge_files::samples::assert_opens_whole::<super::Cursors>("1/cursors.json");
     }
 }

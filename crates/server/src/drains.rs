@@ -1,4 +1,4 @@
-//! Takes workloads and nodes out of rotation, and finds out what still leads to them.
+//! Takes workloads and nodes out of rotation, and asks nodes to count the remaining connections.
 
 use selvedge_model::{NodeName, words::quoted};
 use selvedge_protocol::{
@@ -14,8 +14,8 @@ use crate::{
     workloads,
 };
 
-/// `caller` is None for an administrator.
-fn check_right(caller: Option<&Caller>, node: &NodeName) -> Result<()> {
+/// A node may drain only itself and its own workloads. `caller` is None for an administrator.
+fn authorize(caller: Option<&Caller>, node: &NodeName) -> Result<()> {
     match caller {
         Some(caller) if caller.name != *node => Err(Refusal::Denied(format!(
             "a node's credentials can drain only that node and its workloads; run this on node {:?} or on the server",
@@ -30,7 +30,7 @@ pub fn drain(
     caller: Option<&Caller>,
     Drain { workload: wanted, draining }: Drain,
 ) -> Result<Position> {
-    // Looked up apart from the write, which would otherwise lose to every change of any workload.
+    // The lookup is a separate transaction. Otherwise a change to any workload would make the write retry.
     let (mut found, _) = state.store.transact(workloads::all)?;
     found.retain(|(_, id, record)| record.is_called(id, &wanted));
     let missing = || Refusal::Denied(format!("there is no workload {}", quoted(&wanted)));
@@ -39,7 +39,7 @@ pub fn drain(
         [(node, id, _)] => (node, id),
         several => return Err(Refusal::ambiguous(&wanted, several.iter().map(|(.., record)| record))),
     };
-    check_right(caller, node)?;
+    authorize(caller, node)?;
     let key = Key::Workload(node.clone(), id.clone());
     let drained = state.store.transact(|transaction| {
         let record: WorkloadRecord = transaction.get(&key)?.ok_or_else(missing)?;
@@ -58,7 +58,7 @@ pub fn drain_node(
     caller: Option<&Caller>,
     DrainNode { node, draining }: DrainNode,
 ) -> Result<Position> {
-    check_right(caller, &node)?;
+    authorize(caller, &node)?;
     let drained = state.store.transact(|transaction| {
         let record = nodes::record(transaction, &node)?;
         transaction.put(Key::Node(node.clone()), &NodeRecord { draining, ..record })?;
@@ -71,17 +71,17 @@ pub fn drain_node(
     drained.map(|((), position)| position)
 }
 
-/// The question goes by the watch, so the node has heard of every earlier drain when it comes to it.
+/// The request travels through the watch, so the node has received every earlier drain before it starts counting.
 pub fn count(
     state: &State,
     caller: Option<&Caller>,
     CountConnections { node, absent }: CountConnections,
 ) -> Result<u64> {
-    check_right(caller, &node)?;
+    authorize(caller, &node)?;
     let asked = state.store.transact(|transaction| {
         let record = nodes::record(transaction, &node)?;
         let before = record.count.clone().unwrap_or_default();
-        // Another caller may still be waiting to hear of these.
+        // Another caller may still be waiting for a report on the previously absent nodes.
         let mut absent = [before.absent, absent.clone()].concat();
         absent.sort();
         absent.dedup();

@@ -1,10 +1,10 @@
 //! The services that containers declare by their labels.
 //!
-//! Each different declaration of a service is a rival. Rivals queue in the order in which the server first heard of
-//! them, so no node's clock matters, and one keeps its place for as long as any container stands for it.
+//! Each distinct declaration of a service is a [`Candidate`]. Candidates are ordered by when the server first
+//! received them, so no node's clock matters. A candidate keeps its place for as long as any container declares it.
 //!
-//! The first rival that can be served says what the service is. Every rival's restrictions hold as well, because the
-//! containers of all are its backends. A services file overrides them all.
+//! The first candidate that can be served defines the service. The restrictions of every candidate apply too,
+//! because the containers of all candidates are its backends. A services file overrides them all.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,32 +15,32 @@ use selvedge_protocol::{
 };
 
 use crate::{
-    candidates::{self, described, is_candidate},
+    candidates::{self, can_define, describe},
     services,
     state::State,
     transaction::{Result, Transaction},
 };
 
-/// By runtime.
+/// One node's declarations, by container runtime.
 type Declarations = BTreeMap<String, Vec<Declaration>>;
 
-/// Of the services whose rivals were all refused. They are tried again when any service changes.
+/// The key of the list of services whose candidates were all refused. They are tried again when any service changes.
 const WAITING: &str = "waiting-labels";
 
 fn key_of(node: &NodeName) -> String {
     format!("declarations/{node}")
 }
 
-/// Takes a node's word for the runtimes that it names.
+/// Replaces a node's declarations, for the runtimes that are listed in `reported`.
 pub fn report(
     transaction: &mut Transaction,
     state: &State,
     node: &NodeName,
-    news: &Declarations,
+    reported: &Declarations,
 ) -> Result<()> {
     let old: Declarations = transaction.get(key_of(node))?.unwrap_or_default();
     let mut new = old.clone();
-    new.extend(news.clone());
+    new.extend(reported.clone());
     new.retain(|_, declarations| !declarations.is_empty());
     replace(transaction, state, node, &old, &new)
 }
@@ -64,85 +64,97 @@ fn replace(
         return Ok(());
     }
     transaction.set(key_of(node), Some(new).filter(|new| !new.is_empty()))?;
-    // In the order of the declarations, so that of two new services the older gets a port that both want.
-    let mut names: Vec<_> =
-        [old, new].into_iter().flat_map(BTreeMap::values).flatten().map(|it| &it.service).collect();
+    // Services are processed in declaration order, so that the older of two new services gets a port that both want.
+    let mut names: Vec<_> = [old, new]
+        .into_iter()
+        .flat_map(BTreeMap::values)
+        .flatten()
+        .map(|declared| &declared.service)
+        .collect();
     let mut seen = BTreeSet::new();
     names.retain(|name| seen.insert(*name));
 
     for name in names {
-        let mut rivals = candidates::load(transaction, name)?;
-        rivals.iter_mut().for_each(|rival| _ = rival.containers.remove(node));
-        for Declaration { container, spec, .. } in new.values().flatten().filter(|it| it.service == *name) {
-            if !rivals.iter().any(|rival| rival.spec == *spec) {
-                rivals.push(Candidate {
+        let mut candidates = candidates::load(transaction, name)?;
+        for candidate in &mut candidates {
+            candidate.containers.remove(node);
+        }
+        for Declaration { container, spec, .. } in
+            new.values().flatten().filter(|declared| declared.service == *name)
+        {
+            if !candidates.iter().any(|candidate| candidate.spec == *spec) {
+                candidates.push(Candidate {
                     spec: spec.clone(),
                     containers: BTreeMap::new(),
-                    objection: None,
+                    rejection: None,
                     deleted: false,
                 });
             }
-            for rival in rivals.iter_mut().filter(|rival| rival.spec == *spec) {
-                rival.containers.entry(node.clone()).or_insert_with(|| container.clone());
+            for candidate in candidates.iter_mut().filter(|candidate| candidate.spec == *spec) {
+                candidate.containers.entry(node.clone()).or_insert_with(|| container.clone());
             }
         }
-        rivals.retain(|rival| !rival.containers.is_empty());
-        judge(transaction, state, name, rivals)?;
+        candidates.retain(|candidate| !candidate.containers.is_empty());
+        reconcile_service(transaction, state, name, candidates)?;
     }
-    reconsider(transaction, state, [])
+    reevaluate(transaction, state, [])
 }
 
-/// Call this when services have changed or gone, with their names. What they had may be free now.
-pub fn reconsider<'a>(
+/// Re-evaluates the `changed` services, and the waiting ones, which may now get ports or addresses that were freed.
+/// Call it after services have been changed or deleted.
+pub fn reevaluate<'a>(
     transaction: &mut Transaction,
     state: &State,
     changed: impl IntoIterator<Item = &'a ServiceName>,
 ) -> Result<()> {
     let waiting: Vec<ServiceName> = transaction.get(WAITING)?.unwrap_or_default();
     for name in changed.into_iter().cloned().chain(waiting) {
-        let rivals = candidates::load(transaction, &name)?;
-        if !rivals.is_empty() {
-            judge(transaction, state, &name, rivals)?;
+        let candidates = candidates::load(transaction, &name)?;
+        if !candidates.is_empty() {
+            reconcile_service(transaction, state, &name, candidates)?;
         }
     }
     Ok(())
 }
 
-/// Brings a store that an older release wrote last under today's limits and rules for labels. Otherwise it does nothing.
-/// Call it before a transaction changes any service.
+/// Applies the current limits and rules for labels to a store that an older release last wrote, and otherwise does
+/// nothing. Call it before a transaction changes any service.
 pub fn migrate(transaction: &mut Transaction, state: &State) -> Result<()> {
     let labelled = services::recount(transaction, &state.network)?;
-    if labelled.is_empty() { Ok(()) } else { reconsider(transaction, state, &labelled) }
+    if labelled.is_empty() { Ok(()) } else { reevaluate(transaction, state, &labelled) }
 }
 
-/// Makes the service what the rivals say, and tells each why it is not what that one says.
-fn judge(
+/// Creates, updates or removes a service according to its candidates, and records in each candidate why the service
+/// differs from it.
+fn reconcile_service(
     transaction: &mut Transaction,
     state: &State,
     name: &ServiceName,
-    mut rivals: Vec<Candidate>,
+    mut candidates: Vec<Candidate>,
 ) -> Result<()> {
     let stored: Option<ServiceRecord> = transaction.get(Key::Service(name.clone()))?;
-    rivals.iter_mut().for_each(|rival| rival.objection = None);
+    for candidate in &mut candidates {
+        candidate.rejection = None;
+    }
 
     let mut is_waiting = false;
     if let Some(ServiceRecord { spec, by_labels: false, .. }) = &stored {
-        for rival in &mut rivals {
-            if !rival.spec.is_only_restricting() && !spec.includes(&rival.spec) {
-                let why =
+        for candidate in &mut candidates {
+            if !candidate.spec.is_only_restricting() && !spec.includes(&candidate.spec) {
+                let reason =
                     "a services file declares it otherwise, which overrides labels and their restrictions";
-                rival.objection = Some(why.into());
+                candidate.rejection = Some(reason.into());
             }
         }
-    } else if !serve_first(transaction, state, name, stored.as_ref(), &mut rivals)? {
+    } else if !serve_first(transaction, state, name, stored.as_ref(), &mut candidates)? {
         if let Some(stored) = &stored {
             services::remove(transaction, &state.network, name, stored)?;
         }
-        for rival in rivals.iter_mut().filter(|rival| rival.deleted) {
-            let why = "the administrator deleted it; to declare it again, first remove every container with these labels";
-            rival.objection = Some(why.into());
+        for candidate in candidates.iter_mut().filter(|candidate| candidate.deleted) {
+            let reason = "the administrator deleted it; to declare it again, first remove every container with these labels";
+            candidate.rejection = Some(reason.into());
         }
-        is_waiting = rivals.iter().any(is_candidate);
+        is_waiting = candidates.iter().any(can_define);
     }
 
     let mut waiting: Vec<ServiceName> = transaction.get(WAITING)?.unwrap_or_default();
@@ -152,48 +164,51 @@ fn judge(
         _ => {}
     }
     transaction.set(WAITING, Some(&waiting).filter(|names| !names.is_empty()))?;
-    transaction.set(Key::Labels(name.clone()), Some(&rivals).filter(|rivals| !rivals.is_empty()))
+    transaction.set(Key::Labels(name.clone()), Some(&candidates).filter(|candidates| !candidates.is_empty()))
 }
 
-/// Serves the first rival that can be served, and moves it to the front. Returns whether there is one.
+/// Serves the first candidate that can be served, and moves it to the front. Returns whether there is one.
 fn serve_first(
     transaction: &mut Transaction,
     state: &State,
     name: &ServiceName,
     stored: Option<&ServiceRecord>,
-    rivals: &mut [Candidate],
+    candidates: &mut [Candidate],
 ) -> Result<bool> {
-    for index in 0..rivals.len() {
-        if !is_candidate(&rivals[index]) {
+    for index in 0..candidates.len() {
+        if !can_define(&candidates[index]) {
             continue;
         }
-        match transaction.attempt(|transaction| declare(transaction, state, name, stored, rivals, index)) {
+        match transaction.attempt(|transaction| declare(transaction, state, name, stored, candidates, index))
+        {
             Ok(stricter) => {
                 if let Some(ServiceRecord { spec, .. }) = transaction.get(Key::Service(name.clone()))? {
-                    explain_differences(rivals, &spec, index, stricter);
+                    explain_differences(candidates, &spec, index, stricter);
                 }
-                rivals[..=index].rotate_right(1);
+                candidates[..=index].rotate_right(1);
                 return Ok(true);
             }
-            Err(Refusal::Service { message, .. }) => rivals[index].objection = Some(message),
+            Err(Refusal::Service { message, .. }) => candidates[index].rejection = Some(message),
             Err(failure) => return Err(failure),
         }
     }
     Ok(false)
 }
 
-/// Declares the service as the `owner` has it, within the restrictions of all the others. Returns the first that is stricter.
+/// Writes the service as the candidate at index `owner` defines it, with the restrictions of all the others. Returns
+/// the index of the first candidate that is stricter.
 fn declare(
     transaction: &mut Transaction,
     state: &State,
     name: &ServiceName,
     stored: Option<&ServiceRecord>,
-    rivals: &[Candidate],
+    candidates: &[Candidate],
     owner: usize,
 ) -> Result<Option<usize>> {
-    let (mut spec, mut stricter) = (rivals[owner].spec.clone(), None);
+    let mut spec = candidates[owner].spec.clone();
+    let mut stricter = None;
     services::check_declaration(state, name, &spec, stored)?;
-    for (index, other) in rivals.iter().enumerate().filter(|&(index, _)| index != owner) {
+    for (index, other) in candidates.iter().enumerate().filter(|&(index, _)| index != owner) {
         let restricted = spec.restricted_by(&other.spec, &state.network);
         if restricted != spec {
             spec = restricted;
@@ -203,29 +218,33 @@ fn declare(
     services::declare(transaction, state, name, spec).map(|()| stricter)
 }
 
-/// Gives each rival that differs from what is `served` the name of a container that is the reason.
+/// Tells each candidate that differs from the `served` spec which container caused the difference.
 fn explain_differences(
-    rivals: &mut [Candidate],
+    candidates: &mut [Candidate],
     served: &ServiceSpec,
     owner: usize,
     stricter: Option<usize>,
 ) {
-    let by_owner = format!("it is declared otherwise by {}", described(rivals.get(owner)));
+    let by_owner = format!("it is declared otherwise by {}", describe(candidates.get(owner)));
     let by_stricter = stricter.map(|index| {
-        let (rival, who) = (&rivals[index], described(rivals.get(index)));
-        if rival.spec.is_only_restricting() {
+        let candidate = &candidates[index];
+        let who = describe(candidates.get(index));
+        if candidate.spec.is_only_restricting() {
             format!("{who} have a fault, and restrict its published ports until that container is removed")
         } else {
             format!("{who} are stricter, and hold until that container is removed")
         }
     });
-    for (index, rival) in rivals.iter_mut().enumerate() {
-        let has_other_ranges = rival.spec.publishes() && rival.spec.source_ranges != served.source_ranges;
+    for (index, candidate) in candidates.iter_mut().enumerate() {
+        let has_other_ranges =
+            candidate.spec.publishes() && candidate.spec.source_ranges != served.source_ranges;
         if index == owner {
-            // An older release accepted source ranges that guard nothing, and such a service is still served.
-            rival.objection = by_stricter.clone().or_else(|| rival.spec.check_source_ranges().err());
-        } else if !rival.spec.is_only_restricting() && (has_other_ranges || !served.includes(&rival.spec)) {
-            rival.objection.get_or_insert_with(|| by_owner.clone());
+            // An older release accepted source ranges that restrict nothing, and such a service is still served.
+            candidate.rejection = by_stricter.clone().or_else(|| candidate.spec.check_source_ranges().err());
+        } else if !candidate.spec.is_only_restricting()
+            && (has_other_ranges || !served.includes(&candidate.spec))
+        {
+            candidate.rejection.get_or_insert_with(|| by_owner.clone());
         }
     }
 }

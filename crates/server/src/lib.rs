@@ -1,5 +1,5 @@
-//! The server of a standalone cluster. It gives out subnets, addresses and ports by compare-and-swap, keeps
-//! what nodes report, and feeds every node the same records. No packet of a workload passes through it.
+//! The server of a standalone cluster. It allocates subnets, addresses and ports by compare-and-swap, stores what
+//! nodes report, and sends every node the same records. No workload traffic passes through it.
 
 mod admin;
 mod apply;
@@ -58,7 +58,7 @@ pub struct Server {
 }
 
 impl Server {
-    /// Founds a cluster if the store is new. It must be called within a Tokio runtime.
+    /// Opens the port and the store, and bootstraps a cluster if the store is new. Call it within a Tokio runtime.
     pub fn open(options: &Options) -> Result<Self> {
         let listener = listener::bind(options.listen)?;
 
@@ -74,28 +74,29 @@ impl Server {
         &self.state.network
     }
 
-    /// What makes a page for Prometheus. It may wait for the disk.
+    /// Returns a function that renders the Prometheus page. The function may block on the disk.
     pub fn metrics(&self) -> impl Fn() -> Result<String> + use<> {
         let state = self.state.clone();
         move || metrics::page(&state)
     }
 
-    /// Leaves the token and an administrator's credentials, which name `servers`, in the state directory. What a full disk
-    /// cannot take is written once there is room.
+    /// Writes the token and an administrator's credentials, which list `servers`, to the state directory. If the
+    /// disk is full, they are written once there is room.
     pub fn write_credentials(&self, servers: Vec<ServerAddress>) -> Result<JoinToken> {
         lock(&self.state.files).servers = servers;
         state_files::update(&self.state);
         Ok(tokens::show(&self.state, ShowToken::default())?)
     }
 
-    /// Serves until it is dropped. Everything that it has acknowledged is on disk by then. Other servers of the same
-    /// store call it at `own`.
+    /// Serves until the future is dropped. Every acknowledged write is on disk by then. Peer servers reach this one
+    /// at `own`.
     pub async fn serve(self, own: SocketAddr) -> Result<()> {
-        let (tls, state) = (self.state.authority.server_config()?, self.state.clone());
+        let tls = self.state.authority.server_config()?;
+        let state = self.state.clone();
         let is_revoked = {
             let state = state.clone();
             move |certificate: &CertificateDer<'_>| {
-                Peer::of(certificate).standing(&state.revocations()).is_none()
+                Peer::of(certificate).valid_role(&state.revocations()).is_none()
             }
         };
         let control = Control(self.state);

@@ -1,4 +1,4 @@
-//! Membership: joining, staying and being removed.
+//! Cluster membership: nodes join, renew their certificates, announce their addresses and are removed.
 
 use std::time::SystemTime;
 
@@ -20,25 +20,27 @@ use crate::{
     workloads,
 };
 
-/// A node as its certificate names it.
+/// The calling node, as its certificate identifies it.
 #[derive(Clone)]
 pub struct Caller {
     pub name: NodeName,
     pub key: Fingerprint,
 }
 
-/// Marks a key as barred.
+/// The store key that marks a node's public key as revoked.
 fn removed(key: Fingerprint) -> String {
     format!("{REMOVED}{key}")
 }
 
 impl Caller {
-    /// This holds even in the moment after the store was put back to a time when the node was a member.
+    /// Checks the revocations in memory, so this works even just after the store was rolled back to when the node
+    /// was a member.
     pub fn check_not_removed(&self, state: &State) -> Result<()> {
         if state.revocations().has_node(self.key) { Err(Refusal::Removed) } else { Ok(()) }
     }
 
-    /// A certificate counts only while the node's record has its key, so removal needs no revocation list.
+    /// Returns the caller's record. A certificate is valid only while that record has its key, so removal needs no
+    /// CRL.
     pub fn record(&self, transaction: &mut Transaction) -> Result<NodeRecord> {
         match transaction.get::<NodeRecord>(Key::Node(self.name.clone()))? {
             Some(record) if record.key == self.key => Ok(record),
@@ -63,7 +65,7 @@ pub fn preview(state: &State, Preview { secret }: Preview) -> Result<Network> {
 pub fn join(state: &State, join: Join) -> Result<String> {
     let key = ProvenKey::from_request(&join.signing_request)
         .map_err(|error| Refusal::Denied(format!("{error:#}")))?;
-    check_name("node", join.name.as_str()).map_err(|why| Refusal::Denied(why.0))?;
+    check_name("node", join.name.as_str()).map_err(|reason| Refusal::Denied(reason.0))?;
     let caller = Caller { name: join.name.clone(), key: key.fingerprint() };
     caller.check_not_removed(state)?;
     let (admitted, _) =
@@ -86,8 +88,9 @@ pub fn join(state: &State, join: Join) -> Result<String> {
 }
 
 fn admit(transaction: &mut Transaction, network: &Network, caller: &Caller, join: &Join) -> Result<Node> {
-    let (name, Underlay { address, mtu, direct }) = (caller.name.as_str(), join.underlay);
-    let deny = |why| Err(Refusal::Denied(why));
+    let name = caller.name.as_str();
+    let Underlay { address, mtu, direct } = join.underlay;
+    let deny = |reason| Err(Refusal::Denied(reason));
     if let Some(NodeRecord { node, .. }) = transaction.get(Key::Node(caller.name.clone()))? {
         return deny(format!(
             "another node, at {}, is already named {name:?}; choose another --node-name, \
@@ -158,15 +161,17 @@ fn check_underlay(network: &Network, Underlay { address, .. }: Underlay) -> Resu
     Ok(())
 }
 
-/// A member that has an address now has it, whoever had it before: the underlay gives those out, not we.
+/// Updates a member's underlay. The member takes over the address from any previous owner, because the underlay
+/// network assigns these addresses and Selvedge does not.
 pub fn announce(state: &State, caller: &Caller, Announce { underlay, mut aliases }: Announce) -> Result<()> {
     aliases.truncate(limits::ALIASES);
     check_underlay(&state.network, underlay)?;
-    let (name, Underlay { address, mtu, direct }) = (caller.name.as_str(), underlay);
+    let name = caller.name.as_str();
+    let Underlay { address, mtu, direct } = underlay;
     let moved = state.store.transact(|transaction| {
         let record = caller.record(transaction)?;
         let node = record.node;
-        // A node that has really moved is heard as soon as its old connection is found dead.
+        // A node that has really moved is accepted as soon as its old connection times out.
         if node.address != address && state.presence.progress(&caller.name).is_some() {
             tracing::warn!(
                 "a machine at {address} claims to be node {name:?}, which is connected from {}",
@@ -191,16 +196,19 @@ pub fn announce(state: &State, caller: &Caller, Announce { underlay, mut aliases
 pub fn delete(state: &State, DeleteNodes { mut names }: DeleteNodes) -> Result<Position> {
     names.sort();
     names.dedup();
-    let ((), position) = state
-        .store
-        .transact(|transaction| names.iter().try_for_each(|name| remove(transaction, state, name)))?;
+    let ((), position) = state.store.transact(|transaction| {
+        for name in &names {
+            remove(transaction, state, name)?;
+        }
+        Ok(())
+    })?;
     for name in &names {
         tracing::info!("node {:?} was removed", name.as_str());
     }
     Ok(position)
 }
 
-/// Frees all that the node has, and bars its key.
+/// Frees everything that the node owns, and revokes its key.
 pub fn remove(transaction: &mut Transaction, state: &State, name: &NodeName) -> Result<()> {
     let NodeRecord { node, key, .. } = record(transaction, name)?;
     labels::forget(transaction, state, name)?;

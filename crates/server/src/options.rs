@@ -16,14 +16,14 @@ use crate::store::Location;
 pub struct Options {
     pub state_dir: PathBuf,
     pub store: Location,
-    /// None for the default port at every address.
+    /// None means the default port on every address.
     pub listen: Option<SocketAddr>,
     pub network: NetworkOptions,
-    /// Of a new cluster's token. None for no end.
+    /// The lifetime of a new cluster's token. None means that it never expires.
     pub token_lifetime: Option<Duration>,
 }
 
-/// What is left out takes its default in a new cluster, and its stored value in an old one.
+/// An option that is not set takes its default in a new cluster, and its stored value in an existing one.
 #[derive(Clone, Debug, Default)]
 pub struct NetworkOptions {
     pub families: Option<Vec<Family>>,
@@ -44,7 +44,7 @@ impl NetworkOptions {
         families.sort();
         families.dedup();
 
-        // A unique local prefix, which RFC 4193 wants drawn at random.
+        // A unique local prefix. RFC 4193 requires it to be random.
         let unique_local = || {
             let ([a, b, c, d, e], mut bytes) = (random(), [0; 16]);
             bytes[..6].copy_from_slice(&[0xfd, a, b, c, d, e]);

@@ -1,4 +1,5 @@
-//! The other servers of a shared store. Each tells the others how its own nodes are, so any can answer for all.
+//! Follows the other servers of a shared store. Each server reports the progress of its own nodes, so that any
+//! server can report on all nodes.
 
 use std::{collections::HashSet, convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -12,14 +13,15 @@ use crate::{
     transaction::failed,
 };
 
-/// Followed by each one's address.
+/// The key prefix under which each server registers its address.
 pub const SERVERS: &str = "server/";
 
-const RETRY: Duration = Duration::from_millis(500);
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
-/// `own` is where the others reach this server.
+/// Registers this server at the address `own`, and follows every other registered server.
 pub async fn follow(state: Arc<State>, own: SocketAddr) -> Infallible {
-    let (mut known, mut tasks) = (HashSet::from([own]), JoinSet::new());
+    let mut known = HashSet::from([own]);
+    let mut tasks = JoinSet::new();
     loop {
         let listed = blocking(&state, move |state| {
             state.store.transact(|transaction| {
@@ -35,49 +37,50 @@ pub async fn follow(state: Arc<State>, own: SocketAddr) -> Infallible {
             .filter_map(|(address, _)| address.parse::<SocketAddr>().ok())
         {
             if known.insert(address) {
-                tasks.spawn(listen(state.clone(), address));
+                tasks.spawn(follow_peer(state.clone(), address));
             }
         }
-        sleep(RETRY).await;
+        sleep(RETRY_INTERVAL).await;
     }
 }
 
-async fn listen(state: Arc<State>, address: SocketAddr) {
+async fn follow_peer(state: Arc<State>, address: SocketAddr) {
     let mut credentials = None;
     loop {
-        let Err(error) = hear(&state, &mut credentials, address).await;
-        if state.presence.forget_colleague(address) {
-            tracing::warn!("the server at {address} is no longer heard: {error}");
+        let Err(error) = poll_peer(&state, &mut credentials, address).await;
+        if state.presence.forget_peer(address) {
+            tracing::warn!("lost the connection to the peer server at {address}: {error}");
         }
-        sleep(RETRY).await;
+        sleep(RETRY_INTERVAL).await;
     }
 }
 
-async fn hear(
+async fn poll_peer(
     state: &Arc<State>,
-    kept: &mut Option<Credentials>,
+    cached: &mut Option<Credentials>,
     address: SocketAddr,
 ) -> Result<Infallible, Error> {
     let (id, _) = blocking(state, |state| state.store.transact(admin::id)).await?;
-    let credentials = match kept.take().filter(|old| old.admin_id().as_ref() == Some(&id)) {
+    let credentials = match cached.take().filter(|old| old.admin_id().as_ref() == Some(&id)) {
         Some(old) => old,
         None => {
             Credentials { servers: vec![address.into()], ..state.authority.new_admin(&id).map_err(failed)? }
         }
     };
-    let credentials = kept.insert(credentials);
-    let (client, mut after) = (Client::connect(credentials).await?, None);
+    let credentials = cached.insert(credentials);
+    let client = Client::connect(credentials).await?;
+    let mut after = None;
     loop {
         let (version, mut nodes) = client.call(ConnectedNodes { after }).await?;
-        // All servers count the same revisions, each in a run of its own.
+        // All servers have the same revisions but different run ids, so positions are translated to this server's
+        // run.
         let run = blocking(state, |state| state.store.transact(|_| Ok(()))).await?.1.run;
-        nodes
-            .values_mut()
-            .filter_map(|progress| progress.applied.as_mut())
-            .for_each(|applied| applied.run = run);
-        let pause = Duration::from_millis(10) + Duration::from_micros(50) * nodes.len() as u32;
-        state.presence.hear_colleague(address, nodes);
+        for applied in nodes.values_mut().filter_map(|progress| progress.applied.as_mut()) {
+            applied.run = run;
+        }
+        let interval = Duration::from_millis(10) + Duration::from_micros(50) * nodes.len() as u32;
+        state.presence.set_peer_nodes(address, nodes);
         after = Some(version);
-        sleep(pause).await;
+        sleep(interval).await;
     }
 }

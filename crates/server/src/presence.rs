@@ -1,5 +1,5 @@
-//! Which nodes are connected, and what their kernels hold. It is in memory only: stored, each report would be
-//! a new revision that every node would have to report in turn.
+//! Which nodes are connected, and which position each has applied. This is kept in memory only. If it were stored,
+//! each report would create a revision that every node would have to report in turn.
 
 use std::{
     collections::HashMap,
@@ -14,80 +14,86 @@ use selvedge_protocol::{
 };
 use tokio::{sync::watch, time::timeout};
 
-/// A barrier answers after this long at the latest, so that its caller can show who is behind.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// A barrier or a long poll returns after this long at the latest, so that its caller can show which nodes are
+/// behind.
+const LONG_POLL_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Presence(watch::Sender<Nodes>);
 
 struct Nodes {
-    own: HashMap<NodeName, Present>,
+    own: HashMap<NodeName, ConnectedNode>,
     /// Counts the changes to `own`.
     version: u64,
-    /// By the server that they are connected to.
-    elsewhere: HashMap<SocketAddr, HashMap<NodeName, Progress>>,
+    /// The nodes that are connected to peer servers, by server.
+    on_peers: HashMap<SocketAddr, HashMap<NodeName, Progress>>,
     /// When each node last connected, disconnected or applied a change, at any server.
     last_change: HashMap<NodeName, Instant>,
-    /// Stands in for the last change of a node that this server has not heard of.
+    /// Used as the time of the last change for a node that this server has not seen.
     started: Instant,
 }
 
 impl Default for Nodes {
     fn default() -> Self {
-        let (own, version, elsewhere, last_change) = Default::default();
-        Self { own, version, elsewhere, last_change, started: Instant::now() }
+        Self {
+            own: HashMap::new(),
+            version: 0,
+            on_peers: HashMap::new(),
+            last_change: HashMap::new(),
+            started: Instant::now(),
+        }
     }
 }
 
 #[derive(Default)]
-struct Present {
-    /// A node that reconnects may be back before its old connection is found dead. Never zero.
+struct ConnectedNode {
+    /// The number of open watches, never zero. A node may reconnect before its old connection times out.
     watches: usize,
     progress: Progress,
 }
 
 impl Nodes {
     fn get(&self, name: &NodeName) -> Option<&Progress> {
-        let elsewhere = self.elsewhere.values().filter_map(|nodes| nodes.get(name));
-        let all = elsewhere.chain(self.own.get(name).map(|present| &present.progress));
+        let on_peers = self.on_peers.values().filter_map(|nodes| nodes.get(name));
+        let all = on_peers.chain(self.own.get(name).map(|present| &present.progress));
         all.max_by_key(|progress| progress.applied.map(|applied| applied.revision))
     }
 
-    fn note_change(&mut self, name: &NodeName) {
+    fn record_change(&mut self, name: &NodeName) {
         self.last_change.insert(name.clone(), Instant::now());
     }
 
-    /// Returns whether that server had been heard before.
-    fn set_elsewhere(&mut self, server: SocketAddr, new: Option<HashMap<NodeName, Progress>>) -> bool {
-        let old = self.elsewhere.remove(&server);
+    /// Replaces or removes the nodes of a peer server. Returns whether that server had an entry before.
+    fn set_on_peer(&mut self, server: SocketAddr, new: Option<HashMap<NodeName, Progress>>) -> bool {
+        let old = self.on_peers.remove(&server);
         let applied = |nodes: &Option<HashMap<NodeName, Progress>>, name| {
             nodes.as_ref()?.get(name).map(|progress| progress.applied)
         };
         for name in old.iter().chain(&new).flat_map(HashMap::keys) {
             if applied(&old, name) != applied(&new, name) {
-                self.note_change(name);
+                self.record_change(name);
             }
         }
-        self.elsewhere.extend(new.map(|nodes| (server, nodes)));
+        self.on_peers.extend(new.map(|nodes| (server, nodes)));
         old.is_some()
     }
 
-    fn own_mut(&mut self) -> &mut HashMap<NodeName, Present> {
+    fn own_mut(&mut self) -> &mut HashMap<NodeName, ConnectedNode> {
         self.version += 1;
         &mut self.own
     }
 }
 
 /// The node counts as connected until this is dropped.
-pub struct Visit {
+pub struct ConnectionGuard {
     nodes: watch::Sender<Nodes>,
     name: NodeName,
 }
 
-impl Drop for Visit {
+impl Drop for ConnectionGuard {
     fn drop(&mut self) {
         self.nodes.send_modify(|nodes| {
-            nodes.note_change(&self.name);
+            nodes.record_change(&self.name);
             let nodes = nodes.own_mut();
             nodes.entry(self.name.clone()).and_modify(|present| present.watches -= 1);
             if nodes.get(&self.name).is_some_and(|present| present.watches == 0) {
@@ -98,20 +104,20 @@ impl Drop for Visit {
 }
 
 impl Presence {
-    pub fn enter(&self, name: NodeName) -> Visit {
+    pub fn enter(&self, name: NodeName) -> ConnectionGuard {
         self.0.send_modify(|nodes| {
-            nodes.note_change(&name);
+            nodes.record_change(&name);
             nodes.own_mut().entry(name.clone()).or_default().watches += 1;
         });
-        Visit { nodes: self.0.clone(), name }
+        ConnectionGuard { nodes: self.0.clone(), name }
     }
 
-    pub fn note(&self, name: &NodeName, progress: Progress) {
+    pub fn set_progress(&self, name: &NodeName, progress: Progress) {
         self.0.send_modify(|nodes| {
             if let Some(present) = nodes.own_mut().get_mut(name)
                 && std::mem::replace(&mut present.progress, progress).applied != present.progress.applied
             {
-                nodes.note_change(name);
+                nodes.record_change(name);
             }
         });
     }
@@ -120,9 +126,11 @@ impl Presence {
         self.0.borrow().get(name).cloned()
     }
 
-    /// This server's own nodes and their version, once that is no longer `after`, or else in a second or so.
-    pub async fn attendees(&self, after: Option<u64>) -> (u64, HashMap<NodeName, Progress>) {
-        _ = timeout(PATIENCE, self.0.subscribe().wait_for(|nodes| Some(nodes.version) != after)).await;
+    /// Returns this server's own nodes and their version, as soon as the version differs from `after`, or after
+    /// about a second.
+    pub async fn connected_nodes(&self, after: Option<u64>) -> (u64, HashMap<NodeName, Progress>) {
+        _ = timeout(LONG_POLL_TIMEOUT, self.0.subscribe().wait_for(|nodes| Some(nodes.version) != after))
+            .await;
         let nodes = self.0.borrow();
         (
             nodes.version,
@@ -130,26 +138,28 @@ impl Presence {
         )
     }
 
-    pub fn hear_colleague(&self, server: SocketAddr, its: HashMap<NodeName, Progress>) {
-        self.0.send_modify(|nodes| _ = nodes.set_elsewhere(server, Some(its)));
+    pub fn set_peer_nodes(&self, server: SocketAddr, peer_nodes: HashMap<NodeName, Progress>) {
+        self.0.send_modify(|nodes| _ = nodes.set_on_peer(server, Some(peer_nodes)));
     }
 
-    /// Returns whether it had been heard.
-    pub fn forget_colleague(&self, server: SocketAddr) -> bool {
-        self.0.send_if_modified(|nodes| nodes.set_elsewhere(server, None))
+    /// Forgets the nodes of a peer server. Returns whether that server had an entry.
+    pub fn forget_peer(&self, server: SocketAddr) -> bool {
+        self.0.send_if_modified(|nodes| nodes.set_on_peer(server, None))
     }
 
     pub async fn barrier(&self, members: Vec<NodeName>, position: Position) -> Barrier {
         let reached = |progress: &Progress| progress.applied.is_some_and(|at| at.has_reached(position));
-        // Those that have got there are not looked at again, so that 5,000 reports are not 5,000 full scans.
+        // Nodes that have reached the position are not checked again, so that 5,000 reports do not cause 5,000 full
+        // scans.
         let mut behind = members.iter().peekable();
         let all = |nodes: &Nodes| {
             while behind.next_if(|name| nodes.get(name).is_none_or(reached)).is_some() {}
             behind.peek().is_none()
         };
-        _ = timeout(PATIENCE, self.0.subscribe().wait_for(all)).await;
+        _ = timeout(LONG_POLL_TIMEOUT, self.0.subscribe().wait_for(all)).await;
 
-        let (nodes, mut barrier) = (self.0.borrow(), Barrier::default());
+        let nodes = self.0.borrow();
+        let mut barrier = Barrier::default();
         for name in members {
             let Some(progress) = nodes.get(&name) else {
                 barrier.absent.push(name);

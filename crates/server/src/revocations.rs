@@ -1,7 +1,7 @@
-//! What has been revoked for good: the keys of deleted nodes, and replaced tokens and admin ids.
+//! Permanent revocations: the keys of deleted nodes, and replaced tokens and admin ids.
 //!
-//! The store has a record of each. Every server also keeps them in its memory and in a file, because the store can be
-//! lost or put back to an earlier time. The sets only grow, so two copies are merged without knowing which is newer.
+//! The store has a record of each. Every server also keeps them in memory and in a file, because the store can be
+//! lost or rolled back. The sets only grow, so two copies can be merged without knowing which is newer.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,14 +15,15 @@ use serde::{Deserialize, Serialize, de::IgnoredAny};
 
 use crate::transaction::{Result, Transaction};
 
-/// Followed by the fingerprint of a deleted node's key. It tells such a node from one that a restored store has not heard of.
+/// A key prefix, followed by the fingerprint of a deleted node's key. It distinguishes a deleted node from one that
+/// joined after the backup that the store was restored from.
 pub const REMOVED: &str = "removed/";
-/// Followed by the SHA-256 of a token's secret or of an admin id.
+/// A key prefix, followed by the SHA-256 of a token's secret or of an admin id.
 pub const REVOKED: &str = "revoked/";
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Revocations {
-    /// Of the cluster that they belong to.
+    /// The CA fingerprint of the cluster that these revocations belong to.
     pub authority: Fingerprint,
     pub nodes: BTreeMap<Fingerprint, NodeName>,
     pub secrets: BTreeSet<Fingerprint>,
@@ -46,7 +47,8 @@ impl Revocations {
     }
 
     pub fn read(transaction: &mut Transaction, authority: Fingerprint) -> Result<Self> {
-        let (nodes, secrets) = (transaction.list(REMOVED)?, transaction.list::<IgnoredAny>(REVOKED)?);
+        let nodes = transaction.list(REMOVED)?;
+        let secrets = transaction.list::<IgnoredAny>(REVOKED)?;
         Ok(Self {
             authority,
             nodes: nodes.into_iter().filter_map(|(key, name)| Some((key.parse().ok()?, name))).collect(),
@@ -78,7 +80,7 @@ impl Revocations {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn what_a_release_wrote_opens_whole() {
+    fn a_released_file_loads_without_loss() {
         selvedge_files::samples::assert_opens_whole::<super::Revocations>("1/revocations.json");
     }
 }

@@ -11,7 +11,7 @@ use crate::{
     transaction::Result,
 };
 
-/// What had to be revoked again in a store that was put back.
+/// What had to be revoked again in a store that was rolled back.
 #[derive(Default)]
 pub struct Enforced {
     pub nodes: Vec<NodeName>,
@@ -19,14 +19,14 @@ pub struct Enforced {
     pub admin: bool,
 }
 
-/// Gives the store and the server's memory each what only the other has. It writes nothing unless the store lacks
-/// something.
+/// Merges the revocations in the store and in the server's memory, in both directions. It writes nothing unless the
+/// store lacks a revocation.
 pub fn enforce_revocations(state: &State) -> Result<Enforced> {
-    let remembered = state.revocations().clone();
+    let in_memory = state.revocations().clone();
     let ((all, enforced), _) = state.store.transact(|transaction| {
-        let (stored, mut enforced) =
-            (Revocations::read(transaction, remembered.authority)?, Enforced::default());
-        for (&key, name) in remembered.nodes.iter().filter(|(key, _)| !stored.has_node(**key)) {
+        let stored = Revocations::read(transaction, in_memory.authority)?;
+        let mut enforced = Enforced::default();
+        for (&key, name) in in_memory.nodes.iter().filter(|(key, _)| !stored.has_node(**key)) {
             transaction.put(format!("{REMOVED}{key}"), name)?;
             let record = transaction.get::<NodeRecord>(Key::Node(name.clone()))?;
             if record.is_some_and(|record| record.key == key) {
@@ -34,11 +34,11 @@ pub fn enforce_revocations(state: &State) -> Result<Enforced> {
                 enforced.nodes.push(name.clone());
             }
         }
-        for hash in remembered.secrets.difference(&stored.secrets) {
+        for hash in in_memory.secrets.difference(&stored.secrets) {
             transaction.put(format!("{REVOKED}{hash}"), &true)?;
         }
         let mut all = stored;
-        all.merge(remembered.clone());
+        all.merge(in_memory.clone());
         enforced.admin = all.has_secret(&admin::id(transaction)?);
         enforced.token = enforced.admin || all.has_secret(&tokens::secrets(transaction)?.token_secret);
         if enforced.admin {

@@ -1,4 +1,4 @@
-//! Creates, replaces and deletes services, together with their claims.
+//! Writes and removes service records, together with their claims on ports and addresses.
 
 mod precedence;
 mod totals;
@@ -20,19 +20,19 @@ use crate::{
     transaction::{Result, Transaction},
 };
 
-/// One service on its way into the store.
+/// A service that is about to be written.
 struct Pending<'a> {
     name: &'a ServiceName,
     old: Option<ServiceRecord>,
     spec: ServiceSpec,
-    /// How many of the spec's addresses were written by the operator. They come first.
-    written_addresses: usize,
+    /// How many of the spec's addresses the operator specified. They come first in the list.
+    specified_addresses: usize,
     by_labels: bool,
-    /// What it takes from labels, for the administrator to read.
+    /// What this service overrides in containers' labels, as sentences for the administrator.
     overridden: Vec<String>,
 }
 
-/// Refuses what containers' labels declare, unless it is valid or is what the store already serves for them.
+/// Refuses a declaration from labels, unless it is valid or the store already serves the same spec.
 pub fn check_declaration(
     state: &State,
     name: &ServiceName,
@@ -45,11 +45,12 @@ pub fn check_declaration(
     {
         return Ok(());
     }
-    let (frontends, limit) = (spec.usage(&state.network).frontends, limits::FRONTENDS_PER_DECLARATION);
+    let frontends = spec.usage(&state.network).frontends;
+    let limit = limits::FRONTENDS_PER_DECLARATION;
     if frontends > limit {
-        let why =
+        let reason =
             format!("it has {frontends} frontends, and labels may declare {limit}; use a services file");
-        return Err(Refusal::service(name, Part::Whole, why));
+        return Err(Refusal::service(name, Part::Whole, reason));
     }
     check(state, name, spec)
 }
@@ -66,8 +67,8 @@ pub fn declare(
 }
 
 pub fn check(state: &State, name: &ServiceName, spec: &ServiceSpec) -> Result<()> {
-    check_name("service", name.as_str()).map_err(|why| Refusal::service(name, Part::Whole, why.0))?;
-    spec.check(&state.network).map_err(|(part, why)| Refusal::service(name, part, why))?;
+    check_name("service", name.as_str()).map_err(|reason| Refusal::service(name, Part::Whole, reason.0))?;
+    spec.check(&state.network).map_err(|(part, reason)| Refusal::service(name, part, reason))?;
     let families: Vec<_> = state.network.families().collect();
     match spec.published(&families).find(|(_, f, _)| (f.protocol, f.port) == (Protocol::Tcp, state.port)) {
         Some((index, own, _)) => Err(Refusal::service(
@@ -89,7 +90,8 @@ pub fn check_limits(
     totals_after(transaction, network, all.iter()).map(drop)
 }
 
-/// The totals once these services have replaced their old selves. It refuses the first that passes a limit.
+/// Returns the totals after these services have replaced their stored versions. Refuses the first service that
+/// exceeds a limit.
 fn totals_after<'a>(
     transaction: &mut Transaction,
     network: &Network,
@@ -107,7 +109,7 @@ fn totals_after<'a>(
     Ok(totals)
 }
 
-/// Also returns the services from labels that it removed to make way.
+/// Creates or replaces services. Also returns the names of the services from labels that it removed to make room.
 pub fn write(
     transaction: &mut Transaction,
     network: &Network,
@@ -124,20 +126,24 @@ pub fn write(
         totals.write(transaction)?;
     }
 
-    // All release before any claims, so that two services can swap ports. What was kept is claimed before
-    // what was asked for, and that before any address is picked.
+    // All old claims are released before any is taken, so that two services can swap ports. Claims that a service
+    // already had are taken first, then new ones, and then addresses are allocated.
     for Pending { name, old, .. } in &changed {
-        old.iter().try_for_each(|old| release(transaction, name, &old.spec))?;
+        if let Some(old) = old {
+            release(transaction, name, &old.spec)?;
+        }
     }
     let mut displaced = Vec::new();
     for pending in changed.iter_mut().filter(|_| !by_labels) {
-        pending.note_takeover(transaction, network)?;
+        pending.report_takeover(transaction, network)?;
         if totals.labelled_services > 0 {
             displaced.extend(pending.displace_labels(transaction, network)?);
         }
     }
     for kept in [true, false] {
-        changed.iter().try_for_each(|pending| pending.claim(transaction, network, kept))?;
+        for pending in &changed {
+            pending.claim(transaction, network, kept)?;
+        }
     }
     let now = SystemTime::now().into();
     for pending in &mut changed {
@@ -171,8 +177,9 @@ impl<'a> Pending<'a> {
             .flat_map(|old| &old.spec.addresses)
             .filter(|&&old| Family::of(old).pick(&spec.addresses).is_none());
         let addresses = spec.addresses.iter().chain(kept).copied().collect();
-        let (written_addresses, spec) = (spec.addresses.len(), ServiceSpec { addresses, ..spec.clone() });
-        Ok(Self { name, old, written_addresses, spec, by_labels, overridden: Vec::new() })
+        let specified_addresses = spec.addresses.len();
+        let spec = ServiceSpec { addresses, ..spec.clone() };
+        Ok(Self { name, old, specified_addresses, spec, by_labels, overridden: Vec::new() })
     }
 
     fn all(
@@ -184,7 +191,7 @@ impl<'a> Pending<'a> {
     }
 
     /// Tells the administrator if a file replaces a service from labels with something else.
-    fn note_takeover(&mut self, transaction: &mut Transaction, network: &Network) -> Result<()> {
+    fn report_takeover(&mut self, transaction: &mut Transaction, network: &Network) -> Result<()> {
         let Some(old) = self.old.as_ref().filter(|old| old.by_labels) else { return Ok(()) };
         let is_more_open = self.spec.restricted_by(&old.spec, network) != self.spec;
         if is_more_open || !self.spec.includes(&old.spec) {
@@ -195,7 +202,8 @@ impl<'a> Pending<'a> {
         Ok(())
     }
 
-    /// Removes the services from labels that have a part of what this one wants, and returns their names.
+    /// Removes the services from labels that own a port or an address that this service wants, and returns their
+    /// names.
     fn displace_labels(
         &mut self,
         transaction: &mut Transaction,
@@ -224,7 +232,8 @@ impl<'a> Pending<'a> {
         }
     }
 
-    /// Claims either what the service already had, or the rest. So a conflict is blamed on the newcomer.
+    /// Takes the claims that the service already had if `kept`, and otherwise its new ones. Taking kept claims first
+    /// blames a conflict on the newcomer.
     fn claim(&self, transaction: &mut Transaction, network: &Network, kept: bool) -> Result<()> {
         let families: Vec<_> = network.families().collect();
         let old = self.old.as_ref().map(|old| &old.spec);
@@ -232,7 +241,7 @@ impl<'a> Pending<'a> {
             if kept == old.is_some_and(|old| old.addresses.contains(&address))
                 && let Err(owner) = Claim::Address(address).take(transaction, self.name.as_str())?
             {
-                let part = if index < self.written_addresses { Part::Address(index) } else { Part::Whole };
+                let part = if index < self.specified_addresses { Part::Address(index) } else { Part::Whole };
                 return Err(Refusal::service(
                     self.name,
                     part,
@@ -293,6 +302,8 @@ pub fn remove(
 fn release(transaction: &mut Transaction, name: &ServiceName, stored: &ServiceSpec) -> Result<()> {
     let families: Vec<_> = stored.addresses.iter().copied().map(Family::of).collect();
     let ports = stored.published(&families).map(|(_, frontend, _)| Claim::Port(frontend));
-    (stored.addresses.iter().copied().map(Claim::Address).chain(ports))
-        .try_for_each(|claim| claim.release(transaction, name.as_str()))
+    for claim in stored.addresses.iter().copied().map(Claim::Address).chain(ports) {
+        claim.release(transaction, name.as_str())?;
+    }
+    Ok(())
 }

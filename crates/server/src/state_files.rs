@@ -1,7 +1,7 @@
 //! The files beside the store: `admin.json`, `token`, `revocations.json` and `cursors.json`.
 //!
-//! They follow the store, whichever server changed it, and one that cannot be written is tried again every second. The first
-//! three are also the evidence that a cluster exists, if its store is lost.
+//! The files are updated whenever any server changes the store, and a failed write is retried every second. The
+//! first three also prove that a cluster existed, if its store is lost.
 
 use std::{
     convert::Infallible,
@@ -28,7 +28,7 @@ use crate::{
     transaction::failed,
 };
 
-const PERIOD: Duration = Duration::from_secs(1);
+const UPDATE_INTERVAL: Duration = Duration::from_secs(1);
 
 fn token_path(state_dir: &Path) -> PathBuf {
     state_dir.join("token")
@@ -39,8 +39,9 @@ fn existing(state_dir: &Path) -> Vec<String> {
     all.iter().filter(|path| path.symlink_metadata().is_ok()).map(|path| path.display().to_string()).collect()
 }
 
-/// A new cluster would have a new authority, which would cut off every node of the old one.
-pub fn check_no_cluster_was_here(state_dir: &Path, store: &Location) -> Result<()> {
+/// Refuses to bootstrap if the state directory has a cluster's files. A new cluster would have a new CA, which would
+/// cut off every node of the old one.
+pub fn check_no_earlier_cluster(state_dir: &Path, store: &Location) -> Result<()> {
     let files = existing(state_dir);
     ensure!(
         files.is_empty(),
@@ -52,14 +53,15 @@ pub fn check_no_cluster_was_here(state_dir: &Path, store: &Location) -> Result<(
 }
 
 /// What a server last wrote to a state directory.
-pub struct Remembered {
+pub struct SavedFiles {
     pub admin: Option<Credentials>,
     pub token: Option<Token>,
     pub revocations: Option<Revocations>,
 }
 
-impl Remembered {
-    /// Fails if the files are of another cluster than that of `authority`, which is in the `source`.
+impl SavedFiles {
+    /// Fails if the files belong to another cluster than `authority`. `source` says where `authority` came from, for
+    /// the error.
     pub fn load(state_dir: &Path, authority: Fingerprint, source: &str) -> Result<Self> {
         const ADVICE: &str = "a server writes this file anew from its store, once it is removed";
         let token = selvedge_files::read_at_most(&token_path(state_dir), 1 << 20).context(ADVICE)?;
@@ -84,7 +86,7 @@ impl Remembered {
     }
 }
 
-/// Revokes again what a store that was put back has forgotten.
+/// Restores the revocations that a rolled-back store has lost, and logs them.
 pub fn enforce_revocations(state: &State) -> Result<()> {
     let enforced = rollback::enforce_revocations(state)?;
     let prefix = "the store is from an earlier time";
@@ -110,7 +112,7 @@ pub fn update(state: &State) {
     ];
     let failure = results.into_iter().find_map(Result::err).map(|error| format!("{error:#}"));
     match (&status.failure, &failure) {
-        (None, Some(why)) => tracing::warn!("{why}; this is tried again every second"),
+        (None, Some(reason)) => tracing::warn!("{reason}; this is tried again every second"),
         (Some(_), None) => tracing::info!("the files in {} are up to date again", state.directory.display()),
         _ => {}
     }
@@ -118,7 +120,8 @@ pub fn update(state: &State) {
 }
 
 fn write_revocations(state: &State) -> Result<()> {
-    let (path, current) = (Revocations::path(&state.directory), state.revocations().clone());
+    let path = Revocations::path(&state.directory);
+    let current = state.revocations().clone();
     if Revocations::load(&path).ok().flatten().as_ref() == Some(&current) {
         Ok(())
     } else {
@@ -127,8 +130,8 @@ fn write_revocations(state: &State) -> Result<()> {
 }
 
 fn write_token(state: &State) -> Result<()> {
-    let (path, line) =
-        (token_path(&state.directory), tokens::show(state, ShowToken::default())?.token + "\n");
+    let path = token_path(&state.directory);
+    let line = tokens::show(state, ShowToken::default())?.token + "\n";
     if selvedge_files::holds(&path, line.as_bytes(), 0o600) {
         return Ok(());
     }
@@ -139,11 +142,12 @@ fn write_admin(state: &State, servers: &[ServerAddress]) -> Result<()> {
     if servers.is_empty() {
         return Ok(());
     }
-    let (path, (id, _)) = (Credentials::admin_path(&state.directory), state.store.transact(admin::id)?);
+    let path = Credentials::admin_path(&state.directory);
+    let (id, _) = state.store.transact(admin::id)?;
     let is_valid = |old: &Credentials| {
         old.authority == state.authority.fingerprint() && old.admin_id().as_ref() == Some(&id)
     };
-    // An operator may have given a group access, but all users get it only by accident.
+    // An operator may have given a group access on purpose, but access for all users is treated as a mistake.
     let is_public = path.metadata().is_ok_and(|file| file.permissions().mode() & 0o007 != 0);
     let credentials = match Credentials::load(&path).ok().flatten().filter(is_valid) {
         Some(old) if old.servers == servers && !is_public => return Ok(()),
@@ -155,9 +159,10 @@ fn write_admin(state: &State, servers: &[ServerAddress]) -> Result<()> {
 
 /// Updates the files after each change of the store, and seals the store once it is quiet.
 pub async fn keep_current(state: Arc<State>) -> Infallible {
-    let (mut seen, mut sealed) = (None, None);
+    let mut seen = None;
+    let mut sealed = None;
     loop {
-        sleep(PERIOD).await;
+        sleep(UPDATE_INTERVAL).await;
         let step = blocking(&state, move |state| {
             let position = Some(state.store.read().map_err(failed)?.position);
             if position != seen || lock(&state.files).failure.is_some() {

@@ -1,4 +1,4 @@
-//! The one token by which machines join. Members never need it again, so it can be replaced at any time.
+//! The token with which machines join. Members never need it again, so it can be replaced at any time.
 
 use std::time::{Duration, SystemTime};
 
@@ -34,14 +34,14 @@ fn has_expired(secrets: &Secrets) -> bool {
 pub fn check(transaction: &mut Transaction, state: &State, secret: &str) -> Result<()> {
     let secrets = secrets(transaction)?;
     let is_current = bool::from(secret.as_bytes().ct_eq(secrets.token_secret.as_bytes()));
-    let why = if !is_current || state.revocations().has_secret(secret) {
+    let reason = if !is_current || state.revocations().has_secret(secret) {
         "the token is not this cluster's, or was replaced; `selvedge token` prints the right one"
     } else if has_expired(&secrets) {
         "the token has expired; `selvedge token` prints a fresh one"
     } else {
         return Ok(());
     };
-    Err(Refusal::Denied(why.into()))
+    Err(Refusal::Denied(reason.into()))
 }
 
 pub fn replace(transaction: &mut Transaction, lifetime: Option<Duration>) -> Result<()> {
@@ -62,7 +62,8 @@ pub fn show(state: &State, ShowToken { rotate, lifetime, only_if_expired }: Show
     if is_replaced {
         tracing::info!("the token was replaced");
     }
-    let (expires, has_expired) = (secrets.token_expires, has_expired(&secrets));
+    let expires = secrets.token_expires;
+    let has_expired = has_expired(&secrets);
     let token = Token { authority: state.authority.fingerprint(), secret: secrets.token_secret }.reveal();
     Ok(JoinToken { token, expires, has_expired })
 }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use selvedge_protocol::{Position, call::Refusal};
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::store::{Expected, Reading, Store, Writes};
+use crate::store::{Expected, ReadView, Store, Writes};
 
 pub type Result<T> = std::result::Result<T, Refusal>;
 
@@ -17,30 +17,30 @@ pub fn failed(error: anyhow::Error) -> Refusal {
 }
 
 pub struct Transaction {
-    reading: Reading,
+    view: ReadView,
     expected: Expected,
     writes: Writes,
 }
 
 impl Store {
-    /// Runs `work` until its writes go through. If it writes nothing, the revision stays as it is.
+    /// Runs `work`, and retries it until its writes commit without a conflict. If it writes nothing, the revision
+    /// does not change.
     pub fn transact<T>(&self, mut work: impl FnMut(&mut Transaction) -> Result<T>) -> Result<(T, Position)> {
-        let mut turn = None;
+        let mut retry_lock = None;
         loop {
-            let reading = self.read().map_err(failed)?;
-            let mut transaction =
-                Transaction { reading, expected: Expected::default(), writes: Writes::new() };
+            let view = self.read().map_err(failed)?;
+            let mut transaction = Transaction { view, expected: Expected::default(), writes: Writes::new() };
             let result = work(&mut transaction)?;
-            let Transaction { reading, expected, writes } = transaction;
+            let Transaction { view, expected, writes } = transaction;
             if writes.is_empty() {
-                return Ok((result, reading.position));
+                return Ok((result, view.position));
             }
-            let at = reading.position;
-            drop(reading);
+            let at = view.position;
+            drop(view);
             if let Some(position) = self.swap(at, &expected, writes).map_err(failed)? {
                 return Ok((result, position));
             }
-            turn = turn.or_else(|| Some(self.take_turn()));
+            retry_lock = retry_lock.or_else(|| Some(self.lock_retries()));
         }
     }
 }
@@ -56,14 +56,15 @@ impl Transaction {
         value.map(|value| decode(&key, &value)).transpose()
     }
 
-    /// The rest of each key that begins with `prefix`, with its value. It does not see this transaction's writes.
+    /// Returns each key that begins with `prefix`, without that prefix, and its value. It does not see this
+    /// transaction's writes.
     pub fn list<T: DeserializeOwned>(&mut self, prefix: &str) -> Result<Vec<(String, T)>> {
         let mut found = Vec::new();
         let visit = |key: &str, revision, value: &[u8]| {
             self.expected.keys.insert(key.into(), Some(revision));
             found.push(decode(key, value).map(|value| (key[prefix.len()..].into(), value)));
         };
-        self.reading.scan(prefix, visit).map_err(failed)?;
+        self.view.scan(prefix, visit).map_err(failed)?;
         self.expected.counts.insert(prefix.into(), found.len());
         found.into_iter().collect()
     }
@@ -88,7 +89,7 @@ impl Transaction {
             self.expected.keys.insert(key.into(), Some(revision));
             keys.push(key.to_owned());
         };
-        self.reading.scan("", visit).map_err(failed)?;
+        self.view.scan("", visit).map_err(failed)?;
         self.expected.counts.insert(String::new(), keys.len());
         Ok(keys)
     }
@@ -102,7 +103,7 @@ impl Transaction {
         self.write(key.to_string(), None)
     }
 
-    /// None deletes.
+    /// Puts `value`, or deletes the key if `value` is None.
     pub fn set(&mut self, key: impl Display, value: Option<&impl Serialize>) -> Result<()> {
         match value {
             Some(value) => self.put(key, value),
@@ -110,7 +111,7 @@ impl Transaction {
         }
     }
 
-    /// If `work` fails, what it wrote is taken back.
+    /// Runs `work`, and rolls back its writes if it fails.
     pub fn attempt<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let before = self.writes.clone();
         work(self).inspect_err(|_| self.writes = before)
@@ -120,7 +121,7 @@ impl Transaction {
         self.writes.clear();
     }
 
-    /// Writing what is already stored is no write.
+    /// Writing the value that is already stored is a no-op.
     fn write(&mut self, key: String, value: Option<Bytes>) -> Result<()> {
         if self.stored(&key)? == value {
             self.writes.remove(&key);
@@ -131,7 +132,7 @@ impl Transaction {
     }
 
     fn stored(&mut self, key: &str) -> Result<Option<Bytes>> {
-        let (revision, value) = self.reading.get(key).map_err(failed)?.unzip();
+        let (revision, value) = self.view.get(key).map_err(failed)?.unzip();
         self.expected.keys.insert(key.into(), revision);
         Ok(value)
     }
@@ -145,10 +146,10 @@ fn decode<T: DeserializeOwned>(key: &str, value: &[u8]) -> Result<T> {
 mod tests {
     use super::*;
 
-    /// Runs `work`, lets `rival` commit in the middle of its first attempt, and counts the attempts.
+    /// Runs `work`, lets `competitor` commit in the middle of its first attempt, and counts the attempts.
     fn race(
         work: impl Fn(&mut Transaction) -> Result<()>,
-        rival: impl Fn(&mut Transaction) -> Result<()>,
+        competitor: impl Fn(&mut Transaction) -> Result<()>,
     ) -> u32 {
         let store = Store::in_memory().unwrap();
         let mut attempts = 0;
@@ -156,7 +157,7 @@ mod tests {
             work(transaction)?;
             attempts += 1;
             if attempts == 1 {
-                store.transact(&rival)?;
+                store.transact(&competitor)?;
             }
             transaction.put("result", &attempts)
         };
@@ -166,8 +167,26 @@ mod tests {
 
     #[test]
     fn a_transaction_runs_again_exactly_if_what_it_read_has_changed() {
-        assert_eq!(race(|t| t.get::<u8>("claim/a").map(drop), |t| t.put("claim/a", &1)), 2);
-        assert_eq!(race(|t| t.list::<u8>("claim/").map(drop), |t| t.put("claim/a", &1)), 2);
-        assert_eq!(race(|t| t.get::<u8>("claim/a").map(drop), |t| t.put("claim/b", &1)), 1);
+        assert_eq!(
+            race(
+                |transaction| transaction.get::<u8>("claim/a").map(drop),
+                |transaction| transaction.put("claim/a", &1)
+            ),
+            2
+        );
+        assert_eq!(
+            race(
+                |transaction| transaction.list::<u8>("claim/").map(drop),
+                |transaction| transaction.put("claim/a", &1)
+            ),
+            2
+        );
+        assert_eq!(
+            race(
+                |transaction| transaction.get::<u8>("claim/a").map(drop),
+                |transaction| transaction.put("claim/b", &1)
+            ),
+            1
+        );
     }
 }

@@ -11,7 +11,7 @@ use selvedge_protocol::{
 
 use crate::{
     nodes::Caller,
-    presence::Visit,
+    presence::ConnectionGuard,
     state::{State, blocking},
     transaction::{Result, failed},
 };
@@ -20,7 +20,7 @@ use crate::{
 pub struct NodeWatch {
     state: Arc<State>,
     caller: Caller,
-    _presence: Visit,
+    _presence: ConnectionGuard,
 }
 
 impl NodeWatch {
@@ -35,17 +35,17 @@ impl Publisher for NodeWatch {
     }
 
     async fn subscribe(&self, held: Option<Position>) -> Result<(EncodedUpdate, Subscription)> {
-        if let Some(reason) = self.state.store.fault.borrow().clone() {
+        if let Some(reason) = self.state.store.failure.borrow().clone() {
             return Err(Refusal::Failed(reason));
         }
         let caller = self.caller.clone();
         blocking(&self.state, move |state| {
             let subscription = state.store.subscribe();
-            let reading = state.store.read().map_err(failed)?;
-            let first = if held == Some(reading.position) {
-                EncodedUpdate::unchanged(reading.position)
+            let view = state.store.read().map_err(failed)?;
+            let first = if held == Some(view.position) {
+                EncodedUpdate::unchanged(view.position)
             } else {
-                state.snapshots.get(&reading).map_err(failed)?
+                state.snapshots.get(&view).map_err(failed)?
             };
             // Membership is checked last, so that a node never gets a snapshot from after its removal.
             state.store.transact(|transaction| caller.record(transaction))?;
@@ -63,8 +63,8 @@ impl Publisher for NodeWatch {
     }
 
     async fn failure(&self) -> Refusal {
-        let mut fault = self.state.store.fault.subscribe();
-        let reason = fault.wait_for(Option::is_some).await.ok().and_then(|reason| reason.clone());
+        let mut failure = self.state.store.failure.subscribe();
+        let reason = failure.wait_for(Option::is_some).await.ok().and_then(|reason| reason.clone());
         Refusal::Failed(reason.unwrap_or_default())
     }
 }

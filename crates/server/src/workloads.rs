@@ -1,4 +1,4 @@
-//! The workloads that nodes report. They are stored, so a restarted server knows them before any node calls.
+//! The workloads that nodes report. They are stored, so a restarted server knows them before any node reconnects.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -38,19 +38,23 @@ pub fn report(state: &State, caller: &Caller, Report { workloads, declarations }
         let mut old = of_node(transaction, &caller.name)?;
         let mut seen = HashSet::new();
         for (id, workload) in &workloads {
-            // A node speaks only for its own subnets. It warns of a workload that is outside them itself.
+            // A node may report only addresses in its own subnets. The agent itself warns about a workload outside
+            // them.
             let own = |address| subnets.iter().any(|subnet| subnet.contains(address));
             if !workload.addresses.iter().all(|&address| own(address) && seen.insert(address)) {
                 continue;
             }
-            // A container that comes back under the same id starts afresh.
+            // A new container with the same id does not inherit the old one's drain.
             let draining = old
                 .remove(id)
                 .is_some_and(|old| old.is_drained_itself() && old.workload.created == workload.created);
             let record = WorkloadRecord::new(workload.clone(), draining, node.draining);
             transaction.put(Key::Workload(caller.name.clone(), id.clone()), &record)?;
         }
-        old.into_keys().try_for_each(|id| transaction.delete(Key::Workload(caller.name.clone(), id)))
+        for id in old.into_keys() {
+            transaction.delete(Key::Workload(caller.name.clone(), id))?;
+        }
+        Ok(())
     });
     stored.map(drop)
 }

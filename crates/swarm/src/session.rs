@@ -1,5 +1,5 @@
-//! A node's side of the conversation with the managers. It listens to one, and tells all of them how it is, because
-//! that is kept out of Swarm's store and so they cannot learn it from each other.
+//! A node's connections to the managers. The node watches one manager, and sends heartbeats to all of them, because
+//! heartbeats are not in Swarm's store and managers cannot learn them from each other.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -25,93 +25,105 @@ use crate::{
     trust::MANAGER,
 };
 
-const RETRY: Duration = Duration::from_millis(500);
-/// How often Docker is asked who the managers are, while none of them answers.
-const ASKING_PERIOD: Duration = Duration::from_secs(5);
-/// Beyond this many the session stops reading, and the manager hangs up on it.
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
+/// How often Docker is asked for the list of managers, while none of them responds.
+const DISCOVERY_INTERVAL: Duration = Duration::from_secs(5);
+/// With this many updates queued the session stops reading, and the manager treats it as a watcher that has fallen
+/// behind.
 const QUEUED_UPDATES: usize = 256;
 
 pub struct Session {
     pub engine: Engine,
     pub trust: Trust,
-    /// This node's, which is tried first.
+    /// This node's address. If the node is a manager, its own agent is tried first.
     pub address: IpAddr,
     pub managers: watch::Sender<BTreeSet<IpAddr>>,
-    /// None until there is something to tell.
+    /// The heartbeat to send. None until the node's state is known.
     pub heartbeat: watch::Sender<Option<NodeHeartbeat>>,
 }
 
-/// An update, from the manager at this address. The permit bounds how many can be queued.
+/// An update, and the address of the manager that sent it. The permit limits how many updates can be queued.
 pub struct ManagerUpdate(pub Update, pub IpAddr, pub OwnedSemaphorePermit);
 
 impl Session {
-    /// An update comes every few seconds even if nothing changes, but only from a manager that hears its leader.
-    pub async fn run(&self, tell: impl Fn(Result<ManagerUpdate>)) -> Infallible {
+    /// Passes each update or failure to `notify`. A manager that can reach its leader sends an update every few
+    /// seconds, even if nothing changes.
+    pub async fn run(&self, notify: impl Fn(Result<ManagerUpdate>)) -> Infallible {
         tokio::select! {
-            never = self.listen(tell) => never,
-            never = self.attend_all() => never,
+            never = self.watch_any_manager(notify) => never,
+            never = self.send_heartbeats_to_all() => never,
         }
     }
 
-    async fn listen(&self, tell: impl Fn(Result<ManagerUpdate>)) -> Infallible {
-        let (room, mut asked) = (Arc::new(Semaphore::new(QUEUED_UPDATES)), Instant::now());
+    async fn watch_any_manager(&self, notify: impl Fn(Result<ManagerUpdate>)) -> Infallible {
+        let queue_permits = Arc::new(Semaphore::new(QUEUED_UPDATES));
+        let mut last_discovery = Instant::now();
         loop {
             let mut managers = Vec::from_iter(self.managers.borrow().clone());
-            // Workers spread out over the managers.
+            // A random starting point spreads workers over the managers.
             let first = usize::from(selvedge_protocol::random::<1>()[0]) % managers.len().max(1);
             managers.rotate_left(first);
             managers.sort_by_key(|&manager| manager != self.address);
             let mut failures = Vec::new();
             for manager in managers {
-                let mut has_heard = false;
-                let hear = |update, permit| {
-                    has_heard = true;
-                    tell(Ok(ManagerUpdate(update, manager, permit)));
+                let mut got_update = false;
+                let on_update = |update, permit| {
+                    got_update = true;
+                    notify(Ok(ManagerUpdate(update, manager, permit)));
                 };
-                let Err(error) = self.listen_to(manager, &room, hear).await;
-                failures.retain(|_| !has_heard);
+                let Err(error) = self.watch_manager(manager, &queue_permits, on_update).await;
+                failures.retain(|_| !got_update);
                 failures.push((manager, format!("{error:#}")));
             }
             failures.sort();
-            let why = failures.into_iter().next().map_or("Docker knows of none".into(), |(_, why)| why);
-            tell(Err(anyhow::anyhow!("no manager's agent serves this node: {why}")));
-            if asked.elapsed() > ASKING_PERIOD {
-                asked = Instant::now();
+            let reason =
+                failures.into_iter().next().map_or("Docker knows of none".into(), |(_, reason)| reason);
+            notify(Err(anyhow::anyhow!("no manager's agent serves this node: {reason}")));
+            if last_discovery.elapsed() > DISCOVERY_INTERVAL {
+                last_discovery = Instant::now();
                 if let Ok(membership) = Membership::ask(&self.engine).await {
                     self.managers.send_modify(|managers| managers.extend(membership.managers));
                 }
             }
-            sleep(RETRY).await;
+            sleep(RETRY_INTERVAL).await;
         }
     }
 
-    async fn listen_to(
+    async fn watch_manager(
         &self,
         manager: IpAddr,
-        room: &Arc<Semaphore>,
-        mut hear: impl FnMut(Update, OwnedSemaphorePermit),
+        queue_permits: &Arc<Semaphore>,
+        mut on_update: impl FnMut(Update, OwnedSemaphorePermit),
     ) -> Result<Infallible> {
-        let (client, mut position) = (connect(&self.trust, manager).await?, None);
+        let client = connect(&self.trust, manager).await?;
+        let mut position = None;
         let mut watch = client.watch(None).await?;
         loop {
             let update = timeout(5 * LEADER_CHECK_INTERVAL, watch.next()).await;
-            let update =
-                update.ok().with_context(|| format!("the manager at {manager} has fallen silent"))??;
+            let update = update
+                .ok()
+                .with_context(|| format!("the manager at {manager} has stopped sending updates"))??;
             check_order(position, &update)?;
             position = update.position;
-            hear(update, room.clone().acquire_owned().await?);
+            on_update(update, queue_permits.clone().acquire_owned().await?);
         }
     }
 
-    async fn attend_all(&self) -> Infallible {
-        let (mut changes, mut tasks) = (self.managers.subscribe(), JoinSet::new());
+    async fn send_heartbeats_to_all(&self) -> Infallible {
+        let mut changes = self.managers.subscribe();
+        let mut tasks = JoinSet::new();
         let mut running: HashMap<IpAddr, AbortHandle> = HashMap::new();
         loop {
             let managers = changes.borrow_and_update().clone();
-            running.extract_if(|manager, _| !managers.contains(manager)).for_each(|(_, task)| task.abort());
+            for (_, task) in running.extract_if(|manager, _| !managers.contains(manager)) {
+                task.abort();
+            }
             for manager in managers {
-                let (trust, heartbeat) = (self.trust.clone(), self.heartbeat.subscribe());
-                running.entry(manager).or_insert_with(|| tasks.spawn(attend(trust, manager, heartbeat)));
+                let trust = self.trust.clone();
+                let heartbeat = self.heartbeat.subscribe();
+                running
+                    .entry(manager)
+                    .or_insert_with(|| tasks.spawn(send_heartbeats(trust, manager, heartbeat)));
             }
             while tasks.try_join_next().is_some() {}
             _ = changes.changed().await;
@@ -119,7 +131,11 @@ impl Session {
     }
 }
 
-async fn attend(trust: Trust, manager: IpAddr, mut heartbeat: watch::Receiver<Option<NodeHeartbeat>>) {
+async fn send_heartbeats(
+    trust: Trust,
+    manager: IpAddr,
+    mut heartbeat: watch::Receiver<Option<NodeHeartbeat>>,
+) {
     loop {
         let attempt = async {
             let client = connect(&trust, manager).await?;
@@ -132,8 +148,8 @@ async fn attend(trust: Trust, manager: IpAddr, mut heartbeat: watch::Receiver<Op
             }
         };
         let Err(error): Result<Infallible> = attempt.await;
-        tracing::debug!("cannot tell the manager at {manager} of this node: {error:#}");
-        sleep(RETRY).await;
+        tracing::debug!("cannot send a heartbeat to the manager at {manager}: {error:#}");
+        sleep(RETRY_INTERVAL).await;
     }
 }
 

@@ -171,7 +171,7 @@ impl Mirror {
 
     fn note_objections(&mut self, service: ServiceName, rivals: Vec<Candidate>) {
         let own = |rival: Candidate| {
-            let (container, why) = rival.containers.get(&self.node).zip(rival.objection)?;
+            let (container, why) = rival.containers.get(&self.node).zip(rival.rejection)?;
             Some(format!("it is not as the labels of container {container:?} declare it: {why}"))
         };
         match Vec::from_iter(rivals.into_iter().filter_map(own)) {

@@ -63,7 +63,8 @@ fn no_kind_of_container_name_hides_an_outside_one() {
 
 #[test]
 fn only_the_administrator_can_give_a_service_an_outside_name() {
-    let (mut directory, name) = (Directory::default(), ServiceName::new("example.com"));
+    let mut directory = Directory::default();
+    let name = ServiceName::new("example.com");
     let spec = ServiceSpec { addresses: vec![address(80)], ..ServiceSpec::default() };
     for (by_labels, numbers, pointer) in [(true, &[][..], "ip-10-32-0-80"), (false, &[80], "example.com")] {
         directory.set_service(&name, Some(&spec), by_labels);

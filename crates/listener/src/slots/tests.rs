@@ -20,7 +20,8 @@ async fn has_to_wait<T>(slot: impl Future<Output = T>) -> bool {
 
 #[tokio::test]
 async fn an_arrival_displaces_the_oldest_slot_of_the_heaviest_client() {
-    let (slots, mut holders) = (Slots::new(4), Vec::new());
+    let slots = Slots::new(4);
+    let mut holders = Vec::new();
     for client in ["light", "heavy", "heavy", "heavy", "new"] {
         holders.push(hold(slots.admit(client).await));
     }
@@ -34,7 +35,8 @@ async fn an_arrival_displaces_the_oldest_slot_of_the_heaviest_client() {
 
 #[tokio::test]
 async fn a_clients_only_slot_lasts_for_the_grace_period() {
-    let (slots, start) = (Slots::new(1), Instant::now());
+    let slots = Slots::new(1);
+    let start = Instant::now();
     let first = hold(slots.admit("first").await);
     slots.admit("second").await;
     assert!(start.elapsed() >= GRACE && first.await.unwrap().is_none());
@@ -44,7 +46,8 @@ async fn a_clients_only_slot_lasts_for_the_grace_period() {
 async fn a_busy_slot_is_not_revoked() {
     let slots = Slots::new(1);
     let slot = slots.admit("client").await;
-    let (busy, _holder) = (slot.busy().unwrap(), hold(slot));
+    let busy = slot.busy().unwrap();
+    let _holder = hold(slot);
     assert!(has_to_wait(slots.admit("client")).await);
     drop(busy);
     slots.admit("client").await;
@@ -52,7 +55,8 @@ async fn a_busy_slot_is_not_revoked() {
 
 #[tokio::test]
 async fn work_waits_behind_its_own_client_and_no_other() {
-    let (slots, mut holders) = (Slots::new(4), Vec::new());
+    let slots = Slots::new(4);
+    let mut holders = Vec::new();
     for _ in 0..4 {
         holders.push(hold(slots.acquire("heavy").await));
     }
@@ -73,8 +77,10 @@ async fn work_waits_behind_its_own_client_and_no_other() {
 #[tokio::test]
 async fn a_freed_slot_goes_to_the_client_that_holds_the_fewest() {
     let slots = Slots::new(2);
-    let (_kept, freed) = (slots.acquire("early").await, slots.acquire("other").await);
-    let (early, late) = (slots.enqueue("early"), slots.enqueue("late"));
+    let _kept = slots.acquire("early").await;
+    let freed = slots.acquire("other").await;
+    let early = slots.enqueue("early");
+    let late = slots.enqueue("late");
     drop(freed);
     assert!(late.is_granted() && !early.is_granted());
 }

@@ -1,4 +1,4 @@
-//! A TCP connection that can be ended from outside after it has been handed to TLS and HTTP/2.
+//! A TCP connection that the listener can still close after handing it to TLS and HTTP/2.
 
 use std::{
     io,
@@ -15,16 +15,17 @@ use tokio::{
 };
 use tonic::transport::server::{Connected, TcpConnectInfo};
 
-/// HTTP/2's pings begin only after the client's preface, so they do not find a client that never sends one.
+/// Closes a silent connection. HTTP/2 pings start only after the client's preface, so they cannot detect a client
+/// that never sends one.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(20);
 
-type Ending = Pin<Box<dyn Future<Output = ()> + Send>>;
+type CloseCondition = Pin<Box<dyn Future<Output = ()> + Send>>;
 
-/// Once it is to end, every read and write fails, and that makes its owner drop it.
+/// Once the close condition has completed, every read and write fails, which makes the connection's owner drop it.
 pub struct Connection {
     stream: TcpStream,
-    /// None once it has completed.
-    ending: Option<Ending>,
+    /// The close condition. None once it has completed.
+    close_condition: Option<CloseCondition>,
     silence: Pin<Box<Sleep>>,
     _descriptor: OwnedSemaphorePermit,
 }
@@ -33,21 +34,21 @@ impl Connection {
     pub fn new(
         stream: TcpStream,
         descriptor: OwnedSemaphorePermit,
-        ending: impl Future<Output = ()> + Send + 'static,
+        close_condition: impl Future<Output = ()> + Send + 'static,
     ) -> Self {
         _ = stream.set_nodelay(true);
         let silence = Box::pin(sleep(SILENCE_TIMEOUT));
-        Self { stream, ending: Some(Box::pin(ending)), silence, _descriptor: descriptor }
+        Self { stream, close_condition: Some(Box::pin(close_condition)), silence, _descriptor: descriptor }
     }
 
-    /// Replaces the earlier condition, which is dropped.
-    pub fn close_when(&mut self, ending: impl Future<Output = ()> + Send + 'static) {
-        self.ending = Some(Box::pin(ending));
+    /// Replaces the close condition, and drops the previous one.
+    pub fn close_when(&mut self, close_condition: impl Future<Output = ()> + Send + 'static) {
+        self.close_condition = Some(Box::pin(close_condition));
     }
 
     fn check_open(&mut self, context: &mut Context<'_>) -> io::Result<()> {
-        self.ending.take_if(|ending| ending.as_mut().poll(context).is_ready());
-        if self.ending.is_some() { Ok(()) } else { Err(io::ErrorKind::ConnectionAborted.into()) }
+        self.close_condition.take_if(|close_condition| close_condition.as_mut().poll(context).is_ready());
+        if self.close_condition.is_some() { Ok(()) } else { Err(io::ErrorKind::ConnectionAborted.into()) }
     }
 }
 
@@ -81,7 +82,7 @@ impl AsyncWrite for Connection {
         if let Poll::Ready(written) = Pin::new(&mut self.stream).poll_write_vectored(context, slices) {
             return Poll::Ready(written);
         }
-        // HTTP/2 stops reading while it cannot write, so a client that does not read is found here.
+        // HTTP/2 stops reading while it cannot write, so this is where a client that does not read times out.
         ready!(self.silence.as_mut().poll(context));
         Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
     }
@@ -116,11 +117,11 @@ mod tests {
     use super::*;
 
     /// A socket pair stands in for TCP, so that the test needs no network.
-    fn connect(ending: impl Future<Output = ()> + Send + 'static) -> (Connection, socket2::Socket) {
+    fn connect(close_condition: impl Future<Output = ()> + Send + 'static) -> (Connection, socket2::Socket) {
         let (near, far) =
             socket2::Socket::pair(socket2::Domain::UNIX, socket2::Type::STREAM.nonblocking(), None).unwrap();
         let descriptor = Arc::new(Semaphore::new(1)).try_acquire_owned().unwrap();
-        (Connection::new(TcpStream::from_std(near.into()).unwrap(), descriptor, ending), far)
+        (Connection::new(TcpStream::from_std(near.into()).unwrap(), descriptor, close_condition), far)
     }
 
     #[tokio::test]

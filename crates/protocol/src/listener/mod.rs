@@ -1,5 +1,5 @@
-//! The control port of a server or of a Swarm's manager. It shares the process's descriptors and memory so that no
-//! client can lock out the others.
+//! The control port of a server or of a Swarm manager. It divides the process's file descriptors and memory so that
+//! no client can lock out the others.
 //!
 //! A connection is in one of three pools, each with its own capacity:
 //!
@@ -51,16 +51,16 @@ const ANONYMOUS_LIFETIME: Duration = Duration::from_secs(20);
 /// The largest request of a client without valid credentials.
 pub const ANONYMOUS_REQUEST_BYTES: usize = 64 << 10;
 /// How often a member's certificate is checked again.
-const REVOCATION_CHECK: Duration = Duration::from_secs(30);
-/// The agent needs one, and each command that runs with the same key needs another.
+const REVOCATION_CHECK_INTERVAL: Duration = Duration::from_secs(30);
+/// The agent needs one connection, and each command that runs with the same key needs another.
 const CONNECTIONS_PER_KEY: usize = 256;
-/// How long one TLS configuration is used. Making one can mean reading files.
+/// How long a TLS configuration is reused, because building one may read files.
 const TLS_REUSE: Duration = Duration::from_secs(1);
 const TLS_RETRY: Duration = Duration::from_millis(500);
 /// What protobuf adds to a chunk's data, at most.
 const CHUNK_OVERHEAD: usize = 64;
 
-/// Without an address it listens on both families, or on IPv4 if the kernel has no other.
+/// Opens the control port. Without an address, it listens on both IP families, or on IPv4 if the kernel has no IPv6.
 pub fn bind(address: Option<SocketAddr>) -> Result<TcpListener> {
     let has_ipv6 = || Socket::new(Domain::IPV6, Type::STREAM, None).is_ok();
     let address = address.unwrap_or_else(|| match has_ipv6() {
@@ -76,7 +76,7 @@ pub fn bind(address: Option<SocketAddr>) -> Result<TcpListener> {
     }
 }
 
-/// Until the future is dropped. Every client with a certificate that `tls` accepts counts as a member.
+/// Serves until the future is dropped. Every client with a certificate that `tls` accepts counts as a member.
 pub async fn serve(
     listener: TcpListener,
     tls: impl Fn() -> Result<rustls::ServerConfig>,
@@ -85,7 +85,7 @@ pub async fn serve(
     serve_with_revocation(listener, tls, |_| false, service).await
 }
 
-/// The same, but a client whose certificate `is_revoked` gets no more than one that has none.
+/// Like [`serve`], but a client with a revoked certificate is treated as one without a certificate.
 pub async fn serve_with_revocation(
     listener: TcpListener,
     tls: impl Fn() -> Result<rustls::ServerConfig>,
@@ -118,7 +118,7 @@ pub async fn serve_with_revocation(
     let members = server()
         .max_concurrent_streams(16)
         .serve_with_incoming(router(CHUNK_BYTES), ReceiverStream::new(member_connections));
-    // These settings bound what one such connection can make the process buffer, to about half a MiB.
+    // These settings limit the buffers of one anonymous connection to about half a MiB.
     let anonymous = server()
         .max_concurrent_streams(2)
         .initial_stream_window_size(ANONYMOUS_REQUEST_BYTES as u32)
@@ -150,7 +150,8 @@ fn descriptor_budget() -> usize {
     limit - (limit / 4).min(256)
 }
 
-/// Anyone with one IPv6 address has its whole /64.
+/// The key by which a source address is limited. IPv6 clients are grouped by /64, because one host can use all of
+/// it.
 fn source_of(address: IpAddr) -> IpAddr {
     match address.to_canonical() {
         IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() & !u128::from(u64::MAX)).into(),
@@ -239,10 +240,11 @@ impl Admission {
         }
     }
 
-    /// Each call is authorized by itself. This only takes back the resources of a former member.
+    /// Completes when the certificate has been revoked. Each call is authorized separately, so this only frees the
+    /// resources that a former member holds.
     async fn revocation_of(&self, certificate: &CertificateDer<'_>) {
         while !(self.is_revoked)(certificate) {
-            sleep(REVOCATION_CHECK).await;
+            sleep(REVOCATION_CHECK_INTERVAL).await;
         }
     }
 }
@@ -251,13 +253,13 @@ fn short_lived(description: &'static str, total: usize) -> Limits {
     Limits { description, lifetime: Lifetime::Short, total, per_client: total }
 }
 
-/// A member can have any number of certificates made for its key.
+/// Members are limited by public key, because a member can obtain any number of certificates for one key.
 fn key_of(certificate: &[u8]) -> Fingerprint {
     let parsed = X509Certificate::from_der(certificate);
     Fingerprint::of(parsed.as_ref().map_or(certificate, |(_, parsed)| parsed.public_key().raw))
 }
 
-/// The handshake has verified it.
+/// The client's certificate, which the TLS handshake has verified.
 pub fn peer_certificate<T>(request: &tonic::Request<T>) -> Option<CertificateDer<'static>> {
     request.extensions().get::<TlsConnectInfo<TcpConnectInfo>>()?.peer_certs()?.first().cloned()
 }

@@ -1,4 +1,4 @@
-//! All records as one file, whichever kind of store they come from or go to.
+//! Backs up all records to one file and restores them, for either kind of store.
 
 mod validation;
 
@@ -17,7 +17,7 @@ use crate::{
     revocations::Revocations,
     rollback,
     state::State,
-    state_files::Remembered,
+    state_files::SavedFiles,
     store::{Damaged, Location, Store},
     tokens::{self, TOKEN_LIFETIME},
     transaction::{self, Transaction},
@@ -36,7 +36,7 @@ fn all_records(transaction: &mut Transaction) -> transaction::Result<BTreeMap<St
 /// What a restore did, besides putting the records back.
 #[derive(Default)]
 pub struct Restored {
-    /// Where the damaged store is now.
+    /// The new location of the damaged store, if it was moved aside.
     pub set_aside: Option<String>,
     /// The backup's nodes that have been deleted since.
     pub left_out: Vec<NodeName>,
@@ -53,12 +53,13 @@ struct Kept {
     revocations: Revocations,
 }
 
-/// In one commit. Servers that share the store carry on with it. One that has a cluster or is damaged is replaced only if
-/// `force`d to. Whatever the store or the `state_dir` knows to be revoked stays revoked.
+/// Restores a backup in one commit. Running servers that share the store continue with the restored records. A store
+/// that has a cluster or is damaged is replaced only with `force`. Revocations in the store or in `state_dir` stay
+/// in effect.
 pub fn restore(location: &Location, state_dir: &Path, dump: &Dump, force: bool) -> Result<Restored> {
     let (network, secrets) = validation::check(dump)?;
     let authority = Authority::new(secrets.clone())?;
-    let remembered = Remembered::load(state_dir, authority.fingerprint(), "the backup")?;
+    let saved = SavedFiles::load(state_dir, authority.fingerprint(), "the backup")?;
 
     let mut restored = Restored::default();
     let (store, kept) = match open(location, authority.fingerprint()) {
@@ -87,8 +88,8 @@ pub fn restore(location: &Location, state_dir: &Path, dump: &Dump, force: bool) 
         }
         claims::skip_ahead(transaction, &staging.network)
     })?;
-    let knows_deletions = kept.is_some() || remembered.revocations.is_some();
-    keep_revoked(&staging, kept, remembered, &mut restored)?;
+    let knows_deletions = kept.is_some() || saved.revocations.is_some();
+    keep_revoked(&staging, kept, saved, &mut restored)?;
     let (records, _) = staging.store.transact(all_records)?;
     if !knows_deletions {
         restored.unconfirmed =
@@ -99,7 +100,10 @@ pub fn restore(location: &Location, state_dir: &Path, dump: &Dump, force: bool) 
         for key in transaction.keys()?.iter().filter(|key| !key.starts_with(SERVERS)) {
             transaction.delete(key)?;
         }
-        records.iter().try_for_each(|(key, value)| transaction.put(key, value))
+        for (key, value) in &records {
+            transaction.put(key, value)?;
+        }
+        Ok(())
     })?;
     Ok(restored)
 }
@@ -109,19 +113,20 @@ fn open(location: &Location, authority: Fingerprint) -> Result<(Arc<Store>, Opti
     let store = Store::open(location, || Ok(()))?;
     let kept = store.transact(|transaction| {
         let Some(secrets) = transaction.get(SECRETS)? else { return Ok(None) };
-        let (admin_id, revocations) =
-            (transaction.get(ADMIN_ID)?, Revocations::read(transaction, authority)?);
+        let admin_id = transaction.get(ADMIN_ID)?;
+        let revocations = Revocations::read(transaction, authority)?;
         Ok(Some(Kept { secrets, admin_id, revocations }))
     });
-    let (kept, _) = kept.map_err(|why| Damaged { store: location.to_string(), cause: why.to_string() })?;
+    let (kept, _) =
+        kept.map_err(|reason| Damaged { store: location.to_string(), cause: reason.to_string() })?;
     Ok((store, kept))
 }
 
-/// Takes out of the backup's records what has been revoked since, and what may have been.
+/// Revokes again, in the backup's records, every credential that was revoked since the backup or may have been.
 fn keep_revoked(
     staging: &State,
     kept: Option<Kept>,
-    remembered: Remembered,
+    saved: SavedFiles,
     restored: &mut Restored,
 ) -> Result<()> {
     staging.store.transact(|transaction| {
@@ -129,12 +134,14 @@ fn keep_revoked(
             transaction.put(SECRETS, secrets)?;
             return transaction.set(ADMIN_ID, admin_id.as_ref());
         }
-        // With the store gone, a credential counts only if it is the last that the server wrote down. The token is replaced
-        // whenever admin.json is, so an unchanged token vouches for both.
-        let (secret, admin_id) = (tokens::secrets(transaction)?.token_secret, admin::id(transaction)?);
-        restored.has_new_token = remembered.token.as_ref().is_none_or(|last| last.secret != secret);
-        restored.has_new_admin = restored.has_new_token
-            && remembered.admin.as_ref().and_then(|last| last.admin_id()) != Some(admin_id);
+        // With the store lost, a credential stays valid only if it matches the server's last copy in the state
+        // directory. The token is replaced whenever admin.json is, so an unchanged token proves that both are
+        // current.
+        let secret = tokens::secrets(transaction)?.token_secret;
+        let admin_id = admin::id(transaction)?;
+        restored.has_new_token = saved.token.as_ref().is_none_or(|last| last.secret != secret);
+        restored.has_new_admin =
+            restored.has_new_token && saved.admin.as_ref().and_then(|last| last.admin_id()) != Some(admin_id);
         if restored.has_new_admin {
             admin::replace(transaction)?;
         } else if restored.has_new_token {
@@ -142,7 +149,7 @@ fn keep_revoked(
         }
         Ok(())
     })?;
-    for revocations in [kept.map(|kept| kept.revocations), remembered.revocations].into_iter().flatten() {
+    for revocations in [kept.map(|kept| kept.revocations), saved.revocations].into_iter().flatten() {
         staging.revocations().merge(revocations);
     }
     let enforced = rollback::enforce_revocations(staging)?;

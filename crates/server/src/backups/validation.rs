@@ -23,22 +23,22 @@ use crate::{
 const ADVICE: &str =
     "nothing was restored; use another backup, or correct this one and delete its \"sha256\" field";
 
-/// Returns the two records without which there is no cluster.
+/// Checks every record, and returns the two that every cluster must have.
 pub fn check(dump: &Dump) -> Result<(Network, Secrets)> {
     let (Some(network), Some(secrets)) =
         (dump.records.get(&Key::Network.to_string()), dump.records.get(SECRETS))
     else {
         bail!("the backup has no cluster in it");
     };
-    // A later release may add fields and records. Without a checksum, though, an unknown name may be a damaged one,
-    // and a restriction under that name would be ignored.
+    // A later release may add fields and records. Without a checksum, though, an unknown name may be a corrupted
+    // known one, and a restriction under that name would be ignored.
     let is_strict = dump.sha256.is_none();
     for (key, value) in &dump.records {
-        if let Err(why) = check_record(key, value, is_strict) {
+        if let Err(reason) = check_record(key, value, is_strict) {
             bail!(
                 "the backup's record {} cannot be read ({}); {ADVICE}",
                 quoted(key),
-                abridged(&format!("{why:#}"))
+                abridged(&format!("{reason:#}"))
             );
         }
     }
@@ -62,7 +62,7 @@ fn check_record(key: &str, value: &Value, is_strict: bool) -> Result<()> {
         }
         (Some(Key::Service(_)), _) => parse::<ServiceRecord>(value, is_strict).map(drop),
         (Some(Key::Workload(..)), _) => parse::<WorkloadRecord>(value, is_strict).map(drop),
-        // The parser's own message could repeat a part of the key.
+        // The parser's own message is dropped, because it could quote part of the private key.
         (None, SECRETS) => parse(value, is_strict)
             .and_then(Authority::new)
             .and_then(|authority| authority.server_config())

@@ -1,5 +1,5 @@
-//! Who gets a port or an address that labels and another service both want. Labels get only what nobody else has any part
-//! of, and a services file takes from labels whatever it asks for.
+//! Decides who gets a port or an address that both labels and another service want. Labels get only what overlaps
+//! nobody else's claim, and a services file takes whatever it asks for from labels.
 
 use std::collections::HashSet;
 
@@ -24,15 +24,15 @@ pub(super) fn check_ports_are_free(
     for (index, frontend, _) in spec.published(&Vec::from_iter(network.families())) {
         for (taken, owner) in claims::overlapping_ports(transaction, frontend)? {
             if owner != name.as_str() {
-                let why = format!("{taken} is already published by service {owner:?}");
-                return Err(Refusal::service(name, Part::Port(index), why));
+                let reason = format!("{taken} is already published by service {owner:?}");
+                return Err(Refusal::service(name, Part::Port(index), reason));
             }
         }
     }
     Ok(())
 }
 
-/// A service from labels that is in the way of one from a file.
+/// A service from labels that conflicts with a service from a file.
 pub(super) struct Displaced {
     pub name: ServiceName,
     pub record: ServiceRecord,

@@ -1,4 +1,4 @@
-//! Counts what services use of the cluster's limits, and refuses a change that would pass one.
+//! Counts how much of the cluster's limits services use, and refuses a change that would exceed one.
 
 use selvedge_model::{Network, Part, ServiceName, ServiceSpec, limits};
 use selvedge_protocol::{
@@ -30,7 +30,7 @@ impl Totals {
         *self.usage.get_or_insert_default() -= spec.usage(network);
     }
 
-    /// Each total with its limit, and what a message calls it.
+    /// Each total, with its limit and its name in messages.
     fn measures(&self) -> [(usize, usize, &'static str); 5] {
         let usage = self.usage.unwrap_or_default();
         [
@@ -42,8 +42,8 @@ impl Totals {
         ]
     }
 
-    /// Refuses the service that was added last if a total is over its limit. A cluster that was over it `before`, as one from
-    /// a release without that limit can be, may stay as large as it was.
+    /// Refuses the service that was added last if a total exceeds its limit. A cluster that exceeded the limit
+    /// `before`, because an older release did not have it, may stay as large as it was.
     pub(super) fn check(&self, before: &Self, service: &ServiceName, by_labels: bool) -> Result<()> {
         for ((total, limit, what), (earlier, ..)) in self.measures().into_iter().zip(before.measures()) {
             // The last tenth is kept for services files, so that labels cannot lock the administrator out.
@@ -55,8 +55,8 @@ impl Totals {
                 } else {
                     "declare fewer, or delete other services"
                 };
-                let why = format!("the cluster would pass the limit of {limit} {what}{whose}; {advice}");
-                return Err(Refusal::service(service, Part::Whole, why));
+                let reason = format!("the cluster would pass the limit of {limit} {what}{whose}; {advice}");
+                return Err(Refusal::service(service, Part::Whole, reason));
             }
         }
         Ok(())
@@ -72,8 +72,8 @@ impl Totals {
     }
 }
 
-/// Counts the stored services if a release that keeps no usage wrote the totals last. It then returns those that labels
-/// declare, the youngest first. Call it before the transaction writes any service.
+/// Recounts the stored services if the totals were last written by a release that does not track usage. In that case
+/// it returns the services from labels, newest first. Call it before the transaction writes any service.
 pub fn recount(transaction: &mut Transaction, network: &Network) -> Result<Vec<ServiceName>> {
     let stored = Totals::read(transaction)?;
     if stored.usage.is_some() || stored.services == 0 {

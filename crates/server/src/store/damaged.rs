@@ -1,6 +1,6 @@
 //! The error for a corrupt store, which `restore --force` recognizes.
 
-/// What the store holds is not what was written to it.
+/// The store's contents differ from what was written.
 #[derive(Debug, thiserror::Error)]
 #[error(
     "the store {store} is damaged ({cause}); \

@@ -19,8 +19,8 @@ use super::{
     records::{Records, check_format},
 };
 
-/// redb verifies checksums only when it opens a file. The cache has room for the largest cluster and is filled then, so
-/// what goes bad on the disk later is not read.
+/// redb verifies checksums only when it opens a file. The cache is large enough for the largest cluster and is
+/// filled at that time, so later corruption on the disk is never read.
 const CACHE_BYTES: usize = 1 << 30;
 
 /// The progress that redb reports when the last commit has failed its checksums, and at no other time.
@@ -36,8 +36,8 @@ pub fn open(path: &Path) -> Result<Option<Records>> {
             ensure!(found.is_file(), "the store {} is not a plain file", path.display());
         }
     }
-    // Opening it to write would touch it. After a crash, though, it cannot be read before redb has rolled
-    // back what was unfinished.
+    // Opening the file for writing modifies it, so it is verified read-only first. After a crash, though, it cannot
+    // be read until redb has rolled back the unfinished commit.
     let is_verified = match builder().set_check_integrity_on_open(true).open_read_only(path) {
         Err(DatabaseError::RepairAborted) => false,
         opened => check_format(&opened.map_err(|error| explain(error, path))?, path).map(|()| true)?,
@@ -54,7 +54,8 @@ pub fn open(path: &Path) -> Result<Option<Records>> {
     Ok(Some(records))
 }
 
-/// Call it only if `path` has no records. A file that is there is replaced, since someone else may hold it open.
+/// Creates an empty store. Call it only if `path` has no records. An existing file is replaced and not reused,
+/// because another process may hold it open.
 pub fn create(path: &Path) -> Result<Records> {
     let context = || format!("cannot create the store {}", path.display());
     if let Some(_lock) = lock_for_replacement(path)? {
@@ -81,7 +82,7 @@ pub fn set_aside(path: &Path, suffix: &str) -> Result<PathBuf> {
     Ok(aside)
 }
 
-/// None if there is no such file.
+/// Locks the file, so that no other server is using it while it is replaced. Returns None if there is no such file.
 fn lock_for_replacement(path: &Path) -> Result<Option<FileBackend>> {
     let Ok(found) = path.symlink_metadata() else { return Ok(None) };
     ensure!(
@@ -106,7 +107,7 @@ fn builder() -> Builder {
     builder
 }
 
-/// A copy that was put back often has the usual mode of new files.
+/// Removes other users' access. A file that was restored from a copy often has the default mode of new files.
 fn make_private(file: &File, path: &Path) {
     if file.metadata().is_ok_and(|found| found.permissions().mode() & 0o077 != 0) {
         let outcome = match file.set_permissions(Permissions::from_mode(0o600)) {
@@ -165,7 +166,7 @@ mod tests {
         found
     }
 
-    /// The file as a crash leaves it a while after the last write, and as a clean stop does.
+    /// Returns two images of the file: after a crash some time after the last write, and after a clean stop.
     fn images(path: &Path) -> [Vec<u8>; 2] {
         let records = create(path).unwrap();
         for round in [1, 2] {
@@ -252,7 +253,8 @@ mod tests {
     #[test]
     fn a_new_store_is_a_new_private_file() {
         let directory = tempfile::tempdir().unwrap();
-        let (path, link) = (&directory.path().join("store.redb"), &directory.path().join("link"));
+        let path = &directory.path().join("store.redb");
+        let link = &directory.path().join("link");
         fs::write(path, "").unwrap();
         fs::set_permissions(path, Permissions::from_mode(0o666)).unwrap();
         std::os::unix::fs::symlink(path, link).unwrap();

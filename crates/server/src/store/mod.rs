@@ -1,6 +1,6 @@
-//! Keys and values with one revision for the whole store, compare-and-swap, and a feed of what was committed.
+//! A key-value store with one revision counter, compare-and-swap, and a feed of commits.
 //!
-//! They are in a file, or else in [etcd], and each server then reads from a copy in its memory.
+//! The records are in a local file or in [etcd]. With etcd, each server reads from a copy in its memory.
 
 mod damaged;
 mod etcd;
@@ -28,20 +28,21 @@ use tokio::sync::watch;
 pub use self::{
     damaged::Damaged,
     etcd::Etcd,
-    records::{Expected, Reading, Writes},
+    records::{Expected, ReadView, Writes},
 };
 use self::{
-    etcd::{Log, Sequel},
+    etcd::{Log, NextCommits},
     records::Records,
 };
 use crate::mutex::lock;
 
 /// A watcher that falls further behind than this gets a snapshot.
-const FEED_LENGTH: usize = 256;
-/// A server that has not heard from etcd for this long sends its nodes to the others. An election is shorter.
-const OUT_OF_TOUCH: Duration = Duration::from_secs(5);
+const FEED_BACKLOG: usize = 256;
+/// If etcd has not responded for this long, the server ends its watches, so that nodes move to other servers. An
+/// etcd election takes less time.
+const ETCD_UNREACHABLE_AFTER: Duration = Duration::from_secs(5);
 
-const REOPENINGS: usize = 20;
+const REOPEN_ATTEMPTS: usize = 20;
 
 pub enum Location {
     File(PathBuf),
@@ -72,12 +73,12 @@ pub struct Store {
     /// None after a failed write, until the file can be opened again.
     records: RwLock<Option<Records>>,
     backing: Backing,
-    /// Locked from before a commit until it is announced, so that the feed is in order.
+    /// Locked from before a commit until the commit is published, so that the feed is in order.
     feed: Mutex<Feed>,
-    /// Transactions that have lost a race take turns.
-    turn: Mutex<()>,
-    /// Why what is read may be out of date.
-    pub fault: watch::Sender<Option<String>>,
+    /// Serializes the retries of transactions that have had a conflict.
+    retry_lock: Mutex<()>,
+    /// Why reads may be out of date. None while the store is healthy.
+    pub failure: watch::Sender<Option<String>>,
     pub commits: Timer,
 }
 
@@ -88,7 +89,8 @@ enum Backing {
 }
 
 impl Store {
-    /// If the store is missing or has no records, `may_be_empty` is asked before anything is written.
+    /// Opens the store. If it is missing or has no records, `may_be_empty` is called before anything is written, and
+    /// can refuse.
     pub fn open(location: &Location, may_be_empty: impl FnOnce() -> Result<()>) -> Result<Arc<Self>> {
         match location {
             Location::File(path) => {
@@ -101,7 +103,8 @@ impl Store {
                 Ok(Self::new(file::create(path)?, Backing::File(path.clone())))
             }
             Location::Etcd(etcd) => {
-                let (log, mut may_be_empty) = (Log::connect(etcd)?, Some(may_be_empty));
+                let log = Log::connect(etcd)?;
+                let mut may_be_empty = Some(may_be_empty);
                 let mut ask_once = || may_be_empty.take().map_or(Ok(()), |ask| ask());
                 if !log.exists()? {
                     ask_once()?;
@@ -117,38 +120,46 @@ impl Store {
         }
     }
 
-    /// An empty one that nothing else can see.
+    /// An empty store that is private to this process.
     pub fn in_memory() -> Result<Arc<Self>> {
         Ok(Self::new(Records::in_memory(0)?, Backing::Memory))
     }
 
     fn new(records: Records, backing: Backing) -> Arc<Self> {
-        let (feed, turn, fault) =
-            (Mutex::new(Feed::new(FEED_LENGTH)), Mutex::default(), watch::Sender::default());
-        let commits =
-            Timer::new("server_commit_duration_seconds", "From asking to write until it is stored.");
-        Arc::new(Self { records: RwLock::new(Some(records)), backing, feed, turn, fault, commits })
+        let commits = Timer::new(
+            "server_commit_duration_seconds",
+            "Time from the start of a write until it is stored.",
+        );
+        Arc::new(Self {
+            records: RwLock::new(Some(records)),
+            backing,
+            feed: Mutex::new(Feed::new(FEED_BACKLOG)),
+            retry_lock: Mutex::default(),
+            failure: watch::Sender::default(),
+            commits,
+        })
     }
 
     fn follow_etcd(self: &Arc<Self>) -> Result<()> {
         if let Backing::Etcd(log) = &self.backing {
             self.refresh()?;
             log.check_for_gap()?;
-            let (followed, watched, failure) =
-                (Arc::downgrade(self), Arc::downgrade(self), Arc::new(Mutex::new(None)));
+            let followed = Arc::downgrade(self);
+            let watched = Arc::downgrade(self);
+            let failure = Arc::new(Mutex::new(None));
             let failed = failure.clone();
             thread::Builder::new().name("follower".into()).spawn(move || follow(&followed, &failed))?;
-            thread::Builder::new().name("watchdog".into()).spawn(move || judge_touch(&watched, &failure))?;
+            thread::Builder::new().name("watchdog".into()).spawn(move || monitor_etcd(&watched, &failure))?;
         }
         Ok(())
     }
 
-    /// Whether other servers may have it too.
+    /// Whether other servers may use the same store.
     pub fn is_shared(&self) -> bool {
         matches!(self.backing, Backing::Etcd(_))
     }
 
-    pub fn read(&self) -> Result<Reading> {
+    pub fn read(&self) -> Result<ReadView> {
         self.with_records(Records::read)
     }
 
@@ -163,40 +174,42 @@ impl Store {
         work(records.as_ref().context("the store's file is gone")?)
     }
 
-    /// After this, [`read`](Self::read) has all that any server has acknowledged.
+    /// Catches up with etcd, so that [`read`](Self::read) includes every write that any server has acknowledged.
     pub fn refresh(&self) -> Result<()> {
         let Backing::Etcd(log) = &self.backing else { return Ok(()) };
-        self.catch_up(log, &mut *self.feed_in_touch()?)
+        self.catch_up(log, &mut *self.lock_feed_if_reachable()?)
     }
 
-    /// Those who queue here must not each wait for an etcd that is away.
-    fn feed_in_touch(&self) -> Result<MutexGuard<'_, Feed>> {
-        let check = || self.fault.borrow().clone().map_or(Ok(()), |why| Err(anyhow!(why)));
+    /// Locks the feed, unless etcd is unreachable. The check is repeated after locking, so that queued callers do
+    /// not each wait for etcd to time out.
+    fn lock_feed_if_reachable(&self) -> Result<MutexGuard<'_, Feed>> {
+        let check = || self.failure.borrow().clone().map_or(Ok(()), |reason| Err(anyhow!(reason)));
         let feed = check().map(|()| lock(&self.feed))?;
         check().map(|()| feed)
     }
 
-    /// Hears of every commit that a later [`read`](Self::read) does not include. It may wait for the disk.
+    /// Subscribes to every commit that a later [`read`](Self::read) does not include. It may block on the disk.
     pub fn subscribe(&self) -> Subscription {
         lock(&self.feed).subscribe()
     }
 
-    pub fn take_turn(&self) -> MutexGuard<'_, ()> {
-        lock(&self.turn)
+    pub fn lock_retries(&self) -> MutexGuard<'_, ()> {
+        lock(&self.retry_lock)
     }
 
-    /// Writes all or nothing, and returns once that is on disk. None if the store is no longer as `expected`, which is how
-    /// it was `at` some position.
+    /// Writes atomically, and returns once the write is on disk. `expected` describes what was read at position
+    /// `at`. Returns None if any of that has changed.
     pub fn swap(&self, at: Position, expected: &Expected, writes: Writes) -> Result<Option<Position>> {
         let start = Instant::now();
-        let (mut feed, mut staged) = (self.feed_in_touch()?, None);
+        let mut feed = self.lock_feed_if_reachable()?;
+        let mut staged = None;
         loop {
-            let reading = self.read()?;
-            let now = reading.position;
-            if now != at && !(now.has_reached(at) && reading.is_as(expected)?) {
+            let view = self.read()?;
+            let now = view.position;
+            if now != at && !(now.has_reached(at) && view.matches(expected)?) {
                 return Ok(None);
             }
-            drop(reading);
+            drop(view);
             match &self.backing {
                 Backing::Etcd(log) if !log.append(&writes, &mut staged)? => self.catch_up(log, &mut feed)?,
                 _ => {
@@ -210,12 +223,14 @@ impl Store {
 
     fn catch_up(&self, log: &Log, feed: &mut Feed) -> Result<()> {
         loop {
-            match log.sequel()? {
-                Sequel::None => return Ok(()),
-                Sequel::Commits(commits) => commits
-                    .into_iter()
-                    .try_for_each(|(revision, writes)| self.commit(feed, revision, writes).map(drop))?,
-                Sequel::Lost => {
+            match log.read_next()? {
+                NextCommits::None => return Ok(()),
+                NextCommits::Commits(commits) => {
+                    for (revision, writes) in commits {
+                        self.commit(feed, revision, writes)?;
+                    }
+                }
+                NextCommits::Lost => {
                     tracing::warn!(
                         "etcd no longer has what this server last read, so it reads everything again"
                     );
@@ -228,13 +243,13 @@ impl Store {
         }
     }
 
-    /// redb does nothing more after an error, such as a full disk, until it is opened again. If the file is as it was
-    /// `before`, watchers need not know.
+    /// Reopens the file, because redb refuses all work after an error such as a full disk. If the file is still at
+    /// position `before`, watches continue undisturbed.
     fn reopen(&self, path: &Path, feed: &mut Feed, before: Position) {
         let mut records = self.records.write().unwrap_or_else(PoisonError::into_inner);
         *records = None;
         // The file stays locked while anyone is still reading it.
-        *records = (0..REOPENINGS)
+        *records = (0..REOPEN_ATTEMPTS)
             .find_map(|_| file::open(path).inspect_err(|_| thread::sleep(Duration::from_millis(10))).ok())
             .flatten();
         if !records.as_mut().is_some_and(|records| records.resume(before)) {
@@ -265,7 +280,7 @@ impl Store {
     }
 }
 
-/// As of etcd's last checkpoint.
+/// Builds an in-memory copy of the records as of the last checkpoint in etcd.
 fn copy_of(log: &Log) -> Result<Records> {
     let (id, revision, writes) = log.rewind()?;
     let records = Records::in_memory(id)?;
@@ -273,43 +288,47 @@ fn copy_of(log: &Log) -> Result<Records> {
     Ok(records)
 }
 
-/// Since when something has failed, and why it did last.
+/// Since when catching up with etcd has been failing, and the last error.
 type Failure = Mutex<Option<(Instant, String)>>;
 
-/// Takes in what other servers write, and keeps the log short.
+/// Applies other servers' commits, and writes checkpoints to keep the log short.
 fn follow(store: &Weak<Store>, failure: &Failure) {
     while let Some(store) = store.upgrade() {
         let Backing::Etcd(log) = &store.backing else { return };
-        log.await_news();
+        log.wait_for_change();
         let result = store.catch_up(log, &mut lock(&store.feed));
         match result {
             Ok(()) => *lock(failure) = None,
-            Err(why) => lock(failure).get_or_insert((Instant::now(), String::new())).1 = format!("{why:#}"),
+            Err(reason) => {
+                lock(failure).get_or_insert((Instant::now(), String::new())).1 = format!("{reason:#}")
+            }
         }
-        if log.is_long()
-            && let Err(error) = store.read().and_then(|reading| log.checkpoint(&reading))
+        if log.needs_checkpoint()
+            && let Err(error) = store.read().and_then(|view| log.checkpoint(&view))
         {
             tracing::warn!("cannot write a checkpoint: {error:#}");
         }
     }
 }
 
-/// On a thread of its own, since all others may be waiting for etcd.
-fn judge_touch(store: &Weak<Store>, failure: &Failure) {
+/// Sets the store's `failure` while etcd is unreachable. It has its own thread, because all others may be blocked on
+/// etcd.
+fn monitor_etcd(store: &Weak<Store>, failure: &Failure) {
     while let Some(store) = store.upgrade() {
         let Backing::Etcd(log) = &store.backing else { return };
-        let mut troubles = [log.silence(), lock(failure).clone()].into_iter().flatten();
-        let fault = troubles.find(|(since, _)| since.elapsed() >= OUT_OF_TOUCH).map(|(_, why)| why);
-        store.fault.send_if_modified(|old| {
-            match (&old, &fault) {
-                (None, Some(why)) => tracing::error!("{why}"),
+        let mut failures = [log.outage(), lock(failure).clone()].into_iter().flatten();
+        let reason =
+            failures.find(|(since, _)| since.elapsed() >= ETCD_UNREACHABLE_AFTER).map(|(_, reason)| reason);
+        store.failure.send_if_modified(|old| {
+            match (&old, &reason) {
+                (None, Some(reason)) => tracing::error!("{reason}"),
                 (Some(_), None) => tracing::info!("etcd answers again"),
                 _ => return false,
             }
-            *old = fault;
+            *old = reason;
             true
         });
         drop(store);
-        thread::sleep(OUT_OF_TOUCH / 20);
+        thread::sleep(ETCD_UNREACHABLE_AFTER / 20);
     }
 }

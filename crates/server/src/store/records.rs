@@ -19,10 +19,10 @@ pub const FORMAT: u32 = 1;
 pub const META: TableDefinition<&str, u64> = TableDefinition::new("meta");
 const RECORDS: TableDefinition<&str, (u64, &[u8])> = TableDefinition::new("records");
 
-/// For a database that is in memory anyway.
+/// The cache size for a database that is in memory anyway.
 const CACHE_BYTES: usize = 8 << 20;
 
-/// None deletes.
+/// New values by key. None deletes the key.
 pub type Writes = BTreeMap<String, Option<Bytes>>;
 
 pub struct Records {
@@ -41,13 +41,13 @@ pub struct Expected {
 }
 
 /// The store at one revision.
-pub struct Reading {
+pub struct ReadView {
     records: ReadOnlyTable<&'static str, (u64, &'static [u8])>,
     pub position: Position,
 }
 
 impl Records {
-    /// A copy of a store that is elsewhere. It is empty so far.
+    /// An empty in-memory database, to hold a copy of the store with this id.
     pub fn in_memory(id: u64) -> Result<Self> {
         Self::of(
             Database::builder().set_cache_size(CACHE_BYTES).create_with_backend(InMemoryBackend::new())?,
@@ -55,7 +55,8 @@ impl Records {
         )
     }
 
-    /// Only a new database is written to, so that one on a full disk can be read.
+    /// Initializes the database if it is new. An existing one is not written to, so that it can be opened on a full
+    /// disk.
     pub fn of(database: Database, id_if_new: u64) -> Result<Self> {
         if database.begin_read()?.list_tables()?.next().is_none() {
             let write = database.begin_write()?;
@@ -71,35 +72,36 @@ impl Records {
         Ok(Self { database, id, run: u64::from_ne_bytes(random()) })
     }
 
-    pub fn read(&self) -> Result<Reading> {
+    pub fn read(&self) -> Result<ReadView> {
         let read = self.database.begin_read()?;
         let position = Position {
             store: self.id,
             run: self.run,
             revision: number(&read.open_table(META)?, "revision")?,
         };
-        Ok(Reading { records: read.open_table(RECORDS)?, position })
+        Ok(ReadView { records: read.open_table(RECORDS)?, position })
     }
 
-    /// Goes on with an earlier run, if that ended where this one begins.
+    /// Continues an earlier run, if that run ended at the current revision. Returns whether it did.
     pub fn resume(&mut self, end: Position) -> bool {
-        let fits = self.read().is_ok_and(|reading| Position { run: end.run, ..reading.position } == end);
+        let fits = self.read().is_ok_and(|view| Position { run: end.run, ..view.position } == end);
         self.run = if fits { end.run } else { self.run };
         fits
     }
 
-    /// Commits nothing, in two phases. After a crash, redb takes a last commit that fails its checksums for one that was
-    /// cut short, and silently goes back to the one before. After this, it reports such damage instead.
+    /// Makes an empty two-phase commit. After a crash, redb treats a last commit that fails its checksums as
+    /// unfinished, and silently rolls it back. After a two-phase commit, redb reports such damage instead.
     pub fn seal(&self) -> Result<()> {
         let mut write = self.database.begin_write()?;
         write.set_two_phase_commit(true);
         Ok(write.commit()?)
     }
 
-    /// All or nothing. It returns once that is on disk.
+    /// Writes atomically, and returns once the write is on disk.
     pub fn write(&self, revision: u64, writes: &Writes) -> Result<Position> {
         let write = self.database.begin_write()?;
-        let (mut meta, mut records) = (write.open_table(META)?, write.open_table(RECORDS)?);
+        let mut meta = write.open_table(META)?;
+        let mut records = write.open_table(RECORDS)?;
         meta.insert("revision", revision)?;
         for (key, value) in writes {
             match value {
@@ -113,7 +115,7 @@ impl Records {
     }
 }
 
-impl Reading {
+impl ReadView {
     pub fn is_empty(&self) -> Result<bool> {
         Ok(self.records.is_empty()?)
     }
@@ -135,7 +137,7 @@ impl Reading {
         Ok(())
     }
 
-    pub fn is_as(&self, expected: &Expected) -> Result<bool> {
+    pub fn matches(&self, expected: &Expected) -> Result<bool> {
         for (key, revision) in &expected.keys {
             if self.records.get(key.as_str())?.map(|entry| entry.value().0) != *revision {
                 return Ok(false);

@@ -1,5 +1,5 @@
-//! Keeps nodes' subnets in Swarm's own store. Each is a config whose name is the subnet's, and Swarm lets a name be
-//! taken only once. Its labels say whose it is, and where that node is.
+//! Stores nodes' subnets in Swarm's own store. Each claim is a config named after the subnet, and Swarm allows only
+//! one config with a given name. The config's labels have the owning node and its underlay address.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -20,7 +20,7 @@ use crate::{
     records::Id,
 };
 
-/// The labels of the newest config with this name, or this and a dot and more, are the cluster's settings.
+/// The cluster's settings are the labels of the newest config named `selvedge` or `selvedge.ANYTHING`.
 const SETTINGS: &str = "selvedge";
 const CLAIM: &str = "selvedge-subnet-";
 const RANGE: &str = "selvedge.range";
@@ -32,8 +32,8 @@ pub struct Claims {
     pub range: Subnet,
     pub defaults: Labels,
     pub held: HashMap<NodeName, Claim>,
-    /// The configs that are a node's second, or outside the range.
-    void: Vec<Id>,
+    /// Claims to delete: a node's second claim, or a claim outside the range.
+    invalid: Vec<Id>,
     names: Vec<String>,
 }
 
@@ -58,12 +58,13 @@ impl Claims {
     }
 
     fn parse(mut configs: Vec<Identified>) -> Result<Self> {
-        // Not by version, which an update changes.
+        // Sorted by creation time, because an update changes a config's version.
         configs.sort_by(|a, b| (a.created_at, &a.id).cmp(&(b.created_at, &b.id)));
         let settings = configs.iter().rfind(|config| config.spec.name.split('.').next() == Some(SETTINGS));
         let mut defaults = ours(settings.map(|config| config.spec.labels.clone()).unwrap_or_default());
         configs.retain(|config| config.spec.name.starts_with(CLAIM));
-        // Settings that are being replaced must not move every node.
+        // While the settings config is being replaced, the range comes from the claims, so that nodes keep their
+        // subnets.
         let kept = configs.iter().rev().find_map(|config| range(config.spec.labels.get(RANGE)?));
         let range = match defaults.remove(RANGE) {
             Some(text) => range(&text).with_context(|| {
@@ -71,9 +72,11 @@ impl Claims {
             })?,
             None => kept.unwrap_or(IpNet::new_assert([10, 32, 0, 0].into(), 12).into()),
         };
-        let (held, void, names) = Default::default();
-        let mut claims = Self { range, defaults, held, void, names };
-        configs.into_iter().for_each(|config| claims.add(config));
+        let mut claims =
+            Self { range, defaults, held: HashMap::new(), invalid: Vec::new(), names: Vec::new() };
+        for config in configs {
+            claims.add(config);
+        }
         Ok(claims)
     }
 
@@ -81,10 +84,12 @@ impl Claims {
         if let Some(owner) = spec.labels.get(OWNER).map(|owner| NodeName::new(owner.as_str())) {
             let subnet = format!("{}/{}", &spec.name[CLAIM.len()..], prefix()).parse::<Subnet>().ok();
             let underlay = || {
-                let (address, mtu) = (spec.labels.get(ADDRESS)?, spec.labels.get(MTU)?);
+                let address = spec.labels.get(ADDRESS)?;
+                let mtu = spec.labels.get(MTU)?;
                 Some(Underlay { address: address.parse().ok()?, mtu: mtu.parse().ok()?, direct: None })
             };
-            match subnet.filter(|it| self.range.net().contains(&it.net()) && !self.held.contains_key(&owner))
+            match subnet
+                .filter(|subnet| self.range.net().contains(&subnet.net()) && !self.held.contains_key(&owner))
             {
                 Some(subnet) => {
                     self.held.insert(
@@ -92,15 +97,15 @@ impl Claims {
                         Claim { subnet, underlay: underlay(), config: id, version: version.index },
                     );
                 }
-                None => self.void.push(id),
+                None => self.invalid.push(id),
             }
         }
         self.names.push(spec.name);
     }
 
-    /// Frees the subnets of nodes that are no `members`, and writes the claims that are `wanted`. Tells whether it
-    /// tried to write. The members must have been read after the claims, or a new node's would be freed.
-    pub async fn settle(
+    /// Frees the subnets of nodes that are not `members`, and writes the `wanted` claims. Returns whether it tried
+    /// to write. `members` must have been read after the claims, or a new node's subnet would be freed.
+    pub async fn reconcile(
         &self,
         engine: &Engine,
         members: &HashMap<NodeName, Vec<IpAddr>>,
@@ -108,12 +113,13 @@ impl Claims {
     ) -> Result<bool> {
         let mut has_written = false;
         let orphans = self.held.iter().filter(|(owner, _)| !members.contains_key(owner));
-        for id in orphans.map(|(_, claim)| &claim.config).chain(&self.void) {
+        for id in orphans.map(|(_, claim)| &claim.config).chain(&self.invalid) {
             has_written = true;
             let deleted = engine.delete(&format!("/configs/{id}")).await;
             deleted.or_else(|error| if has_status(&error, 404) { Ok(()) } else { Err(error) })?;
         }
-        let addresses = members.values().flatten().copied().chain(wanted.values().map(|it| it.address));
+        let addresses =
+            members.values().flatten().copied().chain(wanted.values().map(|underlay| underlay.address));
         let mut free = self.free(addresses.collect());
         for (node, underlay) in wanted.iter().filter(|(node, _)| members.contains_key(node)) {
             let (path, subnet) = match self.held.get(node) {
@@ -124,15 +130,16 @@ impl Claims {
                 None => ("/configs/create".into(), free.next()),
             };
             let Some(subnet) = subnet else { continue };
-            let (address, mtu) = (underlay.address, underlay.mtu.to_string());
+            let address = underlay.address;
+            let mtu = underlay.mtu.to_string();
             let labels = json!({ OWNER: node, RANGE: self.range, ADDRESS: address, MTU: mtu });
             has_written = true;
-            // A config must have data. This is "claim".
+            // A config must have data. This is "claim" in base64.
             match engine
                 .post(&path, json!({ "Name": name(subnet), "Labels": labels, "Data": "Y2xhaW0=" }))
                 .await
             {
-                // Another manager was first, most likely for the same node.
+                // Another manager claimed the subnet first, most likely for the same node.
                 Err(error) if error.is::<Refused>() => tracing::debug!("cannot claim {subnet}: {error}"),
                 written => written?,
             }
@@ -140,7 +147,8 @@ impl Claims {
         Ok(has_written)
     }
 
-    /// One that has a node's address in it would cut that node off.
+    /// The unclaimed subnets. A subnet that contains a node's address is skipped, because using it would cut that
+    /// node off.
     fn free(&self, addresses: Vec<IpAddr>) -> impl Iterator<Item = Subnet> {
         let all = (0..self.range.part_count(prefix())).map(|index| self.range.part(prefix(), index));
         all.filter(move |&subnet| {
@@ -170,6 +178,9 @@ mod tests {
     fn a_subnet_with_a_nodes_address_in_it_is_never_claimed() {
         let claims = Claims::parse(Vec::new()).unwrap();
         let free = claims.free(vec![[10, 32, 0, 7].into(), [10, 32, 2, 1].into()]);
-        assert_eq!(Vec::from_iter(free.take(2).map(|it| it.to_string())), ["10.32.1.0/24", "10.32.3.0/24"]);
+        assert_eq!(
+            Vec::from_iter(free.take(2).map(|subnet| subnet.to_string())),
+            ["10.32.1.0/24", "10.32.3.0/24"]
+        );
     }
 }

@@ -1,4 +1,4 @@
-//! What a manager knows, from Swarm and from the agents, and the records that follow from it. No I/O.
+//! Combines what a manager reads from Swarm with the agents' heartbeats, and derives the records to publish. No I/O.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -18,38 +18,39 @@ use crate::{
     records::{Id, Key, NodeRecord, PublishedPort, ServiceRecord, SwarmRecord, TaskRecord},
 };
 
-/// How long a ledger that has gained a view of the Swarm waits for agents, before it says that they are absent. Until then
-/// it may have turned their calls away, or been cut off from them too.
+/// After gaining a view of the Swarm, a manager waits this long for heartbeats before it reports agents as absent.
+/// Until then it may have refused their calls, or been cut off from them too.
 const WARM_UP: Duration = Duration::from_secs(4);
 
-/// None for one that is gone, or a task that does not run.
+/// Objects by id. None marks an object that was removed, or a task that is not running.
 pub type Found<T> = HashMap<Id, Option<T>>;
 
 pub struct Ledger {
     nodes: HashMap<NodeName, Node>,
     claims: HashMap<NodeName, Claim>,
-    callers: HashMap<NodeName, Caller>,
-    /// Where callers have said that they are, if their claims do not. The order is one on which all managers agree.
+    agents: HashMap<NodeName, Agent>,
+    /// The underlay that each agent reported, where its claim is missing or differs. The map is sorted, so that all
+    /// managers allocate subnets in the same order.
     unclaimed: BTreeMap<NodeName, Underlay>,
     services: HashMap<Id, ServiceRecord>,
-    /// Those that Swarm says are running, as it has them.
+    /// The tasks that Swarm reports as running, without the agents' task reports.
     tasks: HashMap<Id, TaskRecord>,
     tasks_on: HashMap<NodeName, HashSet<Id>>,
     /// See [`TaskRecord::former_ports`].
     former_ports: HashMap<Id, Vec<PublishedPort>>,
 
     table: RecordTable,
-    /// When the leader was first heard, or heard again after a doubt.
-    sighted: Instant,
-    /// When the leader was last heard, if nothing has gone wrong since.
-    beaten: Option<Instant>,
+    /// When contact with the leader was established, or last re-established.
+    leader_since: Instant,
+    /// When the leader last responded. None if the view was invalidated since.
+    leader_last_seen: Option<Instant>,
 }
 
-struct Caller {
-    /// The last in which it served, or else its last.
+struct Agent {
+    /// The last heartbeat in which the agent was serving, or else its last heartbeat.
     heartbeat: NodeHeartbeat,
-    /// None once that is [too long ago](GRACE).
-    served: Option<Instant>,
+    /// When the agent last reported that it was serving. None once that is longer ago than [`GRACE`].
+    last_served: Option<Instant>,
 }
 
 impl Ledger {
@@ -57,19 +58,19 @@ impl Ledger {
         Self {
             nodes: HashMap::new(),
             claims: HashMap::new(),
-            callers: HashMap::new(),
+            agents: HashMap::new(),
             unclaimed: BTreeMap::new(),
             services: HashMap::new(),
             tasks: HashMap::new(),
             tasks_on: HashMap::new(),
             former_ports: HashMap::new(),
             table: RecordTable::new(),
-            sighted: now,
-            beaten: None,
+            leader_since: now,
+            leader_last_seen: None,
         }
     }
 
-    /// The services and the tasks of which it has something else than these lists of all.
+    /// The ids of the services and of the tasks that differ between the ledger and these complete lists.
     pub fn differences(&self, services: &Found<ServiceRecord>, tasks: &Found<TaskRecord>) -> [Vec<Id>; 2] {
         fn differing<T: PartialEq>(known: &HashMap<Id, T>, listed: &Found<T>) -> Vec<Id> {
             let changed = listed.iter().filter(|(id, found)| known.get(*id) != found.as_ref());
@@ -79,7 +80,7 @@ impl Ledger {
         [differing(&self.services, services), differing(&self.tasks, tasks)]
     }
 
-    /// A node whose claim could not be written is among them again after its next call.
+    /// Takes the claims that need writing. If a write fails, the node's next heartbeat adds its claim again.
     pub fn take_unclaimed(&mut self) -> BTreeMap<NodeName, Underlay> {
         std::mem::take(&mut self.unclaimed)
     }
@@ -89,25 +90,30 @@ impl Ledger {
         let nodes = nodes.into_iter().map(|node| (node.id.clone(), node)).collect();
         let before = std::mem::replace(&mut self.nodes, nodes);
         self.claims = claims;
-        self.callers.retain(|name, _| self.nodes.contains_key(name));
+        self.agents.retain(|name, _| self.nodes.contains_key(name));
         for name in HashSet::<_>::from_iter(before.keys().chain(self.nodes.keys()).cloned()) {
-            self.write_node(&name);
+            self.publish_node(&name);
             if before.get(&name).map(Node::is_down) != self.nodes.get(&name).map(Node::is_down) {
-                self.write_tasks_on(&name);
+                self.publish_tasks_on(&name);
             }
         }
         self.table.commit();
     }
 
-    /// Services come first, so that a task is never older than it seems.
+    /// Services are applied first, so that a new task is not mistaken for one that started before its service's
+    /// ports changed.
     pub fn set(&mut self, services: Found<ServiceRecord>, tasks: Found<TaskRecord>) {
-        services.into_iter().for_each(|(id, service)| self.set_service(id, service));
-        tasks.into_iter().for_each(|(id, task)| self.set_task(id, task));
+        for (id, service) in services {
+            self.set_service(id, service);
+        }
+        for (id, task) in tasks {
+            self.set_task(id, task);
+        }
         self.table.commit();
     }
 
-    /// Tells whether the node's claim has to be written.
-    pub fn attend(
+    /// Records a node's heartbeat. Returns whether the node's claim has to be written.
+    pub fn handle_heartbeat(
         &mut self,
         node: NodeName,
         mut heartbeat: NodeHeartbeat,
@@ -117,62 +123,71 @@ impl Ledger {
         heartbeat.aliases.truncate(limits::ALIASES);
         let is_unclaimed =
             self.claims.get(&node).is_none_or(|claim| claim.underlay != Some(heartbeat.underlay));
-        self.unclaimed.extend(is_unclaimed.then(|| (node.clone(), heartbeat.underlay)));
+        if is_unclaimed {
+            self.unclaimed.insert(node.clone(), heartbeat.underlay);
+        }
 
-        // An agent that is starting does not serve yet, but its kernel still does. What the one before it said stands
-        // then. If this ledger is new too, each would otherwise wait for the other.
-        let before = self.callers.get(&node);
-        let served = (heartbeat.is_serving || (heartbeat.is_resuming && before.is_none())).then_some(now);
-        if heartbeat.is_serving || before.is_none_or(|caller| caller.served.is_none()) {
-            let is_news =
-                before.is_none_or(|it| it.heartbeat != heartbeat || it.served.is_some() != served.is_some());
-            self.callers.insert(node.clone(), Caller { heartbeat, served });
-            if is_news {
-                self.rewrite(&node);
+        // An agent that is starting does not serve yet, but its kernel still does, so the previous agent's heartbeat
+        // stays in effect. A new ledger has no such heartbeat and counts the node as serving. Otherwise the manager
+        // and the agent would wait for each other.
+        let before = self.agents.get(&node);
+        let last_served =
+            (heartbeat.is_serving || (heartbeat.is_resuming && before.is_none())).then_some(now);
+        if heartbeat.is_serving || before.is_none_or(|agent| agent.last_served.is_none()) {
+            let has_changed = before.is_none_or(|agent| {
+                agent.heartbeat != heartbeat || agent.last_served.is_some() != last_served.is_some()
+            });
+            self.agents.insert(node.clone(), Agent { heartbeat, last_served });
+            if has_changed {
+                self.publish_node_and_tasks(&node);
             }
         }
         Ok(is_unclaimed)
     }
 
-    pub fn age(&mut self, now: Instant) {
-        let lapsed = |(name, caller): (&NodeName, &mut Caller)| {
-            caller.served.take_if(|at| now > *at + GRACE).map(|_| name.clone())
+    pub fn expire(&mut self, now: Instant) {
+        let lapsed = |(name, agent): (&NodeName, &mut Agent)| {
+            agent.last_served.take_if(|at| now > *at + GRACE).map(|_| name.clone())
         };
-        Vec::from_iter(self.callers.iter_mut().filter_map(lapsed)).iter().for_each(|name| self.rewrite(name));
-        if self.beaten.is_some_and(|at| now > at + 4 * LEADER_CHECK_INTERVAL) {
-            self.doubt();
+        for name in &Vec::from_iter(self.agents.iter_mut().filter_map(lapsed)) {
+            self.publish_node_and_tasks(name);
+        }
+        if self.leader_last_seen.is_some_and(|at| now > at + 4 * LEADER_CHECK_INTERVAL) {
+            self.invalidate();
         }
     }
 
-    /// The leader was heard just now. Agents renew their lease on that.
-    pub fn beat(&mut self, now: Instant) {
-        if self.beaten.replace(now).is_none() {
-            self.sighted = now;
+    /// Records that the leader has just responded, and tells the agents, which renew their lease.
+    pub fn confirm_leader(&mut self, now: Instant) {
+        if self.leader_last_seen.replace(now).is_none() {
+            self.leader_since = now;
         }
         self.table.confirm();
     }
 
-    /// What it has may be out of date, so agents had better ask another manager.
-    pub fn doubt(&mut self) {
-        self.beaten = None;
+    /// Marks the view as possibly out of date, and ends all watches so that agents try another manager.
+    pub fn invalidate(&mut self) {
+        self.leader_last_seen = None;
         self.table.end_subscriptions();
     }
 
-    /// For good: it has no members from now on, and says that it cannot tell.
+    /// Permanently empties the ledger, so that it refuses every call for lack of a current view.
     pub fn close(&mut self) {
-        *self = Self::new(self.sighted);
+        *self = Self::new(self.leader_since);
     }
 
-    /// A snapshot, and all that follows it.
+    /// Returns a snapshot, and a subscription to all later updates.
     pub fn subscribe(&self, node: &NodeName, now: Instant) -> Result<(EncodedUpdate, Subscription), Refusal> {
         self.check_member(node)?;
         let is_awaited = |name: &NodeName| {
             self.nodes.get(name).is_some_and(|node| !node.is_down()) && self.present(name).is_none()
         };
-        if self.beaten.is_none() {
-            Err(Refusal::Failed("it has no current view of the Swarm".into()))
-        } else if now < self.sighted + WARM_UP && self.claims.keys().any(|it| it != node && is_awaited(it)) {
-            Err(Refusal::Failed("it is starting".into()))
+        if self.leader_last_seen.is_none() {
+            Err(Refusal::Failed("the manager has no current view of the Swarm".into()))
+        } else if now < self.leader_since + WARM_UP
+            && self.claims.keys().any(|owner| owner != node && is_awaited(owner))
+        {
+            Err(Refusal::Failed("the manager's agent is starting".into()))
         } else {
             Ok(self.table.subscribe())
         }
@@ -181,8 +196,8 @@ impl Ledger {
     pub fn check_member(&self, node: &NodeName) -> Result<(), Refusal> {
         match self.nodes.contains_key(node) {
             true => Ok(()),
-            false if self.beaten.is_none() => {
-                Err(Refusal::Failed("it has no current view of the Swarm".into()))
+            false if self.leader_last_seen.is_none() => {
+                Err(Refusal::Failed("the manager has no current view of the Swarm".into()))
             }
             false => Err(Refusal::Removed),
         }
@@ -193,10 +208,11 @@ impl Ledger {
         let before = self.services.remove(&id);
         let Some(service) = service else { return };
         if let Some(before) = before.filter(|before| before.ports != service.ports) {
-            let its = self.tasks.iter().filter(|(_, task)| task.service == id).map(|(id, _)| id.clone());
-            for task in Vec::from_iter(its) {
+            let service_tasks =
+                self.tasks.iter().filter(|(_, task)| task.service == id).map(|(id, _)| id.clone());
+            for task in Vec::from_iter(service_tasks) {
                 self.former_ports.entry(task.clone()).or_insert_with(|| before.ports.clone());
-                self.write_task(task);
+                self.publish_task(task);
             }
         }
         self.services.insert(id, service);
@@ -215,28 +231,29 @@ impl Ledger {
             }
             None => _ = self.former_ports.remove(&id),
         }
-        self.write_task(id);
+        self.publish_task(id);
     }
 
-    /// What the node's agent last said, if it serves.
+    /// The node's last heartbeat, if its agent is serving.
     fn present(&self, node: &NodeName) -> Option<&NodeHeartbeat> {
-        self.callers.get(node).filter(|caller| caller.served.is_some()).map(|caller| &caller.heartbeat)
+        self.agents.get(node).filter(|agent| agent.last_served.is_some()).map(|agent| &agent.heartbeat)
     }
 
-    fn rewrite(&mut self, node: &NodeName) {
-        self.write_node(node);
-        self.write_tasks_on(node);
+    fn publish_node_and_tasks(&mut self, node: &NodeName) {
+        self.publish_node(node);
+        self.publish_tasks_on(node);
         self.table.commit();
     }
 
-    /// Who is a peer follows from Swarm's store alone. A manager that some agents cannot reach would otherwise have
-    /// its watchers drop their packets.
-    fn write_node(&mut self, name: &NodeName) {
-        let said = self.callers.get(name).map(|caller| &caller.heartbeat);
+    /// Publishes a node's record. Whether a node is a peer depends only on Swarm's store, not on heartbeats.
+    /// Otherwise, if some agents could not reach a manager, that manager's watchers would drop their packets.
+    fn publish_node(&mut self, name: &NodeName) {
+        let heartbeat = self.agents.get(name).map(|agent| &agent.heartbeat);
         let record = self.nodes.get(name).map(|node| {
-            let placed = self.claims.get(name).and_then(|claim| {
-                let (Underlay { address, mtu, .. }, subnets) = (claim.underlay?, vec![claim.subnet]);
-                let aliases = said.map(|said| said.aliases.clone()).unwrap_or_default();
+            let overlay_node = self.claims.get(name).and_then(|claim| {
+                let Underlay { address, mtu, .. } = claim.underlay?;
+                let subnets = vec![claim.subnet];
+                let aliases = heartbeat.map(|heartbeat| heartbeat.aliases.clone()).unwrap_or_default();
                 Some(selvedge_model::Node {
                     aliases,
                     ..selvedge_model::Node::new(node.created_at, subnets, address, mtu)
@@ -245,24 +262,29 @@ impl Ledger {
             NodeRecord {
                 hostname: node.description.hostname.clone(),
                 manager: node.manager_status.as_ref().and_then(|status| status.host()),
-                is_present: placed.is_some() && self.present(name).is_some(),
-                node: placed,
-                firewall_conflicts: said.map(|said| said.firewall_conflicts.clone()).unwrap_or_default(),
+                is_present: overlay_node.is_some() && self.present(name).is_some(),
+                node: overlay_node,
+                firewall_conflicts: heartbeat
+                    .map(|heartbeat| heartbeat.firewall_conflicts.clone())
+                    .unwrap_or_default(),
             }
         });
         self.table.put(Key::Node(name.clone()), record);
     }
 
-    fn write_tasks_on(&mut self, node: &NodeName) {
-        self.tasks_on.get(node).cloned().into_iter().flatten().for_each(|id| self.write_task(id));
+    fn publish_tasks_on(&mut self, node: &NodeName) {
+        for id in self.tasks_on.get(node).cloned().into_iter().flatten() {
+            self.publish_task(id);
+        }
     }
 
-    fn write_task(&mut self, id: Id) {
+    fn publish_task(&mut self, id: Id) {
         let record = self.tasks.get(&id).and_then(|task| {
             let report = match self.present(&task.node) {
-                // It knows best whether a container lives, and has its kernel ready for it.
-                Some(said) => said.tasks.get(&id)?.clone(),
-                // Swarm goes on saying for a day that a lost node's tasks run.
+                // The node's agent knows best whether a container is alive, and lists a task only when its kernel is
+                // ready for it.
+                Some(heartbeat) => heartbeat.tasks.get(&id)?.clone(),
+                // Swarm keeps reporting a lost node's tasks as running for a day.
                 None => {
                     self.nodes.get(&task.node).filter(|node| !node.is_down()).map(|_| Default::default())?
                 }
@@ -281,19 +303,19 @@ mod tests {
 
     #[test]
     fn agents_are_waited_for_however_late_the_swarm_is_read() {
-        let (mut ledger, [one, other]) = (Ledger::new(Instant::now()), ["one", "other"].map(NodeName::new));
+        let mut ledger = Ledger::new(Instant::now());
+        let [one, other] = ["one", "other"].map(NodeName::new);
         let underlay = Underlay { address: [192, 0, 2, 1].into(), mtu: 1500, direct: None };
-        let (aliases, tasks, firewall_conflicts) = Default::default();
         let serving = NodeHeartbeat {
             underlay,
-            aliases,
+            aliases: Vec::new(),
             is_serving: true,
             is_resuming: false,
-            tasks,
-            firewall_conflicts,
+            tasks: BTreeMap::new(),
+            firewall_conflicts: Vec::new(),
         };
         let late = Instant::now() + 10 * WARM_UP;
-        assert!(ledger.attend(other.clone(), serving.clone(), late).is_err());
+        assert!(ledger.handle_heartbeat(other.clone(), serving.clone(), late).is_err());
 
         let subnet: selvedge_model::Subnet = "10.32.0.0/24".parse().unwrap();
         let swarm = json!({ "range": subnet, "port": 4789, "ingress_is_encrypted": false, "defaults": {} });
@@ -301,13 +323,13 @@ mod tests {
         let claims = [(other.clone(), Claim::of(subnet))].into();
         ledger.set_members(from_value(swarm).unwrap(), vec![node(&one), node(&other)], claims);
         for now in [late, late + 2 * GRACE] {
-            // The second time it has lost the leader and the agent, and finds the leader first.
-            ledger.age(now);
-            ledger.beat(now);
+            // In the second round the ledger has lost both the leader and the agent, and regains the leader first.
+            ledger.expire(now);
+            ledger.confirm_leader(now);
             assert!(ledger.subscribe(&one, now).is_err());
-            ledger.beat(now + LEADER_CHECK_INTERVAL);
+            ledger.confirm_leader(now + LEADER_CHECK_INTERVAL);
             assert!(ledger.subscribe(&one, now + WARM_UP).is_ok());
-            ledger.attend(other.clone(), serving.clone(), now).unwrap();
+            ledger.handle_heartbeat(other.clone(), serving.clone(), now).unwrap();
             assert!(ledger.subscribe(&one, now).is_ok());
         }
     }

@@ -1,12 +1,14 @@
-//! What an agent does besides while its node is a manager: it reads the Swarm into a [`ledger`], and serves that.
+//! The extra work of an agent on a manager node: it reads the Swarm into a [`ledger`], and serves the ledger to all
+//! agents.
 //!
-//! Managers do not talk to each other. Each reads the same Swarm and hears from every agent, so all say the same.
+//! Managers do not talk to each other. Each reads the same Swarm and gets every agent's heartbeats, so all publish
+//! the same records.
 
 mod claims;
 mod ledger;
-mod notices;
 mod reader;
 mod serve;
+mod store_watch;
 mod table;
 
 use std::{
@@ -23,28 +25,28 @@ use tokio::{sync::Notify, time::sleep};
 use self::ledger::Ledger;
 use crate::{Engine, Trust};
 
-/// How often a manager makes sure that it hears its leader, and then tells the agents that it does.
+/// How often a manager checks that it can reach its leader, and confirms that to the agents.
 pub const LEADER_CHECK_INTERVAL: Duration = Duration::from_secs(3);
-/// How often an agent calls even if it has nothing new.
+/// How often an agent sends a heartbeat if nothing has changed.
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(2);
 /// How long a silent agent counts as present, so that its restart moves no traffic.
 pub const GRACE: Duration = Duration::from_secs(10);
 
-const ROLE_PERIOD: Duration = Duration::from_secs(1);
+const ROLE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Manager {
     pub node: NodeName,
     pub engine: Engine,
     pub trust: Trust,
-    /// Docker's, which has the socket of Swarm's own store.
+    /// Docker's exec root, which contains the socket of Swarm's store.
     pub exec_root: PathBuf,
 }
 
 #[derive(Clone)]
 struct Shared {
     ledger: Arc<Mutex<Ledger>>,
-    /// A node has called whose claim has to be written.
-    newcomer: Arc<Notify>,
+    /// Signalled when a heartbeat arrives from a node whose claim has to be written.
+    claim_needed: Arc<Notify>,
 }
 
 impl Shared {
@@ -54,49 +56,52 @@ impl Shared {
 }
 
 impl Manager {
-    /// Serves whenever the node is a manager. `tell` hears why it cannot, and None when it can again.
-    pub async fn run(&self, tell: impl Fn(Option<String>)) -> Infallible {
+    /// Serves whenever the node is a manager. `report` is called with the reason when serving fails, and with None
+    /// when it works again.
+    pub async fn run(&self, report: impl Fn(Option<String>)) -> Infallible {
         let await_role = async |wanted: bool| {
             while self.trust.role().is_some_and(|(_, is_manager)| is_manager) != wanted {
-                sleep(ROLE_PERIOD).await;
+                sleep(ROLE_CHECK_INTERVAL).await;
             }
         };
         loop {
             await_role(true).await;
             tokio::select! {
-                Err(error) = self.serve(&tell) => {
-                    tell(Some(format!("{error:#}")));
-                    sleep(ROLE_PERIOD).await;
+                Err(error) = self.serve(&report) => {
+                    report(Some(format!("{error:#}")));
+                    sleep(ROLE_CHECK_INTERVAL).await;
                 }
                 () = await_role(false) => {
                     tracing::info!("this node is no longer a manager");
-                    tell(None);
+                    report(None);
                 }
             }
         }
     }
 
-    async fn serve(&self, tell: &impl Fn(Option<String>)) -> Result<Infallible> {
-        let shared =
-            Shared { ledger: Arc::new(Mutex::new(Ledger::new(Instant::now()))), newcomer: Arc::default() };
+    async fn serve(&self, report: &impl Fn(Option<String>)) -> Result<Infallible> {
+        let shared = Shared {
+            ledger: Arc::new(Mutex::new(Ledger::new(Instant::now()))),
+            claim_needed: Arc::default(),
+        };
         let read = async {
             loop {
-                let Err(error) = reader::follow(self, &shared, || tell(None)).await;
-                shared.ledger().doubt();
-                tell(Some(format!("{error:#}")));
-                sleep(ROLE_PERIOD).await;
+                let Err(error) = reader::follow(self, &shared, || report(None)).await;
+                shared.ledger().invalidate();
+                report(Some(format!("{error:#}")));
+                sleep(ROLE_CHECK_INTERVAL).await;
             }
         };
-        let age = async {
+        let expire = async {
             loop {
-                sleep(ROLE_PERIOD).await;
-                shared.ledger().age(Instant::now());
+                sleep(ROLE_CHECK_INTERVAL).await;
+                shared.ledger().expire(Instant::now());
             }
         };
         tokio::select! {
             end = serve::serve(self.trust.clone(), shared.clone()) => end,
             never = read => never,
-            never = age => never,
+            never = expire => never,
         }
     }
 }

@@ -17,7 +17,7 @@ use super::{
     LEADER_CHECK_INTERVAL, Manager, Shared,
     claims::Claims,
     ledger::Found,
-    notices::{Kind, Notice, Notices},
+    store_watch::{Kind, ObjectChange, StoreWatch},
 };
 use crate::{
     Engine,
@@ -26,67 +26,73 @@ use crate::{
     records::{Id, ServiceRecord, SwarmRecord, TaskRecord},
 };
 
-/// How many objects are asked for at once.
-const CHUNK: usize = 100;
-/// Without [`Notices`] everything is listed this often, or less so if that would take over a fifth of the time.
-const POLLING_PERIOD: Duration = Duration::from_millis(250);
-/// With them, only in case one was missed.
-const AUDIT_PERIOD: Duration = Duration::from_secs(900);
-/// Answers come from the leader, which may apply a change a moment after this manager has.
+/// How many objects are requested at once.
+const BATCH_SIZE: usize = 100;
+/// Without a [`StoreWatch`] watch, everything is listed this often, or less often if listing would take more than a
+/// fifth of the time.
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+/// With a watch, everything is listed this often, in case a change was missed.
+const RESYNC_INTERVAL: Duration = Duration::from_secs(900);
+/// Responses come from the leader, which may apply a change slightly later than this manager.
 const LAG: Duration = Duration::from_millis(20);
 const LAG_TRIES: u32 = 10;
 
-/// `is_well` is called whenever the ledger is known to be up to date.
-pub async fn follow(manager: &Manager, shared: &Shared, is_well: impl Fn()) -> Result<Infallible> {
+/// `on_current` is called whenever the ledger is known to be up to date.
+pub async fn follow(manager: &Manager, shared: &Shared, on_current: impl Fn()) -> Result<Infallible> {
     let reader = Reader { engine: &manager.engine, shared };
-    // Only a leader with a quorum answers this.
+    // This request succeeds only if there is a leader with a quorum.
     let ask_leader = async || reader.engine.get::<IgnoredAny>(&format!("/nodes/{}", manager.node)).await;
-    // Asked first, so that a Docker that is away is not taken for one that gives no notices.
+    // Checked first, so that a Docker that is down is not mistaken for one without a watch socket.
     ask_leader().await?;
-    let opened = timeout(2 * LEADER_CHECK_INTERVAL, Notices::open(&manager.exec_root, &manager.trust)).await;
-    let mut notices = (opened.map_err(Into::into).flatten())
-        .inspect_err(|why| {
+    let opened =
+        timeout(2 * LEADER_CHECK_INTERVAL, StoreWatch::open(&manager.exec_root, &manager.trust)).await;
+    let mut watch = (opened.map_err(Into::into).flatten())
+        .inspect_err(|reason| {
             tracing::warn!(
-                "tasks are polled, which is slow in a large Swarm; see --docker-exec-root: {why:#}"
+                "tasks are polled, which is slow in a large Swarm; see --docker-exec-root: {reason:#}"
             )
         })
         .ok();
     reader.read_everything().await?;
 
-    let period = if notices.is_some() { AUDIT_PERIOD } else { POLLING_PERIOD };
-    let (mut audit, mut beats) = (pin!(reader.audit(period)), interval(LEADER_CHECK_INTERVAL));
-    beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let resync_interval = if watch.is_some() { RESYNC_INTERVAL } else { POLL_INTERVAL };
+    let mut resync = pin!(reader.resync(resync_interval));
+    let mut leader_checks = interval(LEADER_CHECK_INTERVAL);
+    leader_checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
-        let heard = async {
-            match &mut notices {
-                Some(notices) => notices.next().await,
+        let received = async {
+            match &mut watch {
+                Some(watch) => watch.next().await,
                 None => std::future::pending().await,
             }
         };
         tokio::select! {
-            heard = heard => reader.read_changed(with_those_waiting(heard?, &mut notices).await?).await?,
-            audited = &mut audit => {
-                let (suspects, took) = audited?;
-                reader.read_changed(suspects).await?;
+            received = received => reader.read_changed(with_buffered(received?, &mut watch).await?).await?,
+            resynced = &mut resync => {
+                let (possible_changes, took) = resynced?;
+                reader.read_changed(possible_changes).await?;
                 reader.read_members().await?;
-                audit.set(reader.audit(period.max(4 * took)));
+                resync.set(reader.resync(resync_interval.max(4 * took)));
             }
-            () = shared.newcomer.notified() => reader.read_members().await?,
-            _ = beats.tick() => {
+            () = shared.claim_needed.notified() => reader.read_members().await?,
+            _ = leader_checks.tick() => {
                 ask_leader().await?;
-                shared.ledger().beat(Instant::now());
-                is_well();
+                shared.ledger().confirm_leader(Instant::now());
+                on_current();
             }
         }
     }
 }
 
-/// Adds the notices that have already arrived. It must not be cancelled.
-async fn with_those_waiting(mut all: Vec<Notice>, notices: &mut Option<Notices>) -> Result<Vec<Notice>> {
-    while let Some(notices) = notices.as_mut().filter(|_| all.len() < 10 * CHUNK) {
+/// Adds the changes that have already arrived. The future must not be cancelled.
+async fn with_buffered(
+    mut all: Vec<ObjectChange>,
+    watch: &mut Option<StoreWatch>,
+) -> Result<Vec<ObjectChange>> {
+    while let Some(watch) = watch.as_mut().filter(|_| all.len() < 10 * BATCH_SIZE) {
         tokio::select! {
             biased;
-            more = notices.next() => all.extend(more?),
+            more = watch.next() => all.extend(more?),
             () = std::future::ready(()) => break,
         }
     }
@@ -103,19 +109,21 @@ impl Reader<'_> {
         self.read_members().await?;
         let (services, tasks) = self.list().await?;
         self.shared.ledger().set(services.clone(), tasks.clone());
-        self.read_changed(self.suspects(&services, &tasks)).await
+        self.read_changed(self.possible_changes(&services, &tasks)).await
     }
 
-    /// Waits, and then finds what may have changed, and how long that took. A list of all tasks takes seconds and is
-    /// out of date when it arrives, so it is only compared, and notices are followed meanwhile.
-    async fn audit(&self, after: Duration) -> Result<(Vec<Notice>, Duration)> {
+    /// Waits, and then returns the objects that may have changed and how long the listing took. A list of all tasks
+    /// takes seconds and is out of date when it arrives, so it is only used to find differences, and the watch is
+    /// followed meanwhile.
+    async fn resync(&self, after: Duration) -> Result<(Vec<ObjectChange>, Duration)> {
         sleep(after).await;
         let started = Instant::now();
         let (services, tasks) = self.list().await?;
-        Ok((self.suspects(&services, &tasks), started.elapsed()))
+        Ok((self.possible_changes(&services, &tasks), started.elapsed()))
     }
 
-    /// Not the tasks' history, which may be five times as long, and so not those that are on their way out.
+    /// Lists the services, and the tasks that Swarm wants running. That leaves out the task history, which may be
+    /// five times as long, and also the tasks that are being stopped.
     async fn list(&self) -> Result<(Found<ServiceRecord>, Found<TaskRecord>)> {
         let services: Vec<Service> = self.engine.get("/services").await?;
         let wanted = json!({ "desired-state": ["running"] });
@@ -123,22 +131,28 @@ impl Reader<'_> {
         Ok((records(services).collect(), records(tasks).collect()))
     }
 
-    fn suspects(&self, services: &Found<ServiceRecord>, tasks: &Found<TaskRecord>) -> Vec<Notice> {
+    fn possible_changes(
+        &self,
+        services: &Found<ServiceRecord>,
+        tasks: &Found<TaskRecord>,
+    ) -> Vec<ObjectChange> {
         let differing =
             [Kind::Service, Kind::Task].into_iter().zip(self.shared.ledger().differences(services, tasks));
         differing
-            .flat_map(|(kind, ids)| ids.into_iter().map(move |id| Notice { kind, id, version: Some(0) }))
+            .flat_map(|(kind, ids)| {
+                ids.into_iter().map(move |id| ObjectChange { kind, id, version: Some(0) })
+            })
             .collect()
     }
 
-    /// The nodes with their subnets, and the settings. It also claims and frees subnets.
+    /// Reads the nodes, their subnets and the settings. It also claims and frees subnets.
     async fn read_members(&self) -> Result<()> {
         let swarm: Swarm = self.engine.get("/swarm").await?;
         let networks: Vec<Network> =
             self.engine.get(&filtered("/networks", json!({ "scope": ["swarm"] }))).await?;
         let ingress = networks.into_iter().find(|network| network.ingress);
         let wanted = self.shared.ledger().take_unclaimed();
-        // Managers that keep getting in each other's way go on at the next change.
+        // If other managers' writes keep conflicting, this gives up and tries again at the next change.
         for _ in 0..LAG_TRIES {
             let claims = Claims::read(self.engine).await?;
             let nodes: Vec<Node> = self.engine.get("/nodes").await?;
@@ -147,28 +161,32 @@ impl Reader<'_> {
                 range: claims.range,
                 port: if swarm.data_path_port == 0 { Vxlan::default().port } else { swarm.data_path_port },
                 ingress: ingress.as_ref().map(|network| network.id.clone()),
-                ingress_is_encrypted: ingress.as_ref().is_some_and(|it| it.options.contains_key("encrypted")),
+                ingress_is_encrypted: ingress
+                    .as_ref()
+                    .is_some_and(|network| network.options.contains_key("encrypted")),
                 defaults: claims.defaults.clone(),
             };
             self.shared.ledger().set_members(record, nodes, claims.held.clone());
-            if !claims.settle(self.engine, &members, &wanted).await? {
+            if !claims.reconcile(self.engine, &members, &wanted).await? {
                 break;
             }
         }
         Ok(())
     }
 
-    async fn read_changed(&self, notices: Vec<Notice>) -> Result<()> {
-        let (mut services, mut tasks, mut members) = (HashMap::new(), HashMap::new(), false);
-        for Notice { kind, id, version } in notices {
+    async fn read_changed(&self, changes: Vec<ObjectChange>) -> Result<()> {
+        let mut services = HashMap::new();
+        let mut tasks = HashMap::new();
+        let mut members = false;
+        for ObjectChange { kind, id, version } in changes {
             match kind {
                 Kind::Service => _ = services.insert(id, version),
                 Kind::Task => _ = tasks.insert(id, version),
                 Kind::Node | Kind::Network | Kind::Config => members = true,
             }
         }
-        let (services, tasks) =
-            (self.at_least::<Service>(services).await?, self.at_least::<Task>(tasks).await?);
+        let services = self.read_at_version::<Service>(services).await?;
+        let tasks = self.read_at_version::<Task>(tasks).await?;
         self.shared.ledger().set(services, tasks);
         if members {
             sleep(LAG).await;
@@ -177,24 +195,28 @@ impl Reader<'_> {
         Ok(())
     }
 
-    /// Each object in the version of its notice, or a later one.
-    async fn at_least<T: Object>(&self, notices: HashMap<Id, Option<u64>>) -> Result<Found<T::Record>> {
+    /// Reads each object in the version that the watch reported, or in a later one.
+    async fn read_at_version<T: Object>(
+        &self,
+        changes: HashMap<Id, Option<u64>>,
+    ) -> Result<Found<T::Record>> {
         let mut found = HashMap::new();
         let mut lagging: Vec<_> =
-            notices.iter().filter(|(_, version)| version.is_some()).map(|(id, _)| id).collect();
+            changes.iter().filter(|(_, version)| version.is_some()).map(|(id, _)| id).collect();
         for _ in 0..LAG_TRIES {
-            for ids in lagging.chunks(CHUNK) {
+            for ids in lagging.chunks(BATCH_SIZE) {
                 let objects: Vec<T> = self.engine.get(&filtered(T::PATH, json!({ "id": ids }))).await?;
                 found.extend(objects.into_iter().map(|object| (object.id().clone(), object)));
             }
-            // One that is missing is new to the leader or already gone, and either way has another notice to come.
-            lagging.retain(|&id| found.get(id).is_some_and(|object| Some(object.version()) < notices[id]));
+            // A missing object is not yet known to the leader, or is already removed. Either way the watch will
+            // report it again.
+            lagging.retain(|&id| found.get(id).is_some_and(|object| Some(object.version()) < changes[id]));
             if lagging.is_empty() {
                 break;
             }
             sleep(LAG).await;
         }
-        Ok(notices.into_keys().map(|id| (id, None)).chain(records(found.into_values())).collect())
+        Ok(changes.into_keys().map(|id| (id, None)).chain(records(found.into_values())).collect())
     }
 }
 

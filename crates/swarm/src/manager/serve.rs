@@ -1,4 +1,4 @@
-//! Answers the agents of the Swarm's members, and nobody else.
+//! Serves the agents of the Swarm's members, and refuses everyone else.
 
 use std::{
     convert::Infallible,
@@ -21,20 +21,21 @@ use super::Shared;
 use crate::{Trust, heartbeat::Request, trust::subject};
 
 /// How big a request may be, and how long it may take to arrive.
-const ALLOWANCE: (usize, Duration) = (4 << 20, Duration::from_secs(10));
+const REQUEST_LIMITS: (usize, Duration) = (4 << 20, Duration::from_secs(10));
 
-/// Serves the Swarm's state, and gives each node a share.
+/// Serves the Swarm's state, with a quota for each node.
 struct Service {
     shared: Shared,
     calls: Quota<NodeName>,
-    /// Each has a snapshot of its own. An agent needs one, and may be back before its old connections are found dead.
+    /// Each watch holds its own snapshot. An agent needs one watch, but may reconnect before its old connections
+    /// time out.
     watches: Quota<NodeName>,
 }
 
-/// Connections outlive the future, and are refused from then on.
-struct Closing(Shared);
+/// Closes the ledger when [`serve`] is dropped, so that connections that are still open are refused from then on.
+struct CloseOnDrop(Shared);
 
-impl Drop for Closing {
+impl Drop for CloseOnDrop {
     fn drop(&mut self) {
         self.0.ledger().close();
     }
@@ -42,11 +43,12 @@ impl Drop for Closing {
 
 pub async fn serve(trust: Trust, shared: Shared) -> Result<Infallible> {
     trust.server()?;
-    let _closing = Closing(shared.clone());
-    let (calls, watches) = (Quota::new("calls of this node", 4), Quota::new("watches of this node", 8));
+    let _closing = CloseOnDrop(shared.clone());
+    let calls = Quota::new("calls of this node", 4);
+    let watches = Quota::new("watches of this node", 8);
     let service = Service { shared, calls, watches };
     listener::serve(listener::bind(None)?, move || trust.server(), service).await?;
-    bail!("it stopped listening")
+    bail!("the manager's listener has stopped")
 }
 
 fn caller<T>(request: &tonic::Request<T>) -> tonic::Result<NodeName> {
@@ -59,13 +61,15 @@ impl ControlService for Service {
     async fn call(&self, request: tonic::Request<Streaming<Chunk>>) -> tonic::Result<ChunkResponse> {
         let node = caller(&request)?;
         let _permit = self.calls.take(node.clone()).await?;
-        let request = chunk::request(request, ALLOWANCE).await?;
+        let request = chunk::request(request, REQUEST_LIMITS).await?;
         let reply = match serde_json::from_slice(&request) {
-            Ok(Request::Heartbeat(heartbeat)) => self.shared.ledger().attend(node, heartbeat, Instant::now()),
+            Ok(Request::Heartbeat(heartbeat)) => {
+                self.shared.ledger().handle_heartbeat(node, heartbeat, Instant::now())
+            }
             _ => Err(Refusal::Denied("this is a Swarm's manager; use Docker's own commands".into())),
         };
         if let Ok(true) = reply {
-            self.shared.newcomer.notify_one();
+            self.shared.claim_needed.notify_one();
         }
         let reply =
             serde_json::to_vec(&reply.map(drop)).map_err(|error| Status::internal(error.to_string()))?;

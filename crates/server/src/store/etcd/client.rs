@@ -1,4 +1,4 @@
-//! Calls whichever member of etcd answers, and waits for that, as the rest of the store does for its disk.
+//! A blocking etcd client that fails over between members. It blocks like the file store does on its disk.
 
 use std::{
     path::Path,
@@ -27,16 +27,17 @@ use tonic_prost::ProstCodec;
 
 use super::{
     location::Etcd,
-    wire::{Compare, KeyValue, News, Operation, Outcome, Range, Transaction, Watch},
+    wire::{Compare, KeyValue, Operation, Outcome, Range, Transaction, Watch, WatchResponse},
 };
 use crate::mutex::lock;
 
-/// How long one member gets, and how long all get together.
-const ATTEMPT: Duration = Duration::from_secs(2);
-const PATIENCE: Duration = Duration::from_secs(7);
-const PAUSE: Duration = Duration::from_millis(100);
-/// A watch can hang without a word.
-const POLL: Duration = Duration::from_secs(1);
+/// The timeout for one request to one member.
+const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(2);
+/// The timeout for a request, over all members and retries.
+const TOTAL_TIMEOUT: Duration = Duration::from_secs(7);
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
+/// The log is also polled at this interval, because a watch can hang silently.
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Client {
     runtime: Handle,
@@ -45,15 +46,15 @@ pub struct Client {
 
 struct Members {
     all: Vec<(String, Channel)>,
-    /// Counts failures. The member in use follows from it.
-    turn: AtomicUsize,
-    news: (Mutex<bool>, Condvar),
-    /// Since when no member has answered, and why the last did not.
-    silence: Mutex<Option<(Instant, String)>>,
+    /// Counts failovers. The member in use is this number modulo the number of members.
+    failovers: AtomicUsize,
+    changes: (Mutex<bool>, Condvar),
+    /// Since when no member has responded, and the last error.
+    outage: Mutex<Option<(Instant, String)>>,
 }
 
 impl Client {
-    /// It has news of the keys that begin with `watched`, which ends in a slash.
+    /// Starts a client that watches the keys with the prefix `watched`, which must end in a slash.
     pub fn start(etcd: &Etcd, watched: String) -> Result<Self> {
         let read = |path: &Path| {
             selvedge_files::read_at_most(path, 16 << 20)?
@@ -74,10 +75,10 @@ impl Client {
             let _runtime = runtime.enter();
             let endpoint =
                 Endpoint::from_shared(format!("{}://{host}", if tls.is_some() { "https" } else { "http" }));
-            // etcd hangs up on a client that pings more often than every 5 seconds.
+            // etcd disconnects a client that pings more often than every 5 seconds.
             let endpoint = endpoint
                 .with_context(|| format!("{host:?} is not a host and a port"))?
-                .connect_timeout(ATTEMPT)
+                .connect_timeout(ATTEMPT_TIMEOUT)
                 .http2_keep_alive_interval(Duration::from_secs(10))
                 .keep_alive_timeout(Duration::from_secs(5));
             let endpoint = tls.clone().into_iter().try_fold(endpoint, Endpoint::tls_config);
@@ -86,56 +87,60 @@ impl Client {
         let all = match etcd.endpoints.iter().map(channel).collect() {
             Ok(all) => all,
             Err(error) => {
-                // Dropping it within the server's own runtime would panic.
+                // Dropping a runtime inside the server's own runtime would panic.
                 runtime.shutdown_background();
                 return Err(error);
             }
         };
         let members = Arc::new(Members {
             all,
-            turn: AtomicUsize::new(0),
-            news: Default::default(),
-            silence: Mutex::default(),
+            failovers: AtomicUsize::new(0),
+            changes: Default::default(),
+            outage: Mutex::default(),
         });
         let client = Self { runtime: runtime.handle().clone(), members: members.clone() };
         thread::Builder::new().name("etcd".into()).spawn(move || runtime.block_on(members.watch(watched)))?;
         Ok(client)
     }
 
-    /// Returns whether the `conditions` held, and what was read. It may be carried out more than once.
+    /// Runs a transaction. Returns whether the `conditions` held, and the keys that it read. A retry may execute it
+    /// more than once.
     pub fn transact(
         &self,
         conditions: Vec<Compare>,
         then: Vec<Operation>,
         otherwise: Vec<Operation>,
     ) -> Result<(bool, Vec<KeyValue>)> {
-        let (members, (reply, answer)) = (self.members.clone(), mpsc::channel());
+        let members = self.members.clone();
+        let (reply, response) = mpsc::channel();
         self.runtime.spawn(async move {
             reply.send(members.transact(Transaction { conditions, then, otherwise }).await)
         });
-        let Outcome { succeeded, results } = answer.recv()??;
+        let Outcome { succeeded, results } = response.recv()??;
         Ok((
             succeeded,
             results.into_iter().filter_map(|result| result.range).flat_map(|found| found.pairs).collect(),
         ))
     }
 
-    pub fn silence(&self) -> Option<(Instant, String)> {
-        lock(&self.members.silence).clone()
+    pub fn outage(&self) -> Option<(Instant, String)> {
+        lock(&self.members.outage).clone()
     }
 
-    pub fn await_news(&self) {
-        let (has_news, bell) = &self.members.news;
-        if let Ok((mut has_news, _)) = bell.wait_timeout_while(lock(has_news), POLL, |has_news| !*has_news) {
-            *has_news = false;
+    pub fn wait_for_change(&self) {
+        let (has_changed, condvar) = &self.members.changes;
+        if let Ok((mut has_changed, _)) =
+            condvar.wait_timeout_while(lock(has_changed), POLL_INTERVAL, |has_changed| !*has_changed)
+        {
+            *has_changed = false;
         }
     }
 }
 
 impl Members {
-    async fn member(&self, turn: usize) -> tonic::Result<Grpc<Channel>> {
+    async fn member(&self, failovers: usize) -> tonic::Result<Grpc<Channel>> {
         let mut grpc =
-            Grpc::new(self.all[turn % self.all.len()].1.clone()).max_decoding_message_size(usize::MAX);
+            Grpc::new(self.all[failovers % self.all.len()].1.clone()).max_decoding_message_size(usize::MAX);
         grpc.ready().await.map_err(|error| Status::from_error(error.into()))?;
         Ok(grpc)
     }
@@ -143,17 +148,18 @@ impl Members {
     async fn transact(&self, transaction: Transaction) -> Result<Outcome> {
         let start = Instant::now();
         loop {
-            let (turn, began) = (self.turn.load(Relaxed), Instant::now());
+            let failovers = self.failovers.load(Relaxed);
+            let began = Instant::now();
             let call = async {
                 let path = PathAndQuery::from_static("/etcdserverpb.KV/Txn");
-                self.member(turn)
+                self.member(failovers)
                     .await?
                     .unary(with_leader(transaction.clone()), path, ProstCodec::default())
                     .await
             };
-            let status = match timeout(ATTEMPT, call).await {
+            let status = match timeout(ATTEMPT_TIMEOUT, call).await {
                 Ok(Ok(outcome)) => {
-                    *lock(&self.silence) = None;
+                    *lock(&self.outage) = None;
                     return Ok(outcome.into_inner());
                 }
                 Ok(Err(status)) => status,
@@ -166,22 +172,23 @@ impl Members {
                 Code::ResourceExhausted,
             ];
             let causes = std::iter::successors(std::error::Error::source(&status), |error| error.source());
-            let why = causes.last().map_or_else(|| status.message().into(), ToString::to_string);
-            let why = format!("etcd at {}: {why}", self.all[turn % self.all.len()].0);
+            let reason = causes.last().map_or_else(|| status.message().into(), ToString::to_string);
+            let reason = format!("etcd at {}: {reason}", self.all[failovers % self.all.len()].0);
             if is_final.contains(&status.code()) {
-                bail!(why);
+                bail!(reason);
             }
-            lock(&self.silence).get_or_insert((began, String::new())).1 = why.clone();
-            ensure!(start.elapsed() < PATIENCE, why);
-            _ = self.turn.compare_exchange(turn, turn + 1, Relaxed, Relaxed);
-            sleep(PAUSE).await;
+            lock(&self.outage).get_or_insert((began, String::new())).1 = reason.clone();
+            ensure!(start.elapsed() < TOTAL_TIMEOUT, reason);
+            _ = self.failovers.compare_exchange(failovers, failovers + 1, Relaxed, Relaxed);
+            sleep(RETRY_INTERVAL).await;
         }
     }
 
-    /// It starts from the present each time, since whoever hears the news reads from where they were.
+    /// Signals every change under `prefix`. Each watch starts at the current revision, because the reader continues
+    /// from its own position in the log anyway.
     async fn watch(&self, prefix: String) {
         loop {
-            let turn = self.turn.load(Relaxed);
+            let failovers = self.failovers.load(Relaxed);
             let follow = async {
                 let create = Range {
                     end: format!("{}0", prefix.trim_end_matches('/')),
@@ -191,33 +198,33 @@ impl Members {
                 let requests =
                     with_leader(tokio_stream::once(Watch { create }).chain(tokio_stream::pending()));
                 let path = PathAndQuery::from_static("/etcdserverpb.Watch/Watch");
-                let mut news = self
-                    .member(turn)
+                let mut changes = self
+                    .member(failovers)
                     .await?
-                    .streaming(requests, path, ProstCodec::<_, News>::default())
+                    .streaming(requests, path, ProstCodec::<_, WatchResponse>::default())
                     .await?
                     .into_inner();
-                while news.message().await?.is_some() {
-                    *lock(&self.news.0) = true;
-                    self.news.1.notify_one();
+                while changes.message().await?.is_some() {
+                    *lock(&self.changes.0) = true;
+                    self.changes.1.notify_one();
                 }
                 tonic::Result::Ok(())
             };
-            let is_left = async {
-                while self.turn.load(Relaxed) == turn {
-                    sleep(POLL).await;
+            let failed_over = async {
+                while self.failovers.load(Relaxed) == failovers {
+                    sleep(POLL_INTERVAL).await;
                 }
             };
             tokio::select! {
                 result = follow => tracing::debug!("the watch on etcd ended: {:?}", result.err().map(|status: Status| status.code())),
-                () = is_left => {}
+                () = failed_over => {}
             }
-            sleep(2 * PAUSE).await;
+            sleep(2 * RETRY_INTERVAL).await;
         }
     }
 }
 
-/// A member that has none then says so, instead of waiting for one.
+/// Requires a leader, so that a member without one fails the request at once instead of waiting for an election.
 fn with_leader<T>(message: T) -> Request<T> {
     let mut request = Request::new(message);
     request.metadata_mut().insert("hasleader", tonic::metadata::MetadataValue::from_static("true"));

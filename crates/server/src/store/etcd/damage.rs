@@ -1,4 +1,4 @@
-//! Tells a missing log from a damaged one, and moves a damaged one out of the way.
+//! Distinguishes a missing log from a damaged one, and moves a damaged one aside.
 
 use anyhow::{Result, ensure};
 
@@ -12,7 +12,8 @@ use crate::mutex::lock;
 const PAGE: i64 = 16;
 
 impl Log {
-    /// Where the keys of checkpoints and of commits begin and end. Another cluster's prefix may lie under ours.
+    /// The key ranges of checkpoints and of commits. The whole prefix cannot be used, because another cluster's
+    /// prefix may be nested under it.
     fn ranges(&self) -> [(String, String); 2] {
         ["base", "log"].map(|kind| (self.key(kind, 0), self.key(kind, u64::MAX)))
     }
@@ -25,7 +26,8 @@ impl Log {
         Ok(!lacks_base)
     }
 
-    /// Call it after reading to the end. A commit that was deleted from the middle would pass for that end.
+    /// Checks that no commit exists beyond the end that was read. Otherwise a commit that was deleted from the
+    /// middle would look like the end of the log.
     pub fn check_for_gap(&self) -> Result<()> {
         let tip = *lock(&self.tip);
         let next = self.key("log", tip.revision + 1);

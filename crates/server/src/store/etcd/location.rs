@@ -1,4 +1,4 @@
-//! Where etcd is, and how to speak to it.
+//! The endpoints, key prefix and TLS files of an etcd store.
 
 use std::{fmt, net::SocketAddr, path::PathBuf};
 
@@ -9,9 +9,9 @@ use selvedge_model::words::quoted;
 pub struct Etcd {
     pub(super) endpoints: Vec<String>,
     pub(super) prefix: String,
-    /// Without it, there is no TLS.
+    /// The CA certificate. Without it, TLS is not used.
     pub(super) authority: Option<PathBuf>,
-    /// A certificate and its key.
+    /// The client certificate and its key.
     pub(super) identity: Option<(PathBuf, PathBuf)>,
 }
 
@@ -50,7 +50,8 @@ impl Etcd {
     }
 }
 
-/// No other name is looked up, since its address could change before a later connection.
+/// Only the name `localhost` counts as loopback. Other names are not resolved, because their address could change
+/// before a later connection.
 fn is_loopback(endpoint: &str) -> bool {
     match endpoint.parse::<SocketAddr>() {
         Ok(address) => address.ip().to_canonical().is_loopback(),

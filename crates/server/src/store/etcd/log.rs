@@ -17,28 +17,29 @@ use crate::{
     mutex::lock,
     store::{
         damaged::Damaged,
-        records::{FORMAT, Reading, Writes},
+        records::{FORMAT, ReadView, Writes},
     },
 };
 
 const PART_BYTES: usize = 256 << 10;
 /// How many keys are read at once.
 const PAGE: i64 = 128;
-/// A checkpoint is due when the commits since the last take more room than it does, and at least this much. Each counts
-/// for a kilobyte at least, since each costs time to replay.
-const LEAST_LOG_BYTES: usize = 1 << 20;
-const LEAST_COMMIT_BYTES: usize = 1 << 10;
+/// A checkpoint is due when the commits since the last checkpoint are larger than that checkpoint, and larger than
+/// this. Each commit counts as at least a kilobyte, because each takes time to replay.
+const MIN_LOG_BYTES: usize = 1 << 20;
+const MIN_COMMIT_BYTES: usize = 1 << 10;
 
 #[derive(Clone, Copy, PartialEq, Message)]
 pub(super) struct Head {
-    /// It tells the parts of one attempt from those of others, and lets a writer whose answer was lost know its own.
+    /// Distinguishes the parts of one write attempt from those of others, and lets a writer recognize its own head
+    /// after a lost response.
     #[prost(fixed64, tag = "1")]
     nonce: u64,
     #[prost(uint32, tag = "2")]
     parts: u32,
-    /// The revision that its parts were written for, if that is not its own.
+    /// The revision under whose key the parts are stored, if it may differ from the head's own.
     #[prost(uint64, optional, tag = "3")]
-    home: Option<u64>,
+    parts_revision: Option<u64>,
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]
@@ -51,7 +52,7 @@ struct Base {
     revision: u64,
     #[prost(message, required, tag = "4")]
     checkpoint: Head,
-    /// That of the commit at `revision`.
+    /// The head of the commit at `revision`.
     #[prost(message, required, tag = "5")]
     last: Head,
 }
@@ -59,7 +60,7 @@ struct Base {
 pub struct Log {
     pub(super) client: Client,
     pub(super) prefix: String,
-    /// For errors.
+    /// The store's URL, for error messages.
     pub(super) url: String,
     pub(super) tip: Mutex<Tip>,
 }
@@ -74,19 +75,21 @@ pub(super) struct Tip {
     log_bytes: usize,
 }
 
-/// The parts of a large commit, which are written once however often it loses its place to smaller ones.
+/// The parts of a large commit. They are written only once, even if smaller commits repeatedly take its revision.
 pub struct Staged {
     head: Head,
     bytes: usize,
-    /// With a later one, the parts could be deleted before their head.
+    /// The checkpoint at the time of staging. A later checkpoint could delete the parts before their head is
+    /// written.
     base: Base,
 }
 
-pub enum Sequel {
+pub enum NextCommits {
     None,
-    /// The next few, each with its revision.
+    /// The next few commits, each with its revision.
     Commits(Vec<(u64, Writes)>),
-    /// A checkpoint has swallowed them, or etcd was restored. [Rewind](Log::rewind).
+    /// The next commits were compacted into a checkpoint, or etcd was restored. The caller must
+    /// [rewind](Log::rewind).
     Lost,
 }
 
@@ -98,7 +101,7 @@ impl Log {
 
     /// Starts an empty log, unless another server has just done so.
     pub fn create(&self) -> Result<()> {
-        let last = Head { nonce: u64::from_ne_bytes(random()), parts: 0, home: None };
+        let last = Head { nonce: u64::from_ne_bytes(random()), parts: 0, parts_revision: None };
         let base = Base {
             format: FORMAT,
             id: u64::from_ne_bytes(random()),
@@ -126,14 +129,14 @@ impl Log {
         format!("{}{kind}/{revision:020}", self.prefix)
     }
 
-    /// Since when etcd has not answered, and why.
-    pub fn silence(&self) -> Option<(Instant, String)> {
-        self.client.silence()
+    /// Since when etcd has not responded, and the last error.
+    pub fn outage(&self) -> Option<(Instant, String)> {
+        self.client.outage()
     }
 
     /// Returns when a commit may have been made, or after a second.
-    pub fn await_news(&self) {
-        self.client.await_news();
+    pub fn wait_for_change(&self) {
+        self.client.wait_for_change();
     }
 
     fn base(&self) -> Result<Base> {
@@ -154,7 +157,8 @@ impl Log {
     /// Goes back to the last checkpoint. Returns the store's id, that revision and all records.
     pub fn rewind(&self) -> Result<(u64, u64, Writes)> {
         loop {
-            let (base, known) = (self.base()?, lock(&self.tip).base.id);
+            let base = self.base()?;
+            let known = lock(&self.tip).base.id;
             ensure!(
                 known == 0 || known == base.id,
                 "etcd has another store than before; restart this server"
@@ -181,7 +185,7 @@ impl Log {
         }
     }
 
-    /// None if any is missing.
+    /// Reads and concatenates the parts of a commit or a checkpoint. Returns None if a part is missing.
     fn parts(&self, key: &str, head: Head) -> Result<Option<BytesMut>> {
         let mut bytes = BytesMut::new();
         for index in 0..head.parts {
@@ -193,12 +197,12 @@ impl Log {
         Ok(Some(bytes))
     }
 
-    /// Writes all parts but the last, and returns that.
+    /// Writes all parts but the last. Returns the head, and the operation that writes the last part.
     fn stage(&self, key: &str, mut bytes: Bytes) -> Result<(Head, Operation)> {
         let head = Head {
             nonce: u64::from_ne_bytes(random()),
             parts: bytes.len().div_ceil(PART_BYTES).max(1).try_into()?,
-            home: None,
+            parts_revision: None,
         };
         for index in 0..head.parts - 1 {
             self.client.transact(
@@ -210,28 +214,35 @@ impl Log {
         Ok((head, Operation::put_bytes(part_key(key, head, head.parts - 1), bytes)))
     }
 
-    /// The caller must take in what it returns before it calls this or [`append`](Self::append) again.
-    pub fn sequel(&self) -> Result<Sequel> {
+    /// Reads the commits after the tip. The caller must apply them before it calls this or [`append`](Self::append)
+    /// again.
+    pub fn read_next(&self) -> Result<NextCommits> {
         let mut tip = *lock(&self.tip);
         // The parts of a commit that has no head yet are not worth reading.
-        let (last, next) = (self.key("log", tip.revision), self.key("log", tip.revision + 1));
+        let last = self.key("log", tip.revision);
+        let next = self.key("log", tip.revision + 1);
         let is_newest = vec![Compare::has(last.clone(), &tip.head), Compare::is_absent(next.clone())];
         let rest =
             vec![Operation::get(last.clone()), Operation::range(next, self.key("log", u64::MAX), PAGE)];
-        let (false, page) = self.client.transact(is_newest, vec![], rest)? else { return Ok(Sequel::None) };
-        if !page.first().is_some_and(|it| it.key == last.as_bytes() && it.value == tip.head.encode_to_vec()) {
+        let (false, page) = self.client.transact(is_newest, vec![], rest)? else {
+            return Ok(NextCommits::None);
+        };
+        if !page
+            .first()
+            .is_some_and(|pair| pair.key == last.as_bytes() && pair.value == tip.head.encode_to_vec())
+        {
             let base = self.base()?;
             ensure!((base.revision, base.last) != (tip.revision, tip.head), self.damaged("its log is gone"));
-            return Ok(Sequel::Lost);
+            return Ok(NextCommits::Lost);
         }
-        let (value, mut commits) = (
-            |key: &str| page.iter().find(|it| it.key == key.as_bytes()).map(|it: &KeyValue| it.value.clone()),
-            Vec::new(),
-        );
+        let value = |key: &str| {
+            page.iter().find(|pair| pair.key == key.as_bytes()).map(|pair: &KeyValue| pair.value.clone())
+        };
+        let mut commits = Vec::new();
         while let Some(head) = value(&self.key("log", tip.revision + 1)) {
             let commit = format!("commit {}", tip.revision + 1);
             let head = Head::decode(head).map_err(|_| self.damaged(format!("{commit} cannot be read")))?;
-            let key = self.key("log", head.home.unwrap_or(tip.revision + 1));
+            let key = self.key("log", head.parts_revision.unwrap_or(tip.revision + 1));
             let paged =
                 (0..head.parts).map(|index| value(&part_key(&key, head, index))).collect::<Option<Vec<_>>>();
             let bytes = match paged {
@@ -239,7 +250,7 @@ impl Log {
                 None if !commits.is_empty() => break,
                 None => match self.parts(&key, head)? {
                     Some(bytes) => bytes,
-                    None if self.base()?.revision > tip.revision => return Ok(Sequel::Lost),
+                    None if self.base()?.revision > tip.revision => return Ok(NextCommits::Lost),
                     None => bail!(self.damaged(format!("{commit} lacks a part"))),
                 },
             };
@@ -247,15 +258,15 @@ impl Log {
             commits.push((tip.revision, self.decode(&bytes, &commit)?));
         }
         *lock(&self.tip) = tip;
-        Ok(if commits.is_empty() { Sequel::None } else { Sequel::Commits(commits) })
+        Ok(if commits.is_empty() { NextCommits::None } else { NextCommits::Commits(commits) })
     }
 
-    /// Makes this the next commit. Returns false if there is another to be read first.
+    /// Appends `writes` as the next commit. Returns false if another server's commit has to be read first.
     pub fn append(&self, writes: &Writes, staged: &mut Option<Staged>) -> Result<bool> {
         let tip = *lock(&self.tip);
-        let (key, encoded) = (self.key("log", tip.revision + 1), || {
-            encode(writes.iter().map(|(key, value)| Record { key: key.clone(), value: value.clone() }))
-        });
+        let key = self.key("log", tip.revision + 1);
+        let encoded =
+            || encode(writes.iter().map(|(key, value)| Record { key: key.clone(), value: value.clone() }));
         let mut is_next =
             vec![Compare::has(self.key("log", tip.revision), &tip.head), Compare::is_absent(key.clone())];
         let (head, size, last_part) = if writes
@@ -274,17 +285,21 @@ impl Log {
             }
             if staged.as_ref().is_none_or(|staged| staged.base != base) {
                 let bytes = encoded();
-                let (size, (head, last_part)) = (bytes.len(), self.stage(&key, bytes)?);
+                let size = bytes.len();
+                let (head, last_part) = self.stage(&key, bytes)?;
                 self.client.transact(vec![], vec![last_part], vec![])?;
-                *staged =
-                    Some(Staged { head: Head { home: Some(tip.revision + 1), ..head }, bytes: size, base });
+                *staged = Some(Staged {
+                    head: Head { parts_revision: Some(tip.revision + 1), ..head },
+                    bytes: size,
+                    base,
+                });
             }
             is_next.push(Compare::has(self.base_key(), &base));
             staged.as_ref().map(|staged| (staged.head, staged.bytes, None)).context("nothing is staged")?
         };
         let change = last_part.into_iter().chain([Operation::put(key.clone(), &head)]).collect();
         let written = self.client.transact(is_next, change, vec![Operation::get(key)]);
-        // The client asks again when an answer is lost.
+        // The client retries after a lost response, so the head that is found may be this writer's own.
         let (is_written, found) = written.context("the change may or may not be stored")?;
         let is_ours = is_written || found.first().is_some_and(|found| found.value == head.encode_to_vec());
         if is_ours {
@@ -293,33 +308,35 @@ impl Log {
         Ok(is_ours)
     }
 
-    pub fn is_long(&self) -> bool {
+    pub fn needs_checkpoint(&self) -> bool {
         let tip = lock(&self.tip);
-        tip.log_bytes > tip.checkpoint_bytes.max(LEAST_LOG_BYTES)
+        tip.log_bytes > tip.checkpoint_bytes.max(MIN_LOG_BYTES)
     }
 
-    /// The commits since the checkpoint before stay, for servers that are a little behind.
-    pub fn checkpoint(&self, reading: &Reading) -> Result<()> {
-        let (old, tip) = (self.base()?, *lock(&self.tip));
-        let settle = |base| {
+    /// Writes a checkpoint. The commits since the previous checkpoint are kept, for servers that are slightly
+    /// behind.
+    pub fn checkpoint(&self, view: &ReadView) -> Result<()> {
+        let old = self.base()?;
+        let tip = *lock(&self.tip);
+        let reset_log_size = |base| {
             let mut tip = lock(&self.tip);
             (tip.base, tip.log_bytes) = (base, 0);
         };
         if old != tip.base {
-            settle(old);
+            reset_log_size(old);
             return Ok(());
         }
-        let revision = reading.position.revision;
+        let revision = view.position.revision;
         let (_, last) =
             self.client.transact(vec![], vec![Operation::get(self.key("log", revision))], vec![])?;
         let last = Head::decode(last.first().context("the log has changed")?.value.clone())?;
         let mut records = Vec::new();
-        reading.scan("", |key, _, value| {
+        view.scan("", |key, _, value| {
             records.push(Record { key: key.into(), value: Some(Bytes::copy_from_slice(value)) })
         })?;
         let bytes = encode(records.into_iter());
-        // If this fails, the next try is not at once.
-        settle(old);
+        // The log's size is reset first, so that a failed checkpoint is not retried at once.
+        reset_log_size(old);
         lock(&self.tip).checkpoint_bytes = bytes.len();
 
         let (checkpoint, last_part) = self.stage(&self.key("base", revision), bytes)?;
@@ -342,7 +359,7 @@ impl Log {
 impl Tip {
     fn advance(&mut self, head: Head, bytes: usize) {
         (self.revision, self.head) = (self.revision + 1, head);
-        self.log_bytes += bytes.max(LEAST_COMMIT_BYTES);
+        self.log_bytes += bytes.max(MIN_COMMIT_BYTES);
     }
 }
 

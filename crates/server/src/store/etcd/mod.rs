@@ -1,8 +1,9 @@
 //! The store as a log in etcd: a checkpoint of all records, and the commits since.
 //!
-//! etcd takes 128 writes or 1.5 MiB at once, and one commit may have a million. So a commit is written in parts, and
-//! counts once its head is there. A head is created only where there is none, and behind the one that its writer has read.
-//! Nothing depends on etcd's own history, so it may be compacted at any time.
+//! An etcd transaction is limited to 128 writes and 1.5 MiB, but one commit may have a million writes. So a commit
+//! is written in parts, and takes effect once its head is written. A head is created only if none exists for that
+//! revision, and only if the previous head is the one that the writer has read. Nothing depends on etcd's own
+//! history, so etcd may be compacted at any time.
 //!
 //! | key | value |
 //! |---|---|
@@ -20,5 +21,5 @@ mod wire;
 
 pub use self::{
     location::Etcd,
-    log::{Log, Sequel},
+    log::{Log, NextCommits},
 };

@@ -1,7 +1,7 @@
 //! The bytes of a commit or a checkpoint: a CRC-32, and then an [`Update`] with its records.
 //!
-//! The checksum is written as a protobuf field that `Update` does not have. A server that does not know it skips it, and
-//! what such a server writes has none.
+//! The checksum is written as a protobuf field that `Update` does not have. An older server skips that field when it
+//! reads, and writes payloads without it.
 
 use bytes::Bytes;
 use prost::Message;
@@ -11,7 +11,7 @@ use crate::store::records::Writes;
 
 /// Field 15, of 32 bits. It comes first, so that no damaged length can hide it.
 const CHECKSUM_TAG: u8 = 15 << 3 | 5;
-/// Field 3, of variable length. It differs from the other in more than one bit.
+/// Field 3, of variable length. This tag differs from [`CHECKSUM_TAG`] in more than one bit.
 const RECORD_TAG: u8 = 3 << 3 | 2;
 
 pub fn encode(records: impl Iterator<Item = Record>) -> Bytes {
@@ -19,7 +19,7 @@ pub fn encode(records: impl Iterator<Item = Record>) -> Bytes {
     [&[CHECKSUM_TAG][..], &crc32fast::hash(&body).to_le_bytes(), &body].concat().into()
 }
 
-/// None if it is damaged.
+/// Returns None if the payload is damaged.
 pub fn decode(bytes: &[u8]) -> Option<Writes> {
     let body = match bytes {
         [CHECKSUM_TAG, rest @ ..] => {

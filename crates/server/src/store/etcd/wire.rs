@@ -1,4 +1,5 @@
-//! As much of etcd's v3 API as the log needs. The tags are those of its `rpc.proto`.
+//! The part of etcd's v3 API that the log needs. The tags are those of etcd's `rpc.proto`. The `etcd-client` crate
+//! is not used, because building it needs `protoc`.
 
 use bytes::Bytes;
 use prost::Message;
@@ -13,7 +14,7 @@ pub struct Transaction {
     pub otherwise: Vec<Operation>,
 }
 
-/// For equality. etcd takes the one of the last two that `target` names.
+/// A test for equality. `target` selects whether etcd compares `created` or `value`.
 #[derive(Clone, Message)]
 pub struct Compare {
     #[prost(int32, tag = "2")]
@@ -36,7 +37,7 @@ impl Compare {
     }
 }
 
-/// One of the three.
+/// Exactly one of the fields is set.
 #[derive(Clone, Message)]
 pub struct Operation {
     #[prost(message, optional, tag = "1")]
@@ -52,7 +53,7 @@ impl Operation {
         Self::range(key, String::new(), 0)
     }
 
-    /// Up to `end`, but not that.
+    /// Reads the keys from `key` up to, but not including, `end`.
     pub fn range(key: String, end: String, limit: i64) -> Self {
         Self { range: Some(Range { key, end, limit }), ..Self::default() }
     }
@@ -70,7 +71,8 @@ impl Operation {
     }
 }
 
-/// With no limit, it is also what a deletion and a watch begin with.
+/// A range request. With `limit` zero, it also encodes a delete request and a watch request, which start with the
+/// same fields.
 #[derive(Clone, Message)]
 pub struct Range {
     #[prost(string, tag = "1")]
@@ -123,6 +125,6 @@ pub struct Watch {
     pub create: Range,
 }
 
-/// All that counts is that it came.
+/// A watch response. Only its arrival matters, so no field is decoded.
 #[derive(Message)]
-pub struct News {}
+pub struct WatchResponse {}

@@ -1,8 +1,8 @@
-//! Hears which objects change, from the store of this manager's Swarm.
+//! Watches the store of this manager's Swarm, to learn which objects change.
 //!
-//! The Engine API has no events for tasks, and a list of 10,000 takes dockerd longer than a stopping task waits for
-//! its SIGTERM. So the ids come from the stream that dockerd makes its own events of, and the objects themselves
-//! from the Engine API. These messages are the few fields of SwarmKit's `watch.proto` that are used.
+//! The Engine API has no events for tasks, and listing 10,000 tasks takes dockerd longer than a stopping task waits
+//! for its SIGTERM. So the ids come from the SwarmKit watch that dockerd builds its own events from, and the objects
+//! themselves from the Engine API. The messages below have the few fields of SwarmKit's `watch.proto` that are used.
 
 use std::path::Path;
 
@@ -28,17 +28,17 @@ pub enum Kind {
     Config,
 }
 
-pub struct Notice {
+pub struct ObjectChange {
     pub kind: Kind,
     pub id: Id,
-    /// None if it was removed.
+    /// None if the object was removed.
     pub version: Option<u64>,
 }
 
-pub struct Notices(Streaming<Batch>);
+pub struct StoreWatch(Streaming<Batch>);
 
-impl Notices {
-    /// It hears of every change from when this returns.
+impl StoreWatch {
+    /// Opens the watch. It reports every change that happens after this returns.
     pub async fn open(exec_root: &Path, trust: &Trust) -> Result<Self> {
         let path = exec_root.join("swarm/control.sock");
         let stream = UnixStream::connect(&path).await.with_context(|| path.display().to_string())?;
@@ -52,16 +52,14 @@ impl Notices {
             entries: ["node", "service", "network", "task", "config"].map(entry).into(),
         });
         let path = "/docker.swarmkit.v1.Watch/Watch".parse()?;
-        let mut notices =
-            Self(grpc.server_streaming(request, path, ProstCodec::default()).await?.into_inner());
-        notices.next().await.map(|_| notices)
+        let mut watch = Self(grpc.server_streaming(request, path, ProstCodec::default()).await?.into_inner());
+        watch.next().await.map(|_| watch)
     }
 
-    /// Those of one transaction. It loses nothing if it is cancelled.
-    pub async fn next(&mut self) -> Result<Vec<Notice>> {
-        let batch =
-            self.0.message().await.ok().flatten().context("Swarm's store has stopped telling of changes")?;
-        let notice = |Event { action, object }| {
+    /// Returns the changes of one transaction. Cancelling the future loses nothing.
+    pub async fn next(&mut self) -> Result<Vec<ObjectChange>> {
+        let batch = self.0.message().await.ok().flatten().context("the watch on Swarm's store has ended")?;
+        let change = |Event { action, object }| {
             let Object { node, service, network, task, config } = object?;
             let kinds = [
                 (Kind::Node, node),
@@ -70,11 +68,11 @@ impl Notices {
                 (Kind::Task, task),
                 (Kind::Config, config),
             ];
-            let (kind, head) = kinds.into_iter().find_map(|(kind, head)| Some((kind, head?)))?;
-            let version = head.meta.and_then(|meta| meta.version).map_or(0, |version| version.index);
-            Some(Notice { kind, id: head.id.into(), version: (action != REMOVE).then_some(version) })
+            let (kind, header) = kinds.into_iter().find_map(|(kind, header)| Some((kind, header?)))?;
+            let version = header.meta.and_then(|meta| meta.version).map_or(0, |version| version.index);
+            Some(ObjectChange { kind, id: header.id.into(), version: (action != REMOVE).then_some(version) })
         };
-        Ok(batch.events.into_iter().filter_map(notice).collect())
+        Ok(batch.events.into_iter().filter_map(change).collect())
     }
 }
 
@@ -109,20 +107,20 @@ struct Event {
 #[derive(Clone, PartialEq, Message)]
 struct Object {
     #[prost(message, optional, tag = 1)]
-    node: Option<Head>,
+    node: Option<ObjectHeader>,
     #[prost(message, optional, tag = 2)]
-    service: Option<Head>,
+    service: Option<ObjectHeader>,
     #[prost(message, optional, tag = 3)]
-    network: Option<Head>,
+    network: Option<ObjectHeader>,
     #[prost(message, optional, tag = 4)]
-    task: Option<Head>,
+    task: Option<ObjectHeader>,
     #[prost(message, optional, tag = 9)]
-    config: Option<Head>,
+    config: Option<ObjectHeader>,
 }
 
-/// How every kind of object begins.
+/// The fields that every kind of object starts with.
 #[derive(Clone, PartialEq, Message)]
-struct Head {
+struct ObjectHeader {
     #[prost(string, tag = 1)]
     id: String,
     #[prost(message, optional, tag = 2)]
