@@ -23,7 +23,7 @@ pub struct Text {
 
 impl Text {
     pub fn new(name: impl Into<String>, directory: impl Into<String>, bytes: &[u8]) -> Self {
-        let decoded = selvedge_files::encoding_of(bytes).0.decode(bytes).0;
+        let decoded = String::from_utf8_lossy(bytes);
         let (mut content, mut chars) = (String::with_capacity(decoded.len()), decoded.chars().peekable());
         while let Some(next) = chars.next() {
             match next {
@@ -42,14 +42,17 @@ impl Text {
         Self { name: name.into(), directory: directory.into(), content }
     }
 
+    /// Like [`new`](Self::new) for a file that a user saved, which may have a byte-order mark and must decode.
+    pub fn decode(name: String, directory: String, bytes: &[u8]) -> Result<Self> {
+        let text = selvedge_files::decode_text(&name, bytes)?;
+        Ok(Self::new(name, directory, text.as_bytes()))
+    }
+
     /// A file, all the files under a directory, or standard input for `-`.
     pub fn read(path: &Path) -> Result<Vec<Self>> {
         if path == "-" {
-            return Ok(vec![Self::new(
-                "standard input",
-                "",
-                &read_all(io::stdin()).context("cannot read standard input")?,
-            )]);
+            let bytes = read_all(io::stdin()).context("cannot read standard input")?;
+            return Ok(vec![Self::decode("standard input".into(), String::new(), &bytes)?]);
         }
         let mut texts = Vec::new();
         Self::add(path, 0, &mut texts)?;
@@ -61,11 +64,11 @@ impl Text {
         let failure = || format!("cannot read {}", path.display());
         if !path.is_dir() {
             let bytes = fs::File::open(path).map_err(Into::into).and_then(read_all).with_context(failure)?;
-            texts.push(Self::new(
+            texts.push(Self::decode(
                 path.display().to_string(),
                 path.parent().unwrap_or(path).display().to_string(),
                 &bytes,
-            ));
+            )?);
             return Ok(());
         }
         let mut entries =

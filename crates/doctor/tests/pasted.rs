@@ -97,7 +97,10 @@ fn how_it_was_copied_makes_no_difference() {
     ];
     texts.iter().for_each(|text| assert_eq!(found(text), right, "{text}"));
     let wide = Vec::from_iter(format!("\u{feff}{plain}").encode_utf16().flat_map(u16::to_le_bytes));
-    assert_eq!(examine(&[Text::new("paste", "", &wide)]).findings[0].summary, right[0]);
+    assert_eq!(
+        examine(&[Text::decode("paste".into(), String::new(), &wide).unwrap()]).findings[0].summary,
+        right[0]
+    );
 }
 
 #[test]

@@ -37,7 +37,7 @@ fn queue() -> MutexGuard<'static, Queue> {
     QUEUE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Runs `write` in the background, and again every second for as long as it fails.
+/// Runs `write` in the background, and retries it every second until it succeeds.
 pub fn write(name: &Path, write: impl Fn() -> Result<()> + Send + Sync + 'static) {
     let mut queue = queue();
     let failure = queue.pending.remove(name).and_then(|replaced| replaced.failure);
@@ -91,7 +91,7 @@ fn run() {
     }
 }
 
-/// Waits until a write is due. None tells the thread to end.
+/// Waits until a write is due. Returns None when the queue is empty and the thread should exit.
 fn next_due() -> Option<(PathBuf, Write)> {
     let mut queue = queue();
     loop {
@@ -118,7 +118,7 @@ mod tests {
     fn wait_until(condition: impl Fn() -> bool) {
         let deadline = Instant::now() + Duration::from_secs(30);
         while !condition() {
-            assert!(Instant::now() < deadline, "it did not happen in time");
+            assert!(Instant::now() < deadline, "timed out");
             thread::sleep(Duration::from_millis(10));
         }
     }
@@ -131,7 +131,7 @@ mod tests {
             let target = path.clone();
             write(&path, move || crate::replace(&target, content.as_bytes(), 0o600));
         }
-        let is_reported = || failures().iter().any(|why| why.contains("late/note"));
+        let is_reported = || failures().iter().any(|error| error.contains("late/note"));
         wait_until(is_reported);
         fs::create_dir(directory).unwrap();
         wait_until(|| !is_reported());
@@ -143,6 +143,6 @@ mod tests {
         let failing = |kind| move || Err(io::Error::from(kind)).context("cannot write the plugin");
         assert!(write_or_defer("plugin".as_ref(), failing(ErrorKind::PermissionDenied)).is_err());
         assert!(write_or_defer("plugin".as_ref(), failing(ErrorKind::StorageFull)).is_ok());
-        wait_until(|| failures().iter().any(|why| why.contains("the plugin")));
+        wait_until(|| failures().iter().any(|error| error.contains("the plugin")));
     }
 }

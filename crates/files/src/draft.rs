@@ -15,7 +15,7 @@ use rustix::{
     process::geteuid,
 };
 
-/// How often another process may take the name first, before the write fails.
+/// How many times to retry when another process creates the temporary file first.
 const ATTEMPTS: usize = 1000;
 
 pub struct Draft<'a> {
@@ -36,7 +36,7 @@ impl<'a> Draft<'a> {
         Ok(Self { file, target })
     }
 
-    /// The one that an earlier [`write`](Self::write) left.
+    /// Opens the draft that an earlier [`write`](Self::write) left behind.
     pub fn find(target: &'a Path) -> Option<Self> {
         Some(Self { file: open_own(&path_for(target), 0o600)?, target })
     }
@@ -46,9 +46,11 @@ impl<'a> Draft<'a> {
     }
 
     pub fn put_in_place(self, mode: u32) -> io::Result<()> {
-        let (Self { file, target }, path) = (&self, path_for(self.target));
+        let Self { file, target } = &self;
+        let path = path_for(target);
         let directory = target.parent().filter(|parent| !parent.as_os_str().is_empty());
-        // The kernel reports a failed write once, so a second try would seem to succeed.
+        // The draft is removed on failure: the kernel reports a write error only once, so a second `fsync` would seem
+        // to succeed.
         file.sync_all()
             .and_then(|()| file.set_permissions(fs::Permissions::from_mode(mode)))
             .and_then(|()| fs::rename(&path, target))
@@ -63,13 +65,13 @@ pub fn create_private(path: &Path) -> io::Result<File> {
     File::options().read(true).write(true).create_new(true).mode(0o600).open(path)
 }
 
-/// Whether `path` still leads to this open file.
+/// Whether `path` still refers to this open file.
 pub fn is_named(file: &File, path: &Path) -> bool {
     let identity = |metadata: Metadata| (metadata.dev(), metadata.ino());
     matches!((file.metadata().map(identity), fs::metadata(path).map(identity)), (Ok(open), Ok(named)) if open == named)
 }
 
-/// Locked, because agents that share a machine install the same files.
+/// The draft is locked, because agents that share a machine install the same files.
 fn create_locked(path: &Path) -> io::Result<File> {
     for _ in 0..ATTEMPTS {
         match create_private(path) {
@@ -87,7 +89,7 @@ fn create_locked(path: &Path) -> io::Result<File> {
     Err(io::Error::other(format!("another process keeps creating {}", path.display())))
 }
 
-/// Waits for another writer of this user to finish with its draft. Anything else is removed at once.
+/// Removes whatever is at `path`. If that is a draft of this user, it first waits for its writer to finish.
 fn remove_leftover(path: &Path) -> io::Result<()> {
     let removed = fs::symlink_metadata(path).and_then(|found| {
         if !is_own(&found) {
@@ -95,7 +97,7 @@ fn remove_leftover(path: &Path) -> io::Result<()> {
         }
         let file = open_without_following(path)?;
         file.lock()?;
-        // Whoever held the lock may have put this very file in place.
+        // The previous holder of the lock may have renamed this file into place.
         if is_named(&file, path) { fs::remove_file(path) } else { Ok(()) }
     });
     match removed {
@@ -106,19 +108,19 @@ fn remove_leftover(path: &Path) -> io::Result<()> {
     }
 }
 
-/// None unless it is a plain file of this user with this mode.
+/// Returns None unless `path` is a regular file of this user with this mode.
 pub fn open_own(path: &Path, mode: u32) -> Option<File> {
     let file = open_without_following(path).ok()?;
     let found = file.metadata().ok()?;
     (is_own(&found) && found.mode() & 0o777 == mode).then_some(file)
 }
 
-/// Whether it is a plain file that no other user can have written.
+/// Whether this is a regular file that no other user can have written.
 fn is_own(file: &Metadata) -> bool {
     file.is_file() && file.uid() == geteuid().as_raw() && file.nlink() <= 1 && file.mode() & 0o022 == 0
 }
 
-/// It does not wait for a writer either, if the name is a pipe's.
+/// Opens `path` without following a symbolic link, and without blocking if it is a FIFO.
 fn open_without_following(path: &Path) -> io::Result<File> {
     let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
     Ok(rustix::fs::open(path, flags, Mode::empty())?.into())

@@ -1,10 +1,11 @@
-//! State files. They are private to their owner, are replaced whole or not at all, and carry a format
-//! version. One that a newer release wrote is refused and left as it is.
+//! State files. They are private to their owner, are replaced atomically, and carry a format version. A file that a
+//! newer release wrote is rejected and left untouched.
 
 pub mod deferred;
 mod draft;
 #[cfg(feature = "samples")]
 pub mod samples;
+mod text;
 
 use std::{
     fs::{self, DirBuilder, File, TryLockError},
@@ -14,31 +15,34 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
+
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::draft::Draft;
-pub use crate::draft::{create_private, is_named};
+pub use crate::{
+    draft::{create_private, is_named},
+    text::decode_text,
+};
 
-/// Where what must survive a reboot is kept, unless a flag says otherwise.
+/// The default directory for state that must survive a reboot.
 pub const STATE_DIR: &str = "/var/lib/selvedge";
-/// Where what must not survive a reboot is kept, unless a flag says otherwise.
+/// The default directory for state that must not survive a reboot.
 pub const RUN_DIR: &str = "/run/selvedge";
 
 /// A JSON object that is kept in a file of its own.
 pub trait Stored: Serialize + DeserializeOwned {
-    /// Raised when an older release could no longer read the file correctly.
+    /// The format version. Increase it when an older release could no longer read the file correctly.
     const FORMAT: u32;
 
     /// A larger file is neither read nor written.
     const MAX_BYTES: u64 = 256 << 20;
 
-    /// None if there is no such file.
+    /// Returns None if the file does not exist.
     fn load(path: &Path) -> Result<Option<Self>> {
         open(path)?.map(|file| decode(&file, path)).transpose()
     }
 
-    /// The last whole [draft](Self::draft) if there is one, or else the file. It writes nothing.
+    /// Loads the last complete [draft](Self::draft) if there is one, or else the file. Nothing is written.
     fn load_latest(path: &Path) -> Result<Option<Self>> {
         let saved = Self::load(path)?;
         Ok(Draft::find(path).and_then(|draft| decode(draft.file(), path).ok()).or(saved))
@@ -48,14 +52,14 @@ pub trait Stored: Serialize + DeserializeOwned {
         replace(path, &encode(self).with_context(|| cannot_write(path))?, 0o600)
     }
 
-    /// Saves it without waiting for the disk. The draft outlives the process, and a power cut too once it is
-    /// [committed](Self::commit).
+    /// Saves the value to a temporary file, without `fsync`. The draft survives a crash of the process, and also a
+    /// power cut once it is [committed](Self::commit).
     fn draft(&self, path: &Path) -> Result<()> {
         Self::commit(path)?;
         Draft::write(path, &encode(self)?).map(drop).with_context(|| cannot_write(path))
     }
 
-    /// Puts the last [draft](Self::draft) in place, if there is a whole one, and returns it.
+    /// Renames the last [draft](Self::draft) into place if it is complete, and returns its value.
     fn commit(path: &Path) -> Result<Option<Self>> {
         let Some(draft) = Draft::find(path) else { return Ok(None) };
         let Ok(drafted) = decode(draft.file(), path) else { return Ok(None) };
@@ -69,9 +73,9 @@ fn decode<T: Stored>(file: &File, path: &Path) -> Result<T> {
         format: u32,
     }
 
-    // serde repeats the value that it could not read, which may be of any length.
-    let damaged = |why: &dyn std::fmt::Display| {
-        anyhow!("{} is damaged: {:.200}", path.display(), why.to_string().replace(char::is_control, " "))
+    // serde's error quotes the invalid value, which can be of any length.
+    let damaged = |error: &dyn std::fmt::Display| {
+        anyhow!("{} is damaged: {:.200}", path.display(), error.to_string().replace(char::is_control, " "))
     };
     // A device such as /dev/zero is refused at its first byte, and not at the limit.
     let mut reader = BufReader::new(file);
@@ -116,12 +120,12 @@ fn open(path: &Path) -> Result<Option<File>> {
     }
 }
 
-/// None if there is no such file. The limit is 1 GiB.
+/// Reads a file of up to 1 GiB. Returns None if it does not exist.
 pub fn read(path: &Path) -> Result<Option<Vec<u8>>> {
     read_at_most(path, 1 << 30)
 }
 
-/// None if there is no such file. It may be a pipe, and one that never ends is refused at the `limit`.
+/// Returns None if the file does not exist. It may be a pipe: endless input is rejected at the `limit`.
 pub fn read_at_most(path: &Path, limit: u64) -> Result<Option<Vec<u8>>> {
     open(path)?.map(|file| read_to_limit(BufReader::new(&file), path, limit)).transpose()
 }
@@ -137,8 +141,9 @@ fn read_to_limit(mut reader: BufReader<&File>, path: &Path, limit: u64) -> Resul
     Ok(bytes)
 }
 
-/// After a crash or a power cut at any moment, `path` has its old content or the new. The file is always a new one,
-/// so nobody who could open the old one can read it. A full disk is no error if the file is already as it should be.
+/// Replaces a file atomically: after a crash or a power cut, `path` has either its old or its new content. The result
+/// is always a new inode, so a process that had the old file open cannot read the new content. A full disk is not an
+/// error if the file already has this content and mode.
 pub fn replace(path: &Path, content: &[u8], mode: u32) -> Result<()> {
     let is_full =
         |error: &io::Error| matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded);
@@ -148,7 +153,7 @@ pub fn replace(path: &Path, content: &[u8], mode: u32) -> Result<()> {
     }
 }
 
-/// Whether `path` is a plain file of this user, with exactly this content and mode.
+/// Whether `path` is a regular file of this user, with exactly this content and mode.
 pub fn holds(path: &Path, content: &[u8], mode: u32) -> bool {
     let Some(file) = draft::open_own(path, mode) else { return false };
     let mut found = Vec::new();
@@ -163,7 +168,7 @@ fn cannot_write(path: &Path) -> String {
     format!("cannot write {}", path.display())
 }
 
-/// Tells whether there was such a file.
+/// Returns whether the file existed.
 pub fn remove(path: &Path) -> Result<bool> {
     _ = fs::remove_file(draft::path_for(path));
     match fs::remove_file(path) {
@@ -172,13 +177,14 @@ pub fn remove(path: &Path) -> Result<bool> {
     }
 }
 
-/// Creates what is missing of `path`. A directory that exists keeps its permissions.
+/// Creates a directory and its parents. An existing directory keeps its permissions.
 pub fn create_directory(path: &Path, mode: u32) -> Result<()> {
     (DirBuilder::new().recursive(true).mode(mode).create(path))
         .with_context(|| format!("cannot create {}", path.display()))
 }
 
-/// Locks a directory until the returned file is closed or the process ends. None if another process has it.
+/// Locks a directory until the returned file is closed or the process exits. Returns None if another process holds the
+/// lock.
 pub fn lock(directory: &Path) -> Result<Option<File>> {
     let context = || format!("cannot lock {}", directory.display());
     let file = File::open(directory).with_context(context)?;
@@ -187,15 +193,6 @@ pub fn lock(directory: &Path) -> Result<Option<File>> {
         Err(TryLockError::WouldBlock) => Ok(None),
         Err(TryLockError::Error(error)) => Err(error).with_context(context),
     }
-}
-
-/// Of a text that a user has saved, with the length of its byte-order mark.
-pub fn encoding_of(bytes: &[u8]) -> (&'static Encoding, usize) {
-    Encoding::for_bom(bytes).unwrap_or(match bytes {
-        [0, 1..=255, ..] => (UTF_16BE, 0),
-        [1..=255, 0, ..] => (UTF_16LE, 0),
-        _ => (UTF_8, 0),
-    })
 }
 
 #[cfg(test)]
@@ -223,7 +220,8 @@ mod tests {
             [|target, link| symlink(target, link), |target, link| fs::hard_link(target, link)];
         for plant in plantings {
             let directory = tempfile::tempdir().unwrap();
-            let (path, other) = (&directory.path().join("note.json"), &directory.path().join("other"));
+            let path = &directory.path().join("note.json");
+            let other = &directory.path().join("other");
             fs::write(other, "untouched").unwrap();
             plant(other, path).unwrap();
             plant(other, &draft_of(path)).unwrap();
@@ -252,20 +250,20 @@ mod tests {
     fn a_huge_or_endless_file_is_refused_and_none_is_written() {
         let directory = tempfile::tempdir().unwrap();
         let path = &directory.path().join("note.json");
-        let refusal = |path: &Path| format!("{:#}", Note::load(path).unwrap_err());
-        assert!(refusal("/dev/zero".as_ref()).contains("not a JSON object"));
+        let error_of = |path: &Path| format!("{:#}", Note::load(path).unwrap_err());
+        assert!(error_of("/dev/zero".as_ref()).contains("not a JSON object"));
         assert!(read_at_most("/dev/zero".as_ref(), 1 << 20).unwrap_err().to_string().contains("1 MiB"));
 
         assert!(Note { text: "x".repeat(1 << 20) }.save(path).is_err() && !path.exists());
         let mut file = File::create(path).unwrap();
         write!(file, r#"{{"format": "{}"}}"#, "x".repeat(100_000)).unwrap();
-        assert!(refusal(path).len() < 400);
+        assert!(error_of(path).len() < 400);
         file.set_len(3 << 30).unwrap();
-        assert!(refusal(path).contains("over the limit of 1 MiB"));
+        assert!(error_of(path).contains("over the limit of 1 MiB"));
     }
 
     #[test]
-    fn a_file_comes_back_and_is_private() {
+    fn a_saved_file_loads_and_is_private() {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("note.json");
         assert_eq!(Note::load(&path).unwrap(), None);
@@ -276,7 +274,7 @@ mod tests {
     }
 
     #[test]
-    fn a_whole_draft_is_committed_and_no_part_of_one_is() {
+    fn only_a_complete_draft_is_committed() {
         let directory = tempfile::tempdir().unwrap();
         let path = &directory.path().join("note.json");
         let [first, second] = ["first", "second"].map(|text| Note { text: text.into() });

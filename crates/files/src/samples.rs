@@ -1,4 +1,4 @@
-//! A file of each format as a release wrote it, for the tests that every later release opens it whole.
+//! Sample files as each release wrote them. Tests use them to check that later releases load them without loss.
 
 use std::path::{Path, PathBuf};
 
@@ -11,7 +11,7 @@ pub fn path(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("samples").join(name)
 }
 
-/// Panics unless the sample, opened and written again, still has every value that it had.
+/// Panics if loading and saving the sample loses or changes a value.
 pub fn assert_opens_whole<T: Stored>(name: &str) {
     let opened = T::load(&path(name)).unwrap().expect("there is no such sample");
     let [before, after] = [std::fs::read(path(name)).unwrap(), encode(&opened).unwrap()]
@@ -19,7 +19,7 @@ pub fn assert_opens_whole<T: Stored>(name: &str) {
     assert!(is_kept(&before, &after), "{name} has become {after:#}");
 }
 
-/// Objects may gain fields.
+/// Whether `after` has every value of `before`. Objects may gain fields.
 pub fn is_kept(before: &Value, after: &Value) -> bool {
     match (before, after) {
         (Value::Object(before), Value::Object(after)) => {

@@ -29,7 +29,7 @@ pub struct Lab {
 }
 
 impl Lab {
-    /// Hosts get an address of each family of `underlay`, and the cluster runs over the first. The lab starts
+    /// Each host gets an address in each family of `underlay`, and the cluster uses the first family. The lab starts
     /// with one host, the [`SERVER`], on which nothing runs yet.
     pub fn new(sandbox: Sandbox, layout: Layout, program: &Path, underlay: &[Family]) -> Result<Self> {
         fs::create_dir_all(layout.0.join("bin"))?;
@@ -73,23 +73,23 @@ impl Lab {
         self.start_server_on(&self.server().clone(), flags)
     }
 
-    /// The same for a further one.
+    /// Like [`start_server`](Self::start_server), for an additional server on another host.
     pub fn start_server_on(&mut self, host: &Host, flags: &[&str]) -> Result<()> {
         let address = host.addresses[0].to_string();
         let arguments = [&["server", "--advertise", &address], flags].concat();
         let mut daemon = Daemon::start(host, host.command(self.layout.program()).args(arguments), "log")?;
         let printed =
-            |said: &str| said.contains("--token").then_some(Ok(())).context("it has printed no join command");
+            |log: &str| log.contains("--token").then_some(Ok(())).context("no join command was printed");
         daemon.await_ready(printed).context("the server did not start")?;
         self.daemons.insert(host.name.clone(), daemon);
         Ok(())
     }
 
-    /// Returns at once. See [`await_agent`](Self::await_agent).
+    /// Starts an agent without waiting for it. See [`await_agent`](Self::await_agent).
     pub fn start_agent(&mut self, host: &Host, flags: &[&str]) -> Result<()> {
-        ensure!(!self.daemons.contains_key(&host.name), "something already runs on {}", host.name);
-        let (address, token) =
-            (self.server().addresses[0].to_string(), fs::read_to_string(self.server().path("state/token"))?);
+        ensure!(!self.daemons.contains_key(&host.name), "a daemon is already running on {}", host.name);
+        let address = self.server().addresses[0].to_string();
+        let token = fs::read_to_string(self.server().path("state/token"))?;
         let arguments = [&["agent", "--server", &address], flags].concat();
         let mut command = host.command(self.layout.program());
         command.args(arguments).env("SELVEDGE_TOKEN", token.trim());
@@ -97,18 +97,18 @@ impl Lab {
         Ok(())
     }
 
-    /// Returns when the agent takes workloads.
+    /// Waits until the agent accepts workloads.
     pub fn await_agent(&mut self, host: &Host) -> Result<()> {
         let mut first_error = None;
-        let is_ready = |said: &str| {
-            if said.contains("ready for workloads") {
+        let is_ready = |log: &str| {
+            if log.contains("ready for workloads") {
                 return Ok(Ok(()));
             }
-            // An agent tries for ever to write a kernel that lacks something. The lab gives up sooner.
+            // An agent retries forever if the kernel lacks a feature. The lab gives up after five seconds of errors.
             let failing =
-                said.contains(" ERROR node ").then(|| first_error.get_or_insert_with(Instant::now).elapsed());
-            ensure!(failing > Some(Duration::from_secs(5)), "it is not ready");
-            Ok(Err(anyhow!("it cannot set the kernel up. Without root, try `sudo modprobe -a {MODULES}`")))
+                log.contains(" ERROR node ").then(|| first_error.get_or_insert_with(Instant::now).elapsed());
+            ensure!(failing > Some(Duration::from_secs(5)), "the agent is not ready");
+            Ok(Err(anyhow!("cannot configure the kernel. Without root, try `sudo modprobe -a {MODULES}`")))
         };
         self.daemon(host)?
             .await_ready(is_ready)
@@ -119,7 +119,7 @@ impl Lab {
         self.daemon(host)?.signal(signal)
     }
 
-    /// Waits for the host's server or agent to end.
+    /// Waits for the host's server or agent to exit.
     pub fn await_end(&mut self, host: &Host) -> Result<ExitStatus> {
         let status = self.daemon(host)?.await_end()?;
         self.daemons.remove(&host.name);
@@ -128,6 +128,6 @@ impl Lab {
 
     /// The host's server or agent.
     pub fn daemon(&mut self, host: &Host) -> Result<&mut Daemon> {
-        self.daemons.get_mut(&host.name).with_context(|| format!("nothing runs on {}", host.name))
+        self.daemons.get_mut(&host.name).with_context(|| format!("no daemon is running on {}", host.name))
     }
 }

@@ -1,4 +1,4 @@
-//! A program that keeps running on a host of the lab.
+//! A long-running process on a lab host.
 
 use std::{
     fs::{self, OpenOptions},
@@ -15,51 +15,53 @@ use crate::{Host, eventually};
 pub struct Daemon {
     child: Child,
     log: PathBuf,
-    /// Where this run's part of the log begins.
+    /// The offset at which this process's output begins in the log.
     log_start: usize,
 }
 
 impl Daemon {
-    /// What it prints is appended to the host's file `log`.
+    /// Appends the process's standard output and error to the file named `log` in the host's directory.
     pub fn start(host: &Host, command: &mut Command, log: &str) -> Result<Self> {
         let log = host.path(log);
-        // A server prints its token.
+        // The log is private because a server prints its join token.
         let file = OpenOptions::new().create(true).append(true).mode(0o600).open(&log)?;
         let log_start = file.metadata()?.len() as usize;
 
-        // Whoever wants the backtrace of a panic does not want one taken for every error that is handled.
+        // `RUST_BACKTRACE=1` should apply to panics only. A backtrace for every handled error would be slow.
         command.env("RUST_LIB_BACKTRACE", "0");
         let child =
             host.namespace.spawn(command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file))?;
         Ok(Self { child, log, log_start })
     }
 
-    /// Shows `probe` the log until it comes to a verdict. Fails as soon as the daemon ends.
+    /// Polls `probe` with the log. An outer error from `probe` means "not yet", and the inner result is final. Fails as
+    /// soon as the process exits.
     pub fn await_ready(&mut self, mut probe: impl FnMut(&str) -> Result<Result<()>>) -> Result<()> {
         let ready = eventually(|| match self.child.try_wait()? {
-            Some(status) => Ok(Err(anyhow!("it ended with {status}"))),
+            Some(status) => Ok(Err(anyhow!("the process exited with {status}"))),
             None => probe(&self.said()),
         });
-        ready.flatten().map_err(|error| anyhow!("{error:#}; its log says:\n{}", self.said().trim_end()))
+        ready.flatten().map_err(|error| anyhow!("{error:#}; log:\n{}", self.said().trim_end()))
     }
 
     pub fn signal(&self, signal: Signal) -> Result<()> {
         Ok(kill_process(Pid::from_child(&self.child), signal)?)
     }
 
-    /// Its directory in `/proc`, which counts processes as the machine does and not as the sandbox does.
+    /// The process's directory in `/proc`, which uses the machine's process ids and not the sandbox's.
     pub fn process(&self) -> Result<PathBuf> {
         let handle = pidfd_open(Pid::from_child(&self.child), PidfdFlags::empty())?;
-        let about = fs::read_to_string(format!("/proc/self/fdinfo/{}", handle.as_raw_fd()))?;
-        let pid = about.lines().find_map(|line| line.strip_prefix("Pid:")).context("it has no process id")?;
+        let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", handle.as_raw_fd()))?;
+        let pid =
+            info.lines().find_map(|line| line.strip_prefix("Pid:")).context("the pidfd has no process id")?;
         Ok(format!("/proc/{}", pid.trim()).into())
     }
 
     pub fn await_end(&mut self) -> Result<ExitStatus> {
-        eventually(|| self.child.try_wait()?.context("it is still running"))
+        eventually(|| self.child.try_wait()?.context("the process is still running"))
     }
 
-    /// Since it was started.
+    /// Everything that the process has printed since it was started.
     pub fn said(&self) -> String {
         String::from_utf8_lossy(
             fs::read(&self.log).unwrap_or_default().get(self.log_start..).unwrap_or_default(),

@@ -23,7 +23,7 @@ use selvedge_netlink::{namespace, route::Routing};
 
 use crate::{SERVER, Sandbox};
 
-/// It lasts until the last clone is dropped and the last process in it has ended.
+/// A network namespace. It exists until the last clone is dropped and the last process in it has exited.
 #[derive(Clone, Debug)]
 pub struct Namespace {
     file: Arc<File>,
@@ -31,10 +31,10 @@ pub struct Namespace {
 }
 
 impl Namespace {
-    /// With its loopback up.
+    /// Creates a namespace whose loopback interface is up.
     pub fn new(sandbox: Sandbox) -> Result<Self> {
         let create = || -> Result<File> {
-            // SAFETY: the table of file descriptors is not among what is unshared.
+            // SAFETY: the file descriptor table is not unshared.
             unsafe { unshare_unsafe(UnshareFlags::NEWNET) }?;
             Routing::open()?.set_up(1)?;
             Ok(File::open("/proc/thread-self/ns/net")?)
@@ -43,18 +43,18 @@ impl Namespace {
             .join()
             .ok()
             .context("a thread panicked")?
-            .context("cannot make a network namespace")?;
+            .context("cannot create a network namespace")?;
         let path = format!("/proc/{}/fd/{}", sandbox.pid(), file.as_raw_fd()).into();
         Ok(Self { file: Arc::new(file), path })
     }
 
-    /// One that another program made.
+    /// Opens a namespace that another program created.
     pub fn open(path: PathBuf) -> Result<Self> {
         let file = File::open(&path).with_context(|| format!("cannot open {}", path.display()))?;
         Ok(Self { file: Arc::new(file), path })
     }
 
-    /// By which other processes can open it.
+    /// The path by which other processes can open the namespace.
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -72,7 +72,7 @@ impl Namespace {
         self.enter(|| command.spawn()).with_context(|| format!("cannot start {program}"))
     }
 
-    /// Runs a command to its end, however that turns out, with `input` on its standard input.
+    /// Runs a command to completion with `input` on its standard input. A failing exit status is not an error.
     pub fn output(&self, command: &mut Command, input: &[u8]) -> Result<Output> {
         let mut child =
             self.spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()))?;
@@ -83,7 +83,7 @@ impl Namespace {
         })
     }
 
-    /// Returns what a command that must succeed printed.
+    /// Runs a command and returns its standard output. A failing exit status is an error.
     pub fn run(&self, command: &mut Command, input: &[u8]) -> Result<String> {
         let Output { status, stdout, stderr } = self.output(command, input)?;
         let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
@@ -102,14 +102,16 @@ impl AsFd for Namespace {
     }
 }
 
-/// Each variable names a file or a directory of one lab host's own, so that its agent leaves the machine's alone.
+/// Environment variables that point a lab host's agent at the host's own directories, so that it does not touch the
+/// machine's.
 const DIRECTORIES: [(&str, &str); 4] = [
     ("SELVEDGE_STATE_DIR", "state"),
     ("SELVEDGE_RUN_DIR", "run"),
     ("SELVEDGE_CNI_CONF_DIR", "cni"),
     ("SELVEDGE_CNI_BIN_DIR", "bin"),
 ];
-/// Likewise, for what a host that has a Docker or a Podman of its own would keep in the usual place.
+/// The same for the paths of container runtimes. A host that runs its own Docker or Podman unsets these and uses the
+/// defaults.
 pub const RUNTIME_PATHS: [(&str, &str); 5] = [
     ("SELVEDGE_DOCKER_SOCKET", "docker.sock"),
     ("SELVEDGE_DOCKER_PLUGIN_DIR", "docker"),
@@ -132,7 +134,8 @@ impl Layout {
         self.0.join("hosts").join(host).join(name)
     }
 
-    /// Points `selvedge` at the host's directories and the lab's server, and nothing at the world outside.
+    /// Builds a command whose environment points `selvedge` at the host's directories and the lab's server. Inherited
+    /// Selvedge, CNI and proxy variables are removed.
     pub fn command(&self, host: &str, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         for (name, _) in env::vars_os() {
@@ -161,7 +164,7 @@ impl Layout {
 #[derive(Clone, Debug)]
 pub struct Host {
     pub name: String,
-    /// On the switch. The first is of the family that the cluster runs over.
+    /// The host's underlay addresses. The cluster uses the first.
     pub addresses: Vec<IpAddr>,
     pub namespace: Namespace,
     layout: Layout,
@@ -174,7 +177,7 @@ impl Host {
         namespace: Namespace,
         layout: Layout,
     ) -> Result<Self> {
-        // An agent finds the plugin installed, which spares every node a copy of the program.
+        // The agent finds the CNI plugin already installed, so it does not copy the binary for every node.
         fs::create_dir_all(layout.of_host(name, "bin"))?;
         symlink(layout.program(), layout.of_host(name, "bin/selvedge"))?;
         Ok(Self { name: name.into(), addresses, namespace, layout })
@@ -184,7 +187,7 @@ impl Host {
         family.pick(&self.addresses)
     }
 
-    /// One of `state`, `run`, `cni`, `bin` and `log`, or something in one of them.
+    /// A path in the host's directory, such as `state`, `run`, `cni`, `bin`, `log` or `state/token`.
     pub fn path(&self, name: &str) -> PathBuf {
         self.layout.of_host(&self.name, name)
     }
@@ -194,12 +197,12 @@ impl Host {
         self.layout.program()
     }
 
-    /// To be started by this host's [`Namespace`].
+    /// Builds a command with this host's environment. Run it through this host's [`Namespace`].
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         self.layout.command(&self.name, program)
     }
 
-    /// Returns what `selvedge` printed, if it succeeded.
+    /// Runs `selvedge` on this host and returns its standard output.
     pub fn selvedge<S: AsRef<OsStr>>(
         &self,
         arguments: impl IntoIterator<Item = S>,

@@ -1,8 +1,10 @@
 //! Clusters in network namespaces, for users, tests and benchmarks.
 //!
-//! A [`Lab`] is a switch with [`Host`]s on it, which run the real server and real agents. It can only be made
-//! inside a [`Sandbox`], which has no route out and takes everything with it when its first process ends.
+//! A [`Lab`] is a switch with [`Host`]s on it, which run the real server and real agents. It can only be created inside
+//! a [`Sandbox`], which has no route out and is destroyed when its first process exits. [`background`] implements
+//! `selvedge lab`, whose lab keeps running between commands.
 
+pub mod background;
 mod cluster;
 mod daemon;
 mod host;
@@ -24,22 +26,23 @@ pub use crate::{
     daemon::Daemon,
     host::{Host, Layout, Namespace, RUNTIME_PATHS},
     responder::Responder,
-    sandbox::{Sandbox, let_go_of_output},
+    sandbox::Sandbox,
     traffic::{Answer, Connection, call, has_sctp},
     workload::{Plugin, Workload},
 };
 
-/// Long enough for an emulated machine under load. It only ever bounds a wait for something that should come.
+/// The timeout for anything that is expected to happen. It is long enough for an emulated machine under load.
 pub const DEADLINE: Duration = Duration::from_secs(90);
 
-/// Tries until `attempt` succeeds, and fails with its last error after [`DEADLINE`].
+const POLL_INTERVAL: Duration = Duration::from_millis(25);
+
+/// Retries `attempt` until it succeeds, and fails with its last error after [`DEADLINE`].
 pub fn eventually<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
-    let (start, mut pause) = (Instant::now(), Duration::from_millis(2));
+    let start = Instant::now();
     loop {
         match attempt() {
-            Err(_) if start.elapsed() < DEADLINE => thread::sleep(pause),
+            Err(_) if start.elapsed() < DEADLINE => thread::sleep(POLL_INTERVAL),
             result => return result,
         }
-        pause = Duration::from_millis(100).min(2 * pause);
     }
 }

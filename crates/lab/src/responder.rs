@@ -1,5 +1,5 @@
-//! What a workload of the lab runs: it answers HTTP over TCP and SCTP, and any UDP datagram, with an
-//! [`Answer`] and as many spaces as the request had body.
+//! The server that runs in a lab workload. It responds to HTTP over TCP and SCTP, and to any UDP datagram, with an
+//! [`Answer`] followed by as many spaces as the request's body had bytes.
 
 use std::{
     io,
@@ -26,13 +26,15 @@ static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
     Builder::new_multi_thread().worker_threads(1).enable_all().build().expect("a thread can be started")
 });
 
-/// Dropping it closes its ports and its connections, as the end of a process would.
+/// Dropping a responder closes its ports and connections, as the exit of a process would.
 pub struct Responder(JoinSet<io::Result<()>>);
 
 impl Responder {
-    /// It listens at every address by the time this returns.
+    /// The responder is listening on all addresses when this returns.
     pub fn start(namespace: &Namespace, name: &str, ports: &[(Protocol, u16)]) -> Result<Self> {
-        let (_runtime, name, mut tasks) = (RUNTIME.enter(), Arc::<str>::from(name), JoinSet::new());
+        let _runtime = RUNTIME.enter();
+        let name = Arc::<str>::from(name);
+        let mut tasks = JoinSet::new();
         let sockets = namespace.enter(|| -> Result<Vec<_>> {
             let listen = |&(protocol, port)| {
                 listen(protocol, port).with_context(|| format!("cannot listen on port {port}/{protocol}"))
@@ -41,8 +43,10 @@ impl Responder {
         })?;
         for (socket, (protocol, _)) in sockets.into_iter().zip(ports) {
             match protocol {
-                Protocol::Udp => tasks.spawn(datagrams(UdpSocket::from_std(socket.into())?, name.clone())),
-                _ => tasks.spawn(streams(TcpListener::from_std(socket.into())?, name.clone())),
+                Protocol::Udp => {
+                    tasks.spawn(serve_datagrams(UdpSocket::from_std(socket.into())?, name.clone()))
+                }
+                _ => tasks.spawn(accept_connections(TcpListener::from_std(socket.into())?, name.clone())),
             };
         }
         Ok(Self(tasks))
@@ -77,7 +81,7 @@ fn body(name: &str, client: SocketAddr, reached: SocketAddr, padding: usize) -> 
     )
 }
 
-async fn datagrams(socket: UdpSocket, name: Arc<str>) -> io::Result<()> {
+async fn serve_datagrams(socket: UdpSocket, name: Arc<str>) -> io::Result<()> {
     let mut buffer = vec![0; 1 << 16];
     loop {
         let (len, client) = socket.recv_from(&mut buffer).await?;
@@ -86,19 +90,20 @@ async fn datagrams(socket: UdpSocket, name: Arc<str>) -> io::Result<()> {
     }
 }
 
-async fn streams(listener: TcpListener, name: Arc<str>) -> io::Result<()> {
+async fn accept_connections(listener: TcpListener, name: Arc<str>) -> io::Result<()> {
     let mut connections = JoinSet::new();
     loop {
         match listener.accept().await {
-            Ok((stream, client)) => _ = connections.spawn(converse(stream, client, name.clone())),
+            Ok((stream, client)) => _ = connections.spawn(serve_connection(stream, client, name.clone())),
             Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
         }
         while connections.try_join_next().is_some() {}
     }
 }
 
-async fn converse(stream: TcpStream, client: SocketAddr, name: Arc<str>) -> io::Result<()> {
-    let (reached, mut stream) = (stream.local_addr()?, BufReader::new(stream));
+async fn serve_connection(stream: TcpStream, client: SocketAddr, name: Arc<str>) -> io::Result<()> {
+    let reached = stream.local_addr()?;
+    let mut stream = BufReader::new(stream);
     loop {
         let mut head = String::new();
         while !head.ends_with("\n\r\n") && !head.ends_with("\n\n") {

@@ -1,4 +1,4 @@
-//! Namespaces of the lab's own: network, process ids, and users unless it is root.
+//! The namespaces that isolate a lab: network, PID, and also user if the caller is not root.
 
 use std::{fs, io, process};
 
@@ -8,15 +8,15 @@ use rustix::{
     thread::{UnshareFlags, unshare_unsafe},
 };
 
-/// Proof that this process is the first of a sandbox.
+/// Proof that this process is PID 1 of a sandbox.
 #[derive(Clone, Copy, Debug)]
 pub struct Sandbox {
     pid: u32,
 }
 
 impl Sandbox {
-    /// Forks, and returns only in the child. The parent waits for it and exits as it does, and if the parent
-    /// is killed, the child is too. The process must not have started a thread yet.
+    /// Forks, and returns only in the child. The parent waits and exits with the child's status. If the parent is
+    /// killed, so is the child. The process must not have started a thread yet.
     pub fn enter() -> Result<Self> {
         ensure!(
             fs::read_dir("/proc/self/task")?.count() == 1,
@@ -24,7 +24,7 @@ impl Sandbox {
         );
         let (user, group) = (geteuid(), getegid());
         let own = UnshareFlags::NEWNET | UnshareFlags::NEWPID;
-        // SAFETY: the table of file descriptors is not among what is unshared.
+        // SAFETY: the file descriptor table is not unshared.
         let unshare = |flags| unsafe { unshare_unsafe(flags) };
         if unshare(own).is_err() {
             let map = || -> io::Result<()> {
@@ -34,7 +34,7 @@ impl Sandbox {
                 fs::write("/proc/self/gid_map", format!("0 {} 1", group.as_raw()))
             };
             map().map_err(|error| {
-                anyhow!("the lab cannot make its namespaces: {error}\n{}", remedy(user.is_root()))
+                anyhow!("cannot create the lab's namespaces: {error}\n{}", hint(user.is_root()))
             })?;
         }
 
@@ -42,12 +42,12 @@ impl Sandbox {
         let child = unsafe { libc::fork() };
         ensure!(child >= 0, "cannot fork: {}", io::Error::last_os_error());
         if let Some(child) = Pid::from_raw(child) {
-            let_go_of_output()?;
+            close_output()?;
             let status = rustix::io::retry_on_intr(|| waitpid(Some(child), WaitOptions::empty()))?;
             process::exit(status.and_then(|(_, status)| status.exit_status()).unwrap_or(1));
         }
         rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
-        // Every host is a descriptor, and so is every port that a workload listens on.
+        // Each host uses a file descriptor, and so does each port that a workload listens on.
         let files = getrlimit(Resource::Nofile);
         _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
         let pid = fs::read_link("/proc/self")?
@@ -57,31 +57,31 @@ impl Sandbox {
         Ok(Self { pid })
     }
 
-    /// This process, as `/proc` and the rest of the machine know it.
+    /// This process's id as seen from outside the sandbox, which is also its id in `/proc`.
     pub fn pid(self) -> u32 {
         self.pid
     }
 }
 
-/// Whoever reads this process's output sees it end.
-pub fn let_go_of_output() -> io::Result<()> {
-    let nowhere = fs::File::options().write(true).open("/dev/null")?;
-    rustix::stdio::dup2_stdout(&nowhere)?;
-    Ok(rustix::stdio::dup2_stderr(&nowhere)?)
+/// Redirects standard output and error to `/dev/null`, so that a process that reads them sees end of file.
+pub fn close_output() -> io::Result<()> {
+    let null = fs::File::options().write(true).open("/dev/null")?;
+    rustix::stdio::dup2_stdout(&null)?;
+    Ok(rustix::stdio::dup2_stderr(&null)?)
 }
 
-fn remedy(is_root: bool) -> String {
+fn hint(is_root: bool) -> String {
     let is = |name: &str, value: &str| {
         fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/")))
             .is_ok_and(|text| text.trim() == value)
     };
-    let obstacles = [
+    let restrictions = [
         ("kernel.apparmor_restrict_unprivileged_userns", "1", "0"),
         ("kernel.unprivileged_userns_clone", "0", "1"),
         ("user.max_user_namespaces", "0", "1000"),
         ("user.max_net_namespaces", "0", "1000"),
     ];
-    match obstacles.into_iter().find(|(name, forbids, _)| is(name, forbids)) {
+    match restrictions.into_iter().find(|(name, forbids, _)| is(name, forbids)) {
         Some((name, _, allows)) => {
             format!("Allow them with `sudo sysctl {name}={allows}`, or run it as root.")
         }

@@ -1,4 +1,4 @@
-//! The client's side of a call to a [`Responder`](crate::Responder).
+//! The client for a [`Responder`](crate::Responder).
 
 use std::{
     fmt,
@@ -11,7 +11,7 @@ use std::{
 use selvedge_model::Protocol;
 use socket2::{Domain, Socket, Type};
 
-/// Who answered, and what the connection looked like from there.
+/// The name of the workload that responded, and the source and destination addresses that it saw.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Answer {
     pub name: String,
@@ -35,7 +35,8 @@ impl FromStr for Answer {
             }
             _ => None,
         };
-        parse().ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, format!("{text:?} is no answer")))
+        parse()
+            .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, format!("invalid response {text:?}")))
     }
 }
 
@@ -44,7 +45,7 @@ pub(crate) fn socket(protocol: Protocol, address: SocketAddr) -> io::Result<Sock
     Socket::new(Domain::for_address(address), kind, Some(i32::from(protocol.number()).into()))
 }
 
-/// Whether this kernel has SCTP sockets. It can translate SCTP without them.
+/// Whether this kernel supports SCTP sockets. NAT of SCTP works without them.
 pub fn has_sctp() -> bool {
     socket(Protocol::Sctp, ([0, 0, 0, 0], 0).into()).is_ok()
 }
@@ -56,7 +57,7 @@ pub struct Connection {
     reader: BufReader<Socket>,
 }
 
-/// Connects, asks once and hangs up.
+/// Connects, makes one request and closes the connection.
 pub fn call(protocol: Protocol, to: SocketAddr, timeout: Duration) -> io::Result<Answer> {
     Connection::open(protocol, None, to, timeout)?.ask()
 }
@@ -92,15 +93,15 @@ impl Connection {
         self.answer(padding)
     }
 
-    /// The first half of [`exchange`](Self::exchange). A `path` of `/after/N` is answered after N seconds,
-    /// and `/reset` with a reset.
+    /// Sends a request without reading the response. The path `/after/N` delays the response by N seconds, and `/reset`
+    /// makes the responder reset the connection.
     pub fn request(&mut self, path: &str, padding: usize) -> io::Result<()> {
         let head = format!("POST {path} HTTP/1.1\r\nContent-Length: {padding}\r\n\r\n");
         let head = if self.protocol == Protocol::Udp { "?" } else { &head };
         self.socket().write_all(&[head.as_bytes(), &vec![b' '; padding]].concat())
     }
 
-    /// The second half.
+    /// Reads the response to a [`request`](Self::request).
     pub fn answer(&mut self, padding: usize) -> io::Result<Answer> {
         let mut line = String::new();
         let mut next_line = |line: &mut String| {

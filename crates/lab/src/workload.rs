@@ -1,4 +1,4 @@
-//! Plays the container runtime: calls the CNI plugin that an agent installed, as its configuration says.
+//! Acts as a container runtime: calls the CNI plugin that an agent installed, with the agent's configuration.
 
 use std::{fs, net::IpAddr};
 
@@ -18,12 +18,12 @@ pub struct Plugin {
     pub namespace: Namespace,
     /// `CNI_ARGS`.
     pub arguments: String,
-    /// What goes to the plugin's standard input.
+    /// The plugin's standard input.
     pub configuration: Value,
 }
 
 impl Plugin {
-    /// Makes the container's namespace. As a runtime does, it takes the node's first configuration.
+    /// Creates the container's namespace. Like a runtime, it uses the node's first CNI configuration in name order.
     pub fn new(sandbox: Sandbox, node: &Host, container: &str) -> Result<Self> {
         let files = fs::read_dir(node.path("cni"))?.flatten().map(|entry| entry.path());
         let first = files.filter(|path| path.extension().is_some_and(|end| end == "conflist")).min();
@@ -31,19 +31,19 @@ impl Plugin {
             serde_json::from_slice(&fs::read(first.context("the node has no CNI configuration")?)?)?;
         let newest = list["cniVersions"].as_array().and_then(|all| all.last()).unwrap_or(&list["cniVersion"]);
         let mut configuration = list["plugins"][0].clone();
-        (configuration["name"], configuration["cniVersion"]) = (list["name"].clone(), newest.clone());
-        let (node, namespace) = (node.clone(), Namespace::new(sandbox)?);
+        configuration["name"] = list["name"].clone();
+        configuration["cniVersion"] = newest.clone();
         Ok(Self {
-            node,
+            node: node.clone(),
             container: container.into(),
             interface: "eth0".into(),
-            namespace,
+            namespace: Namespace::new(sandbox)?,
             arguments: String::new(),
             configuration,
         })
     }
 
-    /// The inner error is the plugin's own.
+    /// Runs a CNI command. The inner error is the error object that the plugin printed.
     pub fn call(&self, command: &str) -> Result<Result<Value, Value>> {
         let program = self.configuration["type"].as_str().context("the configuration names no plugin")?;
         let mut plugin = self.node.command(self.node.path("bin").join(program));
@@ -61,14 +61,14 @@ impl Plugin {
         Ok(if output.status.success() { Ok(printed) } else { Err(printed) })
     }
 
-    /// A call that must succeed.
+    /// Runs a CNI command that must succeed.
     pub fn run(&self, command: &str) -> Result<Value> {
         self.call(command)?
             .map_err(|error| anyhow!("CNI {command} of {} failed: {}", self.container, error["msg"]))
     }
 }
 
-/// Dropping it is a container's death with no word to the plugin.
+/// Dropping a workload models a container that dies without a CNI DEL.
 pub struct Workload {
     pub plugin: Plugin,
     pub addresses: Vec<IpAddr>,
@@ -76,7 +76,7 @@ pub struct Workload {
 }
 
 impl Workload {
-    /// It listens before it is attached, because from then on it is a backend.
+    /// The workload listens before CNI ADD, because it can receive connections as soon as it is attached.
     pub fn start(plugin: Plugin, ports: &[(Protocol, u16)]) -> Result<Self> {
         let responder = Responder::start(&plugin.namespace, &plugin.container, ports)?;
         let result = plugin.run("ADD")?;
@@ -97,7 +97,7 @@ impl Workload {
         family.pick(&self.addresses)
     }
 
-    /// As a runtime does it: first the process ends, then the plugin is told.
+    /// Stops the workload as a runtime does: the process exits first, and CNI DEL follows.
     pub fn stop(self) -> Result<()> {
         drop(self.responder);
         self.plugin.run("DEL").map(drop)

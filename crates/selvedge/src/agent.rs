@@ -17,28 +17,29 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The servers, of which it uses the first that serves it [default: as at the last start]
+    /// Server addresses, tried in order [default: those of the previous start]
     #[arg(long, value_delimiter = ',', num_args = 1.., value_name = "HOST[:PORT]")]
     server: Vec<ServerAddress>,
-    /// The token that the server printed; needed only to join
+    /// Join token, as printed by the server; needed only for the first start
     #[arg(long)]
     token: Option<String>,
-    /// This node's name [default: the one that it joined with, or the host's]
+    /// Node name [default: the name that the node joined with, or the hostname]
     #[arg(long, value_name = "NAME")]
     node_name: Option<String>,
-    /// Where other nodes reach this one [default: the address from which it reaches the server, or its InternalIP]
+    /// Address at which other nodes reach this node [default: the source address of its connection to the server, or
+    /// its InternalIP]
     #[arg(long)]
     address: Option<IpAddr>,
-    /// How packets get to other nodes
+    /// How packets are sent to other nodes
     #[arg(long, value_enum, default_value = "vxlan", ignore_case = true)]
     routing: Routing,
-    /// Let conntrack see the overlay's outer packets, for a firewall that accepts only tracked ones
+    /// Track the overlay's outer packets in conntrack, for firewalls that accept only tracked packets
     #[arg(long)]
     track_overlay: bool,
-    /// How often to read everything back from the kernel and mend it, or "off"
-    #[arg(long, default_value = "5m", value_name = "TIME", value_parser = period)]
+    /// Interval between full checks and repairs of the kernel's state, or "off"
+    #[arg(long, default_value = "5m", value_name = "TIME", value_parser = parse_interval)]
     check_period: Duration,
-    /// How many probes a second find out whether other nodes are alive; 0 for none
+    /// Liveness probes per second to other nodes; 0 disables them
     #[arg(long, default_value_t = 20, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(..=1000))]
     probe_rate: u16,
     #[command(flatten)]
@@ -57,44 +58,44 @@ pub struct Args {
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum, serde::Serialize, serde::Deserialize)]
 pub enum Routing {
-    /// Always through the overlay
+    /// Always use the VXLAN overlay
     Vxlan,
-    /// Unencapsulated to nodes on the same link that have this setting too
+    /// Route without encapsulation to nodes on the same link that also have this setting
     Direct,
 }
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Docker and Podman")]
 struct RuntimeArgs {
-    /// Where dockerd listens
+    /// Path of dockerd's socket
     #[arg(long, default_value = "/var/run/docker.sock", value_name = "FILE")]
     docker_socket: PathBuf,
-    /// Where Podman's API service listens
+    /// Path of Podman's API socket
     #[arg(long, default_value = "/run/podman/podman.sock", value_name = "FILE")]
     podman_socket: PathBuf,
-    /// Which resolvers get the questions that are not about the cluster
+    /// File that lists the upstream resolvers for names outside the cluster
     #[arg(long, default_value = "/etc/resolv.conf", value_name = "FILE")]
     resolv_conf: PathBuf,
 }
 
 #[derive(clap::Args)]
 pub struct DirectoryArgs {
-    /// Where the node's credentials, its workloads and its last view of the cluster are kept
+    /// Directory for the node's credentials, its workloads and its cache of the cluster
     #[arg(long, default_value = selvedge_files::STATE_DIR, value_name = "DIR")]
     state_dir: PathBuf,
-    /// Where the agent's socket is
+    /// Directory of the agent's socket
     #[arg(long, default_value = selvedge_files::RUN_DIR, value_name = "DIR")]
     run_dir: PathBuf,
-    /// Where container runtimes look for CNI configurations
+    /// Directory for the CNI configuration
     #[arg(long, default_value = "/etc/cni/net.d", value_name = "DIR")]
     cni_conf_dir: PathBuf,
-    /// Where container runtimes look for CNI plugins
+    /// Directory for the CNI plugin
     #[arg(long, default_value = "/opt/cni/bin", value_name = "DIR")]
     cni_bin_dir: PathBuf,
-    /// Where dockerd looks for plugins
+    /// Directory for the Docker plugin's socket
     #[arg(long, default_value = "/run/docker/plugins", value_name = "DIR")]
     docker_plugin_dir: PathBuf,
-    /// Where Podman looks for netavark's plugins
+    /// Directory for the netavark plugin, which Podman uses
     #[arg(long, default_value = "/usr/local/libexec/netavark", value_name = "DIR")]
     netavark_plugin_dir: PathBuf,
 }
@@ -112,8 +113,8 @@ impl From<DirectoryArgs> for Directories {
     }
 }
 
-/// Zero stands for never.
-fn period(text: &str) -> Result<Duration, humantime::DurationError> {
+/// Parses a duration. "off" gives zero, which disables the check.
+fn parse_interval(text: &str) -> Result<Duration, humantime::DurationError> {
     if text.eq_ignore_ascii_case("off") { Ok(Duration::ZERO) } else { humantime::parse_duration(text) }
 }
 
@@ -121,20 +122,23 @@ pub fn run(args: Args) -> Result<()> {
     process::share_one_heap();
     descriptors::raise_limit();
     args.log.start();
-    // Parsed here, because clap would repeat a bad one in its message.
+    // The token is parsed here because clap would print an invalid token in its error message.
     let token = args.token.filter(|token| !token.is_empty()).map(|token| token.parse()).transpose()?;
     let RuntimeArgs { docker_socket, podman_socket, resolv_conf } = args.runtimes;
     let mode = match (args.kubernetes.parse()?, args.swarm.parse(docker_socket.clone())?) {
-        (Some(_), Some(_)) => bail!("give --kubernetes or --swarm, not both"),
+        (Some(_), Some(_)) => bail!("--kubernetes and --swarm cannot be used together"),
         (None, Some(swarm)) => {
-            ensure!(args.server.is_empty() && token.is_none(), "--swarm takes no --server or --token");
-            ensure!(args.routing == Routing::Vxlan, "--swarm always uses the overlay");
+            ensure!(
+                args.server.is_empty() && token.is_none(),
+                "--server and --token cannot be used with --swarm"
+            );
+            ensure!(args.routing == Routing::Vxlan, "--routing direct cannot be used with --swarm");
             Mode::Swarm(swarm)
         }
         (Some(kubernetes), None) => {
             ensure!(
                 args.server.is_empty() && token.is_none(),
-                "--kubernetes takes no --server or --token; see --api-server"
+                "--server and --token cannot be used with --kubernetes; see --api-server"
             );
             Mode::Kubernetes(kubernetes)
         }
@@ -154,7 +158,8 @@ pub fn run(args: Args) -> Result<()> {
         directories: args.directories.into(),
     };
     let run_dir = options.directories.run.clone();
-    // On Kubernetes, the agent that is to replace another starts beside it, with the same flags.
+    // During a DaemonSet rollout the new agent starts beside the old one with the same flags, so both bind the same
+    // ports.
     let sharing = match options.mode {
         Mode::Kubernetes(_) if socket::listener_at(&socket::path(&run_dir)).is_ok() => {
             Sharing::WithPredecessor

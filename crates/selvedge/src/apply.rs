@@ -20,10 +20,10 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A services file, YAML or JSON, or - for standard input
+    /// Services file in YAML or JSON, or - for standard input
     #[arg(short, long)]
     file: PathBuf,
-    /// Show the difference, and change nothing
+    /// Print a diff without changing anything
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
@@ -48,7 +48,7 @@ pub async fn run(args: Args) -> Result<()> {
     let client = args.connection.connect().await?;
     let applied = match client.call(Apply { services: file.services.clone(), dry_run: args.dry_run }).await {
         Err(Error::Refused(Refusal::Service { service, part, message })) => {
-            return Err(file.blame(&service, part, &message));
+            return Err(file.error_at(&service, part, &message));
         }
         result => result?,
     };
@@ -94,7 +94,7 @@ fn difference(spec: &ServiceSpec, applied: &AppliedService) -> Result<String> {
     let before = applied.before.as_ref().map(serde_saphyr::to_string).transpose()?.unwrap_or_default();
     let after =
         serde_saphyr::to_string(&ServiceSpec { addresses: applied.addresses.clone(), ..spec.clone() })?;
-    // Past the timeout the difference is still right, only longer than it need be.
+    // After the timeout the diff is still correct, but may not be minimal.
     let lines =
         similar::TextDiff::configure().timeout(std::time::Duration::from_secs(1)).diff_lines(&before, &after);
     Ok(lines.unified_diff().to_string())

@@ -1,4 +1,4 @@
-//! `--wait`: until every node's kernel holds a change.
+//! `--wait`: waits until every node has applied a change to its kernel.
 
 use std::{
     collections::BTreeMap,
@@ -18,65 +18,68 @@ use tokio::time::timeout;
 
 use crate::connection::ConnectionArgs;
 
-/// How long a node that is not connected gets to come back, as it would from a restart.
+/// How long to wait for a disconnected node, which may only be restarting.
 pub const ABSENCE_GRACE: Duration = Duration::from_secs(10);
 
-/// How long a command without `--wait` waits for one answer. The server gives the nodes a second.
-const BRIEF_WAIT: Duration = Duration::from_secs(2);
+/// How long a command without `--wait` waits for the nodes' problems. The server itself waits a second for the nodes.
+const WARNING_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Waiting")]
 pub struct WaitArgs {
-    /// Return only when every node's kernel holds the change; fail if one refuses it or is absent
+    /// Wait until every node has applied the change; fail if a node rejects it or is not connected
     #[arg(long)]
     pub wait: bool,
-    /// How long to wait at most
+    /// Maximum time to wait
     #[arg(long, default_value = "2m", value_name = "TIME", value_parser = humantime::parse_duration)]
     pub timeout: Duration,
-    /// Do not wait for nodes that are not connected, but name them
+    /// List nodes that are not connected instead of waiting for them
     #[arg(long)]
     pub allow_absent: bool,
 }
 
 impl WaitArgs {
-    /// A service's problems count only if the change `concerns` it. What it has to say goes to standard error.
+    /// Does nothing without `--wait`. A service's problems are reported only if `is_affected` selects the service. All
+    /// output goes to standard error.
     pub async fn wait(
         &self,
         connection: &ConnectionArgs,
         client: Client,
         position: Position,
-        concerns: impl Fn(&ServiceName) -> bool,
+        is_affected: impl Fn(&ServiceName) -> bool,
     ) -> Result<()> {
         if !self.wait {
             return Ok(());
         }
         let Barrier { applied, pending, absent, mut problems, .. } =
             self.poll(connection, client, position).await?;
-        problems.retain(|(_, problem)| is_relevant(problem, &concerns));
-        let mut faults = Vec::new();
+        problems.retain(|(_, problem)| is_relevant(problem, &is_affected));
+        let mut errors = Vec::new();
         for (problem, line) in describe(problems) {
             match problem.severity {
-                Severity::Error => faults.push(line),
+                Severity::Error => errors.push(line),
                 Severity::Warning => eprintln!("warning: {line}"),
             }
         }
         if !pending.is_empty() {
-            faults.push(format!("not applied in time on {}; see `selvedge status`", some(&pending)));
+            errors.push(format!("timed out waiting for {}; see `selvedge status`", some(&pending)));
         }
         match (&absent[..], self.allow_absent) {
             ([], _) => {}
             (_, true) => eprintln!("warning: not connected: {}", some(&absent)),
-            (_, false) => faults
-                .push(format!("not connected: {}; to go on without them, add --allow-absent", some(&absent))),
+            (_, false) => errors.push(format!(
+                "not connected: {}; use --allow-absent to continue without them",
+                some(&absent)
+            )),
         }
-        if !faults.is_empty() {
-            bail!("the change is stored, but is not in force everywhere:\n  {}", faults.join("\n  "));
+        if !errors.is_empty() {
+            bail!("the change was saved, but not every node has applied it:\n  {}", errors.join("\n  "));
         }
-        eprintln!("in force on {}", counted(applied, "node"));
+        eprintln!("applied on {}", counted(applied, "node"));
         Ok(())
     }
 
-    /// Outlasts a restart of the server.
+    /// Reconnects if the server restarts.
     async fn poll(
         &self,
         connection: &ConnectionArgs,
@@ -86,19 +89,19 @@ impl WaitArgs {
         let start = Instant::now();
         let mut absent_since = None;
         loop {
-            let out_of_time = start.elapsed() >= self.timeout;
+            let timed_out = start.elapsed() >= self.timeout;
             match client.call(Await { position }).await {
                 Ok(barrier) => {
                     absent_since =
                         (!barrier.absent.is_empty()).then(|| absent_since.unwrap_or_else(Instant::now));
                     let awaits_absent = !self.allow_absent
                         && absent_since.is_some_and(|since| since.elapsed() < ABSENCE_GRACE);
-                    if out_of_time || (barrier.pending.is_empty() && !awaits_absent) {
+                    if timed_out || (barrier.pending.is_empty() && !awaits_absent) {
                         return Ok(barrier);
                     }
                 }
-                Err(error) if out_of_time || matches!(error, Error::Refused(_)) => {
-                    bail!("the change is stored, but whether it is in force is not known: {error}")
+                Err(error) if timed_out || matches!(error, Error::Refused(_)) => {
+                    bail!("the change was saved, but its rollout status is unknown: {error}")
                 }
                 Err(_) => client = connection.connect().await.unwrap_or(client),
             }
@@ -107,29 +110,36 @@ impl WaitArgs {
     }
 }
 
-/// Prints what the connected nodes report within a moment, all as warnings. It says nothing of those that take longer.
-pub async fn warn_of_problems(client: &Client, position: Position, concerns: impl Fn(&ServiceName) -> bool) {
-    let Ok(Ok(Barrier { mut problems, .. })) = timeout(BRIEF_WAIT, client.call(Await { position })).await
+/// Prints, as warnings, the problems that connected nodes report within [`WARNING_TIMEOUT`]. Slower nodes are ignored.
+pub async fn warn_of_problems(
+    client: &Client,
+    position: Position,
+    is_affected: impl Fn(&ServiceName) -> bool,
+) {
+    let Ok(Ok(Barrier { mut problems, .. })) =
+        timeout(WARNING_TIMEOUT, client.call(Await { position })).await
     else {
         return;
     };
-    problems.retain(|(_, problem)| is_relevant(problem, &concerns));
+    problems.retain(|(_, problem)| is_relevant(problem, &is_affected));
     for (_, line) in describe(problems) {
         eprintln!("warning: {line}");
     }
 }
 
-fn is_relevant(problem: &Problem, concerns: impl Fn(&ServiceName) -> bool) -> bool {
+fn is_relevant(problem: &Problem, is_affected: impl Fn(&ServiceName) -> bool) -> bool {
     match &problem.subject {
-        Subject::Service(name) => concerns(name),
+        Subject::Service(name) => is_affected(name),
         Subject::Node(_) | Subject::Record(_) => true,
     }
 }
 
-/// Each problem once, as a line that names the nodes that have it.
+/// Groups equal problems, and returns each with a line of text that names the nodes that report it.
 pub fn describe(problems: impl IntoIterator<Item = (NodeName, Problem)>) -> Vec<(Problem, String)> {
     let mut nodes = BTreeMap::<_, Vec<_>>::new();
-    problems.into_iter().for_each(|(node, problem)| nodes.entry(problem).or_default().push(node));
+    for (node, problem) in problems {
+        nodes.entry(problem).or_default().push(node);
+    }
     let line = |(problem, nodes): (Problem, Vec<NodeName>)| {
         let line = match (&problem.subject, &nodes[..]) {
             (Subject::Node(subject), [node]) if subject == node => problem.to_string(),

@@ -1,4 +1,4 @@
-//! How a command finds its server and proves itself.
+//! How a command finds its server and authenticates to it.
 
 use std::path::PathBuf;
 
@@ -13,13 +13,13 @@ use selvedge_protocol::{
 #[derive(clap::Args)]
 #[command(next_help_heading = "Connection")]
 pub struct ConnectionArgs {
-    /// A copy of the server's admin.json [default: the one in the state directory, or else the node's own]
+    /// Path of a copy of the server's admin.json [default: admin.json or the node's credentials in the state directory]
     #[arg(long, value_name = "FILE")]
     credentials: Option<PathBuf>,
-    /// The server [default: the one that the credentials name]
+    /// Server addresses [default: those in the credentials]
     #[arg(long, value_delimiter = ',', value_name = "HOST[:PORT]")]
     server: Vec<ServerAddress>,
-    /// The server's or the agent's state directory
+    /// State directory of the server or the agent
     #[arg(long, default_value = selvedge_files::STATE_DIR, value_name = "DIR")]
     state_dir: PathBuf,
 }
@@ -30,7 +30,7 @@ impl ConnectionArgs {
         if !self.server.is_empty() {
             credentials.servers = self.server.clone();
         }
-        // One that has lost etcd still answers a look, so it is taken only if no other is better.
+        // A server that has lost etcd still serves reads, so it is used only if no other server is ready.
         let mut first = None;
         for _ in 0..credentials.servers.len() {
             let client = Client::connect(&credentials).await?;
@@ -42,10 +42,10 @@ impl ConnectionArgs {
             first.get_or_insert(client);
             credentials.servers.rotate_left(1);
         }
-        first.context("no server is named")
+        first.context("no server address is configured")
     }
 
-    /// The node that this machine is, if it is one.
+    /// The name of the local node, if this machine has joined a cluster.
     pub fn own_node(&self) -> Option<NodeName> {
         match Credentials::load(&Credentials::node_path(&self.state_dir)).ok()??.role()? {
             Role::Node(name, _) => Some(name),
@@ -66,7 +66,7 @@ impl ConnectionArgs {
             let directory = self.state_dir.display();
             format!(
                 "there are no credentials in {directory}; \
-                 run this on the server, or give --credentials a copy of its admin.json"
+                 run this on the server, or pass a copy of its admin.json with --credentials"
             )
         })
     }

@@ -10,7 +10,7 @@ use crate::{barrier::WaitArgs, connection::ConnectionArgs, output};
 pub struct Args {
     #[arg(value_enum, ignore_case = true)]
     kind: Kind,
-    /// If one of them does not exist, none is deleted
+    /// Names to delete. If one does not exist, nothing is deleted
     #[arg(required = true, value_name = "NAME")]
     names: Vec<String>,
     #[command(flatten)]
@@ -21,22 +21,25 @@ pub struct Args {
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Kind {
-    /// Frees its address and its ports. The containers that declare it by their labels do not bring it back
+    /// Release the service's address and ports. Existing containers whose labels declare the service do not recreate it
     #[value(alias = "services")]
     Service,
-    /// Frees its subnet, disconnects its workloads, and ends its access for good
+    /// Release the node's subnet, disconnect its workloads and revoke its credentials
     #[value(alias = "nodes")]
     Node,
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let (client, names) = (args.connection.connect().await?, args.names.iter().map(String::as_str));
+    let client = args.connection.connect().await?;
+    let names = args.names.iter().map(String::as_str);
     let (kind, position) = match args.kind {
         Kind::Service => {
             ("service", client.call(DeleteServices { names: names.map(ServiceName::new).collect() }).await?)
         }
         Kind::Node => ("node", client.call(DeleteNodes { names: names.map(NodeName::new).collect() }).await?),
     };
-    args.names.iter().try_for_each(|name| output::print(format!("{kind} {name} deleted")))?;
+    for name in &args.names {
+        output::print(format!("{kind} {name} deleted"))?;
+    }
     args.wait.wait(&args.connection, client, position, |_| false).await
 }

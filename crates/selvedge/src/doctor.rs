@@ -9,35 +9,35 @@ use selvedge_model::{
     words::{counted, some},
 };
 
-use crate::output::{Judged, OutputArgs, Verdict, labelled, list, page_width, paragraph, printable};
+use crate::output::{OutputArgs, Verdict, WithVerdict, labelled, list, page_width, paragraph, printable};
 
-const SHOWN: usize = 25;
+const MAX_SHOWN: usize = 25;
 const LIVE: &str = "On a live node";
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "The exit status is 0 if all is healthy, 1 if there are findings, and 2 if that could not be told."
+    after_help = "Exit status: 0 if no problem was found, 1 if there are findings, 2 if the result is unknown."
 )]
 pub struct Args {
     /// Saved or pasted output of iptables, ipvsadm, docker, ip neigh, bridge fdb and ovs-ofctl; - for standard input.
-    /// Each directory is one node [default: look at this node]
+    /// Each directory is one node [default: check this node]
     #[arg(value_name = "FILE|DIR")]
     paths: Vec<PathBuf>,
     #[command(flatten)]
     output: OutputArgs,
-    /// Keep what was read in this new directory, without secrets, to compare nodes
+    /// Save the collected data, without secrets, in this new directory, to compare nodes later
     #[arg(long, value_name = "DIR", conflicts_with = "paths", help_heading = LIVE)]
     save: Option<PathBuf>,
-    /// The ranges of a cluster that this node has yet to join
+    /// Address ranges of a cluster that this node has not joined yet
     #[arg(long, value_delimiter = ',', help_heading = LIVE)]
     range: Vec<Subnet>,
-    /// For how long to watch the xtables lock, if there is one
+    /// How long to monitor the xtables lock, if it exists
     #[arg(long, default_value = "5s", value_name = "TIME", value_parser = humantime::parse_duration, help_heading = LIVE)]
     watch: Duration,
-    /// Where the agent's socket is
+    /// Directory of the agent's socket
     #[arg(long, default_value = selvedge_files::RUN_DIR, value_name = "DIR", help_heading = LIVE)]
     run_dir: PathBuf,
-    /// Where dockerd listens
+    /// Path of dockerd's socket
     #[arg(long, default_value = "/var/run/docker.sock", value_name = "FILE", help_heading = LIVE)]
     docker_socket: PathBuf,
     /// dockerd's --exec-root
@@ -57,7 +57,7 @@ pub fn run(
         let report = examine(&texts);
         ensure!(
             !report.read.is_empty(),
-            "nothing in {} is output that the doctor knows: that of iptables, ipvsadm, docker network inspect, \
+            "no supported output found in {}; expected the output of iptables, ipvsadm, docker network inspect, \
              docker service ls or ps, ip neigh, bridge fdb, or ovs-ofctl dump-flows or dump-groups",
             printable(&some(texts.iter().map(|text| &text.name)))
         );
@@ -68,16 +68,16 @@ pub fn run(
         () if report.checked.is_empty() || !report.skipped.is_empty() => Verdict::Unknown,
         () => Verdict::Healthy,
     };
-    output.show(&Judged { verdict, report: &report }, || Ok(text(&report, verdict)))?;
+    output.show(&WithVerdict { verdict, report: &report }, || Ok(text(&report, verdict)))?;
     save.map_or(Ok(()), |directory| live::save(&directory, &report, &texts)).map(|()| verdict)
 }
 
 fn text(report: &Report, verdict: Verdict) -> String {
-    let mut text = String::from_iter(report.findings.iter().take(SHOWN).map(finding));
+    let mut text = String::from_iter(report.findings.iter().take(MAX_SHOWN).map(finding));
     if !report.read.is_empty() {
         text += &labelled("Read", list(report.read.iter().map(|(kind, &number)| counted(number, kind))));
     }
-    for Unread { file, count: number, lines } in report.unread.iter().take(SHOWN) {
+    for Unread { file, count: number, lines } in report.unread.iter().take(MAX_SHOWN) {
         let runs = lines
             .iter()
             .map(|&(first, last)| if first == last { first.to_string() } else { format!("{first}-{last}") });
@@ -87,7 +87,7 @@ fn text(report: &Report, verdict: Verdict) -> String {
             ""
         };
         text += &labelled(
-            "Unread",
+            "Unparsed",
             format!("{} of {file} not understood: {}{more}", counted(*number, "line"), list(runs)),
         );
     }
@@ -100,34 +100,34 @@ fn text(report: &Report, verdict: Verdict) -> String {
     text + &labelled(
         "Result",
         match (verdict, report.findings.len()) {
-            (Verdict::Healthy, _) => "healthy, as far as was checked".into(),
+            (Verdict::Healthy, _) => "healthy: no problems found".into(),
             (Verdict::Unknown, _) if !report.skipped.is_empty() => {
-                "could not tell: something went unchecked".into()
+                "unknown: some checks could not run".into()
             }
-            (Verdict::Unknown, _) => "could not tell: no rule can be held against this alone".into(),
-            (Verdict::Faulty, all @ ..=SHOWN) => counted(all, "finding"),
-            (Verdict::Faulty, all) => format!("{all} findings; -o json has all of them"),
+            (Verdict::Unknown, _) => "unknown: no check applies to this input alone".into(),
+            (Verdict::Faulty, all @ ..=MAX_SHOWN) => counted(all, "finding"),
+            (Verdict::Faulty, all) => format!("{all} findings; use -o json to list them all"),
         },
     )
 }
 
-/// A command stays on one line, so that it can be copied.
+/// Commands are not wrapped, so that they can be copied.
 fn finding(Finding { summary, evidence, effect, mend, .. }: &Finding) -> String {
     let evidence = evidence.iter().enumerate().map(|(index, Evidence { file, line, text })| {
         let line = line.map_or(String::new(), |line| format!(":{line}"));
         labelled(if index == 0 { "  Evidence" } else { "" }, format!("{file}{line}"))
             + &paragraph("", 14, text, page_width())
     });
-    let mend = mend.iter().enumerate().map(|(index, line)| {
-        let label = if index == 0 { "  Mend" } else { "" };
+    let fix = mend.iter().enumerate().map(|(index, line)| {
+        let label = if index == 0 { "  Fix" } else { "" };
         line.strip_prefix("# ")
             .map_or_else(|| format!("{label:12}{}\n", printable(line)), |advice| labelled(label, advice))
     });
     [
         labelled("Finding", summary),
         evidence.collect(),
-        labelled("  Effect", effect),
-        mend.collect(),
+        labelled("  Impact", effect),
+        fix.collect(),
         "\n".into(),
     ]
     .concat()

@@ -27,7 +27,7 @@ use crate::{
 pub struct Args {
     #[arg(value_enum, ignore_case = true)]
     kind: Kind,
-    /// Only this one
+    /// Show only the object with this name
     name: Option<String>,
     #[command(flatten)]
     output: OutputArgs,
@@ -37,7 +37,7 @@ pub struct Args {
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Kind {
-    /// As JSON or YAML, they can be applied again
+    /// The JSON or YAML output can be passed to `apply`
     #[value(alias = "service")]
     Services,
     #[value(alias = "node")]
@@ -93,11 +93,11 @@ pub fn problems_of(view: &View) -> impl Iterator<Item = (NodeName, Problem)> {
 struct ServiceRow<'a> {
     #[serde(flatten)]
     spec: &'a ServiceSpec,
-    /// `apply` ignores it.
+    /// `apply` ignores this field.
     status: ServiceStatus<'a>,
 }
 
-/// The counts are of workloads and fixed backends together.
+/// The counts include both workloads and fixed backends.
 #[derive(Default, Serialize)]
 struct ServiceStatus<'a> {
     ready: usize,
@@ -121,7 +121,9 @@ fn services_of(view: &View) -> BTreeMap<&ServiceName, ServiceRow<'_>> {
     let mut rows = BTreeMap::new();
     for (name, spec) in &view.services {
         let mut status = ServiceStatus::default();
-        spec.backends.iter().for_each(|backend| status.count(backend.state));
+        for backend in &spec.backends {
+            status.count(backend.state);
+        }
         rows.insert(name, ServiceRow { spec, status });
     }
     for (.., record) in &view.workloads {
@@ -165,7 +167,7 @@ pub struct NodeRow<'a> {
     draining: bool,
     address: IpAddr,
     subnets: &'a [Subnet],
-    /// Of the underlay.
+    /// The MTU of the underlay.
     mtu: u32,
     routing: &'static str,
     workloads: usize,
@@ -177,15 +179,15 @@ pub struct NodeRow<'a> {
 #[serde(rename_all = "snake_case")]
 pub enum NodeState {
     Ready,
-    /// Its kernel does not hold the newest revision yet.
+    /// The node has not applied the latest revision yet.
     Behind,
-    /// It reports an error about itself.
+    /// The node reports an error about itself.
     Failing,
     Absent,
 }
 
 impl NodeState {
-    pub fn word(self) -> &'static str {
+    pub fn as_str(self) -> &'static str {
         match self {
             Self::Ready => "ready",
             Self::Behind => "behind",
@@ -197,7 +199,9 @@ impl NodeState {
 
 pub fn nodes_of(view: &View) -> BTreeMap<&NodeName, NodeRow<'_>> {
     let mut workloads = HashMap::<_, usize>::new();
-    view.workloads.iter().for_each(|(node, ..)| *workloads.entry(node).or_default() += 1);
+    for (node, ..) in &view.workloads {
+        *workloads.entry(node).or_default() += 1;
+    }
     let rows = view.nodes.iter().map(|(name, NodeView { node, draining, progress })| {
         let applied = progress.as_ref().and_then(|progress| progress.applied);
         let problems = progress.as_ref().map_or(&[][..], |progress| &progress.problems);
@@ -228,7 +232,7 @@ pub fn nodes_of(view: &View) -> BTreeMap<&NodeName, NodeRow<'_>> {
 
 fn node_table(rows: &BTreeMap<&NodeName, NodeRow<'_>>) -> String {
     let row = |(name, row): (&&NodeName, &NodeRow<'_>)| {
-        let state = [row.state.word(), if row.draining { ",draining" } else { "" }].concat();
+        let state = [row.state.as_str(), if row.draining { ",draining" } else { "" }].concat();
         let address = row.address.to_string();
         vec![
             name.to_string(),
@@ -255,7 +259,7 @@ struct WorkloadRow<'a> {
     project: Option<&'a str>,
     aliases: &'a [String],
     health: Health,
-    /// The services whose check it does not pass.
+    /// The services whose health check the workload fails.
     failing: &'a [ServiceName],
 }
 

@@ -11,40 +11,40 @@ use selvedge_model::{Subnet, Vxlan, words::quoted};
 #[derive(clap::Args)]
 #[command(next_help_heading = "Kubernetes")]
 pub struct KubernetesArgs {
-    /// Follow a Kubernetes cluster, in place of a Selvedge server
+    /// Watch a Kubernetes API server instead of a Selvedge server
     #[arg(long)]
     kubernetes: bool,
     #[command(flatten)]
     access: AccessArgs,
-    /// Replace only kube-proxy, and leave pods to the network that they have
+    /// Replace only kube-proxy, and keep the existing pod network
     #[arg(long)]
     services_only: bool,
-    /// Where node ports are open: "all", "primary" for the Node's own addresses, or ranges [default: all]
+    /// Addresses that accept node ports: "all", "primary" for the Node's own addresses, or CIDR ranges [default: all]
     #[arg(long, value_name = "WHERE")]
     nodeport_addresses: Option<NodePortAddresses>,
-    /// Where pods have their addresses [default: in the Nodes' podCIDRs]
+    /// CIDR ranges of pod addresses [default: the Nodes' podCIDRs]
     #[arg(long, value_delimiter = ',', value_name = "RANGE", value_parser = |text: &str| text.trim().parse::<Subnet>())]
     workload_range: Vec<Subnet>,
-    /// The overlay's UDP port, the same on all nodes [default: 4789]
+    /// UDP port of the overlay; must be the same on all nodes [default: 4789]
     #[arg(long, value_name = "PORT")]
     vxlan_port: Option<u16>,
-    /// The overlay's VXLAN network identifier, the same on all nodes [default: 747]
+    /// VXLAN network identifier of the overlay; must be the same on all nodes [default: 747]
     #[arg(long)]
     vni: Option<u32>,
-    /// Where /healthz and /livez are served, or 0 for nowhere [default: 10256]
+    /// Port for /healthz and /livez; 0 disables them [default: 10256]
     #[arg(long, value_name = "PORT")]
     health_port: Option<u16>,
-    /// Create this file once the agent serves the node, or could if the agent before it ended
+    /// Create this file when the agent is serving the node, or is ready to take over from the previous agent
     #[arg(long, value_name = "FILE")]
     ready_file: Option<PathBuf>,
 }
 
 #[derive(clap::Args)]
 pub struct AccessArgs {
-    /// The credentials for the API server [default: the pod's service account]
+    /// Path of a kubeconfig file [default: the pod's service account]
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
-    /// The API server [default: as in --kubeconfig, or as in the kubelet's]
+    /// URL of the API server [default: from --kubeconfig, or from the kubelet's kubeconfig]
     #[arg(long, value_name = "URL")]
     api_server: Option<String>,
 }
@@ -56,10 +56,11 @@ impl From<AccessArgs> for Access {
 }
 
 impl KubernetesArgs {
-    /// None without `--kubernetes`.
+    /// Returns None without `--kubernetes`.
     pub fn parse(self) -> Result<Option<Kubernetes>> {
         if !self.kubernetes {
-            // The flags that a server has too may be in an environment that the two share.
+            // `selvedge server` also has the last three flags, and may share its environment with the agent. They are
+            // therefore rejected only on the command line.
             let given = [
                 ("kubeconfig", self.access.kubeconfig.is_some()),
                 ("api-server", self.access.api_server.is_some()),
@@ -67,20 +68,21 @@ impl KubernetesArgs {
                 ("nodeport-addresses", self.nodeport_addresses.is_some()),
                 ("health-port", self.health_port.is_some()),
                 ("ready-file", self.ready_file.is_some()),
-                ("workload-range", !self.workload_range.is_empty() && is_typed("--workload-range")),
-                ("vxlan-port", self.vxlan_port.is_some() && is_typed("--vxlan-port")),
-                ("vni", self.vni.is_some() && is_typed("--vni")),
+                ("workload-range", !self.workload_range.is_empty() && is_on_command_line("--workload-range")),
+                ("vxlan-port", self.vxlan_port.is_some() && is_on_command_line("--vxlan-port")),
+                ("vni", self.vni.is_some() && is_on_command_line("--vni")),
             ];
             match given.into_iter().find(|&(_, is_given)| is_given) {
-                Some((flag, _)) => bail!("an agent takes --{flag} only with --kubernetes"),
+                Some((flag, _)) => bail!("--{flag} requires --kubernetes"),
                 None => return Ok(None),
             }
         }
         if self.nodeport_addresses.is_none() {
             refuse_misspelt_variable()?;
         }
-        let usual = Vxlan::default();
-        let vxlan = Vxlan { port: self.vxlan_port.unwrap_or(usual.port), vni: self.vni.unwrap_or(usual.vni) };
+        let default = Vxlan::default();
+        let vxlan =
+            Vxlan { port: self.vxlan_port.unwrap_or(default.port), vni: self.vni.unwrap_or(default.vni) };
         vxlan.check()?;
         let workloads = IpNet::aggregate(&self.workload_range.iter().map(|range| range.net()).collect());
         Ok(Some(Kubernetes {
@@ -95,31 +97,31 @@ impl KubernetesArgs {
     }
 }
 
-/// Unknown variables are ignored, and without this one node ports are open at every address.
+/// Unknown environment variables are normally ignored, but a typo in this one would open node ports on every address.
 fn refuse_misspelt_variable() -> Result<()> {
     const VARIABLE: &str = "SELVEDGE_NODEPORT_ADDRESSES";
     for (name, _) in std::env::vars_os() {
         let name = name.to_string_lossy();
         if strsim::damerau_levenshtein(&name.to_uppercase(), VARIABLE) <= 3 {
-            bail!("there is no variable {}; did you mean {VARIABLE}?", quoted(&name));
+            bail!("unknown environment variable {}; did you mean {VARIABLE}?", quoted(&name));
         }
     }
     Ok(())
 }
 
-fn is_typed(flag: &str) -> bool {
+fn is_on_command_line(flag: &str) -> bool {
     std::env::args_os().any(|word| word.to_string_lossy().split('=').next() == Some(flag))
 }
 
 #[derive(clap::Args)]
 pub struct ReadyArgs {
-    /// The file that the agent was told to create
+    /// The file that was given to the agent as --ready-file
     #[arg(long, value_name = "FILE")]
     ready_file: PathBuf,
 }
 
 /// Two pods share the node's ports during a rollout, so only a file can tell which of them is ready.
 pub fn ready(args: &ReadyArgs) -> Result<()> {
-    ensure!(args.ready_file.exists(), "not ready yet; the pod's log says why");
+    ensure!(args.ready_file.exists(), "not ready; see the pod's log");
     Ok(())
 }

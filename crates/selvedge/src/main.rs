@@ -34,54 +34,54 @@ use crate::output::Verdict;
 
 /// A container cluster network: overlay, addresses, services and the ingress mesh.
 ///
-/// To see it work, with no root and no change to this machine's network: selvedge lab up -f FILE
+/// To try it without root and without changing this machine's network: selvedge lab up -f FILE
 #[derive(Parser)]
 #[command(name = "selvedge", version, max_term_width = 110)]
 enum Command {
-    /// Run a cluster's server, and print the command by which nodes join
+    /// Run the cluster's server and print the join command
     Server(server::Args),
     /// Run this node's agent
     Agent(Box<agent::Args>),
-    /// Create or change the services of a file
+    /// Create or update services from a file
     Apply(apply::Args),
     /// List services, nodes or workloads
     Get(get::Args),
     /// Delete services or nodes
     Delete(delete::Args),
-    /// Stop sending new connections to a workload, or to all of a node's
+    /// Stop sending new connections to a workload, or to all workloads of a node
     Drain(drain::Args),
-    /// Show how this node and its cluster are, and what is wrong
+    /// Show the status and problems of this node and its cluster
     Status(status::Args),
-    /// Show which node reaches which through the overlay
+    /// Check overlay connectivity between all nodes
     Mesh(mesh::Args),
-    /// Follow a connection to a service from this node, and show where it breaks
+    /// Trace a connection from this node to a service, and show where it fails
     Trace(trace::Args),
-    /// Look for faults on this node, with or without Selvedge, or in saved output of other tools
+    /// Check this node, with or without Selvedge, or the saved output of other tools for network problems
     Doctor(doctor::Args),
-    /// Have this node's agent leave its rules and routes as you change them, for a time
+    /// Pause the automatic repair of this node's rules and routes
     Pause(pause::Args),
-    /// Print the token by which machines join, or a fresh one if it has expired
+    /// Print the join token, and renew it if it has expired
     Token(token::Args),
-    /// Revoke every copy of admin.json, and the token; the servers write new ones
+    /// Revoke admin.json and the join token, and generate new ones
     RotateAdmin(token::RotateAdminArgs),
-    /// Save all of a running cluster's state in a file
+    /// Back up a running cluster's state to a file
     Backup(store::BackupArgs),
-    /// Put a backup into a server's store, which may be of another kind
+    /// Restore a backup into a server's store, which may be a file or etcd
     Restore(store::RestoreArgs),
     /// Run a cluster in network namespaces on this machine
     Lab(lab::Args),
-    /// Remove everything that the agent put on this node, and disconnect its workloads
+    /// Remove everything that the agent installed on this node, and disconnect its workloads
     Uninstall(uninstall::Args),
-    /// Succeed if a --ready-file exists: the probe of a pod that has no shell
+    /// Exit with 0 if the --ready-file exists; a probe for pods without a shell
     Ready(kubernetes::ReadyArgs),
-    /// Print the script that completes these commands in a shell
+    /// Print a shell completion script
     Completions(manual::CompletionsArgs),
     /// Write a man page for each command
     ManPages(manual::PagesArgs),
 }
 
 fn main() -> ExitCode {
-    process::end_on_panic();
+    process::exit_on_panic();
     if cni::is_called() {
         return cni::main();
     }
@@ -90,16 +90,16 @@ fn main() -> ExitCode {
     }
     let matches = with_variables(Command::command()).get_matches();
     let failure = |error: anyhow::Error, code: ExitCode| {
-        // A reader such as `head` that has had enough needs no explanation.
+        // A broken pipe, as in `selvedge get services | head`, needs no error message.
         if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) {
             eprintln!("error: {error:#}");
         }
         code
     };
     let command = Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    let judges = matches!(command, Command::Mesh(_) | Command::Trace(_) | Command::Doctor(_));
+    let is_diagnostic = matches!(command, Command::Mesh(_) | Command::Trace(_) | Command::Doctor(_));
     run(command).unwrap_or_else(|error| {
-        failure(error, if judges { Verdict::Unknown.into() } else { ExitCode::FAILURE })
+        failure(error, if is_diagnostic { Verdict::Unknown.into() } else { ExitCode::FAILURE })
     })
 }
 

@@ -1,4 +1,4 @@
-//! `selvedge completions` and `selvedge man-pages`, which are both drawn from the command line's definition.
+//! `selvedge completions` and `selvedge man-pages`. Both are generated from the clap definition.
 
 use std::path::PathBuf;
 
@@ -14,7 +14,7 @@ pub struct CompletionsArgs {
 
 #[derive(clap::Args)]
 pub struct PagesArgs {
-    /// Such as /usr/local/share/man/man1
+    /// Output directory, such as /usr/local/share/man/man1
     #[arg(value_name = "DIR")]
     directory: PathBuf,
 }

@@ -1,4 +1,4 @@
-//! How data is printed: for people, or as JSON or YAML.
+//! Output formatting: text, tables, JSON and YAML.
 
 use std::{
     fmt::Display,
@@ -19,7 +19,7 @@ pub enum Format {
 
 #[derive(clap::Args)]
 pub struct OutputArgs {
-    /// How to print the result
+    /// Output format
     #[arg(short, long, value_enum, default_value = "text", value_name = "FORMAT", ignore_case = true)]
     pub output: Format,
 }
@@ -34,7 +34,7 @@ impl OutputArgs {
     }
 }
 
-/// What a command that looks for faults ends with.
+/// The result of `doctor`, `mesh` or `trace`, which is also its exit status.
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
@@ -49,15 +49,15 @@ impl From<Verdict> for ExitCode {
     }
 }
 
-/// A report with its verdict, as JSON has it.
+/// The JSON form of a report, with its verdict added.
 #[derive(Serialize)]
-pub struct Judged<'a, T> {
+pub struct WithVerdict<'a, T> {
     pub verdict: Verdict,
     #[serde(flatten)]
     pub report: &'a T,
 }
 
-/// `COLUMNS`, or else the terminal's. None for a pipe or a file.
+/// The output width, from `COLUMNS` or else from the terminal. None for a pipe or a file.
 pub fn width() -> Option<usize> {
     let of_terminal = || rustix::termios::tcgetwinsize(io::stdout()).ok().map(|size| size.ws_col.into());
     std::env::var("COLUMNS")
@@ -67,7 +67,7 @@ pub fn width() -> Option<usize> {
         .filter(|&width| width >= 40)
 }
 
-/// Lines of `text` behind a `label`, which is padded to `indent`. They are broken only between words.
+/// Wraps `text` at word boundaries. The first line starts with `label`, padded to `indent` columns.
 pub fn paragraph(label: &str, indent: usize, text: &str, width: usize) -> String {
     let (first, rest) = (format!("{label:indent$}"), " ".repeat(indent));
     let options =
@@ -75,7 +75,7 @@ pub fn paragraph(label: &str, indent: usize, text: &str, width: usize) -> String
     textwrap::fill(&printable(text), options.word_splitter(textwrap::WordSplitter::NoHyphenation)) + "\n"
 }
 
-/// 80 columns, or those of a terminal that is narrower.
+/// 80 columns, or the terminal's width if that is less.
 pub fn page_width() -> usize {
     width().map_or(80, |width| width.min(80))
 }
@@ -84,18 +84,18 @@ pub fn labelled(label: &str, text: impl AsRef<str>) -> String {
     paragraph(label, 12, text.as_ref(), page_width())
 }
 
-/// Text from elsewhere must not command the terminal.
+/// Replaces control characters, so that untrusted text cannot send escape sequences to the terminal.
 pub fn printable(text: &str) -> String {
     text.replace('\t', " ").replace(char::is_control, "\u{fffd}")
 }
 
-/// With three digits or so.
+/// Formats microseconds as milliseconds, with about three significant digits.
 pub fn milliseconds(microseconds: u64) -> String {
     let decimals = [10_000, 100_000].iter().filter(|&&limit| microseconds < limit - limit / 1000).count();
     format!("{:.decimals$}", microseconds as f64 / 1e3)
 }
 
-/// Unlike `println!`, it does not panic when the reader has gone.
+/// Unlike `println!`, this does not panic on a broken pipe.
 pub fn print(text: impl AsRef<str>) -> Result<()> {
     Ok(writeln!(io::stdout(), "{}", text.as_ref().trim_end_matches('\n'))?)
 }
@@ -106,11 +106,13 @@ pub fn table(
 ) -> String {
     let mut table = Table::new();
     table.load_style(NOTHING).set_header(heading.into_iter().map(|title| title.to_string())).add_rows(rows);
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 3)));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 3));
+    }
     table.trim_fmt()
 }
 
-/// For a table's cell, which is never empty.
+/// Joins items with commas. An empty list gives "-", so that a table's cell is never blank.
 pub fn list(items: impl IntoIterator<Item = impl Display>) -> String {
     let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
     if items.is_empty() { "-".into() } else { items.join(", ") }

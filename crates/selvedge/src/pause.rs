@@ -9,27 +9,27 @@ use crate::output;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// How long from now, such as 10m, and at most a day
+    /// How long to pause, such as 10m; at most 24h
     #[arg(value_parser = humantime::parse_duration, required_unless_present = "undo", conflicts_with = "undo")]
     time: Option<Duration>,
-    /// Repair again, starting now
+    /// Resume repair now
     #[arg(long)]
     undo: bool,
-    /// Where the agent's socket is
+    /// Directory of the agent's socket
     #[arg(long, default_value = selvedge_files::RUN_DIR, value_name = "DIR")]
     run_dir: PathBuf,
 }
 
 pub fn run(args: Args) -> Result<()> {
     let time = args.time.unwrap_or_default();
-    ensure!(time <= LONGEST_PAUSE, "repair can be paused for a day at most");
+    ensure!(time <= LONGEST_PAUSE, "repair cannot be paused for more than 24h");
     selvedge_agent::pause(&args.run_dir, time)
-        .with_context(|| format!("no agent answers in {}", args.run_dir.display()))?;
+        .with_context(|| format!("cannot connect to the agent in {}", args.run_dir.display()))?;
     if time.is_zero() {
-        return output::print("repair goes on");
+        return output::print("repair resumed");
     }
     output::print(format!(
-        "repair is paused for {}; changes to the cluster are still written",
+        "repair is paused for {}; cluster changes are still applied",
         humantime::format_duration(time)
     ))
 }

@@ -1,4 +1,4 @@
-//! What a command needs of its process: a runtime, a log, and a way to be stopped.
+//! Process-wide setup: the async runtime, logging, metrics and signals.
 
 use std::io::{self, IsTerminal};
 
@@ -8,8 +8,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, prelude::*};
 
-/// A thread that panics takes the process with it: half an agent is worse than a restarted one.
-pub fn end_on_panic() {
+/// Exits the process when any thread panics. A restarted agent is better than one that has lost a thread.
+pub fn exit_on_panic() {
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         report(panic);
@@ -17,11 +17,11 @@ pub fn end_on_panic() {
     }));
 }
 
-/// glibc gives each thread a heap of its own, so what a source frees after a list would be of no use to the planner.
-/// Call it while there is one thread.
+/// Limits glibc to one malloc arena. With an arena per thread, the planner could not reuse the memory that a source
+/// frees after listing the cluster. Must be called before any thread is started.
 pub fn share_one_heap() {
     #[cfg(target_env = "gnu")]
-    // SAFETY: it takes no pointer, and no other thread is allocating.
+    // SAFETY: `mallopt` takes no pointer, and no other thread is allocating.
     unsafe {
         libc::mallopt(libc::M_ARENA_MAX, 1);
     }
@@ -30,14 +30,14 @@ pub fn share_one_heap() {
 pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(work);
-    // A name lookup that hangs must not keep the process from ending.
+    // A DNS lookup that hangs must not keep the process from exiting.
     runtime.shutdown_background();
     result
 }
 
 #[derive(clap::Args)]
 pub struct LogArgs {
-    /// The least important messages to log: error, warn, info or debug
+    /// Log level: error, warn, info or debug
     #[arg(long, default_value = "info", value_name = "LEVEL")]
     log_level: Level,
 }
@@ -53,13 +53,13 @@ impl LogArgs {
 
 #[derive(clap::Args)]
 pub struct MetricsArgs {
-    /// Where Prometheus can read /metrics, such as 0.0.0.0:7476 [default: nowhere]
+    /// Address for Prometheus' /metrics, such as 0.0.0.0:7476 [default: disabled]
     #[arg(long, value_name = "ADDRESS:PORT")]
     metrics_address: Option<std::net::SocketAddr>,
 }
 
 impl MetricsArgs {
-    /// Call it within the runtime.
+    /// Must be called inside the Tokio runtime.
     pub fn start(&self, render: impl Fn() -> Result<String> + Send + Sync + 'static) -> Result<()> {
         self.start_with(Sharing::Exclusive, render)
     }

@@ -18,16 +18,16 @@ use crate::{
 pub struct Args {
     #[command(flatten)]
     store: StoreArgs,
-    /// Where to listen [default: port 7470 of every address]
+    /// Address to listen on [default: port 7470 on all addresses]
     #[arg(long, value_name = "ADDRESS:PORT")]
     listen: Option<SocketAddr>,
-    /// How others reach this server, for the join command and the credentials [default: its main address]
+    /// Address of this server in the join command and the credentials [default: the host's main address]
     #[arg(long, value_name = "HOST[:PORT]")]
     advertise: Option<ServerAddress>,
-    /// Leave the token out of the join command that it prints, as it does by itself under systemd's journal
+    /// Omit the token from the printed join command; implied when the output goes to systemd's journal
     #[arg(long)]
     hide_token: bool,
-    /// How long a new cluster's first token lets machines join, or never to have it not expire [default: 24h]
+    /// Lifetime of a new cluster's first join token, or "never" for no expiry [default: 24h]
     #[arg(long, value_name = "TIME|never")]
     token_lifetime: Option<Lifetime>,
     #[command(flatten)]
@@ -35,24 +35,24 @@ pub struct Args {
     #[command(flatten)]
     log: LogArgs,
 
-    /// What workloads and services have addresses of [default: those of the ranges, or ipv4]
-    #[arg(long, value_enum, value_name = "FAMILY", help_heading = FOUNDING, ignore_case = true)]
+    /// IP families of workloads and services [default: those of the ranges, or ipv4]
+    #[arg(long, value_enum, value_name = "FAMILY", help_heading = BOOTSTRAP, ignore_case = true)]
     ip_family: Option<Families>,
-    /// What nodes get a /24 or a /64 of; one for each family [default: 10.32.0.0/12, a random ULA /48]
-    #[arg(long, value_delimiter = ',', value_name = "RANGE", help_heading = FOUNDING)]
+    /// Range from which each node gets a /24 or a /64; one per family [default: 10.32.0.0/12, a random ULA /48]
+    #[arg(long, value_delimiter = ',', value_name = "RANGE", help_heading = BOOTSTRAP)]
     workload_range: Vec<Subnet>,
-    /// What services get their addresses from; one for each family [default: 10.48.0.0/16, a random ULA /108]
-    #[arg(long, value_delimiter = ',', value_name = "RANGE", help_heading = FOUNDING)]
+    /// Range of service addresses; one per family [default: 10.48.0.0/16, a random ULA /108]
+    #[arg(long, value_delimiter = ',', value_name = "RANGE", help_heading = BOOTSTRAP)]
     service_range: Vec<Subnet>,
-    /// The overlay's UDP port [default: 4789]
-    #[arg(long, value_name = "PORT", help_heading = FOUNDING)]
+    /// UDP port of the overlay [default: 4789]
+    #[arg(long, value_name = "PORT", help_heading = BOOTSTRAP)]
     vxlan_port: Option<u16>,
-    /// The overlay's VXLAN network identifier [default: 747]
-    #[arg(long, help_heading = FOUNDING)]
+    /// VXLAN network identifier of the overlay [default: 747]
+    #[arg(long, help_heading = BOOTSTRAP)]
     vni: Option<u32>,
 }
 
-const FOUNDING: &str = "Fixed at the first start";
+const BOOTSTRAP: &str = "Fixed at the first start";
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum, serde::Serialize, serde::Deserialize)]
 pub enum Families {
@@ -73,7 +73,7 @@ impl Families {
 
 pub fn run(args: Args) -> Result<()> {
     args.log.start();
-    // Each node takes a descriptor, and the usual limit is 1,024.
+    // Each connected node uses a file descriptor, and the usual soft limit is 1,024.
     selvedge_listener::descriptors::raise_limit();
     let network = NetworkOptions {
         families: args.ip_family.map(Families::list),
@@ -90,7 +90,8 @@ pub fn run(args: Args) -> Result<()> {
         token_lifetime: args.token_lifetime.unwrap_or_default().0,
     };
     tokio::runtime::Runtime::new()?.block_on(async {
-        let (stop, server) = (process::stop_signal()?, Server::open(&options)?);
+        let stop = process::stop_signal()?;
+        let server = Server::open(&options)?;
         args.metrics.start(server.metrics())?;
         let bound = server.address()?;
         let advertised = args.advertise.unwrap_or_else(|| reachable(bound).into());
@@ -103,13 +104,13 @@ pub fn run(args: Args) -> Result<()> {
         let token = server.write_credentials(addresses)?;
 
         tracing::info!(
-            "selvedge {} listens on {bound}, with {}",
+            "selvedge {} listening on {bound}, with {}",
             env!("CARGO_PKG_VERSION"),
             server.network()
         );
         tracing::info!("{}", token::expiry(&token));
         let shown = if token.has_expired {
-            "TOKEN    # the last one has expired; `selvedge token` prints a fresh one"
+            "TOKEN    # the token has expired; `selvedge token` prints a new one"
         } else if args.hide_token || prints_to_journal() {
             "TOKEN    # `selvedge token` prints it"
         } else {
@@ -128,7 +129,7 @@ pub fn run(args: Args) -> Result<()> {
     })
 }
 
-/// systemd names the stream that it logs by its device and inode.
+/// systemd sets `JOURNAL_STREAM` to the device and inode of the stream that goes to the journal.
 fn prints_to_journal() -> bool {
     let own =
         rustix::fs::fstat(std::io::stdout()).map(|stream| format!("{}:{}", stream.st_dev, stream.st_ino));

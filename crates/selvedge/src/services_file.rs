@@ -1,4 +1,4 @@
-//! Reads a services file, and remembers the line of everything that a server could object to.
+//! Parses a services file. It keeps line numbers, so that an error from the server can point at its line.
 
 mod lists;
 
@@ -12,7 +12,7 @@ use std::{
 };
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
-use encoding_rs::DecoderResult;
+
 use selvedge_model::{
     Affinity, Check, ClientIp, FixedBackend, Locality, Part, PortMapping, ServiceName, ServiceSpec, Subnet,
     check_name, limits,
@@ -28,7 +28,7 @@ use self::lists::List;
 
 pub struct ServicesFile {
     name: String,
-    /// In the file's order.
+    /// In the order of the file.
     pub services: Vec<(ServiceName, ServiceSpec)>,
     lines: HashMap<ServiceName, Lines>,
 }
@@ -47,12 +47,12 @@ struct Document {
     services: Vec<Entry>,
 }
 
-type Entry = (Spanned<String>, Option<Written>);
+type Entry = (Spanned<String>, Option<ServiceEntry>);
 
-/// A [`ServiceSpec`] as a file has it: with lines, and with no key that is not known.
+/// A [`ServiceSpec`] as written in a file: it has line numbers, and unknown keys are rejected.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct Written {
+struct ServiceEntry {
     addresses: List<IpAddr>,
     ports: List<PortMapping>,
     backends: Option<List<FixedBackend>>,
@@ -64,12 +64,13 @@ struct Written {
     check: Option<Check>,
     take_over_host_ports: bool,
     client_ip: ClientIp,
-    /// What `get` adds.
+    /// Added by `selvedge get`.
     #[serde(rename = "status")]
     _status: Option<Status>,
 }
 
-/// All of it is ignored. `get` prints it last, so a restriction that is appended with the wrong indentation lands here.
+/// The `status` that `selvedge get` prints is ignored. It is the last key, so `source_ranges` appended with too much
+/// indentation would land here and silently have no effect.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Status {
@@ -78,22 +79,23 @@ struct Status {
 }
 
 impl ServicesFile {
-    /// `-` is standard input.
+    /// The path `-` means standard input.
     pub fn read(path: &Path) -> Result<Self> {
         let (name, bytes) = read_bytes(path)?;
         Self::parse(name, &bytes)
     }
 
     pub fn parse(name: String, bytes: &[u8]) -> Result<Self> {
-        let text = decode(bytes).map_err(|(line, why)| anyhow!("{name}:{line}: {why}"))?;
+        // Files that were joined with `cat` have a byte-order mark at the start of each part.
+        let text = selvedge_files::decode_text(&name, bytes)?.replace("\n\u{feff}", "\n");
         lists::start_file();
         let documents: Vec<Document> = serde_saphyr::from_multiple_with_options(&text, options())
             .map_err(|error| explain(&name, &text, &error))?;
         ensure!(!documents.is_empty(), "{name}:1: the file is empty; it should begin with \"services:\"");
 
         let mut file = Self { name, services: Vec::new(), lines: HashMap::new() };
-        for (name, written) in documents.into_iter().flat_map(|document| document.services) {
-            let (spec, lines) = written.unwrap_or_default().split(name.referenced.line());
+        for (name, entry) in documents.into_iter().flat_map(|document| document.services) {
+            let (spec, lines) = entry.unwrap_or_default().split(name.referenced.line());
             let at = format!("{}:{}", file.name, lines.name);
             check_name("service", &name.value).with_context(|| at.clone())?;
             let name = ServiceName::new(name.value);
@@ -109,8 +111,8 @@ impl ServicesFile {
         Ok(file)
     }
 
-    /// An error about one `part` of a service, which names its line.
-    pub fn blame(&self, service: &ServiceName, part: Part, message: &str) -> Error {
+    /// Builds an error that points at the line of one `part` of a service.
+    pub fn error_at(&self, service: &ServiceName, part: Part, message: &str) -> Error {
         let line = self.lines.get(service).map_or(&1, |lines| {
             let of_part = match part {
                 Part::Whole => None,
@@ -124,7 +126,7 @@ impl ServicesFile {
     }
 }
 
-impl Written {
+impl ServiceEntry {
     fn split(self, line: u64) -> (ServiceSpec, Lines) {
         let Self { inside, outside, source_ranges, affinity, take_over_host_ports, client_ip, .. } = self;
         let (addresses, ports, backends) = (self.addresses, self.ports, self.backends.unwrap_or_default());
@@ -149,7 +151,7 @@ impl Written {
     }
 }
 
-/// Also returns what to call the file.
+/// Returns the file's name for error messages, and its content. The path `-` means standard input.
 pub fn read_bytes(path: &Path) -> Result<(String, Vec<u8>)> {
     let is_stdin = path == Path::new("-");
     let name = if is_stdin { "<stdin>".into() } else { path.display().to_string() };
@@ -167,26 +169,8 @@ pub fn read_bytes(path: &Path) -> Result<(String, Vec<u8>)> {
     Ok((name, bytes))
 }
 
-/// UTF-8, or UTF-16 of either order, with a byte-order mark or without. The error has its line.
-fn decode(bytes: &[u8]) -> Result<String, (usize, String)> {
-    let (encoding, mark) = selvedge_files::encoding_of(bytes);
-    let mut text = String::with_capacity(2 * bytes.len() + 4);
-    match encoding.new_decoder_without_bom_handling().decode_to_string_without_replacement(
-        &bytes[mark..],
-        &mut text,
-        true,
-    ) {
-        // Files that were joined with `cat` keep their marks.
-        (DecoderResult::InputEmpty, _) if !text.contains('\0') => Ok(text.replace("\n\u{feff}", "\n")),
-        _ => {
-            let line = 1 + text.split('\0').next().unwrap_or_default().matches('\n').count();
-            Err((line, format!("this is not {} text; save the file as UTF-8", encoding.name())))
-        }
-    }
-}
-
-/// The library's own limits are below what a file of our size can hold. Aliases may repeat as much as the most backends
-/// that a cluster can have take in their longest form, and [`lists`] bounds what is kept of that.
+/// serde-saphyr's default limits are too low for the largest valid file. Aliases may expand to the maximum number of
+/// backends, written in their longest form. [`lists`] bounds how much of that is kept in memory.
 fn options() -> serde_saphyr::Options {
     const MOST: usize = limits::INPUT_BYTES;
     serde_saphyr::options! {
@@ -220,19 +204,17 @@ fn explain(file: &str, text: &str, error: &serde_saphyr::Error) -> Error {
             "expected a list here; put even a single value in [ ]".into()
         }
         InvalidScalar { ty: "boolean", .. } => "expected true or false here".into(),
-        Budget { breach: BudgetBreach::Depth { .. }, .. } => {
-            "it is nested far deeper than a services file can be".into()
-        }
+        Budget { breach: BudgetBreach::Depth { .. }, .. } => "the file is nested too deeply".into(),
         AliasReplayLimitExceeded { .. }
         | Budget { breach: BudgetBreach::RecordedAnchorEvents { .. }, .. } => {
-            "its anchors and aliases expand to too much; split the file".into()
+            "the file's anchors and aliases expand beyond the size limit; split the file".into()
         }
         other => abridged(&UserMessageFormatter.format_message(other)),
     };
     let Some(line) = error.location().map(|location| location.line()) else {
         return anyhow!("{file}: {cause}");
     };
-    // Text that was copied from a web page looks right and is not.
+    // Text copied from a web page often has no-break spaces, which look like ordinary ones.
     let pasted =
         text.lines().take(line as usize).enumerate().filter(|(_, text)| text.contains('\u{a0}')).last();
     let hint = pasted.map(|(index, _)| format!(" (line {} has a no-break space)", index + 1));
@@ -243,11 +225,11 @@ fn unknown(kind: &str, word: &str, known: &[&str]) -> String {
     let known: Vec<_> =
         known.iter().filter(|known| **known != "status" && !known.contains(char::is_uppercase)).collect();
     let start: String = word.chars().take(64).flat_map(char::to_lowercase).collect();
-    let likeness = |known: &str| strsim::jaro_winkler(&start, known);
-    let nearest = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    let similarity = |known: &str| strsim::jaro_winkler(&start, known);
+    let nearest = known.iter().max_by(|a, b| similarity(a).total_cmp(&similarity(b)));
     let word = quoted(word);
     match nearest {
-        Some(nearest) if likeness(nearest) > 0.75 => {
+        Some(nearest) if similarity(nearest) > 0.75 => {
             format!("unknown {kind} {word}; did you mean {nearest:?}?")
         }
         Some(only) if known.len() == 1 => format!("unknown {kind} {word}; the only one here is {only:?}"),
@@ -261,9 +243,7 @@ fn unknown(kind: &str, word: &str, known: &[&str]) -> String {
 /// A list whose entries were all commented out must not open a service to everyone.
 fn not_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<Subnet>>, D::Error> {
     let empty = || {
-        de::Error::custom(
-            "source_ranges is empty; remove it to let everyone in, or write [] to let nobody in",
-        )
+        de::Error::custom("source_ranges is empty; remove it to allow all clients, or write [] to deny all")
     };
     Option::<List<Subnet>>::deserialize(deserializer)?.ok_or_else(empty).map(|list| Some(list.values))
 }

@@ -1,4 +1,4 @@
-//! `selvedge status`. It asks the node's agent and the server, and shows whichever answers.
+//! `selvedge status`. It queries the local agent and the server, and needs only one of them to respond.
 
 use std::{collections::BTreeMap, path::PathBuf};
 
@@ -20,7 +20,7 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Where the agent's socket is
+    /// Directory of the agent's socket
     #[arg(long, default_value = selvedge_files::RUN_DIR, value_name = "DIR")]
     run_dir: PathBuf,
     #[command(flatten)]
@@ -29,16 +29,18 @@ pub struct Args {
     connection: ConnectionArgs,
 }
 
-/// Of each pair, one is null. On Kubernetes and Swarm there is no server of ours to ask, and both of the cluster's are.
+/// Exactly one of `node` and `node_error` is set, and likewise for `cluster`. Kubernetes and Swarm have no Selvedge
+/// server, so there both `cluster` and `cluster_error` are null.
 #[derive(Serialize)]
 struct Report<'a> {
     node: Option<&'a Status>,
     node_error: Option<String>,
     cluster: Option<Summary<'a>>,
     cluster_error: Option<String>,
-    /// Whether this node is in step and reports no error. Null if no agent answers.
-    well: Option<bool>,
-    /// By how many revisions its kernel lags the server. Null without both.
+    /// Whether this node is in sync and reports no error. Null if the agent is unreachable.
+    #[serde(rename = "well")]
+    healthy: Option<bool>,
+    /// How many revisions the node's kernel is behind the server. Null unless both responded.
     revisions_behind: Option<u64>,
     problems: Vec<Finding>,
 }
@@ -56,13 +58,13 @@ struct Summary<'a> {
 struct Finding {
     #[serde(flatten)]
     problem: Problem,
-    /// With the nodes that have it.
+    /// The problem as text, with the nodes that report it.
     text: String,
 }
 
 pub async fn run(args: Args) -> Result<()> {
     let node = selvedge_agent::status(&args.run_dir)
-        .with_context(|| format!("no agent answers in {}", args.run_dir.display()));
+        .with_context(|| format!("cannot connect to the agent in {}", args.run_dir.display()));
     let read = async { Ok(args.connection.connect().await?.call(Read { services: Some(vec![]) }).await?) };
     let has_server = !node.as_ref().is_ok_and(|node| node.kubernetes.is_some() || node.swarm.is_some());
     let view: Result<Option<View>> = if has_server { read.await.map(Some) } else { Ok(None) };
@@ -70,7 +72,7 @@ pub async fn run(args: Args) -> Result<()> {
         bail!("{node:#}; and {cluster:#}");
     }
 
-    // The agent's own word is fresher than what it last told the server.
+    // The local agent's problems are more recent than those that it last reported to the server.
     let own =
         node.iter().flat_map(|node| node.problems.iter().map(|problem| (node.node.clone(), problem.clone())));
     let others = view
@@ -78,14 +80,14 @@ pub async fn run(args: Args) -> Result<()> {
         .flatten()
         .flat_map(get::problems_of)
         .filter(|(name, _)| !node.as_ref().is_ok_and(|node| node.node == *name));
-    let is_well = |node: &Status| {
+    let is_healthy = |node: &Status| {
         !node.starting
             && node.stale.is_none()
-            && node.problems.iter().all(|it| it.severity != Severity::Error)
+            && node.problems.iter().all(|problem| problem.severity != Severity::Error)
     };
     let lag = node.iter().zip(view.iter().flatten()).next();
     let report = Report {
-        well: node.as_ref().ok().map(is_well),
+        healthy: node.as_ref().ok().map(is_healthy),
         revisions_behind: lag
             .map(|(node, view)| view.position.revision.saturating_sub(node.applied_revision.unwrap_or(0))),
         node: node.as_ref().ok(),
@@ -108,13 +110,13 @@ pub async fn run(args: Args) -> Result<()> {
 
 fn text(report: &Report<'_>) -> String {
     let mut lines: Vec<(&str, String)> = Vec::new();
-    lines.extend(report.node_error.clone().map(|why| ("Node", why)));
+    lines.extend(report.node_error.clone().map(|reason| ("Node", reason)));
     if let Some(node) = report.node {
         let serving = match (node.applied_revision, &node.kubernetes) {
             (Some(revision), _) => format!("revision {revision}"),
             (None, None) => match &node.swarm {
                 Some(swarm) if swarm.lease_seconds == 0 => {
-                    "nothing: Swarm's own mesh has new connections".into()
+                    "nothing: new connections use Swarm's routing mesh".into()
                 }
                 Some(SwarmStatus { summary, networks, .. }) => {
                     let (ports, networks) = (counted(summary.ports, "port"), counted(*networks, "network"));
@@ -130,14 +132,20 @@ fn text(report: &Report<'_>) -> String {
         lines.push(("Node", format!("{}, selvedge {}, serving {serving}", node.node, node.version)));
         let lag = match (node.stale_seconds, report.revisions_behind) {
             (Some(seconds), _) => {
-                format!("cut off for {}", humantime::format_duration(std::time::Duration::from_secs(seconds)))
+                format!(
+                    "out of sync for {}",
+                    humantime::format_duration(std::time::Duration::from_secs(seconds))
+                )
             }
-            _ if node.starting => "still starting".into(),
+            _ if node.starting => "starting".into(),
             (None, Some(lag @ 1..)) => format!("{} behind", counted(lag as usize, "revision")),
             _ => "up to date".into(),
         };
-        lines.push(("", format!("{}, {lag}", if report.well == Some(true) { "well" } else { "not well" })));
-        lines.extend(node.stale.as_ref().map(|why| ("", format!("stale: {why}"))));
+        lines.push((
+            "",
+            format!("{}, {lag}", if report.healthy == Some(true) { "healthy" } else { "unhealthy" }),
+        ));
+        lines.extend(node.stale.as_ref().map(|reason| ("", format!("stale: {reason}"))));
         if let (Some(address), Some(mtu)) = (node.address, node.mtu) {
             lines.push(("", format!("at {address}, with {} and MTU {mtu}", list(&node.subnets))));
             let direct = if node.direct_peers > 0 {
@@ -159,7 +167,7 @@ fn text(report: &Report<'_>) -> String {
         let (nodes, services) = (counted(summary.nodes, "node"), counted(summary.services, "service"));
         lines.push(("Cluster", format!("{nodes}, {} with an agent, {services}", summary.agents)));
     }
-    lines.extend(report.cluster_error.clone().map(|why| ("Cluster", why)));
+    lines.extend(report.cluster_error.clone().map(|reason| ("Cluster", reason)));
     if let Some(Summary { revision, network, nodes, services, workloads }) = &report.cluster {
         let counts = list([
             counted(nodes.len(), "node"),
@@ -169,15 +177,15 @@ fn text(report: &Report<'_>) -> String {
         lines.extend([("Cluster", format!("{counts}, at revision {revision}")), ("", network.to_string())]);
         for state in [NodeState::Absent, NodeState::Failing, NodeState::Behind] {
             let names: Vec<_> =
-                nodes.iter().filter(|(_, its)| **its == state).map(|(name, _)| name).collect();
-            lines.extend((!names.is_empty()).then(|| ("", format!("{}: {}", state.word(), some(&names)))));
+                nodes.iter().filter(|(_, node_state)| **node_state == state).map(|(name, _)| name).collect();
+            lines.extend((!names.is_empty()).then(|| ("", format!("{}: {}", state.as_str(), some(&names)))));
         }
     }
     lines.extend(report.problems.is_empty().then(|| ("Problems", "none reported".into())));
     for Finding { problem, text } in &report.problems {
         lines.push((if problem.severity == Severity::Error { "Error" } else { "Warning" }, text.clone()));
     }
-    // In a pipe, each stays on one line for `grep`.
+    // Lines are not wrapped in a pipe, so that `grep` sees them whole.
     lines
         .iter()
         .map(|(label, text)| output::paragraph(label, 10, text, output::width().unwrap_or(1 << 30)))

@@ -7,28 +7,28 @@ use selvedge_agent::Swarm;
 
 pub const EXEC_ROOT: &str = "/var/run/docker";
 
-/// It must outlast the time for which the other nodes go on sending to a silent one.
+/// The lease must be longer than the time for which other nodes keep sending to a node that has stopped responding.
 const SHORTEST_LEASE: Duration = Duration::from_secs(20);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Swarm")]
 pub struct SwarmArgs {
-    /// Take over the routing mesh of the Swarm that this node is in
+    /// Replace the routing mesh of the Swarm that this node belongs to
     #[arg(long)]
     swarm: bool,
     /// dockerd's --exec-root
     #[arg(long, default_value = EXEC_ROOT, value_name = "DIR")]
     docker_exec_root: PathBuf,
-    /// Take ports over even if a firewall rule on this node might treat their packets otherwise than now
+    /// Take over ports even if a firewall rule on this node might then match their packets differently
     #[arg(long)]
     trust_firewall: bool,
-    /// How long after the last word from a manager new connections go back to Swarm's own mesh
+    /// How long after the last contact with a manager new connections fall back to Swarm's routing mesh
     #[arg(long, default_value = "1m", value_name = "TIME", value_parser = humantime::parse_duration)]
     lease: Duration,
 }
 
 impl SwarmArgs {
-    /// None without `--swarm`.
+    /// Returns None without `--swarm`.
     pub fn parse(self, socket: PathBuf) -> Result<Option<Swarm>> {
         ensure!(
             (SHORTEST_LEASE..=Duration::from_secs(86_400)).contains(&self.lease),

@@ -13,10 +13,10 @@ use crate::{connection::ConnectionArgs, output};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Replace it first, even if it has not expired. Nodes that have joined are not affected
+    /// Replace the token even if it has not expired. Nodes that have joined are not affected
     #[arg(long)]
     rotate: bool,
-    /// How long the new one lets machines join, such as 1h, or never to have it not expire [default: 24h]
+    /// Lifetime of the new token, such as 1h, or "never" for no expiry [default: 24h]
     #[arg(long, value_name = "TIME|never", requires = "rotate")]
     lifetime: Option<Lifetime>,
     #[command(flatten)]
@@ -47,16 +47,20 @@ impl FromStr for Lifetime {
             return Ok(Self(None));
         }
         let time = humantime::parse_duration(text)?;
-        ensure!(time.as_secs() <= 100 * 366 * 24 * 3600, "write never for a token that does not expire");
+        ensure!(
+            time.as_secs() <= 100 * 366 * 24 * 3600,
+            "the lifetime is too long; use \"never\" for a token that does not expire"
+        );
         Ok(Self(Some(time)))
     }
 }
 
 pub async fn run(Args { rotate, lifetime, connection }: Args) -> Result<()> {
-    let (client, Lifetime(lifetime)) = (connection.connect().await?, lifetime.unwrap_or_default());
+    let client = connection.connect().await?;
+    let Lifetime(lifetime) = lifetime.unwrap_or_default();
     let mut token = client.call(ShowToken { rotate, lifetime, only_if_expired: false }).await?;
     // A server whose clock is far ahead would make a token that lasts far too long, so both clocks must agree.
-    let has_expired_here = end_of(&token).is_some_and(|end| end <= SystemTime::now());
+    let has_expired_here = expires_at(&token).is_some_and(|end| end <= SystemTime::now());
     if !rotate && has_expired_here {
         token = client.call(ShowToken { rotate: true, lifetime, only_if_expired: true }).await?;
     }
@@ -74,16 +78,16 @@ pub async fn rotate_admin(RotateAdminArgs { connection }: RotateAdminArgs) -> Re
     connection.connect().await?.call(RotateAdmin {}).await?;
     output::print(
         "Every admin.json and the token were replaced. Each server has the new ones in its state directory.\n\
-         Check `selvedge get nodes` and `selvedge get services` for what the old ones were used to add.",
+         Check `selvedge get nodes` and `selvedge get services` for anything that was added with the old credentials.",
     )
 }
 
-fn end_of(token: &JoinToken) -> Option<SystemTime> {
+fn expires_at(token: &JoinToken) -> Option<SystemTime> {
     Some(SystemTime::UNIX_EPOCH + Duration::from_millis(token.expires?.0))
 }
 
 pub fn expiry(token: &JoinToken) -> String {
-    let Some(end) = end_of(token) else {
+    let Some(end) = expires_at(token) else {
         return "the token does not expire; `selvedge token --rotate` replaces it with one that does".into();
     };
     let verb = if token.has_expired { "expired" } else { "expires" };

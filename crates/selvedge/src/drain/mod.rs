@@ -1,6 +1,6 @@
 //! `selvedge drain`.
 
-mod quiet;
+mod wait;
 
 use std::{fmt, net::IpAddr};
 
@@ -16,16 +16,16 @@ use crate::{barrier::WaitArgs, connection::ConnectionArgs, output};
 
 #[derive(clap::Args)]
 #[command(mut_arg("wait", |wait| wait.help(
-    "Return only when no node sends it new connections and the open ones have ended; name the nodes that lag"
+    "Wait until no node sends new connections to the target and its open connections have closed"
 )))]
 pub struct Args {
-    /// A workload's name or address, or a node's name, which may be written node/NAME
+    /// Name or address of a workload, or name of a node (also as node/NAME)
     #[arg(value_name = "WORKLOAD|NODE")]
     target: String,
-    /// Put it back into rotation
+    /// Put the target back into rotation
     #[arg(long)]
     undo: bool,
-    /// With --wait, go on even if a service has no other ready backend, and so still sends to it
+    /// With --wait, continue even if the target is a service's last backend and still receives its connections
     #[arg(long)]
     allow_last: bool,
     #[command(flatten)]
@@ -36,14 +36,15 @@ pub struct Args {
 
 struct Target {
     node: NodeName,
-    /// None for the whole node.
+    /// None if the whole node is drained.
     workload: Option<(WorkloadId, IpAddr)>,
-    /// As it was asked for.
+    /// As the user wrote it.
     name: String,
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let (client, draining) = (args.connection.connect().await?, !args.undo);
+    let client = args.connection.connect().await?;
+    let draining = !args.undo;
     let view = read(&client).await?;
     let target = Target::find(&view, &args.target, args.connection.own_node().as_ref())?;
     let position = match &target.workload {
@@ -55,16 +56,16 @@ pub async fn run(args: Args) -> Result<()> {
         return args.wait.wait(&args.connection, client, position, |_| false).await;
     }
 
-    let client = quiet::wait(&args, client, &target, position).await?;
+    let client = wait::until_drained(&args, client, &target, position).await?;
     let view = read(&client).await?;
     ensure!(
         target.records(&view).all(|record| record.draining),
-        "{target} was put back into rotation, or replaced, in the meantime"
+        "{target} was put back into rotation or replaced during the wait"
     );
     for WorkloadRecord { workload, .. } in
-        target.records(&view).filter(|it| !it.workload.host_ports.is_empty())
+        target.records(&view).filter(|record| !record.workload.host_ports.is_empty())
     {
-        eprintln!("warning: the host ports of {} still lead to it", workload.name);
+        eprintln!("warning: {} still receives connections on its host ports", workload.name);
     }
     eprintln!("{target} is drained");
     Ok(())
@@ -75,26 +76,26 @@ async fn read(client: &Client) -> Result<View, Error> {
 }
 
 impl Target {
-    /// Containers on two hosts may have one name. It then means the one here, as it does to `docker stop`.
-    fn find(view: &View, word: &str, here: Option<&NodeName>) -> Result<Self> {
+    /// Containers on different hosts can share a name. The one on the local node is then chosen, as `docker stop` does.
+    fn find(view: &View, argument: &str, local_node: Option<&NodeName>) -> Result<Self> {
         let mut found: Vec<_> =
-            view.workloads.iter().filter(|(_, id, record)| record.is_called(id, word)).collect();
-        if found.iter().any(|(node, ..)| Some(node) == here) {
-            found.retain(|(node, ..)| Some(node) == here);
+            view.workloads.iter().filter(|(_, id, record)| record.is_called(id, argument)).collect();
+        if found.iter().any(|(node, ..)| Some(node) == local_node) {
+            found.retain(|(node, ..)| Some(node) == local_node);
         }
         match &found[..] {
             [(node, id, record)] => {
                 let address = *record.workload.addresses.first().context("the workload has no address")?;
-                Ok(Self { node: node.clone(), workload: Some((id.clone(), address)), name: word.into() })
+                Ok(Self { node: node.clone(), workload: Some((id.clone(), address)), name: argument.into() })
             }
             [] => {
-                let name = word.strip_prefix("node/").unwrap_or(word);
-                let (node, kind) =
-                    (NodeName::new(name), if name == word { "workload or node" } else { "node" });
+                let name = argument.strip_prefix("node/").unwrap_or(argument);
+                let node = NodeName::new(name);
+                let kind = if name == argument { "workload or node" } else { "node" };
                 ensure!(view.nodes.contains_key(&node), "there is no {kind} {name:?}");
                 Ok(Self { node, workload: None, name: name.into() })
             }
-            several => Err(Refusal::ambiguous(word, several.iter().map(|(.., record)| record)).into()),
+            several => Err(Refusal::ambiguous(argument, several.iter().map(|(.., record)| record)).into()),
         }
     }
 

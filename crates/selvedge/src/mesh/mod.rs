@@ -1,8 +1,8 @@
 //! `selvedge mesh`.
 
 mod grid;
-mod page;
-mod words;
+mod html;
+mod summary;
 
 use std::{fs, path::PathBuf};
 
@@ -12,22 +12,22 @@ use selvedge_model::words::counted;
 use serde::Serialize;
 
 use self::grid::{Cell, Grid};
-use crate::output::{Judged, OutputArgs, Verdict, labelled, milliseconds, printable};
+use crate::output::{OutputArgs, Verdict, WithVerdict, labelled, milliseconds, printable};
 
-/// So many columns fit in 80.
-const SMALL: usize = 10;
+/// The largest grid that fits in 80 columns.
+const MAX_GRID_NODES: usize = 10;
 const NAME_WIDTH: usize = 16;
-const SHOWN: usize = 30;
+const MAX_SHOWN: usize = 30;
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "The exit status is 0 if every pair works, 1 if one does not, and 2 if that could not be told."
+    after_help = "Exit status: 0 if all nodes reach each other, 1 if a pair fails, 2 if the result is unknown."
 )]
 pub struct Args {
-    /// Also write a page with a heat map
+    /// Also write an HTML report with a heat map
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
-    /// Where the agent's socket is
+    /// Directory of the agent's socket
     #[arg(long, default_value = selvedge_files::RUN_DIR, value_name = "DIR")]
     run_dir: PathBuf,
     #[command(flatten)]
@@ -44,7 +44,7 @@ struct Report<'a> {
 pub fn run(args: Args) -> Result<Verdict> {
     let mesh = gather(&args.run_dir)?;
     let grid = Grid::new(&mesh);
-    let faults = words::faults(&grid);
+    let faults = summary::faults(&grid);
     let verdict = match () {
         () if !faults.is_empty() => Verdict::Faulty,
         () if mesh.nodes.iter().any(|row| row.error.is_some())
@@ -54,35 +54,38 @@ pub fn run(args: Args) -> Result<Verdict> {
         }
         () => Verdict::Healthy,
     };
-    args.output.show(&Judged { verdict, report: &Report { faults: &faults, mesh: &mesh } }, || {
+    args.output.show(&WithVerdict { verdict, report: &Report { faults: &faults, mesh: &mesh } }, || {
         Ok(text(&grid, &faults))
     })?;
     if let Some(path) = args.html {
-        fs::write(&path, page::page(&grid, &faults))
+        fs::write(&path, html::render(&grid, &faults))
             .with_context(|| format!("cannot write {}", path.display()))?;
     }
     Ok(verdict)
 }
 
 fn text(grid: &Grid<'_>, faults: &[String]) -> String {
-    let mut text = if grid.size() <= SMALL { table(grid) + "\n" } else { String::new() };
-    text += &labelled("Nodes", words::summary(grid));
-    text.extend(faults.iter().take(SHOWN).map(|fault| labelled("Fault", fault)));
-    if faults.len() > SHOWN {
+    let mut text = if grid.size() <= MAX_GRID_NODES { table(grid) + "\n" } else { String::new() };
+    text += &labelled("Nodes", summary::overview(grid));
+    text.extend(faults.iter().take(MAX_SHOWN).map(|fault| labelled("Problem", fault)));
+    if faults.len() > MAX_SHOWN {
         text += &labelled(
-            "Fault",
-            format!("and {}; -o json and --html have all", counted(faults.len() - SHOWN, "other")),
+            "Problem",
+            format!(
+                "and {}; use -o json or --html to list them all",
+                counted(faults.len() - MAX_SHOWN, "other")
+            ),
         );
     }
-    text += &labelled("Result", words::result(grid, faults));
-    text + &String::from_iter(words::unchecked(grid).iter().map(|what| labelled("Unchecked", what)))
+    text += &labelled("Result", summary::result(grid, faults));
+    text + &String::from_iter(summary::unchecked(grid).iter().map(|what| labelled("Unchecked", what)))
 }
 
 fn table(grid: &Grid<'_>) -> String {
     let columns = String::from_iter((1..=grid.size()).map(|number| format!("{number:>6}")));
     let mut table = format!("{:1$}{columns}\n", "from ↓ to →, in ms", NAME_WIDTH + 3);
     for from in 0..grid.size() {
-        // Names in one cluster mostly differ at their end.
+        // Long names are cut at the start, because the names in a cluster mostly differ at the end.
         let name = Vec::from_iter(printable(grid.name(from)).chars());
         let name = match name.len().checked_sub(NAME_WIDTH + 1) {
             Some(over) => String::from_iter(['…'].iter().chain(&name[over + 2..])),
@@ -134,17 +137,17 @@ mod tests {
                     .filter(|&to| to != from && cell(from, to) != Cell::Unknown)
                     .map(|to| path(from, to)),
             );
-            Row { node: name(from), error: paths.is_empty().then(|| "it is away".into()), paths }
+            Row { node: name(from), error: paths.is_empty().then(|| "the agent is down".into()), paths }
         };
         Mesh { nodes: (0..size).map(row).collect(), unchecked: Vec::new() }
     }
 
-    fn said(mesh: &Mesh) -> String {
+    fn output(mesh: &Mesh) -> String {
         let grid = Grid::new(mesh);
-        text(&grid, &words::faults(&grid))
+        text(&grid, &summary::faults(&grid))
     }
 
-    fn troubled(from: usize, to: usize) -> Cell {
+    fn with_faults(from: usize, to: usize) -> Cell {
         match (from, to) {
             (400, _) => Cell::Unknown,
             (_, 400) | (17, 333) | (5, 6) | (6, 5) => Cell::Fails,
@@ -155,19 +158,19 @@ mod tests {
     }
 
     #[test]
-    fn a_large_cluster_is_told_by_what_is_wrong() {
-        let mesh = mesh(600, troubled);
+    fn a_large_cluster_is_summarised_by_its_faults() {
+        let mesh = mesh(600, with_faults);
         let faults = [
             "no node reaches n400",
             "n250 loses full-size packets with every node that it reaches",
             "n005 ↔ n006 fails",
             "n017 → n333 fails",
         ];
-        assert_eq!(words::faults(&Grid::new(&mesh)), faults);
-        let said = said(&mesh);
+        assert_eq!(summary::faults(&Grid::new(&mesh)), faults);
+        let output = output(&mesh);
         assert!(
-            said.contains("every other pair that was measured works") && said.lines().count() < 12,
-            "{said}"
+            output.contains("every other pair that was measured works") && output.lines().count() < 12,
+            "{output}"
         );
     }
 
@@ -175,27 +178,29 @@ mod tests {
     fn a_partition_is_one_fault() {
         let mesh = mesh(600, |from, to| if (from < 3) == (to < 3) { Cell::Works(100) } else { Cell::Fails });
         assert_eq!(
-            words::faults(&Grid::new(&mesh)),
+            summary::faults(&Grid::new(&mesh)),
             ["n000, n001, n002 are cut off from the other 597 nodes"]
         );
     }
 
     #[test]
     fn the_largest_grid_fits_in_80_columns() {
-        let mut mesh = mesh(SMALL, |from, _| Cell::Works(3 * 5_u32.pow(from as u32)));
+        let mut mesh = mesh(MAX_GRID_NODES, |from, _| Cell::Works(3 * 5_u32.pow(from as u32)));
         mesh.nodes[9].node = NodeName::new("z".repeat(60));
-        let said = said(&mesh);
-        assert!(said.lines().all(|line| line.chars().count() <= 80), "{said}");
+        let output = output(&mesh);
+        assert!(output.lines().all(|line| line.chars().count() <= 80), "{output}");
     }
 
-    /// `SELVEDGE_TEST_PAGE=FILE` keeps the page, to look at.
+    /// Set `SELVEDGE_TEST_PAGE=FILE` to save the page for inspection.
     #[test]
-    fn names_stay_text_on_the_page() {
-        let mut mesh = mesh(600, troubled);
+    fn node_names_are_escaped_in_html() {
+        let mut mesh = mesh(600, with_faults);
         mesh.nodes[599].node = NodeName::new("z</text><script>\"&");
         let grid = Grid::new(&mesh);
-        let page = page::page(&grid, &words::faults(&grid));
-        assert!(page.contains("z&lt;/text&gt;&lt;script&gt;&quot;&amp;") && !page.contains("<script"));
-        std::env::var_os("SELVEDGE_TEST_PAGE").into_iter().for_each(|path| fs::write(path, &page).unwrap());
+        let html = html::render(&grid, &summary::faults(&grid));
+        assert!(html.contains("z&lt;/text&gt;&lt;script&gt;&quot;&amp;") && !html.contains("<script"));
+        if let Some(path) = std::env::var_os("SELVEDGE_TEST_PAGE") {
+            fs::write(path, &html).unwrap();
+        }
     }
 }

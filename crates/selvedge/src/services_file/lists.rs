@@ -1,5 +1,5 @@
-//! Reads the lists of a services file, and stops as soon as the file has more of anything than a cluster can hold.
-//! Without that, a file within the size limit could take gigabytes of memory before any server saw it.
+//! Deserializes the lists of a services file, and fails as soon as the file exceeds one of the cluster's limits.
+//! Without this check, a file within the size limit could use gigabytes of memory before it reaches the server.
 
 use std::{cell::Cell, fmt, marker::PhantomData, net::IpAddr};
 
@@ -20,7 +20,8 @@ pub enum Kind {
 }
 
 thread_local! {
-    /// How many of each kind the file has had so far, in all of its documents. serde has no way to pass this along.
+    /// How many items of each kind the file has had so far, across its documents. This is a thread-local because
+    /// serde's derived code cannot pass state along.
     static COUNTS: Cell<[usize; 5]> = const { Cell::new([0; 5]) };
 }
 
@@ -28,7 +29,7 @@ pub fn start_file() {
     COUNTS.take();
 }
 
-/// Counts one more, and fails if that is one too many.
+/// Counts one item, and fails if that exceeds the limit.
 pub fn count<E: de::Error>(kind: Kind) -> Result<(), E> {
     let (limit, plural) = match kind {
         Kind::Service => (limits::SERVICES, "services"),
@@ -70,7 +71,7 @@ impl Item for Subnet {
 
 pub struct List<T> {
     pub values: Vec<T>,
-    /// Of each value.
+    /// The line number of each value.
     pub lines: Vec<u64>,
 }
 

@@ -195,7 +195,10 @@ fn a_restore_on_a_new_machine_replaces_the_credentials_and_names_the_nodes(groun
     let server = revoked.bed.server.clone();
     fs::rename(server.path("state"), server.path("old"))?;
     let said = script(&server, &format!("selvedge restore {} 2>&1", revoked.backup))?;
-    assert!(said.contains("admin.json is new") && said.contains("since the backup: node0, node1"), "{said}");
+    assert!(
+        said.contains("generated a new admin.json") && said.contains("since the backup: node0, node1"),
+        "{said}"
+    );
     // As it advises.
     fs::copy(server.path("old/revocations.json"), server.path("state/revocations.json"))?;
     revoked.start_and_check()?;

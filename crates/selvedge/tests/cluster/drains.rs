@@ -101,7 +101,7 @@ fn a_drain_names_the_nodes_that_lag_and_skips_the_dead(ground: Ground) -> Result
     bed.lab.signal(&third, Signal::STOP)?;
     eventually(|| says(bed.selvedge("drain web-old --wait --timeout 1s"), "may still come from node2"))?;
     bed.stop(&third, Signal::KILL)?;
-    eventually(|| says(bed.selvedge("drain web-old --wait --timeout 3s"), "node2, whose kernel runs"))?;
+    eventually(|| says(bed.selvedge("drain web-old --wait --timeout 3s"), "node2, which is still up"))?;
     assert!(bed.client.answerers(at(&third.addresses, 8000))?.contains("web-old"));
     bed.selvedge("drain web-old --wait --allow-absent")?;
 

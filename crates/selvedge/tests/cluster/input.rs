@@ -110,6 +110,8 @@ fn a_bad_file_names_its_line_and_changes_nothing(ground: Ground) -> Result<()> {
         says(apply(&bed, format!("{head}{rest}\n")), &format!("shop.yaml:{expected}"))?;
     }
     says(apply(&bed, b"services:\n  # caf\xe9\n"), "shop.yaml:2: this is not UTF-8 text")?;
+    let unmarked = Vec::from_iter("services: {}".encode_utf16().flat_map(u16::to_le_bytes));
+    says(apply(&bed, unmarked), "UTF-16 without a byte-order mark")?;
     says(apply(&bed, "# nothing\n"), "shop.yaml:1: the file is empty")?;
     says(apply(&bed, "servces: {}"), "shop.yaml:1: unknown key \"servces\"; did you mean \"services\"?")?;
     says(
@@ -135,7 +137,6 @@ fn every_way_of_writing_a_file_means_the_same(ground: Ground) -> Result<()> {
     for content in [
         utf16(&marked, u16::to_le_bytes),
         utf16(&marked, u16::to_be_bytes),
-        utf16(&windows, u16::to_le_bytes),
         marked.into(),
         "services:\n  dns:\n    ports:\n      - 53:53/UDP\n  mail:\n    ports:\n      - 25:25\n      - 587/TCP".into(),
         "---\nservices: {dns: {ports: [53:53/udp]}}\n---\n# nothing\n---\nservices: {mail: {ports: [25:25, 587]}}\n...\n".into(),

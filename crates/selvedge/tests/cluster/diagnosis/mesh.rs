@@ -28,7 +28,7 @@ fn a_broken_pair_and_a_narrow_path_are_named_with_no_server(ground: Ground) -> R
     let (nodes, server) = (bed.nodes.clone(), bed.server.clone());
     bed.stop(&server, Signal::KILL)?;
     let mesh = |code, words: &[&str]| eventually(|| Said::on(&nodes[0], "selvedge mesh")?.is(code, words));
-    mesh(0, &["4 nodes; a round trip takes", "every pair works", "Unchecked the links of workloads"])?;
+    mesh(0, &["4 nodes; round-trip time: median", "every pair works", "Unchecked the links of workloads"])?;
     let all = Said::on(&nodes[0], "selvedge mesh -o json")?.json()?;
     let paths = all["nodes"][3]["paths"].as_array().unwrap();
     assert!(paths.len() == 6 && paths.iter().all(|it| it["full_size"] == true && it["mtu"] == 1450), "{all}");
@@ -42,7 +42,7 @@ fn a_broken_pair_and_a_narrow_path_are_named_with_no_server(ground: Ground) -> R
         &format!("ip6 daddr {}", all["nodes"][2]["paths"][5]["address"].as_str().unwrap()),
     )?;
     let faults = [
-        "node0 ↔ node3 fails Fault",
+        "node0 ↔ node3 fails Problem",
         "node2 ↔ node3 fails over IPv6",
         "node1 ↔ node2 loses full-size packets",
         "every other pair works",
@@ -86,9 +86,9 @@ fn status_says_whether_the_node_is_well(ground: Ground) -> Result<()> {
     let mut bed = Bed::new(ground, Setup { nodes: 1, ..DUAL })?;
     let (node, server) = (bed.nodes[0].clone(), bed.server.clone());
     let status = |words| eventually(|| Said::on(&node, "COLUMNS=80 selvedge status")?.is(0, words));
-    status(&[" well, up to date"])?;
+    status(&[" healthy, up to date"])?;
     let said = Said::on(&node, "selvedge status -o json")?.json()?;
     assert!(said["well"] == true && said["revisions_behind"] == 0, "{said}");
     bed.stop(&server, Signal::KILL)?;
-    status(&["not well, cut off for"]).map(drop)
+    status(&["unhealthy, out of sync for"]).map(drop)
 }

@@ -34,7 +34,7 @@ fn each_backend_has_its_reason(ground: Ground) -> Result<()> {
     };
 
     let far = format!(
-        "web-far on node1: ready, 1 in 2 by selvedge0 to {}; it sees 10.32.0.1; connected in",
+        "web-far on node1: ready, weight 1/2 by selvedge0 to {}; source 10.32.0.1; connected in",
         bed.nodes[1].addresses[0]
     );
     let words = [
@@ -42,12 +42,12 @@ fn each_backend_has_its_reason(ground: Ground) -> Result<()> {
         &far,
         "web-old on node1: draining, it only keeps the connections that it has",
         "web-deaf on node1: down, it is not ready, or fails its health check",
-        "the path is whole",
+        "Result reachable",
     ];
     trace(format!("{address}:80 --connect"), 0, &words)?;
     let port = at(&node.addresses, 8000);
     let words = [
-        "web-near on node0: ready, 1 in 1",
+        "web-near on node0: ready, weight 1/1",
         "web-far on node1: ready, only this node's backends serve this client",
     ];
     trace(format!("{port} --from {}", bed.client.addresses[0]), 0, &words)?;
@@ -133,5 +133,5 @@ fn it_says_where_the_path_breaks(ground: Ground) -> Result<()> {
     node.shell("ip route del 10.32.1.0/24; nft flush map inet $(nft list tables | cut -d' ' -f3) backends4")?;
     trace("80", 1, &["lacks the backend 10.32.1.2:80", "the kernel has no route to it"])?;
     node.selvedge(["pause", "--undo"], b"")?;
-    eventually(|| trace("80", 0, &["this node's part of the path is whole"]))
+    eventually(|| trace("80", 0, &["no problems found on this node"]))
 }

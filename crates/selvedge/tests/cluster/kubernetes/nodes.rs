@@ -268,7 +268,7 @@ fn a_dead_nodes_pods_leave_the_rotation_with_no_api_server(ground: Ground) -> Re
     let ([living, dead], to) = (cluster.nodes.clone().try_into().unwrap(), (cluster_ip(1, V4), 80));
     await_probes(&living, 2)?;
     let trace = format!("selvedge trace {}:80", cluster_ip(1, V4));
-    Said::on(&living, &format!("{trace} --connect"))?.is(0, &["1 in 2", "the path is whole"])?;
+    Said::on(&living, &format!("{trace} --connect"))?.is(0, &["weight 1/2", "Result reachable"])?;
     Said::on(&living, "selvedge mesh")?.is(0, &["every pair works"])?;
     Said::on(&living, "selvedge doctor --watch 0s")?.is(0, &["healthy"])?;
 

@@ -153,7 +153,7 @@ fn an_agent_says_what_keeps_it_from_the_api_server(ground: Ground) -> Result<()>
     };
     says(agent("--kubernetes"), "give --kubeconfig")?;
     says(agent("--kubernetes --kubeconfig /nonexistent"), "cannot use /nonexistent")?;
-    says(agent("--services-only"), "only with --kubernetes")?;
+    says(agent("--services-only"), "requires --kubernetes")?;
     says(agent("--kubernetes --server 192.0.2.1"), "see --api-server")?;
     says(agent("--kubernetes --nodeport-addresses 10.0.0.1/8"), "did you mean 10.0.0.0/8")?;
     says(agent("--kubernetes --vni 0"), "the VNI must be")?;

@@ -25,14 +25,14 @@ fn both_overlays_are_examined_and_what_is_saved_has_no_secret(ground: Ground) ->
         1,
         &format!("selvedge trace {} --connect", swarm.nodes[1].port(8080)),
         0,
-        &["of service \"web\"", "ready, 1 in 2 by selvedge0"],
+        &["of service \"web\"", "ready, weight 1/2 by selvedge0"],
     )?;
     let address = swarm.virtual_address("web", "shop")?;
     said(
         1,
         &format!("selvedge trace {address}:80 --connect"),
         0,
-        &["every port of", "/netns/lb_", "1 in 2", "the path is whole"],
+        &["every port of", "/netns/lb_", "weight 1/2", "Result reachable"],
     )?;
 
     let saved = |node: usize| swarm.client.path(&format!("saved/node{node}"));

@@ -21,7 +21,7 @@ const NEEDS: &[&str] =
     &["root", "/sys/fs/cgroup/memory", "/bin/busybox", "dockerd", "docker", "nsenter", "nft"];
 const WEB: [&str; 2] = ["web.node0", "web.node1"];
 /// What `status` says once the lease has run out.
-const HANDED_BACK: &str = "Swarm's own mesh has new connections";
+const HANDED_BACK: &str = "new connections use Swarm's routing mesh";
 const IN_INGRESS: &str = "nsenter --net=/run/docker/netns/ingress_sbox";
 
 pub fn tests() -> Vec<Test> {

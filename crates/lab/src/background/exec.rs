@@ -1,4 +1,4 @@
-//! `selvedge lab exec`: becomes a command on one of the lab's hosts.
+//! `selvedge lab exec`: runs a command on one of the lab's hosts or workloads.
 
 use std::{
     ffi::OsString,
@@ -17,16 +17,17 @@ use rustix::{
 };
 
 use super::directory::LabDirectory;
-use crate::output;
 
+/// Replaces this process with `command`, or with a shell if that is empty. Returns only if `host` cannot be entered.
 pub fn exec(directory: &LabDirectory, host: &str, command: &[OsString]) -> Result<()> {
     let manifest = directory.running()?;
     let network = manifest.namespaces.get(host);
     let network = network.with_context(|| {
-        format!("the lab has no {host:?}; it has {}", output::list(manifest.namespaces.keys()))
+        let known = Vec::from_iter(manifest.namespaces.keys().map(String::as_str));
+        format!("the lab has no {host:?}; it has {}", known.join(", "))
     })?;
     let enter = || -> io::Result<()> {
-        let users = File::open(format!("/proc/{}/ns/user", manifest.keeper.unwrap_or_default()))?;
+        let users = File::open(format!("/proc/{}/ns/user", manifest.supervisor.unwrap_or_default()))?;
         let network = File::open(network)?;
         if users.metadata()?.ino() != fs::metadata("/proc/self/ns/user")?.ino() {
             move_into_link_name_space(users.as_fd(), Some(LinkNameSpaceType::User))?;
@@ -34,22 +35,22 @@ pub fn exec(directory: &LabDirectory, host: &str, command: &[OsString]) -> Resul
         Ok(move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network))?)
     };
     enter().with_context(|| format!("cannot enter {host}"))?;
-    // The command works without these comforts, which a container may forbid.
-    _ = furnish(directory, host);
+    // A container may forbid these mounts, and the command works without them.
+    _ = set_up_identity(directory, host);
 
     let shell = [std::env::var_os("SHELL").unwrap_or_else(|| "sh".into())];
     let command = if command.is_empty() { &shell } else { command };
     let error = directory.layout().command(host, &command[0]).args(&command[1..]).exec();
     eprintln!("error: cannot run {}: {error}", command[0].display());
-    // As a shell does.
+    // These are the exit statuses that a shell uses.
     std::process::exit(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
 }
 
-/// Gives this process alone the host's name, the names of the other hosts, and the host's `/sys/class/net`.
-fn furnish(directory: &LabDirectory, host: &str) -> io::Result<()> {
-    // SAFETY: the table of file descriptors is not among what is unshared.
+/// Sets the hostname, `/etc/hosts` and `/sys/class/net` to the lab host's, for this process only.
+fn set_up_identity(directory: &LabDirectory, host: &str) -> io::Result<()> {
+    // SAFETY: the file descriptor table is not unshared.
     unsafe { unshare_unsafe(UnshareFlags::NEWNS | UnshareFlags::NEWUTS) }?;
-    // First, or the mounts below would show on the machine itself.
+    // This must come first, or the mounts below would propagate to the machine.
     mount::mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
     mount::mount_bind(directory.hosts_file(), "/etc/hosts")?;
     rustix::system::sethostname(host.as_bytes())?;

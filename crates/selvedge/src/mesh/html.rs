@@ -1,24 +1,24 @@
-//! A mesh as one page, with no script and nothing from elsewhere.
+//! Renders a mesh as a self-contained HTML page, with no script and no external resource.
 
 use std::{collections::BTreeMap, time::SystemTime};
 
 use super::{
     grid::{Cell, Grid},
-    words,
+    summary,
 };
 use crate::output::milliseconds;
 
-/// Of the map, and of the names beside it, in pixels.
+/// The width of the heat map, and of the margin for node names, in pixels.
 const SIDE: usize = 1200;
 const MARGIN: usize = 170;
 const LARGEST_CELL: usize = 52;
-/// The room that a line of text takes.
-const LINE: usize = 15;
+/// The height of a line of text, in pixels.
+const LINE_HEIGHT: usize = 15;
 const NAME_LEN: usize = 24;
-/// With more faults than this, they can be seen without rings.
-const RINGS: usize = 300;
+/// Above this number of failing pairs, the heat map shows them clearly without rings.
+const MAX_RINGS: usize = 300;
 
-/// The longest round trip of each shade, in microseconds.
+/// The upper bound of each colour's round-trip time, in microseconds.
 const SHADES: [(u32, &str); 7] = [
     (250, "#e3eef9"),
     (500, "#c6dbef"),
@@ -49,7 +49,7 @@ td, th { padding: 1px 18px 1px 0; text-align: right } td:first-child, th:first-c
 </style>
 "#;
 
-pub fn page(grid: &Grid<'_>, faults: &[String]) -> String {
+pub fn render(grid: &Grid<'_>, faults: &[String]) -> String {
     let items =
         |items: &[String]| String::from_iter(items.iter().map(|item| format!("<li>{}</li>", escaped(item))));
     let shades = SHADES.map(|(most, colour)| match most {
@@ -61,31 +61,30 @@ pub fn page(grid: &Grid<'_>, faults: &[String]) -> String {
         key.map(|(colour, what)| format!(r#"<span><i style="background:{colour}"></i>{what}</span> "#)),
     );
     let rows = (0..grid.size()).map(|from| {
-        let ([median, slowest], of) = (row_times(grid, from), |cell| {
-            (0..grid.size()).filter(|&to| grid.cell(from, to) == cell).count()
-        });
+        let [median, slowest] = row_times(grid, from);
+        let count = |cell| (0..grid.size()).filter(|&to| grid.cell(from, to) == cell).count();
         format!(
             "<tr><td>{}<td>{median}<td>{slowest}<td>{}<td>{}",
             escaped(grid.name(from)),
-            of(Cell::Fails),
-            of(Cell::SmallOnly)
+            count(Cell::Fails),
+            count(Cell::SmallOnly)
         )
     });
     format!(
-        "{HEAD}<h1>Which node reaches which</h1><p>{}: {}.</p>\n<ul class=\"faults\">{}</ul><p>Result: {}.</p>\n\
+        "{HEAD}<h1>Node connectivity</h1><p>{}: {}.</p>\n<ul class=\"faults\">{}</ul><p>Result: {}.</p>\n\
          <h2>Round trips from each row to each column</h2><p class=\"key\">{key}</p>\n{}\n<h2>Not checked</h2><ul>{}</ul>\n\
          <h2>By node</h2><table><tr><th>from<th>median, ms<th>slowest, ms<th>failing<th>losing full-size packets{}</table></html>\n",
         humantime::format_rfc3339_seconds(SystemTime::now()),
-        escaped(&words::summary(grid)),
+        escaped(&summary::overview(grid)),
         items(faults),
-        words::result(grid, faults),
+        summary::result(grid, faults),
         map(grid),
-        items(&words::unchecked(grid)),
+        items(&summary::unchecked(grid)),
         String::from_iter(rows),
     )
 }
 
-/// The median and the slowest.
+/// The median and the maximum round-trip time from one node.
 fn row_times(grid: &Grid<'_>, from: usize) -> [String; 2] {
     let times = grid.times((0..grid.size()).map(|to| (from, to)));
     [times.get(times.len() / 2), times.last()]
@@ -94,14 +93,16 @@ fn row_times(grid: &Grid<'_>, from: usize) -> [String; 2] {
 
 fn map(grid: &Grid<'_>) -> String {
     let step = (SIDE / grid.size()).clamp(1, LARGEST_CELL);
-    let (side, middle) = (step * grid.size(), |number: usize| step * number + step / 2);
-    let whole = MARGIN + side + 2 * LINE;
+    let side = step * grid.size();
+    let middle = |number: usize| step * number + step / 2;
+    let whole = MARGIN + side + 2 * LINE_HEIGHT;
     let mut svg = format!(
         r#"<svg role="img" aria-label="heat map" width="{whole}" height="{whole}" viewBox="-{MARGIN} -{MARGIN} {whole} {whole}">"#
     );
     svg += &format!(r#"<g transform="scale({step}) translate(0 .5)">{}</g>"#, cells(grid));
     for from in 0..grid.size() {
-        let ([median, slowest], name) = (row_times(grid, from), escaped(grid.name(from)));
+        let [median, slowest] = row_times(grid, from);
+        let name = escaped(grid.name(from));
         let title = format!("from {name}: median {median} ms, slowest {slowest} ms");
         svg += &format!(
             r#"<rect class="row" y="{}" width="{side}" height="{step}"><title>{title}</title></rect>"#,
@@ -109,16 +110,20 @@ fn map(grid: &Grid<'_>) -> String {
         );
     }
 
-    // A whole row or column of faults can be seen as it is. A single one needs a ring.
+    // A whole row or column of faults is easy to see. A single failing cell is circled.
     let is_bad = |&(from, to): &(usize, usize)| grid.cell(from, to) >= Cell::SmallOnly;
     let mut counts = vec![0; grid.size()];
-    grid.pairs().filter(is_bad).flat_map(|(from, to)| [from, to]).for_each(|node| counts[node] += 1);
-    let is_line = |node: usize| 2 * counts[node] > grid.size();
-    let singles =
-        Vec::from_iter(grid.pairs().filter(is_bad).filter(|&(from, to)| !is_line(from) && !is_line(to)));
-    for &(from, to) in singles.iter().filter(|_| step < LINE && singles.len() <= RINGS) {
-        let (cell, title) =
-            (grid.cell(from, to), escaped(&format!("{} → {}", grid.name(from), grid.name(to))));
+    for (from, to) in grid.pairs().filter(is_bad) {
+        counts[from] += 1;
+        counts[to] += 1;
+    }
+    let fails_with_most = |node: usize| 2 * counts[node] > grid.size();
+    let singles = Vec::from_iter(
+        grid.pairs().filter(is_bad).filter(|&(from, to)| !fails_with_most(from) && !fails_with_most(to)),
+    );
+    for &(from, to) in singles.iter().filter(|_| step < LINE_HEIGHT && singles.len() <= MAX_RINGS) {
+        let cell = grid.cell(from, to);
+        let title = escaped(&format!("{} → {}", grid.name(from), grid.name(to)));
         svg += &format!(
             r#"<circle cx="{}" cy="{}" r="9" stroke="{}"><title>{title}</title></circle>"#,
             middle(to),
@@ -141,28 +146,31 @@ fn map(grid: &Grid<'_>) -> String {
         );
     }
 
-    let is_culprit = |node: usize| {
-        is_line(node) || singles.len() <= RINGS && singles.iter().any(|it| it.0 == node || it.1 == node)
+    let is_faulty = |node: usize| {
+        fails_with_most(node)
+            || singles.len() <= MAX_RINGS && singles.iter().any(|&(from, to)| from == node || to == node)
     };
-    for node in named(grid.size(), LINE.div_ceil(step), is_culprit) {
+    for node in labelled_nodes(grid.size(), LINE_HEIGHT.div_ceil(step), is_faulty) {
         let name = Vec::from_iter(grid.name(node).chars());
         let name = escaped(&String::from_iter(&name[name.len().saturating_sub(NAME_LEN)..]));
-        let (class, at) = (if is_culprit(node) { "bad" } else { "" }, middle(node) + 4);
+        let class = if is_faulty(node) { "bad" } else { "" };
+        let at = middle(node) + 4;
         svg += &format!(r#"<text class="{class}" x="-6" y="{at}" text-anchor="end">{name}</text>"#);
         svg += &format!(r#"<text class="{class}" transform="rotate(-90)" x="6" y="{at}">{name}</text>"#);
     }
     svg + "</svg>"
 }
 
-/// One path for each colour, with a stroke for each run of cells.
+/// One SVG path for each colour, with a stroke for each run of equal cells.
 fn cells(grid: &Grid<'_>) -> String {
     let mut paths = BTreeMap::<_, String>::new();
     for from in 0..grid.size() {
-        let (row, mut start) = (Vec::from_iter((0..grid.size()).map(|to| colour(grid.cell(from, to)))), 0);
+        let row = Vec::from_iter((0..grid.size()).map(|to| colour(grid.cell(from, to))));
+        let mut start = 0;
         for run in row.chunk_by(|one, other| one == other) {
-            run[0].into_iter().for_each(|colour| {
-                *paths.entry(colour).or_default() += &format!("M{start} {from}h{}", run.len())
-            });
+            if let Some(colour) = run[0] {
+                *paths.entry(colour).or_default() += &format!("M{start} {from}h{}", run.len());
+            }
             start += run.len();
         }
     }
@@ -176,10 +184,10 @@ fn colour(cell: Cell) -> Option<&'static str> {
     }
 }
 
-/// As many nodes as can be named `apart` from each other, the culprits first.
-fn named(size: usize, apart: usize, is_culprit: impl Fn(usize) -> bool) -> Vec<usize> {
+/// Chooses the nodes that get a label. Labels are at least `apart` rows apart, and faulty nodes take precedence.
+fn labelled_nodes(size: usize, apart: usize, is_faulty: impl Fn(usize) -> bool) -> Vec<usize> {
     let mut named = Vec::new();
-    for node in (0..size).filter(|&node| is_culprit(node)).chain((0..size).step_by(if apart > 1 {
+    for node in (0..size).filter(|&node| is_faulty(node)).chain((0..size).step_by(if apart > 1 {
         2 * apart
     } else {
         1

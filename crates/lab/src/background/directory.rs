@@ -1,6 +1,7 @@
-//! The directory by which one `selvedge lab` command finds what another started.
+//! The directory through which a `selvedge lab` command finds the lab that an earlier command started.
 //!
-//! It is locked for as long as the keeper lives, so a process id in it is never that of some later process.
+//! The supervisor holds a lock on the directory while it lives. The process ids in a locked directory therefore cannot
+//! have been reused.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -13,15 +14,17 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Pid, Signal, geteuid, getpid, kill_process};
 use selvedge_files::Stored;
-use selvedge_lab::{Layout, eventually};
 use serde::{Deserialize, Serialize};
+
+use crate::{Layout, eventually};
 
 pub struct LabDirectory(PathBuf);
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Manifest {
-    /// None until the keeper has started.
-    pub keeper: Option<u32>,
+    /// The supervisor's process id. None until it has started.
+    #[serde(rename = "keeper")]
+    pub supervisor: Option<u32>,
     /// The network namespace of each host and workload. Empty until the lab is up.
     pub namespaces: BTreeMap<String, PathBuf>,
 }
@@ -34,9 +37,13 @@ impl LabDirectory {
     pub fn at(path: Option<PathBuf>) -> Result<Self> {
         let path =
             path.unwrap_or_else(|| env::temp_dir().join(format!("selvedge-lab-{}", geteuid().as_raw())));
-        // Anyone could have made it, and it says which processes to end and which program to run.
+        // Any user can create this path, and its content decides which processes are killed and which program is run.
         let owner = fs::symlink_metadata(&path).map_or(geteuid().as_raw(), |found| found.uid());
-        ensure!(owner == geteuid().as_raw(), "{} belongs to another user; give --lab-dir", path.display());
+        ensure!(
+            owner == geteuid().as_raw(),
+            "{} belongs to another user; use --lab-dir to choose another",
+            path.display()
+        );
         Ok(Self(std::path::absolute(path)?))
     }
 
@@ -44,7 +51,7 @@ impl LabDirectory {
         &self.0
     }
 
-    pub fn layout(&self) -> Layout {
+    pub(super) fn layout(&self) -> Layout {
         Layout(self.0.clone())
     }
 
@@ -52,8 +59,8 @@ impl LabDirectory {
         self.0.join("services.yaml")
     }
 
-    /// What stands in for `/etc/hosts`.
-    pub fn hosts_file(&self) -> PathBuf {
+    /// The file that replaces `/etc/hosts` inside the lab.
+    pub(super) fn hosts_file(&self) -> PathBuf {
         self.0.join("etc-hosts")
     }
 
@@ -61,36 +68,37 @@ impl LabDirectory {
         self.0.join("lab.json")
     }
 
-    pub fn save(&self, manifest: &Manifest) -> Result<()> {
+    pub(super) fn save(&self, manifest: &Manifest) -> Result<()> {
         manifest.save(&self.manifest_file())
     }
 
-    /// Clears away a lab that has died. Returns the lock.
-    pub fn create(&self) -> Result<File> {
+    /// Creates the directory, after removing the remains of a dead lab. Returns the lock.
+    pub(super) fn create(&self) -> Result<File> {
         const UP: &str = "a lab is already up; use it, or stop it with `selvedge lab down`";
         ensure!(!self.is_locked()?, UP);
         self.tear_down()?;
         selvedge_files::create_directory(&self.0, 0o700)?;
         Self::at(Some(self.0.clone()))?;
         let lock = selvedge_files::lock(&self.0)?.context(UP)?;
-        // `lab down` removes all of it.
+        // `lab down` removes the whole directory, so it must not hold anything else.
         ensure!(
             fs::read_dir(&self.0)?.next().is_none(),
-            "{} has other files; give an empty --lab-dir",
+            "{} is not empty; --lab-dir must be an empty directory",
             self.0.display()
         );
         self.save(&Manifest::default())?;
         Ok(lock)
     }
 
-    pub fn running(&self) -> Result<Manifest> {
+    pub(super) fn running(&self) -> Result<Manifest> {
         let manifest =
             Manifest::load(&self.manifest_file())?.filter(|manifest| !manifest.namespaces.is_empty());
         let is_locked = self.is_locked()?;
         manifest.filter(|_| is_locked).context("no lab is up; start one with `selvedge lab up -f FILE`")
     }
 
-    /// Tells whether there was a lab. A directory that is not a lab's is left alone.
+    /// Stops the lab and removes its directory. Returns whether there was a lab. A directory without a manifest is left
+    /// alone.
     pub fn tear_down(&self) -> Result<bool> {
         if !self.manifest_file().exists() {
             return Ok(false);
@@ -99,11 +107,13 @@ impl LabDirectory {
             if let Some(manifest) =
                 Manifest::load(&self.manifest_file())?.filter(|_| self.is_locked().unwrap_or(false))
             {
-                end_visitors(&manifest);
-                // With the first process of a sandbox, the kernel ends all the others.
-                manifest.keeper.into_iter().for_each(end);
+                kill_exec_processes(&manifest);
+                // When a sandbox's PID 1 dies, the kernel kills all its other processes.
+                if let Some(pid) = manifest.supervisor {
+                    kill(pid);
+                }
             }
-            ensure!(!self.is_locked()?, "the lab's processes do not end");
+            ensure!(!self.is_locked()?, "the lab's processes did not exit");
             Ok(())
         })?;
         fs::remove_dir_all(&self.0).with_context(|| format!("cannot remove {}", self.0.display()))?;
@@ -115,18 +125,21 @@ impl LabDirectory {
     }
 }
 
-/// What `lab exec` started is in the lab's networks but not in its sandbox, and would keep those alive.
-fn end_visitors(manifest: &Manifest) {
+/// Processes that `lab exec` started are in the lab's network namespaces but not in its PID namespace, and would keep
+/// the network namespaces alive.
+fn kill_exec_processes(manifest: &Manifest) {
     let identity = |path: &Path| fs::metadata(path).ok().map(|namespace| (namespace.dev(), namespace.ino()));
     let namespaces: HashSet<_> = manifest.namespaces.values().filter_map(|path| identity(path)).collect();
     for process in fs::read_dir("/proc").into_iter().flatten().flatten() {
-        if identity(&process.path().join("ns/net")).is_some_and(|namespace| namespaces.contains(&namespace)) {
-            process.file_name().to_string_lossy().parse().into_iter().for_each(end);
+        if identity(&process.path().join("ns/net")).is_some_and(|namespace| namespaces.contains(&namespace))
+            && let Ok(pid) = process.file_name().to_string_lossy().parse()
+        {
+            kill(pid);
         }
     }
 }
 
-fn end(pid: u32) {
+fn kill(pid: u32) {
     if let Some(pid) = pid.try_into().ok().and_then(Pid::from_raw).filter(|&pid| pid != getpid()) {
         _ = kill_process(pid, Signal::KILL);
     }
@@ -135,7 +148,7 @@ fn end(pid: u32) {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn what_a_release_wrote_opens_whole() {
+    fn a_released_manifest_loads_without_loss() {
         selvedge_files::samples::assert_opens_whole::<super::Manifest>("1/lab.json");
     }
 }

@@ -1,4 +1,4 @@
-//! What is wrong with a mesh, in as few sentences as will say it.
+//! Summarises a mesh's results in a few sentences, and merges the failures that have a common cause.
 
 use std::collections::BTreeMap;
 
@@ -7,8 +7,9 @@ use selvedge_model::words::{counted, some};
 use super::grid::{Cell, Grid};
 use crate::output::milliseconds;
 
-pub fn summary(grid: &Grid<'_>) -> String {
-    let (nodes, times) = (counted(grid.size(), "node"), grid.times(grid.pairs()));
+pub fn overview(grid: &Grid<'_>) -> String {
+    let nodes = counted(grid.size(), "node");
+    let times = grid.times(grid.pairs());
     let slowest = grid
         .pairs()
         .filter(|&(from, to)| Some(grid.cell(from, to)) == times.last().copied().map(Cell::Works))
@@ -16,7 +17,7 @@ pub fn summary(grid: &Grid<'_>) -> String {
     let Some((from, to)) = slowest else { return nodes };
     let [median, most] = [times.len() / 2, times.len() - 1].map(|index| milliseconds(times[index].into()));
     format!(
-        "{nodes}; a round trip takes {median} ms at the median, and {most} ms from {} to {}",
+        "{nodes}; round-trip time: median {median} ms, maximum {most} ms ({} to {})",
         grid.name(from),
         grid.name(to)
     )
@@ -38,47 +39,52 @@ pub fn result(grid: &Grid<'_>, faults: &[String]) -> String {
 
 pub fn unchecked(grid: &Grid<'_>) -> Vec<String> {
     let rows = &grid.mesh.nodes;
-    let unasked = Vec::from_iter(rows.iter().filter_map(|row| Some((&row.node, row.error.as_ref()?))));
-    let mut all =
-        Vec::from_iter(unasked.iter().take(3).map(|(node, why)| format!("the paths from {node}: {why}")));
+    let unreachable = Vec::from_iter(rows.iter().filter_map(|row| Some((&row.node, row.error.as_ref()?))));
+    let mut all = Vec::from_iter(
+        unreachable.iter().take(3).map(|(node, error)| format!("the paths from {node}: {error}")),
+    );
     all.extend(
-        unasked
+        unreachable
             .get(3..)
             .filter(|rest| !rest.is_empty())
-            .map(|rest| format!("those from {}", some(rest.iter().map(|it| it.0)))),
+            .map(|rest| format!("the paths from {}", some(rest.iter().map(|(node, _)| node)))),
     );
     let is_unknown =
         |&(from, to): &(usize, usize)| grid.cell(from, to) == Cell::Unknown && rows[from].error.is_none();
-    let strangers = grid.pairs().filter(is_unknown).count();
-    all.extend(
-        (strangers > 0).then(|| {
-            format!("{} to nodes that the caller does not have as peers", counted(strangers, "path"))
-        }),
-    );
-    let blind = rows
+    let not_peers = grid.pairs().filter(is_unknown).count();
+    all.extend((not_peers > 0).then(|| {
+        format!("{} to nodes that the source node does not have as peers", counted(not_peers, "path"))
+    }));
+    let without_icmp = rows
         .iter()
         .flat_map(|row| &row.paths)
-        .filter(|it| it.round_trip_microseconds.is_some() && it.full_size.is_none())
+        .filter(|path| path.round_trip_microseconds.is_some() && path.full_size.is_none())
         .count();
     all.extend(
-        (blind > 0)
-            .then(|| format!("full-size packets on {}, where ICMP does not pass", counted(blind, "path"))),
+        (without_icmp > 0).then(|| {
+            format!("full-size packets on {}, where ICMP is blocked", counted(without_icmp, "path"))
+        }),
     );
     all.extend(grid.mesh.unchecked.iter().cloned());
     all
 }
 
 pub fn faults(grid: &Grid<'_>) -> Vec<String> {
-    let (size, mut faults) = (grid.size(), Vec::new());
+    let size = grid.size();
+    let mut faults = Vec::new();
     let both_ways = |one, other| [grid.cell(one, other), grid.cell(other, one)];
-    let islands = islands(grid);
+    let components = components(grid);
     let mut members = BTreeMap::<_, Vec<_>>::new();
-    (0..size).for_each(|node| members.entry(islands[node]).or_default().push(node));
-    let mainland = members.iter().rev().max_by_key(|(_, nodes)| nodes.len()).map(|(&island, _)| island);
-    let mut is_told = vec![false; size];
-    for (_, nodes) in members.iter().filter(|&(&island, _)| size > 2 && Some(island) != mainland) {
+    for (node, &component) in components.iter().enumerate() {
+        members.entry(component).or_default().push(node);
+    }
+    let largest = members.iter().rev().max_by_key(|(_, nodes)| nodes.len()).map(|(&component, _)| component);
+    let mut is_reported = vec![false; size];
+    for (_, nodes) in members.iter().filter(|&(&component, _)| size > 2 && Some(component) != largest) {
         if nodes.iter().any(|&node| (0..size).any(|other| both_ways(node, other).contains(&Cell::Fails))) {
-            nodes.iter().for_each(|&node| is_told[node] = true);
+            for &node in nodes {
+                is_reported[node] = true;
+            }
             faults.push(match Vec::from_iter(nodes.iter().map(|&node| grid.name(node)))[..] {
                 [name] => format!("no node reaches {name}"),
                 ref names => format!(
@@ -91,31 +97,31 @@ pub fn faults(grid: &Grid<'_>) -> Vec<String> {
     }
     let loses_all = |node| {
         let cells = || (0..size).flat_map(|other| both_ways(node, other));
-        cells().filter(|&it| it == Cell::SmallOnly).count() > 2
-            && !cells().any(|it| matches!(it, Cell::Works(_)))
+        cells().filter(|&cell| cell == Cell::SmallOnly).count() > 2
+            && !cells().any(|cell| matches!(cell, Cell::Works(_)))
     };
-    let is_narrow = Vec::from_iter((0..size).map(loses_all));
+    let has_mtu_fault = Vec::from_iter((0..size).map(loses_all));
     faults.extend(
-        (0..size).filter(|&node| is_narrow[node]).map(|node| {
+        (0..size).filter(|&node| has_mtu_fault[node]).map(|node| {
             format!("{} loses full-size packets with every node that it reaches", grid.name(node))
         }),
     );
 
     for (cell, what) in [(Cell::Fails, "fails"), (Cell::SmallOnly, "loses full-size packets")] {
         let is_new = |one: usize, other: usize| match cell {
-            Cell::Fails => islands[one] == islands[other] || !(is_told[one] || is_told[other]),
-            _ => !is_narrow[one] && !is_narrow[other],
+            Cell::Fails => components[one] == components[other] || !(is_reported[one] || is_reported[other]),
+            _ => !has_mtu_fault[one] && !has_mtu_fault[other],
         };
         for from in 0..size {
-            let mut alike = BTreeMap::<_, Vec<_>>::new();
+            let mut groups = BTreeMap::<_, Vec<_>>::new();
             for to in (0..size).filter(|&to| grid.cell(from, to) == cell && is_new(from, to)) {
                 let is_mutual =
                     grid.cell(to, from) == cell && grid.only_in(to, from) == grid.only_in(from, to);
                 if !is_mutual || from < to {
-                    alike.entry((is_mutual, grid.only_in(from, to))).or_default().push(grid.name(to));
+                    groups.entry((is_mutual, grid.only_in(from, to))).or_default().push(grid.name(to));
                 }
             }
-            faults.extend(alike.into_iter().map(|((is_mutual, family), names)| {
+            faults.extend(groups.into_iter().map(|((is_mutual, family), names)| {
                 let family = family.map_or(String::new(), |family| format!(" over {family}"));
                 format!(
                     "{} {} {} {what}{family}",
@@ -129,22 +135,22 @@ pub fn faults(grid: &Grid<'_>) -> Vec<String> {
     faults
 }
 
-/// For each node, the first of all those that some chain of paths joins it to.
-fn islands(grid: &Grid<'_>) -> Vec<usize> {
+/// Finds the connected components. Returns, for each node, the lowest-numbered node of its component.
+fn components(grid: &Grid<'_>) -> Vec<usize> {
     let passes = |from, to| {
         matches!(grid.cell(from, to), Cell::Works(_) | Cell::SmallOnly) || grid.only_in(from, to).is_some()
     };
-    let mut islands = vec![usize::MAX; grid.size()];
+    let mut components = vec![usize::MAX; grid.size()];
     for first in 0..grid.size() {
         let mut open = vec![first];
         while let Some(node) = open.pop() {
-            if islands[node] == usize::MAX {
-                islands[node] = first;
+            if components[node] == usize::MAX {
+                components[node] = first;
                 open.extend((0..grid.size()).filter(|&other| {
-                    islands[other] == usize::MAX && (passes(node, other) || passes(other, node))
+                    components[other] == usize::MAX && (passes(node, other) || passes(other, node))
                 }));
             }
         }
     }
-    islands
+    components
 }
