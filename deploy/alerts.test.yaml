@@ -18,8 +18,8 @@ tests:
         alertname: SelvedgeNodeBehind
         exp_alerts:
           - exp_labels: {instance: stuck, severity: warning}
-            exp_annotations: {summary: A node lacks a change from over 2 minutes ago. Run selvedge get nodes.}
-  - name: a fight over the kernel fires, and one firewall reload does not
+            exp_annotations: {summary: A node is more than 2 minutes behind the server. Run selvedge get nodes.}
+  - name: constant repairs fire, and one firewall reload does not
     interval: 1m
     input_series:
       - series: selvedge_repairs_total{instance="fought", kind="route"}

@@ -8,21 +8,21 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "{{ $labels.instance }} does not answer. Its kernel goes on with what it last heard."
+          summary: "{{ $labels.instance }} is down. Its kernel keeps forwarding with the last applied state."
       - alert: SelvedgeKernelRefusesWrites
         expr: selvedge_programming_failing_seconds > 0
         for: 1m
         labels:
           severity: critical
         annotations:
-          summary: "The kernel of {{ $labels.instance }} takes no change. Run selvedge status there."
+          summary: "The kernel of {{ $labels.instance }} rejects updates. Run selvedge status there."
       - alert: SelvedgeStale
         expr: selvedge_stale_seconds > 0
         for: 2m
         labels:
           severity: critical
         annotations:
-          summary: "{{ $labels.instance }} does not hear from its server, and serves an old state."
+          summary: "{{ $labels.instance }} is out of sync with its server, and is serving stale state."
       - alert: SelvedgeProgrammingSlow
         expr: histogram_quantile(0.99, rate(selvedge_programming_duration_seconds_bucket[10m])) > 4
         for: 15m
@@ -50,7 +50,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "Something is not served as it was declared. Run selvedge status."
+          summary: "Some services or nodes report errors. Run selvedge status."
       - alert: SelvedgeRepairsOften
         expr: sum without (kind) (increase(selvedge_repairs_total[15m])) > 20
         for: 15m
@@ -71,11 +71,11 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "A node lacks a change from over 2 minutes ago. Run selvedge get nodes."
+          summary: "A node is more than 2 minutes behind the server. Run selvedge get nodes."
       - alert: SelvedgeStoreDown
         expr: selvedge_server_store_up == 0
         for: 1m
         labels:
           severity: critical
         annotations:
-          summary: "{{ $labels.instance }} has lost etcd, and takes no change."
+          summary: "{{ $labels.instance }} cannot reach etcd, and rejects changes."

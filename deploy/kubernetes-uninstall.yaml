@@ -1,4 +1,4 @@
-# Takes Selvedge off every node, by replacing its agents with `selvedge uninstall`. Pods that it attached lose
+# Removes Selvedge from every node, by replacing its agents with `selvedge uninstall`. Pods that Selvedge attached lose
 # their network. See docs/kubernetes.md.
 #
 #   kubectl apply -f kubernetes-uninstall.yaml
@@ -15,7 +15,7 @@ kind: ClusterRole
 metadata:
   name: selvedge
 rules:
-  # To take the annotation and the condition off.
+  # To remove Selvedge's annotation and condition.
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]

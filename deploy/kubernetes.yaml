@@ -19,11 +19,11 @@ rules:
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list, watch]
-  # To refuse the service addresses that nobody has, and to warn of policies that nobody enforces.
+  # To reject traffic to unallocated service addresses, and to warn about NetworkPolicies that are not enforced.
   - apiGroups: [networking.k8s.io]
     resources: [servicecidrs, networkpolicies]
     verbs: [list, watch]
-  # For the NetworkUnavailable condition, and the annotation that tells other nodes of the overlay.
+  # For the NetworkUnavailable condition, and the annotation that publishes the node's overlay settings.
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
@@ -64,7 +64,7 @@ spec:
       serviceAccountName: selvedge
       priorityClassName: system-node-critical
       hostNetwork: true
-      # To ask the kubelet's kubeconfig where the API server is. Not needed with SELVEDGE_API_SERVER.
+      # To read the API server's address from the kubelet's kubeconfig. Not needed with SELVEDGE_API_SERVER.
       hostPID: true
       dnsPolicy: Default
       enableServiceLinks: false
@@ -92,20 +92,20 @@ spec:
               command: [selvedge, ready]
             periodSeconds: 1
             timeoutSeconds: 5
-            # However long the API server is away, a restart would not help.
+            # The agent is not ready while the API server is down, and a restart would not help.
             failureThreshold: 1000000
           resources:
             requests:
               cpu: 20m
               memory: 48Mi
           securityContext:
-            # It enters pods' network namespaces and writes sysctls, which capabilities alone do not allow.
+            # The agent enters pods' network namespaces and writes sysctls, which capabilities alone do not allow.
             privileged: true
             readOnlyRootFilesystem: true
           volumeMounts:
             - {name: pod, mountPath: /pod}
             - {name: state, mountPath: /var/lib/selvedge}
-            # The CNI configuration names the socket in here, so the path must be the host's.
+            # The CNI configuration refers to the socket in this directory, so the path must match the host's.
             - {name: run, mountPath: /run/selvedge}
             - {name: cni-conf, mountPath: /etc/cni/net.d}
             - {name: cni-bin, mountPath: /opt/cni/bin}

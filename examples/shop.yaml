@@ -1,10 +1,10 @@
-# A small shop. `selvedge lab up -f examples/shop.yaml` gives each service two workloads and calls them.
+# A small shop. `selvedge lab up -f examples/shop.yaml` gives each service two workloads and tests them.
 services:
   # Port 8000 of every node leads to port 80 of any of its workloads.
   web:
     ports: ["8000:80"]
 
-  # A client stays with one workload until it has been quiet for ten minutes.
+  # Session affinity: a client keeps its workload until it has been idle for ten minutes.
   cart:
     ports: ["8001:80"]
     affinity: 10m
@@ -13,7 +13,7 @@ services:
   catalog:
     ports: ["80"]
 
-  # Published to the nodes themselves, and to nobody else.
+  # Published on loopback only, for processes on the nodes themselves.
   admin:
     ports: ["127.0.0.1:9000:80"]
 

@@ -1,4 +1,4 @@
-//! A real etcd, which speaks only TLS and only to clients with a certificate.
+//! A real etcd cluster that requires TLS and client certificates.
 
 use std::{fs, path::PathBuf};
 
@@ -8,32 +8,36 @@ use rustix::process::Signal;
 use selvedge_lab::{Daemon, Host, eventually};
 
 pub struct Etcd {
-    /// Each runs a member.
+    /// Each host runs one member.
     pub hosts: Vec<Host>,
     flags: Vec<String>,
     members: Vec<Option<Daemon>>,
 }
 
 impl Etcd {
-    /// Returns when it has a leader.
+    /// Starts the cluster and waits until it has a leader.
     pub fn start(hosts: &[Host], flags: &[&str]) -> Result<Self> {
         let mut etcd = Self {
             hosts: hosts.into(),
             flags: flags.iter().map(|&flag| flag.into()).collect(),
             members: hosts.iter().map(|_| None).collect(),
         };
-        let (mut params, key) = (CertificateParams::default(), KeyPair::generate()?);
+        let mut params = CertificateParams::default();
+        let key = KeyPair::generate()?;
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.distinguished_name.push(rcgen::DnType::CommonName, "authority");
         fs::write(etcd.file("ca.pem"), params.self_signed(&key)?.pem())?;
-        // Members and clients all have this one.
-        let (own, addresses) = (KeyPair::generate()?, hosts.iter().map(|host| host.addresses[0].to_string()));
-        let certificate =
-            CertificateParams::new(Vec::from_iter(addresses))?.signed_by(&own, &Issuer::new(params, key))?;
+        // Members and clients share one certificate.
+        let member_key = KeyPair::generate()?;
+        let addresses = hosts.iter().map(|host| host.addresses[0].to_string());
+        let certificate = CertificateParams::new(Vec::from_iter(addresses))?
+            .signed_by(&member_key, &Issuer::new(params, key))?;
         fs::write(etcd.file("cert.pem"), certificate.pem())?;
-        fs::write(etcd.file("key.pem"), own.serialize_pem())?;
+        fs::write(etcd.file("key.pem"), member_key.serialize_pem())?;
 
-        (0..hosts.len()).try_for_each(|member| etcd.start_member(member))?;
+        for member in 0..hosts.len() {
+            etcd.start_member(member)?;
+        }
         etcd.await_member(0)?;
         Ok(etcd)
     }
@@ -42,7 +46,7 @@ impl Etcd {
         self.hosts[0].path(name)
     }
 
-    /// For `selvedge server` and `selvedge restore`. The last two are the client's certificate.
+    /// The flags for `selvedge server` and `selvedge restore`. The last two are the client certificate and its key.
     pub fn store_flags(&self) -> Vec<String> {
         let hosts = Vec::from_iter(self.hosts.iter().map(|host| host.addresses[0].to_string())).join(",");
         let files = ["ca", "cert", "key"]
@@ -51,7 +55,8 @@ impl Etcd {
     }
 
     pub fn start_member(&mut self, member: usize) -> Result<()> {
-        let (host, peer) = (&self.hosts[member], |host: &Host| format!("http://{}:2380", host.addresses[0]));
+        let host = &self.hosts[member];
+        let peer = |host: &Host| format!("http://{}:2380", host.addresses[0]);
         let all =
             Vec::from_iter(self.hosts.iter().map(|host| format!("{}={}", host.name, peer(host)))).join(",");
         let client = format!("https://{}:2379", host.addresses[0]);
@@ -79,18 +84,18 @@ impl Etcd {
         Ok(())
     }
 
-    /// Until it can read with its cluster's consent.
+    /// Waits until the member serves a linearizable read, which needs a quorum.
     pub fn await_member(&self, member: usize) -> Result<()> {
         eventually(|| self.post(member, "kv/range", r#"{"key": "AA=="}"#)).map(drop)
     }
 
     pub fn kill_member(&mut self, member: usize) -> Result<()> {
-        let mut daemon = self.members[member].take().context("it does not run")?;
+        let mut daemon = self.members[member].take().context("the member is not running")?;
         daemon.signal(Signal::KILL)?;
         daemon.await_end().map(drop)
     }
 
-    /// A call of its JSON API.
+    /// Calls a member's JSON API.
     pub fn post(&self, member: usize, call: &str, body: &str) -> Result<serde_json::Value> {
         let host = &self.hosts[member];
         let mut curl = host.command("curl");

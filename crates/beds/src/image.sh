@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# Writes the files of an image to a tar archive. Its web server tells its name and the client's address.
+# Writes the root filesystem of a test image to a tar archive. Its web server returns the container's hostname and the
+# client's address.
 #
 #   image.sh ARCHIVE [--resolvers]
 #
-# With --resolvers it has lookup-glibc and lookup-musl, which print the addresses of a name.
+# With --resolvers the image also has lookup-glibc and lookup-musl, which print the addresses of a name.
 set -euo pipefail
 root=$(mktemp -d)
 trap 'rm -r "$root"' EXIT
@@ -18,7 +19,7 @@ cat >"$root/www/cgi-bin/who" <<'EOF'
 printf 'Content-Type: text/plain\r\n\r\n%s %s\n' "$(hostname)" "$REMOTE_ADDR"
 EOF
 
-# serve [ADDRESS:PORT]. At SIGTERM it refuses connections at once, and lives on for a second.
+# serve [ADDRESS:PORT]. On SIGTERM it stops accepting connections at once, and exits a second later.
 cat >"$root/bin/serve" <<'EOF'
 #!/bin/sh
 httpd -f -p "${1-0.0.0.0:80}" -h /www &

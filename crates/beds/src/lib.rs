@@ -19,7 +19,7 @@ use selvedge_lab::{Host, Layout, Namespace};
 
 pub use crate::{etcd::Etcd, machine::Machine, node::Node};
 
-/// For a call that should be answered. It is long because the machine may be emulated.
+/// The timeout of a request that should succeed. It is long because the machine may be emulated.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 
 /// Returns the status code and the body.
@@ -31,16 +31,16 @@ pub fn http_get(from: &Namespace, to: impl Into<SocketAddr>, path: &str) -> io::
     let mut text = String::new();
     stream.read_to_string(&mut text)?;
     let parse = || Some((text.split(' ').nth(1)?.parse().ok()?, text.split_once("\r\n\r\n")?.1.to_owned()));
-    parse().ok_or_else(|| io::Error::other(format!("{text:?} is no answer")))
+    parse().ok_or_else(|| io::Error::other(format!("invalid HTTP response {text:?}")))
 }
 
-/// Runs a line that must succeed, and returns what it printed.
+/// Runs a shell command that must succeed, and returns its standard output.
 pub fn shell(within: &Namespace, line: &str) -> anyhow::Result<String> {
     let mut shell = Layout("/nonexistent".into()).command("", "sh");
     within.run(shell.args(["-ec", line]), b"").with_context(|| line.to_owned())
 }
 
-/// Returns an archive of the files of an image. `flag` is for `image.sh`.
+/// Builds the root filesystem of a test image, and returns the archive's path. `flag` is passed to `image.sh`.
 fn image(host: &Host, flag: &str) -> anyhow::Result<PathBuf> {
     let archive = host.path("image.tar");
     host.namespace.run(host.command("bash").arg(script("image.sh")).arg(&archive).arg(flag), b"")?;

@@ -13,7 +13,7 @@ use selvedge_lab::{Daemon, Host, RUNTIME_PATHS, eventually};
 
 use crate::script;
 
-/// Dropping it ends everything on it, and removes its cgroups.
+/// Dropping a machine kills all its processes and removes its cgroups.
 pub struct Machine {
     pub host: Host,
     init: Option<Daemon>,
@@ -21,7 +21,7 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// Returns at once. The machine runs as long as `init` does.
+    /// Starts the machine without waiting for it. The machine runs as long as `init` does.
     pub fn start(host: &Host, init: &[&dyn AsRef<OsStr>], log: &str) -> Result<Self> {
         let mut machine = Self { host: host.clone(), init: None, cgroups: Vec::new() };
         let name = format!("selvedge-test-{}-{}", fs::read_link("/proc/self")?.display(), host.name);
@@ -29,7 +29,7 @@ impl Machine {
             let cgroup = parent.join(&name);
             fs::create_dir(&cgroup).with_context(|| cgroup.display().to_string())?;
             machine.cgroups.push(cgroup.clone());
-            // A new cpuset takes no process until it has these.
+            // A new cpuset accepts no process until it has CPUs and memory nodes.
             for file in ["cpuset.cpus", "cpuset.mems"].into_iter().filter(|file| cgroup.join(file).exists()) {
                 fs::write(cgroup.join(file), fs::read(parent.join(file))?)?;
             }
@@ -47,18 +47,18 @@ impl Machine {
         Ok(machine)
     }
 
-    /// Returns when systemd has booted it.
+    /// Starts a machine with systemd as PID 1, and waits until it has booted.
     pub fn with_systemd(host: &Host) -> Result<Self> {
         let machine = Self::start(host, &[&"bash", &script("systemd.sh")], "systemd.log")?;
         eventually(|| {
-            // Until then, a command might reach this machine's own systemd.
+            // Until these units exist, `systemctl` could reach the real machine's systemd.
             fs::metadata(machine.file("/run/own/units")?)?;
             host.namespace.run(&mut machine.shell("systemctl is-active systemd-journald")?, b"")
         })?;
         Ok(machine)
     }
 
-    /// A line for the machine's shell, to be started by its host's namespace.
+    /// Builds a shell command that runs on this machine. Run it through the host's namespace.
     pub fn shell(&self, line: &str) -> Result<Command> {
         let process = self.process()?;
         let enter = [("mount", "mnt"), ("uts", "uts"), ("pid", "pid_for_children")];
@@ -71,7 +71,7 @@ impl Machine {
         Ok(command)
     }
 
-    /// Where one of its files can be opened from outside.
+    /// The path at which one of the machine's files can be opened from outside.
     pub fn file(&self, path: &str) -> Result<PathBuf> {
         Ok(format!("{}/root{path}", self.process()?).into())
     }
@@ -96,11 +96,13 @@ impl Drop for Machine {
 
 fn remove_cgroup(path: &Path) -> Result<()> {
     let children = fs::read_dir(path)?.flatten().map(|entry| entry.path()).filter(|path| path.is_dir());
-    children.into_iter().try_for_each(|child| remove_cgroup(&child))?;
+    for child in children {
+        remove_cgroup(&child)?;
+    }
     Ok(fs::remove_dir(path)?)
 }
 
-/// This process's, in each hierarchy.
+/// This process's cgroup directory in each hierarchy.
 fn own_cgroups() -> Result<Vec<PathBuf>> {
     let directory = |line: &str| {
         let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;

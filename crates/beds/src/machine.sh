@@ -3,8 +3,8 @@
 #
 #   machine.sh DIRECTORY NAME CGROUPS COMMAND…
 #
-# It sees this machine's files, but what it writes to the usual places stays its own. CGROUPS has a directory on
-# each line. DIRECTORY/pid names a process in /proc by which to enter it.
+# The new machine sees the real machine's files, but its writes to /etc, /run, /var and the like are private. CGROUPS
+# lists one cgroup directory per line. DIRECTORY/pid gets the id of a process whose namespaces can be entered.
 set -euo pipefail
 directory=$1 name=$2 cgroups=$3
 
@@ -38,7 +38,7 @@ rm -rf /etc/cni /opt/cni
 echo "127.0.0.1 localhost" >/etc/hosts
 echo "$name" >/etc/hostname
 
-# These belong to the whole machine, and a kubelet or dockerd would set them.
+# These sysctls are not namespaced, and a kubelet or dockerd would set them. Private files are mounted over them.
 for setting in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/panic_on_oops=1 \
     kernel/keys/root_maxkeys=1000000 kernel/keys/root_maxbytes=25000000; do
     file=$(mktemp -p /run/own)

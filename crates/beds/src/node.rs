@@ -1,4 +1,4 @@
-//! A machine with dockerd or Podman, and perhaps an agent.
+//! A machine with dockerd or Podman, and optionally an agent.
 
 use std::{fs, net::SocketAddr, path::PathBuf, process::Command};
 
@@ -14,21 +14,21 @@ pub struct Node {
     /// `docker` or `podman`.
     pub program: &'static str,
     machine: Machine,
-    /// What makes the agent part of its cluster.
-    membership: String,
+    /// The flags with which the agent joins its cluster.
+    join_flags: String,
     agent: Option<Daemon>,
 }
 
 impl Node {
-    /// `runtime` is as `node.sh` takes it. Returns at once.
-    pub(crate) fn start(host: &Host, runtime: &str, iptables: &str, membership: &str) -> Result<Self> {
+    /// Starts the node without waiting for it. `runtime` and `iptables` are passed to `node.sh`.
+    pub(crate) fn start(host: &Host, runtime: &str, iptables: &str, join_flags: &str) -> Result<Self> {
         let machine = Machine::start(host, &[&"bash", &script("node.sh"), &runtime, &iptables], LOG)?;
         let program = if runtime == "docker" { "docker" } else { "podman" };
-        Ok(Self { program, machine, membership: membership.into(), agent: None })
+        Ok(Self { program, machine, join_flags: join_flags.into(), agent: None })
     }
 
     pub(crate) fn await_runtime(&self) -> Result<()> {
-        // Until then, a command might not be on the node's own /run.
+        // Until node.sh has logged this line, a command could see the real machine's /run.
         eventually(|| {
             let log = fs::read_to_string(self.host().path(LOG))?;
             log.contains("the node is set up").then_some(()).context("the node has not started")
@@ -69,7 +69,7 @@ impl Node {
         Ok(shell)
     }
 
-    /// Selvedge has its files in the usual places there.
+    /// Runs a shell command on the node, where Selvedge uses its default paths.
     pub fn run(&self, line: &str) -> Result<String> {
         let mut shell = self.shell(line)?;
         let printed = self.host().namespace.run(&mut shell, b"");
@@ -80,11 +80,11 @@ impl Node {
     pub fn namespace_of(&self, container: &str) -> Result<Namespace> {
         let path = self
             .run(&format!("{} inspect -f '{{{{.NetworkSettings.SandboxKey}}}}' {container}", self.program))?;
-        // From outside, the link at /var/run would lead to this machine's own /run.
+        // Seen from outside, the symbolic link /var/run would lead to the real machine's /run.
         Namespace::open(self.file(path.trim_start_matches("/var"))?)
     }
 
-    /// The server that answers a container of this node.
+    /// Sends an HTTP request from a container of this node, and returns the name of the container that responded.
     pub fn ask_from(&self, container: &str, to: &str) -> Result<String> {
         let line = format!(
             "{} exec {container} busybox timeout 5 wget -q -O - http://{to}/cgi-bin/who",
@@ -94,14 +94,14 @@ impl Node {
     }
 
     pub fn start_agent(&mut self, flags: &str) -> Result<()> {
-        let line = format!("echo $$ >/run/agent.pid; exec selvedge agent {} {flags}", self.membership);
+        let line = format!("echo $$ >/run/agent.pid; exec selvedge agent {} {flags}", self.join_flags);
         self.agent = Some(Daemon::start(&self.machine.host, &mut self.shell(&line)?, "log")?);
         Ok(())
     }
 
     pub fn stop_agent(&mut self, signal: &str) -> Result<()> {
         self.run(&format!("kill -{signal} $(cat /run/agent.pid)"))?;
-        self.agent.take().context("no agent runs")?.await_end().map(drop)
+        self.agent.take().context("no agent is running")?.await_end().map(drop)
     }
 
     /// The node's part of `selvedge status`.
@@ -109,11 +109,15 @@ impl Node {
         Ok(serde_json::from_str::<Value>(&self.run("selvedge status -o json")?)?["node"].take())
     }
 
-    pub fn await_status(&self, words: &str) -> Result<()> {
+    pub fn await_status(&self, text: &str) -> Result<()> {
         eventually(|| {
-            let said = self.run("selvedge status 2>&1; true")?;
-            let flat = said.split_whitespace().collect::<Vec<_>>().join(" ");
-            ensure!(flat.contains(words), "status on {} does not say {words:?}:\n{said}", self.host().name);
+            let output = self.run("selvedge status 2>&1; true")?;
+            let flat = output.split_whitespace().collect::<Vec<_>>().join(" ");
+            ensure!(
+                flat.contains(text),
+                "status on {} does not contain {text:?}:\n{output}",
+                self.host().name
+            );
             Ok(())
         })
     }

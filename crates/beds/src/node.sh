@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Sets a machine up for a container runtime, and runs that. Once it has ended, a write to /run/again starts it again.
+# Sets up a machine and runs a container runtime on it. After the runtime exits, a write to /run/again restarts it.
 #
 #   node.sh docker|podman-cni|podman-netavark nft|legacy
 set -euo pipefail
@@ -19,7 +19,7 @@ daemon=(dockerd --storage-driver overlay2 --default-ulimit nofile=1024:1024)
 if [[ $runtime == podman-* ]]; then
     daemon=(podman system service --time 0)
     mkdir -p /etc/containers /run/podman
-    # Machines share /dev/shm, where the usual locks are.
+    # Machines share /dev/shm, where Podman keeps its locks by default, so file locks are used instead.
     cat >/etc/containers/containers.conf <<EOF
 [containers]
 default_ulimits = ["nofile=1024:1024", "nproc=1024:1024"]
@@ -34,7 +34,7 @@ EOF
 fi
 if [[ $runtime == podman-netavark ]]; then
     prefix=$(dirname "$(command -v docker-compose)")/..
-    # This build would read its settings under its prefix, and keep its networks there.
+    # conda-forge's Podman would otherwise read its settings and store its networks under its own prefix.
     sed -i '/^network_backend/a network_config_dir = "/etc/containers/networks"' /etc/containers/containers.conf
     printf '#!/bin/sh\nCONTAINERS_CONF_OVERRIDE=/etc/containers/containers.conf exec "%s" "$@"\n' \
         "$prefix/bin/podman" >/usr/local/bin/podman

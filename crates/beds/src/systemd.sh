@@ -1,14 +1,14 @@
 #!/usr/bin/env bash
-# Boots systemd as a machine's first process, with no package installed and no unit but its journal.
+# Boots systemd as a machine's PID 1, with an empty dpkg database and no unit except the journal.
 set -euo pipefail
-(($$ == 1)) || { echo "systemd.sh: this is not a machine of its own" >&2 && exit 1; }
+(($$ == 1)) || { echo "systemd.sh: must run as PID 1 of a test machine" >&2 && exit 1; }
 
 mkdir -p /run/own/usr/{upper,work} /run/own/{units,dev} /var/lib/dpkg/{info,updates}
 mount -t overlay -o lowerdir=/usr,upperdir=/run/own/usr/upper,workdir=/run/own/usr/work own /usr
 touch /var/lib/dpkg/status
 rm -f /usr/sbin/policy-rc.d /etc/dpkg/dpkg.cfg.d/*
 
-# The real units would set up the whole machine, and clean its /tmp.
+# The distribution's units would reconfigure the real machine and clean its /tmp.
 cp /usr/lib/systemd/system/systemd-journald.{service,socket} /run/own/units
 for target in sysinit basic multi-user network-online; do
     printf '[Unit]\nDefaultDependencies=no\nWants=systemd-journald.service\n' >"/run/own/units/$target.target"
@@ -23,7 +23,7 @@ for device in null zero random urandom; do
     mount --bind "/dev/$device" "/run/own/dev/$device"
 done
 mount --rbind /run/own/dev /dev
-# Of the kernel's settings, only the network's are this machine's own.
+# Only the network sysctls are namespaced, so all others are made read-only.
 mount --bind /proc/sys/net /proc/sys/net
 mount --rbind /proc/sys /proc/sys
 mount -o remount,bind,ro /proc/sys

@@ -23,7 +23,7 @@ fn main() -> Result<()> {
     for node in [one, two] {
         node.run("docker network create -d selvedge --ipam-driver selvedge selvedge")?;
     }
-    // It is drained, so it answers only through a node that knows of no other backend.
+    // The spare container is drained, so it gets connections only from a node that has no other backend.
     two.run(&format!("docker run -d --name spare --hostname spare {WEB} busybox serve"))?;
     await_port(&hosts.client, one.port(8000), &["spare"])?;
     two.run("selvedge drain spare")?;
@@ -33,12 +33,13 @@ fn main() -> Result<()> {
         one.run(&format!("docker run -d --name web --hostname web {WEB} busybox serve"))?;
         await_port(&hosts.client, two.port(8000), &["web"])?;
         times[0].push(time(two, "selvedge drain spare --wait")?);
-        times[1].push(death(&hosts)?);
+        times[1].push(failover_time(&hosts)?);
         one.run("docker rm -f web")?;
         times[2].push(time(one, "docker run --rm --network selvedge busybox hostname")?);
         times[3].push(time(one, "docker run --rm --network bridge busybox hostname")?);
     }
-    for (what, mut times) in ["drain --wait", "death", "run, selvedge", "run, bridge"].into_iter().zip(times)
+    for (what, mut times) in
+        ["drain --wait", "failover", "run, selvedge", "run, bridge"].into_iter().zip(times)
     {
         times.sort();
         println!("{what:14} median {:>7.0?}  slowest {:>7.0?}", times[ROUNDS / 2], times[ROUNDS - 1]);
@@ -51,13 +52,13 @@ fn time(node: &Node, line: &str) -> Result<Duration> {
     node.run(line).map(|_| start.elapsed())
 }
 
-fn death(hosts: &Hosts) -> Result<Duration> {
+fn failover_time(hosts: &Hosts) -> Result<Duration> {
     let pid = hosts.nodes[0].run("docker inspect -f '{{.State.Pid}}' web")?;
     let start = Instant::now();
     hosts.nodes[0].run(&format!("kill -KILL {pid}"))?;
     for node in &hosts.nodes {
         while !ask(&hosts.client.namespace, node.port(8000)).is_ok_and(|(name, _)| name == "spare") {
-            ensure!(start.elapsed() < DEADLINE, "it never left rotation");
+            ensure!(start.elapsed() < DEADLINE, "the killed container never left rotation");
         }
     }
     Ok(start.elapsed())

@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use selvedge_beds::swarm::{Node, StandIn, Swarm, await_tasks};
+use selvedge_beds::swarm::{FakeWorker, Node, Swarm, await_tasks};
 use selvedge_lab::{Lab, Layout, Namespace, Responder, Sandbox, call, eventually};
 use selvedge_model::{Family::V4, Protocol::Tcp};
 use serde_json::Value;
@@ -16,12 +16,12 @@ use serde_json::Value;
 const SERVICES: usize = 100;
 const REPLICAS: usize = 100;
 /// Swarm's own work grows with the square of the tasks on one node.
-const STAND_INS: usize = 40;
+const FAKE_WORKERS: usize = 40;
 const ROUNDS: usize = 9;
 const IDLE: Duration = Duration::from_secs(30);
-/// Docker waits this long before it stops a container, and the calls go on for as long.
+/// Docker waits this long before it stops a container. The requests continue for the same time.
 const BEFORE_SIGTERM: Duration = Duration::from_secs(2);
-/// The calls begin this much earlier, so that both tasks have a last answer.
+/// The requests begin this long before the scale-down, so that both tasks have responded at least once.
 const LEAD: Duration = Duration::from_millis(200);
 const LIST_TASKS: &str = "curl -sf --unix-socket /run/docker.sock http://docker/tasks";
 const NAMES: [&str; 2] = ["node0", "node1"];
@@ -36,13 +36,13 @@ fn main() -> Result<()> {
     let real = "--network shop --constraint node.hostname!=node2";
     swarm.create("caller", &format!("{real} --mode global"))?;
     swarm.create("web", &format!("{real} --replicas 2 --replicas-max-per-node 1 -p 8080:90"))?;
-    let stand_ins = swarm.stand_ins(STAND_INS)?;
+    let fake_workers = swarm.fake_workers(FAKE_WORKERS)?;
 
     println!(
         "tasks    read by   shutdown, ms: median  most   idle CPU, %: dockerd alone  dockerd  agent   agent's RSS, MiB"
     );
     measure(&mut swarm, "4        watch  ")?;
-    add_tasks(&swarm, &stand_ins)?;
+    add_tasks(&swarm, &fake_workers)?;
     let start = Instant::now();
     swarm.nodes[0].run(&format!("{LIST_TASKS} -o /dev/null"))?;
     let listing = start.elapsed();
@@ -53,26 +53,29 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-/// They are on the callers' network, so that each is a backend in the kernels of both real nodes.
-fn add_tasks(swarm: &Swarm, stand_ins: &[StandIn]) -> Result<()> {
+/// Adds tasks on the callers' network, so that each is a backend in the kernels of both real nodes.
+fn add_tasks(swarm: &Swarm, fake_workers: &[FakeWorker]) -> Result<()> {
     let flags = format!("--network shop --constraint node.hostname==node2 --replicas {REPLICAS}");
-    (0..SERVICES).try_for_each(|number| swarm.create(&format!("s{number}"), &flags))?;
+    for number in 0..SERVICES {
+        swarm.create(&format!("s{number}"), &flags)?;
+    }
     let await_all = |state: &str| {
         eventually(|| {
             thread::sleep(Duration::from_secs(2));
             let tasks: Vec<Value> = serde_json::from_str(&swarm.nodes[0].run(LIST_TASKS)?)?;
-            let is_it = |task: &Value| {
-                task["Status"]["State"] == state && stand_ins.iter().any(|it| task["NodeID"] == it.id)
+            let is_match = |task: &Value| {
+                task["Status"]["State"] == state
+                    && fake_workers.iter().any(|worker| task["NodeID"] == worker.id)
             };
-            let tasks = Vec::from_iter(tasks.into_iter().filter(is_it));
+            let tasks = Vec::from_iter(tasks.into_iter().filter(is_match));
             ensure!(tasks.len() == SERVICES * REPLICAS, "{} tasks are {state}", tasks.len());
             Ok(tasks)
         })
     };
     let tasks = await_all("assigned")?;
-    for stand_in in stand_ins {
-        let its = tasks.iter().filter(|task| task["NodeID"] == stand_in.id);
-        swarm.pretend_to_run(stand_in, &Vec::from_iter(its.filter_map(|task| task["ID"].as_str())))?;
+    for worker in fake_workers {
+        let assigned = tasks.iter().filter(|task| task["NodeID"] == worker.id);
+        swarm.report_running(worker, &Vec::from_iter(assigned.filter_map(|task| task["ID"].as_str())))?;
     }
     await_all("running")?;
     for _ in 0..150 {
@@ -80,14 +83,18 @@ fn add_tasks(swarm: &Swarm, stand_ins: &[StandIn]) -> Result<()> {
             return Ok(());
         }
     }
-    bail!("the manager does not come to rest")
+    bail!("the manager does not become idle")
 }
 
 fn measure(swarm: &mut Swarm, row: &str) -> Result<()> {
     let [alone] = usage(&swarm.nodes[0], ["docker"], IDLE)?;
-    swarm.nodes[..2].iter_mut().try_for_each(|node| node.start_agent(""))?;
-    // Until then, the tables of the row before would answer.
-    swarm.nodes[..2].iter().try_for_each(|node| node.await_status("1 peer,"))?;
+    for node in &mut swarm.nodes[..2] {
+        node.start_agent("")?;
+    }
+    // Until the agents have synced, the tables of the previous measurement would still serve.
+    for node in &swarm.nodes[..2] {
+        node.await_status("1 peer,")?;
+    }
     let mut times = (0..ROUNDS).map(|_| shutdown(swarm)).collect::<Result<Vec<_>>>()?;
     times.sort();
     let (median, most) = (times[ROUNDS / 2].as_millis(), times[ROUNDS - 1].as_millis());
@@ -98,10 +105,11 @@ fn measure(swarm: &mut Swarm, row: &str) -> Result<()> {
     swarm.nodes[..2].iter_mut().try_for_each(|node| node.stop_agent("TERM"))
 }
 
-/// From the request for a scale-down, to the last connection that reaches the task which has to go: through either
-/// node's published port, or either node's virtual address.
+/// Returns the time from a scale-down request to the last connection that reaches the task being stopped, via either
+/// node's published port or virtual address.
 fn shutdown(swarm: &Swarm) -> Result<Duration> {
-    let (real, address) = (&swarm.nodes[..2], swarm.virtual_address("web", "shop")?);
+    let real = &swarm.nodes[..2];
+    let address = swarm.virtual_address("web", "shop")?;
     let listen = |(node, name): (&Node, _)| Responder::start(&node.inside("web")?, name, &[(Tcp, 90)]);
     let responders = real.iter().zip(NAMES).map(listen).collect::<Result<Vec<_>>>();
     let _responders =
@@ -115,21 +123,22 @@ fn shutdown(swarm: &Swarm) -> Result<Duration> {
     };
     paths.iter().try_for_each(|path| await_tasks(&NAMES, || ask(path)))?;
 
-    let (asked, answers) = thread::scope(|scope| {
+    let (sent_at, responses) = thread::scope(|scope| {
         let scaling = scope.spawn(|| {
             thread::sleep(LEAD);
             swarm.nodes[0].scale("web", 1)
         });
-        let (start, mut answers) = (Instant::now(), Vec::new());
+        let start = Instant::now();
+        let mut responses = Vec::new();
         for path in paths.iter().cycle().take(10_000).take_while(|_| start.elapsed() < LEAD + BEFORE_SIGTERM)
         {
-            answers.push((Instant::now(), ask(path)?));
+            responses.push((Instant::now(), ask(path)?));
             thread::sleep(Duration::from_micros(500));
         }
-        scaling.join().ok().context("a thread panicked")?.map(|asked| (asked, answers))
+        scaling.join().ok().context("a thread panicked")?.map(|sent_at| (sent_at, responses))
     })?;
-    let last = |name| answers.iter().rfind(|(_, its)| its == name).map(|&(at, _)| at);
-    let last = NAMES.into_iter().map(last).min().flatten().context("a task never answers")?;
+    let last = |name| responses.iter().rfind(|(_, task)| task == name).map(|&(at, _)| at);
+    let last = NAMES.into_iter().map(last).min().flatten().context("a task never responded")?;
 
     eventually(|| {
         let left = swarm.docker("service ps -q web")?;
@@ -137,7 +146,7 @@ fn shutdown(swarm: &Swarm) -> Result<Duration> {
         Ok(())
     })?;
     swarm.update("web", "--replicas 2")?;
-    Ok(last.saturating_duration_since(asked))
+    Ok(last.saturating_duration_since(sent_at))
 }
 
 /// The share of one core that each process takes.
@@ -148,7 +157,7 @@ fn usage<const N: usize>(node: &Node, processes: [&str; N], time: Duration) -> R
         );
         anyhow::Ok(node.run(&sum)?.parse::<f64>()?)
     };
-    // For the tail of what came before.
+    // Let the preceding work finish first.
     thread::sleep(time / 3);
     let before = processes.into_iter().map(seconds).collect::<Result<Vec<_>>>()?;
     thread::sleep(time);

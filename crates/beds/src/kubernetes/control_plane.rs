@@ -1,4 +1,4 @@
-//! etcd and kube-apiserver on a host of the lab, and the administrator's calls to them.
+//! etcd and kube-apiserver on a lab host, and an administrator's client for them.
 
 use std::{
     fs,
@@ -19,13 +19,13 @@ use tokio::runtime::{Builder, Runtime};
 use super::objects;
 use crate::shell;
 
-/// Each with its token, which is its name here.
+/// kube-apiserver's static token file. The tokens `admin` and `agent` also name the kubeconfig files.
 const USERS: &str = "admin,admin,1,system:masters\nagent,system:serviceaccount:kube-system:selvedge,2\n";
 
 pub struct ControlPlane {
     pub host: Host,
     service_ranges: String,
-    /// Its thread is in the host's network namespace.
+    /// The runtime's worker thread is in the host's network namespace.
     runtime: Runtime,
     client: kube::Client,
     api_server: Option<Daemon>,
@@ -63,7 +63,8 @@ impl ControlPlane {
     }
 
     pub fn start_api_server(&mut self) -> Result<()> {
-        let (host, file) = (&self.host, |name: &str| self.host.path(name).display().to_string());
+        let host = &self.host;
+        let file = |name: &str| host.path(name).display().to_string();
         let mut command = host.command("kube-apiserver");
         command.args([
             "--etcd-servers=http://127.0.0.1:2379".into(),
@@ -83,7 +84,7 @@ impl ControlPlane {
         let mut daemon = Daemon::start(host, &mut command, "apiserver.log")?;
         let is_ready =
             || self.call("GET", "/readyz", "", &Value::Null).and_then(|_| self.get("namespaces/kube-system"));
-        // An emulated machine takes minutes.
+        // On an emulated machine the API server takes minutes to start, which is longer than one deadline.
         (0..4).any(|_| daemon.await_ready(|_| is_ready().map(|_| Ok(()))).is_ok());
         is_ready().context("the API server did not start")?;
         self.api_server = Some(daemon);
@@ -91,24 +92,24 @@ impl ControlPlane {
     }
 
     pub fn kill_api_server(&mut self) -> Result<()> {
-        let mut daemon = self.api_server.take().context("it is not running")?;
+        let mut daemon = self.api_server.take().context("the API server is not running")?;
         daemon.signal(Signal::KILL)?;
         daemon.await_end().map(drop)
     }
 
-    /// Of `admin` or of `agent`.
+    /// `user` is `admin` or `agent`.
     pub fn kubeconfig(&self, user: &str) -> PathBuf {
         self.host.path(&format!("{user}.kubeconfig"))
     }
 
-    /// Returns at once.
+    /// Starts an agent without waiting for it.
     pub fn spawn_agent(&self, node: &Host, flags: &[&str]) -> Result<Daemon> {
         let mut command = node.command(node.program());
         command.args(["agent", "--kubernetes", "--kubeconfig"]).arg(self.kubeconfig("agent")).args(flags);
         Daemon::start(node, &mut command, "log")
     }
 
-    /// Its default route leads to the control plane's host, which forwards nothing.
+    /// Creates the Node object. The node's default route points at the control plane's host, which forwards nothing.
     pub fn register(&self, node: &Host, subnets: &[String]) -> Result<()> {
         for router in &self.host.addresses {
             shell(&node.namespace, &format!("ip route add default via {router}"))?;
@@ -125,30 +126,30 @@ impl ControlPlane {
 
     /// Creates or replaces an object. Its status is set too, if it has one.
     pub fn put(&self, object: &Value) -> Result<()> {
-        let (plural, what) = names(object)?;
-        if self.get(&what).is_ok() {
+        let (plural, resource) = names(object)?;
+        if self.get(&resource).is_ok() {
             self.replace(object)?;
         } else {
             self.call("POST", &path(&plural), "application/json", object)?;
         }
         match object.get("status") {
-            Some(status) => self.patch(&format!("{what}/status"), json!({ "status": status })),
+            Some(status) => self.patch(&format!("{resource}/status"), json!({ "status": status })),
             None => Ok(()),
         }
     }
 
-    /// In a single call.
+    /// Replaces an object with a single request, so that benchmarks can time it.
     pub fn replace(&self, object: &Value) -> Result<()> {
         self.call("PUT", &path(&names(object)?.1), "application/json", object).map(drop)
     }
 
-    /// Reads all objects of a kind in pages, as an agent does, and keeps none.
+    /// Lists all objects of a kind in pages, as an agent does, and discards them.
     pub fn read_all(&self, plural: &str) -> Result<()> {
         let mut rest = String::new();
         loop {
             let page =
                 self.call("GET", &format!("{}?limit=500&continue={rest}", path(plural)), "", &Value::Null)?;
-            let head = page.split_once("\"items\"").context("the answer is no list")?.0;
+            let head = page.split_once("\"items\"").context("the response is not a list")?.0;
             match head.split_once("\"continue\":\"").and_then(|(_, token)| token.split_once('"')) {
                 Some((token, _)) => rest = token.into(),
                 None => return Ok(()),
@@ -165,25 +166,28 @@ impl ControlPlane {
         })
     }
 
-    /// `what` is as in `nodes/node0`, in the default namespace where there is one.
-    pub fn get(&self, what: &str) -> Result<Value> {
-        Ok(serde_json::from_str(&self.call("GET", &path(what), "", &Value::Null)?)?)
+    /// `resource` has the form `nodes/node0`. Namespaced objects are in the default namespace.
+    pub fn get(&self, resource: &str) -> Result<Value> {
+        Ok(serde_json::from_str(&self.call("GET", &path(resource), "", &Value::Null)?)?)
     }
 
-    pub fn patch(&self, what: &str, patch: Value) -> Result<()> {
-        self.call("PATCH", &path(what), "application/merge-patch+json", &patch).map(drop)
+    pub fn patch(&self, resource: &str, patch: Value) -> Result<()> {
+        self.call("PATCH", &path(resource), "application/merge-patch+json", &patch).map(drop)
     }
 
-    pub fn delete(&self, what: &str) -> Result<()> {
-        self.call("DELETE", &path(what), "", &Value::Null).map(drop)
+    pub fn delete(&self, resource: &str) -> Result<()> {
+        self.call("DELETE", &path(resource), "", &Value::Null).map(drop)
     }
 
     /// Waits until a Node's NetworkUnavailable condition has this reason, and returns it.
     pub fn await_condition(&self, node: &str, reason: &str) -> Result<Value> {
         eventually(|| {
             let conditions = self.get(&format!("nodes/{node}"))?["status"]["conditions"].take();
-            let found =
-                conditions.as_array().into_iter().flatten().find(|it| it["type"] == "NetworkUnavailable");
+            let found = conditions
+                .as_array()
+                .into_iter()
+                .flatten()
+                .find(|condition| condition["type"] == "NetworkUnavailable");
             ensure!(
                 found.is_some_and(|found| found["reason"] == reason),
                 "{node} has {found:?}, not {reason}"
@@ -197,8 +201,8 @@ impl ControlPlane {
         let request =
             Request::builder().method(method).uri(url).header("Content-Type", content_type).body(body)?;
         let client = self.client.clone();
-        let answer = self.runtime.spawn(async move { client.request_text(request).await });
-        self.runtime.block_on(answer)?.with_context(|| format!("{method} {url}"))
+        let response = self.runtime.spawn(async move { client.request_text(request).await });
+        self.runtime.block_on(response)?.with_context(|| format!("{method} {url}"))
     }
 }
 
@@ -206,28 +210,30 @@ pub fn repository() -> &'static Path {
     concat!(env!("CARGO_MANIFEST_DIR"), "/../..").as_ref()
 }
 
-/// Of its kind and of itself, as in `nodes` and `nodes/node0`.
+/// Returns the object's collection and its resource path, such as `nodes` and `nodes/node0`.
 fn names(object: &Value) -> Result<(String, String)> {
-    let kind = object["kind"].as_str().context("it has no kind")?.to_lowercase();
+    let kind = object["kind"].as_str().context("the object has no kind")?.to_lowercase();
     let plural = kind.strip_suffix('y').map_or(format!("{kind}s"), |stem| format!("{stem}ies"));
-    let what = format!("{plural}/{}", object["metadata"]["name"].as_str().context("it has no name")?);
-    Ok((plural, what))
+    let resource =
+        format!("{plural}/{}", object["metadata"]["name"].as_str().context("the object has no name")?);
+    Ok((plural, resource))
 }
 
-fn path(what: &str) -> String {
-    let group = match what.split('/').next().unwrap_or_default() {
+fn path(resource: &str) -> String {
+    let group = match resource.split('/').next().unwrap_or_default() {
         "nodes" | "namespaces" => "api/v1",
         "servicecidrs" => "apis/networking.k8s.io/v1",
         "endpointslices" => "apis/discovery.k8s.io/v1/namespaces/default",
         "networkpolicies" => "apis/networking.k8s.io/v1/namespaces/default",
         _ => "api/v1/namespaces/default",
     };
-    format!("/{group}/{what}")
+    format!("/{group}/{resource}")
 }
 
 fn write_credentials(host: &Host) -> Result<()> {
     let write = |name: &str, text: &str| fs::write(host.path(name), text);
-    let (mut authority, authority_key) = (CertificateParams::default(), KeyPair::generate()?);
+    let mut authority = CertificateParams::default();
+    let authority_key = KeyPair::generate()?;
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     authority.distinguished_name.push(DnType::CommonName, "test authority");
     write("ca.crt", &authority.self_signed(&authority_key)?.pem())?;

@@ -12,7 +12,8 @@ use crate::shell;
 
 const CONFIGURATION: &str = "cni/10-flannel.conflist";
 
-/// The plugin looks itself up in `/proc`, so it needs one of the sandbox's own.
+/// A wrapper for the bridge plugin. The plugin looks up its own process in `/proc`, so it needs a `/proc` of the
+/// sandbox's PID namespace.
 const BRIDGE: &str = r#"#!/bin/sh
 exec 9<"$CNI_NETNS"
 CNI_NETNS=/proc/self/fd/9 CNI_PATH=/usr/lib/cni exec unshare --mount-proc /usr/lib/cni/bridge
@@ -38,7 +39,9 @@ pub fn install(nodes: &[Host], families: &[Family]) -> Result<()> {
             "echo 1 | tee /proc/sys/net/ipv4/ip_forward /proc/sys/net/ipv4/conf/all/rp_filter",
         )?;
         shell(&node.namespace, "echo 1 >/proc/sys/net/ipv6/conf/all/forwarding")?;
-        families.iter().try_for_each(|&family| install_family(nodes, index, family))?;
+        for &family in families {
+            install_family(nodes, index, family)?;
+        }
         selvedge_files::replace(&node.path("bin/bridge"), BRIDGE.as_bytes(), 0o755)?;
         let each =
             |make: &dyn Fn(Family) -> serde_json::Value| Vec::from_iter(families.iter().copied().map(make));
@@ -59,7 +62,10 @@ pub fn install(nodes: &[Host], families: &[Family]) -> Result<()> {
 }
 
 fn install_family(nodes: &[Host], index: usize, family: Family) -> Result<()> {
-    let (node, device, all, own) = (&nodes[index], device(family), range(family), subnet(index, family));
+    let node = &nodes[index];
+    let device = device(family);
+    let all = range(family);
+    let own = subnet(index, family);
     let first = |index| subnet(index, family).split('/').next().unwrap_or_default().to_owned();
     let mac = |index| format!("02:f1:00:00:{}:{index:02x}", if family == V4 { "04" } else { "06" });
     let address = |index: usize| nodes[index].address(family).unwrap();
@@ -100,12 +106,13 @@ fn install_family(nodes: &[Host], index: usize, family: Family) -> Result<()> {
         &node.namespace,
         &format!("{iptables} -N FLANNEL-POSTRTG; {iptables} -A POSTROUTING -j FLANNEL-POSTRTG"),
     )?;
-    rules.iter().try_for_each(|rule| {
-        shell(&node.namespace, &format!("{iptables} -A FLANNEL-POSTRTG {rule}")).map(drop)
-    })
+    for rule in rules {
+        shell(&node.namespace, &format!("{iptables} -A FLANNEL-POSTRTG {rule}"))?;
+    }
+    Ok(())
 }
 
-/// What the manual says to do once no node needs flannel's overlay.
+/// Removes flannel's overlay, as the manual's migration guide says to do once no node needs it.
 pub fn remove_overlay(node: &Host, families: &[Family]) -> Result<()> {
     for &family in families {
         shell(

@@ -12,18 +12,18 @@ use super::{control_plane::ControlPlane, flannel};
 pub struct KubeProxy(pub Daemon);
 
 impl KubeProxy {
-    /// `mode` is `iptables` or `nftables`. It returns at once.
+    /// Starts kube-proxy without waiting for it. `mode` is `iptables` or `nftables`.
     pub fn start(api: &ControlPlane, families: &[Family], node: &Host, mode: &str) -> Result<Self> {
         let ranges = Vec::from_iter(families.iter().copied().map(flannel::range)).join(",");
         let mut command = command(node)?;
         command.arg("--kubeconfig").arg(api.kubeconfig("admin"));
         command.args(["--hostname-override", &node.name, "--cluster-cidr", &ranges, "--proxy-mode", mode]);
-        // The first two would otherwise be written outside the node's namespace.
+        // Without the first two flags, kube-proxy would change settings outside the node's network namespace.
         command.args(["--conntrack-max-per-core=0", "--oom-score-adj=0", "--iptables-min-sync-period=0"]);
         Daemon::start(node, &mut command, "kube-proxy.log").map(Self)
     }
 
-    /// Its rules stay.
+    /// Stops kube-proxy, which leaves its rules in place.
     pub fn stop(mut self) -> Result<()> {
         self.0.signal(Signal::TERM)?;
         self.0.await_end().map(drop)
@@ -34,13 +34,13 @@ impl KubeProxy {
     }
 }
 
-/// With the legacy iptables, as flannel has here, and a lock of the node's own.
+/// kube-proxy uses iptables-legacy, as this crate's flannel does, and an xtables lock that is private to the node.
 fn command(node: &Host) -> Result<Command> {
     let programs = node.path("legacy");
     if fs::create_dir(&programs).is_ok() {
         for name in ["iptables", "ip6tables"]
             .iter()
-            .flat_map(|it| ["", "-save", "-restore"].map(|end| format!("{it}{end}")))
+            .flat_map(|tool| ["", "-save", "-restore"].map(|suffix| format!("{tool}{suffix}")))
         {
             symlink("/usr/sbin/xtables-legacy-multi", programs.join(name))?;
         }

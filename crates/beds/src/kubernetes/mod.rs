@@ -1,4 +1,4 @@
-//! A real Kubernetes API server, and the network that Selvedge takes the place of.
+//! A real Kubernetes API server, and the components that Selvedge replaces: kube-proxy and flannel.
 
 pub mod control_plane;
 pub mod flannel;

@@ -1,4 +1,4 @@
-//! Objects, written briefly.
+//! Builders for Kubernetes objects.
 
 use std::net::IpAddr;
 
@@ -16,7 +16,7 @@ pub fn cluster_ip(number: u16, family: Family) -> IpAddr {
     }
 }
 
-/// Outside the cluster's ranges. The client reaches these through the first node.
+/// An address outside the cluster's ranges. The client routes these addresses through the first node.
 pub fn public_ip(number: u8, family: Family) -> IpAddr {
     if family == V4 {
         [203, 0, 113, number].into()
@@ -33,10 +33,10 @@ pub fn gateway(node: usize, family: Family) -> IpAddr {
     subnet(node, family).parse::<selvedge_model::Subnet>().unwrap().gateway()
 }
 
-/// As a cloud's kubelet registers it.
+/// A Node as a kubelet registers it in a cloud.
 pub fn node(host: &Host, subnets: &[String]) -> Value {
     let addresses: Vec<_> =
-        host.addresses.iter().map(|it| json!({ "type": "InternalIP", "address": it })).collect();
+        host.addresses.iter().map(|address| json!({ "type": "InternalIP", "address": address })).collect();
     json!({
         "apiVersion": "v1",
         "kind": "Node",
@@ -49,7 +49,7 @@ pub fn node(host: &Host, subnets: &[String]) -> Value {
     })
 }
 
-/// It has port 80/tcp `http` and port 53/udp `dns`. Their node ports are 30000 and 31000 more than its number.
+/// A Service with the ports `http` (80/tcp) and `dns` (53/udp). Their node ports are 30000 and 31000 plus `number`.
 pub fn service(name: &str, number: u16, families: &[Family], more: Value) -> Value {
     let has_node_ports = matches!(more["spec"]["type"].as_str(), Some("NodePort" | "LoadBalancer"));
     let node_port = has_node_ports.then_some(30_000 + number);
@@ -78,7 +78,7 @@ pub fn ingress(addresses: impl IntoIterator<Item = IpAddr>, mode: &str) -> Value
     json!({ "loadBalancer": { "ingress": ingress } })
 }
 
-/// It belongs to the service that its name begins with, and has that service's two ports.
+/// An EndpointSlice with the two ports of [`service`]. The part of `name` before the first dash names its Service.
 pub fn slice(name: &str, family: Family, endpoints: impl IntoIterator<Item = Value>) -> Value {
     json!({
         "apiVersion": "discovery.k8s.io/v1",
@@ -112,22 +112,30 @@ pub fn unready(endpoint: Value) -> Value {
     with(endpoint, json!({ "conditions": { "ready": false, "serving": false, "terminating": false } }))
 }
 
-/// A merge patch. No null is left anywhere.
+/// Applies a JSON merge patch, and removes all nulls from the result.
 pub fn with(mut base: Value, more: Value) -> Value {
     fn prune(value: &mut Value) {
         match value {
             Value::Object(fields) => {
                 fields.retain(|_, field| !field.is_null());
-                fields.values_mut().for_each(prune);
+                for field in fields.values_mut() {
+                    prune(field);
+                }
             }
-            Value::Array(items) => items.iter_mut().for_each(prune),
+            Value::Array(items) => {
+                for item in items {
+                    prune(item);
+                }
+            }
             _ => {}
         }
     }
 
     match more {
         Value::Object(fields) if base.is_object() => {
-            fields.into_iter().for_each(|(key, value)| base[&key] = with(base[&key].take(), value));
+            for (key, value) in fields {
+                base[&key] = with(base[&key].take(), value);
+            }
         }
         other => base = other,
     }

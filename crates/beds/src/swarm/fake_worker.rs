@@ -1,5 +1,6 @@
-//! Speaks for a worker that has left, and says that its tasks run. So a real manager can have more running
-//! tasks than one machine has room for. The messages are the few fields of SwarmKit's `dispatcher.proto` that it takes.
+//! Fake workers, which use the certificate of a worker that has left and report its tasks as running. They give a real
+//! manager more running tasks than one machine could hold. The messages have only the needed fields of SwarmKit's
+//! `dispatcher.proto`.
 
 use std::{net::SocketAddr, sync::Arc};
 
@@ -16,44 +17,46 @@ use super::Swarm;
 
 const RUNNING: i32 = 512;
 
-pub struct StandIn {
+pub struct FakeWorker {
     pub id: String,
     trust: Trust,
 }
 
 impl Swarm {
-    /// The last node leaves, and joins as a new one for each. The Swarm's heartbeat must be too long to be missed.
-    pub fn stand_ins(&self, count: usize) -> Result<Vec<StandIn>> {
-        let (node, manager) = (self.nodes.last().context("no node")?, self.nodes[self.manager].port(2377));
+    /// Creates fake workers: for each, the last node joins as a new worker and leaves again. The Swarm's heartbeat
+    /// interval must be longer than the run, because they send none.
+    pub fn fake_workers(&self, count: usize) -> Result<Vec<FakeWorker>> {
+        let node = self.nodes.last().context("no node")?;
+        let manager = self.nodes[self.manager].port(2377);
         let join =
             format!("docker swarm join --token {} {manager}", self.docker("swarm join-token -q worker")?);
-        let stand_in = |number| {
+        let create = |number| {
             node.run(if number == 0 { "true" } else { &join })?;
             let id = eventually(|| {
                 let id = node.run("docker info -f '{{.Swarm.NodeID}}'")?;
                 let name = self.docker(&format!("node inspect -f '{{{{.Description.Hostname}}}}' {id}"))?;
-                (!name.is_empty()).then_some(id).context("the manager has not heard from it")
+                (!name.is_empty()).then_some(id).context("the node has not registered with the manager")
             })?;
-            let root = format!("/run/stand-in-{number}");
+            let root = format!("/run/fake-worker-{number}");
             node.run(&format!(
                 "mkdir -p {root}/swarm && cp -r /var/lib/docker/swarm/certificates {root}/swarm"
             ))?;
             node.run("docker swarm leave")?;
-            let stand_in = StandIn { id, trust: Trust::new(&node.file(&root)?) };
-            self.pretend_to_run(&stand_in, &[]).map(|()| stand_in)
+            let worker = FakeWorker { id, trust: Trust::new(&node.file(&root)?) };
+            self.report_running(&worker, &[]).map(|()| worker)
         };
-        (0..count).map(stand_in).collect()
+        (0..count).map(create).collect()
     }
 
-    pub fn pretend_to_run(&self, stand_in: &StandIn, tasks: &[&str]) -> Result<()> {
-        let work = report(&stand_in.trust, self.nodes[self.manager].port(2377), tasks);
+    pub fn report_running(&self, worker: &FakeWorker, tasks: &[&str]) -> Result<()> {
+        let work = report(&worker.trust, self.nodes[self.manager].port(2377), tasks);
         self.client.namespace.enter(|| Builder::new_current_thread().enable_all().build()?.block_on(work))
     }
 }
 
 async fn report(trust: &Trust, manager: SocketAddr, tasks: &[&str]) -> Result<()> {
-    let (connector, stream) =
-        (TlsConnector::from(Arc::new(trust.client()?)), TcpStream::connect(manager).await?);
+    let connector = TlsConnector::from(Arc::new(trust.client()?));
+    let stream = TcpStream::connect(manager).await?;
     let stream = connector.connect("swarm-manager".try_into()?, stream).await?;
     let mut grpc =
         Grpc::new(selvedge_protocol::channel(Endpoint::from_static("http://swarm"), stream).await?);
@@ -62,10 +65,10 @@ async fn report(trust: &Trust, manager: SocketAddr, tasks: &[&str]) -> Result<()
     grpc.ready().await?;
     let mut session =
         grpc.server_streaming(Request::new(()), method("Session")?, ProstCodec::default()).await?;
-    let Session { id } = session.get_mut().message().await?.context("the manager gives no session")?;
-    for some in tasks.chunks(500) {
+    let Session { id } = session.get_mut().message().await?.context("the manager sent no session")?;
+    for chunk in tasks.chunks(500) {
         let update = |&task: &&str| Update { task: task.into(), status: Some(Status { state: RUNNING }) };
-        let updates = Updates { session: id.clone(), updates: some.iter().map(update).collect() };
+        let updates = Updates { session: id.clone(), updates: chunk.iter().map(update).collect() };
         grpc.ready().await?;
         grpc.unary::<_, (), _>(Request::new(updates), method("UpdateTaskStatus")?, ProstCodec::default())
             .await?;

@@ -1,7 +1,7 @@
 //! A Swarm of real dockerds.
 
+mod fake_worker;
 mod node;
-mod stand_in;
 
 use std::{
     collections::BTreeSet,
@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use selvedge_lab::{Host, Lab, Namespace, eventually};
 
-pub use self::stand_in::StandIn;
+pub use self::fake_worker::FakeWorker;
 pub use crate::Node;
 use crate::{http_get, image};
 
@@ -34,8 +34,11 @@ impl Swarm {
         let start =
             |number| Node::start(&lab.add_host(&format!("node{number}"))?, "docker", iptables, "--swarm");
         let nodes: Vec<_> = (0..size).map(start).collect::<Result<_>>()?;
-        nodes.iter().try_for_each(Node::await_runtime)?;
-        // An import is stamped with its time, so one node's image is copied to give all the same id.
+        for node in &nodes {
+            node.await_runtime()?;
+        }
+        // An imported image's id depends on the time, so the first node's image is copied to give all nodes the same
+        // id.
         let image = nodes[0].run(&format!("docker import {}", files.display()))?;
         nodes[0].run(&format!("docker save -o {} {image}", files.display()))?;
         let manager = nodes[0].host().addresses[0];
@@ -48,7 +51,7 @@ impl Swarm {
         Ok(Self { nodes, client, image, manager: 0, lab })
     }
 
-    /// Another machine outside the Swarm.
+    /// Adds a host that is not part of the Swarm.
     pub fn add_host(&mut self, name: &str) -> Result<Host> {
         self.lab.add_host(name)
     }
@@ -57,7 +60,7 @@ impl Swarm {
         self.nodes[self.manager].run(&format!("docker {line}"))
     }
 
-    /// Its tasks call themselves `NAME.NODE`.
+    /// Creates a service whose tasks have the hostname `NAME.NODE`.
     pub fn create(&self, name: &str, flags: &str) -> Result<()> {
         let hostname = format!("--hostname '{name}.{{{{.Node.Hostname}}}}'");
         let image = &self.image;
@@ -68,7 +71,7 @@ impl Swarm {
     }
 
     pub fn update(&self, name: &str, flags: &str) -> Result<()> {
-        // Swarm refuses an update while it writes to the service itself.
+        // Swarm rejects an update that races with its own write to the service, so the update is retried.
         eventually(|| self.docker(&format!("service update -d --no-resolve-image {flags} {name}"))).map(drop)
     }
 
@@ -90,24 +93,24 @@ impl Swarm {
     }
 }
 
-/// The task that answers, and the address that it sees.
+/// Sends an HTTP request. Returns the task that responded and the source address that it saw.
 pub fn ask(from: &Namespace, to: SocketAddr) -> io::Result<(String, String)> {
     let (_, body) = http_get(from, to, "/cgi-bin/who")?;
     let (task, client) =
-        body.trim().split_once(' ').ok_or_else(|| io::Error::other(format!("{body:?} is no answer")))?;
+        body.trim().split_once(' ').ok_or_else(|| io::Error::other(format!("invalid response {body:?}")))?;
     Ok((task.into(), client.into()))
 }
 
-/// Waits until 24 questions in a row are answered, by all of `tasks` and no other.
+/// Waits until 24 requests in a row succeed, and reach all of `tasks` and no other.
 pub fn await_tasks(tasks: &[&str], ask: impl Fn() -> Result<String>) -> Result<()> {
     eventually(|| {
         let found = (0..24).map(|_| ask()).collect::<Result<BTreeSet<_>>>()?;
-        ensure!(found.iter().eq(tasks), "{found:?} answer, not {tasks:?}");
+        ensure!(found.iter().eq(tasks), "{found:?} responded, not {tasks:?}");
         Ok(())
     })
 }
 
 pub fn await_port(from: &Host, to: SocketAddr, tasks: &[&str]) -> Result<()> {
     await_tasks(tasks, || Ok(ask(&from.namespace, to)?.0))
-        .map_err(|why| why.context(format!("{} to {to}", from.name)))
+        .map_err(|error| error.context(format!("{} to {to}", from.name)))
 }

@@ -1,4 +1,4 @@
-//! What only a Swarm's node does.
+//! The methods of [`Node`] that apply only in a Swarm.
 
 use std::time::Instant;
 
@@ -24,20 +24,22 @@ impl Node {
         })
     }
 
-    /// The network namespace of that container.
+    /// The network namespace of the service's one container on this node.
     pub fn inside(&self, service: &str) -> Result<Namespace> {
         self.namespace_of(&self.container(service)?)
     }
 
-    /// Returns when the request was sent, which the `docker` command would blur.
+    /// Scales a service, and returns the time at which the request was sent. It calls the API directly, because the
+    /// start-up of the `docker` command would distort that time.
     pub fn scale(&self, service: &str, replicas: usize) -> Result<Instant> {
-        let (engine, path) = (Engine::new(self.file("/run/docker.sock")?), format!("/services/{service}"));
+        let engine = Engine::new(self.file("/run/docker.sock")?);
+        let path = format!("/services/{service}");
         Builder::new_current_thread().enable_all().build()?.block_on(async {
             let mut found: Value = engine.get(&path).await?;
             found["Spec"]["Mode"]["Replicated"]["Replicas"] = replicas.into();
-            let (path, asked) =
-                (format!("{path}/update?version={}", found["Version"]["Index"]), Instant::now());
-            engine.post(&path, found["Spec"].take()).await.map(|()| asked)
+            let path = format!("{path}/update?version={}", found["Version"]["Index"]);
+            let sent_at = Instant::now();
+            engine.post(&path, found["Spec"].take()).await.map(|()| sent_at)
         })
     }
 }

@@ -3,13 +3,13 @@
 use crate::report::{Comparison, figure};
 
 const WIDTH: f64 = 860.0;
-/// Where the bars begin, at a ratio of 1.
+/// The x coordinate at which the bars begin, for a ratio of 1.
 const AXIS: f64 = 400.0;
 const DECADE: f64 = 120.0;
 const TOP: f64 = 56.0;
 const ROW: f64 = 24.0;
 
-/// An SVG document.
+/// Returns an SVG document.
 pub fn draw(comparisons: &[Comparison]) -> String {
     let x = |ratio: f64| AXIS + DECADE * ratio.clamp(0.9, 2500.0).log10();
     let bottom = TOP + ROW * comparisons.len() as f64;
@@ -19,7 +19,7 @@ pub fn draw(comparisons: &[Comparison]) -> String {
             bottom + 30.0
         ),
         r#"<rect width="100%" height="100%" fill="white"/>"#.into(),
-        r#"<text x="12" y="22" font-weight="bold">How many times less Selvedge takes than the best of the others</text>"#.into(),
+        r#"<text x="12" y="22" font-weight="bold">Selvedge's advantage over the best alternative (higher is better)</text>"#.into(),
         r#"<text x="12" y="40">A black mark is the target. An orange bar falls short of it.</text>"#.into(),
     ];
     for ratio in [1.0, 10.0, 100.0, 1000.0] {
@@ -28,8 +28,10 @@ pub fn draw(comparisons: &[Comparison]) -> String {
         parts.push(format!(r#"<text x="{x}" y="{}" text-anchor="middle">{ratio}×</text>"#, bottom + 18.0));
     }
     for (row, Comparison { work, ratio, target }) in comparisons.iter().enumerate() {
-        let (y, end, mark) = (TOP + ROW * (row as f64 + 0.5), x(*ratio), x(*target));
-        let (colour, line) = (if ratio >= target { "steelblue" } else { "darkorange" }, y + 4.0);
+        let y = TOP + ROW * (row as f64 + 0.5);
+        let (end, mark) = (x(*ratio), x(*target));
+        let colour = if ratio >= target { "steelblue" } else { "darkorange" };
+        let line = y + 4.0;
         parts.extend([
             format!(r#"<text x="{}" y="{line}" text-anchor="end">{work}</text>"#, AXIS - 12.0),
             format!(r#"<path d="M{AXIS} {y}H{end:.1}" stroke="{colour}" stroke-width="14"/>"#),

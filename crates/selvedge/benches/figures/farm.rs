@@ -1,4 +1,4 @@
-//! One host that has the addresses of all backends, and tells which of them a connection has reached.
+//! A server farm on one host: it has the addresses of all backends, and reports which one a connection reached.
 
 use std::{
     net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream},
@@ -17,7 +17,7 @@ pub const PORT: u16 = 80;
 const RANGE: &str = "198.19.0.0/16";
 const SIZE: usize = 65_000;
 /// kube-proxy's nftables mode takes minutes to start.
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(600);
 
 #[derive(Clone)]
 pub struct Farm {
@@ -25,12 +25,12 @@ pub struct Farm {
     listener: Arc<TcpListener>,
 }
 
-/// They repeat beyond the farm's size.
+/// The address of a backend. Addresses repeat beyond the farm's size.
 pub fn backend(index: usize) -> IpAddr {
     Ipv4Addr::from_bits(Ipv4Addr::new(198, 19, 0, 1).to_bits() + (index % SIZE) as u32).into()
 }
 
-/// One that no service of a run starts with.
+/// A backend address that no service has at the start of a run.
 pub fn spare(index: usize) -> IpAddr {
     Ipv4Addr::new(198, 19, 255, 1 + (index % 250) as u8).into()
 }
@@ -52,8 +52,8 @@ impl Farm {
         from.enter(|| time_connection(&self.listener, (to, PORT).into()))
     }
 
-    /// Calls until a backend is reached that `is_wanted`. It pauses for a hundredth of the time that it has waited, so that it
-    /// takes little of the machine from what it waits for.
+    /// Connects repeatedly until it reaches a backend that `is_wanted`. Between attempts it sleeps for a hundredth of
+    /// the time waited so far, so that it takes little CPU from the process under test.
     pub fn await_backend(
         &self,
         from: &Namespace,
@@ -65,7 +65,7 @@ impl Farm {
         from.enter(|| {
             // A new backend among ten is found in a few tries.
             while !(0..16).map_while(|_| reach()).any(&is_wanted) {
-                ensure!(start.elapsed() < PATIENCE, "{to} never leads to the backend that it should");
+                ensure!(start.elapsed() < TIMEOUT, "{to} never reached the expected backend");
                 thread::sleep(Duration::from_micros(100).max(start.elapsed() / 100));
             }
             Ok(())
@@ -73,11 +73,13 @@ impl Farm {
     }
 }
 
-/// In microseconds, the mean of some hundred. The calling thread is in the client's namespace.
+/// The mean time of a connection, in microseconds. The calling thread must be in the client's namespace.
 pub fn time_connection(listener: &TcpListener, to: SocketAddr) -> Result<f64> {
     const COUNT: u32 = 200;
     let start = Instant::now();
-    (0..COUNT).try_for_each(|_| connect(listener, to, DEADLINE).map(drop))?;
+    for _ in 0..COUNT {
+        connect(listener, to, DEADLINE)?;
+    }
     Ok(milliseconds(start) * 1e3 / f64::from(COUNT))
 }
 

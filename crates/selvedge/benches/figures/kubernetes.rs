@@ -28,7 +28,7 @@ pub struct Kubernetes {
 #[derive(Clone, Copy)]
 pub enum Proxy {
     Selvedge(&'static [&'static str]),
-    /// With its mode.
+    /// kube-proxy with this `--proxy-mode`.
     KubeProxy(&'static str),
 }
 
@@ -47,15 +47,15 @@ impl Kubernetes {
         Ok(node)
     }
 
-    /// Returns at once.
+    /// Starts the proxy without waiting for it.
     pub fn start(&self, proxy: Proxy, node: &Host) -> Result<Daemon> {
         match proxy {
             Proxy::Selvedge(flags) => self.api.spawn_agent(node, flags),
-            Proxy::KubeProxy(mode) => KubeProxy::start(&self.api, &[V4], node, mode).map(|it| it.0),
+            Proxy::KubeProxy(mode) => KubeProxy::start(&self.api, &[V4], node, mode).map(|proxy| proxy.0),
         }
     }
 
-    /// The lab keeps its hosts, so their rules and flows are removed here.
+    /// The lab cannot delete a host, so the node's rules and conntrack entries are flushed instead.
     pub fn remove_node(&self, node: &Host, mut daemon: Daemon) -> Result<()> {
         daemon.signal(Signal::KILL)?;
         daemon.await_end()?;
@@ -63,7 +63,7 @@ impl Kubernetes {
         self.api.delete(&format!("nodes/{}", node.name))
     }
 
-    /// Each with one slice of so many endpoints.
+    /// Creates Services that each have one EndpointSlice with `size` endpoints.
     pub fn declare(&self, numbers: Range<u16>, size: usize) -> Result<()> {
         for batch in Vec::from_iter(numbers).chunks(200) {
             let both = batch.iter().flat_map(|&number| {
@@ -83,13 +83,13 @@ pub fn backends_of(service: u16, size: usize) -> impl Iterator<Item = IpAddr> {
     (0..size).map(move |index| backend(usize::from(service) * size + index))
 }
 
-/// Each of its ports leads to the farm's.
+/// A Service whose ports all lead to the farm's port.
 pub fn service(number: u16, ports: &[u16]) -> Value {
     let ports = Vec::from_iter(ports.iter().map(|port| json!({ "name": format!("p{port}"), "port": port })));
     objects::service(&format!("s{number}"), number, &[V4], json!({ "spec": { "ports": ports } }))
 }
 
-/// Its endpoints have the fields that Kubernetes' own controller writes.
+/// An EndpointSlice whose endpoints have the fields that Kubernetes' own controller writes.
 pub fn slice(service: u16, part: usize, ports: &[u16], backends: impl IntoIterator<Item = IpAddr>) -> Value {
     let endpoints = backends.into_iter().enumerate().map(|(index, address)| {
         json!({

@@ -1,4 +1,4 @@
-//! Whether changes keep their pace while the agent has much else to do.
+//! Measures the latency of changes while the agent is under load.
 
 use std::{
     fs,
@@ -17,23 +17,25 @@ use crate::{
     standalone::{Declared, Standalone, numbered, service},
 };
 
-/// Every 10 ms, ten of 5,000 services each get another backend. Lag counts from when a change was due, so it also
-/// shows a server that falls behind.
+/// Every 10 ms, ten of 5,000 services each get a different backend. Lag is measured from the time a change was due, so
+/// it also shows a server that falls behind.
 pub fn churn(bed: &mut Standalone, report: &mut Report) -> Result<()> {
     const SERVICES: usize = 5000;
     const TICKS: usize = 6000;
     bed.declare(0..SERVICES)?;
     let agent = bed.agent()?;
-    agent.await_rest()?;
+    agent.await_idle()?;
 
-    let (start, cpu, mut lags) = (Instant::now(), agent.cpu()?, Vec::new());
+    let start = Instant::now();
+    let cpu = agent.cpu()?;
+    let mut lags = Vec::new();
     for tick in 0..TICKS {
         let due = start + Duration::from_millis(10 * tick as u64);
         thread::sleep(due.saturating_duration_since(Instant::now()));
         let new = spare(10 * tick / SERVICES);
         let changes = (10 * tick..10 * tick + 10).map(|number| numbered(number % SERVICES, new));
         let first = bed.apply(changes.collect::<Result<Vec<_>>>()?, false)?;
-        // The others are not waited for, so that an agent which is too slow has them pile up.
+        // Only every tenth batch is awaited, so that changes pile up if the agent is too slow.
         if tick % 10 == 9 {
             bed.await_backend(first, new)?;
             lags.push(milliseconds(due));
@@ -54,7 +56,8 @@ pub fn churn(bed: &mut Standalone, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// One of a UDP service's two backends goes, and another service changes all the while that its flows are deleted.
+/// Removes one of a UDP service's two backends, and times changes to another service while the agent deletes the
+/// removed backend's conntrack entries.
 pub fn flows(bed: &mut Standalone, report: &mut Report) -> Result<()> {
     const CLIENTS: u16 = 25_000;
     const PORTS: u16 = 8;
@@ -88,10 +91,10 @@ pub fn flows(bed: &mut Standalone, report: &mut Report) -> Result<()> {
             during.push(bed.change(200 + during.len())?);
             thread::sleep(Duration::from_millis(5));
         }
-        anyhow::Ok((removal.join().expect("it does not panic")?, Sample::from_iter(during)))
+        anyhow::Ok((removal.join().expect("the thread panicked")?, Sample::from_iter(during)))
     })?;
 
-    let title = format!("A UDP backend goes: {all} flows become {} in {removal:.0} ms", tracked()?);
+    let title = format!("A UDP backend is removed: {all} flows become {} in {removal:.0} ms", tracked()?);
     heading(&title, &["a change to another service", "ms", "slowest, ms"]);
     for (when, times) in [("before", &before), ("meanwhile", &during)] {
         println!("| {when} | {times} | {} |", figure(times.quantile(1.0)));

@@ -1,10 +1,12 @@
-//! Measures what `docs/performance.md` reports of one node: Selvedge by itself, and beside kube-proxy, flannel's layout
-//! and the `bridge` plugin. Times are taken from outside, and whatever is compared is measured in one run.
+//! Measures the single-node figures of `docs/performance.md`: Selvedge alone, and compared with kube-proxy, flannel's
+//! layout and the `bridge` plugin. Times are measured from outside, and figures that are compared come from the same
+//! run.
 //!
 //! `cargo bench --bench figures -- PART…` runs only those parts. A whole run also draws the manual's chart.
 
 mod chart;
 mod farm;
+mod floor;
 mod kubernetes;
 mod load;
 mod paths;
@@ -32,7 +34,7 @@ const STANDALONE: [Part<Standalone>; 6] = [
     ("churn", load::churn),
     ("services", Standalone::by_services),
 ];
-/// In this order, because each adds to what the API server holds.
+/// The order matters, because each part adds objects to the API server.
 const KUBERNETES: [Part<Kubernetes>; 4] =
     [("paths", paths::compare), ("wide", proxies::wide), ("many", proxies::many), ("large", proxies::large)];
 
@@ -43,7 +45,7 @@ fn main() -> Result<()> {
     for name in &named {
         ensure!(known.contains(&name.as_str()), "there is no part {name:?}; there are {}", known.join(", "));
     }
-    let is_wanted = |name: &str| named.is_empty() || named.iter().any(|it| it == name);
+    let is_wanted = |name: &str| named.is_empty() || named.iter().any(|wanted| wanted == name);
     let path = format!("{}/kubernetes/bin:{}", env!("CARGO_TARGET_TMPDIR"), env::var("PATH")?);
     // SAFETY: the process has one thread.
     unsafe { env::set_var("PATH", path) };
@@ -51,7 +53,8 @@ fn main() -> Result<()> {
     let directory = tempfile::tempdir()?;
     let program = env!("CARGO_BIN_EXE_selvedge").as_ref();
     let mut lab = Lab::new(Sandbox::enter()?, Layout(directory.path().into()), program, &[V4])?;
-    let (farm, mut report) = (Farm::new(&mut lab)?, Report::default());
+    let farm = Farm::new(&mut lab)?;
+    let mut report = Report::default();
 
     for (_, part) in STANDALONE.iter().filter(|part| is_wanted(part.0)) {
         let mut bed = Standalone::new(lab, farm.clone())?;

@@ -1,4 +1,5 @@
-//! Selvedge beside flannel's layout with kube-proxy: a pod calls a service on another node, and a pod is attached.
+//! Compares Selvedge with flannel's layout and kube-proxy: traffic from a pod to a service on another node, and CNI
+//! ADD.
 
 use std::{
     fs,
@@ -31,7 +32,7 @@ use crate::{
     report::{Report, Sample, heading, milliseconds},
 };
 
-/// flannel's is first, because it takes the first two subnets.
+/// flannel's layout comes first, because it needs the first two subnets.
 const LAYOUTS: [Proxy; 3] =
     [Proxy::KubeProxy("iptables"), Proxy::Selvedge(&[]), Proxy::Selvedge(&["--routing", "direct"])];
 
@@ -67,12 +68,12 @@ pub fn compare(bed: &mut Kubernetes, report: &mut Report) -> Result<()> {
         }
     }
 
-    // Neither is started through a wrapper.
+    // The bridge plugin's wrapper script is removed, so that both plugins are timed without one.
     fs::remove_file(nodes[0].path("bin/bridge"))?;
     for plugin in ["bridge", "host-local"] {
         symlink(format!("/usr/lib/cni/{plugin}"), nodes[0].path("bin").join(plugin))?;
     }
-    // The pods stay, so that the nodes fill up as real ones do.
+    // The pods are not deleted, so that the nodes fill up as real ones do.
     let mut pods = Vec::new();
     let times = Sample::take_in_turn(61, &[&nodes[2], &nodes[0]], |node| {
         let pod = Plugin::new(bed.lab.sandbox(), node, &format!("pod{}", pods.len()))?;
@@ -83,12 +84,13 @@ pub fn compare(bed: &mut Kubernetes, report: &mut Report) -> Result<()> {
     nodes.iter().zip(daemons).try_for_each(|(node, daemon)| bed.remove_node(node, daemon))
 }
 
-/// In milliseconds.
+/// Returns the time of a CNI ADD in milliseconds.
 fn attach(mut plugin: Plugin) -> Result<f64> {
-    let descriptor = plugin.namespace.path().file_name().context("it has no descriptor")?.to_owned();
-    // `bridge` looks itself up in `/proc`, so both plugins get one of the sandbox's own.
+    let descriptor =
+        plugin.namespace.path().file_name().context("the namespace has no descriptor")?.to_owned();
+    // `bridge` looks up its own process in `/proc`, so both plugins get a `/proc` of the sandbox's PID namespace.
     let timed = move || {
-        // SAFETY: the table of file descriptors is not among what is unshared.
+        // SAFETY: the file descriptor table is not unshared.
         unsafe { unshare_unsafe(UnshareFlags::NEWNS) }?;
         mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
         mount("proc", "/proc", "proc", MountFlags::empty(), None)?;
@@ -96,7 +98,7 @@ fn attach(mut plugin: Plugin) -> Result<f64> {
         let start = Instant::now();
         plugin.run("ADD").map(|_| milliseconds(start))
     };
-    thread::spawn(timed).join().expect("it does not panic")
+    thread::spawn(timed).join().expect("the thread panicked")
 }
 
 impl Path {
@@ -109,24 +111,28 @@ impl Path {
         bed.api.put_all(&[service(number, &[PORT]), slice])?;
 
         let service = (cluster_ip(number, V4), PORT).into();
-        let patience = Duration::from_millis(100);
-        eventually(|| Ok(client.namespace().enter(|| TcpStream::connect_timeout(&service, patience))?))?;
+        let timeout = Duration::from_millis(100);
+        eventually(|| Ok(client.namespace().enter(|| TcpStream::connect_timeout(&service, timeout))?))?;
         listener.accept()?;
-        // kube-proxy leaves the flows of the tries before its rules untranslated, for whoever draws their ports next.
+        // Attempts made before kube-proxy wrote its rules leave untranslated conntrack entries, which would break a
+        // later connection from the same source port.
         shell(&nodes[0].namespace, "conntrack --flush")?;
         Ok(Self { client, _server: server, listener, service })
     }
 
     fn open(&self) -> Result<[TcpStream; 2]> {
         let ends = [TcpStream::connect(self.service)?, self.listener.accept()?.0];
-        ends.iter().try_for_each(|end| end.set_nodelay(true))?;
+        for end in &ends {
+            end.set_nodelay(true)?;
+        }
         Ok(ends)
     }
 
-    /// One thread plays both ends, so the time is the path's and not the scheduler's.
+    /// One thread drives both ends, so that the time does not include the scheduler's latency.
     fn exchange(&self) -> Result<f64> {
         const COUNT: u32 = 250;
-        let ([client, server], start) = (self.open()?, Instant::now());
+        let [client, server] = self.open()?;
+        let start = Instant::now();
         for _ in 0..COUNT {
             for (mut from, mut to) in [(&client, &server), (&server, &client)] {
                 from.write_all(&[0])?;
@@ -143,14 +149,17 @@ impl Path {
     fn bulk(&self) -> Result<f64> {
         const CHUNK: usize = 1 << 17;
         const CHUNKS: usize = 1024;
-        let ([mut client, mut server], start) = (self.open()?, Instant::now());
+        let [mut client, mut server] = self.open()?;
+        let start = Instant::now();
         let receiver = thread::spawn(move || -> io::Result<()> {
             let mut buffer = vec![0; CHUNK];
             (0..CHUNKS).try_for_each(|_| server.read_exact(&mut buffer))
         });
         let chunk = vec![0; CHUNK];
-        (0..CHUNKS).try_for_each(|_| client.write_all(&chunk))?;
-        receiver.join().expect("it does not panic")?;
+        for _ in 0..CHUNKS {
+            client.write_all(&chunk)?;
+        }
+        receiver.join().expect("the thread panicked")?;
         Ok(milliseconds(start) * ((1 << 30) / (CHUNK * CHUNKS)) as f64)
     }
 }

@@ -1,4 +1,4 @@
-//! Selvedge beside kube-proxy: what it takes to start, and to follow one change. They run one at a time.
+//! Compares Selvedge with kube-proxy: the cost of starting, and of applying one change. The proxies run one at a time.
 
 use std::{
     net::IpAddr,
@@ -14,6 +14,7 @@ use serde_json::Value;
 
 use crate::{
     farm::{PORT, spare},
+    floor,
     kubernetes::{Kubernetes, Proxy, backends_of, service, slice},
     report::{Report, Sample, figure, heading, milliseconds},
     usage::Usage,
@@ -26,7 +27,7 @@ const SERVICES: u16 = 5000;
 /// A run that has taken this long is not repeated any more.
 const BUDGET: Duration = Duration::from_secs(20);
 
-/// A service whose first slice is rewritten with another backend, and the port at which that shows.
+/// A Service whose first slice is rewritten with another backend, and the port at which the change is visible.
 struct Changing {
     service: u16,
     port: u16,
@@ -36,12 +37,13 @@ struct Changing {
 struct Costs {
     start: Sample,
     memory: Sample,
-    /// Up to the API server's answer, and up to the first connection on the new backend.
+    /// The time until the API server responds to the write.
     write: Sample,
+    /// The time until the first connection reaches the new backend.
     change: Sample,
     cpu: Sample,
-    /// The part of it in which Selvedge has the kernel go through conntrack.
-    sweep: Sample,
+    /// The part of `cpu` that Selvedge spends on scanning conntrack.
+    conntrack_gc: Sample,
 }
 
 /// Among 5,000 backends a new one would take thousands of connections to find. So the slice that changes has it alone,
@@ -59,7 +61,7 @@ pub fn wide(bed: &mut Kubernetes, report: &mut Report) -> Result<()> {
 
     let costs = measure_each(bed, &[NUMBER], &changing)?;
     heading("1 service × 5,000", &COLUMNS);
-    report.compare("1 × 5,000: one endpoint changes", "ms", &column(&costs, |it| &it.change), 15.0);
+    report.compare("1 × 5,000: one endpoint changes", "ms", &column(&costs, |cost| &cost.change), 15.0);
     print_writes(&costs);
     (0..objects.len() - 1)
         .try_for_each(|part| bed.api.delete(&format!("endpointslices/s{NUMBER}-{part}")))?;
@@ -75,28 +77,38 @@ pub fn many(bed: &mut Kubernetes, report: &mut Report) -> Result<()> {
     };
     let costs = measure_each(bed, &some_services(), &changing)?;
     heading("5,000 services × 10", &COLUMNS);
-    report.compare("5,000 × 10: start to first answer", "ms", &column(&costs, |it| &it.start), 3.0);
-    report.compare("5,000 × 10: API write to the new backend", "ms", &column(&costs, |it| &it.change), 50.0);
-    report.compare("5,000 × 10: CPU for one change", "ms", &column(&costs, |it| &it.cpu), 200.0);
-    report.compare("5,000 × 10: peak memory", "MiB", &column(&costs, |it| &it.memory), 5.0);
+    report.compare("5,000 × 10: start to first response", "ms", &column(&costs, |cost| &cost.start), 3.0);
+    report.compare(
+        "5,000 × 10: API write to the new backend",
+        "ms",
+        &column(&costs, |cost| &cost.change),
+        50.0,
+    );
+    report.compare("5,000 × 10: CPU for one change", "ms", &column(&costs, |cost| &cost.cpu), 200.0);
+    report.compare("5,000 × 10: peak memory", "MiB", &column(&costs, |cost| &cost.memory), 5.0);
     print_writes(&costs);
-    println!("| of its CPU, for reading conntrack, ms | {} | | | | |", costs[0].sweep);
+    println!("| of its CPU, for reading conntrack, ms | {} | | | | |", costs[0].conntrack_gc);
     Ok(())
 }
 
 pub fn large(bed: &mut Kubernetes, report: &mut Report) -> Result<()> {
-    /// What the kernel takes to load 250,000 elements into a map of the right size, in milliseconds.
-    const FLOOR: f64 = 336.0;
-    bed.declare(0..SERVICES, 50)?;
-    let (mut lists, mut starts, mut peaks) = (Vec::new(), Vec::new(), Vec::new());
+    const BACKENDS: u16 = 50;
+    bed.declare(0..SERVICES, BACKENDS.into())?;
+    let mut loads = Vec::new();
+    let mut lists = Vec::new();
+    let mut starts = Vec::new();
+    let mut peaks = Vec::new();
     for _ in 0..5 {
+        loads.push(floor::time_map_load(bed.lab.sandbox(), SERVICES, BACKENDS)?);
         let began = Instant::now();
         let listed = thread::scope(|scope| {
             ["services", "endpointslices"]
                 .map(|kind| scope.spawn(|| bed.api.read_all(kind)))
-                .map(|it| it.join())
+                .map(|thread| thread.join())
         });
-        listed.into_iter().try_for_each(|it| it.expect("it does not panic"))?;
+        for result in listed {
+            result.expect("the thread panicked")?;
+        }
         lists.push(milliseconds(began));
 
         let (node, daemon, time) = start(bed, SELVEDGE, &some_services())?;
@@ -104,12 +116,15 @@ pub fn large(bed: &mut Kubernetes, report: &mut Report) -> Result<()> {
         peaks.push(Usage::of(&daemon)?.peak_memory()?);
         bed.remove_node(&node, daemon)?;
     }
-    let [list, start, memory] = [lists, starts, peaks].map(Sample::from_iter);
-    heading("5,000 services × 50", &["listing them, ms", "start to first answer, ms", "peak memory, MiB"]);
-    println!("| {list} | {start} | {memory} |");
+    let [list, load, start, memory] = [lists, loads, starts, peaks].map(Sample::from_iter);
+    heading(
+        "5,000 services × 50",
+        &["listing them, ms", "loading a bare map, ms", "start to first response, ms", "peak memory, MiB"],
+    );
+    println!("| {list} | {load} | {start} | {memory} |");
     report.limit(
         "5,000 × 50: start, against listing and loading",
-        start.median() / (list.median() + FLOOR),
+        start.median() / (list.median() + load.median()),
         2.0,
     );
     report.limit("5,000 × 50: peak memory, MiB", memory.median(), 100.0);
@@ -125,8 +140,8 @@ fn column(costs: &[Costs], field: fn(&Costs) -> &Sample) -> Vec<Sample> {
 }
 
 fn print_writes(costs: &[Costs]) {
-    let cells: Vec<_> = costs.iter().map(|it| figure(it.write.median())).collect();
-    println!("| of a change, until the API server answers, ms | {} | | |", cells.join(" | "));
+    let cells: Vec<_> = costs.iter().map(|cost| figure(cost.write.median())).collect();
+    println!("| of a change, until the API server responds, ms | {} | | |", cells.join(" | "));
 }
 
 fn measure_each(bed: &mut Kubernetes, services: &[u16], changing: &Changing) -> Result<Vec<Costs>> {
@@ -135,7 +150,8 @@ fn measure_each(bed: &mut Kubernetes, services: &[u16], changing: &Changing) -> 
 
 fn measure(bed: &mut Kubernetes, proxy: Proxy, services: &[u16], changing: &Changing) -> Result<Costs> {
     bed.api.replace(&(changing.slice)(spare(0)))?;
-    let (began, mut starts) = (Instant::now(), Vec::new());
+    let began = Instant::now();
+    let mut starts = Vec::new();
     let (node, daemon) = loop {
         let (node, daemon, time) = start(bed, proxy, services)?;
         starts.push(time);
@@ -145,29 +161,33 @@ fn measure(bed: &mut Kubernetes, proxy: Proxy, services: &[u16], changing: &Chan
         bed.remove_node(&node, daemon)?;
     };
 
-    let (usage, to) = (Usage::of(&daemon)?, (cluster_ip(changing.service, V4), changing.port).into());
-    let (began, mut rounds) = (Instant::now(), Vec::new());
+    let usage = Usage::of(&daemon)?;
+    let to = (cluster_ip(changing.service, V4), changing.port).into();
+    let began = Instant::now();
+    let mut rounds = Vec::new();
     while rounds.len() < 5 || (rounds.len() < 101 && began.elapsed() < BUDGET) {
         let new = spare(1 + rounds.len());
-        let (object, cpu, sweep) = ((changing.slice)(new), usage.cpu()?, usage.cpu_of("sweeper")?);
+        let object = (changing.slice)(new);
+        let (cpu, conntrack_gc) = (usage.cpu()?, usage.cpu_of("sweeper")?);
         let start = Instant::now();
         let (write, change) = thread::scope(|scope| {
             let write = scope.spawn(|| bed.api.replace(&object).map(|()| milliseconds(start)));
             bed.farm.await_backend(&node.namespace, to, |found| found == new)?;
             let change = milliseconds(start);
-            anyhow::Ok((write.join().expect("it does not panic")?, change))
+            anyhow::Ok((write.join().expect("the thread panicked")?, change))
         })?;
-        usage.await_rest()?;
-        rounds.push([write, change, usage.cpu()? - cpu, usage.cpu_of("sweeper")? - sweep]);
+        usage.await_idle()?;
+        rounds.push([write, change, usage.cpu()? - cpu, usage.cpu_of("sweeper")? - conntrack_gc]);
     }
     let memory = usage.peak_memory()?.into();
     bed.remove_node(&node, daemon)?;
-    let [write, change, cpu, sweep] =
+    let [write, change, cpu, conntrack_gc] =
         [0, 1, 2, 3].map(|index| rounds.iter().map(|round| round[index]).collect());
-    Ok(Costs { start: starts.into_iter().collect(), memory, write, change, cpu, sweep })
+    Ok(Costs { start: starts.into_iter().collect(), memory, write, change, cpu, conntrack_gc })
 }
 
-/// On a new node. Returns the milliseconds until all of `services` have answered, but only when the proxy rests.
+/// Starts the proxy on a new node and waits until it is idle. Returns the milliseconds until all of `services` had
+/// responded.
 fn start(bed: &mut Kubernetes, proxy: Proxy, services: &[u16]) -> Result<(Host, Daemon, f64)> {
     let node = bed.add_node()?;
     let start = Instant::now();
@@ -176,6 +196,6 @@ fn start(bed: &mut Kubernetes, proxy: Proxy, services: &[u16]) -> Result<(Host, 
         bed.farm.await_backend(&node.namespace, (cluster_ip(service, V4), PORT).into(), |_| true)?;
     }
     let time = milliseconds(start);
-    Usage::of(&daemon)?.await_rest()?;
+    Usage::of(&daemon)?.await_idle()?;
     Ok((node, daemon, time))
 }

@@ -1,10 +1,10 @@
-//! Samples, and how they stand against the targets.
+//! Samples of measurements, and their comparison with the targets.
 
 use std::{fmt, time::Instant};
 
 use anyhow::Result;
 
-/// Never empty. It prints as its median, with its quartiles.
+/// A sorted, non-empty list of measurements. It prints as its median and quartiles.
 #[derive(Clone)]
 pub struct Sample(Vec<f64>);
 
@@ -28,15 +28,15 @@ impl Sample {
         (0..runs).map(run).collect()
     }
 
-    /// One of each thing, which take turns so that they all meet the same noise.
+    /// Takes one sample for each of `subjects`. Their runs are interleaved, so that all meet the same noise.
     pub fn take_in_turn<T>(
         rounds: usize,
-        things: &[T],
+        subjects: &[T],
         mut run: impl FnMut(&T) -> Result<f64>,
     ) -> Result<Vec<Self>> {
-        let round = |_| things.iter().map(&mut run).collect::<Result<Vec<_>>>();
+        let round = |_| subjects.iter().map(&mut run).collect::<Result<Vec<_>>>();
         let rounds = (0..rounds).map(round).collect::<Result<Vec<_>>>()?;
-        Ok((0..things.len()).map(|thing| rounds.iter().map(|round| round[thing]).collect()).collect())
+        Ok((0..subjects.len()).map(|subject| rounds.iter().map(|round| round[subject]).collect()).collect())
     }
 
     pub fn quantile(&self, share: f64) -> f64 {
@@ -55,7 +55,7 @@ impl fmt::Display for Sample {
     }
 }
 
-/// With about three digits.
+/// Formats a value with about three significant digits.
 pub fn figure(value: f64) -> String {
     let decimals = [100.0, 10.0].into_iter().filter(|&limit| value < limit).count();
     format!("{value:.decimals$}")
@@ -65,10 +65,10 @@ pub fn milliseconds(since: Instant) -> f64 {
     since.elapsed().as_secs_f64() * 1e3
 }
 
-/// Selvedge's cost for some work, against the lowest of the others'.
+/// Selvedge's cost for some work, compared with the lowest cost among the alternatives.
 pub struct Comparison {
     pub work: String,
-    /// How many times lower it is, and should be.
+    /// How many times lower Selvedge's cost is.
     pub ratio: f64,
     pub target: f64,
 }
@@ -76,7 +76,7 @@ pub struct Comparison {
 #[derive(Default)]
 pub struct Report {
     pub comparisons: Vec<Comparison>,
-    /// What, how much it is, and the most that it should be.
+    /// Each limit's description, its measured value and its maximum.
     limits: Vec<(String, f64, f64)>,
 }
 
@@ -106,7 +106,7 @@ impl Report {
     }
 }
 
-/// Begins a table.
+/// Prints the heading of a Markdown table.
 pub fn heading(title: &str, columns: &[&str]) {
     println!("\n## {title}\n\n| {} |\n|---|{}", columns.join(" | "), "---:|".repeat(columns.len() - 1));
 }

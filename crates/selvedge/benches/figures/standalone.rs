@@ -1,4 +1,4 @@
-//! A real server and one real agent, by the size of a service and of the cluster.
+//! Measures a real server and one real agent, by the size of a service and of the cluster.
 
 use std::{
     fs,
@@ -33,19 +33,20 @@ pub struct Standalone {
     lab: Lab,
     farm: Farm,
     pub node: Host,
-    /// Calls come from here.
+    /// The source of the test connections.
     pub caller: Workload,
     runtime: Runtime,
     client: Client,
 }
 
 pub fn service(name: &str, backends: impl IntoIterator<Item = IpAddr>) -> Result<Declared> {
-    let backends = backends.into_iter().map(|it| it.to_string().parse()).collect::<Result<_, _>>()?;
+    let backends =
+        backends.into_iter().map(|address| address.to_string().parse()).collect::<Result<_, _>>()?;
     let ports = vec![PORT.to_string().parse()?];
     Ok((ServiceName::new(name), ServiceSpec { ports, backends, ..ServiceSpec::default() }))
 }
 
-/// One of many. It has nine backends of its own, and `last`.
+/// The service with this number. It has nine backends of its own, plus `last`.
 pub fn numbered(number: usize, last: IpAddr) -> Result<Declared> {
     service(&format!("s{number}"), (10 * number..10 * number + 9).map(backend).chain([last]))
 }
@@ -77,13 +78,13 @@ impl Standalone {
         Ok(Self { lab, farm, node, caller, runtime, client })
     }
 
-    /// The lab is then fit for another cluster.
+    /// Stops the cluster, and returns the lab ready for another one.
     pub fn stop(mut self) -> Result<Lab> {
         let server = self.lab.server().clone();
         stop(&mut self.lab, &self.node)?;
         stop(&mut self.lab, &server)?;
         self.node.selvedge(["uninstall"], b"")?;
-        // All hosts share one table of flows, and a sweep walks the whole of it.
+        // All namespaces share the kernel's conntrack hash table, and a conntrack dump walks all of it.
         for host in self.lab.hosts() {
             shell(&host.namespace, "conntrack --flush")?;
         }
@@ -91,7 +92,7 @@ impl Standalone {
         Ok(self.lab)
     }
 
-    /// Returns the virtual address of the first.
+    /// Returns the virtual address of the first service.
     pub fn apply(&self, services: impl Into<Vec<Declared>>, wait: bool) -> Result<IpAddr> {
         self.runtime.block_on(async {
             let applied = self.client.call(Apply { services: services.into(), dry_run: false }).await?;
@@ -103,7 +104,7 @@ impl Standalone {
         })
     }
 
-    /// Services of ten backends. Returns the virtual address of the first.
+    /// Creates services with ten backends each. Returns the virtual address of the first.
     pub fn declare(&self, numbers: Range<usize>) -> Result<IpAddr> {
         let all = numbers.map(|number| numbered(number, backend(10 * number + 9)));
         self.apply(all.collect::<Result<Vec<_>>>()?, true)
@@ -113,7 +114,7 @@ impl Standalone {
         self.farm.await_backend(self.caller.namespace(), (to, PORT).into(), |found| found == backend)
     }
 
-    /// A service's one backend is replaced. In milliseconds, up to the first connection on the new one.
+    /// Replaces a service's only backend. Returns the milliseconds until a connection reaches the new one.
     pub fn change(&self, round: usize) -> Result<f64> {
         let start = Instant::now();
         self.await_backend(self.apply([service("changing", [spare(round)])?], false)?, spare(round))?;
@@ -125,7 +126,7 @@ impl Standalone {
     }
 
     pub fn by_backends(&mut self, _: &mut Report) -> Result<()> {
-        heading("By the size of a service", &["backends", "a connection, µs", "against going straight"]);
+        heading("By the size of a service", &["backends", "a connection, µs", "relative to no service"]);
         let sizes = [1, 2, 16, 100, 5000];
         let services =
             sizes.map(|size| self.apply([service(&format!("size{size}"), (0..size).map(backend))?], true));
@@ -138,7 +139,8 @@ impl Standalone {
         Ok(())
     }
 
-    /// The agent of the first node is stopped before the cluster grows, and its table goes on serving.
+    /// Compares a node with 10 services to one with 10,000. The first node's agent is stopped before the cluster grows,
+    /// so its table keeps the 10.
     pub fn first_packet(&mut self, report: &mut Report) -> Result<()> {
         let to = self.declare(0..10)?;
         stop(&mut self.lab, &self.node)?;
@@ -169,7 +171,7 @@ impl Standalone {
             ("link", format!("ip link set {link} down")),
             ("sysctl", "echo 0 >/proc/sys/net/ipv4/ip_forward".into()),
         ] {
-            // Sysctls are polled, so the changes are spread over that period.
+            // Sysctls are polled, so the changes are spread over the polling interval.
             let times = Sample::take(15, |round| {
                 thread::sleep(Duration::from_millis(50 * round as u64));
                 self.repair(&damage)
@@ -192,15 +194,17 @@ impl Standalone {
             "idle, %",
         ];
         heading("By the size of the cluster", &columns);
-        let (mut declared, mut rows) = (0, Vec::new());
+        let mut declared = 0;
+        let mut rows = Vec::new();
         for count in [100, 1000, 10_000, 100_000] {
-            // The last is the one that changes.
+            // The service that changes brings the total to `count`.
             self.declare(std::mem::replace(&mut declared, count - 1)..count - 1)?;
-            let (flush, start) =
-                (Sample::take(3, |_| self.repair("nft flush ruleset"))?, Sample::take(3, |_| self.start())?);
+            let flush = Sample::take(3, |_| self.repair("nft flush ruleset"))?;
+            let start = Sample::take(3, |_| self.start())?;
             let agent = self.agent()?;
-            agent.await_rest()?;
-            let (memory, (idle, writes)) = (agent.peak_memory()?, self.idle(&agent)?);
+            agent.await_idle()?;
+            let memory = agent.peak_memory()?;
+            let (idle, writes) = self.idle(&agent)?;
 
             let (cpu, before) = (agent.cpu()?, agent.times()?);
             let change = Sample::take(CHANGES, |round| self.change(round + 1))?;
@@ -231,7 +235,8 @@ impl Standalone {
         Ok((agent.load(Duration::from_secs(5))?, (nftables.generation()? - before).into()))
     }
 
-    /// From the start of a command to the first connection after its end. `nft` ends some time after its change.
+    /// Returns the milliseconds from the start of the `damage` command to the first successful connection after it
+    /// exits. `nft` exits some time after its change takes effect.
     fn repair(&self, damage: &str) -> Result<f64> {
         let to = self.apply([service("changing", [spare(0)])?], true)?;
         let start = Instant::now();
@@ -239,7 +244,7 @@ impl Standalone {
         self.await_backend(to, spare(0)).map(|()| milliseconds(start))
     }
 
-    /// From the agent's start, with no table and no cache, to the first connection.
+    /// Returns the milliseconds from the agent's start, with no table and no cache, to the first successful connection.
     fn start(&mut self) -> Result<f64> {
         let to = self.apply([service("changing", [spare(0)])?], true)?;
         stop(&mut self.lab, &self.node)?;

@@ -22,7 +22,7 @@ use selvedge_protocol::{
 use tokio::runtime::Runtime;
 
 const SERVICES: usize = 1000;
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(600);
 
 type Services = Vec<(ServiceName, ServiceSpec)>;
 
@@ -48,7 +48,7 @@ struct Admin {
 }
 
 impl Admin {
-    /// Its runtime is on the server's host.
+    /// The runtime's threads are in the server's network namespace.
     fn connect(lab: &Lab) -> Result<Self> {
         let credentials =
             Credentials::load(&lab.server().path("state/admin.json"))?.context("no credentials")?;
@@ -67,7 +67,7 @@ impl Admin {
         Ok(self.call(Apply { services, dry_run: false })?.position)
     }
 
-    /// Until so many nodes have said that their kernels hold it.
+    /// Waits until this many nodes have applied `position`.
     fn await_nodes(&self, position: Position, nodes: usize) -> Result<()> {
         let start = Instant::now();
         loop {
@@ -75,7 +75,7 @@ impl Admin {
             if barrier.applied >= nodes {
                 return Ok(());
             }
-            ensure!(start.elapsed() < PATIENCE, "only {} nodes have applied it", barrier.applied);
+            ensure!(start.elapsed() < TIMEOUT, "only {} nodes have applied it", barrier.applied);
             std::thread::sleep(Duration::from_millis(if barrier.pending.is_empty() { 100 } else { 0 }));
         }
     }
@@ -89,7 +89,8 @@ impl Admin {
         change: impl Fn(usize) -> Result<Services>,
     ) -> Result<()> {
         let time = |round| {
-            let (services, start) = (change(round)?, Instant::now());
+            let services = change(round)?;
+            let start = Instant::now();
             self.await_nodes(self.apply(services)?, nodes).map(|()| start.elapsed())
         };
         let mut times = (0..rounds).map(time).collect::<Result<Vec<_>>>()?;
@@ -109,7 +110,7 @@ fn service(
     backends: impl IntoIterator<Item = String>,
 ) -> Result<(ServiceName, ServiceSpec)> {
     let backends = backends.into_iter().map(|backend| backend.parse()).collect::<Result<_, _>>()?;
-    // To look for a host's listeners is to walk those of all namespaces.
+    // `take_over_host_ports` skips the check for host listeners, which would walk the sockets of all namespaces.
     Ok((
         ServiceName::new(name),
         ServiceSpec {
@@ -121,7 +122,7 @@ fn service(
     ))
 }
 
-/// The service `growing`, with so many backends.
+/// The service `growing`, with `count` backends.
 fn growing(first: usize, count: usize) -> Result<Services> {
     Ok(vec![service(
         "growing",
@@ -130,19 +131,20 @@ fn growing(first: usize, count: usize) -> Result<Services> {
     )?])
 }
 
-/// A line of `status` or `smaps_rollup` of each of our processes that runs this subcommand, in MiB and sorted.
+/// Reads one `line` of `/proc/PID/status` or `smaps_rollup` for each process in the sandbox that runs this subcommand.
+/// Returns the values in MiB, sorted.
 fn memory(subcommand: &str, file: &str, line: &str) -> Result<Vec<f64>> {
     let own = fs::read_link("/proc/self/ns/pid")?;
     let read = |path: std::path::PathBuf| {
         let words = fs::read_to_string(path.join("cmdline"))
             .ok()
-            .filter(|_| fs::read_link(path.join("ns/pid")).is_ok_and(|its| its == own))?;
+            .filter(|_| fs::read_link(path.join("ns/pid")).is_ok_and(|namespace| namespace == own))?;
         let text = fs::read_to_string(path.join(file))
             .ok()
             .filter(|_| words.split('\0').nth(1) == Some(subcommand))?;
         Some(
             text.lines()
-                .find_map(|it| it.strip_prefix(line))?
+                .find_map(|candidate| candidate.strip_prefix(line))?
                 .split_whitespace()
                 .next()?
                 .parse::<f64>()

@@ -1,4 +1,4 @@
-//! Real agents, each with a kernel's worth of routes and rules in a namespace of its own.
+//! Real agents, each with a full set of routes and rules in its own network namespace.
 
 use std::{
     fs,
@@ -21,7 +21,7 @@ use selvedge_protocol::call::{DeleteServices, Read};
 use crate::{Admin, SERVICES, growing, memory, service};
 
 const WORKLOADS: usize = 10;
-/// All nodes share two cores.
+/// The probe rate is low because all nodes share two cores.
 const FLAGS: [&str; 2] = ["--probe-rate", "2"];
 const CHURNED_PORTS: usize = 10;
 
@@ -34,14 +34,17 @@ pub fn run(lab: &mut Lab, admin: &Admin, size: usize) -> Result<()> {
     admin.apply((0..SERVICES).map(of_number).collect::<Result<_>>()?)?;
 
     let start = Instant::now();
-    nodes.iter().try_for_each(|node| lab.start_agent(node, &FLAGS))?;
+    for node in &nodes {
+        lab.start_agent(node, &FLAGS)?;
+    }
     admin.await_nodes(admin.apply(Vec::new())?, size)?;
     admin.await_nodes(admin.apply(Vec::new())?, size)?;
     println!("{size} agents joined and converged on {SERVICES} services: {:.1?}", start.elapsed());
 
     let attach = |number: usize| {
         let services =
-            Vec::from_iter((number..SERVICES).step_by(WORKLOADS).map(|it| format!("s{it}"))).join(",");
+            Vec::from_iter((number..SERVICES).step_by(WORKLOADS).map(|service| format!("s{service}")))
+                .join(",");
         let plugin = Plugin::new(lab.sandbox(), &nodes[number * size / WORKLOADS], &format!("w{number}"))?;
         Workload::start(
             Plugin { arguments: format!("SELVEDGE_SERVICE={services},all"), ..plugin },
@@ -55,17 +58,18 @@ pub fn run(lab: &mut Lab, admin: &Admin, size: usize) -> Result<()> {
     })?;
     admin.await_nodes(admin.apply(vec![service("all", "8000:80", [])?])?, size)?;
 
-    // A new service has every node read the table of flows, which they all share here.
+    // A new service makes every node dump conntrack, whose hash table they all share here. Let that finish first.
     admin.await_nodes(admin.apply(growing(0, 1)?)?, size)?;
     thread::sleep(Duration::from_secs(5));
     admin.time_changes("a backend added, in every kernel", 100, size, |round| growing(0, 2 + round))?;
-    admin.time_changes("a backend removed, and its flows forgotten", 10, size, |round| {
+    admin.time_changes("a backend removed, and its flows deleted", 10, size, |round| {
         growing(1 + round, 100 - round)
     })?;
 
     // Each port passes to another service with another backend, before the nodes have caught up.
     let name = |round: usize, port: usize| format!("churn{round}-{port}");
-    let (rounds, owner) = (20_usize, |round: usize, port: usize| &workloads[(round + port) % WORKLOADS]);
+    let rounds = 20_usize;
+    let owner = |round: usize, port: usize| &workloads[(round + port) % WORKLOADS];
     for round in 0..rounds {
         if let Some(before) = round.checked_sub(1) {
             admin.call(DeleteServices {
@@ -83,32 +87,37 @@ pub fn run(lab: &mut Lab, admin: &Admin, size: usize) -> Result<()> {
     }
     admin.await_nodes(admin.apply(Vec::new())?, size)?;
     let is_right = |node: &Host, port: usize| {
-        let answer = client
+        let response = client
             .namespace
             .enter(|| call(Tcp, (node.addresses[0], 9000 + port as u16).into(), Duration::from_secs(5)));
-        answer.is_ok_and(|answer| answer.name == owner(rounds - 1, port).name())
+        response.is_ok_and(|response| response.name == owner(rounds - 1, port).name())
     };
     let right = nodes.iter().filter(|node| (0..CHURNED_PORTS).all(|port| is_right(node, port))).count();
     println!("after churn, nodes on which each port leads to its one owner: {right} of {size}");
 
     let start = Instant::now();
-    let mesh = nodes[0].selvedge(["mesh"], b"").unwrap_or_else(|why| format!("{why:#}"));
+    let mesh = nodes[0].selvedge(["mesh"], b"").unwrap_or_else(|error| format!("{error:#}"));
     println!("selvedge mesh, in {:.1?}:\n{mesh}", start.elapsed());
 
     let silent = |node: &Host| {
         fs::read_to_string(node.path("log")).unwrap_or_default().matches("does not answer").count()
     };
     println!("false alarms so far: {}", nodes.iter().map(silent).sum::<usize>());
-    let (dead, died) = (&workloads[WORKLOADS / 2].plugin.node, SystemTime::now());
-    // The switch would copy each probe of a host that it no longer knows to all the others, on their own cores.
+    let dead = &workloads[WORKLOADS / 2].plugin.node;
+    let died = SystemTime::now();
+    // Without this route, the bridge would flood every probe of the disconnected host to all other hosts, at great CPU
+    // cost.
     shell(&router.namespace, &format!("ip route add blackhole {}", dead.addresses[0]))?;
     lab.set_connected(dead, false)?;
-    // Looking sooner would take the time that they need.
+    // Reading the logs sooner would take CPU time from the agents.
     thread::sleep(Duration::from_secs(30));
     let noticed = |node: &Host| -> Result<Duration> {
-        let (log, words) =
-            (fs::read_to_string(node.path("log"))?, format!("{:?}: it does not answer", dead.name));
-        let line = log.lines().rfind(|line| line.contains(&words)).context("it has not noticed")?;
+        let log = fs::read_to_string(node.path("log"))?;
+        let words = format!("{:?}: it does not answer", dead.name);
+        let line = log
+            .lines()
+            .rfind(|line| line.contains(&words))
+            .context("the node has not detected the failure")?;
         Ok(humantime::parse_rfc3339(line.split(' ').next().unwrap_or_default())?.duration_since(died)?)
     };
     let times = Vec::from_iter(nodes.iter().filter(|node| node.name != dead.name).flat_map(noticed));
@@ -128,16 +137,18 @@ pub fn run(lab: &mut Lab, admin: &Admin, size: usize) -> Result<()> {
         shares[size / 2]
     );
     println!("the server's: {:.0} MiB", memory("server", "status", "VmHWM:")?[0]);
-    // Before the router goes, or the switch floods all that they send, and the end takes minutes.
+    // Kill the agents before the router's namespace is dropped. Otherwise the bridge floods all their packets, and
+    // exiting takes minutes.
     nodes.iter().try_for_each(|node| lab.signal(node, Signal::KILL))
 }
 
-/// All namespaces together can have only 1,024 neighbours that they have learnt.
+/// Routes all hosts through one router with static neighbours, because the kernel allows only 1,024 learnt neighbours
+/// across all namespaces.
 fn route_through<'a>(router: &Host, hosts: impl Iterator<Item = &'a Host>) -> Result<()> {
     let open = |host: &Host| -> Result<(Routing, u32, IpAddr, Mac)> {
         let mut routing = host.namespace.enter(|| anyhow::Ok(Routing::open()?))?;
-        let link = routing.link("eth0")?.context("it has no link")?;
-        Ok((routing, link.index, host.addresses[0], link.mac.context("it has no MAC")?))
+        let link = routing.link("eth0")?.context("the host has no link")?;
+        Ok((routing, link.index, host.addresses[0], link.mac.context("the host has no MAC")?))
     };
     let settings =
         [("ipv4/ip_forward", 1), ("ipv4/conf/all/send_redirects", 0), ("ipv4/conf/eth0/send_redirects", 0)];

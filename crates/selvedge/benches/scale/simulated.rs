@@ -1,4 +1,4 @@
-//! Agents with no kernel: they join, watch over a connection each, and acknowledge what they hear.
+//! Simulated agents without a data plane. Each joins, watches over its own connection, and acknowledges every update.
 
 use std::{fs, net::Ipv4Addr, time::Instant};
 
@@ -13,7 +13,7 @@ use tokio::task::JoinSet;
 
 use crate::{Admin, SERVICES, growing, memory, service};
 
-/// So many connect at once, since each holds its snapshot for a moment.
+/// The number of agents that connect at once. It is limited because each holds its snapshot in memory for a moment.
 const WAVE: usize = 250;
 
 pub fn run(lab: &Lab, admin: &Admin, size: usize) -> Result<()> {
@@ -24,7 +24,8 @@ pub fn run(lab: &Lab, admin: &Admin, size: usize) -> Result<()> {
             .collect::<Result<_>>()?,
     )?;
 
-    let (start, mut members) = (Instant::now(), Vec::new());
+    let start = Instant::now();
+    let mut members = Vec::new();
     for number in 0..size {
         let credentials = Credentials::generate(admin.credentials.servers.clone(), token.authority)?;
         let join = Join {
@@ -42,9 +43,13 @@ pub fn run(lab: &Lab, admin: &Admin, size: usize) -> Result<()> {
     }
     println!("{size} simulated agents joined, one after the other: {:.1?}", start.elapsed());
 
-    let (start, position, mut agents) = (Instant::now(), admin.apply(Vec::new())?, JoinSet::new());
+    let start = Instant::now();
+    let position = admin.apply(Vec::new())?;
+    let mut agents = JoinSet::new();
     for wave in members.chunks(WAVE) {
-        wave.iter().for_each(|member| _ = agents.spawn_on(follow(member.clone()), admin.runtime.handle()));
+        for member in wave {
+            agents.spawn_on(follow(member.clone()), admin.runtime.handle());
+        }
         admin.await_nodes(position, agents.len())?;
     }
     println!("all have a snapshot with {SERVICES} services: {:.1?}", start.elapsed());

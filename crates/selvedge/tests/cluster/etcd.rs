@@ -52,7 +52,10 @@ pub fn tests() -> Vec<Test> {
         needs: &["etcd", "curl", "ip", "nft"],
         ..test
     }));
-    assert_eq!(again.len(), SUITE.len());
+    for name in SUITE {
+        let count = again.iter().filter(|test| test.name.ends_with(name)).count();
+        assert_eq!(count, 1, "{name:?} in etcd's SUITE must name exactly one test");
+    }
     let own = list![
         either_server_answers_for_all_and_agents_fail_over["etcd", "curl", "nft"],
         no_write_is_lost_or_doubled_with_a_leader["etcd", "curl"],

@@ -1,7 +1,7 @@
 //! Tests with real daemons and real packets. Each runs in a sandbox of its own, which this program enters by
 //! starting itself again.
 //!
-//! `cargo test --test cluster -- NAME` runs some of them. Those under `long`, `stock_kernel` and `upgrade` are
+//! `cargo test --test cluster -- NAME…` runs some of them. Those under `long`, `stock_kernel` and `upgrade` are
 //! left to `scripts/test --full`.
 
 mod bed;
@@ -18,6 +18,7 @@ mod drains;
 mod etcd;
 mod exposure;
 mod fair_shares;
+mod filters;
 mod flows;
 mod founding_faults;
 mod guards;
@@ -54,11 +55,14 @@ use std::{
     process::Command,
 };
 
-use anyhow::Result;
-use libtest_mimic::{Arguments, Completion, Failed, Trial};
+use anyhow::{Context, Result};
+use libtest_mimic::{Completion, Failed, Trial};
 use selvedge_lab::{Layout, Sandbox};
 
 pub const PROGRAM: &str = env!("CARGO_BIN_EXE_selvedge");
+
+/// Passed in place of a test's name, to check only that a sandbox can be created.
+const SANDBOX_CHECK: &str = "sandbox-check";
 
 /// What a test is given.
 pub struct Ground {
@@ -157,13 +161,19 @@ fn main() -> Result<()> {
             layout: Layout(directory.into()),
             has_etcd: name.starts_with(etcd::AGAIN),
         };
-        return all().find(|test| test.name == *name).map_or(Ok(()), |test| (test.run)(ground));
+        if name == SANDBOX_CHECK {
+            return Ok(());
+        }
+        let test =
+            all().find(|test| test.name == *name).with_context(|| format!("no test is named {name:?}"))?;
+        return (test.run)(ground);
     }
     let sandboxed = all().map(|Test { name, needs, .. }| {
         let only_in_full = ["long::", "stock_kernel::", "upgrade::"].iter().any(|it| name.starts_with(it));
         trial(name.clone(), needs, move || in_sandbox(&name)).with_ignored_flag(only_in_full)
     });
-    libtest_mimic::run(&Arguments::from_args(), sandboxed.chain(lab::trials()).collect()).exit()
+    let (arguments, trials) = filters::select(sandboxed.chain(lab::trials()).collect())?;
+    libtest_mimic::run(&arguments, trials).exit()
 }
 
 /// A test that cannot run fails in CI, and elsewhere is skipped with the reason.
@@ -194,7 +204,7 @@ fn obstacle(needs: &[&str]) -> Option<String> {
     };
     let missing = needs.iter().find(is_missing).map(|need| format!("it needs {need}"));
     missing.or_else(|| {
-        in_sandbox("nothing").err().map(|why| why.message().unwrap_or_default().replace('\n', " "))
+        in_sandbox(SANDBOX_CHECK).err().map(|why| why.message().unwrap_or_default().replace('\n', " "))
     })
 }
 
