@@ -1,4 +1,4 @@
-//! What the network needs to know of a container.
+//! The facts about a container that matter to the network.
 
 use std::path::PathBuf;
 
@@ -9,27 +9,29 @@ use crate::Role;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Container {
     pub name: String,
-    /// As its runtime writes it, which sorts by time.
+    /// The creation time in the runtime's own format, which sorts chronologically.
     pub created: String,
     pub health: Health,
-    /// Whether it is on our network, or will be when it starts.
+    /// Whether the container is on the Selvedge network, or will be when it starts.
     pub is_ours: bool,
-    /// Docker's id for its place on our network.
+    /// Docker's endpoint id for the container on the Selvedge network.
     pub endpoint: Option<String>,
     pub project: Option<String>,
-    /// Each with its project.
+    /// Network aliases, each followed by `.PROJECT` if the container belongs to a Compose project.
     pub aliases: Vec<String>,
-    /// What its labels ask for, or what is wrong with them.
+    /// The parsed `selvedge.*` labels, or the error in them.
     pub role: Result<Option<Role>, String>,
-    /// The service that its labels declare or, if they have a fault, the restrictions that are left of them.
+    /// The service that the labels declare. If the labels are invalid, only the restrictions that could be recovered
+    /// from them.
     pub declarations: Vec<(ServiceName, ServiceSpec)>,
-    /// Its network namespace, if it is on other networks too.
+    /// The path of the container's network namespace, if the container is also on other networks.
     pub shared_namespace: Option<PathBuf>,
-    /// Whether it asks for `NAME` as it is, which Docker answers itself for any container of the host with that alias.
+    /// Whether the container's resolver queries `NAME` without the cluster's search domain. Docker's embedded DNS
+    /// server answers such a query itself, with any container on the host that has that alias.
     pub queries_bare_names: bool,
-    /// Its first process, while it runs.
+    /// The container's init process, while it runs.
     pub(crate) pid: Option<i32>,
     pub(crate) stop_signal: String,
-    /// Whether it should run by its restart policy, and could not start for want of an agent.
-    pub(crate) missed_us: bool,
+    /// Whether the restart policy says that the container should run, but its start failed because no agent was ready.
+    pub(crate) needs_restart: bool,
 }

@@ -1,4 +1,5 @@
-//! Calls to the local dockerd. Each has a connection of its own, so there is nothing to mend when dockerd restarts.
+//! A client for the local Docker Engine API. Each call opens its own connection, so a dockerd restart needs no
+//! recovery.
 
 use std::{
     path::{Path, PathBuf},
@@ -15,17 +16,17 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 use tokio::{net::UnixStream, time::timeout};
 
-/// The minor versions of the API that are known to mean what we take them to mean: Docker 20.10 to 29.
-const OLDEST: u32 = 41;
-const NEWEST: u32 = 52;
+/// The range of API minor versions that this client is known to work with: Docker 20.10 to 29.
+const MIN_API_VERSION: u32 = 41;
+const MAX_API_VERSION: u32 = 52;
 
-/// A manager that has lost its leader takes 20 s to say so, and a list of all tasks may take as long.
+/// A Swarm manager without a leader takes 20 s to return an error, and listing all tasks may take as long.
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub struct Engine {
     socket: PathBuf,
-    /// Forgotten after any failure, since dockerd may come back as another release.
+    /// The negotiated API version. It is cleared after any failure, because dockerd may restart as a different release.
     version: Arc<Mutex<Option<u32>>>,
 }
 
@@ -40,7 +41,7 @@ pub fn has_status(error: &anyhow::Error, status: u16) -> bool {
     error.downcast_ref::<Refused>().is_some_and(|refused| refused.status == status)
 }
 
-/// A path with filters, which are a JSON object of lists.
+/// Appends `filters`, a JSON object of lists, to `path` as a query string.
 pub fn filtered(path: &str, filters: Value) -> String {
     format!(
         "{path}?filters={}",
@@ -71,7 +72,7 @@ impl Engine {
         self.call(Method::DELETE, path, Bytes::new()).await.map(drop)
     }
 
-    /// For an answer of JSON lines that does not end.
+    /// Opens an endless response of JSON lines, such as `/events`.
     pub async fn stream(&self, path: &str) -> Result<Lines> {
         let opened = timeout(TIMEOUT, self.open(Method::GET, path, Bytes::new())).await;
         Ok(Lines { body: opened.ok().context("Docker does not answer")??, buffer: Vec::new() })
@@ -97,18 +98,18 @@ impl Engine {
             return Ok(body);
         }
         #[derive(Deserialize)]
-        struct Explanation {
+        struct ErrorBody {
             message: String,
         }
-        let explanation = serde_json::from_slice::<Explanation>(&body.collect().await?.to_bytes());
-        let message = explanation.map_or_else(|_| head.status.to_string(), |it| it.message);
+        let error_body = serde_json::from_slice::<ErrorBody>(&body.collect().await?.to_bytes());
+        let message = error_body.map_or_else(|_| head.status.to_string(), |body| body.message);
         Err(Refused { status: head.status.as_u16(), message }.into())
     }
 
     async fn negotiate(&self) -> Result<u32> {
         let response = self.send(Method::GET, "/_ping", Bytes::new()).await?;
         choose_version(
-            response.headers().get("Api-Version").and_then(|it| it.to_str().ok()).unwrap_or_default(),
+            response.headers().get("Api-Version").and_then(|value| value.to_str().ok()).unwrap_or_default(),
         )
     }
 
@@ -120,15 +121,15 @@ impl Engine {
         tokio::spawn(connection);
         let request = Request::builder().method(method).uri(path).header("Host", "docker");
         let request = request.header("Content-Type", "application/json").body(Full::new(body))?;
-        sender.send_request(request).await.context("Docker hung up")
+        sender.send_request(request).await.context("Docker closed the connection")
     }
 }
 
 fn choose_version(offered: &str) -> Result<u32> {
     match offered.strip_prefix("1.").and_then(|minor| minor.parse::<u32>().ok()) {
-        Some(minor) if minor >= OLDEST => Ok(minor.min(NEWEST)),
+        Some(minor) if minor >= MIN_API_VERSION => Ok(minor.min(MAX_API_VERSION)),
         _ => bail!(
-            "Docker offers API version {offered:?}; Selvedge needs 1.{OLDEST}, which came with Docker 20.10"
+            "Docker offers API version {offered:?}; Selvedge needs 1.{MIN_API_VERSION}, which came with Docker 20.10"
         ),
     }
 }
@@ -139,13 +140,14 @@ pub struct Lines {
 }
 
 impl Lines {
-    /// It loses nothing if it is cancelled.
+    /// Cancel-safe: no data is lost if the future is dropped.
     pub async fn next<T: DeserializeOwned>(&mut self) -> Result<T> {
         loop {
             if let Some(end) = self.buffer.iter().position(|&byte| byte == b'\n') {
                 return Ok(serde_json::from_slice(&Vec::from_iter(self.buffer.drain(..=end)))?);
             }
-            let frame = self.body.frame().await.and_then(Result::ok).context("Docker hung up")?;
+            let frame =
+                self.body.frame().await.and_then(Result::ok).context("Docker closed the connection")?;
             self.buffer.extend(frame.into_data().unwrap_or_default());
         }
     }
@@ -156,8 +158,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_newest_version_that_both_know_is_spoken() {
-        assert_eq!(["1.41", "1.47", "1.52", "1.60"].map(|it| choose_version(it).unwrap()), [41, 47, 52, 52]);
-        assert!(["1.40", "", "2.0"].iter().all(|it| choose_version(it).is_err()));
+    fn the_newest_common_version_is_chosen() {
+        assert_eq!(
+            ["1.41", "1.47", "1.52", "1.60"].map(|offered| choose_version(offered).unwrap()),
+            [41, 47, 52, 52]
+        );
+        assert!(["1.40", "", "2.0"].iter().all(|offered| choose_version(offered).is_err()));
     }
 }

@@ -18,18 +18,18 @@ use crate::{
     labels::{self, Labels},
 };
 
-/// Docker does not answer about a container while it starts, so a few must not hold up the rest.
-const CALLS_AT_ONCE: usize = 32;
+/// Inspecting a container blocks while that container starts, so many inspections must be able to run concurrently.
+const MAX_CONCURRENT_CALLS: usize = 32;
 
 pub struct Inspector {
     pub engine: Engine,
     calls: Semaphore,
-    /// Whether each is ours, by name and by id.
+    /// Whether each network uses the Selvedge driver, by both name and id.
     networks: Mutex<HashMap<String, bool>>,
     images: Mutex<Images>,
 }
 
-/// Go writes what is empty as `null`.
+/// The response of `/containers/{id}/json`. Go encodes empty lists and maps as `null`.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Inspected {
@@ -107,7 +107,7 @@ impl Inspector {
     pub fn new(engine: Engine, images: Images) -> Self {
         Self {
             engine,
-            calls: Semaphore::new(CALLS_AT_ONCE),
+            calls: Semaphore::new(MAX_CONCURRENT_CALLS),
             networks: Mutex::default(),
             images: images.into(),
         }
@@ -117,34 +117,36 @@ impl Inspector {
         self.networks.lock().await.clear();
     }
 
-    /// Those that do not run too.
+    /// Lists the ids of all containers, including stopped ones, and drops unused images from the cache.
     pub async fn ids(&self) -> Result<HashSet<String>> {
         let all: Vec<Value> = self.engine.get("/containers/json?all=1").await?;
         self.images
             .lock()
             .await
-            .retain(&all.iter().filter_map(|it| it["ImageID"].as_str().map(digest)).collect());
-        Ok(all.iter().filter_map(|it| it["Id"].as_str().map(Into::into)).collect())
+            .retain(&all.iter().filter_map(|container| container["ImageID"].as_str().map(digest)).collect());
+        Ok(all.iter().filter_map(|container| container["Id"].as_str().map(Into::into)).collect())
     }
 
-    /// All that Docker has on our network.
+    /// Lists the ids of all endpoints on the Selvedge network.
     pub async fn endpoints(&self) -> Result<HashSet<String>> {
         let mut endpoints = HashSet::new();
         for Network { id, .. } in Network::all(&self.engine).await?.into_iter().filter(Network::is_ours) {
             let network: Network = self.engine.get(&format!("/networks/{id}")).await?;
-            endpoints.extend(network.containers.into_iter().flatten().map(|(_, it)| it.endpoint));
+            endpoints
+                .extend(network.containers.into_iter().flatten().map(|(_, attachment)| attachment.endpoint));
         }
         Ok(endpoints)
     }
 
-    /// None if it is gone.
+    /// Returns None if the container no longer exists.
     pub async fn container(&self, id: &str) -> Result<Option<Container>> {
-        let _turn = self.calls.acquire().await?;
+        let _permit = self.calls.acquire().await?;
         let Some(found) = self.find::<Inspected>(&format!("/containers/{id}/json")).await? else {
             return Ok(None);
         };
         let Inspected { name, created, image, state, config, host_config, network_settings } = found;
-        let (name, networks) = (name.trim_start_matches('/'), network_settings.networks.unwrap_or_default());
+        let name = name.trim_start_matches('/');
+        let networks = network_settings.networks.unwrap_or_default();
         let mut ours = None;
         for (network, attachment) in &networks {
             ours = ours.or(self.is_ours(network).await?.then_some(attachment));
@@ -155,15 +157,15 @@ impl Inspector {
         let image_labels = self.image_labels(&image).await?;
         let (project, role) = match &image_labels {
             Some(image) => {
-                (labels::compose(&labels, image).map(|it| it.project), labels::role(&labels, image))
+                (labels::compose(&labels, image).map(|compose| compose.project), labels::role(&labels, image))
             }
             None => {
-                let role = if labels::mention_us(&labels) {
+                let role = if labels::has_selvedge_label(&labels) {
                     Err("its image is gone, so it is not known which labels are its own".into())
                 } else {
                     Ok(None)
                 };
-                (labels::compose_alone(&labels).map(|it| it.project), role)
+                (labels::compose_without_image(&labels).map(|compose| compose.project), role)
             }
         };
         let declarations = match &role {
@@ -175,8 +177,8 @@ impl Inspector {
         };
         let aliases = ours
             .iter()
-            .flat_map(|it| it.aliases.iter().flatten())
-            .filter(|it| ![name, short_id(id)].contains(&it.as_str()));
+            .flat_map(|attachment| attachment.aliases.iter().flatten())
+            .filter(|alias| ![name, short_id(id)].contains(&alias.as_str()));
         let in_project = |alias: &String| {
             project.as_ref().map_or(alias.clone(), |project| format!("{alias}.{project}")).to_lowercase()
         };
@@ -192,7 +194,7 @@ impl Inspector {
             created,
             health,
             is_ours: ours.is_some(),
-            endpoint: ours.map(|it| it.endpoint.clone()).filter(|id| !id.is_empty()),
+            endpoint: ours.map(|attachment| attachment.endpoint.clone()).filter(|id| !id.is_empty()),
             project,
             aliases,
             role,
@@ -201,7 +203,7 @@ impl Inspector {
             queries_bare_names: host_config.queries_bare_names(),
             pid: Some(state.pid).filter(|_| is_running),
             stop_signal: config.stop_signal,
-            missed_us: restarts && !is_running && ours.is_some() && is_for_want_of_us(&state.error),
+            needs_restart: restarts && !is_running && ours.is_some() && is_driver_unavailable(&state.error),
         }))
     }
 
@@ -216,14 +218,17 @@ impl Inspector {
         let mut known = self.networks.lock().await;
         if !known.contains_key(network) {
             let all = Network::all(&self.engine).await?;
-            known.extend(all.iter().flat_map(|it| [&it.id, &it.name].map(|key| (key.clone(), it.is_ours()))));
+            known
+                .extend(all.iter().flat_map(|listed| {
+                    [&listed.id, &listed.name].map(|key| (key.clone(), listed.is_ours()))
+                }));
         }
         Ok(known.get(network) == Some(&true))
     }
 
-    /// None if the image was gone before it was first seen.
+    /// Returns None if the image was removed before its labels could be cached.
     async fn image_labels(&self, image: &str) -> Result<Option<Labels>> {
-        // Podman can run a directory.
+        // A container that Podman runs from a directory (`--rootfs`) has no image.
         if digest(image).is_empty() {
             return Ok(Some(Labels::new()));
         }
@@ -242,7 +247,7 @@ impl Inspector {
 
 impl State {
     fn health(&self, config: &Config) -> Health {
-        // Podman gives no status until it has run the check.
+        // Podman reports no health status until the check has run once.
         let has_check = config.healthcheck["Test"][0].as_str().is_some_and(|kind| kind != "NONE");
         match self.status.as_str() {
             _ if has_check && self.health["Status"] != "healthy" => Health::Unwell,
@@ -254,19 +259,21 @@ impl State {
 }
 
 impl HostConfig {
-    /// What dockerd's own configuration adds cannot be seen, so a container that sets nothing is not judged.
+    /// DNS settings from dockerd's own configuration are not visible here, so this is false for a container that sets
+    /// no DNS server itself.
     fn queries_bare_names(&self) -> bool {
-        let has =
-            |list: &Option<Vec<String>>, is_it: fn(&str) -> bool| list.iter().flatten().any(|it| is_it(it));
-        let searches = has(&self.dns_search, |it| it.trim_end_matches('.') == DOMAIN)
-            && has(&self.dns_options, |it| it.starts_with("ndots:") && it != "ndots:0");
+        let has = |list: &Option<Vec<String>>, predicate: fn(&str) -> bool| {
+            list.iter().flatten().any(|entry| predicate(entry))
+        };
+        let searches = has(&self.dns_search, |domain| domain.trim_end_matches('.') == DOMAIN)
+            && has(&self.dns_options, |option| option.starts_with("ndots:") && option != "ndots:0");
         has(&self.dns, |_| true) && !searches
     }
 }
 
-/// Whether Docker's reason for a failed start is that it found no driver, or one that was not ready.
-fn is_for_want_of_us(error: &str) -> bool {
-    let signs =
+/// Whether Docker's error for a failed start says that the Selvedge driver was missing or not ready.
+fn is_driver_unavailable(error: &str) -> bool {
+    let fragments =
         [format!("plugin \"{DRIVER}\" not found"), format!("{DRIVER}.sock"), "the node is not ready".into()];
-    signs.iter().any(|sign| error.contains(sign))
+    fragments.iter().any(|fragment| error.contains(fragment))
 }

@@ -1,4 +1,4 @@
-//! What a container's labels ask for.
+//! Parses a container's `selvedge.*` labels.
 
 use std::{collections::BTreeMap, fmt::Display, str::FromStr};
 
@@ -11,58 +11,62 @@ pub type Labels = BTreeMap<String, String>;
 const PREFIX: &str = "selvedge.";
 const KEYS: &str =
     "service, weight, ports, address, check, affinity, inside, outside, source-ranges and client-ip";
-/// A fault in one of these cannot be a restriction that was lost.
+/// Labels that restrict no access, so an error in one of them is no reason to close the service.
 const HARMLESS_KEYS: [&str; 8] =
     ["service", "weight", "address", "check", "affinity", "inside", "outside", "client-ip"];
 const SOURCE_RANGES: &str = "selvedge.source-ranges";
 const COMPOSE: &str = "com.docker.compose.";
-/// In the list of one label. Every node is sent every declaration.
-const MOST_ITEMS: usize = 4096;
+/// The limit on the items in one label's list. It is needed because every declaration is sent to every node.
+const MAX_ITEMS: usize = 4096;
 
+/// The services that a container's labels make it a backend of.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Role {
     /// Sorted.
     pub services: Vec<ServiceName>,
     pub weight: Weight,
-    /// Of its one service.
+    /// The service that the labels declare. If this is set, `services` has exactly one entry.
     pub spec: Option<ServiceSpec>,
 }
 
-/// What Compose made a container for.
+/// The Compose project and service that a container belongs to.
 pub struct Compose<'a> {
     pub project: String,
     service: Option<&'a str>,
-    /// By `compose run`.
+    /// Whether `compose run` created the container.
     is_one_off: bool,
 }
 
-/// Docker does not tell a container's labels from those of its image. One that has the image's value is the image's.
+/// Returns the container's own labels that start with `prefix`, without the prefix. Docker merges the image's labels
+/// into the container's, so a label with the same value as in the image is treated as inherited.
 fn own<'a>(labels: &'a Labels, image: &Labels, prefix: &str) -> Vec<(&'a str, &'a str)> {
     let own = labels.iter().filter(|&(key, value)| image.get(key) != Some(value));
     own.filter_map(|(key, value)| Some((key.strip_prefix(prefix)?, value.trim()))).collect()
 }
 
-/// An image that Compose built names the project too, but has no hash or number of a container.
+/// An image that Compose built also carries the project label, so a container belongs to a project only if it has a
+/// Compose label of its own, such as the config hash or the container number.
 pub fn compose<'a>(labels: &'a Labels, image: &Labels) -> Option<Compose<'a>> {
     let get = |key: &str| labels.get(&format!("{COMPOSE}{key}")).map(String::as_str);
     let project = get("project").filter(|_| !own(labels, image, COMPOSE).is_empty())?.to_lowercase();
     Some(Compose { project, service: get("service"), is_one_off: get("oneoff") == Some("True") })
 }
 
-/// For a container whose image is not known.
-pub fn compose_alone(labels: &Labels) -> Option<Compose<'_>> {
+/// Like [`compose`], for a container whose image labels are unknown.
+pub fn compose_without_image(labels: &Labels) -> Option<Compose<'_>> {
     compose(labels, &Labels::new()).filter(|_| labels.contains_key(&format!("{COMPOSE}config-hash")))
 }
 
-pub fn matters(key: &str) -> bool {
+pub fn is_relevant(key: &str) -> bool {
     key.starts_with(PREFIX) || key.starts_with(COMPOSE) || intended_key(key).is_some()
 }
 
-pub fn mention_us(labels: &Labels) -> bool {
+pub fn has_selvedge_label(labels: &Labels) -> bool {
     labels.keys().any(|key| key.starts_with(PREFIX))
 }
 
-/// The restricting label that a key without our prefix is a misspelling of, such as `selvage.source_ranges`.
+/// If `key` lacks the prefix but looks like a misspelt access restriction, such as `selvage.source_ranges`, returns the
+/// label that was probably meant.
 fn intended_key(key: &str) -> Option<&'static str> {
     if key.starts_with(PREFIX) || key.len() > 64 {
         return None;
@@ -78,14 +82,14 @@ fn intended_key(key: &str) -> Option<&'static str> {
     }
 }
 
-/// The first of the container's own keys that is misspelt, and what was meant.
+/// Returns the first misspelt key among the container's own labels, with the label that was probably meant.
 fn misspelt<'a>(labels: &'a Labels, image: &Labels) -> Option<(&'a str, &'static str)> {
     own(labels, image, "").into_iter().find_map(|(key, _)| Some((key, intended_key(key)?)))
 }
 
-/// Our labels without their prefix. A container that declares ports keeps its source ranges even if its image has the same:
-/// to ignore them would open those ports.
-fn ours<'a>(labels: &'a Labels, image: &Labels) -> Vec<(&'a str, &'a str)> {
+/// Returns the container's own `selvedge.*` labels, without the prefix. A container that declares ports keeps its
+/// source ranges even if the image has the same value, because ignoring them would open those ports to everyone.
+fn selvedge_labels<'a>(labels: &'a Labels, image: &Labels) -> Vec<(&'a str, &'a str)> {
     let mut ours = own(labels, image, PREFIX);
     if let Some(ranges) = labels.get(SOURCE_RANGES).filter(|&ranges| image.get(SOURCE_RANGES) == Some(ranges))
         && ours.iter().any(|&(key, _)| key == "ports")
@@ -95,31 +99,35 @@ fn ours<'a>(labels: &'a Labels, image: &Labels) -> Vec<(&'a str, &'a str)> {
     ours
 }
 
-/// None if they ask for nothing. One fault voids them all, and only their [`restrictions`] remain.
+/// Returns None if the container has no `selvedge.*` labels of its own, or is a one-off. One invalid label invalidates
+/// them all, and then only their [`restrictions`] apply.
 pub fn role(labels: &Labels, image: &Labels) -> Result<Option<Role>, String> {
-    let (own, compose) = (ours(labels, image), compose(labels, image));
+    let own = selvedge_labels(labels, image);
+    let compose = compose(labels, image);
     if own.is_empty() || compose.as_ref().is_some_and(|compose| compose.is_one_off) {
         return Ok(None);
     }
     if let Some((key, intended)) = misspelt(labels, image) {
         return Err(format!("label {}: there is no such label; did you mean {intended:?}?", quoted(key)));
     }
-    let (mut names, mut weight, mut spec) = (Vec::new(), Weight::default(), ServiceSpec::default());
+    let mut names = Vec::new();
+    let mut weight = Weight::default();
+    let mut spec = ServiceSpec::default();
     for (key, value) in own {
         let read = match key {
-            "service" => list::<String>(value).map(|it| names = it),
-            "weight" => one(value).map(|it| weight = it),
-            "ports" => list(value).map(|it| spec.ports = it),
-            "address" => list(value).map(|it| spec.addresses = it),
-            "check" => one(value).map(|it| spec.check = Some(it)),
-            "affinity" => one(value).map(|it| spec.affinity = Some(it)),
-            "inside" => locality(value).map(|it| spec.inside = it),
-            "outside" => locality(value).map(|it| spec.outside = it),
-            "source-ranges" => list(value).map(|it| spec.source_ranges = Some(it)),
-            "client-ip" => one(value).map(|it| spec.client_ip = it),
+            "service" => parse_list::<String>(value).map(|parsed| names = parsed),
+            "weight" => parse_one(value).map(|parsed| weight = parsed),
+            "ports" => parse_list(value).map(|ports| spec.ports = ports),
+            "address" => parse_list(value).map(|addresses| spec.addresses = addresses),
+            "check" => parse_one(value).map(|check| spec.check = Some(check)),
+            "affinity" => parse_one(value).map(|affinity| spec.affinity = Some(affinity)),
+            "inside" => locality(value).map(|inside| spec.inside = inside),
+            "outside" => locality(value).map(|outside| spec.outside = outside),
+            "source-ranges" => parse_list(value).map(|ranges| spec.source_ranges = Some(ranges)),
+            "client-ip" => parse_one(value).map(|client_ip| spec.client_ip = client_ip),
             _ => Err(format!("there is no such label; there are {KEYS}")),
         };
-        read.map_err(|why| format!("label {}: {why}", quoted(&format!("{PREFIX}{key}"))))?;
+        read.map_err(|reason| format!("label {}: {reason}", quoted(&format!("{PREFIX}{key}"))))?;
     }
     if names.is_empty() {
         let implied = compose.as_ref().and_then(|compose| compose.service);
@@ -140,22 +148,26 @@ pub fn role(labels: &Labels, image: &Labels) -> Result<Option<Role>, String> {
     }
 }
 
-/// What is left of labels that have a fault, for each service that they name. Other containers may publish that service's
-/// ports, and these must not stay open to clients that the labels were meant to keep out. Where it cannot be told who
-/// that was, nobody is let in.
+/// Recovers the access restrictions from invalid labels, for each service that the labels name. Other containers may
+/// publish that service's ports, which must not stay open to clients that these labels were meant to exclude. If the
+/// intended restriction cannot be determined, every client is denied.
 pub fn restrictions(labels: &Labels, image: &Labels) -> Vec<(ServiceName, ServiceSpec)> {
-    let (own, compose) = (ours(labels, image), compose(labels, image));
+    let own = selvedge_labels(labels, image);
+    let compose = compose(labels, image);
     if compose.as_ref().is_some_and(|compose| compose.is_one_off) {
         return Vec::new();
     }
-    let (mut must_close, mut ranges, mut names) = (misspelt(labels, image).is_some(), None, None);
+    let mut must_close = misspelt(labels, image).is_some();
+    let mut ranges = None;
+    let mut names = None;
     for (key, value) in own {
         match key {
-            "service" => names = list::<String>(value).ok(),
-            "source-ranges" => ranges = Some(list::<Subnet>(value).unwrap_or_default()),
+            "service" => names = parse_list::<String>(value).ok(),
+            "source-ranges" => ranges = Some(parse_list::<Subnet>(value).unwrap_or_default()),
             "ports" => {
-                let is_bound = |port: &PortMapping| port.published.is_some_and(|at| at.address.is_some());
-                must_close |= list(value).map_or(true, |ports| ports.iter().any(is_bound));
+                let is_bound =
+                    |port: &PortMapping| port.published.is_some_and(|published| published.address.is_some());
+                must_close |= parse_list(value).map_or(true, |ports| ports.iter().any(is_bound));
             }
             _ => must_close |= !HARMLESS_KEYS.contains(&key),
         }
@@ -164,31 +176,31 @@ pub fn restrictions(labels: &Labels, image: &Labels) -> Vec<(ServiceName, Servic
     let names = names.or_else(|| Some(vec![compose.as_ref()?.service?.to_owned()])).unwrap_or_default();
     let project = compose.as_ref().map(|compose| compose.project.as_str());
     // Each service gets a copy of the ranges, so a list of services must not multiply a list of ranges.
-    let ranges = if names.len() * ranges.len() > MOST_ITEMS { Vec::new() } else { ranges };
+    let ranges = if names.len() * ranges.len() > MAX_ITEMS { Vec::new() } else { ranges };
     let services = names.iter().filter_map(|name| service_name(&name.to_lowercase(), project).ok());
     services.map(|service| (service, ServiceSpec::only_restricting(ranges.clone()))).collect()
 }
 
-/// As in DNS, a name with no dot is relative.
+/// As in DNS, a name without a dot is relative, here to the Compose project.
 fn service_name(name: &str, project: Option<&str>) -> Result<ServiceName, String> {
     let name = match project {
         Some(project) if !name.contains('.') => format!("{name}.{project}"),
         _ => name.strip_suffix('.').unwrap_or(name).into(),
     };
-    check_name("service", &name).map(|()| ServiceName::new(name.as_str())).map_err(|why| why.0)
+    check_name("service", &name).map(|()| ServiceName::new(name.as_str())).map_err(|error| error.0)
 }
 
-fn one<T: FromStr<Err: Display>>(text: &str) -> Result<T, String> {
-    text.parse().map_err(|why: T::Err| why.to_string())
+fn parse_one<T: FromStr<Err: Display>>(text: &str) -> Result<T, String> {
+    text.parse().map_err(|error: T::Err| error.to_string())
 }
 
-fn list<T: FromStr<Err: Display>>(text: &str) -> Result<Vec<T>, String> {
+fn parse_list<T: FromStr<Err: Display>>(text: &str) -> Result<Vec<T>, String> {
     let items: Vec<_> =
         text.split(|c: char| c == ',' || c.is_whitespace()).filter(|item| !item.is_empty()).collect();
     match items.len() {
         0 => Err("it is empty".into()),
-        1..=MOST_ITEMS => items.into_iter().map(one).collect(),
-        count => Err(format!("it has {count} items, and the limit is {MOST_ITEMS}; use a services file")),
+        1..=MAX_ITEMS => items.into_iter().map(parse_one).collect(),
+        count => Err(format!("it has {count} items, and the limit is {MAX_ITEMS}; use a services file")),
     }
 }
 
@@ -223,7 +235,7 @@ mod tests {
     }
 
     #[test]
-    fn what_the_image_says_counts_for_nothing() {
+    fn labels_inherited_from_the_image_are_ignored() {
         assert_eq!(services("", "s.service=web;s.ports=443:80;s.nonsense=1"), "");
         assert_eq!(services("s.service=own", "s.service=web;c.project=built"), "own");
         assert_eq!(services("s.service=own;c.config-hash=1", "c.project=built"), "own.built");
@@ -241,7 +253,7 @@ mod tests {
     }
 
     #[test]
-    fn labels_with_a_fault_still_keep_out_whom_they_were_meant_to() {
+    fn invalid_labels_still_restrict_access() {
         for (text, expected) in [
             ("s.service=web;s.ports=80:80;s.source-ranges=10.0.0.0/33", "web []"),
             ("s.service=web;s.ports=80:80;s.source-ranges=", "web []"),
@@ -276,8 +288,8 @@ mod tests {
     }
 
     #[test]
-    fn a_fault_is_named() {
-        for (text, words) in [
+    fn an_error_names_the_invalid_label() {
+        for (text, fragment) in [
             ("s.service=web;s.port=80", "\"selvedge.port\": there is no such label"),
             ("s.service=web;s.ports=80:", "\"selvedge.ports\": port \"80:\""),
             ("s.service=web;s.ports=80;s.source-ranges= ", "it is empty"),
@@ -290,8 +302,8 @@ mod tests {
             ),
             ("s.ports=80", "no label \"selvedge.service\""),
         ] {
-            let why = role(&labels(text), &Labels::new()).unwrap_err();
-            assert!(why.contains(words), "{text}: {why}");
+            let reason = role(&labels(text), &Labels::new()).unwrap_err();
+            assert!(reason.contains(fragment), "{text}: {reason}");
         }
     }
 }

@@ -1,8 +1,8 @@
-//! Docker on one host, and Podman as far as it speaks Docker's API.
+//! Integrates with Docker on one host, and with Podman through its Docker-compatible API.
 //!
-//! The [`driver`] gives containers their links, and needs nothing from the [`Engine`]: dockerd calls it before it
-//! answers calls itself. The [`watcher`] finds out what each [`Container`] is and how it fares. The [`firewall`] keeps
-//! a way open through Docker's rules.
+//! The [`driver`] gives containers their network interfaces. It does not call the [`Engine`] API for that, because
+//! dockerd calls its drivers during startup, before it serves the API. The [`watcher`] tracks the labels and health of
+//! each [`Container`]. The [`firewall`] module lets the cluster's traffic through Docker's iptables rules.
 
 mod container;
 pub mod driver;
@@ -16,5 +16,5 @@ pub mod watcher;
 
 pub use crate::{container::Container, engine::Engine, labels::Role};
 
-/// Of the network driver, and of the IPAM driver.
+/// The name of both the network driver and the IPAM driver.
 pub const DRIVER: &str = "selvedge";

@@ -1,8 +1,8 @@
-//! How dockerd names the network namespaces in which it balances a Swarm's services.
+//! The names of the network namespaces in which dockerd load-balances a Swarm's services.
 
-/// That of the published ports.
+/// The namespace that balances published ports.
 pub const INGRESS: &str = "ingress_sbox";
-/// How that of a network's virtual addresses begins.
+/// The prefix of the namespaces that balance virtual addresses. There is one for each overlay network.
 pub const BALANCER_PREFIX: &str = "lb_";
 
 pub fn balancer(network_id: &str) -> String {

@@ -1,5 +1,6 @@
-//! Follows the containers of one runtime. An event is only a reason to look at its container again, but the word
-//! that one is ending counts at once: a busy runtime takes seconds to say more.
+//! Watches the containers of one runtime. An event normally only triggers a new inspection of its container. The
+//! exception is a stop signal or a process exit, which takes effect immediately, because a busy runtime can take
+//! seconds to answer an inspection.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -22,34 +23,36 @@ use tokio::{
 
 use crate::{Container, Engine, images::Images, inspector::Inspector};
 
-const RETRY: Duration = Duration::from_millis(500);
-/// A container that has failed this many inspections holds up no other, and is tried less often.
-const TRIES: u32 = 20;
-const SLOW_RETRY: Duration = Duration::from_secs(10);
-/// Podman 4 tells of a health check before it has stored the result, so the container is looked at again after these pauses.
-const AFTER_CHECK: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(3)];
-const LISTING_PERIOD: Duration = Duration::from_secs(60);
-/// A runtime that has had no socket for this long is taken to have no containers.
-const ABSENCE: Duration = Duration::from_secs(300);
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
+/// After this many failed inspections, a container no longer delays `is_complete`, and is retried less often.
+const MAX_FAST_RETRIES: u32 = 20;
+const SLOW_RETRY_INTERVAL: Duration = Duration::from_secs(10);
+/// Podman 4 emits a health check's event before it stores the result, so the container is inspected again after these
+/// delays.
+const DELAYS_AFTER_HEALTH_CHECK: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(3)];
+const LIST_INTERVAL: Duration = Duration::from_secs(60);
+/// A runtime whose socket has been missing for this long is assumed to have no containers.
+const MISSING_SOCKET_TIMEOUT: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Inventory {
     /// By id.
     pub containers: BTreeMap<String, Arc<Container>>,
-    /// Whether every container has been looked at once.
+    /// Whether every container has been inspected at least once.
     pub is_complete: bool,
-    /// Whether the runtime answers now.
+    /// Whether the runtime currently responds.
     pub is_reachable: bool,
-    /// Why the runtime cannot be heard, although it has a socket or had containers.
+    /// The reason why the runtime is unreachable. None if it has neither a socket nor known containers, as when it is
+    /// not installed.
     pub error: Option<String>,
-    /// Why some containers cannot be inspected, by id.
+    /// The error for each container whose inspection keeps failing, by id.
     pub unreadable: BTreeMap<String, String>,
-    /// The endpoints that Docker had on our network, some time after this one.
+    /// The endpoints on the Selvedge network, with the time just before Docker was asked for them.
     pub endpoints: Option<(SystemTime, Arc<HashSet<String>>)>,
 }
 
-enum Word {
-    /// `is_first` since the runtime was last out of reach.
+enum Message {
+    /// `is_first` marks the first list since the runtime was last unreachable.
     Listed {
         ids: HashSet<String>,
         is_first: bool,
@@ -60,63 +63,67 @@ enum Word {
         signal: Option<String>,
     },
     Inspected(String, Box<Result<Option<Container>>>),
-    Ended(String, i32),
-    NotRevived(String),
-    Silent(anyhow::Error),
+    Exited(String, i32),
+    StartFailed(String),
+    Unreachable(anyhow::Error),
 }
 
 struct Watcher {
     inspector: Arc<Inspector>,
-    words: UnboundedSender<Word>,
+    messages: UnboundedSender<Message>,
     inventory: Inventory,
-    /// The containers that are being inspected, each with whether it has changed since that began.
+    /// The containers with an inspection in flight, each with whether another event has arrived since it began.
     inspecting: HashMap<String, bool>,
-    /// Those of the first list that have not been, once there is one.
-    unseen: Option<HashSet<String>>,
-    /// Each running container's first process, and the best that its health can be by what has happened to that.
+    /// The containers from the first list that have not been inspected yet. None before that list.
+    uninspected: Option<HashSet<String>>,
+    /// Each running container's init process, and the best health that the container can have, given the stop signals
+    /// and the exit seen for that process.
     processes: HashMap<String, (i32, Health)>,
-    /// How many inspections in a row each has failed.
+    /// The number of consecutive failed inspections of each container.
     failures: HashMap<String, u32>,
-    /// Those that the runtime is being asked to start, or has been.
-    revived: HashSet<String>,
-    last_there: Instant,
+    /// The containers for which a start request is in flight or has succeeded.
+    restarted: HashSet<String>,
+    last_present: Instant,
 }
 
-/// Tells whenever something has changed. `has_endpoints` is for Docker. What it must remember of `images` is kept in that file.
+/// Calls `on_change` whenever the inventory changes. `has_endpoints` is true for Docker, where Selvedge is a network driver.
+/// Image labels are cached in the file `images`.
 pub async fn watch_containers(
     engine: Engine,
     has_endpoints: bool,
     images: PathBuf,
-    tell: impl Fn(Inventory),
+    on_change: impl Fn(Inventory),
 ) -> Infallible {
-    let (inspector, (words, mut heard)) =
-        (Arc::new(Inspector::new(engine, Images::open(images))), mpsc::unbounded_channel());
-    let (inventory, inspecting, unseen, processes, failures, revived) = Default::default();
+    let inspector = Arc::new(Inspector::new(engine, Images::open(images)));
+    let (messages, mut inbox) = mpsc::unbounded_channel();
     let mut watcher = Watcher {
         inspector: inspector.clone(),
-        words: words.clone(),
-        inventory,
-        inspecting,
-        unseen,
-        processes,
-        failures,
-        revived,
-        last_there: Instant::now(),
+        messages: messages.clone(),
+        inventory: Inventory::default(),
+        inspecting: HashMap::new(),
+        uninspected: None,
+        processes: HashMap::new(),
+        failures: HashMap::new(),
+        restarted: HashSet::new(),
+        last_present: Instant::now(),
     };
     tokio::spawn(async move {
         loop {
-            let Err(error) = listen(&inspector, has_endpoints, &words).await;
-            _ = words.send(Word::Silent(error));
-            sleep(RETRY).await;
+            let Err(error) = listen(&inspector, has_endpoints, &messages).await;
+            _ = messages.send(Message::Unreachable(error));
+            sleep(RETRY_INTERVAL).await;
         }
     });
-    let (mut told, mut batch) = (Inventory::default(), Vec::new());
+    let mut reported = Inventory::default();
+    let mut batch = Vec::new();
     loop {
-        heard.recv_many(&mut batch, 256).await;
-        batch.drain(..).for_each(|word| watcher.hear(word));
-        if watcher.inventory != told {
-            told = watcher.inventory.clone();
-            tell(told.clone());
+        inbox.recv_many(&mut batch, 256).await;
+        for message in batch.drain(..) {
+            watcher.handle(message);
+        }
+        if watcher.inventory != reported {
+            reported = watcher.inventory.clone();
+            on_change(reported.clone());
         }
     }
 }
@@ -124,13 +131,14 @@ pub async fn watch_containers(
 async fn listen(
     inspector: &Inspector,
     has_endpoints: bool,
-    words: &UnboundedSender<Word>,
+    messages: &UnboundedSender<Message>,
 ) -> Result<Infallible> {
     let mut events = inspector.engine.stream("/events").await?;
-    let hear = async {
+    let read_events = async {
         loop {
             let event: Value = events.next().await?;
-            let (action, actor) = (event["Action"].as_str().unwrap_or_default(), &event["Actor"]);
+            let action = event["Action"].as_str().unwrap_or_default();
+            let actor = &event["Actor"];
             let id = match event["Type"].as_str() {
                 Some("container") if !action.starts_with("exec") => &actor["ID"],
                 Some("network") if action.ends_with("connect") => &actor["Attributes"]["container"],
@@ -142,10 +150,10 @@ async fn listen(
             };
             let signal = actor["Attributes"]["signal"].as_str().filter(|_| action == "kill").map(Into::into);
             let Some(id) = id.as_str() else { continue };
-            _ = words.send(Word::Event { id: id.into(), signal });
-            // Docker's action also names the result.
+            _ = messages.send(Message::Event { id: id.into(), signal });
+            // Only Podman matches here, because Docker appends the result to the action's name.
             if action == "health_status" {
-                tokio::spawn(remind(id.into(), words.clone()));
+                tokio::spawn(inspect_again_later(id.into(), messages.clone()));
             }
         }
     };
@@ -153,76 +161,81 @@ async fn listen(
         let mut is_first = true;
         loop {
             inspector.forget_networks().await;
-            _ = words
-                .send(Word::Listed { ids: inspector.ids().await?, is_first: std::mem::take(&mut is_first) });
+            _ = messages.send(Message::Listed {
+                ids: inspector.ids().await?,
+                is_first: std::mem::take(&mut is_first),
+            });
             if has_endpoints {
-                _ = words.send(Word::Endpoints(SystemTime::now(), inspector.endpoints().await?));
+                _ = messages.send(Message::Endpoints(SystemTime::now(), inspector.endpoints().await?));
             }
-            sleep(LISTING_PERIOD).await;
+            sleep(LIST_INTERVAL).await;
         }
     };
     tokio::select! {
-    end = hear => end,
-    end = list => end,
+        end = read_events => end,
+        end = list => end,
     }
 }
 
-async fn remind(id: String, words: UnboundedSender<Word>) {
-    for pause in AFTER_CHECK {
-        sleep(pause).await;
-        _ = words.send(Word::Event { id: id.clone(), signal: None });
+async fn inspect_again_later(id: String, messages: UnboundedSender<Message>) {
+    for delay in DELAYS_AFTER_HEALTH_CHECK {
+        sleep(delay).await;
+        _ = messages.send(Message::Event { id: id.clone(), signal: None });
     }
 }
 
 impl Watcher {
-    fn hear(&mut self, word: Word) {
-        match word {
-            Word::Listed { ids, is_first } => {
+    fn handle(&mut self, message: Message) {
+        match message {
+            Message::Listed { ids, is_first } => {
                 let known: HashSet<_> = self.inventory.containers.keys().cloned().collect();
-                let doubtful =
+                let to_inspect =
                     ids.union(&known).filter(|id| is_first || ids.contains(*id) != known.contains(*id));
-                doubtful.for_each(|id| self.inspect(id, Duration::ZERO));
-                self.unseen.get_or_insert(ids);
-                if is_first {
-                    self.revived.clear();
+                for id in to_inspect {
+                    self.inspect(id, Duration::ZERO);
                 }
-                (self.inventory.is_reachable, self.inventory.error, self.last_there) =
-                    (true, None, Instant::now());
+                self.uninspected.get_or_insert(ids);
+                if is_first {
+                    self.restarted.clear();
+                }
+                self.inventory.is_reachable = true;
+                self.inventory.error = None;
+                self.last_present = Instant::now();
             }
-            Word::Endpoints(time, endpoints) => self.inventory.endpoints = Some((time, endpoints.into())),
-            Word::Event { id, signal } => {
-                // Other signals may only ask a server to reload.
+            Message::Endpoints(time, endpoints) => self.inventory.endpoints = Some((time, endpoints.into())),
+            Message::Event { id, signal } => {
+                // Only the stop signal and SIGKILL count. Other signals may just ask a server to reload.
                 if signal
                     .zip(self.inventory.containers.get(&id))
-                    .is_some_and(|(signal, it)| stops(&signal, &it.stop_signal))
+                    .is_some_and(|(signal, container)| is_stop_signal(&signal, &container.stop_signal))
                 {
-                    self.worsen(&id, Health::Stopping);
+                    self.degrade_health(&id, Health::Stopping);
                 }
                 self.inspect(&id, Duration::ZERO);
             }
-            Word::Inspected(id, found) => self.hear_inspected(&id, *found),
-            Word::Ended(id, pid) if self.processes.get(&id).is_some_and(|&(its, _)| its == pid) => {
-                self.worsen(&id, Health::Unwell);
+            Message::Inspected(id, found) => self.handle_inspected(&id, *found),
+            Message::Exited(id, pid) if self.processes.get(&id).is_some_and(|&(known, _)| known == pid) => {
+                self.degrade_health(&id, Health::Unwell);
                 self.inspect(&id, Duration::ZERO);
             }
-            Word::Ended(..) => {}
-            Word::NotRevived(id) => {
-                self.revived.remove(&id);
+            Message::Exited(..) => {}
+            Message::StartFailed(id) => {
+                self.restarted.remove(&id);
                 self.inspect(&id, Duration::ZERO);
             }
-            Word::Silent(error) => self.hear_silence(&error),
+            Message::Unreachable(error) => self.handle_unreachable(&error),
         }
-        self.inventory.is_complete = self.unseen.as_ref().is_some_and(HashSet::is_empty);
+        self.inventory.is_complete = self.uninspected.as_ref().is_some_and(HashSet::is_empty);
     }
 
-    fn hear_silence(&mut self, error: &anyhow::Error) {
+    fn handle_unreachable(&mut self, error: &anyhow::Error) {
         self.inventory.is_reachable = false;
         let has_socket = self.inspector.engine.socket().exists();
         if has_socket || self.inventory.error.is_none() && !self.inventory.containers.is_empty() {
-            self.last_there = Instant::now();
-        } else if self.last_there.elapsed() > ABSENCE {
+            self.last_present = Instant::now();
+        } else if self.last_present.elapsed() > MISSING_SOCKET_TIMEOUT {
             self.inventory.containers.clear();
-            self.unseen = Some(HashSet::new());
+            self.uninspected = Some(HashSet::new());
         }
         self.inventory.error =
             (has_socket || !self.inventory.containers.is_empty()).then(|| format!("{error:#}"));
@@ -234,35 +247,42 @@ impl Watcher {
             return;
         }
         self.inspecting.insert(id.into(), false);
-        let (id, inspector, words) = (id.to_owned(), self.inspector.clone(), self.words.clone());
+        let id = id.to_owned();
+        let inspector = self.inspector.clone();
+        let messages = self.messages.clone();
         tokio::spawn(async move {
             sleep(delay).await;
             let found = inspector.container(&id).await;
-            words.send(Word::Inspected(id, found.into())).is_ok()
+            messages.send(Message::Inspected(id, found.into())).is_ok()
         });
     }
 
-    fn hear_inspected(&mut self, id: &str, found: Result<Option<Container>>) {
+    fn handle_inspected(&mut self, id: &str, found: Result<Option<Container>>) {
         let has_changed = self.inspecting.remove(id) == Some(true);
         let failures = self.failures.remove(id).unwrap_or(0) + 1;
         self.inventory.unreadable.remove(id);
-        if found.is_ok() || failures >= TRIES {
-            self.unseen.iter_mut().for_each(|unseen| _ = unseen.remove(id));
+        if (found.is_ok() || failures >= MAX_FAST_RETRIES)
+            && let Some(uninspected) = &mut self.uninspected
+        {
+            uninspected.remove(id);
         }
         match found {
-            Ok(Some(container)) => self.keep(id, container),
+            Ok(Some(container)) => self.store(id, container),
             Ok(None) => {
                 self.inventory.containers.remove(id);
                 self.processes.remove(id);
             }
-            // The first list will bring it up again.
+            // The runtime is down. The first list after it returns inspects every container again.
             Err(_) if self.inventory.error.is_some() => return,
             Err(error) => {
                 self.failures.insert(id.into(), failures);
                 self.inventory
                     .unreadable
-                    .extend((failures >= TRIES).then(|| (id.into(), format!("{error:#}"))));
-                return self.inspect(id, if failures < TRIES { RETRY } else { SLOW_RETRY });
+                    .extend((failures >= MAX_FAST_RETRIES).then(|| (id.into(), format!("{error:#}"))));
+                return self.inspect(
+                    id,
+                    if failures < MAX_FAST_RETRIES { RETRY_INTERVAL } else { SLOW_RETRY_INTERVAL },
+                );
             }
         }
         if has_changed {
@@ -270,35 +290,41 @@ impl Watcher {
         }
     }
 
-    fn keep(&mut self, id: &str, mut container: Container) {
+    fn store(&mut self, id: &str, mut container: Container) {
         match (container.pid.filter(|_| container.is_ours), self.processes.get(id)) {
             (Some(pid), Some(&(known, best))) if pid == known => {
                 container.health = container.health.max(best)
             }
             (Some(pid), _) => {
                 self.processes.insert(id.into(), (pid, Health::Well));
-                let (id, words) = (id.to_owned(), self.words.clone());
+                let id = id.to_owned();
+                let messages = self.messages.clone();
                 tokio::spawn(async move {
-                    end_of(&id, pid).await.map(|()| words.send(Word::Ended(id, pid)).is_ok())
+                    wait_for_exit(&id, pid).await.map(|()| messages.send(Message::Exited(id, pid)).is_ok())
                 });
             }
             (None, _) => _ = self.processes.remove(id),
         }
-        if container.missed_us && self.revived.insert(id.into()) {
-            tracing::info!("starting container {:?}, which had found no network", container.name);
-            let (engine, id, words) = (self.inspector.engine.clone(), id.to_owned(), self.words.clone());
+        if container.needs_restart && self.restarted.insert(id.into()) {
+            tracing::info!(
+                "starting container {:?}, whose last start failed because the agent was not ready",
+                container.name
+            );
+            let engine = self.inspector.engine.clone();
+            let id = id.to_owned();
+            let messages = self.messages.clone();
             tokio::spawn(async move {
                 if let Err(error) = engine.post(&format!("/containers/{id}/start"), json!({})).await {
                     tracing::warn!("{error:#}");
-                    sleep(SLOW_RETRY).await;
-                    _ = words.send(Word::NotRevived(id));
+                    sleep(SLOW_RETRY_INTERVAL).await;
+                    _ = messages.send(Message::StartFailed(id));
                 }
             });
         }
         self.inventory.containers.insert(id.into(), container.into());
     }
 
-    fn worsen(&mut self, id: &str, health: Health) {
+    fn degrade_health(&mut self, id: &str, health: Health) {
         if let Some(((_, best), container)) =
             self.processes.get_mut(id).zip(self.inventory.containers.get_mut(id))
         {
@@ -308,8 +334,9 @@ impl Watcher {
     }
 }
 
-/// None if the process cannot be watched, as when the runtime has another pid namespace than we.
-async fn end_of(container: &str, pid: i32) -> Option<()> {
+/// Waits for a container's init process to exit. Returns None if the process cannot be watched, as when the runtime is
+/// in a different PID namespace.
+async fn wait_for_exit(container: &str, pid: i32) -> Option<()> {
     let process = pidfd_open(Pid::from_raw(pid)?, PidfdFlags::NONBLOCK).ok()?;
     // SAFETY: an `OwnedFd` has one descriptor, which stays open until it is dropped.
     let process = unsafe { AsyncFd::register(process) }.ok()?;
@@ -317,8 +344,8 @@ async fn end_of(container: &str, pid: i32) -> Option<()> {
     process.readable().await.ok().map(drop)
 }
 
-/// Whether a signal's number is that of a container's stop signal, which is a name or a number.
-fn stops(number: &str, stop_signal: &str) -> bool {
+/// Whether signal `number` is SIGKILL or the container's `stop_signal`, which is given as a name or a number.
+fn is_stop_signal(number: &str, stop_signal: &str) -> bool {
     let names = [
         ("", "15"),
         ("TERM", "15"),

@@ -1,4 +1,4 @@
-//! The way to the API server.
+//! Builds the client for the Kubernetes API server.
 
 use std::{
     path::{Path, PathBuf},
@@ -21,29 +21,34 @@ use tower::{BoxError, ServiceBuilder};
 use crate::kubelet;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// A watch is silent when nothing changes, so only TCP can tell that its server has vanished. It takes four of these.
+/// A watch is silent when nothing changes, so only TCP keepalive can detect a dead server. Detection takes four of
+/// these intervals.
 const KEEPALIVE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, Default)]
 pub struct Access {
-    /// None for the service account of the pod that this runs in.
+    /// None means the service account of the agent's own pod.
     pub kubeconfig: Option<PathBuf>,
-    /// In place of the address in the kubeconfig, or of the one that the kubelet uses.
+    /// Overrides the server address from the kubeconfig, or the one that the kubelet uses.
     pub server: Option<String>,
 }
 
-/// Sends nothing yet. Also returns the server's address.
+/// Returns the client and the server's URL. No request is sent yet.
 pub async fn connect(access: &Access) -> Result<(Client, String)> {
     let mut config = match &access.kubeconfig {
         Some(path) => from_file(path).await.with_context(|| format!("cannot use {}", path.display()))?,
-        None => Config::incluster().context("this is no pod with a service account; give --kubeconfig")?,
+        None => {
+            Config::incluster().context("not running in a pod with a service account; give --kubeconfig")?
+        }
     };
     if let Some(server) = &access.server {
-        config.cluster_url = url(server).context("--api-server")?;
+        config.cluster_url = parse_url(server).context("--api-server")?;
     } else if access.kubeconfig.is_none() {
-        // A pod is only told the ClusterIP, which leads nowhere until a service proxy has run.
+        // A pod's environment names only the API server's ClusterIP, which is unreachable until a service proxy runs.
         match kubelet::server() {
-            Some((server, name)) => (config.cluster_url, config.tls_server_name) = (url(&server)?, name),
+            Some((server, name)) => {
+                (config.cluster_url, config.tls_server_name) = (parse_url(&server)?, name)
+            }
             None => tracing::warn!(
                 "the kubelet's kubeconfig was not found, so the API server is called at its ClusterIP, \
                  which works only while some service proxy serves it; give --api-server"
@@ -51,25 +56,26 @@ pub async fn connect(access: &Access) -> Result<(Client, String)> {
         }
     }
     let server = config.cluster_url.to_string().trim_end_matches('/').to_owned();
-    Ok((client(&config).context("cannot use the credentials for the API server")?, server))
+    Ok((build_client(&config).context("cannot use the credentials for the API server")?, server))
 }
 
 async fn from_file(path: &Path) -> Result<Config> {
     Ok(Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &KubeConfigOptions::default()).await?)
 }
 
-fn url(text: &str) -> Result<Uri> {
+fn parse_url(text: &str) -> Result<Uri> {
     let text = text.trim();
-    let whole = if text.contains("://") { text.into() } else { format!("https://{text}") };
-    let url: Uri =
-        whole.parse().with_context(|| format!("{text:?} is not a URL such as https://192.0.2.1:6443"))?;
+    let with_scheme = if text.contains("://") { text.into() } else { format!("https://{text}") };
+    let url: Uri = with_scheme
+        .parse()
+        .with_context(|| format!("{text:?} is not a URL such as https://192.0.2.1:6443"))?;
     ensure!(url.scheme_str() == Some("https"), "{text:?} must use https");
     ensure!(url.host().is_some_and(|host| !host.is_empty()), "{text:?} names no host");
     Ok(url)
 }
 
-/// As `kube` would build it, but with TCP keepalive, and never through a proxy.
-fn client(config: &Config) -> Result<Client> {
+/// Builds the same client as `kube` does, except that it has TCP keepalive and never uses a proxy.
+fn build_client(config: &Config) -> Result<Client> {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
@@ -94,8 +100,8 @@ fn client(config: &Config) -> Result<Client> {
     Ok(Client::new(service, config.default_namespace))
 }
 
-/// An error of `kube` in one line, without the causes that it repeats.
-pub fn explain(error: &anyhow::Error) -> String {
+/// Formats a `kube` error as one line. The full chain of causes would repeat the same message.
+pub fn error_message(error: &anyhow::Error) -> String {
     match error.downcast_ref::<kube::Error>() {
         Some(kube::Error::Api(status)) if !status.message.is_empty() => status.message.clone(),
         Some(kube::Error::Api(status)) => format!("HTTP status {}", status.code),

@@ -1,8 +1,8 @@
-//! The HTTP ports at which load balancers ask: the node's `/healthz` and `/livez`, and each service's
+//! Serves the health checks of load balancers: the node's `/healthz` and `/livez`, and each Service's
 //! `healthCheckNodePort`.
 //!
-//! They are shared with the agent that this one is to replace, and with no other process, so that there is no gap. One
-//! that another program has, such as kube-proxy, is taken as soon as it is free.
+//! The ports are shared with the agent that this one replaces, so an upgrade leaves no gap. They are never shared with
+//! another program. If one such as kube-proxy holds a port, binding is retried until the port is free.
 
 use std::{
     cell::LazyCell,
@@ -32,29 +32,33 @@ use tokio::{
 
 use crate::mirror::Mirror;
 
-const RETRY: Duration = Duration::from_millis(100);
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(3);
-/// Of all ports together.
-const MOST_CONNECTIONS: usize = 2048;
-/// How many connections in a port's backlog are still answered when it closes.
-const LAST_CONNECTIONS: usize = 128;
+/// The limit across all health ports.
+const MAX_CONNECTIONS: usize = 2048;
+/// How many connections from a port's accept backlog are still served when the port closes.
+const MAX_BACKLOG_DRAIN: usize = 128;
 
-/// Returns when `stop` has resolved and all who had already called are answered.
+/// Returns once `stop` has resolved and every accepted connection has been served.
 pub async fn serve(
     mirror: &Sender<Mirror>,
     has_predecessor: impl Fn() -> bool,
     stop: impl Future<Output = ()>,
 ) {
-    let handlers = Handlers::new(descriptors::budget(25, MOST_CONNECTIONS), CONNECTION_TIMEOUT);
-    let (mut changes, mut stop, mut tasks) = (mirror.subscribe(), pin!(stop), JoinSet::new());
-    // Dropping a value closes its port.
+    let handlers = Handlers::new(descriptors::budget(25, MAX_CONNECTIONS), CONNECTION_TIMEOUT);
+    let mut changes = mirror.subscribe();
+    let mut stop = pin!(stop);
+    let mut tasks = JoinSet::new();
+    // Dropping a sender closes its port.
     let mut open: HashMap<u16, oneshot::Sender<Infallible>> = HashMap::new();
-    let mut lacking = HashSet::new();
+    let mut unbound = HashSet::new();
     loop {
         let wanted: HashSet<_> = changes.borrow_and_update().health_ports().collect();
         open.retain(|port, _| wanted.contains(port));
-        let warn = |port, warning| mirror.send_if_modified(|mirror| mirror.warn_of_port(port, warning));
-        lacking.drain().filter(|port| !wanted.contains(port)).for_each(|port| _ = warn(port, None));
+        let warn = |port, warning| mirror.send_if_modified(|mirror| mirror.set_port_warning(port, warning));
+        for port in unbound.drain().filter(|port| !wanted.contains(port)) {
+            warn(port, None);
+        }
         let sharing =
             LazyCell::new(
                 || if has_predecessor() { Sharing::WithPredecessor } else { Sharing::WithSuccessor },
@@ -68,8 +72,8 @@ pub async fn serve(
                     warn(port, None);
                 }
                 Err(error) => {
-                    lacking.insert(port);
-                    warn(port, Some(excuse(port, &error)));
+                    unbound.insert(port);
+                    warn(port, Some(bind_warning(port, &error)));
                 }
             }
         }
@@ -77,7 +81,7 @@ pub async fn serve(
             () = &mut stop => break,
             _ = changes.changed() => {}
             Some(_) = tasks.join_next() => {}
-            () = sleep(RETRY), if !lacking.is_empty() => {}
+            () = sleep(RETRY_INTERVAL), if !unbound.is_empty() => {}
         }
     }
     drop(open);
@@ -85,7 +89,7 @@ pub async fn serve(
     handlers.finish().await;
 }
 
-fn excuse(port: u16, error: &io::Error) -> String {
+fn bind_warning(port: u16, error: &io::Error) -> String {
     match error.kind() {
         io::ErrorKind::AddrInUse => {
             format!(
@@ -96,7 +100,7 @@ fn excuse(port: u16, error: &io::Error) -> String {
     }
 }
 
-/// In both families, or in IPv4 if the kernel has no other.
+/// Listens on IPv4 and IPv6, or only on IPv4 if the kernel has no IPv6.
 fn listen(port: u16, sharing: Sharing) -> io::Result<TcpListener> {
     let listener = match bind::tcp((Ipv6Addr::UNSPECIFIED, port).into(), sharing) {
         Err(error) if Errno::from_io_error(&error) == Some(Errno::AFNOSUPPORT) => {
@@ -115,38 +119,41 @@ async fn accept(
 ) {
     tokio::select! {
         _ = closed => {}
-        _ = handlers.serve(&listener, |stream, _| converse(stream, mirror.clone())) => {}
+        _ = handlers.serve(&listener, |stream, _| serve_connection(stream, mirror.clone())) => {}
     }
-    // Closing the port would reset those that the kernel has accepted for us.
+    // Closing the listener would reset the connections in its backlog, so accept those first.
     let waiting =
-        Vec::from_iter(std::iter::from_fn(|| SockRef::from(&listener).accept().ok()).take(LAST_CONNECTIONS));
+        Vec::from_iter(std::iter::from_fn(|| SockRef::from(&listener).accept().ok()).take(MAX_BACKLOG_DRAIN));
     drop(listener);
     for (socket, peer) in waiting {
         if let Some(peer) = peer.as_socket()
             && let Ok(stream) = socket.set_nonblocking(true).and_then(|()| TcpStream::from_std(socket.into()))
         {
-            handlers.spawn(peer.ip().to_canonical(), |_| converse(stream, mirror.clone())).await;
+            handlers.spawn(peer.ip().to_canonical(), |_| serve_connection(stream, mirror.clone())).await;
         }
     }
 }
 
-async fn converse(stream: TcpStream, mirror: Sender<Mirror>) {
-    let Ok(at) = stream.local_addr() else { return };
-    http::serve_request(stream, |path| std::future::ready(answer(&mirror.borrow(), at, path))).await;
+async fn serve_connection(stream: TcpStream, mirror: Sender<Mirror>) {
+    let Ok(local) = stream.local_addr() else { return };
+    http::serve_request(stream, |path| std::future::ready(respond(&mirror.borrow(), local, path))).await;
 }
 
-/// The bodies have kube-proxy's fields, which people's scripts read.
-fn answer(mirror: &Mirror, at: SocketAddr, path: &str) -> hyper::http::Result<Response<String>> {
-    let (is_live, response) = (mirror.is_live(Instant::now()), Response::builder());
+/// The response bodies have the same fields as kube-proxy's, because operators' scripts parse them.
+fn respond(mirror: &Mirror, local: SocketAddr, path: &str) -> hyper::http::Result<Response<String>> {
+    let is_live = mirror.is_live(Instant::now());
+    let response = Response::builder();
     let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
-    let mut own = json!({ "healthy": is_live, "lastUpdated": now, "currentTime": now });
-    let service = mirror.checked_at(at.port()).filter(|_| mirror.opens_node_ports_at(at.ip().to_canonical()));
-    let (response, is_well, body): (_, _, Value) =
-        match (at.port() == mirror.settings.health_port, path, service) {
-            (true, "/livez", _) => (response, is_live, own),
+    let mut node_body = json!({ "healthy": is_live, "lastUpdated": now, "currentTime": now });
+    let service = mirror
+        .service_checked_at(local.port())
+        .filter(|_| mirror.opens_node_ports_at(local.ip().to_canonical()));
+    let (response, is_healthy, body): (_, _, Value) =
+        match (local.port() == mirror.settings.health_port, path, service) {
+            (true, "/livez", _) => (response, is_live, node_body),
             (true, "/healthz", _) => {
-                own["nodeEligible"] = mirror.is_eligible().into();
-                (response, is_live && mirror.is_eligible(), own)
+                node_body["nodeEligible"] = mirror.is_eligible().into();
+                (response, is_live && mirror.is_eligible(), node_body)
             }
             (false, _, Some((service, count))) => {
                 let (namespace, name) = service.split_once('/').unwrap_or_default();
@@ -158,7 +165,7 @@ fn answer(mirror: &Mirror, at: SocketAddr, path: &str) -> hyper::http::Result<Re
             _ => return response.status(StatusCode::NOT_FOUND).body(String::new()),
         };
     response
-        .status(if is_well { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE })
+        .status(if is_healthy { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE })
         .header("Content-Type", "application/json")
         .header("X-Content-Type-Options", "nosniff")
         .body(body.to_string())

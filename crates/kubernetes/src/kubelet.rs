@@ -1,5 +1,5 @@
-//! Finds out where this node's kubelet reaches the API server. It takes the node's process ids (`hostPID`), and
-//! uses nothing of the kubelet's credentials.
+//! Finds the API server address that this node's kubelet uses. This needs the host's PID namespace (`hostPID`). The
+//! kubelet's credentials are not used.
 
 use std::{
     fs::{self, File},
@@ -11,35 +11,36 @@ use std::{
 use kube::config::Kubeconfig;
 use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 
-/// For a kubelet that is part of another program.
-const USUAL_FILES: [&str; 4] = [
+/// Well-known kubeconfig paths, for a kubelet that is embedded in another program, as in k3s.
+const WELL_KNOWN_KUBECONFIGS: [&str; 4] = [
     "/var/lib/rancher/k3s/agent/kubelet.kubeconfig",
     "/var/snap/microk8s/current/credentials/kubelet.config",
     "/etc/kubernetes/kubelet.conf",
     "/var/lib/kubelet/kubeconfig",
 ];
 
-/// The server's URL, and the name to expect in its certificate if that is another.
+/// Returns the server's URL, and the TLS server name if the kubeconfig overrides it.
 pub fn server() -> Option<(String, Option<String>)> {
     let processes = fs::read_dir("/proc").ok()?.flatten().map(|entry| entry.path());
-    let named = processes.filter(|process| is_kubelet(process)).filter_map(|process| {
+    let from_flags = processes.filter(|process| is_kubelet(process)).filter_map(|process| {
         let file = kubeconfig_flag(&fs::read_to_string(process.join("cmdline")).ok()?)?;
         let file = fs::read_link(process.join("cwd")).unwrap_or_default().join(file);
         Some((process, file))
     });
-    let usual = USUAL_FILES.map(|file| (PathBuf::from("/proc/1"), PathBuf::from(file)));
-    named.chain(usual).find_map(|(process, file)| server_in(&read_as(&process, &file).ok()?))
+    let well_known = WELL_KNOWN_KUBECONFIGS.map(|file| (PathBuf::from("/proc/1"), PathBuf::from(file)));
+    from_flags.chain(well_known).find_map(|(process, file)| server_in(&read_as(&process, &file).ok()?))
 }
 
-/// Any pod can call a process of its own "kubelet".
+/// Any pod can name its own process "kubelet", so the process must also be root's and in the host's PID namespace.
 fn is_kubelet(process: &Path) -> bool {
-    let pids = |process: &Path| fs::read_link(process.join("ns/pid")).ok();
+    let pid_namespace = |process: &Path| fs::read_link(process.join("ns/pid")).ok();
     fs::read_to_string(process.join("comm")).is_ok_and(|name| name.trim() == "kubelet")
         && fs::metadata(process).is_ok_and(|directory| directory.uid() == 0)
-        && pids(process).is_some_and(|its| Some(its) == pids("/proc/self".as_ref()))
+        && pid_namespace(process)
+            .is_some_and(|namespace| Some(namespace) == pid_namespace("/proc/self".as_ref()))
 }
 
-/// The last one counts.
+/// Returns the value of `--kubeconfig`. If the flag is repeated, the last value wins.
 fn kubeconfig_flag(command_line: &str) -> Option<String> {
     let words: Vec<_> = command_line.split('\0').collect();
     let value = |(index, word): (usize, &&str)| match word.strip_prefix("--kubeconfig")? {
@@ -49,7 +50,7 @@ fn kubeconfig_flag(command_line: &str) -> Option<String> {
     words.iter().enumerate().rev().find_map(value)
 }
 
-/// Symbolic links mean what they mean to the process.
+/// Reads `file` as `process` would see it: symbolic links are resolved inside that process's root directory.
 fn read_as(process: &Path, file: &Path) -> io::Result<String> {
     let root = File::open(process.join("root"))?;
     let opened = openat2(root, file, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::IN_ROOT)?;

@@ -1,8 +1,9 @@
-//! Translates a Kubernetes cluster into the model, and does what else Kubernetes expects of a node's network.
+//! Translates a Kubernetes cluster into the model, and does the other jobs that Kubernetes expects of a node's network.
 //!
-//! One [`watch`] for each kind of [`objects`] feeds the [`mirror`], which is free of I/O. The agent takes changes
-//! out of it through a [`Feed`], and puts in how the node stands. The [`health`] ports and the [`report`] to the
-//! Node answer from the mirror alone, so they work while another agent still has the kernel.
+//! One [`watch`] for each kind of [`objects`] updates the [`mirror`], a local copy of the cluster that does no I/O.
+//! Through a [`Feed`], the agent takes changes from the mirror and stores the node's state in it. The [`health`] ports
+//! and the [`report`] on the Node read only the mirror, so they work while a previous agent still owns the kernel
+//! state.
 
 mod client;
 mod health;
@@ -27,18 +28,19 @@ pub use crate::{
     settings::{HEALTH_PORT, Interface, NodePortAddresses, NodeState, Readiness, Settings},
 };
 
-/// The agent's end of the mirror. Changes that it does not take are merged, so they never pile up.
+/// The agent's handle to the mirror. Changes that the agent has not taken yet are merged per object, so they never pile
+/// up.
 #[derive(Clone)]
 pub struct Feed(Sender<Mirror>);
 
 impl Feed {
-    /// `node_state` holds until the agent says otherwise.
+    /// `node_state` is the initial value, until [`set_node_state`](Self::set_node_state) replaces it.
     pub fn new(settings: Settings, node_state: NodeState) -> Self {
         Self(Sender::new(Mirror::new(settings, node_state)))
     }
 
-    /// Follows the cluster, answers load balancers and reports to the Node, until `stop` resolves.
-    /// `has_predecessor` says whether another agent has the node, whose health ports this one may then share.
+    /// Watches the cluster, serves health checks and updates the Node, until `stop` resolves. `has_predecessor` returns
+    /// whether another agent still runs on the node, in which case the two share the health ports.
     pub async fn run(
         &self,
         client: &Client,
@@ -46,18 +48,18 @@ impl Feed {
         stop: impl Future<Output = ()>,
     ) {
         let mirror = &self.0;
-        let follow = async {
+        let background = async {
             tokio::join!(
                 watch::follow::<objects::Node>(client, mirror),
                 watch::follow::<objects::Service>(client, mirror),
-                watch::follow::<objects::Slice>(client, mirror),
-                watch::follow::<objects::ServiceRange>(client, mirror),
-                watch::follow::<objects::Policy>(client, mirror),
-                report::keep_up(client, mirror),
+                watch::follow::<objects::EndpointSlice>(client, mirror),
+                watch::follow::<objects::ServiceCidr>(client, mirror),
+                watch::follow::<objects::NetworkPolicy>(client, mirror),
+                report::reconcile_node(client, mirror),
             )
         };
         tokio::select! {
-            _ = follow => {}
+            _ = background => {}
             () = health::serve(mirror, has_predecessor, stop) => {}
         }
     }
@@ -71,7 +73,7 @@ impl Feed {
         }
     }
 
-    /// The network and the nodes, before anything was taken.
+    /// Returns the pending changes to the network and the nodes, without consuming them.
     pub fn preview(&self) -> Vec<Change> {
         self.0.borrow().preview()
     }
@@ -85,17 +87,17 @@ impl Feed {
         update
     }
 
-    /// Why the API server is not heard, if it is not.
+    /// The reason why the mirror may be out of date, or None while every watch works.
     pub fn stale(&self) -> Option<String> {
         self.0.borrow().stale()
     }
 
-    /// Whether the last try to open the health port found it taken.
+    /// Whether the last attempt to bind the node's health port failed.
     pub fn lacks_health_port(&self) -> bool {
         self.0.borrow().lacks_health_port()
     }
 
-    /// Sets or clears a warning of this node's on a topic.
+    /// Sets or clears this node's warning about `topic`.
     pub fn warn(&self, topic: &str, warning: Option<String>) {
         self.0.send_if_modified(|mirror| mirror.warn(topic, warning));
     }
@@ -109,9 +111,9 @@ impl Feed {
     }
 }
 
-/// Tells whether that changed it.
-fn set<T: PartialEq>(place: &mut T, new: T) -> bool {
-    let differs = *place != new;
-    *place = new;
+/// Assigns `new` to `target`, and returns whether the value changed.
+fn set<T: PartialEq>(target: &mut T, new: T) -> bool {
+    let differs = *target != new;
+    *target = new;
     differs
 }

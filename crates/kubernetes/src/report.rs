@@ -1,4 +1,4 @@
-//! Keeps this Node's `NetworkUnavailable` condition and our annotation true. It writes only when one is not.
+//! Keeps this Node's `NetworkUnavailable` condition and overlay annotation up to date. Writes only when one is wrong.
 
 use std::{
     convert::Infallible,
@@ -21,17 +21,17 @@ use tokio::{
 
 use crate::{
     Readiness,
-    client::explain,
+    client::error_message,
     mirror::Mirror,
     objects::{ANNOTATION, CONDITION, Condition, Kind, Node},
 };
 
-/// Long enough for the watch to bring a write back. Writes that do not stick are ever further apart.
+/// Long enough for the watch to deliver the result of a write. The delay grows while writes fail or are undone.
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const TIMEOUT: Duration = Duration::from_secs(30);
 
-pub async fn keep_up(client: &Client, mirror: &Sender<Mirror>) -> Infallible {
+pub async fn reconcile_node(client: &Client, mirror: &Sender<Mirror>) -> Infallible {
     let (mut changes, mut pause, mut rested) = (mirror.subscribe(), FIRST_PAUSE, None::<Instant>);
     let name = mirror.borrow().settings.node.clone();
     let warn = |warning| mirror.send_if_modified(|mirror| mirror.warn("report", warning));
@@ -44,9 +44,9 @@ pub async fn keep_up(client: &Client, mirror: &Sender<Mirror>) -> Infallible {
         };
         let written = write(client, name.as_str(), patch).await;
         warn(
-            written
-                .err()
-                .map(|error| format!("cannot tell its Node that the network is up: {}", explain(&error))),
+            written.err().map(|error| {
+                format!("cannot tell its Node that the network is up: {}", error_message(&error))
+            }),
         );
         pause = if rested.is_some_and(|rested| rested.elapsed() < LONGEST_PAUSE) {
             LONGEST_PAUSE.min(2 * pause)
@@ -58,7 +58,8 @@ pub async fn keep_up(client: &Client, mirror: &Sender<Mirror>) -> Infallible {
     }
 }
 
-/// The status subresource takes changes to annotations too, which spares the right to change a Node's spec.
+/// The status subresource also accepts changes to annotations, so the agent needs no permission to change a Node's
+/// spec.
 async fn write(client: &Client, node: &str, patch: Value) -> Result<String> {
     let request = Request::new(Node::PATH).patch_subresource(
         "status",
@@ -72,22 +73,22 @@ async fn write(client: &Client, node: &str, patch: Value) -> Result<String> {
         .context("the API server does not answer")??)
 }
 
-/// Takes the annotation off a Node, and the condition if it is ours.
+/// Removes the annotation from a Node, and the condition too if Selvedge set it.
 pub async fn clear_node_status(client: &Client, node: &str) -> Result<()> {
-    let explained = |error| anyhow!(explain(&error));
-    let left = write(client, node, json!({ "metadata": { "annotations": { ANNOTATION: null } } })).await;
-    let (_, left) = serde_json::from_str::<Node>(&left.map_err(explained)?)?.digest();
-    if left.condition.is_some_and(|condition| condition.is_ours()) {
+    let explained = |error| anyhow!(error_message(&error));
+    let patched = write(client, node, json!({ "metadata": { "annotations": { ANNOTATION: null } } })).await;
+    let (_, patched) = serde_json::from_str::<Node>(&patched.map_err(explained)?)?.into_info();
+    if patched.condition.is_some_and(|condition| condition.is_ours()) {
         let removal = json!({ "status": { "conditions": [{ "type": CONDITION, "$patch": "delete" }] } });
         write(client, node, removal).await.map_err(explained)?;
     }
     Ok(())
 }
 
-/// None if the Node is as it should be.
+/// Returns the patch that brings the Node up to date, or None if no change is needed or the mirror is stale.
 fn patch(mirror: &Mirror) -> Option<Value> {
-    let (own, readiness) =
-        (mirror.own_node().filter(|_| mirror.stale().is_none())?, mirror.node_state.readiness.as_ref()?);
+    let own = mirror.own_node().filter(|_| mirror.stale().is_none())?;
+    let readiness = mirror.node_state.readiness.as_ref()?;
     let condition = |status: &str, reason: &str, message: &str| {
         Some(Condition {
             kind: CONDITION.into(),
@@ -96,16 +97,17 @@ fn patch(mirror: &Mirror) -> Option<Value> {
             message: message.into(),
         })
     };
-    let (announcement, condition) = match readiness {
+    let (overlay, condition) = match readiness {
         Readiness::Up => {
-            (mirror.own_announcement(), condition("False", "SelvedgeIsUp", "Selvedge carries its pods"))
+            (mirror.own_overlay(), condition("False", "SelvedgeIsUp", "Selvedge carries its pods"))
         }
         Readiness::TakingOver => {
             let message = "It still needs the former pod network; `selvedge status` says for which nodes";
-            (mirror.own_announcement(), condition("False", "SelvedgeIsTakingOver", message))
+            (mirror.own_overlay(), condition("False", "SelvedgeIsTakingOver", message))
         }
-        Readiness::Refusing(why) => (None, condition("True", "SelvedgeRefusesPods", why)),
-        // The condition is the pod network's, once no word of ours stands in it.
+        Readiness::Refusing(reason) => (None, condition("True", "SelvedgeRefusesPods", reason)),
+        // In this mode the pod network owns the condition. It is written only to replace a value that Selvedge set
+        // earlier.
         Readiness::ServicesOnly => {
             let is_ours = own.condition.as_ref().is_some_and(Condition::is_ours);
             (
@@ -116,12 +118,12 @@ fn patch(mirror: &Mirror) -> Option<Value> {
         }
     };
     let mut patch = json!({});
-    if own.announcement != announcement.map(Ok) {
-        let text = announcement.map(|announcement| json!(announcement).to_string());
+    if own.overlay != overlay.map(Ok) {
+        let text = overlay.map(|overlay| json!(overlay).to_string());
         patch["metadata"]["annotations"][ANNOTATION] = text.into();
     }
     if let Some(Condition { kind, status, reason, message }) =
-        condition.filter(|it| Some(it) != own.condition.as_ref())
+        condition.filter(|condition| Some(condition) != own.condition.as_ref())
     {
         let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
         let mut written = json!({ "type": kind, "status": status, "reason": reason, "message": message });

@@ -1,33 +1,33 @@
-//! What the agent tells the adapter: its operator's choices, and how the node is.
+//! The mirror's inputs from the agent: the operator's settings and the node's current state.
 
 use std::{net::IpAddr, str::FromStr, time::Instant};
 
 use ipnet::IpNet;
 use selvedge_model::{Invalid, NodeName, Subnet, Vxlan};
 
-/// Where cloud load balancers ask whether a node may be sent traffic.
+/// The port on which cloud load balancers check whether a node can receive traffic.
 pub const HEALTH_PORT: u16 = 10256;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub node: NodeName,
-    /// Whether another network carries the pods.
+    /// Whether another CNI plugin provides the pod network.
     pub services_only: bool,
     pub vxlan: Vxlan,
-    /// Where pods have their addresses. If it is empty, in the nodes' `podCIDRs`.
+    /// The ranges of pod addresses. If empty, the nodes' `podCIDRs` are used.
     pub workloads: Vec<Subnet>,
-    /// In place of the Node's own.
+    /// Overrides the address in the Node's status.
     pub address: Option<IpAddr>,
     pub direct_routing: bool,
     pub node_ports: NodePortAddresses,
-    /// 0 for none.
+    /// 0 disables the node's health port.
     pub health_port: u16,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum NodePortAddresses {
     All,
-    /// The Node's own, one for each family.
+    /// The Node's primary addresses, one for each IP family.
     Primary,
     Within(Vec<Subnet>),
 }
@@ -59,19 +59,19 @@ pub struct Interface {
 pub struct NodeState {
     /// Whether the kernel serves the cluster's Services.
     pub serving: bool,
-    /// Since when it cannot be brought up to date.
+    /// When kernel updates began to fail. None while they succeed.
     pub failing_since: Option<Instant>,
-    /// None while there is nothing to tell the Node.
+    /// None while there is nothing to report in the Node's condition.
     pub readiness: Option<Readiness>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Readiness {
-    /// The node has no overlay of ours, and is not meant to.
+    /// Selvedge serves only Services on this node, and runs no overlay.
     ServicesOnly,
     Up,
-    /// It takes pods, but still reaches some node through the former network.
+    /// The node accepts pods, but still reaches some other node through the previous pod network.
     TakingOver,
-    /// It refuses pods, for this reason.
+    /// The node refuses new pods, for the given reason.
     Refusing(String),
 }

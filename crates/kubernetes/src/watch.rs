@@ -1,8 +1,8 @@
-//! Follows one kind of object: a complete list, then its changes.
+//! Lists one kind of object, and then watches it for changes.
 //!
-//! A watch that was only cut, as by a load balancer that closes idle connections, is resumed at once. After any other
-//! break comes a complete list. The server may have been restored to an earlier state meanwhile, and would then be
-//! silent about everything up to the revision that we last saw.
+//! A watch whose connection was merely closed, as by a load balancer's idle timeout, is resumed immediately. Any other
+//! failure is followed by a full list, because the API server may have been restored from a backup in the meantime. A
+//! resumed watch would then miss every change up to the last resource version seen.
 
 use std::{
     convert::Infallible,
@@ -31,38 +31,39 @@ use tokio::{
 };
 
 use crate::{
-    client::explain,
+    client::error_message,
     mirror::{Mirror, Mirrored},
     objects::{self, Item},
 };
 
-const PAGE: u32 = 500;
+const PAGE_SIZE: u32 = 500;
 const PAGE_TIMEOUT: Duration = Duration::from_secs(90);
 /// How long the server is asked to keep one watch open.
 const WATCH_SECONDS: u32 = 290;
 const SHORTEST_WATCH: Duration = Duration::from_secs(1);
-/// Whatever cut a watch may also be cutting the connections that the next ones take.
-const BRIEF_WATCHES: u32 = 2;
+/// How many watches in a row may end within [`SHORTEST_WATCH`] before a full list. Whatever closed one connection may
+/// also be closing the pooled connections that the next watches use.
+const MAX_SHORT_WATCHES: u32 = 2;
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
-/// After a list that was served: those are what is expensive for a server in trouble.
+/// The limit after a successful list. It is higher because lists are what is expensive for an overloaded server.
 const LONGEST_PAUSE_AFTER_LIST: Duration = Duration::from_secs(30);
-/// For a kind that we can do without, and that the server does not have or does not let us see.
+/// The limit for an optional kind that the server does not have, or denies access to.
 const DENIED_PAUSE: Duration = Duration::from_secs(300);
 
 #[derive(Deserialize)]
 struct Page<'a> {
-    metadata: Position,
+    metadata: ListMetadata,
     #[serde(borrow)]
     items: Option<Vec<&'a RawValue>>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Position {
+struct ListMetadata {
     resource_version: String,
     #[serde(default, rename = "continue")]
-    rest: String,
+    continue_token: String,
 }
 
 #[derive(Deserialize)]
@@ -90,48 +91,51 @@ pub async fn follow<K: Mirrored>(client: &Client, mirror: &Sender<Mirror>) -> In
             Some(kube::Error::Api(status)) => status.code,
             _ => 0,
         };
-        let why = format!("cannot follow the {}: {}", K::PLURAL, explain(&error));
+        let reason = format!("cannot follow the {}: {}", K::PLURAL, error_message(&error));
         let can_do_without = K::IS_OPTIONAL && matches!(code, 403 | 404);
         let longest = if can_do_without { DENIED_PAUSE } else { longest };
         pause =
             if started.elapsed() > LONGEST_PAUSE_AFTER_LIST { FIRST_PAUSE } else { longest.min(2 * pause) };
         if can_do_without {
-            // A server that is starting refuses everything for a moment.
+            // An API server denies every request for a moment while it starts, so a brief denial causes no warning.
             let is_settled = code == 403 && (!was_served || pause > LONGEST_PAUSE_AFTER_LIST);
-            mirror.send_modify(|mirror| mirror.do_without::<K>(is_settled.then_some(why)));
+            mirror.send_modify(|mirror| mirror.skip_optional::<K>(is_settled.then_some(reason)));
         } else {
-            mirror.send_if_modified(|mirror| mirror.lose::<K>(why));
+            mirror.send_if_modified(|mirror| mirror.set_watch_error::<K>(reason));
         }
-        // Spread out, so that a restarted server is not called by all at once.
+        // Jitter keeps all agents from calling a restarted server at the same moment.
         let chance = RandomState::new().hash_one(()) as u8;
         sleep(pause.mul_f32(0.5 + f32::from(chance) / 512.0)).await;
     }
 }
 
 async fn list<K: Mirrored>(client: &Client) -> Result<(Vec<Item<K>>, String)> {
-    let (mut items, mut text) = (Vec::new(), fetch_page::<K>(client, None).await?);
+    let mut items = Vec::new();
+    let mut text = fetch_page::<K>(client, None).await?;
     loop {
         let Page { metadata, items: objects } = serde_json::from_str(&text)?;
         let read = async {
             for object in objects.into_iter().flatten() {
                 items.push(objects::read::<K>(object)?.1);
-                // So that the next page is fetched meanwhile.
+                // Yield, so that the request for the next page makes progress meanwhile.
                 yield_now().await;
             }
             anyhow::Ok(())
         };
-        if metadata.rest.is_empty() {
+        if metadata.continue_token.is_empty() {
             read.await?;
             return Ok((items, metadata.resource_version));
         }
-        (text, ()) = tokio::try_join!(fetch_page::<K>(client, Some(metadata.rest)), read)?;
+        (text, ()) = tokio::try_join!(fetch_page::<K>(client, Some(metadata.continue_token)), read)?;
     }
 }
 
-/// With no resource version, so that a server that lags behind the others cannot take the kernel back.
+/// No resource version is given, which forces a consistent read. Otherwise an API server that lags behind the others
+/// could roll the kernel back to an older state.
 async fn fetch_page<K: Mirrored>(client: &Client, continue_token: Option<String>) -> Result<String> {
     let label_selector = K::SELECTOR.map(Into::into);
-    let parameters = ListParams { label_selector, limit: Some(PAGE), continue_token, ..Default::default() };
+    let parameters =
+        ListParams { label_selector, limit: Some(PAGE_SIZE), continue_token, ..Default::default() };
     let request = if K::METADATA_ONLY { Request::list_metadata } else { Request::list };
     let text = client.request_text(request(&Request::new(K::PATH), &parameters)?);
     Ok(timeout(PAGE_TIMEOUT, text).await.ok().context("the API server does not answer")??)
@@ -143,30 +147,34 @@ async fn watch<K: Mirrored>(
     mut version: String,
 ) -> Result<Infallible> {
     let parameters = WatchParams { label_selector: K::SELECTOR.map(Into::into), ..Default::default() };
-    let (parameters, mut brief) = (parameters.timeout(WATCH_SECONDS), 0);
+    let parameters = parameters.timeout(WATCH_SECONDS);
+    let mut short_watches = 0;
     loop {
         let started = Instant::now();
-        let one = async {
+        let one_watch = async {
             let request = if K::METADATA_ONLY { Request::watch_metadata } else { Request::watch };
             let request = request(&Request::new(K::PATH), &parameters, &version)?;
-            let (mut lines, mut line) = (pin!(client.request_stream(request).await?), String::new());
+            let mut lines = pin!(client.request_stream(request).await?);
+            let mut line = String::new();
             loop {
                 line.clear();
                 match lines.read_line(&mut line).await {
-                    Ok(_) if line.ends_with('\n') => version = hear::<K>(mirror, &line)?,
-                    // The server may have been away for long enough to be restored.
+                    Ok(_) if line.ends_with('\n') => version = handle_event::<K>(mirror, &line)?,
+                    // After a timeout, the server may have been down for long enough to be restored from a backup.
                     Err(error) if is_timeout(&error) => return Err(error.into()),
                     _ => return anyhow::Ok(()),
                 }
             }
         };
         let limit = Duration::from_secs(WATCH_SECONDS.into()) + PAGE_TIMEOUT;
-        let ended = timeout(limit, one).await.ok().context("the API server has fallen silent")?;
-        brief = if started.elapsed() > SHORTEST_WATCH { 0 } else { brief + 1 };
+        let ended = timeout(limit, one_watch).await.ok().context("the watch on the API server timed out")?;
+        short_watches = if started.elapsed() > SHORTEST_WATCH { 0 } else { short_watches + 1 };
         let is_refused = |error: &anyhow::Error| matches!(error.downcast_ref(), Some(kube::Error::Api(_)));
         match ended {
-            Err(error) if is_refused(&error) || !(1..=BRIEF_WATCHES).contains(&brief) => return Err(error),
-            _ => ensure!(brief <= BRIEF_WATCHES, "the API server ends every watch at once"),
+            Err(error) if is_refused(&error) || !(1..=MAX_SHORT_WATCHES).contains(&short_watches) => {
+                return Err(error);
+            }
+            _ => ensure!(short_watches <= MAX_SHORT_WATCHES, "the API server ends every watch at once"),
         }
     }
 }
@@ -174,19 +182,20 @@ async fn watch<K: Mirrored>(
 fn is_timeout(error: &io::Error) -> bool {
     let first: &(dyn Error + 'static) = error.get_ref().map_or(error, |inner| inner);
     let mut causes = std::iter::successors(Some(first), |&cause| cause.source());
-    causes
-        .any(|cause| cause.downcast_ref().is_some_and(|it: &io::Error| it.kind() == io::ErrorKind::TimedOut))
+    causes.any(|cause| {
+        cause.downcast_ref().is_some_and(|cause: &io::Error| cause.kind() == io::ErrorKind::TimedOut)
+    })
 }
 
-/// Returns the resource version that the event brings the watch to.
-fn hear<K: Mirrored>(mirror: &Sender<Mirror>, line: &str) -> Result<String> {
+/// Applies one watch event to the mirror, and returns the event's resource version.
+fn handle_event<K: Mirrored>(mirror: &Sender<Mirror>, line: &str) -> Result<String> {
     let Event { kind, object } = serde_json::from_str(line)?;
     if kind == "ERROR" {
         return Err(kube::Error::Api(serde_json::from_str::<Status>(object.get())?.boxed()).into());
     }
-    let (version, (name, digest)) = objects::read::<K>(object)?;
+    let (version, (name, info)) = objects::read::<K>(object)?;
     if kind != "BOOKMARK" {
-        mirror.send_if_modified(|mirror| mirror.change::<K>(name, (kind != "DELETED").then_some(digest)));
+        mirror.send_if_modified(|mirror| mirror.change::<K>(name, (kind != "DELETED").then_some(info)));
     }
     Ok(version)
 }

@@ -1,4 +1,4 @@
-//! Follows the tasks' containers on this node. It needs no manager.
+//! Watches the containers of Swarm tasks on this node. This uses only the local dockerd, and needs no manager.
 
 use std::{
     cell::RefCell,
@@ -28,23 +28,23 @@ use crate::{
     sandboxes::{self, BoundElsewhere},
 };
 
-/// The network by which tasks reach the world, and its link.
+/// The name of the network through which tasks reach the outside, and of its bridge device.
 pub const BRIDGE: &str = "docker_gwbridge";
 
-const TASK: &str = "com.docker.swarm.task.id";
-const SERVICE: &str = "com.docker.swarm.service.id";
+const TASK_LABEL: &str = "com.docker.swarm.task.id";
+const SERVICE_LABEL: &str = "com.docker.swarm.service.id";
 const SIGTERM: &str = "15";
-/// Docker may tell of a change before its lists show it, and a server takes a while to listen. So they are read again
-/// after this long, and then less and less often.
-const SECOND_LOOK: Duration = Duration::from_millis(500);
-const QUIET_LOOK: Duration = Duration::from_secs(60);
-const RETRY: Duration = Duration::from_millis(500);
+/// Docker may emit an event before its lists show the change, and a server needs time to start listening. The lists are
+/// therefore read again after this interval, which then doubles up to [`MAX_POLL_INTERVAL`].
+const MIN_POLL_INTERVAL: Duration = Duration::from_millis(500);
+const MAX_POLL_INTERVAL: Duration = Duration::from_secs(60);
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Containers {
-    /// Those that run and are healthy, by their task.
+    /// The containers that are running and healthy, by task id.
     pub tasks: BTreeMap<Id, Container>,
-    /// Of the [`BRIDGE`].
+    /// The subnet of the [`BRIDGE`].
     pub subnet: Option<Subnet>,
 }
 
@@ -52,123 +52,134 @@ pub struct Containers {
 pub struct Container {
     id: String,
     pub service: Id,
-    /// On the [`BRIDGE`].
+    /// The container's address on the [`BRIDGE`].
     pub address: Option<IpAddr>,
     pub report: TaskReport,
 }
 
-/// What Docker has said, in its lists and since.
+/// Docker's last container list, and the events received since.
 #[derive(Default)]
-struct Known {
+struct State {
     listed: Option<Containers>,
-    /// By container.
-    fates: HashMap<String, Fate>,
-    /// A dockerd that ends stops every task, and one that was killed does so when it is back.
+    /// The containers that were told to stop or have exited, by container id.
+    phases: HashMap<String, Phase>,
+    /// Set while dockerd is unreachable. All tasks then count as stopping, because dockerd stops every task when it
+    /// exits or, if it was killed, when it starts again.
     is_docker_gone: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Fate {
+enum Phase {
     Stopping,
     Dead,
 }
 
-impl Known {
-    /// Tells whether that changes anything before the next list.
-    fn hear(&mut self, ContainerEvent { action, actor }: ContainerEvent) -> bool {
+impl State {
+    /// Applies an event. Returns whether the change should be reported without waiting for the next list.
+    fn handle_event(&mut self, ContainerEvent { action, actor }: ContainerEvent) -> bool {
         match action.as_str() {
-            "start" => self.fates.remove(&actor.id).is_some(),
-            "die" => self.fates.insert(actor.id, Fate::Dead).is_none_or(|before| before != Fate::Dead),
+            "start" => self.phases.remove(&actor.id).is_some(),
+            "die" => self.phases.insert(actor.id, Phase::Dead).is_none_or(|before| before != Phase::Dead),
             // Other signals may only ask a server to reload.
             "kill" if actor.attributes.get("signal").is_some_and(|signal| signal == SIGTERM) => {
-                *self.fates.entry(actor.id).or_insert(Fate::Stopping) == Fate::Stopping
+                *self.phases.entry(actor.id).or_insert(Phase::Stopping) == Phase::Stopping
             }
             _ => false,
         }
     }
 
-    fn set_listed(&mut self, mut now: Containers, bound_elsewhere: &BoundElsewhere) {
-        for (task, container) in &mut now.tasks {
-            // One that is dying has left the bridge a moment before Docker says so.
+    fn set_listed(&mut self, mut current: Containers, bound_elsewhere: &BoundElsewhere) {
+        for (task, container) in &mut current.tasks {
+            // A dying container leaves the bridge just before Docker reports its exit, so keep its last address.
             let before = self.listed.as_ref().and_then(|listed| listed.tasks.get(task)?.address);
             container.address = container.address.or(before);
             container.report.is_off_bridge = container.address.is_none();
             let ports = container.address.and_then(|address| bound_elsewhere.get(&address));
             container.report.bound_elsewhere = ports.cloned().unwrap_or_default();
         }
-        self.fates.retain(|id, _| now.tasks.values().any(|container| container.id == *id));
-        (self.listed, self.is_docker_gone) = (Some(now), false);
+        self.phases.retain(|id, _| current.tasks.values().any(|container| container.id == *id));
+        self.listed = Some(current);
+        self.is_docker_gone = false;
     }
 
     fn containers(&self) -> Option<Containers> {
         let mut containers = self.listed.clone()?;
         containers.tasks.retain(|_, container| {
-            let fate = self.fates.get(&container.id);
-            container.report.is_stopping = self.is_docker_gone || fate.is_some();
-            fate != Some(&Fate::Dead)
+            let phase = self.phases.get(&container.id);
+            container.report.is_stopping = self.is_docker_gone || phase.is_some();
+            phase != Some(&Phase::Dead)
         });
         Some(containers)
     }
 }
 
-/// Tells of the containers whenever they may have changed, and of why Docker cannot be heard.
-pub async fn follow(engine: &Engine, exec_root: &Path, tell: impl Fn(Result<Containers>)) -> Infallible {
-    let known = RefCell::new(Known::default());
-    let tell_known = || known.borrow().containers().into_iter().for_each(|now| tell(Ok(now)));
-    loop {
-        let Err(error) = listen(engine, exec_root, &known, &tell_known).await;
-        if !std::mem::replace(&mut known.borrow_mut().is_docker_gone, true) {
-            tell_known();
+/// Calls `on_change` with the containers whenever they may have changed, and with an error while Docker is unreachable.
+pub async fn follow(engine: &Engine, exec_root: &Path, on_change: impl Fn(Result<Containers>)) -> Infallible {
+    let state = RefCell::new(State::default());
+    let report = || {
+        if let Some(containers) = state.borrow().containers() {
+            on_change(Ok(containers));
         }
-        tell(Err(error));
-        sleep(RETRY).await;
+    };
+    loop {
+        let Err(error) = listen(engine, exec_root, &state, &report).await;
+        if !std::mem::replace(&mut state.borrow_mut().is_docker_gone, true) {
+            report();
+        }
+        on_change(Err(error));
+        sleep(RETRY_INTERVAL).await;
     }
 }
 
 async fn listen(
     engine: &Engine,
     exec_root: &Path,
-    known: &RefCell<Known>,
-    tell: &impl Fn(),
+    state: &RefCell<State>,
+    on_change: &impl Fn(),
 ) -> Result<Infallible> {
     let kinds = ["start", "kill", "die", "pause", "unpause", "health_status", "connect", "destroy"];
     let wanted = json!({ "type": ["container", "network"], "event": kinds });
-    let (mut events, heard) = (engine.stream(&filtered("/events", wanted)).await?, Notify::new());
-    // A death does not wait for the lists.
-    let hear = async {
+    let mut events = engine.stream(&filtered("/events", wanted)).await?;
+    let event_received = Notify::new();
+    // A container's exit is reported immediately, without waiting for the next list.
+    let read_events = async {
         loop {
             let event = events.next().await?;
-            if known.borrow_mut().hear(event) {
-                tell();
+            if state.borrow_mut().handle_event(event) {
+                on_change();
             }
-            heard.notify_one();
+            event_received.notify_one();
         }
     };
-    let look = async {
-        let (mut bridge, mut patience, mut sockets) = (None, SECOND_LOOK, None::<(Instant, BoundElsewhere)>);
+    let poll = async {
+        let mut bridge = None;
+        let mut interval = MIN_POLL_INTERVAL;
+        let mut sockets = None::<(Instant, BoundElsewhere)>;
         loop {
-            let now = list(engine, &mut bridge).await?;
-            if sockets.as_ref().is_none_or(|(at, _)| at.elapsed() >= SECOND_LOOK) {
-                let (directory, subnet) = (exec_root.join("netns"), now.subnet);
+            let current = list(engine, &mut bridge).await?;
+            if sockets.as_ref().is_none_or(|(read_at, _)| read_at.elapsed() >= MIN_POLL_INTERVAL) {
+                let directory = exec_root.join("netns");
+                let subnet = current.subnet;
                 let found = spawn_blocking(move || sandboxes::bound_elsewhere(&directory, subnet)).await?;
                 sockets = Some((Instant::now(), found));
             }
             if let Some((_, found)) = &sockets {
-                known.borrow_mut().set_listed(now, found);
+                state.borrow_mut().set_listed(current, found);
             }
-            // Even if nothing has changed: a network's namespace may have come or gone.
-            tell();
-            let has_heard = timeout(patience, heard.notified()).await.is_ok();
-            patience = if has_heard { SECOND_LOOK } else { QUIET_LOOK.min(2 * patience) };
+            // Report even if no container changed, because a network's namespace may have been created or removed.
+            on_change();
+            let has_event = timeout(interval, event_received.notified()).await.is_ok();
+            interval = if has_event { MIN_POLL_INTERVAL } else { MAX_POLL_INTERVAL.min(2 * interval) };
         }
     };
     tokio::select! {
-        end = hear => end,
-        end = look => end,
+        end = read_events => end,
+        end = poll => end,
     }
 }
 
-/// `bridge_id` is remembered because a manager looks a name up in its Swarm too, which takes long without a leader.
+/// `bridge_id` caches the bridge network's id. A manager also looks up a network name in the Swarm, which is slow
+/// without a leader.
 async fn list(engine: &Engine, bridge_id: &mut Option<String>) -> Result<Containers> {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
@@ -177,8 +188,8 @@ async fn list(engine: &Engine, bridge_id: &mut Option<String>) -> Result<Contain
         labels: Labels,
     }
 
-    let well = json!({ "label": [TASK], "status": ["running"], "health": ["healthy", "none"] });
-    let listed: Vec<Listed> = engine.get(&filtered("/containers/json", well)).await?;
+    let healthy = json!({ "label": [TASK_LABEL], "status": ["running"], "health": ["healthy", "none"] });
+    let listed: Vec<Listed> = engine.get(&filtered("/containers/json", healthy)).await?;
     let mut bridge = Bridge::default();
     for name in bridge_id.take().into_iter().chain([BRIDGE.into()]) {
         match engine.get(&format!("/networks/{name}")).await {
@@ -190,7 +201,8 @@ async fn list(engine: &Engine, bridge_id: &mut Option<String>) -> Result<Contain
     }
     let task = |Listed { id, labels }| {
         let address = bridge.containers.get(&id).and_then(|member| host(&member.address));
-        let (task, service) = (labels.get(TASK)?.as_str().into(), labels.get(SERVICE)?.as_str().into());
+        let task = labels.get(TASK_LABEL)?.as_str().into();
+        let service = labels.get(SERVICE_LABEL)?.as_str().into();
         Some((task, Container { id, service, address, report: TaskReport::default() }))
     };
     Ok(Containers { tasks: listed.into_iter().filter_map(task).collect(), subnet: bridge.subnet() })

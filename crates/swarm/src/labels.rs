@@ -1,7 +1,7 @@
-//! What a service asks for by its labels, or gets from the cluster's.
+//! Parses a service's `selvedge.*` labels, and merges them with the cluster's defaults.
 //!
-//! Swarm stores any label, so a mistake cannot be refused. One that may have been meant to restrict access closes the
-//! service's ports instead.
+//! Swarm accepts any label, so Selvedge cannot reject an invalid one. If an invalid label may have been meant to
+//! restrict access, the service's ports are closed instead.
 
 use selvedge_model::{Affinity, ClientIp, Family, Invalid, Locality, Subnet, common_ranges, words::quoted};
 use strsim::damerau_levenshtein as edit_distance;
@@ -12,15 +12,15 @@ const PREFIX: &str = "selvedge.";
 const PUBLISH_ADDRESS: &str = "publish-address";
 const SOURCE_RANGES: &str = "source-ranges";
 const RESTRICTING: [&str; 2] = [PUBLISH_ADDRESS, SOURCE_RANGES];
-/// The labels that restrict nothing: those for Swarm, and then some for plain Docker hosts.
+/// The labels that do not restrict access. The first four apply to Swarm, and the rest only to plain Docker hosts.
 const HARMLESS: [&str; 7] = ["client-ip", "affinity", "inside", "outside", "service", "weight", "check"];
-const KNOWN: &str =
+const KNOWN_LABELS_HINT: &str =
     "the labels are selvedge.publish-address, .source-ranges, .client-ip, .affinity, .inside and .outside";
-/// How many letters may be wrong in a name that is still taken for one of ours.
-const TYPOS: usize = 2;
+/// The largest edit distance at which a name is still treated as a misspelling of a Selvedge label.
+const MAX_TYPOS: usize = 2;
 
-/// Also those that look like a restriction with a mistake in its prefix.
-pub fn ours(mut labels: Labels) -> Labels {
+/// Keeps the `selvedge.*` labels, and those that look like a restriction with a misspelt prefix.
+pub fn selvedge_labels(mut labels: Labels) -> Labels {
     let resembles = |name: &str, label: &str| {
         let full = format!("{PREFIX}{label}");
         name == label || name.ends_with(&full) || is_near(name, &full)
@@ -33,7 +33,7 @@ pub fn ours(mut labels: Labels) -> Labels {
 }
 
 fn is_near(name: &str, known: &str) -> bool {
-    name.len().abs_diff(known.len()) <= TYPOS && edit_distance(name, known) <= TYPOS
+    name.len().abs_diff(known.len()) <= MAX_TYPOS && edit_distance(name, known) <= MAX_TYPOS
 }
 
 fn is_harmless(name: &str) -> bool {
@@ -42,63 +42,64 @@ fn is_harmless(name: &str) -> bool {
 }
 
 #[derive(Default)]
-pub struct Wishes {
+pub struct ServiceOptions {
     pub preserves: bool,
-    /// For its ingress ports.
+    /// The restrictions on the service's ingress ports.
     pub access: Access,
-    /// For its host-mode ports, which the cluster's defaults leave alone.
+    /// The restrictions on the service's host-mode ports. The cluster's defaults do not apply to them.
     pub host_access: Access,
     pub affinity: Option<Affinity>,
-    /// For its virtual addresses.
+    /// The traffic policy of the service's virtual addresses.
     pub inside: Locality,
-    /// For its published ports.
+    /// The traffic policy of the service's published ports.
     pub outside: Locality,
-    /// What is wrong with each label that has no effect, or closes the ports.
+    /// One message for each label that has no effect, or that closes the ports.
     pub errors: Vec<String>,
-    /// For each label that is honoured in the wrong place.
+    /// One message for each container label that is honoured, but should be a service label.
     pub warnings: Vec<String>,
 }
 
-impl Wishes {
+impl ServiceOptions {
     pub fn new(defaults: &Labels, service: &ServiceRecord) -> Self {
-        let mut wishes = Self::default();
-        // A setting of its own that cannot be read leaves the cluster's in force.
+        let mut options = Self::default();
+        // If the service's own value for a non-restricting label is invalid, the cluster's default still applies.
         let inherited =
             defaults.iter().filter(|(name, _)| is_harmless(name) || !service.labels.contains_key(*name));
-        let of_cluster = wishes.read(inherited, " of the cluster's settings");
-        let own = wishes.read(&service.labels, "");
+        let cluster_access = options.read(inherited, " of the cluster's settings");
+        let own = options.read(&service.labels, "");
 
         let (harmless, others): (Vec<_>, Vec<_>) =
             service.container_labels.iter().partition(|(name, _)| is_harmless(name));
         let advice =
             "is a container label; move it to the service's, which are under deploy.labels in a stack file";
-        wishes
+        options
             .errors
             .extend(harmless.iter().map(|(name, _)| format!("{} has no effect: it {advice}", quoted(name))));
-        wishes.warnings.extend(others.iter().map(|(name, _)| format!("{} {advice}", quoted(name))));
-        let misplaced = wishes.read(others, " of its containers");
+        options.warnings.extend(others.iter().map(|(name, _)| format!("{} {advice}", quoted(name))));
+        let misplaced = options.read(others, " of its containers");
 
-        wishes.host_access = stricter(own, misplaced);
-        wishes.access = stricter(wishes.host_access.clone(), of_cluster);
-        wishes
+        options.host_access = stricter(own, misplaced);
+        options.access = stricter(options.host_access.clone(), cluster_access);
+        options
     }
 
-    /// Takes the settings, and returns the restrictions.
+    /// Applies the non-restricting labels to `self`, and returns the restrictions. `origin` describes the labels' origin
+    /// in messages.
     fn read<'a>(
         &mut self,
         labels: impl IntoIterator<Item = (&'a String, &'a String)>,
-        place: &str,
+        origin: &str,
     ) -> Access {
         let mut access = Access::default();
         for (name, value) in labels {
-            let Err(why) = self.set(&mut access, name, value.trim()) else { continue };
+            let Err(reason) = self.set(&mut access, name, value.trim()) else { continue };
             let name = quoted(name);
             let name = name.trim_matches('"');
             if is_harmless(name) {
-                self.errors.push(format!("label {name}{place} is ignored: {why}"));
+                self.errors.push(format!("label {name}{origin} is ignored: {reason}"));
             } else {
                 self.errors
-                    .push(format!("its ports are closed until label {name}{place} is corrected: {why}"));
+                    .push(format!("its ports are closed until label {name}{origin} is corrected: {reason}"));
                 access.is_closed = true;
             }
         }
@@ -127,7 +128,7 @@ impl Wishes {
             "affinity" => self.affinity = Some(value.parse()?),
             "inside" => self.inside = locality()?,
             "outside" => self.outside = locality()?,
-            _ => return Err(Invalid(KNOWN.into())),
+            _ => return Err(Invalid(KNOWN_LABELS_HINT.into())),
         }
         Ok(())
     }
@@ -143,7 +144,7 @@ fn ranges(text: &str) -> Result<Vec<Subnet>, Invalid> {
     Ok(ranges)
 }
 
-/// What both allow.
+/// Returns the access that both arguments allow.
 fn stricter(one: Access, other: Access) -> Access {
     let common = |one: Option<Vec<Subnet>>, other: Option<Vec<Subnet>>| match (one, other) {
         (Some(one), Some(other)) => Some(common_ranges(&one, &other)),
@@ -160,42 +161,38 @@ fn stricter(one: Access, other: Access) -> Access {
 mod tests {
     use super::*;
 
-    /// Each is `NAME=VALUE` pairs between semicolons.
-    fn wishes(defaults: &str, own: &str, of_containers: &str) -> Wishes {
+    /// Each argument is a list of `NAME=VALUE` pairs, separated by semicolons.
+    fn options(defaults: &str, own: &str, on_containers: &str) -> ServiceOptions {
         let labels = |text: &str| {
             let pairs = text.split(';').filter_map(|pair| pair.split_once('='));
-            ours(pairs.map(|(name, value)| (name.into(), value.into())).collect())
+            selvedge_labels(pairs.map(|(name, value)| (name.into(), value.into())).collect())
         };
-        let (name, created, ports, host_ports, addresses) = Default::default();
-        let (container_labels, defaults) = (labels(of_containers), labels(defaults));
-        Wishes::new(
-            &defaults,
-            &ServiceRecord {
-                name,
-                created,
-                labels: labels(own),
-                container_labels,
-                ports,
-                host_ports,
-                addresses,
-            },
-        )
+        let service = ServiceRecord {
+            name: String::new(),
+            created: Default::default(),
+            labels: labels(own),
+            container_labels: labels(on_containers),
+            ports: Vec::new(),
+            host_ports: Vec::new(),
+            addresses: Vec::new(),
+        };
+        ServiceOptions::new(&labels(defaults), &service)
     }
 
     #[test]
-    fn a_service_overrides_the_cluster_and_a_bad_label_spoils_no_other() {
+    fn a_service_overrides_the_cluster_and_an_invalid_label_affects_no_other() {
         let defaults = "selvedge.client-ip=preserve;selvedge.affinity=1h;selvedge.outside=local;selvedge.source-ranges=x";
-        let wishes = wishes(
+        let options = options(
             defaults,
             "selvedge.affinity=None;selvedge.inside=near;selvedge.clientip=x;selvedge.source-ranges=all",
             "",
         );
-        assert!(wishes.preserves && wishes.affinity.is_none() && wishes.outside == Locality::Local);
-        assert_eq!((wishes.errors.len(), wishes.access), (2, Access::default()));
+        assert!(options.preserves && options.affinity.is_none() && options.outside == Locality::Local);
+        assert_eq!((options.errors.len(), options.access), (2, Access::default()));
     }
 
     #[test]
-    fn a_mistake_that_may_be_a_restriction_closes_the_ports_wherever_it_stands() {
+    fn an_invalid_label_that_may_be_a_restriction_closes_the_ports_wherever_it_is_set() {
         for label in [
             "selvedge.publish-address=127.0.0.l",
             "selvedge.publish-address=",
@@ -211,19 +208,19 @@ mod tests {
             "io.selvedge.source-ranges=192.0.2.0/24",
             "publish-address=127.0.0.1",
         ] {
-            for wishes in [wishes(label, "", ""), wishes("", label, ""), wishes("", "", label)] {
-                assert!(wishes.access.is_closed && wishes.errors.len() == 1, "{label}");
+            for options in [options(label, "", ""), options("", label, ""), options("", "", label)] {
+                assert!(options.access.is_closed && options.errors.len() == 1, "{label}");
             }
         }
-        let others = wishes("", "traefik.http.routers.selvedge.rule=x;address=y", "selvedge.weight=3");
+        let others = options("", "traefik.http.routers.selvedge.rule=x;address=y", "selvedge.weight=3");
         assert_eq!((others.errors.len(), others.access), (1, Access::default()));
     }
 
     #[test]
     fn a_container_label_can_only_tighten() {
         let sources = |own, misplaced| {
-            let wishes = wishes("selvedge.source-ranges=192.0.2.0/24", own, misplaced);
-            Vec::from_iter(wishes.access.sources.unwrap().iter().map(Subnet::to_string))
+            let options = options("selvedge.source-ranges=192.0.2.0/24", own, misplaced);
+            Vec::from_iter(options.access.sources.unwrap().iter().map(Subnet::to_string))
         };
         assert_eq!(sources("", "selvedge.source-ranges=all"), ["192.0.2.0/24"]);
         assert_eq!(sources("", "selvedge.source-ranges=192.0.2.0/25, 10.0.0.0/8"), ["192.0.2.0/25"]);

@@ -1,8 +1,8 @@
 //! Translates a Docker Swarm into the model.
 //!
-//! Only managers can read a Swarm, so the agent on each [`manager`] turns it into [`records`] and serves them. Every
-//! agent keeps a [`session`] with them, follows its own [`containers`] and Docker's [`firewall`], and puts all that
-//! together in a [`View`], which is free of I/O.
+//! Only managers can read a Swarm's state, so the agent on each [`manager`] converts that state into [`records`] and
+//! serves them. Every agent keeps a [`session`] with the managers, and watches its own [`containers`] and Docker's
+//! [`firewall`]. It combines these inputs in a [`View`], which does no I/O.
 
 mod autolock;
 pub mod containers;

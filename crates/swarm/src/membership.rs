@@ -1,4 +1,4 @@
-//! What a node knows of its Swarm, whatever its role.
+//! The facts about its Swarm that any node, worker or manager, can get from its own dockerd.
 
 use std::{
     fs,
@@ -18,9 +18,9 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct Membership {
     pub node: NodeName,
-    /// Where other nodes reach it.
+    /// The address that the node advertises to other nodes.
     pub address: IpAddr,
-    /// The same for Swarm's overlays.
+    /// The address that Swarm's overlay networks use for this node.
     pub data_path_address: IpAddr,
     pub managers: Vec<IpAddr>,
     /// Docker's data root.
@@ -59,7 +59,7 @@ impl Membership {
     }
 }
 
-/// What `--data-path-addr` came to, which the API does not tell.
+/// Reads the address that `--data-path-addr` resolved to from Docker's state file, because the API does not expose it.
 fn data_path_address(root: &Path) -> Option<IpAddr> {
     let state: serde_json::Value =
         serde_json::from_slice(&fs::read(root.join("swarm/docker-state.json")).ok()?).ok()?;

@@ -1,4 +1,4 @@
-//! The Engine API's objects, with only the fields that are used. Go writes what is empty as `null`, or not at all.
+//! The Engine API's objects, reduced to the fields in use. Go encodes an empty value as `null`, or omits it.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -10,7 +10,7 @@ use selvedge_model::{NodeName, Subnet, Timestamp};
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 
 use crate::{
-    labels::ours,
+    labels::selvedge_labels,
     records::{Id, PublishedPort, ServiceRecord, TaskRecord},
 };
 
@@ -30,7 +30,7 @@ pub struct Addressed {
 
 impl Addressed {
     pub fn host(&self) -> Option<IpAddr> {
-        self.address.parse().ok().map(|at: SocketAddr| at.ip())
+        self.address.parse().ok().map(|socket: SocketAddr| socket.ip())
     }
 }
 
@@ -47,7 +47,7 @@ pub struct Spec {
     #[serde(deserialize_with = "or_empty")]
     pub labels: Labels,
     pub ingress: bool,
-    /// Of a service.
+    /// Set only for a service.
     task_template: TaskTemplate,
 }
 
@@ -94,7 +94,7 @@ pub struct Description {
 #[serde(default, rename_all = "PascalCase")]
 pub struct Status {
     state: String,
-    /// Of a node.
+    /// Set only for a node.
     addr: String,
 }
 
@@ -103,14 +103,14 @@ impl Node {
         self.status.state == "down"
     }
 
-    /// Those that Swarm knows it by.
+    /// The addresses that Swarm has recorded for the node.
     pub fn addresses(&self) -> Vec<IpAddr> {
         let as_manager = self.manager_status.as_ref().and_then(Addressed::host);
         self.status.addr.parse().ok().into_iter().chain(as_manager).collect()
     }
 }
 
-/// What is asked for by id, and becomes a record.
+/// An object that is fetched by id and converted into a record.
 pub trait Object: DeserializeOwned {
     const PATH: &str;
     type Record;
@@ -176,18 +176,19 @@ impl Object for Service {
     fn record(self) -> Option<ServiceRecord> {
         let number = |number: u32| u16::try_from(number).ok();
         let published = |port: Port| {
-            let (published, target) = (number(port.published_port)?, number(port.target_port)?);
+            let published = number(port.published_port)?;
+            let target = number(port.target_port)?;
             Some(PublishedPort { protocol: port.protocol.parse().ok()?, published, target })
         };
         let (on_host, ingress): (Vec<_>, _) =
             self.endpoint.ports.into_iter().partition(|port| port.publish_mode == "host");
         let is_complete = |port: &PublishedPort| port.published != 0 && port.target != 0;
-        let address = |it: VirtualAddress| Some((it.network.into(), host(&it.address)?));
+        let address = |vip: VirtualAddress| Some((vip.network.into(), host(&vip.address)?));
         Some(ServiceRecord {
             name: self.spec.name,
             created: self.created_at,
-            labels: ours(self.spec.labels),
-            container_labels: ours(self.spec.task_template.container_spec.labels),
+            labels: selvedge_labels(self.spec.labels),
+            container_labels: selvedge_labels(self.spec.task_template.container_spec.labels),
             ports: ingress.into_iter().filter_map(published).filter(is_complete).collect(),
             host_ports: on_host.into_iter().filter_map(published).collect(),
             addresses: self.endpoint.virtual_addresses.into_iter().filter_map(address).collect(),
@@ -195,7 +196,7 @@ impl Object for Service {
     }
 }
 
-/// Of `10.0.1.2/24`. Swarm balances only IPv4.
+/// Returns the address part of a CIDR such as `10.0.1.2/24`. IPv6 is ignored, because Swarm balances only IPv4.
 pub fn host(text: &str) -> Option<IpAddr> {
     text.parse::<IpNet>().ok().map(|net| net.addr()).filter(IpAddr::is_ipv4)
 }
@@ -230,12 +231,13 @@ impl Object for Task {
         self.version.index
     }
 
-    /// Swarm calls a task running only once it is healthy.
+    /// Swarm reports a task as running only once it is healthy.
     fn record(self) -> Option<TaskRecord> {
         let (ingress, others): (Vec<_>, _) =
-            self.networks_attachments.into_iter().partition(|it| it.network.spec.ingress);
-        let address =
-            |it: Attachment| Some((it.network.id, it.addresses.iter().find_map(|text| host(text))?));
+            self.networks_attachments.into_iter().partition(|attachment| attachment.network.spec.ingress);
+        let address = |attachment: Attachment| {
+            Some((attachment.network.id, attachment.addresses.iter().find_map(|text| host(text))?))
+        };
         Some(TaskRecord {
             service: self.service.filter(|_| self.status.state == "running")?,
             node: self.node?,
@@ -256,7 +258,7 @@ pub struct Attachment {
     pub addresses: Vec<String>,
 }
 
-/// A config, or a network as a task has it.
+/// A Swarm config, or a network as it appears in a task's attachment.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct Identified {
@@ -287,14 +289,14 @@ pub struct Swarm {
     pub data_path_port: u16,
 }
 
-/// A local network, as it is inspected.
+/// The result of inspecting a local bridge network.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct Bridge {
     pub id: String,
     #[serde(rename = "IPAM")]
     ipam: Ipam,
-    /// By their ids.
+    /// The attached containers, by id.
     #[serde(deserialize_with = "or_empty")]
     pub containers: HashMap<String, Member>,
 }

@@ -1,4 +1,5 @@
-//! What managers tell agents. Each record is JSON under a key, as in the [watch](selvedge_protocol::Update).
+//! The records that managers send to agents. Each is a JSON value under a key, as in the
+//! [watch](selvedge_protocol::Update).
 
 use std::{fmt, net::IpAddr, sync::Arc};
 
@@ -10,7 +11,7 @@ use crate::{
     objects::Labels,
 };
 
-/// Of a service, a task or a network.
+/// The Swarm id of a service, a task or a network.
 pub type Id = Arc<str>;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -47,24 +48,24 @@ impl fmt::Display for Key {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SwarmRecord {
-    /// What nodes' subnets are cut from.
+    /// The range from which the nodes' subnets are allocated.
     pub range: Subnet,
-    /// Swarm's own, for VXLAN. Firewalls already let it through.
+    /// Swarm's VXLAN port. Selvedge uses the same one, because firewalls already allow it.
     pub port: u16,
     pub ingress: Option<Id>,
     pub ingress_is_encrypted: bool,
-    /// For the services that do not have these labels themselves.
+    /// Default labels, for services that do not set them.
     pub defaults: Labels,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct NodeRecord {
     pub hostname: String,
-    /// Where it is reached, if it is a manager.
+    /// The node's manager address, if it is a manager.
     pub manager: Option<IpAddr>,
-    /// None until its agent has called and has a subnet.
+    /// None until the node's agent has sent a heartbeat and has been assigned a subnet.
     pub node: Option<Node>,
-    /// Whether its agent has lately said that it serves.
+    /// Whether a recent heartbeat from the node's agent said that it is serving.
     pub is_present: bool,
     #[serde(rename = "hazards")]
     pub firewall_conflicts: Vec<FirewallConflict>,
@@ -74,17 +75,17 @@ pub struct NodeRecord {
 pub struct ServiceRecord {
     pub name: String,
     pub created: Timestamp,
-    /// Only ours.
+    /// Only the `selvedge.*` labels, and likely misspellings of them.
     pub labels: Labels,
-    /// Ours among those of its containers, where a stack file's `labels:` puts them.
+    /// The same selection from the container labels, which is where `labels:` in a stack file puts them.
     #[serde(default, skip_serializing_if = "Labels::is_empty")]
     pub container_labels: Labels,
-    /// Those in ingress mode.
+    /// The ports that are published in ingress mode.
     pub ports: Vec<PublishedPort>,
-    /// Those in host mode. The published number is 0 where each node picks its own.
+    /// The ports that are published in host mode. The published port is 0 if each node picks its own.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub host_ports: Vec<PublishedPort>,
-    /// Its virtual address on each network.
+    /// The service's virtual address on each network.
     pub addresses: Vec<(Id, IpAddr)>,
 }
 
@@ -95,18 +96,19 @@ pub struct PublishedPort {
     pub target: u16,
 }
 
-/// Only a task that runs has one.
+/// Exists only for a running task.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TaskRecord {
     pub service: Id,
     pub node: NodeName,
-    /// Whether Swarm is about to stop it.
+    /// Whether Swarm is about to stop the task.
     pub is_unwanted: bool,
-    /// Whether it is on the ingress network. One from before its service published a port is not.
+    /// Whether the task is on the ingress network. A task that started before its service published any port is not.
     pub is_published: bool,
-    /// On each other network.
+    /// The task's address on each network other than ingress.
     pub addresses: Vec<(Id, IpAddr)>,
-    /// Its service's when it started, if they have changed since. It listens on those targets until it is replaced.
+    /// The service's ports when the task started, if they have changed since. The task listens on the old target ports
+    /// until it is replaced.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub former_ports: Option<Vec<PublishedPort>>,
     #[serde(flatten)]
@@ -114,7 +116,7 @@ pub struct TaskRecord {
 }
 
 impl TaskRecord {
-    /// Where it listens for one of its service's ports.
+    /// The port on which the task listens for one of its service's published ports.
     pub fn target(&self, port: &PublishedPort) -> u16 {
         let is_same =
             |former: &&PublishedPort| (former.protocol, former.published) == (port.protocol, port.published);

@@ -1,4 +1,5 @@
-//! Who may reach a service's published ports. Swarm's own mesh lets everyone in, so this holds whoever serves a port.
+//! Restricts access to a service's published ports. Swarm's mesh admits every client, so Selvedge enforces restrictions
+//! even on ports that Swarm serves.
 
 use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
 
@@ -10,18 +11,18 @@ use serde::{Deserialize, Serialize};
 
 use crate::records::PublishedPort;
 
-/// As labels say it. The default lets everyone in at every address.
+/// A restriction as the labels express it. The default admits every client on every address.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Access {
-    /// Where the ports are published. None for every address.
+    /// The addresses on which the ports are published. None means every address.
     pub addresses: Option<Vec<Subnet>>,
     pub sources: Option<Vec<Subnet>>,
-    /// Whether a label is wrong, so that nobody is let in.
+    /// Whether a label is invalid, so that every client is denied.
     pub is_closed: bool,
 }
 
 impl Access {
-    /// For a node with the `own` addresses. None if it restricts nothing.
+    /// Resolves the restriction for a node that has the `own` addresses. Returns None if nothing is restricted.
     pub fn on_node(&self, ports: &[PublishedPort], own: &[IpAddr]) -> Option<Restriction> {
         let ports =
             ports.iter().filter(|port| port.published != 0).map(|port| (port.protocol, port.published));
@@ -30,7 +31,7 @@ impl Access {
             return None;
         }
         let within = |range: &Subnet| match range.net().prefix_len() {
-            // Whichever node has it, whenever it does.
+            // A single address applies even if this node does not have it now, because the address may move here later.
             32 => vec![range.net().addr()],
             _ => own
                 .iter()
@@ -54,7 +55,7 @@ impl Access {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Restriction {
     pub ports: Vec<(Protocol, u16)>,
-    /// The addresses at which they answer. The node's other addresses refuse.
+    /// The addresses on which the ports are open. Connections to the node's other addresses are refused.
     pub open: Vec<IpAddr>,
     pub sources: Option<Arc<[Subnet]>>,
 }
@@ -78,15 +79,16 @@ impl Restriction {
         open.chain(closed.map(move |any| at(any, Scope::Closed)))
     }
 
-    /// For all its ports. It gives way to any service that publishes one of them through the ingress mesh.
+    /// Builds a service that enforces the restriction on all of its ports. It loses a port to any service that
+    /// publishes that port through the ingress mesh.
     pub fn service(&self) -> Service {
         let ports = self.ports.iter().flat_map(|&port| self.delegated(port, Origin::Typed));
         Service { created: Timestamp::default(), ports: ports.collect() }
     }
 }
 
-/// All of a node's, by service. They are kept on disk, because after a reboot dockerd opens its ports before the agent
-/// has heard from a manager.
+/// All of a node's restrictions, by service. They are stored on disk, because after a reboot dockerd opens its ports
+/// before the agent has reached a manager.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Restrictions {
     pub network: Network,
@@ -96,7 +98,7 @@ pub struct Restrictions {
 }
 
 impl Restrictions {
-    /// A cluster in which the node enforces them, and serves nothing.
+    /// Returns the changes for a cluster in which the node enforces the restrictions and serves nothing.
     pub fn snapshot(self) -> impl Iterator<Item = Change> {
         let service =
             |(name, restriction): (_, Restriction)| Change::Service(name, Some(restriction.service()));

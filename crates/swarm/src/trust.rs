@@ -1,5 +1,5 @@
-//! Mutual TLS with the certificates that Swarm gave its nodes. They are read for every connection, because Swarm
-//! replaces them: when they age, when its authority is rotated, and when a node changes its role.
+//! Mutual TLS with the certificates that Swarm issues to its nodes. They are read again for every connection, because
+//! Swarm replaces them before they expire, when its CA is rotated, and when a node changes role.
 
 use std::{
     fs,
@@ -20,7 +20,7 @@ use x509_parser::prelude::{FromDer, X509Certificate};
 
 use crate::{Engine, autolock};
 
-/// Only a manager's certificate has this name, and has it as its unit too.
+/// Only a manager's certificate has this DNS name. It is also that certificate's organizational unit.
 pub const MANAGER: &str = "swarm-manager";
 
 const AUTHORITY: &str = "swarm-root-ca.crt";
@@ -30,7 +30,7 @@ const KEY: &str = "swarm-node.key";
 #[derive(Clone)]
 pub struct Trust {
     directory: PathBuf,
-    /// With autolock: the key as it is on disk, and as it is used.
+    /// With autolock, the encrypted key as read from disk, and the decrypted key.
     unlocked: Arc<Mutex<Option<(String, PrivatePkcs8KeyDer<'static>)>>>,
 }
 
@@ -39,7 +39,8 @@ impl Trust {
         Self { directory: docker_root.join("swarm/certificates"), unlocked: Arc::default() }
     }
 
-    /// Call this often. It asks Docker only when the key on disk is locked, and new.
+    /// Decrypts the node's key if autolock has encrypted it. This is cheap to call often, because it asks Docker only
+    /// when the encrypted key has changed.
     pub async fn unlock(&self, engine: &Engine) -> Result<()> {
         let text = self.key_text()?;
         if is_locked(&text) && self.unlocked(&text).is_none() {
@@ -49,23 +50,24 @@ impl Trust {
         Ok(())
     }
 
-    /// This node and whether it is a manager, as Swarm's certificate has it. None if it has left its Swarm.
+    /// Returns this node's id and whether it is a manager, according to its certificate. None if the node has left the
+    /// Swarm.
     pub fn role(&self) -> Option<(NodeName, bool)> {
         subject(certificates(&self.directory.join(CERTIFICATE)).ok()?.first()?)
     }
 
     pub fn client(&self) -> Result<ClientConfig> {
-        let (chain, key) = self.own()?;
-        Ok(with_http2(self.verifying()?.with_client_auth_cert(chain, key)?))
+        let (chain, key) = self.identity()?;
+        Ok(with_http2(self.client_builder()?.with_client_auth_cert(chain, key)?))
     }
 
-    /// For a socket that only root can open.
+    /// A client without a certificate, for a local socket that only root can open.
     pub fn anonymous_client(&self) -> Result<ClientConfig> {
-        Ok(with_http2(self.verifying()?.with_no_client_auth()))
+        Ok(with_http2(self.client_builder()?.with_no_client_auth()))
     }
 
     pub fn server(&self) -> Result<ServerConfig> {
-        let (chain, key) = self.own()?;
+        let (chain, key) = self.identity()?;
         let verifier =
             WebPkiClientVerifier::builder_with_provider(Arc::new(self.roots()?), provider()).build()?;
         let builder =
@@ -75,7 +77,7 @@ impl Trust {
         Ok(config)
     }
 
-    fn verifying(&self) -> Result<ConfigBuilder<ClientConfig, WantsClientCert>> {
+    fn client_builder(&self) -> Result<ConfigBuilder<ClientConfig, WantsClientCert>> {
         let builder =
             ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
         Ok(builder.with_root_certificates(self.roots()?))
@@ -83,11 +85,13 @@ impl Trust {
 
     fn roots(&self) -> Result<RootCertStore> {
         let mut roots = RootCertStore::empty();
-        certificates(&self.directory.join(AUTHORITY))?.into_iter().try_for_each(|root| roots.add(root))?;
+        for root in certificates(&self.directory.join(AUTHORITY))? {
+            roots.add(root)?;
+        }
         Ok(roots)
     }
 
-    fn own(&self) -> Result<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>)> {
+    fn identity(&self) -> Result<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>)> {
         let text = self.key_text()?;
         let key = if is_locked(&text) {
             self.unlocked(&text).context("this node's key is locked")?.into()
@@ -102,7 +106,7 @@ impl Trust {
         unlocked.as_ref().filter(|(locked, _)| locked == text).map(|(_, key)| key.clone_key())
     }
 
-    /// Without the PEM's headers, in which Swarm keeps notes of its own.
+    /// Reads the key file without its PEM headers, in which Swarm stores metadata.
     fn key_text(&self) -> Result<String> {
         let path = self.directory.join(KEY);
         let text = fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?;
@@ -124,7 +128,7 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     all.with_context(|| format!("cannot read {}", path.display()))
 }
 
-/// The node that a certificate names, and whether as a manager. It does not verify it.
+/// Returns the node that a certificate names, and whether it is a manager. The certificate is not verified.
 pub fn subject(certificate: &[u8]) -> Option<(NodeName, bool)> {
     let (_, certificate) = X509Certificate::from_der(certificate).ok()?;
     let name = certificate.subject().iter_common_name().next()?.as_str().ok()?;

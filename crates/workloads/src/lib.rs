@@ -1,15 +1,15 @@
 //! Attaches containers to the network.
 //!
-//! The agent does the work, in [`Workloads`]. The [`cni`] and [`netavark`] plugins only translate what a runtime asks
-//! into a [`Request`], and hand it over the agent's [`socket`] with the container's network namespace.
+//! The agent does the work, in [`Workloads`]. The [`cni`] and [`netavark`] plugins only translate a runtime's call into
+//! a [`Request`], and send it over the agent's [`socket`] together with the container's network namespace.
 
-mod advert;
+mod announce;
 pub mod cni;
-mod former;
 mod link;
 pub mod netavark;
 mod plugin;
 mod pool;
+mod previous_network;
 mod registry;
 mod request;
 pub mod socket;

@@ -1,4 +1,4 @@
-//! The plugin for netavark, Podman's network stack, by version 1.0.0 of its plugin API.
+//! The plugin for netavark, Podman's network stack. It implements version 1.0.0 of the plugin API.
 
 use std::{
     fs::{self, File},
@@ -24,7 +24,7 @@ use crate::{
 
 const COMMANDS: [&str; 4] = ["info", "create", "setup", "teardown"];
 
-/// Go writes an empty list as `null`.
+/// The input of `setup` and `teardown`. Go encodes an empty list as `null`.
 #[derive(Deserialize)]
 struct Call {
     container_id: String,
@@ -47,7 +47,7 @@ struct PortMapping {
     host_ip: String,
     host_port: u16,
     container_port: u16,
-    /// Perhaps several, with commas.
+    /// One protocol, or several separated by commas.
     protocol: String,
     range: u16,
 }
@@ -94,7 +94,7 @@ fn run() -> Result<Option<Value>> {
     Ok(Some(status(&interface, &attached)))
 }
 
-/// Podman lets no two networks have one name, which is how a second is kept out.
+/// Network names are unique in Podman, so requiring one fixed name prevents a second Selvedge network.
 fn create(mut network: Value) -> Result<Value> {
     ensure!(
         network["name"] == PLUGIN,
@@ -128,7 +128,8 @@ impl Call {
             let address = (!host_ip.is_empty()).then(|| host_ip.parse()).transpose();
             let address = address.with_context(|| format!("host_ip {host_ip:?} is not an IP address"))?;
             for protocol in protocol.split(',').map(str::parse) {
-                let (protocol, pairs) = (protocol?, (host_port..=u16::MAX).zip(container_port..=u16::MAX));
+                let protocol = protocol?;
+                let pairs = (host_port..=u16::MAX).zip(container_port..=u16::MAX);
                 host_ports.extend(pairs.take(range.max(1).into()).map(|(port, target)| HostPort {
                     address,
                     protocol,
@@ -161,17 +162,18 @@ fn status(interface: &Interface, attached: &Attached) -> Value {
     })
 }
 
-/// Where the plugin is in one of netavark's directories.
+/// The path of the plugin in one of netavark's plugin directories.
 pub fn path(directory: &Path) -> PathBuf {
     directory.join(PLUGIN)
 }
 
-/// As a link to the CNI plugin, which is the same program.
+/// Installs the plugin as a symbolic link to the CNI plugin, which is the same program.
 pub fn install(directory: &Path, cni_bin_dir: &Path) -> Result<()> {
-    let (link, program) = (path(directory), std::path::absolute(cni_bin_dir.join(PLUGIN))?);
+    let link = path(directory);
+    let program = std::path::absolute(cni_bin_dir.join(PLUGIN))?;
     let directory = directory.to_owned();
     selvedge_files::deferred::write_or_defer(&link.clone(), move || {
-        // The program itself may still be waiting for room on the disk.
+        // The link's target may not exist yet, if its installation was deferred by a full disk.
         let is_right =
             fs::canonicalize(&program).is_ok_and(|real| fs::canonicalize(&link).ok() == Some(real));
         if !is_right {

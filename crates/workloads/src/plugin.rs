@@ -1,4 +1,4 @@
-//! What the CNI and netavark plugins have in common: their calls to an agent that may be restarting.
+//! The calls to the agent that the CNI and netavark plugins share. They tolerate an agent that is restarting.
 
 use std::{
     fs::File,
@@ -14,64 +14,70 @@ use selvedge_netlink::route::Routing;
 use crate::{Attach, Attached, Failure, Interface, Reply, Request, link, socket};
 
 /// How long an attachment waits for an agent that is being restarted.
-const PATIENCE: Duration = Duration::from_secs(5);
+const ATTACH_TIMEOUT: Duration = Duration::from_secs(5);
 pub const MAX_INPUT_BYTES: u64 = 16 << 20;
 
 #[derive(Debug, thiserror::Error)]
-pub enum Fault {
+pub enum CallError {
     #[error("the Selvedge agent does not answer at {0}: {1}")]
-    Unanswered(String, io::Error),
+    Unreachable(String, io::Error),
     #[error(transparent)]
     Agent(#[from] Failure),
     #[error("{0}")]
     Io(String),
 }
 
-impl Fault {
-    pub fn may_pass(&self) -> bool {
+impl CallError {
+    /// Whether the same call may succeed if it is retried.
+    pub fn is_transient(&self) -> bool {
         matches!(self, Self::Agent(Failure::NotReady(_)))
-            || matches!(self, Self::Unanswered(_, error) if socket::is_down(error))
+            || matches!(self, Self::Unreachable(_, error) if socket::is_down(error))
     }
 
-    /// Whether the agent took the request, and then gave no answer.
-    fn is_cut_off(&self) -> bool {
+    /// Whether the connection broke after the agent may have received the request.
+    fn was_interrupted(&self) -> bool {
         use io::ErrorKind::{ConnectionRefused, NotFound};
-        matches!(self, Self::Unanswered(_, error) if !matches!(error.kind(), NotFound | ConnectionRefused))
+        matches!(self, Self::Unreachable(_, error) if !matches!(error.kind(), NotFound | ConnectionRefused))
     }
 }
 
-pub fn attach(agent: &Path, attach: Attach, namespace: &File) -> Result<Attached, Fault> {
-    let (interface, request, deadline) =
-        (attach.interface.clone(), Request::Attach(attach), Instant::now() + PATIENCE);
+pub fn attach(agent: &Path, attach: Attach, namespace: &File) -> Result<Attached, CallError> {
+    let interface = attach.interface.clone();
+    let request = Request::Attach(attach);
+    let deadline = Instant::now() + ATTACH_TIMEOUT;
     loop {
-        match ask(agent, &request, Some(namespace)) {
-            Err(fault) if fault.may_pass() && Instant::now() < deadline => {
+        match call_agent(agent, &request, Some(namespace)) {
+            Err(error) if error.is_transient() && Instant::now() < deadline => {
                 thread::sleep(Duration::from_millis(50));
-                // An agent that ended before it answered may have done part of the work.
-                if fault.is_cut_off() {
+                // An agent that exited before it replied may have created the link already.
+                if error.was_interrupted() {
                     remove_link(&interface)?;
                 }
             }
-            result => return result?.ok_or_else(|| Fault::Io("the agent's answer is empty".into())),
+            result => return result?.ok_or_else(|| CallError::Io("the agent's response is empty".into())),
         }
     }
 }
 
-pub fn detach(agent: &Path, interface: &Interface) -> Result<(), Fault> {
-    match ask(agent, &Request::Detach(interface.clone()), None) {
+pub fn detach(agent: &Path, interface: &Interface) -> Result<(), CallError> {
+    match call_agent(agent, &Request::Detach(interface.clone()), None) {
         // The agent frees the address when it finds the link gone.
-        Err(Fault::Unanswered(..) | Fault::Agent(Failure::NotReady(_))) => remove_link(interface),
+        Err(CallError::Unreachable(..) | CallError::Agent(Failure::NotReady(_))) => remove_link(interface),
         result => result.map(drop),
     }
 }
 
-fn remove_link(interface: &Interface) -> Result<(), Fault> {
+fn remove_link(interface: &Interface) -> Result<(), CallError> {
     let name = link::host_link(&interface.id());
     let removed = Routing::open().and_then(|mut host| host.delete_link(&name));
-    removed.map_err(|error| Fault::Io(format!("cannot remove link {name}: {error}")))
+    removed.map_err(|error| CallError::Io(format!("cannot remove link {name}: {error}")))
 }
 
-pub fn ask(agent: &Path, request: &Request, namespace: Option<&File>) -> Result<Option<Attached>, Fault> {
+pub fn call_agent(
+    agent: &Path,
+    request: &Request,
+    namespace: Option<&File>,
+) -> Result<Option<Attached>, CallError> {
     let reply = socket::call::<Reply>(agent, request, namespace.map(File::as_fd));
-    Ok(reply.map_err(|error| Fault::Unanswered(agent.display().to_string(), error))??)
+    Ok(reply.map_err(|error| CallError::Unreachable(agent.display().to_string(), error))??)
 }

@@ -1,5 +1,5 @@
-//! Chooses a workload's addresses. An address that was just freed is the last to be used again, so that
-//! whatever still remembers its old owner has had time to forget.
+//! Allocates workload addresses. The most recently freed address is reused last, so that stale references to its
+//! previous owner have time to expire.
 
 use std::{
     collections::{HashSet, VecDeque},
@@ -9,21 +9,22 @@ use std::{
 use selvedge_model::Subnet;
 use serde::{Deserialize, Serialize};
 
-/// How many freed places wait their turn while there are still unused ones. An IPv6 subnet never runs out.
-const RESTING: usize = 256;
+/// Freed slots are reused once more than this many are queued, even if unused slots remain. Without this limit the
+/// queue would grow forever in an IPv6 subnet, which never runs out.
+const MAX_QUEUED_FREE: usize = 256;
 
-/// A place is an index into all of the node's subnets at once.
+/// A slot is a host index that applies to all of the node's subnets, so it stands for one address in each IP family.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Pool {
     subnets: Vec<Subnet>,
-    /// No place from here on was ever given out.
+    /// The first slot that has never been allocated. No higher slot has been either.
     unused: u64,
-    /// The longest free first.
+    /// Free slots, in the order in which they were freed.
     freed: VecDeque<u64>,
 }
 
 impl Pool {
-    pub fn is_of(&self, subnets: &[Subnet]) -> bool {
+    pub fn has_subnets(&self, subnets: &[Subnet]) -> bool {
         self.subnets == subnets
     }
 
@@ -35,57 +36,60 @@ impl Pool {
         self.subnets.iter().map(|subnet| subnet.host_count()).min().unwrap_or(0)
     }
 
-    pub fn addresses(&self, place: u64) -> Vec<IpAddr> {
-        self.subnets.iter().map(|subnet| subnet.host(place)).collect()
+    pub fn addresses(&self, slot: u64) -> Vec<IpAddr> {
+        self.subnets.iter().map(|subnet| subnet.host(slot)).collect()
     }
 
-    /// A place with a `quarantined` address keeps its turn. One that is `in_use` goes to the back of the queue.
+    /// Allocates the next slot. One with a `quarantined` address is skipped but keeps its position in the queue. One
+    /// that is `in_use` moves to the back of the queue.
     pub fn take(
         &mut self,
         quarantined: &HashSet<IpAddr>,
         mut in_use: impl FnMut(IpAddr) -> bool,
     ) -> Option<u64> {
-        let (mut skipped, mut used, mut found) = (Vec::new(), Vec::new(), None);
-        while let Some(place) = self.next() {
-            let addresses = self.addresses(place);
+        let mut skipped = Vec::new();
+        let mut used = Vec::new();
+        let mut found = None;
+        while let Some(slot) = self.next() {
+            let addresses = self.addresses(slot);
             if addresses.iter().any(|address| quarantined.contains(address)) {
-                skipped.push(place);
+                skipped.push(slot);
             } else if addresses.into_iter().any(&mut in_use) {
-                used.push(place);
+                used.push(slot);
             } else {
-                found = Some(place);
+                found = Some(slot);
                 break;
             }
         }
-        for place in skipped.into_iter().rev() {
-            self.freed.push_front(place);
+        for slot in skipped.into_iter().rev() {
+            self.freed.push_front(slot);
         }
         self.freed.extend(used);
         found
     }
 
-    /// Takes the place that has exactly these addresses, if one has.
+    /// Allocates the slot that has exactly these addresses, if there is one.
     pub fn claim(&mut self, addresses: &[IpAddr]) -> Option<u64> {
-        let place = self
+        let slot = self
             .subnets
             .first()?
             .index_of(*addresses.first()?)
-            .filter(|&place| self.addresses(place) == addresses)?;
-        self.freed.retain(|&free| free != place);
-        self.freed.extend((self.unused..place).take(RESTING));
-        self.unused = self.unused.max(place + 1);
-        Some(place)
+            .filter(|&slot| self.addresses(slot) == addresses)?;
+        self.freed.retain(|&free| free != slot);
+        self.freed.extend((self.unused..slot).take(MAX_QUEUED_FREE));
+        self.unused = self.unused.max(slot + 1);
+        Some(slot)
     }
 
-    /// `addresses` tell a place of this pool from one of the subnets that the node had before.
-    pub fn free(&mut self, place: u64, addresses: &[IpAddr]) {
-        if place < self.unused && self.addresses(place) == addresses && !self.freed.contains(&place) {
-            self.freed.push_back(place);
+    /// The slot is freed only if it has these `addresses`. Otherwise it belongs to subnets that the node had earlier.
+    pub fn free(&mut self, slot: u64, addresses: &[IpAddr]) {
+        if slot < self.unused && self.addresses(slot) == addresses && !self.freed.contains(&slot) {
+            self.freed.push_back(slot);
         }
     }
 
     fn next(&mut self) -> Option<u64> {
-        if self.unused < self.size() && self.freed.len() <= RESTING {
+        if self.unused < self.size() && self.freed.len() <= MAX_QUEUED_FREE {
             self.unused += 1;
             return Some(self.unused - 1);
         }
@@ -108,8 +112,8 @@ mod tests {
             std::iter::from_fn(|| pool.take(&HashSet::new(), |_| false)).collect::<Vec<_>>(),
             [0, 1, 2, 3, 4]
         );
-        for place in [3, 0, 1] {
-            pool.free(place, &pool.addresses(place));
+        for slot in [3, 0, 1] {
+            pool.free(slot, &pool.addresses(slot));
         }
         assert_eq!(
             std::iter::from_fn(|| pool.take(&HashSet::new(), |_| false)).collect::<Vec<_>>(),
@@ -128,8 +132,8 @@ mod tests {
     fn a_quarantined_address_is_skipped_and_keeps_its_turn() {
         let mut pool = pool("10.32.0.0/29");
         while pool.take(&HashSet::new(), |_| false).is_some() {}
-        for place in [3, 0, 1] {
-            pool.free(place, &pool.addresses(place));
+        for slot in [3, 0, 1] {
+            pool.free(slot, &pool.addresses(slot));
         }
         assert_eq!(pool.take(&HashSet::from_iter(pool.addresses(3)), |_| false), Some(0));
         assert_eq!(pool.take(&HashSet::new(), |_| false), Some(3));
@@ -138,10 +142,10 @@ mod tests {
     #[test]
     fn endless_churn_in_a_large_subnet_takes_bounded_memory() {
         let mut pool = pool("fd00::/64");
-        for _ in 0..10 * RESTING {
-            let place = pool.take(&HashSet::new(), |_| false).unwrap();
-            pool.free(place, &pool.addresses(place));
+        for _ in 0..10 * MAX_QUEUED_FREE {
+            let slot = pool.take(&HashSet::new(), |_| false).unwrap();
+            pool.free(slot, &pool.addresses(slot));
         }
-        assert_eq!(pool.freed.len(), RESTING + 1);
+        assert_eq!(pool.freed.len(), MAX_QUEUED_FREE + 1);
     }
 }

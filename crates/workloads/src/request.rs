@@ -1,4 +1,4 @@
-//! What a runtime can ask of the agent.
+//! The requests that a container runtime can make of the agent, and their responses.
 
 use std::net::IpAddr;
 
@@ -14,12 +14,12 @@ pub struct Interface {
 }
 
 impl Interface {
-    /// Those of a runtime's aliases that a user chose.
+    /// Returns the aliases that a user chose, leaving out the short container id that the runtime adds.
     pub(crate) fn aliases<'a>(&self, all: impl Iterator<Item = &'a str>) -> Vec<String> {
         all.filter(|alias| *alias != short_id(&self.container)).map(str::to_lowercase).collect()
     }
 
-    /// Neither part can contain a colon.
+    /// The id is `CONTAINER:INTERFACE`, which is unambiguous because neither part can contain a colon.
     pub fn id(&self) -> WorkloadId {
         WorkloadId::new(format!("{}:{}", self.container, self.name))
     }
@@ -32,16 +32,16 @@ pub enum Request {
     Attach(Attach),
     Detach(Interface),
     Check(Interface),
-    /// Detaches whatever was attached through `network` and is not among `keep`.
+    /// Detaches every interface that was attached through `network` and is not in `keep`.
     Collect {
         network: String,
         keep: Vec<Interface>,
     },
     /// Asks whether an `Attach` would be served.
     Ready,
-    /// Sets addresses aside for an [`Endpoint`]. They are all that the answer has.
+    /// Reserves addresses for an [`Endpoint`]. Only `addresses` is set in the response.
     Reserve,
-    /// Gives back the reservation that has this address.
+    /// Cancels the reservation that has this address.
     Release(IpAddr),
     Prepare(Endpoint),
     /// Replaces a workload's host ports.
@@ -51,7 +51,7 @@ pub enum Request {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Attach {
     pub interface: Interface,
-    /// What the runtime calls the network.
+    /// The runtime's name for the network.
     pub network: String,
     pub name: String,
     pub services: Vec<ServiceName>,
@@ -63,7 +63,7 @@ pub struct Attach {
     pub ports_are_held: bool,
 }
 
-/// What Docker moves into a container by itself.
+/// A Docker endpoint: an interface that the agent creates, and that Docker itself moves into the container.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Endpoint {
     pub id: String,
@@ -72,7 +72,8 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    /// No CNI network can have this name.
+    /// The network name under which endpoints are registered. No CNI network can have this name, so CNI GC never
+    /// removes them.
     pub const NETWORK: &str = "docker:";
 
     pub fn interface(id: &str) -> Interface {
@@ -84,7 +85,7 @@ impl Endpoint {
     }
 }
 
-/// The first port that is free, from that of `first` to `last`.
+/// A request for the first free host port in the range from `first.port` to `last`.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct PortChoice {
     pub first: HostPort,
@@ -96,7 +97,7 @@ impl Request {
         matches!(self, Self::Attach(_) | Self::Reserve)
     }
 
-    /// The workload that it gives addresses or ports to.
+    /// The workload to which this request assigns addresses or ports.
     pub fn target_workload(&self) -> Option<WorkloadId> {
         match self {
             Self::Attach(Attach { interface, .. }) | Self::Publish(interface, _) => Some(interface.id()),
@@ -106,7 +107,7 @@ impl Request {
     }
 }
 
-/// `Attach` and `Check` are answered with a description.
+/// A successful `Attach` or `Check` returns a description of the attachment.
 pub type Reply = Result<Option<Attached>, Failure>;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -115,9 +116,9 @@ pub struct Attached {
     pub host_mac: String,
     pub mac: String,
     pub mtu: u32,
-    /// Each with its gateway.
+    /// Pairs of an address and its gateway.
     pub addresses: Vec<(IpAddr, IpAddr)>,
-    /// Each with its gateway.
+    /// Pairs of a destination and its gateway.
     pub routes: Vec<(IpNet, IpAddr)>,
     #[serde(default)]
     pub name_servers: Vec<IpAddr>,
@@ -136,8 +137,8 @@ pub enum Failure {
 }
 
 impl Failure {
-    pub fn not_ready(why: &str) -> Self {
-        Self::NotReady(format!("the node is not ready: {why}"))
+    pub fn not_ready(reason: &str) -> Self {
+        Self::NotReady(format!("the node is not ready: {reason}"))
     }
 }
 

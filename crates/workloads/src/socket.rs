@@ -1,5 +1,5 @@
-//! Calls over the agent's local socket. A connection carries one request and one reply, each a JSON value
-//! that ends where its sender stops writing. The request may bring a file descriptor with it.
+//! Calls over the agent's Unix socket. A connection carries one request and one response. Each is a JSON value that
+//! ends when its sender shuts down writing. A request may pass one file descriptor.
 
 use std::{
     fs,
@@ -31,7 +31,7 @@ pub fn path(run_dir: &Path) -> PathBuf {
     run_dir.join("agent.sock")
 }
 
-/// Whether an error of [`call`] means that no agent is there, or that it ended before it answered.
+/// Whether an error from [`call`] means that no agent is running, or that the agent exited before it responded.
 pub fn is_down(error: &io::Error) -> bool {
     use io::ErrorKind::*;
     matches!(error.kind(), NotFound | ConnectionRefused | ConnectionReset | BrokenPipe | UnexpectedEof)
@@ -42,7 +42,7 @@ pub fn call<R: DeserializeOwned>(
     request: &impl Serialize,
     fd: Option<BorrowedFd<'_>>,
 ) -> io::Result<R> {
-    let mut stream = by_short_path(path, |path| UnixStream::connect(path))?;
+    let mut stream = with_short_path(path, |path| UnixStream::connect(path))?;
     stream.set_read_timeout(Some(REPLY_TIMEOUT))?;
     let bytes = serde_json::to_vec(request)?;
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
@@ -58,37 +58,37 @@ pub fn call<R: DeserializeOwned>(
     Ok(serde_json::from_slice(&reply)?)
 }
 
-/// Takes the place of a socket that was left behind, so the caller must hold the directory's lock.
+/// Replaces any existing socket file, so the caller must hold the directory's lock.
 pub fn listen(path: &Path) -> io::Result<UnixListener> {
     _ = fs::remove_file(path);
-    let listener = by_short_path(path, |path| UnixListener::bind(path))?;
+    let listener = with_short_path(path, |path| UnixListener::bind(path))?;
     fs::set_permissions(path, fs::Permissions::from_mode(0o600))?;
     Ok(listener)
 }
 
 /// The process that listens on a socket.
 pub struct SocketOwner {
-    /// 0 if it is in a pid namespace that this process cannot see.
+    /// The process id, or 0 if the process is in a PID namespace that this process cannot see.
     pub process: u32,
     pub user: u32,
 }
 
 pub fn listener_at(path: &Path) -> io::Result<SocketOwner> {
-    by_short_path(path, holder)
+    with_short_path(path, socket_owner)
 }
 
-/// Of an abstract socket.
+/// Like [`listener_at`], for a socket in the abstract namespace.
 pub fn listener_named(name: &str) -> io::Result<SocketOwner> {
-    holder(Path::new(&format!("\0{name}")))
+    socket_owner(Path::new(&format!("\0{name}")))
 }
 
-fn holder(path: &Path) -> io::Result<SocketOwner> {
-    // A blocking call would wait for ever for a listener that accepts nothing and has a full backlog.
+fn socket_owner(path: &Path) -> io::Result<SocketOwner> {
+    // A blocking `connect` would hang forever if the listener accepts nothing and its backlog is full.
     let stream = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
     stream.connect(&SockAddr::unix(path)?)?;
-    // Not rustix's wrapper, which cannot hold the process id 0 of a peer in another pid namespace.
-    let (mut peer, mut len) =
-        (libc::ucred { pid: 0, uid: u32::MAX, gid: 0 }, size_of::<libc::ucred>() as libc::socklen_t);
+    // rustix's wrapper is not used, because it cannot represent the process id 0 of a peer in another PID namespace.
+    let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: 0 };
+    let mut len = size_of::<libc::ucred>() as libc::socklen_t;
     // SAFETY: `peer` has the type that this option is written as, and `len` is its size.
     let failed = unsafe {
         libc::getsockopt(
@@ -124,8 +124,8 @@ pub fn receive(stream: impl AsFd) -> io::Result<(Vec<u8>, Option<OwnedFd>)> {
     Ok((bytes, fd))
 }
 
-/// A socket's address holds 107 bytes. A longer path is reached through its open directory.
-fn by_short_path<T>(path: &Path, open: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+/// A Unix socket address holds at most 107 bytes. A longer path is opened through a descriptor for its directory.
+fn with_short_path<T>(path: &Path, open: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
     match (path.parent(), path.file_name()) {
         (Some(parent), Some(name)) if path.as_os_str().len() > 107 => {
             let directory = fs::File::open(parent)?;

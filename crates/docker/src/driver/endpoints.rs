@@ -1,4 +1,4 @@
-//! The network driver's calls.
+//! Handles Docker's calls to the network driver.
 
 use std::{
     ops::RangeInclusive,
@@ -16,12 +16,12 @@ use tokio::time::timeout;
 use super::{Driver, NodeNetwork, addresses::ADDRESS_SPACE, text};
 use crate::inspector::Network;
 
-/// For `-p 80`. They lie above those that the kernel gives to clients.
-const ANY_PORT: RangeInclusive<u16> = 61_000..=65_535;
-/// How long Docker may take to list its networks, and to list a new one among them.
-const LISTING: Duration = Duration::from_secs(5);
-const BY_GATEWAY: u8 = 0;
-const ON_LINK: u8 = 1;
+/// The host ports to choose from for `-p 80`. They lie above the kernel's default ephemeral port range.
+const DYNAMIC_HOST_PORTS: RangeInclusive<u16> = 61_000..=65_535;
+/// The timeout for listing Docker's networks, and also how long a new network may take to appear in that list.
+const LIST_TIMEOUT: Duration = Duration::from_secs(5);
+const ROUTE_VIA_GATEWAY: u8 = 0;
+const ROUTE_ON_LINK: u8 = 1;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -35,23 +35,26 @@ struct PortBinding {
 }
 
 impl Driver {
-    pub(super) async fn answer_about_endpoints(&self, method: &str, call: &Value) -> Result<Option<Value>> {
+    pub(super) async fn handle_network_call(&self, method: &str, call: &Value) -> Result<Option<Value>> {
         let interface = Endpoint::interface(text(call, "EndpointID"));
         match method {
             "GetCapabilities" => return Ok(Some(json!({ "Scope": "local", "ConnectivityScope": "global" }))),
-            "Join" => return Ok(Some(join(&container_end_name(&interface.id()), &self.place().await?))),
+            "Join" => {
+                return Ok(Some(join(&container_end_name(&interface.id()), &self.node_network().await?)));
+            }
             "EndpointOperInfo" => return Ok(Some(json!({ "Value": {} }))),
-            "CreateNetwork" => self.admit(call).await?,
-            "DeleteNetwork" => _ = self.newest.lock().await.take_if(|(id, _)| id == text(call, "NetworkID")),
+            "CreateNetwork" => self.create_network(call).await?,
+            "DeleteNetwork" => {
+                _ = self.last_created.lock().await.take_if(|(id, _)| id == text(call, "NetworkID"))
+            }
             "CreateEndpoint" => {
                 let given =
                     ["Address", "AddressIPv6"].map(|key| text(&call["Interface"], key).parse::<IpNet>());
-                let (addresses, mac) = (
-                    given.iter().flatten().map(IpNet::addr).collect(),
-                    text(&call["Interface"], "MacAddress").into(),
-                );
-                self.place().await?;
-                self.ask(Request::Prepare(Endpoint { id: interface.container, mac, addresses })).await?;
+                let addresses = given.iter().flatten().map(IpNet::addr).collect();
+                let mac = text(&call["Interface"], "MacAddress").into();
+                self.node_network().await?;
+                self.call_agent(Request::Prepare(Endpoint { id: interface.container, mac, addresses }))
+                    .await?;
             }
             "ProgramExternalConnectivity" => {
                 let bindings =
@@ -59,25 +62,28 @@ impl Driver {
                 let choices =
                     bindings.iter().flatten().map(PortBinding::choice).collect::<Result<Vec<_>>>()?;
                 if !choices.is_empty() {
-                    self.place().await?;
-                    self.ask(Request::Publish(interface, choices)).await?;
+                    self.node_network().await?;
+                    self.call_agent(Request::Publish(interface, choices)).await?;
                 }
             }
-            "RevokeExternalConnectivity" => _ = self.ask(Request::Publish(interface, Vec::new())).await?,
-            "DeleteEndpoint" => _ = self.ask(Request::Detach(interface)).await?,
+            "RevokeExternalConnectivity" => {
+                _ = self.call_agent(Request::Publish(interface, Vec::new())).await?
+            }
+            "DeleteEndpoint" => _ = self.call_agent(Request::Detach(interface)).await?,
             "Leave" | "DiscoverNew" | "DiscoverDelete" => {}
             _ => return Ok(None),
         }
         Ok(Some(json!({})))
     }
 
-    async fn admit(&self, call: &Value) -> Result<()> {
-        let place = self.place().await?;
-        let mut newest = self.newest.lock().await;
-        let listed = timeout(LISTING, Network::all(&self.engine)).await.ok().and_then(Result::ok);
-        let unlisted = newest
-            .as_ref()
-            .filter(|(id, at)| id != text(call, "NetworkID") && (listed.is_none() || at.elapsed() < LISTING));
+    /// Refuses a second Selvedge network, and options that the cluster cannot honour.
+    async fn create_network(&self, call: &Value) -> Result<()> {
+        let node = self.node_network().await?;
+        let mut last_created = self.last_created.lock().await;
+        let listed = timeout(LIST_TIMEOUT, Network::all(&self.engine)).await.ok().and_then(Result::ok);
+        let unlisted = last_created.as_ref().filter(|(id, created)| {
+            id != text(call, "NetworkID") && (listed.is_none() || created.elapsed() < LIST_TIMEOUT)
+        });
         let name = listed.iter().flatten().find(|network| network.is_ours()).map(|network| &network.name);
         if let Some(other) = name.or(unlisted.map(|(id, _)| id)) {
             bail!(
@@ -96,7 +102,8 @@ impl Driver {
             call["Options"]["com.docker.network.internal"] != true,
             "leave --internal out: every container reaches what its host does"
         );
-        // Such as `host_binding_ipv4` and `enable_icc`, which are given in order to keep clients out.
+        // Bridge options such as `host_binding_ipv4` and `enable_icc` are meant to restrict access, so ignoring them is
+        // unsafe.
         let options = call["Options"]["com.docker.network.generic"].as_object();
         let mut keys = options.into_iter().flat_map(|options| options.keys());
         if let Some(key) = keys.find(|key| key.starts_with("com.docker.network.bridge.")) {
@@ -106,31 +113,30 @@ impl Driver {
             );
         }
         ensure!(
-            place.network.families().all(|family| family == Family::V4) || !pools("IPv6Data").is_empty(),
+            node.network.families().all(|family| family == Family::V4) || !pools("IPv6Data").is_empty(),
             "the cluster has IPv6; give --ipv6"
         );
-        *newest = Some((text(call, "NetworkID").into(), Instant::now()));
+        *last_created = Some((text(call, "NetworkID").into(), Instant::now()));
         Ok(())
     }
 }
 
-/// The cluster's ranges get routes of their own, since another network may have the default route.
-fn join(link: &str, place: &NodeNetwork) -> Value {
-    let (mut answer, mut routes) =
-        (json!({ "InterfaceName": { "SrcName": link, "DstPrefix": "eth" } }), Vec::new());
-    for subnet in &place.subnets {
+/// Builds the response to `Join`. The cluster's ranges get explicit routes, because another network may provide the
+/// container's default route.
+fn join(link: &str, node: &NodeNetwork) -> Value {
+    let mut response = json!({ "InterfaceName": { "SrcName": link, "DstPrefix": "eth" } });
+    let mut routes = Vec::new();
+    for subnet in &node.subnets {
         let gateway = subnet.gateway();
-        answer[if gateway.is_ipv4() { "Gateway" } else { "GatewayIPv6" }] = json!(gateway);
-        routes.push(json!({ "Destination": IpNet::from(gateway), "RouteType": ON_LINK }));
-        let ranges = place.network.ranges().filter(|(_, range)| range.family() == subnet.family());
-        routes.extend(
-            ranges.map(
-                |(_, range)| json!({ "Destination": range, "RouteType": BY_GATEWAY, "NextHop": gateway }),
-            ),
-        );
+        response[if gateway.is_ipv4() { "Gateway" } else { "GatewayIPv6" }] = json!(gateway);
+        routes.push(json!({ "Destination": IpNet::from(gateway), "RouteType": ROUTE_ON_LINK }));
+        let ranges = node.network.ranges().filter(|(_, range)| range.family() == subnet.family());
+        routes.extend(ranges.map(
+            |(_, range)| json!({ "Destination": range, "RouteType": ROUTE_VIA_GATEWAY, "NextHop": gateway }),
+        ));
     }
-    answer["StaticRoutes"] = routes.into();
-    answer
+    response["StaticRoutes"] = routes.into();
+    response
 }
 
 impl PortBinding {
@@ -138,8 +144,11 @@ impl PortBinding {
         let protocol = Protocol::from_number(self.proto)
             .with_context(|| format!("protocol {} has no ports", self.proto))?;
         let address = (!self.host_ip.is_empty()).then(|| self.host_ip.parse()).transpose()?;
-        let (port, last) =
-            if self.host_port == 0 { ANY_PORT.into_inner() } else { (self.host_port, self.host_port_end) };
+        let (port, last) = if self.host_port == 0 {
+            DYNAMIC_HOST_PORTS.into_inner()
+        } else {
+            (self.host_port, self.host_port_end)
+        };
         Ok(PortChoice { first: HostPort { address, protocol, port, target: self.port }, last })
     }
 }

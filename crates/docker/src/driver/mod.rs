@@ -1,7 +1,7 @@
-//! The network and IPAM driver: dockerd posts JSON to a socket in its plugin directory.
+//! Docker's network and IPAM driver. dockerd posts JSON requests to a socket in its plugin directory.
 //!
-//! The socket's file stays when the agent ends. dockerd then tries each call again for 30 seconds, so a restart
-//! fails none.
+//! The socket file is left in place when the agent exits. dockerd then retries each call for 30 seconds, so no call
+//! fails during an agent restart.
 
 mod addresses;
 mod endpoints;
@@ -33,32 +33,32 @@ use tokio::{
 
 use crate::{DRIVER, Engine};
 
-/// How long a call waits for a node that is starting. dockerd gives up after 30 seconds.
-const PATIENCE: Duration = Duration::from_secs(20);
-/// Of a whole call. It is longer than dockerd waits for one.
+/// How long a call waits for the node to become ready. dockerd gives up after 30 seconds.
+const READY_TIMEOUT: Duration = Duration::from_secs(20);
+/// The deadline for a whole call. It is longer than dockerd's own timeout.
 const DEADLINE: Duration = Duration::from_secs(60);
 const MAX_REQUEST_BYTES: usize = 16 << 20;
 
-/// The node's place in its cluster.
+/// The cluster's network settings, and the subnets that are assigned to this node.
 #[derive(Clone, Debug, PartialEq)]
 pub struct NodeNetwork {
     pub network: Network,
     pub subnets: Vec<Subnet>,
 }
 
-/// Resolves to None if the agent is ending.
+/// Passes a request to the agent. Resolves to None if the agent is shutting down.
 pub type RequestHandler =
     Box<dyn Fn(Request) -> Pin<Box<dyn Future<Output = Option<Reply>> + Send>> + Send + Sync>;
 
 pub struct Driver {
     engine: Engine,
-    ask: RequestHandler,
-    /// Or why the node takes no workloads.
-    place: watch::Receiver<Result<NodeNetwork, String>>,
-    /// The IPv6 addresses that go with the IPv4 ones just given out, by the endpoint's MAC.
-    seconds: Mutex<HashMap<String, (IpAddr, IpAddr)>>,
-    /// The network that was last let in, which Docker may not list yet.
-    newest: Mutex<Option<(String, Instant)>>,
+    handler: RequestHandler,
+    /// An error gives the reason why the node does not accept workloads.
+    node_network: watch::Receiver<Result<NodeNetwork, String>>,
+    /// IPv4 and IPv6 addresses that were reserved together, by endpoint MAC, until Docker requests the IPv6 one.
+    pending_ipv6: Mutex<HashMap<String, (IpAddr, IpAddr)>>,
+    /// The id and creation time of the last network that was accepted. Docker may not list that network yet.
+    last_created: Mutex<Option<(String, Instant)>>,
 }
 
 pub fn path(plugin_dir: &Path) -> PathBuf {
@@ -68,21 +68,22 @@ pub fn path(plugin_dir: &Path) -> PathBuf {
 impl Driver {
     pub fn new(
         engine: Engine,
-        ask: RequestHandler,
-        place: watch::Receiver<Result<NodeNetwork, String>>,
+        handler: RequestHandler,
+        node_network: watch::Receiver<Result<NodeNetwork, String>>,
     ) -> Self {
-        Self { engine, ask, place, seconds: Mutex::default(), newest: Mutex::default() }
+        Self { engine, handler, node_network, pending_ipv6: Mutex::default(), last_created: Mutex::default() }
     }
 
-    /// Returns once it listens.
+    /// Binds the socket, and serves it in a background task.
     pub fn start(self, plugin_dir: &Path) -> Result<()> {
-        let (driver, path) = (Arc::new(self), path(plugin_dir));
+        let driver = Arc::new(self);
+        let path = path(plugin_dir);
         selvedge_files::create_directory(plugin_dir, 0o700)?;
         let listener =
             socket::listen(&path).with_context(|| format!("cannot listen at {}", path.display()))?;
         listener.set_nonblocking(true)?;
         let listener = UnixListener::from_std(listener)?;
-        // Each call has a connection of its own, so an idle one is never one that dockerd is about to use.
+        // Keep-alive is off, so closing an idle connection never races with dockerd reusing it.
         let handle = move |stream, slot: Slot<_>| {
             let driver = driver.clone();
             let service = service_fn(move |request| driver.clone().respond(request, slot.clone()));
@@ -99,21 +100,21 @@ impl Driver {
         slot: Slot<i32>,
     ) -> Result<Response<Full<Bytes>>, Infallible> {
         let method = request.uri().path().trim_start_matches('/').to_owned();
-        let answer = async {
+        let result = async {
             let body = Limited::new(request.into_body(), MAX_REQUEST_BYTES)
                 .collect()
                 .await
-                .map_err(|why| anyhow!(why))?
+                .map_err(|error| anyhow!(error))?
                 .to_bytes();
             let call = if body.is_empty() { Value::Null } else { serde_json::from_slice(&body)? };
-            // If the connection is already being closed to make room, dockerd will call again.
+            // If this connection is already being evicted to make room for another, dockerd will retry the call.
             let Some(_busy) = slot.busy() else { return std::future::pending().await };
-            self.answer(&method, &call).await
+            self.dispatch(&method, &call).await
         };
-        let (status, body) = match answer.await {
+        let (status, body) = match result.await {
             Ok(Some(body)) => (StatusCode::OK, body),
             Ok(None) => (StatusCode::NOT_FOUND, json!({ "Err": format!("Selvedge does not know {method}") })),
-            // The two kinds of driver name it differently.
+            // Network drivers report an error in `Err`, and IPAM drivers in `Error`.
             Err(error) => {
                 (StatusCode::OK, json!({ "Err": format!("{error:#}"), "Error": format!("{error:#}") }))
             }
@@ -123,28 +124,28 @@ impl Driver {
         Ok(response)
     }
 
-    async fn answer(&self, method: &str, call: &Value) -> Result<Option<Value>> {
+    async fn dispatch(&self, method: &str, call: &Value) -> Result<Option<Value>> {
         match method.split_once('.') {
             Some(("Plugin", "Activate")) => {
                 Ok(Some(json!({ "Implements": ["NetworkDriver", "IpamDriver"] })))
             }
-            Some(("IpamDriver", method)) => self.answer_about_addresses(method, call).await,
-            Some(("NetworkDriver", method)) => self.answer_about_endpoints(method, call).await,
+            Some(("IpamDriver", method)) => self.handle_ipam_call(method, call).await,
+            Some(("NetworkDriver", method)) => self.handle_network_call(method, call).await,
             _ => Ok(None),
         }
     }
 
-    async fn place(&self) -> Result<NodeNetwork> {
-        let mut place = self.place.clone();
-        _ = timeout(PATIENCE, place.wait_for(Result::is_ok)).await;
-        place.borrow().clone().map_err(|why| Failure::not_ready(&why).into())
+    async fn node_network(&self) -> Result<NodeNetwork> {
+        let mut node_network = self.node_network.clone();
+        _ = timeout(READY_TIMEOUT, node_network.wait_for(Result::is_ok)).await;
+        node_network.borrow().clone().map_err(|reason| Failure::not_ready(&reason).into())
     }
 
-    async fn ask(&self, request: Request) -> Result<Option<Attached>> {
-        match (self.ask)(request).await {
+    async fn call_agent(&self, request: Request) -> Result<Option<Attached>> {
+        match (self.handler)(request).await {
             Some(Err(failure)) => bail!(failure),
             Some(Ok(attached)) => Ok(attached),
-            // dockerd tries again if the connection breaks, and not if it gets an error.
+            // dockerd retries after a broken connection but not after an error, so hang until the agent exits.
             None => std::future::pending().await,
         }
     }

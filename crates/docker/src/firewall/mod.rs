@@ -1,8 +1,9 @@
-//! Docker's rules for forwarded packets, which drop ours, and which an accept in our own table cannot undo.
+//! Lets the cluster's traffic through Docker's FORWARD rules. Those rules drop it, and an accept in Selvedge's own
+//! nftables table cannot override a drop in another table.
 //!
-//! One chain of ours accepts them, after everything that the operator has in `DOCKER-USER`. It is written with the
-//! `iptables` program that Docker uses, and only when it is missing or out of place. Reading takes no lock and no
-//! process.
+//! The chain `SELVEDGE-FORWARD` accepts the traffic, after all of the operator's rules in `DOCKER-USER`. It is written
+//! with the same `iptables` variant that Docker uses, and only when it is missing or misplaced. Reading the rules takes
+//! no xtables lock and starts no process.
 
 use std::{
     collections::BTreeSet,
@@ -18,35 +19,37 @@ use selvedge_netlink::nftables::Ip;
 
 pub const USER_CHAIN: &str = "DOCKER-USER";
 pub const OWN_CHAIN: &str = "SELVEDGE-FORWARD";
-/// A rule that is replaced in place may leave no other trace.
-const REREADING_PERIOD: Duration = Duration::from_secs(60);
+/// Replacing a rule in place may not change the ruleset's summary, so the rules are also read again at this interval.
+const REREAD_INTERVAL: Duration = Duration::from_secs(60);
 
-/// Of one IP version.
+/// Maintains Selvedge's chain for one IP version.
 pub struct Firewall {
     family: Family,
     reader: Reader,
-    /// Of the rules when they were last read, and when that was.
-    read: Option<(Summary, Instant)>,
+    /// The summary of the rules at the last full read, and the time of that read.
+    last_read: Option<(Summary, Instant)>,
 }
 
-/// What the operator and Docker have in the way of forwarded packets.
+/// All rules that apply to forwarded packets, both the operator's and Docker's.
 pub type Rules = Ruleset;
 
-/// Whether it is a `filter` table in which Docker has its chains.
+/// Whether `table` is a `filter` table that contains Docker's chains.
 pub fn is_dockers(table: &Table) -> bool {
     is_filter(table) && table.chains.contains_key(USER_CHAIN)
 }
 
-/// Whether it is the one that iptables calls so.
+/// Whether `table` is iptables' `filter` table, and not an nftables `inet` table of the same name.
 fn is_filter(table: &Table) -> bool {
     table.name == "filter" && table.backend != Backend::Nftables { is_inet: true }
 }
 
-/// The rules of our chain on a host whose containers are in `range`. Docker's own bridges are left to Docker's rules.
+/// Returns the rules for [`OWN_CHAIN`] on a host whose containers are in `range`. Traffic on Docker's own bridges
+/// returns early, so Docker's rules still apply to it.
 pub fn for_workloads(table: &Table, range: Subnet) -> Vec<String> {
-    let of_docker = table.chains.iter().filter(|(name, _)| name.starts_with("DOCKER") && *name != USER_CHAIN);
+    let docker_chains =
+        table.chains.iter().filter(|(name, _)| name.starts_with("DOCKER") && *name != USER_CHAIN);
     let mut bridges = BTreeSet::new();
-    for rule in of_docker.flat_map(|(_, chain)| &chain.rules) {
+    for rule in docker_chains.flat_map(|(_, chain)| &chain.rules) {
         for field in [Field::InInterface, Field::OutInterface] {
             for link in rule.values_of(field).flat_map(|values| values.column(field)) {
                 if let InterfaceName::Exact(name) = link.to_name()
@@ -57,88 +60,97 @@ pub fn for_workloads(table: &Table, range: Subnet) -> Vec<String> {
             }
         }
     }
-    let left =
-        bridges.into_iter().flat_map(|bridge| ["-i", "-o"].map(|way| format!("{way} {bridge} -j RETURN")));
-    let ours = [format!("-s {range}"), format!("-d {range}"), "-m conntrack --ctstate DNAT".into()];
-    left.chain(ours.map(|packets| format!("{packets} -j ACCEPT"))).collect()
+    let returns = bridges
+        .into_iter()
+        .flat_map(|bridge| ["-i", "-o"].map(|direction| format!("{direction} {bridge} -j RETURN")));
+    let accepts = [format!("-s {range}"), format!("-d {range}"), "-m conntrack --ctstate DNAT".into()];
+    returns.chain(accepts.map(|packets| format!("{packets} -j ACCEPT"))).collect()
 }
 
 impl Firewall {
     pub fn open(ip: Ip) -> Result<Self> {
         let family = if ip == Ip::V4 { Family::V4 } else { Family::V6 };
-        Ok(Self { family, reader: Reader::open()?, read: None })
+        Ok(Self { family, reader: Reader::open()?, last_read: None })
     }
 
-    /// Gives our chain the `wanted` rules, each as [`Rule::text`] writes it. Returns all the rules, unless they are as
-    /// they were at the last call.
+    /// Makes [`OWN_CHAIN`] hold the `wanted` rules, which are in the format of [`Rule::text`]. Returns all forwarding
+    /// rules, or None if they have not changed since the last call.
     pub fn reconcile(&mut self, wanted: impl Fn(&Table) -> Vec<String>) -> Result<Option<Rules>> {
-        let (read, summary) = (self.read.take(), self.reader.forwarding_summary(self.family)?);
-        self.read = read.filter(|(old, at)| *old == summary && at.elapsed() < REREADING_PERIOD);
-        if self.read.is_some() {
+        let last_read = self.last_read.take();
+        let summary = self.reader.forwarding_summary(self.family)?;
+        self.last_read =
+            last_read.filter(|(old, read_at)| *old == summary && read_at.elapsed() < REREAD_INTERVAL);
+        if self.last_read.is_some() {
             return Ok(None);
         }
         let rules = self.reader.read_forwarding(self.family)?;
         for table in rules.tables.iter().filter(|table| is_dockers(table)) {
             write(table.iptables(), &repairs(table, &wanted(table)))?;
         }
-        self.read = Some((summary, Instant::now()));
+        self.last_read = Some((summary, Instant::now()));
         Ok(Some(rules))
     }
 
-    /// Describes what it removed.
+    /// Removes the chain and the jumps to it. Returns a description of each removal.
     pub fn remove(&mut self) -> Result<Vec<String>> {
-        let (rules, mut done) = (self.reader.read_forwarding(self.family)?, Vec::new());
+        let rules = self.reader.read_forwarding(self.family)?;
+        let mut removed = Vec::new();
         for table in
             rules.tables.iter().filter(|table| is_filter(table) && table.chains.contains_key(OWN_CHAIN))
         {
-            let jumps = [USER_CHAIN, "FORWARD"].into_iter().flat_map(|chain| unhook(table, chain));
+            let jumps = [USER_CHAIN, "FORWARD"].into_iter().flat_map(|chain| delete_jumps(table, chain));
             write(
                 table.iptables(),
                 &Vec::from_iter(jumps.chain([format!("-F {OWN_CHAIN}"), format!("-X {OWN_CHAIN}")])),
             )?;
-            done.push(format!("removed chain {OWN_CHAIN} of {}", table.iptables()));
+            removed.push(format!("removed chain {OWN_CHAIN} of {}", table.iptables()));
         }
-        Ok(done)
+        Ok(removed)
     }
 }
 
-/// The lines for `iptables-restore` that put our rules right.
+/// Returns the `iptables-restore` lines that correct [`OWN_CHAIN`] and the jumps to it.
 fn repairs(table: &Table, wanted: &[String]) -> Vec<String> {
     let mut lines = Vec::new();
     if !table.rules(OWN_CHAIN).iter().map(|rule| rule.text(table.family)).eq(wanted.iter().cloned()) {
         lines.push(format!(":{OWN_CHAIN} - [0:0]"));
         lines.extend(wanted.iter().map(|rule| format!("-A {OWN_CHAIN} {rule}")));
     }
-    let others = |chain| table.rules(chain).iter().filter(|rule| !leads_to(rule, OWN_CHAIN));
-    // Since Docker 28.2 the chain has no last rule to stay ahead of, and a block that is appended would come after ours.
+    let others = |chain| table.rules(chain).iter().filter(|rule| !jumps_to(rule, OWN_CHAIN));
+    // Before Docker 28.2, DOCKER-USER ends in an unconditional RETURN, and our jump goes just before it. Later releases
+    // have no such rule, so a DROP that the operator appends would come after our jump. The jump then goes in FORWARD
+    // instead.
     let end = others(USER_CHAIN).position(|rule| rule.matches.is_empty() && rule.action == Action::Return);
-    // What the operator lets through by RETURN skips the rest of that chain, and our jump with it.
+    // A packet that matches an operator's RETURN skips the rest of DOCKER-USER, including our jump, so FORWARD needs a
+    // jump too.
     let returns = |rule: &Rule| matches!(rule.action, Action::Return | Action::Goto(_));
-    let is_passed_by = end.is_none_or(|end| others(USER_CHAIN).take(end).any(returns));
-    let after_user = others("FORWARD").position(|rule| leads_to(rule, USER_CHAIN)).map(|index| index + 1);
-    // Docker takes its own jump away for a moment whenever it makes a network. Ours stays where it is then.
-    let in_forward = after_user.map(|index| ("FORWARD", is_passed_by.then_some(index)));
+    let needs_forward_jump = end.is_none_or(|end| others(USER_CHAIN).take(end).any(returns));
+    let after_user = others("FORWARD").position(|rule| jumps_to(rule, USER_CHAIN)).map(|index| index + 1);
+    // Docker briefly removes its jump to DOCKER-USER whenever it creates a network. FORWARD is left unchanged during
+    // that time.
+    let in_forward = after_user.map(|index| ("FORWARD", needs_forward_jump.then_some(index)));
     for (chain, wanted) in [(USER_CHAIN, end)].into_iter().chain(in_forward) {
-        let jumps = table.rules(chain).iter().enumerate().filter(|(_, rule)| leads_to(rule, OWN_CHAIN));
+        let jumps = table.rules(chain).iter().enumerate().filter(|(_, rule)| jumps_to(rule, OWN_CHAIN));
         if !jumps.map(|(index, _)| index).eq(wanted) {
-            lines.extend(unhook(table, chain));
+            lines.extend(delete_jumps(table, chain));
             lines.extend(wanted.map(|index| format!("-I {chain} {} -j {OWN_CHAIN}", index + 1)));
         }
     }
     lines
 }
 
-fn leads_to(rule: &Rule, chain: &str) -> bool {
+fn jumps_to(rule: &Rule, chain: &str) -> bool {
     rule.action.chain() == Some(chain)
 }
 
-/// By their text, since another program may change their positions meanwhile.
-fn unhook<'a>(table: &'a Table, chain: &'a str) -> impl Iterator<Item = String> {
-    let jumps = table.rules(chain).iter().filter(|rule| leads_to(rule, OWN_CHAIN));
+/// Returns the lines that delete the jumps from `chain` to [`OWN_CHAIN`]. Rules are deleted by their text, because
+/// another program may change their positions at any time.
+fn delete_jumps<'a>(table: &'a Table, chain: &'a str) -> impl Iterator<Item = String> {
+    let jumps = table.rules(chain).iter().filter(|rule| jumps_to(rule, OWN_CHAIN));
     jumps.map(move |rule| format!("-D {chain} {}", rule.text(table.family)))
 }
 
-/// In one transaction.
+/// Applies `lines` to the `filter` table in one transaction.
 fn write(program: &str, lines: &[String]) -> Result<()> {
     if !lines.is_empty() {
         run(
@@ -163,11 +175,13 @@ fn run(program: &str, arguments: &[&str], input: &str) -> Result<()> {
             .stderr(Stdio::piped())
             .spawn()
     };
-    // A distribution that has only one kind may not name it.
+    // A distribution that ships only one iptables variant may install it without the `-nft` or `-legacy` suffix.
     let started = start(program).or_else(|_| start(&program.replace("-nft", "").replace("-legacy", "")));
     let mut child = started.with_context(|| format!("cannot run {program}"))?;
-    // If it has already ended, its status says why.
-    child.stdin.take().into_iter().for_each(|mut stdin| _ = stdin.write_all(input.as_bytes()));
+    // A write error means that the program has already exited, and its exit status reports the cause.
+    if let Some(mut stdin) = child.stdin.take() {
+        _ = stdin.write_all(input.as_bytes());
+    }
     let output = child.wait_with_output()?;
     ensure!(output.status.success(), "{program}: {}", String::from_utf8_lossy(&output.stderr).trim());
     Ok(())

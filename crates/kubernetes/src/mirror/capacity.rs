@@ -1,14 +1,14 @@
 //! Chooses the Services that a node serves when together they have more frontends than it can hold.
 //!
-//! The API server stores Services of any size, so no refusal protects the nodes. The smallest are served first, then the
-//! older, then the lower name. So one tenant's huge Services never crowd out ordinary ones, and every node chooses the same
-//! in whatever order it hears of them.
+//! The API server accepts Services of any size, so each node must enforce its own limit. Services are ranked by size
+//! (smallest first), then age (oldest first), then name. One tenant's huge Services therefore never crowd out ordinary
+//! ones, and every node makes the same choice regardless of the order of events.
 
 use std::collections::BTreeSet;
 
 use selvedge_model::{Timestamp, limits};
 
-use crate::objects::{Name, ServiceDigest};
+use crate::objects::{Name, ServiceInfo};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rank {
@@ -18,43 +18,43 @@ pub struct Rank {
 }
 
 impl Rank {
-    pub fn of(name: &Name, digest: &ServiceDigest) -> Self {
-        Self { size: digest.size(), created: digest.created, name: name.clone() }
+    pub fn of(name: &Name, info: &ServiceInfo) -> Self {
+        Self { size: info.size(), created: info.created, name: name.clone() }
     }
 }
 
-/// Each that is served ranks before all that are left out.
+/// Invariant: every Service in `served` ranks before every Service in `excluded`.
 #[derive(Default)]
 pub struct Capacity {
     served: BTreeSet<Rank>,
-    left_out: BTreeSet<Rank>,
-    /// The sum of the sizes of those that are served.
+    excluded: BTreeSet<Rank>,
+    /// The total size of the Services in `served`.
     used: usize,
 }
 
 impl Capacity {
-    /// Why a Service is not served, if it is not.
+    /// The reason why a Service is not served, or None if it is.
     pub fn refusal(&self, rank: &Rank) -> Option<String> {
-        if !self.left_out.contains(rank) {
+        if !self.excluded.contains(rank) {
             return None;
         }
-        let (limit, whose) = if rank.size > limits::FRONTENDS_PER_DECLARATION {
+        let (limit, scope) = if rank.size > limits::FRONTENDS_PER_DECLARATION {
             (limits::FRONTENDS_PER_DECLARATION, "one Service")
         } else {
             (limits::FRONTENDS, "all Services together")
         };
         Some(format!(
             "it is not served: its addresses times its ports or source ranges come to {}, \
-             and the limit for {whose} is {limit}; give it fewer",
+             and the limit for {scope} is {limit}; give it fewer",
             rank.size
         ))
     }
 
-    /// Replaces one Service, and returns the others that this lets in or leaves out.
+    /// Replaces one Service's rank. Returns the other Services that are admitted or excluded as a result.
     pub fn replace(&mut self, old: Option<Rank>, new: Option<Rank>) -> Vec<Name> {
         let mut moved = Vec::new();
         if let Some(old) = old {
-            self.left_out.remove(&old);
+            self.excluded.remove(&old);
             if self.served.remove(&old) {
                 self.used -= old.size;
             }
@@ -64,7 +64,7 @@ impl Capacity {
                 self.used += new.size;
                 self.served.insert(new);
             } else {
-                self.left_out.insert(new);
+                self.excluded.insert(new);
             }
         }
         while self.used > limits::FRONTENDS
@@ -72,10 +72,10 @@ impl Capacity {
         {
             self.used -= last.size;
             moved.push(last.name.clone());
-            self.left_out.insert(last);
+            self.excluded.insert(last);
         }
-        while self.left_out.first().is_some_and(|first| self.has_room_for(first))
-            && let Some(first) = self.left_out.pop_first()
+        while self.excluded.first().is_some_and(|first| self.has_room_for(first))
+            && let Some(first) = self.excluded.pop_first()
         {
             self.used += first.size;
             moved.push(first.name.clone());
@@ -99,13 +99,14 @@ mod tests {
     }
 
     #[test]
-    fn the_largest_are_left_out_in_any_order_of_arrival() {
+    fn the_largest_are_excluded_in_any_order_of_arrival() {
         let large = (0..6).map(|number| rank(&format!("large{number}"), 140_000 + number));
         let all = Vec::from_iter(large.chain([rank("small", 2), rank("huge", 150_001)]));
-        let left_out =
-            |capacity: &Capacity| Vec::from_iter(capacity.left_out.iter().map(|rank| rank.name.to_string()));
+        let excluded =
+            |capacity: &Capacity| Vec::from_iter(capacity.excluded.iter().map(|rank| rank.name.to_string()));
         for (start, is_reversed) in (0..all.len()).flat_map(|start| [(start, false), (start, true)]) {
-            let (mut capacity, mut order) = (Capacity::default(), all.clone());
+            let mut capacity = Capacity::default();
+            let mut order = all.clone();
             order.rotate_left(start);
             if is_reversed {
                 order.reverse();
@@ -113,10 +114,10 @@ mod tests {
             for rank in order {
                 capacity.replace(None, Some(rank));
             }
-            assert_eq!(left_out(&capacity), ["large5", "huge"]);
+            assert_eq!(excluded(&capacity), ["large5", "huge"]);
             assert_eq!(capacity.replace(None, Some(rank("new", 110_000))), [Name::from("large4")]);
             assert_eq!(capacity.replace(Some(all[0].clone()), None), [Name::from("large4")]);
-            assert_eq!(left_out(&capacity), ["large5", "huge"]);
+            assert_eq!(excluded(&capacity), ["large5", "huge"]);
         }
     }
 }

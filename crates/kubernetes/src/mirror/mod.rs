@@ -1,4 +1,4 @@
-//! What is known of the cluster, as changes to the model that the agent has yet to take. No I/O.
+//! The local copy of the cluster, and the changes to the model that the agent has not taken yet. Does no I/O.
 
 mod capacity;
 mod health;
@@ -11,17 +11,17 @@ use selvedge_model::{Change, Problem, Subject, Subnet};
 
 use crate::{
     Interface, NodeState, Settings,
-    objects::{Item, Kind, Name, NodeDigest, Policy, ServiceDigest, Surroundings},
+    objects::{Item, Kind, Name, NetworkPolicy, NodeAddresses, NodeInfo, ServiceInfo},
     set,
 };
 
-/// How many kinds are followed.
+/// The number of object kinds that are watched.
 const KINDS: usize = 5;
 
-/// An object, by the plural of its kind and its name.
+/// Identifies an object by the plural name of its kind and its own name.
 type Key = (&'static str, Name);
 
-/// What follows from all objects together is filed under this.
+/// The kind in the [`Key`] of entries that belong to no single object, such as the network.
 const DERIVED: &str = "";
 
 pub struct Mirror {
@@ -29,30 +29,30 @@ pub struct Mirror {
     pub node_state: NodeState,
     interfaces: Vec<Interface>,
 
-    /// The names of each kind that has been listed, with those of the objects that cannot be read.
+    /// The object names of each kind that has been listed, including objects that cannot be parsed.
     names: HashMap<&'static str, HashSet<Name>>,
-    /// Why each kind that is not being followed is not.
-    lost: BTreeMap<&'static str, String>,
+    /// The error for each kind whose watch is currently broken.
+    watch_errors: BTreeMap<&'static str, String>,
 
-    nodes: HashMap<Name, NodeDigest>,
+    nodes: HashMap<Name, NodeInfo>,
     ranges: HashMap<Name, Vec<Subnet>>,
-    services: HashMap<Name, ServiceDigest>,
+    services: HashMap<Name, ServiceInfo>,
     capacity: capacity::Capacity,
-    surroundings: Surroundings,
-    /// Whether anything that the network or the surroundings follow from has changed.
-    is_unsettled: bool,
+    node_addresses: NodeAddresses,
+    /// Set when an input of the network or of `node_addresses` changes, so that both are recomputed.
+    is_dirty: bool,
     health: health::Checks,
 
-    /// The newest of each object.
+    /// The latest change to each object that the agent has not taken yet.
     pending: HashMap<Key, Change>,
-    /// No list is empty.
+    /// Invariant: no list is empty.
     problems: HashMap<Key, Vec<Problem>>,
 }
 
-/// A kind that the mirror knows what to do with.
+/// An object kind that the mirror can store.
 pub trait Mirrored: Kind {
-    /// Tells whether anything changed.
-    fn mirror(into: &mut Mirror, name: Name, digest: Option<Self::Digest>) -> bool;
+    /// Stores the object, or removes it if `info` is None. Returns whether anything changed.
+    fn mirror(into: &mut Mirror, name: Name, info: Option<Self::Info>) -> bool;
 }
 
 #[derive(Default)]
@@ -60,7 +60,7 @@ pub struct Update {
     /// None until every kind has been listed.
     pub changes: Option<Vec<Change>>,
     pub problems: Vec<Problem>,
-    /// Why the API server is not heard, if it is not.
+    /// The reason why the mirror may be out of date, or None while every watch works.
     pub stale: Option<String>,
     pub nodes: usize,
     pub services: usize,
@@ -68,82 +68,85 @@ pub struct Update {
 
 impl Mirror {
     pub fn new(settings: Settings, node_state: NodeState) -> Self {
-        let (interfaces, names, lost, nodes, ranges, services, surroundings, health, pending, problems) =
-            Default::default();
-        let is_unsettled = true;
         Self {
             settings,
             node_state,
-            interfaces,
-            names,
-            lost,
-            nodes,
-            ranges,
-            services,
-            capacity: Default::default(),
-            surroundings,
-            is_unsettled,
-            health,
-            pending,
-            problems,
+            interfaces: Vec::new(),
+            names: HashMap::new(),
+            watch_errors: BTreeMap::new(),
+            nodes: HashMap::new(),
+            ranges: HashMap::new(),
+            services: HashMap::new(),
+            capacity: capacity::Capacity::default(),
+            node_addresses: NodeAddresses::default(),
+            is_dirty: true,
+            health: health::Checks::default(),
+            pending: HashMap::new(),
+            problems: HashMap::new(),
         }
     }
 
-    /// Takes in a complete list.
+    /// Replaces all objects of one kind with the result of a list request.
     pub fn replace<K: Mirrored>(&mut self, items: Vec<Item<K>>) {
         let listed: HashSet<_> = items.iter().map(|(name, _)| name).collect();
         let known = self.names.entry(K::PLURAL).or_default().iter();
         let gone: Vec<_> = known.filter(|name| !listed.contains(name)).cloned().collect();
-        gone.into_iter().for_each(|name| _ = self.put::<K>(name, None));
-        items.into_iter().for_each(|(name, digest)| _ = self.put::<K>(name, Some(digest)));
-        self.lost.remove(K::PLURAL);
+        for name in gone {
+            self.put::<K>(name, None);
+        }
+        for (name, info) in items {
+            self.put::<K>(name, Some(info));
+        }
+        self.watch_errors.remove(K::PLURAL);
         self.warn(K::PLURAL, None);
-        self.settle();
+        self.recompute();
     }
 
-    /// Tells whether anything changed.
-    pub fn change<K: Mirrored>(&mut self, name: Name, digest: Option<Result<K::Digest, String>>) -> bool {
-        let changed = self.put::<K>(name, digest);
-        self.settle();
+    /// Applies one watch event. Returns whether anything changed.
+    pub fn change<K: Mirrored>(&mut self, name: Name, info: Option<Result<K::Info, String>>) -> bool {
+        let changed = self.put::<K>(name, info);
+        self.recompute();
         changed
     }
 
-    /// What is known of the kind stands until its next list. Tells whether the reason is a new one.
-    pub fn lose<K: Mirrored>(&mut self, why: String) -> bool {
-        self.lost.insert(K::PLURAL, why.clone()) != Some(why)
+    /// Records that the watch of a kind broke. Its objects are kept until the next list. Returns whether the reason
+    /// changed.
+    pub fn set_watch_error<K: Mirrored>(&mut self, reason: String) -> bool {
+        self.watch_errors.insert(K::PLURAL, reason.clone()) != Some(reason)
     }
 
-    pub fn do_without<K: Mirrored>(&mut self, warning: Option<String>) {
+    /// Counts an optional kind as synced although the server does not have it or denies access to it.
+    pub fn skip_optional<K: Mirrored>(&mut self, warning: Option<String>) {
         self.names.entry(K::PLURAL).or_default();
-        self.lost.remove(K::PLURAL);
+        self.watch_errors.remove(K::PLURAL);
         self.warn(K::PLURAL, warning);
-        self.settle();
+        self.recompute();
     }
 
     pub fn set_interfaces(&mut self, interfaces: Vec<Interface>) -> bool {
         let changed = set(&mut self.interfaces, interfaces);
-        self.is_unsettled |= changed;
-        self.settle();
+        self.is_dirty |= changed;
+        self.recompute();
         changed
     }
 
-    /// Sets or clears this node's warning on a topic, and tells whether that changed it.
+    /// Sets or clears this node's warning about `topic`. Returns whether the warning changed.
     pub fn warn(&mut self, topic: &str, warning: Option<String>) -> bool {
         let warning = warning.map(|message| Problem::warning(self.own_subject(), message));
         self.set_problems((DERIVED, topic.into()), warning)
     }
 
-    pub fn is_complete(&self) -> bool {
+    pub fn is_synced(&self) -> bool {
         self.names.len() == KINDS
     }
 
     pub fn stale(&self) -> Option<String> {
-        let first = || (!self.is_complete()).then(|| "it has not heard from the API server yet".into());
-        self.lost.values().next().cloned().or_else(first)
+        let not_synced = || (!self.is_synced()).then(|| "it has not heard from the API server yet".into());
+        self.watch_errors.values().next().cloned().or_else(not_synced)
     }
 
     pub fn take(&mut self) -> Update {
-        let changes = self.is_complete().then(|| std::mem::take(&mut self.pending).into_values().collect());
+        let changes = self.is_synced().then(|| std::mem::take(&mut self.pending).into_values().collect());
         let problems = self.problems.values().flatten().cloned();
         Update {
             changes,
@@ -154,23 +157,24 @@ impl Mirror {
         }
     }
 
-    /// An object that cannot be read counts as absent.
-    fn put<K: Mirrored>(&mut self, name: Name, digest: Option<Result<K::Digest, String>>) -> bool {
+    /// An object that cannot be parsed is reported, and otherwise treated as absent.
+    fn put<K: Mirrored>(&mut self, name: Name, info: Option<Result<K::Info, String>>) -> bool {
         let names = self.names.entry(K::PLURAL).or_default();
-        let came_or_went = if digest.is_some() { names.insert(name.clone()) } else { names.remove(&name) };
+        let is_added_or_removed =
+            if info.is_some() { names.insert(name.clone()) } else { names.remove(&name) };
         let path: Name = format!("{}/{name}", K::PLURAL.to_lowercase()).into();
-        let unreadable = digest.as_ref().and_then(|digest| digest.as_ref().err()).map(|why| {
-            Problem::error(Subject::Record(path.to_string()), format!("it cannot be read: {why}"))
+        let unreadable = info.as_ref().and_then(|info| info.as_ref().err()).map(|reason| {
+            Problem::error(Subject::Record(path.to_string()), format!("it cannot be read: {reason}"))
         });
-        came_or_went
+        is_added_or_removed
             | self.set_problems((DERIVED, path), unreadable)
-            | K::mirror(self, name, digest.and_then(Result::ok))
+            | K::mirror(self, name, info.and_then(Result::ok))
     }
 
-    fn settle(&mut self) {
-        if self.is_complete() && std::mem::take(&mut self.is_unsettled) {
-            self.settle_nodes();
-            self.settle_services();
+    fn recompute(&mut self) {
+        if self.is_synced() && std::mem::take(&mut self.is_dirty) {
+            self.recompute_network();
+            self.recompute_services();
         }
     }
 
@@ -183,7 +187,7 @@ impl Mirror {
     }
 
     fn unenforced_policies(&self) -> Option<Problem> {
-        let count = Some(self.names.get(Policy::PLURAL)?.len()).filter(|&count| count > 0)?;
+        let count = Some(self.names.get(NetworkPolicy::PLURAL)?.len()).filter(|&count| count > 0)?;
         let policies = if count == 1 { "a NetworkPolicy".into() } else { format!("{count} NetworkPolicies") };
         let effect = if self.settings.services_only {
             "that is up to the pod network"
@@ -195,13 +199,13 @@ impl Mirror {
     }
 }
 
-impl Mirrored for Policy {
+impl Mirrored for NetworkPolicy {
     fn mirror(_: &mut Mirror, _: Name, _: Option<()>) -> bool {
         false
     }
 }
 
-/// Sets or removes an entry, and tells whether that changed it.
+/// Sets or removes an entry. Returns whether the map changed.
 fn put<K: std::hash::Hash + Eq, V: PartialEq>(map: &mut HashMap<K, V>, key: K, value: Option<V>) -> bool {
     let differs = map.get(&key) != value.as_ref();
     match value {

@@ -1,4 +1,4 @@
-//! The nodes, and the network that follows from them.
+//! Translates Nodes and ServiceCIDRs into the model's nodes and network.
 
 use ipnet::IpNet;
 use selvedge_model::{
@@ -6,38 +6,38 @@ use selvedge_model::{
 };
 
 use super::{DERIVED, Mirror, Mirrored, put};
-use crate::objects::{ANNOTATION, Announcement, Kind, Name, Node, NodeDigest, ServiceRange};
+use crate::objects::{ANNOTATION, Kind, Name, Node, NodeInfo, OverlayAnnotation, ServiceCidr};
 
 impl Mirrored for Node {
-    fn mirror(into: &mut Mirror, name: Name, digest: Option<NodeDigest>) -> bool {
-        let changed = put(&mut into.nodes, name.clone(), digest);
+    fn mirror(into: &mut Mirror, name: Name, info: Option<NodeInfo>) -> bool {
+        let changed = put(&mut into.nodes, name.clone(), info);
         if changed {
-            into.is_unsettled = true;
+            into.is_dirty = true;
             into.translate_node(name);
         }
         changed
     }
 }
 
-impl Mirrored for ServiceRange {
-    fn mirror(into: &mut Mirror, name: Name, digest: Option<Vec<Subnet>>) -> bool {
-        let changed = put(&mut into.ranges, name, digest);
-        into.is_unsettled |= changed;
+impl Mirrored for ServiceCidr {
+    fn mirror(into: &mut Mirror, name: Name, info: Option<Vec<Subnet>>) -> bool {
+        let changed = put(&mut into.ranges, name, info);
+        into.is_dirty |= changed;
         changed
     }
 }
 
 impl Mirror {
-    pub fn own_node(&self) -> Option<&NodeDigest> {
+    pub fn own_node(&self) -> Option<&NodeInfo> {
         self.nodes.get(self.settings.node.as_str())
     }
 
-    /// What this node has to say of itself. None if no interface has its address.
-    pub fn own_announcement(&self) -> Option<Announcement> {
+    /// The annotation that this node should have. None if no local interface has the node's address.
+    pub fn own_overlay(&self) -> Option<OverlayAnnotation> {
         let address = self.settings.address.or(self.own_node()?.addresses.first().copied())?;
         let interface = self.interfaces.iter().find(|interface| interface.net.addr() == address)?;
         let direct = self.settings.direct_routing.then(|| interface.net.trunc());
-        Some(Announcement {
+        Some(OverlayAnnotation {
             vxlan: self.settings.vxlan,
             mtu: interface.mtu,
             address: self.settings.address,
@@ -45,21 +45,22 @@ impl Mirror {
         })
     }
 
-    /// What [`take`](Self::take) would give of the network and the nodes.
+    /// The changes to the network and the nodes that [`take`](Self::take) would return.
     pub fn preview(&self) -> Vec<Change> {
-        let of_nodes = |change: &&Change| matches!(change, Change::Network(_) | Change::Node(..));
-        self.pending.values().filter(of_nodes).cloned().collect()
+        let is_network_or_node = |change: &&Change| matches!(change, Change::Network(_) | Change::Node(..));
+        self.pending.values().filter(is_network_or_node).cloned().collect()
     }
 
-    pub(super) fn settle_nodes(&mut self) {
+    pub(super) fn recompute_network(&mut self) {
         self.translate_node(self.settings.node.as_str().into());
         let all = self.ranges.values().flatten().map(|range| range.net()).collect();
-        let (mut services, mut warnings) = (Vec::new(), Vec::new());
+        let mut services = Vec::new();
+        let mut warnings = Vec::new();
         for range in IpNet::aggregate(&all) {
-            match self.hidden_by(range) {
+            match self.overlap_with(range) {
                 None => services.push(range.into()),
-                Some(what) => warnings.push(format!(
-                    "the service range {range} overlaps {what}, so its unused addresses are not refused"
+                Some(overlapped) => warnings.push(format!(
+                    "the service range {range} overlaps {overlapped}, so its unused addresses are not refused"
                 )),
             }
         }
@@ -73,57 +74,61 @@ impl Mirror {
         self.pending.insert((DERIVED, "network".into()), Change::Network(Some(network)));
     }
 
-    /// Something that would be cut off if all of `range` were taken for services. kube-proxy matches single
-    /// addresses, so a cluster can have run like that for years.
-    fn hidden_by(&self, range: IpNet) -> Option<String> {
-        // Single addresses are left out: IPVS has one on the node for every service.
+    /// Describes a network or address that would become unreachable if all of `range` were reserved for services.
+    /// kube-proxy matches only individual ClusterIPs, so a cluster can have had such an overlap for years without harm.
+    fn overlap_with(&self, range: IpNet) -> Option<String> {
+        // Host addresses (/32 and /128) are ignored, because kube-proxy in IPVS mode adds one to the node for every
+        // Service.
         let networks = self.interfaces.iter().map(|own| own.net.trunc());
         let mut own = networks.filter(|own| own.prefix_len() < own.max_prefix_len());
-        let mut given = self.settings.workloads.iter();
-        let has_part = |node: &NodeDigest| {
+        let mut configured = self.settings.workloads.iter();
+        let overlaps_range = |node: &NodeInfo| {
             node.addresses.iter().any(|address| range.contains(address))
                 || node.subnets.iter().any(|subnet| overlap(&subnet.net(), &range))
         };
         (own.find(|own| overlap(own, &range)).map(|own| format!("this node's network {own}")))
             .or_else(|| {
-                given.find(|it| overlap(&it.net(), &range)).map(|it| format!("the workload range {it}"))
+                configured
+                    .find(|workloads| overlap(&workloads.net(), &range))
+                    .map(|workloads| format!("the workload range {workloads}"))
             })
             .or_else(|| {
                 let name =
-                    self.nodes.iter().filter(|(_, node)| has_part(node)).map(|(name, _)| name).min()?;
+                    self.nodes.iter().filter(|(_, node)| overlaps_range(node)).map(|(name, _)| name).min()?;
                 Some(format!("the addresses of node {name:?}"))
             })
     }
 
     fn translate_node(&mut self, name: Name) {
-        let (model_name, digest) = (NodeName::new(name.clone()), self.nodes.get(&name));
+        let model_name = NodeName::new(name.clone());
+        let info = self.nodes.get(&name);
         let is_own = model_name == self.settings.node;
         let subject = || Subject::Node(model_name.clone());
         let mut problems = Vec::new();
-        let announcement = match digest.and_then(|digest| digest.announcement.clone()) {
-            _ if is_own => self.own_announcement(),
-            Some(Err(why)) => {
+        let overlay = match info.and_then(|info| info.overlay.clone()) {
+            _ if is_own => self.own_overlay(),
+            Some(Err(reason)) => {
                 problems.push(Problem::warning(
                     subject(),
-                    format!("its annotation {ANNOTATION} is ignored: {why}"),
+                    format!("its annotation {ANNOTATION} is ignored: {reason}"),
                 ));
                 None
             }
             other => other.and_then(Result::ok),
         };
-        let mut node = digest.map(|digest| digest.node(announcement));
-        let mut fail = |why: String| problems.push(Problem::error(subject(), why));
-        match (&mut node, announcement) {
+        let mut node = info.map(|info| info.node(overlay));
+        let mut fail = |reason: String| problems.push(Problem::error(subject(), reason));
+        match (&mut node, overlay) {
             (None, _) if is_own => fail("the cluster has no Node of this name; see --node-name".into()),
             _ if self.settings.services_only => {}
             (Some(own), None) if is_own => {
                 fail(match self.settings.address.unwrap_or(own.address) {
-                    none if none.is_unspecified() => "its Node has no InternalIP; see --address".into(),
+                    missing if missing.is_unspecified() => "its Node has no InternalIP; see --address".into(),
                     address => format!("no interface of this node has the address {address}; see --address"),
                 });
                 own.address = unspecified(Family::of(own.address));
             }
-            (Some(peer), Some(Announcement { vxlan, .. })) if vxlan != self.settings.vxlan => {
+            (Some(peer), Some(OverlayAnnotation { vxlan, .. })) if vxlan != self.settings.vxlan => {
                 let (Vxlan { port, vni }, own) = (vxlan, self.settings.vxlan);
                 fail(format!(
                     "its overlay has port {port} and VNI {vni}, and this node's {} and {}",

@@ -1,4 +1,4 @@
-//! The services and their backends.
+//! Translates Services and EndpointSlices into the model's services and backend groups.
 
 use std::net::{IpAddr, Ipv4Addr};
 
@@ -7,17 +7,16 @@ use selvedge_model::{Change, GroupId, Problem, ServiceName, Severity, Subject};
 use super::{Mirror, Mirrored, capacity::Rank, put};
 use crate::{
     NodePortAddresses,
-    objects::{Kind, Name, Service, ServiceDigest, Slice, SliceDigest, Surroundings},
+    objects::{EndpointSlice, EndpointSliceInfo, Kind, Name, NodeAddresses, Service, ServiceInfo},
     set,
 };
 
 impl Mirrored for Service {
-    fn mirror(into: &mut Mirror, name: Name, digest: Option<ServiceDigest>) -> bool {
-        let health_port = |digest: Option<&ServiceDigest>| digest?.health_port;
-        into.health.move_port(&name, health_port(into.services.get(&name)), health_port(digest.as_ref()));
-        let [old, new] =
-            [into.services.get(&name), digest.as_ref()].map(|digest| Some(Rank::of(&name, digest?)));
-        let changed = put(&mut into.services, name.clone(), digest);
+    fn mirror(into: &mut Mirror, name: Name, info: Option<ServiceInfo>) -> bool {
+        let health_port = |info: Option<&ServiceInfo>| info?.health_port;
+        into.health.move_port(&name, health_port(into.services.get(&name)), health_port(info.as_ref()));
+        let [old, new] = [into.services.get(&name), info.as_ref()].map(|info| Some(Rank::of(&name, info?)));
+        let changed = put(&mut into.services, name.clone(), info);
         if changed {
             for other in into.capacity.replace(old, new) {
                 into.translate_service(other);
@@ -28,13 +27,13 @@ impl Mirrored for Service {
     }
 }
 
-impl Mirrored for Slice {
-    fn mirror(into: &mut Mirror, name: Name, digest: Option<SliceDigest>) -> bool {
-        let (group, faults) = digest.map(|digest| (digest.group, digest.faults)).unwrap_or_default();
+impl Mirrored for EndpointSlice {
+    fn mirror(into: &mut Mirror, name: Name, info: Option<EndpointSliceInfo>) -> bool {
+        let (group, errors) = info.map(|info| (info.group, info.errors)).unwrap_or_default();
         let services = group.iter().flat_map(|group| &group.services);
         let problems = services.flat_map(|service| {
-            let error = |why| format!("EndpointSlice {name:?}: {why}");
-            faults.iter().map(move |why| Problem::error(Subject::Service(service.clone()), error(why)))
+            let error = |reason| format!("EndpointSlice {name:?}: {reason}");
+            errors.iter().map(move |reason| Problem::error(Subject::Service(service.clone()), error(reason)))
         });
         let key = (Self::PLURAL, name.clone());
         into.set_problems(key.clone(), problems);
@@ -45,7 +44,7 @@ impl Mirrored for Slice {
 }
 
 impl Mirror {
-    pub(super) fn settle_services(&mut self) {
+    pub(super) fn recompute_services(&mut self) {
         let addresses = self.own_node().map(|own| own.addresses.clone()).unwrap_or_default();
         let node_ports = match &self.settings.node_ports {
             NodePortAddresses::All => None,
@@ -56,21 +55,21 @@ impl Mirror {
                 Some(own.filter(|&own| ranges.iter().any(|range| range.contains(own))).collect())
             }
         };
-        let nowhere = node_ports.as_ref().is_some_and(Vec::is_empty);
+        let has_no_address = node_ports.as_ref().is_some_and(Vec::is_empty);
         let warning = "none of its addresses is among the --nodeport-addresses, so it opens no node port";
-        self.warn("node ports", nowhere.then(|| warning.into()));
-        if set(&mut self.surroundings, Surroundings { addresses, node_ports }) {
-            Vec::from_iter(self.services.keys().cloned())
-                .into_iter()
-                .for_each(|name| self.translate_service(name));
+        self.warn("node ports", has_no_address.then(|| warning.into()));
+        if set(&mut self.node_addresses, NodeAddresses { addresses, node_ports }) {
+            for name in Vec::from_iter(self.services.keys().cloned()) {
+                self.translate_service(name);
+            }
         }
     }
 
     pub fn opens_node_ports_at(&self, address: IpAddr) -> bool {
-        self.surroundings.node_ports.as_ref().is_none_or(|open| open.contains(&address))
+        self.node_addresses.node_ports.as_ref().is_none_or(|open| open.contains(&address))
     }
 
-    /// Some pod networks pay no heed to a Node's `podCIDRs`.
+    /// Warns about a local endpoint outside the Node's `podCIDRs`, which some pod networks ignore.
     pub(super) fn unknown_pods(&self) -> Option<Problem> {
         let own =
             self.own_node().filter(|_| self.settings.services_only && self.settings.workloads.is_empty())?;
@@ -80,24 +79,24 @@ impl Mirror {
         };
         let address = self.health.local_addresses().filter(|address| !is_known(address)).min()?;
         let message = format!(
-            "endpoint {address} is outside its podCIDRs, and such pods are taken for strangers, \
-             whose addresses backends do not see; give --workload-range"
+            "endpoint {address} is outside its podCIDRs, so such pods are treated as external clients \
+             and masqueraded; give --workload-range"
         );
         Some(Problem::warning(self.own_subject(), message))
     }
 
     fn translate_service(&mut self, name: Name) {
-        let (model_name, digest) = (ServiceName::new(name.clone()), self.services.get(&name));
-        let refusal = digest.and_then(|digest| self.capacity.refusal(&Rank::of(&name, digest)));
-        let service =
-            digest.filter(|_| refusal.is_none()).and_then(|digest| digest.service(&self.surroundings));
-        let faults = digest.map(|digest| digest.faults.clone()).unwrap_or_default().into_iter();
-        let faults = faults.chain(refusal.map(|why| (Severity::Error, why)));
+        let model_name = ServiceName::new(name.clone());
+        let info = self.services.get(&name);
+        let refusal = info.and_then(|info| self.capacity.refusal(&Rank::of(&name, info)));
+        let service = info.filter(|_| refusal.is_none()).and_then(|info| info.service(&self.node_addresses));
+        let errors = info.map(|info| info.problems.clone()).unwrap_or_default().into_iter();
+        let errors = errors.chain(refusal.map(|reason| (Severity::Error, reason)));
         let subject = || Subject::Service(model_name.clone());
         let key = (Service::PLURAL, name);
         self.set_problems(
             key.clone(),
-            faults.map(|(severity, message)| Problem { severity, subject: subject(), message }),
+            errors.map(|(severity, message)| Problem { severity, subject: subject(), message }),
         );
         self.pending.insert(key, Change::Service(model_name, service));
     }

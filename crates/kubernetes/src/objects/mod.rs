@@ -1,7 +1,7 @@
-//! The objects that are followed, with only the fields that are used, and what each means in the model.
+//! The Kubernetes objects that are watched, reduced to the fields in use, and their translation into the model.
 //!
-//! They are not `k8s-openapi`'s types: those keep every field, and one object that does not fit them fails its
-//! whole list.
+//! The types from `k8s-openapi` are not used, because they keep every field in memory, and one object that does not fit
+//! them makes its whole list fail to parse.
 
 mod node;
 mod service;
@@ -19,30 +19,30 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::value::RawValue;
 
 pub use self::{
-    node::{ANNOTATION, Announcement, CONDITION, Condition, Node, NodeDigest},
-    service::{Service, ServiceDigest, Surroundings},
-    slice::{Slice, SliceDigest},
+    node::{ANNOTATION, CONDITION, Condition, Node, NodeInfo, OverlayAnnotation},
+    service::{NodeAddresses, Service, ServiceInfo},
+    slice::{EndpointSlice, EndpointSliceInfo},
 };
 
 /// `namespace/name`, or the name of an object that has no namespace.
 pub type Name = Arc<str>;
 
-/// An object's digest, or why it cannot be read.
-pub type Item<K> = (Name, Result<<K as Kind>::Digest, String>);
+/// An object's name with its parsed contents, or with the reason why it cannot be parsed.
+pub type Item<K> = (Name, Result<<K as Kind>::Info, String>);
 
 pub trait Kind: DeserializeOwned {
     const PATH: &str;
     const PLURAL: &str;
     const SELECTOR: Option<&str> = None;
     const METADATA_ONLY: bool = false;
-    /// Whether the node can be served without them.
+    /// Whether the agent can work without access to this kind.
     const IS_OPTIONAL: bool = false;
 
-    /// What is kept of it.
-    type Digest;
+    /// The part of the object that is kept in memory.
+    type Info;
 
-    /// Also returns what every object has.
-    fn digest(self) -> (Identity, Self::Digest);
+    /// Splits the object into its identity and the part that is kept.
+    fn into_info(self) -> (Identity, Self::Info);
 }
 
 #[derive(Default, Deserialize)]
@@ -55,7 +55,7 @@ pub struct Identity {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Metadata<Labels = Nothing, Annotations = Nothing> {
+struct Metadata<Labels = Ignored, Annotations = Ignored> {
     name: String,
     namespace: String,
     resource_version: String,
@@ -66,7 +66,7 @@ struct Metadata<Labels = Nothing, Annotations = Nothing> {
 }
 
 #[derive(Default, Deserialize)]
-struct Nothing {}
+struct Ignored {}
 
 impl<L, A> Metadata<L, A> {
     fn created(&self) -> Timestamp {
@@ -79,67 +79,69 @@ impl<L, A> Metadata<L, A> {
     }
 }
 
-/// Also returns its resource version. It fails only for what is no object at all.
+/// Parses one object, and returns it with its resource version. Fails only if even the metadata cannot be parsed.
 pub fn read<K: Kind>(object: &RawValue) -> Result<(String, Item<K>)> {
     #[derive(Deserialize)]
     struct Any {
         metadata: Identity,
     }
 
-    let (identity, digest) = match serde_json::from_str::<K>(object.get()).map(K::digest) {
-        Ok((identity, digest)) => (identity, Ok(digest)),
-        Err(why) => (serde_json::from_str::<Any>(object.get())?.metadata, Err(abridged(&why.to_string()))),
+    let (identity, info) = match serde_json::from_str::<K>(object.get()).map(K::into_info) {
+        Ok((identity, info)) => (identity, Ok(info)),
+        Err(error) => {
+            (serde_json::from_str::<Any>(object.get())?.metadata, Err(abridged(&error.to_string())))
+        }
     };
     let Identity { name, namespace, resource_version } = identity;
     let name = if namespace.is_empty() { name } else { format!("{namespace}/{name}") };
-    Ok((resource_version, (name.into(), digest)))
+    Ok((resource_version, (name.into(), info)))
 }
 
 /// A ServiceCIDR.
 #[derive(Deserialize)]
-pub struct ServiceRange {
+pub struct ServiceCidr {
     metadata: Metadata,
     #[serde(default)]
-    spec: RangeSpec,
+    spec: ServiceCidrSpec,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct RangeSpec {
+struct ServiceCidrSpec {
     cidrs: Vec<String>,
 }
 
-impl Kind for ServiceRange {
+impl Kind for ServiceCidr {
     const PATH: &str = "/apis/networking.k8s.io/v1/servicecidrs";
     const PLURAL: &str = "ServiceCIDRs";
     const IS_OPTIONAL: bool = true;
-    type Digest = Vec<Subnet>;
+    type Info = Vec<Subnet>;
 
-    fn digest(self) -> (Identity, Vec<Subnet>) {
-        (self.metadata.identity(), self.spec.cidrs.iter().filter_map(|text| range(text)).collect())
+    fn into_info(self) -> (Identity, Vec<Subnet>) {
+        (self.metadata.identity(), self.spec.cidrs.iter().filter_map(|text| parse_cidr(text)).collect())
     }
 }
 
-/// A NetworkPolicy. All that matters is that it exists.
+/// A NetworkPolicy. Policies are only counted, for the warning that they are not enforced.
 #[derive(Deserialize)]
-pub struct Policy {
+pub struct NetworkPolicy {
     metadata: Metadata,
 }
 
-impl Kind for Policy {
+impl Kind for NetworkPolicy {
     const PATH: &str = "/apis/networking.k8s.io/v1/networkpolicies";
     const PLURAL: &str = "NetworkPolicies";
     const METADATA_ONLY: bool = true;
     const IS_OPTIONAL: bool = true;
-    type Digest = ();
+    type Info = ();
 
-    fn digest(self) -> (Identity, ()) {
+    fn into_info(self) -> (Identity, ()) {
         (self.metadata.identity(), ())
     }
 }
 
-/// The API server takes leading zeros, which are decimal to it, and IPv4 addresses that are written as IPv6.
-fn address(text: &str) -> Option<IpAddr> {
+/// Parses an IP address as the API server does: leading zeros are decimal, and an IPv4-mapped IPv6 address is IPv4.
+fn parse_address(text: &str) -> Option<IpAddr> {
     let padded = || {
         let octet =
             |digits: &str| digits.bytes().all(|byte| byte.is_ascii_digit()).then(|| digits.parse().ok())?;
@@ -149,24 +151,25 @@ fn address(text: &str) -> Option<IpAddr> {
     text.parse().ok().or_else(padded).map(|address: IpAddr| address.to_canonical())
 }
 
-/// An address that one machine could have, as seen from others.
-fn unicast(text: &str) -> Result<IpAddr, String> {
+/// Parses a unicast address that other machines could reach.
+fn parse_unicast(text: &str) -> Result<IpAddr, String> {
     let is_special = |address: &IpAddr| {
         address.is_unspecified()
             || address.is_loopback()
             || address.is_multicast()
             || *address == IpAddr::from([255; 4])
     };
-    let found = address(text).ok_or_else(|| format!("{} is not an IP address", quoted(text)))?;
+    let found = parse_address(text).ok_or_else(|| format!("{} is not an IP address", quoted(text)))?;
     Some(found)
         .filter(|found| !is_special(found))
         .ok_or_else(|| format!("{found} is not the address of one machine"))
 }
 
-/// The API server also takes white space around a range, and bits beyond its prefix.
-fn range(text: &str) -> Option<Subnet> {
+/// Parses a CIDR as the API server does, which allows surrounding white space and non-zero host bits.
+fn parse_cidr(text: &str) -> Option<Subnet> {
     let (first, length) = text.trim().split_once('/')?;
-    let (address, length) = (address(first)?, length.parse::<u8>().ok()?);
+    let address = parse_address(first)?;
+    let length = length.parse::<u8>().ok()?;
     let mapped = if address.is_ipv4() && first.contains(':') { 96 } else { 0 };
     IpNet::new(address, length.checked_sub(mapped)?).ok().map(Subnet::from)
 }
@@ -177,14 +180,14 @@ mod tests {
 
     #[test]
     fn addresses_mean_what_they_mean_to_kubernetes() {
-        for written in ["10.0.0.8", "010.000.0.08", "::ffff:10.0.0.8"] {
-            assert_eq!(address(written), Some([10, 0, 0, 8].into()), "{written}");
+        for text in ["10.0.0.8", "010.000.0.08", "::ffff:10.0.0.8"] {
+            assert_eq!(parse_address(text), Some([10, 0, 0, 8].into()), "{text}");
         }
-        for written in ["", "10.0.0", "10.0.0.256", "10.0.0.+8", "example.com"] {
-            assert_eq!(address(written), None, "{written}");
+        for text in ["", "10.0.0", "10.0.0.256", "10.0.0.+8", "example.com"] {
+            assert_eq!(parse_address(text), None, "{text}");
         }
-        for written in [" 10.0.0.0/8 ", "010.1.2.3/8", "::ffff:10.0.0.0/104"] {
-            assert_eq!(range(written), "10.0.0.0/8".parse().ok(), "{written}");
+        for text in [" 10.0.0.0/8 ", "010.1.2.3/8", "::ffff:10.0.0.0/104"] {
+            assert_eq!(parse_cidr(text), "10.0.0.0/8".parse().ok(), "{text}");
         }
     }
 
@@ -192,9 +195,8 @@ mod tests {
     fn an_object_that_cannot_be_read_still_has_its_name_and_version() {
         let text =
             r#"{"metadata": {"name": "a", "namespace": "b", "resourceVersion": "7"}, "spec": {"ports": 1}}"#;
-        let (version, (name, digest)) =
-            read::<Service>(&RawValue::from_string(text.into()).unwrap()).unwrap();
+        let (version, (name, info)) = read::<Service>(&RawValue::from_string(text.into()).unwrap()).unwrap();
         assert_eq!((version.as_str(), &*name), ("7", "b/a"));
-        assert!(digest.is_err_and(|why| why.contains("invalid type")));
+        assert!(info.is_err_and(|error| error.contains("invalid type")));
     }
 }

@@ -1,4 +1,4 @@
-//! A Node.
+//! Parses a Node, including the annotation and the condition that Selvedge writes on it.
 
 use std::{net::IpAddr, sync::Arc};
 
@@ -6,13 +6,13 @@ use ipnet::IpNet;
 use selvedge_model::{Family, Subnet, Timestamp, Vxlan, unspecified};
 use serde::{Deserialize, Serialize};
 
-use super::{Identity, Kind, Metadata, range, unicast};
+use super::{Identity, Kind, Metadata, parse_cidr, parse_unicast};
 
-/// By which an agent says that it runs the overlay, and what its Node does not tell.
+/// An agent sets this annotation to say that it runs the overlay, and to publish settings that a Node has no field for.
 pub const ANNOTATION: &str = "selvedge/overlay";
 pub const CONDITION: &str = "NetworkUnavailable";
-/// The cluster autoscaler sets it before it takes a node away.
-const DOOMED: &str = "ToBeDeletedByClusterAutoscaler";
+/// The taint that the cluster autoscaler sets before it deletes a node.
+const AUTOSCALER_DELETION_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 
 #[derive(Deserialize)]
 pub struct Node {
@@ -80,10 +80,10 @@ impl Condition {
 
 /// The value of the [`ANNOTATION`].
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Announcement {
+pub struct OverlayAnnotation {
     pub vxlan: Vxlan,
     pub mtu: u32,
-    /// Only if it is not the Node's.
+    /// Set only if `--address` overrides the Node's address.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub address: Option<IpAddr>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -91,64 +91,69 @@ pub struct Announcement {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct NodeDigest {
+pub struct NodeInfo {
     pub created: Timestamp,
     /// IPv4 first.
     pub subnets: Vec<Subnet>,
     /// At most one for each family, IPv4 first.
     pub addresses: Vec<IpAddr>,
-    /// All that it lists.
+    /// Every IP address in the Node's status.
     pub aliases: Vec<IpAddr>,
     pub zone: Option<Arc<str>>,
-    /// The error is why it cannot be read.
-    pub announcement: Option<Result<Announcement, String>>,
+    /// None if the Node has no such annotation, and an error if the annotation cannot be parsed.
+    pub overlay: Option<Result<OverlayAnnotation, String>>,
     pub condition: Option<Condition>,
-    /// Whether it is about to be taken away.
+    /// Whether the Node is being deleted, or the autoscaler is about to delete it.
     pub is_leaving: bool,
 }
 
 impl Kind for Node {
     const PATH: &str = "/api/v1/nodes";
     const PLURAL: &str = "Nodes";
-    type Digest = NodeDigest;
+    type Info = NodeInfo;
 
-    fn digest(self) -> (Identity, NodeDigest) {
+    fn into_info(self) -> (Identity, NodeInfo) {
         let Self { metadata, spec, status } = self;
         let of_kind = |kind: &'static str| status.addresses.iter().filter(move |listed| listed.kind == kind);
         let listed = if of_kind("InternalIP").next().is_some() { "InternalIP" } else { "ExternalIP" };
-        let listed: Vec<_> = of_kind(listed).filter_map(|listed| unicast(&listed.address).ok()).collect();
-        let mut subnets: Vec<_> = spec.subnets.iter().filter_map(|text| range(text)).collect();
+        let listed: Vec<_> =
+            of_kind(listed).filter_map(|listed| parse_unicast(&listed.address).ok()).collect();
+        let mut subnets: Vec<_> = spec.subnets.iter().filter_map(|text| parse_cidr(text)).collect();
         subnets.sort();
-        let announcement = |text: &String| serde_json::from_str(text).map_err(|why| why.to_string());
-        let digest = NodeDigest {
+        let overlay = |text: &String| serde_json::from_str(text).map_err(|error| error.to_string());
+        let info = NodeInfo {
             created: metadata.created(),
             subnets,
             addresses: [Family::V4, Family::V6]
                 .into_iter()
                 .filter_map(|family| family.pick(&listed))
                 .collect(),
-            aliases: status.addresses.iter().filter_map(|listed| unicast(&listed.address).ok()).collect(),
+            aliases: status
+                .addresses
+                .iter()
+                .filter_map(|listed| parse_unicast(&listed.address).ok())
+                .collect(),
             zone: metadata.labels.zone.clone().filter(|zone| !zone.is_empty()),
-            announcement: metadata.annotations.overlay.as_ref().map(announcement),
+            overlay: metadata.annotations.overlay.as_ref().map(overlay),
             condition: status.conditions.into_iter().find(|condition| condition.kind == CONDITION),
             is_leaving: metadata.deletion_timestamp.is_some()
-                || spec.taints.iter().any(|taint| taint.key == DOOMED),
+                || spec.taints.iter().any(|taint| taint.key == AUTOSCALER_DELETION_TAINT),
         };
-        (metadata.identity(), digest)
+        (metadata.identity(), info)
     }
 }
 
-impl NodeDigest {
-    pub fn node(&self, announcement: Option<Announcement>) -> selvedge_model::Node {
-        let address = announcement.and_then(|it| it.address).or(self.addresses.first().copied());
+impl NodeInfo {
+    pub fn node(&self, overlay: Option<OverlayAnnotation>) -> selvedge_model::Node {
+        let address = overlay.and_then(|overlay| overlay.address).or(self.addresses.first().copied());
         let address = address.unwrap_or(unspecified(Family::V4));
-        // Until it says otherwise, it is taken to have room for any packet of ours.
-        let mtu = announcement.map_or(u32::MAX, |it| it.mtu);
+        // Until a node publishes its MTU, it is assumed to accept any packet that this node can send.
+        let mtu = overlay.map_or(u32::MAX, |overlay| overlay.mtu);
         selvedge_model::Node {
-            direct: announcement.and_then(|it| it.direct),
+            direct: overlay.and_then(|overlay| overlay.direct),
             zone: self.zone.clone(),
             aliases: self.aliases.clone(),
-            awaited: announcement.is_none(),
+            awaited: overlay.is_none(),
             ..selvedge_model::Node::new(self.created, self.subnets.clone(), address, mtu)
         }
     }

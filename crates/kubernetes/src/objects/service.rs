@@ -1,4 +1,4 @@
-//! A Service. Each of its ports is a frontend at each of its addresses.
+//! Parses a Service and translates it into the model. Each port becomes a frontend at each of the Service's addresses.
 
 use std::{collections::HashSet, net::IpAddr, num::NonZeroU16, sync::Arc, time::Duration};
 
@@ -9,7 +9,7 @@ use selvedge_model::{
 };
 use serde::Deserialize;
 
-use super::{Identity, Kind, Metadata, range, unicast};
+use super::{Identity, Kind, Metadata, parse_cidr, parse_unicast};
 
 const DEFAULT_AFFINITY_SECONDS: u64 = 10_800;
 const RANGES_ANNOTATION: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
@@ -47,7 +47,7 @@ struct Spec {
     cluster_ips: Vec<String>,
     #[serde(rename = "externalIPs")]
     external_ips: Vec<String>,
-    ports: Vec<WrittenPort>,
+    ports: Vec<PortSpec>,
     internal_traffic_policy: Locality,
     external_traffic_policy: Locality,
     load_balancer_source_ranges: Vec<String>,
@@ -58,7 +58,7 @@ struct Spec {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct WrittenPort {
+struct PortSpec {
     #[serde(default)]
     name: String,
     protocol: String,
@@ -71,12 +71,12 @@ struct WrittenPort {
 #[serde(default)]
 struct AffinityConfig {
     #[serde(rename = "clientIP")]
-    client_ip: ByClient,
+    client_ip: ClientIpConfig,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct ByClient {
+struct ClientIpConfig {
     timeout_seconds: Option<u64>,
 }
 
@@ -101,14 +101,14 @@ struct Ingress {
 
 /// A headless or ExternalName service has no cluster addresses, and so no frontends.
 #[derive(Debug, Default, PartialEq)]
-pub struct ServiceDigest {
+pub struct ServiceInfo {
     pub created: Timestamp,
-    /// Whether another proxy serves it.
+    /// Whether the `service-proxy-name` label assigns the Service to another proxy.
     is_foreign: bool,
     cluster_addresses: Vec<IpAddr>,
     external_addresses: Vec<IpAddr>,
     balancer_addresses: Vec<IpAddr>,
-    /// The only clients that the load balancer's addresses let in, if that is limited.
+    /// The client ranges that may use the load balancer's addresses. None means no restriction.
     sources: Option<Vec<Subnet>>,
     ports: Vec<ServicePort>,
     internal: Locality,
@@ -116,7 +116,7 @@ pub struct ServiceDigest {
     affinity: Option<Duration>,
     preserves: bool,
     pub health_port: Option<u16>,
-    pub faults: Vec<(Severity, String)>,
+    pub problems: Vec<(Severity, String)>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -127,16 +127,16 @@ struct ServicePort {
     node_port: Option<u16>,
 }
 
-/// What a Service's frontends depend on besides itself.
+/// The addresses of this node, on which a Service's frontends depend.
 #[derive(Debug, Default, PartialEq)]
-pub struct Surroundings {
-    /// Of this Node.
+pub struct NodeAddresses {
+    /// The Node's primary addresses, at most one for each IP family.
     pub addresses: Vec<IpAddr>,
-    /// Where node ports are open. None for everywhere.
+    /// The addresses at which node ports are open. None means every address.
     pub node_ports: Option<Vec<IpAddr>>,
 }
 
-/// A slice's port serves the Service's port that has the same name and protocol.
+/// An EndpointSlice port matches the Service port that has the same name and protocol.
 pub fn port_name(name: &str, protocol: &str) -> Arc<str> {
     format!("{name}/{protocol}").into()
 }
@@ -144,98 +144,108 @@ pub fn port_name(name: &str, protocol: &str) -> Arc<str> {
 impl Kind for Service {
     const PATH: &str = "/api/v1/services";
     const PLURAL: &str = "Services";
-    type Digest = ServiceDigest;
+    type Info = ServiceInfo;
 
-    fn digest(self) -> (Identity, ServiceDigest) {
+    fn into_info(self) -> (Identity, ServiceInfo) {
         let Self { metadata, spec, status } = self;
         if spec.kind == "ExternalName" || spec.cluster_ips.first().is_none_or(|first| first == "None") {
-            return (metadata.identity(), ServiceDigest::default());
+            return (metadata.identity(), ServiceInfo::default());
         }
-        let mut faults = Vec::new();
+        let mut problems = Vec::new();
         let mut addresses = |field: &str, texts: &mut dyn Iterator<Item = &String>| -> Vec<_> {
-            let note = |why| (Severity::Error, format!("{field}: {why}"));
-            let valid = texts.filter_map(|text| unicast(text).map_err(|why| faults.push(note(why))).ok());
+            let problem = |reason| (Severity::Error, format!("{field}: {reason}"));
+            let valid = texts
+                .filter_map(|text| parse_unicast(text).map_err(|reason| problems.push(problem(reason))).ok());
             let mut seen = HashSet::new();
             valid.filter(|&address| seen.insert(address)).collect()
         };
-        // A balancer that is a proxy sends its packets to a node's address or a pod's, and wants to see them all.
+        // With `ipMode: Proxy`, the load balancer sends packets to a node's or pod's address and must see all traffic,
+        // so its address is not intercepted.
         let ingress = status.load_balancer.ingress.iter();
-        let virtual_ingress = ingress.filter(|it| it.ip_mode.as_ref().is_none_or(|mode| mode == "VIP"));
+        let virtual_ingress =
+            ingress.filter(|ingress| ingress.ip_mode.as_ref().is_none_or(|mode| mode == "VIP"));
         let is_balancer = spec.kind == "LoadBalancer";
         let timeout =
             spec.session_affinity_config.client_ip.timeout_seconds.unwrap_or(DEFAULT_AFFINITY_SECONDS);
-        let mut digest = ServiceDigest {
+        let mut info = ServiceInfo {
             created: metadata.created(),
             is_foreign: metadata.labels.proxy.is_some(),
             cluster_addresses: addresses("clusterIPs", &mut spec.cluster_ips.iter()),
             external_addresses: addresses("externalIPs", &mut spec.external_ips.iter()),
-            balancer_addresses: addresses("its load balancer", &mut virtual_ingress.flat_map(|it| &it.ip)),
+            balancer_addresses: addresses(
+                "its load balancer",
+                &mut virtual_ingress.flat_map(|ingress| &ingress.ip),
+            ),
             internal: spec.internal_traffic_policy,
             external: spec.external_traffic_policy,
             affinity: (spec.session_affinity == "ClientIP").then(|| Duration::from_secs(timeout.max(1))),
             health_port: Some(spec.health_check_node_port).filter(|&port| port != 0 && is_balancer),
-            faults,
+            problems,
             ..Default::default()
         };
-        spec.ports.into_iter().for_each(|port| digest.add_port(port));
+        for port in spec.ports {
+            info.add_port(port);
+        }
         match metadata.annotations.client_ip.as_ref().map(|text| text.parse()) {
-            Some(Err(why)) => {
-                digest.faults.push((Severity::Warning, format!("annotation selvedge/client-ip: {why}")))
+            Some(Err(reason)) => {
+                info.problems.push((Severity::Warning, format!("annotation selvedge/client-ip: {reason}")))
             }
-            chosen => digest.preserves = chosen == Some(Ok(ClientIp::Preserve)),
+            chosen => info.preserves = chosen == Some(Ok(ClientIp::Preserve)),
         }
-        digest.restrict(&spec.load_balancer_source_ranges, metadata.annotations.source_ranges.as_deref());
-        if digest.is_foreign {
-            (digest.health_port, digest.faults) = Default::default();
+        info.restrict(&spec.load_balancer_source_ranges, metadata.annotations.source_ranges.as_deref());
+        if info.is_foreign {
+            info.health_port = None;
+            info.problems.clear();
         }
-        (metadata.identity(), digest)
+        (metadata.identity(), info)
     }
 }
 
-impl ServiceDigest {
-    fn add_port(&mut self, WrittenPort { name, protocol, port, node_port }: WrittenPort) {
-        let (target, port) = (Target::Named(port_name(&name, &protocol)), port.get());
+impl ServiceInfo {
+    fn add_port(&mut self, PortSpec { name, protocol, port, node_port }: PortSpec) {
+        let target = Target::Named(port_name(&name, &protocol));
+        let port = port.get();
         let node_port = Some(node_port).filter(|&port| port != 0);
         match protocol.parse() {
             Ok(protocol) => self.ports.push(ServicePort { target, protocol, port, node_port }),
-            Err(why) => self.faults.push((Severity::Error, format!("port {port}: {why}"))),
+            Err(reason) => self.problems.push((Severity::Error, format!("port {port}: {reason}"))),
         }
     }
 
-    /// Where the ranges are blank or cannot be read, nobody is let in. The addresses stay the service's, so that no other
-    /// frontend or process gets their clients.
+    /// Applies the source ranges. If they are blank or cannot be parsed, every client is denied. The Service still owns
+    /// the addresses, so that no other frontend or process receives their traffic.
     fn restrict(&mut self, field: &[String], annotation: Option<&str>) {
         let read = |texts: &mut dyn Iterator<Item = &str>| -> Result<Vec<Subnet>, String> {
             texts
                 .map(|text| {
-                    range(text).ok_or_else(|| format!("source range {} cannot be read", quoted(text)))
+                    parse_cidr(text).ok_or_else(|| format!("source range {} cannot be read", quoted(text)))
                 })
                 .collect()
         };
-        let of_field = (!field.is_empty()).then(|| read(&mut field.iter().map(String::as_str)));
-        let of_annotation = match annotation.map(str::trim) {
+        let from_field = (!field.is_empty()).then(|| read(&mut field.iter().map(String::as_str)));
+        let from_annotation = match annotation.map(str::trim) {
             Some("") if field.is_empty() => Some(Err(format!("annotation {RANGES_ANNOTATION} is empty"))),
             Some("") | None => None,
             Some(list) => Some(read(&mut list.split(','))),
         };
-        let ranges = match (of_field, of_annotation) {
+        let ranges = match (from_field, from_annotation) {
             (None, None) => return,
-            (Some(Err(why)), _) | (_, Some(Err(why))) => {
-                self.faults.push((
+            (Some(Err(reason)), _) | (_, Some(Err(reason))) => {
+                self.problems.push((
                     Severity::Error,
-                    format!("{why}, so its load balancer's addresses let nobody in"),
+                    format!("{reason}, so its load balancer's addresses let nobody in"),
                 ));
                 self.sources = Some(Vec::new());
                 return;
             }
             (Some(Ok(ranges)), None) | (None, Some(Ok(ranges))) => ranges,
-            (Some(Ok(of_field)), Some(Ok(of_annotation))) => {
-                let common = common_ranges(&of_field, &of_annotation);
-                if common != of_field {
-                    let why = format!(
+            (Some(Ok(from_field)), Some(Ok(from_annotation))) => {
+                let common = common_ranges(&from_field, &from_annotation);
+                if common != from_field {
+                    let reason = format!(
                         "annotation {RANGES_ANNOTATION} is stricter than loadBalancerSourceRanges, and both hold"
                     );
-                    self.faults.push((Severity::Warning, why));
+                    self.problems.push((Severity::Warning, reason));
                 }
                 common
             }
@@ -244,18 +254,19 @@ impl ServiceDigest {
             if let Some(address) = family.pick(&self.balancer_addresses)
                 && !ranges.iter().any(|range| range.family() == family)
             {
-                let why = format!(
+                let reason = format!(
                     "none of its source ranges is {family}, so {address} lets nobody in; to open it, add {}",
                     family.everything()
                 );
-                self.faults.push((Severity::Warning, why));
+                self.problems.push((Severity::Warning, reason));
             }
         }
         self.sources = Some(ranges);
     }
 
-    /// How many frontends it has, or source ranges at all of its addresses if those are more. It is known without making
-    /// them, and is the same on every node, so a node port counts once in each family.
+    /// The Service's cost against the node's capacity: its number of frontends, or its source ranges times its load
+    /// balancer addresses if that is larger. This is computed without building the frontends. It must be equal on every
+    /// node, so a node port counts once for each IP family.
     pub fn size(&self) -> usize {
         let mut addresses = 0;
         for &cluster in &self.cluster_addresses {
@@ -268,26 +279,26 @@ impl ServiceDigest {
         frontends.max(self.sources.as_ref().map_or(0, Vec::len).saturating_mul(self.balancer_addresses.len()))
     }
 
-    pub fn service(&self, here: &Surroundings) -> Option<selvedge_model::Service> {
+    pub fn service(&self, node: &NodeAddresses) -> Option<selvedge_model::Service> {
         // The ports at one address share its source ranges.
-        let with_sources = |&address| (address, self.sources_at(address, here));
+        let with_sources = |&address| (address, self.sources_at(address, node));
         let balancers: Vec<_> = self.balancer_addresses.iter().map(with_sources).collect();
         let mut ports = Vec::new();
         for port in &self.ports {
             for &address in &self.cluster_addresses {
-                self.add_frontends(port, address, &balancers, here, &mut ports);
+                self.add_frontends(port, address, &balancers, node, &mut ports);
             }
         }
         (!ports.is_empty()).then_some(selvedge_model::Service { created: self.created, ports })
     }
 
-    /// Those of one port, in the family of the cluster address.
+    /// Adds the frontends of one port, in the IP family of the ClusterIP `cluster`.
     fn add_frontends(
         &self,
         port: &ServicePort,
         cluster: IpAddr,
         balancers: &[(IpAddr, Option<Arc<[Subnet]>>)],
-        here: &Surroundings,
+        node: &NodeAddresses,
         into: &mut Vec<Port>,
     ) {
         let at = |address, number, origin, scope| {
@@ -297,11 +308,14 @@ impl ServiceDigest {
         if self.is_foreign {
             return into.push(at(cluster, port.port, Origin::Allocated, Scope::Foreign));
         }
-        let (inside, affinity, conceal) = (self.internal, self.affinity, Conceal::Strangers);
+        let inside = self.internal;
+        let affinity = self.affinity;
+        let conceal = Conceal::Strangers;
         let internal = at(cluster, port.port, Origin::Allocated, Scope::Virtual);
         into.push(Port { inside, outside: inside, affinity, conceal, ..internal });
 
-        // Pods and nodes are treated as if they had gone out to the load balancer and come back by any node.
+        // Traffic from pods and nodes is treated as if it had gone out to the load balancer and come back through any
+        // node.
         let preserves = self.preserves;
         let conceal =
             if self.external == Locality::Local || preserves { Conceal::Host } else { Conceal::Everybody };
@@ -325,17 +339,18 @@ impl ServiceDigest {
             into.push(external(at(address, port.port, Origin::Typed, Scope::Virtual)));
         }
         let Some(number) = port.node_port else { return };
-        for &address in here.node_ports.as_deref().unwrap_or(&[unspecified(family)]).iter().filter(in_family)
+        for &address in node.node_ports.as_deref().unwrap_or(&[unspecified(family)]).iter().filter(in_family)
         {
             into.push(external(at(address, number, Origin::Allocated, Scope::Published { take_over: true })));
         }
     }
 
-    /// A node that has the balancer's address calls it from that address, so it is let in with the node's own.
-    fn sources_at(&self, balancer: IpAddr, here: &Surroundings) -> Option<Arc<[Subnet]>> {
+    /// If the node holds the load balancer's address, its own connections to that address also come from it. The
+    /// address is therefore an allowed source whenever one of the node's addresses is.
+    fn sources_at(&self, balancer: IpAddr, node: &NodeAddresses) -> Option<Arc<[Subnet]>> {
         let all = self.sources.as_ref()?;
         let ranges = || all.iter().copied().filter(|range| range.family() == Family::of(balancer));
-        let admits_node = ranges().any(|range| here.addresses.iter().any(|&own| range.contains(own)));
+        let admits_node = ranges().any(|range| node.addresses.iter().any(|&own| range.contains(own)));
         Some(ranges().chain(admits_node.then(|| IpNet::from(balancer).into())).collect())
     }
 }
@@ -346,7 +361,7 @@ mod tests {
 
     use super::*;
 
-    /// The source ranges at the balancer's IPv4 and IPv6 address, and the first fault.
+    /// Returns the source ranges at the load balancer's IPv4 and IPv6 addresses, and the first problem.
     fn sources(field: &[&str], annotation: Option<&str>) -> ([Option<String>; 2], String) {
         let annotations = annotation.map_or(json!({}), |value| json!({ RANGES_ANNOTATION: value }));
         let object: Value = json!({
@@ -359,9 +374,9 @@ mod tests {
             },
             "status": { "loadBalancer": { "ingress": [{ "ip": "203.0.113.1" }, { "ip": "2001:db8::1" }] } },
         });
-        let (_, digest) = Service::deserialize(object).unwrap().digest();
-        let service = digest.service(&Surroundings::default()).unwrap();
-        assert_eq!(service.ports.len(), digest.size());
+        let (_, info) = Service::deserialize(object).unwrap().into_info();
+        let service = info.service(&NodeAddresses::default()).unwrap();
+        assert_eq!(service.ports.len(), info.size());
         let at = |address: &str| {
             let port =
                 service.ports.iter().find(|port| port.frontend.address.to_string() == address).unwrap();
@@ -369,14 +384,14 @@ mod tests {
         };
         (
             ["203.0.113.1", "2001:db8::1"].map(at),
-            digest.faults.first().map(|(_, why)| why.clone()).unwrap_or_default(),
+            info.problems.first().map(|(_, reason)| reason.clone()).unwrap_or_default(),
         )
     }
 
     #[test]
     fn source_ranges_fail_closed() {
         assert_eq!(sources(&[], None), ([None, None], String::new()));
-        for (field, annotation, expected, words) in [
+        for (field, annotation, expected, fragment) in [
             (&["10.0.0.0/8"][..], None, ["10.0.0.0/8", ""], "2001:db8::1 lets nobody in"),
             (&[], Some("fd00::/8"), ["", "fd00::/8"], "203.0.113.1 lets nobody in"),
             (&[], Some(" 10.0.0.0/8, ::/0 "), ["10.0.0.0/8", "::/0"], ""),
@@ -386,9 +401,9 @@ mod tests {
             (&["10.0.0.0/8", "10.0.0.0/33"], None, ["", ""], "cannot be read"),
             (&["10.0.0.0/8"], Some("office"), ["", ""], "\"office\" cannot be read"),
         ] {
-            let (found, fault) = sources(field, annotation);
+            let (found, problem) = sources(field, annotation);
             assert_eq!(found, expected.map(|ranges| Some(ranges.to_owned())), "{field:?} and {annotation:?}");
-            assert!(fault.contains(words) && fault.is_empty() == words.is_empty(), "{fault}");
+            assert!(problem.contains(fragment) && problem.is_empty() == fragment.is_empty(), "{problem}");
         }
     }
 }

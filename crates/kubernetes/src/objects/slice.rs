@@ -1,16 +1,16 @@
-//! An EndpointSlice, which is one group of backends.
+//! Parses an EndpointSlice into one group of backends.
 
 use std::sync::Arc;
 
 use selvedge_model::{Backend, BackendGroup, BackendState, Hints, NodeName, ServiceName, Weight};
 use serde::Deserialize;
 
-use super::{Identity, Kind, Metadata, service::port_name, unicast};
+use super::{Identity, Kind, Metadata, parse_unicast, service::port_name};
 
 /// Go writes an empty list of ports or endpoints as `null`.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Slice {
+pub struct EndpointSlice {
     metadata: Metadata<Labels>,
     #[serde(default)]
     address_type: String,
@@ -27,12 +27,12 @@ struct Labels {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Endpoint {
-    /// Only the first has a meaning.
+    /// Kubernetes defines a meaning only for the first address.
     addresses: Vec<String>,
     #[serde(default)]
     conditions: Conditions,
     node_name: Option<NodeName>,
-    hints: Option<WrittenHints>,
+    hints: Option<EndpointHints>,
 }
 
 #[derive(Default, Deserialize)]
@@ -44,7 +44,7 @@ struct Conditions {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct WrittenHints {
+struct EndpointHints {
     for_nodes: Vec<Named<NodeName>>,
     for_zones: Vec<Named<Arc<str>>>,
 }
@@ -54,7 +54,7 @@ struct Named<T> {
     name: T,
 }
 
-/// The API server does not check a port's number.
+/// The API server does not validate the port number, so it may be out of range.
 #[derive(Deserialize)]
 struct Port {
     name: Option<String>,
@@ -62,41 +62,44 @@ struct Port {
     port: Option<i64>,
 }
 
-pub struct SliceDigest {
-    /// None if it names no service, or has no IP addresses.
+pub struct EndpointSliceInfo {
+    /// None if the slice names no Service, or if its address type is FQDN.
     pub group: Option<BackendGroup>,
-    /// What was left out of it, and why.
-    pub faults: Vec<String>,
+    /// One message for each port or endpoint that was skipped as invalid.
+    pub errors: Vec<String>,
 }
 
-impl Kind for Slice {
+impl Kind for EndpointSlice {
     const PATH: &str = "/apis/discovery.k8s.io/v1/endpointslices";
     const PLURAL: &str = "EndpointSlices";
     const SELECTOR: Option<&str> =
         Some("!service.kubernetes.io/headless,!service.kubernetes.io/service-proxy-name");
-    type Digest = SliceDigest;
+    type Info = EndpointSliceInfo;
 
-    fn digest(self) -> (Identity, SliceDigest) {
+    fn into_info(self) -> (Identity, EndpointSliceInfo) {
         let Self { metadata, address_type, endpoints, ports } = self;
-        let mut faults = Vec::new();
+        let mut errors = Vec::new();
         let service = metadata.labels.service.as_ref().filter(|_| address_type != "FQDN");
         let group = service.map(|service| {
             let services = vec![ServiceName::new(format!("{}/{service}", metadata.namespace))];
             let ports = ports.into_iter().flatten().filter_map(Port::named);
-            let named_ports = ports.filter_map(|port| port.map_err(|why| faults.push(why)).ok()).collect();
+            let named_ports =
+                ports.filter_map(|port| port.map_err(|reason| errors.push(reason)).ok()).collect();
             let mut backends = Vec::with_capacity(endpoints.as_ref().map_or(0, Vec::len));
             let endpoints = endpoints.into_iter().flatten().filter_map(Endpoint::backend);
-            backends.extend(endpoints.filter_map(|backend| backend.map_err(|why| faults.push(why)).ok()));
+            backends
+                .extend(endpoints.filter_map(|backend| backend.map_err(|reason| errors.push(reason)).ok()));
             BackendGroup { services, named_ports, backends }
         });
-        (metadata.identity(), SliceDigest { group, faults })
+        (metadata.identity(), EndpointSliceInfo { group, errors })
     }
 }
 
 impl Port {
-    /// None if it has no number, which stands for nothing that a service proxy serves.
+    /// None for a port without a number, which a service proxy does not serve.
     fn named(self) -> Option<Result<(Arc<str>, u16), String>> {
-        let (number, protocol) = (self.port?, self.protocol.as_deref().unwrap_or("TCP"));
+        let number = self.port?;
+        let protocol = self.protocol.as_deref().unwrap_or("TCP");
         let valid = u16::try_from(number).ok().filter(|&number| number != 0);
         let name = port_name(self.name.as_deref().unwrap_or_default(), protocol);
         Some(
@@ -115,11 +118,11 @@ impl Endpoint {
             (_, None | Some(true), Some(true)) => BackendState::Draining,
             _ => BackendState::Down,
         };
-        let hints = self.hints.map(|written| Hints {
-            nodes: written.for_nodes.into_iter().map(|node| node.name).collect(),
-            zones: written.for_zones.into_iter().map(|zone| zone.name).collect(),
+        let hints = self.hints.map(|hints| Hints {
+            nodes: hints.for_nodes.into_iter().map(|node| node.name).collect(),
+            zones: hints.for_zones.into_iter().map(|zone| zone.name).collect(),
         });
-        Some(unicast(self.addresses.first()?).map(|address| Backend {
+        Some(parse_unicast(self.addresses.first()?).map(|address| Backend {
             name: None,
             address,
             port: None,

@@ -1,4 +1,5 @@
-//! What a Swarm's node needs of Docker's firewall, and what the operator's rules there mean for its ports.
+//! The rules that a Swarm node needs in Docker's firewall, and the operator's rules that conflict with its published
+//! ports.
 
 mod rule_conflicts;
 
@@ -12,13 +13,13 @@ use selvedge_netlink::nftables::Hook;
 
 use crate::{containers::BRIDGE, heartbeat::FirewallConflict};
 
-/// The rules of our chain. `device` is the overlay's.
+/// Returns the rules for Selvedge's chain in Docker's firewall. `device` is the overlay's tunnel device.
 pub fn wanted(device: &str) -> Vec<String> {
-    let accept = |way, link| format!("{way} {link} -m conntrack --ctstate DNAT -j ACCEPT");
+    let accept = |direction, link| format!("{direction} {link} -m conntrack --ctstate DNAT -j ACCEPT");
     vec![accept("-i", device), accept("-o", device), accept("-i", BRIDGE), accept("-o", BRIDGE)]
 }
 
-/// `bridge` and `overlay` are where tasks and nodes have their addresses.
+/// `bridge` is the subnet of the tasks' addresses, and `overlay` is the range of the nodes' overlay addresses.
 pub fn find_conflicts(
     rules: &Rules,
     device: &'static str,
@@ -26,14 +27,14 @@ pub fn find_conflicts(
     overlay: Option<Subnet>,
 ) -> Vec<FirewallConflict> {
     let paths = rule_conflicts::Paths { device, bridge, overlay };
-    let for_all = |rule| FirewallConflict { protocol: None, ports: None, rule };
+    let for_all_ports = |rule| FirewallConflict { protocol: None, ports: None, rule };
     let links = OwnLinks { overlay: device, workload_prefix: BRIDGE };
     let traffic = Traffic { family: Family::V4, workloads: None, is_only_this_nodes: false, links };
     let dropping = match conflicts(rules, traffic) {
         Ok(dropping) => dropping,
-        Err(why) => return vec![for_all(format!("a firewall that cannot be evaluated: {why:#}"))],
+        Err(error) => return vec![for_all_ports(format!("a firewall that cannot be evaluated: {error:#}"))],
     };
-    // Docker's own nftables backend drops what goes to a container's port that it has not published itself.
+    // Docker's nftables backend drops packets to any container port that Docker has not published itself.
     let drops_ours = |base: ChainRef<'_>| {
         base.table.name == "docker-bridges"
             || base.chain.base.is_some_and(|base| base.drops_by_default)
@@ -43,7 +44,7 @@ pub fn find_conflicts(
     for base in rules.base_chains(Family::V4, Hook::Forward) {
         // In Docker's FORWARD, our own chain accepts before the policy applies.
         if !(is_dockers(base.table) && base.name == "FORWARD") && drops_ours(base) {
-            found.push(for_all(base.to_string()));
+            found.push(for_all_ports(base.to_string()));
         } else {
             found.extend(rule_conflicts::find(base, &paths));
         }

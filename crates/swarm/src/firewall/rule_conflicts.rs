@@ -1,8 +1,9 @@
 //! Finds the operator's rules that would match other packets once Selvedge translates a port.
 //!
-//! Forward chains see packets after translation. Swarm's mesh sends them to one address on the bridge, at the published
-//! port, and what goes on to another node is hidden in its overlay. Ours sends them to a task at the target port, or
-//! through the overlay's device, where that node's rules see them too. When in doubt, a rule is a conflict.
+//! Forward chains see packets after DNAT. Swarm's mesh translates them to one address on the bridge and the published
+//! port, and traffic that continues to another node is hidden inside Swarm's overlay. Selvedge translates them to a
+//! task's address and target port, or sends them through its overlay device, where the other node's rules see them too.
+//! A rule that cannot be shown to be harmless counts as a conflict.
 
 use std::collections::HashSet;
 
@@ -12,9 +13,10 @@ use selvedge_model::{Family, Protocol, Subnet};
 
 use crate::{containers::BRIDGE, heartbeat::FirewallConflict};
 
-/// So that a node's word stays short.
-const MOST: usize = 64;
+/// Limits the number of conflicts, and of port ranges in each, to keep the heartbeat small.
+const MAX_CONFLICTS: usize = 64;
 
+/// The device and subnets that Selvedge's translated packets pass through.
 pub struct Paths {
     pub device: &'static str,
     pub bridge: Option<Subnet>,
@@ -22,64 +24,66 @@ pub struct Paths {
 }
 
 /// A rule that a packet of a published port may meet.
-struct Reached<'a> {
+struct ReachableRule<'a> {
     chain: &'a str,
     rule: &'a Rule,
-    /// Whether a packet from another node gets that far and may match it.
+    /// Whether a packet relayed from another node can reach this rule and may match it.
     is_relayed: bool,
 }
 
 pub fn find(base: ChainRef<'_>, paths: &Paths) -> Vec<FirewallConflict> {
-    let reached = reach(base, paths);
+    let reachable = reachable_rules(base, paths);
     let blocks = |rule: &Rule| rule.action == Action::Drop;
-    if !reached.iter().any(|reached| blocks(reached.rule)) {
+    if !reachable.iter().any(|reachable| blocks(reachable.rule)) {
         return Vec::new();
     }
-    let is_conflict = |&Reached { rule, is_relayed, .. }: &Reached<'_>| {
-        (blocks(rule) && is_relayed) || (rule.action != Action::Continue && paths.tells_apart(rule))
+    let is_conflict = |&ReachableRule { rule, is_relayed, .. }: &ReachableRule<'_>| {
+        (blocks(rule) && is_relayed) || (rule.action != Action::Continue && paths.distinguishes_meshes(rule))
     };
     let mut conflicts = Vec::from_iter(
-        reached.into_iter().filter(is_conflict).take(MOST + 1).map(|found| conflict(base, &found)),
+        reachable.into_iter().filter(is_conflict).take(MAX_CONFLICTS + 1).map(|found| conflict(base, &found)),
     );
-    if let Some(rest) = conflicts.get_mut(MOST) {
+    if let Some(rest) = conflicts.get_mut(MAX_CONFLICTS) {
         (rest.protocol, rest.ports) = (None, None);
     }
     conflicts
 }
 
-fn reach<'a>(base: ChainRef<'a>, paths: &Paths) -> Vec<Reached<'a>> {
-    let leads_to = |rule: &Rule, chain| rule.action.chain() == Some(chain);
+fn reachable_rules<'a>(base: ChainRef<'a>, paths: &Paths) -> Vec<ReachableRule<'a>> {
+    let jumps_to = |rule: &Rule, chain| rule.action.chain() == Some(chain);
     let has_docker = is_dockers(base.table) && base.name == "FORWARD";
-    let (mut reached, mut seen, mut queue) = (Vec::new(), HashSet::new(), Vec::new());
+    let mut reachable = Vec::new();
+    let mut seen = HashSet::new();
+    let mut queue = Vec::new();
     queue.extend(has_docker.then_some((USER_CHAIN, true)));
-    if !has_docker || base.chain.rules.iter().any(|rule| leads_to(rule, USER_CHAIN)) {
+    if !has_docker || base.chain.rules.iter().any(|rule| jumps_to(rule, USER_CHAIN)) {
         queue.push((base.name, true));
     }
     while let Some((chain, is_relayed)) = queue.pop() {
-        // In FORWARD, the operator's are those ahead of Docker's.
+        // In FORWARD, the operator's rules are those before the jump to `DOCKER-USER`.
         let rules = base
             .table
             .rules(chain)
             .iter()
-            .take_while(|rule| !ends_chain(rule) && !leads_to(rule, USER_CHAIN));
-        // While Docker makes a network, these are ahead of the jump to `DOCKER-USER` for a moment.
-        let is_of_docker = |rule: &Rule| {
+            .take_while(|rule| !ends_chain(rule) && !jumps_to(rule, USER_CHAIN));
+        // While Docker creates a network, its own rules are briefly ahead of the jump to `DOCKER-USER`.
+        let is_docker_rule = |rule: &Rule| {
             let enters_docker = rule.action.chain().is_some_and(|next| next.starts_with("DOCKER"));
             has_docker && chain == base.name && (enters_docker || rule.action == Action::Accept)
         };
         for rule in
-            rules.filter(|rule| !leads_to(rule, OWN_CHAIN) && !is_of_docker(rule) && paths.may_match(rule))
+            rules.filter(|rule| !jumps_to(rule, OWN_CHAIN) && !is_docker_rule(rule) && paths.may_match(rule))
         {
             let is_relayed = is_relayed && paths.may_match_relayed(rule);
-            reached.push(Reached { chain, rule, is_relayed });
+            reachable.push(ReachableRule { chain, rule, is_relayed });
             queue
                 .extend(rule.action.chain().map(|next| (next, is_relayed)).filter(|&next| seen.insert(next)));
         }
     }
-    reached
+    reachable
 }
 
-/// Whether it accepts or returns every translated connection, as firewalld's `ct status dnat accept` does.
+/// Whether the rule accepts or returns every translated connection, as firewalld's `ct status dnat accept` does.
 fn ends_chain(rule: &Rule) -> bool {
     let is_for_all = |found: &Match| {
         matches!(found, Match::In(values) if values.fields == [Field::Connection])
@@ -88,7 +92,7 @@ fn ends_chain(rule: &Rule) -> bool {
     matches!(rule.action, Action::Accept | Action::Return) && rule.matches.iter().all(is_for_all)
 }
 
-fn conflict(base: ChainRef<'_>, &Reached { chain, rule, .. }: &Reached<'_>) -> FirewallConflict {
+fn conflict(base: ChainRef<'_>, &ReachableRule { chain, rule, .. }: &ReachableRule<'_>) -> FirewallConflict {
     let listed = |field| positive(rule, field).next().map(|values| Vec::from_iter(values.column(field)));
     let ports = [Field::OriginalPort, Field::Port, Field::SourcePort].into_iter().find_map(listed);
     let protocol = match listed(Field::Protocol).as_deref() {
@@ -99,7 +103,7 @@ fn conflict(base: ChainRef<'_>, &Reached { chain, rule, .. }: &Reached<'_>) -> F
     FirewallConflict {
         protocol,
         ports: ports
-            .filter(|ranges| ranges.len() <= MOST)
+            .filter(|ranges| ranges.len() <= MAX_CONFLICTS)
             .map(|ranges| ranges.iter().map(|range| (range.first as u16, range.last as u16)).collect()),
         rule: match base.table.chain(chain).filter(|_| !is_dockers(base.table)) {
             Some(chain) => format!("{text} in {chain}"),
@@ -120,13 +124,14 @@ fn may_have(rule: &Rule, field: Field, value: u128) -> bool {
     })
 }
 
-fn names(values: &Values, field: Field, link: &str) -> bool {
+fn matches_interface(values: &Values, field: Field, link: &str) -> bool {
     values.column(field).any(|interval| interval.contains(Interval::interface(link).first))
 }
 
 impl Paths {
-    /// Whether it lists an address of a task or a node. A set of clients is not expected to, and any other set may later.
-    fn touches(&self, values: &Values, field: Field) -> bool {
+    /// Whether `values` may include the address of a task or a node. A named set that matches source addresses is
+    /// assumed to hold only clients. One that matches destinations may gain such an address later.
+    fn may_include_ours(&self, values: &Values, field: Field) -> bool {
         if values.set.is_some() {
             return field == Field::Destination;
         }
@@ -135,17 +140,18 @@ impl Paths {
     }
 
     fn is_limited_to_others(&self, rule: &Rule, field: Field) -> bool {
-        positive(rule, field).any(|values| !self.touches(values, field))
+        positive(rule, field).any(|values| !self.may_include_ours(values, field))
     }
 
-    /// False for a rule that is about other traffic, in either mesh.
+    /// False if the rule can match no published-port traffic, in either Swarm's mesh or Selvedge's.
     fn may_match(&self, rule: &Rule) -> bool {
         let has_protocol =
             Protocol::ALL.iter().any(|protocol| may_have(rule, Field::Protocol, protocol.number().into()));
         let is_elsewhere = |address, link| {
             self.is_limited_to_others(rule, address)
-                || positive(rule, link)
-                    .any(|values| !names(values, link, BRIDGE) && !names(values, link, self.device))
+                || positive(rule, link).any(|values| {
+                    !matches_interface(values, link, BRIDGE) && !matches_interface(values, link, self.device)
+                })
         };
         // A request ends at a task, and a reply begins at one.
         let may_match_reply =
@@ -163,13 +169,15 @@ impl Paths {
             && !rule.matches.contains(&Match::Never)
     }
 
-    fn tells_apart(&self, rule: &Rule) -> bool {
+    /// Whether the rule matches on a port, interface or address that differs between Swarm's mesh and Selvedge's.
+    fn distinguishes_meshes(&self, rule: &Rule) -> bool {
         let by_port = |field| rule.values_of(field).next().is_some();
         let by_link = |field| {
-            rule.values_of(field)
-                .any(|values| names(values, field, BRIDGE) != names(values, field, self.device))
+            rule.values_of(field).any(|values| {
+                matches_interface(values, field, BRIDGE) != matches_interface(values, field, self.device)
+            })
         };
-        let by_address = |field| rule.values_of(field).any(|values| self.touches(values, field));
+        let by_address = |field| rule.values_of(field).any(|values| self.may_include_ours(values, field));
         [Field::Port, Field::SourcePort].into_iter().any(by_port)
             || [Field::InInterface, Field::OutInterface].into_iter().any(by_link)
             || [Field::Source, Field::Destination].into_iter().any(by_address)
@@ -236,7 +244,8 @@ mod tests {
         )
     }
 
-    /// Whether each of 8000/tcp, 9000/tcp and 8000/udp is covered. The table is Docker's if it is called `filter`.
+    /// Returns whether a conflict covers each of 8000/tcp, 9000/tcp and 8000/udp. A table named `filter` counts as
+    /// Docker's.
     fn covered_in(name: &str, lines: &[Line]) -> [bool; 3] {
         let base = Some(Base { hook: Hook::Forward, priority: 0, is_nat: false, drops_by_default: false });
         let chains =
@@ -281,7 +290,7 @@ mod tests {
     }
 
     #[test]
-    fn rules_about_where_a_packet_was_sent_hold_their_ports_back() {
+    fn rules_about_the_destination_conflict_with_their_ports() {
         assert_eq!(covered(&[user([eth0(), tcp(), is(Field::Port, 8000)], Drop)]), [true, false, false]);
         let listed =
             Match::within(Field::Port, [Interval::point(22_u16), Interval::new(8990_u16, 9010_u16)], false);
@@ -292,9 +301,9 @@ mod tests {
         assert_eq!(covered(&[user([eth0(), tcp(), not(is(Field::Port, 443))], Drop)]), [true, true, false]);
         let wall = ("WALL", vec![is(Field::Protocol, 17), is(Field::Port, 8000)], Drop);
         assert_eq!(covered(&[user([eth0()], Jump("WALL".into())), wall]), [false, false, true]);
-        let strangers = not(net(Field::Source, "192.0.2.0/24"));
+        let outsiders = not(net(Field::Source, "192.0.2.0/24"));
         assert_eq!(
-            covered(&[user([strangers, tcp(), is(Field::OriginalPort, 8000)], Drop)]),
+            covered(&[user([outsiders, tcp(), is(Field::OriginalPort, 8000)], Drop)]),
             [true, false, false]
         );
         assert_eq!(covered(&[user([eth0(), link(Field::OutInterface, BRIDGE)], Drop)]), [true; 3]);

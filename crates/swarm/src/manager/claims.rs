@@ -15,7 +15,7 @@ use serde_json::json;
 use crate::{
     Engine,
     engine::{Refused, filtered, has_status},
-    labels::ours,
+    labels::selvedge_labels,
     objects::{Identified, Labels},
     records::Id,
 };
@@ -61,7 +61,8 @@ impl Claims {
         // Sorted by creation time, because an update changes a config's version.
         configs.sort_by(|a, b| (a.created_at, &a.id).cmp(&(b.created_at, &b.id)));
         let settings = configs.iter().rfind(|config| config.spec.name.split('.').next() == Some(SETTINGS));
-        let mut defaults = ours(settings.map(|config| config.spec.labels.clone()).unwrap_or_default());
+        let mut defaults =
+            selvedge_labels(settings.map(|config| config.spec.labels.clone()).unwrap_or_default());
         configs.retain(|config| config.spec.name.starts_with(CLAIM));
         // While the settings config is being replaced, the range comes from the claims, so that nodes keep their
         // subnets.

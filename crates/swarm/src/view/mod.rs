@@ -1,10 +1,11 @@
-//! One node's view of its Swarm, and the changes to the model that follow from it. No I/O.
+//! One node's view of the Swarm, and its translation into changes to the model. Does no I/O.
 //!
-//! The node's own network namespace and the balancer of each overlay network are a cluster each.
+//! The host's network namespace and the load balancer namespace of each overlay network are each modelled as a separate
+//! cluster.
 
-mod obstacles;
 mod published;
 mod restricted;
+mod takeover;
 mod virtual_addresses;
 
 use std::{
@@ -23,7 +24,7 @@ use self::{published::Published, restricted::Restricted};
 use crate::{
     containers::Containers,
     heartbeat::{FirewallConflict, TaskReport},
-    labels::Wishes,
+    labels::ServiceOptions,
     records::{Id, Key, NodeRecord, ServiceRecord, SwarmRecord, TaskRecord},
 };
 
@@ -35,17 +36,17 @@ pub struct View {
     tasks: HashMap<Id, TaskRecord>,
     tasks_of: HashMap<Id, BTreeSet<Id>>,
     containers: Containers,
-    /// This node's, which it heeds before any manager has heard of them.
+    /// This node's firewall conflicts. They apply immediately, before any manager knows of them.
     firewall_conflicts: Vec<FirewallConflict>,
-    /// Whether the overlay passes packets to each gateway that was tried.
-    reached: HashMap<IpAddr, bool>,
-    /// Why each record that cannot be read counts as absent.
+    /// For each peer gateway that was probed, whether it answered through the overlay.
+    probe_results: HashMap<IpAddr, bool>,
+    /// The parse error of each record that cannot be read. Such a record is treated as absent.
     unreadable: BTreeMap<String, String>,
 
-    stale_nodes: HashSet<NodeName>,
-    stale_services: HashSet<Id>,
-    is_all_stale: bool,
-    /// What became of each service.
+    dirty_nodes: HashSet<NodeName>,
+    dirty_services: HashSet<Id>,
+    is_all_dirty: bool,
+    /// The result of the last translation of each service.
     served: HashMap<Id, Served>,
     restricted: Restricted,
 }
@@ -74,7 +75,7 @@ impl Task<'_> {
 #[derive(Default)]
 pub struct Changes {
     pub host: Vec<Change>,
-    /// For the balancer of each network.
+    /// The changes for each overlay network's load balancer namespace, by network id.
     pub networks: HashMap<Id, Vec<Change>>,
 }
 
@@ -82,34 +83,31 @@ pub struct Changes {
 pub struct Summary {
     pub hostname: String,
     pub nodes: usize,
-    /// How many of them have an agent that serves.
+    /// The number of nodes whose agent is serving.
     pub agents: usize,
     pub services: usize,
     pub ports: usize,
-    /// How many of them this node leaves to Swarm's own mesh.
+    /// The number of ports that this node leaves to Swarm's own mesh.
     pub ports_with_swarm: usize,
 }
 
 impl View {
     pub fn new(node: NodeName) -> Self {
-        let (swarm, nodes, services, tasks, tasks_of, containers, unreadable) = Default::default();
-        let (firewall_conflicts, reached, stale_nodes, stale_services, is_all_stale, served) =
-            Default::default();
         Self {
             node,
-            swarm,
-            nodes,
-            services,
-            tasks,
-            tasks_of,
-            containers,
-            firewall_conflicts,
-            reached,
-            unreadable,
-            stale_nodes,
-            stale_services,
-            is_all_stale,
-            served,
+            swarm: None,
+            nodes: HashMap::new(),
+            services: HashMap::new(),
+            tasks: HashMap::new(),
+            tasks_of: HashMap::new(),
+            containers: Containers::default(),
+            firewall_conflicts: Vec::new(),
+            probe_results: HashMap::new(),
+            unreadable: BTreeMap::new(),
+            dirty_nodes: HashSet::new(),
+            dirty_services: HashSet::new(),
+            is_all_dirty: false,
+            served: HashMap::new(),
             restricted: Restricted::default(),
         }
     }
@@ -119,16 +117,22 @@ impl View {
             let listed: HashSet<_> = update.records.iter().map(|record| record.key.as_str()).collect();
             let is_gone =
                 |name: &&NodeName| !listed.contains(Key::Node((*name).clone()).to_string().as_str());
-            Vec::from_iter(self.nodes.keys().filter(is_gone).cloned())
-                .into_iter()
-                .for_each(|name| self.set_node(name, None));
-            (self.services, self.tasks, self.tasks_of, self.unreadable) = Default::default();
-            self.is_all_stale = true;
+            for name in Vec::from_iter(self.nodes.keys().filter(is_gone).cloned()) {
+                self.set_node(name, None);
+            }
+            self.services = HashMap::new();
+            self.tasks = HashMap::new();
+            self.tasks_of = HashMap::new();
+            self.unreadable = BTreeMap::new();
+            self.is_all_dirty = true;
         }
         for record in update.records {
             match Key::parse(&record.key) {
                 None => {}
-                Some(Key::Swarm) => (self.swarm, self.is_all_stale) = (self.read(&record), true),
+                Some(Key::Swarm) => {
+                    self.swarm = self.read(&record);
+                    self.is_all_dirty = true;
+                }
                 Some(Key::Node(name)) => {
                     let node = self.read(&record);
                     self.set_node(name, node);
@@ -138,7 +142,7 @@ impl View {
                         Some(service) => self.services.insert(id.clone(), service),
                         None => self.services.remove(&id),
                     };
-                    self.stale_services.insert(id);
+                    self.dirty_services.insert(id);
                 }
                 Some(Key::Task(id)) => {
                     let task = self.read(&record);
@@ -153,9 +157,9 @@ impl View {
         for (one, other) in [(&old, &self.containers), (&self.containers, &old)] {
             let differing =
                 one.tasks.iter().filter(|(id, container)| other.tasks.get(*id) != Some(container));
-            self.stale_services.extend(differing.map(|(_, container)| container.service.clone()));
+            self.dirty_services.extend(differing.map(|(_, container)| container.service.clone()));
         }
-        self.stale_nodes.extend((old.subnet != self.containers.subnet).then(|| self.node.clone()));
+        self.dirty_nodes.extend((old.subnet != self.containers.subnet).then(|| self.node.clone()));
     }
 
     pub fn containers(&self) -> &Containers {
@@ -165,11 +169,11 @@ impl View {
     pub fn network(&self) -> Option<Network> {
         let swarm = self.swarm.as_ref()?;
         let vxlan = Vxlan { port: swarm.port, ..Vxlan::default() };
-        // Only the subnets that nodes have are routed. The rest of the range may be somebody's LAN.
+        // Only the subnets assigned to nodes are routed, because the rest of the range may be in use on a LAN.
         Some(Network { workloads: Vec::new(), services: Vec::new(), vxlan, charge: Charge::Ingress })
     }
 
-    /// What nodes' subnets are cut from.
+    /// The range from which the nodes' subnets are allocated.
     pub fn range(&self) -> Option<Subnet> {
         self.swarm.as_ref().map(|swarm| swarm.range)
     }
@@ -179,23 +183,25 @@ impl View {
     }
 
     pub fn set_firewall_conflicts(&mut self, firewall_conflicts: Vec<FirewallConflict>) {
-        self.is_all_stale |= self.firewall_conflicts != firewall_conflicts;
+        self.is_all_dirty |= self.firewall_conflicts != firewall_conflicts;
         self.firewall_conflicts = firewall_conflicts;
     }
 
     pub fn set_reachable(&mut self, gateway: IpAddr, has_answered: bool) {
-        self.is_all_stale |= self.reached.insert(gateway, has_answered) != Some(has_answered);
+        self.is_all_dirty |= self.probe_results.insert(gateway, has_answered) != Some(has_answered);
     }
 
-    /// The gateways of the other nodes that serve and have not answered, each with whether it has been tried.
+    /// The gateways of serving peers that have not answered a probe, each with whether it has been probed yet.
     pub fn unconfirmed_gateways(&self) -> impl Iterator<Item = (IpAddr, bool)> {
         let others = self.nodes.iter().filter(|(name, node)| node.is_present && **name != self.node);
-        let verdicts =
-            others.filter_map(|(name, _)| self.gateway(name)).map(|it| (it, self.reached.get(&it)));
-        verdicts.filter(|(_, verdict)| *verdict != Some(&true)).map(|(it, verdict)| (it, verdict.is_some()))
+        let gateways = others.filter_map(|(name, _)| self.gateway(name));
+        gateways.filter_map(|gateway| match self.probe_results.get(&gateway) {
+            Some(true) => None,
+            result => Some((gateway, result.is_some())),
+        })
     }
 
-    /// Whether the other nodes have been told that this one serves, and so take its packets.
+    /// Whether the managers list this node as serving, so that other nodes accept its packets.
     pub fn is_present(&self) -> bool {
         self.nodes.get(&self.node).is_some_and(|own| own.is_present)
     }
@@ -208,23 +214,25 @@ impl View {
         self.nodes.values().filter_map(|node| node.manager).collect()
     }
 
-    /// All since the last call, but for the [network](Self::network).
+    /// Returns all changes since the last call, except to the [network](Self::network).
     pub fn take_changes(&mut self, now: Instant) -> Changes {
         let mut changes = Changes::default();
-        for name in std::mem::take(&mut self.stale_nodes) {
+        for name in std::mem::take(&mut self.dirty_nodes) {
             let mut node = self.nodes.get(&name).and_then(|record| record.node.clone());
             if let Some(own) = node.as_mut().filter(|_| name == self.node) {
                 own.attached.extend(self.containers.subnet);
             }
             changes.host.push(Change::Node(name, node));
         }
-        if std::mem::take(&mut self.is_all_stale) {
-            self.stale_services.extend(self.services.keys().chain(self.served.keys()).cloned());
+        if std::mem::take(&mut self.is_all_dirty) {
+            self.dirty_services.extend(self.services.keys().chain(self.served.keys()).cloned());
         }
-        // A new service may have the name of one that is gone.
-        let mut stale = Vec::from_iter(std::mem::take(&mut self.stale_services));
-        stale.sort_by_key(|id| self.services.contains_key(id));
-        stale.into_iter().for_each(|id| self.translate(id, &mut changes));
+        // Removals go first, because a new service may reuse the name of a removed one.
+        let mut dirty = Vec::from_iter(std::mem::take(&mut self.dirty_services));
+        dirty.sort_by_key(|id| self.services.contains_key(id));
+        for id in dirty {
+            self.translate(id, &mut changes);
+        }
         changes.host.extend(self.close_removed_ports(now));
         changes
     }
@@ -235,8 +243,8 @@ impl View {
     }
 
     pub fn problems(&self) -> impl Iterator<Item = Problem> {
-        let unreadable = self.unreadable.iter().map(|(key, why)| {
-            Problem::error(Subject::Record(key.clone()), format!("this release cannot read it: {why}"))
+        let unreadable = self.unreadable.iter().map(|(key, reason)| {
+            Problem::error(Subject::Record(key.clone()), format!("this release cannot read it: {reason}"))
         });
         unreadable.chain(self.served.values().flat_map(|served| &served.problems).cloned())
     }
@@ -256,12 +264,12 @@ impl View {
         let before = self.served.remove(&id);
         let mut restrictions = [None, None];
         let now = self.services.get(&id).zip(self.swarm.as_ref()).map(|(service, swarm)| {
-            let (name, wishes) =
-                (ServiceName::new(service.name.as_str()), Wishes::new(&swarm.defaults, service));
+            let name = ServiceName::new(service.name.as_str());
+            let options = ServiceOptions::new(&swarm.defaults, service);
             let subject = || Subject::Service(name.clone());
-            restrictions = self.restrictions_of(service, &wishes);
-            let Published { groups, left } =
-                self.publish(&id, service, &wishes, restrictions[0].as_ref(), &mut changes.host);
+            restrictions = self.restrictions_of(service, &options);
+            let Published { groups, left_to_swarm } =
+                self.publish(&id, service, &options, restrictions[0].as_ref(), &mut changes.host);
             let addresses =
                 service.addresses.iter().filter(|(network, _)| Some(network) != swarm.ingress.as_ref());
             for (network, address) in addresses.clone() {
@@ -269,41 +277,51 @@ impl View {
                     .networks
                     .entry(network.clone())
                     .or_default()
-                    .extend(self.balance(&id, service, &wishes, network, *address));
+                    .extend(self.virtual_address_changes(&id, service, &options, network, *address));
             }
-            let mut problems = self.gaps(service, &wishes, restrictions.iter().any(Option::is_some));
-            problems.extend(wishes.errors.iter().map(|why| Problem::error(subject(), why)));
-            problems.extend(wishes.warnings.iter().chain(&left).map(|why| Problem::warning(subject(), why)));
+            let mut problems =
+                self.enforcement_gaps(service, &options, restrictions.iter().any(Option::is_some));
+            problems.extend(options.errors.iter().map(|reason| Problem::error(subject(), reason)));
+            problems.extend(
+                options
+                    .warnings
+                    .iter()
+                    .chain(&left_to_swarm)
+                    .map(|reason| Problem::warning(subject(), reason)),
+            );
             let networks = addresses.map(|(network, _)| network.clone()).collect();
             Served {
                 name,
                 groups,
                 networks,
                 ports: service.ports.len(),
-                ports_with_swarm: left.len(),
+                ports_with_swarm: left_to_swarm.len(),
                 problems,
             }
         });
         if let Some(served) = now.as_ref().or(before.as_ref()) {
-            self.restricted.note(&served.name, &restrictions, &mut changes.host);
+            self.restricted.record(&served.name, &restrictions, &mut changes.host);
         }
         if let Some(Served { name, groups, networks, .. }) = before {
             let is_gone = |group: &GroupId| !now.as_ref().is_some_and(|now| now.groups.contains(group));
             changes.host.extend(groups.into_iter().filter(is_gone).map(|group| Change::Group(group, None)));
-            changes.host.extend(published::withdrawal(&name).into_iter().filter(|_| now.is_none()));
-            for network in
-                networks.into_iter().filter(|it| !now.as_ref().is_some_and(|now| now.networks.contains(it)))
+            changes.host.extend(published::removal(&name).into_iter().filter(|_| now.is_none()));
+            for network in networks
+                .into_iter()
+                .filter(|network| !now.as_ref().is_some_and(|now| now.networks.contains(network)))
             {
-                changes.networks.entry(network).or_default().extend(virtual_addresses::withdrawal(&name));
+                changes.networks.entry(network).or_default().extend(virtual_addresses::removal(&name));
             }
         }
         self.served.extend(now.map(|now| (id, now)));
     }
 
-    /// Those that count. This node knows what has become of its own before any manager does, and with none.
+    /// The service's live tasks. For local tasks, the local container state is used, because it is newer than any
+    /// manager's and is available without one.
     fn tasks_of(&self, service: &Id) -> impl Iterator<Item = Task<'_>> {
         self.tasks_of.get(service).into_iter().flatten().filter_map(|id| {
-            let (record, container) = (&self.tasks[id], self.containers.tasks.get(id));
+            let record = &self.tasks[id];
+            let container = self.containers.tasks.get(id);
             let report = if record.node == self.node { &container?.report } else { &record.report };
             Some(Task { record, report })
         })
@@ -318,18 +336,18 @@ impl View {
     }
 
     fn set_node(&mut self, name: NodeName, node: Option<NodeRecord>) {
-        let place =
+        let location =
             |record: &NodeRecord| record.node.as_ref().map(|node| (node.address, node.subnets.clone()));
-        if self.nodes.get(&name).and_then(place) != node.as_ref().and_then(place) {
+        if self.nodes.get(&name).and_then(location) != node.as_ref().and_then(location) {
             let gateway = self.gateway(&name);
-            self.reached.retain(|&reached, _| Some(reached) != gateway && name != self.node);
+            self.probe_results.retain(|&probed, _| Some(probed) != gateway && name != self.node);
         }
         match node {
             Some(node) => self.nodes.insert(name.clone(), node),
             None => self.nodes.remove(&name),
         };
-        self.stale_nodes.insert(name);
-        self.is_all_stale = true;
+        self.dirty_nodes.insert(name);
+        self.is_all_dirty = true;
     }
 
     fn set_task(&mut self, id: Id, task: Option<TaskRecord>) {
@@ -337,11 +355,11 @@ impl View {
             if self.tasks_of.get_mut(&old.service).is_some_and(|ids| ids.remove(&id) && ids.is_empty()) {
                 self.tasks_of.remove(&old.service);
             }
-            self.stale_services.insert(old.service);
+            self.dirty_services.insert(old.service);
         }
         if let Some(task) = task {
             self.tasks_of.entry(task.service.clone()).or_default().insert(id.clone());
-            self.stale_services.insert(task.service.clone());
+            self.dirty_services.insert(task.service.clone());
             self.tasks.insert(id, task);
         }
     }
@@ -349,7 +367,7 @@ impl View {
     fn read<T: DeserializeOwned>(&mut self, Record { key, value }: &Record) -> Option<T> {
         self.unreadable.remove(key);
         serde_json::from_slice(value.as_ref()?)
-            .map_err(|why| self.unreadable.insert(key.clone(), why.to_string()))
+            .map_err(|error| self.unreadable.insert(key.clone(), error.to_string()))
             .ok()
     }
 }

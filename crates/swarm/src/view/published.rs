@@ -1,8 +1,8 @@
-//! A service's published ports.
+//! Translates a service's published ports into frontends and backends.
 //!
-//! A task has no address that other nodes can reach. So the node that a client enters by picks one of its own tasks,
-//! or another node, weighted by that node's tasks. It sends to the same port at that node's address in our overlay,
-//! where a second frontend, the relay, picks among the tasks there.
+//! A task has no address that other nodes can reach. The node where a client's connection arrives therefore picks
+//! either one of its own tasks or another node, weighted by that node's number of tasks. In the second case it forwards
+//! to the same port on that node's overlay address, where a second frontend, the relay, picks one of the local tasks.
 
 use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
 
@@ -13,19 +13,19 @@ use selvedge_model::{
 
 use super::{Task, View};
 use crate::{
-    labels::Wishes,
+    labels::ServiceOptions,
     records::{Id, PublishedPort, ServiceRecord},
     restriction::Restriction,
 };
 
-/// dockerd keeps every published port open, only so that nobody else takes it.
+/// dockerd binds every published port, but only to reserve it, so Selvedge takes the port over despite that socket.
 const SCOPE: Scope = Scope::Published { take_over: true };
 
 #[derive(Default)]
 pub struct Published {
     pub groups: Vec<GroupId>,
-    /// Why each port that stays with Swarm does.
-    pub left: Vec<String>,
+    /// For each port that stays with Swarm, a message with the reason.
+    pub left_to_swarm: Vec<String>,
 }
 
 impl View {
@@ -33,44 +33,51 @@ impl View {
         &self,
         id: &Id,
         service: &ServiceRecord,
-        wishes: &Wishes,
+        options: &ServiceOptions,
         restriction: Option<&Restriction>,
         changes: &mut Vec<Change>,
     ) -> Published {
         let name = ServiceName::new(service.name.as_str());
         if service.ports.is_empty() {
-            changes.extend(withdrawal(&name));
+            changes.extend(removal(&name));
             return Published::default();
         }
-        let counts = |task: &Task<'_>| {
-            task.record.is_published && (task.record.node == self.node || wishes.outside == Locality::Cluster)
+        let is_eligible = |task: &Task<'_>| {
+            task.record.is_published
+                && (task.record.node == self.node || options.outside == Locality::Cluster)
         };
-        let tasks: Vec<_> = self.tasks_of(id).filter(counts).collect();
+        let tasks: Vec<_> = self.tasks_of(id).filter(is_eligible).collect();
 
-        let (mut entrances, mut relays, mut left) = (Vec::new(), Vec::new(), Vec::new());
+        let mut entry_ports = Vec::new();
+        let mut relays = Vec::new();
+        let mut left_to_swarm = Vec::new();
         for &port in &service.ports {
-            match self.obstacle(port, &tasks) {
-                None => entrances.extend(self::entrances(port, wishes, restriction)),
-                Some(why) => {
-                    entrances
+            match self.reason_to_leave_to_swarm(port, &tasks) {
+                None => entry_ports.extend(self::entry_ports(port, options, restriction)),
+                Some(reason) => {
+                    entry_ports
                         .extend(restriction.into_iter().flat_map(|restriction| delegated(restriction, port)));
-                    left.push(format!("port {}/{} stays with Swarm: {why}", port.published, port.protocol));
+                    left_to_swarm.push(format!(
+                        "port {}/{} stays with Swarm: {reason}",
+                        port.published, port.protocol
+                    ));
                 }
             }
-            relays.extend(self.gateway(&self.node).map(|gateway| frontend(gateway, port, wishes)));
+            relays.extend(self.gateway(&self.node).map(|gateway| frontend(gateway, port, options)));
         }
 
-        let (groups, relay) = (self.groups(id, service, &tasks), relay_name(&name));
-        let published = Published { groups: groups.keys().cloned().collect(), left };
+        let groups = self.groups(id, service, &tasks);
+        let relay = relay_name(&name);
+        let published = Published { groups: groups.keys().cloned().collect(), left_to_swarm };
         changes.extend(groups.into_iter().map(|(id, group)| Change::Group(id, Some(group))));
         changes.extend([
             Change::Service(relay, Some(Service { created: service.created, ports: relays })),
-            Change::Service(name, Some(Service { created: service.created, ports: entrances })),
+            Change::Service(name, Some(Service { created: service.created, ports: entry_ports })),
         ]);
         published
     }
 
-    /// One for each frontend's service and set of target ports.
+    /// Builds the backend groups of the service and of its relay, one for each distinct set of target ports.
     fn groups(
         &self,
         id: &Id,
@@ -78,11 +85,12 @@ impl View {
         tasks: &[Task<'_>],
     ) -> BTreeMap<GroupId, BackendGroup> {
         let name = ServiceName::new(service.name.as_str());
-        let (relay, mut groups) = (relay_name(&name), BTreeMap::new());
-        let mut add = |to: &ServiceName, targets: Vec<u16>, backend| {
-            let group = groups.entry(GroupId::new(format!("{to} {targets:?}"))).or_insert_with(|| {
+        let relay = relay_name(&name);
+        let mut groups = BTreeMap::new();
+        let mut add = |owner: &ServiceName, targets: Vec<u16>, backend| {
+            let group = groups.entry(GroupId::new(format!("{owner} {targets:?}"))).or_insert_with(|| {
                 let named_ports = service.ports.iter().map(port_name).zip(targets).collect();
-                BackendGroup { services: vec![to.clone()], named_ports, backends: Vec::new() }
+                BackendGroup { services: vec![owner.clone()], named_ports, backends: Vec::new() }
             });
             group.backends.push(backend);
         };
@@ -91,9 +99,10 @@ impl View {
         {
             let (Some(address), record) = (container.address, self.tasks.get(id)) else { continue };
             let targets = Vec::from_iter(
-                service.ports.iter().map(|port| record.map_or(port.target, |it| it.target(port))),
+                service.ports.iter().map(|port| record.map_or(port.target, |record| record.target(port))),
             );
-            // Another node may hear that a task is ready before this one does, so any that lives is a last resort.
+            // Another node may learn that a task is ready before this node does, so any live container is a last-resort
+            // backend.
             let is_draining =
                 record.is_none_or(|record| Task { record, report: &container.report }.is_draining());
             let backend =
@@ -116,7 +125,7 @@ impl View {
 
     fn as_backend(&self, node: &NodeName, ready: usize) -> Option<Backend> {
         let weight = Weight::try_from(ready.clamp(1, Weight::MAX.into()) as i64).ok()?;
-        let gateway = self.gateway(node).filter(|_| self.why_not_relay_to(node).is_none())?;
+        let gateway = self.gateway(node).filter(|_| self.reason_not_to_relay_to(node).is_none())?;
         Some(Backend {
             weight,
             ..Backend::new(gateway, Some(node.clone()), BackendState::of_workload(ready == 0))
@@ -129,32 +138,37 @@ fn delegated(restriction: &Restriction, port: PublishedPort) -> impl Iterator<It
 }
 
 /// The frontends of a port that Selvedge serves.
-fn entrances(port: PublishedPort, wishes: &Wishes, restriction: Option<&Restriction>) -> Vec<Port> {
+fn entry_ports(
+    port: PublishedPort,
+    options: &ServiceOptions,
+    restriction: Option<&Restriction>,
+) -> Vec<Port> {
     let open = |address, sources| Port {
-        inside: wishes.outside,
-        outside: wishes.outside,
+        inside: options.outside,
+        outside: options.outside,
         sources,
-        ..frontend(address, port, wishes)
+        ..frontend(address, port, options)
     };
     let Some(restriction) = restriction else {
-        // With no backends it refuses. Left alone, IPv6 would hang on dockerd's socket.
+        // The IPv6 frontend has no backends, so it refuses connections. Without it, they would hang on dockerd's
+        // socket.
         let target = Target::Named("".into());
-        let refusing = Port { target, preserves: false, ..frontend(unspecified(Family::V6), port, wishes) };
+        let refusing = Port { target, preserves: false, ..frontend(unspecified(Family::V6), port, options) };
         return vec![open(unspecified(Family::V4), None), refusing];
     };
-    let take_over = |theirs: Port| match (theirs.scope, theirs.frontend.family()) {
-        (Scope::Delegated, Family::V4) => open(theirs.frontend.address, theirs.sources),
-        _ => Port { scope: Scope::Closed, sources: None, ..theirs },
+    let take_over = |delegated_port: Port| match (delegated_port.scope, delegated_port.frontend.family()) {
+        (Scope::Delegated, Family::V4) => open(delegated_port.frontend.address, delegated_port.sources),
+        _ => Port { scope: Scope::Closed, sources: None, ..delegated_port },
     };
     delegated(restriction, port).map(take_over).collect()
 }
 
-fn frontend(address: IpAddr, port: PublishedPort, wishes: &Wishes) -> Port {
+fn frontend(address: IpAddr, port: PublishedPort, options: &ServiceOptions) -> Port {
     let frontend = Frontend { address, protocol: port.protocol, port: port.published };
     Port {
-        affinity: wishes.affinity.map(Into::into),
-        conceal: if wishes.preserves { Conceal::Host } else { Conceal::Everybody },
-        preserves: wishes.preserves,
+        affinity: options.affinity.map(Into::into),
+        conceal: if options.preserves { Conceal::Host } else { Conceal::Everybody },
+        preserves: options.preserves,
         ..Port::new(frontend, Origin::Allocated, SCOPE, Target::Named(port_name(&port)))
     }
 }
@@ -167,6 +181,6 @@ fn relay_name(name: &ServiceName) -> ServiceName {
     ServiceName::new(format!("{name} (relay)"))
 }
 
-pub fn withdrawal(name: &ServiceName) -> [Change; 2] {
+pub fn removal(name: &ServiceName) -> [Change; 2] {
     [name.clone(), relay_name(name)].map(|name| Change::Service(name, None))
 }

@@ -1,4 +1,4 @@
-//! Keeps track of the ports that a node restricts, beyond the ingress frontends of services that exist.
+//! Tracks a node's port restrictions, including those on host-mode ports and on recently removed ports.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -9,27 +9,28 @@ use selvedge_model::{Change, Problem, Protocol, ServiceName, Subject, words};
 
 use super::View;
 use crate::{
-    labels::Wishes,
+    labels::ServiceOptions,
     records::ServiceRecord,
     restriction::{Restriction, Restrictions},
 };
 
-/// Swarm's mesh goes on answering at a port for a moment after the port or its service is removed.
-const STAYS_CLOSED: Duration = Duration::from_secs(30);
+/// How long a restricted port stays closed after it or its service is removed. Swarm's mesh keeps serving it for a
+/// moment.
+const REMOVED_PORT_GRACE_PERIOD: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub(super) struct Restricted {
     services: BTreeMap<ServiceName, Restriction>,
-    /// Whether `services` is as it was last handed out.
+    /// Whether `services` is unchanged since [`View::take_restrictions`] last returned it.
     is_saved: bool,
     /// The ports that have lost their restriction since changes were last taken.
     released: Vec<(Protocol, u16)>,
-    /// Restricted ports that no service has any more, each with when it is let go.
+    /// Restricted ports that no service publishes any more, each with the time until which it stays closed.
     removed: BTreeMap<(Protocol, u16), Instant>,
 }
 
 impl Restricted {
-    /// Returns whether that is a change.
+    /// Returns whether the restriction changed.
     fn set(&mut self, name: &ServiceName, restriction: Option<&Restriction>) -> bool {
         if self.services.get(name) == restriction {
             return false;
@@ -40,8 +41,8 @@ impl Restricted {
         true
     }
 
-    /// Notes a service's restrictions, and enforces that of its host-mode ports.
-    pub fn note(
+    /// Records a service's restrictions, and emits the change that enforces the one on its host-mode ports.
+    pub fn record(
         &mut self,
         name: &ServiceName,
         [ingress, host]: &[Option<Restriction>; 2],
@@ -56,40 +57,47 @@ impl Restricted {
 }
 
 impl View {
-    /// For its ingress ports, and for those in host mode.
+    /// Returns the restrictions on the service's ingress ports and on its host-mode ports, in that order.
     pub(super) fn restrictions_of(
         &self,
         service: &ServiceRecord,
-        wishes: &Wishes,
+        options: &ServiceOptions,
     ) -> [Option<Restriction>; 2] {
         let own = self.nodes.get(&self.node).and_then(|own| own.node.as_ref());
         let own: Vec<_> =
             own.iter().flat_map(|own| own.aliases.iter().chain([&own.address])).copied().collect();
-        [wishes.access.on_node(&service.ports, &own), wishes.host_access.on_node(&service.host_ports, &own)]
+        [options.access.on_node(&service.ports, &own), options.host_access.on_node(&service.host_ports, &own)]
     }
 
-    /// Says where a restriction cannot be enforced.
-    pub(super) fn gaps(&self, service: &ServiceRecord, wishes: &Wishes, is_restricted: bool) -> Vec<Problem> {
-        let (subject, mut gaps) = (Subject::Service(ServiceName::new(service.name.as_str())), Vec::new());
+    /// Reports the ports and nodes on which a restriction cannot be enforced.
+    pub(super) fn enforcement_gaps(
+        &self,
+        service: &ServiceRecord,
+        options: &ServiceOptions,
+        is_restricted: bool,
+    ) -> Vec<Problem> {
+        let subject = Subject::Service(ServiceName::new(service.name.as_str()));
+        let mut enforcement_gaps = Vec::new();
         let random = service.host_ports.iter().find(|port| port.published == 0);
-        if let Some(port) = random.filter(|_| wishes.host_access != Default::default()) {
-            let (target, protocol) = (port.target, port.protocol);
+        if let Some(port) = random.filter(|_| options.host_access != Default::default()) {
+            let target = port.target;
+            let protocol = port.protocol;
             let message = format!(
                 "the host-mode port for {target}/{protocol} is not restricted; give it a published number"
             );
-            gaps.push(Problem::error(subject.clone(), message));
+            enforcement_gaps.push(Problem::error(subject.clone(), message));
         }
         let nodes = is_restricted.then(|| self.nodes.values()).into_iter().flatten();
         let mut absent = Vec::from_iter(nodes.filter(|node| !node.is_present).map(|node| &node.hostname));
         if !absent.is_empty() {
             absent.sort();
             let message = format!(
-                "no agent serves on {}, so its ports are restricted there only as an agent last heard, if one ever ran",
+                "no agent serves on {}, so only the restrictions that an earlier agent left there, if any, apply to its ports",
                 words::some(absent)
             );
-            gaps.push(Problem::warning(subject, message));
+            enforcement_gaps.push(Problem::warning(subject, message));
         }
-        gaps
+        enforcement_gaps
     }
 
     /// Keeps a restricted port closed for a while after it is removed, unless a service publishes it.
@@ -98,7 +106,7 @@ impl View {
         if released.is_empty() && removed.is_empty() {
             return None;
         }
-        removed.extend(released.drain(..).map(|port| (port, now + STAYS_CLOSED)));
+        removed.extend(released.drain(..).map(|port| (port, now + REMOVED_PORT_GRACE_PERIOD)));
         let ports =
             self.services.values().flat_map(|service| service.ports.iter().chain(&service.host_ports));
         let published: HashSet<_> = ports.map(|port| (port.protocol, port.published)).collect();
@@ -107,11 +115,11 @@ impl View {
         Some(Change::Service(ServiceName::new("(removed ports)"), closing.as_ref().map(Restriction::service)))
     }
 
-    /// What should be on disk, if that has changed since the last call.
+    /// Returns the restrictions to store on disk, if they have changed since the last call.
     pub fn take_restrictions(&mut self) -> Option<Restrictions> {
-        let (network, own) =
-            (self.network().filter(|_| !self.restricted.is_saved)?, self.nodes.get(&self.node)?);
-        let (node, services) = (own.node.clone()?, self.restricted.services.clone());
+        let network = self.network().filter(|_| !self.restricted.is_saved)?;
+        let node = self.nodes.get(&self.node)?.node.clone()?;
+        let services = self.restricted.services.clone();
         self.restricted.is_saved = true;
         Some(Restrictions { network, name: self.node.clone(), node, services })
     }

@@ -1,5 +1,5 @@
-//! A service's virtual address on an overlay network. It stands for every port, and leads to the tasks' addresses
-//! on that network alone, so networks stay apart.
+//! Translates a service's virtual address on an overlay network. The address covers every port, and its backends are
+//! only the tasks' addresses on that network, so networks stay isolated.
 
 use std::net::IpAddr;
 
@@ -10,7 +10,7 @@ use selvedge_model::{
 
 use super::View;
 use crate::{
-    labels::Wishes,
+    labels::ServiceOptions,
     records::{Id, ServiceRecord},
 };
 
@@ -18,12 +18,12 @@ impl View {
     /// The network that a virtual address is on, and the name of its service.
     pub fn owner_of(&self, address: IpAddr) -> Option<(&Id, &str)> {
         self.services.values().find_map(|service| {
-            let (network, _) = service.addresses.iter().find(|(_, its)| *its == address)?;
+            let (network, _) = service.addresses.iter().find(|(_, vip)| *vip == address)?;
             Some((network, service.name.as_str()))
         })
     }
 
-    /// Everything for a balancer that has just appeared.
+    /// Returns the complete state for a network's load balancer namespace that has just appeared.
     pub fn snapshot_of(&self, network: &Id) -> Vec<Change> {
         let settings = Network {
             workloads: Vec::new(),
@@ -35,12 +35,12 @@ impl View {
         let mut changes = vec![Change::Network(Some(settings)), Change::Node(self.node.clone(), Some(own))];
         for (id, service) in &self.services {
             for (swarm, (_, address)) in
-                self.swarm.iter().zip(service.addresses.iter().find(|(its, _)| its == network))
+                self.swarm.iter().zip(service.addresses.iter().find(|(network_id, _)| network_id == network))
             {
-                changes.extend(self.balance(
+                changes.extend(self.virtual_address_changes(
                     id,
                     service,
-                    &Wishes::new(&swarm.defaults, service),
+                    &ServiceOptions::new(&swarm.defaults, service),
                     network,
                     *address,
                 ));
@@ -49,20 +49,21 @@ impl View {
         changes
     }
 
-    pub(super) fn balance(
+    pub(super) fn virtual_address_changes(
         &self,
         id: &Id,
         service: &ServiceRecord,
-        wishes: &Wishes,
+        options: &ServiceOptions,
         network: &Id,
         address: IpAddr,
     ) -> [Change; 2] {
         let name = ServiceName::new(service.name.as_str());
         let port = |protocol| Port {
-            inside: wishes.inside,
-            outside: wishes.inside,
-            affinity: wishes.affinity.map(Into::into),
-            // A task on the same network would answer its client directly.
+            inside: options.inside,
+            outside: options.inside,
+            affinity: options.affinity.map(Into::into),
+            // Without masquerading, a task on the same network would reply to the client directly and bypass the
+            // translation.
             conceal: Conceal::Everybody,
             ..Port::new(
                 Frontend { address, protocol, port: 0 },
@@ -72,7 +73,7 @@ impl View {
             )
         };
         let backends = self.tasks_of(id).filter_map(|task| {
-            let (_, address) = task.record.addresses.iter().find(|(its, _)| its == network)?;
+            let (_, address) = task.record.addresses.iter().find(|(network_id, _)| network_id == network)?;
             Some(Backend::new(
                 *address,
                 Some(task.record.node.clone()),
@@ -91,6 +92,6 @@ impl View {
     }
 }
 
-pub fn withdrawal(name: &ServiceName) -> [Change; 2] {
+pub fn removal(name: &ServiceName) -> [Change; 2] {
     [Change::Group(GroupId::new(name.as_str()), None), Change::Service(name.clone(), None)]
 }

@@ -1,4 +1,4 @@
-//! Configurations that have the right keys, with values of any shape.
+//! Property tests for CNI configurations that have the right keys, with values of arbitrary shape.
 
 use proptest::{collection::vec, prelude::*, sample::select};
 use selvedge_model::check_name;
@@ -37,7 +37,7 @@ fn value() -> impl Strategy<Value = Value> {
         })
 }
 
-/// Mostly lists of objects that have these keys.
+/// Usually generates a list of objects with these keys, and sometimes an arbitrary value.
 fn list(keys: &'static [&'static str]) -> impl Strategy<Value = Value> {
     let object =
         vec(value(), keys.len()).prop_map(|values| Value::from_iter(keys.iter().copied().zip(values)));
@@ -47,23 +47,23 @@ fn list(keys: &'static [&'static str]) -> impl Strategy<Value = Value> {
 proptest! {
     #[test]
     fn what_is_accepted_is_valid(ports in list(&["hostPort", "containerPort"]), labels in list(&["key", "value"]), aliases in value(), valid in list(&["containerID", "ifname"]), cut in 0..600_usize) {
-        let whole = json!({
+        let document = json!({
             "cniVersion": "1.1.0",
             "name": "net",
             "args": { "cni": { "labels": labels } },
             "runtimeConfig": { "portMappings": ports, "aliases": { "net": aliases } },
         });
-        let text = whole.to_string().into_bytes();
+        let text = document.to_string().into_bytes();
         prop_assert_eq!(Configuration::parse(&text[..cut.min(text.len())]).is_ok(), cut >= text.len());
 
-        // Whatever these hold, DEL must still work.
+        // Parsing must succeed whatever the optional fields contain, or DEL would fail.
         let configuration = Configuration::parse(&text).ok().unwrap();
         if let Ok(attach) = configuration.attach(Interface { container: "c".into(), name: "eth0".into() }) {
             prop_assert!(attach.services.iter().all(|name| check_name("service", name.as_str()).is_ok()));
-            prop_assert!(attach.host_ports.iter().all(|it| it.port > 0 && it.target > 0));
+            prop_assert!(attach.host_ports.iter().all(|port| port.port > 0 && port.target > 0));
             prop_assert!(!attach.name.is_empty() && !attach.name.contains(char::is_whitespace));
         }
         let collecting = json!({ "cniVersion": "1.1.0", "cni.dev/valid-attachments": valid }).to_string();
-        prop_assert!(Configuration::parse(collecting.as_bytes()).ok().is_none_or(|it| it.collect().is_some()));
+        prop_assert!(Configuration::parse(collecting.as_bytes()).ok().is_none_or(|configuration| configuration.collect().is_some()));
     }
 }

@@ -1,4 +1,4 @@
-//! What a runtime tells its plugin, in the environment and on standard input.
+//! Parses what a runtime passes to a CNI plugin in the environment and on standard input.
 
 use std::{collections::HashMap, fs::File, net::IpAddr, num::NonZeroU16, path::PathBuf};
 
@@ -12,7 +12,8 @@ use serde_json::{Map, Value};
 use super::output::{Code, Error};
 use crate::{Attach, Interface, Request, socket};
 
-/// Only what every command needs is parsed at once, so that a fault in the rest cannot make DEL fail.
+/// Only the fields that every command needs are parsed up front, so that an error in another field cannot make DEL
+/// fail.
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Configuration {
@@ -35,7 +36,8 @@ fn default_socket() -> PathBuf {
     socket::path(selvedge_files::RUN_DIR.as_ref())
 }
 
-/// Go writes an empty list as `null`, which is not the same as leaving it out.
+/// Go encodes an empty list as `null`. That means no attachment is valid, whereas a missing key means the runtime did
+/// not say.
 fn null_as_empty<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<Attachment>>, D::Error> {
     Option::deserialize(deserializer).map(|list| Some(list.unwrap_or_default()))
 }
@@ -47,7 +49,7 @@ struct Attachment {
     ifname: String,
 }
 
-/// Its keys are in lower case, as [`PortMapping::read`] leaves them.
+/// The keys are in lower case, because [`PortMapping::read`] converts them first.
 #[derive(Deserialize)]
 struct PortMapping {
     #[serde(rename = "hostport")]
@@ -56,7 +58,7 @@ struct PortMapping {
     container_port: NonZeroU16,
     #[serde(default)]
     protocol: String,
-    /// Runtimes send an empty one for every address.
+    /// Runtimes send an empty string to mean every address.
     #[serde(default, rename = "hostip")]
     host_ip: String,
 }
@@ -64,19 +66,19 @@ struct PortMapping {
 impl PortMapping {
     const KEYS: [&str; 4] = ["hostport", "containerport", "protocol", "hostip"];
 
-    /// Go's decoder ignores the case of keys, so runtimes differ in it: containerd capitalises them.
-    fn read(written: Map<String, Value>) -> Result<Self, Invalid> {
+    /// Go's JSON decoder ignores the case of keys, so runtimes spell them differently. containerd capitalises them.
+    fn read(fields: Map<String, Value>) -> Result<Self, Invalid> {
         let is_unknown = |key: &&String| !Self::KEYS.contains(&key.to_lowercase().as_str());
-        // It may be a misspelt hostIP, without which the port would be open at every address.
-        if let Some(key) = written.keys().find(is_unknown)
-            && !written.keys().any(|key| key.eq_ignore_ascii_case("hostIP"))
+        // An unknown key may be a misspelt hostIP. Ignoring it would open the port on every address.
+        if let Some(key) = fields.keys().find(is_unknown)
+            && !fields.keys().any(|key| key.eq_ignore_ascii_case("hostIP"))
         {
             return Err(Invalid(format!(
                 "portMappings: unknown key {}; there are hostPort, containerPort, protocol and hostIP",
                 quoted(key)
             )));
         }
-        let lower_case = written.into_iter().map(|(key, value)| (key.to_lowercase(), value)).collect();
+        let lower_case = fields.into_iter().map(|(key, value)| (key.to_lowercase(), value)).collect();
         Self::deserialize(Value::Object(lower_case)).map_err(|error| unreadable_mappings(&error))
     }
 
@@ -94,14 +96,14 @@ impl PortMapping {
 
 impl Configuration {
     pub fn parse(input: &[u8]) -> Result<Self, Error> {
-        let input = without_mark(input);
+        let input = strip_bom(input);
         let parsed: Self = serde_json::from_slice(input).map_err(|error| {
             Code::Decoding
-                .because(format!("the configuration cannot be read: {}", abridged(&error.to_string())))
+                .error(format!("the configuration cannot be read: {}", abridged(&error.to_string())))
         })?;
         match version(input) {
             Some(_) => Ok(parsed),
-            None => Err(Code::Version.because("the configuration has no cniVersion")),
+            None => Err(Code::Version.error("the configuration has no cniVersion")),
         }
     }
 
@@ -109,7 +111,7 @@ impl Configuration {
         let arguments = self.arguments(&std::env::var("CNI_ARGS").unwrap_or_default());
         let argument =
             |key: &str| arguments.get(key).map(|value| value.trim()).filter(|value| !value.is_empty());
-        let invalid = |Invalid(why)| Code::Configuration.because(why);
+        let invalid = |Invalid(reason)| Code::Configuration.error(reason);
 
         let name = argument("SELVEDGE_NAME").or(argument("K8S_POD_NAME"));
         let name = name.unwrap_or_else(|| short_id(&interface.container)).to_owned();
@@ -129,8 +131,9 @@ impl Configuration {
         services.sort();
         services.dedup();
         let weight = argument("SELVEDGE_WEIGHT").map_or(Ok(Weight::default()), str::parse);
-        let (weight, host_ports) = (weight.map_err(invalid)?, self.host_ports().map_err(invalid)?);
-        // Only Podman gives these, and it gives every container one.
+        let weight = weight.map_err(invalid)?;
+        let host_ports = self.host_ports().map_err(invalid)?;
+        // Only Podman passes aliases, and it passes at least one for every container.
         let aliases = self.runtime_config["aliases"][&self.name].as_array();
         let ports_are_held = aliases.is_some();
         let aliases = aliases.into_iter().flatten().filter_map(Value::as_str);
@@ -147,7 +150,7 @@ impl Configuration {
         })
     }
 
-    /// None if the runtime did not say what is still in use.
+    /// Builds the request for CNI GC. Returns None if the runtime did not list the attachments that are still valid.
     pub fn collect(&self) -> Option<Request> {
         let interface =
             |valid: &Attachment| Interface { container: valid.container.clone(), name: valid.ifname.clone() };
@@ -167,9 +170,9 @@ impl Configuration {
         let mappings = Option::<Vec<Map<String, Value>>>::deserialize(&self.runtime_config["portMappings"])
             .map_err(|error| unreadable_mappings(&error))?;
         let mut host_ports = Vec::new();
-        for written in mappings.into_iter().flatten() {
-            let mapping = PortMapping::read(written)?;
-            // A host port of 0 is a container's port that is only declared.
+        for fields in mappings.into_iter().flatten() {
+            let mapping = PortMapping::read(fields)?;
+            // A host port of 0 means that the container port is declared but not published.
             if mapping.host_port != 0 {
                 host_ports.push(mapping.host_port()?);
             }
@@ -182,32 +185,32 @@ fn unreadable_mappings(error: &serde_json::Error) -> Invalid {
     Invalid(format!("portMappings: {}", abridged(&error.to_string())))
 }
 
-fn without_mark(input: &[u8]) -> &[u8] {
+fn strip_bom(input: &[u8]) -> &[u8] {
     input.strip_prefix("\u{feff}".as_bytes()).unwrap_or(input)
 }
 
 pub fn version(input: &[u8]) -> Option<String> {
-    let configuration: Value = serde_json::from_slice(without_mark(input)).ok()?;
+    let configuration: Value = serde_json::from_slice(strip_bom(input)).ok()?;
     configuration["cniVersion"].as_str().map(str::to_owned)
 }
 
 pub fn variable(name: &str) -> Result<String, Error> {
     let value = std::env::var(name).ok().filter(|value| !value.is_empty());
-    value.ok_or_else(|| Code::Environment.because(format!("{name} is not set")))
+    value.ok_or_else(|| Code::Environment.error(format!("{name} is not set")))
 }
 
 pub fn interface() -> Result<Interface, Error> {
-    let (container, name) = (variable("CNI_CONTAINERID")?, variable("CNI_IFNAME")?);
+    let container = variable("CNI_CONTAINERID")?;
+    let name = variable("CNI_IFNAME")?;
     if container.len() > 253 || !container.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c)) {
-        return Err(Code::Environment
-            .because(format!("CNI_CONTAINERID {} is not a container id", quoted(&container))));
+        return Err(
+            Code::Environment.error(format!("CNI_CONTAINERID {} is not a container id", quoted(&container)))
+        );
     }
-    // The kernel would take a name with '%' for a pattern.
+    // The kernel would treat a name that contains '%' as a template, such as `eth%d`.
     let forbidden = |c: char| "/:%".contains(c) || c.is_whitespace() || c.is_control();
     if name.len() >= libc::IFNAMSIZ || name == "." || name == ".." || name.contains(forbidden) {
-        return Err(
-            Code::Environment.because(format!("CNI_IFNAME {} cannot name an interface", quoted(&name)))
-        );
+        return Err(Code::Environment.error(format!("CNI_IFNAME {} cannot name an interface", quoted(&name))));
     }
     Ok(Interface { container, name })
 }
@@ -217,12 +220,11 @@ pub fn namespace() -> Result<(String, File), Error> {
 
     let path = variable("CNI_NETNS")?;
     let file = File::open(&path)
-        .map_err(|error| Code::Unknown.because(format!("CNI_NETNS {}: {error}", abridged(&path))))?;
-    let identity = |metadata: std::io::Result<std::fs::Metadata>| metadata.ok().map(|m| (m.dev(), m.ino()));
+        .map_err(|error| Code::Unknown.error(format!("CNI_NETNS {}: {error}", abridged(&path))))?;
+    let identity =
+        |metadata: std::io::Result<std::fs::Metadata>| metadata.ok().map(|file| (file.dev(), file.ino()));
     if identity(file.metadata()) == identity(std::fs::metadata("/proc/self/ns/net")) {
-        return Err(
-            Code::Environment.because(format!("CNI_NETNS {path} is the node's own network namespace"))
-        );
+        return Err(Code::Environment.error(format!("CNI_NETNS {path} is the node's own network namespace")));
     }
     Ok((path, file))
 }
@@ -256,7 +258,7 @@ mod tests {
             let mapping = format!(r#"{{"hostPort": 8080, "containerPort": 80, {member}}}"#);
             let ports =
                 configuration(&format!(r#", "runtimeConfig": {{"portMappings": [{mapping}]}}"#)).host_ports();
-            ports.map(|ports| ports[0].address).map_err(|why| why.0)
+            ports.map(|ports| ports[0].address).map_err(|error| error.0)
         };
         assert_eq!(address(r#""hostip": "127.0.0.1""#), Ok(Some([127, 0, 0, 1].into())));
         assert_eq!(address(r#""hostIP": "", "name": "http""#), Ok(None));

@@ -1,5 +1,5 @@
-//! Puts the plugin and its configuration where runtimes look for them. What a full disk has no room for is written
-//! as soon as it has, and runtimes use the files that are already there until then.
+//! Installs the CNI plugin and its configuration where runtimes look for them. If the disk is full, the write is
+//! retried until there is room, and runtimes keep using the existing files in the meantime.
 
 use std::{
     fs::{self, File},
@@ -17,14 +17,14 @@ use super::{loopback, output::VERSIONS};
 
 pub(crate) const PLUGIN: &str = "selvedge";
 
-/// Still leads to this program after an upgrade has replaced its file.
+/// This path still refers to the running program after an upgrade has replaced its file.
 const THIS_PROGRAM: &str = "/proc/self/exe";
 
-/// Where the configuration comes among others, by its name.
+/// Runtimes order CNI configurations by file name. This selects where Selvedge's file sorts.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Precedence {
     Usual,
-    /// For runtimes that use only the first. It comes before flannel's, Calico's and Antrea's.
+    /// For runtimes that use only the first configuration. It sorts before those of flannel, Calico and Antrea.
     First,
 }
 
@@ -34,7 +34,7 @@ impl Precedence {
     }
 }
 
-/// The name of a configuration that such a runtime would use in place of ours.
+/// Returns the name of a configuration that sorts before [`Precedence::First`], and would therefore be used instead.
 pub fn preceding_configuration(conf_dir: &Path) -> Option<String> {
     let names =
         fs::read_dir(conf_dir).ok()?.flatten().filter_map(|entry| entry.file_name().into_string().ok());
@@ -43,7 +43,7 @@ pub fn preceding_configuration(conf_dir: &Path) -> Option<String> {
     names.filter(is_configuration).min().filter(|first| first.as_str() < Precedence::First.file())
 }
 
-/// Unless the node has that plugin.
+/// Installs this program as the `loopback` plugin, unless the node already has one.
 pub fn install_loopback(bin_dir: &Path) -> Result<()> {
     let link = bin_dir.join(loopback::PLUGIN);
     let bin_dir = bin_dir.to_owned();
@@ -81,7 +81,7 @@ fn copy_binary(bin_dir: &Path) -> Result<()> {
     Ok(File::open(&target)?.set_modified(own.1)?)
 }
 
-/// A runtime reloads when the file is written, so one that is already right is left alone.
+/// A runtime reloads its configuration whenever the file is written, so a file that is already correct is not touched.
 pub fn install_configuration(conf_dir: &Path, socket: &Path, precedence: Precedence) -> Result<()> {
     let socket = std::path::absolute(socket)?;
     let socket =
@@ -91,7 +91,7 @@ pub fn install_configuration(conf_dir: &Path, socket: &Path, precedence: Precede
         capabilities["aliases"] = true.into();
     }
     let content = serde_json::to_vec_pretty(&json!({
-        // A runtime that knows 1.1.0 takes the newest of the list.
+        // A runtime that supports CNI 1.1.0 picks the newest version from `cniVersions` instead.
         "cniVersion": "1.0.0",
         "cniVersions": VERSIONS,
         "name": "selvedge",
@@ -107,15 +107,16 @@ pub fn install_configuration(conf_dir: &Path, socket: &Path, precedence: Precede
     })
 }
 
-/// Runtimes go back to whichever configuration is next.
+/// Runtimes then fall back to the next configuration in the directory.
 pub fn remove_configuration(conf_dir: &Path, precedence: Precedence) -> Result<bool> {
     selvedge_files::remove(&conf_dir.join(precedence.file()))
 }
 
 /// The files that this module may have written.
 pub fn installed_files(conf_dir: &Path, bin_dir: &Path) -> Vec<PathBuf> {
-    let configurations = [Precedence::Usual, Precedence::First].map(|it| conf_dir.join(it.file()));
-    let is_lent = |path: &PathBuf| fs::read_link(path).is_ok_and(|target| target == Path::new(PLUGIN));
-    let lent = Some(bin_dir.join(loopback::PLUGIN)).filter(is_lent);
-    configurations.into_iter().chain(lent).chain([bin_dir.join(PLUGIN)]).collect()
+    let configurations =
+        [Precedence::Usual, Precedence::First].map(|precedence| conf_dir.join(precedence.file()));
+    let is_our_link = |path: &PathBuf| fs::read_link(path).is_ok_and(|target| target == Path::new(PLUGIN));
+    let loopback_link = Some(bin_dir.join(loopback::PLUGIN)).filter(is_our_link);
+    configurations.into_iter().chain(loopback_link).chain([bin_dir.join(PLUGIN)]).collect()
 }

@@ -24,7 +24,7 @@ use self::{
 };
 use crate::{
     Request,
-    plugin::{self, MAX_INPUT_BYTES, ask},
+    plugin::{self, MAX_INPUT_BYTES, call_agent},
 };
 
 /// Whether a runtime started this process as its plugin.
@@ -36,7 +36,7 @@ pub fn main() -> ExitCode {
     let mut input = Vec::new();
     let read = io::stdin().take(MAX_INPUT_BYTES).read_to_end(&mut input);
     let version = input::version(&input).unwrap_or_else(|| VERSIONS[VERSIONS.len() - 1].into());
-    let read = read.map_err(|error| Code::Io.because(format!("cannot read the configuration: {error}")));
+    let read = read.map_err(|error| Code::Io.error(format!("cannot read the configuration: {error}")));
     let (output, code) = match read.and_then(|_| run(&input, &version)) {
         Ok(output) => (output, ExitCode::SUCCESS),
         Err(error) => (Some(error.to_json(&version)), ExitCode::FAILURE),
@@ -49,22 +49,22 @@ pub fn main() -> ExitCode {
 
 fn run(input: &[u8], version: &str) -> Result<Option<Value>, Error> {
     let command = variable("CNI_COMMAND")?;
-    let since = match command.as_str() {
+    let min_version = match command.as_str() {
         "VERSION" => return Ok(Some(json!({ "cniVersion": version, "supportedVersions": VERSIONS }))),
         "ADD" | "DEL" => "0.3.0",
         "CHECK" => "0.4.0",
         "GC" | "STATUS" => "1.1.0",
-        _ => return Err(Code::Environment.because(format!("CNI_COMMAND {command:?} is not known"))),
+        _ => return Err(Code::Environment.error(format!("CNI_COMMAND {command:?} is not known"))),
     };
     let configuration = Configuration::parse(input)?;
     if !VERSIONS.contains(&version) {
         let known = VERSIONS.join(", ");
         return Err(
-            Code::Version.because(format!("CNI version {version:?} is not supported; use one of {known}"))
+            Code::Version.error(format!("CNI version {version:?} is not supported; use one of {known}"))
         );
     }
-    if version < since {
-        return Err(Code::Version.because(format!("{command} needs CNI version {since}, not {version}")));
+    if version < min_version {
+        return Err(Code::Version.error(format!("{command} needs CNI version {min_version}, not {version}")));
     }
     if configuration.plugin == loopback::PLUGIN {
         return loopback::run(&command, version);
@@ -75,10 +75,10 @@ fn run(input: &[u8], version: &str) -> Result<Option<Value>, Error> {
         "CHECK" => check(&configuration).map(|()| None),
         "GC" => configuration
             .collect()
-            .map_or(Ok(None), |request| Ok(ask(&configuration.socket, &request, None).map(|_| None)?)),
-        _ => match ask(&configuration.socket, &Request::Ready, None) {
+            .map_or(Ok(None), |request| Ok(call_agent(&configuration.socket, &request, None).map(|_| None)?)),
+        _ => match call_agent(&configuration.socket, &Request::Ready, None) {
             Ok(_) => Ok(None),
-            Err(fault) => Err(Code::Unavailable.because(fault.to_string())),
+            Err(error) => Err(Code::Unavailable.error(error.to_string())),
         },
     }
 }
@@ -93,11 +93,11 @@ fn add(configuration: &Configuration, version: &str) -> Result<Value, Error> {
 
 fn check(configuration: &Configuration) -> Result<(), Error> {
     let request = Request::Check(input::interface()?);
-    let attached = ask(&configuration.socket, &request, Some(&input::namespace()?.1))?;
+    let attached = call_agent(&configuration.socket, &request, Some(&input::namespace()?.1))?;
     let Some(expected) = configuration.prev_result.as_ref().map(output::addresses) else { return Ok(()) };
     match attached.iter().flat_map(|attached| &attached.addresses).find(|(own, _)| !expected.contains(own)) {
         Some((own, _)) => {
-            Err(Code::Refused.because(format!("the container's address {own} is not in prevResult")))
+            Err(Code::Refused.error(format!("the container's address {own} is not in prevResult")))
         }
         None => Ok(()),
     }

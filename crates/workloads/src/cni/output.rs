@@ -1,4 +1,4 @@
-//! What a plugin tells its runtime: a result or an error, in the runtime's version of the specification.
+//! Formats a plugin's result or error in the runtime's version of the CNI specification.
 
 use std::net::IpAddr;
 
@@ -6,12 +6,12 @@ use ipnet::IpNet;
 use selvedge_model::DOMAIN;
 use serde_json::{Value, json};
 
-use crate::{Attached, Failure, plugin::Fault};
+use crate::{Attached, Failure, plugin::CallError};
 
 /// In ascending order, which is also their order as strings.
 pub const VERSIONS: [&str; 5] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];
 
-/// Those below 100 are the specification's.
+/// CNI error codes. Codes below 100 are defined by the specification.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Code {
     Version = 1,
@@ -26,7 +26,7 @@ pub enum Code {
 }
 
 impl Code {
-    pub fn because(self, message: impl Into<String>) -> Error {
+    pub fn error(self, message: impl Into<String>) -> Error {
         Error { code: self, message: message.into() }
     }
 }
@@ -43,19 +43,19 @@ impl Error {
     }
 }
 
-impl From<Fault> for Error {
-    fn from(fault: Fault) -> Self {
-        let code = match fault {
-            _ if fault.may_pass() => Code::TryAgain,
-            Fault::Agent(Failure::Unknown(_)) => Code::Unknown,
-            Fault::Agent(_) => Code::Refused,
-            Fault::Unanswered(..) | Fault::Io(_) => Code::Io,
+impl From<CallError> for Error {
+    fn from(error: CallError) -> Self {
+        let code = match error {
+            _ if error.is_transient() => Code::TryAgain,
+            CallError::Agent(Failure::Unknown(_)) => Code::Unknown,
+            CallError::Agent(_) => Code::Refused,
+            CallError::Unreachable(..) | CallError::Io(_) => Code::Io,
         };
-        code.because(fault.to_string())
+        code.error(error.to_string())
     }
 }
 
-/// What earlier plugins of a chain reported is passed on, with our part added.
+/// Builds the result of ADD by appending to the result of the previous plugins in the chain.
 pub fn result(
     version: &str,
     previous: Option<&Value>,

@@ -1,5 +1,6 @@
-//! Docker asks for an address first, and for a link in a later call. The address is reserved in between, but only in
-//! memory: a Docker that never comes back for it has cost nothing, and the second call checks it again.
+//! Attaches Docker's endpoints. Docker requests an address first, and the link in a later call. In between, the address
+//! is reserved in memory only: nothing leaks if Docker never makes the second call, and that call checks the address
+//! again.
 
 use std::{
     net::IpAddr,
@@ -13,18 +14,18 @@ use selvedge_netlink::route::Mac;
 use super::{Entry, NodeContext, Workloads};
 use crate::{Endpoint, link};
 
-/// Longer than Docker goes on trying one call.
-const RESERVATION: Duration = Duration::from_secs(60);
+/// Longer than Docker keeps retrying one call.
+const RESERVATION_TIMEOUT: Duration = Duration::from_secs(60);
 
 impl Workloads {
-    pub fn reserve(&mut self, site: &NodeContext<'_>) -> Result<Vec<IpAddr>> {
-        let mut pool = self.pool(site);
-        let place = self.take_place(&mut pool, site)?;
-        let addresses = pool.addresses(place);
-        pool.free(place, &addresses);
+    pub fn reserve(&mut self, context: &NodeContext<'_>) -> Result<Vec<IpAddr>> {
+        let mut pool = self.pool(context);
+        let slot = self.take_slot(&mut pool, context)?;
+        let addresses = pool.addresses(slot);
+        pool.free(slot, &addresses);
         self.state.pool = pool;
         self.end_quarantine(&addresses);
-        self.reserved.insert(addresses[0], Instant::now() + RESERVATION);
+        self.reserved.insert(addresses[0], Instant::now() + RESERVATION_TIMEOUT);
         Ok(addresses)
     }
 
@@ -32,26 +33,30 @@ impl Workloads {
         self.reserved.remove(&address);
     }
 
-    /// Whether it is an endpoint that is in no container.
+    /// Whether `id` is a Docker endpoint whose container end is in the host's namespace, and so in no container.
     pub fn is_outside_container(&mut self, id: &WorkloadId) -> bool {
         matches!(self.host.link(&link::container_end_name(id)), Ok(Some(_)))
     }
 
-    /// The workload is unwell until Docker says what it is. A call that is repeated starts over.
+    /// Creates an endpoint's veth pair. The workload counts as unhealthy until Docker has described its container. A
+    /// repeated call starts from scratch.
     pub fn prepare(
         &mut self,
         Endpoint { id, mac, addresses }: Endpoint,
-        site: &NodeContext<'_>,
+        context: &NodeContext<'_>,
     ) -> Result<()> {
-        let (name, id) = (short_id(&id).into(), Endpoint::interface(&id).id());
+        let name = short_id(&id).into();
+        let id = Endpoint::interface(&id).id();
         let mac = Mac::parse(&mac).with_context(|| format!("{mac:?} is not a MAC address"))?;
-        // Another workload may have come and gone here since the address was reserved.
+        // Another workload may have used and released the address since it was reserved.
         let was_used = self.quarantined().iter().any(|entry| entry.addresses == addresses);
         self.detach(&id)?;
-        let mut pool = self.pool(site);
-        let place = pool.claim(&addresses).with_context(|| {
-format!("this node does not give out {addresses:?}; create the network again, with `--ipam-driver selvedge`")
-})?;
+        let mut pool = self.pool(context);
+        let slot = pool.claim(&addresses).with_context(|| {
+    format!(
+                "this node does not give out {addresses:?}; create the network again, with `--ipam-driver selvedge`"
+            )
+        })?;
         let is_taken = was_used
             || link::link_to(&mut self.host, addresses[0]).is_some()
             || self.iter().any(|(_, other)| other.addresses == addresses);
@@ -65,8 +70,8 @@ format!("this node does not give out {addresses:?}; create the network again, wi
             health: Health::Unwell,
             ..Workload::default()
         };
-        self.record(&id, Entry { workload, place, network: Endpoint::NETWORK.into() }, pool)?;
-        link::prepare(&mut self.host, &id, mac, &addresses, site.mtu)
+        self.record(&id, Entry { workload, slot, network: Endpoint::NETWORK.into() }, pool)?;
+        link::prepare(&mut self.host, &id, mac, &addresses, context.mtu)
             .or_else(|error| self.detach(&id).and(Err(error)))
     }
 }

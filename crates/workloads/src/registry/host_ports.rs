@@ -1,4 +1,4 @@
-//! The ports of the node that lead to one workload.
+//! Assigns and validates host ports, which forward a port of the node to one workload.
 
 use std::{
     collections::HashSet,
@@ -12,21 +12,28 @@ use super::{NodeContext, Workloads};
 use crate::PortChoice;
 
 impl Workloads {
-    pub fn publish(&mut self, id: &WorkloadId, choices: &[PortChoice], site: &NodeContext<'_>) -> Result<()> {
+    pub fn publish(
+        &mut self,
+        id: &WorkloadId,
+        choices: &[PortChoice],
+        context: &NodeContext<'_>,
+    ) -> Result<()> {
         self.update(id, |workload| workload.host_ports.clear());
         let mut workload = self.get(id).context("its link is gone")?.clone();
         let fixed =
             choices.iter().filter(|choice| choice.first.port >= choice.last).map(|choice| &choice.first);
         let mapped = self.iter().flat_map(|(_, other)| &other.host_ports).chain(fixed);
-        let mut tried: HashSet<_> = mapped.map(|it| (it.protocol, it.port)).collect();
+        let mut tried: HashSet<_> = mapped.map(|mapping| (mapping.protocol, mapping.port)).collect();
         for &PortChoice { first, last } in choices {
-            let is_free = |&it: &HostPort| {
-                let is_claimed = |at: Frontend| {
-                    [at, at.at_any_address()].iter().any(|at| site.cluster.claims(at).next().is_some())
+            let is_free = |&candidate: &HostPort| {
+                let is_claimed = |frontend: Frontend| {
+                    [frontend, frontend.at_any_address()]
+                        .iter()
+                        .any(|frontend| context.cluster.claims(frontend).next().is_some())
                 };
-                tried.insert((it.protocol, it.port))
-                    && !it.frontends(site.network.families()).any(is_claimed)
-                    && is_unused(it)
+                tried.insert((candidate.protocol, candidate.port))
+                    && !candidate.frontends(context.network.families()).any(is_claimed)
+                    && is_unused(candidate)
             };
             let chosen = if first.port < last {
                 let mut all = (first.port..=last).map(|port| HostPort { port, ..first });
@@ -36,25 +43,34 @@ impl Workloads {
             };
             workload.host_ports.push(chosen);
         }
-        self.check_host_ports(&workload, site)?;
+        self.check_host_ports(&workload, context)?;
         self.update(id, |old| *old = workload);
         self.flush();
         Ok(())
     }
 
-    pub(super) fn check_host_ports(&self, workload: &Workload, site: &NodeContext<'_>) -> Result<()> {
+    pub(super) fn check_host_ports(&self, workload: &Workload, context: &NodeContext<'_>) -> Result<()> {
         let frontends = |workload: &Workload| -> Vec<Frontend> {
-            workload.host_port_service().into_iter().flat_map(|s| s.ports).map(|port| port.frontend).collect()
+            workload
+                .host_port_service()
+                .into_iter()
+                .flat_map(|service| service.ports)
+                .map(|port| port.frontend)
+                .collect()
         };
         let mut wanted = HashSet::new();
-        if let Some(twice) = frontends(workload).into_iter().find(|&frontend| !wanted.insert(frontend)) {
-            bail!("{twice} is mapped twice");
+        if let Some(duplicate) = frontends(workload).into_iter().find(|&frontend| !wanted.insert(frontend)) {
+            bail!("{duplicate} is mapped twice");
         }
-        // Runtimes map a port at the wildcard of each family, whichever the network has.
-        for address in
-            workload.host_ports.iter().filter_map(|port| port.address).filter(|at| !at.is_unspecified())
+        // Wildcard addresses are not checked, because runtimes map a port on the wildcard of both IP families,
+        // whichever the network has.
+        for address in workload
+            .host_ports
+            .iter()
+            .filter_map(|port| port.address)
+            .filter(|address| !address.is_unspecified())
         {
-            site.network.check_published_at(address).context("hostIP")?;
+            context.network.check_published_at(address).context("hostIP")?;
         }
         let ports: HashSet<_> = wanted.iter().map(|frontend| frontend.at_any_address()).collect();
         let overlaps = |other: &Frontend| {
@@ -66,8 +82,9 @@ impl Workloads {
             }
         }
         for frontend in wanted.union(&ports) {
-            // The claims of workloads were dealt with above, and the cluster may not know yet that one is gone.
-            let mut owners = site.cluster.claims(frontend).map(|(name, ..)| name);
+            // Host ports were checked above against the local workloads. The cluster's copy may still list a workload
+            // that is gone.
+            let mut owners = context.cluster.claims(frontend).map(|(name, ..)| name);
             if let Some(owner) = owners.find(|name| !name.is_of_host_ports()) {
                 bail!("{frontend} is already published by {}", owner.described());
             }
@@ -76,12 +93,12 @@ impl Workloads {
     }
 }
 
-/// By the host's own processes.
+/// Whether no process on the host has bound the port.
 fn is_unused(HostPort { address, protocol, port, .. }: HostPort) -> bool {
-    let at = (address.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), port);
+    let socket = (address.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), port);
     match protocol {
-        Protocol::Tcp => TcpListener::bind(at).is_ok(),
-        Protocol::Udp => UdpSocket::bind(at).is_ok(),
+        Protocol::Tcp => TcpListener::bind(socket).is_ok(),
+        Protocol::Udp => UdpSocket::bind(socket).is_ok(),
         Protocol::Sctp => true,
     }
 }

@@ -1,8 +1,9 @@
-//! The workloads of this node.
+//! The registry of this node's workloads, which is stored in `workloads.json`.
 //!
-//! A workload is in the file before it has a link, and has no link by the time it leaves the file. So after a
-//! crash at any point the file lists every address in use, and a listed workload is alive exactly if its
-//! link exists. No link outlives a power cut, so a [draft](Stored::draft) will do, and nobody waits for the disk.
+//! A workload is written to the file before its link is created, and removed from the file only after its link is
+//! deleted. After a crash at any point, the file therefore lists every address in use, and a listed workload is alive
+//! exactly if its link exists. No link survives a power cut, so an unsynced [draft](Stored::draft) is enough and no
+//! request waits for the disk.
 
 mod endpoints;
 mod host_ports;
@@ -28,12 +29,12 @@ pub use self::quarantine::{QuarantineKey, Quarantined, Verdict};
 use self::storage::Storage;
 use crate::{
     Attach, Attached, Failure, Interface,
-    former::{self, Former},
-    link::{self, Inside},
+    link::{self, ContainerSide},
     pool::Pool,
+    previous_network::{self, PreviousNetwork},
 };
 
-/// The node's place in its cluster.
+/// The cluster state and node settings that attaching a workload depends on.
 #[derive(Clone, Copy)]
 pub struct NodeContext<'a> {
     pub cluster: &'a Cluster,
@@ -46,7 +47,7 @@ pub struct NodeContext<'a> {
 struct State {
     pool: Pool,
     workloads: BTreeMap<WorkloadId, Entry>,
-    /// The oldest first. Their places are in the pool's queue too.
+    /// Oldest first. The slots of these addresses are also in the pool's free queue.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     quarantine: Vec<Quarantined>,
 }
@@ -58,9 +59,10 @@ impl Stored for State {
 #[derive(Clone, Serialize, Deserialize)]
 struct Entry {
     workload: Workload,
-    /// In the pool.
-    place: u64,
-    /// What its runtime calls the network.
+    /// The workload's slot in the pool.
+    #[serde(rename = "place")]
+    slot: u64,
+    /// The runtime's name for the network.
     network: String,
 }
 
@@ -69,10 +71,10 @@ pub struct Workloads {
     state: State,
     host: Routing,
     changed: BTreeSet<WorkloadId>,
-    /// The links that the file knew nothing of, as after its loss.
+    /// Workload links that existed at startup but were not in the file, as happens when the file is lost.
     unknown_links: Vec<String>,
-    former: Former,
-    /// Until when, by the first of a place's addresses.
+    previous_network: PreviousNetwork,
+    /// When each of Docker's reservations expires, by the first address of its slot.
     reserved: HashMap<IpAddr, Instant>,
 }
 
@@ -81,17 +83,18 @@ impl Workloads {
         Storage::files(state_dir, run_dir)
     }
 
-    /// Writes nothing. Every workload that it finds counts as changed.
+    /// Loads the registry without writing anything. Every loaded workload counts as changed.
     pub fn open(state_dir: &Path, run_dir: &Path) -> Result<Self> {
         let (storage, state) = Storage::open(state_dir, run_dir)?;
         let changed = state.workloads.keys().cloned().collect();
         let mut host = Routing::open()?;
         let known: HashSet<_> = state.workloads.keys().map(link::host_link).collect();
         let unknown_links = link::all(&mut host)?.into_iter().filter(|name| !known.contains(name)).collect();
-        let mut former = Former::default();
-        // If this matters and fails, so does the next attachment.
-        _ = former.held(&mut host);
-        Ok(Self { storage, state, host, changed, unknown_links, former, reserved: HashMap::new() })
+        let mut previous_network = PreviousNetwork::default();
+        // An error can be ignored here: if the addresses are needed, the next attachment reads them again and reports
+        // it.
+        _ = previous_network.held(&mut host);
+        Ok(Self { storage, state, host, changed, unknown_links, previous_network, reserved: HashMap::new() })
     }
 
     pub fn get(&self, id: &WorkloadId) -> Option<&Workload> {
@@ -106,7 +109,8 @@ impl Workloads {
         &self.unknown_links
     }
 
-    /// Changes what is known of a workload, which must keep its addresses. Call [`flush`](Self::flush) when there is time.
+    /// Modifies a workload. `change` must not alter its addresses. The change is written by the next
+    /// [`flush`](Self::flush).
     pub fn update(&mut self, id: &WorkloadId, change: impl FnOnce(&mut Workload)) {
         let Some(Entry { workload, .. }) = self.state.workloads.get_mut(id) else { return };
         let before = workload.clone();
@@ -122,12 +126,12 @@ impl Workloads {
         self.storage.flush(&self.state);
     }
 
-    /// Waits for the disk, so call it when nobody waits for an answer.
+    /// Syncs the file to disk. This blocks, so call it when no request is waiting for a response.
     pub fn commit(&mut self) {
         self.storage.commit(&self.state);
     }
 
-    /// Why the file is out of date, if it is.
+    /// The last write error, while the file is out of date.
     pub fn write_failure(&self) -> Option<&str> {
         self.storage.failure()
     }
@@ -136,7 +140,7 @@ impl Workloads {
         !self.changed.is_empty()
     }
 
-    /// The workloads that came, changed or went since the last call.
+    /// Returns the workloads that were added, changed or removed since the last call.
     pub fn take_changed(&mut self) -> BTreeSet<WorkloadId> {
         std::mem::take(&mut self.changed)
     }
@@ -145,19 +149,20 @@ impl Workloads {
         &mut self,
         request: Attach,
         namespace: BorrowedFd<'_>,
-        site: &NodeContext<'_>,
+        context: &NodeContext<'_>,
     ) -> Result<Attached> {
         let Attach { interface, network, name, services, weight, host_ports, aliases, ports_are_held } =
             request;
         let id = interface.id();
-        let mut inside = Inside::open(namespace, &interface)?;
-        inside.check_vacant()?;
+        let mut container = ContainerSide::open(namespace, &interface)?;
+        container.check_name_is_free()?;
         // A restarted container may come back before the kernel has finished with its old namespace.
         self.detach(&id)?;
 
-        let mut pool = self.pool(site);
-        let place = self.take_place(&mut pool, site)?;
-        let (created, addresses) = (SystemTime::now().into(), pool.addresses(place));
+        let mut pool = self.pool(context);
+        let slot = self.take_slot(&mut pool, context)?;
+        let created = SystemTime::now().into();
+        let addresses = pool.addresses(slot);
         let workload = Workload {
             name,
             created,
@@ -169,18 +174,24 @@ impl Workloads {
             ports_are_held,
             ..Workload::default()
         };
-        self.check_host_ports(&workload, site)?;
-        self.record(&id, Entry { workload, place, network }, pool)?;
+        self.check_host_ports(&workload, context)?;
+        self.record(&id, Entry { workload, slot, network }, pool)?;
 
-        inside.connect(&mut self.host, &addresses, site).or_else(|error| self.detach(&id).and(Err(error)))
+        container
+            .connect(&mut self.host, &addresses, context)
+            .or_else(|error| self.detach(&id).and(Err(error)))
     }
 
-    /// A copy, to be kept only if all goes well.
-    fn pool(&self, site: &NodeContext<'_>) -> Pool {
-        if self.state.pool.is_of(site.subnets) { self.state.pool.clone() } else { Pool::new(site.subnets) }
+    /// Returns a copy of the pool, which the caller stores only if the allocation succeeds.
+    fn pool(&self, context: &NodeContext<'_>) -> Pool {
+        if self.state.pool.has_subnets(context.subnets) {
+            self.state.pool.clone()
+        } else {
+            Pool::new(context.subnets)
+        }
     }
 
-    /// `id` is a new one.
+    /// Adds a workload and writes the file, or rolls back if the write fails. `id` must not be registered yet.
     fn record(&mut self, id: &WorkloadId, entry: Entry, pool: Pool) -> Result<()> {
         let before = (std::mem::replace(&mut self.state.pool, pool), self.state.quarantine.clone());
         self.end_quarantine(&entry.workload.addresses);
@@ -195,31 +206,36 @@ impl Workloads {
         Ok(())
     }
 
-    fn take_place(&mut self, pool: &mut Pool, site: &NodeContext<'_>) -> Result<u64> {
+    fn take_slot(&mut self, pool: &mut Pool, context: &NodeContext<'_>) -> Result<u64> {
         self.reserved.retain(|_, until| *until > Instant::now());
         let listed = self.iter().flat_map(|(_, workload)| &workload.addresses);
         let listed: HashSet<_> = listed.chain(self.reserved.keys()).copied().collect();
         let quarantined = self.quarantined_addresses(|_| true);
         let withheld = self.quarantined_addresses(|verdict| *verdict != Verdict::LastResort);
-        let Self { host, former, .. } = self;
-        let (mut held, mut failure) = (None, None);
-        let mut in_use = |address, is_choosy: bool| {
+        let Self { host, previous_network, .. } = self;
+        let mut held = None;
+        let mut failure = None;
+        let mut in_use = |address, avoid_risky: bool| {
             if listed.contains(&address) {
                 return true;
             }
-            if former::bridge_of(host, address).is_none() {
-                // The routes know of containers even if this file was lost.
+            if previous_network::bridge_of(host, address).is_none() {
+                // A host route reveals a container's address even if `workloads.json` was lost.
                 return link::link_to(host, address).is_some();
             }
-            let held = held.get_or_insert_with(|| former.held(host).map_err(|why| failure = Some(why)));
-            // A failure ends the search here, and the place is not used.
-            held.as_ref()
-                .is_ok_and(|held| held.contains(&address) || (is_choosy && former.is_doubtful(address)))
+            let held = held
+                .get_or_insert_with(|| previous_network.held(host).map_err(|error| failure = Some(error)));
+            // On an error, report the address as free to end the search. The error is returned below, so the slot is
+            // not used.
+            held.as_ref().is_ok_and(|held| {
+                held.contains(&address) || (avoid_risky && previous_network.is_risky(address))
+            })
         };
-        let place = [(&quarantined, true), (&quarantined, false), (&withheld, false)]
+        // Each pass accepts more: first the addresses near the previous network's, then quarantined last resorts.
+        let slot = [(&quarantined, true), (&quarantined, false), (&withheld, false)]
             .into_iter()
-            .find_map(|(skipped, is_choosy)| pool.take(skipped, |address| in_use(address, is_choosy)));
-        failure.map_or(Ok(place), Err)?.ok_or_else(|| self.why_exhausted(pool.size(), site).into())
+            .find_map(|(skipped, avoid_risky)| pool.take(skipped, |address| in_use(address, avoid_risky)));
+        failure.map_or(Ok(slot), Err)?.ok_or_else(|| self.exhaustion_error(pool.size(), context).into())
     }
 
     /// Succeeds if there is no such workload.
@@ -235,7 +251,7 @@ impl Workloads {
         &mut self,
         interface: &Interface,
         namespace: BorrowedFd<'_>,
-        site: &NodeContext<'_>,
+        context: &NodeContext<'_>,
     ) -> Result<Attached, Failure> {
         let Some(Entry { workload, .. }) = self.state.workloads.get(&interface.id()) else {
             let Interface { container, name } = interface;
@@ -244,7 +260,7 @@ impl Workloads {
             )));
         };
         let described =
-            Inside::open(namespace, interface)?.describe(&mut self.host, &workload.addresses, site);
+            ContainerSide::open(namespace, interface)?.describe(&mut self.host, &workload.addresses, context);
         Ok(described.with_context(|| format!("workload {:?}", workload.name))?)
     }
 
@@ -253,13 +269,13 @@ impl Workloads {
         let entries = self.state.workloads.iter();
         let unwanted = entries.filter(|(id, entry)| entry.network == network && !keep.contains(id));
         let ids: Vec<_> = unwanted.map(|(id, _)| id.clone()).collect();
-        // One that cannot be removed does not save the others.
+        // Try every workload before returning the first error.
         let results: Vec<_> = ids.iter().map(|id| self.detach(id)).collect();
         results.into_iter().collect()
     }
 
-    /// Forgets the workloads of which the kernel says that their link is gone. An error is no such answer.
-    /// Tells whether there were any.
+    /// Forgets the workloads whose link no longer exists, and returns whether there were any. A netlink error does not
+    /// count as a missing link.
     pub fn prune_dead(&mut self) -> bool {
         let gone = |id: &&WorkloadId| matches!(self.host.link(&link::host_link(id)), Ok(None));
         let dead: Vec<_> = self.state.workloads.keys().filter(gone).cloned().collect();
@@ -270,11 +286,11 @@ impl Workloads {
 
     fn forget(&mut self, ids: &[WorkloadId]) {
         for id in ids {
-            let Some(Entry { workload, place, .. }) = self.state.workloads.remove(id) else { continue };
+            let Some(Entry { workload, slot, .. }) = self.state.workloads.remove(id) else { continue };
             tracing::info!("workload {:?} is gone", workload.name);
-            self.state.pool.free(place, &workload.addresses);
+            self.state.pool.free(slot, &workload.addresses);
             for &address in &workload.addresses {
-                _ = former::stand_down(&mut self.host, address);
+                _ = previous_network::remove_neighbour_proxy(&mut self.host, address);
             }
             self.state.quarantine.push(Quarantined::new(workload.addresses, workload.created));
             self.changed.insert(id.clone());

@@ -1,6 +1,7 @@
-//! Withholds the addresses of removed workloads for as long as other nodes may still send those workloads' traffic there.
+//! Withholds a removed workload's addresses from reuse while other nodes may still send its traffic to them.
 //!
-//! Only the agent can tell when that has ended, so it [reviews](Workloads::review_quarantine) them before each allocation.
+//! Only the agent knows when that risk has ended, so it [reviews](Workloads::review_quarantine) the quarantine before
+//! each allocation.
 
 use std::{collections::HashSet, net::IpAddr, time::SystemTime};
 
@@ -10,8 +11,9 @@ use serde::{Deserialize, Serialize};
 use super::{NodeContext, Workloads};
 use crate::Failure;
 
-/// An IPv6 subnet never runs out, so it would keep its last resorts for ever. An IPv4 /24 never reaches this limit.
-const MOST_LAST_RESORTS: usize = 512;
+/// The limit on entries with [`Verdict::LastResort`]. An IPv6 subnet never runs out, so they would otherwise accumulate
+/// forever. An IPv4 /24 never reaches this limit.
+const MAX_LAST_RESORTS: usize = 512;
 
 /// The addresses of one removed workload.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -20,22 +22,22 @@ pub struct Quarantined {
     /// When the workload was attached.
     pub created: Timestamp,
     pub removed: Timestamp,
-    /// None until it is first reviewed.
+    /// None until the entry is first reviewed.
     #[serde(skip)]
     verdict: Option<Verdict>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Verdict {
-    /// No node sends the workload's traffic there.
+    /// No node sends the workload's traffic to the addresses any more.
     Release,
     /// The addresses may be given out if no others are free.
     LastResort,
-    /// They must not be given out. The text says why, and what ends that.
+    /// The addresses must not be allocated. The text gives the reason, and what would release them.
     Hold(String),
 }
 
-/// The addresses and the time of creation, which tell apart the workloads that had one address in turn.
+/// Identifies an entry. The creation time distinguishes successive workloads that had the same addresses.
 pub type QuarantineKey = (Vec<IpAddr>, Timestamp);
 
 impl Quarantined {
@@ -54,14 +56,14 @@ impl Workloads {
         &self.state.quarantine
     }
 
-    /// Adds those of the addresses that the cluster lists for this node which are neither in use nor in quarantine, as
-    /// after the loss of `workloads.json`. Returns them.
+    /// Quarantines the addresses that the cluster lists for this node but that are neither in use nor in quarantine, as
+    /// happens after the loss of `workloads.json`. Returns those addresses.
     pub fn quarantine_unknown(&mut self, listed: impl IntoIterator<Item = IpAddr>) -> Vec<IpAddr> {
         let mut known = self.quarantined_addresses(|_| true);
         known.extend(self.iter().flat_map(|(_, workload)| &workload.addresses));
         let unknown = Vec::from_iter(listed.into_iter().filter(|&address| known.insert(address)));
         for &address in &unknown {
-            // The last owner is unknown, so it counts as older than anything.
+            // The previous owner is unknown, so it gets the earliest possible creation time.
             self.state.quarantine.push(Quarantined::new(vec![address], Timestamp::default()));
             self.storage.mark_changed();
         }
@@ -70,11 +72,12 @@ impl Workloads {
 
     pub fn review_quarantine(&mut self, mut judge: impl FnMut(&Quarantined) -> Verdict) {
         let quarantine = &mut self.state.quarantine;
-        let (before, mut last_resorts) = (quarantine.len(), 0);
+        let before = quarantine.len();
+        let mut last_resorts = 0;
         for entry in quarantine.iter_mut().rev() {
             let verdict = judge(entry);
             last_resorts += usize::from(verdict == Verdict::LastResort);
-            let is_surplus = verdict == Verdict::LastResort && last_resorts > MOST_LAST_RESORTS;
+            let is_surplus = verdict == Verdict::LastResort && last_resorts > MAX_LAST_RESORTS;
             entry.verdict = Some(if is_surplus { Verdict::Release } else { verdict });
         }
         quarantine.retain(|entry| entry.verdict != Some(Verdict::Release));
@@ -94,16 +97,20 @@ impl Workloads {
     }
 
     /// The error for a subnet of `size` addresses of which none can be given out.
-    pub(super) fn why_exhausted(&self, size: u64, site: &NodeContext<'_>) -> Failure {
-        let full = format!("all {size} addresses of this node's subnet {} are in use", site.subnets[0]);
-        let reason = |entry: &Quarantined| match &entry.verdict {
-            Some(Verdict::Hold(why)) => Some(why.clone()),
+    pub(super) fn exhaustion_error(&self, size: u64, context: &NodeContext<'_>) -> Failure {
+        let full = format!("all {size} addresses of this node's subnet {} are in use", context.subnets[0]);
+        let hold_reason = |entry: &Quarantined| match &entry.verdict {
+            Some(Verdict::Hold(reason)) => Some(reason.clone()),
             Some(_) => None,
             None => Some("that workload was removed only just now; try again".into()),
         };
-        match self.quarantined().iter().find_map(|entry| Some((entry.addresses.first()?, reason(entry)?))) {
-            Some((address, why)) => Failure::NotReady(format!(
-                "{full} or in quarantine. Other nodes may still send the traffic of its last owner to {address}: {why}"
+        match self
+            .quarantined()
+            .iter()
+            .find_map(|entry| Some((entry.addresses.first()?, hold_reason(entry)?)))
+        {
+            Some((address, reason)) => Failure::NotReady(format!(
+                "{full} or in quarantine. Other nodes may still send the traffic of its last owner to {address}: {reason}"
             )),
             None => Failure::Refused(full),
         }

@@ -1,4 +1,4 @@
-//! Puts back the host's side of workloads' links. What is inside a container is the container's.
+//! Repairs the host's side of the workloads' links. Configuration inside a container is never repaired.
 
 use std::collections::{HashMap, HashSet};
 
@@ -13,14 +13,16 @@ use crate::{
 };
 
 impl Workloads {
-    /// What a [`Monitor`](selvedge_netlink::route::Monitor) knows their routes by.
+    /// The netlink port id by which a [`Monitor`](selvedge_netlink::route::Monitor) recognises changes that this
+    /// registry made.
     pub fn routing_port(&self) -> Result<u32> {
         Ok(self.host.port()?)
     }
 
-    /// Whether to call [`repair`](Self::repair).
+    /// Whether the event may have broken a workload's link, so that [`repair`](Self::repair) should be called.
     pub fn need_repair_after(&self, alteration: &Alteration) -> bool {
-        let has = |address| self.iter().any(|(_, workload)| workload.addresses.contains(&address));
+        let is_workload_address =
+            |address| self.iter().any(|(_, workload)| workload.addresses.contains(&address));
         match *alteration {
             Alteration::Link { ref link, is_toggled, .. } => {
                 is_toggled
@@ -28,16 +30,19 @@ impl Workloads {
                     && link.name.starts_with(LINK_PREFIX)
                     && self.iter().any(|(id, _)| link::host_link(id) == link.name)
             }
-            Alteration::Route { table, destination } => table == MAIN_TABLE && has(destination.addr()),
+            Alteration::Route { table, destination } => {
+                table == MAIN_TABLE && is_workload_address(destination.addr())
+            }
             Alteration::Neighbour { address, mac, is_kept, .. } => {
-                !(is_kept && mac == Some(WORKLOAD_MAC)) && has(address)
+                !(is_kept && mac == Some(WORKLOAD_MAC)) && is_workload_address(address)
             }
             Alteration::Address { .. } | Alteration::Policy => false,
             Alteration::Unknown => true,
         }
     }
 
-    /// A link that is gone has taken the container's end along, and cannot be put back.
+    /// Restores link state, neighbour entries and routes. A deleted veth cannot be restored, because its container end
+    /// is gone too.
     pub fn repair(&mut self) -> Repairs {
         let mut repairs = Repairs::default();
         if let Err(error) = self.try_repair(&mut repairs) {
@@ -54,12 +59,12 @@ impl Workloads {
         let routes = host.routes()?.into_iter().filter(|route| route.protocol == ROUTE_PROTOCOL);
         let routes: HashMap<_, _> = routes.map(|route| (route.destination.addr(), route.next_hop)).collect();
         let neighbours: HashSet<_> = host.all_neighbours()?.into_iter().collect();
-        // Last, so that a link which is going by itself is not taken for one that lost its route.
+        // Links are read last, so that a link that is being deleted is not mistaken for one that lost its route.
         let links: HashMap<_, _> = host.links()?.into_iter().map(|link| (link.name.clone(), link)).collect();
 
         for (id, entry) in &state.workloads {
             let Some(link) = links.get(&link::host_link(id)) else { continue };
-            // What fails here is of a link that has just gone, and holds up no other.
+            // A failure here means that the link has just been deleted. It must not stop the repair of other links.
             let mut note =
                 |kind, result: selvedge_netlink::Result<()>| repairs.note(kind, result.is_ok().into());
             if !link.up {

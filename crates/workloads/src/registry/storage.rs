@@ -1,8 +1,8 @@
 //! Keeps `workloads.json` up to date.
 //!
-//! While that file cannot be written, a copy in the run directory has the present state. Without it a restarted agent
-//! would reopen a host port that was closed, or put a failing backend back into rotation. The copy need not survive a
-//! reboot, because no workload does.
+//! While that file cannot be written, the current state is kept in a fallback file in the run directory. Without it, a
+//! restarted agent would reopen a host port that was closed, or put a failing backend back into rotation. The fallback
+//! need not survive a reboot, because no workload does.
 
 use std::{
     path::{Path, PathBuf},
@@ -30,10 +30,11 @@ impl Storage {
         [state_dir.join("workloads.json"), run_dir.join("workloads.unsaved.json")]
     }
 
-    /// Writes nothing.
+    /// Loads the newest state without writing anything.
     pub fn open(state_dir: &Path, run_dir: &Path) -> Result<(Self, State)> {
         let [path, fallback] = Self::files(state_dir, run_dir);
-        let (saved, unsaved) = (State::load_latest(&path)?, State::load(&fallback)?);
+        let saved = State::load_latest(&path)?;
+        let unsaved = State::load(&fallback)?;
         let has_fallback = unsaved.is_some();
         // The last run may have left a draft.
         let storage =
@@ -42,7 +43,7 @@ impl Storage {
     }
 
     pub fn failure(&self) -> Option<&str> {
-        self.failure.as_ref().map(|(why, _)| why.as_str())
+        self.failure.as_ref().map(|(reason, _)| reason.as_str())
     }
 
     pub fn mark_changed(&mut self) {
@@ -72,7 +73,7 @@ impl Storage {
         drafted
     }
 
-    /// Some file systems only find out here that they are full.
+    /// Syncs the draft to disk. Some file systems report that they are full only at this point.
     pub fn commit(&mut self, state: &State) {
         if !std::mem::take(&mut self.has_draft) {
             return;

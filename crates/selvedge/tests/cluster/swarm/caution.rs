@@ -81,7 +81,7 @@ fn a_port_is_left_to_swarm_until_its_packets_can_pass(ground: Ground) -> Result<
         "add table inet wall; add chain inet wall gate { type filter hook forward priority 0; policy drop; }";
     swarm.nodes[1].run(&format!("nft '{wall}; add rule inet wall gate ct status dnat accept'"))?;
     for node in &swarm.nodes {
-        node.await_status("otherwise than now: chain gate of table inet wall")?;
+        node.await_status("differently if Selvedge served it: chain gate of table inet wall")?;
         node.await_status("0 of 1 port")?;
     }
     swarm.nodes[1].stop_agent("TERM")?;

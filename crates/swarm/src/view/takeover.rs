@@ -1,4 +1,4 @@
-//! Why taking a published port over would make things worse.
+//! Decides whether a published port must stay with Swarm's mesh, because taking it over would break something.
 
 use std::collections::BTreeSet;
 
@@ -8,22 +8,23 @@ use super::{Task, View};
 use crate::{containers::BRIDGE, records::PublishedPort};
 
 impl View {
-    /// `tasks` are those that this node would send the port's connections to.
-    pub(super) fn obstacle(&self, port: PublishedPort, tasks: &[Task<'_>]) -> Option<String> {
+    /// Returns the reason to leave `port` to Swarm, if there is one. `tasks` are the tasks to which this node would
+    /// send the port's connections.
+    pub(super) fn reason_to_leave_to_swarm(&self, port: PublishedPort, tasks: &[Task<'_>]) -> Option<String> {
         if self.swarm.as_ref()?.ingress_is_encrypted {
             return Some("the ingress network is encrypted, and Selvedge's overlay is not".into());
         }
         if let Some(user) = self.network()?.own_use(port.protocol, port.published) {
-            return Some(format!("Selvedge's {user} uses that number"));
+            return Some(format!("Selvedge's {user} uses that port number"));
         }
         let ready = || tasks.iter().filter(|task| !task.is_draining());
         let others: BTreeSet<_> =
-            ready().map(|task| &task.record.node).filter(|&it| *it != self.node).collect();
+            ready().map(|task| &task.record.node).filter(|&node| *node != self.node).collect();
         let numbers: BTreeSet<_> =
             ready().map(|task| task.record.target(&port)).chain([port.published, port.target]).collect();
         let by_node = |node: &&NodeName| {
-            let why = self.why_not_relay_to(node)?;
-            Some(format!("it has a task on node {:?}, {why}", self.hostname(node)))
+            let reason = self.reason_not_to_relay_to(node)?;
+            Some(format!("it has a task on node {:?}, {reason}", self.hostname(node)))
         };
         let by_firewall = |node: &NodeName| {
             let firewall_conflicts = if *node == self.node {
@@ -33,34 +34,35 @@ impl View {
             };
             let conflict = firewall_conflicts
                 .iter()
-                .find(|it| numbers.iter().any(|&number| it.covers(port.protocol, number)))?;
+                .find(|conflict| numbers.iter().any(|&number| conflict.covers(port.protocol, number)))?;
             let hostname = self.hostname(node);
             Some(format!(
-                "on node {hostname:?}, this would treat its packets otherwise than now: {}",
+                "on node {hostname:?}, this firewall rule would treat its packets differently if Selvedge served it: {}",
                 conflict.rule
             ))
         };
         (others.iter().find_map(by_node))
-            .or_else(|| ready().find_map(|&task| self.why_not_deliver_to(task, port)))
+            .or_else(|| ready().find_map(|&task| self.reason_not_to_deliver_to(task, port)))
             .or_else(|| [&self.node].into_iter().chain(others).find_map(by_firewall))
     }
 
-    pub(super) fn why_not_relay_to(&self, node: &NodeName) -> Option<String> {
+    pub(super) fn reason_not_to_relay_to(&self, node: &NodeName) -> Option<String> {
         if !self.nodes.get(node).is_some_and(|node| node.is_present) {
             return Some("where no agent serves".into());
         }
-        match self.reached.get(&self.gateway(node)?) {
+        match self.probe_results.get(&self.gateway(node)?) {
             Some(true) => None,
             Some(false) => Some(format!(
                 "from which nothing comes back through the overlay; let UDP port {} through between the nodes",
                 self.swarm.as_ref()?.port
             )),
-            None => Some("to which the overlay is being tried".into()),
+            None => Some("which is still being probed through the overlay".into()),
         }
     }
 
-    fn why_not_deliver_to(&self, task: Task<'_>, port: PublishedPort) -> Option<String> {
-        let (hostname, target) = (self.hostname(&task.record.node), task.record.target(&port));
+    fn reason_not_to_deliver_to(&self, task: Task<'_>, port: PublishedPort) -> Option<String> {
+        let hostname = self.hostname(&task.record.node);
+        let target = task.record.target(&port);
         if task.report.is_off_bridge {
             return Some(format!("its task on node {hostname:?} is not on {BRIDGE}"));
         }

@@ -1,6 +1,6 @@
-//! Shares the node's subnet with the network that had it before, such as flannel's, whose workloads are on a
-//! bridge. What they hold is read from their own namespaces: an allocator's files are not told when a runtime
-//! removes one of them through our plugin.
+//! Shares the node's subnet with the previous network, such as flannel, whose remaining workloads are on a bridge.
+//! Their addresses are read from their network namespaces. The previous allocator's files cannot be trusted, because
+//! they are not updated when a runtime removes one of those workloads through Selvedge's plugin.
 
 use std::{collections::HashSet, net::IpAddr};
 
@@ -11,21 +11,21 @@ use selvedge_netlink::{
 };
 
 use crate::{
-    advert::advertise,
+    announce::announce_address,
     link::{LOOPBACK, link_to},
 };
 
-/// The other allocator goes on from its last address, and may be in the middle of giving out the next few.
+/// The previous allocator assigns addresses sequentially, and may still be assigning the next few.
 const MARGIN: u32 = 8;
 
 #[derive(Default)]
-pub struct Former {
-    /// All that its workloads were ever seen to hold. The cluster may remember them for a while.
+pub struct PreviousNetwork {
+    /// Every address ever seen on the previous network's workloads. The cluster may still refer to them for a while.
     seen: HashSet<IpAddr>,
 }
 
-impl Former {
-    /// The addresses of whatever is at the other end of a bridge's ports.
+impl PreviousNetwork {
+    /// Returns the addresses in the namespaces at the far end of every veth that is attached to a bridge.
     pub fn held(&mut self, host: &mut Routing) -> Result<HashSet<IpAddr>> {
         let mut held = HashSet::new();
         for port in
@@ -40,8 +40,8 @@ impl Former {
         Ok(held)
     }
 
-    /// Whether `address` is better left for last.
-    pub fn is_doubtful(&self, address: IpAddr) -> bool {
+    /// Whether the previous network has used `address` or may be about to, so that it should be allocated last.
+    pub fn is_risky(&self, address: IpAddr) -> bool {
         let before = |steps: u32| match address {
             IpAddr::V4(address) => IpAddr::V4(address.to_bits().wrapping_sub(steps).into()),
             IpAddr::V6(address) => IpAddr::V6(address.to_bits().wrapping_sub(steps.into()).into()),
@@ -50,30 +50,34 @@ impl Former {
     }
 }
 
-/// The bridge on which the former network's workloads look for `address`, while it has no route of its own.
+/// The bridge on which the previous network's workloads resolve `address`. It can be found only while `address` has no
+/// host route of its own.
 pub fn bridge_of(host: &mut Routing, address: IpAddr) -> Option<Link> {
     let index = link_to(host, address).filter(|&index| index != LOOPBACK)?;
     host.link_at(index).ok().filter(|link| link.kind != LinkKind::Veth)
 }
 
-/// Has the node answer for `address` on the bridge, if there is one. Call this before it gets its route.
-pub fn stand_in(host: &mut Routing, address: IpAddr) -> Result<()> {
+/// Makes the node answer ARP or neighbour solicitations for `address` on the previous network's bridge, if there is
+/// one. Call this before adding the host route to `address`.
+pub fn add_neighbour_proxy(host: &mut Routing, address: IpAddr) -> Result<()> {
     let Some(Link { index, name, mac, .. }) = bridge_of(host, address) else { return Ok(()) };
     let family = if address.is_ipv4() { "ipv4" } else { "ipv6" };
-    // By default an answer for another is held back for up to 0.8 s.
+    // By default the kernel delays a proxy reply by up to 0.8 s.
     sysctl::set(&format!("{family}/neigh/{name}/proxy_delay"), 0)?;
     if address.is_ipv6() {
         sysctl::set(&format!("ipv6/conf/{name}/proxy_ndp"), 1)?;
     }
-    host.add_proxy(index, address).with_context(|| format!("cannot answer for {address} on {name}"))?;
-    // It may have been one of theirs. If this fails, they find out by themselves within a minute.
-    if let Some(Err(error)) = mac.map(|mac| advertise(index, mac, address)) {
+    host.add_proxy(index, address)
+        .with_context(|| format!("cannot add a proxy neighbour entry for {address} on {name}"))?;
+    // The address may have belonged to a workload on the bridge, so update stale neighbour entries. If this fails, they
+    // expire within a minute.
+    if let Some(Err(error)) = mac.map(|mac| announce_address(index, mac, address)) {
         tracing::debug!("cannot advertise {address} on {name}: {error}");
     }
     Ok(())
 }
 
-/// Undoes [`stand_in`]. Call this when `address` has lost its route.
-pub fn stand_down(host: &mut Routing, address: IpAddr) -> Result<()> {
+/// Undoes [`add_neighbour_proxy`]. Call this after the host route to `address` has been removed.
+pub fn remove_neighbour_proxy(host: &mut Routing, address: IpAddr) -> Result<()> {
     Ok(bridge_of(host, address).map_or(Ok(()), |bridge| host.delete_proxy(bridge.index, address))?)
 }
