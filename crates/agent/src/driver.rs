@@ -14,8 +14,8 @@ use anyhow::{Context, Result};
 use selvedge_dataplane::Dataplane;
 use selvedge_files::deferred;
 use selvedge_metrics::Timer;
-use selvedge_model::{Charge, NodeName, Problem, ServiceName, Severity, Subject, WorkloadId};
-use selvedge_netlink::route::{Alteration, Monitor};
+use selvedge_model::{NodeName, Problem, ServiceName, Severity, Subject, WorkloadId};
+use selvedge_netlink::route::{Monitor, RtnetlinkEvent};
 use selvedge_plan::Planner;
 use selvedge_workloads::{Failure, Reply, Request, Workloads};
 use tokio::sync::oneshot;
@@ -204,10 +204,10 @@ impl<S: Source> Driver<S> {
         }
     }
 
-    fn hear_of_alterations(&mut self, alterations: &[Alteration]) {
+    fn hear_of_alterations(&mut self, alterations: &[RtnetlinkEvent]) {
         if alterations
             .iter()
-            .any(|it| matches!(it, Alteration::Link { is_gone: true, .. } | Alteration::Unknown))
+            .any(|it| matches!(it, RtnetlinkEvent::Link { is_gone: true, .. } | RtnetlinkEvent::Lost))
         {
             self.workloads.prune_dead();
         }
@@ -350,8 +350,8 @@ impl<S: Source> Driver<S> {
     /// Why no workload can be attached.
     fn obstacle(&self) -> Option<String> {
         match &self.planner.plan().local {
-            Some(local) if local.place.is_some() => return self.kernel.failure().map(str::to_owned),
-            Some(local) if local.network.charge == Charge::Services => {
+            Some(local) if local.overlay.is_some() => return self.kernel.failure().map(str::to_owned),
+            Some(local) if !local.network.capabilities.overlay => {
                 return Some("its agent only serves services".into());
             }
             _ => {}

@@ -3,7 +3,7 @@
 use std::{os::fd::OwnedFd, sync::mpsc::SyncSender, time::Duration};
 
 use selvedge_dataplane::Notice;
-use selvedge_netlink::route::Alteration;
+use selvedge_netlink::route::RtnetlinkEvent;
 use selvedge_plan::Query;
 use selvedge_workloads::{Reply, Request};
 
@@ -20,7 +20,7 @@ pub enum Event<News> {
     Dataplane(Notice),
     /// Repair waits this long. The reply says that it does.
     Pause(Duration, SyncSender<()>),
-    Altered(Vec<Alteration>),
+    Altered(Vec<RtnetlinkEvent>),
     Peers(Finding),
     /// Other software's rules have changed.
     Firewall,

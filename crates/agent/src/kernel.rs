@@ -9,7 +9,7 @@ use std::{
 
 use selvedge_dataplane::{Dataplane, Notice, Ticket};
 use selvedge_model::{NodeName, Problem, Subject};
-use selvedge_netlink::route::Alteration;
+use selvedge_netlink::route::RtnetlinkEvent;
 use selvedge_plan::{Delta, Plan};
 use selvedge_protocol::Position;
 
@@ -124,7 +124,7 @@ impl Kernel {
         }
     }
 
-    pub fn hear_of_alterations(&mut self, alterations: &[Alteration], plan: &Plan) {
+    pub fn hear_of_alterations(&mut self, alterations: &[RtnetlinkEvent], plan: &Plan) {
         self.repair.doubts.overlay |= alterations.iter().any(|it| self.dataplane.is_harmed_by(it, plan));
     }
 
@@ -199,7 +199,7 @@ impl Kernel {
 
     /// For what is too costly to find out after every change.
     pub fn look_around(&mut self, plan: &Plan) {
-        self.unpreserved = plan.unpreserved(&self.node);
+        self.unpreserved = plan.client_ip_warnings(&self.node);
         self.firewall.invalidate();
     }
 

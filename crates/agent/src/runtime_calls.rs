@@ -14,7 +14,7 @@ pub fn answer(
     namespace: Option<BorrowedFd<'_>>,
 ) -> Reply {
     let placed =
-        planner.plan().local.as_ref().and_then(|local| Some((&local.network, local.place.as_ref()?)));
+        planner.plan().local.as_ref().and_then(|local| Some((&local.network, local.overlay.as_ref()?)));
     let site = match (placed, obstacle) {
         (Some((network, place)), None) => {
             Ok(NodeContext { cluster: planner.cluster(), network, subnets: &place.subnets, mtu: place.mtu })

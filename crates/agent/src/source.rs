@@ -56,7 +56,7 @@ pub trait Source: Send + 'static {
 
     fn position(&self) -> Option<Position>;
 
-    /// Until when a [leased](selvedge_model::Charge::is_leased) network may be served.
+    /// Until when a [leased](selvedge_model::Capabilities::lease) network may be served.
     fn lease(&self) -> Option<Instant> {
         None
     }
@@ -78,7 +78,10 @@ pub trait Source: Send + 'static {
 
     /// `planner` is the node's.
     fn explain(&self, planner: &Planner, query: Query, reply: SyncSender<Traced>) {
-        _ = reply.send(Traced { explanation: planner.explain(query, |_| Vec::new()), namespace: None });
+        _ = reply.send(Traced {
+            explanation: selvedge_plan::explain(planner, query, |_| Vec::new()),
+            namespace: None,
+        });
     }
 }
 

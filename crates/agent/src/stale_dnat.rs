@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::Result;
 use selvedge_firewall::nat::{NatChain, NatRule};
-use selvedge_model::{Charge, WorkloadId, words::counted};
+use selvedge_model::{WorkloadId, words::counted};
 use selvedge_plan::Local;
 use selvedge_workloads::Workloads;
 
@@ -41,7 +41,7 @@ impl StaleDnat {
         let is_first = !std::mem::replace(&mut self.has_started, true);
         let cleared = clear_portmap(workloads).and_then(|targets| {
             self.targets = (!is_first).then_some(targets);
-            if local.network.charge == Charge::Whole { clear_kube_proxy(local) } else { Ok(()) }
+            if local.network.capabilities.allocates_addresses { clear_kube_proxy(local) } else { Ok(()) }
         });
         self.failure = cleared
             .err()
@@ -58,7 +58,7 @@ fn clear_portmap(workloads: &Workloads) -> Result<HashSet<IpAddr>> {
     // portmap names the container in a comment. It may be one of ours, if it is chained after our plugin.
     let is_stale = |rule: &NatRule| {
         let owner = rule.dnat_to.and_then(|address| owners.get(&address));
-        owner.is_some_and(|id| !rule.comments.contains(id.holder()))
+        owner.is_some_and(|id| !rule.comments.contains(id.container_id()))
     };
     let mut targets = HashSet::new();
     for (table, chain) in PORTMAP {

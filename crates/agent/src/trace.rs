@@ -11,14 +11,14 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use selvedge_dataplane::{DEVICE, inspect};
+use selvedge_dataplane::{inspect, tunnel};
 use selvedge_firewall::{Connection, Packet, Reader};
 use selvedge_model::{AGENT_PORT, Family, Frontend, NodeName, Protocol};
 use selvedge_netlink::{
     namespace,
     route::{NextHop, Routing},
 };
-use selvedge_plan::{Candidate, Client, Explanation, Owner, Query, Seen};
+use selvedge_plan::{Candidate, Client, Explanation, Owner, Query, SourceAddress};
 use serde::{Deserialize, Serialize};
 
 use crate::local;
@@ -127,14 +127,16 @@ fn ask(to: SocketAddr, protocol: Protocol, from: Option<IpAddr>) -> Result<Query
 }
 
 fn follow(query: Query, explanation: Explanation, connect: bool) -> Result<Trace> {
-    let (Query { to, protocol, client, .. }, Explanation { node, owner, obstacle, backends, problems, .. }) =
-        (query, explanation);
+    let (
+        Query { to, protocol, client, .. },
+        Explanation { node, owner, not_balanced_reason, backends, problems, .. },
+    ) = (query, explanation);
     let backends = backends
         .into_iter()
         .map(|backend| Leg { backend, route: None, source: None, connection: None })
         .collect();
     let (namespace, table, connection) = Default::default();
-    let breaks = Vec::from_iter(obstacle);
+    let breaks = Vec::from_iter(not_balanced_reason);
     let mut trace =
         Trace { node, to, protocol, client, namespace, owner, backends, table, connection, problems, breaks };
     if trace.breaks.is_empty() {
@@ -156,7 +158,7 @@ impl Trace {
         const ADVICE: &str = "`selvedge status` says whether repair is paused or failing";
         let Some(Owner { frontend, is_split, .. }) = self.owner else { return Ok(()) };
         let frontend = Frontend { address: frontend.ip(), protocol: self.protocol, port: frontend.port() };
-        let Some(held) = inspect::held(frontend, is_split)? else {
+        let Some(held) = inspect::installed_frontend(frontend, is_split)? else {
             self.breaks.push(format!("the kernel has no table of Selvedge's; {ADVICE}"));
             return Ok(());
         };
@@ -209,27 +211,25 @@ impl Trace {
 
     fn find_routes(&mut self) -> Result<()> {
         let (mut routing, mut breaks) = (Routing::open()?, Vec::new());
-        let (links, neighbours) = (routing.links()?, routing.all_neighbours()?);
-        let device = links.iter().find(|link| link.name == DEVICE).map(|link| link.index);
-        let remotes = device.map_or(Ok(Vec::new()), |device| routing.remotes(device))?;
+        let (links, next_hops) = (routing.links()?, tunnel::NextHops::read(&mut routing)?);
         let name = |index| {
             links.iter().find(|link| link.index == index).map_or("a link that has gone", |link| &link.name)
         };
         for Leg { backend, route, source, .. } in self.in_rotation() {
             let found = routing.route_to(backend.address.ip()).ok();
-            *source = match backend.seen {
-                Seen::Address(address) => Some(address),
-                Seen::OfLink => found.and_then(|route| route.source),
+            *source = match backend.source {
+                SourceAddress::Address(address) => Some(address),
+                SourceAddress::OutgoingLink => found.and_then(|route| route.source),
             };
             let way = match found.map_or(NextHop::Unreachable, |route| route.next_hop) {
                 NextHop::Unreachable => Err("the kernel has no route to it".to_owned()),
                 NextHop::Link(link) => Ok(format!("by {}", name(link))),
-                NextHop::Gateway(link, next) if Some(link) == device => {
-                    let mac = neighbours.iter().find(|it| (it.0, it.1) == (link, next)).map(|it| it.2);
-                    let remote = remotes.iter().find(|it| Some(it.0) == mac).map(|it| it.1);
-                    remote
-                        .map(|remote| format!("by {DEVICE} to {remote}"))
-                        .ok_or(format!("{DEVICE} does not know where {next} is"))
+                NextHop::Gateway(link, next) if next_hops.is_tunnel(link) => {
+                    let device = name(link);
+                    next_hops
+                        .remote(next)
+                        .map(|remote| format!("by {device} to {remote}"))
+                        .ok_or(format!("{device} does not know where {next} is"))
                 }
                 NextHop::Gateway(link, next) => Ok(format!("by {} to {next}", name(link))),
             };

@@ -6,10 +6,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use selvedge_dataplane::DEVICE;
+use selvedge_dataplane::tunnel;
 use selvedge_kubernetes::Interface;
 use selvedge_model::{Network, limits, overlap};
-use selvedge_netlink::route::{Address, Alteration, Link, Routing};
+use selvedge_netlink::route::{Address, Link, Routing, RtnetlinkEvent};
 use selvedge_protocol::call::Underlay;
 use selvedge_workloads::LINK_PREFIX;
 
@@ -38,12 +38,14 @@ pub fn survey(server: IpAddr, address: Option<IpAddr>, direct: bool) -> Result<U
     Ok(Underlay { address, mtu: link.mtu, direct: direct.then(|| net.trunc()) })
 }
 
-pub fn may_be_changed_by(alteration: &Alteration) -> bool {
+pub fn may_be_changed_by(alteration: &RtnetlinkEvent) -> bool {
     match alteration {
-        Alteration::Link { link, .. } => !is_ours(link),
-        Alteration::Address { address, .. } => is_reachable(address.net.addr()),
-        Alteration::Unknown => true,
-        Alteration::Route { .. } | Alteration::Policy | Alteration::Neighbour { .. } => false,
+        RtnetlinkEvent::Link { link, .. } => !is_ours(link),
+        RtnetlinkEvent::Address { address, .. } => is_reachable(address.net.addr()),
+        RtnetlinkEvent::Lost => true,
+        RtnetlinkEvent::Route { .. } | RtnetlinkEvent::RoutingRule | RtnetlinkEvent::Neighbour { .. } => {
+            false
+        }
     }
 }
 
@@ -77,7 +79,7 @@ pub fn check_apart(network: &Network, server: IpAddr, advice: impl Fn(&str) -> S
         ![selvedge_dataplane::ROUTE_PROTOCOL, selvedge_workloads::ROUTE_PROTOCOL].contains(&route.protocol)
     });
     let links = routing.links()?;
-    let device = links.iter().find(|link| link.name == DEVICE).map(|link| link.index);
+    let device = links.iter().find(|link| tunnel::is_ours(&link.name)).map(|link| link.index);
     routes.retain(|route| device.is_none() || route.next_hop.link() != device);
     for (kind, range) in network.ranges() {
         let attached = own.iter().map(|own| own.net.trunc()).find(|own| overlap(own, &range.net()));
@@ -118,7 +120,7 @@ fn own_addresses(routing: &mut Routing) -> Result<Vec<Address>> {
 }
 
 fn is_ours(link: &Link) -> bool {
-    link.name == DEVICE || link.name.starts_with(LINK_PREFIX)
+    tunnel::is_ours(&link.name) || link.name.starts_with(LINK_PREFIX)
 }
 
 fn is_reachable(address: IpAddr) -> bool {

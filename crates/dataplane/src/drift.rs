@@ -10,10 +10,10 @@ use std::{
 use anyhow::{Context, Result};
 use selvedge_netlink::{
     nftables::{Monitor, Notification, Subscription},
-    sysctl::Gauge,
+    sysctl::Reader,
 };
 
-use crate::{Notice, Notify, schema::table_number, sysctls::Floors};
+use crate::{Notice, Notify, schema::table_number, sysctls::SysctlMinimums};
 
 /// The kernel tells nobody when most of them change.
 const SYSCTL_PERIOD: Duration = Duration::from_millis(750);
@@ -48,16 +48,17 @@ pub fn watch(own: &[u32], notify: Notify) -> Result<Subscription> {
 
 /// Settings that are watched, each with the least that it may be.
 #[derive(Default)]
-pub struct Gauges(Mutex<Vec<(Gauge, i64)>>);
+pub struct SysctlWatcher(Mutex<Vec<(Reader, i64)>>);
 
-impl Gauges {
+impl SysctlWatcher {
     /// The thread ends with what this returns.
     pub fn watch(notify: Notify) -> Result<Arc<Self>> {
-        let gauges = Arc::<Self>::default();
-        let watched = Arc::downgrade(&gauges);
-        let is_low = |(gauge, least): &mut (Gauge, i64)| gauge.read().is_some_and(|value| value < *least);
+        let sysctl_watcher = Arc::<Self>::default();
+        let watched = Arc::downgrade(&sysctl_watcher);
+        let is_low = |(gauge, least): &mut (Reader, i64)| gauge.read().is_some_and(|value| value < *least);
         thread::Builder::new().name("sysctls".into()).spawn(move || {
-            while let Some(any_is_low) = watched.upgrade().map(|gauges| gauges.lock().iter_mut().any(is_low))
+            while let Some(any_is_low) =
+                watched.upgrade().map(|sysctl_watcher| sysctl_watcher.lock().iter_mut().any(is_low))
             {
                 if any_is_low {
                     notify(Notice::Lowered);
@@ -65,16 +66,16 @@ impl Gauges {
                 thread::sleep(SYSCTL_PERIOD);
             }
         })?;
-        Ok(gauges)
+        Ok(sysctl_watcher)
     }
 
     /// Returns whether any were watched before.
-    pub fn replace(&self, floors: Floors) -> bool {
-        let gauges = floors.into_iter().map(|(name, least)| (Gauge::new(name), least));
-        !std::mem::replace(&mut *self.lock(), gauges.collect()).is_empty()
+    pub fn replace(&self, minimums: SysctlMinimums) -> bool {
+        let sysctl_watcher = minimums.into_iter().map(|(name, least)| (Reader::new(name), least));
+        !std::mem::replace(&mut *self.lock(), sysctl_watcher.collect()).is_empty()
     }
 
-    fn lock(&self) -> MutexGuard<'_, Vec<(Gauge, i64)>> {
+    fn lock(&self) -> MutexGuard<'_, Vec<(Reader, i64)>> {
         self.0.lock().expect("a panic ends the process")
     }
 }

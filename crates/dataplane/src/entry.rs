@@ -2,9 +2,9 @@
 
 use std::{collections::HashSet, net::SocketAddr, sync::Arc};
 
-use selvedge_model::{Conceal, Frontend};
+use selvedge_model::{Frontend, Masquerade};
 use selvedge_netlink::nftables::{Data, Element, Value, Verdict};
-use selvedge_plan::{Dispatch, Rotation};
+use selvedge_plan::{BackendPool, FrontendPlan};
 
 use crate::{
     ladder::Tier,
@@ -15,7 +15,7 @@ use crate::{
 
 #[derive(Debug, PartialEq)]
 pub struct Entry {
-    pub dispatch: Arc<Dispatch>,
+    pub frontend_plan: Arc<FrontendPlan>,
     /// For the inside and the outside view, the member of the rotation in each slot. A member has as many
     /// slots as it has shares. Their order is the only thing in the kernel that depends on history.
     slots: [Vec<u16>; 2],
@@ -23,37 +23,36 @@ pub struct Entry {
 
 impl Entry {
     /// Every backend stays in the slots that it has in `before`, as far as those still exist.
-    pub fn new(dispatch: Arc<Dispatch>, before: Option<&Self>) -> Self {
+    pub fn new(frontend_plan: Arc<FrontendPlan>, before: Option<&Self>) -> Self {
         let mut slots = [Vec::new(), Vec::new()];
-        for (view, rotation) in View::BOTH.into_iter().zip(dispatch.rotations()) {
-            slots[view as usize] =
-                arrange(rotation, before.into_iter().flat_map(|before| before.backends(view)));
+        for (view, pool) in View::BOTH.into_iter().zip(frontend_plan.pools()) {
+            slots[view as usize] = arrange(pool, before.into_iter().flat_map(|before| before.backends(view)));
         }
-        Self { dispatch, slots }
+        Self { frontend_plan, slots }
     }
 
     fn backends(&self, view: View) -> impl Iterator<Item = SocketAddr> {
-        let members = &self.dispatch.rotation(view == View::Inside).members;
+        let members = &self.frontend_plan.pool(view).members;
         self.slots[view as usize].iter().map(|&member| members[usize::from(member)].address)
     }
 
     /// Its elements besides the slots. Each comes after those that it brings into play.
     fn attributes(&self, frontend: Frontend) -> Vec<(Set, Element)> {
-        let (dispatch, key) = (&self.dispatch, frontend_key(frontend));
-        if dispatch.foreign && !dispatch.published {
+        let (frontend_plan, key) = (&self.frontend_plan, frontend_key(frontend));
+        if frontend_plan.foreign && !frontend_plan.published {
             return vec![(Set::Left, Element::new(key, Value::None))];
         }
         let mut elements = Vec::new();
         let mut add = |set, key, value| elements.push((set, Element::new(key, value)));
 
-        if let Some(sources) = &dispatch.sources {
+        if let Some(sources) = &frontend_plan.sources {
             add(Set::SourceChains, key, Value::Verdict(Verdict::Goto(source_ranges::chain_name(sources))));
         }
-        for &address in &dispatch.except {
+        for &address in &frontend_plan.except {
             add(Set::Left, frontend_key(Frontend { address, ..frontend }), Value::None);
         }
-        if let Some(timeout) = dispatch.affinity {
-            let members = dispatch.rotations().flat_map(|rotation| &rotation.members);
+        if let Some(timeout) = frontend_plan.affinity {
+            let members = frontend_plan.pools().flat_map(|pool| &pool.members);
             for backend in members.map(|member| member.address).collect::<HashSet<_>>() {
                 add(Set::StickyBackends, key.socket(backend), Value::None);
             }
@@ -62,14 +61,14 @@ impl Entry {
         let tier = Tier::for_slots(self.slots[0].len().max(self.slots[1].len()));
         let flags = [
             (Set::Tier(tier), tier != Tier::Few),
-            (Set::Sticky, dispatch.affinity.is_some()),
-            (Set::Restricted, dispatch.sources.is_some()),
-            (Set::Closed, dispatch.closed),
-            (Set::Delegated, dispatch.foreign),
-            (Set::Split, dispatch.outside.is_some()),
-            (Set::Preserving, dispatch.preserves),
-            (Set::Concealing(dispatch.conceal), dispatch.conceal != Conceal::Nobody),
-            (Set::Published, dispatch.published && !frontend.is_any_address()),
+            (Set::Sticky, frontend_plan.affinity.is_some()),
+            (Set::Restricted, frontend_plan.sources.is_some()),
+            (Set::Closed, frontend_plan.closed),
+            (Set::Delegated, frontend_plan.foreign),
+            (Set::Split, frontend_plan.outside.is_some()),
+            (Set::Preserving, frontend_plan.preserves_client_ip),
+            (Set::Masquerading(frontend_plan.masquerade), frontend_plan.masquerade != Masquerade::Nobody),
+            (Set::Published, frontend_plan.published && !frontend.is_any_address()),
             (Set::Frontends, true),
         ];
         flags.into_iter().filter(|&(_, has)| has).for_each(|(set, _)| add(set, key, Value::None));
@@ -125,11 +124,11 @@ fn difference<'a>(
     of.iter().filter(move |item| !without.contains(item))
 }
 
-fn arrange(rotation: &Rotation, before: impl Iterator<Item = SocketAddr>) -> Vec<u16> {
-    let mut unplaced: Vec<_> = rotation.members.iter().map(|member| member.shares).collect();
-    let mut slots = vec![None; rotation.total_shares()];
+fn arrange(pool: &BackendPool, before: impl Iterator<Item = SocketAddr>) -> Vec<u16> {
+    let mut unplaced: Vec<_> = pool.members.iter().map(|member| member.shares).collect();
+    let mut slots = vec![None; pool.total_shares()];
     for (slot, backend) in slots.iter_mut().zip(before) {
-        if let Ok(member) = rotation.members.binary_search_by_key(&backend, |member| member.address)
+        if let Ok(member) = pool.members.binary_search_by_key(&backend, |member| member.address)
             && unplaced[member] > 0
         {
             unplaced[member] -= 1;
@@ -166,20 +165,20 @@ mod tests {
     fn entry(shares: impl IntoIterator<Item = (u16, u16)>, before: Option<&Entry>) -> Entry {
         let members =
             shares.into_iter().map(|(port, shares)| Member { address: backend(port), shares }).collect();
-        let dispatch = Dispatch {
+        let frontend_plan = FrontendPlan {
             service: ServiceName::new("web"),
             published: false,
             foreign: false,
             closed: false,
-            conceal: Conceal::Nobody,
-            preserves: false,
+            masquerade: Masquerade::Nobody,
+            preserves_client_ip: false,
             except: Vec::new(),
             sources: None,
             affinity: None,
-            inside: Arc::new(Rotation { members, draining: Vec::new() }),
+            inside: Arc::new(BackendPool { members, draining: Vec::new() }),
             outside: None,
         };
-        Entry::new(Arc::new(dispatch), before)
+        Entry::new(Arc::new(frontend_plan), before)
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::{net::IpAddr, path::Path};
 
 use anyhow::Result;
 use selvedge_model::Family;
-use selvedge_netlink::route::{Alteration, Link, LinkKind, Routing};
+use selvedge_netlink::route::{Link, LinkKind, Routing, RtnetlinkEvent};
 use selvedge_plan::Local;
 
 use crate::sysctls;
@@ -26,23 +26,23 @@ pub struct GuardedFamily {
 
 impl ForwardingGuard {
     pub fn read(local: &Local, run_dir: &Path) -> Result<Self> {
-        let Some(place) = &local.place else { return Ok(Self::default()) };
+        let Some(config) = &local.overlay else { return Ok(Self::default()) };
         let mut guard = Self::default();
-        for family in place.subnets.iter().map(|subnet| subnet.family()) {
+        for family in config.subnets.iter().map(|subnet| subnet.family()) {
             if let Some(forwarding_links) = sysctls::forwarded_before(family, run_dir)? {
                 guard.families.push(GuardedFamily { family, forwarding_links });
             }
         }
         if !guard.families.is_empty() {
-            let uplinks = bridges(Some(place.address))?.into_iter().filter(|bridge| bridge.is_uplink);
+            let uplinks = bridges(Some(config.address))?.into_iter().filter(|bridge| bridge.is_uplink);
             guard.uplink_bridges = uplinks.map(|bridge| bridge.name).collect();
         }
         Ok(guard)
     }
 
     /// Whether a bridge may have become an uplink, or ceased to be one.
-    pub fn is_changed_by(&self, alteration: &Alteration) -> bool {
-        let Alteration::Link { link, .. } = alteration else { return false };
+    pub fn is_changed_by(&self, alteration: &RtnetlinkEvent) -> bool {
+        let RtnetlinkEvent::Link { link, .. } = alteration else { return false };
         let may_be_port = link.bridge.is_some() || !self.uplink_bridges.is_empty();
         !self.families.is_empty() && leads_to_other_machines(link) && may_be_port
     }

@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// One view of a frontend, in the newest table.
-pub struct Held {
+pub struct InstalledFrontend {
     pub table: String,
     pub is_open: bool,
     /// Each as often as it has shares. Sorted.
@@ -20,7 +20,7 @@ pub struct Held {
 }
 
 /// None if there is no table of ours.
-pub fn held(frontend: Frontend, is_outside: bool) -> Result<Option<Held>> {
+pub fn installed_frontend(frontend: Frontend, is_outside: bool) -> Result<Option<InstalledFrontend>> {
     let (mut nftables, family) = (Nftables::open()?, frontend.family());
     let Some(table) = own_tables(&mut nftables)?.pop() else { return Ok(None) };
     let (mut is_open, mut backends) = (false, Vec::new());
@@ -34,5 +34,5 @@ pub fn held(frontend: Frontend, is_outside: bool) -> Result<Option<Held>> {
         }
     })?;
     backends.sort();
-    Ok(Some(Held { table, is_open, backends }))
+    Ok(Some(InstalledFrontend { table, is_open, backends }))
 }

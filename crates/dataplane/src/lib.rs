@@ -5,6 +5,8 @@
 //! another program's hand) is answered in one way: a new table is built beside the old one, and routes are
 //! read back. Packets flow throughout, and go on flowing when the process ends.
 
+mod allocations;
+mod conntrack_gc;
 mod drift;
 mod entry;
 mod forwarding;
@@ -18,11 +20,11 @@ pub mod served;
 #[cfg(feature = "simulation")]
 pub mod simulated;
 mod stale;
-mod sweeper;
 mod sysctls;
 mod table;
 mod tracker;
 mod transaction;
+pub mod tunnel;
 mod uninstall;
 
 use std::{
@@ -36,23 +38,23 @@ use ipnet::IpNet;
 use selvedge_model::{InputFilter, Problem, Repaired, Repairs, Subject};
 use selvedge_netlink::{
     nftables::{Nftables, Subscription},
-    route::Alteration,
+    route::RtnetlinkEvent,
 };
 use selvedge_plan::{Delta, Local, Plan};
 
+pub use crate::{
+    allocations::ROUTE_PROTOCOL,
+    conntrack_gc::Ticket,
+    uninstall::{remove_tables, uninstall},
+};
 use crate::{
-    drift::Gauges,
+    conntrack_gc::ConntrackGc,
+    drift::SysctlWatcher,
     forwarding::ForwardingGuard,
     overlay::Overlay,
     ruleset::{LoopbackRouting, host::HostRules},
-    sweeper::Sweeper,
-    sysctls::Floors,
-    table::{Blueprint, Table},
-};
-pub use crate::{
-    overlay::{DEVICE, ROUTE_PROTOCOL},
-    sweeper::Ticket,
-    uninstall::{remove_tables, uninstall},
+    sysctls::SysctlMinimums,
+    table::{Table, TableSpec},
 };
 
 #[derive(Clone, Debug)]
@@ -104,7 +106,7 @@ pub struct Dataplane {
     /// None while it is not known what the kernel holds.
     table: Option<Table>,
     overlay: Overlay,
-    sweeper: Sweeper,
+    conntrack_gc: ConntrackGc,
     lease: Option<Instant>,
     /// None until the kernel has been asked.
     loopback_routing: Option<LoopbackRouting>,
@@ -114,7 +116,7 @@ pub struct Dataplane {
     knows_forwarding: bool,
     /// None while it is not known whether the sysctls are right. It has the one that the overlay needed then.
     sysctls: Option<Option<String>>,
-    gauges: Arc<Gauges>,
+    sysctl_watcher: Arc<SysctlWatcher>,
     repairs: Repairs,
 }
 
@@ -125,18 +127,18 @@ impl Dataplane {
         let mut nftables =
             Nftables::open().context("this kernel has no netfilter netlink (CONFIG_NF_TABLES)")?;
         nftables.tables().context("cannot use nftables, which takes CAP_NET_ADMIN and CONFIG_NF_TABLES")?;
-        let (sweeper, sweeper_port) = Sweeper::start(notify.clone())?;
-        let subscription = drift::watch(&[nftables.port()?, sweeper_port], notify.clone())?;
+        let (conntrack_gc, gc_port) = ConntrackGc::start(notify.clone())?;
+        let subscription = drift::watch(&[nftables.port()?, gc_port], notify.clone())?;
         Ok(Self {
             options,
             nftables,
             subscription,
             table: None,
             sysctls: None,
-            gauges: Gauges::watch(notify.clone())?,
+            sysctl_watcher: SysctlWatcher::watch(notify.clone())?,
             repairs: Repairs::default(),
             overlay: Overlay::open(notify)?,
-            sweeper,
+            conntrack_gc,
             lease: None,
             loopback_routing: None,
             host_rules: Arc::default(),
@@ -149,11 +151,11 @@ impl Dataplane {
     pub fn apply(&mut self, plan: &Plan, delta: &Delta) -> Result<Ticket> {
         if delta.local {
             (self.table, self.sysctls) = (None, None);
-            self.gauges.replace(Floors::new());
-            self.overlay.distrust();
+            self.sysctl_watcher.replace(SysctlMinimums::new());
+            self.overlay.invalidate();
         }
-        let Some(local) = &plan.local else { return Ok(self.sweeper.request(None)) };
-        self.sweeper.foresee(plan, local, delta);
+        let Some(local) = &plan.local else { return Ok(self.conntrack_gc.request(None)) };
+        self.conntrack_gc.prepare(plan, local, delta);
 
         // Neither waits for the other's success. Routes come first, so that a new backend can be reached.
         let routed = self.overlay.apply(plan, local, delta, &mut self.repairs);
@@ -161,7 +163,7 @@ impl Dataplane {
         let served = (self.read_forwarding(local))
             .and_then(|()| self.apply_table(plan, local, delta))
             .and_then(|()| self.apply_sysctls(local));
-        let ticket = self.sweeper.request(self.table.as_ref().map(Table::name));
+        let ticket = self.conntrack_gc.request(self.table.as_ref().map(Table::name));
         routed.and(served).map(|()| ticket)
     }
 
@@ -179,7 +181,7 @@ impl Dataplane {
     /// Has the next [`apply`](Self::apply) read them back.
     pub fn distrust_sysctls(&mut self) {
         self.sysctls = None;
-        self.overlay.distrust();
+        self.overlay.invalidate();
     }
 
     /// Whether the kernel has refused a frontend or a peer's route. The next [`apply`](Self::apply) tries a route again.
@@ -199,9 +201,9 @@ impl Dataplane {
     }
 
     /// Whether to call [`distrust_routes`](Self::distrust_routes).
-    pub fn is_harmed_by(&self, alteration: &Alteration, plan: &Plan) -> bool {
-        let place = plan.local.as_ref().and_then(|local| local.place.as_ref());
-        place.is_some_and(|place| self.overlay.is_harmed_by(alteration, place))
+    pub fn is_harmed_by(&self, alteration: &RtnetlinkEvent, plan: &Plan) -> bool {
+        let config = plan.local.as_ref().and_then(|local| local.overlay.as_ref());
+        config.is_some_and(|config| self.overlay.is_affected_by(alteration, config))
             || self.host_rules.forwarding.is_changed_by(alteration)
     }
 
@@ -215,7 +217,7 @@ impl Dataplane {
         std::mem::take(&mut self.repairs)
     }
 
-    /// From the next [`apply`](Self::apply) on, a [leased](selvedge_model::Charge::is_leased) table takes new
+    /// From the next [`apply`](Self::apply) on, a [leased](selvedge_model::Capabilities::lease) table takes new
     /// connections until then. Without this it takes none.
     pub fn set_lease(&mut self, until: Instant) {
         self.lease = Some(until);
@@ -232,11 +234,11 @@ impl Dataplane {
     /// Has the next [`apply`](Self::apply) read the overlay back.
     pub fn distrust_routes(&mut self) {
         self.knows_forwarding = false;
-        self.overlay.distrust();
+        self.overlay.invalidate();
     }
 
     pub fn hear_of_route(&mut self, destination: IpNet) {
-        self.overlay.hear_of_route(destination);
+        self.overlay.handle_new_route(destination);
     }
 
     /// When [`apply`](Self::apply) should be called even if nothing has changed.
@@ -269,7 +271,7 @@ impl Dataplane {
 
     /// A warning for each peer that another network still carries.
     pub fn not_taken_over(&self, plan: &Plan) -> Vec<Problem> {
-        plan.local.iter().flat_map(|local| self.overlay.not_taken_over(local)).collect()
+        plan.local.iter().flat_map(|local| self.overlay.handover_warnings(local)).collect()
     }
 
     fn read_forwarding(&mut self, local: &Local) -> Result<()> {
@@ -310,20 +312,20 @@ impl Dataplane {
         }
         let loopback_routing = self.loopback_routing()?;
         let (options, host_rules, lease) = (&self.options, &self.host_rules, self.lease);
-        let blueprint = Blueprint { plan, local, options, loopback_routing, host_rules, lease };
-        let (table, dropped) = Table::succeed(&mut self.nftables, &self.subscription, blueprint)?;
-        self.sweeper.doubt_everything(dropped);
+        let spec = TableSpec { plan, local, options, loopback_routing, host_rules, lease };
+        let (table, dropped) = Table::next_generation(&mut self.nftables, &self.subscription, spec)?;
+        self.conntrack_gc.invalidate_all(dropped);
         self.table = Some(table);
         Ok(())
     }
 
     fn apply_sysctls(&mut self, local: &Local) -> Result<()> {
-        let of_overlay = local.place.as_ref().and_then(|place| self.overlay.sysctl(place));
+        let of_overlay = local.overlay.as_ref().and_then(|config| self.overlay.sysctl(config));
         if self.sysctls.as_ref() != Some(&of_overlay) {
-            let (mut floors, raised) =
+            let (mut minimums, raised) =
                 sysctls::apply(local, self.loopback_routing()?, &self.options.run_dir)?;
-            floors.extend(of_overlay.clone().map(|name| (name, 1)));
-            let were_right = self.gauges.replace(floors);
+            minimums.extend(of_overlay.clone().map(|name| (name, 1)));
+            let were_right = self.sysctl_watcher.replace(minimums);
             self.repairs.note(Repaired::Sysctl, if were_right { raised } else { 0 });
             self.sysctls = Some(of_overlay);
         }

@@ -2,10 +2,12 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use selvedge_model::{Conceal, Family, Frontend, Protocol};
+use selvedge_model::{Family, Frontend, Masquerade, Protocol};
 use selvedge_netlink::nftables::{self, Data, Element, Ip, SetKind, Type, Value};
 
-use crate::ladder::Tier;
+pub use selvedge_plan::View;
+
+use crate::{ladder::Tier, tunnel::PeerId};
 
 /// Tables are called `selvedge_1`, `selvedge_2`, …: each successor takes the next number.
 const TABLE_PREFIX: &str = "selvedge_";
@@ -20,17 +22,6 @@ pub fn table_name(number: u64) -> String {
 /// None for another program's table.
 pub fn table_number(name: &str) -> Option<u64> {
     name.strip_prefix(TABLE_PREFIX)?.parse().ok()
-}
-
-/// Which of a frontend's rotations a client gets.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum View {
-    Inside,
-    Outside,
-}
-
-impl View {
-    pub const BOTH: [Self; 2] = [Self::Inside, Self::Outside];
 }
 
 /// Whether a frontend is looked up by the packet's destination, or as being at any address.
@@ -84,7 +75,7 @@ pub enum Set {
     /// Client and what it asked for → backend. Packets fill it.
     Affinity,
     /// The frontends that conceal these clients.
-    Concealing(Conceal),
+    Masquerading(Masquerade),
     /// The frontends whose clients keep their address on the way to another node.
     Preserving,
     /// The addresses of the cluster's workloads.
@@ -121,9 +112,9 @@ impl Set {
         Self::StickyBackends,
         Self::Timeouts,
         Self::Affinity,
-        Self::Concealing(Conceal::Host),
-        Self::Concealing(Conceal::Strangers),
-        Self::Concealing(Conceal::Everybody),
+        Self::Masquerading(Masquerade::Host),
+        Self::Masquerading(Masquerade::NonWorkloads),
+        Self::Masquerading(Masquerade::Everybody),
         Self::Preserving,
         Self::Workloads,
         Self::Hairpin,
@@ -150,7 +141,10 @@ impl Set {
             Self::StickyBackends => "sticky_backends",
             Self::Timeouts => "timeouts",
             Self::Affinity => "affinity",
-            Self::Concealing(whom) => &format!("concealing_{whom:?}").to_lowercase(),
+            Self::Masquerading(Masquerade::Nobody) => "concealing_nobody",
+            Self::Masquerading(Masquerade::Host) => "concealing_host",
+            Self::Masquerading(Masquerade::NonWorkloads) => "concealing_strangers",
+            Self::Masquerading(Masquerade::Everybody) => "concealing_everybody",
             Self::Workloads => "workloads",
             Self::Hairpin => "hairpin",
             Self::Peers => "peers",
@@ -185,7 +179,7 @@ impl Set {
             | Self::Closed
             | Self::Sticky
             | Self::Preserving
-            | Self::Concealing(_) => (frontend(&[]), SetKind::Plain, None),
+            | Self::Masquerading(_) => (frontend(&[]), SetKind::Plain, None),
             Self::StickyBackends => (frontend(&backend), SetKind::Plain, None),
             Self::Timeouts | Self::SourceChains => (frontend(&[]), SetKind::VerdictMap, None),
             Self::Affinity => (frontend(&[address]), SetKind::DynamicMap(backend), Some(AFFINITY_SIZE)),
@@ -193,7 +187,7 @@ impl Set {
             Self::Hairpin => (vec![address, address], SetKind::Plain, None),
             Self::Peers | Self::Nodes => (vec![address], SetKind::Plain, None),
             Self::Lease(_) => (vec![address], SetKind::Expiring, None),
-            Self::Zones => (vec![Type::Mac], SetKind::Map(vec![Type::Zone]), None),
+            Self::Zones => (vec![PeerId::KEY_TYPE], SetKind::Map(vec![Type::Zone]), None),
         };
         nftables::Set { name: self.name(family), key, kind, size }
     }

@@ -14,15 +14,15 @@ use std::{
     sync::Arc,
 };
 
-use selvedge_model::{Charge, Frontend, Network, Protocol, Subnet};
+use selvedge_model::{Frontend, Network, Protocol, Subnet};
 use selvedge_netlink::conntrack::Flow;
-use selvedge_plan::Dispatch;
+use selvedge_plan::{FrontendPlan, View};
 
 pub struct Judge<'a> {
     pub network: &'a Network,
     /// Sorted, and no two overlap.
     pub workloads: &'a [Subnet],
-    pub frontends: &'a HashMap<Frontend, Arc<Dispatch>>,
+    pub frontends: &'a HashMap<Frontend, Arc<FrontendPlan>>,
     /// The frontends that have gone, or were left to another program, since the last sweep.
     pub removed: &'a HashSet<Frontend>,
     pub own_addresses: &'a HashSet<IpAddr>,
@@ -36,24 +36,31 @@ impl Judge<'_> {
         if protocol != Protocol::Udp && flow.answered && !flow.reset {
             return false;
         }
-        let port = |at: SocketAddr| if self.network.charge == Charge::Balancer { 0 } else { at.port() };
+        let port = |at: SocketAddr| self.network.capabilities.frontend_port(at.port());
         let asked = Frontend { address: flow.destination.ip(), protocol, port: port(flow.destination) };
         let (client, backend) =
             (flow.client.ip(), flow.translated_to.map(|to| SocketAddr::new(to.ip(), port(to))));
         // What is only forwarded to another node is that node's to balance, but not to let in.
-        if self.restricted_at_peer(asked, client).is_some_and(|dispatch| !dispatch.lets_in(client)) {
+        if self
+            .restricted_at_peer(asked, client)
+            .is_some_and(|frontend_plan| !frontend_plan.allows_client(client))
+        {
             return true;
         }
-        match (self.dispatch(asked, client), backend) {
-            (Some(dispatch), _) if dispatch.foreign => {
-                !dispatch.lets_in(client) || dispatch.published && self.is_removed(asked)
+        match (self.frontend_plan(asked, client), backend) {
+            (Some(frontend_plan), _) if frontend_plan.foreign => {
+                !frontend_plan.allows_client(client) || frontend_plan.published && self.is_removed(asked)
             }
             (Some(_), None) => true,
-            (Some(dispatch), Some(backend)) => {
-                let rotation = dispatch.rotation(self.is_inside(client));
+            (Some(frontend_plan), Some(backend)) => {
+                let pool = frontend_plan.pool(self.view(client));
                 // After a reset, conntrack takes a new SYN from the same port for the old connection.
-                let usable = if flow.reset { rotation.admits(backend) } else { rotation.keeps(backend) };
-                !usable || !dispatch.lets_in(client)
+                let usable = if flow.reset {
+                    pool.accepts_new_flows(backend)
+                } else {
+                    pool.keeps_existing_flows(backend)
+                };
+                !usable || !frontend_plan.allows_client(client)
             }
             (None, Some(backend)) => self.was_ours(asked, backend),
             (None, None) => false,
@@ -61,32 +68,34 @@ impl Judge<'_> {
     }
 
     pub fn affinity_is_stale(&self, asked: Frontend, client: IpAddr, backend: SocketAddr) -> bool {
-        !self.dispatch(asked, client).is_some_and(|dispatch| {
-            dispatch.affinity.is_some() && dispatch.rotation(self.is_inside(client)).admits(backend)
+        !self.frontend_plan(asked, client).is_some_and(|frontend_plan| {
+            frontend_plan.affinity.is_some()
+                && frontend_plan.pool(self.view(client)).accepts_new_flows(backend)
         })
     }
 
     /// Finds the frontend as the rules do.
-    fn dispatch(&self, asked: Frontend, client: IpAddr) -> Option<&Dispatch> {
+    fn frontend_plan(&self, asked: Frontend, client: IpAddr) -> Option<&FrontendPlan> {
         let own = self.is_own(asked.address);
-        let exact = self.frontends.get(&asked).filter(|dispatch| own || !dispatch.published);
+        let exact = self.frontends.get(&asked).filter(|frontend_plan| own || !frontend_plan.published);
         let any = || {
             self.frontends
                 .get(&asked.at_any_address())
                 .filter(|any| own && !any.except.contains(&asked.address))
         };
         let served_for_peer = || self.restricted_at_peer(asked, client).filter(|_| self.is_inside(client));
-        exact.or_else(any).map(|dispatch| &**dispatch).or_else(served_for_peer)
+        exact.or_else(any).map(|frontend_plan| &**frontend_plan).or_else(served_for_peer)
     }
 
     /// The frontend with source ranges that a client of this node's asks for at another node.
-    fn restricted_at_peer(&self, asked: Frontend, client: IpAddr) -> Option<&Dispatch> {
+    fn restricted_at_peer(&self, asked: Frontend, client: IpAddr) -> Option<&FrontendPlan> {
         if !self.peer_addresses.contains(&asked.address) || self.is_own(asked.address) || self.is_own(client)
         {
             return None;
         }
-        let dispatch = self.frontends.get(&asked).or_else(|| self.frontends.get(&asked.at_any_address()))?;
-        (dispatch.published && dispatch.sources.is_some()).then_some(dispatch)
+        let frontend_plan =
+            self.frontends.get(&asked).or_else(|| self.frontends.get(&asked.at_any_address()))?;
+        (frontend_plan.published && frontend_plan.sources.is_some()).then_some(frontend_plan)
     }
 
     fn is_removed(&self, asked: Frontend) -> bool {
@@ -101,12 +110,17 @@ impl Judge<'_> {
         self.network.services.iter().any(|range| range.contains(asked.address))
             || self.is_removed(asked)
             || self.peer_addresses.contains(&asked.address) && self.workloads_contain(backend.ip())
-            || left_to_host
-                .is_some_and(|dispatch| dispatch.rotations().any(|rotation| rotation.keeps(backend)))
+            || left_to_host.is_some_and(|frontend_plan| {
+                frontend_plan.pools().any(|pool| pool.keeps_existing_flows(backend))
+            })
     }
 
     fn is_own(&self, address: IpAddr) -> bool {
         address.is_loopback() || self.own_addresses.contains(&address)
+    }
+
+    fn view(&self, client: IpAddr) -> View {
+        if self.is_inside(client) { View::Inside } else { View::Outside }
     }
 
     fn is_inside(&self, client: IpAddr) -> bool {
@@ -120,17 +134,19 @@ impl Judge<'_> {
 }
 
 /// Whether going from `old` to `new` can make anything stale. Backends that only join cannot.
-pub fn can_strand(old: Option<&Dispatch>, new: Option<&Dispatch>) -> bool {
+pub fn can_strand(old: Option<&FrontendPlan>, new: Option<&FrontendPlan>) -> bool {
     let (Some(old), Some(new)) = (old, new) else { return old.is_some() || new.is_some() };
-    let loses = |inside| {
-        let (old, new) = (old.rotation(inside), new.rotation(inside));
+    let loses = |view| {
+        let (old, new) = (old.pool(view), new.pool(view));
         old.members.is_empty()
-            || old.members.iter().any(|member| !new.admits(member.address))
-            || old.draining.iter().any(|&backend| !new.keeps(backend))
+            || old.members.iter().any(|member| !new.accepts_new_flows(member.address))
+            || old.draining.iter().any(|&backend| !new.keeps_existing_flows(backend))
     };
-    let settings = |dispatch: &'_ Dispatch| (dispatch.published, dispatch.foreign, dispatch.affinity);
+    let settings = |frontend_plan: &'_ FrontendPlan| {
+        (frontend_plan.published, frontend_plan.foreign, frontend_plan.affinity)
+    };
     settings(old) != settings(new)
         || (&old.except, &old.sources) != (&new.except, &new.sources)
-        || loses(true)
-        || (old.outside.is_some() || new.outside.is_some()) && loses(false)
+        || loses(View::Inside)
+        || (old.outside.is_some() || new.outside.is_some()) && loses(View::Outside)
 }

@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use selvedge_files::Stored;
-use selvedge_model::{Charge, Family};
+use selvedge_model::Family;
 use selvedge_netlink::sysctl;
 use selvedge_plan::Local;
 use serde::{Deserialize, Serialize};
@@ -34,18 +34,22 @@ fn path(run_dir: &Path) -> PathBuf {
 }
 
 /// Settings, each with the least that it may be.
-pub type Floors = Vec<(String, i64)>;
+pub type SysctlMinimums = Vec<(String, i64)>;
 
 /// Returns what it wants, and how many of these it had to raise.
-pub fn apply(local: &Local, loopback_routing: LoopbackRouting, run_dir: &Path) -> Result<(Floors, usize)> {
-    let mut least: Floors = vec![
+pub fn apply(
+    local: &Local,
+    loopback_routing: LoopbackRouting,
+    run_dir: &Path,
+) -> Result<(SysctlMinimums, usize)> {
+    let mut least: SysctlMinimums = vec![
         // A segment outside the window would otherwise go untranslated, and be answered with a reset.
         ("netfilter/nf_conntrack_tcp_be_liberal".into(), 1),
         // By default a half-closed connection loses its translation after a minute.
         ("netfilter/nf_conntrack_tcp_timeout_close_wait".into(), 3600),
         ("netfilter/nf_conntrack_tcp_timeout_established".into(), 3600),
     ];
-    if local.network.charge == Charge::Balancer {
+    if local.network.capabilities.dedicated_namespace {
         return apply_to_balancer(least);
     }
     let mut originals = Originals::load(&path(run_dir))?.unwrap_or_default();
@@ -57,7 +61,7 @@ pub fn apply(local: &Local, loopback_routing: LoopbackRouting, run_dir: &Path) -
         originals.save(&path(run_dir))?;
     }
     // Forwarding is for whoever carries the workloads to switch on, and to switch off again.
-    for subnet in local.place.iter().flat_map(|place| &place.subnets) {
+    for subnet in local.overlay.iter().flat_map(|config| &config.subnets) {
         match subnet.family() {
             Family::V4 => least.push((IPV4_FORWARDING.into(), 1)),
             Family::V6 => {
@@ -66,7 +70,7 @@ pub fn apply(local: &Local, loopback_routing: LoopbackRouting, run_dir: &Path) -
         }
     }
     // Operators who come from kube-proxy have had this much room without knowing it.
-    if !local.network.charge.is_closed() {
+    if local.network.capabilities.enlarges_conntrack {
         let flows = (32_768 * rustix::thread::sched_getaffinity(None)?.count()).max(131_072);
         let room = [("netfilter/nf_conntrack_max", flows), ("netfilter/nf_conntrack_buckets", flows / 4)];
         // They belong to the whole machine, so only its first network namespace can set them.
@@ -140,7 +144,7 @@ pub fn forwarded_before(family: Family, run_dir: &Path) -> Result<Option<Vec<Str
 
 /// It forwards by the link that a packet came in on, and must not tell the client to go there itself. The namespace
 /// serves nothing else, so nothing is noted.
-fn apply_to_balancer(mut least: Floors) -> Result<(Floors, usize)> {
+fn apply_to_balancer(mut least: SysctlMinimums) -> Result<(SysctlMinimums, usize)> {
     for link in fs::read_dir("/proc/sys/net/ipv4/conf")? {
         let name = format!("ipv4/conf/{}/send_redirects", link?.file_name().display());
         if sysctl::get(&name)? != 0 {
@@ -164,7 +168,7 @@ fn keep_router_advertisements() -> Result<Vec<(String, i64)>> {
     if sysctl::get(IPV6_FORWARDING).context("IPv6 is switched off on this node")? == 0 {
         for link in links(Family::V6)? {
             let name = format!("ipv6/conf/{link}/accept_ra");
-            if !["lo", crate::DEVICE].contains(&link.as_str()) && sysctl::get(&name).ok() == Some(1) {
+            if link != "lo" && !crate::tunnel::is_ours(&link) && sysctl::get(&name).ok() == Some(1) {
                 names.push((name, 2));
             }
         }

@@ -1,6 +1,6 @@
 //! What is wanted, held against what was written. One tracker serves every kind of kernel object.
 
-use std::{collections::HashMap, hash::Hash};
+use std::{collections::HashMap, fmt::Display, hash::Hash};
 
 #[derive(Debug)]
 pub struct Tracker<K, V> {
@@ -42,6 +42,18 @@ impl<K: Clone + Hash + Eq, V: PartialEq> Tracker<K, V> {
     /// Each key that differs, with its written and its wanted value.
     pub fn pending(&self) -> impl Iterator<Item = (&K, Option<&V>, Option<&V>)> {
         self.pending.iter().map(|(key, wanted)| (key, self.written.get(key), wanted.as_ref()))
+    }
+
+    /// Writes every pending difference, and returns the error of each key that failed and so stays pending.
+    pub fn write_all<E: Display>(
+        &mut self,
+        mut write: impl FnMut(&K, Option<&V>) -> Result<(), E>,
+    ) -> HashMap<K, String> {
+        let mut failed = HashMap::new();
+        self.settle(|key, value| {
+            write(key, value).map_err(|error| failed.insert(key.clone(), error.to_string())).is_ok()
+        });
+        failed
     }
 
     /// Takes each difference as written if `write` says that it is. The others stay pending.

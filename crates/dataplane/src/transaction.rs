@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use selvedge_model::{Charge, Family, Frontend};
+use selvedge_model::{Family, Frontend};
 use selvedge_netlink::{
     Error, Result,
     nftables::{Batch, Element, Nftables},
@@ -13,7 +13,7 @@ use selvedge_netlink::{
 use selvedge_plan::SourceRanges;
 
 use crate::{
-    ruleset::{self, Chain, source_ranges},
+    ruleset::{self, Chain, PortMatch, source_ranges},
     schema::{Set, timeout_chain},
 };
 
@@ -23,7 +23,7 @@ pub enum Edit {
     Delete(Set, Family, Element),
     /// Gives a key another value, within one transaction.
     Replace(Set, Family, Element),
-    AddTimeout(Family, Duration, Charge),
+    AddTimeout(Family, Duration, PortMatch),
     DeleteTimeout(Family, Duration),
     /// Their chain, and their set with no elements yet.
     AddSourceRanges(SourceRanges),
@@ -144,8 +144,8 @@ impl Target for InKernel<'_> {
                 added.entry((set, *family)).or_default().push(element);
             }
             match *edit {
-                Edit::AddTimeout(family, timeout, charge) => {
-                    add_chain(&mut batch, &ruleset::remember_for(family, timeout, charge));
+                Edit::AddTimeout(family, timeout, ports) => {
+                    add_chain(&mut batch, &ruleset::remember_for(family, timeout, ports));
                 }
                 Edit::AddSourceRanges(ref sources) => {
                     if let Some(set) = source_ranges::set_of(sources) {

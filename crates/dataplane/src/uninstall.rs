@@ -7,7 +7,7 @@ use selvedge_model::{Family, Frontend, Protocol};
 use selvedge_netlink::{
     conntrack::Conntrack,
     nftables::{Batch, Chain, Element, Nftables},
-    route::{LinkKind, Routing},
+    route::Routing,
 };
 
 use crate::{
@@ -15,7 +15,7 @@ use crate::{
     lease, overlay,
     ruleset::ENTRANCES,
     schema::{Set, take_frontend},
-    sysctls, table,
+    sysctls, table, tunnel,
 };
 
 /// Returns a description of each thing that it removed or put back.
@@ -25,10 +25,7 @@ pub fn uninstall(run_dir: &Path) -> Result<Vec<String>> {
 
     // Sysctls go first, so that nothing is ever open without its guard. A bridge that is no uplink is the sign of
     // Docker, Podman or libvirt, which may have come to rely on the forwarding that they found switched on.
-    let node_address = routing.link(overlay::DEVICE)?.and_then(|device| match device.kind {
-        LinkKind::Vxlan(settings) => settings.local,
-        _ => None,
-    });
+    let node_address = tunnel::local_address(&mut routing)?;
     let bridge = forwarding::bridges(node_address)?.into_iter().find(|bridge| !bridge.is_uplink);
     let (restored, still_forwards) = sysctls::restore(run_dir, bridge.is_some())?;
     let mut done: Vec<_> = restored.iter().map(|name| format!("put back sysctl net/{name}")).collect();

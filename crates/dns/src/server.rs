@@ -100,7 +100,7 @@ impl Server {
         let directory = self.shared.directory();
         let view = View { directory: &directory, host_domains: &settings.domains, project: None };
         (ids.into_iter().filter_map(|id| directory.member(node, id)))
-            .filter(|member| !member.is_awaited && member.workload.health != Health::Unwell)
+            .filter(|member| !member.is_awaited && member.workload.health != Health::Unhealthy)
             .flat_map(|member| view.withheld(&member.workload))
             .collect()
     }

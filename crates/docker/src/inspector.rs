@@ -250,10 +250,10 @@ impl State {
         // Podman reports no health status until the check has run once.
         let has_check = config.healthcheck["Test"][0].as_str().is_some_and(|kind| kind != "NONE");
         match self.status.as_str() {
-            _ if has_check && self.health["Status"] != "healthy" => Health::Unwell,
-            "running" => Health::Well,
+            _ if has_check && self.health["Status"] != "healthy" => Health::Unhealthy,
+            "running" => Health::Healthy,
             "stopping" => Health::Stopping,
-            _ => Health::Unwell,
+            _ => Health::Unhealthy,
         }
     }
 }

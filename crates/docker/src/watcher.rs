@@ -215,7 +215,7 @@ impl Watcher {
             }
             Message::Inspected(id, found) => self.handle_inspected(&id, *found),
             Message::Exited(id, pid) if self.processes.get(&id).is_some_and(|&(known, _)| known == pid) => {
-                self.degrade_health(&id, Health::Unwell);
+                self.degrade_health(&id, Health::Unhealthy);
                 self.inspect(&id, Duration::ZERO);
             }
             Message::Exited(..) => {}
@@ -296,7 +296,7 @@ impl Watcher {
                 container.health = container.health.max(best)
             }
             (Some(pid), _) => {
-                self.processes.insert(id.into(), (pid, Health::Well));
+                self.processes.insert(id.into(), (pid, Health::Healthy));
                 let id = id.to_owned();
                 let messages = self.messages.clone();
                 tokio::spawn(async move {

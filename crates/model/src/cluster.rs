@@ -25,7 +25,7 @@ pub enum Change {
 
 /// Everything whose meaning may differ since it was last taken.
 #[derive(Debug, Default)]
-pub struct Touched {
+pub struct Dirty {
     pub network: bool,
     pub nodes: HashSet<NodeName>,
     pub frontends: HashSet<Frontend>,
@@ -59,16 +59,16 @@ pub struct Cluster {
     subnet_owners: SubnetOwners,
     number_owners: Owners<NodeNumber, (Timestamp, NodeName)>,
 
-    touched: Touched,
-    /// Services that changed, or whose backends did. Their frontends are only listed when `touched` is taken.
-    touched_services: HashSet<ServiceName>,
+    dirty: Dirty,
+    /// Services that changed, or whose backends did. Their frontends are only listed when `dirty` is taken.
+    dirty_services: HashSet<ServiceName>,
 }
 
 impl Cluster {
     pub fn apply(&mut self, change: Change) {
         match change {
             Change::Network(network) => {
-                self.touched.network |= self.network != network;
+                self.dirty.network |= self.network != network;
                 self.network = network;
             }
             Change::Node(name, node) if self.nodes.get(&name) != node.as_ref() => self.set_node(name, node),
@@ -108,7 +108,7 @@ impl Cluster {
         let is_there = |backend: &Backend| backend.node.as_ref().is_some_and(|node| changed.contains(node));
         let groups =
             self.groups.values().filter(|group| !changed.is_empty() && group.backends.iter().any(is_there));
-        self.touched_services.extend(groups.flat_map(|group| group.services.iter().cloned()));
+        self.dirty_services.extend(groups.flat_map(|group| group.services.iter().cloned()));
         self.unreachable = nodes;
     }
 
@@ -121,30 +121,30 @@ impl Cluster {
         self.groups.values().flat_map(|group| &group.backends)
     }
 
-    pub fn take_touched(&mut self) -> Touched {
-        for name in std::mem::take(&mut self.touched_services) {
+    pub fn take_dirty(&mut self) -> Dirty {
+        for name in std::mem::take(&mut self.dirty_services) {
             let mut demand = 0;
             if let Some(service) = self.services.get(&name) {
                 demand = path_budget::demand(service, self.groups_of(&name));
-                self.touched.frontends.extend(service.ports.iter().map(|port| port.frontend));
+                self.dirty.frontends.extend(service.ports.iter().map(|port| port.frontend));
             }
             self.path_budget.set_demand(name, demand);
         }
         for name in self.path_budget.update_cap() {
-            self.touched.frontends.extend(self.services[&name].ports.iter().map(|port| port.frontend));
+            self.dirty.frontends.extend(self.services[&name].ports.iter().map(|port| port.frontend));
         }
-        std::mem::take(&mut self.touched)
+        std::mem::take(&mut self.dirty)
     }
 
-    /// The most frontends times backends that a service may have, as of [`take_touched`](Self::take_touched). It is lower
+    /// The most frontends times backends that a service may have, as of [`take_dirty`](Self::take_dirty). It is lower
     /// than [the usual limit](crate::limits::PATHS_PER_SERVICE) while all services together ask for too many.
     pub fn paths_per_service(&self) -> usize {
         self.path_budget.cap()
     }
 
-    /// The frontends whose claims have changed since [`take_touched`](Self::take_touched).
-    pub fn reclaimed(&self) -> impl Iterator<Item = &Frontend> {
-        self.touched.frontends.iter()
+    /// The frontends whose claims have changed since [`take_dirty`](Self::take_dirty).
+    pub fn dirty_frontends(&self) -> impl Iterator<Item = &Frontend> {
+        self.dirty.frontends.iter()
     }
 
     pub fn network(&self) -> Option<&Network> {
@@ -234,7 +234,7 @@ impl Cluster {
         }
         for &subnet in old.iter().chain(&node).flat_map(|node| &node.subnets) {
             let rivals = self.subnet_owners.claims(subnet).map(|(_, rival)| rival.clone());
-            self.touched.nodes.extend(rivals);
+            self.dirty.nodes.extend(rivals);
         }
         for (version, is_new) in [(&old, false), (&node, true)] {
             let Some((number, created)) = version.as_ref().and_then(|it| Some((it.number()?, it.created)))
@@ -246,7 +246,7 @@ impl Cluster {
             } else {
                 self.number_owners.release(&number, &(created, name.clone()));
             }
-            self.touched
+            self.dirty
                 .nodes
                 .extend(self.number_owners.claims(&number).iter().map(|(_, rival)| rival.clone()));
         }
@@ -254,11 +254,11 @@ impl Cluster {
         if had != has {
             for (port, (address, _)) in self.shadowing.all() {
                 if had.contains(address) != has.contains(address) {
-                    self.touched.frontends.insert(Frontend { address: *address, ..*port });
+                    self.dirty.frontends.insert(Frontend { address: *address, ..*port });
                 }
             }
         }
-        self.touched.nodes.insert(name.clone());
+        self.dirty.nodes.insert(name.clone());
         self.nodes.extend(node.map(|node| (name, node)));
     }
 
@@ -266,18 +266,18 @@ impl Cluster {
         let old = self.services.remove(&name);
         for (frontend, claim) in old.iter().flat_map(|old| claims_of(&name, old)) {
             self.frontend_owners.release(&frontend, &claim);
-            self.touched.frontends.insert(frontend);
+            self.dirty.frontends.insert(frontend);
         }
         for (frontend, claim) in service.iter().flat_map(|new| claims_of(&name, new)) {
             self.frontend_owners.claim(frontend, claim);
-            self.touched.frontends.insert(frontend);
+            self.dirty.frontends.insert(frontend);
         }
         for (version, is_new) in [(&old, false), (&service, true)] {
             for port in version.iter().flat_map(|version| &version.ports) {
                 self.index_shadowing(&name, port, is_new);
             }
         }
-        self.touched_services.insert(name.clone());
+        self.dirty_services.insert(name.clone());
         self.services.extend(service.map(|service| (name, service)));
     }
 
@@ -286,7 +286,7 @@ impl Cluster {
         let (frontend, everywhere) = (port.frontend, port.frontend.at_any_address());
         if frontend.is_any_address() {
             let overlapping = self.shadowing.claims(&frontend).iter();
-            self.touched.frontends.extend(overlapping.map(|&(address, _)| Frontend { address, ..frontend }));
+            self.dirty.frontends.extend(overlapping.map(|&(address, _)| Frontend { address, ..frontend }));
         } else if may_shadow(service, port) {
             let claim = (frontend.address, service.clone());
             if is_gained {
@@ -302,11 +302,11 @@ impl Cluster {
             if self.groups_of.get_mut(&service).is_some_and(|ids| ids.remove(&id) && ids.is_empty()) {
                 self.groups_of.remove(&service);
             }
-            self.touched_services.insert(service);
+            self.dirty_services.insert(service);
         }
         for service in group.iter().flat_map(|new| &new.services) {
             self.groups_of.entry(service.clone()).or_default().insert(id.clone());
-            self.touched_services.insert(service.clone());
+            self.dirty_services.insert(service.clone());
         }
         self.groups.extend(group.map(|group| (id, group)));
     }
@@ -326,7 +326,7 @@ fn may_shadow(service: &ServiceName, port: &Port) -> bool {
 
 /// As in a Kubernetes Service's `externalIPs`.
 fn is_external_address(port: &Port) -> bool {
-    port.origin == Origin::Typed && port.scope == Scope::Virtual
+    port.origin == Origin::UserSpecified && port.scope == Scope::Virtual
 }
 
 fn addresses_of(node: &Node) -> impl Iterator<Item = IpAddr> {

@@ -5,6 +5,7 @@
 
 mod address;
 mod backend;
+mod capabilities;
 mod check;
 mod cluster;
 mod fixed_backend;
@@ -30,20 +31,21 @@ mod written;
 
 pub use address::{Family, Subnet, overlap, unspecified};
 pub use backend::{Backend, BackendGroup, BackendState, Hints, Weight};
+pub use capabilities::Capabilities;
 pub use check::Check;
-pub use cluster::{Change, Cluster, Touched};
+pub use cluster::{Change, Cluster, Dirty};
 pub use fixed_backend::FixedBackend;
 pub use frontend::{Frontend, Protocol};
 pub use input_filter::{FlowMatch, InputFilter, InterfaceName};
-pub use name::{GroupId, NodeName, ServiceName, WorkloadId, check_name, short_id};
-pub use network::{AGENT_PORT, Charge, DNS_PORT, DOMAIN, HINT_PORT, MESH_PORT, Network, SERVER_PORT, Vxlan};
+pub use name::{GroupId, NodeName, RecordKey, ServiceKind, ServiceName, WorkloadId, check_name, short_id};
+pub use network::{AGENT_PORT, DNS_PORT, DOMAIN, HINT_PORT, MESH_PORT, Network, SERVER_PORT, Vxlan};
 pub use node::{Node, NodeNumber};
 pub use owners::Timestamp;
 pub use ports::{PortMapping, PortRange, Published};
 pub use problem::{Invalid, Problem, Severity, Subject};
 pub use repairs::{Repaired, Repairs};
 pub use restriction::common_ranges;
-pub use service::{Conceal, Locality, Origin, Port, Scope, Service, Target};
+pub use service::{Locality, Masquerade, Origin, Port, Scope, Service, Target};
 pub use spec::{Affinity, ClientIp, Part, ServiceSpec};
 pub use usage::Usage;
 pub use workload::{Health, HostPort, Workload};

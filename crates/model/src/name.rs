@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::{Invalid, words::quoted};
 
@@ -32,7 +32,10 @@ macro_rules! name {
 }
 
 name!(NodeName);
-name!(ServiceName);
+name!(
+    /// The key or path of a record in a store or an API server.
+    RecordKey
+);
 name!(
     /// Names a [`BackendGroup`](crate::BackendGroup).
     GroupId
@@ -44,37 +47,89 @@ name!(
 
 impl WorkloadId {
     /// What its runtime calls the container, or Docker the endpoint.
-    pub fn holder(&self) -> &str {
+    pub fn container_id(&self) -> &str {
         self.0.split(':').next().unwrap_or_default()
     }
 }
 
+/// The name of a service, with what the service stands for. It is stored and sent as its text alone.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ServiceName {
+    text: Arc<str>,
+    kind: ServiceKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum ServiceKind {
+    /// A service of the cluster's source.
+    Declared,
+    /// The host ports of one workload, which only the workload's own node knows of.
+    HostPorts,
+    /// The cluster's name servers.
+    NameServers,
+}
+
+// Users cannot give a service either of these names, because `check_name` refuses a slash.
+const HOST_PORTS_PREFIX: &str = "host-ports/";
+const NAME_SERVERS: &str = "selvedge/dns";
+
 impl ServiceName {
-    const OF_HOST_PORTS: &str = "host-ports/";
+    pub fn new(name: impl Into<Arc<str>>) -> Self {
+        Self { text: name.into(), kind: ServiceKind::Declared }
+    }
 
-    /// Of the service that leads to the cluster's name servers. No user can choose such a name.
     pub fn of_name_servers() -> Self {
-        Self::new("selvedge/dns")
+        Self { text: NAME_SERVERS.into(), kind: ServiceKind::NameServers }
     }
 
-    /// Of the service that stands for a workload's host ports. No user can choose such a name.
     pub fn of_host_ports(workload: &WorkloadId) -> Self {
-        Self::new(format!("{}{workload}", Self::OF_HOST_PORTS))
+        Self { text: format!("{HOST_PORTS_PREFIX}{workload}").into(), kind: ServiceKind::HostPorts }
     }
 
-    /// `service "web"`, or the workload whose host ports it stands for.
-    pub fn described(&self) -> String {
-        self.workload()
-            .map_or_else(|| format!("service {:?}", self.as_str()), |id| format!("workload {id:?}"))
+    pub fn as_str(&self) -> &str {
+        &self.text
+    }
+
+    pub fn kind(&self) -> ServiceKind {
+        self.kind
     }
 
     pub fn is_of_host_ports(&self) -> bool {
-        self.workload().is_some()
+        self.kind == ServiceKind::HostPorts
     }
 
-    /// Only a workload's id has a colon.
-    fn workload(&self) -> Option<&str> {
-        self.0.strip_prefix(Self::OF_HOST_PORTS).filter(|id| id.contains(':'))
+    /// For messages: `service "web"`, or `workload "ID"` for a workload's host ports.
+    pub fn described(&self) -> String {
+        match self.kind {
+            ServiceKind::HostPorts => format!("workload {:?}", &self.text[HOST_PORTS_PREFIX.len()..]),
+            ServiceKind::Declared | ServiceKind::NameServers => format!("service {:?}", self.as_str()),
+        }
+    }
+}
+
+impl fmt::Display for ServiceName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.text)
+    }
+}
+
+impl Serialize for ServiceName {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&self.text)
+    }
+}
+
+/// The only place that recovers the kind from the text.
+impl<'de> Deserialize<'de> for ServiceName {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = Arc::<str>::deserialize(deserializer)?;
+        let kind = match text.strip_prefix(HOST_PORTS_PREFIX) {
+            // A workload's id has a colon, and a Kubernetes Service in the namespace `host-ports` has none.
+            Some(id) if id.contains(':') => ServiceKind::HostPorts,
+            _ if &*text == NAME_SERVERS => ServiceKind::NameServers,
+            _ => ServiceKind::Declared,
+        };
+        Ok(Self { text, kind })
     }
 }
 
@@ -97,4 +152,26 @@ pub fn check_name(kind: &str, name: &str) -> Result<(), Invalid> {
         return Ok(());
     };
     Err(Invalid(format!("{kind} name {} {fault}", quoted(name))))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde::de::value::{Error, StrDeserializer};
+
+    use super::*;
+
+    #[test]
+    fn a_service_name_keeps_its_kind_when_read_back() {
+        for name in [
+            ServiceName::new("web"),
+            ServiceName::new("host-ports/web"),
+            ServiceName::of_host_ports(&WorkloadId::new("c0ffee:eth0")),
+            ServiceName::of_name_servers(),
+        ] {
+            assert_eq!(
+                ServiceName::deserialize(StrDeserializer::<Error>::new(name.as_str())),
+                Ok(name.clone())
+            );
+        }
+    }
 }

@@ -7,7 +7,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Family, Invalid, Protocol, Subnet, overlap};
+use crate::{Capabilities, Family, Invalid, Protocol, Subnet, overlap};
 
 /// Where a server listens unless told otherwise.
 pub const SERVER_PORT: u16 = 7470;
@@ -31,6 +31,12 @@ pub struct Vxlan {
 }
 
 impl Vxlan {
+    /// The bytes that the outer IP, UDP and VXLAN headers and the inner Ethernet header add to a packet.
+    pub fn overhead(self, underlay: Family) -> u32 {
+        let outer_ip = if underlay == Family::V4 { 20 } else { 40 };
+        outer_ip + 8 + 8 + 14
+    }
+
     pub fn check(self) -> Result<(), Invalid> {
         let is_valid = self.port != 0 && (1..1 << 24).contains(&self.vni);
         let why = "the VXLAN port must not be 0, and the VNI must be from 1 to 16777215";
@@ -45,42 +51,8 @@ impl Default for Vxlan {
     }
 }
 
-/// How much of a cluster's network is in Selvedge's hands.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Charge {
-    /// It gives out the addresses, and nothing else routes them.
-    #[default]
-    Whole,
-    /// Another system gives out the addresses, and other software may route them too.
-    Shared,
-    /// Another network carries the workloads.
-    Services,
-    /// Another system has the workloads, and a routing mesh of its own. Ours serves the published ports ahead of that,
-    /// over an overlay that joins only the nodes.
-    Ingress,
-    /// The namespace is another system's balancer, and we come ahead of it. A frontend with port 0 is for every port
-    /// of its address, and connections keep theirs.
-    Balancer,
-}
-
-impl Charge {
-    /// Whether nobody else has a claim to the cluster's ranges.
-    pub fn is_closed(self) -> bool {
-        matches!(self, Self::Whole | Self::Ingress)
-    }
-
-    /// Whether new connections go back to the other system when the agent falls silent.
-    pub fn is_leased(self) -> bool {
-        matches!(self, Self::Ingress | Self::Balancer)
-    }
-    fn is_whole(&self) -> bool {
-        *self == Self::Whole
-    }
-}
-
-/// No two ranges of one kind overlap. With a [whole](Charge::Whole) charge there is one of each kind for each
-/// family, IPv4 first. Otherwise there may be any number, and none if they are not known.
+/// No two ranges of one kind overlap. Unless Selvedge [allocates the addresses](Capabilities::allocates_addresses),
+/// there may be any number of ranges, and none if they are not known.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Network {
     /// What nodes' subnets are cut from.
@@ -88,8 +60,9 @@ pub struct Network {
     /// What services' virtual addresses are taken from.
     pub services: Vec<Subnet>,
     pub vxlan: Vxlan,
-    #[serde(default, skip_serializing_if = "Charge::is_whole")]
-    pub charge: Charge,
+    /// Neither stored nor sent. A source that needs other capabilities than the default sets them itself.
+    #[serde(skip)]
+    pub capabilities: Capabilities,
 }
 
 impl Network {
@@ -104,7 +77,7 @@ impl Network {
 
     /// One for each family, at the address of the service range that no service can have.
     pub fn name_servers(&self) -> impl Iterator<Item = IpAddr> + '_ {
-        self.services.iter().filter(|_| self.charge.is_whole()).map(|range| range.gateway())
+        self.services.iter().filter(|_| self.capabilities.name_servers).map(|range| range.gateway())
     }
 
     /// The length of a node's subnet.
@@ -116,7 +89,7 @@ impl Network {
     }
 
     /// What Selvedge itself uses a port of the node for, if anything.
-    pub fn own_use(&self, protocol: Protocol, port: u16) -> Option<&'static str> {
+    pub fn reserved_for(&self, protocol: Protocol, port: u16) -> Option<&'static str> {
         match (protocol, port) {
             (Protocol::Tcp | Protocol::Sctp, SERVER_PORT) => Some("server"),
             (Protocol::Tcp | Protocol::Udp, AGENT_PORT) => Some("agent"),
@@ -154,7 +127,9 @@ impl Network {
     pub fn check_published_at(&self, address: IpAddr) -> Result<(), Invalid> {
         let why = if address == Ipv6Addr::LOCALHOST {
             "the kernel cannot forward from ::1; publish on 127.0.0.1".into()
-        } else if self.charge.is_whole() && !self.families().any(|family| family == Family::of(address)) {
+        } else if self.capabilities.allocates_addresses
+            && !self.families().any(|family| family == Family::of(address))
+        {
             format!("the cluster has no {}", Family::of(address))
         } else if let Some((kind, range)) = self.ranges().find(|(_, range)| range.contains(address)) {
             format!("{address} is in the {kind} range {range}; use an address of a node")

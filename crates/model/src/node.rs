@@ -23,8 +23,8 @@ pub struct Node {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub zone: Option<Arc<str>>,
     /// Whether it has yet to say that it runs the overlay. Another network may carry its workloads until then.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub awaited: bool,
+    #[serde(rename = "awaited", default, skip_serializing_if = "std::ops::Not::not")]
+    pub overlay_pending: bool,
     /// The other addresses that it may call from.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub aliases: Vec<IpAddr>,
@@ -48,8 +48,17 @@ impl NodeNumber {
 
 impl Node {
     pub fn new(created: Timestamp, subnets: Vec<Subnet>, address: IpAddr, mtu: u32) -> Self {
-        let (direct, zone, awaited, aliases, attached) = Default::default();
-        Self { created, subnets, address, mtu, direct, zone, awaited, aliases, attached }
+        Self {
+            created,
+            subnets,
+            address,
+            mtu,
+            direct: None,
+            zone: None,
+            overlay_pending: false,
+            aliases: Vec::new(),
+            attached: Vec::new(),
+        }
     }
 
     /// The last bits of its first subnet's prefix.

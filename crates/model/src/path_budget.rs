@@ -111,15 +111,15 @@ mod tests {
         add(&mut cluster, 1, "80", [999, 1000]);
         (2..10).for_each(|number| add(&mut cluster, number, "1-1000", [1000, 1000]));
         (10..12).for_each(|number| add(&mut cluster, number, "1-1000", [999, 1000]));
-        cluster.take_touched();
+        cluster.take_dirty();
         assert_eq!(cluster.paths_per_service(), limits::PATHS_PER_SERVICE);
 
         add(&mut cluster, 12, "1-1000", [999, 1000]);
-        assert_eq!(cluster.take_touched().frontends.len(), 3000, "only the three large ones are replanned");
+        assert_eq!(cluster.take_dirty().frontends.len(), 3000, "only the three large ones are replanned");
         assert_eq!(cluster.paths_per_service(), limits::PATHS_PER_SERVICE / 2);
 
         cluster.apply(Change::Service(ServiceName::new("s10"), None));
-        assert_eq!(cluster.take_touched().frontends.len(), 3000);
+        assert_eq!(cluster.take_dirty().frontends.len(), 3000);
         assert_eq!(cluster.paths_per_service(), limits::PATHS_PER_SERVICE);
     }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{NodeName, ServiceName};
+use crate::{NodeName, RecordKey, ServiceName};
 
 /// Why a value cannot be used, in words for the person who wrote it.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -17,7 +17,7 @@ pub enum Subject {
     Node(NodeName),
     Service(ServiceName),
     /// A stored record that could not be read, by its key.
-    Record(String),
+    Record(RecordKey),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -51,7 +51,7 @@ impl fmt::Display for Problem {
         let subject = match &self.subject {
             Subject::Node(name) => format!("node {:?}", name.as_str()),
             Subject::Service(name) => name.described(),
-            Subject::Record(key) => format!("record {key:?}"),
+            Subject::Record(key) => format!("record {:?}", key.as_str()),
         };
         write!(f, "{subject}: {}", self.message)
     }

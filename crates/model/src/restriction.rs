@@ -155,7 +155,7 @@ mod tests {
     use proptest::{collection::vec, option, prelude::*, sample::select};
 
     use super::*;
-    use crate::{Charge, Vxlan};
+    use crate::{Capabilities, Vxlan};
 
     fn network() -> Network {
         let ranges = |texts: [&str; 2]| texts.map(|text| text.parse().unwrap()).into();
@@ -163,7 +163,7 @@ mod tests {
             workloads: ranges(["10.32.0.0/12", "fd00:1::/48"]),
             services: ranges(["10.48.0.0/16", "fd00:2::/108"]),
             vxlan: Vxlan::default(),
-            charge: Charge::Whole,
+            capabilities: Capabilities::default(),
         }
     }
 

@@ -27,15 +27,15 @@ pub struct Port {
     pub sources: Option<Arc<[Subnet]>>,
     /// How long after its last connection a client is still sent to the same backend.
     pub affinity: Option<Duration>,
-    pub conceal: Conceal,
+    pub masquerade: Masquerade,
     /// Whether a client that is not concealed keeps its address on the way to another node too.
-    pub preserves: bool,
+    pub preserves_client_ip: bool,
 }
 
 impl Port {
     /// A port that balances over the whole cluster and lets everyone in.
     pub fn new(frontend: Frontend, origin: Origin, scope: Scope, target: Target) -> Self {
-        let (inside, outside, conceal, preserves) = Default::default();
+        let (inside, outside, masquerade, preserves_client_ip) = Default::default();
         Self {
             frontend,
             origin,
@@ -45,8 +45,8 @@ impl Port {
             outside,
             sources: None,
             affinity: None,
-            conceal,
-            preserves,
+            masquerade,
+            preserves_client_ip,
         }
     }
 }
@@ -55,7 +55,7 @@ impl Port {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Origin {
     Allocated,
-    Typed,
+    UserSpecified,
     /// By a container's labels. It never takes a part of a port that another owner has at all addresses.
     Labelled,
 }
@@ -79,13 +79,13 @@ pub enum Scope {
 
 /// The clients that backends see by an address of the node, even where the way back does not call for that.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Conceal {
+pub enum Masquerade {
     #[default]
     Nobody,
     /// The node itself, which may be calling from the very address of the service.
     Host,
     /// All but workloads.
-    Strangers,
+    NonWorkloads,
     Everybody,
 }
 

@@ -126,8 +126,8 @@ impl ServiceSpec {
         let sources = self.source_ranges.as_deref().map(Arc::from);
         ports.extend(self.published(&families).map(|(_, frontend, target)| Port {
             sources: sources.clone(),
-            preserves: self.client_ip == ClientIp::Preserve,
-            ..port(frontend, Origin::Typed, scope, target)
+            preserves_client_ip: self.client_ip == ClientIp::Preserve,
+            ..port(frontend, Origin::UserSpecified, scope, target)
         }));
         Service { created, ports }
     }
@@ -265,7 +265,7 @@ impl ServiceSpec {
         let mut seen = HashMap::new();
         for (index, frontend, _) in self.published(families) {
             let refuse = |why| Err((Part::Port(index), why));
-            if let Some(user) = network.own_use(frontend.protocol, frontend.port) {
+            if let Some(user) = network.reserved_for(frontend.protocol, frontend.port) {
                 return refuse(format!("{frontend} cannot be published: Selvedge's {user} uses it"));
             }
             if let Some(first) = seen.insert(frontend, index) {

@@ -43,11 +43,13 @@ pub struct Workload {
 #[serde(rename_all = "snake_case")]
 pub enum Health {
     #[default]
-    Well,
+    #[serde(rename = "well")]
+    Healthy,
     /// It is well, and was told to end.
     Stopping,
     /// It does not run, is paused, or does not pass its runtime's check.
-    Unwell,
+    #[serde(rename = "unwell")]
+    Unhealthy,
 }
 
 /// A port of one node that leads to one of its workloads.
@@ -78,7 +80,7 @@ impl Workload {
     /// Its state in one of its services, or the worst that it has in any.
     pub fn state(&self, service: Option<&ServiceName>, is_drained: bool) -> BackendState {
         let fails = service.map_or(!self.failing.is_empty(), |service| self.failing.contains(service));
-        if fails || self.health == Health::Unwell {
+        if fails || self.health == Health::Unhealthy {
             BackendState::Down
         } else if is_drained || self.health == Health::Stopping {
             BackendState::Draining
@@ -114,8 +116,9 @@ impl Workload {
     pub fn host_port_service(&self) -> Option<Service> {
         let claims = |host_port: &HostPort| {
             let (scope, target) = (Scope::Published { take_over: self.ports_are_held }, host_port.target);
-            (host_port.frontends(self.addresses.iter().copied().map(Family::of)))
-                .map(move |frontend| Port::new(frontend, Origin::Typed, scope, Target::Number(target)))
+            (host_port.frontends(self.addresses.iter().copied().map(Family::of))).map(move |frontend| {
+                Port::new(frontend, Origin::UserSpecified, scope, Target::Number(target))
+            })
         };
         let ports: Vec<_> = self.host_ports.iter().flat_map(claims).collect();
         (!ports.is_empty()).then_some(Service { created: Timestamp::default(), ports })

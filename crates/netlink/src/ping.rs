@@ -11,12 +11,12 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::{Domain, Protocol, Socket, Type};
 
 const ROUNDS: usize = 3;
-const PATIENCE: Duration = Duration::from_millis(400);
+const TIMEOUT: Duration = Duration::from_millis(400);
 /// An echo's header, and then the survey's tag and the target's number.
 const SMALL: usize = 8 + 8 + 4;
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Echoes {
+pub struct PingResult {
     /// The shortest time in which a small one came back.
     pub round_trip: Option<Duration>,
     /// Whether one of the path's whole MTU did.
@@ -24,8 +24,8 @@ pub struct Echoes {
 }
 
 /// Each address comes with its path's MTU. It takes little more than a second, however many do not answer.
-pub fn survey(targets: &[(IpAddr, u32)]) -> io::Result<Vec<Echoes>> {
-    let mut echoes = vec![Echoes::default(); targets.len()];
+pub fn ping_all(targets: &[(IpAddr, u32)]) -> io::Result<Vec<PingResult>> {
+    let mut echoes = vec![PingResult::default(); targets.len()];
     for is_v4 in [true, false].into_iter().filter(|&is_v4| targets.iter().any(|it| it.0.is_ipv4() == is_v4)) {
         let mut pinger = Pinger::open(is_v4, &mut echoes)?;
         for _ in 0..ROUNDS {
@@ -52,14 +52,14 @@ struct Pinger<'a> {
     is_v4: bool,
     /// Tells our echoes from other programs'.
     tag: u64,
-    echoes: &'a mut [Echoes],
+    echoes: &'a mut [PingResult],
     /// When each target's small echo was sent, until it is back.
     sent: Vec<Option<Instant>>,
     awaited: usize,
 }
 
 impl<'a> Pinger<'a> {
-    fn open(is_v4: bool, echoes: &'a mut [Echoes]) -> io::Result<Self> {
+    fn open(is_v4: bool, echoes: &'a mut [PingResult]) -> io::Result<Self> {
         let (domain, protocol, level, option) = if is_v4 {
             (Domain::IPV4, Protocol::ICMPV4, libc::IPPROTO_IP, libc::IP_MTU_DISCOVER)
         } else {
@@ -103,7 +103,7 @@ impl<'a> Pinger<'a> {
     }
 
     fn wait(&mut self) {
-        let end = Instant::now() + PATIENCE;
+        let end = Instant::now() + TIMEOUT;
         while let Some(left) = end.checked_duration_since(Instant::now()).filter(|_| self.awaited > 0) {
             _ = poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Timespec::try_from(left).ok().as_ref());
             self.take_in();

@@ -19,12 +19,12 @@ pub fn get(name: &str) -> io::Result<i64> {
 
 /// A setting that is read again and again. Its file stays open, because finding it costs far more than reading it.
 #[derive(Debug)]
-pub struct Gauge {
+pub struct Reader {
     name: String,
     file: Option<File>,
 }
 
-impl Gauge {
+impl Reader {
     pub fn new(name: String) -> Self {
         Self { name, file: None }
     }

@@ -3,12 +3,12 @@
 use std::net::{IpAddr, SocketAddr};
 
 use selvedge_model::{
-    Backend, BackendState, Conceal, Family, Frontend, Locality, NodeName, Port, Protocol, ServiceName,
+    Backend, BackendState, Family, Frontend, Locality, Masquerade, NodeName, Port, Protocol, ServiceName,
     Subject, Target,
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{Dispatch, Local, Peer, Planner, Rotation};
+use crate::{BackendPool, FrontendPlan, Local, Peer, Planner, View};
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Query {
@@ -31,7 +31,8 @@ pub struct Explanation {
     pub node: NodeName,
     pub owner: Option<Owner>,
     /// Why the connection is not balanced, if it is not.
-    pub obstacle: Option<String>,
+    #[serde(rename = "obstacle")]
+    pub not_balanced_reason: Option<String>,
     /// Whether that is a restriction, which holds whoever serves the port.
     #[serde(skip)]
     pub is_restricted: bool,
@@ -61,144 +62,153 @@ pub struct Candidate {
     /// Of new connections. 0 if it is out.
     pub shares: u16,
     /// Why it is out, or in although it seems that it should not be.
-    pub why: Option<String>,
-    pub seen: Seen,
+    #[serde(rename = "why")]
+    pub reason: Option<String>,
+    #[serde(rename = "seen")]
+    pub source: SourceAddress,
 }
 
 /// The source address that a backend sees.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Seen {
+pub enum SourceAddress {
     Address(IpAddr),
     /// That of the link by which the packet leaves the node.
-    OfLink,
+    #[serde(rename = "of_link")]
+    OutgoingLink,
 }
 
-impl Planner {
-    /// `down` gives the backends of a service that its source keeps from the model.
-    pub fn explain(&self, query: Query, down: impl FnOnce(&ServiceName) -> Vec<Backend>) -> Explanation {
-        let (plan, client) = (self.plan(), query.client);
-        let is_inside = client.is_own || plan.workloads().any(|range| range.contains(client.address));
-        let (owner, obstacle, backends, problems) = Default::default();
-        let mut explanation = Explanation {
-            node: self.node().clone(),
-            owner,
-            obstacle,
-            is_restricted: false,
-            is_inside,
-            backends,
-            problems,
-        };
-        let Some(local) = &plan.local else {
-            return Explanation {
-                obstacle: Some("this node has no part in a cluster; see `selvedge status`".into()),
-                ..explanation
-            };
-        };
-        let port = if local.network.charge == selvedge_model::Charge::Balancer { 0 } else { query.to.port() };
-        let exact = Frontend { address: query.to.ip(), protocol: query.protocol, port };
-        // A workload's call to a port with source ranges on another node is judged and served by its own node.
-        let is_for_peer = is_inside
-            && !client.is_own
-            && plan.peers.values().flat_map(Peer::addresses).any(|address| address == exact.address);
-        let is_restricted = |frontend| plan.frontends.get(&frontend).map(|planned| planned.sources.is_some());
-        let is_here = query.to_is_own
-            || is_for_peer && is_restricted(exact).or(is_restricted(exact.at_any_address())) == Some(true);
-        let frontends = [Some(exact), is_here.then(|| exact.at_any_address())].into_iter().flatten();
-        let claimants = frontends.clone().flat_map(|it| {
-            Vec::from_iter(self.cluster().claims(&it).map(|(name, ..)| Subject::Service(name.clone())))
-        });
-        let claimants = Vec::from_iter(claimants);
-        explanation.problems = self
-            .problems()
-            .into_iter()
-            .filter(|it| claimants.contains(&it.subject))
-            .map(ToString::to_string)
-            .collect();
+/// `down` gives the backends of a service that its source keeps from the model.
+pub fn explain(
+    planner: &Planner,
+    query: Query,
+    down: impl FnOnce(&ServiceName) -> Vec<Backend>,
+) -> Explanation {
+    let (plan, client) = (planner.plan(), query.client);
+    let is_inside = client.is_own || plan.workloads().any(|range| range.contains(client.address));
 
-        let mut planned = frontends.filter_map(|frontend| Some((frontend, plan.frontends.get(&frontend)?)));
-        let Some((frontend, dispatch)) = planned.find(|(_, dispatch)| is_here || !dispatch.published) else {
-            return Explanation { obstacle: Some(self.why_unserved(exact, query, local)), ..explanation };
+    let mut explanation = Explanation {
+        node: planner.node().clone(),
+        owner: None,
+        not_balanced_reason: None,
+        is_restricted: false,
+        is_inside,
+        backends: Vec::new(),
+        problems: Vec::new(),
+    };
+    let Some(local) = &plan.local else {
+        return Explanation {
+            not_balanced_reason: Some("this node has no part in a cluster; see `selvedge status`".into()),
+            ..explanation
         };
-        explanation.owner = Some(Owner {
-            service: dispatch.service.clone(),
-            frontend: SocketAddr::new(frontend.address, frontend.port),
-            affinity_seconds: dispatch.affinity.map(|time| time.as_secs()),
-            is_split: !is_inside && dispatch.outside.is_some(),
-        });
-        let rotation = dispatch.rotation(is_inside);
-        if let Some((.., port)) = self.cluster().claims(&frontend).next().filter(|_| !dispatch.foreign) {
-            let view = View { planner: self, local, dispatch, port, rotation, client, is_inside };
-            explanation.backends = view.candidates(down(&dispatch.service));
-        }
-        explanation.is_restricted = dispatch.closed || !dispatch.lets_in(client.address);
-        let is_virtual = local.network.ranges().any(|(_, range)| range.contains(exact.address));
-        explanation.obstacle = match () {
-            () if !is_inside && is_virtual && local.network.charge.is_closed() => Some(
-                "only workloads and nodes themselves reach a virtual address, so it is dropped; publish a port"
-                    .into(),
-            ),
-            () if dispatch.except.contains(&exact.address) => {
-                Some("at this address, the port is left to a process of the host".into())
-            }
-            () if exact.address.is_loopback() && exact.family() == Family::V6 => {
-                Some("::1 is refused, since its packets cannot leave the host".into())
-            }
-            () if dispatch.closed => Some("the port is closed at this address, so it is refused".into()),
-            () if !dispatch.lets_in(client.address) => {
-                Some(format!("{} is not in the service's source ranges, so it is dropped", client.address))
-            }
-            () if dispatch.foreign => Some("another program serves this address".into()),
-            () if rotation.members.is_empty() => Some("no backend is in rotation, so it is refused".into()),
-            () => None,
+    };
+    let port = local.network.capabilities.frontend_port(query.to.port());
+    let exact = Frontend { address: query.to.ip(), protocol: query.protocol, port };
+    // A workload's call to a port with source ranges on another node is judged and served by its own node.
+    let is_for_peer = is_inside
+        && !client.is_own
+        && plan.peers.values().flat_map(Peer::addresses).any(|address| address == exact.address);
+    let is_restricted = |frontend| plan.frontends.get(&frontend).map(|planned| planned.sources.is_some());
+    let is_here = query.to_is_own
+        || is_for_peer && is_restricted(exact).or(is_restricted(exact.at_any_address())) == Some(true);
+    let frontends = [Some(exact), is_here.then(|| exact.at_any_address())].into_iter().flatten();
+    let claimants = frontends.clone().flat_map(|it| {
+        Vec::from_iter(planner.cluster().claims(&it).map(|(name, ..)| Subject::Service(name.clone())))
+    });
+    let claimants = Vec::from_iter(claimants);
+    explanation.problems = planner
+        .problems()
+        .into_iter()
+        .filter(|it| claimants.contains(&it.subject))
+        .map(ToString::to_string)
+        .collect();
+
+    let mut planned = frontends.filter_map(|frontend| Some((frontend, plan.frontends.get(&frontend)?)));
+    let Some((frontend, frontend_plan)) =
+        planned.find(|(_, frontend_plan)| is_here || !frontend_plan.published)
+    else {
+        return Explanation {
+            not_balanced_reason: Some(unserved_reason(planner, exact, query, local)),
+            ..explanation
         };
-        explanation
+    };
+    explanation.owner = Some(Owner {
+        service: frontend_plan.service.clone(),
+        frontend: SocketAddr::new(frontend.address, frontend.port),
+        affinity_seconds: frontend_plan.affinity.map(|time| time.as_secs()),
+        is_split: !is_inside && frontend_plan.outside.is_some(),
+    });
+    let pool = frontend_plan.pool(if is_inside { View::Inside } else { View::Outside });
+    if let Some((.., port)) = planner.cluster().claims(&frontend).next().filter(|_| !frontend_plan.foreign) {
+        let trace = Trace { planner, local, frontend_plan, port, pool, client, is_inside };
+        explanation.backends = trace.candidates(down(&frontend_plan.service));
     }
-
-    fn why_unserved(&self, asked: Frontend, query: Query, local: &Local) -> String {
-        let (cluster, planned) = (self.cluster(), &self.plan().frontends);
-        let claims = |frontend| cluster.claims(&frontend).next().map(|(name, ..)| name.described());
-        let mut beside = Vec::from_iter(
-            planned.iter().filter(|(it, _)| it.address == asked.address && !it.is_any_address()),
-        );
-        beside.sort_by_key(|(frontend, _)| **frontend);
-        if let Some(owner) = claims(asked).or_else(|| claims(asked.at_any_address())) {
-            let is_elsewhere =
-                !query.to_is_own && [asked, asked.at_any_address()].iter().any(|it| planned.contains_key(it));
-            let why = if is_elsewhere {
-                format!("{} is not an address of this node; trace it where it is", asked.address)
-            } else {
-                "this node cannot serve it".into()
-            };
-            format!("{owner} has that port, but {why}")
-        } else if let Some((_, dispatch)) = beside.first() {
-            let ports =
-                Vec::from_iter(beside.iter().take(8).map(|(it, _)| format!("{}/{}", it.port, it.protocol)));
-            format!(
-                "{} has this address, but only the ports {}",
-                dispatch.service.described(),
-                ports.join(", ")
-            )
-        } else if local.network.services.iter().any(|range| range.contains(asked.address)) {
-            "no service has this address, so it is refused".into()
-        } else {
-            "no service has this port at this address, so Selvedge leaves it alone".into()
+    explanation.is_restricted = frontend_plan.closed || !frontend_plan.allows_client(client.address);
+    let is_virtual = local.network.ranges().any(|(_, range)| range.contains(exact.address));
+    explanation.not_balanced_reason = match () {
+        () if !is_inside && is_virtual && local.network.capabilities.exclusive_ranges => Some(
+            "only workloads and nodes themselves reach a virtual address, so it is dropped; publish a port"
+                .into(),
+        ),
+        () if frontend_plan.except.contains(&exact.address) => {
+            Some("at this address, the port is left to a process of the host".into())
         }
+        () if exact.address.is_loopback() && exact.family() == Family::V6 => {
+            Some("::1 is refused, since its packets cannot leave the host".into())
+        }
+        () if frontend_plan.closed => Some("the port is closed at this address, so it is refused".into()),
+        () if !frontend_plan.allows_client(client.address) => {
+            Some(format!("{} is not in the service's source ranges, so it is dropped", client.address))
+        }
+        () if frontend_plan.foreign => Some("another program serves this address".into()),
+        () if pool.members.is_empty() => Some("no backend is in rotation, so it is refused".into()),
+        () => None,
+    };
+    explanation
+}
+
+fn unserved_reason(planner: &Planner, asked: Frontend, query: Query, local: &Local) -> String {
+    let (cluster, planned) = (planner.cluster(), &planner.plan().frontends);
+    let claims = |frontend| cluster.claims(&frontend).next().map(|(name, ..)| name.described());
+    let mut beside =
+        Vec::from_iter(planned.iter().filter(|(it, _)| it.address == asked.address && !it.is_any_address()));
+    beside.sort_by_key(|(frontend, _)| **frontend);
+    if let Some(owner) = claims(asked).or_else(|| claims(asked.at_any_address())) {
+        let is_elsewhere =
+            !query.to_is_own && [asked, asked.at_any_address()].iter().any(|it| planned.contains_key(it));
+        let reason = if is_elsewhere {
+            format!("{} is not an address of this node; trace it where it is", asked.address)
+        } else {
+            "this node cannot serve it".into()
+        };
+        format!("{owner} has that port, but {reason}")
+    } else if let Some((_, frontend_plan)) = beside.first() {
+        let ports =
+            Vec::from_iter(beside.iter().take(8).map(|(it, _)| format!("{}/{}", it.port, it.protocol)));
+        format!(
+            "{} has this address, but only the ports {}",
+            frontend_plan.service.described(),
+            ports.join(", ")
+        )
+    } else if local.network.services.iter().any(|range| range.contains(asked.address)) {
+        "no service has this address, so it is refused".into()
+    } else {
+        "no service has this port at this address, so Selvedge leaves it alone".into()
     }
 }
 
 /// One frontend, as one client meets it.
-struct View<'a> {
+struct Trace<'a> {
     planner: &'a Planner,
     local: &'a Local,
-    dispatch: &'a Dispatch,
+    frontend_plan: &'a FrontendPlan,
     port: &'a Port,
-    rotation: &'a Rotation,
+    pool: &'a BackendPool,
     client: Client,
     is_inside: bool,
 }
 
-impl View<'_> {
+impl Trace<'_> {
     fn candidates(&self, down: Vec<Backend>) -> Vec<Candidate> {
         let number = |group: Option<&selvedge_model::BackendGroup>| match &self.port.target {
             Target::Number(port) => Some(*port),
@@ -207,7 +217,7 @@ impl View<'_> {
         let known = self
             .planner
             .cluster()
-            .groups_of(&self.dispatch.service)
+            .groups_of(&self.frontend_plan.service)
             .flat_map(|group| group.backends.iter().map(move |it| (it, number(Some(group)))));
         let all = known
             .chain(down.iter().map(|it| (it, number(None))))
@@ -229,13 +239,13 @@ impl View<'_> {
         is_workload: &dyn Fn(IpAddr) -> bool,
     ) -> Candidate {
         let address = SocketAddr::new(backend.address, port.unwrap_or(0));
-        let members = &self.rotation.members;
+        let members = &self.pool.members;
         let shares =
             members.binary_search_by_key(&address, |it| it.address).map_or(0, |index| members[index].shares);
         let is_silent =
             backend.node.as_ref().is_some_and(|node| self.planner.cluster().unreachable().contains(node));
         let locality = if self.is_inside { self.port.inside } else { self.port.outside };
-        let why = match backend.state {
+        let reason = match backend.state {
             _ if shares > 0 && is_silent => Some("its node does not answer, but there is no other"),
             BackendState::Draining if shares > 0 => Some("no backend is ready"),
             _ if shares > 0 => None,
@@ -256,31 +266,32 @@ impl View<'_> {
             node,
             state: backend.state,
             shares,
-            why: why.map(Into::into),
-            seen: self.seen(backend.address, is_workload),
+            reason: reason.map(Into::into),
+            source: self.source(backend.address, is_workload),
         }
     }
 
     /// It follows the data plane's `return_path`, and tests hold the two against each other with real packets.
-    fn seen(&self, backend: IpAddr, is_workload: &dyn Fn(IpAddr) -> bool) -> Seen {
-        let (Client { address: client, is_own }, place) = (self.client, self.local.place.as_ref());
-        let subnet = place.and_then(|place| place.subnet(Family::of(backend)));
-        let replaced =
-            subnet.filter(|_| is_workload(backend)).map_or(Seen::OfLink, |own| Seen::Address(own.gateway()));
-        let is_concealed = match self.dispatch.conceal {
-            Conceal::Everybody => true,
-            Conceal::Strangers => !is_workload(client),
-            Conceal::Host => is_own && !is_workload(client),
-            Conceal::Nobody => false,
+    fn source(&self, backend: IpAddr, is_workload: &dyn Fn(IpAddr) -> bool) -> SourceAddress {
+        let (Client { address: client, is_own }, config) = (self.client, self.local.overlay.as_ref());
+        let subnet = config.and_then(|config| config.subnet(Family::of(backend)));
+        let replaced = subnet
+            .filter(|_| is_workload(backend))
+            .map_or(SourceAddress::OutgoingLink, |own| SourceAddress::Address(own.gateway()));
+        let is_concealed = match self.frontend_plan.masquerade {
+            Masquerade::Everybody => true,
+            Masquerade::NonWorkloads => !is_workload(client),
+            Masquerade::Host => is_own && !is_workload(client),
+            Masquerade::Nobody => false,
         };
-        let kept = Seen::Address(client);
-        let Some((place, here)) = place.zip(subnet) else {
+        let kept = SourceAddress::Address(client);
+        let Some((config, here)) = config.zip(subnet) else {
             return if is_concealed || client == backend { replaced } else { kept };
         };
         if is_concealed || client == backend || client.is_loopback() {
             return replaced;
         }
-        let is_attached = |address| place.attached.iter().any(|net| net.contains(address));
+        let is_attached = |address| config.attached.iter().any(|net| net.contains(address));
         let is_stranger = !is_own && !is_workload(client) && !is_attached(client);
         let mut peers = self.planner.plan().peers.values();
         let is_node = peers.clone().flat_map(Peer::addresses).any(|address| address == client);
@@ -288,7 +299,8 @@ impl View<'_> {
             peer.subnets.iter().any(|it| it.contains(backend))
                 && !(peer.direct && Family::of(peer.address) == Family::of(backend))
         });
-        let is_preserved = self.dispatch.preserves && place.has_number && !is_node && is_encapsulated;
+        let is_preserved =
+            self.frontend_plan.preserves_client_ip && config.has_node_number && !is_node && is_encapsulated;
         let stays = is_stranger && (is_attached(backend) || is_preserved)
             || here.contains(backend)
             || here.contains(client) && is_workload(backend);

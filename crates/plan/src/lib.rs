@@ -4,19 +4,19 @@
 //! changed. The plan is plain records that name no kernel mechanism, and it depends only on the present
 //! state: never on the order in which that arrived. Nothing here does I/O.
 
-mod dispatch;
+mod client_ip;
 mod explanation;
+mod frontend;
 mod listeners;
 mod overlay;
 mod planner;
-mod rotation;
+mod pool;
 mod source_ranges;
-mod unpreserved;
 
-pub use dispatch::Dispatch;
-pub use explanation::{Candidate, Client, Explanation, Owner, Query, Seen};
+pub use explanation::{Candidate, Client, Explanation, Owner, Query, SourceAddress, explain};
+pub use frontend::{FrontendPlan, View};
 pub use listeners::Listeners;
-pub use overlay::{Local, Peer, Place};
+pub use overlay::{Local, OverlayConfig, Peer};
 pub use planner::{Delta, Plan, Planner};
-pub use rotation::{MAX_SHARES, Member, Rotation};
+pub use pool::{BackendPool, MAX_SHARES, Member};
 pub use source_ranges::SourceRanges;

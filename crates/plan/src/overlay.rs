@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, sync::Arc};
 
-use selvedge_model::{Charge, Cluster, Family, Network, Node, NodeName, NodeNumber, Subnet};
+use selvedge_model::{Cluster, Family, Network, Node, NodeName, NodeNumber, Subnet};
 
 /// The least MTU that IPv6 works with.
 const IPV6_MIN_MTU: u32 = 1280;
@@ -16,7 +16,7 @@ pub struct Local {
     pub workloads: Vec<Subnet>,
     pub zone: Option<Arc<str>>,
     /// None if it only serves services.
-    pub place: Option<Place>,
+    pub overlay: Option<OverlayConfig>,
 }
 
 impl Local {
@@ -28,7 +28,7 @@ impl Local {
 
 /// In the overlay.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Place {
+pub struct OverlayConfig {
     /// One or one of each family, IPv4 first.
     pub subnets: Vec<Subnet>,
     /// On the underlay.
@@ -38,10 +38,10 @@ pub struct Place {
     /// See [`Node::attached`].
     pub attached: Vec<Subnet>,
     /// Whether other nodes can tell its connections from those of all others, and so send replies back to it.
-    pub has_number: bool,
+    pub has_node_number: bool,
 }
 
-impl Place {
+impl OverlayConfig {
     pub fn subnet(&self, family: Family) -> Option<Subnet> {
         self.subnets.iter().copied().find(|subnet| subnet.family() == family)
     }
@@ -56,8 +56,8 @@ pub struct Peer {
     pub direct: bool,
     /// The peer's overlay MTU, if it is less than this node's.
     pub mtu: Option<u32>,
-    /// See [`Node::awaited`].
-    pub awaited: bool,
+    /// See [`Node::overlay_pending`].
+    pub overlay_pending: bool,
     pub number: Option<NodeNumber>,
     pub aliases: Vec<IpAddr>,
 }
@@ -79,7 +79,7 @@ pub(crate) fn local(cluster: &Cluster, name: &NodeName) -> (Option<Local>, Optio
         return (None, Some("it is not a member of the cluster".into()));
     };
     let fault = check(cluster, network, name, node).err();
-    if fault.is_some() && network.charge != Charge::Shared {
+    if fault.is_some() && !network.capabilities.overlay_is_optional {
         return (None, fault);
     }
     let subnets = if fault.is_none() { node.subnets.clone() } else { Vec::new() };
@@ -90,7 +90,7 @@ pub(crate) fn local(cluster: &Cluster, name: &NodeName) -> (Option<Local>, Optio
         families.extend(families.is_empty().then(|| Family::of(node.address)));
     }
     // To refuse IPv6 clients at once, so that they fall back.
-    families.extend((network.charge == Charge::Ingress).then_some(Family::V6));
+    families.extend(network.capabilities.always_plans_ipv6.then_some(Family::V6));
     families.sort();
     families.dedup();
     let local = Local {
@@ -98,15 +98,13 @@ pub(crate) fn local(cluster: &Cluster, name: &NodeName) -> (Option<Local>, Optio
         families,
         workloads: if network.workloads.is_empty() { subnets.clone() } else { network.workloads.clone() },
         zone: node.zone.clone(),
-        place: (fault.is_none() && ![Charge::Services, Charge::Balancer].contains(&network.charge)).then(
-            || Place {
-                subnets,
-                address: node.address,
-                mtu: mtu(node),
-                attached: node.attached.clone(),
-                has_number: cluster.number_of(name).is_some(),
-            },
-        ),
+        overlay: (fault.is_none() && network.capabilities.overlay).then(|| OverlayConfig {
+            subnets,
+            address: node.address,
+            mtu: overlay_mtu(network, node),
+            attached: node.attached.clone(),
+            has_node_number: cluster.number_of(name).is_some(),
+        }),
     };
     (Some(local), fault)
 }
@@ -120,7 +118,7 @@ pub(crate) fn peer(
     node: &Node,
 ) -> Result<Peer, String> {
     check(cluster, network, name, node)?;
-    if network.charge != Charge::Services && !me.address.is_unspecified() {
+    if network.capabilities.overlay && !me.address.is_unspecified() {
         if Family::of(node.address) != Family::of(me.address) {
             return Err(format!("its address {} cannot be reached from {}", node.address, me.address));
         }
@@ -132,38 +130,36 @@ pub(crate) fn peer(
         subnets: node.subnets.clone(),
         address: node.address,
         direct: me.is_direct_to(node),
-        mtu: Some(mtu(node)).filter(|&theirs| theirs < mtu(me)),
-        awaited: node.awaited,
+        mtu: Some(overlay_mtu(network, node)).filter(|&theirs| theirs < overlay_mtu(network, me)),
+        overlay_pending: node.overlay_pending,
         number: cluster.number_of(name),
         aliases: node.aliases.clone(),
     })
 }
 
-/// What the underlay leaves after the outer IP, UDP, VXLAN and inner Ethernet headers.
-fn mtu(node: &Node) -> u32 {
-    let outer_ip = if node.address.is_ipv4() { 20 } else { 40 };
-    node.mtu.min(65_535).saturating_sub(outer_ip + 8 + 8 + 14)
+/// The MTU that the node's underlay leaves for packets inside the tunnel.
+fn overlay_mtu(network: &Network, node: &Node) -> u32 {
+    node.mtu.min(65_535).saturating_sub(network.vxlan.overhead(Family::of(node.address)))
 }
 
 fn check(cluster: &Cluster, network: &Network, name: &NodeName, node: &Node) -> Result<(), String> {
     let families = || node.subnets.iter().map(|subnet| subnet.family());
-    match network.charge {
-        Charge::Services if !network.workloads.is_empty() => return Ok(()),
-        Charge::Services if node.subnets.is_empty() => {
+    let capabilities = network.capabilities;
+    if !capabilities.overlay {
+        if !network.workloads.is_empty() {
+            return Ok(());
+        }
+        if node.subnets.is_empty() && !capabilities.dedicated_namespace {
             return Err(
                 "it has no subnet, so workloads cannot be told from strangers; give --workload-range".into(),
             );
         }
-        Charge::Shared if node.address.is_unspecified() => {
-            return Err("it has no address that others could reach".into());
-        }
-        Charge::Shared | Charge::Ingress if node.subnets.is_empty() => {
-            return Err("it has not been given a subnet".into());
-        }
-        Charge::Whole if !families().eq(network.families()) => {
-            return Err("it does not have one subnet for each family of the cluster".into());
-        }
-        _ => {}
+    } else if capabilities.overlay_is_optional && node.address.is_unspecified() {
+        return Err("it has no address that others could reach".into());
+    } else if capabilities.allocates_addresses && !families().eq(network.families()) {
+        return Err("it does not have one subnet for each family of the cluster".into());
+    } else if node.subnets.is_empty() {
+        return Err("it has not been given a subnet".into());
     }
     for &subnet in &node.subnets {
         let ranges = &network.workloads;
@@ -177,10 +173,10 @@ fn check(cluster: &Cluster, network: &Network, name: &NodeName, node: &Node) -> 
         if subnet.host_count() == 0 {
             return Err(format!("its subnet {subnet} has no address to give out"));
         }
-        if subnet.contains(node.address) && network.charge != Charge::Services {
+        if subnet.contains(node.address) && network.capabilities.overlay {
             return Err(format!("its subnet {subnet} would hide its own address {}", node.address));
         }
-        if subnet.family() == Family::V6 && mtu(node) < IPV6_MIN_MTU {
+        if subnet.family() == Family::V6 && overlay_mtu(network, node) < IPV6_MIN_MTU {
             return Err(format!(
                 "its MTU of {} leaves less than the {IPV6_MIN_MTU} that IPv6 needs",
                 node.mtu

@@ -8,14 +8,14 @@ use std::{
 
 use selvedge_model::{Cluster, Frontend, NodeName, Problem, Scope, Subject, Subnet};
 
-use crate::{Dispatch, Listeners, Local, Peer, dispatch::Dispatcher, overlay};
+use crate::{FrontendPlan, Listeners, Local, Peer, frontend::FrontendPlanner, overlay};
 
 /// Without `local` the node has no part in the cluster, and the rest is empty.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Plan {
     pub local: Option<Local>,
     pub peers: HashMap<NodeName, Peer>,
-    pub frontends: HashMap<Frontend, Arc<Dispatch>>,
+    pub frontends: HashMap<Frontend, Arc<FrontendPlan>>,
 }
 
 impl Plan {
@@ -51,7 +51,7 @@ pub struct Planner {
     /// The frontends that would give way to a process of the host, by their port at any address.
     yielding: HashMap<Frontend, HashSet<Frontend>>,
     /// Frontends to replan although the cluster has not touched them.
-    stale: HashSet<Frontend>,
+    listeners_changed: HashSet<Frontend>,
 }
 
 impl Planner {
@@ -64,7 +64,7 @@ impl Planner {
             node_problems: HashMap::new(),
             frontend_problems: HashMap::new(),
             yielding: HashMap::new(),
-            stale: HashSet::new(),
+            listeners_changed: HashSet::new(),
         }
     }
 
@@ -90,7 +90,7 @@ impl Planner {
     }
 
     /// Whether the host's listeners make any difference to the plan as it stands.
-    pub fn heeds_listeners(&self) -> bool {
+    pub fn depends_on_listeners(&self) -> bool {
         !self.yielding.is_empty()
     }
 
@@ -98,7 +98,7 @@ impl Planner {
     /// against the host's listeners.
     pub fn has_new_ports(&self) -> bool {
         let is_known = |frontend: &Frontend| self.yielding.contains_key(&frontend.at_any_address());
-        self.cluster.reclaimed().any(|frontend| !is_known(frontend) && yields(&self.cluster, frontend))
+        self.cluster.dirty_frontends().any(|frontend| !is_known(frontend) && yields(&self.cluster, frontend))
     }
 
     /// Whether a frontend of the present plan would give way to a listener of the host.
@@ -108,32 +108,32 @@ impl Planner {
 
     pub fn set_listeners(&mut self, listeners: Listeners) {
         for port in listeners.differences(&self.listeners) {
-            self.stale.extend(self.yielding.get(&port).into_iter().flatten());
+            self.listeners_changed.extend(self.yielding.get(&port).into_iter().flatten());
         }
         self.listeners = listeners;
     }
 
     pub fn replan(&mut self) -> Delta {
-        let mut touched = self.cluster.take_touched();
-        touched.frontends.extend(self.stale.drain());
+        let mut dirty = self.cluster.take_dirty();
+        dirty.frontends.extend(self.listeners_changed.drain());
         let mut delta = Delta::default();
 
         let is_first = self.plan.local.is_none() && !self.node_problems.contains_key(&self.node);
-        if is_first || touched.network || touched.nodes.contains(&self.node) {
-            let (local, fault) = overlay::local(&self.cluster, &self.node);
-            set(&mut self.node_problems, &self.node, node_problem(&self.node, fault.as_ref()));
+        if is_first || dirty.network || dirty.nodes.contains(&self.node) {
+            let (local, error) = overlay::local(&self.cluster, &self.node);
+            set(&mut self.node_problems, &self.node, node_problem(&self.node, error.as_ref()));
             delta.local = self.plan.local != local;
             self.plan.local = local;
-            touched.nodes.extend(self.cluster.nodes().map(|(name, _)| name.clone()));
-            touched.nodes.remove(&self.node);
+            dirty.nodes.extend(self.cluster.nodes().map(|(name, _)| name.clone()));
+            dirty.nodes.remove(&self.node);
         }
         if delta.local {
             let ports = self.cluster.services().flat_map(|(_, service)| &service.ports);
-            touched.frontends.extend(ports.map(|port| port.frontend));
+            dirty.frontends.extend(ports.map(|port| port.frontend));
         }
 
-        delta.peers = touched.nodes.into_iter().filter(|name| self.replan_peer(name)).collect();
-        delta.frontends = self.replan_frontends(touched.frontends);
+        delta.peers = dirty.nodes.into_iter().filter(|name| self.replan_peer(name)).collect();
+        delta.frontends = self.replan_frontends(dirty.frontends);
         delta
     }
 
@@ -154,14 +154,14 @@ impl Planner {
 
     fn replan_frontends(&mut self, frontends: HashSet<Frontend>) -> Vec<Frontend> {
         let Plan { local, frontends: planned, .. } = &mut self.plan;
-        let mut dispatcher =
-            local.as_ref().map(|local| Dispatcher::new(&self.cluster, &self.node, local, &self.listeners));
+        let mut planner = local
+            .as_ref()
+            .map(|local| FrontendPlanner::new(&self.cluster, &self.node, local, &self.listeners));
         let mut changed = Vec::new();
         for frontend in frontends {
             let mut problems = Vec::new();
-            let dispatch =
-                dispatcher.as_mut().and_then(|dispatcher| dispatcher.plan(frontend, &mut problems));
-            if set(planned, &frontend, dispatch.map(Arc::new)) {
+            let frontend_plan = planner.as_mut().and_then(|planner| planner.plan(frontend, &mut problems));
+            if set(planned, &frontend, frontend_plan.map(Arc::new)) {
                 changed.push(frontend);
             }
             set(
@@ -190,8 +190,8 @@ fn yields(cluster: &Cluster, frontend: &Frontend) -> bool {
         .is_some_and(|(.., port)| port.scope == Scope::Published { take_over: false })
 }
 
-fn node_problem(name: &NodeName, why: Option<&String>) -> Option<Problem> {
-    why.map(|why| Problem::error(Subject::Node(name.clone()), why))
+fn node_problem(name: &NodeName, reason: Option<&String>) -> Option<Problem> {
+    reason.map(|reason| Problem::error(Subject::Node(name.clone()), reason))
 }
 
 /// Sets or removes an entry, and tells whether that changed it.

@@ -10,8 +10,9 @@ use std::{
 
 use proptest::{collection::vec, option, prelude::*, sample::select};
 use selvedge_model::{
-    Backend, BackendGroup, BackendState, Change, Charge, Frontend, GroupId, Hints, Locality, Network, Node,
-    NodeName, Origin, Port, Protocol, Scope, Service, ServiceName, Subnet, Target, Timestamp, Vxlan, overlap,
+    Backend, BackendGroup, BackendState, Capabilities, Change, Frontend, GroupId, Hints, Locality, Network,
+    Node, NodeName, Origin, Port, Protocol, Scope, Service, ServiceName, Subnet, Target, Timestamp, Vxlan,
+    overlap,
 };
 use selvedge_plan::{Plan, Planner};
 
@@ -35,11 +36,22 @@ fn service_name() -> impl Strategy<Value = ServiceName> {
     select(&["web", "db", "dns"][..]).prop_map(ServiceName::new)
 }
 
-fn network((port, charge): (u16, Charge)) -> Network {
+/// The defaults, an overlay beside another pod network, and services alone.
+fn capabilities() -> impl Strategy<Value = Capabilities> {
+    let coexisting = Capabilities {
+        overlay: true,
+        overlay_is_optional: true,
+        coexists_with_pod_network: true,
+        ..Capabilities::NONE
+    };
+    select(vec![Capabilities::default(), coexisting, Capabilities::NONE])
+}
+
+fn network((port, capabilities): (u16, Capabilities)) -> Network {
     let range = |text: &str| vec![text.parse().unwrap()];
     Network {
-        charge,
-        workloads: if charge == Charge::Whole { range("10.32.0.0/12") } else { Vec::new() },
+        capabilities,
+        workloads: if capabilities.allocates_addresses { range("10.32.0.0/12") } else { Vec::new() },
         services: range("10.48.0.0/16"),
         vxlan: Vxlan { port, vni: 1 },
     }
@@ -59,16 +71,16 @@ prop_compose! {
         mtu in select(&[1400, 1500][..]),
         direct in option::of(parsed(&["192.0.2.0/24"])),
         zone in option::of(zone()),
-        awaited in any::<bool>(),
+        overlay_pending in any::<bool>(),
     ) -> Node {
-        Node { direct, zone, awaited, ..Node::new(Timestamp(created), vec![subnet], address, mtu) }
+        Node { direct, zone, overlay_pending, ..Node::new(Timestamp(created), vec![subnet], address, mtu) }
     }
 }
 
 prop_compose! {
     fn port()(
         frontend in frontend(),
-        origin in select(&[Origin::Allocated, Origin::Typed, Origin::Labelled][..]),
+        origin in select(&[Origin::Allocated, Origin::UserSpecified, Origin::Labelled][..]),
         scope in select(&[Scope::Virtual, Scope::Foreign, Scope::Published { take_over: false }, Scope::Published { take_over: true }][..]),
         target in select(vec![Target::Number(80), Target::Named("http".into())]),
         [inside, outside] in [select(&[Locality::Cluster, Locality::Local][..]), select(&[Locality::Cluster, Locality::Local][..])],
@@ -104,8 +116,7 @@ fn change() -> impl Strategy<Value = Change> {
             backends,
         },
     );
-    let settings =
-        (select(&[4789, 8472][..]), select(&[Charge::Whole, Charge::Shared, Charge::Services][..]));
+    let settings = (select(&[4789, 8472][..]), capabilities());
     prop_oneof![
         2 => option::weighted(0.9, settings).prop_map(|settings| Change::Network(settings.map(network))),
         4 => (node_name(), option::weighted(0.85, node())).prop_map(|(name, node)| Change::Node(name, node)),
@@ -118,7 +129,10 @@ fn change() -> impl Strategy<Value = Change> {
 fn founding() -> Vec<Change> {
     let (subnets, address) = (vec!["10.32.0.0/24".parse().unwrap()], "192.0.2.1".parse().unwrap());
     let me = Node::new(Timestamp(1), subnets, address, 1500);
-    vec![Change::Network(Some(network((4789, Charge::Whole)))), Change::Node(NodeName::new("me"), Some(me))]
+    vec![
+        Change::Network(Some(network((4789, Capabilities::default())))),
+        Change::Node(NodeName::new("me"), Some(me)),
+    ]
 }
 
 #[derive(Clone, Debug)]

@@ -81,7 +81,7 @@ impl ServiceRecord {
     pub fn service(&self) -> Service {
         let mut service = self.spec.service(self.created);
         for port in &mut service.ports {
-            if self.by_labels && port.origin == Origin::Typed {
+            if self.by_labels && port.origin == Origin::UserSpecified {
                 port.origin = Origin::Labelled;
             }
         }

@@ -109,7 +109,7 @@ fn backend_text(label: &str, Leg { backend, route, source, connection }: &Leg, t
     let identity =
         [Some(address), backend.name.clone(), backend.node.as_ref().map(|node| format!("on {node}"))];
     let share = (backend.shares > 0).then(|| format!("weight {}/{total}", backend.shares));
-    let state = [Some(backend.state.to_string()), share, backend.why.clone()];
+    let state = [Some(backend.state.to_string()), share, backend.reason.clone()];
     let path =
         [route.clone(), source.map(|source| format!("source {source}")), connection.as_ref().map(outcome)];
     let [identity, state, path] = [(identity, " "), (state, ", "), (path, "; ")]

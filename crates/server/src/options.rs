@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Result, bail, ensure};
 use ipnet::IpNet;
-use selvedge_model::{Charge, Family, Network, Subnet, Vxlan};
+use selvedge_model::{Capabilities, Family, Network, Subnet, Vxlan};
 use selvedge_protocol::random;
 
 use crate::store::Location;
@@ -72,7 +72,7 @@ impl NetworkOptions {
                 port: self.vxlan_port.unwrap_or(default.port),
                 vni: self.vni.unwrap_or(default.vni),
             },
-            charge: Charge::Whole,
+            capabilities: Capabilities::default(),
         };
         network.check()?;
         Ok(network)

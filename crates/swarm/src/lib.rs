@@ -8,6 +8,7 @@ mod autolock;
 pub mod containers;
 pub mod firewall;
 mod heartbeat;
+mod ingress;
 mod labels;
 pub mod manager;
 mod membership;

@@ -82,7 +82,7 @@ impl Restriction {
     /// Builds a service that enforces the restriction on all of its ports. It loses a port to any service that
     /// publishes that port through the ingress mesh.
     pub fn service(&self) -> Service {
-        let ports = self.ports.iter().flat_map(|&port| self.delegated(port, Origin::Typed));
+        let ports = self.ports.iter().flat_map(|&port| self.delegated(port, Origin::UserSpecified));
         Service { created: Timestamp::default(), ports: ports.collect() }
     }
 }
@@ -91,6 +91,7 @@ impl Restriction {
 /// before the agent has reached a manager.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Restrictions {
+    #[serde(with = "crate::ingress")]
     pub network: Network,
     pub name: NodeName,
     pub node: Node,

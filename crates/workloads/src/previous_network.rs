@@ -31,7 +31,7 @@ impl PreviousNetwork {
         for port in
             host.links()?.into_iter().filter(|link| link.bridge.is_some() && link.kind == LinkKind::Veth)
         {
-            let Some(namespace) = port.far_namespace else { continue };
+            let Some(namespace) = port.peer_namespace else { continue };
             let addresses = (host.addresses_in(namespace))
                 .with_context(|| format!("cannot tell which addresses are in use behind {}", port.name))?;
             held.extend(addresses.iter().map(|address| address.net.addr()));

@@ -81,7 +81,7 @@ impl Endpoint {
     }
 
     pub fn is_endpoint(workload: &WorkloadId) -> bool {
-        Self::interface(workload.holder()).id() == *workload
+        Self::interface(workload.container_id()).id() == *workload
     }
 }
 

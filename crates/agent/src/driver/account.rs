@@ -28,7 +28,7 @@ impl<S: Source> Driver<S> {
     pub(super) fn status(&mut self) -> Status {
         self.settle();
         let plan = self.planner.plan();
-        let place = plan.local.as_ref().and_then(|local| local.place.as_ref());
+        let place = plan.local.as_ref().and_then(|local| local.overlay.as_ref());
         let peers = || plan.peers.values().filter(|_| place.is_some());
         let name_servers = ServiceName::of_name_servers();
         let (stale, since) = self.stale.clone().unzip();

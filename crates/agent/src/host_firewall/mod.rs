@@ -10,7 +10,7 @@ use selvedge_firewall::{
     OwnLinks,
     cluster_traffic::{Conflict, Traffic, conflicts},
 };
-use selvedge_model::{Charge, Family, InputFilter, NodeName, Problem, Subject};
+use selvedge_model::{Family, InputFilter, NodeName, Problem, Subject};
 use selvedge_plan::{Delta, Local, Plan};
 
 pub use self::watcher::Waker;
@@ -19,8 +19,10 @@ use self::{
     watcher::{Reading, Watcher},
 };
 
-pub const OWN_LINKS: OwnLinks =
-    OwnLinks { overlay: selvedge_dataplane::DEVICE, workload_prefix: selvedge_workloads::LINK_PREFIX };
+pub const OWN_LINKS: OwnLinks = OwnLinks {
+    overlay: selvedge_dataplane::tunnel::link_name(),
+    workload_prefix: selvedge_workloads::LINK_PREFIX,
+};
 
 /// So many chains that drop the cluster's packets are reported.
 const MAX_CONFLICTS: usize = 8;
@@ -72,11 +74,11 @@ impl HostFirewall {
     /// Returns what published ports must drop, if that may have changed.
     pub fn update(&mut self, plan: &Plan, delta: &Delta) -> Option<InputFilter> {
         // On Swarm, a chain that drops is a reason to leave ports to Swarm's mesh, and is reported with them.
-        let local = plan.local.as_ref().filter(|local| !local.network.charge.is_leased())?;
-        let is_standalone = local.network.charge == Charge::Whole;
+        let local = plan.local.as_ref().filter(|local| !local.network.capabilities.lease)?;
+        let obeys_input_firewall = local.network.capabilities.obeys_input_firewall;
         let is_invalid = std::mem::take(&mut self.is_invalid) || delta.local;
         if is_invalid {
-            self.watcher.read_now(is_standalone);
+            self.watcher.read_now(obeys_input_firewall);
         }
         let mut has_changed = false;
         if let Some(reading) = self.watcher.take() {
@@ -87,10 +89,10 @@ impl HostFirewall {
         if !self.awaits_docker && (is_invalid || (has_changed && !self.is_docker_closed())) {
             self.find_conflicts(local);
         }
-        if is_standalone {
+        if obeys_input_firewall {
             self.ports.update(&self.reading.snapshot, plan, delta, is_invalid, has_changed || delta.local);
         }
-        (is_standalone && has_changed).then(|| self.reading.snapshot.input.filter().clone())
+        (obeys_input_firewall && has_changed).then(|| self.reading.snapshot.input.filter().clone())
     }
 
     pub fn problems(&self) -> impl Iterator<Item = Problem> {
@@ -118,7 +120,7 @@ impl HostFirewall {
             let workloads = local.workloads.iter().copied().find(|range| range.family() == family);
             let traffic = Traffic {
                 family,
-                workloads: workloads.filter(|_| local.place.is_some()),
+                workloads: workloads.filter(|_| local.overlay.is_some()),
                 is_only_this_nodes: local.network.workloads.is_empty(),
                 links: OWN_LINKS,
             };

@@ -14,7 +14,7 @@ use selvedge_model::{
     words::{counted, some},
 };
 use selvedge_netlink::route::Routing;
-use selvedge_plan::{Delta, Dispatch, Local, Plan, SourceRanges};
+use selvedge_plan::{Delta, FrontendPlan, Local, Plan, SourceRanges};
 
 use super::{OWN_LINKS, watcher::Snapshot};
 
@@ -116,7 +116,7 @@ impl PortWarnings {
         snapshot: &Snapshot,
         local: &Local,
         frontend: Frontend,
-        dispatch: &Dispatch,
+        dispatch: &FrontendPlan,
     ) -> Option<Access> {
         if self.clients.len() >= MAX_CACHED {
             self.clients.clear();
@@ -190,7 +190,7 @@ fn host_addresses(local: &Local) -> Result<Vec<(IpAddr, String)>> {
     for found in routing.addresses()?.into_iter().filter(|found| is_reachable(found.net.addr())) {
         addresses.extend(routing.link_at(found.link).map(|link| (found.net.addr(), link.name)));
     }
-    let of_node = local.place.as_ref().map(|place| place.address);
+    let of_node = local.overlay.as_ref().map(|place| place.address);
     let node_link =
         addresses.iter().find(|(address, _)| Some(*address) == of_node).map(|(_, link)| link.clone());
     addresses.sort_by_key(|(address, link)| {

@@ -66,7 +66,7 @@ impl ApiServer {
             return Some(Readiness::ServicesOnly);
         }
         self.announced_in.as_ref()?;
-        match (&local.place, &outcome.obstacle) {
+        match (&local.overlay, &outcome.obstacle) {
             (None, why) => why.clone().map(Readiness::Refusing),
             // A write that failed is tried again, and is no reason to send pods away.
             (Some(_), Some(_)) => None,
@@ -141,7 +141,7 @@ impl Source for ApiServer {
     fn report(&mut self, outcome: &Outcome<'_>) {
         let (local, failing) = (outcome.plan.local.as_ref(), outcome.kernel.failing_since());
         // Without its overlay, a node would lose what a load balancer sent it.
-        let is_whole = local.is_some_and(|local| local.place.is_some() || self.status.services_only);
+        let is_whole = local.is_some_and(|local| local.overlay.is_some() || self.status.services_only);
         let reached = match (local, failing) {
             (Some(_), None) if is_whole => Progress::Whole,
             (Some(_), None) => Progress::Services,

@@ -71,7 +71,7 @@ impl ListenerWatch {
     }
 
     pub fn due(&self, planner: &Planner) -> Option<Instant> {
-        let poll = planner.heeds_listeners().then(|| self.last + PERIOD);
+        let poll = planner.depends_on_listeners().then(|| self.last + PERIOD);
         poll.into_iter().chain(self.history.next_expiry()).min()
     }
 
@@ -85,7 +85,7 @@ impl ListenerWatch {
 
         let cluster = planner.cluster();
         let (mut yielding, mut taken_over) = (Vec::new(), Vec::new());
-        for &frontend in cluster.reclaimed() {
+        for &frontend in cluster.dirty_frontends() {
             // Kubernetes' node ports and Swarm's ports are allocated. They never give way, so they need no history.
             let owner =
                 cluster.claims(&frontend).next().filter(|(.., port)| port.origin != Origin::Allocated);
@@ -96,7 +96,7 @@ impl ListenerWatch {
             }
         }
         let new = Vec::from_iter(yielding.iter().copied().filter(|&frontend| !self.history.knows(frontend)));
-        let is_due = planner.heeds_listeners() && self.last + PERIOD <= now;
+        let is_due = planner.depends_on_listeners() && self.last + PERIOD <= now;
         let sockets = (is_due || !new.is_empty() || planner.has_new_ports()).then(|| self.read(planner, now));
 
         if let Some(sockets) = &sockets {

@@ -46,7 +46,7 @@ impl Endpoint {
     }
 
     pub fn follow(&mut self, plan: &Plan) {
-        let place = plan.local.as_ref().and_then(|local| local.place.as_ref());
+        let place = plan.local.as_ref().and_then(|local| local.overlay.as_ref());
         let address = place.and_then(|place| place.subnets.first()).map(|own| own.gateway());
         if self.listening.as_ref().map(|(address, _)| *address) != address {
             self.close();

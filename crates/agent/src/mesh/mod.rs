@@ -7,7 +7,7 @@ mod survey;
 
 use std::net::IpAddr;
 
-use selvedge_model::{Charge, Family, NodeName};
+use selvedge_model::{Capabilities, Family, NodeName};
 use selvedge_plan::Plan;
 use serde::{Deserialize, Serialize};
 
@@ -61,10 +61,10 @@ struct Member {
 impl Roster {
     /// None if the node has no part in an overlay.
     pub fn new(node: &NodeName, plan: &Plan) -> Option<Self> {
-        let (local, place) = plan.local.as_ref().and_then(|local| Some((local, local.place.as_ref()?)))?;
+        let (local, place) = plan.local.as_ref().and_then(|local| Some((local, local.overlay.as_ref()?)))?;
         let peers = plan.peers.iter().map(|(node, peer)| {
             let shared =
-                peer.subnets.iter().filter(|it| !peer.awaited && place.subnet(it.family()).is_some());
+                peer.subnets.iter().filter(|it| !peer.overlay_pending && place.subnet(it.family()).is_some());
             Member {
                 node: node.clone(),
                 gateways: shared.map(|it| it.gateway()).collect(),
@@ -77,11 +77,13 @@ impl Roster {
             mtu: place.mtu,
         };
         let mut unchecked = vec!["the links of workloads".to_owned()];
-        match local.network.charge {
-            Charge::Ingress => {
+        match local.network.capabilities {
+            Capabilities { overlay_joins_nodes_only: true, .. } => {
                 unchecked.push("Swarm's own overlay networks, which `selvedge doctor` pings across".into())
             }
-            Charge::Shared if plan.peers.values().any(|peer| peer.awaited) => {
+            Capabilities { coexists_with_pod_network: true, .. }
+                if plan.peers.values().any(|peer| peer.overlay_pending) =>
+            {
                 unchecked.push("the pod network that still carries some nodes".into());
             }
             _ => {}

@@ -21,7 +21,7 @@ const PROBES_AT_ONCE: usize = 400;
 pub fn survey(roster: &Roster) -> io::Result<Vec<Path>> {
     let targets =
         Vec::from_iter(roster.peers.iter().flat_map(|peer| peer.gateways.iter().map(move |&it| (peer, it))));
-    let echoes = ping::survey(&Vec::from_iter(targets.iter().map(|&(peer, address)| (address, peer.mtu))))?;
+    let echoes = ping::ping_all(&Vec::from_iter(targets.iter().map(|&(peer, address)| (address, peer.mtu))))?;
     let paths = targets.into_iter().zip(echoes).map(|((peer, address), echoes)| Path {
         to: peer.node.clone(),
         address,

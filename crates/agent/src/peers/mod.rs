@@ -82,7 +82,7 @@ impl Peers {
         let (mut orders, mut changed) = (Vec::new(), delta.peers.clone());
         if delta.local {
             // Direct routing is only for the underlay's family.
-            let place = plan.local.as_ref().and_then(|local| local.place.as_ref());
+            let place = plan.local.as_ref().and_then(|local| local.overlay.as_ref());
             let own = place
                 .and_then(|place| place.subnet(Family::of(place.address)).or(place.subnets.first().copied()));
             self.family = own.map(|own| own.family());
@@ -99,8 +99,10 @@ impl Peers {
     }
 
     fn target(&self, peer: &Peer, joined: Timestamp) -> Option<Target> {
-        let subnet =
-            peer.subnets.iter().find(|subnet| Some(subnet.family()) == self.family && !peer.awaited)?;
+        let subnet = peer
+            .subnets
+            .iter()
+            .find(|subnet| Some(subnet.family()) == self.family && !peer.overlay_pending)?;
         Some(Target { gateway: subnet.gateway(), address: peer.address, joined })
     }
 

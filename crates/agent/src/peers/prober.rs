@@ -14,7 +14,7 @@ use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     net::sockopt,
 };
-use selvedge_dataplane::DEVICE;
+use selvedge_dataplane::tunnel;
 use selvedge_listener::{DatagramQueue, bind, descriptors};
 use selvedge_model::{HINT_PORT, NodeName, Timestamp};
 
@@ -214,7 +214,9 @@ impl Prober {
     /// A count that has grown says only that something came after the count before it.
     fn count_arrivals(&mut self, now: Instant) {
         let table = fs::read_to_string("/proc/thread-self/net/dev").unwrap_or_default();
-        let line = table.lines().find_map(|line| line.trim_start().strip_prefix(DEVICE)?.strip_prefix(':'));
+        let line = table
+            .lines()
+            .find_map(|line| line.trim_start().strip_prefix(tunnel::link_name())?.strip_prefix(':'));
         let count = line.and_then(|line| line.split_whitespace().nth(1)?.parse().ok());
         let before = std::mem::replace(&mut self.arrivals.0, count.map(|count| (count, now)));
         if let Some((_, at)) = before.filter(|&(before, _)| count.is_some_and(|count| count > before)) {

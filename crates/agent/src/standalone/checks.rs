@@ -75,7 +75,7 @@ impl Checks {
             let mut failing = Vec::new();
             for (service, probe) in workload.services.iter().filter_map(|name| Some((name, probe(name)?))) {
                 let post = (id.clone(), workload.created, service.clone());
-                if workload.health != Health::Unwell {
+                if workload.health != Health::Unhealthy {
                     let same = before.remove(&post).filter(|running| running.probe == probe);
                     let running = same.unwrap_or_else(|| {
                         self.start(workload, service, probe, cluster, was_up.contains(&post))

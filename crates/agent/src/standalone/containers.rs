@@ -72,7 +72,7 @@ impl Containers {
         self.awaited.clear();
         self.routed.retain(|(id, _)| workloads.get(id).is_some());
         for id in ids {
-            workloads.update(&id, |workload| match by_holder.get(id.holder()) {
+            workloads.update(&id, |workload| match by_holder.get(id.container_id()) {
                 Some(container) => {
                     self.apply(&id, workload, container);
                     for (service, spec) in &container.declarations {
@@ -82,7 +82,7 @@ impl Containers {
                     }
                 }
                 None if Endpoint::is_endpoint(&id) && docker.is_reachable => {
-                    workload.health = if docker.is_complete { Health::Unwell } else { workload.health };
+                    workload.health = if docker.is_complete { Health::Unhealthy } else { workload.health };
                     self.awaited.insert(id.clone());
                 }
                 // Only Podman holds ports.
@@ -121,7 +121,7 @@ impl Containers {
         let Some((listed_at, listed)) = &docker.endpoints else { return };
         let limit = Timestamp::from(self.started.max(*listed_at - UNLISTED));
         let is_unlisted = |(id, workload): &(&WorkloadId, &Workload)| {
-            Endpoint::is_endpoint(id) && workload.created < limit && !listed.contains(id.holder())
+            Endpoint::is_endpoint(id) && workload.created < limit && !listed.contains(id.container_id())
         };
         for id in Vec::from_iter(workloads.iter().filter(is_unlisted).map(|(id, _)| id.clone())) {
             if workloads.is_outside_container(&id)
@@ -157,7 +157,7 @@ impl Containers {
                 .iter()
                 .map(|(id, why)| format!("container {} cannot be inspected: {why}", short_id(id)));
             let living =
-                || survey.containers.values().map(|it| &**it).filter(|it| it.health != Health::Unwell);
+                || survey.containers.values().map(|it| &**it).filter(|it| it.health != Health::Unhealthy);
             let of_labels = living()
                 .filter_map(|it| Some(format!("container {:?} {}", it.name, label_fault(it, directory)?)));
             self.faults.extend(

@@ -8,7 +8,7 @@ use std::{
 
 use selvedge_dns::{Directory, Member};
 use selvedge_model::{
-    Change, Cluster, GroupId, Network, NodeName, Problem, ServiceName, ServiceSpec, Subject,
+    Change, Cluster, GroupId, Network, NodeName, Problem, RecordKey, ServiceName, ServiceSpec, Subject,
 };
 use selvedge_protocol::{
     Position, Record, Update,
@@ -79,7 +79,7 @@ impl Mirror {
     }
 
     /// Whether anything but other nodes' workloads has changed since the last call.
-    pub fn take_touched(&mut self) -> bool {
+    pub fn take_dirty(&mut self) -> bool {
         std::mem::take(&mut self.is_touched)
     }
 
@@ -95,7 +95,10 @@ impl Mirror {
 
     pub fn problems(&self) -> impl Iterator<Item = Problem> {
         let unreadable = self.unreadable.iter().map(|(key, why)| {
-            Problem::error(Subject::Record(key.clone()), format!("this release cannot read it: {why}"))
+            Problem::error(
+                Subject::Record(RecordKey::new(key.as_str())),
+                format!("this release cannot read it: {why}"),
+            )
         });
         let objections = self.objections.iter().flat_map(|(name, objections)| {
             let problem = if self.services.contains_key(name) { Problem::warning } else { Problem::error };

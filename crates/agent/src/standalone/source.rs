@@ -92,7 +92,7 @@ impl Source for Server {
 
     fn tend(&mut self, workloads: &mut Workloads, cluster: &mut Cluster, own: &OwnWorkloads) {
         self.cache.retry();
-        if !self.is_complete() || !(self.bell.take() | self.mirror.take_touched() | workloads.has_changed()) {
+        if !self.is_complete() || !(self.bell.take() | self.mirror.take_dirty() | workloads.has_changed()) {
             return;
         }
         let Self { mirror, containers, checks, names, teller, .. } = self;
@@ -176,7 +176,7 @@ impl Source for Server {
         let place = outcome.plan.local.as_ref().filter(|_| outcome.obstacle.is_none()).and_then(|local| {
             Some(NodeNetwork {
                 network: local.network.clone(),
-                subnets: local.place.as_ref()?.subnets.clone(),
+                subnets: local.overlay.as_ref()?.subnets.clone(),
             })
         });
         post(&self.place, place.ok_or_else(|| outcome.obstacle.clone().unwrap_or_default()));
@@ -191,7 +191,7 @@ impl Source for Server {
             let backends = members.flat_map(|(node, it)| it.workload.group(node, false).backends);
             backends.map(|backend| Backend { state: BackendState::Down, ..backend }).collect()
         };
-        _ = reply.send(Traced { explanation: planner.explain(query, down), namespace: None });
+        _ = reply.send(Traced { explanation: selvedge_plan::explain(planner, query, down), namespace: None });
     }
 
     fn describe(&self, status: &mut Status) {

@@ -87,7 +87,7 @@ impl Teller {
     fn last_of(&self, plan: &Plan) -> BTreeMap<WorkloadId, Vec<ServiceName>> {
         let mut last_of = BTreeMap::<_, Vec<_>>::new();
         for dispatch in plan.frontends.values().filter(|dispatch| !dispatch.service.is_of_host_ports()) {
-            let members = dispatch.rotations().flat_map(|rotation| &rotation.members);
+            let members = dispatch.pools().flat_map(|rotation| &rotation.members);
             for id in members.filter_map(|member| self.drained.get(&member.address.ip())) {
                 let services = last_of.entry(id.clone()).or_default();
                 if let Err(place) = services.binary_search(&dispatch.service) {

@@ -190,7 +190,7 @@ fn balance(
                 Order::Dataplane(notice) => kernel.hear(notice),
                 Order::Explain(query, namespace, reply) => {
                     _ = reply.send(Traced {
-                        explanation: planner.explain(query, |_| Vec::new()),
+                        explanation: selvedge_plan::explain(&planner, query, |_| Vec::new()),
                         namespace: Some(namespace),
                     });
                 }
@@ -213,7 +213,7 @@ fn balance(
         lent.difference(&addresses).try_for_each(|gone| routing.delete_address(on_loopback(gone)))?;
         if let Some(left) = until.checked_duration_since(Instant::now()) {
             let mut due = addresses.iter().filter(|address| lease != before || !lent.contains(address));
-            due.try_for_each(|address| routing.lend_address(on_loopback(address), left))?;
+            due.try_for_each(|address| routing.add_expiring_address(on_loopback(address), left))?;
         }
         lent = addresses;
     }

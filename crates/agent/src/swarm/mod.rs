@@ -14,7 +14,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
-use selvedge_dataplane::DEVICE;
+use selvedge_dataplane::tunnel;
 use selvedge_docker::firewall::Firewall;
 use selvedge_netlink::nftables::Ip;
 use selvedge_swarm::{
@@ -87,7 +87,7 @@ pub async fn run(options: &Options, swarm: &Swarm, stop: impl Future<Output = ()
         () = rejoined => Err(anyhow!("this machine has become another node; start the agent again")),
         never = session.run(|heard| tell(News::Manager(heard.map_err(explain)))) => match never {},
         never = containers::follow(&engine, &swarm.exec_root, |found| tell(News::Containers(found.map_err(explain)))) => match never {},
-        never = reach::follow(DEVICE, to_call, |gateway, verdict| tell(News::Reached(gateway, verdict))) => match never {},
+        never = reach::follow(tunnel::link_name(), to_call, |gateway, verdict| tell(News::Reached(gateway, verdict))) => match never {},
         never = keep_unlocked(&trust, &engine) => match never {},
         never = manager.run(|fault| tell(News::Managing(fault))) => match never {},
     };
@@ -123,7 +123,7 @@ fn tend_firewall(events: Sender<Event<News>>) -> Result<()> {
     thread::Builder::new().name("firewall".into()).spawn(move || {
         loop {
             let found = firewall
-                .reconcile(|_| firewall::wanted(DEVICE))
+                .reconcile(|_| firewall::wanted(tunnel::link_name()))
                 .map_err(|why| format!("{why:#}"))
                 .transpose();
             if found.is_some_and(|found| events.send(Event::News(News::Firewall(found))).is_err()) {

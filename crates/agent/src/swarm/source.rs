@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::Result;
-use selvedge_dataplane::DEVICE;
+use selvedge_dataplane::tunnel;
 use selvedge_docker::firewall::Rules;
 use selvedge_model::{Change, Cluster, Network, NodeName, Problem, Subject, Subnet};
 use selvedge_netlink::route::Routing;
@@ -153,7 +153,7 @@ impl Managers {
         let ((bridge, overlay), rules) = (self.ranges(), self.firewall.iter().flatten());
         let firewall_conflicts = rules
             .filter(|_| !self.trusts_firewall)
-            .flat_map(|it| firewall::find_conflicts(it, DEVICE, bridge, overlay));
+            .flat_map(|it| firewall::find_conflicts(it, tunnel::link_name(), bridge, overlay));
         self.view.set_firewall_conflicts(firewall_conflicts.collect());
     }
 
@@ -298,22 +298,21 @@ impl Source for Managers {
     }
 
     fn explain(&self, planner: &Planner, query: Query, reply: SyncSender<Traced>) {
-        let mut explanation = planner.explain(query, |_| Vec::new());
+        let mut explanation = selvedge_plan::explain(planner, query, |_| Vec::new());
         if let Some((network, service)) = self.view.owner_of(query.to.ip()) {
             if self.is_leased() && self.balancers.explain(network, query, &reply) {
                 return;
             }
-            explanation.obstacle = Some(format!(
+            explanation.not_balanced_reason = Some(format!(
                 "service {service:?} has this address, on a network that Selvedge does not balance on this node; trace it where a client runs"
             ));
         } else if !self.is_leased() {
-            let obstacle = explanation.obstacle.take().filter(|_| explanation.is_restricted);
-            explanation.obstacle = obstacle.or(Some(LAPSED.into()));
+            let obstacle = explanation.not_balanced_reason.take().filter(|_| explanation.is_restricted);
+            explanation.not_balanced_reason = obstacle.or(Some(LAPSED.into()));
         }
-        let has_port = format!("port {}/{} ", query.to.port(), query.protocol);
-        explanation.problems.extend(
-            self.view.problems().filter(|it| it.message.contains(&has_port)).map(|it| it.to_string()),
-        );
+        explanation
+            .problems
+            .extend(self.view.problems_at(query.protocol, query.to.port()).map(ToString::to_string));
         _ = reply.send(Traced { explanation, namespace: None });
     }
 

@@ -12,7 +12,6 @@ use std::{
 use selvedge_model::AGENT_PORT;
 use socket2::{Domain, SockRef, Socket, Type};
 
-use super::DEVICE;
 use crate::{Notice, Notify};
 
 const QUESTION: &[u8] = b"selvedge?";
@@ -35,11 +34,11 @@ impl Echo {
 
     /// Call this when the device may be a new one. From then on it answers other nodes, unless another process has
     /// the port, such as an agent that is still ending. The port is never shared, so the next call tries again.
-    pub fn follow_device(&mut self) -> io::Result<()> {
+    pub fn follow_device(&mut self, device: &str) -> io::Result<()> {
         if let Some(socket) = &self.socket {
-            return SockRef::from(&**socket).bind_device(Some(DEVICE.as_bytes()));
+            return SockRef::from(&**socket).bind_device(Some(device.as_bytes()));
         }
-        let socket = match open() {
+        let socket = match open(device) {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => return Ok(()),
             result => Arc::new(result?),
         };
@@ -72,12 +71,12 @@ impl Echo {
 }
 
 /// In both families, or in IPv4 if the kernel has no other.
-fn open() -> io::Result<UdpSocket> {
+fn open(device: &str) -> io::Result<UdpSocket> {
     let (socket, any) = match Socket::new(Domain::IPV6, Type::DGRAM, None) {
         Ok(socket) => socket.set_only_v6(false).map(|()| (socket, IpAddr::from(Ipv6Addr::UNSPECIFIED)))?,
         Err(_) => (Socket::new(Domain::IPV4, Type::DGRAM, None)?, Ipv4Addr::UNSPECIFIED.into()),
     };
-    socket.bind_device(Some(DEVICE.as_bytes()))?;
+    socket.bind_device(Some(device.as_bytes()))?;
     socket.bind(&SocketAddr::new(any, AGENT_PORT).into())?;
     Ok(socket.into())
 }

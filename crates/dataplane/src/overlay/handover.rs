@@ -14,18 +14,16 @@ use anyhow::{Context, Result};
 use ipnet::IpNet;
 use selvedge_model::{AGENT_PORT, Subnet};
 use selvedge_netlink::route::{LinkKind, NewRoutes, Route, Routing};
-use selvedge_plan::{Peer, Place};
+use selvedge_plan::{OverlayConfig, Peer};
 
-use super::{DEVICE, ROUTE_PROTOCOL, echo::Echo, mac, neighbour};
-use crate::{Notice, Notify, sysctls};
-
-/// Behind the default of either family, so that none of our routes replaces another's or is replaced by it.
-pub const METRIC: u32 = 2048;
+use super::echo::Echo;
+use crate::{Notice, Notify, allocations::ROUTE_PROTOCOL, sysctls, tunnel::Tunnel};
 
 /// How often peers are asked, and the routes read again, while another network has any.
 const PERIOD: Duration = Duration::from_secs(2);
 
 pub struct Handover {
+    tunnel: Tunnel,
     echo: Echo,
     /// The link by which other software routes each peer's subnet, if it does.
     rivals: HashMap<Subnet, String>,
@@ -45,7 +43,7 @@ pub enum Carrier {
 }
 
 impl Handover {
-    pub fn open(notify: &Notify) -> Result<Self> {
+    pub fn open(tunnel: Tunnel, notify: &Notify) -> Result<Self> {
         let echo = Echo::new(notify.clone());
         let (mut routes, notify) = (NewRoutes::open()?, notify.clone());
         let tell = move |route: Route| {
@@ -54,8 +52,14 @@ impl Handover {
             }
         };
         thread::Builder::new().name("routes".into()).spawn(move || while routes.wait(&tell).is_ok() {})?;
-        let (rivals, found, asked) = Default::default();
-        Ok(Self { echo, rivals, found, asked, last_round: Instant::now() })
+        Ok(Self {
+            tunnel,
+            echo,
+            rivals: HashMap::new(),
+            found: HashSet::new(),
+            asked: HashMap::new(),
+            last_round: Instant::now(),
+        })
     }
 
     /// `routes` are all of the main table. Call [`carrier`](Self::carrier) for every peer afterwards.
@@ -63,22 +67,25 @@ impl Handover {
         &mut self,
         routing: &mut Routing,
         routes: &[Route],
-        place: &Place,
+        config: &OverlayConfig,
+        tunnel: Tunnel,
         peers: impl Iterator<Item = &'a Peer>,
     ) -> Result<()> {
+        self.tunnel = tunnel;
+        let device = tunnel.name();
         self.echo
-            .follow_device()
-            .with_context(|| format!("cannot open UDP port {AGENT_PORT} on {DEVICE}"))?;
+            .follow_device(device)
+            .with_context(|| format!("cannot open UDP port {AGENT_PORT} on {device}"))?;
         self.last_round = Instant::now();
         // The two nodes of a pair do not change over at the same instant.
-        sysctls::loosen_reverse_path(DEVICE)?;
+        sysctls::loosen_reverse_path(device)?;
         let (own, others): (Vec<&Route>, _) =
             routes.iter().partition(|route| route.protocol == ROUTE_PROTOCOL);
         self.found = own.iter().map(|route| route.destination).collect();
         let others: HashMap<_, _> =
-            others.iter().filter_map(|it| Some((it.destination, it.next_hop.link()?))).collect();
+            others.iter().filter_map(|route| Some((route.destination, route.next_hop.link()?))).collect();
         // A pod network that leaves the rest to a cloud's routers has only a bridge, and the default route.
-        let has_bridge = place.subnets.iter().any(|own| others.contains_key(&own.net()));
+        let has_bridge = config.subnets.iter().any(|own| others.contains_key(&own.net()));
 
         let (mut names, before) = (HashMap::new(), std::mem::take(&mut self.asked));
         self.rivals.clear();
@@ -86,7 +93,7 @@ impl Handover {
             let wider = std::iter::successors(Some(subnet.net()), IpNet::supernet);
             let rival =
                 wider.filter(|net| has_bridge || net.prefix_len() > 0).find_map(|net| others.get(&net));
-            let Some(&index) = rival.filter(|_| place.subnet(subnet.family()).is_some()) else { continue };
+            let Some(&index) = rival.filter(|_| config.subnet(subnet.family()).is_some()) else { continue };
             if let Entry::Vacant(name) = names.entry(index) {
                 // A link that has just gone has taken its routes with it.
                 let Ok(link) = routing.link_at(index) else { continue };
@@ -96,17 +103,17 @@ impl Handover {
                 name.insert(link.name);
             }
             self.rivals.insert(subnet, names[&index].clone());
-            self.asked.extend(before.get_key_value(&on_device(peer, place)));
+            self.asked.extend(before.get_key_value(&on_device(self.tunnel, peer, config)));
         }
         Ok(())
     }
 
-    pub fn carrier(&mut self, peer: &Peer, subnet: Subnet, place: &Place) -> Carrier {
-        let address = on_device(peer, place);
+    pub fn carrier(&mut self, peer: &Peer, subnet: Subnet, config: &OverlayConfig) -> Carrier {
+        let address = on_device(self.tunnel, peer, config);
         if !self.rivals.contains_key(&subnet) {
             return Carrier::Ours;
         }
-        if peer.awaited {
+        if peer.overlay_pending {
             self.echo.forget(address);
             self.asked.remove(&address);
             return Carrier::Rival;
@@ -122,7 +129,9 @@ impl Handover {
 
     /// Call this once the neighbours are written.
     pub fn ask(&self) {
-        self.asked.keys().for_each(|&peer| self.echo.ask(peer));
+        for &peer in self.asked.keys() {
+            self.echo.ask(peer);
+        }
     }
 
     /// When the kernel should be read again.
@@ -131,20 +140,21 @@ impl Handover {
     }
 
     /// The link by which the peer is still reached, if that is another network's, and why.
-    pub fn obstacle(&self, peer: &Peer, place: &Place, port: u16) -> Option<String> {
+    pub fn obstacle(&self, peer: &Peer, config: &OverlayConfig) -> Option<String> {
+        let (device, port) = (self.tunnel.name(), self.tunnel.port());
         let link = peer.subnets.iter().find_map(|subnet| self.rivals.get(subnet))?;
-        let why = if peer.awaited {
+        let why = if peer.overlay_pending {
             "it does not run Selvedge's overlay yet".into()
         } else if !self.echo.is_open() {
             format!(
                 "another process has UDP port {AGENT_PORT}, which is needed to try the overlay; `ss -uanp` names it"
             )
-        } else if self.asked.get(&on_device(peer, place))?.elapsed() < PERIOD {
+        } else if self.asked.get(&on_device(self.tunnel, peer, config))?.elapsed() < PERIOD {
             "the overlay to it is being tried".into()
         } else {
             format!(
                 "nothing comes back from it through the overlay; let UDP port {port} through between \
-                 nodes, and UDP port {AGENT_PORT} on {DEVICE}, or choose another --vxlan-port"
+                 nodes, and UDP port {AGENT_PORT} on {device}, or choose another --vxlan-port"
             )
         };
         Some(format!("it is still reached by {link}: {why}"))
@@ -152,9 +162,9 @@ impl Handover {
 }
 
 /// An address of the peer's that a socket on the device reaches with no route.
-fn on_device(peer: &Peer, place: &Place) -> IpAddr {
-    let shared = peer.subnets.iter().find(|subnet| place.subnet(subnet.family()).is_some());
-    neighbour(*shared.unwrap_or(&peer.subnets[0]), mac(&peer.subnets))
+fn on_device(tunnel: Tunnel, peer: &Peer, config: &OverlayConfig) -> IpAddr {
+    let shared = peer.subnets.iter().find(|subnet| config.subnet(subnet.family()).is_some());
+    tunnel.next_hop(peer, *shared.unwrap_or(&peer.subnets[0]))
 }
 
 pub fn halves(subnet: Subnet) -> impl Iterator<Item = IpNet> {

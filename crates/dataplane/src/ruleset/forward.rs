@@ -1,15 +1,14 @@
 //! The way of a first packet to its backend.
 
-use selvedge_model::{AGENT_PORT, Charge, Family, Protocol, SERVER_PORT};
+use selvedge_model::{AGENT_PORT, Family, Protocol, SERVER_PORT};
 use selvedge_netlink::nftables::{
     Field::{self, Destination, OriginalSource, Source, TranslatedPort},
     Rule,
     Verdict::{Accept, Drop, Goto, Jump, Return},
 };
 
-use super::{Chain, Stack, chain, host, loopback, per_protocol, port};
+use super::{Chain, Stack, chain, host, loopback, per_protocol};
 use crate::{
-    DEVICE,
     ladder::Tier,
     schema::{At, Set, View, tier_name},
 };
@@ -18,29 +17,29 @@ use crate::{
 impl Stack {
     pub(super) fn arriving(&self) -> Vec<Rule> {
         let mut rules = Vec::new();
-        if self.charge == Charge::Ingress {
+        if self.capabilities.overlay_joins_nodes_only {
             rules.extend([
                 // With or without a lease, only nodes have any business in the overlay.
-                self.workload(Destination).not_arrived_on(DEVICE).then(Drop),
+                self.workload(Destination).not_arrived_on(self.tunnel.name()).then(Drop),
                 // By this answer, another node knows that the overlay works.
-                self.rule().arrived_on(DEVICE).protocol(Protocol::Tcp.number()).port(AGENT_PORT).reset(),
+                self.arrived_by_tunnel().protocol(Protocol::Tcp.number()).port(AGENT_PORT).reset(),
             ]);
         }
         // The answer to other nodes' probes, which no input filter keeps from them.
         let probed = self
             .subnet
-            .filter(|_| self.charge != Charge::Ingress)
+            .filter(|_| !self.capabilities.overlay_joins_nodes_only)
             .map(|own| self.rule().within(Destination, own.gateway().into()));
         rules.extend(probed.map(|rule| rule.protocol(Protocol::Tcp.number()).port(AGENT_PORT).reset()));
         // Swarm's own balancer has an address on a bridge of the host, to which a neighbour could route.
-        for net in self.attached.iter().filter(|_| self.charge.is_leased()) {
+        for net in self.attached.iter().filter(|_| self.capabilities.lease) {
             let routed = |set| self.having(At::Any, set).within(Destination, net.net()).not_to_this_host();
             rules.extend([Set::Restricted, Set::Closed].map(|set| routed(set).then(Drop)));
         }
         rules.push(self.workload(Source).then(Goto(self.name("inside"))));
-        if self.charge.is_closed() {
+        if self.capabilities.exclusive_ranges {
             // Another node has let this client in, and kept its address.
-            rules.push(self.rule().arrived_on(DEVICE).then(Goto(self.name("outside"))));
+            rules.push(self.arrived_by_tunnel().then(Goto(self.name("outside"))));
             // A neighbour that routes the cluster's ranges to a node gets no further than what is published.
             rules.extend(self.to_services().chain([self.workload(Destination)]).map(|rule| rule.then(Drop)));
         }
@@ -56,11 +55,12 @@ impl Stack {
     /// has a lease of its own, and no other way.
     fn unleased(&self) -> Rule {
         let lacks = |rule: Rule, turn| rule.not_in_set(&[Field::Unspecified], &self.set(Set::Lease(turn)));
-        [false, true].into_iter().fold(self.rule(), lacks).not_arrived_on(DEVICE)
+        [false, true].into_iter().fold(self.rule(), lacks).not_arrived_on(self.tunnel.name())
     }
 
     fn translate(&self, rule: Rule, key: &[Field], map: Set) -> Rule {
-        let dnat = if self.charge == Charge::Balancer { Rule::dnat_address_from } else { Rule::dnat_from };
+        let dnat =
+            if self.capabilities.any_port_frontends { Rule::dnat_address_from } else { Rule::dnat_from };
         dnat(rule, key, &self.set(map))
     }
 
@@ -71,8 +71,10 @@ impl Stack {
             rule.not_leaving_by("lo").not_in_set(&self.key(At::Exact, &[]), &self.set(Set::Left))
         };
         // Another system's workloads do not know the overlay's MTU, and a client may not hear of it by ICMP.
-        let clamp =
-            (self.charge == Charge::Ingress).then(|| self.rule().leaving_by(DEVICE).clamp_segment_size());
+        let clamp = self
+            .capabilities
+            .clamps_mss
+            .then(|| self.rule().leaving_by(self.tunnel.name()).clamp_segment_size());
         clamp.into_iter().chain(self.to_services().map(|rule| is_ours(rule).then(Drop))).collect()
     }
 
@@ -156,11 +158,11 @@ impl Stack {
         if at == At::Exact {
             rules.push(published().not_to_this_host().then(Jump(self.step(view, at, "_elsewhere"))));
         }
-        if self.charge == Charge::Whole {
+        if self.capabilities.obeys_input_firewall {
             rules.push(published().then(Jump(host::INPUT.into())));
         }
         rules.push(self.having(at, Set::Restricted).then(Jump(self.sources_chain(at))));
-        if self.charge.is_leased() {
+        if self.capabilities.lease {
             rules.extend([
                 self.having(at, Set::Closed).then(Goto(self.name("refuse"))),
                 self.having(at, Set::Delegated).then(Accept),
@@ -216,7 +218,7 @@ impl Stack {
         let rules = At::BOTH.into_iter().flat_map(|at| {
             per_protocol(self.family).map(move |rule| {
                 rule.in_set(
-                    &self.original_key(at, &[Destination, port(TranslatedPort, self.charge)]),
+                    &self.original_key(at, &[Destination, self.ports.field(TranslatedPort)]),
                     &self.set(Set::StickyBackends),
                 )
                 .verdict_from(&self.original_key(at, &[]), &self.set(Set::Timeouts))

@@ -1,7 +1,7 @@
 //! What is kept out: forged addresses, and strangers' packets for the overlay.
 
 use rustix::process::geteuid;
-use selvedge_model::{Charge, DNS_PORT, Family, HINT_PORT, MESH_PORT, Protocol};
+use selvedge_model::{DNS_PORT, Family, HINT_PORT, MESH_PORT, Protocol};
 use selvedge_netlink::nftables::{
     Field::{Destination, Source},
     Ip, Rule,
@@ -11,8 +11,9 @@ use selvedge_plan::Local;
 
 use super::{Chain, Stack, chain, loopback};
 use crate::{
-    DEVICE, Options,
+    Options,
     schema::{Set, ip},
+    tunnel::Tunnel,
 };
 
 /// The rules for each hook.
@@ -30,31 +31,27 @@ pub(super) struct Guards {
 impl Guards {
     pub fn new(local: &Local, options: &Options, stacks: &[Stack]) -> Self {
         let of_stacks = stacks.iter().flat_map(Stack::guard);
-        let Some(place) = &local.place else {
+        let Some(config) = &local.overlay else {
             return Self { prerouting: of_stacks.collect(), ..Self::default() };
         };
-        let underlay = Family::of(place.address);
+        let underlay = Family::of(config.address);
         let peers = Set::Peers.name(underlay);
-        // The port may be shared with other overlays, so only the VNI says that a packet is ours.
-        let vxlan = |rule: Rule| {
-            let vxlan = local.network.vxlan;
-            rule.protocol(Protocol::Udp.number())
-                .port(vxlan.port)
-                .transport_bytes(12, &vxlan.vni.to_be_bytes()[1..])
-        };
-        let outer = || vxlan(Rule::on(ip(underlay)));
+        let tunnel = Tunnel::of(&local.network);
+        let outer = || tunnel.match_outer_packets(Rule::on(ip(underlay)));
         let untracked = |rule: Rule| (!options.track_overlay).then(|| rule.notrack().then(Accept));
 
         // A workload sends from the address that is routed to its link, or not at all. Its neighbours are
         // permanent, so it needs no link-local traffic, and cannot pose as a router.
-        let own =
-            place.subnets.iter().map(|own| Rule::on(ip(own.family())).within(Source, own.net()).then(Accept));
+        let own = config
+            .subnets
+            .iter()
+            .map(|own| Rule::on(ip(own.family())).within(Source, own.net()).then(Accept));
         let from_workload = [Rule::default().fails_reverse_path().then(Drop), to_loopback().then(Drop)]
             .into_iter()
             .chain(own)
             .chain([Rule::default().then(Drop)]);
         // A service may publish the same port.
-        let hints = place.subnets.iter().map(|own| {
+        let hints = config.subnets.iter().map(|own| {
             Rule::on(ip(own.family()))
                 .within(Destination, own.gateway().into())
                 .protocol(Protocol::Udp.number())
@@ -68,12 +65,12 @@ impl Guards {
                 .chain(of_stacks)
                 .chain(hints)
                 .chain(stacks.iter().map(|stack| stack.note_entry_node(underlay)));
-        let from_gateways = place.subnets.iter().map(|own| {
+        let from_gateways = config.subnets.iter().map(|own| {
             Rule::on(ip(own.family())).within(Source, own.gateway().into()).then(Goto("from_gateway".into()))
         });
         let mut agent_ports = vec![(Protocol::Udp, HINT_PORT), (Protocol::Tcp, MESH_PORT)];
         let mut from_gateway = Vec::new();
-        if local.network.charge == Charge::Whole {
+        if local.network.capabilities.name_servers {
             agent_ports.extend([(Protocol::Udp, DNS_PORT), (Protocol::Tcp, DNS_PORT)]);
             from_gateway.extend(local.families.iter().copied().flat_map(name_server_refusals));
         }
@@ -86,7 +83,7 @@ impl Guards {
             // After translation, so that no service can carry a stranger's datagram to the device.
             input: Some(outer().not_in_set(&[Source], &peers).then(Drop)),
             // A workload's own datagram would be masqueraded to this node's address, which peers trust.
-            forward: Some(vxlan(Rule::default()).then(Drop)),
+            forward: Some(tunnel.match_outer_packets(Rule::default()).then(Drop)),
             output: untracked(outer()).into_iter().chain(from_gateways).collect(),
             inner: vec![
                 chain("from_workload", from_workload),
@@ -119,8 +116,9 @@ impl Stack {
         let mut rules = Vec::new();
         // Being inside is decided by the source address, so nobody outside may claim one. Where other software
         // routes those addresses too, they may come by any link, and the host's own filter has to judge.
-        if self.charge.is_closed() {
-            let claimed = self.rule().not_arrived_on(DEVICE).in_set(&[Source], &self.set(Set::Workloads));
+        if self.capabilities.exclusive_ranges {
+            let claimed =
+                self.rule().not_arrived_on(self.tunnel.name()).in_set(&[Source], &self.set(Set::Workloads));
             rules.push(claimed.fails_reverse_path().then(Drop));
         }
         if self.family == Family::V4 {

@@ -16,9 +16,10 @@ use selvedge_netlink::nftables::{
 
 use super::{Chain, chain};
 use crate::{
-    DEVICE, Options,
+    Options,
     forwarding::{ForwardingGuard, GuardedFamily},
     schema::{Set, ip},
+    tunnel::Tunnel,
 };
 
 /// For new connections to published ports, before they are translated.
@@ -44,7 +45,7 @@ pub struct Version {
 }
 
 impl HostRules {
-    pub fn version(&self, number: u64, options: &Options) -> Version {
+    pub fn version(&self, number: u64, options: &Options, tunnel: Tunnel) -> Version {
         let mut sets =
             IntervalSets { prefix: format!("{INPUT}_{number}"), numbers: HashMap::new(), sets: Vec::new() };
         let mut input = Vec::from_iter(self.input.blocked.iter().map(|flows| block(flows, &mut sets)));
@@ -52,7 +53,7 @@ impl HostRules {
             // What the host sends to itself arrives on no link.
             input.insert(0, Rule::default().sent_by_this_host().then(Return));
         }
-        let forward = forward(&self.forwarding, options);
+        let forward = forward(&self.forwarding, options, tunnel);
         Version {
             chains: [chain(sets.prefix, input), chain(format!("{FORWARD}_{number}"), forward)],
             sets: sets.sets,
@@ -114,7 +115,7 @@ impl IntervalSets {
 }
 
 /// What returns is forwarded.
-fn forward(guard: &ForwardingGuard, options: &Options) -> Vec<Rule> {
+fn forward(guard: &ForwardingGuard, options: &Options, tunnel: Tunnel) -> Vec<Rule> {
     if guard.families.is_empty() {
         return Vec::new();
     }
@@ -135,7 +136,7 @@ fn forward(guard: &ForwardingGuard, options: &Options) -> Vec<Rule> {
         rules.extend(DOCKER_BRIDGES.map(|prefix| to_bridge(rule()).leaving_by_any(prefix).then(Drop)));
         let allowed = [
             rule().arrived_on_any(options.workload_links),
-            rule().arrived_on(DEVICE),
+            rule().arrived_on(tunnel.name()),
             rule().in_set(&[Destination], &Set::Workloads.name(*family)),
             to_bridge(rule()),
         ];

@@ -17,7 +17,7 @@ pub mod source_ranges;
 use std::time::Duration;
 
 use ipnet::IpNet;
-use selvedge_model::{Charge, Family, Protocol, Subnet};
+use selvedge_model::{Capabilities, Family, Protocol, Subnet};
 use selvedge_netlink::nftables::{
     BaseChain, ChainKind,
     Field::{self, Destination, OriginalDestination, OriginalPort, OriginalSource, TranslatedPort},
@@ -31,6 +31,7 @@ pub use self::loopback::LoopbackRouting;
 use crate::{
     Options,
     schema::{At, Set, in_family, ip, timeout_chain},
+    tunnel::Tunnel,
 };
 
 /// After reassembly and before conntrack.
@@ -91,11 +92,11 @@ impl Ruleset {
         let each = |rules: fn(&Stack) -> Vec<Rule>| stacks.iter().flat_map(rules);
         let any = |rule: fn(&Stack) -> Option<Rule>| stacks.iter().filter_map(rule);
         let guards = Guards::new(local, options, &stacks);
-        let in_overlay = |rule: Rule| local.place.as_ref().map(|_| rule);
+        let in_overlay = |rule: Rule| local.overlay.as_ref().map(|_| rule);
 
         let mut inner = Vec::from(host::ENTRIES.map(|entry| chain(entry, [])));
         inner.extend(guards.inner);
-        inner.extend(local.place.as_ref().map(|_| entry_node::marking_chain()));
+        inner.extend(local.overlay.as_ref().map(|_| entry_node::marking_chain()));
         inner.extend(stacks.iter().flat_map(Stack::forward_chains));
         inner.extend(stacks.iter().flat_map(Stack::return_chains));
 
@@ -135,17 +136,31 @@ impl Ruleset {
 
 /// Ties a client to the backend that it was just given. A timeout is a constant of its rule, so there is
 /// one such chain for each timeout in use.
-pub fn remember_for(family: Family, timeout: Duration, charge: Charge) -> Chain {
-    let key = [OriginalDestination, Field::Protocol, port(OriginalPort, charge), OriginalSource];
+pub fn remember_for(family: Family, timeout: Duration, ports: PortMatch) -> Chain {
+    let key = [OriginalDestination, Field::Protocol, ports.field(OriginalPort), OriginalSource];
     let affinity = Set::Affinity.name(family);
     let update =
-        |rule: Rule| rule.update(&affinity, &key, &[Destination, port(TranslatedPort, charge)], timeout);
+        |rule: Rule| rule.update(&affinity, &key, &[Destination, ports.field(TranslatedPort)], timeout);
     chain(timeout_chain(family, timeout), per_protocol(family).map(update))
 }
 
-/// What stands for one of a flow's ports in a key or a value.
-fn port(field: Field, charge: Charge) -> Field {
-    if charge == Charge::Balancer { Field::NoPort } else { field }
+/// Whether the keys and values of the table's sets contain a flow's ports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum PortMatch {
+    Exact,
+    /// Every port is looked up as 0.
+    Any,
+}
+
+impl PortMatch {
+    pub fn of(capabilities: Capabilities) -> Self {
+        if capabilities.any_port_frontends { Self::Any } else { Self::Exact }
+    }
+
+    /// The field that stands for `port` in a key or a value.
+    fn field(self, port: Field) -> Field {
+        if self == Self::Any { Field::NoPort } else { port }
+    }
 }
 
 /// `nft` can only read back a rule about a flow's original port if the rule names one protocol.
@@ -173,11 +188,13 @@ impl At {
 /// The rules of one address family.
 struct Stack {
     family: Family,
-    charge: Charge,
+    capabilities: Capabilities,
+    ports: PortMatch,
+    tunnel: Tunnel,
     services: Vec<Subnet>,
     /// This node's, if it has a place in the overlay.
     subnet: Option<Subnet>,
-    /// See [`Place::attached`](selvedge_plan::Place::attached).
+    /// See [`OverlayConfig::attached`](selvedge_plan::OverlayConfig::attached).
     attached: Vec<Subnet>,
     /// Whether other nodes send replies back to this one.
     gets_replies: bool,
@@ -187,18 +204,20 @@ struct Stack {
 impl Stack {
     fn new(local: &Local, family: Family, loopback_routing: LoopbackRouting) -> Self {
         let services = local.network.services.iter().copied().filter(|range| range.family() == family);
-        let subnet = local.place.as_ref().and_then(|place| place.subnet(family));
+        let subnet = local.overlay.as_ref().and_then(|config| config.subnet(family));
         let attached = local
-            .place
+            .overlay
             .iter()
-            .flat_map(|place| &place.attached)
+            .flat_map(|config| &config.attached)
             .filter(|net| net.family() == family)
             .copied()
             .collect();
-        let gets_replies = local.place.as_ref().is_some_and(|place| place.has_number);
+        let gets_replies = local.overlay.as_ref().is_some_and(|config| config.has_node_number);
         Self {
             family,
-            charge: local.network.charge,
+            capabilities: local.network.capabilities,
+            ports: PortMatch::of(local.network.capabilities),
+            tunnel: Tunnel::of(&local.network),
             services: services.collect(),
             subnet,
             attached,
@@ -211,6 +230,11 @@ impl Stack {
         Rule::on(ip(self.family))
     }
 
+    /// A rule for the packets that another node sent through the tunnel.
+    fn arrived_by_tunnel(&self) -> Rule {
+        self.rule().arrived_on(self.tunnel.name())
+    }
+
     fn name(&self, name: &str) -> String {
         in_family(name, self.family)
     }
@@ -221,13 +245,13 @@ impl Stack {
 
     /// The frontend that a packet is for, then `more`.
     fn key(&self, at: At, more: &[Field]) -> Vec<Field> {
-        [&[at.address(), Field::Protocol, port(Field::Port, self.charge)], more].concat()
+        [&[at.address(), Field::Protocol, self.ports.field(Field::Port)], more].concat()
     }
 
     /// The same for a packet that has been translated.
     fn original_key(&self, at: At, more: &[Field]) -> Vec<Field> {
         let address = if at == At::Exact { OriginalDestination } else { Field::Unspecified };
-        [&[address, Field::Protocol, port(OriginalPort, self.charge)], more].concat()
+        [&[address, Field::Protocol, self.ports.field(OriginalPort)], more].concat()
     }
 
     /// A rule for the packets that have a workload's address in `field`.

@@ -4,7 +4,7 @@
 //! Its port is kept where it can be: a random one can meet another connection's TIME_WAIT at the backend, and
 //! cost a second SYN.
 
-use selvedge_model::{Conceal, Subnet};
+use selvedge_model::{Masquerade, Subnet};
 use selvedge_netlink::nftables::{
     Field::{Destination, Source},
     Rule,
@@ -12,10 +12,7 @@ use selvedge_netlink::nftables::{
 };
 
 use super::{Chain, Stack, chain, loopback, per_protocol};
-use crate::{
-    DEVICE,
-    schema::{At, Set},
-};
+use crate::schema::{At, Set};
 
 impl Stack {
     pub(super) fn return_path(&self) -> Vec<Rule> {
@@ -66,12 +63,12 @@ impl Stack {
     }
 
     fn conceal(&self, at: At) -> Vec<Rule> {
-        let concealing = |whom| self.was_for(at, Set::Concealing(whom));
+        let concealing = |whom| self.was_for(at, Set::Masquerading(whom));
         let replace = |rule: Rule| rule.then(Goto(self.name("replace_source")));
-        (concealing(Conceal::Everybody).map(replace))
+        (concealing(Masquerade::Everybody).map(replace))
             .chain([self.workload(Source).then(Return)])
-            .chain(concealing(Conceal::Strangers).map(replace))
-            .chain(concealing(Conceal::Host).map(Rule::sent_by_this_host).map(replace))
+            .chain(concealing(Masquerade::NonWorkloads).map(replace))
+            .chain(concealing(Masquerade::Host).map(Rule::sent_by_this_host).map(replace))
             .chain(self.preserve(at))
             .collect()
     }
@@ -89,7 +86,10 @@ impl Stack {
         if self.gets_replies {
             // The backend's node takes no packet from an address of its own, and would not send the reply away.
             rules.push(self.rule().in_set(&[Source], &self.set(Set::Nodes)).then(Return));
-            rules.extend(self.was_for(at, Set::Preserving).map(|rule| rule.leaving_by(DEVICE).then(Accept)));
+            rules.extend(
+                self.was_for(at, Set::Preserving)
+                    .map(|rule| rule.leaving_by(self.tunnel.name()).then(Accept)),
+            );
         }
         rules
     }

@@ -7,20 +7,18 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use selvedge_model::{Charge, Family, Frontend, NodeName, NodeNumber, Subnet};
-use selvedge_netlink::{
-    nftables::{Data, Element, Value},
-    route::Mac,
-};
-use selvedge_plan::{Delta, Dispatch, Local, Peer, Plan, SourceRanges};
+use selvedge_model::{Family, Frontend, NodeName, NodeNumber, Subnet};
+use selvedge_netlink::nftables::{Data, Element, Value};
+use selvedge_plan::{Delta, FrontendPlan, Local, Peer, Plan, SourceRanges};
 
 use crate::{
+    allocations,
     entry::{self, Entry},
-    overlay::mac,
-    ruleset::{entry_node, source_ranges},
+    ruleset::{PortMatch, source_ranges},
     schema::{At, Set, View},
     tracker::Tracker,
     transaction::{Edit, Target, Writer},
+    tunnel::{PeerId, Tunnel},
 };
 
 const LEAST_CAPACITY: usize = 2048;
@@ -54,8 +52,8 @@ enum Shared {
     Hairpin(IpAddr),
     Node(IpAddr),
     /// In the set of this family.
-    Zone(Family, Mac, NodeNumber),
-    Timeout(Family, Duration, Charge),
+    Zone(Family, PeerId, NodeNumber),
+    Timeout(Family, Duration, PortMatch),
     Sources(SourceRanges),
 }
 
@@ -67,14 +65,14 @@ impl Shared {
         };
         let only = match *self {
             Self::Workloads(range) => edit(Set::Workloads, range.family(), Element::interval(range.net())),
-            Self::Zone(family, mac, number) => {
-                let zone = Value::Data(Data::only_zone(entry_node::zone(number)));
-                edit(Set::Zones, family, Element::new(Data::only_mac(mac), zone))
+            Self::Zone(family, peer, number) => {
+                let zone = Value::Data(Data::only_zone(allocations::entry_node_zone(number)));
+                edit(Set::Zones, family, Element::new(peer.key(), zone))
             }
             Self::Node(address) => member(Set::Nodes, address, Data::default()),
             Self::Peer(address) => member(Set::Peers, address, Data::default()),
             Self::Hairpin(address) => member(Set::Hairpin, address, Data::default().address(address)),
-            Self::Timeout(family, timeout, charge) if wanted => Edit::AddTimeout(family, timeout, charge),
+            Self::Timeout(family, timeout, ports) if wanted => Edit::AddTimeout(family, timeout, ports),
             Self::Timeout(family, timeout, _) => Edit::DeleteTimeout(family, timeout),
             Self::Sources(ref sources) if wanted => {
                 let elements = source_ranges::set_of(sources).into_iter().flat_map(|set| {
@@ -149,9 +147,10 @@ impl Contents {
         }
         for &frontend in frontends {
             let old = self.frontends.written().get(&frontend);
-            let new = plan.frontends.get(&frontend).map(|dispatch| Entry::new(dispatch.clone(), old));
+            let new =
+                plan.frontends.get(&frontend).map(|frontend_plan| Entry::new(frontend_plan.clone(), old));
             let [had, has] = [old, new.as_ref()].map(|entry| -> Vec<_> {
-                entry.iter().flat_map(|entry| self.needs(frontend.family(), &entry.dispatch)).collect()
+                entry.iter().flat_map(|entry| self.needs(frontend.family(), &entry.frontend_plan)).collect()
             });
             self.share(had, has);
             self.frontends.want(frontend, new);
@@ -162,26 +161,30 @@ impl Contents {
         let subnets = self.local.workloads_of(peer).iter().copied();
         let served = subnets.filter(|subnet| self.local.families.contains(&subnet.family()));
         let mut needs: Vec<_> = served.map(Shared::Workloads).collect();
-        if let Some(place) = &self.local.place {
+        if let Some(config) = &self.local.overlay {
             let served =
                 peer.addresses().filter(|&address| self.local.families.contains(&Family::of(address)));
             needs.extend(served.map(Shared::Node).chain([Shared::Peer(peer.address)]));
-            needs.extend(
-                peer.number.map(|number| Shared::Zone(Family::of(place.address), mac(&peer.subnets), number)),
-            );
+            needs.extend(peer.number.map(|number| {
+                Shared::Zone(
+                    Family::of(config.address),
+                    Tunnel::of(&self.local.network).peer_id(peer),
+                    number,
+                )
+            }));
         }
         needs
     }
 
-    fn needs(&self, family: Family, dispatch: &Dispatch) -> impl Iterator<Item = Shared> {
-        let backends =
-            dispatch.rotations().flat_map(|rotation| &rotation.members).map(|member| member.address.ip());
+    fn needs(&self, family: Family, frontend_plan: &FrontendPlan) -> impl Iterator<Item = Shared> {
+        let backends = frontend_plan.pools().flat_map(|pool| &pool.members).map(|member| member.address.ip());
         // Without a place in the overlay, nothing better is known of which workloads are here.
-        let here = self.local.place.as_ref().map_or(&self.local.workloads, |place| &place.subnets);
+        let here = self.local.overlay.as_ref().map_or(&self.local.workloads, |config| &config.subnets);
         let local = backends.filter(move |&backend| here.iter().any(|subnet| subnet.contains(backend)));
-        let timeout =
-            dispatch.affinity.map(|timeout| Shared::Timeout(family, timeout, self.local.network.charge));
-        local.map(Shared::Hairpin).chain(timeout).chain(dispatch.sources.clone().map(Shared::Sources))
+        let timeout = frontend_plan
+            .affinity
+            .map(|timeout| Shared::Timeout(family, timeout, PortMatch::of(self.local.network.capabilities)));
+        local.map(Shared::Hairpin).chain(timeout).chain(frontend_plan.sources.clone().map(Shared::Sources))
     }
 
     fn share(
@@ -207,7 +210,8 @@ impl Contents {
     fn reserve(&mut self) -> Result<()> {
         let mut peaks: HashMap<_, _> = self.room.iter().map(|(&set, room)| (set, room.used)).collect();
         for (frontend, old, new) in self.frontends.pending() {
-            let [old, new] = [old, new].map(|entry| demands(*frontend, entry.map(|entry| &*entry.dispatch)));
+            let [old, new] =
+                [old, new].map(|entry| demands(*frontend, entry.map(|entry| &*entry.frontend_plan)));
             for ((key, old), (_, new)) in old.into_iter().zip(new) {
                 *peaks.entry(key).or_default() += new.saturating_sub(old);
                 let room = self.room.entry(key).or_insert(Room { capacity: 0, used: 0 });
@@ -246,12 +250,11 @@ impl Contents {
 }
 
 /// How many elements a frontend takes in each set that is allocated in advance.
-fn demands(frontend: Frontend, dispatch: Option<&Dispatch>) -> [((Set, Family), usize); 3] {
-    let mut shares =
-        dispatch.into_iter().flat_map(Dispatch::rotations).map(|rotation| rotation.total_shares());
+fn demands(frontend: Frontend, frontend_plan: Option<&FrontendPlan>) -> [((Set, Family), usize); 3] {
+    let mut shares = frontend_plan.into_iter().flat_map(FrontendPlan::pools).map(|pool| pool.total_shares());
     let [inside, outside] =
         View::BOTH.map(|view| (Set::Backends(view, At::of(frontend)), shares.next().unwrap_or(0)));
-    [(Set::Frontends, dispatch.iter().count()), inside, outside]
+    [(Set::Frontends, frontend_plan.iter().count()), inside, outside]
         .map(|(set, count)| ((set, frontend.family()), count))
 }
 

@@ -10,6 +10,7 @@ use super::Table;
 use crate::{
     Options,
     ruleset::host::{ENTRIES, HostRules, Version},
+    tunnel::Tunnel,
 };
 
 /// How many elements or rules one transaction takes. Each is far below its limit.
@@ -37,7 +38,7 @@ impl Table {
             return Ok(());
         }
         let number = self.host_rules.as_ref().map_or(1, |written| written.number + 1);
-        let version = rules.version(number, options);
+        let version = rules.version(number, options, Tunnel::of(&self.contents.local.network));
         self.switch_to(nftables, &version).context("cannot write the rules for the host's firewall")?;
 
         let checksum = |elements: &[Element]| self.checksum(elements.iter().flat_map(Element::held));

@@ -1,8 +1,8 @@
 //! One of our nftables tables.
 
 pub mod contents;
+mod generation;
 mod host_rules;
-mod succession;
 mod verify;
 
 use std::{collections::HashMap, hash::RandomState, time::Instant};
@@ -13,7 +13,7 @@ use selvedge_netlink::nftables::Nftables;
 use selvedge_plan::{Delta, Plan};
 
 use self::contents::Contents;
-pub use self::succession::{Blueprint, delete, own_tables};
+pub use self::generation::{TableSpec, delete, own_tables};
 use crate::{lease, transaction::InKernel};
 
 pub struct Table {
@@ -39,7 +39,7 @@ impl Table {
 
     pub fn set_lease(&mut self, nftables: &mut Nftables, until: Option<Instant>) -> Result<()> {
         if let Some(end) =
-            until.filter(|_| until != self.lease.0 && self.contents.local.network.charge.is_leased())
+            until.filter(|_| until != self.lease.0 && self.contents.local.network.capabilities.lease)
         {
             self.lease = (until, !self.lease.1);
             lease::write(nftables, &self.name, &self.contents.local.families, self.lease.1, end)

@@ -29,7 +29,7 @@ impl Table {
                     *sum = sum.wrapping_add(self.checksum(element.held()));
                     continue;
                 }
-                Edit::AddTimeout(family, timeout, charge) => remember_for(family, timeout, charge),
+                Edit::AddTimeout(family, timeout, ports) => remember_for(family, timeout, ports),
                 Edit::AddSourceRanges(sources) => source_ranges::chain_of(&sources),
                 _ => continue,
             };

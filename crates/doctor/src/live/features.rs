@@ -6,7 +6,9 @@ use std::thread;
 use anyhow::{Context, Result, anyhow};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 use selvedge_dataplane::{Dataplane, Options};
-use selvedge_model::{Change, Charge, ClientIp, Network, NodeName, ServiceName, ServiceSpec, Timestamp};
+use selvedge_model::{
+    Capabilities, Change, ClientIp, Network, NodeName, ServiceName, ServiceSpec, Timestamp,
+};
 use selvedge_netlink::{
     conntrack::Conntrack,
     route::{Mac, Routing, VethEnd},
@@ -53,7 +55,7 @@ fn try_everything(run_dir: &std::path::Path) -> Result<()> {
         workloads,
         services,
         vxlan: Default::default(),
-        charge: Charge::Whole,
+        capabilities: Capabilities::default(),
     }))];
     for number in 0..2 {
         let node = selvedge_model::Node::new(

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use ipnet::IpNet;
-use selvedge_dataplane::DEVICE;
+use selvedge_dataplane::tunnel;
 use selvedge_model::{Family, overlap};
 use selvedge_netlink::{
     route::{Link, LinkKind, Routing},
@@ -76,7 +76,7 @@ pub fn networks() -> Result<Vec<(IpNet, Link)>> {
     let link = |index| {
         links
             .iter()
-            .find(|it| it.index == index && it.up && !["lo", DEVICE].contains(&it.name.as_str()))
+            .find(|it| it.index == index && it.up && !["lo", tunnel::link_name()].contains(&it.name.as_str()))
             .cloned()
     };
     Ok(addresses

@@ -25,7 +25,7 @@ pub fn read<'a>(at: At<'a>, words: &[&'a str]) -> Option<Line<'a>> {
         return None;
     }
     let is_tunnel = value("dev").is_none_or(|it| {
-        ["vx", "flannel", selvedge_dataplane::DEVICE].iter().any(|start| it.starts_with(start))
+        ["vx", "flannel", selvedge_dataplane::tunnel::link_name()].iter().any(|start| it.starts_with(start))
     });
     let entry = Host::parse(first)
         .address()

@@ -7,7 +7,7 @@ mod services;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use selvedge_model::{Change, Problem, Subject, Subnet};
+use selvedge_model::{Change, Problem, RecordKey, Subject, Subnet};
 
 use crate::{
     Interface, NodeState, Settings,
@@ -164,7 +164,10 @@ impl Mirror {
             if info.is_some() { names.insert(name.clone()) } else { names.remove(&name) };
         let path: Name = format!("{}/{name}", K::PLURAL.to_lowercase()).into();
         let unreadable = info.as_ref().and_then(|info| info.as_ref().err()).map(|reason| {
-            Problem::error(Subject::Record(path.to_string()), format!("it cannot be read: {reason}"))
+            Problem::error(
+                Subject::Record(RecordKey::new(path.to_string())),
+                format!("it cannot be read: {reason}"),
+            )
         });
         is_added_or_removed
             | self.set_problems((DERIVED, path), unreadable)

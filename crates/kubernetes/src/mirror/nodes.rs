@@ -2,7 +2,7 @@
 
 use ipnet::IpNet;
 use selvedge_model::{
-    Change, Charge, Family, Network, NodeName, Problem, Subject, Subnet, Vxlan, overlap, unspecified,
+    Capabilities, Change, Family, Network, NodeName, Problem, Subject, Subnet, Vxlan, overlap, unspecified,
 };
 
 use super::{DERIVED, Mirror, Mirrored, put};
@@ -69,7 +69,13 @@ impl Mirror {
             workloads: self.settings.workloads.clone(),
             services,
             vxlan: self.settings.vxlan,
-            charge: if self.settings.services_only { Charge::Services } else { Charge::Shared },
+            capabilities: Capabilities {
+                overlay: !self.settings.services_only,
+                overlay_is_optional: !self.settings.services_only,
+                coexists_with_pod_network: !self.settings.services_only,
+                enlarges_conntrack: true,
+                ..Capabilities::NONE
+            },
         };
         self.pending.insert((DERIVED, "network".into()), Change::Network(Some(network)));
     }
@@ -134,7 +140,7 @@ impl Mirror {
                     "its overlay has port {port} and VNI {vni}, and this node's {} and {}",
                     own.port, own.vni
                 ));
-                peer.awaited = true;
+                peer.overlay_pending = true;
             }
             _ => {}
         }

@@ -153,7 +153,7 @@ impl NodeInfo {
             direct: overlay.and_then(|overlay| overlay.direct),
             zone: self.zone.clone(),
             aliases: self.aliases.clone(),
-            awaited: overlay.is_none(),
+            overlay_pending: overlay.is_none(),
             ..selvedge_model::Node::new(self.created, self.subnets.clone(), address, mtu)
         }
     }

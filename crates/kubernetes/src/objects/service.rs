@@ -4,8 +4,8 @@ use std::{collections::HashSet, net::IpAddr, num::NonZeroU16, sync::Arc, time::D
 
 use ipnet::IpNet;
 use selvedge_model::{
-    ClientIp, Conceal, Family, Frontend, Locality, Origin, Port, Protocol, Scope, Severity, Subnet, Target,
-    Timestamp, common_ranges, unspecified, words::quoted,
+    ClientIp, Family, Frontend, Locality, Masquerade, Origin, Port, Protocol, Scope, Severity, Subnet,
+    Target, Timestamp, common_ranges, unspecified, words::quoted,
 };
 use serde::Deserialize;
 
@@ -310,21 +310,24 @@ impl ServiceInfo {
         }
         let inside = self.internal;
         let affinity = self.affinity;
-        let conceal = Conceal::Strangers;
+        let masquerade = Masquerade::NonWorkloads;
         let internal = at(cluster, port.port, Origin::Allocated, Scope::Virtual);
-        into.push(Port { inside, outside: inside, affinity, conceal, ..internal });
+        into.push(Port { inside, outside: inside, affinity, masquerade, ..internal });
 
         // Traffic from pods and nodes is treated as if it had gone out to the load balancer and come back through any
         // node.
         let preserves = self.preserves;
-        let conceal =
-            if self.external == Locality::Local || preserves { Conceal::Host } else { Conceal::Everybody };
+        let masquerade = if self.external == Locality::Local || preserves {
+            Masquerade::Host
+        } else {
+            Masquerade::Everybody
+        };
         let external = |port| Port {
             inside: Locality::Cluster,
             outside: self.external,
             affinity,
-            conceal,
-            preserves,
+            masquerade,
+            preserves_client_ip: preserves,
             ..port
         };
         let family = Family::of(cluster);
@@ -336,7 +339,7 @@ impl ServiceInfo {
             });
         }
         for &address in self.external_addresses.iter().filter(in_family) {
-            into.push(external(at(address, port.port, Origin::Typed, Scope::Virtual)));
+            into.push(external(at(address, port.port, Origin::UserSpecified, Scope::Virtual)));
         }
         let Some(number) = port.node_port else { return };
         for &address in node.node_ports.as_deref().unwrap_or(&[unspecified(family)]).iter().filter(in_family)

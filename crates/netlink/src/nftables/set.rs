@@ -230,10 +230,6 @@ impl Data {
         array(self.take(Type::Port)?.bytes(), 0).map(u16::from_be_bytes)
     }
 
-    pub fn take_number(&mut self) -> Option<u32> {
-        array(self.take(Type::Number)?.bytes(), 0).map(u32::from_ne_bytes)
-    }
-
     pub(super) fn bytes(&self) -> &[u8] {
         &self.bytes[..self.len.into()]
     }

@@ -23,7 +23,7 @@ impl Routing {
         self.list_addresses(AddressMessage::default())
     }
 
-    /// Those of a link's [far namespace](super::Link::far_namespace). There are none if that has gone.
+    /// Those of a link's [far namespace](super::Link::peer_namespace). There are none if that has gone.
     pub fn addresses_in(&mut self, namespace: i32) -> Result<Vec<Address>> {
         let mut query = AddressMessage::default();
         query.attributes.push(AddressAttribute::TargetNetNsId(namespace));
@@ -47,7 +47,7 @@ impl Routing {
     }
 
     /// The kernel removes it after `lifetime`, unless this is called again.
-    pub fn lend_address(&mut self, address: Address, lifetime: Duration) -> Result<()> {
+    pub fn add_expiring_address(&mut self, address: Address, lifetime: Duration) -> Result<()> {
         let (mut message, mut lifetimes) = (message(address), CacheInfo::default());
         (lifetimes.ifa_preferred, lifetimes.ifa_valid) =
             (lifetime.as_secs().max(1) as u32, lifetime.as_secs().max(1) as u32);

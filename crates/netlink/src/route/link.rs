@@ -29,7 +29,7 @@ pub struct Link {
     /// The bridge that it is a port of, or something like one.
     pub bridge: Option<u32>,
     /// What this namespace calls the one where the link's other end is, if that is another.
-    pub far_namespace: Option<i32>,
+    pub peer_namespace: Option<i32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -181,14 +181,14 @@ pub(super) fn read(message: LinkMessage) -> Link {
         running,
         kind: LinkKind::Other,
         bridge: None,
-        far_namespace: None,
+        peer_namespace: None,
     };
     for attribute in message.attributes {
         match attribute {
             LinkAttribute::IfName(name) => link.name = name,
             LinkAttribute::Mtu(mtu) => link.mtu = mtu,
             LinkAttribute::Controller(index) => link.bridge = Some(index),
-            LinkAttribute::LinkNetNsId(id) => link.far_namespace = Some(id),
+            LinkAttribute::LinkNetNsId(id) => link.peer_namespace = Some(id),
             LinkAttribute::Address(bytes) => link.mac = bytes.try_into().ok().map(Mac),
             LinkAttribute::LinkInfo(infos) => {
                 link.kind = infos.iter().find_map(kind).unwrap_or(LinkKind::Other)

@@ -4,7 +4,7 @@ mod address;
 mod link;
 mod monitor;
 mod neighbour;
-mod policy;
+mod rule;
 mod table;
 
 use std::{fmt, io, net::IpAddr};
@@ -15,8 +15,8 @@ use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 pub use self::{
     address::Address,
     link::{Link, LinkKind, VethEnd, VxlanSettings},
-    monitor::{Alteration, Monitor},
-    policy::{Action, Condition, Policy},
+    monitor::{Monitor, RtnetlinkEvent},
+    rule::{Action, Condition, RoutingRule},
     table::{MAIN_TABLE, NewRoutes, NextHop, Route},
 };
 use crate::{Result, attribute::Message, socket::Socket};

@@ -19,7 +19,7 @@ use crate::{Result, attribute::Message, socket::Socket};
 const MOST: usize = 4096;
 
 #[derive(Debug)]
-pub enum Alteration {
+pub enum RtnetlinkEvent {
     /// `is_toggled` if it was taken up or down, or removed.
     Link {
         link: Link,
@@ -36,17 +36,17 @@ pub enum Alteration {
         destination: IpNet,
     },
     /// One of a watched protocol went.
-    Policy,
-    /// Also a VXLAN device's forwarding entry. `is_kept` if it is there and permanent.
+    RoutingRule,
+    /// Also a VXLAN device's forwarding entry. `is_permanent` if it is there and permanent.
     Neighbour {
         link: u32,
         address: IpAddr,
         mac: Option<Mac>,
-        is_forwarding: bool,
-        is_kept: bool,
+        is_fdb: bool,
+        is_permanent: bool,
     },
     /// Some went unheard.
-    Unknown,
+    Lost,
 }
 
 #[derive(Debug)]
@@ -79,7 +79,7 @@ impl Monitor {
     }
 
     /// Waits for one, and returns it with all that follow within `window`.
-    pub fn wait(&mut self, window: Duration) -> Result<Vec<Alteration>> {
+    pub fn wait(&mut self, window: Duration) -> Result<Vec<RtnetlinkEvent>> {
         let (mut heard, mut end) = (Vec::new(), None::<Instant>);
         loop {
             let left = end.map(|end| end.saturating_duration_since(Instant::now()));
@@ -93,7 +93,7 @@ impl Monitor {
             let is_whole =
                 self.socket.notifications(|message| heard.extend(read(&message, &self.protocols)))?;
             if !is_whole || heard.len() > MOST {
-                heard = vec![Alteration::Unknown];
+                heard = vec![RtnetlinkEvent::Lost];
             }
             end = end.or((!heard.is_empty()).then(|| Instant::now() + window));
         }
@@ -126,7 +126,7 @@ fn filter(own: &[u32], protocols: &[u8]) -> Vec<SockFilter> {
     program
 }
 
-fn read(message: &Message<'_>, protocols: &[u8]) -> Option<Alteration> {
+fn read(message: &Message<'_>, protocols: &[u8]) -> Option<RtnetlinkEvent> {
     use RouteNetlinkMessage::{
         DelAddress, DelLink, DelNeighbour, DelRoute, DelRule, NewAddress, NewLink, NewNeighbour, NewRoute,
     };
@@ -137,33 +137,33 @@ fn read(message: &Message<'_>, protocols: &[u8]) -> Option<Alteration> {
             // A new link has every bit set here.
             let changed = it.header.change_mask;
             let is_toggled = is_gone || (changed.contains(LinkFlags::Up) && changed.bits() != u32::MAX);
-            Alteration::Link { link: link::read(it), is_toggled, is_gone }
+            RtnetlinkEvent::Link { link: link::read(it), is_toggled, is_gone }
         }
-        NewAddress(it) | DelAddress(it) => Alteration::Address { address: address::read(it)?, is_gone },
+        NewAddress(it) | DelAddress(it) => RtnetlinkEvent::Address { address: address::read(it)?, is_gone },
         NewRoute(it) | DelRoute(it) => {
-            table::place_of(&it).map(|(table, destination)| Alteration::Route { table, destination })?
+            table::place_of(&it).map(|(table, destination)| RtnetlinkEvent::Route { table, destination })?
         }
         DelRule(it)
             if protocols.iter().any(|&own| it.attributes.contains(&RuleAttribute::Protocol(own.into()))) =>
         {
-            Alteration::Policy
+            RtnetlinkEvent::RoutingRule
         }
         NewNeighbour(it) | DelNeighbour(it) => {
-            let (link, is_forwarding) = (it.header.ifindex, it.header.family == AddressFamily::Bridge);
-            let is_kept = !is_gone && neighbour::is_permanent(it.header.state);
+            let (link, is_fdb) = (it.header.ifindex, it.header.family == AddressFamily::Bridge);
+            let is_permanent = !is_gone && neighbour::is_permanent(it.header.state);
             // The rest is the kernel's own learning and ageing.
-            let is_by_hand = if is_forwarding {
+            let is_by_hand = if is_fdb {
                 it.header.flags.contains(NeighbourFlags::Own)
             } else {
-                is_gone || is_kept || message.port() != 0
+                is_gone || is_permanent || message.port() != 0
             };
             let (address, mac) = neighbour::read(it);
-            Alteration::Neighbour {
+            RtnetlinkEvent::Neighbour {
                 link,
                 address: address.filter(|_| is_by_hand)?,
                 mac,
-                is_forwarding,
-                is_kept,
+                is_fdb,
+                is_permanent,
             }
         }
         _ => return None,

@@ -6,9 +6,9 @@ use anyhow::Result;
 use selvedge_dataplane::{Dataplane, Options};
 use selvedge_lab::{Namespace, Responder};
 use selvedge_model::{
-    Charge, Conceal, Family, Frontend, Network, Protocol::Tcp, ServiceName, Subject, Vxlan,
+    Capabilities, Family, Frontend, Masquerade, Network, Protocol::Tcp, ServiceName, Subject, Vxlan,
 };
-use selvedge_plan::{Delta, Dispatch, Local, Member, Plan, Rotation};
+use selvedge_plan::{BackendPool, Delta, FrontendPlan, Local, Member, Plan};
 
 use crate::{
     Ground, Test,
@@ -26,36 +26,36 @@ fn a_refused_service_gets_its_own_error_and_the_rest_go_on(ground: Ground) -> Re
         workloads: vec!["10.32.0.0/12".parse()?],
         services: vec!["10.48.0.0/16".parse()?],
         vxlan: Vxlan::default(),
-        charge: Charge::Whole,
+        capabilities: Capabilities::default(),
     };
-    let place = Some(selvedge_plan::Place {
+    let overlay = Some(selvedge_plan::OverlayConfig {
         subnets: vec!["10.32.0.0/24".parse()?],
         address: "192.0.2.1".parse()?,
         mtu: 1450,
         attached: vec![],
-        has_number: true,
+        has_node_number: true,
     });
     let local = Local {
         families: vec![Family::V4],
         workloads: network.workloads.clone(),
         zone: None,
         network,
-        place,
+        overlay,
     };
     let frontend = |port| Frontend { address: [10, 48, 0, 2].into(), protocol: Tcp, port };
     let dispatch = |port: u16, backend: &str| {
         let members = vec![Member { address: backend.parse().unwrap(), shares: 1 }];
-        Arc::new(Dispatch {
+        Arc::new(FrontendPlan {
             service: ServiceName::new(format!("s{port}")),
             published: false,
             foreign: false,
             closed: false,
-            conceal: Conceal::Nobody,
-            preserves: false,
+            masquerade: Masquerade::Nobody,
+            preserves_client_ip: false,
             except: vec![],
             sources: None,
             affinity: None,
-            inside: Arc::new(Rotation { members, draining: vec![] }),
+            inside: Arc::new(BackendPool { members, draining: vec![] }),
             outside: None,
         })
     };

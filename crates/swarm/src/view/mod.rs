@@ -15,7 +15,7 @@ use std::{
 };
 
 use selvedge_model::{
-    Change, Charge, GroupId, Network, NodeName, Problem, ServiceName, Subject, Subnet, Vxlan,
+    Change, GroupId, Network, NodeName, Problem, Protocol, RecordKey, ServiceName, Subject, Subnet, Vxlan,
 };
 use selvedge_protocol::{Record, Update};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -56,7 +56,8 @@ struct Served {
     groups: Vec<GroupId>,
     networks: Vec<Id>,
     ports: usize,
-    ports_with_swarm: usize,
+    /// A warning for each published port that stays with Swarm.
+    ports_with_swarm: Vec<((Protocol, u16), Problem)>,
     problems: Vec<Problem>,
 }
 
@@ -170,7 +171,12 @@ impl View {
         let swarm = self.swarm.as_ref()?;
         let vxlan = Vxlan { port: swarm.port, ..Vxlan::default() };
         // Only the subnets assigned to nodes are routed, because the rest of the range may be in use on a LAN.
-        Some(Network { workloads: Vec::new(), services: Vec::new(), vxlan, charge: Charge::Ingress })
+        Some(Network {
+            workloads: Vec::new(),
+            services: Vec::new(),
+            vxlan,
+            capabilities: crate::ingress::CAPABILITIES,
+        })
     }
 
     /// The range from which the nodes' subnets are allocated.
@@ -244,9 +250,18 @@ impl View {
 
     pub fn problems(&self) -> impl Iterator<Item = Problem> {
         let unreadable = self.unreadable.iter().map(|(key, reason)| {
-            Problem::error(Subject::Record(key.clone()), format!("this release cannot read it: {reason}"))
+            Problem::error(
+                Subject::Record(RecordKey::new(key.as_str())),
+                format!("this release cannot read it: {reason}"),
+            )
         });
         unreadable.chain(self.served.values().flat_map(|served| &served.problems).cloned())
+    }
+
+    /// The problems that concern one published port.
+    pub fn problems_at(&self, protocol: Protocol, port: u16) -> impl Iterator<Item = &Problem> {
+        let all = self.served.values().flat_map(|served| &served.ports_with_swarm);
+        all.filter(move |(published, _)| *published == (protocol, port)).map(|(_, problem)| problem)
     }
 
     pub fn summary(&self) -> Summary {
@@ -256,7 +271,7 @@ impl View {
             agents: self.nodes.values().filter(|node| node.is_present).count(),
             services: self.services.len(),
             ports: self.served.values().map(|served| served.ports).sum(),
-            ports_with_swarm: self.served.values().map(|served| served.ports_with_swarm).sum(),
+            ports_with_swarm: self.served.values().map(|served| served.ports_with_swarm.len()).sum(),
         }
     }
 
@@ -282,22 +297,13 @@ impl View {
             let mut problems =
                 self.enforcement_gaps(service, &options, restrictions.iter().any(Option::is_some));
             problems.extend(options.errors.iter().map(|reason| Problem::error(subject(), reason)));
-            problems.extend(
-                options
-                    .warnings
-                    .iter()
-                    .chain(&left_to_swarm)
-                    .map(|reason| Problem::warning(subject(), reason)),
+            problems.extend(options.warnings.iter().map(|reason| Problem::warning(subject(), reason)));
+            let ports_with_swarm = Vec::from_iter(
+                left_to_swarm.into_iter().map(|(port, reason)| (port, Problem::warning(subject(), reason))),
             );
+            problems.extend(ports_with_swarm.iter().map(|(_, warning)| warning.clone()));
             let networks = addresses.map(|(network, _)| network.clone()).collect();
-            Served {
-                name,
-                groups,
-                networks,
-                ports: service.ports.len(),
-                ports_with_swarm: left_to_swarm.len(),
-                problems,
-            }
+            Served { name, groups, networks, ports: service.ports.len(), ports_with_swarm, problems }
         });
         if let Some(served) = now.as_ref().or(before.as_ref()) {
             self.restricted.record(&served.name, &restrictions, &mut changes.host);

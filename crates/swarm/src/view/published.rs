@@ -7,8 +7,8 @@
 use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
 
 use selvedge_model::{
-    Backend, BackendGroup, BackendState, Change, Conceal, Family, Frontend, GroupId, Locality, NodeName,
-    Origin, Port, Scope, Service, ServiceName, Target, Weight, unspecified,
+    Backend, BackendGroup, BackendState, Change, Family, Frontend, GroupId, Locality, Masquerade, NodeName,
+    Origin, Port, Protocol, Scope, Service, ServiceName, Target, Weight, unspecified,
 };
 
 use super::{Task, View};
@@ -25,7 +25,7 @@ const SCOPE: Scope = Scope::Published { take_over: true };
 pub struct Published {
     pub groups: Vec<GroupId>,
     /// For each port that stays with Swarm, a message with the reason.
-    pub left_to_swarm: Vec<String>,
+    pub left_to_swarm: Vec<((Protocol, u16), String)>,
 }
 
 impl View {
@@ -57,10 +57,9 @@ impl View {
                 Some(reason) => {
                     entry_ports
                         .extend(restriction.into_iter().flat_map(|restriction| delegated(restriction, port)));
-                    left_to_swarm.push(format!(
-                        "port {}/{} stays with Swarm: {reason}",
-                        port.published, port.protocol
-                    ));
+                    let message =
+                        format!("port {}/{} stays with Swarm: {reason}", port.published, port.protocol);
+                    left_to_swarm.push(((port.protocol, port.published), message));
                 }
             }
             relays.extend(self.gateway(&self.node).map(|gateway| frontend(gateway, port, options)));
@@ -153,7 +152,8 @@ fn entry_ports(
         // The IPv6 frontend has no backends, so it refuses connections. Without it, they would hang on dockerd's
         // socket.
         let target = Target::Named("".into());
-        let refusing = Port { target, preserves: false, ..frontend(unspecified(Family::V6), port, options) };
+        let refusing =
+            Port { target, preserves_client_ip: false, ..frontend(unspecified(Family::V6), port, options) };
         return vec![open(unspecified(Family::V4), None), refusing];
     };
     let take_over = |delegated_port: Port| match (delegated_port.scope, delegated_port.frontend.family()) {
@@ -167,8 +167,8 @@ fn frontend(address: IpAddr, port: PublishedPort, options: &ServiceOptions) -> P
     let frontend = Frontend { address, protocol: port.protocol, port: port.published };
     Port {
         affinity: options.affinity.map(Into::into),
-        conceal: if options.preserves { Conceal::Host } else { Conceal::Everybody },
-        preserves: options.preserves,
+        masquerade: if options.preserves { Masquerade::Host } else { Masquerade::Everybody },
+        preserves_client_ip: options.preserves,
         ..Port::new(frontend, Origin::Allocated, SCOPE, Target::Named(port_name(&port)))
     }
 }

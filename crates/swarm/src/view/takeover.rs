@@ -14,7 +14,7 @@ impl View {
         if self.swarm.as_ref()?.ingress_is_encrypted {
             return Some("the ingress network is encrypted, and Selvedge's overlay is not".into());
         }
-        if let Some(user) = self.network()?.own_use(port.protocol, port.published) {
+        if let Some(user) = self.network()?.reserved_for(port.protocol, port.published) {
             return Some(format!("Selvedge's {user} uses that port number"));
         }
         let ready = || tasks.iter().filter(|task| !task.is_draining());

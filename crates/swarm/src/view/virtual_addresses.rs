@@ -4,8 +4,8 @@
 use std::net::IpAddr;
 
 use selvedge_model::{
-    Backend, BackendGroup, BackendState, Change, Charge, Conceal, Frontend, GroupId, Network, Node, Origin,
-    Port, Protocol, Scope, Service, ServiceName, Target, Timestamp, Vxlan, unspecified,
+    Backend, BackendGroup, BackendState, Capabilities, Change, Frontend, GroupId, Masquerade, Network, Node,
+    Origin, Port, Protocol, Scope, Service, ServiceName, Target, Timestamp, Vxlan, unspecified,
 };
 
 use super::View;
@@ -29,7 +29,12 @@ impl View {
             workloads: Vec::new(),
             services: Vec::new(),
             vxlan: Vxlan::default(),
-            charge: Charge::Balancer,
+            capabilities: Capabilities {
+                lease: true,
+                any_port_frontends: true,
+                dedicated_namespace: true,
+                ..Capabilities::NONE
+            },
         };
         let own = Node::new(Timestamp::default(), Vec::new(), unspecified(selvedge_model::Family::V4), 0);
         let mut changes = vec![Change::Network(Some(settings)), Change::Node(self.node.clone(), Some(own))];
@@ -64,7 +69,7 @@ impl View {
             affinity: options.affinity.map(Into::into),
             // Without masquerading, a task on the same network would reply to the client directly and bypass the
             // translation.
-            conceal: Conceal::Everybody,
+            masquerade: Masquerade::Everybody,
             ..Port::new(
                 Frontend { address, protocol, port: 0 },
                 Origin::Allocated,

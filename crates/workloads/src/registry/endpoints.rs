@@ -67,7 +67,7 @@ impl Workloads {
             name,
             created,
             addresses: addresses.clone(),
-            health: Health::Unwell,
+            health: Health::Unhealthy,
             ..Workload::default()
         };
         self.record(&id, Entry { workload, slot, network: Endpoint::NETWORK.into() }, pool)?;

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 use selvedge_model::{Repaired, Repairs};
-use selvedge_netlink::route::{Alteration, MAIN_TABLE, NextHop};
+use selvedge_netlink::route::{MAIN_TABLE, NextHop, RtnetlinkEvent};
 
 use super::Workloads;
 use crate::{
@@ -20,24 +20,24 @@ impl Workloads {
     }
 
     /// Whether the event may have broken a workload's link, so that [`repair`](Self::repair) should be called.
-    pub fn need_repair_after(&self, alteration: &Alteration) -> bool {
+    pub fn need_repair_after(&self, event: &RtnetlinkEvent) -> bool {
         let is_workload_address =
             |address| self.iter().any(|(_, workload)| workload.addresses.contains(&address));
-        match *alteration {
-            Alteration::Link { ref link, is_toggled, .. } => {
+        match *event {
+            RtnetlinkEvent::Link { ref link, is_toggled, .. } => {
                 is_toggled
                     && !link.up
                     && link.name.starts_with(LINK_PREFIX)
                     && self.iter().any(|(id, _)| link::host_link(id) == link.name)
             }
-            Alteration::Route { table, destination } => {
+            RtnetlinkEvent::Route { table, destination } => {
                 table == MAIN_TABLE && is_workload_address(destination.addr())
             }
-            Alteration::Neighbour { address, mac, is_kept, .. } => {
-                !(is_kept && mac == Some(WORKLOAD_MAC)) && is_workload_address(address)
+            RtnetlinkEvent::Neighbour { address, mac, is_permanent, .. } => {
+                !(is_permanent && mac == Some(WORKLOAD_MAC)) && is_workload_address(address)
             }
-            Alteration::Address { .. } | Alteration::Policy => false,
-            Alteration::Unknown => true,
+            RtnetlinkEvent::Address { .. } | RtnetlinkEvent::RoutingRule => false,
+            RtnetlinkEvent::Lost => true,
         }
     }
 

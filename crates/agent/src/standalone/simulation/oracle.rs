@@ -59,10 +59,11 @@ pub fn frontends(
     let published = |port| at(Ipv4Addr::UNSPECIFIED.into(), port);
     let mut frontends = Frontends::new();
     for (service, spec) in &view.services {
-        let members =
-            workloads.iter().filter(|(it, _)| it.services.contains(service) && it.health != Health::Unwell);
+        let members = workloads
+            .iter()
+            .filter(|(it, _)| it.services.contains(service) && it.health != Health::Unhealthy);
         let members = members.map(|&(it, is_drained)| {
-            (SocketAddr::new(it.addresses[0], PORT), it.health == Health::Well && !is_drained)
+            (SocketAddr::new(it.addresses[0], PORT), it.health == Health::Healthy && !is_drained)
         });
         let fixed = spec.backends.iter().map(|it| {
             (SocketAddr::new(it.address, it.port.unwrap_or(PORT)), it.state == BackendState::Ready)

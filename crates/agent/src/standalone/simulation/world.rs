@@ -227,7 +227,7 @@ impl World {
     fn change_workload(&mut self, number: usize) -> Result<()> {
         let (id, services) = (self.any_workload(number), vec![self.any_service(), self.any_service()]);
         let (node, rng) = (&mut self.nodes[number], &mut self.rng);
-        let health = [Health::Well, Health::Well, Health::Stopping, Health::Unwell][rng.usize(..4)];
+        let health = [Health::Healthy, Health::Healthy, Health::Stopping, Health::Unhealthy][rng.usize(..4)];
         let (port, host, stays) = (rng.u16(PORTS), rng.u64(2..6), rng.u8(..3) > 0);
         let address = node.subnets().first().and_then(|subnet| subnet.net().hosts().nth(host as usize));
         let is_free = |address: &_| node.workloads.values().all(|it| !it.addresses.contains(address));

@@ -134,7 +134,7 @@ fn ping_across(network: &Network, report: &mut Report) -> Result<()> {
             .and_then(|&to| routing.route_to(to).ok()?.next_hop.link());
         let mtu = link.map_or(Ok(0), |index| routing.link_at(index).map(|it| it.mtu))?;
         let targets = Vec::from_iter(network.hosts.values().flatten().map(|&address| (address, mtu)));
-        let mut echoes = ping::survey(&targets)?.into_iter();
+        let mut echoes = ping::ping_all(&targets)?.into_iter();
         let best = network.hosts.iter().filter_map(|(host, addresses)| {
             let tried = addresses.iter().zip(echoes.by_ref());
             tried

@@ -18,7 +18,7 @@ use selvedge_netlink::{
     nftables::{Batch, Element, Nftables},
     route::Routing,
 };
-use selvedge_plan::{Delta, Dispatch, Local, Peer, Plan};
+use selvedge_plan::{Delta, FrontendPlan, Local, Peer, Plan};
 
 use crate::{
     Notice, Notify,
@@ -34,7 +34,7 @@ const GRACE: Duration = Duration::from_millis(300);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Ticket(u64);
 
-pub struct Sweeper {
+pub struct ConntrackGc {
     shared: Arc<Shared>,
     /// What the changes since the last request call for.
     work: Work,
@@ -53,7 +53,7 @@ struct State {
     workloads: Vec<Subnet>,
     peer_addresses: HashSet<IpAddr>,
     /// Never behind the kernel, or a flow to a backend that has just joined would look stale.
-    frontends: HashMap<Frontend, Arc<Dispatch>>,
+    frontends: HashMap<Frontend, Arc<FrontendPlan>>,
     table: String,
     ticket: Ticket,
     work: Work,
@@ -81,7 +81,7 @@ impl Shared {
     }
 }
 
-impl Sweeper {
+impl ConntrackGc {
     /// Also returns the port of the socket by which it edits the table.
     pub fn start(notify: Notify) -> Result<(Self, u32)> {
         let shared = Arc::new(Shared::default());
@@ -99,7 +99,7 @@ impl Sweeper {
     }
 
     /// Call this before the change is written.
-    pub fn foresee(&mut self, plan: &Plan, local: &Local, delta: &Delta) {
+    pub fn prepare(&mut self, plan: &Plan, local: &Local, delta: &Delta) {
         let mut state = self.shared.state();
         let is_new = delta.local || state.local.is_none();
         if is_new || (!delta.peers.is_empty() && local.network.workloads.is_empty()) {
@@ -119,7 +119,8 @@ impl Sweeper {
             state.frontends.extend(new.map(|new| (*frontend, new.clone())));
             if can_strand(old.as_deref(), new.map(|new| &**new)) {
                 self.work.flows = true;
-                self.work.affinity |= old.iter().chain(new).any(|dispatch| dispatch.affinity.is_some());
+                self.work.affinity |=
+                    old.iter().chain(new).any(|frontend_plan| frontend_plan.affinity.is_some());
                 let was_served = old.is_some_and(|old| !old.foreign);
                 let is_left = new.is_none_or(|new| new.foreign && was_served);
                 self.work.removed.extend(is_left.then_some(frontend));
@@ -127,7 +128,7 @@ impl Sweeper {
         }
     }
 
-    pub fn doubt_everything(&mut self, removed: HashSet<Frontend>) {
+    pub fn invalidate_all(&mut self, removed: HashSet<Frontend>) {
         self.work.add(Work { flows: true, affinity: true, removed });
     }
 
@@ -144,7 +145,7 @@ impl Sweeper {
     }
 }
 
-impl Drop for Sweeper {
+impl Drop for ConntrackGc {
     fn drop(&mut self) {
         self.shared.state().is_dropped = true;
         self.shared.requested.notify_one();

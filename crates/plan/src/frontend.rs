@@ -3,14 +3,27 @@
 use std::{collections::HashMap, net::IpAddr, sync::Arc, time::Duration};
 
 use selvedge_model::{
-    Cluster, Conceal, Family, Frontend, Locality, NodeName, Port, Problem, Scope, Service, ServiceName,
+    Cluster, Family, Frontend, Locality, Masquerade, NodeName, Port, Problem, Scope, Service, ServiceName,
     Subject, Subnet, Target,
 };
 
-use crate::{Listeners, Local, MAX_SHARES, Rotation, SourceRanges, rotation::Vantage};
+use crate::{BackendPool, Listeners, Local, MAX_SHARES, SourceRanges, pool::Selector};
+
+/// Where a client is, which decides which of a frontend's backend pools it gets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum View {
+    /// Workloads, and the node itself.
+    Inside,
+    /// Every other client.
+    Outside,
+}
+
+impl View {
+    pub const BOTH: [Self; 2] = [Self::Inside, Self::Outside];
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Dispatch {
+pub struct FrontendPlan {
     pub service: ServiceName,
     /// Whether it applies only where the frontend's address is one of this node's.
     pub published: bool,
@@ -23,46 +36,46 @@ pub struct Dispatch {
     /// The only clients that are let in, if that is limited.
     pub sources: Option<SourceRanges>,
     pub affinity: Option<Duration>,
-    pub conceal: Conceal,
-    pub preserves: bool,
-    pub inside: Arc<Rotation>,
+    pub masquerade: Masquerade,
+    pub preserves_client_ip: bool,
+    pub inside: Arc<BackendPool>,
     /// None where clients outside the cluster are treated like those inside.
-    pub outside: Option<Arc<Rotation>>,
+    pub outside: Option<Arc<BackendPool>>,
 }
 
-impl Dispatch {
-    pub fn rotation(&self, client_is_inside: bool) -> &Rotation {
-        self.outside.as_ref().filter(|_| !client_is_inside).unwrap_or(&self.inside)
+impl FrontendPlan {
+    pub fn pool(&self, view: View) -> &BackendPool {
+        self.outside.as_ref().filter(|_| view == View::Outside).unwrap_or(&self.inside)
     }
 
-    pub fn rotations(&self) -> impl Iterator<Item = &Rotation> {
+    pub fn pools(&self) -> impl Iterator<Item = &BackendPool> {
         std::iter::once(&*self.inside).chain(self.outside.as_deref())
     }
 
-    pub fn lets_in(&self, client: IpAddr) -> bool {
+    pub fn allows_client(&self, client: IpAddr) -> bool {
         self.sources.as_ref().is_none_or(|ranges| ranges.contains(client))
     }
 }
 
 /// Plans frontends against one state of the cluster. Frontends with the same backends share a rotation.
-pub(crate) struct Dispatcher<'a> {
+pub(crate) struct FrontendPlanner<'a> {
     cluster: &'a Cluster,
     node: &'a NodeName,
     local: &'a Local,
     listeners: &'a Listeners,
-    rotations: HashMap<RotationKey<'a>, (Arc<Rotation>, usize)>,
+    pools: HashMap<PoolKey<'a>, (Arc<BackendPool>, usize)>,
     /// By the address of the list in the cluster, which a service's ports share.
     sources: HashMap<(*const [Subnet], Family), SourceRanges>,
 }
 
-type RotationKey<'a> = (&'a ServiceName, Family, &'a Target, Locality);
+type PoolKey<'a> = (&'a ServiceName, Family, &'a Target, Locality);
 
-impl<'a> Dispatcher<'a> {
+impl<'a> FrontendPlanner<'a> {
     pub fn new(cluster: &'a Cluster, node: &'a NodeName, local: &'a Local, listeners: &'a Listeners) -> Self {
-        Self { cluster, node, local, listeners, rotations: HashMap::new(), sources: HashMap::new() }
+        Self { cluster, node, local, listeners, pools: HashMap::new(), sources: HashMap::new() }
     }
 
-    pub fn plan(&mut self, frontend: Frontend, problems: &mut Vec<Problem>) -> Option<Dispatch> {
+    pub fn plan(&mut self, frontend: Frontend, problems: &mut Vec<Problem>) -> Option<FrontendPlan> {
         let mut claims = self.cluster.claims(&frontend);
         let (owner, service, port) = claims.next()?;
         let error = |name: &ServiceName, message| Problem::error(Subject::Service(name.clone()), message);
@@ -98,19 +111,19 @@ impl<'a> Dispatcher<'a> {
                 .or_insert_with(|| SourceRanges::new(ranges, family))
                 .clone()
         });
-        let mut rotation = |locality| {
-            let (rotation, surplus) = self.rotation(owner, service, port, locality);
+        let mut pool = |locality| {
+            let (pool, surplus) = self.pool(owner, service, port, locality);
             if surplus > 0 {
-                let (frontends, used) = (service.ports.len(), rotation.members.len());
+                let (frontends, used) = (service.ports.len(), pool.members.len());
                 let message = format!(
                     "{surplus} backends get no connections: \
                      the limit for a service of {frontends} frontends is {used}"
                 );
                 problems.push(error(owner, message));
             }
-            rotation
+            pool
         };
-        Some(Dispatch {
+        Some(FrontendPlan {
             service: owner.clone(),
             published: !matches!(port.scope, Scope::Virtual | Scope::Foreign),
             foreign: matches!(port.scope, Scope::Foreign | Scope::Delegated),
@@ -118,10 +131,10 @@ impl<'a> Dispatcher<'a> {
             except,
             sources,
             affinity: port.affinity,
-            conceal: port.conceal,
-            preserves: port.preserves,
-            inside: rotation(port.inside),
-            outside: (port.outside != port.inside).then(|| rotation(port.outside)),
+            masquerade: port.masquerade,
+            preserves_client_ip: port.preserves_client_ip,
+            inside: pool(port.inside),
+            outside: (port.outside != port.inside).then(|| pool(port.outside)),
         })
     }
 
@@ -135,7 +148,7 @@ impl<'a> Dispatcher<'a> {
             ));
         }
         let Scope::Published { take_over } = port.scope else { return None };
-        if let Some(user) = network.own_use(frontend.protocol, frontend.port) {
+        if let Some(user) = network.reserved_for(frontend.protocol, frontend.port) {
             return Some(format!("{frontend} cannot be published: Selvedge's {user} uses it"));
         }
         let or_else = if owner.is_of_host_ports() { "" } else { ", or set take_over_host_ports" };
@@ -147,29 +160,29 @@ impl<'a> Dispatcher<'a> {
         })
     }
 
-    fn rotation(
+    fn pool(
         &mut self,
         name: &'a ServiceName,
         service: &Service,
         port: &'a Port,
         locality: Locality,
-    ) -> (Arc<Rotation>, usize) {
+    ) -> (Arc<BackendPool>, usize) {
         if !matches!(port.scope, Scope::Virtual | Scope::Published { .. }) {
             return Default::default();
         }
         let family = port.frontend.family();
         let budget = (self.cluster.paths_per_service() / service.ports.len()).clamp(1, MAX_SHARES);
-        let rotation = self.rotations.entry((name, family, &port.target, locality)).or_insert_with(|| {
-            let from = Vantage {
+        let pool = self.pools.entry((name, family, &port.target, locality)).or_insert_with(|| {
+            let from = Selector {
                 node: self.node,
                 zone: self.local.zone.as_ref(),
                 locality,
                 unreachable: self.cluster.unreachable(),
             };
-            let (rotation, surplus) =
-                Rotation::choose(self.cluster.groups_of(name), family, &port.target, from, budget);
-            (Arc::new(rotation), surplus)
+            let (pool, surplus) =
+                BackendPool::choose(self.cluster.groups_of(name), family, &port.target, from, budget);
+            (Arc::new(pool), surplus)
         });
-        rotation.clone()
+        pool.clone()
     }
 }

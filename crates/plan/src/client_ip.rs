@@ -4,36 +4,37 @@ use std::{collections::BTreeSet, net::IpAddr};
 
 use selvedge_model::{Family, NodeName, Problem, Subject};
 
-use crate::Plan;
+use crate::{Plan, View};
 
 impl Plan {
     /// A warning for each such case. It looks at every backend, so it is not for every change.
-    pub fn unpreserved(&self, node: &NodeName) -> BTreeSet<Problem> {
-        let mut preserving = self.frontends.values().filter(|dispatch| dispatch.preserves).peekable();
+    pub fn client_ip_warnings(&self, node: &NodeName) -> BTreeSet<Problem> {
+        let mut preserving =
+            self.frontends.values().filter(|frontend_plan| frontend_plan.preserves_client_ip).peekable();
         let (Some(local), Some(_)) = (&self.local, preserving.peek()) else { return BTreeSet::new() };
         let own = |why: &str| {
             let message = format!("workloads on other nodes see its address in place of its clients': {why}");
             Problem::warning(Subject::Node(node.clone()), message)
         };
-        let Some(place) = &local.place else { return [own("it has no overlay of Selvedge's")].into() };
+        let Some(config) = &local.overlay else { return [own("it has no overlay of Selvedge's")].into() };
         let mut warnings = BTreeSet::new();
-        if !place.has_number {
+        if !config.has_node_number {
             warnings.insert(own("an older node's subnet ends in the same 13 bits"));
         }
         if self.peers.values().any(|peer| peer.direct) {
-            let family = Family::of(place.address);
+            let family = Family::of(config.address);
             warnings.insert(own(&format!("{family} goes to some of them by direct routing")));
         }
 
-        let mut inside: Vec<_> = self.workloads().chain(place.attached.iter().copied()).collect();
+        let mut inside: Vec<_> = self.workloads().chain(config.attached.iter().copied()).collect();
         inside.sort_unstable();
         let is_outside = |backend: &IpAddr| {
             let before = &inside[..inside.partition_point(|range| range.net().addr() <= *backend)];
-            *backend != place.address && !before.last().is_some_and(|range| range.contains(*backend))
+            *backend != config.address && !before.last().is_some_and(|range| range.contains(*backend))
         };
-        for dispatch in preserving {
-            if dispatch
-                .rotation(false)
+        for frontend_plan in preserving {
+            if frontend_plan
+                .pool(View::Outside)
                 .members
                 .iter()
                 .map(|member| member.address.ip())
@@ -41,7 +42,7 @@ impl Plan {
             {
                 let message =
                     "its backends that are no workloads see a node's address in place of the client's";
-                warnings.insert(Problem::warning(Subject::Service(dispatch.service.clone()), message));
+                warnings.insert(Problem::warning(Subject::Service(frontend_plan.service.clone()), message));
             }
         }
         warnings

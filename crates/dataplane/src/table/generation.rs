@@ -31,7 +31,7 @@ pub fn own_tables(nftables: &mut Nftables) -> Result<Vec<String>> {
 
 /// All that a table is built from.
 #[derive(Clone, Copy)]
-pub struct Blueprint<'a> {
+pub struct TableSpec<'a> {
     pub plan: &'a Plan,
     pub local: &'a Local,
     pub options: &'a Options,
@@ -42,10 +42,10 @@ pub struct Blueprint<'a> {
 
 impl Table {
     /// Returns the new table, and the frontends that only its predecessors had.
-    pub fn succeed(
+    pub fn next_generation(
         nftables: &mut Nftables,
         subscription: &Subscription,
-        Blueprint { plan, local, options, loopback_routing, host_rules, lease }: Blueprint<'_>,
+        TableSpec { plan, local, options, loopback_routing, host_rules, lease }: TableSpec<'_>,
     ) -> Result<(Self, HashSet<Frontend>)> {
         let predecessors = own_tables(nftables)?;
         let number =
@@ -90,9 +90,9 @@ impl Table {
 
     pub(super) fn sets(&self) -> impl Iterator<Item = (Set, Family)> + use<> {
         let services = self.families().flat_map(|family| Set::FOR_SERVICES.map(|set| (set, family)));
-        let underlay = self.contents.local.place.as_ref().map(|place| Family::of(place.address));
+        let underlay = self.contents.local.overlay.as_ref().map(|config| Family::of(config.address));
         let overlay = underlay.into_iter().flat_map(|family| [(Set::Peers, family), (Set::Zones, family)]);
-        let is_leased = self.contents.local.network.charge.is_leased();
+        let is_leased = self.contents.local.network.capabilities.lease;
         let leased = self.families().filter(move |_| is_leased);
         services
             .chain(overlay)

@@ -8,34 +8,30 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result};
 use selvedge_model::{Family, NodeNumber, Repaired, Repairs};
-use selvedge_netlink::route::{Action, Condition, Policy, Route, Routing};
+use selvedge_netlink::route::{Action, Condition, Route, Routing, RoutingRule};
 
-use selvedge_plan::Place;
+use selvedge_plan::OverlayConfig;
 
-use super::{DEVICE, ROUTE_PROTOCOL, write_all};
 use crate::{
-    ruleset::entry_node::{MARK_MASK, SIGN, SIGN_MASK, mark},
+    allocations::{
+        ENTRY_NODE_MARK_BITS, ENTRY_NODE_MARKS, REPLY_TABLES, ROUTE_PROTOCOL, entry_node_mark, reply_table,
+        rule_priority::{CHOOSE_TABLE, END, SKIP_REQUESTS, SKIP_UNMARKED},
+    },
     schema::ip,
     sysctls,
     tracker::Tracker,
+    tunnel::Tunnel,
 };
 
-const SKIP_OTHERS: u32 = 740;
-const SKIP_REQUESTS: u32 = 741;
-const CHOOSE_TABLE: u32 = 742;
-const END: u32 = 743;
-/// Well clear of the tables that people number by hand.
-const FIRST_TABLE: u32 = 7_470_000;
-
 #[derive(Default)]
-pub struct Returns {
+pub struct ReplyRoutes {
     is_wanted: bool,
-    policies: Tracker<Policy, ()>,
+    rules: Tracker<RoutingRule, ()>,
     /// By their table.
     routes: Tracker<(u32, Family), Route>,
 }
 
-impl Returns {
+impl ReplyRoutes {
     pub fn is_wanted(&self) -> bool {
         self.is_wanted
     }
@@ -49,37 +45,37 @@ impl Returns {
         &mut self,
         routing: &mut Routing,
         tables: &[(u32, Route)],
-        place: &Place,
+        config: &OverlayConfig,
+        tunnel: Tunnel,
         is_needed: bool,
         differences: &mut Repairs,
     ) -> Result<()> {
         // A kernel without policy routing has none to list.
-        let found = routing.policies(ROUTE_PROTOCOL).unwrap_or_default();
-        let had_policies = !self.policies.written().is_empty();
+        let found = routing.rules(ROUTE_PROTOCOL).unwrap_or_default();
+        let had_rules = !self.rules.written().is_empty();
         self.is_wanted |= is_needed || !found.is_empty();
-        differences
-            .note(Repaired::RoutingRule, self.policies.reset(found.into_iter().map(|policy| (policy, ()))));
+        differences.note(Repaired::RoutingRule, self.rules.reset(found.into_iter().map(|rule| (rule, ()))));
         let routes =
             own(tables).map(|&(table, route)| ((table, Family::of(route.destination.addr())), route));
         differences.note(Repaired::Route, self.routes.reset(routes));
-        for family in place.subnets.iter().map(|subnet| subnet.family()).filter(|_| self.is_wanted) {
-            let unmarked = Condition::NotMarked { mark: SIGN, mask: SIGN_MASK };
+        for family in config.subnets.iter().map(|subnet| subnet.family()).filter(|_| self.is_wanted) {
+            let unmarked = Condition::NotMarked { mark: ENTRY_NODE_MARKS.value, mask: ENTRY_NODE_MARKS.mask };
             let fixed = [
-                (SKIP_OTHERS, unmarked, Action::Skip(END)),
+                (SKIP_UNMARKED, unmarked, Action::Skip(END)),
                 // Requests are marked only so that they pass a strict reverse-path filter.
-                (SKIP_REQUESTS, Condition::ArrivedOn(DEVICE.into()), Action::Skip(END)),
+                (SKIP_REQUESTS, Condition::ArrivedOn(tunnel.name().into()), Action::Skip(END)),
                 (END, Condition::Always, Action::Nothing),
             ];
             // Such a filter looks a reply's source up with the reply's mark.
-            let here = place.subnets.iter().chain(&place.attached).filter(|net| net.family() == family);
+            let here = config.subnets.iter().chain(&config.attached).filter(|net| net.family() == family);
             let here = here.map(|net| (SKIP_REQUESTS, Condition::To(net.net()), Action::Skip(END)));
             for (priority, condition, action) in fixed.into_iter().chain(here) {
-                self.policies.want(Policy { ip: ip(family), priority, condition, action }, Some(()));
+                self.rules.want(RoutingRule { ip: ip(family), priority, condition, action }, Some(()));
             }
             if family == Family::V4 {
                 differences.note(
                     Repaired::Sysctl,
-                    (sysctls::heed_marks_in_reverse_path(DEVICE)? && had_policies).into(),
+                    (sysctls::heed_marks_in_reverse_path(tunnel.name())? && had_rules).into(),
                 );
             }
         }
@@ -88,37 +84,39 @@ impl Returns {
 
     /// `route` is the default route by the peer.
     pub fn want(&mut self, number: NodeNumber, route: Route, wanted: bool) {
-        let (table, family) = (FIRST_TABLE + u32::from(number.get()), Family::of(route.destination.addr()));
-        let (condition, wanted) =
-            (Condition::Marked { mark: mark(number), mask: MARK_MASK }, wanted && self.is_wanted);
-        let policy =
-            Policy { ip: ip(family), priority: CHOOSE_TABLE, condition, action: Action::Table(table) };
-        self.policies.want(policy, wanted.then_some(()));
+        let (table, family) = (reply_table(number), Family::of(route.destination.addr()));
+        let (condition, wanted) = (
+            Condition::Marked { mark: entry_node_mark(number), mask: ENTRY_NODE_MARK_BITS },
+            wanted && self.is_wanted,
+        );
+        let rule =
+            RoutingRule { ip: ip(family), priority: CHOOSE_TABLE, condition, action: Action::Table(table) };
+        self.rules.want(rule, wanted.then_some(()));
         self.routes.want((table, family), wanted.then_some(route));
     }
 
     pub fn write(&mut self, routing: &mut Routing) -> Result<()> {
-        let routes = write_all(&mut self.routes, |&(table, family), route| match route {
+        let routes = self.routes.write_all(|&(table, family), route| match route {
             Some(route) => routing.set_route_in(table, route),
             None => routing.delete_route_in(table, family.everything(), ROUTE_PROTOCOL),
         });
-        let policies: HashMap<_, _> = write_all(&mut self.policies, |policy, wanted| match wanted {
-            Some(()) => routing.add_policy(policy, ROUTE_PROTOCOL),
-            None => routing.delete_policy(policy, ROUTE_PROTOCOL),
+        let rules: HashMap<_, _> = self.rules.write_all(|rule, wanted| match wanted {
+            Some(()) => routing.add_rule(rule, ROUTE_PROTOCOL),
+            None => routing.delete_rule(rule, ROUTE_PROTOCOL),
         });
-        let failure = routes.into_values().chain(policies.into_values()).next();
+        let failure = routes.into_values().chain(rules.into_values()).next();
         (failure.map_or(Ok(()), |why| Err(anyhow::anyhow!(why))))
-            .context("cannot route replies back, which takes CONFIG_IP_MULTIPLE_TABLES and its twin for IPv6")
+            .context("cannot route replies back, which takes CONFIG_IP_MULTIPLE_TABLES and CONFIG_IPV6_MULTIPLE_TABLES")
     }
 }
 
 fn own(tables: &[(u32, Route)]) -> impl Iterator<Item = &(u32, Route)> {
-    tables.iter().filter(|(table, route)| *table >= FIRST_TABLE && route.protocol == ROUTE_PROTOCOL)
+    tables.iter().filter(|(table, route)| REPLY_TABLES.contains(table) && route.protocol == ROUTE_PROTOCOL)
 }
 
 /// Returns how many rules there were. Their routes go with the device.
 pub fn remove(routing: &mut Routing) -> Result<usize> {
-    let policies = routing.policies(ROUTE_PROTOCOL).unwrap_or_default();
-    policies.iter().try_for_each(|policy| routing.delete_policy(policy, ROUTE_PROTOCOL))?;
-    Ok(policies.len())
+    let rules = routing.rules(ROUTE_PROTOCOL).unwrap_or_default();
+    rules.iter().try_for_each(|rule| routing.delete_rule(rule, ROUTE_PROTOCOL))?;
+    Ok(rules.len())
 }

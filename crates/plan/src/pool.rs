@@ -19,22 +19,22 @@ pub struct Member {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Rotation {
+pub struct BackendPool {
     /// These get new connections. Sorted by address. If there are none, clients are refused at once.
     pub members: Vec<Member>,
     /// These only keep the connections that they have. Sorted.
     pub draining: Vec<SocketAddr>,
 }
 
-impl Rotation {
+impl BackendPool {
     /// Whether `backend` may be given a new connection.
-    pub fn admits(&self, backend: SocketAddr) -> bool {
+    pub fn accepts_new_flows(&self, backend: SocketAddr) -> bool {
         self.members.binary_search_by_key(&backend, |member| member.address).is_ok()
     }
 
     /// Whether a flow that already leads to `backend` may go on.
-    pub fn keeps(&self, backend: SocketAddr) -> bool {
-        self.admits(backend) || self.draining.binary_search(&backend).is_ok()
+    pub fn keeps_existing_flows(&self, backend: SocketAddr) -> bool {
+        self.accepts_new_flows(backend) || self.draining.binary_search(&backend).is_ok()
     }
 
     pub fn total_shares(&self) -> usize {
@@ -47,7 +47,7 @@ impl Rotation {
         groups: impl Iterator<Item = &'a BackendGroup>,
         family: Family,
         target: &Target,
-        from: Vantage<'_>,
+        from: Selector<'_>,
         budget: usize,
     ) -> (Self, usize) {
         let mut usable = Vec::new();
@@ -85,22 +85,21 @@ impl Rotation {
         let best = usable.iter().map(|(_, backend)| backend.state).min();
         let ready = usable.iter().map(|&(_, backend)| backend).filter(|it| it.state == BackendState::Ready);
         let heeded = from.heeded(ready);
-        let mut rotation =
-            Self { members: Vec::with_capacity(usable.len().min(budget)), draining: Vec::new() };
+        let mut pool = Self { members: Vec::with_capacity(usable.len().min(budget)), draining: Vec::new() };
         for (address, backend) in usable {
             let is_wanted = Some(backend.state) == best
                 && heeded.is_none_or(|kind| from.is_meant(backend, kind) == Some(true));
-            if is_wanted && rotation.members.len() < budget {
-                rotation.members.push(Member { address, shares: backend.weight.get() });
+            if is_wanted && pool.members.len() < budget {
+                pool.members.push(Member { address, shares: backend.weight.get() });
             } else {
                 surplus += usize::from(is_wanted);
-                if rotation.draining.len() < budget {
-                    rotation.draining.push(address);
+                if pool.draining.len() < budget {
+                    pool.draining.push(address);
                 }
             }
         }
-        rotation.reduce(budget);
-        (rotation, surplus)
+        pool.reduce(budget);
+        (pool, surplus)
     }
 
     /// Makes the shares as small as their ratios allow, and rounds them only if that is not small enough.
@@ -121,7 +120,7 @@ impl Rotation {
 
 /// The node that chooses, and how far it looks.
 #[derive(Clone, Copy)]
-pub(crate) struct Vantage<'a> {
+pub(crate) struct Selector<'a> {
     pub node: &'a NodeName,
     pub zone: Option<&'a Arc<str>>,
     pub locality: Locality,
@@ -134,7 +133,7 @@ enum HintKind {
     Zone,
 }
 
-impl Vantage<'_> {
+impl Selector<'_> {
     /// See [`Hints`].
     fn heeded<'a>(self, ready: impl Iterator<Item = &'a Backend> + Clone) -> Option<HintKind> {
         let any_meant =
@@ -175,15 +174,15 @@ mod tests {
         };
         let group =
             BackendGroup { backends: (1..).zip(backends).map(backend).collect(), ..Default::default() };
-        let from = Vantage {
+        let from = Selector {
             node: &NodeName::new("me"),
             zone: None,
             locality: Locality::Cluster,
             unreachable: &BTreeSet::new(),
         };
-        let (rotation, surplus) =
-            Rotation::choose([&group].into_iter(), Family::V4, &Target::Number(80), from, budget);
-        (rotation.members.iter().map(|member| member.shares).collect(), rotation.draining.len(), surplus)
+        let (pool, surplus) =
+            BackendPool::choose([&group].into_iter(), Family::V4, &Target::Number(80), from, budget);
+        (pool.members.iter().map(|member| member.shares).collect(), pool.draining.len(), surplus)
     }
 
     #[test]

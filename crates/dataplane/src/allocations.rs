@@ -1,0 +1,103 @@
+//! Every number that the data plane claims in a space that it shares with other programs. Allocate new ones here.
+//!
+//! | space | values | use |
+//! |---|---|---|
+//! | packet mark, bits 29 to 31 | `0b011` | says that bits 16 to 28 are ours |
+//! | packet mark, bits 16 to 28 | a node's number | the [entry node](crate::ruleset::entry_node), during a route lookup |
+//! | packet mark, bits 0 to 15 | none | left to other programs, such as kube-proxy (`0x4000`, `0x8000`) |
+//! | conntrack zone, original direction | `0x6000` to `0x7fff` | the entry node of a connection |
+//! | conntrack mark and labels | none | |
+//! | routing table | 7,470,000 to 7,478,191 | the route back to each entry node |
+//! | routing rule priority | 740 to 743 | the rules that choose those tables |
+//! | route protocol | 74 | the overlay's routes and routing rules |
+//! | route protocol | 75 | the routes to local workloads, which the `workloads` crate writes |
+//! | route metric | 2048 | the overlay's routes, beside another pod network |
+
+use std::ops::Range;
+
+use selvedge_model::NodeNumber;
+
+/// Matches the numbers whose bits under `mask` equal `value`.
+#[derive(Clone, Copy, Debug)]
+pub struct Masked<T> {
+    pub value: T,
+    pub mask: T,
+}
+
+/// The conntrack zones that name an entry node. The bits outside the mask are the node's number.
+pub const ENTRY_NODE_ZONES: Masked<u16> = Masked { value: 0x6000, mask: 0xe000 };
+
+/// An entry node's packet mark is its zone, shifted left by this many bits.
+pub const ENTRY_NODE_MARK_SHIFT: u32 = 16;
+
+/// All the bits of the packet mark that hold an entry node's zone.
+pub const ENTRY_NODE_MARK_BITS: u32 = (u16::MAX as u32) << ENTRY_NODE_MARK_SHIFT;
+
+/// The packet marks that name an entry node.
+pub const ENTRY_NODE_MARKS: Masked<u32> = Masked {
+    value: (ENTRY_NODE_ZONES.value as u32) << ENTRY_NODE_MARK_SHIFT,
+    mask: (ENTRY_NODE_ZONES.mask as u32) << ENTRY_NODE_MARK_SHIFT,
+};
+
+pub fn entry_node_zone(number: NodeNumber) -> u16 {
+    ENTRY_NODE_ZONES.value | number.get()
+}
+
+pub fn entry_node_mark(number: NodeNumber) -> u32 {
+    u32::from(entry_node_zone(number)) << ENTRY_NODE_MARK_SHIFT
+}
+
+/// One routing table for each node number, well clear of the tables that people number by hand.
+pub const REPLY_TABLES: Range<u32> = 7_470_000..7_470_000 + (1 << NodeNumber::BITS);
+
+pub fn reply_table(number: NodeNumber) -> u32 {
+    REPLY_TABLES.start + u32::from(number.get())
+}
+
+/// The priorities of the routing rules that send replies back to their entry node, in the order of evaluation.
+pub mod rule_priority {
+    pub const SKIP_UNMARKED: u32 = 740;
+    pub const SKIP_REQUESTS: u32 = 741;
+    pub const CHOOSE_TABLE: u32 = 742;
+    pub const END: u32 = 743;
+}
+
+/// Identifies the overlay's routes and routing rules: `ip route show proto 74`.
+pub const ROUTE_PROTOCOL: u8 = 74;
+
+/// Above the default metric of both families, so that our routes and another pod network's never replace each other.
+pub const HANDOVER_METRIC: u32 = 2048;
+
+#[cfg(test)]
+mod tests {
+    use super::{rule_priority::*, *};
+
+    #[test]
+    fn no_two_owners_share_a_bit_of_the_packet_mark() {
+        let node_numbers = ((1 << NodeNumber::BITS) - 1) << ENTRY_NODE_MARK_SHIFT;
+        let owners =
+            [("other programs", 0xffff), ("node numbers", node_numbers), ("our tag", ENTRY_NODE_MARKS.mask)];
+        let mut taken = 0;
+        for (owner, bits) in owners {
+            assert_eq!(taken & bits, 0, "the bits of {owner} are already taken");
+            taken |= bits;
+        }
+        assert_eq!(node_numbers | ENTRY_NODE_MARKS.mask, ENTRY_NODE_MARK_BITS);
+    }
+
+    #[test]
+    fn our_zones_exclude_the_default_zone_and_have_room_for_every_node() {
+        let Masked { value, mask } = ENTRY_NODE_ZONES;
+        assert!(value != 0 && value & !mask == 0);
+        assert_eq!(!mask, (1 << NodeNumber::BITS) - 1);
+    }
+
+    #[test]
+    fn routing_numbers_are_distinct() {
+        let (local_rule, main_rule) = (0, 32_766);
+        let priorities = [local_rule, SKIP_UNMARKED, SKIP_REQUESTS, CHOOSE_TABLE, END, main_rule];
+        assert!(priorities.is_sorted_by(|earlier, later| earlier < later));
+        assert!((0..=255).all(|reserved| !REPLY_TABLES.contains(&reserved)));
+        assert_ne!(ROUTE_PROTOCOL, selvedge_workloads::ROUTE_PROTOCOL);
+    }
+}
