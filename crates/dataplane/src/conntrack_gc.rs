@@ -1,7 +1,7 @@
-//! Deletes the flows and affinity entries that a change has made [`stale`](crate::stale).
+//! Deletes the conntrack flows and affinity entries that a change has made [`stale`](crate::stale).
 //!
-//! Reading conntrack takes milliseconds even when it is empty, so a thread of its own does it, once for any
-//! number of changes. No update waits for it.
+//! Dumping conntrack takes milliseconds even when it is empty, so a separate thread does that, once for any number of
+//! changes. Updates never wait for the thread.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -23,20 +23,20 @@ use selvedge_plan::{Delta, FrontendPlan, Local, Peer, Plan};
 use crate::{
     Notice, Notify,
     schema::{Set, backend_of, ip, take_frontend},
-    stale::{Judge, can_strand},
+    stale::{StalenessCheck, can_make_stale},
 };
 
-/// How long an attempt to connect gets to be answered before it is deleted. A backend that has left the
-/// rotation may well be alive and about to answer, and the client does not try again for a second.
-const GRACE: Duration = Duration::from_millis(300);
+/// How long an unanswered connection attempt is kept before it is deleted. A backend that has left the rotation may
+/// still be alive and about to answer, and the client does not retransmit for a second.
+const GRACE_PERIOD: Duration = Duration::from_millis(300);
 
-/// Stands for all the changes up to some moment. Later ones compare greater.
+/// Identifies all the changes up to some moment. Later tickets compare greater.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Ticket(u64);
 
 pub struct ConntrackGc {
     shared: Arc<Shared>,
-    /// What the changes since the last request call for.
+    /// The work that the changes since the last request require.
     work: Work,
 }
 
@@ -52,7 +52,7 @@ struct State {
     /// Sorted.
     workloads: Vec<Subnet>,
     peer_addresses: HashSet<IpAddr>,
-    /// Never behind the kernel, or a flow to a backend that has just joined would look stale.
+    /// Must never be older than the kernel's table, or a flow to a backend that has just joined would look stale.
     frontends: HashMap<Frontend, Arc<FrontendPlan>>,
     table: String,
     ticket: Ticket,
@@ -82,7 +82,7 @@ impl Shared {
 }
 
 impl ConntrackGc {
-    /// Also returns the port of the socket by which it edits the table.
+    /// Starts the thread. Also returns the netlink port of the socket with which the thread edits the table.
     pub fn start(notify: Notify) -> Result<(Self, u32)> {
         let shared = Arc::new(Shared::default());
         let mut worker = Worker {
@@ -94,11 +94,11 @@ impl ConntrackGc {
             attempts: Vec::new(),
         };
         let port = worker.nftables.port()?;
-        thread::Builder::new().name("sweeper".into()).spawn(move || worker.run(&notify))?;
+        thread::Builder::new().name("conntrack-gc".into()).spawn(move || worker.run(&notify))?;
         Ok((Self { shared, work: Work::default() }, port))
     }
 
-    /// Call this before the change is written.
+    /// Records a change to the plan. Call this before the change is written to the kernel.
     pub fn prepare(&mut self, plan: &Plan, local: &Local, delta: &Delta) {
         let mut state = self.shared.state();
         let is_new = delta.local || state.local.is_none();
@@ -117,7 +117,7 @@ impl ConntrackGc {
         for frontend in &delta.frontends {
             let (old, new) = (state.frontends.remove(frontend), plan.frontends.get(frontend));
             state.frontends.extend(new.map(|new| (*frontend, new.clone())));
-            if can_strand(old.as_deref(), new.map(|new| &**new)) {
+            if can_make_stale(old.as_deref(), new.map(|new| &**new)) {
                 self.work.flows = true;
                 self.work.affinity |=
                     old.iter().chain(new).any(|frontend_plan| frontend_plan.affinity.is_some());
@@ -132,7 +132,8 @@ impl ConntrackGc {
         self.work.add(Work { flows: true, affinity: true, removed });
     }
 
-    /// Call this after the change was written to `table`. Without a table, the work is kept for later.
+    /// Starts the collection for the recorded changes, after they were written to `table`. Without a table, the work is
+    /// kept for a later request.
     pub fn request(&mut self, table: Option<&str>) -> Ticket {
         let mut state = self.shared.state();
         if let Some(table) = table.filter(|_| self.work.flows) {
@@ -158,7 +159,7 @@ struct Worker {
     nftables: Nftables,
     routing: Routing,
     own_addresses: HashSet<IpAddr>,
-    /// Stale attempts to connect, by when their grace ends, the earliest first.
+    /// Stale connection attempts, with the end of their grace period, earliest first.
     attempts: Vec<(Instant, HashSet<Frontend>, Vec<Flow>)>,
 }
 
@@ -166,7 +167,7 @@ impl Worker {
     fn run(&mut self, notify: &Notify) {
         while let Some((ticket, work)) = self.wait() {
             let started = Instant::now();
-            match self.end_attempts().and_then(|()| self.sweep(&work)) {
+            match self.end_attempts().and_then(|()| self.collect_stale(&work)) {
                 Ok(()) if work.flows => notify(Notice::Swept(ticket)),
                 Ok(()) => {}
                 Err(error) => {
@@ -175,25 +176,26 @@ impl Worker {
                     thread::sleep(Duration::from_secs(1));
                 }
             }
-            // However fast changes come, sweeping takes at most a third of a core.
+            // However fast changes come, collection takes at most a third of a core.
             thread::sleep(2 * started.elapsed());
         }
     }
 
-    /// Until there is a request, or an attempt's grace has ended. None when the sweeper is gone.
+    /// Waits for a request, or for an attempt's grace period to end. Returns None after the [`ConntrackGc`] is dropped.
     fn wait(&self) -> Option<(Ticket, Work)> {
-        let patience = self
+        let timeout = self
             .attempts
             .first()
             .map_or(Duration::MAX, |(due, ..)| due.saturating_duration_since(Instant::now()));
-        let waited = self.shared.requested.wait_timeout_while(self.shared.state(), patience, |state| {
-            !state.work.flows && !state.is_dropped
-        });
+        let waited = self
+            .shared
+            .requested
+            .wait_timeout_while(self.shared.state(), timeout, |state| !state.work.flows && !state.is_dropped);
         let (mut state, _) = waited.expect("a panic ends the process");
         (!state.is_dropped).then(|| (state.ticket, std::mem::take(&mut state.work)))
     }
 
-    fn sweep(&mut self, work: &Work) -> Result<()> {
+    fn collect_stale(&mut self, work: &Work) -> Result<()> {
         if !work.flows {
             return Ok(());
         }
@@ -202,13 +204,15 @@ impl Worker {
         if work.affinity {
             let families: Vec<_> =
                 self.shared.state().local.iter().flat_map(|local| local.families.clone()).collect();
-            families.into_iter().try_for_each(|family| self.sweep_affinity(family))?;
+            for family in families {
+                self.collect_affinity(family)?;
+            }
         }
 
         let mut stale = Vec::new();
         let (shared, own) = (&self.shared, &self.own_addresses);
         let dumped = self.conntrack.for_each(|flow| {
-            if judged(shared, &work.removed, own, |judge| judge.flow_is_stale(&flow)) {
+            if check_staleness(shared, &work.removed, own, |check| check.flow_is_stale(&flow)) {
                 stale.push(flow);
             }
         });
@@ -217,7 +221,7 @@ impl Worker {
         let is_attempt = |flow: &Flow| flow.protocol != Protocol::Udp.number() && !flow.reset;
         let attempts: Vec<_> = stale.extract_if(.., |flow| is_attempt(flow)).collect();
         if !attempts.is_empty() {
-            self.attempts.push((Instant::now() + GRACE, work.removed.clone(), attempts));
+            self.attempts.push((Instant::now() + GRACE_PERIOD, work.removed.clone(), attempts));
         }
         for flow in stale {
             // A client may have begun to connect again from the port of a connection that was reset.
@@ -233,7 +237,9 @@ impl Worker {
         for (_, removed, flows) in self.attempts.drain(..due) {
             for flow in flows {
                 if let Some(now) = self.conntrack.refresh(&flow)?
-                    && judged(&self.shared, &removed, &self.own_addresses, |judge| judge.flow_is_stale(&now))
+                    && check_staleness(&self.shared, &removed, &self.own_addresses, |check| {
+                        check.flow_is_stale(&now)
+                    })
                 {
                     self.conntrack.delete(&now)?;
                 }
@@ -242,24 +248,24 @@ impl Worker {
         Ok(())
     }
 
-    fn sweep_affinity(&mut self, family: Family) -> Result<()> {
+    fn collect_affinity(&mut self, family: Family) -> Result<()> {
         let (table, map) = (self.shared.state().table.clone(), Set::Affinity.name(family));
         let is_stale = |entry: &Element| {
             let mut key = entry.key;
-            let (asked, client) = (take_frontend(&mut key, family)?, key.take_address(ip(family))?);
+            let (destination, client) = (take_frontend(&mut key, family)?, key.take_address(ip(family))?);
             let backend = backend_of(entry, family)?;
-            let stale = |judge: Judge<'_>| judge.affinity_is_stale(asked, client, backend);
-            Some(judged(&self.shared, &HashSet::new(), &self.own_addresses, stale))
+            let stale = |check: StalenessCheck<'_>| check.affinity_is_stale(destination, client, backend);
+            Some(check_staleness(&self.shared, &HashSet::new(), &self.own_addresses, stale))
         };
-        // The map may be resized under a dump, which then skips entries. Deleting is what shrinks it, so
-        // it is read until it comes back clean.
+        // The kernel may resize the map during a dump, which then skips entries. Deleting entries is what shrinks the
+        // map, so it is read again until no stale entry is found.
         for _ in 0..8 {
             let mut stale = HashMap::new();
             let dumped = self.nftables.elements(&table, &map, |entry| {
                 stale.extend((is_stale(&entry) == Some(true)).then_some((entry.key, entry)));
             });
             match dumped {
-                // The table has a successor, which is swept in its turn.
+                // The table was replaced by a new generation, which gets its own collection.
                 Err(error) if error.is(libc::ENOENT) => break,
                 result => result.context("cannot read the affinity map")?,
             }
@@ -267,34 +273,37 @@ impl Worker {
                 break;
             }
             let stale: Vec<_> = stale.into_values().collect();
-            stale.chunks(1024).try_for_each(|entries| forget(&mut self.nftables, &table, &map, entries))?;
+            for entries in stale.chunks(1024) {
+                delete_affinity(&mut self.nftables, &table, &map, entries)?;
+            }
         }
         Ok(())
     }
 }
 
-/// The lock is held for one question at a time, so that an update never waits for a dump.
-fn judged(
+/// Holds the lock for one check only, so that an update never waits for a whole dump.
+fn check_staleness(
     shared: &Shared,
     removed: &HashSet<Frontend>,
     own_addresses: &HashSet<IpAddr>,
-    question: impl FnOnce(Judge<'_>) -> bool,
+    test: impl FnOnce(StalenessCheck<'_>) -> bool,
 ) -> bool {
     let state = shared.state();
     let State { local, workloads, frontends, peer_addresses, .. } = &*state;
     local.as_ref().is_some_and(|Local { network, .. }| {
-        question(Judge { network, workloads, frontends, removed, own_addresses, peer_addresses })
+        test(StalenessCheck { network, workloads, frontends, removed, own_addresses, peer_addresses })
     })
 }
 
-/// An entry that has expired meanwhile fails its whole transaction, and is found by halving.
-fn forget(nftables: &mut Nftables, table: &str, map: &str, entries: &[Element]) -> Result<()> {
+/// Deletes affinity entries. One that has expired meanwhile fails the whole transaction, and is found by bisection.
+fn delete_affinity(nftables: &mut Nftables, table: &str, map: &str, entries: &[Element]) -> Result<()> {
     let mut batch = Batch::new(table);
     batch.delete_elements(map, entries);
     match (nftables.commit(batch), entries.split_at(entries.len() / 2)) {
         (Err(error), ([], _)) if error.is(libc::ENOENT) => Ok(()),
         (Err(error), (first, second)) if error.is(libc::ENOENT) => {
-            forget(nftables, table, map, first).and_then(|()| forget(nftables, table, map, second))
+            delete_affinity(nftables, table, map, first)
+                .and_then(|()| delete_affinity(nftables, table, map, second))
         }
         (result, _) => result.context("cannot delete affinity entries"),
     }

@@ -1,5 +1,5 @@
-//! Notices when another program touches our table, as a firewall reload does when it flushes the ruleset, changes its own
-//! nftables rules, or lowers one of our sysctls.
+//! Detects drift: another program changing our table (as a firewall reload does when it flushes the ruleset), changing
+//! its own nftables rules, or lowering one of our sysctls.
 
 use std::{
     sync::{Arc, Mutex, MutexGuard},
@@ -15,16 +15,18 @@ use selvedge_netlink::{
 
 use crate::{Notice, Notify, schema::table_number, sysctls::SysctlMinimums};
 
-/// The kernel tells nobody when most of them change.
-const SYSCTL_PERIOD: Duration = Duration::from_millis(750);
+/// Sysctls are polled, because the kernel sends no notification for most of them.
+const SYSCTL_POLL_INTERVAL: Duration = Duration::from_millis(750);
 
-/// What the sockets with the `own` ports write is not drift.
+/// Starts a thread that reports changes to nftables, except those made by the netlink sockets with the `own` ports.
 pub fn watch(own: &[u32], notify: Notify) -> Result<Subscription> {
     let (mut monitor, subscription) = Monitor::open(own).context("cannot listen for changes to nftables")?;
     thread::Builder::new().name("drift".into()).spawn(move || {
         loop {
-            let (mut ours, mut others, mut lost) = (false, false, false);
-            let heard = monitor.wait(|notification| match notification {
+            let mut ours = false;
+            let mut others = false;
+            let mut lost = false;
+            let is_subscribed = monitor.wait(|notification| match notification {
                 Notification::Changed { family: "inet", table } if table_number(&table).is_some() => {
                     ours = true
                 }
@@ -34,28 +36,29 @@ pub fn watch(own: &[u32], notify: Notify) -> Result<Subscription> {
             if others || lost {
                 notify(Notice::FirewallChanged);
             }
-            match heard {
+            match is_subscribed {
                 Ok(true) if lost => notify(Notice::Unsure),
                 Ok(true) if ours => notify(Notice::Drifted),
                 Ok(true) => {}
                 Ok(false) => return,
-                Err(error) => return tracing::error!("no longer hearing of changes to nftables: {error}"),
+                Err(error) => return tracing::error!("stopped monitoring changes to nftables: {error}"),
             }
         }
     })?;
     Ok(subscription)
 }
 
-/// Settings that are watched, each with the least that it may be.
+/// Polls a list of sysctls, and reports when one is below its minimum.
 #[derive(Default)]
 pub struct SysctlWatcher(Mutex<Vec<(Reader, i64)>>);
 
 impl SysctlWatcher {
-    /// The thread ends with what this returns.
+    /// Starts the polling thread, which ends when the returned value is dropped.
     pub fn watch(notify: Notify) -> Result<Arc<Self>> {
         let sysctl_watcher = Arc::<Self>::default();
         let watched = Arc::downgrade(&sysctl_watcher);
-        let is_low = |(gauge, least): &mut (Reader, i64)| gauge.read().is_some_and(|value| value < *least);
+        let is_low =
+            |(reader, minimum): &mut (Reader, i64)| reader.read().is_some_and(|value| value < *minimum);
         thread::Builder::new().name("sysctls".into()).spawn(move || {
             while let Some(any_is_low) =
                 watched.upgrade().map(|sysctl_watcher| sysctl_watcher.lock().iter_mut().any(is_low))
@@ -63,16 +66,16 @@ impl SysctlWatcher {
                 if any_is_low {
                     notify(Notice::Lowered);
                 }
-                thread::sleep(SYSCTL_PERIOD);
+                thread::sleep(SYSCTL_POLL_INTERVAL);
             }
         })?;
         Ok(sysctl_watcher)
     }
 
-    /// Returns whether any were watched before.
+    /// Replaces the watched sysctls, and returns whether any were watched before.
     pub fn replace(&self, minimums: SysctlMinimums) -> bool {
-        let sysctl_watcher = minimums.into_iter().map(|(name, least)| (Reader::new(name), least));
-        !std::mem::replace(&mut *self.lock(), sysctl_watcher.collect()).is_empty()
+        let readers = minimums.into_iter().map(|(name, minimum)| (Reader::new(name), minimum));
+        !std::mem::replace(&mut *self.lock(), readers.collect()).is_empty()
     }
 
     fn lock(&self) -> MutexGuard<'_, Vec<(Reader, i64)>> {

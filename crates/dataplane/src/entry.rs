@@ -1,4 +1,4 @@
-//! One frontend as elements of the table's sets, and the fewest edits from one state of it to the next.
+//! Represents one frontend as elements of the table's sets, and computes the fewest edits between two of its states.
 
 use std::{collections::HashSet, net::SocketAddr, sync::Arc};
 
@@ -16,13 +16,13 @@ use crate::{
 #[derive(Debug, PartialEq)]
 pub struct Entry {
     pub frontend_plan: Arc<FrontendPlan>,
-    /// For the inside and the outside view, the member of the rotation in each slot. A member has as many
-    /// slots as it has shares. Their order is the only thing in the kernel that depends on history.
+    /// For the inside and the outside view, the index of the pool member in each slot. A member has as many slots as it
+    /// has shares. The order of the slots is the only thing in the kernel that depends on history.
     slots: [Vec<u16>; 2],
 }
 
 impl Entry {
-    /// Every backend stays in the slots that it has in `before`, as far as those still exist.
+    /// Every backend keeps the slots that it had in `before`, as far as those slots still exist.
     pub fn new(frontend_plan: Arc<FrontendPlan>, before: Option<&Self>) -> Self {
         let mut slots = [Vec::new(), Vec::new()];
         for (view, pool) in View::BOTH.into_iter().zip(frontend_plan.pools()) {
@@ -36,7 +36,8 @@ impl Entry {
         self.slots[view as usize].iter().map(|&member| members[usize::from(member)].address)
     }
 
-    /// Its elements besides the slots. Each comes after those that it brings into play.
+    /// The frontend's elements other than its slots. An element that enables a lookup comes after the elements that the
+    /// lookup needs.
     fn attributes(&self, frontend: Frontend) -> Vec<(Set, Element)> {
         let (frontend_plan, key) = (&self.frontend_plan, frontend_key(frontend));
         if frontend_plan.foreign && !frontend_plan.published {
@@ -71,7 +72,11 @@ impl Entry {
             (Set::Published, frontend_plan.published && !frontend.is_any_address()),
             (Set::Frontends, true),
         ];
-        flags.into_iter().filter(|&(_, has)| has).for_each(|(set, _)| add(set, key, Value::None));
+        for (set, is_member) in flags {
+            if is_member {
+                add(set, key, Value::None);
+            }
+        }
         elements
     }
 }
@@ -84,7 +89,8 @@ pub fn edits(frontend: Frontend, old: Option<&Entry>, new: Option<&Entry>) -> Ve
         [old, new].map(|entry| entry.map(|entry| entry.attributes(frontend)).unwrap_or_default());
     let (gone, mut added): (Vec<_>, Vec<_>) =
         (difference(&had, &has).rev().collect(), difference(&has, &had).collect());
-    // A frontend that stays is restricted in the new way before it loses the old one. Without its source chain it is closed.
+    // A frontend that stays gets its new restriction before it loses the old one. While it has no source chain, it
+    // drops every client.
     let stays = old.is_some() && new.is_some();
     let restricts = |(set, _): &mut &(Set, Element)| stays && matches!(set, Set::Restricted | Set::Closed);
     let add = |(set, element): &(Set, Element)| Edit::Add(*set, family, element.clone());
@@ -93,8 +99,8 @@ pub fn edits(frontend: Frontend, old: Option<&Entry>, new: Option<&Entry>) -> Ve
 
     for view in View::BOTH {
         let map = Set::Backends(view, At::of(frontend));
-        let [old, new] =
-            [old, new].map(|entry| -> Vec<_> { entry.iter().flat_map(|e| e.backends(view)).collect() });
+        let [old, new] = [old, new]
+            .map(|entry| -> Vec<_> { entry.iter().flat_map(|entry| entry.backends(view)).collect() });
         let element = |slot: usize, backend| {
             let key = frontend_key(frontend).number(slot as u32);
             Element::new(key, Value::Data(Data::default().socket(backend)))

@@ -11,7 +11,7 @@ use crate::sysctls;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ForwardingGuard {
-    /// Those in which Selvedge has turned forwarding on, or is about to. The others are not filtered.
+    /// The families in which Selvedge has turned forwarding on, or is about to. Other families are not filtered.
     pub families: Vec<GuardedFamily>,
     /// The bridges that attach the host to a network of other machines. They count as ordinary links.
     pub uplink_bridges: Vec<String>,
@@ -50,7 +50,7 @@ impl ForwardingGuard {
 
 pub struct Bridge {
     pub name: String,
-    /// Whether it has the node's address, or a port such as a network card, a bond or a VLAN.
+    /// Whether the bridge has the node's address, or a port such as a network card, a bond or a VLAN.
     pub is_uplink: bool,
 }
 

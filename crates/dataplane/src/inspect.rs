@@ -1,4 +1,4 @@
-//! Reads what the kernel holds, for those who want to know and change nothing.
+//! Reads a frontend back from the kernel, for diagnosis. Nothing here writes.
 
 use std::net::SocketAddr;
 
@@ -15,7 +15,7 @@ use crate::{
 pub struct InstalledFrontend {
     pub table: String,
     pub is_open: bool,
-    /// Each as often as it has shares. Sorted.
+    /// Each backend is listed once for each of its shares. Sorted.
     pub backends: Vec<SocketAddr>,
 }
 

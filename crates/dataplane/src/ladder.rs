@@ -1,14 +1,14 @@
-//! How rules that never change pick evenly among any number of backends.
+//! Picks evenly among any number of backends, with a fixed ladder of rules.
 //!
-//! The `n` shares of a frontend fill slots `0..n` of a map. A rule draws a slot from `0..m`, and if that
-//! slot is empty, the next rule draws from a smaller range. Every draw with `m ≥ n` that finds a backend is
-//! fair, so no rule has to know `n`, and adding a backend is adding one element.
+//! The `n` shares of a frontend fill slots `0..n` of a map. A rule draws a slot from `0..m`, and if that slot is empty,
+//! the next rule draws from a smaller range. Every draw with `m ≥ n` that finds a backend is fair, so no rule has to
+//! know `n`, and adding a backend is adding one element.
 //!
-//! Up to 16 slots there is a rung for every `m`, and the choice is exact. Above that there are four rungs to
-//! each doubling, and a frontend enters at twice its size or more. Fewer than one connection in a hundred
-//! then gets down to a rung that leaves some of its backends out.
+//! Up to 16 slots there is a rung for every `m`, and the choice is exact. Above that there are four rungs to each
+//! doubling, and a frontend enters at twice its size or more. Fewer than one connection in a hundred then gets down to
+//! a rung that leaves some of its backends out.
 
-/// A stretch of the ladder. Its last rung leads on to the tier below.
+/// A section of the ladder. Its last rung continues to the tier below.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Tier {
     Few,
@@ -41,7 +41,8 @@ impl Tier {
             range.rev().flat_map(|power| [8, 7, 6, 5].map(|quarters| quarters << (power - 2))).collect()
         };
         match self {
-            // Slot 0 is tried twice: a lookup that a commit overtakes can miss an element being replaced.
+            // Slot 0 is tried twice, because a lookup that races with a commit can miss an element that is being
+            // replaced.
             Self::Few => (1..=16).rev().chain([1]).collect(),
             Self::Many => doublings(4..9),
             Self::Most => doublings(9..17),

@@ -1,7 +1,7 @@
-//! Makes a table let go by itself, where another program's balancer works beneath it.
+//! When the lease expires, new connections fall back to the load balancer beneath ours, such as Swarm's IPVS.
 //!
-//! New connections are translated only while one of two sets has its element, which the kernel expires. They are
-//! renewed in turn, because an element that is being replaced can be missed.
+//! New connections are translated only while one of two sets has its element, which the kernel expires. The sets are
+//! renewed alternately, because a packet can miss an element that is being replaced.
 
 use std::time::{Duration, Instant};
 
@@ -13,7 +13,7 @@ use selvedge_netlink::{
 
 use crate::schema::Set;
 
-/// `turn` must differ from one call to the next.
+/// Renews the lease in the set that `turn` selects. `turn` must alternate between calls.
 pub fn write(
     nftables: &mut Nftables,
     table: &str,
@@ -32,7 +32,7 @@ pub fn write(
     nftables.commit(batch)
 }
 
-/// How long the table's lease has left, if it has one at all.
+/// The time left on the table's lease. None if the table does not use a lease.
 pub fn left(nftables: &mut Nftables, table: &str) -> Option<Duration> {
     let mut left = Duration::ZERO;
     for turn in [false, true] {

@@ -9,17 +9,17 @@ pub use selvedge_plan::View;
 
 use crate::{ladder::Tier, tunnel::PeerId};
 
-/// Tables are called `selvedge_1`, `selvedge_2`, …: each successor takes the next number.
+/// Tables are called `selvedge_1`, `selvedge_2`, …: each generation takes the next number.
 const TABLE_PREFIX: &str = "selvedge_";
 
-/// The clients that one node remembers in each family. Others are balanced as if they were new.
+/// The most affinity entries on one node, for each family. Further clients are balanced as if they were new.
 const AFFINITY_SIZE: u32 = 1 << 18;
 
 pub fn table_name(number: u64) -> String {
     format!("{TABLE_PREFIX}{number}")
 }
 
-/// None for another program's table.
+/// The generation in a table's name. None for another program's table.
 pub fn table_number(name: &str) -> Option<u64> {
     name.strip_prefix(TABLE_PREFIX)?.parse().ok()
 }
@@ -39,7 +39,7 @@ impl At {
     }
 }
 
-/// Each exists once for each family. A "frontend" in a key is address, protocol and port.
+/// The table's sets, each of which exists once for each family. A "frontend" in a key is address, protocol and port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Set {
     /// Every frontend that has an owner.
@@ -49,18 +49,19 @@ pub enum Set {
     Backends(View, At),
     /// The frontends that enter the ladder above its lowest tier.
     Tier(Tier),
-    /// The frontends that count only at this node's own addresses.
+    /// The frontends that apply only if their address is one of this node's.
     Published,
-    /// What is left to other programs: a port that is published on any address, where a process of the host
-    /// keeps it, and what they serve in a service range.
+    /// The frontends left to other programs: addresses at which a host process keeps a published port, and addresses in
+    /// a service range that another program serves.
     Left,
-    /// The frontends whose outside view has slots of its own.
+    /// The frontends that have a separate backend pool for outside clients.
     Split,
     /// The frontends that have source ranges.
     Restricted,
     /// Frontend → the chain that checks its source ranges. Frontends with the same ranges share one.
     SourceChains,
-    /// One long list of source ranges, by its [id](selvedge_plan::SourceRanges::id). It comes and goes with its chain.
+    /// One long list of source ranges, named by its [id](selvedge_plan::SourceRanges::id). It is added and deleted with
+    /// its chain.
     SourceRanges(u64),
     /// The frontends that another program serves, once their source ranges are checked.
     Delegated,
@@ -68,27 +69,27 @@ pub enum Set {
     Closed,
     /// The frontends that have session affinity.
     Sticky,
-    /// Frontend and a backend that clients may be tied to.
+    /// Frontend and backend, for each backend that may get an affinity entry.
     StickyBackends,
-    /// Frontend → the chain that remembers a client for its timeout.
+    /// Frontend → the chain that records affinity with its timeout.
     Timeouts,
-    /// Client and what it asked for → backend. Packets fill it.
+    /// Original destination and client → backend. Rules add the entries as packets pass.
     Affinity,
-    /// The frontends that conceal these clients.
+    /// The frontends that masquerade this class of clients.
     Masquerading(Masquerade),
     /// The frontends whose clients keep their address on the way to another node.
     Preserving,
     /// The addresses of the cluster's workloads.
     Workloads,
-    /// Each backend on this node, twice: as source and as destination.
+    /// Each backend on this node, as both source and destination.
     Hairpin,
-    /// Every address that another node is known to call from.
+    /// Every known source address of another node.
     Nodes,
-    /// One of two, with the unspecified address while the [`lease`](crate::lease) holds.
+    /// One of the two sets that hold the unspecified address while the [`lease`](crate::lease) lasts.
     Lease(bool),
     /// The other nodes' underlay addresses.
     Peers,
-    /// Another node's MAC → the conntrack zone of the connections that enter by it.
+    /// A peer's identity on the tunnel → the conntrack zone of the connections that enter through that peer.
     Zones,
 }
 
@@ -162,7 +163,7 @@ impl Set {
         in_family(name, family)
     }
 
-    /// The frontends and the backends are allocated once, for `capacity` elements. The others grow as needed.
+    /// The frontend and backend sets are allocated once, for `capacity` elements. The other sets grow as needed.
     pub fn declare(self, family: Family, capacity: usize) -> nftables::Set {
         let address = Type::Address(ip(family));
         let frontend = |more: &[Type]| [&[address, Type::Protocol, Type::Port], more].concat();

@@ -1,4 +1,4 @@
-//! Reads which ports the table in the kernel serves. Before an agent first writes, that table is its predecessor's.
+//! Reads which ports the table in the kernel serves. Until an agent first writes, that is the previous agent's table.
 
 use std::collections::HashSet;
 
@@ -36,7 +36,7 @@ impl ServedPorts {
         Ok(served)
     }
 
-    /// Whether a service gets what is sent to this address and port of the node.
+    /// Whether a service receives the connections to this address and port of the node.
     pub fn contains(&self, frontend: Frontend) -> bool {
         self.open.contains(&frontend)
             || (self.open.contains(&frontend.at_any_address()) && !self.left_to_host.contains(&frontend))

@@ -18,38 +18,38 @@ use selvedge_model::{Frontend, Network, Protocol, Subnet};
 use selvedge_netlink::conntrack::Flow;
 use selvedge_plan::{FrontendPlan, View};
 
-pub struct Judge<'a> {
+pub struct StalenessCheck<'a> {
     pub network: &'a Network,
     /// Sorted, and no two overlap.
     pub workloads: &'a [Subnet],
     pub frontends: &'a HashMap<Frontend, Arc<FrontendPlan>>,
-    /// The frontends that have gone, or were left to another program, since the last sweep.
+    /// The frontends that were removed, or left to another program, since the last collection.
     pub removed: &'a HashSet<Frontend>,
     pub own_addresses: &'a HashSet<IpAddr>,
     /// The other nodes' addresses.
     pub peer_addresses: &'a HashSet<IpAddr>,
 }
 
-impl Judge<'_> {
+impl StalenessCheck<'_> {
     pub fn flow_is_stale(&self, flow: &Flow) -> bool {
         let Some(protocol) = Protocol::from_number(flow.protocol) else { return false };
         if protocol != Protocol::Udp && flow.answered && !flow.reset {
             return false;
         }
         let port = |at: SocketAddr| self.network.capabilities.frontend_port(at.port());
-        let asked = Frontend { address: flow.destination.ip(), protocol, port: port(flow.destination) };
+        let requested = Frontend { address: flow.destination.ip(), protocol, port: port(flow.destination) };
         let (client, backend) =
             (flow.client.ip(), flow.translated_to.map(|to| SocketAddr::new(to.ip(), port(to))));
-        // What is only forwarded to another node is that node's to balance, but not to let in.
+        // A flow that is only forwarded to another node is balanced there, but its source ranges are checked here.
         if self
-            .restricted_at_peer(asked, client)
+            .restricted_at_peer(requested, client)
             .is_some_and(|frontend_plan| !frontend_plan.allows_client(client))
         {
             return true;
         }
-        match (self.frontend_plan(asked, client), backend) {
+        match (self.frontend_plan(requested, client), backend) {
             (Some(frontend_plan), _) if frontend_plan.foreign => {
-                !frontend_plan.allows_client(client) || frontend_plan.published && self.is_removed(asked)
+                !frontend_plan.allows_client(client) || frontend_plan.published && self.is_removed(requested)
             }
             (Some(_), None) => true,
             (Some(frontend_plan), Some(backend)) => {
@@ -62,54 +62,57 @@ impl Judge<'_> {
                 };
                 !usable || !frontend_plan.allows_client(client)
             }
-            (None, Some(backend)) => self.was_ours(asked, backend),
+            (None, Some(backend)) => self.was_ours(requested, backend),
             (None, None) => false,
         }
     }
 
-    pub fn affinity_is_stale(&self, asked: Frontend, client: IpAddr, backend: SocketAddr) -> bool {
-        !self.frontend_plan(asked, client).is_some_and(|frontend_plan| {
+    pub fn affinity_is_stale(&self, requested: Frontend, client: IpAddr, backend: SocketAddr) -> bool {
+        !self.frontend_plan(requested, client).is_some_and(|frontend_plan| {
             frontend_plan.affinity.is_some()
                 && frontend_plan.pool(self.view(client)).accepts_new_flows(backend)
         })
     }
 
-    /// Finds the frontend as the rules do.
-    fn frontend_plan(&self, asked: Frontend, client: IpAddr) -> Option<&FrontendPlan> {
-        let own = self.is_own(asked.address);
-        let exact = self.frontends.get(&asked).filter(|frontend_plan| own || !frontend_plan.published);
+    /// Looks up the frontend in the same way as the rules do.
+    fn frontend_plan(&self, requested: Frontend, client: IpAddr) -> Option<&FrontendPlan> {
+        let own = self.is_own(requested.address);
+        let exact = self.frontends.get(&requested).filter(|frontend_plan| own || !frontend_plan.published);
         let any = || {
             self.frontends
-                .get(&asked.at_any_address())
-                .filter(|any| own && !any.except.contains(&asked.address))
+                .get(&requested.at_any_address())
+                .filter(|any| own && !any.except.contains(&requested.address))
         };
-        let served_for_peer = || self.restricted_at_peer(asked, client).filter(|_| self.is_inside(client));
+        let served_for_peer =
+            || self.restricted_at_peer(requested, client).filter(|_| self.is_inside(client));
         exact.or_else(any).map(|frontend_plan| &**frontend_plan).or_else(served_for_peer)
     }
 
-    /// The frontend with source ranges that a client of this node's asks for at another node.
-    fn restricted_at_peer(&self, asked: Frontend, client: IpAddr) -> Option<&FrontendPlan> {
-        if !self.peer_addresses.contains(&asked.address) || self.is_own(asked.address) || self.is_own(client)
+    /// The frontend with source ranges that a client is calling at another node's address, through this node.
+    fn restricted_at_peer(&self, requested: Frontend, client: IpAddr) -> Option<&FrontendPlan> {
+        if !self.peer_addresses.contains(&requested.address)
+            || self.is_own(requested.address)
+            || self.is_own(client)
         {
             return None;
         }
         let frontend_plan =
-            self.frontends.get(&asked).or_else(|| self.frontends.get(&asked.at_any_address()))?;
+            self.frontends.get(&requested).or_else(|| self.frontends.get(&requested.at_any_address()))?;
         (frontend_plan.published && frontend_plan.sources.is_some()).then_some(frontend_plan)
     }
 
-    fn is_removed(&self, asked: Frontend) -> bool {
-        self.removed.contains(&asked)
-            || self.is_own(asked.address) && self.removed.contains(&asked.at_any_address())
+    fn is_removed(&self, requested: Frontend) -> bool {
+        self.removed.contains(&requested)
+            || self.is_own(requested.address) && self.removed.contains(&requested.at_any_address())
     }
 
-    /// Tells our translation of a frontend that is no more from another program's.
-    fn was_ours(&self, asked: Frontend, backend: SocketAddr) -> bool {
-        let any = Some(asked.at_any_address()).filter(|_| self.is_own(asked.address));
+    /// Whether a translation without a present frontend was made by us, and not by another program.
+    fn was_ours(&self, requested: Frontend, backend: SocketAddr) -> bool {
+        let any = Some(requested.at_any_address()).filter(|_| self.is_own(requested.address));
         let left_to_host = any.and_then(|any| self.frontends.get(&any));
-        self.network.services.iter().any(|range| range.contains(asked.address))
-            || self.is_removed(asked)
-            || self.peer_addresses.contains(&asked.address) && self.workloads_contain(backend.ip())
+        self.network.services.iter().any(|range| range.contains(requested.address))
+            || self.is_removed(requested)
+            || self.peer_addresses.contains(&requested.address) && self.workloads_contain(backend.ip())
             || left_to_host.is_some_and(|frontend_plan| {
                 frontend_plan.pools().any(|pool| pool.keeps_existing_flows(backend))
             })
@@ -133,8 +136,9 @@ impl Judge<'_> {
     }
 }
 
-/// Whether going from `old` to `new` can make anything stale. Backends that only join cannot.
-pub fn can_strand(old: Option<&FrontendPlan>, new: Option<&FrontendPlan>) -> bool {
+/// Whether changing a frontend from `old` to `new` can make any flow or affinity entry stale. Adding backends to a pool
+/// that already has some cannot.
+pub fn can_make_stale(old: Option<&FrontendPlan>, new: Option<&FrontendPlan>) -> bool {
     let (Some(old), Some(new)) = (old, new) else { return old.is_some() || new.is_some() };
     let loses = |view| {
         let (old, new) = (old.pool(view), new.pool(view));

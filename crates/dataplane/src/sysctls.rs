@@ -1,5 +1,5 @@
-//! The few settings of the host that the data plane needs. Each is only ever raised, and what it was before
-//! is noted in the run directory, which a reboot empties as it resets the settings.
+//! The host's sysctls that the data plane needs. Each is only ever raised. Its original value is saved in the run
+//! directory, which a reboot empties when it also resets the sysctls.
 
 use std::{
     collections::BTreeMap,
@@ -33,16 +33,16 @@ fn path(run_dir: &Path) -> PathBuf {
     run_dir.join("sysctls.json")
 }
 
-/// Settings, each with the least that it may be.
+/// Sysctl names, each with its minimum value.
 pub type SysctlMinimums = Vec<(String, i64)>;
 
-/// Returns what it wants, and how many of these it had to raise.
+/// Raises the sysctls that are too low. Returns the minimums, and the number of sysctls that had to be raised.
 pub fn apply(
     local: &Local,
     loopback_routing: LoopbackRouting,
     run_dir: &Path,
 ) -> Result<(SysctlMinimums, usize)> {
-    let mut least: SysctlMinimums = vec![
+    let mut minimums: SysctlMinimums = vec![
         // A segment outside the window would otherwise go untranslated, and be answered with a reset.
         ("netfilter/nf_conntrack_tcp_be_liberal".into(), 1),
         // By default a half-closed connection loses its translation after a minute.
@@ -50,43 +50,44 @@ pub fn apply(
         ("netfilter/nf_conntrack_tcp_timeout_established".into(), 3600),
     ];
     if local.network.capabilities.dedicated_namespace {
-        return apply_to_balancer(least);
+        return apply_to_dedicated_namespace(minimums);
     }
     let mut originals = Originals::load(&path(run_dir))?.unwrap_or_default();
     if local.families.contains(&Family::V4) && loopback_routing == LoopbackRouting::RouteLocalnet {
-        least.push((ROUTE_LOCALNET.into(), 1));
+        minimums.push((ROUTE_LOCALNET.into(), 1));
     } else if let Some(was) = originals.values.remove(ROUTE_LOCALNET) {
-        // An earlier agent raised it.
+        // An earlier agent turned `route_localnet` on, and this one does not need it.
         sysctl::set(ROUTE_LOCALNET, was)?;
         originals.save(&path(run_dir))?;
     }
-    // Forwarding is for whoever carries the workloads to switch on, and to switch off again.
+    // Only the network that carries the workloads turns forwarding on, and off again. Without an overlay that is not
+    // us.
     for subnet in local.overlay.iter().flat_map(|config| &config.subnets) {
         match subnet.family() {
-            Family::V4 => least.push((IPV4_FORWARDING.into(), 1)),
-            Family::V6 => {
-                least.extend(keep_router_advertisements()?.into_iter().chain([(IPV6_FORWARDING.into(), 1)]))
-            }
+            Family::V4 => minimums.push((IPV4_FORWARDING.into(), 1)),
+            Family::V6 => minimums
+                .extend(keep_router_advertisements()?.into_iter().chain([(IPV6_FORWARDING.into(), 1)])),
         }
     }
-    // Operators who come from kube-proxy have had this much room without knowing it.
+    // kube-proxy raises these limits, and operators who migrate from it may depend on that without knowing.
     if local.network.capabilities.enlarges_conntrack {
         let flows = (32_768 * rustix::thread::sched_getaffinity(None)?.count()).max(131_072);
-        let room = [("netfilter/nf_conntrack_max", flows), ("netfilter/nf_conntrack_buckets", flows / 4)];
-        // They belong to the whole machine, so only its first network namespace can set them.
-        least.extend(
-            room.into_iter()
+        let limits = [("netfilter/nf_conntrack_max", flows), ("netfilter/nf_conntrack_buckets", flows / 4)];
+        // These limits are global, so only the initial network namespace can set them.
+        minimums.extend(
+            limits
+                .into_iter()
                 .filter(|(name, _)| sysctl::is_writable(name))
                 .map(|(name, n)| (name.into(), n.into())),
         );
     }
     let mut raised = 0;
-    for &(ref name, value) in &least {
+    for &(ref name, value) in &minimums {
         let was = sysctl::get(name)?;
         if was < value {
             raised += 1;
             originals.values.entry(name.clone()).or_insert(was);
-            // Setting it for all links overwrites the setting of each.
+            // Setting forwarding for all links overwrites each link's own setting, so those are saved too.
             if let Some(family) =
                 [Family::V4, Family::V6].into_iter().find(|&family| forwarding(family) == name)
             {
@@ -98,14 +99,14 @@ pub fn apply(
             sysctl::set(name, value).with_context(|| format!("cannot set {name} to {value}"))?;
         }
     }
-    Ok((least, raised))
+    Ok((minimums, raised))
 }
 
 fn forwarding(family: Family) -> &'static str {
     if family == Family::V4 { IPV4_FORWARDING } else { IPV6_FORWARDING }
 }
 
-/// What has the host forward the packets that arrive on one link. For IPv6 it exists from Linux 6.17.
+/// The sysctl that forwards the packets arriving on one link. For IPv6 it exists from Linux 6.17.
 fn link_forwarding(family: Family, link: &str) -> String {
     match family {
         Family::V4 => format!("ipv4/conf/{link}/forwarding"),
@@ -129,7 +130,8 @@ fn forwarding_links(family: Family) -> Result<Vec<String>> {
     Ok(links)
 }
 
-/// The links on which the host forwarded before Selvedge turned that on for all. None if it forwarded on all.
+/// The links that forwarded before Selvedge turned forwarding on for all. None if the host already forwarded on all
+/// links.
 pub fn forwarded_before(family: Family, run_dir: &Path) -> Result<Option<Vec<String>>> {
     if sysctl::get(forwarding(family)).is_ok_and(|value| value == 0) {
         return forwarding_links(family).map(Some);
@@ -142,27 +144,28 @@ pub fn forwarded_before(family: Family, run_dir: &Path) -> Result<Option<Vec<Str
     Ok(values.contains_key(forwarding(family)).then(|| values.keys().filter_map(link_of).collect()))
 }
 
-/// It forwards by the link that a packet came in on, and must not tell the client to go there itself. The namespace
-/// serves nothing else, so nothing is noted.
-fn apply_to_balancer(mut least: SysctlMinimums) -> Result<(SysctlMinimums, usize)> {
+/// A dedicated namespace forwards packets back out of the link that they arrived on, so it must not send ICMP
+/// redirects. Nothing else uses the namespace, so the original values are not saved.
+fn apply_to_dedicated_namespace(mut minimums: SysctlMinimums) -> Result<(SysctlMinimums, usize)> {
     for link in fs::read_dir("/proc/sys/net/ipv4/conf")? {
         let name = format!("ipv4/conf/{}/send_redirects", link?.file_name().display());
         if sysctl::get(&name)? != 0 {
             sysctl::set(&name, 0)?;
         }
     }
-    least.push((IPV4_FORWARDING.into(), 1));
+    minimums.push((IPV4_FORWARDING.into(), 1));
     let mut raised = 0;
-    for &(ref name, value) in &least {
+    for &(ref name, value) in &minimums {
         if sysctl::get(name)? < value {
             sysctl::set(name, value)?;
             raised += 1;
         }
     }
-    Ok((least, raised))
+    Ok((minimums, raised))
 }
 
-/// A host that starts to forward ignores router advertisements, and would lose its default route.
+/// The `accept_ra` sysctls to raise. A host that starts to forward ignores router advertisements, and would lose its
+/// default route.
 fn keep_router_advertisements() -> Result<Vec<(String, i64)>> {
     let mut names = Vec::new();
     if sysctl::get(IPV6_FORWARDING).context("IPv6 is switched off on this node")? == 0 {
@@ -176,7 +179,7 @@ fn keep_router_advertisements() -> Result<Vec<(String, i64)>> {
     Ok(names)
 }
 
-/// Lets `link` take IPv4 packets whose replies would leave by another link.
+/// Lets `link` accept IPv4 packets whose replies would leave by another link.
 pub fn loosen_reverse_path(link: &str) -> Result<()> {
     const STRICT: i64 = 1;
     const LOOSE: i64 = 2;
@@ -187,15 +190,15 @@ pub fn loosen_reverse_path(link: &str) -> Result<()> {
     Ok(())
 }
 
-pub fn heeds_marks(link: &str) -> String {
+pub fn src_valid_mark(link: &str) -> String {
     format!("ipv4/conf/{link}/src_valid_mark")
 }
 
-/// Returns whether it did not yet.
-pub fn heed_marks_in_reverse_path(link: &str) -> Result<bool> {
-    let was_off = sysctl::get(&heeds_marks(link))? == 0;
+/// Makes the reverse-path filter on `link` use the packet mark. Returns whether that was off before.
+pub fn enable_src_valid_mark(link: &str) -> Result<bool> {
+    let was_off = sysctl::get(&src_valid_mark(link))? == 0;
     if was_off {
-        sysctl::set(&heeds_marks(link), 1)?;
+        sysctl::set(&src_valid_mark(link), 1)?;
     }
     Ok(was_off)
 }
@@ -204,8 +207,8 @@ pub fn enable_ipv6(link: &str) -> Result<()> {
     sysctl::enable_ipv6(link).context("the cluster has IPv6, which is switched off on this node")
 }
 
-/// Puts back what was raised, except forwarding if that is to be kept. Returns the names of the settings that were put
-/// back, and whether forwarding was left on that Selvedge had turned on.
+/// Restores the sysctls that were raised, except forwarding if `keep_forwarding` is set. Returns the names of the
+/// restored sysctls, and whether forwarding that Selvedge had turned on was left on.
 pub fn restore(run_dir: &Path, keep_forwarding: bool) -> Result<(Vec<String>, bool)> {
     let mut values = Vec::from_iter(Originals::load(&path(run_dir))?.unwrap_or_default().values);
     let is_for_all = |name: &str| [IPV4_FORWARDING, IPV6_FORWARDING].contains(&name);
@@ -213,11 +216,13 @@ pub fn restore(run_dir: &Path, keep_forwarding: bool) -> Result<(Vec<String>, bo
     if keep_forwarding {
         values.retain(|(name, _)| !is_for_all(name) && !name.ends_with("/accept_ra"));
     }
-    // The setting of a link that is gone is gone too.
+    // Skip the sysctls of links that no longer exist.
     values.retain(|(name, _)| sysctl::get(name).is_ok());
-    // Forwarding for all links comes first, because it overwrites that of each.
+    // The global forwarding sysctl is restored first, because writing it overwrites each link's.
     values.sort_by_key(|(name, _)| !is_for_all(name));
-    values.iter().try_for_each(|(name, value)| sysctl::set(name, *value))?;
+    for (name, value) in &values {
+        sysctl::set(name, *value)?;
+    }
     selvedge_files::remove(&path(run_dir))?;
     Ok((values.into_iter().map(|(name, _)| name).collect(), is_left_on))
 }

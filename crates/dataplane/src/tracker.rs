@@ -1,4 +1,4 @@
-//! What is wanted, held against what was written. One tracker serves every kind of kernel object.
+//! Tracks the wanted state against the written state, for any kind of kernel object.
 
 use std::{collections::HashMap, fmt::Display, hash::Hash};
 
@@ -6,7 +6,7 @@ use std::{collections::HashMap, fmt::Display, hash::Hash};
 pub struct Tracker<K, V> {
     /// What the kernel is believed to hold.
     written: HashMap<K, V>,
-    /// What is wanted, exactly where that differs from `written`.
+    /// The wanted value of each key for which it differs from `written`. None means that the key must be deleted.
     pending: HashMap<K, Option<V>>,
 }
 
@@ -29,8 +29,9 @@ impl<K: Clone + Hash + Eq, V: PartialEq> Tracker<K, V> {
         }
     }
 
-    /// Starts over from what the kernel was `found` to hold, none of which is wanted so far. Returns how many of the
-    /// written keys it lacks or has otherwise, but for the pending ones: a write that failed may have taken effect.
+    /// Replaces the written state with what was `found` in the kernel, and marks all of it as unwanted. Returns the
+    /// number of written keys that were missing or different. Pending keys are not counted, because a write that seemed
+    /// to fail may have taken effect.
     pub fn reset(&mut self, found: impl IntoIterator<Item = (K, V)>) -> usize {
         let believed = std::mem::replace(&mut self.written, found.into_iter().collect());
         let unwanted = self.written.keys().map(|key| (key.clone(), None)).collect();
@@ -50,15 +51,16 @@ impl<K: Clone + Hash + Eq, V: PartialEq> Tracker<K, V> {
         mut write: impl FnMut(&K, Option<&V>) -> Result<(), E>,
     ) -> HashMap<K, String> {
         let mut failed = HashMap::new();
-        self.settle(|key, value| {
+        self.flush(|key, value| {
             write(key, value).map_err(|error| failed.insert(key.clone(), error.to_string())).is_ok()
         });
         failed
     }
 
-    /// Takes each difference as written if `write` says that it is. The others stay pending.
-    pub fn settle(&mut self, mut write: impl FnMut(&K, Option<&V>) -> bool) {
-        // Taking the map gives back the room of a bulk load, which every later pass would have to walk.
+    /// Passes each pending difference to `write`, and records it as written if that returns true. The others stay
+    /// pending.
+    pub fn flush(&mut self, mut write: impl FnMut(&K, Option<&V>) -> bool) {
+        // Taking the map frees the capacity left by a bulk load, which every later pass would otherwise have to scan.
         for (key, wanted) in std::mem::take(&mut self.pending) {
             match (write(&key, wanted.as_ref()), wanted) {
                 (true, Some(value)) => _ = self.written.insert(key, value),
@@ -82,7 +84,7 @@ mod tests {
         tracker.want("rewritten", Some(2));
         tracker.want("removed by another", Some(1));
         tracker.want("untouched", Some(1));
-        tracker.settle(|_, _| false);
+        tracker.flush(|_, _| false);
         assert_eq!(tracker.reset([("rewritten", 2), ("untouched", 1)]), 1);
     }
 
@@ -101,7 +103,7 @@ mod tests {
                     Some(value) => wanted.insert(key, value),
                     None => wanted.remove(&key),
                 };
-                tracker.settle(|&key, value| {
+                tracker.flush(|&key, value| {
                     assert_ne!(kernel.get(&key), value, "a write that changes nothing");
                     let works = failing & 1 << key == 0;
                     match value.filter(|_| works) {

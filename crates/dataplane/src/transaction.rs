@@ -1,4 +1,4 @@
-//! Packs edits into transactions by their encoded size, and finds out whose edit the kernel refused.
+//! Packs edits into transactions by their encoded size, and finds out which frontend's edit the kernel refused.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -25,13 +25,13 @@ pub enum Edit {
     Replace(Set, Family, Element),
     AddTimeout(Family, Duration, PortMatch),
     DeleteTimeout(Family, Duration),
-    /// Their chain, and their set with no elements yet.
+    /// Adds the ranges' chain, and their set without its elements.
     AddSourceRanges(SourceRanges),
     DeleteSourceRanges(SourceRanges),
 }
 
 impl Edit {
-    /// An upper bound on what it adds to a batch.
+    /// An upper bound on the bytes that the edit adds to a batch.
     pub fn size(&self) -> usize {
         match self {
             Self::Add(.., element) | Self::Delete(.., element) => element.size(),
@@ -44,17 +44,18 @@ impl Edit {
     }
 }
 
-/// Room for the headers: a message to add and one to delete for every set, and those that 64 KiB forces.
+/// Space reserved for message headers: an add and a delete message for every set, and the extra messages that the 64
+/// KiB attribute limit forces.
 const HEADERS: usize = 128 * Batch::MESSAGE_OVERHEAD;
 
 /// An edit, with the frontend that it is for.
 pub type Owned = (Option<Frontend>, Edit);
 
-/// A table that takes edits.
+/// A table that edits can be written to.
 pub trait Target {
-    /// How many bytes of them one transaction holds.
+    /// The most bytes of edits in one transaction.
     fn limit(&self) -> usize;
-    /// All or none, unless the error is one of I/O.
+    /// Applies all of the edits or none. After an I/O error it is unknown which of the two happened.
     fn commit(&mut self, edits: &[Owned]) -> Result<()>;
     fn exists(&mut self) -> Result<bool>;
 }
@@ -62,7 +63,7 @@ pub trait Target {
 /// Writes edits in the order given, in as few transactions as hold them.
 pub struct Writer<T> {
     target: T,
-    /// Not sent yet.
+    /// The edits that have not been sent yet.
     queue: Vec<Owned>,
     queued_bytes: usize,
     refused: HashMap<Frontend, String>,
@@ -107,8 +108,8 @@ impl<T: Target> Writer<T> {
         }
         for edits in queue.chunk_by(|(one, _), (other, _)| one == other) {
             match (self.target.commit(edits), edits[0].0) {
-                (Err(why @ Error::Refused { .. }), Some(owner)) => {
-                    _ = self.refused.insert(owner, why.to_string())
+                (Err(reason @ Error::Refused { .. }), Some(owner)) => {
+                    _ = self.refused.insert(owner, reason.to_string())
                 }
                 (result, _) => result?,
             }
@@ -117,7 +118,7 @@ impl<T: Target> Writer<T> {
     }
 }
 
-/// One of the kernel's tables.
+/// A table in the real kernel.
 pub struct InKernel<'a> {
     pub nftables: &'a mut Nftables,
     pub table: &'a str,
@@ -132,7 +133,8 @@ impl Target for InKernel<'_> {
         Ok(self.nftables.tables()?.iter().any(|table| table == self.table))
     }
 
-    /// Within a transaction the order is free, so edits are gathered by set. Deletions make room first.
+    /// The order within a transaction does not matter to packets, so edits are grouped by set. Deletions come first, to
+    /// free space.
     fn commit(&mut self, edits: &[Owned]) -> Result<()> {
         let mut batch = Batch::new(self.table);
         let (mut deleted, mut added) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
@@ -156,8 +158,12 @@ impl Target for InKernel<'_> {
                 _ => {}
             }
         }
-        deleted.into_iter().for_each(|((set, family), all)| batch.delete_elements(&set.name(family), all));
-        added.into_iter().for_each(|((set, family), all)| batch.add_elements(&set.name(family), all));
+        for ((set, family), elements) in deleted {
+            batch.delete_elements(&set.name(family), elements);
+        }
+        for ((set, family), elements) in added {
+            batch.add_elements(&set.name(family), elements);
+        }
         for (_, edit) in edits {
             match *edit {
                 Edit::DeleteTimeout(family, timeout) => batch.delete_chain(&timeout_chain(family, timeout)),
@@ -176,5 +182,7 @@ impl Target for InKernel<'_> {
 
 pub fn add_chain(batch: &mut Batch<'_>, chain: &Chain) {
     batch.add_chain(&chain.name, chain.base);
-    chain.rules.iter().for_each(|rule| batch.add_rule(&chain.name, rule));
+    for rule in &chain.rules {
+        batch.add_rule(&chain.name, rule);
+    }
 }

@@ -1,4 +1,4 @@
-//! Removes the data plane, going by what is in the kernel.
+//! Removes the data plane. It needs no record of what was installed, only what it finds in the kernel.
 
 use std::{collections::HashSet, path::Path, thread, time::Duration};
 
@@ -13,18 +13,18 @@ use selvedge_netlink::{
 use crate::{
     forwarding::{self, Bridge},
     lease, overlay,
-    ruleset::ENTRANCES,
+    ruleset::DNAT_CHAINS,
     schema::{Set, take_frontend},
     sysctls, table, tunnel,
 };
 
-/// Returns a description of each thing that it removed or put back.
+/// Returns a description of each thing that was removed or restored.
 pub fn uninstall(run_dir: &Path) -> Result<Vec<String>> {
     let mut routing = Routing::open()?;
     crate::is_installed().context("this takes root")?;
 
-    // Sysctls go first, so that nothing is ever open without its guard. A bridge that is no uplink is the sign of
-    // Docker, Podman or libvirt, which may have come to rely on the forwarding that they found switched on.
+    // Sysctls are restored first, so that forwarding is never on without its guard rules. A bridge that is not an
+    // uplink indicates Docker, Podman or libvirt, which may now rely on forwarding being on.
     let node_address = tunnel::local_address(&mut routing)?;
     let bridge = forwarding::bridges(node_address)?.into_iter().find(|bridge| !bridge.is_uplink);
     let (restored, still_forwards) = sysctls::restore(run_dir, bridge.is_some())?;
@@ -40,7 +40,7 @@ pub fn uninstall(run_dir: &Path) -> Result<Vec<String>> {
     Ok(done)
 }
 
-/// Describes each.
+/// Removes our nftables tables, and returns a description of each.
 pub fn remove_tables() -> Result<Vec<String>> {
     let (mut nftables, mut done) = (Nftables::open()?, Vec::new());
     for name in table::own_tables(&mut nftables)? {
@@ -53,18 +53,20 @@ pub fn remove_tables() -> Result<Vec<String>> {
     Ok(done)
 }
 
-/// Lets no new connection in, and gives those that are in time to get through. A table that is deleted loses its maps
-/// under the packets in flight, which it would then refuse instead of leaving them to another proxy.
+/// Stops translating new connections, and gives the packets in flight time to pass. Deleting a table removes its maps
+/// under those packets, and its rules would then refuse them instead of leaving them to another proxy.
 fn close(nftables: &mut Nftables, table: &str) -> Result<()> {
     let mut batch = Batch::new(table);
-    let is_entrance = |chain: &Chain| chain.table == table && ENTRANCES.contains(&chain.name.as_str());
-    nftables.chains()?.into_iter().filter(is_entrance).for_each(|chain| batch.delete_chain(&chain.name));
+    let is_entrance = |chain: &Chain| chain.table == table && DNAT_CHAINS.contains(&chain.name.as_str());
+    for chain in nftables.chains()?.into_iter().filter(is_entrance) {
+        batch.delete_chain(&chain.name);
+    }
     nftables.commit(batch)?;
     thread::sleep(Duration::from_millis(100));
     Ok(())
 }
 
-/// None for a table that is not ahead of another system's balancer.
+/// The table's frontends if it uses a lease, and so runs ahead of another load balancer. Otherwise the set is empty.
 fn leased_frontends(nftables: &mut Nftables, table: &str) -> Result<HashSet<Frontend>> {
     let mut frontends = HashSet::new();
     if lease::left(nftables, table).is_some() {
@@ -74,24 +76,28 @@ fn leased_frontends(nftables: &mut Nftables, table: &str) -> Result<HashSet<Fron
     Ok(frontends)
 }
 
-/// A UDP client that keeps sending would keep its translation for ever, and never reach that balancer.
+/// Deletes the UDP flows of these frontends. A client that keeps sending would otherwise keep its translation for ever,
+/// and never reach the other load balancer.
 fn release_flows(frontends: &HashSet<Frontend>) -> Result<()> {
     if frontends.is_empty() {
         return Ok(());
     }
     let (mut conntrack, mut ours) = (Conntrack::open()?, Vec::new());
     conntrack.for_each(|flow| {
-        let asked = Frontend {
+        let requested = Frontend {
             address: flow.destination.ip(),
             protocol: Protocol::Udp,
             port: flow.destination.port(),
         };
-        let is_served = [asked, asked.at_any_address(), Frontend { port: 0, ..asked }]
+        let is_served = [requested, requested.at_any_address(), Frontend { port: 0, ..requested }]
             .iter()
-            .any(|it| frontends.contains(it));
+            .any(|frontend| frontends.contains(frontend));
         if is_served && flow.protocol == Protocol::Udp.number() && flow.translated_to.is_some() {
             ours.push(flow);
         }
     })?;
-    Ok(ours.iter().try_for_each(|flow| conntrack.delete(flow))?)
+    for flow in &ours {
+        conntrack.delete(flow)?;
+    }
+    Ok(())
 }

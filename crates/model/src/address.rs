@@ -1,4 +1,4 @@
-//! Address families, and the arithmetic of ranges that lets both go through the same code.
+//! Address families, and subnet arithmetic that works the same for IPv4 and IPv6.
 
 use std::{
     fmt,
@@ -51,7 +51,7 @@ pub fn overlap(a: &IpNet, b: &IpNet) -> bool {
     a.contains(b) || b.contains(a)
 }
 
-/// A range that addresses or smaller subnets are given out from. Its host bits are zero.
+/// A range from which addresses or smaller subnets are allocated. Its host bits are zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, SerializeDisplay, DeserializeFromStr)]
 pub struct Subnet(IpNet);
 
@@ -73,7 +73,7 @@ impl Subnet {
         self.offset(1)
     }
 
-    /// How many addresses can be given out: all but the network, the gateway and the last one.
+    /// The number of allocatable addresses: all except the network address, the gateway and the last address.
     pub fn host_count(self) -> u64 {
         power_of_two(self.0.max_prefix_len() - self.0.prefix_len()).saturating_sub(3)
     }
@@ -86,8 +86,8 @@ impl Subnet {
     /// The inverse of [`host`](Self::host).
     pub fn index_of(self, address: IpAddr) -> Option<u64> {
         let bits = |address| match address {
-            IpAddr::V4(it) => it.to_bits().into(),
-            IpAddr::V6(it) => it.to_bits(),
+            IpAddr::V4(address) => address.to_bits().into(),
+            IpAddr::V6(address) => address.to_bits(),
         };
         let index = u64::try_from(bits(address).checked_sub(bits(self.host(0)))?).ok()?;
         (self.contains(address) && index < self.host_count()).then_some(index)
@@ -112,7 +112,7 @@ impl Subnet {
     }
 }
 
-/// Counts stop at 2³², which no allocator will reach.
+/// Counts are capped at 2³², which no allocator will reach.
 fn power_of_two(bits: u8) -> u64 {
     1 << bits.min(32)
 }
@@ -127,7 +127,7 @@ impl std::str::FromStr for Subnet {
     type Err = crate::Invalid;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let invalid = |why: String| crate::Invalid(format!("{} {why}", crate::words::quoted(text)));
+        let invalid = |reason: String| crate::Invalid(format!("{} {reason}", crate::words::quoted(text)));
         let net: IpNet = (text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)))
             .map_err(|_| invalid("is not an address range such as 192.0.2.0/24".into()))?;
         if net != net.trunc() {

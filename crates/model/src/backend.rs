@@ -1,11 +1,11 @@
-//! What answers for a service.
+//! Backends: the addresses that a service's connections are sent to.
 
 use std::{collections::BTreeMap, fmt, net::IpAddr, str::FromStr, sync::Arc};
 
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
-use crate::{Invalid, NodeName, ServiceName, words::quoted, written};
+use crate::{Invalid, NodeName, ServiceName, user_input, words::quoted};
 
 /// Ordered from most to least usable.
 #[derive(
@@ -14,13 +14,13 @@ use crate::{Invalid, NodeName, ServiceName, words::quoted, written};
 pub enum BackendState {
     #[default]
     Ready,
-    /// Keeps the connections that it has, and gets new ones only while no backend is ready.
+    /// Keeps its existing connections, and gets new ones only while no backend is ready.
     Draining,
     Down,
 }
 
 impl BackendState {
-    /// Of one that is known to be up.
+    /// The state of a workload that is known to be up.
     pub fn of_workload(is_drained: bool) -> Self {
         if is_drained { Self::Draining } else { Self::Ready }
     }
@@ -88,16 +88,16 @@ impl FromStr for Weight {
 
 impl<'de> Deserialize<'de> for Weight {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        written::parsed(deserializer, "a weight from 1 to 1000")
+        user_input::parsed(deserializer, "a weight from 1 to 1000")
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Backend {
-    /// What an operator calls it, where it has a name besides its address.
+    /// The name shown to operators, if the backend has one besides its address.
     pub name: Option<Arc<str>>,
     pub address: IpAddr,
-    /// Stands in for the target port of every frontend.
+    /// Overrides the target port of every frontend.
     pub port: Option<u16>,
     /// None for a backend outside the cluster.
     pub node: Option<NodeName>,
@@ -112,8 +112,8 @@ impl Backend {
     }
 }
 
-/// Whose connections a backend is meant for. A node heeds one kind of hint, that for nodes first, if every
-/// ready backend has some of that kind and at least one is meant for it.
+/// Topology hints: the nodes and zones whose connections a backend should get. A node follows one kind of hint, node
+/// hints first, if every ready backend has hints of that kind and at least one of them matches the node.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Hints {
     pub nodes: Vec<NodeName>,
@@ -122,12 +122,12 @@ pub struct Hints {
 
 /// Backends that arrive, change and leave together: a workload, or the fixed addresses of a service.
 ///
-/// A group does not depend on its services, so they may become known in either order. An address that
-/// stands in several groups is one backend, in the most usable of its states.
+/// A group and its services may become known in either order. An address that appears in several groups is one backend,
+/// in the most usable of its states.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct BackendGroup {
     pub services: Vec<ServiceName>,
-    /// What a [`Target::Named`](crate::Target::Named) means for these backends.
+    /// The port numbers that a [`Target::Named`](crate::Target::Named) resolves to for these backends.
     pub named_ports: BTreeMap<Arc<str>, u16>,
     pub backends: Vec<Backend>,
 }

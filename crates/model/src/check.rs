@@ -1,13 +1,14 @@
-//! A service's health check, as people write it: `tcp[:PORT]` or `http[:PORT][/PATH]`, and then any settings.
+//! A service's health check, in the syntax that users write: `tcp[:PORT]` or `http[:PORT][/PATH]`, followed by any
+//! settings.
 
 use std::{fmt, num::NonZeroU16, str::FromStr, time::Duration};
 
 use serde::{Deserialize, Deserializer};
 use serde_with::SerializeDisplay;
 
-use crate::{Invalid, words::quoted, written};
+use crate::{Invalid, user_input, words::quoted};
 
-const USUAL: Check = Check {
+const DEFAULT: Check = Check {
     port: None,
     path: None,
     interval: Duration::from_secs(1),
@@ -19,11 +20,11 @@ const USUAL: Check = Check {
 pub struct Check {
     /// None for the service's first TCP port.
     pub port: Option<NonZeroU16>,
-    /// What is asked for over HTTP, in visible ASCII. None if it is enough to connect.
+    /// The HTTP path to request, in visible ASCII. None for a check that only opens a TCP connection.
     pub path: Option<String>,
     pub interval: Duration,
     pub timeout: Duration,
-    /// How many in a row take a backend out.
+    /// The number of consecutive failures that take a backend out of rotation.
     pub failures: u8,
 }
 
@@ -43,11 +44,11 @@ impl Check {
             return Err("percent-encode what is not ASCII in its path".into());
         }
         let port = (!port.is_empty()).then(|| port.parse()).transpose();
-        let mut check = Self { port: port.map_err(|_| "its port is not from 1 to 65535")?, path, ..USUAL };
+        let mut check = Self { port: port.map_err(|_| "its port is not from 1 to 65535")?, path, ..DEFAULT };
         for word in words {
             match word.split_once('=') {
-                Some(("interval", value)) => check.interval = time(value)?,
-                Some(("timeout", value)) => check.timeout = time(value)?,
+                Some(("interval", value)) => check.interval = duration(value)?,
+                Some(("timeout", value)) => check.timeout = duration(value)?,
                 Some(("failures", value)) => {
                     let count = value.parse().ok().filter(|&count| count > 0);
                     check.failures = count.ok_or("failures must be from 1 to 255")?;
@@ -64,39 +65,41 @@ impl Check {
     }
 }
 
-fn time(text: &str) -> Result<Duration, String> {
+fn duration(text: &str) -> Result<Duration, String> {
     let allowed = Duration::from_millis(100)..=Duration::from_secs(3600);
-    let time = humantime::parse_duration(text).ok().filter(|time| allowed.contains(time));
-    time.ok_or_else(|| format!("{} is not a time from 100ms to 1h", quoted(text)))
+    let duration = humantime::parse_duration(text).ok().filter(|duration| allowed.contains(duration));
+    duration.ok_or_else(|| format!("{} is not a time from 100ms to 1h", quoted(text)))
 }
 
 impl FromStr for Check {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        Self::parse(text).map_err(|why| Invalid(format!("check {}: {why}", quoted(text))))
+        Self::parse(text).map_err(|reason| Invalid(format!("check {}: {reason}", quoted(text))))
     }
 }
 
 impl fmt::Display for Check {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(if self.path.is_some() { "http" } else { "tcp" })?;
-        self.port.iter().try_for_each(|port| write!(f, ":{port}"))?;
+        if let Some(port) = self.port {
+            write!(f, ":{port}")?;
+        }
         f.write_str(self.path.as_deref().unwrap_or_default())?;
-        for (name, time, usual) in
-            [("interval", self.interval, USUAL.interval), ("timeout", self.timeout, USUAL.timeout)]
+        for (name, duration, default) in
+            [("interval", self.interval, DEFAULT.interval), ("timeout", self.timeout, DEFAULT.timeout)]
         {
-            if time != usual {
-                write!(f, " {name}={}", humantime::format_duration(time).to_string().replace(' ', ""))?;
+            if duration != default {
+                write!(f, " {name}={}", humantime::format_duration(duration).to_string().replace(' ', ""))?;
             }
         }
-        if self.failures == USUAL.failures { Ok(()) } else { write!(f, " failures={}", self.failures) }
+        if self.failures == DEFAULT.failures { Ok(()) } else { write!(f, " failures={}", self.failures) }
     }
 }
 
 impl<'de> Deserialize<'de> for Check {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        written::parsed(deserializer, "a check such as \"tcp\" or \"http:8080/healthz\"")
+        user_input::parsed(deserializer, "a check such as \"tcp\" or \"http:8080/healthz\"")
     }
 }
 
@@ -123,8 +126,8 @@ mod tests {
     }
 
     #[test]
-    fn a_fault_is_named() {
-        for (written, why) in [
+    fn an_invalid_check_says_why() {
+        for (written, reason) in [
             ("", "write tcp"),
             ("tcp/up", "write tcp"),
             ("http://localhost/up", "write tcp"),
@@ -134,7 +137,7 @@ mod tests {
             ("tcp failures=0", "from 1 to 255"),
             ("tcp retries=3", "is none of"),
         ] {
-            assert!(written.parse::<Check>().is_err_and(|error| error.0.contains(why)), "{written}");
+            assert!(written.parse::<Check>().is_err_and(|error| error.0.contains(reason)), "{written}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The cluster's present state, and the one door through which it changes.
+//! The cluster's present state, which sources update by applying [`Change`]s.
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
@@ -13,8 +13,8 @@ use crate::{
     subnet_owners::SubnetOwners,
 };
 
-/// The whole new value of one object, or `None` if it is gone. It says nothing of what came before, so a
-/// change that is repeated, or that arrives as part of a snapshot, means the same.
+/// The complete new value of one object, or `None` if the object was deleted. A change does not depend on the previous
+/// value, so it means the same when repeated or when part of a snapshot.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Change {
     Network(Option<Network>),
@@ -23,7 +23,7 @@ pub enum Change {
     Group(GroupId, Option<BackendGroup>),
 }
 
-/// Everything whose meaning may differ since it was last taken.
+/// The objects that must be replanned because of the changes since the last [`Cluster::take_dirty`].
 #[derive(Debug, Default)]
 pub struct Dirty {
     pub network: bool,
@@ -36,7 +36,7 @@ struct FrontendClaim {
     origin: Origin,
     created: Timestamp,
     service: ServiceName,
-    /// Into the service's ports.
+    /// The index into the service's ports.
     index: usize,
 }
 
@@ -47,20 +47,21 @@ pub struct Cluster {
     services: HashMap<ServiceName, Service>,
     groups: HashMap<GroupId, BackendGroup>,
 
-    /// By this node's own probes. A snapshot leaves it alone.
+    /// The nodes that fail this node's own probes. A snapshot does not change this set.
     unreachable: BTreeSet<NodeName>,
 
-    /// The inverse of the groups' `services`. It also has the services that do not exist yet.
+    /// The groups of each service, including services that do not exist yet.
     groups_of: HashMap<ServiceName, BTreeSet<GroupId>>,
     frontend_owners: Owners<Frontend, FrontendClaim>,
-    /// The claims to one address that [may shadow](may_shadow) another service, by their port at any address.
+    /// The claims to a port at one address that [may shadow](may_shadow) another service, keyed by the same port at any
+    /// address.
     shadowing: Owners<Frontend, (IpAddr, ServiceName)>,
     path_budget: PathBudget,
     subnet_owners: SubnetOwners,
     number_owners: Owners<NodeNumber, (Timestamp, NodeName)>,
 
     dirty: Dirty,
-    /// Services that changed, or whose backends did. Their frontends are only listed when `dirty` is taken.
+    /// Services that changed, or whose backends did. Their frontends are added to `dirty` only when that is taken.
     dirty_services: HashSet<ServiceName>,
 }
 
@@ -95,19 +96,24 @@ impl Cluster {
             }
             self.apply(change);
         }
-        (network.then_some(Change::Network(None)).into_iter())
+        let removals = (network.then_some(Change::Network(None)).into_iter())
             .chain(nodes.into_iter().map(|name| Change::Node(name, None)))
             .chain(services.into_iter().map(|name| Change::Service(name, None)))
-            .chain(groups.into_iter().map(|id| Change::Group(id, None)))
-            .for_each(|removal| self.apply(removal));
+            .chain(groups.into_iter().map(|id| Change::Group(id, None)));
+        for removal in removals {
+            self.apply(removal);
+        }
     }
 
-    /// It takes a pass over all backends, which is why it takes all nodes at once.
+    /// Takes the whole set at once, because each call that changes it scans all backends.
     pub fn set_unreachable(&mut self, nodes: BTreeSet<NodeName>) {
         let changed: HashSet<_> = self.unreachable.symmetric_difference(&nodes).collect();
-        let is_there = |backend: &Backend| backend.node.as_ref().is_some_and(|node| changed.contains(node));
-        let groups =
-            self.groups.values().filter(|group| !changed.is_empty() && group.backends.iter().any(is_there));
+        let is_on_changed_node =
+            |backend: &Backend| backend.node.as_ref().is_some_and(|node| changed.contains(node));
+        let groups = self
+            .groups
+            .values()
+            .filter(|group| !changed.is_empty() && group.backends.iter().any(is_on_changed_node));
         self.dirty_services.extend(groups.flat_map(|group| group.services.iter().cloned()));
         self.unreachable = nodes;
     }
@@ -116,7 +122,7 @@ impl Cluster {
         &self.unreachable
     }
 
-    /// Those of all services.
+    /// The backends of all services.
     pub fn backends(&self) -> impl Iterator<Item = &Backend> {
         self.groups.values().flat_map(|group| &group.backends)
     }
@@ -137,7 +143,7 @@ impl Cluster {
     }
 
     /// The most frontends times backends that a service may have, as of [`take_dirty`](Self::take_dirty). It is lower
-    /// than [the usual limit](crate::limits::PATHS_PER_SERVICE) while all services together ask for too many.
+    /// than [the usual limit](crate::limits::PATHS_PER_SERVICE) while all services together exceed the cluster's limit.
     pub fn paths_per_service(&self) -> usize {
         self.path_budget.cap()
     }
@@ -171,8 +177,8 @@ impl Cluster {
         self.groups_of.get(service).into_iter().flatten().map(|id| &self.groups[id])
     }
 
-    /// Every claim to a frontend, the owner's first: an allocated one before one that a user typed, then
-    /// the older service, then the lower name.
+    /// Every claim to a frontend, starting with the owner's. An allocated frontend wins over a user-specified one, then
+    /// the older service wins, then the lower name.
     pub fn claims(&self, frontend: &Frontend) -> impl Iterator<Item = (&ServiceName, &Service, &Port)> {
         self.frontend_owners.claims(frontend).iter().map(|claim| {
             let service = &self.services[&claim.service];
@@ -180,8 +186,9 @@ impl Cluster {
         })
     }
 
-    /// The service for whose sake a frontend at one address is not served. That service has the same port at all addresses,
-    /// and neither a container's label nor an external address that is a node's may take a part of it away.
+    /// The service that prevents a frontend at one address from being served, by having the same port at all addresses.
+    /// Neither a container's label nor an external address that belongs to a node may take that port over at one
+    /// address.
     pub fn yields_to(&self, frontend: &Frontend) -> Option<&ServiceName> {
         let (_, port, other, others_port) = self.overlap(frontend)?;
         let takes_node_port = || {
@@ -191,13 +198,14 @@ impl Cluster {
         (port.origin == Origin::Labelled || (is_external_address(port) && takes_node_port())).then_some(other)
     }
 
-    /// The service that has a port at all addresses but this one, where a workload had it first as a host port.
+    /// The service that has this port at all other addresses, if a workload had it first at this address as a host
+    /// port.
     pub fn shadowed_by_host_port(&self, frontend: &Frontend) -> Option<&ServiceName> {
         let (owner, _, other, _) = self.overlap(frontend)?;
         owner.is_of_host_ports().then_some(other)
     }
 
-    /// The owner of a frontend at one address, and another that has the same port at all addresses.
+    /// The owner of a frontend at one address, and a different service that has the same port at all addresses.
     fn overlap(&self, frontend: &Frontend) -> Option<(&ServiceName, &Port, &ServiceName, &Port)> {
         let everywhere = frontend.at_any_address();
         if self.shadowing.claims(&everywhere).is_empty() {
@@ -208,15 +216,16 @@ impl Cluster {
         (owner != other).then_some((owner, port, other, others_port))
     }
 
-    /// The oldest of the nodes that claim any part of a subnet, then the one with the lower name.
+    /// The oldest of the nodes that claim any part of a subnet. The lower name breaks a tie.
     pub fn subnet_owner(&self, subnet: Subnet) -> Option<&NodeName> {
         self.subnet_owners.claims(subnet).min().map(|(_, name)| name)
     }
 
-    /// None if an older node has the same.
+    /// The node's number, or None if an older node has the same number.
     pub fn number_of(&self, name: &NodeName) -> Option<NodeNumber> {
-        let owns =
-            |number: &NodeNumber| self.number_owners.claims(number).first().is_some_and(|(_, it)| it == name);
+        let owns = |number: &NodeNumber| {
+            self.number_owners.claims(number).first().is_some_and(|(_, owner)| owner == name)
+        };
         self.node(name)?.number().filter(owns)
     }
 
@@ -233,11 +242,12 @@ impl Cluster {
             }
         }
         for &subnet in old.iter().chain(&node).flat_map(|node| &node.subnets) {
-            let rivals = self.subnet_owners.claims(subnet).map(|(_, rival)| rival.clone());
-            self.dirty.nodes.extend(rivals);
+            let claimants = self.subnet_owners.claims(subnet).map(|(_, claimant)| claimant.clone());
+            self.dirty.nodes.extend(claimants);
         }
         for (version, is_new) in [(&old, false), (&node, true)] {
-            let Some((number, created)) = version.as_ref().and_then(|it| Some((it.number()?, it.created)))
+            let Some((number, created)) =
+                version.as_ref().and_then(|node| Some((node.number()?, node.created)))
             else {
                 continue;
             };
@@ -248,7 +258,7 @@ impl Cluster {
             }
             self.dirty
                 .nodes
-                .extend(self.number_owners.claims(&number).iter().map(|(_, rival)| rival.clone()));
+                .extend(self.number_owners.claims(&number).iter().map(|(_, claimant)| claimant.clone()));
         }
         let [had, has] = [&old, &node].map(|node| Vec::from_iter(node.iter().flat_map(addresses_of)));
         if had != has {
@@ -319,12 +329,12 @@ fn claims_of(name: &ServiceName, service: &Service) -> impl Iterator<Item = (Fro
     })
 }
 
-/// Whether it matters to a port at one address who has that port at all addresses.
+/// Whether a port at one address is affected by another service having that port at all addresses.
 fn may_shadow(service: &ServiceName, port: &Port) -> bool {
     port.origin == Origin::Labelled || is_external_address(port) || service.is_of_host_ports()
 }
 
-/// As in a Kubernetes Service's `externalIPs`.
+/// Whether the port is at a user-specified virtual address, as in a Kubernetes Service's `externalIPs`.
 fn is_external_address(port: &Port) -> bool {
     port.origin == Origin::UserSpecified && port.scope == Scope::Virtual
 }

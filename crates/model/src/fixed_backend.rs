@@ -1,4 +1,4 @@
-//! A backend that a services file names by its address: `ADDRESS[:PORT]`, or a mapping that says more.
+//! A backend that a services file lists by address: `ADDRESS[:PORT]`, or a mapping with further settings.
 
 use std::{
     fmt,
@@ -8,14 +8,14 @@ use std::{
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::{BackendState, Invalid, NodeName, Weight, words::quoted, written};
+use crate::{BackendState, Invalid, NodeName, Weight, user_input, words::quoted};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FixedBackend {
     pub address: IpAddr,
-    /// Stands in for the target port of every mapping.
+    /// Overrides the target port of every port mapping.
     pub port: Option<u16>,
-    /// The node that counts it as local.
+    /// The node on which the backend counts as local.
     pub node: Option<NodeName>,
     pub weight: Weight,
     pub state: BackendState,
@@ -35,8 +35,14 @@ impl FromStr for FixedBackend {
                 )));
             }
         };
-        let (weight, state) = Default::default();
-        Ok(Self { address: address.to_canonical(), port, node: None, weight, state })
+
+        Ok(Self {
+            address: address.to_canonical(),
+            port,
+            node: None,
+            weight: Weight::default(),
+            state: BackendState::default(),
+        })
     }
 }
 
@@ -83,6 +89,6 @@ impl Serialize for FixedBackend {
 
 impl<'de> Deserialize<'de> for FixedBackend {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        written::short_or_long::<_, Self, LongForm>(deserializer, "a backend such as \"192.0.2.7:8080\"")
+        user_input::short_or_long::<_, Self, LongForm>(deserializer, "a backend such as \"192.0.2.7:8080\"")
     }
 }

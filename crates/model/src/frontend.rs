@@ -1,4 +1,4 @@
-//! Where a service is reached.
+//! Frontends: the addresses and ports at which clients reach a service.
 
 use std::{
     fmt,
@@ -74,7 +74,7 @@ impl Frontend {
     }
 }
 
-/// `port 8000/tcp` or `10.48.0.2:80/tcp`, to stand in a sentence. The family of the first is not shown.
+/// Formats as `port 8000/tcp` or `10.48.0.2:80/tcp`, for use in a sentence. The first form does not show the family.
 impl fmt::Display for Frontend {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.is_any_address() {

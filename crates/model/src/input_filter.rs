@@ -1,26 +1,26 @@
-//! What a host's input firewall keeps out, in a form that can be applied ahead of destination NAT.
+//! What a host's input firewall blocks, in a form that can be applied ahead of destination NAT.
 
 use std::{net::IpAddr, ops::RangeInclusive};
 
 use crate::{Family, Protocol};
 
-/// The new connections that the host would not let a process of its own receive. It is empty for a host that lets
-/// everything in, and says nothing of which ports are published.
+/// The new connections that the host's firewall would block if they were for a local process. The filter is empty for a
+/// host that accepts everything, and does not depend on which ports are published.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct InputFilter {
     /// A connection is blocked if it matches any of these.
     pub blocked: Vec<FlowMatch>,
 }
 
-/// The connections that meet all of these conditions. Each list of ranges is sorted, is not empty, and has no two
-/// that overlap or touch.
+/// The connections that meet all of these conditions. Each list of ranges is sorted and not empty, and no two of its
+/// ranges overlap or touch.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FlowMatch {
     pub family: Family,
     pub protocol: Protocol,
-    /// The link that it arrives on. None for any.
+    /// The interface that the connection arrives on. None matches any.
     pub interface: Option<InterfaceName>,
-    /// Links that it does not arrive on.
+    /// Interfaces that the connection must not arrive on.
     pub except_interfaces: Vec<InterfaceName>,
     pub sources: Vec<RangeInclusive<IpAddr>>,
     pub destinations: Vec<RangeInclusive<IpAddr>>,

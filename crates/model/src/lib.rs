@@ -1,7 +1,8 @@
-//! What a cluster is: nodes, services, frontends, backends and workloads, and who owns what.
+//! The model of a cluster: nodes, services, frontends, backends and workloads, and which of them owns each port and
+//! subnet.
 //!
-//! Every source of state translates into [`Change`]s to one [`Cluster`]. Nothing here reads a clock, a file
-//! or a socket.
+//! Every source of state translates into [`Change`]s to one [`Cluster`]. Nothing here reads a clock, a file or a
+//! socket.
 
 mod address;
 mod backend;
@@ -25,9 +26,9 @@ mod service;
 mod spec;
 mod subnet_owners;
 mod usage;
+mod user_input;
 pub mod words;
 mod workload;
-mod written;
 
 pub use address::{Family, Subnet, overlap, unspecified};
 pub use backend::{Backend, BackendGroup, BackendState, Hints, Weight};

@@ -1,4 +1,4 @@
-//! The names of things. Each kind has its own type, and all are cheap to clone.
+//! Names of objects. Each kind has its own type, and all are cheap to clone.
 
 use std::{fmt, sync::Arc};
 
@@ -46,7 +46,7 @@ name!(
 );
 
 impl WorkloadId {
-    /// What its runtime calls the container, or Docker the endpoint.
+    /// The container's id in its runtime. For Docker this is the endpoint's id.
     pub fn container_id(&self) -> &str {
         self.0.split(':').next().unwrap_or_default()
     }
@@ -133,16 +133,16 @@ impl<'de> Deserialize<'de> for ServiceName {
     }
 }
 
-/// A container's or an endpoint's id, as runtimes show it.
+/// Shortens a container's or an endpoint's id to the 12 characters that runtimes show.
 pub fn short_id(id: &str) -> &str {
     if id.len() == 64 && id.bytes().all(|byte| byte.is_ascii_hexdigit()) { &id[..12] } else { id }
 }
 
-/// Checks a name that a user gave to a `kind` of object. Names become store keys and DNS names, so they
-/// have no slash and only one case.
+/// Checks a name that a user gave to a `kind` of object. Names become store keys and DNS names, so they must be lower
+/// case and contain no slash.
 pub fn check_name(kind: &str, name: &str) -> Result<(), Invalid> {
     let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "-_.".contains(c);
-    let fault = if let Some(c) = name.chars().find(|&c| !allowed(c)) {
+    let reason = if let Some(c) = name.chars().find(|&c| !allowed(c)) {
         format!("contains {c:?}; use lower-case letters, digits, '-', '_' and '.'")
     } else if !name.starts_with(|c: char| c.is_ascii_alphanumeric()) {
         "must start with a letter or a digit".into()
@@ -151,7 +151,7 @@ pub fn check_name(kind: &str, name: &str) -> Result<(), Invalid> {
     } else {
         return Ok(());
     };
-    Err(Invalid(format!("{kind} name {} {fault}", quoted(name))))
+    Err(Invalid(format!("{kind} name {} {reason}", quoted(name))))
 }
 
 #[cfg(test)]

@@ -9,19 +9,19 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Capabilities, Family, Invalid, Protocol, Subnet, overlap};
 
-/// Where a server listens unless told otherwise.
+/// The server's default port.
 pub const SERVER_PORT: u16 = 7470;
 /// Reserved on every node for the agent.
 pub const AGENT_PORT: u16 = 7471;
-/// Where an agent answers what is sent to the cluster's [name servers](Network::name_servers), at its node's gateway.
-/// A program of the host may have port 53 of every address.
+/// The port at the node's gateway address where the agent answers queries sent to the cluster's [name
+/// servers](Network::name_servers). It is not 53, because a host process may have bound that on every address.
 pub const DNS_PORT: u16 = 7472;
 
-/// Where agents tell each other, at their gateways, which node to have a look at.
+/// The UDP port at each node's gateway address where agents tell each other which node to probe.
 pub const HINT_PORT: u16 = 7473;
-/// TCP, at a node's gateway. Its agent tells other nodes there which nodes it reaches.
+/// The TCP port at each node's gateway address where the agent reports which nodes it can reach.
 pub const MESH_PORT: u16 = 7475;
-/// What the names of a standalone cluster end with.
+/// The DNS suffix of the cluster's own names.
 pub const DOMAIN: &str = "selvedge.internal";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,8 +39,8 @@ impl Vxlan {
 
     pub fn check(self) -> Result<(), Invalid> {
         let is_valid = self.port != 0 && (1..1 << 24).contains(&self.vni);
-        let why = "the VXLAN port must not be 0, and the VNI must be from 1 to 16777215";
-        is_valid.then_some(()).ok_or_else(|| Invalid(why.into()))
+        let reason = "the VXLAN port must not be 0, and the VNI must be from 1 to 16777215";
+        is_valid.then_some(()).ok_or_else(|| Invalid(reason.into()))
     }
 }
 
@@ -55,9 +55,9 @@ impl Default for Vxlan {
 /// there may be any number of ranges, and none if they are not known.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Network {
-    /// What nodes' subnets are cut from.
+    /// The ranges from which the nodes' subnets are allocated.
     pub workloads: Vec<Subnet>,
-    /// What services' virtual addresses are taken from.
+    /// The ranges from which the services' virtual addresses are allocated.
     pub services: Vec<Subnet>,
     pub vxlan: Vxlan,
     /// Neither stored nor sent. A source that needs other capabilities than the default sets them itself.
@@ -75,12 +75,12 @@ impl Network {
         workloads.chain(self.services.iter().map(|&range| ("service", range)))
     }
 
-    /// One for each family, at the address of the service range that no service can have.
+    /// One address for each family: the first of the service range, which is never allocated to a service.
     pub fn name_servers(&self) -> impl Iterator<Item = IpAddr> + '_ {
         self.services.iter().filter(|_| self.capabilities.name_servers).map(|range| range.gateway())
     }
 
-    /// The length of a node's subnet.
+    /// The prefix length of a node's subnet.
     pub fn node_prefix(family: Family) -> u8 {
         match family {
             Family::V4 => 24,
@@ -88,7 +88,7 @@ impl Network {
         }
     }
 
-    /// What Selvedge itself uses a port of the node for, if anything.
+    /// The part of Selvedge that reserves this port on every node, if any does.
     pub fn reserved_for(&self, protocol: Protocol, port: u16) -> Option<&'static str> {
         match (protocol, port) {
             (Protocol::Tcp | Protocol::Sctp, SERVER_PORT) => Some("server"),
@@ -123,9 +123,9 @@ impl Network {
         self.vxlan.check()
     }
 
-    /// Refuses an address that no port can be published at.
+    /// Refuses an address at which no port can be published.
     pub fn check_published_at(&self, address: IpAddr) -> Result<(), Invalid> {
-        let why = if address == Ipv6Addr::LOCALHOST {
+        let reason = if address == Ipv6Addr::LOCALHOST {
             "the kernel cannot forward from ::1; publish on 127.0.0.1".into()
         } else if self.capabilities.allocates_addresses
             && !self.families().any(|family| family == Family::of(address))
@@ -138,7 +138,7 @@ impl Network {
         } else {
             return Ok(());
         };
-        Err(Invalid(why))
+        Err(Invalid(reason))
     }
 }
 

@@ -10,31 +10,33 @@ use crate::{Subnet, Timestamp};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Node {
     pub created: Timestamp,
-    /// Where its workloads get their addresses: one subnet for each family, IPv4 first.
+    /// The subnets from which the node's workloads get addresses: one for each family, IPv4 first.
     pub subnets: Vec<Subnet>,
-    /// Where the other nodes reach it on the underlay. Unspecified while that is not known.
+    /// The node's underlay address. It is the unspecified address while unknown.
     pub address: IpAddr,
-    /// Of the interface that has `address`.
+    /// The MTU of the interface that has `address`.
     pub mtu: u32,
     /// The network of that interface, if the node exchanges packets unencapsulated with peers on it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub direct: Option<IpNet>,
-    /// What backends' [`Hints`](crate::Hints) call the part of the cluster that it is in.
+    /// The topology zone that backends' [`Hints`](crate::Hints) refer to.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub zone: Option<Arc<str>>,
-    /// Whether it has yet to say that it runs the overlay. Another network may carry its workloads until then.
+    /// Whether the node has not yet announced that it runs the overlay. Until then another network may carry its
+    /// workloads' traffic.
     #[serde(rename = "awaited", default, skip_serializing_if = "std::ops::Not::not")]
     pub overlay_pending: bool,
-    /// The other addresses that it may call from.
+    /// The other source addresses that the node's own connections may have.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub aliases: Vec<IpAddr>,
-    /// Other software's networks on it, whose containers answer through it. Only the node itself knows these.
+    /// Other software's networks on this node, whose containers send their replies through it. Only the node itself
+    /// knows these.
     #[serde(skip)]
     pub attached: Vec<Subnet>,
 }
 
-/// Tells a node from the others in few bits, with no word from anyone. Nodes whose subnets come from one run of 8,192
-/// all have their own.
+/// A short identifier that every node derives from a node's subnet, without coordination. It is unique among nodes
+/// whose subnets lie within 8,192 consecutive ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct NodeNumber(u16);
 
@@ -61,7 +63,7 @@ impl Node {
         }
     }
 
-    /// The last bits of its first subnet's prefix.
+    /// The last bits of the prefix of the node's first subnet.
     pub(crate) fn number(&self) -> Option<NodeNumber> {
         let net = self.subnets.first()?.net();
         let bits = match net.addr() {
@@ -71,8 +73,8 @@ impl Node {
         let prefix = bits.unbounded_shr((net.max_prefix_len() - net.prefix_len()).into());
         Some(NodeNumber((prefix % (1 << NodeNumber::BITS)) as u16))
     }
-    /// Whether the two route to each other without encapsulation. The answer is the same on both, so a
-    /// reply always takes the path of its request.
+    /// Whether the two nodes route to each other without encapsulation. The relation is symmetric, so a reply always
+    /// takes the path of its request.
     pub fn is_direct_to(&self, other: &Self) -> bool {
         let offers = |a: &Self, b: &Self| a.direct.is_some_and(|link| link.contains(&b.address));
         offers(self, other) && offers(other, self)

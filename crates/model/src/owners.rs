@@ -1,10 +1,10 @@
-//! One owner for each key, chosen the same way on every node and in every order of arrival.
+//! Chooses one owner for each key, with the same result on every node and for every order of arrival.
 
 use std::{collections::HashMap, hash::Hash, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-/// Milliseconds since 1970. It only ever decides which of two objects is the older.
+/// Milliseconds since 1970. Used to decide which of two objects is older.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Timestamp(pub u64);
@@ -15,10 +15,11 @@ impl From<SystemTime> for Timestamp {
     }
 }
 
-/// The least claim to a key owns it. The others are kept, so that the next takes over when it goes.
+/// The claim that sorts first owns a key. The other claims are kept, so that the next takes over when the owner
+/// releases it.
 #[derive(Debug)]
 pub(crate) struct Owners<Key, Claim> {
-    /// Sorted, and never empty.
+    /// Each list is sorted and not empty.
     claims: HashMap<Key, Vec<Claim>>,
 }
 
@@ -31,15 +32,15 @@ impl<Key, Claim> Default for Owners<Key, Claim> {
 impl<Key: Hash + Eq, Claim: Ord> Owners<Key, Claim> {
     pub fn claim(&mut self, key: Key, claim: Claim) {
         let claims = self.claims.entry(key).or_insert_with(|| Vec::with_capacity(1));
-        if let Err(place) = claims.binary_search(&claim) {
-            claims.insert(place, claim);
+        if let Err(index) = claims.binary_search(&claim) {
+            claims.insert(index, claim);
         }
     }
 
     pub fn release(&mut self, key: &Key, claim: &Claim) {
         if let Some(claims) = self.claims.get_mut(key) {
-            if let Ok(place) = claims.binary_search(claim) {
-                claims.remove(place);
+            if let Ok(index) = claims.binary_search(claim) {
+                claims.remove(index);
             }
             if claims.is_empty() {
                 self.claims.remove(key);
@@ -51,7 +52,7 @@ impl<Key: Hash + Eq, Claim: Ord> Owners<Key, Claim> {
         self.claims.iter().flat_map(|(key, claims)| claims.iter().map(move |claim| (key, claim)))
     }
 
-    /// The owner first.
+    /// The claims to `key`, starting with the owner's.
     pub fn claims(&self, key: &Key) -> &[Claim] {
         self.claims.get(key).map_or(&[], Vec::as_slice)
     }

@@ -1,7 +1,8 @@
 //! Keeps frontends times backends, summed over all services, within [`limits::PATHS`].
 //!
-//! No server can refuse this in advance, because workloads and endpoints come and go. So when the services together
-//! need more, each is held to one common cap. That takes from the largest services, and leaves the others whole.
+//! A server cannot enforce this limit in advance, because workloads and endpoints come and go. When the services
+//! together need more, one common cap applies to each. That reduces the largest services and does not affect the
+//! others.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -45,7 +46,8 @@ impl PathBudget {
         }
     }
 
-    /// Returns the services to which the new cap makes a difference. It moves by halves, so that it seldom moves.
+    /// Recomputes the cap, and returns the services that the change affects. The cap is halved or doubled, so it rarely
+    /// changes.
     pub fn update_cap(&mut self) -> Vec<ServiceName> {
         let total_under = |cap: usize| -> usize {
             self.histogram.iter().map(|(&demand, &count)| demand.min(cap) * count).sum()
@@ -88,7 +90,7 @@ mod tests {
 
     use super::*;
 
-    /// It has 1,000 frontends for `1-1000`, and one backend of each of these weights.
+    /// Adds a service with two backends of these weights. The ports `1-1000` give it 1,000 frontends.
     fn add(cluster: &mut Cluster, number: u8, ports: &str, weights: [i64; 2]) {
         let backend = |(index, weight): (usize, i64)| crate::FixedBackend {
             weight: weight.try_into().unwrap(),
@@ -109,8 +111,12 @@ mod tests {
     fn the_largest_services_are_capped_while_the_sum_is_over_the_limit() {
         let mut cluster = Cluster::default();
         add(&mut cluster, 1, "80", [999, 1000]);
-        (2..10).for_each(|number| add(&mut cluster, number, "1-1000", [1000, 1000]));
-        (10..12).for_each(|number| add(&mut cluster, number, "1-1000", [999, 1000]));
+        for number in 2..10 {
+            add(&mut cluster, number, "1-1000", [1000, 1000]);
+        }
+        for number in 10..12 {
+            add(&mut cluster, number, "1-1000", [999, 1000]);
+        }
         cluster.take_dirty();
         assert_eq!(cluster.paths_per_service(), limits::PATHS_PER_SERVICE);
 

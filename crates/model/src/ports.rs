@@ -1,4 +1,4 @@
-//! Ports as Compose writes them: `[[ADDRESS:]PUBLISHED:]TARGET[/PROTOCOL]`.
+//! Port mappings in Compose's syntax: `[[ADDRESS:]PUBLISHED:]TARGET[/PROTOCOL]`.
 
 use std::{fmt, net::IpAddr, ops::RangeInclusive, str::FromStr};
 
@@ -7,7 +7,7 @@ use serde_with::SerializeDisplay;
 
 use crate::{Invalid, Protocol, words::quoted};
 
-/// One port or several in a row. None of them is 0.
+/// One port or a range of consecutive ports, never including 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PortRange {
     first: u16,
@@ -60,7 +60,7 @@ pub struct Published {
 pub struct PortMapping {
     /// None if the service answers only at its virtual address.
     pub published: Option<Published>,
-    /// What backends listen on, and the virtual address too. It is one port, or as many as are published.
+    /// The ports of the backends and of the virtual address: either one port, or as many as are published.
     pub target: PortRange,
     pub protocol: Protocol,
 }
@@ -84,7 +84,7 @@ impl PortMapping {
             .zip(self.target.ports().cycle())
     }
 
-    /// At the virtual addresses and published, in a cluster with that many address families.
+    /// The number of virtual and published frontends, in a cluster with this many address families.
     pub(crate) fn frontend_count(self, families: usize) -> usize {
         let published = self.published.map_or(0, |Published { address, ports }| {
             ports.ports().len() * if address.is_some() { 1 } else { families }
@@ -107,8 +107,8 @@ impl PortMapping {
 
 fn parse_address(text: &str) -> Result<IpAddr, Invalid> {
     if text.trim().is_empty() {
-        let why = "host_ip is empty; give an address, or leave it out to publish at every address";
-        return Err(Invalid(why.into()));
+        let reason = "host_ip is empty; give an address, or leave it out to publish at every address";
+        return Err(Invalid(reason.into()));
     }
     let bare = text.trim().strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text.trim());
     let address: IpAddr =
@@ -120,7 +120,7 @@ impl FromStr for PortMapping {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        Self::parse(text).map_err(|why| Invalid(format!("port {}: {why}", quoted(text))))
+        Self::parse(text).map_err(|reason| Invalid(format!("port {}: {reason}", quoted(text))))
     }
 }
 
@@ -169,13 +169,13 @@ impl TryFrom<LongSyntax> for PortMapping {
 
 impl<'de> Deserialize<'de> for PortMapping {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        crate::written::short_or_long::<_, Self, LongSyntax>(deserializer, "a port such as \"8000:80\"")
+        crate::user_input::short_or_long::<_, Self, LongSyntax>(deserializer, "a port such as \"8000:80\"")
     }
 }
 
 impl<'de> Deserialize<'de> for PortRange {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        crate::written::parsed(deserializer, "a port or a range of ports")
+        crate::user_input::parsed(deserializer, "a port or a range of ports")
     }
 }
 

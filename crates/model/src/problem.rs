@@ -1,4 +1,4 @@
-//! What is wrong, attached to the object that it concerns.
+//! Errors and warnings, each attached to the object that it concerns.
 
 use std::fmt;
 
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{NodeName, RecordKey, ServiceName};
 
-/// Why a value cannot be used, in words for the person who wrote it.
+/// The reason why a value cannot be used, worded for the user who wrote it.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct Invalid(pub String);
@@ -25,7 +25,7 @@ pub enum Subject {
 pub enum Severity {
     /// The object is not served as it was declared.
     Error,
-    /// It is served, with something that its operator should know.
+    /// The object is served, but its operator should know about something.
     Warning,
 }
 

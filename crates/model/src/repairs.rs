@@ -1,4 +1,4 @@
-//! What had to be put back because another program changed it.
+//! Counts the kernel objects that had to be restored because another program changed them.
 
 use std::collections::BTreeMap;
 
@@ -13,7 +13,7 @@ pub enum Repaired {
     Address,
     Route,
     RoutingRule,
-    /// Also a forwarding entry.
+    /// A neighbour entry or an FDB entry.
     Neighbour,
     Sysctl,
 }
@@ -29,7 +29,7 @@ impl Repaired {
         Self::Sysctl,
     ];
 
-    /// As in JSON.
+    /// The kind's name in JSON.
     pub fn word(self) -> &'static str {
         match self {
             Self::Table => "table",
@@ -51,7 +51,7 @@ impl Repaired {
     }
 }
 
-/// How many of each kind. None is 0.
+/// The number of repairs of each kind. Kinds with no repairs have no entry.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Repairs(pub BTreeMap<Repaired, u64>);
@@ -64,7 +64,9 @@ impl Repairs {
     }
 
     pub fn add(&mut self, more: &Self) {
-        more.0.iter().for_each(|(&kind, &count)| *self.0.entry(kind).or_default() += count);
+        for (&kind, &count) in &more.0 {
+            *self.0.entry(kind).or_default() += count;
+        }
     }
 }
 

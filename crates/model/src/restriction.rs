@@ -1,5 +1,5 @@
-//! Combines two declarations of one service so that the stricter holds: in source ranges, and in the addresses at which
-//! ports are published.
+//! Combines two declarations of one service so that the stricter one applies, both to source ranges and to the
+//! addresses at which ports are published.
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
@@ -15,11 +15,12 @@ use crate::{
 /// Where a port is published. None is every address, and an unspecified address is every one of its family.
 type Binding = Option<IpAddr>;
 
-/// A port that is published at all addresses is narrowed to at most this many.
-const MOST_BINDINGS: usize = 64;
+/// The most addresses that a port published at all addresses is narrowed to.
+const MAX_BINDINGS: usize = 64;
 
 impl ServiceSpec {
-    /// A declaration that opens nothing, and lets only these clients in at the ports that others publish.
+    /// A declaration that publishes nothing itself, and limits the ports that other declarations publish to these
+    /// clients.
     pub fn only_restricting(source_ranges: Vec<Subnet>) -> Self {
         Self { source_ranges: Some(source_ranges), ..Self::default() }
     }
@@ -28,10 +29,11 @@ impl ServiceSpec {
         self.ports.is_empty()
     }
 
-    /// This service, open only where and to whom `other` is open too. It is equal to `self` if `other` is no stricter.
+    /// This service, limited to the addresses and clients that `other` also allows. The result equals `self` if `other`
+    /// is no stricter.
     ///
-    /// A port stays published at the addresses at which `other` publishes the same port or, if it has no such port,
-    /// the same target port. If the two are too large to compare, the published ports let nobody in.
+    /// A port stays published at the addresses at which `other` publishes the same port or, if `other` has no such
+    /// port, the same target port. If the two are too large to compare, the published ports allow no client.
     pub fn restricted_by(&self, other: &Self, network: &Network) -> Self {
         let is_too_large = |spec: &Self| spec.usage(network).frontends > limits::FRONTENDS_PER_DECLARATION;
         let closed = || self.restricted_by(&Self::only_restricting(Vec::new()), network);
@@ -59,7 +61,7 @@ impl ServiceSpec {
 
 /// The addresses that are in both lists. If `own` lies within `others`, it is returned as it was written.
 pub fn common_ranges(own: &[Subnet], others: &[Subnet]) -> Vec<Subnet> {
-    // Each is sorted and has no overlaps. Two ranges are either nested or disjoint.
+    // Each list is sorted and has no overlaps. Any two ranges are either nested or disjoint.
     let [left, right] =
         [own, others].map(|ranges| IpNet::aggregate(&ranges.iter().map(|range| range.net()).collect()));
     let (mut common, mut left_index, mut right_index) = (Vec::new(), 0, 0);
@@ -112,7 +114,7 @@ fn narrow_ports(own: &[PortMapping], others: &[PortMapping], network: &Network) 
                     && !existing.contains(&(binding, protocol, published))
                     && binding.is_none_or(|address| network.check_published_at(address).is_ok())
             };
-            allowed.iter().copied().take(MOST_BINDINGS).filter(is_usable).collect()
+            allowed.iter().copied().take(MAX_BINDINGS).filter(is_usable).collect()
         };
         let ports: Vec<_> = mapping
             .pairs()
@@ -227,7 +229,7 @@ mod tests {
             .prop_filter("it must be valid", |spec| spec.check(&network()).is_ok())
     }
 
-    /// Whether `client` is let in at `address`, at a port that `is_port` accepts along with its target.
+    /// Whether `client` may connect to `address` at any published and target port that `is_port` accepts.
     fn is_open(
         spec: &ServiceSpec,
         client: IpAddr,

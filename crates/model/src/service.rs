@@ -12,7 +12,7 @@ pub struct Service {
     pub ports: Vec<Port>,
 }
 
-/// A service's claim to one frontend, and what happens there while it is the owner.
+/// A service's claim to one frontend, with the settings that apply while the service owns that frontend.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Port {
     pub frontend: Frontend,
@@ -23,40 +23,39 @@ pub struct Port {
     pub inside: Locality,
     /// The backends for every other client.
     pub outside: Locality,
-    /// The only clients that are let in, if that is limited.
+    /// The only clients that are allowed. None allows all.
     pub sources: Option<Arc<[Subnet]>>,
     /// How long after its last connection a client is still sent to the same backend.
     pub affinity: Option<Duration>,
     pub masquerade: Masquerade,
-    /// Whether a client that is not concealed keeps its address on the way to another node too.
+    /// Whether a client that is not masqueraded keeps its address even when the backend is on another node.
     pub preserves_client_ip: bool,
 }
 
 impl Port {
-    /// A port that balances over the whole cluster and lets everyone in.
+    /// A port that balances over the whole cluster and allows every client.
     pub fn new(frontend: Frontend, origin: Origin, scope: Scope, target: Target) -> Self {
-        let (inside, outside, masquerade, preserves_client_ip) = Default::default();
         Self {
             frontend,
             origin,
             scope,
             target,
-            inside,
-            outside,
+            inside: Locality::default(),
+            outside: Locality::default(),
             sources: None,
             affinity: None,
-            masquerade,
-            preserves_client_ip,
+            masquerade: Masquerade::Nobody,
+            preserves_client_ip: false,
         }
     }
 }
 
-/// Who chose a frontend. In a contest, the earlier variant wins.
+/// Who chose a frontend. In a conflict, the earlier variant wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Origin {
     Allocated,
     UserSpecified,
-    /// By a container's labels. It never takes a part of a port that another owner has at all addresses.
+    /// A container's labels chose it. Such a frontend never overrides a port that another service has at all addresses.
     Labelled,
 }
 
@@ -77,14 +76,14 @@ pub enum Scope {
     Closed,
 }
 
-/// The clients that backends see by an address of the node, even where the way back does not call for that.
+/// The clients whose source address is replaced by one of the node's, even where the return path does not require that.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Masquerade {
     #[default]
     Nobody,
-    /// The node itself, which may be calling from the very address of the service.
+    /// The node itself, whose source address may be the service's own address.
     Host,
-    /// All but workloads.
+    /// Every client except workloads.
     NonWorkloads,
     Everybody,
 }
@@ -93,7 +92,7 @@ pub enum Masquerade {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Target {
     Number(u16),
-    /// Each group of backends has its own number for it. A group that has none does not serve it.
+    /// A name that each backend group resolves to its own number. A group without that name does not serve the port.
     Named(Arc<str>),
 }
 

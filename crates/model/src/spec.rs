@@ -1,4 +1,4 @@
-//! A service as its operator declares it, and what that means in the model.
+//! A service as its operator declares it, with its validation and its translation into the model.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -15,7 +15,7 @@ use serde_with::{DeserializeFromStr, SerializeDisplay};
 use crate::{
     Backend, BackendGroup, Check, Family, FixedBackend, Frontend, HostPort, Invalid, Locality, Network,
     Origin, Port, PortMapping, Protocol, Scope, Service, ServiceName, Subnet, Target, Timestamp, check_name,
-    limits, words::quoted, written,
+    limits, user_input, words::quoted,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,14 +25,14 @@ pub struct ServiceSpec {
     #[serde(skip_serializing_if = "is_default")]
     pub addresses: Vec<IpAddr>,
     pub ports: Vec<PortMapping>,
-    /// In addition to the workloads that name the service.
+    /// Fixed backends, in addition to the workloads that name the service.
     #[serde(skip_serializing_if = "is_default")]
     pub backends: Vec<FixedBackend>,
     #[serde(skip_serializing_if = "is_default")]
     pub inside: Locality,
     #[serde(skip_serializing_if = "is_default")]
     pub outside: Locality,
-    /// The only clients that the published ports let in.
+    /// The only clients that may connect to the published ports.
     #[serde(skip_serializing_if = "is_default")]
     pub source_ranges: Option<Vec<Subnet>>,
     #[serde(skip_serializing_if = "is_default")]
@@ -41,12 +41,12 @@ pub struct ServiceSpec {
     pub take_over_host_ports: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub client_ip: ClientIp,
-    /// What each workload must pass to be in rotation. Its node runs it.
+    /// The health check that a workload must pass to be in rotation. The workload's node runs it.
     #[serde(skip_serializing_if = "is_default")]
     pub check: Option<Check>,
 }
 
-/// What a backend on another node sees of a client from outside.
+/// Which source address a backend on another node sees for a client from outside the cluster.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, SerializeDisplay, DeserializeFromStr)]
 pub enum ClientIp {
     #[default]
@@ -66,7 +66,7 @@ impl FromStr for ClientIp {
     fn from_str(text: &str) -> Result<Self, Invalid> {
         ([Self::Preserve, Self::Masquerade]
             .into_iter()
-            .find(|it| text.trim().eq_ignore_ascii_case(&it.to_string())))
+            .find(|choice| text.trim().eq_ignore_ascii_case(&choice.to_string())))
         .ok_or_else(|| Invalid(format!("{} is neither preserve nor masquerade", quoted(text))))
     }
 }
@@ -75,7 +75,7 @@ pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
-/// The part of a [`ServiceSpec`] that a refusal is about, so that it can be traced to a line of a file.
+/// The part of a [`ServiceSpec`] that an error concerns, so that the error can point to a line of a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Part {
@@ -98,7 +98,7 @@ impl ServiceSpec {
         })
     }
 
-    /// Whether any of its ports is published on the nodes.
+    /// Whether any of the service's ports is published on the nodes.
     pub fn publishes(&self) -> bool {
         self.ports.iter().any(|mapping| mapping.published.is_some())
     }
@@ -117,7 +117,8 @@ impl ServiceSpec {
             for target in mapping.target.ports().filter(|&target| seen.insert((mapping.protocol, target))) {
                 ports.extend(self.addresses.iter().map(|&address| {
                     let frontend = Frontend { address, protocol: mapping.protocol, port: target };
-                    // A virtual address has no clients outside, so it needs no second view.
+                    // A virtual address has no clients outside the cluster, so it needs no separate backend pool for
+                    // them.
                     Port { outside: self.inside, ..port(frontend, Origin::Allocated, Scope::Virtual, target) }
                 }));
             }
@@ -149,7 +150,7 @@ impl ServiceSpec {
         })
     }
 
-    /// Its health check, with the port that it is run on.
+    /// The service's health check, and the port that it runs against.
     pub fn probe(&self) -> Option<(Check, u16)> {
         let check = self.check.clone()?;
         let first = self.ports.iter().find(|mapping| mapping.protocol == Protocol::Tcp);
@@ -157,7 +158,7 @@ impl ServiceSpec {
         Some((check, port))
     }
 
-    /// Whether all that `other` says is true of this one too. What is left at its default says nothing.
+    /// Whether this spec has every setting of `other`. Settings that `other` leaves at their defaults are ignored.
     pub fn includes(&self, other: &Self) -> bool {
         fn agree<T: Default + PartialEq>(own: &T, other: &T) -> bool {
             is_default(other) || own == other
@@ -189,13 +190,13 @@ impl ServiceSpec {
             && agree(&self.check, check)
     }
 
-    /// Everything that can be wrong with it, short of what another service already owns.
+    /// Validates the spec, except for conflicts with other services.
     pub fn check(&self, network: &Network) -> Result<(), (Part, String)> {
         let families: Vec<_> = network.families().collect();
         self.check_addresses(network)?;
         self.check_ports(network, &families)?;
-        self.check_source_ranges().map_err(|why| (Part::Whole, why))?;
-        self.check_probe().map_err(|why| (Part::Whole, why.into()))?;
+        self.check_source_ranges().map_err(|reason| (Part::Whole, reason))?;
+        self.check_probe().map_err(|reason| (Part::Whole, reason.into()))?;
         self.check_backends(network, &families)
     }
 
@@ -225,7 +226,7 @@ impl ServiceSpec {
 
     fn check_addresses(&self, network: &Network) -> Result<(), (Part, String)> {
         for (index, &address) in self.addresses.iter().enumerate() {
-            let refuse = |why| Err((Part::Address(index), why));
+            let refuse = |reason| Err((Part::Address(index), reason));
             let family = Family::of(address);
             let Some(range) = network.services.iter().find(|range| range.family() == family) else {
                 return refuse(format!("address {address}: the cluster has no {family}"));
@@ -260,11 +261,11 @@ impl ServiceSpec {
             let Some(address) = mapping.published.and_then(|published| published.address) else { continue };
             network
                 .check_published_at(address)
-                .map_err(|why| (Part::Port(index), format!("port \"{mapping}\": {why}")))?;
+                .map_err(|reason| (Part::Port(index), format!("port \"{mapping}\": {reason}")))?;
         }
         let mut seen = HashMap::new();
         for (index, frontend, _) in self.published(families) {
-            let refuse = |why| Err((Part::Port(index), why));
+            let refuse = |reason| Err((Part::Port(index), reason));
             if let Some(user) = network.reserved_for(frontend.protocol, frontend.port) {
                 return refuse(format!("{frontend} cannot be published: Selvedge's {user} uses it"));
             }
@@ -282,7 +283,7 @@ impl ServiceSpec {
         }
         let mut seen = HashSet::new();
         for (index, backend) in self.backends.iter().enumerate() {
-            let refuse = |why: &str| Err((Part::Backend(index), format!("backend {backend} {why}")));
+            let refuse = |reason: &str| Err((Part::Backend(index), format!("backend {backend} {reason}")));
             let address = backend.address;
             if !families.contains(&Family::of(address)) {
                 return refuse(&format!("is {}, which the cluster does not have", Family::of(address)));
@@ -297,8 +298,8 @@ impl ServiceSpec {
             if network.services.iter().any(|range| range.contains(address)) {
                 return refuse("is in the service range, and one service cannot be the backend of another");
             }
-            if let Some(Err(why)) = backend.node.as_ref().map(|node| check_name("node", node.as_str())) {
-                return Err((Part::Backend(index), why.0));
+            if let Some(Err(reason)) = backend.node.as_ref().map(|node| check_name("node", node.as_str())) {
+                return Err((Part::Backend(index), reason.0));
             }
             if !seen.insert((address, backend.port)) {
                 return refuse("is listed twice");
@@ -339,6 +340,6 @@ impl fmt::Display for Affinity {
 
 impl<'de> Deserialize<'de> for Affinity {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        written::parsed(deserializer, "a timeout such as 10m")
+        user_input::parsed(deserializer, "a timeout such as 10m")
     }
 }

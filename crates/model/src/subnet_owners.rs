@@ -1,4 +1,4 @@
-//! One owner for each address of a subnet. Subnets can contest addresses without being equal.
+//! Finds the nodes that claim a subnet. Two subnets conflict if they overlap, even when they are not equal.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,7 +7,7 @@ use crate::{NodeName, Subnet, Timestamp};
 /// The older node wins, then the one with the lower name.
 type Claim = (Timestamp, NodeName);
 
-/// No set is empty.
+/// The claims to each subnet. No set of claims is empty.
 #[derive(Debug, Default)]
 pub(crate) struct SubnetOwners(BTreeMap<Subnet, BTreeSet<Claim>>);
 
@@ -22,7 +22,7 @@ impl SubnetOwners {
         }
     }
 
-    /// Every claim to any address of `subnet`. Those within it follow it in the map's order.
+    /// Every claim that overlaps `subnet`. The subnets contained in it follow it directly in the map's order.
     pub fn claims(&self, subnet: Subnet) -> impl Iterator<Item = &Claim> {
         let wider = std::iter::successors(subnet.net().supernet(), |net| net.supernet());
         let within = self.0.range(subnet..).take_while(move |(other, _)| subnet.net().contains(&other.net()));

@@ -8,7 +8,7 @@ use crate::{Network, ServiceSpec};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Usage {
-    /// A target port that several mappings lead to is counted for each, as each costs time.
+    /// A target port is counted once for each mapping that leads to it, because each one takes time to process.
     pub frontends: usize,
     /// Frontends times fixed backends.
     pub paths: usize,

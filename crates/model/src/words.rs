@@ -1,4 +1,4 @@
-//! Numbers and lists of things, as messages have them.
+//! Formats counts, lists and user input for messages.
 
 use std::fmt::Display;
 
@@ -7,10 +7,10 @@ pub fn counted(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-/// The first few, and how many more there are.
+/// Lists the first few items, followed by the number of remaining ones.
 pub fn some(items: impl IntoIterator<Item = impl Display>) -> String {
     let mut items = items.into_iter();
-    let shown = Vec::from_iter(items.by_ref().take(8).map(|it| it.to_string())).join(", ");
+    let shown = Vec::from_iter(items.by_ref().take(8).map(|item| item.to_string())).join(", ");
     match items.count() {
         0 => shown,
         more => format!("{shown} and {more} more"),

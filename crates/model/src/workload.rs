@@ -13,41 +13,41 @@ use crate::{
 pub struct Workload {
     pub name: String,
     pub created: Timestamp,
-    /// One for each family of the cluster, IPv4 first.
+    /// One address for each family of the cluster, IPv4 first.
     pub addresses: Vec<IpAddr>,
-    /// The services that it is a backend of.
+    /// The services that the workload is a backend of.
     #[serde(default)]
     pub services: Vec<ServiceName>,
     #[serde(default)]
     pub weight: Weight,
     #[serde(default)]
     pub host_ports: Vec<HostPort>,
-    /// The Compose project that it is part of. Names are looked up there first.
+    /// The workload's Compose project. Its DNS queries are resolved in that project first.
     #[serde(default, skip_serializing_if = "is_default")]
     pub project: Option<String>,
-    /// The names that it shares with its replicas, each with its project.
+    /// The DNS names that the workload shares with its replicas, each qualified by its project.
     #[serde(default, skip_serializing_if = "is_default")]
     pub aliases: Vec<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub health: Health,
-    /// Those of its services whose check it does not pass.
+    /// The services whose health check the workload fails.
     #[serde(default, skip_serializing_if = "is_default")]
     pub failing: Vec<ServiceName>,
-    /// Whether its runtime listens on its host ports, only to keep others from them.
+    /// Whether the runtime listens on the workload's host ports, only to reserve them.
     #[serde(default, skip_serializing_if = "is_default")]
     pub ports_are_held: bool,
 }
 
-/// What its runtime says of a workload. The best comes first.
+/// A workload's health according to its runtime, ordered from best to worst.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Health {
     #[default]
     #[serde(rename = "well")]
     Healthy,
-    /// It is well, and was told to end.
+    /// The workload is healthy, and has been told to stop.
     Stopping,
-    /// It does not run, is paused, or does not pass its runtime's check.
+    /// The workload is not running, is paused, or fails its runtime's health check.
     #[serde(rename = "unwell")]
     Unhealthy,
 }
@@ -63,7 +63,7 @@ pub struct HostPort {
 }
 
 impl HostPort {
-    /// What it claims for a workload that has addresses of these families.
+    /// The frontends that this port claims for a workload with addresses of these families.
     pub fn frontends(self, families: impl Iterator<Item = Family>) -> impl Iterator<Item = Frontend> {
         families.filter_map(move |family| {
             let address = self.address.unwrap_or(unspecified(family));
@@ -77,7 +77,7 @@ impl HostPort {
 }
 
 impl Workload {
-    /// Its state in one of its services, or the worst that it has in any.
+    /// The workload's state in `service`, or with None its worst state in any service.
     pub fn state(&self, service: Option<&ServiceName>, is_drained: bool) -> BackendState {
         let fails = service.map_or(!self.failing.is_empty(), |service| self.failing.contains(service));
         if fails || self.health == Health::Unhealthy {
@@ -111,8 +111,8 @@ impl Workload {
         }
     }
 
-    /// Its host ports, as a service that only its own node knows of. It got them only because they were
-    /// free, so it counts as older than any other service, however long ago that was created with other ports.
+    /// The workload's host ports, as a service that only its own node knows of. The ports were free when the workload
+    /// got them, so this service counts as older than any other, even one that was created earlier with other ports.
     pub fn host_port_service(&self) -> Option<Service> {
         let claims = |host_port: &HostPort| {
             let (scope, target) = (Scope::Published { take_over: self.ports_are_held }, host_port.target);

@@ -1,4 +1,4 @@
-//! What people write is refused or understood, and what is understood is printed so that it means the same.
+//! Fuzzes the parsers: any text is either refused, or parsed to a value that prints and parses back unchanged.
 
 use std::{
     fmt::{Debug, Display},

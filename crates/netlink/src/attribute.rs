@@ -12,7 +12,7 @@ pub(crate) struct Writer {
 }
 
 impl Writer {
-    /// A message whose sequence number the socket fills in.
+    /// Appends a message. The socket fills in its sequence number.
     pub fn message(&mut self, kind: u16, flags: i32, body: impl FnOnce(&mut Self)) {
         let start = self.bytes.len();
         self.bytes.extend([0; 4]);
@@ -24,7 +24,7 @@ impl Writer {
         self.bytes[start..start + 4].copy_from_slice(&len.to_ne_bytes());
     }
 
-    /// A message to a netfilter subsystem.
+    /// Appends a message for a netfilter subsystem.
     pub fn netfilter(
         &mut self,
         subsystem: i32,
@@ -51,7 +51,7 @@ impl Writer {
         self.attribute(kind, |w| w.bytes.extend(value.bytes().chain([0])));
     }
 
-    /// In network order, as all of netfilter's numbers are.
+    /// Appends a number in network order, as all of netfilter's numbers are.
     pub fn be32(&mut self, kind: u16, value: u32) {
         self.raw(kind, &value.to_be_bytes());
     }
@@ -65,7 +65,7 @@ impl Writer {
         self.bytes.extend([0, 0]);
         self.bytes.extend(kind.to_ne_bytes());
         body(self);
-        // A length that wrapped would have the kernel accept a part of the attribute, in silence.
+        // If the length wrapped around, the kernel would silently accept only part of the attribute.
         let len = u16::try_from(self.bytes.len() - start).expect("callers split attributes below 64 KiB");
         self.bytes[start..start + 2].copy_from_slice(&len.to_ne_bytes());
         self.bytes.resize(self.bytes.len().next_multiple_of(4), 0);
@@ -77,12 +77,12 @@ pub(crate) struct Message<'a> {
     pub flags: u16,
     pub sequence: u32,
     pub body: &'a [u8],
-    /// With the header.
+    /// The message including its header.
     pub whole: &'a [u8],
 }
 
 impl<'a> Message<'a> {
-    /// Of the socket whose request caused it, or 0 for the kernel's own doing.
+    /// The netlink port of the socket whose request caused the message, or 0 if the kernel itself did.
     pub fn port(&self) -> u32 {
         array(self.whole, 12).map_or(0, u32::from_ne_bytes)
     }
@@ -161,7 +161,7 @@ pub(crate) fn array<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> 
     bytes.get(at..at + N)?.try_into().ok()
 }
 
-/// An address of the family that its length implies.
+/// Parses an IPv4 or an IPv6 address, according to its length.
 pub(crate) fn address(bytes: &[u8]) -> Option<IpAddr> {
     <[u8; 4]>::try_from(bytes).map(IpAddr::from).or(<[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok()
 }

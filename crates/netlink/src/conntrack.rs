@@ -41,18 +41,18 @@ const SCTP_CONNTRACK_SHUTDOWN_RECD: u8 = 6;
 pub struct Flow {
     pub protocol: u8,
     pub client: SocketAddr,
-    /// What the client asked for.
+    /// The original destination.
     pub destination: SocketAddr,
-    /// Where it was sent instead, if anywhere.
+    /// The destination after DNAT, if the flow was translated.
     pub translated_to: Option<SocketAddr>,
     pub answered: bool,
-    /// A TCP connection that ended with a reset.
+    /// Whether this is a TCP connection that ended with a reset.
     pub reset: bool,
-    /// A TCP or SCTP connection on which the server may still have something to say.
+    /// Whether this is a TCP or SCTP connection on which the server may still send data.
     pub open: bool,
 
     id: u32,
-    /// As the kernel encoded it, with its zone if that is for one direction only.
+    /// The tuple as the kernel encoded it, including the zone if that applies to one direction only.
     original_tuple: Vec<u8>,
     zone: Option<u16>,
 }
@@ -68,24 +68,28 @@ impl Conntrack {
     pub fn for_each(&mut self, mut each: impl FnMut(Flow)) -> Result<()> {
         let mut request = Writer::default();
         request.netfilter(libc::NFNL_SUBSYS_CTNETLINK, MSG_GET, libc::AF_UNSPEC, libc::NLM_F_DUMP, |_| {});
-        self.0.exchange(&mut request.bytes, |reply| parse(reply.netfilter()).into_iter().for_each(&mut each))
+        self.0.exchange(&mut request.bytes, |reply| {
+            if let Some(flow) = parse(reply.netfilter()) {
+                each(flow);
+            }
+        })
     }
 
-    /// The same flow as it is now, unless it has ended.
+    /// Reads the flow again. None if it has ended.
     pub fn refresh(&mut self, flow: &Flow) -> Result<Option<Flow>> {
         let mut now = None;
-        let result = self.0.exchange(&mut about(flow, MSG_GET), |reply| now = parse(reply.netfilter()));
+        let result = self.0.exchange(&mut request_for(flow, MSG_GET), |reply| now = parse(reply.netfilter()));
         unless(result, &[libc::ENOENT])?;
         Ok(now.filter(|now| now.id == flow.id))
     }
 
-    /// Deletes this very flow: not a later one between the same ports.
+    /// Deletes the flow by its id, so that a later flow between the same ports is not affected.
     pub fn delete(&mut self, flow: &Flow) -> Result<()> {
-        unless(self.0.exchange(&mut about(flow, MSG_DELETE), |_| {}), &[libc::ENOENT])
+        unless(self.0.exchange(&mut request_for(flow, MSG_DELETE), |_| {}), &[libc::ENOENT])
     }
 }
 
-fn about(flow: &Flow, kind: i32) -> Vec<u8> {
+fn request_for(flow: &Flow, kind: i32) -> Vec<u8> {
     let family = if flow.client.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
     let mut request = Writer::default();
     request.netfilter(libc::NFNL_SUBSYS_CTNETLINK, kind, family, libc::NLM_F_ACK, |w| {
@@ -125,7 +129,8 @@ fn is_open(info: Attributes<'_>) -> Option<bool> {
     };
     Some(match tcp.u8(CTA_PROTOINFO_TCP_STATE)? {
         TCP_CONNTRACK_SYN_SENT..=TCP_CONNTRACK_FIN_WAIT => true,
-        // One side has closed, and the other has heard of it.
+        // One side has closed, and the other has acknowledged that. The connection is open unless the server closed
+        // first.
         TCP_CONNTRACK_CLOSE_WAIT => {
             tcp.raw(CTA_PROTOINFO_TCP_FLAGS_REPLY)?.first()? & IP_CT_TCP_FLAG_CLOSE_INIT == 0
         }

@@ -1,4 +1,4 @@
-//! Replies that are nearly right: trees of attributes with the kinds and sizes that the kernel uses, and then damaged.
+//! Fuzzes the parsers with trees of attributes that have the kernel's kinds and sizes, and are then corrupted.
 
 use proptest::{
     collection::vec,
@@ -16,7 +16,9 @@ fn attributes() -> impl Strategy<Value = Vec<u8>> {
     value.prop_recursive(3, 200, 8, |inner| {
         vec((prop_oneof![4 => 1..5_u16, 1 => 0..20_u16], inner), 0..8).prop_map(|all| {
             let mut writer = Writer::default();
-            all.iter().for_each(|(kind, value)| writer.raw(*kind, value));
+            for (kind, value) in &all {
+                writer.raw(*kind, value);
+            }
             writer.bytes
         })
     })
@@ -26,15 +28,19 @@ fn reply() -> impl Strategy<Value = Vec<u8>> {
     (vec(attributes(), 1..3), vec((any::<Index>(), any::<u8>()), 0..4), any::<Option<Index>>()).prop_map(
         |(bodies, damage, cut)| {
             let mut writer = Writer::default();
-            bodies.iter().for_each(|body| writer.netfilter(1, 0, libc::AF_INET, 0, |w| w.bytes.extend(body)));
-            damage.iter().for_each(|(at, byte)| *at.get_mut(&mut writer.bytes) = *byte);
+            for body in &bodies {
+                writer.netfilter(1, 0, libc::AF_INET, 0, |w| w.bytes.extend(body));
+            }
+            for (at, byte) in &damage {
+                *at.get_mut(&mut writer.bytes) = *byte;
+            }
             writer.bytes.truncate(cut.map_or(usize::MAX, |cut| cut.index(writer.bytes.len())));
             writer.bytes
         },
     )
 }
 
-/// Returns how many bytes it has met.
+/// Visits every attribute, and returns the number of bytes that they cover.
 fn walk(attributes: Attributes<'_>) -> usize {
     let each = |(kind, value): (u16, &[u8])| {
         _ = (

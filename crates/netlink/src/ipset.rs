@@ -28,12 +28,12 @@ pub struct IpSets(Socket);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct IpSet {
-    /// Such as `hash:net,port`.
+    /// The set's type, such as `hash:net,port`.
     pub kind: String,
     pub entries: Vec<Entry>,
 }
 
-/// It has the parts that its set's kind names.
+/// An entry has only the fields that its set's type names.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Entry {
     pub networks: [Option<IpNet>; 2],
@@ -43,7 +43,7 @@ pub struct Entry {
     pub interface: Option<(String, bool)>,
     /// In a `list:set`, the name of a member.
     pub member: Option<String>,
-    /// Whether it is an exception to a wider entry.
+    /// Whether this is a `nomatch` entry, which is an exception to a wider one.
     pub is_exception: bool,
 }
 
@@ -52,11 +52,11 @@ impl IpSets {
         Socket::open(Some(netlink::NETFILTER)).map(Self)
     }
 
-    /// Rules refer to a set by its index.
+    /// The name of the set with this index, by which rules refer to it.
     pub fn name_at(&mut self, index: u16) -> Result<String> {
         let mut name = None;
         let select = |w: &mut Writer| w.raw(INDEX | NETWORK_ORDER, &index.to_be_bytes());
-        self.ask(COMMAND_GET_BY_INDEX, libc::NLM_F_ACK, select, |reply| name = reply.string(SET_NAME))?;
+        self.request(COMMAND_GET_BY_INDEX, libc::NLM_F_ACK, select, |reply| name = reply.string(SET_NAME))?;
         Ok(name.ok_or_else(|| io::Error::other("the kernel names no IP set"))?)
     }
 
@@ -64,7 +64,7 @@ impl IpSets {
         const NETMASK: u16 = 20;
         let (mut set, mut prefix) = (IpSet::default(), None);
         let select = |w: &mut Writer| w.string(SET_NAME, name);
-        self.ask(COMMAND_LIST, libc::NLM_F_DUMP, select, |reply| {
+        self.request(COMMAND_LIST, libc::NLM_F_DUMP, select, |reply| {
             if let Some(kind) = reply.string(TYPE_NAME) {
                 (set.kind, prefix) = (kind, reply.nested(DATA).and_then(|header| header.u8(NETMASK)));
             }
@@ -74,7 +74,7 @@ impl IpSets {
         Ok(set)
     }
 
-    /// The number of entries, which is cheap to ask for. Old kernels do not tell it.
+    /// The number of entries, read without dumping them. None on old kernels, which do not report it.
     pub fn size(&mut self, name: &str) -> Result<Option<u32>> {
         const HEADER_ONLY: u32 = 1 << 2;
         const ELEMENTS: u16 = 24;
@@ -83,13 +83,13 @@ impl IpSets {
             w.string(SET_NAME, name);
             w.be32(FLAGS | NETWORK_ORDER, HEADER_ONLY);
         };
-        self.ask(COMMAND_LIST, libc::NLM_F_DUMP, select, |reply| {
+        self.request(COMMAND_LIST, libc::NLM_F_DUMP, select, |reply| {
             size = size.or(reply.nested(DATA).and_then(|header| header.be32(ELEMENTS)));
         })?;
         Ok(size)
     }
 
-    fn ask(
+    fn request(
         &mut self,
         command: i32,
         flags: i32,

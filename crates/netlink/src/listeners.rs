@@ -1,4 +1,4 @@
-//! The sockets that wait for clients, from the kernel's socket diagnostics.
+//! Lists listening sockets, using the kernel's socket diagnostics.
 
 use std::net::{Ipv4Addr, SocketAddr};
 
@@ -16,7 +16,7 @@ const STATE_CLOSE: u32 = 7;
 const STATE_LISTEN: u32 = 10;
 /// The size of `struct inet_diag_msg`.
 const REPLY_LEN: usize = 72;
-/// The offset of its `idiag_uid`.
+/// The offset of `idiag_uid` in that structure.
 const UID_OFFSET: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,7 +34,7 @@ impl SocketList {
         Socket::open(Some(netlink::SOCK_DIAG)).map(Self)
     }
 
-    /// Where sockets of an IP protocol listen. One on `::` that also takes IPv4 is listed at `0.0.0.0` too.
+    /// The addresses that sockets of an IP protocol listen on. A dual-stack socket on `::` is listed at `0.0.0.0` too.
     pub fn listening(&mut self, protocol: u8) -> Result<Vec<SocketAddr>> {
         Ok(self.listeners(protocol)?.into_iter().map(|listener| listener.address).collect())
     }
@@ -45,7 +45,7 @@ impl SocketList {
         if i32::from(protocol) == libc::IPPROTO_SCTP && !std::path::Path::new("/proc/sys/net/sctp").exists() {
             return Ok(Vec::new());
         }
-        // A UDP socket that has no fixed peer counts as closed.
+        // The kernel reports an unconnected UDP socket as closed.
         let state = if i32::from(protocol) == libc::IPPROTO_UDP { STATE_CLOSE } else { STATE_LISTEN };
         let mut found = Vec::new();
         for (family, absent) in [(libc::AF_INET, &[][..]), (libc::AF_INET6, &[libc::ENOENT])] {

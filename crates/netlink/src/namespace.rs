@@ -7,9 +7,12 @@ use rustix::{
     thread::{LinkNameSpaceType, move_into_link_name_space},
 };
 
-/// None also for the plain file that a namespace is about to be mounted on, or has been unmounted from.
+/// Opens a namespace file. None if the path is missing, or is the plain file that a namespace is about to be mounted on
+/// or has been unmounted from.
 pub fn open(path: &Path) -> Option<File> {
-    File::open(path).ok().filter(|file| fstatfs(file).is_ok_and(|it| it.f_type == libc::NSFS_MAGIC as FsWord))
+    File::open(path)
+        .ok()
+        .filter(|file| fstatfs(file).is_ok_and(|stat| stat.f_type == libc::NSFS_MAGIC as FsWord))
 }
 
 /// Runs `work` on a thread of its own inside `namespace`, so that the caller's thread never moves. Sockets

@@ -1,4 +1,4 @@
-//! ICMP echoes to many addresses at once, small and as large as a path should carry. It takes CAP_NET_RAW.
+//! Pings many addresses at once, with small packets and with packets of each path's full MTU. It requires CAP_NET_RAW.
 
 use std::{
     io::{self, Read},
@@ -12,28 +12,32 @@ use socket2::{Domain, Protocol, Socket, Type};
 
 const ROUNDS: usize = 3;
 const TIMEOUT: Duration = Duration::from_millis(400);
-/// An echo's header, and then the survey's tag and the target's number.
+/// The size of a small echo: the ICMP header, this run's tag and the target's index.
 const SMALL: usize = 8 + 8 + 4;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PingResult {
-    /// The shortest time in which a small one came back.
+    /// The shortest round-trip time of a small echo.
     pub round_trip: Option<Duration>,
-    /// Whether one of the path's whole MTU did.
+    /// Whether an echo of the path's full MTU came back.
     pub full_size: bool,
 }
 
-/// Each address comes with its path's MTU. It takes little more than a second, however many do not answer.
+/// Pings each address, which is given with its path's MTU. This takes little more than a second, however many do not
+/// reply.
 pub fn ping_all(targets: &[(IpAddr, u32)]) -> io::Result<Vec<PingResult>> {
-    let mut echoes = vec![PingResult::default(); targets.len()];
-    for is_v4 in [true, false].into_iter().filter(|&is_v4| targets.iter().any(|it| it.0.is_ipv4() == is_v4)) {
-        let mut pinger = Pinger::open(is_v4, &mut echoes)?;
+    let mut results = vec![PingResult::default(); targets.len()];
+    for is_v4 in [true, false]
+        .into_iter()
+        .filter(|&is_v4| targets.iter().any(|(address, _)| address.is_ipv4() == is_v4))
+    {
+        let mut pinger = Pinger::open(is_v4, &mut results)?;
         for _ in 0..ROUNDS {
             for (number, &(address, mtu)) in
-                targets.iter().enumerate().filter(|(_, it)| it.0.is_ipv4() == is_v4)
+                targets.iter().enumerate().filter(|(_, (address, _))| address.is_ipv4() == is_v4)
             {
                 pinger.send(number, address, SMALL);
-                if !pinger.echoes[number].full_size {
+                if !pinger.results[number].full_size {
                     pinger.send(
                         number,
                         address,
@@ -44,29 +48,29 @@ pub fn ping_all(targets: &[(IpAddr, u32)]) -> io::Result<Vec<PingResult>> {
             pinger.wait();
         }
     }
-    Ok(echoes)
+    Ok(results)
 }
 
 struct Pinger<'a> {
     socket: Socket,
     is_v4: bool,
-    /// Tells our echoes from other programs'.
+    /// Distinguishes our echoes from other programs'.
     tag: u64,
-    echoes: &'a mut [PingResult],
-    /// When each target's small echo was sent, until it is back.
+    results: &'a mut [PingResult],
+    /// When each target's small echo was sent, while its reply is outstanding.
     sent: Vec<Option<Instant>>,
-    awaited: usize,
+    outstanding: usize,
 }
 
 impl<'a> Pinger<'a> {
-    fn open(is_v4: bool, echoes: &'a mut [PingResult]) -> io::Result<Self> {
+    fn open(is_v4: bool, results: &'a mut [PingResult]) -> io::Result<Self> {
         let (domain, protocol, level, option) = if is_v4 {
             (Domain::IPV4, Protocol::ICMPV4, libc::IPPROTO_IP, libc::IP_MTU_DISCOVER)
         } else {
             (Domain::IPV6, Protocol::ICMPV6, libc::IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER)
         };
         let socket = Socket::new(domain, Type::RAW.nonblocking(), Some(protocol))?;
-        // Never in fragments, whatever the kernel has learnt of the path. IPv6's constant has the same value.
+        // Never fragment, whatever path MTU the kernel has learnt. IPv6's constant has the same value.
         let whole = libc::IP_PMTUDISC_PROBE;
         // SAFETY: the option is an int, and the length is an int's.
         if unsafe {
@@ -82,37 +86,37 @@ impl<'a> Pinger<'a> {
             return Err(io::Error::last_os_error());
         }
         let tag = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ());
-        Ok(Self { socket, is_v4, tag, sent: vec![None; echoes.len()], echoes, awaited: 0 })
+        Ok(Self { socket, is_v4, tag, sent: vec![None; results.len()], results, outstanding: 0 })
     }
 
-    /// One that cannot be sent is one that is not answered.
+    /// A failed send is treated like an echo that got no reply.
     fn send(&mut self, number: usize, to: IpAddr, len: usize) {
         let mut packet = vec![0; len];
         packet[0] = if self.is_v4 { 8 } else { 128 };
         packet[4..6].copy_from_slice(&self.tag.to_be_bytes()[..2]);
         packet[8..16].copy_from_slice(&self.tag.to_be_bytes());
         packet[16..SMALL].copy_from_slice(&(number as u32).to_be_bytes());
-        // For IPv6 the kernel writes its own.
+        // For IPv6 the kernel computes the checksum.
         let sum = if self.is_v4 { checksum(&packet[..SMALL]) } else { 0 };
         packet[2..4].copy_from_slice(&sum.to_be_bytes());
         if len == SMALL {
             self.sent[number] = Some(Instant::now());
         }
-        self.awaited += usize::from(self.socket.send_to(&packet, &SocketAddr::new(to, 0).into()).is_ok());
-        self.take_in();
+        self.outstanding += usize::from(self.socket.send_to(&packet, &SocketAddr::new(to, 0).into()).is_ok());
+        self.receive();
     }
 
     fn wait(&mut self) {
         let end = Instant::now() + TIMEOUT;
-        while let Some(left) = end.checked_duration_since(Instant::now()).filter(|_| self.awaited > 0) {
+        while let Some(left) = end.checked_duration_since(Instant::now()).filter(|_| self.outstanding > 0) {
             _ = poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Timespec::try_from(left).ok().as_ref());
-            self.take_in();
+            self.receive();
         }
-        self.awaited = 0;
+        self.outstanding = 0;
     }
 
-    fn take_in(&mut self) {
-        // Only a packet's head is read, which is one byte longer than a small one can be.
+    fn receive(&mut self) {
+        // Only the start of a packet is read. One byte more than a small echo is enough to recognise a large one.
         let mut buffer = [0; 60 + SMALL + 1];
         for _ in 0..1024 {
             let Ok(len) = (&self.socket).read(&mut buffer) else { return };
@@ -121,18 +125,18 @@ impl<'a> Pinger<'a> {
             let number = u32::from_be_bytes([echo[16], echo[17], echo[18], echo[19]]) as usize;
             let is_ours =
                 echo[0] == if self.is_v4 { 0 } else { 129 } && echo[8..16] == self.tag.to_be_bytes();
-            let Some(its) = self.echoes.get_mut(number).filter(|_| is_ours) else { continue };
-            self.awaited = self.awaited.saturating_sub(1);
+            let Some(result) = self.results.get_mut(number).filter(|_| is_ours) else { continue };
+            self.outstanding = self.outstanding.saturating_sub(1);
             if echo.len() > SMALL {
-                its.full_size = true;
+                result.full_size = true;
             } else if let Some(time) = self.sent[number].take().map(|sent| sent.elapsed()) {
-                its.round_trip = Some(its.round_trip.map_or(time, |before| before.min(time)));
+                result.round_trip = Some(result.round_trip.map_or(time, |before| before.min(time)));
             }
         }
     }
 }
 
-/// RFC 1071's, of an even number of bytes.
+/// The Internet checksum (RFC 1071) of an even number of bytes.
 fn checksum(bytes: &[u8]) -> u16 {
     let sum: u32 = bytes.as_chunks().0.iter().map(|&word| u32::from(u16::from_be_bytes(word))).sum();
     let folded = (sum & 0xffff) + (sum >> 16);

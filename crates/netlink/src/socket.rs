@@ -1,4 +1,4 @@
-//! One netlink socket: requests, dumps, notifications, and the kernel's errors with its own words.
+//! One netlink socket: requests, dumps, notifications, and errors with the kernel's extended messages.
 
 use std::{io, os::fd::OwnedFd};
 
@@ -16,10 +16,10 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// The kernel refused a request, and did none of it.
+    /// The kernel refused a request, and applied none of it.
     #[error("{}{}", io::Error::from_raw_os_error(*.errno), .detail.as_ref().map(|d| format!(": {d}")).unwrap_or_default())]
     Refused { errno: i32, detail: Option<String> },
-    /// The conversation broke. The kernel may or may not have done what was asked.
+    /// The exchange failed. The kernel may or may not have applied the request.
     #[error(transparent)]
     Io(#[from] io::Error),
 }
@@ -46,7 +46,7 @@ pub(crate) fn unless(result: Result<()>, harmless: &[i32]) -> Result<()> {
 pub(crate) struct Socket {
     pub fd: OwnedFd,
     sequence: u32,
-    /// The kernel sizes its datagrams by what was last offered, up to 32 KiB.
+    /// The kernel sizes its datagrams by the last receive buffer that was offered, up to 32 KiB.
     buffer: Vec<u8>,
 }
 
@@ -60,7 +60,7 @@ impl Socket {
         Ok(socket)
     }
 
-    /// What the kernel calls this socket in the notifications that its requests cause.
+    /// The port that identifies this socket in the notifications that its requests cause.
     pub fn port(&self) -> Result<u32> {
         Ok(SocketAddrNetlink::try_from(net::getsockname(&self.fd)?)?.pid())
     }
@@ -69,7 +69,7 @@ impl Socket {
         set_option(&self.fd, option, value)
     }
 
-    /// So that a burst is not lost. Forcing it fails in a user namespace.
+    /// Enlarges the receive buffer, so that a burst is not lost. Forcing the size fails in a user namespace.
     pub fn make_room_for_notifications(&self) {
         const BYTES: usize = 4 << 20;
         _ = net::sockopt::set_socket_recv_buffer_size_force(&self.fd, BYTES)
@@ -86,7 +86,7 @@ impl Socket {
         for start in starts {
             request[start + 8..start + 12].copy_from_slice(&self.sequence.to_ne_bytes());
         }
-        // Whatever an exchange that ended early left behind would take the room of this one's replies.
+        // Discard any replies left by an exchange that ended early, which would take up this exchange's buffer space.
         while matches!(
             net::recv(&self.fd, &mut self.buffer[..], RecvFlags::DONTWAIT),
             Ok(_) | Err(Errno::NOBUFS)
@@ -94,8 +94,8 @@ impl Socket {
         retry_on_intr(|| net::send(&self.fd, request, SendFlags::empty()))?;
 
         loop {
-            // The kernel queues its answer before `send` returns, and the next part of a dump before `recv`
-            // does. If there is nothing to read, the answer was lost, and waiting would be for ever.
+            // The kernel queues its reply before `send` returns, and the next part of a dump before `recv` returns. If
+            // there is nothing to read, the reply was lost, and a blocking read would never return.
             let (len, _) = net::recv(&self.fd, &mut self.buffer[..], RecvFlags::DONTWAIT)?;
             for message in messages(&self.buffer[..len]).filter(|message| message.sequence == self.sequence) {
                 match i32::from(message.kind) {
@@ -107,7 +107,7 @@ impl Socket {
         }
     }
 
-    /// A dump whose parts fit together: one that a change ran across is begun again.
+    /// Runs a dump, and restarts it if the kernel reports that a concurrent change interrupted it.
     pub fn consistent_dump<T>(
         &mut self,
         request: &mut [u8],
@@ -126,11 +126,13 @@ impl Socket {
         Err(io::Error::other("the kernel's tables kept changing while they were read").into())
     }
 
-    /// Waits for notifications. It returns false if some were lost.
-    pub fn notifications(&mut self, each: impl FnMut(Message<'_>)) -> Result<bool> {
+    /// Waits for notifications, and passes them to `each`. Returns false if some were lost.
+    pub fn notifications(&mut self, mut each: impl FnMut(Message<'_>)) -> Result<bool> {
         match retry_on_intr(|| net::recv(&self.fd, &mut self.buffer[..], RecvFlags::empty())) {
             Ok((len, _)) => {
-                messages(&self.buffer[..len]).for_each(each);
+                for message in messages(&self.buffer[..len]) {
+                    each(message);
+                }
                 Ok(true)
             }
             Err(Errno::NOBUFS) => Ok(false),

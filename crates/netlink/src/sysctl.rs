@@ -17,7 +17,7 @@ pub fn get(name: &str) -> io::Result<i64> {
     named(name, text.and_then(|text| text.trim().parse().map_err(io::Error::other)))
 }
 
-/// A setting that is read again and again. Its file stays open, because finding it costs far more than reading it.
+/// Reads one sysctl repeatedly. The file stays open, because opening it costs far more than reading it.
 #[derive(Debug)]
 pub struct Reader {
     name: String,
@@ -29,14 +29,15 @@ impl Reader {
         Self { name, file: None }
     }
 
-    /// None while there is no such setting.
+    /// The present value, or None while there is no such sysctl.
     pub fn read(&mut self) -> Option<i64> {
         let read = |file: &File| {
             let mut text = [0; 32];
             let len = file.read_at(&mut text, 0).ok()?;
             str::from_utf8(&text[..len]).ok()?.trim().parse().ok()
         };
-        // The file of a link's setting goes with the link, even if another takes its name.
+        // A link's sysctl file becomes invalid when the link is deleted, even if a new link takes the name, so it is
+        // reopened.
         self.file.as_ref().and_then(read).or_else(|| {
             self.file = File::open(format!("/proc/sys/net/{}", self.name)).ok();
             self.file.as_ref().and_then(read)

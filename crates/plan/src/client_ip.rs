@@ -1,4 +1,4 @@
-//! Where a client's address is to be kept and cannot be.
+//! Finds the cases in which a service asks to preserve the client's address and the node cannot.
 
 use std::{collections::BTreeSet, net::IpAddr};
 
@@ -7,13 +7,15 @@ use selvedge_model::{Family, NodeName, Problem, Subject};
 use crate::{Plan, View};
 
 impl Plan {
-    /// A warning for each such case. It looks at every backend, so it is not for every change.
+    /// A warning for each case in which a client's address is lost. This scans every backend, so do not call it after
+    /// every change.
     pub fn client_ip_warnings(&self, node: &NodeName) -> BTreeSet<Problem> {
         let mut preserving =
             self.frontends.values().filter(|frontend_plan| frontend_plan.preserves_client_ip).peekable();
         let (Some(local), Some(_)) = (&self.local, preserving.peek()) else { return BTreeSet::new() };
-        let own = |why: &str| {
-            let message = format!("workloads on other nodes see its address in place of its clients': {why}");
+        let own = |reason: &str| {
+            let message =
+                format!("workloads on other nodes see its address in place of its clients': {reason}");
             Problem::warning(Subject::Node(node.clone()), message)
         };
         let Some(config) = &local.overlay else { return [own("it has no overlay of Selvedge's")].into() };
@@ -38,7 +40,7 @@ impl Plan {
                 .members
                 .iter()
                 .map(|member| member.address.ip())
-                .any(|it| is_outside(&it))
+                .any(|backend| is_outside(&backend))
             {
                 let message =
                     "its backends that are no workloads see a node's address in place of the client's";

@@ -1,4 +1,4 @@
-//! Says what the plan does with one client's new connection, and why.
+//! Explains what the plan does with one client's new connection, and why.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -14,7 +14,7 @@ use crate::{BackendPool, FrontendPlan, Local, Peer, Planner, View};
 pub struct Query {
     pub to: SocketAddr,
     pub protocol: Protocol,
-    /// Whether the node has the address that is called.
+    /// Whether the destination address is one of this node's.
     pub to_is_own: bool,
     pub client: Client,
 }
@@ -22,7 +22,7 @@ pub struct Query {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Client {
     pub address: IpAddr,
-    /// Whether it is the node itself.
+    /// Whether the client is the node itself.
     pub is_own: bool,
 }
 
@@ -33,23 +33,23 @@ pub struct Explanation {
     /// Why the connection is not balanced, if it is not.
     #[serde(rename = "obstacle")]
     pub not_balanced_reason: Option<String>,
-    /// Whether that is a restriction, which holds whoever serves the port.
+    /// Whether the reason is a restriction, which applies whichever program serves the port.
     #[serde(skip)]
     pub is_restricted: bool,
-    /// Whether the client gets the view of workloads and the node itself.
+    /// Whether the client is a workload or the node itself, and so gets the inside pool.
     pub is_inside: bool,
     pub backends: Vec<Candidate>,
-    /// What the node reports of the services that claim the frontend.
+    /// The node's problems that concern the services claiming the frontend.
     pub problems: Vec<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Owner {
     pub service: ServiceName,
-    /// The frontend's. An unspecified address is any of the node's, and port 0 is any port.
+    /// An unspecified address stands for any address of the node, and port 0 for any port.
     pub frontend: SocketAddr,
     pub affinity_seconds: Option<u64>,
-    /// Whether the client's view has slots of its own.
+    /// Whether the client gets a separate outside pool.
     pub is_split: bool,
 }
 
@@ -59,9 +59,9 @@ pub struct Candidate {
     pub name: Option<String>,
     pub node: Option<NodeName>,
     pub state: BackendState,
-    /// Of new connections. 0 if it is out.
+    /// The backend's share of new connections. 0 if it is out of rotation.
     pub shares: u16,
-    /// Why it is out, or in although it seems that it should not be.
+    /// Why the backend is out of rotation, or why it is in rotation despite its state.
     #[serde(rename = "why")]
     pub reason: Option<String>,
     #[serde(rename = "seen")]
@@ -73,12 +73,13 @@ pub struct Candidate {
 #[serde(rename_all = "snake_case")]
 pub enum SourceAddress {
     Address(IpAddr),
-    /// That of the link by which the packet leaves the node.
+    /// The address of the link by which the packet leaves the node.
     #[serde(rename = "of_link")]
     OutgoingLink,
 }
 
-/// `down` gives the backends of a service that its source keeps from the model.
+/// Follows `query` through the planner's present plan. `down` returns those backends of a service that the source
+/// leaves out of the model.
 pub fn explain(
     planner: &Planner,
     query: Query,
@@ -104,7 +105,8 @@ pub fn explain(
     };
     let port = local.network.capabilities.frontend_port(query.to.port());
     let exact = Frontend { address: query.to.ip(), protocol: query.protocol, port };
-    // A workload's call to a port with source ranges on another node is judged and served by its own node.
+    // When a workload connects to a port with source ranges on another node, its own node checks and serves the
+    // connection.
     let is_for_peer = is_inside
         && !client.is_own
         && plan.peers.values().flat_map(Peer::addresses).any(|address| address == exact.address);
@@ -112,14 +114,14 @@ pub fn explain(
     let is_here = query.to_is_own
         || is_for_peer && is_restricted(exact).or(is_restricted(exact.at_any_address())) == Some(true);
     let frontends = [Some(exact), is_here.then(|| exact.at_any_address())].into_iter().flatten();
-    let claimants = frontends.clone().flat_map(|it| {
-        Vec::from_iter(planner.cluster().claims(&it).map(|(name, ..)| Subject::Service(name.clone())))
+    let claimants = frontends.clone().flat_map(|frontend| {
+        Vec::from_iter(planner.cluster().claims(&frontend).map(|(name, ..)| Subject::Service(name.clone())))
     });
     let claimants = Vec::from_iter(claimants);
     explanation.problems = planner
         .problems()
         .into_iter()
-        .filter(|it| claimants.contains(&it.subject))
+        .filter(|problem| claimants.contains(&problem.subject))
         .map(ToString::to_string)
         .collect();
 
@@ -167,37 +169,46 @@ pub fn explain(
     explanation
 }
 
-fn unserved_reason(planner: &Planner, asked: Frontend, query: Query, local: &Local) -> String {
+fn unserved_reason(planner: &Planner, destination: Frontend, query: Query, local: &Local) -> String {
     let (cluster, planned) = (planner.cluster(), &planner.plan().frontends);
     let claims = |frontend| cluster.claims(&frontend).next().map(|(name, ..)| name.described());
-    let mut beside =
-        Vec::from_iter(planned.iter().filter(|(it, _)| it.address == asked.address && !it.is_any_address()));
-    beside.sort_by_key(|(frontend, _)| **frontend);
-    if let Some(owner) = claims(asked).or_else(|| claims(asked.at_any_address())) {
-        let is_elsewhere =
-            !query.to_is_own && [asked, asked.at_any_address()].iter().any(|it| planned.contains_key(it));
+    let mut same_address = Vec::from_iter(
+        planned
+            .iter()
+            .filter(|(frontend, _)| frontend.address == destination.address && !frontend.is_any_address()),
+    );
+    same_address.sort_by_key(|(frontend, _)| **frontend);
+    if let Some(owner) = claims(destination).or_else(|| claims(destination.at_any_address())) {
+        let is_elsewhere = !query.to_is_own
+            && [destination, destination.at_any_address()]
+                .iter()
+                .any(|frontend| planned.contains_key(frontend));
         let reason = if is_elsewhere {
-            format!("{} is not an address of this node; trace it where it is", asked.address)
+            format!("{} is not an address of this node; trace it where it is", destination.address)
         } else {
             "this node cannot serve it".into()
         };
         format!("{owner} has that port, but {reason}")
-    } else if let Some((_, frontend_plan)) = beside.first() {
-        let ports =
-            Vec::from_iter(beside.iter().take(8).map(|(it, _)| format!("{}/{}", it.port, it.protocol)));
+    } else if let Some((_, frontend_plan)) = same_address.first() {
+        let ports = Vec::from_iter(
+            same_address
+                .iter()
+                .take(8)
+                .map(|(frontend, _)| format!("{}/{}", frontend.port, frontend.protocol)),
+        );
         format!(
             "{} has this address, but only the ports {}",
             frontend_plan.service.described(),
             ports.join(", ")
         )
-    } else if local.network.services.iter().any(|range| range.contains(asked.address)) {
+    } else if local.network.services.iter().any(|range| range.contains(destination.address)) {
         "no service has this address, so it is refused".into()
     } else {
         "no service has this port at this address, so Selvedge leaves it alone".into()
     }
 }
 
-/// One frontend, as one client meets it.
+/// One client's connection to one frontend.
 struct Trace<'a> {
     planner: &'a Planner,
     local: &'a Local,
@@ -218,17 +229,17 @@ impl Trace<'_> {
             .planner
             .cluster()
             .groups_of(&self.frontend_plan.service)
-            .flat_map(|group| group.backends.iter().map(move |it| (it, number(Some(group)))));
+            .flat_map(|group| group.backends.iter().map(move |backend| (backend, number(Some(group)))));
         let all = known
-            .chain(down.iter().map(|it| (it, number(None))))
-            .filter(|(it, _)| Family::of(it.address) == self.port.frontend.family());
+            .chain(down.iter().map(|backend| (backend, number(None))))
+            .filter(|(backend, _)| Family::of(backend.address) == self.port.frontend.family());
         let workloads = Vec::from_iter(self.planner.plan().workloads());
         let is_workload = |address| workloads.iter().any(|range| range.contains(address));
         let mut all = Vec::from_iter(
             all.map(|(backend, target)| self.candidate(backend, backend.port.or(target), &is_workload)),
         );
-        all.sort_by_key(|it| (it.address, it.state));
-        all.dedup_by_key(|it| it.address);
+        all.sort_by_key(|candidate| (candidate.address, candidate.state));
+        all.dedup_by_key(|candidate| candidate.address);
         all
     }
 
@@ -240,13 +251,14 @@ impl Trace<'_> {
     ) -> Candidate {
         let address = SocketAddr::new(backend.address, port.unwrap_or(0));
         let members = &self.pool.members;
-        let shares =
-            members.binary_search_by_key(&address, |it| it.address).map_or(0, |index| members[index].shares);
-        let is_silent =
+        let shares = members
+            .binary_search_by_key(&address, |member| member.address)
+            .map_or(0, |index| members[index].shares);
+        let is_unreachable =
             backend.node.as_ref().is_some_and(|node| self.planner.cluster().unreachable().contains(node));
         let locality = if self.is_inside { self.port.inside } else { self.port.outside };
         let reason = match backend.state {
-            _ if shares > 0 && is_silent => Some("its node does not answer, but there is no other"),
+            _ if shares > 0 && is_unreachable => Some("its node does not answer, but there is no other"),
             BackendState::Draining if shares > 0 => Some("no backend is ready"),
             _ if shares > 0 => None,
             _ if port.is_none() => Some("it has no port of the name that the service asks for"),
@@ -254,7 +266,7 @@ impl Trace<'_> {
             _ if locality == Locality::Local && backend.node.as_ref() != Some(self.planner.node()) => {
                 Some("only this node's backends serve this client")
             }
-            _ if is_silent => Some("its node does not answer probes"),
+            _ if is_unreachable => Some("its node does not answer probes"),
             BackendState::Draining => Some("it only keeps the connections that it has"),
             BackendState::Ready if backend.hints.is_some() => Some("it is meant for another zone or node"),
             BackendState::Ready => Some("the service is over its limit"),
@@ -271,14 +283,14 @@ impl Trace<'_> {
         }
     }
 
-    /// It follows the data plane's `return_path`, and tests hold the two against each other with real packets.
+    /// Mirrors the data plane's `return_path` rules. The cluster tests compare the two with real packets.
     fn source(&self, backend: IpAddr, is_workload: &dyn Fn(IpAddr) -> bool) -> SourceAddress {
         let (Client { address: client, is_own }, config) = (self.client, self.local.overlay.as_ref());
         let subnet = config.and_then(|config| config.subnet(Family::of(backend)));
         let replaced = subnet
             .filter(|_| is_workload(backend))
             .map_or(SourceAddress::OutgoingLink, |own| SourceAddress::Address(own.gateway()));
-        let is_concealed = match self.frontend_plan.masquerade {
+        let is_masqueraded = match self.frontend_plan.masquerade {
             Masquerade::Everybody => true,
             Masquerade::NonWorkloads => !is_workload(client),
             Masquerade::Host => is_own && !is_workload(client),
@@ -286,22 +298,22 @@ impl Trace<'_> {
         };
         let kept = SourceAddress::Address(client);
         let Some((config, here)) = config.zip(subnet) else {
-            return if is_concealed || client == backend { replaced } else { kept };
+            return if is_masqueraded || client == backend { replaced } else { kept };
         };
-        if is_concealed || client == backend || client.is_loopback() {
+        if is_masqueraded || client == backend || client.is_loopback() {
             return replaced;
         }
         let is_attached = |address| config.attached.iter().any(|net| net.contains(address));
-        let is_stranger = !is_own && !is_workload(client) && !is_attached(client);
+        let is_outside_client = !is_own && !is_workload(client) && !is_attached(client);
         let mut peers = self.planner.plan().peers.values();
         let is_node = peers.clone().flat_map(Peer::addresses).any(|address| address == client);
         let is_encapsulated = peers.any(|peer| {
-            peer.subnets.iter().any(|it| it.contains(backend))
+            peer.subnets.iter().any(|subnet| subnet.contains(backend))
                 && !(peer.direct && Family::of(peer.address) == Family::of(backend))
         });
         let is_preserved =
             self.frontend_plan.preserves_client_ip && config.has_node_number && !is_node && is_encapsulated;
-        let stays = is_stranger && (is_attached(backend) || is_preserved)
+        let stays = is_outside_client && (is_attached(backend) || is_preserved)
             || here.contains(backend)
             || here.contains(client) && is_workload(backend);
         if stays { kept } else { replaced }

@@ -1,4 +1,4 @@
-//! What happens to a new connection at one frontend.
+//! Plans what a node does with a new connection at one frontend.
 
 use std::{collections::HashMap, net::IpAddr, sync::Arc, time::Duration};
 
@@ -25,21 +25,22 @@ impl View {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FrontendPlan {
     pub service: ServiceName,
-    /// Whether it applies only where the frontend's address is one of this node's.
+    /// Whether the frontend applies only if its address is one of this node's.
     pub published: bool,
-    /// Whether it is left to another program. It then has no backends, and if it is published, only `sources` count.
+    /// Whether another program serves the frontend. It then has no backends, and if it is published, only `sources` are
+    /// enforced.
     pub foreign: bool,
-    /// Whether it refuses every connection, also where new ones have gone back to another program.
+    /// Whether every connection is refused, even after new connections have fallen back to another load balancer.
     pub closed: bool,
-    /// Addresses of this node at which a process of the host keeps the port. Sorted.
+    /// This node's addresses at which a host process keeps the port. Sorted.
     pub except: Vec<IpAddr>,
-    /// The only clients that are let in, if that is limited.
+    /// The only clients that are allowed. None allows all.
     pub sources: Option<SourceRanges>,
     pub affinity: Option<Duration>,
     pub masquerade: Masquerade,
     pub preserves_client_ip: bool,
     pub inside: Arc<BackendPool>,
-    /// None where clients outside the cluster are treated like those inside.
+    /// None if clients outside the cluster get the `inside` pool too.
     pub outside: Option<Arc<BackendPool>>,
 }
 
@@ -57,14 +58,14 @@ impl FrontendPlan {
     }
 }
 
-/// Plans frontends against one state of the cluster. Frontends with the same backends share a rotation.
+/// Plans frontends against one state of the cluster. Frontends with the same backends share one pool.
 pub(crate) struct FrontendPlanner<'a> {
     cluster: &'a Cluster,
     node: &'a NodeName,
     local: &'a Local,
     listeners: &'a Listeners,
     pools: HashMap<PoolKey<'a>, (Arc<BackendPool>, usize)>,
-    /// By the address of the list in the cluster, which a service's ports share.
+    /// Keyed by the pointer to the list in the cluster, which all ports of a service share.
     sources: HashMap<(*const [Subnet], Family), SourceRanges>,
 }
 
@@ -82,8 +83,8 @@ impl<'a> FrontendPlanner<'a> {
         for (loser, ..) in claims.filter(|&(name, ..)| name != owner) {
             problems.push(error(loser, format!("{frontend} belongs to {}", owner.described())));
         }
-        if let Some(why) = self.obstacle(owner, port) {
-            problems.push(error(owner, why));
+        if let Some(reason) = self.unservable_reason(owner, port) {
+            problems.push(error(owner, reason));
             return None;
         }
 
@@ -138,8 +139,8 @@ impl<'a> FrontendPlanner<'a> {
         })
     }
 
-    /// Why this node cannot serve a port at all.
-    fn obstacle(&self, owner: &ServiceName, port: &Port) -> Option<String> {
+    /// The reason why this node cannot serve a port at all, if there is one.
+    fn unservable_reason(&self, owner: &ServiceName, port: &Port) -> Option<String> {
         let (frontend, network) = (port.frontend, &self.local.network);
         if !self.local.families.contains(&frontend.family()) {
             return Some(format!(
@@ -173,14 +174,14 @@ impl<'a> FrontendPlanner<'a> {
         let family = port.frontend.family();
         let budget = (self.cluster.paths_per_service() / service.ports.len()).clamp(1, MAX_SHARES);
         let pool = self.pools.entry((name, family, &port.target, locality)).or_insert_with(|| {
-            let from = Selector {
+            let selector = Selector {
                 node: self.node,
                 zone: self.local.zone.as_ref(),
                 locality,
                 unreachable: self.cluster.unreachable(),
             };
             let (pool, surplus) =
-                BackendPool::choose(self.cluster.groups_of(name), family, &port.target, from, budget);
+                BackendPool::choose(self.cluster.groups_of(name), family, &port.target, selector, budget);
             (Arc::new(pool), surplus)
         });
         pool.clone()

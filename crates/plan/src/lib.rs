@@ -1,8 +1,8 @@
-//! What one node should do, given the cluster.
+//! Computes what one node should do, given the cluster.
 //!
-//! A [`Planner`] turns changes to the cluster into changes to a [`Plan`], with work in proportion to what
-//! changed. The plan is plain records that name no kernel mechanism, and it depends only on the present
-//! state: never on the order in which that arrived. Nothing here does I/O.
+//! A [`Planner`] turns changes to the cluster into changes to a [`Plan`], with work in proportion to what changed. The
+//! plan consists of plain records that name no kernel mechanism. It depends only on the present state, never on the
+//! order in which that state arrived. Nothing here does I/O.
 
 mod client_ip;
 mod explanation;

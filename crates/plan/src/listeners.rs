@@ -1,4 +1,4 @@
-//! The listeners of the host that keep their ports. A service leaves these alone unless it says otherwise.
+//! The host's listening sockets that keep their ports. A service does not take these ports unless it sets `take_over`.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -7,16 +7,16 @@ use std::{
 
 use selvedge_model::Frontend;
 
-/// A socket that is bound to a wildcard address is a frontend at any address, and one at each address that the
-/// node has: a port that is published at some other node's address is no concern of this one's.
+/// A socket bound to a wildcard address is listed as a frontend at any address, and also as one at each of the node's
+/// addresses. It therefore does not conflict with a port that is published at another node's address.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Listeners {
-    /// The bound addresses of each port, by its frontend at any address.
+    /// The bound addresses of each port, keyed by the port's frontend at any address.
     by_port: HashMap<Frontend, BTreeSet<IpAddr>>,
 }
 
 impl Listeners {
-    /// Whether a process gets everything that is sent to `frontend`.
+    /// Whether a host process receives everything that is sent to `frontend`.
     pub(crate) fn cover(&self, frontend: Frontend) -> bool {
         self.at_port(frontend).any(|address| {
             address == frontend.address || (address.is_unspecified() && frontend.address.is_loopback())
@@ -27,7 +27,7 @@ impl Listeners {
         self.by_port.get(&frontend.at_any_address()).into_iter().flatten().copied()
     }
 
-    /// The ports, as frontends at any address, that are listened on differently in `other`.
+    /// The ports whose listeners differ in `other`, as frontends at any address.
     pub(crate) fn differences<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = Frontend> + 'a {
         let ports = self.by_port.keys().chain(other.by_port.keys());
         ports.filter(|port| self.by_port.get(port) != other.by_port.get(port)).copied()

@@ -1,43 +1,43 @@
-//! This node's place in the cluster, and its way to each other node.
+//! Plans this node's own settings and overlay configuration, and its path to each other node.
 
 use std::{net::IpAddr, sync::Arc};
 
 use selvedge_model::{Cluster, Family, Network, Node, NodeName, NodeNumber, Subnet};
 
-/// The least MTU that IPv6 works with.
+/// The minimum MTU that IPv6 requires.
 const IPV6_MIN_MTU: u32 = 1280;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Local {
     pub network: Network,
-    /// Those that it serves, IPv4 first.
+    /// The address families that the node serves, IPv4 first.
     pub families: Vec<Family>,
     /// The network's workload ranges, or if those are not known, this node's subnets.
     pub workloads: Vec<Subnet>,
     pub zone: Option<Arc<str>>,
-    /// None if it only serves services.
+    /// None if the node only serves services.
     pub overlay: Option<OverlayConfig>,
 }
 
 impl Local {
-    /// What a peer adds to [`workloads`](Self::workloads). No two of all these overlap.
+    /// The ranges that a peer adds to [`workloads`](Self::workloads). They overlap neither those nor another peer's.
     pub fn workloads_of<'a>(&self, peer: &'a Peer) -> &'a [Subnet] {
         if self.network.workloads.is_empty() { &peer.subnets } else { &[] }
     }
 }
 
-/// In the overlay.
+/// This node's part of the overlay.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct OverlayConfig {
-    /// One or one of each family, IPv4 first.
+    /// One subnet, or one of each family with IPv4 first.
     pub subnets: Vec<Subnet>,
-    /// On the underlay.
+    /// The node's underlay address.
     pub address: IpAddr,
-    /// Of the overlay, and so of the workloads.
+    /// The MTU of the overlay, and so of the workloads' links.
     pub mtu: u32,
     /// See [`Node::attached`].
     pub attached: Vec<Subnet>,
-    /// Whether other nodes can tell its connections from those of all others, and so send replies back to it.
+    /// Whether the node owns its [`NodeNumber`]. Other nodes need the number to send replies back through this node.
     pub has_node_number: bool,
 }
 
@@ -50,9 +50,9 @@ impl OverlayConfig {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Peer {
     pub subnets: Vec<Subnet>,
-    /// On the underlay.
+    /// The peer's underlay address.
     pub address: IpAddr,
-    /// Whether packets of the underlay's family go there unencapsulated.
+    /// Whether packets of the underlay's family are routed to the peer without encapsulation.
     pub direct: bool,
     /// The peer's overlay MTU, if it is less than this node's.
     pub mtu: Option<u32>,
@@ -63,14 +63,14 @@ pub struct Peer {
 }
 
 impl Peer {
-    /// Every address that it is known to have.
+    /// Every known address of the peer.
     pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
         self.aliases.iter().copied().chain([self.address])
     }
 }
 
-/// What the node can do, and why it cannot do more. Where another system gave it an unusable subnet, it goes on
-/// serving services: its processes may need them to mend that.
+/// Returns the node's own settings if it can serve anything, and the error that limits it if there is one. Where the
+/// overlay is optional, a node with an unusable subnet goes on serving services.
 pub(crate) fn local(cluster: &Cluster, name: &NodeName) -> (Option<Local>, Option<String>) {
     let Some(network) = cluster.network() else {
         return (None, Some("the cluster's settings are not known yet".into()));
@@ -78,18 +78,18 @@ pub(crate) fn local(cluster: &Cluster, name: &NodeName) -> (Option<Local>, Optio
     let Some(node) = cluster.node(name) else {
         return (None, Some("it is not a member of the cluster".into()));
     };
-    let fault = check(cluster, network, name, node).err();
-    if fault.is_some() && !network.capabilities.overlay_is_optional {
-        return (None, fault);
+    let error = check(cluster, network, name, node).err();
+    if error.is_some() && !network.capabilities.overlay_is_optional {
+        return (None, error);
     }
-    let subnets = if fault.is_none() { node.subnets.clone() } else { Vec::new() };
+    let subnets = if error.is_none() { node.subnets.clone() } else { Vec::new() };
     let mut families: Vec<_> =
         node.subnets.iter().chain(&network.workloads).map(|net| net.family()).collect();
     if families.is_empty() {
         families.extend(network.services.iter().map(|range| range.family()));
         families.extend(families.is_empty().then(|| Family::of(node.address)));
     }
-    // To refuse IPv6 clients at once, so that they fall back.
+    // IPv6 clients are then refused at once, and fall back to IPv4.
     families.extend(network.capabilities.always_plans_ipv6.then_some(Family::V6));
     families.sort();
     families.dedup();
@@ -98,7 +98,7 @@ pub(crate) fn local(cluster: &Cluster, name: &NodeName) -> (Option<Local>, Optio
         families,
         workloads: if network.workloads.is_empty() { subnets.clone() } else { network.workloads.clone() },
         zone: node.zone.clone(),
-        overlay: (fault.is_none() && network.capabilities.overlay).then(|| OverlayConfig {
+        overlay: (error.is_none() && network.capabilities.overlay).then(|| OverlayConfig {
             subnets,
             address: node.address,
             mtu: overlay_mtu(network, node),
@@ -106,10 +106,10 @@ pub(crate) fn local(cluster: &Cluster, name: &NodeName) -> (Option<Local>, Optio
             has_node_number: cluster.number_of(name).is_some(),
         }),
     };
-    (Some(local), fault)
+    (Some(local), error)
 }
 
-/// The way to `node` from `me`, or why there is none.
+/// The path from `me` to `node`, or the reason why there is none.
 pub(crate) fn peer(
     cluster: &Cluster,
     network: &Network,
@@ -151,7 +151,8 @@ fn check(cluster: &Cluster, network: &Network, name: &NodeName, node: &Node) -> 
         }
         if node.subnets.is_empty() && !capabilities.dedicated_namespace {
             return Err(
-                "it has no subnet, so workloads cannot be told from strangers; give --workload-range".into(),
+                "it has no subnet, so workloads cannot be told from other clients; give --workload-range"
+                    .into(),
             );
         }
     } else if capabilities.overlay_is_optional && node.address.is_unspecified() {

@@ -1,4 +1,4 @@
-//! Keeps a node's plan in step with the cluster, replanning only what a change touches.
+//! Keeps a node's plan up to date with the cluster, replanning only what a change affects.
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
@@ -10,7 +10,7 @@ use selvedge_model::{Cluster, Frontend, NodeName, Problem, Scope, Subject, Subne
 
 use crate::{FrontendPlan, Listeners, Local, Peer, frontend::FrontendPlanner, overlay};
 
-/// Without `local` the node has no part in the cluster, and the rest is empty.
+/// If `local` is None, the node takes no part in the cluster, and the other fields are empty.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Plan {
     pub local: Option<Local>,
@@ -19,7 +19,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Where the cluster's workloads have their addresses. No two overlap.
+    /// The address ranges of the cluster's workloads. No two overlap.
     pub fn workloads(&self) -> impl Iterator<Item = Subnet> {
         self.local.iter().flat_map(|local| {
             local
@@ -31,7 +31,7 @@ impl Plan {
     }
 }
 
-/// The keys of a [`Plan`] whose values have changed, appeared or gone.
+/// The keys of a [`Plan`] whose values were changed, added or removed.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Delta {
     pub local: bool,
@@ -48,9 +48,9 @@ pub struct Planner {
 
     node_problems: HashMap<NodeName, Problem>,
     frontend_problems: HashMap<Frontend, Vec<Problem>>,
-    /// The frontends that would give way to a process of the host, by their port at any address.
+    /// The frontends that would yield to a host process, keyed by their port at any address.
     yielding: HashMap<Frontend, HashSet<Frontend>>,
-    /// Frontends to replan although the cluster has not touched them.
+    /// Frontends to replan because the host's listeners on their port have changed.
     listeners_changed: HashSet<Frontend>,
 }
 
@@ -89,7 +89,7 @@ impl Planner {
         self.node_problems.values().chain(self.frontend_problems.values().flatten()).collect()
     }
 
-    /// Whether the host's listeners make any difference to the plan as it stands.
+    /// Whether the host's listeners can affect the present plan.
     pub fn depends_on_listeners(&self) -> bool {
         !self.yielding.is_empty()
     }
@@ -101,7 +101,7 @@ impl Planner {
         self.cluster.dirty_frontends().any(|frontend| !is_known(frontend) && yields(&self.cluster, frontend))
     }
 
-    /// Whether a frontend of the present plan would give way to a listener of the host.
+    /// Whether a frontend of the present plan would yield to a host process that listened on its port.
     pub fn yields_to_listeners(&self, frontend: Frontend) -> bool {
         self.yielding.get(&frontend.at_any_address()).is_some_and(|all| all.contains(&frontend))
     }
@@ -182,7 +182,7 @@ impl Planner {
     }
 }
 
-/// Whether a frontend would give way to a process of the host.
+/// Whether a frontend would yield to a host process that listened on its port.
 fn yields(cluster: &Cluster, frontend: &Frontend) -> bool {
     cluster
         .claims(frontend)
@@ -194,7 +194,7 @@ fn node_problem(name: &NodeName, reason: Option<&String>) -> Option<Problem> {
     reason.map(|reason| Problem::error(Subject::Node(name.clone()), reason))
 }
 
-/// Sets or removes an entry, and tells whether that changed it.
+/// Sets or removes an entry, and returns whether the map changed.
 fn set<K: Clone + Hash + Eq, V: PartialEq>(map: &mut HashMap<K, V>, key: &K, value: Option<V>) -> bool {
     if map.get(key) == value.as_ref() {
         return false;

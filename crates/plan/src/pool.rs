@@ -1,14 +1,14 @@
-//! Which backends one view of a frontend uses, and in what proportion.
+//! Chooses the backends that one view of a frontend uses, and their shares.
 
 use std::{cmp::Reverse, collections::BTreeSet, net::SocketAddr, sync::Arc};
 
 use selvedge_model::{Backend, BackendGroup, BackendState, Family, Hints, Locality, NodeName, Target};
 
-/// The most that the shares of a rotation add up to.
+/// The maximum sum of the shares in a pool.
 pub const MAX_SHARES: usize = 65_535;
 
-/// A rotation looks at this many backends for each share of its budget. A service has a rotation for each target port, so
-/// without this its ports times its backends would cost unbounded time on every node.
+/// A pool examines this many backends for each share of its budget. A service has a pool for each target port, so
+/// without this limit its ports times its backends would cost unbounded time on every node.
 const EXAMINED_PER_SHARE: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,9 +20,9 @@ pub struct Member {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct BackendPool {
-    /// These get new connections. Sorted by address. If there are none, clients are refused at once.
+    /// The backends that get new connections, sorted by address. If there are none, clients are refused at once.
     pub members: Vec<Member>,
-    /// These only keep the connections that they have. Sorted.
+    /// The backends that only keep their existing connections. Sorted.
     pub draining: Vec<SocketAddr>,
 }
 
@@ -32,7 +32,7 @@ impl BackendPool {
         self.members.binary_search_by_key(&backend, |member| member.address).is_ok()
     }
 
-    /// Whether a flow that already leads to `backend` may go on.
+    /// Whether an existing flow to `backend` may continue.
     pub fn keeps_existing_flows(&self, backend: SocketAddr) -> bool {
         self.accepts_new_flows(backend) || self.draining.binary_search(&backend).is_ok()
     }
@@ -41,13 +41,13 @@ impl BackendPool {
         self.members.iter().map(|member| usize::from(member.shares)).sum()
     }
 
-    /// Chooses among the backends of `groups`. The shares add up to `budget` at most. Backends beyond that
-    /// many are counted, and as many again keep their connections.
+    /// Chooses among the backends of `groups`, with shares that add up to at most `budget`. Also returns the number of
+    /// backends that did not fit. Up to `budget` backends outside the pool keep their existing connections.
     pub(crate) fn choose<'a>(
         groups: impl Iterator<Item = &'a BackendGroup>,
         family: Family,
         target: &Target,
-        from: Selector<'_>,
+        selector: Selector<'_>,
         budget: usize,
     ) -> (Self, usize) {
         let mut usable = Vec::new();
@@ -68,27 +68,30 @@ impl BackendPool {
                 let address = SocketAddr::new(backend.address, backend.port.or(target)?);
                 let fits = Family::of(backend.address) == family
                     && backend.state != BackendState::Down
-                    && (from.locality == Locality::Cluster || backend.node.as_ref() == Some(from.node));
+                    && (selector.locality == Locality::Cluster
+                        || backend.node.as_ref() == Some(selector.node));
                 fits.then_some((address, backend))
             }));
         }
-        // To send nowhere would be no better, and the probes may be wrong.
+        // Unreachable backends are used if there are no others: refusing would be no better, and the probes may be
+        // wrong.
         let is_reachable =
-            |backend: &Backend| backend.node.as_ref().is_none_or(|node| !from.unreachable.contains(node));
+            |backend: &Backend| backend.node.as_ref().is_none_or(|node| !selector.unreachable.contains(node));
         if usable.iter().any(|(_, backend)| is_reachable(backend)) {
             usable.retain(|(_, backend)| is_reachable(backend));
         }
-        // Stable, so that of two entries for one backend the same is kept every time.
+        // The sort is stable, so the same one of two entries for a backend is kept every time.
         usable.sort_by_key(|&(address, backend)| (address, backend.state, Reverse(backend.weight)));
         usable.dedup_by_key(|(address, _)| *address);
 
         let best = usable.iter().map(|(_, backend)| backend.state).min();
-        let ready = usable.iter().map(|&(_, backend)| backend).filter(|it| it.state == BackendState::Ready);
-        let heeded = from.heeded(ready);
+        let ready =
+            usable.iter().map(|&(_, backend)| backend).filter(|backend| backend.state == BackendState::Ready);
+        let followed_hint = selector.followed_hint(ready);
         let mut pool = Self { members: Vec::with_capacity(usable.len().min(budget)), draining: Vec::new() };
         for (address, backend) in usable {
             let is_wanted = Some(backend.state) == best
-                && heeded.is_none_or(|kind| from.is_meant(backend, kind) == Some(true));
+                && followed_hint.is_none_or(|kind| selector.matches_hint(backend, kind) == Some(true));
             if is_wanted && pool.members.len() < budget {
                 pool.members.push(Member { address, shares: backend.weight.get() });
             } else {
@@ -102,10 +105,12 @@ impl BackendPool {
         (pool, surplus)
     }
 
-    /// Makes the shares as small as their ratios allow, and rounds them only if that is not small enough.
+    /// Divides the shares by their greatest common divisor, and scales them down further only if they exceed `budget`.
     fn reduce(&mut self, budget: usize) {
         let divisor = self.members.iter().fold(0, |divisor, member| gcd(divisor, member.shares));
-        self.members.iter_mut().for_each(|member| member.shares /= divisor);
+        for member in &mut self.members {
+            member.shares /= divisor;
+        }
 
         let (count, total) = (self.members.len(), self.total_shares());
         if total > budget {
@@ -118,7 +123,7 @@ impl BackendPool {
     }
 }
 
-/// The node that chooses, and how far it looks.
+/// The node for which backends are chosen, and the settings that limit its choice.
 #[derive(Clone, Copy)]
 pub(crate) struct Selector<'a> {
     pub node: &'a NodeName,
@@ -134,17 +139,18 @@ enum HintKind {
 }
 
 impl Selector<'_> {
-    /// See [`Hints`].
-    fn heeded<'a>(self, ready: impl Iterator<Item = &'a Backend> + Clone) -> Option<HintKind> {
-        let any_meant =
-            |kind| ready.clone().try_fold(false, |any, backend| Some(self.is_meant(backend, kind)? || any));
-        let is_heeded =
-            |kind: &HintKind| self.locality == Locality::Cluster && any_meant(*kind) == Some(true);
-        [HintKind::Node, HintKind::Zone].into_iter().find(is_heeded)
+    /// The kind of hint that this node follows, if any. See [`Hints`].
+    fn followed_hint<'a>(self, ready: impl Iterator<Item = &'a Backend> + Clone) -> Option<HintKind> {
+        let any_match = |kind| {
+            ready.clone().try_fold(false, |any, backend| Some(self.matches_hint(backend, kind)? || any))
+        };
+        let is_followed =
+            |kind: &HintKind| self.locality == Locality::Cluster && any_match(*kind) == Some(true);
+        [HintKind::Node, HintKind::Zone].into_iter().find(is_followed)
     }
 
-    /// None if the backend has no hint of that kind.
-    fn is_meant(self, backend: &Backend, kind: HintKind) -> Option<bool> {
+    /// Whether the backend's hints of this kind match this node. None if it has no such hints.
+    fn matches_hint(self, backend: &Backend, kind: HintKind) -> Option<bool> {
         let Hints { nodes, zones } = backend.hints.as_deref()?;
         match kind {
             HintKind::Node => (!nodes.is_empty()).then(|| nodes.contains(self.node)),
@@ -161,7 +167,7 @@ fn gcd(a: u16, b: u16) -> u16 {
 mod tests {
     use super::*;
 
-    /// Returns the shares, how many only keep their connections, and the surplus.
+    /// Returns the shares, the number of draining backends, and the number that did not fit.
     fn choose(backends: &[(i64, BackendState)], budget: usize) -> (Vec<u16>, usize, usize) {
         let backend = |(number, &(weight, state)): (u8, &(i64, BackendState))| Backend {
             name: None,
@@ -174,14 +180,14 @@ mod tests {
         };
         let group =
             BackendGroup { backends: (1..).zip(backends).map(backend).collect(), ..Default::default() };
-        let from = Selector {
+        let selector = Selector {
             node: &NodeName::new("me"),
             zone: None,
             locality: Locality::Cluster,
             unreachable: &BTreeSet::new(),
         };
         let (pool, surplus) =
-            BackendPool::choose([&group].into_iter(), Family::V4, &Target::Number(80), from, budget);
+            BackendPool::choose([&group].into_iter(), Family::V4, &Target::Number(80), selector, budget);
         (pool.members.iter().map(|member| member.shares).collect(), pool.draining.len(), surplus)
     }
 

@@ -1,4 +1,4 @@
-//! The clients that a restricted frontend lets in.
+//! The clients that a restricted frontend allows.
 
 use std::{
     hash::{BuildHasher, Hash, Hasher, RandomState},
@@ -19,16 +19,16 @@ pub struct SourceRanges {
 }
 
 impl SourceRanges {
-    /// Ranges of the other family are left out. With none left, nobody is let in.
+    /// Ranges of the other family are left out. If none remain, no client is allowed.
     pub fn new(ranges: &[Subnet], family: Family) -> Self {
-        // The key is secret, so nobody can craft a list that has the id of another.
+        // The hash key is secret, so nobody can craft a list that has the id of another.
         static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
         let of_family = ranges.iter().filter(|range| range.family() == family);
         let ranges = IpNet::aggregate(&of_family.map(|range| range.net()).collect());
         Self { id: HASHER.hash_one((family, &ranges)), family, ranges: ranges.into() }
     }
 
-    /// The same for equal lists, within one process.
+    /// An identifier that is the same for equal lists, within one process.
     pub fn id(&self) -> u64 {
         self.id
     }

@@ -1,4 +1,4 @@
-//! However a cluster came to its state, a node's plan is the one that it would make from scratch.
+//! Checks that a node's incremental plan equals its plan from scratch, however the cluster reached its state.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -16,7 +16,7 @@ use selvedge_model::{
 };
 use selvedge_plan::{Plan, Planner};
 
-// Everything is drawn from a few values, so that objects collide all the time.
+// Everything is drawn from a few values, so that objects often conflict.
 
 fn parsed<T: std::str::FromStr<Err: std::fmt::Debug> + Clone + std::fmt::Debug + 'static>(
     texts: &[&str],
@@ -125,8 +125,8 @@ fn change() -> impl Strategy<Value = Change> {
     ]
 }
 
-/// What lets the node have a plan at all.
-fn founding() -> Vec<Change> {
+/// The changes without which the node has no plan.
+fn bootstrap() -> Vec<Change> {
     let (subnets, address) = (vec!["10.32.0.0/24".parse().unwrap()], "192.0.2.1".parse().unwrap());
     let me = Node::new(Timestamp(1), subnets, address, 1500);
     vec![
@@ -144,7 +144,7 @@ enum Step {
 }
 
 fn step() -> impl Strategy<Value = Step> {
-    let snapshot = vec(change(), 0..12).prop_map(|changes| [founding(), changes].concat()).prop_shuffle();
+    let snapshot = vec(change(), 0..12).prop_map(|changes| [bootstrap(), changes].concat()).prop_shuffle();
     prop_oneof![
         12 => change().prop_map(Step::Change),
         1 => snapshot.prop_map(Step::Snapshot),
@@ -153,7 +153,7 @@ fn step() -> impl Strategy<Value = Step> {
     ]
 }
 
-/// The reference: the last word on each object.
+/// The reference model: the latest change to each object.
 #[derive(Default)]
 struct State(BTreeMap<String, Change>);
 
@@ -183,10 +183,10 @@ proptest! {
     #[test]
     fn the_incremental_plan_equals_the_plan_from_scratch(steps in vec(step(), 1..60), order in vec(any::<u8>(), 16)) {
         let (mut planner, mut state, mut listeners) = (Planner::new(NodeName::new("me")), State::default(), Vec::new());
-        // What a data plane would hold that looked at nothing but the deltas.
+        // The plan as a data plane would know it from the deltas alone.
         let mut followed = Plan::default();
 
-        for step in [Step::Snapshot(founding())].into_iter().chain(steps).chain([Step::Replan]) {
+        for step in [Step::Snapshot(bootstrap())].into_iter().chain(steps).chain([Step::Replan]) {
             match step {
                 Step::Change(change) => {
                     state.note(&change);
@@ -194,7 +194,9 @@ proptest! {
                 }
                 Step::Snapshot(changes) => {
                     state = State::default();
-                    changes.iter().for_each(|change| state.note(change));
+                    for change in &changes {
+                        state.note(change);
+                    }
                     planner.cluster_mut().replace(changes);
                 }
                 Step::Listeners(new) => {
@@ -212,7 +214,9 @@ proptest! {
                     let mut arrivals: Vec<_> = order.iter().zip(state.0.values()).collect();
                     arrivals.sort_by_key(|&(rank, _)| rank);
                     let mut scratch = Planner::new(NodeName::new("me"));
-                    arrivals.into_iter().for_each(|(_, change)| scratch.cluster_mut().apply(change.clone()));
+                    for (_, change) in arrivals {
+                        scratch.cluster_mut().apply(change.clone());
+                    }
                     scratch.set_listeners(listeners.iter().copied().collect());
                     scratch.replan();
 

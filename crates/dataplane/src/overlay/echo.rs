@@ -1,5 +1,5 @@
-//! Finds out whether datagrams pass through the VXLAN device to a peer and back. The socket is bound to the device,
-//! so it needs no route.
+//! Tests whether datagrams pass through the tunnel to a peer and back. The socket is bound to the tunnel's device, so
+//! it needs no route.
 
 use std::{
     collections::HashMap,
@@ -14,26 +14,27 @@ use socket2::{Domain, SockRef, Socket, Type};
 
 use crate::{Notice, Notify};
 
-const QUESTION: &[u8] = b"selvedge?";
-const ANSWER: &[u8] = b"selvedge!";
+const REQUEST: &[u8] = b"selvedge?";
+const RESPONSE: &[u8] = b"selvedge!";
 
-/// Whether each address that was asked has answered.
-type Asked = Mutex<HashMap<IpAddr, bool>>;
+/// For each address that was probed, whether it has replied.
+type Replies = Mutex<HashMap<IpAddr, bool>>;
 
 pub struct Echo {
     /// None until the port is free.
     socket: Option<Arc<UdpSocket>>,
-    asked: Arc<Asked>,
+    replies: Arc<Replies>,
     notify: Notify,
 }
 
 impl Echo {
     pub fn new(notify: Notify) -> Self {
-        Self { socket: None, asked: Arc::default(), notify }
+        Self { socket: None, replies: Arc::default(), notify }
     }
 
-    /// Call this when the device may be a new one. From then on it answers other nodes, unless another process has
-    /// the port, such as an agent that is still ending. The port is never shared, so the next call tries again.
+    /// Binds the socket to the device, which may have been recreated. From then on, other nodes' requests are answered.
+    /// If another process has the port, such as an agent that is still shutting down, the port is not shared and the
+    /// next call tries again.
     pub fn follow_device(&mut self, device: &str) -> io::Result<()> {
         if let Some(socket) = &self.socket {
             return SockRef::from(&**socket).bind_device(Some(device.as_bytes()));
@@ -42,8 +43,8 @@ impl Echo {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => return Ok(()),
             result => Arc::new(result?),
         };
-        let (reader, asked, notify) = (socket.clone(), self.asked.clone(), self.notify.clone());
-        thread::Builder::new().name("echo".into()).spawn(move || listen(&reader, &asked, &notify))?;
+        let (reader, replies, notify) = (socket.clone(), self.replies.clone(), self.notify.clone());
+        thread::Builder::new().name("echo".into()).spawn(move || listen(&reader, &replies, &notify))?;
         self.socket = Some(socket);
         Ok(())
     }
@@ -52,25 +53,25 @@ impl Echo {
         self.socket.is_some()
     }
 
-    /// The answer comes as a [`Notice::Reached`].
-    pub fn ask(&self, peer: IpAddr) {
-        lock(&self.asked).entry(peer).or_insert(false);
-        // A datagram that cannot be sent is one that is not answered.
+    /// Sends a request to `peer`. The reply is reported as a [`Notice`].
+    pub fn probe(&self, peer: IpAddr) {
+        lock(&self.replies).entry(peer).or_insert(false);
+        // A failed send is treated like a request that got no reply.
         if let Some(socket) = &self.socket {
-            _ = socket.send_to(QUESTION, (peer, AGENT_PORT));
+            _ = socket.send_to(REQUEST, (peer, AGENT_PORT));
         }
     }
 
-    pub fn has_answered(&self, peer: IpAddr) -> bool {
-        lock(&self.asked).get(&peer) == Some(&true)
+    pub fn has_replied(&self, peer: IpAddr) -> bool {
+        lock(&self.replies).get(&peer) == Some(&true)
     }
 
     pub fn forget(&self, peer: IpAddr) {
-        lock(&self.asked).remove(&peer);
+        lock(&self.replies).remove(&peer);
     }
 }
 
-/// In both families, or in IPv4 if the kernel has no other.
+/// Opens a dual-stack socket, or an IPv4 socket if the kernel has no IPv6.
 fn open(device: &str) -> io::Result<UdpSocket> {
     let (socket, any) = match Socket::new(Domain::IPV6, Type::DGRAM, None) {
         Ok(socket) => socket.set_only_v6(false).map(|()| (socket, IpAddr::from(Ipv6Addr::UNSPECIFIED)))?,
@@ -81,19 +82,20 @@ fn open(device: &str) -> io::Result<UdpSocket> {
     Ok(socket.into())
 }
 
-fn lock(asked: &Asked) -> MutexGuard<'_, HashMap<IpAddr, bool>> {
-    asked.lock().expect("a panic ends the process")
+fn lock(replies: &Replies) -> MutexGuard<'_, HashMap<IpAddr, bool>> {
+    replies.lock().expect("a panic ends the process")
 }
 
-fn listen(socket: &UdpSocket, asked: &Asked, notify: &Notify) {
+fn listen(socket: &UdpSocket, replies: &Replies, notify: &Notify) {
     let mut buffer = [0; 16];
     loop {
         let Ok((len, from)) = socket.recv_from(&mut buffer) else { continue };
         match &buffer[..len] {
-            QUESTION => _ = socket.send_to(ANSWER, from),
-            ANSWER => {
-                let mut asked = lock(asked);
-                if asked.get_mut(&from.ip().to_canonical()).is_some_and(|had| !std::mem::replace(had, true)) {
+            REQUEST => _ = socket.send_to(RESPONSE, from),
+            RESPONSE => {
+                let mut replies = lock(replies);
+                if replies.get_mut(&from.ip().to_canonical()).is_some_and(|had| !std::mem::replace(had, true))
+                {
                     notify(Notice::Reached);
                 }
             }

@@ -1,4 +1,4 @@
-//! The VXLAN device, and for each peer a route, a neighbour and a forwarding entry.
+//! Keeps the routes to other nodes, and the [tunnel](crate::tunnel) beneath them, as the plan wants them.
 
 mod echo;
 mod events;
@@ -29,20 +29,21 @@ pub struct Overlay {
     routing: Routing,
     notify: Notify,
     state: KernelState,
-    /// Only where other software may route the cluster's addresses too.
+    /// Present only where another pod network may route the cluster's addresses too.
     handover: Option<Handover>,
     /// The peers whose entries are wanted.
     peers: HashMap<NodeName, Peer>,
     device: Device,
     routes: Tracker<IpNet, Route>,
     reply_routes: ReplyRoutes,
-    /// Why each pending route could not be written.
+    /// The kernel's error for each route that is still pending.
     refused: HashMap<IpNet, String>,
-    /// Whether the device was set up for the node's present place, so that what differs now is another program's doing.
+    /// Whether the device has been set up for the present configuration. If so, any difference found later is another
+    /// program's change, and counts as a repair.
     was_set_up: bool,
 }
 
-/// What the kernel holds.
+/// What is known about the overlay in the kernel.
 enum KernelState {
     Unknown,
     Removed,
@@ -76,10 +77,10 @@ impl Overlay {
         self.state = KernelState::Unknown;
     }
 
-    /// The sysctl that must be on for the replies that are routed back, if any are.
+    /// The sysctl that must be on for replies to be routed back to their entry node, if any are.
     pub fn sysctl(&self, config: &OverlayConfig) -> Option<String> {
         (self.reply_routes.is_wanted() && config.subnet(Family::V4).is_some())
-            .then(|| sysctls::heeds_marks(tunnel::link_name()))
+            .then(|| sysctls::src_valid_mark(tunnel::link_name()))
     }
 
     pub fn has_refusals(&self) -> bool {
@@ -90,7 +91,7 @@ impl Overlay {
         Ok(self.routing.port()?)
     }
 
-    /// Another program has added a route.
+    /// Handles a route that another program added. If it covers a peer's subnet, the overlay is read back.
     pub fn handle_new_route(&mut self, destination: IpNet) {
         if self
             .peers
@@ -110,7 +111,7 @@ impl Overlay {
         self.was_set_up &= !delta.local;
         let Some(config) = &local.overlay else { return self.take_down() };
         let tunnel = Tunnel::of(&local.network);
-        // A node that joins may have had another network's route before we heard of it.
+        // Another network may have added its route to a new node before the node appeared in the plan.
         let is_new = |name: &NodeName| !self.peers.contains_key(name);
         let preserves_client_ip = |frontend| {
             plan.frontends.get(frontend).is_some_and(|frontend_plan| frontend_plan.preserves_client_ip)
@@ -124,13 +125,13 @@ impl Overlay {
         let (links, changed) = match std::mem::replace(&mut self.state, KernelState::Unknown) {
             KernelState::SetUp(links) => (links, delta.peers.clone()),
             _ => {
-                let differences = if self.was_set_up { repairs } else { &mut Repairs::default() };
-                let links = self.read_back(plan, local, config, differences)?;
+                let repairs_found = if self.was_set_up { repairs } else { &mut Repairs::default() };
+                let links = self.read_back(plan, local, config, repairs_found)?;
                 self.was_set_up = true;
                 (links, plan.peers.keys().cloned().collect())
             }
         };
-        // All releases come first, because a subnet can pass from one peer to another.
+        // All old entries are withdrawn first, because a subnet can move from one peer to another.
         for name in &changed {
             if let Some(old) = self.peers.remove(name) {
                 self.want(tunnel, links, config, &old, false);
@@ -145,18 +146,18 @@ impl Overlay {
         if let Some(handover) = &self.handover
             && !changed.is_empty()
         {
-            handover.ask();
+            handover.probe();
         }
         self.state = KernelState::SetUp(links);
         Ok(())
     }
 
     pub fn problems(&self, plan: &Plan) -> impl Iterator<Item = Problem> {
-        self.refused.iter().filter_map(|(destination, why)| {
+        self.refused.iter().filter_map(|(destination, reason)| {
             let (name, _) = plan.peers.iter().find(|(_, peer)| leads_to(destination, peer))?;
             Some(Problem::error(
                 Subject::Node(name.clone()),
-                format!("the kernel refused the route to it: {why}"),
+                format!("the kernel refused the route to it: {reason}"),
             ))
         })
     }
@@ -169,7 +170,7 @@ impl Overlay {
             return Vec::new();
         };
         let warning = |(name, peer): (&NodeName, &Peer)| {
-            Some(Problem::warning(Subject::Node(name.clone()), handover.obstacle(peer, config)?))
+            Some(Problem::warning(Subject::Node(name.clone()), handover.pending_reason(peer, config)?))
         };
         self.peers.iter().filter_map(warning).collect()
     }
@@ -186,16 +187,16 @@ impl Overlay {
         Ok(())
     }
 
-    /// Sets the device up, and starts the trackers over from what the kernel holds.
+    /// Sets the device up, and resets the trackers to what the kernel holds.
     fn read_back(
         &mut self,
         plan: &Plan,
         local: &Local,
         config: &OverlayConfig,
-        differences: &mut Repairs,
+        repairs_found: &mut Repairs,
     ) -> Result<Links> {
         let tunnel = Tunnel::of(&local.network);
-        let device = self.device.set_up(&mut self.routing, tunnel, config, differences)?;
+        let device = self.device.set_up(&mut self.routing, tunnel, config, repairs_found)?;
         let addresses = self.routing.addresses()?;
 
         if local.network.capabilities.coexists_with_pod_network && self.handover.is_none() {
@@ -206,16 +207,16 @@ impl Overlay {
         let tables = self.routing.tables()?;
         let is_needed = self.reply_routes.is_wanted()
             || plan.frontends.values().any(|frontend_plan| frontend_plan.preserves_client_ip);
-        self.reply_routes.read_back(&mut self.routing, &tables, config, tunnel, is_needed, differences)?;
+        self.reply_routes.read_back(&mut self.routing, &tables, config, tunnel, is_needed, repairs_found)?;
         let routes: Vec<_> =
             tables.into_iter().filter(|&(table, _)| table == MAIN_TABLE).map(|(_, route)| route).collect();
         if let Some(handover) = &mut self.handover {
             handover.read_back(&mut self.routing, &routes, config, tunnel, plan.peers.values())?;
         }
         let own = routes.into_iter().filter(|route| route.protocol == ROUTE_PROTOCOL);
-        differences.note(Repaired::Route, self.routes.reset(own.map(|route| (route.destination, route))));
+        repairs_found.note(Repaired::Route, self.routes.reset(own.map(|route| (route.destination, route))));
 
-        // An address that nobody has must not leak out by the default route.
+        // Packets for an unallocated workload address must not leak out by the default route.
         for range in &local.workloads {
             self.routes.want(range.net(), Some(self.route(range.net(), NextHop::Unreachable, None)));
         }
@@ -251,10 +252,12 @@ impl Overlay {
                     .as_mut()
                     .map_or(Carrier::Ours, |handover| handover.carrier(peer, subnet, config))
             });
-            self.routes
-                .want(subnet.net(), carrier.filter(|&carrier| carrier != Carrier::Rival).map(|_| route));
+            self.routes.want(
+                subnet.net(),
+                carrier.filter(|&carrier| carrier != Carrier::OtherNetwork).map(|_| route),
+            );
             for destination in halves(subnet) {
-                let is_wanted = carrier == Some(Carrier::OursAheadOfRival);
+                let is_wanted = carrier == Some(Carrier::TakenOver);
                 self.routes.want(destination, is_wanted.then_some(Route { destination, ..route }));
             }
         }
@@ -265,7 +268,8 @@ impl Overlay {
         Route { source, metric, ..Route::new(destination, next_hop, ROUTE_PROTOCOL) }
     }
 
-    /// A peer whose route the kernel refuses holds up no other, and is tried again with every change.
+    /// Writes all pending entries and routes. A peer route that the kernel refuses does not block the others, and is
+    /// retried with every change.
     fn write(&mut self, tunnel: Tunnel, device: u32) -> Result<()> {
         let routing = &mut self.routing;
         let entries = self.device.write(routing, device);
@@ -288,11 +292,13 @@ fn leads_to(destination: &IpNet, peer: &Peer) -> bool {
     peer.subnets.iter().any(|subnet| subnet.net().contains(destination))
 }
 
-/// Goes by what it finds, and describes what it removed.
+/// Removes the overlay objects that are found in the kernel, and returns a description of each.
 pub fn remove(routing: &mut Routing) -> Result<Vec<String>> {
     let routes: Vec<_> =
         routing.routes()?.into_iter().filter(|route| route.protocol == ROUTE_PROTOCOL).collect();
-    routes.iter().try_for_each(|route| routing.delete_route(route.destination, ROUTE_PROTOCOL))?;
+    for route in &routes {
+        routing.delete_route(route.destination, ROUTE_PROTOCOL)?;
+    }
     let mut done = Vec::from_iter((!routes.is_empty()).then(|| format!("removed {} routes", routes.len())));
     let rules = reply_routes::remove(routing)?;
     done.extend((rules > 0).then(|| format!("removed {rules} routing rules")));

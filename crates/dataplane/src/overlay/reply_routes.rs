@@ -1,8 +1,9 @@
-//! Routes replies back to the node that their client entered by, for connections that keep the client's address.
+//! Routes replies back to the node through which their client entered, for connections that preserve the client's
+//! address.
 //!
 //! Each peer has a routing table with one route, which the [mark](crate::ruleset::entry_node) of its connections
-//! chooses. Any such rule slows every route lookup down a little, so there are none until a frontend needs them. From
-//! then on they stay, because connections outlive their frontend.
+//! selects. Routing rules slow every route lookup a little, so none are added until a frontend needs them. After that
+//! they stay, because connections outlive their frontend.
 
 use std::collections::HashMap;
 
@@ -27,7 +28,7 @@ use crate::{
 pub struct ReplyRoutes {
     is_wanted: bool,
     rules: Tracker<RoutingRule, ()>,
-    /// By their table.
+    /// Keyed by routing table and family.
     routes: Tracker<(u32, Family), Route>,
 }
 
@@ -40,7 +41,7 @@ impl ReplyRoutes {
         [Family::V4, Family::V6].iter().any(|&family| self.routes.written().contains_key(&(table, family)))
     }
 
-    /// `tables` has all routes, each with its table.
+    /// Resets the trackers to what the kernel holds. `tables` must list every route with its table.
     pub fn read_back(
         &mut self,
         routing: &mut Routing,
@@ -50,7 +51,7 @@ impl ReplyRoutes {
         is_needed: bool,
         differences: &mut Repairs,
     ) -> Result<()> {
-        // A kernel without policy routing has none to list.
+        // A kernel without policy routing fails the request, and has no rules.
         let found = routing.rules(ROUTE_PROTOCOL).unwrap_or_default();
         let had_rules = !self.rules.written().is_empty();
         self.is_wanted |= is_needed || !found.is_empty();
@@ -66,7 +67,8 @@ impl ReplyRoutes {
                 (SKIP_REQUESTS, Condition::ArrivedOn(tunnel.name().into()), Action::Skip(END)),
                 (END, Condition::Always, Action::Nothing),
             ];
-            // Such a filter looks a reply's source up with the reply's mark.
+            // A strict reverse-path filter looks up a reply's source with the reply's mark, so local subnets must skip
+            // our tables.
             let here = config.subnets.iter().chain(&config.attached).filter(|net| net.family() == family);
             let here = here.map(|net| (SKIP_REQUESTS, Condition::To(net.net()), Action::Skip(END)));
             for (priority, condition, action) in fixed.into_iter().chain(here) {
@@ -75,14 +77,14 @@ impl ReplyRoutes {
             if family == Family::V4 {
                 differences.note(
                     Repaired::Sysctl,
-                    (sysctls::heed_marks_in_reverse_path(tunnel.name())? && had_rules).into(),
+                    (sysctls::enable_src_valid_mark(tunnel.name())? && had_rules).into(),
                 );
             }
         }
         Ok(())
     }
 
-    /// `route` is the default route by the peer.
+    /// Adds or withdraws a peer's routing rule and table. `route` is the default route through that peer.
     pub fn want(&mut self, number: NodeNumber, route: Route, wanted: bool) {
         let (table, family) = (reply_table(number), Family::of(route.destination.addr()));
         let (condition, wanted) = (
@@ -105,7 +107,7 @@ impl ReplyRoutes {
             None => routing.delete_rule(rule, ROUTE_PROTOCOL),
         });
         let failure = routes.into_values().chain(rules.into_values()).next();
-        (failure.map_or(Ok(()), |why| Err(anyhow::anyhow!(why))))
+        (failure.map_or(Ok(()), |reason| Err(anyhow::anyhow!(reason))))
             .context("cannot route replies back, which takes CONFIG_IP_MULTIPLE_TABLES and CONFIG_IPV6_MULTIPLE_TABLES")
     }
 }
@@ -114,9 +116,11 @@ fn own(tables: &[(u32, Route)]) -> impl Iterator<Item = &(u32, Route)> {
     tables.iter().filter(|(table, route)| REPLY_TABLES.contains(table) && route.protocol == ROUTE_PROTOCOL)
 }
 
-/// Returns how many rules there were. Their routes go with the device.
+/// Removes our routing rules, and returns their number. The kernel deletes their routes with the tunnel's device.
 pub fn remove(routing: &mut Routing) -> Result<usize> {
     let rules = routing.rules(ROUTE_PROTOCOL).unwrap_or_default();
-    rules.iter().try_for_each(|rule| routing.delete_rule(rule, ROUTE_PROTOCOL))?;
+    for rule in &rules {
+        routing.delete_rule(rule, ROUTE_PROTOCOL)?;
+    }
     Ok(rules.len())
 }

@@ -1,4 +1,4 @@
-//! The way of a first packet to its backend.
+//! The rules that take a connection's first packet to its backend.
 
 use selvedge_model::{AGENT_PORT, Family, Protocol, SERVER_PORT};
 use selvedge_netlink::nftables::{
@@ -13,34 +13,35 @@ use crate::{
     schema::{At, Set, View, tier_name},
 };
 
-/// What the hooks do.
+/// The rules of the base chains.
 impl Stack {
     pub(super) fn arriving(&self) -> Vec<Rule> {
         let mut rules = Vec::new();
         if self.capabilities.overlay_joins_nodes_only {
             rules.extend([
-                // With or without a lease, only nodes have any business in the overlay.
+                // With or without a lease, only other nodes may reach the overlay's addresses.
                 self.workload(Destination).not_arrived_on(self.tunnel.name()).then(Drop),
-                // By this answer, another node knows that the overlay works.
+                // This reset tells another node that the overlay works.
                 self.arrived_by_tunnel().protocol(Protocol::Tcp.number()).port(AGENT_PORT).reset(),
             ]);
         }
-        // The answer to other nodes' probes, which no input filter keeps from them.
+        // Answers other nodes' probes with a reset, before any input filter can drop them.
         let probed = self
             .subnet
             .filter(|_| !self.capabilities.overlay_joins_nodes_only)
             .map(|own| self.rule().within(Destination, own.gateway().into()));
         rules.extend(probed.map(|rule| rule.protocol(Protocol::Tcp.number()).port(AGENT_PORT).reset()));
-        // Swarm's own balancer has an address on a bridge of the host, to which a neighbour could route.
+        // Swarm's own load balancer has an address on a host bridge, and a neighbour could route to that to bypass
+        // restrictions.
         for net in self.attached.iter().filter(|_| self.capabilities.lease) {
             let routed = |set| self.having(At::Any, set).within(Destination, net.net()).not_to_this_host();
             rules.extend([Set::Restricted, Set::Closed].map(|set| routed(set).then(Drop)));
         }
         rules.push(self.workload(Source).then(Goto(self.name("inside"))));
         if self.capabilities.exclusive_ranges {
-            // Another node has let this client in, and kept its address.
+            // Another node has already admitted this client, and preserved its address.
             rules.push(self.arrived_by_tunnel().then(Goto(self.name("outside"))));
-            // A neighbour that routes the cluster's ranges to a node gets no further than what is published.
+            // A neighbour that routes the cluster's ranges to this node may reach only the published ports.
             rules.extend(self.to_services().chain([self.workload(Destination)]).map(|rule| rule.then(Drop)));
         }
         rules.push(self.rule().then(Goto(self.name("outside"))));
@@ -51,9 +52,9 @@ impl Stack {
         vec![self.rule().then(Goto(self.name("inside")))]
     }
 
-    /// A rule for all packets, while the lease has run out. What another node sends on is served all the same: that
-    /// has a lease of its own, and no other way.
-    fn unleased(&self) -> Rule {
+    /// Matches packets while the lease has expired. Packets relayed by another node are excluded and still served: that
+    /// node has its own lease, and they have no fallback.
+    fn lease_expired(&self) -> Rule {
         let lacks = |rule: Rule, turn| rule.not_in_set(&[Field::Unspecified], &self.set(Set::Lease(turn)));
         [false, true].into_iter().fold(self.rule(), lacks).not_arrived_on(self.tunnel.name())
     }
@@ -64,13 +65,14 @@ impl Stack {
         dnat(rule, key, &self.set(map))
     }
 
-    /// A packet that conntrack finds invalid skips every NAT chain.
+    /// Rules for packets that leave untranslated. A packet that conntrack finds invalid skips every NAT chain, so those
+    /// for a service range are dropped here.
     pub(super) fn untranslated(&self) -> Vec<Rule> {
-        // A service's address may be on a link of the host too, as for a node's own DNS cache.
+        // A service's address may also be assigned to a host link, as for a node-local DNS cache.
         let is_ours = |rule: Rule| {
             rule.not_leaving_by("lo").not_in_set(&self.key(At::Exact, &[]), &self.set(Set::Left))
         };
-        // Another system's workloads do not know the overlay's MTU, and a client may not hear of it by ICMP.
+        // The workloads do not know the overlay's MTU, and ICMP may not reach the client to tell it.
         let clamp = self
             .capabilities
             .clamps_mss
@@ -83,7 +85,7 @@ impl Stack {
     }
 }
 
-/// Names.
+/// The names of chains.
 impl Stack {
     fn step(&self, view: View, at: At, step: &str) -> String {
         let view = if view == View::Inside { "inside" } else { "outside" };
@@ -109,31 +111,33 @@ impl Stack {
         chains
     }
 
-    /// Finds the frontend. One at the exact address wins over one at any address.
+    /// Looks up the frontend. One at the exact address wins over one at any address.
     fn find(&self, view: View) -> Chain {
         let mut rules = vec![
             self.having(At::Exact, Set::Frontends).then(Jump(self.step(view, At::Exact, ""))),
             self.having(At::Exact, Set::Left).then(Return),
         ];
-        // Refused here, a service that is gone cannot live on in the rules that another proxy left behind.
+        // Refusing unused service addresses keeps a deleted service from being served by rules that another proxy left
+        // behind.
         rules.extend(self.to_services().map(|rule| rule.then(Goto(self.name("refuse")))));
         rules.extend([
             self.rule().not_in_set(&self.key(At::Any, &[]), &self.set(Set::Frontends)).then(Return),
             self.rule().not_to_this_host().then(Jump(self.step(view, At::Any, "_elsewhere"))),
         ]);
         if self.family == Family::V6 {
-            // A packet from ::1 cannot leave the host. Refused at once, a client goes on to 127.0.0.1.
+            // A packet from ::1 cannot leave the host. A client that is refused at once falls back to 127.0.0.1.
             rules.push(self.rule().within(Destination, loopback(Family::V6)).then(Goto(self.name("refuse"))));
         }
         rules.push(self.rule().then(Goto(self.step(view, At::Any, ""))));
         chain(self.name(if view == View::Inside { "inside" } else { "outside" }), rules)
     }
 
-    /// For a published port at an address that is not this node's. What returns is served here all the same.
+    /// Handles a published port at an address that is not this node's. A packet that returns from this chain is served
+    /// by this node.
     ///
-    /// A client whose packets this node forwards to another is masqueraded, and would pass that node's source ranges
-    /// as this node. So they are checked here. A workload's call is also served here, or the other node would turn
-    /// it away unless this node is in the ranges too.
+    /// When this node forwards a client's packets to another node, it masquerades them, so they would pass the other
+    /// node's source ranges as this node. The ranges are therefore checked here. A workload's connection is also served
+    /// here, or the other node would drop it unless this node is in the ranges too.
     fn elsewhere(&self, view: View, at: At) -> Chain {
         let nodes = self.set(Set::Nodes);
         let mut rules = vec![
@@ -150,8 +154,8 @@ impl Stack {
         chain(self.step(view, at, "_elsewhere"), rules)
     }
 
-    /// Restrictions come first, so that they hold without a lease, and so that affinity cannot keep a client in that
-    /// is no longer allowed.
+    /// Checks a frontend's restrictions, and then chooses a backend. Restrictions come first, so that they apply
+    /// without a lease, and so that affinity cannot admit a client that is no longer allowed.
     fn admit(&self, view: View, at: At) -> Chain {
         let published = || if at == At::Exact { self.having(at, Set::Published) } else { Rule::default() };
         let mut rules = Vec::new();
@@ -166,12 +170,12 @@ impl Stack {
             rules.extend([
                 self.having(at, Set::Closed).then(Goto(self.name("refuse"))),
                 self.having(at, Set::Delegated).then(Accept),
-                self.unleased().then(Accept),
+                self.lease_expired().then(Accept),
             ]);
         }
         rules.extend(self.hide_loopback_source().filter(|_| view == View::Inside));
-        let tie = self.key(At::Exact, &[OriginalSource]);
-        rules.push(self.translate(self.having(at, Set::Sticky), &tie, Set::Affinity));
+        let affinity_key = self.key(At::Exact, &[OriginalSource]);
+        rules.push(self.translate(self.having(at, Set::Sticky), &affinity_key, Set::Affinity));
         if view == View::Outside {
             rules.push(self.having(at, Set::Split).then(Goto(self.step(View::Outside, at, "_pick"))));
         }
@@ -179,7 +183,7 @@ impl Stack {
         chain(self.step(view, at, ""), rules)
     }
 
-    /// Enters the [`ladder`](crate::ladder) at the right height.
+    /// Enters the [`ladder`](crate::ladder) at the frontend's tier.
     fn pick(&self, view: View, at: At) -> Chain {
         let enter = |tier| {
             let rule = if tier == Tier::Few { Rule::default() } else { self.having(at, Set::Tier(tier)) };
@@ -201,7 +205,8 @@ impl Stack {
     }
 
     fn refuse(&self) -> Chain {
-        // SCTP ignores "port unreachable". Sent to a closed port of this node, it gets an answer that it heeds.
+        // SCTP ignores ICMP "port unreachable". Redirected to a closed port of this node, it gets a refusal that it
+        // accepts.
         let closed = self.subnet.map(|subnet| (subnet.gateway(), SERVER_PORT).into());
         let rules = [
             self.restore_loopback_source(),
@@ -212,8 +217,8 @@ impl Stack {
         chain(self.name("refuse"), rules.into_iter().flatten())
     }
 
-    /// The backend is checked again here. Otherwise a busy client could write back, and so keep for ever,
-    /// the entry of a backend that has just left.
+    /// Records session affinity, but only for a backend that is still in rotation. Otherwise a busy client could keep
+    /// rewriting the entry of a backend that has just left, and stay with it for ever.
     fn remember(&self) -> Chain {
         let rules = At::BOTH.into_iter().flat_map(|at| {
             per_protocol(self.family).map(move |rule| {

@@ -1,4 +1,4 @@
-//! What is kept out: forged addresses, and strangers' packets for the overlay.
+//! Drops packets with forged addresses, and tunnel packets that do not come from a peer.
 
 use rustix::process::geteuid;
 use selvedge_model::{DNS_PORT, Family, HINT_PORT, MESH_PORT, Protocol};
@@ -19,12 +19,12 @@ use crate::{
 /// The rules for each hook.
 #[derive(Default)]
 pub(super) struct Guards {
-    /// Before conntrack, as are those for `output`.
+    /// These run before conntrack, as do the `output` rules.
     pub prerouting: Vec<Rule>,
     pub input: Option<Rule>,
     pub forward: Option<Rule>,
     pub output: Vec<Rule>,
-    /// The chains that these lead to.
+    /// The chains that the rules above jump to.
     pub inner: Vec<Chain>,
 }
 
@@ -40,8 +40,8 @@ impl Guards {
         let outer = || tunnel.match_outer_packets(Rule::on(ip(underlay)));
         let untracked = |rule: Rule| (!options.track_overlay).then(|| rule.notrack().then(Accept));
 
-        // A workload sends from the address that is routed to its link, or not at all. Its neighbours are
-        // permanent, so it needs no link-local traffic, and cannot pose as a router.
+        // A workload may send only from the address that is routed to its link. Its neighbour entries are permanent, so
+        // it needs no link-local traffic, and cannot pose as a router.
         let own = config
             .subnets
             .iter()
@@ -50,7 +50,7 @@ impl Guards {
             .into_iter()
             .chain(own)
             .chain([Rule::default().then(Drop)]);
-        // A service may publish the same port.
+        // Hints are not tracked, so that a service that publishes the same port does not translate them.
         let hints = config.subnets.iter().map(|own| {
             Rule::on(ip(own.family()))
                 .within(Destination, own.gateway().into())
@@ -64,7 +64,7 @@ impl Guards {
                 .chain(untracked(outer().in_set(&[Source], &peers)))
                 .chain(of_stacks)
                 .chain(hints)
-                .chain(stacks.iter().map(|stack| stack.note_entry_node(underlay)));
+                .chain(stacks.iter().map(|stack| stack.record_entry_node(underlay)));
         let from_gateways = config.subnets.iter().map(|own| {
             Rule::on(ip(own.family())).within(Source, own.gateway().into()).then(Goto("from_gateway".into()))
         });
@@ -74,15 +74,15 @@ impl Guards {
             agent_ports.extend([(Protocol::Udp, DNS_PORT), (Protocol::Tcp, DNS_PORT)]);
             from_gateway.extend(local.families.iter().copied().flat_map(name_server_refusals));
         }
-        // While the agent is away any user can bind its ports, and would answer in its name.
+        // While the agent is not running, any user could bind its ports and answer in its name.
         from_gateway.extend(agent_ports.into_iter().map(|(protocol, port)| {
             Rule::default().protocol(protocol.number()).source_port(port).not_from_user(geteuid().as_raw())
         }));
         Self {
             prerouting: guard.collect(),
-            // After translation, so that no service can carry a stranger's datagram to the device.
+            // This runs after translation, so that no service can deliver an outsider's datagram to the tunnel.
             input: Some(outer().not_in_set(&[Source], &peers).then(Drop)),
-            // A workload's own datagram would be masqueraded to this node's address, which peers trust.
+            // A tunnel datagram forged by a workload would be masqueraded to this node's address, which peers trust.
             forward: Some(tunnel.match_outer_packets(Rule::default()).then(Drop)),
             output: untracked(outer()).into_iter().chain(from_gateways).collect(),
             inner: vec![
@@ -93,13 +93,13 @@ impl Guards {
     }
 }
 
-/// What the kernel says for a name server that is not running. A resolver gives up on that, but asks again after
-/// silence, and by then the agent is back.
+/// Matches the kernel's refusals for a name server that is not running. A resolver gives up after a refusal, but
+/// retries after a timeout, and by then the agent is back.
 fn name_server_refusals(family: Family) -> [Rule; 2] {
     let (from, port) = (|| Rule::on(ip(family)), DNS_PORT.to_be_bytes());
-    // The protocol, the type and code of "port unreachable", and where that quotes the port.
+    // The ICMP protocol number, the type and code of "port unreachable", and the offset of the quoted port.
     let (icmp, unreachable, quoted) = if family == Family::V4 { (1, [3, 3], 30) } else { (58, [1, 4], 50) };
-    // Only the reset that answers a SYN has no sequence number.
+    // Only a reset that answers a SYN has the sequence number 0.
     let reset = from().protocol(Protocol::Tcp.number()).transport_bytes(0, &port).transport_bytes(4, &[0; 4]);
     [
         from().protocol(icmp).transport_bytes(0, &unreachable).transport_bytes(quoted, &port),
@@ -114,16 +114,17 @@ fn to_loopback() -> Rule {
 impl Stack {
     fn guard(&self) -> Vec<Rule> {
         let mut rules = Vec::new();
-        // Being inside is decided by the source address, so nobody outside may claim one. Where other software
-        // routes those addresses too, they may come by any link, and the host's own filter has to judge.
+        // The source address decides whether a client is inside the cluster, so outsiders must not use a workload's.
+        // Where other software routes those addresses too, they may arrive on any link, and only the host's own
+        // reverse-path filter applies.
         if self.capabilities.exclusive_ranges {
             let claimed =
                 self.rule().not_arrived_on(self.tunnel.name()).in_set(&[Source], &self.set(Set::Workloads));
             rules.push(claimed.fails_reverse_path().then(Drop));
         }
         if self.family == Family::V4 {
-            // Destination NAT comes before the kernel's own check, and would open a port that is published on 127.0.0.1.
-            // Where `route_localnet` is on, the kernel does not check at all.
+            // Destination NAT runs before the kernel's martian check, and would expose a port that is published on
+            // 127.0.0.1. With `route_localnet` on, the kernel does not check at all.
             let from_loopback = self.rule().within(Source, loopback(Family::V4));
             rules.extend([to_loopback(), from_loopback].map(|rule| rule.not_arrived_on("lo").then(Drop)));
         }

@@ -1,8 +1,8 @@
-//! The rules that follow from the host and not from the cluster: what its input firewall blocks, and what it would not
-//! forward if Selvedge were not there.
+//! The rules that depend on the host and not on the cluster: what its input firewall blocks, and what it would not
+//! forward without Selvedge.
 //!
-//! They change while the table serves. So each version has chains and sets of its own, and one of the [`ENTRIES`] leads
-//! to each chain.
+//! These rules change while the table is in use. Each version therefore has its own chains and sets, and each of the
+//! [`ENTRIES`] jumps to the current version's chain.
 
 use std::{collections::HashMap, ops::RangeInclusive};
 
@@ -22,13 +22,13 @@ use crate::{
     tunnel::Tunnel,
 };
 
-/// For new connections to published ports, before they are translated.
+/// The chain for new connections to published ports, before they are translated.
 pub(super) const INPUT: &str = "host_input";
-/// For every forwarded packet.
+/// The chain for every forwarded packet.
 pub(super) const FORWARD: &str = "host_forward";
 pub const ENTRIES: [&str; 2] = [INPUT, FORWARD];
 
-/// How the names of Docker's bridges begin.
+/// The name prefixes of Docker's bridges.
 const DOCKER_BRIDGES: [&str; 2] = ["docker", "br-"];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -50,7 +50,7 @@ impl HostRules {
             IntervalSets { prefix: format!("{INPUT}_{number}"), numbers: HashMap::new(), sets: Vec::new() };
         let mut input = Vec::from_iter(self.input.blocked.iter().map(|flows| block(flows, &mut sets)));
         if !input.is_empty() {
-            // What the host sends to itself arrives on no link.
+            // The host's own connections do not arrive from the network, so they are exempt.
             input.insert(0, Rule::default().sent_by_this_host().then(Return));
         }
         let forward = forward(&self.forwarding, options, tunnel);
@@ -114,25 +114,27 @@ impl IntervalSets {
     }
 }
 
-/// What returns is forwarded.
+/// The forwarding guard. A packet that returns from this chain is forwarded.
 fn forward(guard: &ForwardingGuard, options: &Options, tunnel: Tunnel) -> Vec<Rule> {
     if guard.families.is_empty() {
         return Vec::new();
     }
     let uplinks = || guard.uplink_bridges.iter().map(String::as_str);
-    // A bridge for containers or virtual machines. Its owner would have turned forwarding on.
+    // A bridge that is not an uplink serves containers or virtual machines, and its owner would have turned forwarding
+    // on.
     let from_bridge = |rule: Rule| uplinks().fold(rule.arrived_on_bridge(), Rule::not_arrived_on);
     let to_bridge = |rule: Rule| uplinks().fold(rule.leaving_by_bridge(), Rule::not_leaving_by);
 
     let mut rules =
         vec![Rule::default().established().then(Return), Rule::default().translated(true).then(Return)];
-    // With br_netfilter, frames that only cross a bridge come by too.
+    // With br_netfilter, frames that only cross a bridge pass this hook too.
     rules.extend(uplinks().map(|bridge| Rule::default().arrived_on(bridge).leaving_by(bridge).then(Return)));
     rules.push(from_bridge(Rule::default()).then(Return));
     for GuardedFamily { family, forwarding_links } in &guard.families {
         let rule = || Rule::on(ip(*family));
         rules.extend(forwarding_links.iter().map(|link| rule().arrived_on(link).then(Return)));
-        // Docker closes its bridges by the FORWARD policy, but only if it is the one that turns forwarding on.
+        // Docker protects its bridges with the FORWARD policy, but sets that only when Docker itself turns forwarding
+        // on.
         rules.extend(DOCKER_BRIDGES.map(|prefix| to_bridge(rule()).leaving_by_any(prefix).then(Drop)));
         let allowed = [
             rule().arrived_on_any(options.workload_links),

@@ -27,12 +27,12 @@ use super::{Stack, loopback};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LoopbackRouting {
     Rewrite,
-    /// Recent kernels let no rule write to a header inside a user namespace.
+    /// The fallback, because recent kernels let no rule write to a header inside a user namespace.
     RouteLocalnet,
 }
 
 impl LoopbackRouting {
-    /// Tries such a rule, in a table that the same transaction deletes.
+    /// Tests whether the kernel accepts a rule that rewrites a header, in a table that the same transaction deletes.
     pub fn probe(nftables: &mut Nftables) -> Result<Self> {
         let mut batch = Batch::new("selvedge_probe");
         batch.add_table();
@@ -46,14 +46,14 @@ impl LoopbackRouting {
     }
 }
 
-/// Each is None for a stack that does not rewrite.
+/// Each method returns None unless this stack rewrites loopback addresses.
 impl Stack {
     /// For a connection's first packet, just before it is translated.
     pub(super) fn hide_loopback_source(&self) -> Option<Rule> {
         Some(self.rewriting()?.within(Source, loopback(Family::V4)).set_source(Unspecified))
     }
 
-    /// For its later packets, after conntrack and before NAT.
+    /// For a connection's later packets, after conntrack and before NAT.
     pub(super) fn hide_loopback_source_again(&self) -> Option<Rule> {
         let request = self.rewriting()?.within(Source, loopback(Family::V4)).translated(true).reply(false);
         Some(request.not_within(ReplySource, loopback(Family::V4)).set_source(Unspecified))
@@ -64,7 +64,7 @@ impl Stack {
         Some(hidden.within(OriginalSource, loopback(Family::V4)).set_source(OriginalSource))
     }
 
-    /// After NAT has given a reply its loopback destination.
+    /// For a reply, after NAT has given it its loopback destination.
     pub(super) fn hide_loopback_destination(&self) -> Option<Rule> {
         let reply =
             self.rewriting()?.within(Destination, loopback(Family::V4)).not_arrived_on("lo").reply(true);

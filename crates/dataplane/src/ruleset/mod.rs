@@ -1,10 +1,9 @@
-//! Every chain and rule of the table, with its reason: the [`guards`], the way [`forward`] to a backend, and
-//! the [`return_path`].
+//! Every chain and rule of the table, with its reason: the [`guards`], the [`forward`] path to a backend, and the
+//! [`return_path`].
 //!
 //! The rules depend on the node's addresses, the cluster's settings and the [`host`]'s firewall. Services and nodes are
 //! elements of the sets in [`schema`](crate::schema), with a chain for each affinity timeout and each list of
-//! [`source_ranges`]. No conntrack mark is read or written, and a packet's only for its
-//! [`entry_node`].
+//! [`source_ranges`]. No conntrack mark is read or written, and the packet mark is used only for the [`entry_node`].
 
 pub mod entry_node;
 mod forward;
@@ -38,20 +37,20 @@ use crate::{
 const RAW: i32 = -300;
 /// Ahead of Docker's and kube-proxy's -100: the first chain that translates a flow is the last to see it.
 const DNAT: i32 = -110;
-/// The last place before the kernel runs the NAT chains of the output hook, whatever their own priorities.
+/// The last priority before the kernel runs the NAT chains of the output hook, whatever their own priorities are.
 const BEFORE_NAT: i32 = -101;
 const FILTER: i32 = 0;
 /// After the chains in which others set marks, and before the one in which firewalld checks the reverse path.
 const BEFORE_ROUTING: i32 = 5;
-/// After the host's firewall, which would distrust a packet for 127.0.0.1 from another link than `lo`.
+/// After the host's firewall, which would drop a packet for 127.0.0.1 that arrives on another link than `lo`.
 const BEFORE_DELIVERY: i32 = 90;
 /// Ahead of our own source translation, after which no further NAT chain runs.
 const REMEMBER: i32 = 80;
 /// Ahead of the usual 100, for the same reason as `DNAT`.
 const SNAT: i32 = 90;
 
-/// The chains by which a new connection comes to be translated.
-pub const ENTRANCES: [&str; 2] = ["arriving", "from_host"];
+/// The base chains through which new connections are translated.
+pub const DNAT_CHAINS: [&str; 2] = ["arriving", "from_host"];
 
 pub struct Chain {
     pub name: String,
@@ -59,11 +58,12 @@ pub struct Chain {
     pub rules: Vec<Rule>,
 }
 
-/// In the order in which a successor comes to life.
+/// The table's chains, in the order in which a new generation of the table adds them.
 pub struct Ruleset {
-    /// No packet reaches these by itself. Each comes after those that it leads to.
+    /// Regular chains, which packets reach only by a jump. Each comes after the chains that it jumps to.
     pub inner: Vec<Chain>,
-    /// These only take notes. They start first, so that no client is forgotten during the handover.
+    /// Base chains that only record affinity. They are added before `hooks`, so that no client is missed during the
+    /// switch.
     pub observers: Vec<Chain>,
     pub hooks: Vec<Chain>,
 }
@@ -100,7 +100,7 @@ impl Ruleset {
         inner.extend(stacks.iter().flat_map(Stack::forward_chains));
         inner.extend(stacks.iter().flat_map(Stack::return_chains));
 
-        // Every hook costs every packet some time, so several subjects share one where they can.
+        // Every base chain costs every packet some time, so unrelated rules share a chain where they can.
         let before_routing = any(Stack::hide_loopback_destination).chain(in_overlay(entry_node::mark_ours()));
         let before_delivery = guards.input.into_iter().chain(any(Stack::restore_loopback_destination));
         let forwarded = (guards.forward.into_iter())
@@ -109,13 +109,13 @@ impl Ruleset {
         let leaving = any(Stack::restore_loopback_source).chain(each(Stack::untranslated));
         let mut hooks = vec![
             hooked("guard", Filter, Prerouting, RAW, guards.prerouting),
-            hooked(ENTRANCES[0], Nat, Prerouting, DNAT, each(Stack::arriving)),
+            hooked(DNAT_CHAINS[0], Nat, Prerouting, DNAT, each(Stack::arriving)),
             hooked("before_routing", Filter, Prerouting, BEFORE_ROUTING, before_routing),
             hooked("before_delivery", Filter, Input, BEFORE_DELIVERY, before_delivery),
             hooked("forwarded", Filter, Forward, FILTER, forwarded),
             hooked("overlay_out", Filter, Output, RAW, guards.output),
             hooked("from_loopback", Filter, Output, BEFORE_NAT, any(Stack::hide_loopback_source_again)),
-            hooked(ENTRANCES[1], Nat, Output, DNAT, each(Stack::sent_by_host)),
+            hooked(DNAT_CHAINS[1], Nat, Output, DNAT, each(Stack::sent_by_host)),
             hooked("leaving", Filter, Postrouting, FILTER, leaving),
             hooked("return_path", Nat, Postrouting, SNAT, each(Stack::return_path)),
         ];
@@ -134,8 +134,8 @@ impl Ruleset {
     }
 }
 
-/// Ties a client to the backend that it was just given. A timeout is a constant of its rule, so there is
-/// one such chain for each timeout in use.
+/// The chain that records a client's affinity to the backend that it was just given. A timeout is a constant in its
+/// rule, so there is one such chain for each timeout in use.
 pub fn remember_for(family: Family, timeout: Duration, ports: PortMatch) -> Chain {
     let key = [OriginalDestination, Field::Protocol, ports.field(OriginalPort), OriginalSource];
     let affinity = Set::Affinity.name(family);
@@ -192,7 +192,7 @@ struct Stack {
     ports: PortMatch,
     tunnel: Tunnel,
     services: Vec<Subnet>,
-    /// This node's, if it has a place in the overlay.
+    /// This node's subnet, if the node is part of the overlay.
     subnet: Option<Subnet>,
     /// See [`OverlayConfig::attached`](selvedge_plan::OverlayConfig::attached).
     attached: Vec<Subnet>,
@@ -243,12 +243,12 @@ impl Stack {
         set.name(self.family)
     }
 
-    /// The frontend that a packet is for, then `more`.
+    /// The lookup key of a packet's frontend, followed by the `more` fields.
     fn key(&self, at: At, more: &[Field]) -> Vec<Field> {
         [&[at.address(), Field::Protocol, self.ports.field(Field::Port)], more].concat()
     }
 
-    /// The same for a packet that has been translated.
+    /// Like [`key`](Self::key), for a packet that has already been translated.
     fn original_key(&self, at: At, more: &[Field]) -> Vec<Field> {
         let address = if at == At::Exact { OriginalDestination } else { Field::Unspecified };
         [&[address, Field::Protocol, self.ports.field(OriginalPort)], more].concat()

@@ -1,8 +1,8 @@
-//! Which address a backend sees.
+//! Source NAT: the rules that decide which client address a backend sees.
 //!
-//! The source is changed where the reply would otherwise not pass this node, and where a frontend asks for it.
-//! Its port is kept where it can be: a random one can meet another connection's TIME_WAIT at the backend, and
-//! cost a second SYN.
+//! The source address is changed where the reply would otherwise not pass this node, and where a frontend asks for
+//! masquerading. The source port is kept where possible, because a random one can collide with another connection's
+//! TIME_WAIT at the backend, and cost a second SYN.
 
 use selvedge_model::{Masquerade, Subnet};
 use selvedge_netlink::nftables::{
@@ -18,30 +18,31 @@ impl Stack {
     pub(super) fn return_path(&self) -> Vec<Rule> {
         let replace = || Goto(self.name("replace_source"));
         let mut rules = vec![
-            // A backend that was given its own request would answer itself directly.
+            // Hairpin: a backend that receives its own request would reply to itself directly.
             self.rule().in_set(&[Source, Destination], &self.set(Set::Hairpin)).then(replace()),
             self.rule().translated(true).then(Jump(self.name("conceal"))),
         ];
-        // The rest is the business of whichever network carries the workloads.
-        rules.extend(self.subnet.into_iter().flat_map(|subnet| self.way_back(subnet)));
+        // Without an overlay, the remaining cases are left to the network that carries the workloads.
+        rules.extend(self.subnet.into_iter().flat_map(|subnet| self.source_nat(subnet)));
         rules
     }
 
-    fn way_back(&self, subnet: Subnet) -> Vec<Rule> {
+    fn source_nat(&self, subnet: Subnet) -> Vec<Rule> {
         let (here, gateway) = (subnet.net(), subnet.gateway());
         let to_workload = |rule: Rule| rule.in_set(&[Destination], &self.set(Set::Workloads));
         let mut rules = vec![
             to_workload(self.rule().within(Source, loopback(self.family))).snat_to(gateway),
-            // A workload of this node has no other way to answer.
+            // A local workload's replies always pass through this node.
             self.rule().within(Destination, here).then(Accept),
             to_workload(self.rule().within(Source, here)).then(Accept),
             // Nobody outside the cluster has a route to a workload.
             self.rule().within(Source, here).masquerade(),
-            // A workload on another node would answer a foreign client by its own node.
+            // A workload on another node would send its reply to an outside client from that node, not through this
+            // one.
             self.workload(Destination).snat_to(gateway),
             self.rule().translated(false).then(Return),
         ];
-        // What is left goes to a backend outside the cluster, if it was we who translated it.
+        // The remaining packets go to a backend outside the cluster. They are masqueraded if we translated them.
         rules.extend(
             At::BOTH.into_iter().flat_map(|at| self.was_for(at, Set::Frontends)).map(Rule::masquerade),
         );
@@ -56,19 +57,19 @@ impl Stack {
         )];
 
         let name = |at: At| self.name(&format!("conceal_{}", at.word()));
-        chains.extend(At::BOTH.map(|at| chain(name(at), self.conceal(at))));
+        chains.extend(At::BOTH.map(|at| chain(name(at), self.masquerade_rules(at))));
         let find = |at| self.was_for(at, Set::Frontends).map(move |rule| rule.then(Goto(name(at))));
         chains.push(chain(self.name("conceal"), At::BOTH.into_iter().flat_map(find)));
         chains
     }
 
-    fn conceal(&self, at: At) -> Vec<Rule> {
-        let concealing = |whom| self.was_for(at, Set::Masquerading(whom));
+    fn masquerade_rules(&self, at: At) -> Vec<Rule> {
+        let masquerading = |clients| self.was_for(at, Set::Masquerading(clients));
         let replace = |rule: Rule| rule.then(Goto(self.name("replace_source")));
-        (concealing(Masquerade::Everybody).map(replace))
+        (masquerading(Masquerade::Everybody).map(replace))
             .chain([self.workload(Source).then(Return)])
-            .chain(concealing(Masquerade::NonWorkloads).map(replace))
-            .chain(concealing(Masquerade::Host).map(Rule::sent_by_this_host).map(replace))
+            .chain(masquerading(Masquerade::NonWorkloads).map(replace))
+            .chain(masquerading(Masquerade::Host).map(Rule::sent_by_this_host).map(replace))
             .chain(self.preserve(at))
             .collect()
     }
@@ -79,12 +80,13 @@ impl Stack {
         }
         let mut rules = vec![self.rule().sent_by_this_host().then(Return)];
         for net in self.attached.iter().map(|attached| attached.net()) {
-            // Two containers on one bridge would answer each other directly.
+            // Two containers on one bridge would reply to each other directly.
             rules.push(self.rule().within(Source, net).then(Return));
             rules.push(self.rule().within(Destination, net).then(Accept));
         }
         if self.gets_replies {
-            // The backend's node takes no packet from an address of its own, and would not send the reply away.
+            // The client may be the backend's own node, which would drop a packet from its own address, and deliver the
+            // reply locally.
             rules.push(self.rule().in_set(&[Source], &self.set(Set::Nodes)).then(Return));
             rules.extend(
                 self.was_for(at, Set::Preserving)

@@ -13,20 +13,20 @@ use selvedge_plan::SourceRanges;
 use super::{Chain, Stack, chain};
 use crate::schema::{At, Set, ip};
 
-/// A list of up to this many is written as rules. The kernel finds a table's sets by a linear search, so thousands of
-/// services with a few ranges each must not take a set each.
-const LONGEST_INLINE: usize = 16;
+/// A list of up to this many ranges is written as rules. The kernel finds a table's sets by a linear search, so
+/// thousands of services with a few ranges each must not take a set each.
+const MAX_INLINE_RANGES: usize = 16;
 
 /// The set that holds the ranges, if there are enough to need one.
 pub fn set_of(sources: &SourceRanges) -> Option<Set> {
-    (sources.ranges().len() > LONGEST_INLINE).then(|| Set::SourceRanges(sources.id()))
+    (sources.ranges().len() > MAX_INLINE_RANGES).then(|| Set::SourceRanges(sources.id()))
 }
 
 pub fn chain_name(sources: &SourceRanges) -> String {
     Set::SourceRanges(sources.id()).name(sources.family())
 }
 
-/// It returns for a client in the ranges, and drops any other.
+/// The chain that returns for a client in the ranges, and drops any other.
 pub fn chain_of(sources: &SourceRanges) -> Chain {
     let rule = || Rule::on(ip(sources.family()));
     let allowed = match set_of(sources) {
@@ -42,7 +42,8 @@ impl Stack {
         self.name(&format!("sources_{}", at.word()))
     }
 
-    /// For restricted frontends. A packet in flight can miss an element that is being replaced, and is then dropped.
+    /// Looks up a restricted frontend's source chain. A packet in flight can miss an element that is being replaced,
+    /// and is then dropped.
     pub(super) fn check_source(&self, at: At) -> Chain {
         let look_up = self.rule().verdict_from(&self.key(at, &[]), &self.set(Set::SourceChains));
         chain(self.sources_chain(at), [look_up, Rule::default().then(Drop)])

@@ -1,4 +1,4 @@
-//! The elements of one table, kept in step with the plan one by one. It does no I/O of its own.
+//! Tracks the elements of one table, and updates them incrementally to match the plan. It does no I/O of its own.
 
 use std::{
     collections::{HashMap, hash_map},
@@ -21,21 +21,22 @@ use crate::{
     tunnel::{PeerId, Tunnel},
 };
 
-const LEAST_CAPACITY: usize = 2048;
+const MIN_CAPACITY: usize = 2048;
 
-/// After any error a table is given up, so these are never asked to recover: its successor's do that.
+/// After any error the table is abandoned for a new generation, so this state never has to recover.
 pub struct Contents {
     pub local: Local,
-    /// Of the sets that were allocated in advance.
+    /// The capacity and use of each preallocated set.
     room: HashMap<(Set, Family), Room>,
 
     frontends: Tracker<Frontend, Entry>,
-    /// Each may have left some elements behind, so only a successor can try it again.
+    /// The frontends that the kernel refused. Each may have left elements behind, so only a new generation can retry
+    /// it.
     refused: HashMap<Frontend, String>,
-    /// What each peer needs.
+    /// The shared objects that each peer needs.
     peers: HashMap<NodeName, Vec<Shared>>,
     shared: Tracker<Shared, ()>,
-    /// How many frontends or peers need each of `shared`. Never zero.
+    /// The reference count of each object in `shared`. Never zero.
     users: HashMap<Shared, usize>,
 }
 
@@ -44,14 +45,14 @@ struct Room {
     used: usize,
 }
 
-/// What exists once, however many need it.
+/// An object that exists once in the table, however many frontends or peers need it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 enum Shared {
     Peer(IpAddr),
     Workloads(Subnet),
     Hairpin(IpAddr),
     Node(IpAddr),
-    /// In the set of this family.
+    /// A peer's conntrack zone, in the map of this family.
     Zone(Family, PeerId, NodeNumber),
     Timeout(Family, Duration, PortMatch),
     Sources(SourceRanges),
@@ -90,13 +91,20 @@ impl Shared {
 }
 
 impl Contents {
-    /// Of an empty table, with room for `plan`.
+    /// The contents of an empty table that has room for `plan`.
     pub fn new(plan: &Plan, local: &Local) -> Self {
-        let (frontends, refused, peers, shared, users) = Default::default();
-        Self { local: local.clone(), room: room_for(plan, local), frontends, refused, peers, shared, users }
+        Self {
+            local: local.clone(),
+            room: room_for(plan, local),
+            frontends: Tracker::default(),
+            refused: HashMap::new(),
+            peers: HashMap::new(),
+            shared: Tracker::default(),
+            users: HashMap::new(),
+        }
     }
 
-    /// 0 for a set that grows as needed.
+    /// The set's preallocated size, or 0 for a set that grows as needed.
     pub fn capacity(&self, set: Set, family: Family) -> usize {
         self.room.get(&(set, family)).map_or(0, |room| room.capacity)
     }
@@ -127,8 +135,8 @@ impl Contents {
         self.want(plan, &delta.peers, &delta.frontends);
         self.reserve()?;
         match self.write(target)?.into_iter().next() {
-            // Most likely the table is not what we took it for.
-            Some((frontend, why)) => bail!("the kernel refused {frontend}: {why}"),
+            // The most likely cause is that the table differs from what was written, so it is rebuilt.
+            Some((frontend, reason)) => bail!("the kernel refused {frontend}: {reason}"),
             None => Ok(()),
         }
     }
@@ -178,7 +186,8 @@ impl Contents {
 
     fn needs(&self, family: Family, frontend_plan: &FrontendPlan) -> impl Iterator<Item = Shared> {
         let backends = frontend_plan.pools().flat_map(|pool| &pool.members).map(|member| member.address.ip());
-        // Without a place in the overlay, nothing better is known of which workloads are here.
+        // Without an overlay configuration, the workload ranges are the best available guess at which backends are
+        // local.
         let here = self.local.overlay.as_ref().map_or(&self.local.workloads, |config| &config.subnets);
         let local = backends.filter(move |&backend| here.iter().any(|subnet| subnet.contains(backend)));
         let timeout = frontend_plan
@@ -206,7 +215,8 @@ impl Contents {
         }
     }
 
-    /// Counts the pending frontends in. They must fit even if all that grow are written before any shrinks.
+    /// Accounts for the pending frontends in the preallocated sets. They must fit even if every addition is written
+    /// before any removal.
     fn reserve(&mut self) -> Result<()> {
         let mut peaks: HashMap<_, _> = self.room.iter().map(|(&set, room)| (set, room.used)).collect();
         for (frontend, old, new) in self.frontends.pending() {
@@ -232,7 +242,8 @@ impl Contents {
         };
         let mut writer = Writer::new(target);
         writer.write(None, shared(true))?;
-        // New frontends first: a port that moves from any address to one is then never closed at that one.
+        // Removals come last, so that a port that moves from any address to one address is never closed at that
+        // address.
         for removals in [false, true] {
             for (&frontend, old, new) in
                 self.frontends.pending().filter(|(.., new)| new.is_none() == removals)
@@ -242,9 +253,11 @@ impl Contents {
         }
         writer.write(None, shared(false))?;
         let refused = writer.finish()?;
-        self.shared.settle(|_, _| true);
-        self.frontends.settle(|frontend, _| !refused.contains_key(frontend));
-        refused.keys().for_each(|&frontend| self.frontends.want(frontend, None));
+        self.shared.flush(|_, _| true);
+        self.frontends.flush(|frontend, _| !refused.contains_key(frontend));
+        for &frontend in refused.keys() {
+            self.frontends.want(frontend, None);
+        }
         Ok(refused)
     }
 }
@@ -258,15 +271,17 @@ fn demands(frontend: Frontend, frontend_plan: Option<&FrontendPlan>) -> [((Set, 
         .map(|(set, count)| ((set, frontend.family()), count))
 }
 
-/// A full set takes a new table. So that this costs a constant for each element, a set has room for twice what it starts
-/// with, and for a share of the whole.
+/// Sizes the preallocated sets. A full set requires a new table, so to keep the amortised cost of an element constant,
+/// each set has room for twice its initial contents, and for at least a sixteenth of the total.
 fn room_for(plan: &Plan, local: &Local) -> HashMap<(Set, Family), Room> {
     let sets = Set::FOR_SERVICES.into_iter().filter(|set| matches!(set, Set::Frontends | Set::Backends(..)));
     let mut needs: HashMap<_, _> =
         sets.flat_map(|set| local.families.iter().map(move |&family| ((set, family), 0))).collect();
-    for (set, count) in plan.frontends.iter().flat_map(|(&frontend, it)| demands(frontend, Some(it))) {
+    for (set, count) in
+        plan.frontends.iter().flat_map(|(&frontend, frontend_plan)| demands(frontend, Some(frontend_plan)))
+    {
         needs.entry(set).and_modify(|need| *need += count);
     }
-    let least = LEAST_CAPACITY.max(needs.values().sum::<usize>() / 16);
+    let least = MIN_CAPACITY.max(needs.values().sum::<usize>() / 16);
     needs.into_iter().map(|(set, need)| (set, Room { capacity: least.max(2 * need), used: 0 })).collect()
 }

@@ -1,7 +1,8 @@
-//! Builds a table beside those that are in the kernel, hands the traffic over, and removes the old ones.
+//! Builds a new generation of the table beside the ones in the kernel, moves the traffic over, and removes the old
+//! ones.
 //!
-//! This is how to start, to grow and to repair. Replacing a table within one transaction would not do: a
-//! packet in flight can see the new one before it has rules, and the old one after it has lost them.
+//! The data plane does this to start, to grow a full set, and to repair. Replacing a table within one transaction is
+//! not safe: a packet in flight can see the new table before it has rules, and the old one after it has lost them.
 
 use std::{collections::HashSet, hash::RandomState, sync::Arc, time::Instant};
 
@@ -21,7 +22,7 @@ use crate::{
     transaction::{Edit, InKernel, Writer, add_chain},
 };
 
-/// The oldest first.
+/// The names of our tables, oldest first.
 pub fn own_tables(nftables: &mut Nftables) -> Result<Vec<String>> {
     let mut tables = nftables.tables().context("cannot list the nftables tables")?;
     tables.retain(|table| table_number(table).is_some());
@@ -47,9 +48,9 @@ impl Table {
         subscription: &Subscription,
         TableSpec { plan, local, options, loopback_routing, host_rules, lease }: TableSpec<'_>,
     ) -> Result<(Self, HashSet<Frontend>)> {
-        let predecessors = own_tables(nftables)?;
+        let old_tables = own_tables(nftables)?;
         let number =
-            predecessors.last().and_then(|last| table_number(last)).map_or(1, |last| last.wrapping_add(1));
+            old_tables.last().and_then(|last| table_number(last)).map_or(1, |last| last.wrapping_add(1));
         let ruleset = Ruleset::new(local, options, loopback_routing);
         let mut table = Self {
             name: table_name(number),
@@ -60,20 +61,21 @@ impl Table {
             lease: (None, false),
         };
 
-        // A flush that goes unheard meanwhile takes the new table with it, and so fails the next step.
+        // Notifications are off during the bulk load. A flush that is missed meanwhile deletes the new table, so the
+        // next step fails.
         subscription.set(false)?;
         let filled = (table.fill(nftables, plan, &ruleset))
             .and_then(|()| table.set_host_rules(nftables, host_rules, options))
             .and_then(|()| table.set_lease(nftables, lease));
         subscription.set(true)?;
-        if let Err(error) = filled.and_then(|()| table.take_over(nftables, &ruleset, &predecessors)) {
-            // If this fails too, the next successor removes it.
+        if let Err(error) = filled.and_then(|()| table.take_over(nftables, &ruleset, &old_tables)) {
+            // If the deletion fails too, the next generation removes the table.
             _ = delete(nftables, &table.name);
             return Err(error);
         }
 
         let mut dropped = HashSet::new();
-        for old in &predecessors {
+        for old in &old_tables {
             for family in table.families() {
                 let keys = elements(nftables, old, Set::Frontends, family)?.into_iter();
                 let frontends = keys.filter_map(|mut element| take_frontend(&mut element.key, family));
@@ -106,29 +108,29 @@ impl Table {
         for (set, family) in self.sets() {
             batch.add_set(&set.declare(family, self.contents.capacity(set, family)));
         }
-        nftables.commit(batch).map_err(|error| lacking(error, "an inet table with its sets"))?;
+        nftables.commit(batch).map_err(|error| refusal_with_hint(error, "an inet table with its sets"))?;
         for chain in &ruleset.inner {
             self.add_chains(nftables, std::slice::from_ref(chain))?;
         }
         self.contents.fill(InKernel { nftables, table: &self.name }, plan)
     }
 
-    fn take_over(&self, nftables: &mut Nftables, ruleset: &Ruleset, predecessors: &[String]) -> Result<()> {
+    fn take_over(&self, nftables: &mut Nftables, ruleset: &Ruleset, old_tables: &[String]) -> Result<()> {
         self.add_chains(nftables, &ruleset.observers)?;
-        for old in predecessors.iter().rev() {
+        for old in old_tables.iter().rev() {
             for family in self.families() {
                 let entries = elements(nftables, old, Set::Affinity, family)?;
-                self.inherit(nftables, family, &entries)?;
+                self.copy_affinity(nftables, family, &entries)?;
             }
         }
-        // Of two chains with one priority the newer runs first, so from here on the old table sees only
-        // what this one lets pass.
+        // Of two chains with the same priority the newer runs first, so from here on the old table sees only the
+        // packets that this one lets pass.
         self.add_chains(nftables, &ruleset.hooks)
     }
 
-    /// The observers are at work, so a client may already be there with another backend, or the map be
-    /// full. Such an entry is found by halving, and left out.
-    fn inherit(&self, nftables: &mut Nftables, family: Family, entries: &[Element]) -> Result<()> {
+    /// Copies affinity entries from an old table. The observer chains already run, so a client may have a new entry
+    /// with another backend, or the map may be full. A conflicting entry is found by bisection and left out.
+    fn copy_affinity(&self, nftables: &mut Nftables, family: Family, entries: &[Element]) -> Result<()> {
         let mut writer = Writer::new(InKernel { nftables, table: &self.name });
         let edits = entries.iter().map(|entry| Edit::Add(Set::Affinity, family, entry.clone())).collect();
         match writer.write(None, edits).and_then(|()| writer.finish()) {
@@ -136,8 +138,8 @@ impl Table {
                 match entries.split_at(entries.len() / 2) {
                     ([], _) => Ok(()),
                     (first, second) => self
-                        .inherit(nftables, family, first)
-                        .and_then(|()| self.inherit(nftables, family, second)),
+                        .copy_affinity(nftables, family, first)
+                        .and_then(|()| self.copy_affinity(nftables, family, second)),
                 }
             }
             Err(error) if error.is(libc::ENFILE) => Ok(()),
@@ -147,15 +149,17 @@ impl Table {
 
     fn add_chains(&self, nftables: &mut Nftables, chains: &[Chain]) -> Result<()> {
         let mut batch = Batch::new(&self.name);
-        chains.iter().for_each(|chain| add_chain(&mut batch, chain));
+        for chain in chains {
+            add_chain(&mut batch, chain);
+        }
         nftables.commit(batch).map_err(|error| {
             let names: Vec<_> = chains.iter().map(|chain| chain.name.as_str()).collect();
-            lacking(error, &format!("chain {}", names.join(", ")))
+            refusal_with_hint(error, &format!("chain {}", names.join(", ")))
         })
     }
 }
 
-/// A predecessor that was half built, or built for other families, may not have the set.
+/// Reads a set of an old table. A table that was half built, or built for other families, may lack the set.
 fn elements(nftables: &mut Nftables, table: &str, set: Set, family: Family) -> Result<Vec<Element>> {
     let mut elements = Vec::new();
     match nftables.elements(table, &set.name(family), |element| elements.push(element)) {
@@ -172,7 +176,7 @@ pub fn delete(nftables: &mut Nftables, table: &str) -> selvedge_netlink::Result<
     nftables.commit(batch).or_else(|error| if error.is(libc::ENOENT) { Ok(()) } else { Err(error) })
 }
 
-fn lacking(error: Error, what: &str) -> anyhow::Error {
+fn refusal_with_hint(error: Error, what: &str) -> anyhow::Error {
     let hint = if error.is(libc::ENOENT) || error.is(libc::EOPNOTSUPP) {
         " (unless the ruleset was just flushed, it lacks one of NF_TABLES_INET, NFT_CT, NFT_NAT, NFT_MASQ, \
          NFT_NUMGEN, NFT_FIB_INET and NFT_REJECT_INET)"

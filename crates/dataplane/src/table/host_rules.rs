@@ -1,5 +1,5 @@
-//! Replaces a table's [`HostRules`] while it serves: the new version is written beside the old one, one transaction
-//! switches over, and another removes the old.
+//! Replaces a table's [`HostRules`] while the table is in use: the new version is written beside the old one, one
+//! transaction switches over, and another removes the old version.
 
 use std::sync::Arc;
 
@@ -13,21 +13,21 @@ use crate::{
     tunnel::Tunnel,
 };
 
-/// How many elements or rules one transaction takes. Each is far below its limit.
+/// The most elements or rules in one transaction. Both are far below what a transaction can hold.
 const ELEMENTS: usize = 2048;
 const RULES: usize = 64;
 
-/// The version that a table has.
+/// The version of the host rules that a table has.
 pub struct Written {
     rules: Arc<HostRules>,
     number: u64,
     chains: Vec<String>,
-    /// Each with a checksum of its elements.
+    /// The name of each set, with a checksum of its elements.
     pub sets: Vec<(String, u64)>,
 }
 
 impl Table {
-    /// It does nothing if the table has these very `rules`. After an error the table is of no more use.
+    /// Does nothing if the table already has this same `Arc`. After an error the table must be replaced.
     pub fn set_host_rules(
         &mut self,
         nftables: &mut Nftables,
@@ -41,7 +41,7 @@ impl Table {
         let version = rules.version(number, options, Tunnel::of(&self.contents.local.network));
         self.switch_to(nftables, &version).context("cannot write the rules for the host's firewall")?;
 
-        let checksum = |elements: &[Element]| self.checksum(elements.iter().flat_map(Element::held));
+        let checksum = |elements: &[Element]| self.checksum(elements.iter().flat_map(Element::stored));
         let sets =
             version.sets.iter().map(|(set, elements)| (set.name.clone(), checksum(elements))).collect();
         let chains = version.chains.iter().map(|chain| chain.name.clone()).collect();
@@ -55,7 +55,9 @@ impl Table {
                 self.chains.remove(chain);
                 batch.delete_chain(chain);
             }
-            old.sets.iter().for_each(|(set, _)| batch.delete_set(set));
+            for (set, _) in &old.sets {
+                batch.delete_set(set);
+            }
             nftables.commit(batch).context("cannot remove the old rules for the host's firewall")?;
         }
         Ok(())
@@ -76,7 +78,11 @@ impl Table {
         for chain in &version.chains {
             commit(&|batch| batch.add_chain(&chain.name, None))?;
             for chunk in chain.rules.chunks(RULES) {
-                commit(&|batch| chunk.iter().for_each(|rule| batch.add_rule(&chain.name, rule)))?;
+                commit(&|batch| {
+                    for rule in chunk {
+                        batch.add_rule(&chain.name, rule);
+                    }
+                })?;
             }
         }
         commit(&|batch| {

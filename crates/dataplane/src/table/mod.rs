@@ -18,7 +18,7 @@ use crate::{lease, transaction::InKernel};
 
 pub struct Table {
     name: String,
-    /// The number of rules in each chain, but for those that come and go with frontends.
+    /// The number of rules in each chain, except the chains that are added and deleted with frontends.
     chains: HashMap<String, usize>,
     contents: Contents,
     host_rules: Option<host_rules::Written>,
@@ -48,7 +48,7 @@ impl Table {
         Ok(())
     }
 
-    /// After an error the table is of no more use.
+    /// Writes the changes in `delta`. After an error the table must be replaced.
     pub fn update(&mut self, nftables: &mut Nftables, plan: &Plan, delta: &Delta) -> Result<()> {
         self.contents.update(InKernel { nftables, table: &self.name }, plan, delta)
     }

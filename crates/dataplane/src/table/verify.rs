@@ -13,8 +13,8 @@ use crate::{
 };
 
 impl Table {
-    /// Elements are compared exactly, and rules by their number. A table that lacks a frontend because the
-    /// kernel refused it does not count as intact, so that the frontend gets another try.
+    /// Compares the elements exactly, and the rules by their count in each chain. A table that lacks a frontend because
+    /// the kernel refused it does not count as intact, so that the frontend is retried.
     pub fn is_intact(&self, nftables: &mut Nftables) -> Result<bool> {
         if !self.refused().is_empty() || own_tables(nftables)? != [self.name.as_str()] {
             return Ok(false);
@@ -26,7 +26,7 @@ impl Table {
             let chain = match edit {
                 Edit::Add(set, family, element) => {
                     let sum = sums.entry((set, family)).or_default();
-                    *sum = sum.wrapping_add(self.checksum(element.held()));
+                    *sum = sum.wrapping_add(self.checksum(element.stored()));
                     continue;
                 }
                 Edit::AddTimeout(family, timeout, ports) => remember_for(family, timeout, ports),
@@ -38,7 +38,9 @@ impl Table {
 
         rules.retain(|_, count| *count > 0);
         let mut found = HashMap::new();
-        nftables.rules(&self.name)?.into_iter().for_each(|chain| *found.entry(chain).or_default() += 1);
+        for chain in nftables.rules(&self.name)? {
+            *found.entry(chain).or_default() += 1;
+        }
         if found != rules {
             return Ok(false);
         }
@@ -54,7 +56,7 @@ impl Table {
         Ok(true)
     }
 
-    /// A sum of hashes compares a million elements, in any order, without holding them.
+    /// An order-independent sum of hashes, which compares a million elements without holding them in memory.
     pub(super) fn checksum(&self, elements: impl IntoIterator<Item = impl Borrow<Element>>) -> u64 {
         elements.into_iter().fold(0, |sum, element| sum.wrapping_add(self.hasher.hash_one(element.borrow())))
     }

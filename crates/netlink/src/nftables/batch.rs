@@ -28,7 +28,7 @@ pub enum ChainKind {
     Nat,
 }
 
-/// Where a chain meets packets. What it does not drop, it accepts.
+/// The hook and priority of a base chain. Its policy is always to accept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BaseChain {
     pub kind: ChainKind,
@@ -41,21 +41,21 @@ pub struct Batch<'a> {
     family: i32,
     table: &'a str,
     writer: Writer,
-    /// Where the last message starts, once there is one.
+    /// The offset of the last message, once there is one.
     last: Option<usize>,
 }
 
 const CREATE: i32 = libc::NLM_F_CREATE | libc::NLM_F_EXCL;
 
 impl<'a> Batch<'a> {
-    /// An upper bound on what a message of elements takes besides them, with names of up to 60 bytes.
+    /// An upper bound on the size of an element message without its elements, for names of up to 60 bytes.
     pub const MESSAGE_OVERHEAD: usize = 160;
 
     pub fn new(table: &'a str) -> Self {
         Self::in_family(libc::NFPROTO_INET, table)
     }
 
-    /// For a table of the `ip` or `ip6` family.
+    /// A batch for a table of the `ip` or `ip6` family.
     pub fn on(ip: Ip, table: &'a str) -> Self {
         Self::in_family(ip.number() as i32, table)
     }
@@ -74,7 +74,7 @@ impl<'a> Batch<'a> {
         self.push(libc::NFT_MSG_NEWTABLE, CREATE, |_| {});
     }
 
-    /// With all that is in it.
+    /// Deletes the table and everything in it.
     pub fn delete_table(&mut self) {
         self.push(libc::NFT_MSG_DELTABLE, 0, |_| {});
     }
@@ -94,13 +94,13 @@ impl<'a> Batch<'a> {
         });
     }
 
-    /// With its rules.
+    /// Deletes the chain and its rules.
     pub fn delete_chain(&mut self, name: &str) {
         const NAME: u16 = 3;
         self.push(libc::NFT_MSG_DELCHAIN, 0, |w| w.string(NAME, name));
     }
 
-    /// Removes its rules.
+    /// Deletes the chain's rules.
     pub fn flush_chain(&mut self, name: &str) {
         const CHAIN: u16 = 2;
         self.push(libc::NFT_MSG_DELRULE, 0, |w| w.string(CHAIN, name));
@@ -129,7 +129,7 @@ impl<'a> Batch<'a> {
         self.push(libc::NFT_MSG_NEWSET, CREATE, |w| set.write(w, id));
     }
 
-    /// With its elements. No rule may use it any more.
+    /// Deletes the set and its elements. No rule may still use the set.
     pub fn delete_set(&mut self, name: &str) {
         const NAME: u16 = 2;
         self.push(libc::NFT_MSG_DELSET, 0, |w| w.string(NAME, name));
@@ -149,7 +149,8 @@ impl<'a> Batch<'a> {
         self.push(libc::NFT_MSG_DELSETELEM, 0, |w| w.string(set::LIST_SET, set));
     }
 
-    /// The elements of a message share one attribute, so it takes as many messages as it takes.
+    /// All elements of a message share one attribute of at most 64 KiB, so they are split over as many messages as
+    /// needed.
     fn elements<'e>(
         &mut self,
         kind: i32,
@@ -165,7 +166,9 @@ impl<'a> Batch<'a> {
                 w.nested(set::LIST_ELEMENTS, |w| {
                     let end = w.bytes.len() + usize::from(u16::MAX) - 4;
                     while let Some(element) = elements.next_if(|next| w.bytes.len() + next.size() <= end) {
-                        element.held().for_each(|element| w.nested(1, |w| write(&element, w)));
+                        for stored in element.stored() {
+                            w.nested(1, |w| write(&stored, w));
+                        }
                     }
                 });
             });
@@ -181,8 +184,8 @@ impl<'a> Batch<'a> {
         self.writer.message(kind as u16, 0, |w| w.bytes.extend([0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8]));
     }
 
-    /// The bytes to send, unless there is nothing to do. Only the last message asks to be acknowledged:
-    /// errors come anyway, and come first.
+    /// The bytes to send, or None if the batch is empty. Only the last message requests an acknowledgement, because the
+    /// kernel reports errors without being asked, and before that acknowledgement.
     pub(super) fn finish(mut self) -> Option<Vec<u8>> {
         let flags = &mut self.writer.bytes[self.last? + 6..][..2];
         let acknowledged = u16::from_ne_bytes([flags[0], flags[1]]) | libc::NLM_F_ACK as u16;

@@ -22,7 +22,7 @@ pub struct Rule {
     pub chain: String,
     pub handle: u64,
     pub expressions: Vec<Expression>,
-    /// What its author noted with it. A comment of nft's is in here.
+    /// Data that the rule's author attached. `nft` stores its comments here.
     pub user_data: Vec<u8>,
 }
 
@@ -55,7 +55,7 @@ pub enum Expression {
         last: Vec<u8>,
         is_negated: bool,
     },
-    /// `to` is where a map's value goes. A verdict map has none.
+    /// `to` is the register that receives a map's value. A verdict map has none.
     Lookup {
         from: Register,
         set: String,
@@ -69,7 +69,7 @@ pub enum Expression {
     },
     /// Sets another property of the packet or the connection.
     SetOther,
-    /// Changes a set. It is a match too if the elements have a limit or a quota.
+    /// Changes a set. The expression also acts as a match if the elements have a limit or a quota.
     UpdateSet {
         is_match: bool,
     },
@@ -79,7 +79,7 @@ pub enum Expression {
     },
     XtMatch(Extension),
     XtTarget(Extension),
-    /// Any other, by the kernel's name for it.
+    /// Any other expression, by the kernel's name for it.
     Other(String),
 }
 
@@ -126,7 +126,7 @@ pub enum Verdict {
 pub struct Set {
     pub key_len: usize,
     pub has_intervals: bool,
-    /// Whether packets or timeouts change it, which the kernel does not announce.
+    /// Whether packets or timeouts change the set. The kernel sends no notifications for such changes.
     pub is_dynamic: bool,
     pub elements: Vec<Element>,
 }
@@ -140,7 +140,7 @@ pub struct Element {
     /// In a set of simple intervals, whether the key is the first value after an interval.
     pub ends_interval: bool,
     pub verdict: Option<Verdict>,
-    /// Whether a limit or a quota decides if it matches.
+    /// Whether a limit or a quota decides if the element matches.
     pub has_limit: bool,
 }
 
@@ -169,12 +169,12 @@ impl Nftables {
         })
     }
 
-    /// The rules of each chain are in order.
+    /// The table's rules. Those of each chain are in order.
     pub fn dump_rules(&mut self, table: &Table) -> Result<Vec<Rule>> {
         self.dump_rules_where(table, |_| {})
     }
 
-    /// It is empty if there is no such chain or table.
+    /// The chain's rules. The list is empty if there is no such chain or table.
     pub fn dump_chain(&mut self, table: &Table, chain: &str) -> Result<Vec<Rule>> {
         self.dump_rules_where(table, |w| w.string(RULE_CHAIN, chain))
     }
@@ -187,7 +187,7 @@ impl Nftables {
         Ok(rules)
     }
 
-    /// They change whenever a rule is added or deleted.
+    /// The handles of the table's rules, which change whenever a rule is added or deleted.
     pub fn rule_handles(&mut self, table: &Table) -> Result<Vec<u64>> {
         self.list(libc::NFT_MSG_GETRULE, table.family_number(), Some(&table.name), |_, rule| {
             rule.be64(RULE_HANDLE)
@@ -354,7 +354,8 @@ fn numbered<const N: usize>() -> [u16; N] {
     std::array::from_fn(|index| index as u16 + 1)
 }
 
-/// Four registers of 16 bytes overlap sixteen of 4 bytes. None for the verdict's.
+/// Converts a register number to an offset. Four registers of 16 bytes overlap sixteen of 4 bytes. None for the verdict
+/// register.
 fn register(number: u32) -> Option<Register> {
     match number as usize {
         wide @ 1..=4 => Some((wide - 1) * 16),

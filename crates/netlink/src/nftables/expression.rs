@@ -1,4 +1,5 @@
-//! The kernel's expressions, of which [`Rule`]s are made. The numbers are each one's attributes.
+//! Encodes the kernel's expressions, of which [`Rule`]s are made. The literal numbers are each expression's attribute
+//! types.
 
 use ipnet::IpNet;
 
@@ -78,7 +79,7 @@ impl Rule {
         self.compare(operator, Data::default().address(range.network()).bytes())
     }
 
-    /// Writes the first register to the header, and corrects its checksum and that of TCP or UDP.
+    /// Writes the first register to the IP header, and corrects the IP checksum and the TCP or UDP checksum.
     pub(super) fn store_ipv4_address(self, offset: u32) -> Self {
         const INTERNET_CHECKSUM: u32 = 1;
         const CHECKSUM_AT: u32 = 10;
@@ -148,7 +149,9 @@ impl Rule {
         self.with("lookup", |w| {
             w.string(1, set);
             w.be32(2, FIRST);
-            into.into_iter().for_each(|register| w.be32(3, register));
+            if let Some(register) = into {
+                w.be32(3, register);
+            }
             w.be32(5, inverted.into());
         })
     }
@@ -165,7 +168,11 @@ impl Rule {
     }
 
     pub(super) fn expression(self, name: &str, numbers: &[(u16, u32)]) -> Self {
-        self.with(name, |w| numbers.iter().for_each(|&(attribute, number)| w.be32(attribute, number)))
+        self.with(name, |w| {
+            for &(attribute, number) in numbers {
+                w.be32(attribute, number);
+            }
+        })
     }
 
     pub(super) fn with(mut self, name: &str, attributes: impl FnOnce(&mut Writer)) -> Self {

@@ -1,4 +1,4 @@
-//! nftables, for tables of the `inet` family: transactions, reading back, and others' changes.
+//! nftables, for tables of the `inet` family: transactions, dumps, and notifications of other programs' changes.
 //!
 //! Attribute numbers are those of `linux/netfilter/nf_tables.h`. Each is named where it is used.
 
@@ -28,7 +28,8 @@ use crate::{
 /// Every object's first attribute is the name of its table.
 const TABLE: u16 = 1;
 
-/// What a user namespace allows by default. Asking for no more makes every node split in the same places.
+/// The size that a user namespace allows by default. Never asking for more makes every node split its transactions at
+/// the same points.
 const SEND_BUFFER: usize = 416 << 10;
 
 #[derive(Debug)]
@@ -45,7 +46,7 @@ pub struct Chain {
     pub table: String,
     pub name: String,
     pub hook: Option<Hook>,
-    /// Of a base chain.
+    /// The priority, if this is a base chain.
     pub priority: i32,
     pub is_nat: bool,
     pub drops_by_default: bool,
@@ -54,7 +55,7 @@ pub struct Chain {
 impl Nftables {
     pub fn open() -> Result<Self> {
         let socket = Socket::open(Some(netlink::NETFILTER))?;
-        // The kernel doubles the number. Forcing it fails in a user namespace.
+        // The kernel doubles the requested size. Forcing the size fails in a user namespace.
         sockopt::set_socket_send_buffer_size_force(&socket.fd, SEND_BUFFER / 2)
             .or_else(|_| sockopt::set_socket_send_buffer_size(&socket.fd, SEND_BUFFER / 2))?;
         let batch_limit = sockopt::socket_send_buffer_size(&socket.fd)?.saturating_sub(1024);
@@ -76,7 +77,7 @@ impl Nftables {
         batch.finish().map_or(Ok(()), |mut bytes| self.socket.exchange(&mut bytes, |_| {}))
     }
 
-    /// It counts the transactions of all programs in the namespace.
+    /// The ruleset's generation, which counts the transactions of all programs in the namespace.
     pub fn generation(&mut self) -> Result<u32> {
         const ID: u16 = 1;
         let (mut request, mut generation) = (Writer::default(), None);
@@ -95,12 +96,12 @@ impl Nftables {
         self.list(libc::NFT_MSG_GETTABLE, libc::NFPROTO_INET, None, |_, table| table.string(TABLE))
     }
 
-    /// Those of the `ip` or `ip6` family.
+    /// The names of the tables of the `ip` or `ip6` family.
     pub fn tables_on(&mut self, ip: Ip) -> Result<Vec<String>> {
         self.list(libc::NFT_MSG_GETTABLE, ip.number() as i32, None, |_, table| table.string(TABLE))
     }
 
-    /// In a table of the `ip` or `ip6` family.
+    /// Whether a table of the `ip` or `ip6` family has this chain.
     pub fn has_chain_on(&mut self, ip: Ip, table: &str, chain: &str) -> Result<bool> {
         const NAME: u16 = 3;
         let mut request = Writer::default();
@@ -113,7 +114,7 @@ impl Nftables {
         }
     }
 
-    /// Of every family.
+    /// The chains of the `inet`, `ip` and `ip6` families.
     pub fn chains(&mut self) -> Result<Vec<Chain>> {
         const NAME: u16 = 3;
         const HOOK: u16 = 4;
@@ -140,8 +141,8 @@ impl Nftables {
         self.list(libc::NFT_MSG_GETRULE, libc::NFPROTO_INET, Some(table), |_, rule| rule.string(CHAIN))
     }
 
-    /// Passes each element to `each`, with the time that it has left as its timeout. One that the kernel
-    /// adds or removes meanwhile may cause another to be repeated or missed.
+    /// Passes each element to `each`, with its remaining time as its timeout. If the kernel adds or removes an element
+    /// during the dump, another may be repeated or missed.
     pub fn elements(&mut self, table: &str, set: &str, mut each: impl FnMut(Element)) -> Result<()> {
         let mut request = Writer::default();
         message(&mut request, libc::NFT_MSG_GETSETELEM, libc::NLM_F_DUMP, libc::NFPROTO_INET, table, |w| {
@@ -149,7 +150,9 @@ impl Nftables {
         });
         self.socket.exchange(&mut request.bytes, |reply| {
             let list = reply.netfilter().nested(set::LIST_ELEMENTS).into_iter().flatten();
-            list.filter_map(|(_, element)| Element::read(Attributes(element))).for_each(&mut each);
+            for element in list.filter_map(|(_, element)| Element::read(Attributes(element))) {
+                each(element);
+            }
         })
     }
 
@@ -162,7 +165,9 @@ impl Nftables {
     ) -> Result<Vec<T>> {
         let mut request = Writer::default();
         request.netfilter(libc::NFNL_SUBSYS_NFTABLES, kind, family, libc::NLM_F_DUMP, |w| {
-            table.into_iter().for_each(|table| w.string(TABLE, table));
+            if let Some(table) = table {
+                w.string(TABLE, table);
+            }
         });
         self.socket.consistent_dump(&mut request.bytes, |reply, items| {
             items.extend(reply.body.first().and_then(|&family| read(family, reply.netfilter())));

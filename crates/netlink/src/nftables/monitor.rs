@@ -1,4 +1,4 @@
-//! Hears of the changes that other programs make to nftables.
+//! Receives notifications of the changes that other programs make to nftables.
 
 use std::{
     io::{PipeReader, PipeWriter, Read, Write},
@@ -27,7 +27,7 @@ pub struct Monitor {
 
 #[derive(Debug)]
 pub enum Notification {
-    /// In a table of the `inet`, `ip` or `ip6` family.
+    /// Something changed in a table of the `inet`, `ip` or `ip6` family.
     Changed { family: &'static str, table: String },
     /// The socket's buffer overflowed.
     Lost,
@@ -35,8 +35,9 @@ pub enum Notification {
     Resumed,
 }
 
-/// Turns a [`Monitor`] on and off from another thread. While anyone listens, the kernel describes every
-/// element that it adds, which makes a bulk load several times slower. Dropping it ends the monitor.
+/// Turns a [`Monitor`] on and off from another thread. While any socket listens, the kernel builds a notification for
+/// every element that it adds, which makes a bulk load several times slower. Dropping the subscription ends the
+/// monitor.
 #[derive(Debug)]
 pub struct Subscription {
     socket: OwnedFd,
@@ -44,7 +45,8 @@ pub struct Subscription {
 }
 
 impl Monitor {
-    /// The kernel drops what the sockets with the `own` ports cause, so that never wakes the listener.
+    /// A socket filter drops the notifications caused by the sockets with the `own` ports, so they never wake the
+    /// listener.
     pub fn open(own: &[u32]) -> Result<(Self, Subscription)> {
         let socket = Socket::open(Some(netlink::NETFILTER))?;
         let instruction = |code: u32, if_true, operand| SockFilter::new(code as u16, if_true, 0, operand);
@@ -63,7 +65,7 @@ impl Monitor {
         Ok((Self { socket, resumptions }, subscription))
     }
 
-    /// Waits, and passes what it hears to `each`. It returns false when the subscription is gone.
+    /// Waits for notifications, and passes them to `each`. Returns false once the subscription has been dropped.
     pub fn wait(&mut self, mut each: impl FnMut(Notification)) -> Result<bool> {
         let mut ends =
             [PollFd::new(&self.socket.fd, PollFlags::IN), PollFd::new(&self.resumptions, PollFlags::IN)];

@@ -44,7 +44,9 @@ impl Verdict {
         };
         w.nested(DATA_VERDICT, |w| {
             w.be32(1, code as u32);
-            chain.into_iter().for_each(|chain| w.string(2, chain));
+            if let Some(chain) = chain {
+                w.string(2, chain);
+            }
         });
     }
 
@@ -68,7 +70,7 @@ pub enum Field {
     Source,
     /// `ip daddr`
     Destination,
-    /// `ip daddr & 0.0.0.0`: the unspecified address, for want of constants in a key.
+    /// `ip daddr & 0.0.0.0`: the unspecified address, computed this way because a key cannot contain constants.
     Unspecified,
     /// `meta l4proto`
     Protocol,
@@ -274,7 +276,7 @@ impl Rule {
         self.load(key, FIRST).lookup(map, Some(FIRST), false).dnat(port)
     }
 
-    /// The same, but the connection keeps its port.
+    /// Like [`dnat_from`](Self::dnat_from), but the connection keeps its destination port.
     pub fn dnat_address_from(self, key: &[Field], map: &str) -> Self {
         let attributes = [(1, libc::NFT_NAT_DNAT as u32), (2, self.ip().number()), (3, FIRST)];
         self.load(key, FIRST).lookup(map, Some(FIRST), false).expression("nat", &attributes)
@@ -293,12 +295,12 @@ impl Rule {
         self.constant(FIRST, Data::default().address(address).bytes()).expression("nat", &attributes)
     }
 
-    /// `ip saddr set VALUE`, for IPv4. Conntrack knows nothing of it.
+    /// `ip saddr set VALUE`, for IPv4. Conntrack does not record the change.
     pub fn set_source(self, value: Field) -> Self {
         self.load(&[value], FIRST).store_ipv4_address(12)
     }
 
-    /// `ip daddr set VALUE`, likewise.
+    /// `ip daddr set VALUE`, for IPv4. Conntrack does not record the change.
     pub fn set_destination(self, value: Field) -> Self {
         self.load(&[value], FIRST).store_ipv4_address(16)
     }
@@ -308,7 +310,7 @@ impl Rule {
         self.expression("masq", &[])
     }
 
-    /// `update @MAP { KEY timeout T : VALUE }`. An element that exists keeps its value and lives on.
+    /// `update @MAP { KEY timeout T : VALUE }`. An existing element keeps its value, and its timeout restarts.
     pub fn update(self, map: &str, key: &[Field], value: &[Field], timeout: Duration) -> Self {
         let second = FIRST + self.words(key);
         self.load(key, FIRST).load(value, second).with("dynset", |w| {
@@ -338,7 +340,7 @@ impl Rule {
         })
     }
 
-    /// `tcp flags syn tcp option maxseg size set rt mtu`. It only ever lowers it.
+    /// `tcp flags syn tcp option maxseg size set rt mtu`. The kernel only ever lowers the MSS.
     pub fn clamp_segment_size(self) -> Self {
         const SYN: u8 = 2;
         const ROUTE_MSS: u32 = 3;
@@ -351,9 +353,9 @@ impl Rule {
             .expression("byteorder", &[(1, FIRST), (2, FIRST), (3, TO_NETWORK_ORDER), (4, 2), (5, 2)])
             .with("exthdr", |w| {
                 w.raw(2, &[MSS]);
-                [(3, 2), (4, 2), (6, TCP_OPTION), (7, FIRST)]
-                    .into_iter()
-                    .for_each(|(key, value)| w.be32(key, value));
+                for (key, value) in [(3, 2), (4, 2), (6, TCP_OPTION), (7, FIRST)] {
+                    w.be32(key, value);
+                }
             })
     }
 

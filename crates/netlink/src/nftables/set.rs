@@ -28,7 +28,7 @@ pub enum Type {
     /// What [`Field::Random`](super::Field::Random) yields.
     Number,
     Mac,
-    /// Of conntrack.
+    /// A conntrack zone.
     Zone,
 }
 
@@ -43,7 +43,7 @@ impl Type {
         }
     }
 
-    /// In nft's list of data types.
+    /// The type's number in nft's list of data types.
     fn id(self) -> u32 {
         match self {
             Self::Number | Self::Zone => 4,
@@ -76,11 +76,11 @@ impl Type {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum SetKind {
-    /// Its elements are keys.
+    /// A set of plain keys.
     Plain,
-    /// Its key has one field, and its elements are [intervals](Element::interval) that do not overlap.
+    /// A set of [intervals](Element::interval) of one field, which must not overlap.
     Intervals,
-    /// Its elements are keys that expire.
+    /// A set of keys that expire.
     Expiring,
     Map(Vec<Type>),
     /// A map that rules fill, and whose elements expire.
@@ -93,7 +93,7 @@ pub struct Set {
     pub name: String,
     pub key: Vec<Type>,
     pub kind: SetKind,
-    /// A hard limit that cannot be raised later. With it, the kernel allocates its hash table once.
+    /// A hard limit that cannot be raised later. With a size, the kernel allocates the hash table once.
     pub size: Option<u32>,
 }
 
@@ -135,7 +135,8 @@ impl Set {
         if let Some(size) = self.size {
             w.nested(DESCRIPTION, |w| w.be32(1, size));
         }
-        // nft has no name for the type of a number, so it needs an example to print one that it can read.
+        // nft has no name for the type of a plain number, so it needs a `typeof` expression to print a set that it can
+        // read back.
         if let Some(value) =
             value.filter(|value| self.key.contains(&Type::Number) || value.contains(&Type::Zone))
         {
@@ -149,7 +150,7 @@ impl Set {
     }
 }
 
-/// One entry of nft's own notes on a set, in the encoding that it has read since 1.0.2.
+/// One entry of nft's user data on a set, in the encoding that nft has read since 1.0.2.
 fn note(kind: usize, value: &[u8]) -> Vec<u8> {
     [&[kind as u8, value.len() as u8], value].concat()
 }
@@ -217,7 +218,7 @@ impl Data {
         Self::only(&zone.to_ne_bytes())
     }
 
-    /// Takes the first field off, as an address.
+    /// Removes the first field, and returns it as an address.
     pub fn take_address(&mut self, ip: Ip) -> Option<IpAddr> {
         attribute::address(self.take(Type::Address(ip))?.bytes())
     }
@@ -234,7 +235,7 @@ impl Data {
         &self.bytes[..self.len.into()]
     }
 
-    /// One more, as a big-endian number. None for the greatest.
+    /// The next value, taken as a big-endian number. None after the maximum.
     fn successor(mut self) -> Option<Self> {
         let carry_ends = self.bytes().iter().rposition(|&byte| byte != u8::MAX)?;
         self.bytes[carry_ends] += 1;
@@ -299,13 +300,13 @@ impl Element {
         Self::between(first, last)
     }
 
-    /// The interval of these two addresses or ports and all between them.
+    /// The inclusive interval between two addresses or ports.
     pub fn between(first: Data, last: Data) -> Self {
         Self::new(first, last.successor().map_or(Value::None, Value::Before))
     }
 
-    /// What the kernel holds for it: itself, or both ends of an interval.
-    pub fn held(&self) -> impl Iterator<Item = Cow<'_, Self>> {
+    /// The elements that the kernel stores for this one: the element itself, or both ends of an interval.
+    pub fn stored(&self) -> impl Iterator<Item = Cow<'_, Self>> {
         let Value::Before(after) = self.value else {
             return [Some(Cow::Borrowed(self)), None].into_iter().flatten();
         };
@@ -313,7 +314,7 @@ impl Element {
         ends.map(|end| Some(Cow::Owned(end))).into_iter().flatten()
     }
 
-    /// An upper bound on the bytes that it adds to a batch.
+    /// An upper bound on the bytes that the element adds to a batch.
     pub fn size(&self) -> usize {
         let value = match &self.value {
             Value::None => 0,
@@ -341,7 +342,7 @@ impl Element {
             _ => {}
         }
         if let Some(timeout) = self.timeout {
-            // To the kernel, 0 is for ever.
+            // The kernel takes a timeout of 0 to mean that the element never expires.
             w.be64(TIMEOUT, milliseconds(timeout).max(1));
         }
     }

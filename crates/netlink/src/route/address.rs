@@ -23,11 +23,12 @@ impl Routing {
         self.list_addresses(AddressMessage::default())
     }
 
-    /// Those of a link's [far namespace](super::Link::peer_namespace). There are none if that has gone.
+    /// The addresses in a link's [peer namespace](super::Link::peer_namespace). The list is empty if that namespace no
+    /// longer exists.
     pub fn addresses_in(&mut self, namespace: i32) -> Result<Vec<Address>> {
         let mut query = AddressMessage::default();
         query.attributes.push(AddressAttribute::TargetNetNsId(namespace));
-        // Otherwise the kernel ignores the attributes of a dump, and answers for this namespace.
+        // Without strict checking, the kernel ignores the attributes of a dump request, and answers for this namespace.
         self.0.set_option(libc::NETLINK_GET_STRICT_CHK, 1)?;
         let addresses = self.list_addresses(query);
         self.0.set_option(libc::NETLINK_GET_STRICT_CHK, 0)?;
@@ -46,7 +47,7 @@ impl Routing {
         self.change(NewAddress(message(address)), REPLACE)
     }
 
-    /// The kernel removes it after `lifetime`, unless this is called again.
+    /// Adds an address that the kernel removes after `lifetime`, unless this is called again.
     pub fn add_expiring_address(&mut self, address: Address, lifetime: Duration) -> Result<()> {
         let (mut message, mut lifetimes) = (message(address), CacheInfo::default());
         (lifetimes.ifa_preferred, lifetimes.ifa_valid) =

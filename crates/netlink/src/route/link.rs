@@ -23,12 +23,12 @@ pub struct Link {
     pub mtu: u32,
     pub mac: Option<Mac>,
     pub up: bool,
-    /// Whether it passes packets, which it starts to do a moment after it has a carrier.
+    /// Whether the link passes packets, which starts a moment after it gets a carrier.
     pub running: bool,
     pub kind: LinkKind,
-    /// The bridge that it is a port of, or something like one.
+    /// The link's master: the bridge, bond or similar device that it is a port of.
     pub bridge: Option<u32>,
-    /// What this namespace calls the one where the link's other end is, if that is another.
+    /// The id of the namespace that holds the link's other end, if that is not this namespace.
     pub peer_namespace: Option<i32>,
 }
 
@@ -89,7 +89,7 @@ impl Routing {
         self.add(name, vec![LinkAttribute::LinkInfo(vec![LinkInfo::Kind(InfoKind::Bridge)])])
     }
 
-    /// The address is set from the start: udev replaces one that the kernel chose.
+    /// The MAC is set at creation, because udev replaces one that the kernel chose.
     pub fn add_vxlan(&mut self, name: &str, mac: Mac, settings: VxlanSettings) -> Result<Link> {
         let mut data = vec![
             InfoVxlan::Id(settings.vni),
@@ -104,9 +104,9 @@ impl Routing {
         self.add(name, vec![LinkAttribute::Address(mac.0.into()), LinkAttribute::LinkInfo(info)])
     }
 
-    /// Returns the end that stays in this namespace. Both are down.
+    /// Creates a veth pair with both ends down, and returns the end in this namespace.
     pub fn add_veth(&mut self, name: &str, mac: Mac, peer: VethEnd<'_>, mtu: u32) -> Result<Link> {
-        // Left to itself, the kernel would allocate a queue for every CPU and use one.
+        // By default the kernel would allocate a queue for every CPU, and use only one.
         let end = |mac: Mac| {
             let queues = [LinkAttribute::NumTxQueues(1), LinkAttribute::NumRxQueues(1)];
             [LinkAttribute::Address(mac.0.into()), LinkAttribute::Mtu(mtu)].into_iter().chain(queues)
@@ -130,7 +130,7 @@ impl Routing {
         self.change(SetLink(message), 0)
     }
 
-    /// The link then asks for no neighbour, and sends every frame to its own MAC.
+    /// Turns ARP off. The link then resolves no neighbours, and sends every frame to its own MAC.
     pub fn set_no_arp(&mut self, index: u32) -> Result<()> {
         let mut message = message(index, []);
         (message.header.flags, message.header.change_mask) = (LinkFlags::Noarp, LinkFlags::Noarp);

@@ -48,7 +48,7 @@ impl Routing {
         Socket::open(None).map(Self)
     }
 
-    /// What a [`Monitor`] knows its changes by.
+    /// Identifies this socket to a [`Monitor`].
     pub fn port(&self) -> Result<u32> {
         self.0.port()
     }
@@ -63,7 +63,7 @@ impl Routing {
         Ok(answer?)
     }
 
-    /// An entry that cannot be decoded is other software's, of a kind that we never write, and is left out.
+    /// An entry that cannot be decoded is skipped. It belongs to other software, because we never write such entries.
     fn dump<T>(
         &mut self,
         message: RouteNetlinkMessage,

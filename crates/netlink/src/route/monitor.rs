@@ -1,4 +1,5 @@
-//! Hears of the changes that may have undone what a program wrote: links, addresses, routes, rules and neighbours.
+//! Receives the rtnetlink events that may have undone what a program wrote: changes to links, addresses, routes, rules
+//! and neighbours.
 
 use std::{
     net::IpAddr,
@@ -15,12 +16,12 @@ use socket2::{SockFilter, SockRef};
 use super::{Address, Link, Mac, address, decode, link, neighbour, table};
 use crate::{Result, attribute::Message, socket::Socket};
 
-/// More than this many at once are not told one by one.
-const MOST: usize = 4096;
+/// A burst of more events than this is reported as [`RtnetlinkEvent::Lost`].
+const MAX_EVENTS: usize = 4096;
 
 #[derive(Debug)]
 pub enum RtnetlinkEvent {
-    /// `is_toggled` if it was taken up or down, or removed.
+    /// A link changed. `is_toggled` is set if it was brought up or down, or deleted.
     Link {
         link: Link,
         is_toggled: bool,
@@ -30,14 +31,15 @@ pub enum RtnetlinkEvent {
         address: Address,
         is_gone: bool,
     },
-    /// One of a watched protocol came or went, or one of any other took another's place.
+    /// A route of a watched protocol was added or deleted, or a route of any protocol replaced another.
     Route {
         table: u32,
         destination: IpNet,
     },
-    /// One of a watched protocol went.
+    /// A routing rule of a watched protocol was deleted.
     RoutingRule,
-    /// Also a VXLAN device's forwarding entry. `is_permanent` if it is there and permanent.
+    /// A neighbour entry or a VXLAN device's FDB entry changed. `is_permanent` is set if the entry exists and is
+    /// permanent.
     Neighbour {
         link: u32,
         address: IpAddr,
@@ -45,7 +47,7 @@ pub enum RtnetlinkEvent {
         is_fdb: bool,
         is_permanent: bool,
     },
-    /// Some went unheard.
+    /// Events were lost, so anything may have changed.
     Lost,
 }
 
@@ -56,8 +58,9 @@ pub struct Monitor {
 }
 
 impl Monitor {
-    /// The kernel drops what it knows to come from the `own` ports, and other protocols' routes, so neither wakes the
-    /// listener. It does not say who changed a link or a forwarding entry.
+    /// A socket filter drops the events known to come from the `own` ports, and those for other protocols' routes, so
+    /// neither wakes the listener. The kernel does not say who changed a link or an FDB entry, so those events always
+    /// arrive.
     pub fn open(own: &[u32], protocols: &[u8]) -> Result<Self> {
         let socket = Socket::open(None)?;
         SockRef::from(&socket.fd).attach_filter(&filter(own, protocols))?;
@@ -72,30 +75,31 @@ impl Monitor {
             libc::RTNLGRP_IPV4_RULE,
             libc::RTNLGRP_IPV6_RULE,
         ];
-        groups
-            .into_iter()
-            .try_for_each(|group| socket.set_option(libc::NETLINK_ADD_MEMBERSHIP, group as i32))?;
+        for group in groups {
+            socket.set_option(libc::NETLINK_ADD_MEMBERSHIP, group as i32)?;
+        }
         Ok(Self { socket, protocols: protocols.into() })
     }
 
-    /// Waits for one, and returns it with all that follow within `window`.
+    /// Waits for an event, and returns it with all that follow within `window`.
     pub fn wait(&mut self, window: Duration) -> Result<Vec<RtnetlinkEvent>> {
-        let (mut heard, mut end) = (Vec::new(), None::<Instant>);
+        let mut events = Vec::new();
+        let mut end = None::<Instant>;
         loop {
             let left = end.map(|end| end.saturating_duration_since(Instant::now()));
             if left == Some(Duration::ZERO) {
-                return Ok(heard);
+                return Ok(events);
             }
             let left = left.and_then(|left| Timespec::try_from(left).ok());
             if poll(&mut [PollFd::new(&self.socket.fd, PollFlags::IN)], left.as_ref()).unwrap_or(0) == 0 {
                 continue;
             }
-            let is_whole =
-                self.socket.notifications(|message| heard.extend(read(&message, &self.protocols)))?;
-            if !is_whole || heard.len() > MOST {
-                heard = vec![RtnetlinkEvent::Lost];
+            let is_complete =
+                self.socket.notifications(|message| events.extend(read(&message, &self.protocols)))?;
+            if !is_complete || events.len() > MAX_EVENTS {
+                events = vec![RtnetlinkEvent::Lost];
             }
-            end = end.or((!heard.is_empty()).then(|| Instant::now() + window));
+            end = end.or((!events.is_empty()).then(|| Instant::now() + window));
         }
     }
 }
@@ -133,34 +137,37 @@ fn read(message: &Message<'_>, protocols: &[u8]) -> Option<RtnetlinkEvent> {
 
     let is_gone = [libc::RTM_DELLINK, libc::RTM_DELADDR, libc::RTM_DELNEIGH].contains(&message.kind);
     Some(match decode(message).ok()? {
-        NewLink(it) | DelLink(it) => {
-            // A new link has every bit set here.
-            let changed = it.header.change_mask;
+        NewLink(body) | DelLink(body) => {
+            // For a new link, the change mask has every bit set.
+            let changed = body.header.change_mask;
             let is_toggled = is_gone || (changed.contains(LinkFlags::Up) && changed.bits() != u32::MAX);
-            RtnetlinkEvent::Link { link: link::read(it), is_toggled, is_gone }
+            RtnetlinkEvent::Link { link: link::read(body), is_toggled, is_gone }
         }
-        NewAddress(it) | DelAddress(it) => RtnetlinkEvent::Address { address: address::read(it)?, is_gone },
-        NewRoute(it) | DelRoute(it) => {
-            table::place_of(&it).map(|(table, destination)| RtnetlinkEvent::Route { table, destination })?
+        NewAddress(body) | DelAddress(body) => {
+            RtnetlinkEvent::Address { address: address::read(body)?, is_gone }
         }
-        DelRule(it)
-            if protocols.iter().any(|&own| it.attributes.contains(&RuleAttribute::Protocol(own.into()))) =>
+        NewRoute(body) | DelRoute(body) => table::table_and_destination(&body)
+            .map(|(table, destination)| RtnetlinkEvent::Route { table, destination })?,
+        DelRule(body)
+            if protocols
+                .iter()
+                .any(|&own| body.attributes.contains(&RuleAttribute::Protocol(own.into()))) =>
         {
             RtnetlinkEvent::RoutingRule
         }
-        NewNeighbour(it) | DelNeighbour(it) => {
-            let (link, is_fdb) = (it.header.ifindex, it.header.family == AddressFamily::Bridge);
-            let is_permanent = !is_gone && neighbour::is_permanent(it.header.state);
-            // The rest is the kernel's own learning and ageing.
-            let is_by_hand = if is_fdb {
-                it.header.flags.contains(NeighbourFlags::Own)
+        NewNeighbour(body) | DelNeighbour(body) => {
+            let (link, is_fdb) = (body.header.ifindex, body.header.family == AddressFamily::Bridge);
+            let is_permanent = !is_gone && neighbour::is_permanent(body.header.state);
+            // Other neighbour events come from the kernel's own learning and ageing, and are ignored.
+            let is_from_program = if is_fdb {
+                body.header.flags.contains(NeighbourFlags::Own)
             } else {
                 is_gone || is_permanent || message.port() != 0
             };
-            let (address, mac) = neighbour::read(it);
+            let (address, mac) = neighbour::read(body);
             RtnetlinkEvent::Neighbour {
                 link,
-                address: address.filter(|_| is_by_hand)?,
+                address: address.filter(|_| is_from_program)?,
                 mac,
                 is_fdb,
                 is_permanent,

@@ -1,4 +1,4 @@
-//! Permanent neighbours (address → MAC) and a VXLAN device's forwarding entries (MAC → remote address).
+//! Permanent neighbours (address → MAC) and a VXLAN device's FDB entries (MAC → remote address).
 
 use std::net::IpAddr;
 
@@ -16,7 +16,7 @@ impl Routing {
         self.pairs(AddressFamily::Unspec, link)
     }
 
-    /// Those of every link, each with its link.
+    /// The permanent neighbours of all links, each with its link's index.
     pub fn all_neighbours(&mut self) -> Result<Vec<(u32, IpAddr, Mac)>> {
         self.permanent(AddressFamily::Unspec)
     }
@@ -32,7 +32,7 @@ impl Routing {
         )
     }
 
-    /// Has this host answer on `link` when a neighbour asks for `address`.
+    /// Makes this host answer ARP or neighbour solicitations for `address` on `link`.
     pub fn add_proxy(&mut self, link: u32, address: IpAddr) -> Result<()> {
         self.change(NewNeighbour(proxy(link, address)), REPLACE)
     }
@@ -60,7 +60,7 @@ impl Routing {
         Ok(self
             .permanent(family)?
             .into_iter()
-            .filter_map(|(its, address, mac)| (its == link).then_some((address, mac)))
+            .filter_map(|(entry_link, address, mac)| (entry_link == link).then_some((address, mac)))
             .collect())
     }
 
@@ -76,7 +76,7 @@ impl Routing {
     }
 }
 
-/// `bridge fdb` sets another bit besides.
+/// Tests only the one bit, because `bridge fdb` sets a second one too.
 pub(super) fn is_permanent(state: NeighbourState) -> bool {
     u16::from(state) & libc::NUD_PERMANENT != 0
 }

@@ -1,4 +1,4 @@
-//! The rules that choose a routing table.
+//! Routing rules, which select a routing table, as `ip rule` shows them.
 
 use ipnet::IpNet;
 use netlink_packet_route::{
@@ -30,13 +30,13 @@ pub enum Condition {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Action {
     Table(u32),
-    /// To the rule with this priority.
+    /// Jumps to the rule with this priority.
     Skip(u32),
     Nothing,
 }
 
 impl Routing {
-    /// Those that belong to `protocol`.
+    /// The rules that belong to `protocol`.
     pub fn rules(&mut self, protocol: u8) -> Result<Vec<RoutingRule>> {
         self.dump(GetRule(RuleMessage::default()), |reply| match reply {
             NewRule(message) if message.attributes.contains(&RuleAttribute::Protocol(protocol.into())) => {
@@ -88,8 +88,11 @@ fn read(message: RuleMessage) -> Option<RoutingRule> {
         AddressFamily::Inet6 => Ip::V6,
         _ => return None,
     };
-    let (mut priority, mut mark, mut mask, mut other, mut action) =
-        (0, None, u32::MAX, Condition::Always, Action::Nothing);
+    let mut priority = 0;
+    let mut mark = None;
+    let mut mask = u32::MAX;
+    let mut other = Condition::Always;
+    let mut action = Action::Nothing;
     for attribute in message.attributes {
         match attribute {
             RuleAttribute::Priority(number) => priority = number,

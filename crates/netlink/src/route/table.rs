@@ -25,10 +25,10 @@ pub const MAIN_TABLE: u32 = RouteHeader::RT_TABLE_MAIN as u32;
 pub struct Route {
     pub destination: IpNet,
     pub next_hop: NextHop,
-    /// The address that this host's own packets prefer to come from.
+    /// The preferred source address for this host's own packets.
     pub source: Option<IpAddr>,
     pub mtu: Option<u32>,
-    /// Of several routes to one destination, the lowest is used. None for the kernel's default.
+    /// Of several routes to one destination, the one with the lowest metric is used. None for the kernel's default.
     pub metric: Option<u32>,
     /// Says which program the route belongs to.
     pub protocol: u8,
@@ -45,7 +45,7 @@ pub enum NextHop {
     Unreachable,
     /// The destination is on this link.
     Link(u32),
-    /// A router that is taken to be on this link, whatever its address.
+    /// A gateway that is assumed to be on this link (`onlink`), whatever its address.
     Gateway(u32, IpAddr),
 }
 
@@ -64,14 +64,18 @@ impl Routing {
     }
 
     pub fn routes_of(&mut self, table: u32) -> Result<Vec<Route>> {
-        Ok(self.tables()?.into_iter().filter_map(|(its, route)| (its == table).then_some(route)).collect())
+        Ok(self
+            .tables()?
+            .into_iter()
+            .filter_map(|(route_table, route)| (route_table == table).then_some(route))
+            .collect())
     }
 
     /// Every route, with its table.
     pub fn tables(&mut self) -> Result<Vec<(u32, Route)>> {
         self.dump(GetRoute(RouteMessage::default()), |reply| {
             let NewRoute(message) = reply else { return None };
-            Some((place_of(&message)?.0, read(message)?))
+            Some((table_and_destination(&message)?.0, read(message)?))
         })
     }
 
@@ -84,12 +88,12 @@ impl Routing {
         .ok_or_else(|| unexpected().into())
     }
 
-    /// Takes the place of the route with the same destination and metric, if there is one, with no gap between them.
+    /// Adds the route, or atomically replaces the one with the same destination and metric.
     pub fn set_route(&mut self, route: &Route) -> Result<()> {
         self.set_route_in(MAIN_TABLE, route)
     }
 
-    /// Puts `route` in `table`, and has packets from `source` look there first.
+    /// Adds `route` to `table`, with a rule that makes packets from `source` use that table first.
     pub fn set_source_route(&mut self, source: IpAddr, table: u32, route: &Route) -> Result<()> {
         self.set_route_in(table, route)?;
         let mut rule = RuleMessage::default();
@@ -132,7 +136,7 @@ impl Routing {
     }
 }
 
-/// Tells when a route is added to any table.
+/// Reports the routes that are added to any table.
 #[derive(Debug)]
 pub struct NewRoutes(Socket);
 
@@ -145,14 +149,16 @@ impl NewRoutes {
         Ok(Self(socket))
     }
 
-    /// Passes on the next few. In a flood, some are lost.
+    /// Waits for new routes, and passes them to `each`. In a large burst, some are lost.
     pub fn wait(&mut self, mut each: impl FnMut(Route)) -> Result<()> {
-        let heard = self.0.notifications(|message| {
-            if let Ok(NewRoute(message)) = decode(&message) {
-                read(message).into_iter().for_each(&mut each);
+        let received = self.0.notifications(|message| {
+            if let Ok(NewRoute(message)) = decode(&message)
+                && let Some(route) = read(message)
+            {
+                each(route);
             }
         });
-        heard.map(drop)
+        received.map(drop)
     }
 }
 
@@ -180,7 +186,7 @@ fn ip(address: &RouteAddress) -> Option<IpAddr> {
 }
 
 /// A route's table and destination.
-pub(super) fn place_of(message: &RouteMessage) -> Option<(u32, IpNet)> {
+pub(super) fn table_and_destination(message: &RouteMessage) -> Option<(u32, IpNet)> {
     let mut table = message.header.table.into();
     let mut destination = match message.header.address_family {
         AddressFamily::Inet => IpAddr::from(Ipv4Addr::UNSPECIFIED),
@@ -198,7 +204,7 @@ pub(super) fn place_of(message: &RouteMessage) -> Option<(u32, IpNet)> {
 }
 
 fn read(message: RouteMessage) -> Option<Route> {
-    let (_, destination) = place_of(&message)?;
+    let (_, destination) = table_and_destination(&message)?;
     let (mut link, mut gateway, mut source, mut mtu, mut metric) = (None, None, None, None, None);
     let default_metric = if destination.addr().is_ipv4() { 0 } else { 1024 };
     for attribute in message.attributes {

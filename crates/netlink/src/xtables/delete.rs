@@ -22,7 +22,7 @@ impl LegacyTable {
         let starts = std::iter::successors(Some(0), |&offset| Some(offset + self.entry(offset)?.1));
         let old: Vec<_> = starts.filter_map(|offset| self.entry(offset)).collect();
 
-        // A jump to a deleted rule leads to the one that takes its place.
+        // A jump to a deleted rule is redirected to the next remaining rule.
         let (mut moved, mut entries, mut jumps) = (HashMap::new(), Vec::new(), Vec::new());
         for (entry, len) in &old {
             moved.insert(entry.offset, entries.len() as u32);
@@ -53,7 +53,7 @@ impl LegacyTable {
         request
             .extend([kept.len(), entries.len()].into_iter().flat_map(|number| (number as u32).to_ne_bytes()));
         for offset in self.info[STARTS_AT..SIZE_AT - 4].as_chunks().0 {
-            // That of a hook which the table does not have means nothing.
+            // The offset of a hook that the table does not have is meaningless, and is copied unchanged.
             request.extend(relocate(u32::from_ne_bytes(*offset) as usize).unwrap_or(*offset));
         }
         request.extend((old.len() as u32).to_ne_bytes());

@@ -1,5 +1,5 @@
-//! Reads a table of iptables-legacy, which takes no lock. The layouts are those of `linux/netfilter_ipv4/ip_tables.h`
-//! and its twin for IPv6.
+//! Reads a table of iptables-legacy, without taking the xtables lock. The layouts are those of
+//! `linux/netfilter_ipv4/ip_tables.h` and `linux/netfilter_ipv6/ip6_tables.h`.
 
 mod delete;
 
@@ -41,15 +41,15 @@ pub struct Extension {
 /// A rule, a chain's policy, or the start of a chain.
 #[derive(Debug)]
 pub struct Entry<'a> {
-    /// Where it is in the table. Jumps and hooks refer to this.
+    /// The entry's offset in the table. Jumps and hooks refer to it by this.
     pub offset: usize,
     pub source: Masked<'a>,
     pub destination: Masked<'a>,
     pub in_interface: Masked<'a>,
     pub out_interface: Masked<'a>,
-    /// The number, and whether it is negated.
+    /// The protocol number, and whether the match is negated.
     pub protocol: Option<(u8, bool)>,
-    /// Whether it matches only the later fragments of a packet.
+    /// Whether the rule matches only the later fragments of a packet.
     pub only_fragments: bool,
     pub matches: Vec<Extension>,
     pub target: Target,
@@ -67,10 +67,10 @@ pub enum Target {
     Accept,
     Drop,
     Return,
-    /// To an offset. A rule without a target jumps to the next entry.
+    /// Jumps to an offset. A rule without a target jumps to the next entry.
     Jump(usize),
     Goto(usize),
-    /// The entry is no rule, and a chain of this name follows it. The table's last entry is one of these.
+    /// The entry is not a rule, but starts the chain with this name. The table's last entry is also of this kind.
     Chain(String),
     Extension(Extension),
 }
@@ -85,7 +85,8 @@ impl LegacyTable {
         }
     }
 
-    /// None if the namespace has no such table. Asking the kernel would create it.
+    /// None if the namespace has no such table. The list of names is checked first, because a request to the kernel
+    /// would create the table.
     pub fn read(ip: Ip, name: &str) -> io::Result<Option<Self>> {
         if !Self::names(ip)?.iter().any(|listed| listed == name) {
             return Ok(None);
@@ -94,7 +95,7 @@ impl LegacyTable {
         loop {
             let info = Self::summary(ip, name)?;
             let size = array(&info, SIZE_AT).map_or(0, u32::from_ne_bytes);
-            match ask(ip, name, GET_ENTRIES, ENTRIES_AT + size as usize, size) {
+            match get_option(ip, name, GET_ENTRIES, ENTRIES_AT + size as usize, size) {
                 // The table was replaced between the two calls.
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock && attempts.next().is_some() => {}
                 entries => return Ok(Some(Self { ip, info, entries: entries?.split_off(ENTRIES_AT) })),
@@ -102,10 +103,10 @@ impl LegacyTable {
         }
     }
 
-    /// Bytes that change when a rule is added or deleted, and are cheap to ask for. The table must be one of
+    /// Bytes that are cheap to read, and that change when a rule is added or deleted. The table must be one of
     /// [`names`](Self::names).
     pub fn summary(ip: Ip, name: &str) -> io::Result<Vec<u8>> {
-        ask(ip, name, GET_INFO, SIZE_AT + 4, 0)
+        get_option(ip, name, GET_INFO, SIZE_AT + 4, 0)
     }
 
     /// The offset of each built-in chain. Its last entry is its policy.
@@ -129,7 +130,7 @@ impl LegacyTable {
         })
     }
 
-    /// Also returns its length.
+    /// Parses the entry at `offset`, and returns it with its length.
     fn entry(&self, offset: usize) -> Option<(Entry<'_>, usize)> {
         let (bytes, is_v4) = (self.entries.get(offset..)?, self.ip == Ip::V4);
         let (address_len, header_len, entry_len) = lengths(self.ip);
@@ -166,7 +167,7 @@ impl LegacyTable {
     }
 }
 
-/// Also returns the level of its options. Any socket of the family will do, and this kind takes no CAP_NET_RAW.
+/// Returns a socket and its option level. Any socket of the family works, and a datagram socket needs no CAP_NET_RAW.
 fn socket(ip: Ip) -> io::Result<(Socket, i32)> {
     let (domain, level) =
         if ip == Ip::V4 { (Domain::IPV4, libc::IPPROTO_IP) } else { (Domain::IPV6, libc::IPPROTO_IPV6) };
@@ -178,7 +179,7 @@ fn lengths(ip: Ip) -> (usize, usize, usize) {
     if ip == Ip::V4 { (4, 84, 112) } else { (16, 136, 168) }
 }
 
-fn ask(ip: Ip, name: &str, option: i32, len: usize, size: u32) -> io::Result<Vec<u8>> {
+fn get_option(ip: Ip, name: &str, option: i32, len: usize, size: u32) -> io::Result<Vec<u8>> {
     let (socket, level) = socket(ip)?;
     let (mut buffer, mut len) = (vec![0; len], len as libc::socklen_t);
     buffer[..name.len()].copy_from_slice(name.as_bytes());
@@ -189,7 +190,7 @@ fn ask(ip: Ip, name: &str, option: i32, len: usize, size: u32) -> io::Result<Vec
     if failed == 0 { Ok(buffer) } else { Err(io::Error::last_os_error()) }
 }
 
-/// Also returns the bytes after it.
+/// Parses one extension, and returns it with the bytes that follow it.
 fn extension(bytes: &[u8]) -> Option<(Extension, &[u8])> {
     let (whole, rest) = bytes.split_at_checked(u16::from_ne_bytes(array(bytes, 0)?).into())?;
     let (header, data) = whole.split_at_checked(EXTENSION_LEN)?;

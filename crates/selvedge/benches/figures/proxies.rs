@@ -168,7 +168,7 @@ fn measure(bed: &mut Kubernetes, proxy: Proxy, services: &[u16], changing: &Chan
     while rounds.len() < 5 || (rounds.len() < 101 && began.elapsed() < BUDGET) {
         let new = spare(1 + rounds.len());
         let object = (changing.slice)(new);
-        let (cpu, conntrack_gc) = (usage.cpu()?, usage.cpu_of("sweeper")?);
+        let (cpu, conntrack_gc) = (usage.cpu()?, usage.cpu_of("conntrack-gc")?);
         let start = Instant::now();
         let (write, change) = thread::scope(|scope| {
             let write = scope.spawn(|| bed.api.replace(&object).map(|()| milliseconds(start)));
@@ -177,7 +177,7 @@ fn measure(bed: &mut Kubernetes, proxy: Proxy, services: &[u16], changing: &Chan
             anyhow::Ok((write.join().expect("the thread panicked")?, change))
         })?;
         usage.await_idle()?;
-        rounds.push([write, change, usage.cpu()? - cpu, usage.cpu_of("sweeper")? - conntrack_gc]);
+        rounds.push([write, change, usage.cpu()? - cpu, usage.cpu_of("conntrack-gc")? - conntrack_gc]);
     }
     let memory = usage.peak_memory()?.into();
     bed.remove_node(&node, daemon)?;

@@ -333,7 +333,7 @@ fn a_pod_network_that_ignores_pod_cidrs_needs_its_range_named(ground: Ground) ->
     let mut waiting = cluster.api.spawn_agent(&nodes[0], &["--services-only"])?;
     await_report(
         &nodes[0],
-        "it has no subnet, so workloads cannot be told from strangers; give --workload-range",
+        "it has no subnet, so workloads cannot be told from other clients; give --workload-range",
     )?;
     waiting.signal(rustix::process::Signal::TERM)?;
     waiting.await_end()?;

@@ -1,4 +1,4 @@
-//! Reads the values that people write in more than one way: `80` or `"80"`, a string or a mapping.
+//! Deserializes values that users may write in more than one form: `80` or `"80"`, a string or a mapping.
 
 use std::{fmt, marker::PhantomData, str::FromStr};
 
@@ -19,7 +19,7 @@ where
     deserializer.deserialize_any(Either { expected, types: PhantomData })
 }
 
-/// A `T` from a string, or from a number as if that were one.
+/// Parses a `T` from a string, or from a number's decimal text.
 pub fn parsed<'de, D, T>(deserializer: D, expected: &'static str) -> Result<T, D::Error>
 where
     D: Deserializer<'de>,
