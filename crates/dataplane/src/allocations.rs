@@ -3,7 +3,7 @@
 //! | space | values | use |
 //! |---|---|---|
 //! | packet mark, bits 29 to 31 | `0b011` | says that bits 16 to 28 are ours |
-//! | packet mark, bits 16 to 28 | a node's number | the [entry node](crate::ruleset::entry_node), during a route lookup |
+//! | packet mark, bits 16 to 28 | a node's number | the entry node of a connection, during a route lookup |
 //! | packet mark, bits 0 to 15 | none | left to other programs, such as kube-proxy (`0x4000`, `0x8000`) |
 //! | conntrack zone, original direction | `0x6000` to `0x7fff` | the entry node of a connection |
 //! | conntrack mark and labels | none | |
@@ -94,7 +94,8 @@ mod tests {
 
     #[test]
     fn routing_numbers_are_distinct() {
-        let (local_rule, main_rule) = (0, 32_766);
+        let local_rule = 0;
+        let main_rule = 32_766;
         let priorities = [local_rule, SKIP_UNMARKED, SKIP_REQUESTS, CHOOSE_TABLE, END, main_rule];
         assert!(priorities.is_sorted_by(|earlier, later| earlier < later));
         assert!((0..=255).all(|reserved| !REPLY_TABLES.contains(&reserved)));

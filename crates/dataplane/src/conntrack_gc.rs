@@ -115,7 +115,8 @@ impl ConntrackGc {
             return;
         }
         for frontend in &delta.frontends {
-            let (old, new) = (state.frontends.remove(frontend), plan.frontends.get(frontend));
+            let old = state.frontends.remove(frontend);
+            let new = plan.frontends.get(frontend);
             state.frontends.extend(new.map(|new| (*frontend, new.clone())));
             if can_make_stale(old.as_deref(), new.map(|new| &**new)) {
                 self.work.flows = true;
@@ -210,7 +211,8 @@ impl Worker {
         }
 
         let mut stale = Vec::new();
-        let (shared, own) = (&self.shared, &self.own_addresses);
+        let shared = &self.shared;
+        let own = &self.own_addresses;
         let dumped = self.conntrack.for_each(|flow| {
             if check_staleness(shared, &work.removed, own, |check| check.flow_is_stale(&flow)) {
                 stale.push(flow);
@@ -249,10 +251,12 @@ impl Worker {
     }
 
     fn collect_affinity(&mut self, family: Family) -> Result<()> {
-        let (table, map) = (self.shared.state().table.clone(), Set::Affinity.name(family));
+        let table = self.shared.state().table.clone();
+        let map = Set::Affinity.name(family);
         let is_stale = |entry: &Element| {
             let mut key = entry.key;
-            let (destination, client) = (take_frontend(&mut key, family)?, key.take_address(ip(family))?);
+            let destination = take_frontend(&mut key, family)?;
+            let client = key.take_address(ip(family))?;
             let backend = backend_of(entry, family)?;
             let stale = |check: StalenessCheck<'_>| check.affinity_is_stale(destination, client, backend);
             Some(check_staleness(&self.shared, &HashSet::new(), &self.own_addresses, stale))

@@ -39,7 +39,8 @@ impl Entry {
     /// The frontend's elements other than its slots. An element that enables a lookup comes after the elements that the
     /// lookup needs.
     fn attributes(&self, frontend: Frontend) -> Vec<(Set, Element)> {
-        let (frontend_plan, key) = (&self.frontend_plan, frontend_key(frontend));
+        let frontend_plan = &self.frontend_plan;
+        let key = frontend_key(frontend);
         if frontend_plan.foreign && !frontend_plan.published {
             return vec![(Set::Left, Element::new(key, Value::None))];
         }

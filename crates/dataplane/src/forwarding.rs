@@ -56,7 +56,8 @@ pub struct Bridge {
 
 pub fn bridges(node_address: Option<IpAddr>) -> Result<Vec<Bridge>> {
     let mut routing = Routing::open()?;
-    let (links, addresses) = (routing.links()?, routing.addresses()?);
+    let links = routing.links()?;
+    let addresses = routing.addresses()?;
     let masters = links.iter().filter(|link| leads_to_other_machines(link)).filter_map(|link| link.bridge);
     let with_address =
         addresses.iter().filter(|own| Some(own.net.addr()) == node_address).map(|own| own.link);

@@ -21,9 +21,11 @@ pub struct InstalledFrontend {
 
 /// None if there is no table of ours.
 pub fn installed_frontend(frontend: Frontend, is_outside: bool) -> Result<Option<InstalledFrontend>> {
-    let (mut nftables, family) = (Nftables::open()?, frontend.family());
+    let mut nftables = Nftables::open()?;
+    let family = frontend.family();
     let Some(table) = own_tables(&mut nftables)?.pop() else { return Ok(None) };
-    let (mut is_open, mut backends) = (false, Vec::new());
+    let mut is_open = false;
+    let mut backends = Vec::new();
     nftables.elements(&table, &Set::Frontends.name(family), |mut element| {
         is_open |= take_frontend(&mut element.key, family) == Some(frontend);
     })?;

@@ -20,7 +20,8 @@ pub struct ServedPorts {
 impl ServedPorts {
     /// Empty if there is no table of ours.
     pub fn read() -> Result<Self> {
-        let (mut nftables, mut served) = (Nftables::open()?, Self::default());
+        let mut nftables = Nftables::open()?;
+        let mut served = Self::default();
         let Some(table) = own_tables(&mut nftables)?.pop() else { return Ok(served) };
         for family in [Family::V4, Family::V6] {
             for (set, found) in [(Set::Frontends, &mut served.open), (Set::Left, &mut served.left_to_host)] {

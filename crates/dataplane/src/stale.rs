@@ -141,7 +141,8 @@ impl StalenessCheck<'_> {
 pub fn can_make_stale(old: Option<&FrontendPlan>, new: Option<&FrontendPlan>) -> bool {
     let (Some(old), Some(new)) = (old, new) else { return old.is_some() || new.is_some() };
     let loses = |view| {
-        let (old, new) = (old.pool(view), new.pool(view));
+        let old = old.pool(view);
+        let new = new.pool(view);
         old.members.is_empty()
             || old.members.iter().any(|member| !new.accepts_new_flows(member.address))
             || old.draining.iter().any(|&backend| !new.keeps_existing_flows(backend))

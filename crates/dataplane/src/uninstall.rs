@@ -42,7 +42,8 @@ pub fn uninstall(run_dir: &Path) -> Result<Vec<String>> {
 
 /// Removes our nftables tables, and returns a description of each.
 pub fn remove_tables() -> Result<Vec<String>> {
-    let (mut nftables, mut done) = (Nftables::open()?, Vec::new());
+    let mut nftables = Nftables::open()?;
+    let mut done = Vec::new();
     for name in table::own_tables(&mut nftables)? {
         close(&mut nftables, &name).with_context(|| format!("cannot close table {name}"))?;
         let frontends = leased_frontends(&mut nftables, &name)?;
@@ -82,7 +83,8 @@ fn release_flows(frontends: &HashSet<Frontend>) -> Result<()> {
     if frontends.is_empty() {
         return Ok(());
     }
-    let (mut conntrack, mut ours) = (Conntrack::open()?, Vec::new());
+    let mut conntrack = Conntrack::open()?;
+    let mut ours = Vec::new();
     conntrack.for_each(|flow| {
         let requested = Frontend {
             address: flow.destination.ip(),

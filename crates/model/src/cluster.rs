@@ -293,7 +293,8 @@ impl Cluster {
 
     /// Call this for each port that a service gains or loses.
     fn index_shadowing(&mut self, service: &ServiceName, port: &Port, is_gained: bool) {
-        let (frontend, everywhere) = (port.frontend, port.frontend.at_any_address());
+        let frontend = port.frontend;
+        let everywhere = port.frontend.at_any_address();
         if frontend.is_any_address() {
             let overlapping = self.shadowing.claims(&frontend).iter();
             self.dirty.frontends.extend(overlapping.map(|&(address, _)| Frontend { address, ..frontend }));
@@ -324,7 +325,9 @@ impl Cluster {
 
 fn claims_of(name: &ServiceName, service: &Service) -> impl Iterator<Item = (Frontend, FrontendClaim)> {
     service.ports.iter().enumerate().map(|(index, port)| {
-        let (origin, created, service) = (port.origin, service.created, name.clone());
+        let origin = port.origin;
+        let created = service.created;
+        let service = name.clone();
         (port.frontend, FrontendClaim { origin, created, service, index })
     })
 }

@@ -71,7 +71,8 @@ pub(crate) fn demand<'a>(service: &Service, groups: impl Iterator<Item = &'a Bac
     let (mut sums, mut divisors) = ([0usize; 2], [0usize; 2]);
     for backend in groups.flat_map(|group| &group.backends) {
         if backend.state != BackendState::Down {
-            let (family, weight) = (Family::of(backend.address) as usize, backend.weight.get().into());
+            let family = Family::of(backend.address) as usize;
+            let weight = backend.weight.get().into();
             sums[family] += weight;
             divisors[family] = greatest_common_divisor(divisors[family], weight);
         }

@@ -34,7 +34,8 @@ impl FromStr for PortRange {
             _ => Err(Invalid(format!("{} is not a port from 1 to 65535", quoted(text.trim())))),
         };
         let (first, last) = text.split_once('-').unwrap_or((text, text));
-        let (first, last) = (port(first)?, port(last)?);
+        let first = port(first)?;
+        let last = port(last)?;
         if first > last {
             return Err(Invalid(format!("the range {first}-{last} runs backwards")));
         }
@@ -68,7 +69,8 @@ pub struct PortMapping {
 impl PortMapping {
     fn new(published: Option<Published>, target: PortRange, protocol: Protocol) -> Result<Self, Invalid> {
         if let Some(Published { ports, .. }) = published {
-            let (outer, inner) = (ports.ports().len(), target.ports().len());
+            let outer = ports.ports().len();
+            let inner = target.ports().len();
             if inner != 1 && inner != outer {
                 return Err(Invalid(format!("{outer} published ports cannot map to {inner} target ports")));
             }
@@ -95,7 +97,9 @@ impl PortMapping {
     fn parse(text: &str) -> Result<Self, Invalid> {
         let (rest, protocol) = text.rsplit_once('/').unwrap_or((text, "tcp"));
         let mut parts = rest.rsplitn(3, ':');
-        let (target, ports, address) = (parts.next().unwrap_or_default(), parts.next(), parts.next());
+        let target = parts.next().unwrap_or_default();
+        let ports = parts.next();
+        let address = parts.next();
         if ports.is_some_and(|ports| ports.trim().is_empty()) {
             return Err(Invalid("name the published port: Selvedge does not pick one at random".into()));
         }

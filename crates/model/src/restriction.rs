@@ -64,7 +64,9 @@ pub fn common_ranges(own: &[Subnet], others: &[Subnet]) -> Vec<Subnet> {
     // Each list is sorted and has no overlaps. Any two ranges are either nested or disjoint.
     let [left, right] =
         [own, others].map(|ranges| IpNet::aggregate(&ranges.iter().map(|range| range.net()).collect()));
-    let (mut common, mut left_index, mut right_index) = (Vec::new(), 0, 0);
+    let mut common = Vec::new();
+    let mut left_index = 0;
+    let mut right_index = 0;
     while let (Some(a), Some(b)) = (left.get(left_index), right.get(right_index)) {
         if b.contains(a) {
             common.push(*a);
@@ -122,8 +124,8 @@ fn narrow_ports(own: &[PortMapping], others: &[PortMapping], network: &Network) 
             .collect();
         for run in ports.chunk_by(|(.., a), (.., b)| a == b) {
             let ((first, first_target, bindings), (last, last_target, _)) = (&run[0], &run[run.len() - 1]);
-            let (ports, target) =
-                (PortRange::new(*first, *last), PortRange::new(*first_target, *last_target));
+            let ports = PortRange::new(*first, *last);
+            let target = PortRange::new(*first_target, *last_target);
             if bindings.is_empty() {
                 narrowed.push(PortMapping { published: None, target, protocol });
             }

@@ -278,7 +278,8 @@ impl ServiceSpec {
 
     fn check_backends(&self, network: &Network, families: &[Family]) -> Result<(), (Part, String)> {
         if self.backends.len() > limits::BACKENDS_PER_SERVICE {
-            let (count, limit) = (self.backends.len(), limits::BACKENDS_PER_SERVICE);
+            let count = self.backends.len();
+            let limit = limits::BACKENDS_PER_SERVICE;
             return Err((Part::Backend(limit), format!("it has {count} backends, and the limit is {limit}")));
         }
         let mut seen = HashSet::new();

@@ -115,7 +115,8 @@ impl Workload {
     /// got them, so this service counts as older than any other, even one that was created earlier with other ports.
     pub fn host_port_service(&self) -> Option<Service> {
         let claims = |host_port: &HostPort| {
-            let (scope, target) = (Scope::Published { take_over: self.ports_are_held }, host_port.target);
+            let scope = Scope::Published { take_over: self.ports_are_held };
+            let target = host_port.target;
             (host_port.frontends(self.addresses.iter().copied().map(Family::of))).map(move |frontend| {
                 Port::new(frontend, Origin::UserSpecified, scope, Target::Number(target))
             })

@@ -140,7 +140,8 @@ fn is_open(info: Attributes<'_>) -> Option<bool> {
 
 /// Protocol, source and destination.
 fn tuple(tuple: Attributes<'_>) -> Option<(u8, SocketAddr, SocketAddr)> {
-    let (ip, transport) = (tuple.nested(CTA_TUPLE_IP)?, tuple.nested(CTA_TUPLE_PROTO)?);
+    let ip = tuple.nested(CTA_TUPLE_IP)?;
+    let transport = tuple.nested(CTA_TUPLE_PROTO)?;
     let end = |v4, v6, port| {
         Some(SocketAddr::new(attribute::address(ip.raw(v4).or(ip.raw(v6))?)?, transport.be16(port)?))
     };

@@ -62,7 +62,8 @@ impl IpSets {
 
     pub fn read(&mut self, name: &str) -> Result<IpSet> {
         const NETMASK: u16 = 20;
-        let (mut set, mut prefix) = (IpSet::default(), None);
+        let mut set = IpSet::default();
+        let mut prefix = None;
         let select = |w: &mut Writer| w.string(SET_NAME, name);
         self.request(COMMAND_LIST, libc::NLM_F_DUMP, select, |reply| {
             if let Some(kind) = reply.string(TYPE_NAME) {

@@ -114,7 +114,8 @@ impl Socket {
         mut parse: impl FnMut(&Message<'_>, &mut Vec<T>),
     ) -> Result<Vec<T>> {
         for _ in 0..16 {
-            let (mut items, mut interrupted) = (Vec::new(), false);
+            let mut items = Vec::new();
+            let mut interrupted = false;
             self.exchange(request, |message| {
                 interrupted |= i32::from(message.flags) & libc::NLM_F_DUMP_INTR != 0;
                 parse(&message, &mut items);

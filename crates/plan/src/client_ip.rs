@@ -43,7 +43,7 @@ impl Plan {
                 .any(|backend| is_outside(&backend))
             {
                 let message =
-                    "its backends that are no workloads see a node's address in place of the client's";
+                    "its backends that are not workloads see a node's address in place of the client's";
                 warnings.insert(Problem::warning(Subject::Service(frontend_plan.service.clone()), message));
             }
         }

@@ -85,7 +85,8 @@ pub fn explain(
     query: Query,
     down: impl FnOnce(&ServiceName) -> Vec<Backend>,
 ) -> Explanation {
-    let (plan, client) = (planner.plan(), query.client);
+    let plan = planner.plan();
+    let client = query.client;
     let is_inside = client.is_own || plan.workloads().any(|range| range.contains(client.address));
 
     let mut explanation = Explanation {
@@ -170,7 +171,8 @@ pub fn explain(
 }
 
 fn unserved_reason(planner: &Planner, destination: Frontend, query: Query, local: &Local) -> String {
-    let (cluster, planned) = (planner.cluster(), &planner.plan().frontends);
+    let cluster = planner.cluster();
+    let planned = &planner.plan().frontends;
     let claims = |frontend| cluster.claims(&frontend).next().map(|(name, ..)| name.described());
     let mut same_address = Vec::from_iter(
         planned
@@ -271,7 +273,8 @@ impl Trace<'_> {
             BackendState::Ready if backend.hints.is_some() => Some("it is meant for another zone or node"),
             BackendState::Ready => Some("the service is over its limit"),
         };
-        let (name, node) = (backend.name.as_deref().map(Into::into), backend.node.clone());
+        let name = backend.name.as_deref().map(Into::into);
+        let node = backend.node.clone();
         Candidate {
             address,
             name,

@@ -106,7 +106,8 @@ impl<'a> FrontendPlanner<'a> {
         }
 
         let sources = port.sources.as_ref().map(|ranges| {
-            let (family, known) = (frontend.family(), &mut self.sources);
+            let family = frontend.family();
+            let known = &mut self.sources;
             known
                 .entry((Arc::as_ptr(ranges), family))
                 .or_insert_with(|| SourceRanges::new(ranges, family))
@@ -115,7 +116,8 @@ impl<'a> FrontendPlanner<'a> {
         let mut pool = |locality| {
             let (pool, surplus) = self.pool(owner, service, port, locality);
             if surplus > 0 {
-                let (frontends, used) = (service.ports.len(), pool.members.len());
+                let frontends = service.ports.len();
+                let used = pool.members.len();
                 let message = format!(
                     "{surplus} backends get no connections: \
                      the limit for a service of {frontends} frontends is {used}"
@@ -141,7 +143,8 @@ impl<'a> FrontendPlanner<'a> {
 
     /// The reason why this node cannot serve a port at all, if there is one.
     fn unservable_reason(&self, owner: &ServiceName, port: &Port) -> Option<String> {
-        let (frontend, network) = (port.frontend, &self.local.network);
+        let frontend = port.frontend;
+        let network = &self.local.network;
         if !self.local.families.contains(&frontend.family()) {
             return Some(format!(
                 "{frontend} is {}, which this node's workloads do not have",

@@ -51,7 +51,8 @@ impl BackendPool {
         budget: usize,
     ) -> (Self, usize) {
         let mut usable = Vec::new();
-        let (mut examined, mut surplus) = (0, 0);
+        let mut examined = 0;
+        let mut surplus = 0;
         for group in groups {
             let backends =
                 &group.backends[..group.backends.len().min(EXAMINED_PER_SHARE * budget - examined)];
@@ -112,7 +113,8 @@ impl BackendPool {
             member.shares /= divisor;
         }
 
-        let (count, total) = (self.members.len(), self.total_shares());
+        let count = self.members.len();
+        let total = self.total_shares();
         if total > budget {
             // Every member keeps its first share, so none drops out. The rest shrink in proportion.
             for member in &mut self.members {
@@ -193,7 +195,8 @@ mod tests {
 
     #[test]
     fn a_service_at_its_limit_goes_on_serving() {
-        let (ready, draining) = ((1, BackendState::Ready), (1, BackendState::Draining));
+        let ready = (1, BackendState::Ready);
+        let draining = (1, BackendState::Draining);
         assert_eq!(choose(&[draining, draining, ready, ready], 2), (vec![1, 1], 2, 0));
         assert_eq!(choose(&[ready, ready, ready], 2), (vec![1, 1], 1, 1));
         assert_eq!(choose(&[ready; 200], 2), (vec![1, 1], 2, 198));

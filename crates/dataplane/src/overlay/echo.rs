@@ -43,7 +43,9 @@ impl Echo {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => return Ok(()),
             result => Arc::new(result?),
         };
-        let (reader, replies, notify) = (socket.clone(), self.replies.clone(), self.notify.clone());
+        let reader = socket.clone();
+        let replies = self.replies.clone();
+        let notify = self.notify.clone();
         thread::Builder::new().name("echo".into()).spawn(move || listen(&reader, &replies, &notify))?;
         self.socket = Some(socket);
         Ok(())

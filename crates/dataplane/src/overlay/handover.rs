@@ -46,7 +46,8 @@ pub enum Carrier {
 impl Handover {
     pub fn open(tunnel: Tunnel, notify: &Notify) -> Result<Self> {
         let echo = Echo::new(notify.clone());
-        let (mut routes, notify) = (NewRoutes::open()?, notify.clone());
+        let mut routes = NewRoutes::open()?;
+        let notify = notify.clone();
         let report = move |route: Route| {
             if route.protocol != ROUTE_PROTOCOL {
                 notify(Notice::Routed(route.destination));
@@ -89,7 +90,8 @@ impl Handover {
         // route.
         let has_bridge = config.subnets.iter().any(|own| others.contains_key(&own.net()));
 
-        let (mut names, before) = (HashMap::new(), std::mem::take(&mut self.probing_since));
+        let mut names = HashMap::new();
+        let before = std::mem::take(&mut self.probing_since);
         self.foreign_routes.clear();
         for (peer, &subnet) in peers.flat_map(|peer| peer.subnets.iter().map(move |subnet| (peer, subnet))) {
             let wider = std::iter::successors(Some(subnet.net()), IpNet::supernet);
@@ -145,7 +147,8 @@ impl Handover {
 
     /// If another network still carries the peer's traffic, a message that names the link and the reason.
     pub fn pending_reason(&self, peer: &Peer, config: &OverlayConfig) -> Option<String> {
-        let (device, port) = (self.tunnel.name(), self.tunnel.port());
+        let device = self.tunnel.name();
+        let port = self.tunnel.port();
         let link = peer.subnets.iter().find_map(|subnet| self.foreign_routes.get(subnet))?;
         let reason = if peer.overlay_pending {
             "it does not run Selvedge's overlay yet".into()

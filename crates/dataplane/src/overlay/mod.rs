@@ -277,8 +277,8 @@ impl Overlay {
             Some(route) => routing.set_route(route),
             None => routing.delete_route(destination, ROUTE_PROTOCOL),
         });
-        let of_peer = |net: &IpNet| self.peers.values().any(|peer| leads_to(net, peer));
         entries?;
+        let of_peer = |net: &IpNet| self.peers.values().any(|peer| leads_to(net, peer));
         match self.refused.iter().find(|(net, _)| !of_peer(net)) {
             Some((_, error)) => {
                 anyhow::bail!("cannot write the routes and neighbours of {}: {error}", tunnel.name())

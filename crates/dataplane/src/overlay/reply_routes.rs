@@ -86,11 +86,10 @@ impl ReplyRoutes {
 
     /// Adds or withdraws a peer's routing rule and table. `route` is the default route through that peer.
     pub fn want(&mut self, number: NodeNumber, route: Route, wanted: bool) {
-        let (table, family) = (reply_table(number), Family::of(route.destination.addr()));
-        let (condition, wanted) = (
-            Condition::Marked { mark: entry_node_mark(number), mask: ENTRY_NODE_MARK_BITS },
-            wanted && self.is_wanted,
-        );
+        let table = reply_table(number);
+        let family = Family::of(route.destination.addr());
+        let condition = Condition::Marked { mark: entry_node_mark(number), mask: ENTRY_NODE_MARK_BITS };
+        let wanted = wanted && self.is_wanted;
         let rule =
             RoutingRule { ip: ip(family), priority: CHOOSE_TABLE, condition, action: Action::Table(table) };
         self.rules.want(rule, wanted.then_some(()));

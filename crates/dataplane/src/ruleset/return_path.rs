@@ -28,7 +28,8 @@ impl Stack {
     }
 
     fn source_nat(&self, subnet: Subnet) -> Vec<Rule> {
-        let (here, gateway) = (subnet.net(), subnet.gateway());
+        let here = subnet.net();
+        let gateway = subnet.gateway();
         let to_workload = |rule: Rule| rule.in_set(&[Destination], &self.set(Set::Workloads));
         let mut rules = vec![
             to_workload(self.rule().within(Source, loopback(self.family))).snat_to(gateway),

@@ -42,7 +42,7 @@ pub struct TableSpec<'a> {
 }
 
 impl Table {
-    /// Returns the new table, and the frontends that only its predecessors had.
+    /// Returns the new table, and the frontends that only the old tables had.
     pub fn next_generation(
         nftables: &mut Nftables,
         subscription: &Subscription,

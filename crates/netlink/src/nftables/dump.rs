@@ -180,7 +180,8 @@ impl Nftables {
     }
 
     fn dump_rules_where(&mut self, table: &Table, filter: impl FnOnce(&mut Writer)) -> Result<Vec<Rule>> {
-        let (mut request, mut rules) = (Writer::default(), Vec::new());
+        let mut request = Writer::default();
+        let mut rules = Vec::new();
         let family = table.family_number();
         message(&mut request, libc::NFT_MSG_GETRULE, libc::NLM_F_DUMP, family, &table.name, filter);
         self.socket.exchange(&mut request.bytes, |reply| rules.extend(rule(reply.netfilter())))?;
@@ -197,7 +198,8 @@ impl Nftables {
     pub fn dump_set(&mut self, table: &Table, name: &str) -> Result<Set> {
         const FLAGS: u16 = 3;
         const KEY_LEN: u16 = 5;
-        let (mut flags, mut key_len) = (0, 0);
+        let mut flags = 0;
+        let mut key_len = 0;
         let request = |kind, flags| {
             let mut request = Writer::default();
             message(&mut request, kind, flags, table.family_number(), &table.name, |w| {
@@ -277,7 +279,8 @@ fn expression(name: &str, data: Attributes<'_>) -> Option<Expression> {
         }
         "ct" => {
             let [dreg, key, direction, sreg] = numbered();
-            let (key, is_reply) = (data.be32(key)?, data.u8(direction) == Some(1));
+            let key = data.be32(key)?;
+            let is_reply = data.u8(direction) == Some(1);
             load(Source::Conntrack { key, is_reply }, dreg)
                 .or_else(|| store(key == libc::NFT_CT_MARK as u32, sreg))
         }
@@ -287,13 +290,15 @@ fn expression(name: &str, data: Attributes<'_>) -> Option<Expression> {
         }
         "exthdr" => {
             let [dreg, _type, _offset, len, flags, op] = numbered();
-            let (is_ipv6, tests_presence) = (data.be32(op).unwrap_or(0) == 0, has_flag(flags, 1));
+            let is_ipv6 = data.be32(op).unwrap_or(0) == 0;
+            let tests_presence = has_flag(flags, 1);
             let header = Source::ExtensionHeader { is_ipv6, tests_presence, len: size(len).unwrap_or(0) };
             load(header, dreg).or(Some(Expression::SetOther))
         }
         "bitwise" => {
             let [sreg, dreg, _len, mask, xor] = numbered();
-            let (mask, xor) = (value(data, mask)?, value(data, xor)?);
+            let mask = value(data, mask)?;
+            let xor = value(data, xor)?;
             Some(Expression::Bitwise { from: register(sreg)?, to: register(dreg)?, mask, xor })
         }
         "byteorder" => {
@@ -317,12 +322,14 @@ fn expression(name: &str, data: Attributes<'_>) -> Option<Expression> {
         }
         "range" => {
             let [sreg, op, first, last] = numbered();
-            let (first, last) = (value(data, first)?, value(data, last)?);
+            let first = value(data, first)?;
+            let last = value(data, last)?;
             Some(Expression::Range { from: register(sreg)?, first, last, is_negated: data.be32(op)? != 0 })
         }
         "lookup" => {
             let [set, sreg, dreg, _id, flags] = numbered();
-            let (set, is_negated) = (data.string(set)?, has_flag(flags, 1));
+            let set = data.string(set)?;
+            let is_negated = has_flag(flags, 1);
             Some(Expression::Lookup { from: register(sreg)?, set, to: register(dreg), is_negated })
         }
         "dynset" => {

@@ -84,9 +84,9 @@ impl Rule {
         const INTERNET_CHECKSUM: u32 = 1;
         const CHECKSUM_AT: u32 = 10;
         const PSEUDO_HEADER: u32 = 1;
-        let place = [(5, FIRST), (2, NETWORK_HEADER), (3, offset), (4, 4)];
+        let destination = [(5, FIRST), (2, NETWORK_HEADER), (3, offset), (4, 4)];
         let checksum = [(6, INTERNET_CHECKSUM), (7, CHECKSUM_AT), (8, PSEUDO_HEADER)];
-        self.expression("payload", &[&place[..], &checksum].concat())
+        self.expression("payload", &[&destination[..], &checksum].concat())
     }
 
     pub(super) fn link_name(self, key: i32, operator: u32, name: &str) -> Self {

@@ -80,7 +80,8 @@ impl Nftables {
     /// The ruleset's generation, which counts the transactions of all programs in the namespace.
     pub fn generation(&mut self) -> Result<u32> {
         const ID: u16 = 1;
-        let (mut request, mut generation) = (Writer::default(), None);
+        let mut request = Writer::default();
+        let mut generation = None;
         request.netfilter(
             libc::NFNL_SUBSYS_NFTABLES,
             libc::NFT_MSG_GETGEN,

@@ -49,7 +49,8 @@ impl Routing {
 
     /// Adds an address that the kernel removes after `lifetime`, unless this is called again.
     pub fn add_expiring_address(&mut self, address: Address, lifetime: Duration) -> Result<()> {
-        let (mut message, mut lifetimes) = (message(address), CacheInfo::default());
+        let mut message = message(address);
+        let mut lifetimes = CacheInfo::default();
         (lifetimes.ifa_preferred, lifetimes.ifa_valid) =
             (lifetime.as_secs().max(1) as u32, lifetime.as_secs().max(1) as u32);
         message.attributes.push(AddressAttribute::CacheInfo(lifetimes));

@@ -156,7 +156,8 @@ fn read(message: &Message<'_>, protocols: &[u8]) -> Option<RtnetlinkEvent> {
             RtnetlinkEvent::RoutingRule
         }
         NewNeighbour(body) | DelNeighbour(body) => {
-            let (link, is_fdb) = (body.header.ifindex, body.header.family == AddressFamily::Bridge);
+            let link = body.header.ifindex;
+            let is_fdb = body.header.family == AddressFamily::Bridge;
             let is_permanent = !is_gone && neighbour::is_permanent(body.header.state);
             // Other neighbour events come from the kernel's own learning and ageing, and are ignored.
             let is_from_program = if is_fdb {

@@ -106,7 +106,8 @@ fn entry(family: AddressFamily, link: u32, address: Option<IpAddr>, mac: Option<
 }
 
 pub(super) fn read(message: NeighbourMessage) -> (Option<IpAddr>, Option<Mac>) {
-    let (mut address, mut mac) = (None, None);
+    let mut address = None;
+    let mut mac = None;
     for item in message.attributes {
         match item {
             NeighbourAttribute::Destination(NeighbourAddress::Inet(ip)) => address = Some(ip.into()),

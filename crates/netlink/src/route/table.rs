@@ -205,7 +205,11 @@ pub(super) fn table_and_destination(message: &RouteMessage) -> Option<(u32, IpNe
 
 fn read(message: RouteMessage) -> Option<Route> {
     let (_, destination) = table_and_destination(&message)?;
-    let (mut link, mut gateway, mut source, mut mtu, mut metric) = (None, None, None, None, None);
+    let mut link = None;
+    let mut gateway = None;
+    let mut source = None;
+    let mut mtu = None;
+    let mut metric = None;
     let default_metric = if destination.addr().is_ipv4() { 0 } else { 1024 };
     for attribute in message.attributes {
         match attribute {

@@ -23,7 +23,9 @@ impl LegacyTable {
         let old: Vec<_> = starts.filter_map(|offset| self.entry(offset)).collect();
 
         // A jump to a deleted rule is redirected to the next remaining rule.
-        let (mut moved, mut entries, mut jumps) = (HashMap::new(), Vec::new(), Vec::new());
+        let mut moved = HashMap::new();
+        let mut entries = Vec::new();
+        let mut jumps = Vec::new();
         for (entry, len) in &old {
             moved.insert(entry.offset, entries.len() as u32);
             if offsets.contains(&entry.offset) {

@@ -132,22 +132,27 @@ impl LegacyTable {
 
     /// Parses the entry at `offset`, and returns it with its length.
     fn entry(&self, offset: usize) -> Option<(Entry<'_>, usize)> {
-        let (bytes, is_v4) = (self.entries.get(offset..)?, self.ip == Ip::V4);
+        let bytes = self.entries.get(offset..)?;
+        let is_v4 = self.ip == Ip::V4;
         let (address_len, header_len, entry_len) = lengths(self.ip);
         let number = |at| array(bytes, at).map(u16::from_ne_bytes);
-        let (target_at, len) = (usize::from(number(header_len + 4)?), usize::from(number(header_len + 6)?));
+        let target_at = usize::from(number(header_len + 4)?);
+        let len = usize::from(number(header_len + 6)?);
 
-        let (interfaces_at, protocol_at) = (4 * address_len, 4 * address_len + 4 * libc::IFNAMSIZ);
+        let interfaces_at = 4 * address_len;
+        let protocol_at = 4 * address_len + 4 * libc::IFNAMSIZ;
         let [flags, inverted] = array(bytes, protocol_at + if is_v4 { 2 } else { 3 })?;
         // Two values are followed by their two masks.
         let masked = |at: usize, len: usize, inversion: u8| {
-            let (value, mask) = (bytes.get(at..at + len)?, bytes.get(at + 2 * len..at + 3 * len)?);
+            let value = bytes.get(at..at + len)?;
+            let mask = bytes.get(at + 2 * len..at + 3 * len)?;
             Some(Masked { value, mask, is_negated: inverted & inversion != 0 })
         };
         let protocol = number(protocol_at)? as u8;
         let (has_protocol, goto_flag) = if is_v4 { (protocol != 0, 2) } else { (flags & 1 != 0, 4) };
 
-        let (mut matches, mut rest) = (Vec::new(), bytes.get(entry_len..target_at)?);
+        let mut matches = Vec::new();
+        let mut rest = bytes.get(entry_len..target_at)?;
         while let Some((found, after)) = extension(rest) {
             matches.push(found);
             rest = after;
@@ -194,7 +199,8 @@ fn get_option(ip: Ip, name: &str, option: i32, len: usize, size: u32) -> io::Res
 fn extension(bytes: &[u8]) -> Option<(Extension, &[u8])> {
     let (whole, rest) = bytes.split_at_checked(u16::from_ne_bytes(array(bytes, 0)?).into())?;
     let (header, data) = whole.split_at_checked(EXTENSION_LEN)?;
-    let (name, revision) = (text(&header[2..EXTENSION_LEN - 1]), header[EXTENSION_LEN - 1]);
+    let name = text(&header[2..EXTENSION_LEN - 1]);
+    let revision = header[EXTENSION_LEN - 1];
     Some((Extension { name, revision, data: data.to_vec() }, rest))
 }
 
