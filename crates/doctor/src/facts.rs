@@ -1,4 +1,4 @@
-//! What the tools have said, whichever of their forms it came in.
+//! The facts parsed from the tools' output, independent of the output format.
 
 use std::{collections::HashSet, fmt, net::IpAddr};
 
@@ -10,45 +10,45 @@ use selvedge_netlink::route::Mac;
 pub struct Facts<'a> {
     pub listings: Vec<Listing<'a>>,
     pub claims: Vec<Claim<'a>>,
-    pub balancers: Vec<Balancer<'a>>,
+    pub virtual_services: Vec<VirtualService<'a>>,
     pub services: Vec<Service<'a>>,
     pub tasks: Vec<Task<'a>>,
     pub endpoints: Vec<Endpoint<'a>>,
     pub neighbours: Vec<Neighbour<'a>>,
-    pub remotes: Vec<Remote<'a>>,
+    pub remotes: Vec<FdbEntry<'a>>,
     pub flows: Vec<Flow<'a>>,
     pub groups: Vec<Group<'a>>,
-    /// Lines that were understood, and that no rule is about.
+    /// The number of lines that were recognised but are irrelevant to every rule.
     pub others: usize,
 }
 
-/// Where a fact stands.
+/// The input line that a fact was parsed from.
 #[derive(Clone, Copy, Debug)]
-pub struct At<'a> {
+pub struct Location<'a> {
     pub listing: usize,
     pub line: usize,
     pub text: &'a str,
 }
 
-/// The output of one command: one moment in one place.
+/// The output of one command: a snapshot of one namespace on one node.
 #[derive(Debug)]
 pub struct Listing<'a> {
     pub file: usize,
     pub tool: Tool,
-    pub place: Place<'a>,
-    /// Whether the node was named for this listing, and not only for an earlier one.
+    pub scope: Scope<'a>,
+    /// Whether the input names the node for this listing, rather than only for an earlier one.
     pub names_node: bool,
     pub has_header: bool,
-    /// Whether it stands alone in its file, or follows its command.
-    pub is_framed: bool,
+    /// Whether the listing follows its command line, or is the only content of its file.
+    pub has_clear_bounds: bool,
     /// Whether `grep` or a person has left lines out.
-    pub is_cut: bool,
+    pub is_partial: bool,
 }
 
 impl Listing<'_> {
-    /// Whether what it lacks is not there.
-    pub fn is_whole(&self) -> bool {
-        !self.is_cut && (self.has_header || self.is_framed)
+    /// Whether the listing is known to be complete, so that a missing entry really does not exist.
+    pub fn is_complete(&self) -> bool {
+        !self.is_partial && (self.has_header || self.has_clear_bounds)
     }
 }
 
@@ -65,25 +65,25 @@ pub enum Tool {
     Groups,
 }
 
-/// Marks and groups mean something only in one network namespace of one node.
+/// A network namespace on a node. Marks and groups are only comparable within one scope.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Place<'a> {
+pub struct Scope<'a> {
     pub node: Node<'a>,
-    /// Docker's name of the namespace, or the bridge of Open vSwitch. None if nothing says.
+    /// Docker's name for the namespace, or the Open vSwitch bridge. None if the input does not say.
     pub sandbox: Option<&'a str>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Node<'a> {
     Named(&'a str),
-    /// All that is known of it is the directory of its files.
+    /// A node that is identified only by the directory of its files.
     Unnamed(&'a str),
 }
 
-/// A rule of iptables that takes a port or an address for someone.
+/// An iptables MARK or DNAT rule, which claims a port or an address for a service.
 pub struct Claim<'a> {
-    pub at: At<'a>,
-    /// None without the listing's headers.
+    pub at: Location<'a>,
+    /// None if the listing has no chain headers.
     pub chain: Option<&'a str>,
     pub destination: Option<Host<'a>>,
     pub port: Option<(Port<'a>, Protocol)>,
@@ -92,16 +92,16 @@ pub struct Claim<'a> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Owner<'a> {
-    /// A later rule overwrites it.
+    /// A MARK target. The last matching rule wins.
     Mark(u32),
-    /// The first rule decides.
+    /// A DNAT target. The first matching rule wins.
     Translation(&'a str),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Port<'a> {
     Number(u16),
-    /// From the `/etc/services` of another machine.
+    /// A service name that the local `/etc/services` does not have.
     Name(&'a str),
 }
 
@@ -111,54 +111,61 @@ pub enum Host<'a> {
     Name(&'a str),
 }
 
+/// The port or address that a [`Claim`] is for. At least one of the two is present.
+#[derive(Clone, Copy, Debug)]
+pub struct Subject<'a> {
+    pub host: Option<Host<'a>>,
+    pub port: Option<(Port<'a>, Protocol)>,
+}
+
 /// A virtual service of IPVS.
-pub struct Balancer<'a> {
-    pub at: At<'a>,
-    /// None for one by address and port.
+pub struct VirtualService<'a> {
+    pub at: Location<'a>,
+    /// The firewall mark. None for a service that is matched by address and port.
     pub mark: Option<u32>,
     pub backends: Vec<Backend<'a>>,
 }
 
 pub struct Backend<'a> {
-    pub at: At<'a>,
+    pub at: Location<'a>,
     pub host: Host<'a>,
     pub weight: u32,
 }
 
-/// A Swarm's service, from `docker service ls` or from `docker network inspect -v`. Neither has all of this.
+/// A Swarm service, from `docker service ls` or `docker network inspect -v`. Each command provides only some fields.
 pub struct Service<'a> {
-    pub at: At<'a>,
+    pub at: Location<'a>,
     pub name: &'a str,
-    /// The first and the last of each range. `network inspect` does not give the protocol.
+    /// The first and last port of each published range. `network inspect` does not give the protocol.
     pub ports: Vec<(u16, u16, Option<Protocol>)>,
-    /// Running and desired.
+    /// The numbers of running and desired replicas.
     pub replicas: Option<(usize, usize)>,
-    /// On the node that said it.
+    /// The service's firewall mark on the node that produced the listing.
     pub mark: Option<u32>,
     pub address: Option<IpAddr>,
-    /// Those of its tasks on this network, if all are known.
+    /// The addresses of the service's tasks on this network, if all are known.
     pub tasks: Option<HashSet<IpAddr>>,
 }
 
 pub struct Task<'a> {
-    pub at: At<'a>,
-    /// Its first 12 characters at least.
+    pub at: Location<'a>,
+    /// At least the first 12 characters of the task's ID.
     pub id: &'a str,
     pub name: &'a str,
     pub is_stopping: bool,
 }
 
 pub struct Endpoint<'a> {
-    pub at: At<'a>,
+    pub at: Location<'a>,
     pub name: Option<&'a str>,
     pub id: Option<&'a str>,
     pub network: Network<'a>,
-    /// With the prefix, if that was given.
+    /// Includes the prefix length, if the input has one.
     pub address: Option<IpNet>,
     pub mac: Option<Mac>,
-    /// Whether it is on the node that listed it.
+    /// Whether the endpoint is on the node that listed it.
     pub is_local: bool,
-    /// The address of the node that it is on.
+    /// The address of the node that hosts the endpoint.
     pub host: Option<IpAddr>,
 }
 
@@ -168,36 +175,47 @@ pub struct Network<'a> {
     pub is_cluster_wide: Option<bool>,
 }
 
-/// One that was written by hand, on a VXLAN device.
+/// A permanent neighbour entry on a VXLAN device.
 pub struct Neighbour<'a> {
-    pub at: At<'a>,
+    pub at: Location<'a>,
     pub address: IpAddr,
     pub mac: Mac,
 }
 
 /// The node that a VXLAN device sends a MAC's packets to.
-pub struct Remote<'a> {
-    pub at: At<'a>,
+pub struct FdbEntry<'a> {
+    pub at: Location<'a>,
     pub device: &'a str,
     pub mac: Mac,
     pub node: Host<'a>,
 }
 
-/// One of Open vSwitch that leads to a group.
+/// An Open vSwitch flow whose action is a group.
 pub struct Flow<'a> {
-    pub at: At<'a>,
+    pub at: Location<'a>,
     pub table: &'a str,
     pub priority: u32,
-    /// Without the priority.
+    /// The match fields, without the priority.
     pub fields: &'a str,
     pub group: u32,
 }
 
 pub struct Group<'a> {
-    pub at: At<'a>,
+    pub at: Location<'a>,
     pub id: u32,
-    /// Those that can be chosen. None if the line was cut short.
+    /// The number of usable buckets. None if the line was truncated.
     pub buckets: Option<usize>,
+}
+
+impl fmt::Display for Subject<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.host, self.port) {
+            (Some(host), Some((port, protocol))) => write!(f, "{host}:{port}/{protocol}"),
+            (None, Some((port, protocol))) => write!(f, "{port}/{protocol}"),
+            (Some(host), None) => host.fmt(f),
+            (None, None) => Ok(()),
+        }
+    }
 }
 
 impl fmt::Display for Port<'_> {
@@ -232,7 +250,7 @@ impl<'a> Host<'a> {
 }
 
 impl<'a> Facts<'a> {
-    pub fn listing(&self, at: At<'_>) -> &Listing<'a> {
+    pub fn listing(&self, at: Location<'_>) -> &Listing<'a> {
         &self.listings[at.listing]
     }
 }

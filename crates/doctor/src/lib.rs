@@ -1,5 +1,6 @@
-//! Finds the faults of a container network. Output of the usual tools is [read](paste) into [facts], and [rules] are checked
-//! over these. On a [live] node, the same output is first gathered, and the host itself is looked at too.
+//! Finds the faults of a container network. The output of standard tools is [parsed](paste) into [facts], and [rules]
+//! are checked against them. On a [live] node, the doctor collects that output itself, and also checks the host's
+//! settings.
 
 mod facts;
 pub mod live;

@@ -1,4 +1,4 @@
-//! What the doctor has to say.
+//! The doctor's report: findings, what was checked, and what could not be read.
 
 use std::collections::BTreeMap;
 
@@ -7,13 +7,13 @@ use serde::Serialize;
 #[derive(Debug, Default, Serialize)]
 pub struct Report {
     pub findings: Vec<Finding>,
-    /// How many things each rule was held against. If there is none, nothing can be told.
+    /// How many objects each rule was checked against. If this is empty, the result is unknown.
     pub checked: BTreeMap<Rule, usize>,
     /// How many facts of each kind were read.
     pub read: BTreeMap<&'static str, usize>,
     /// What should have been checked on a live node and could not be, and why.
     pub skipped: Vec<String>,
-    /// What is worth knowing, and is no fault.
+    /// Information that is useful but is not a fault.
     pub notes: Vec<String>,
     pub unread: Vec<Unread>,
 }
@@ -44,13 +44,14 @@ pub struct Finding {
     pub summary: String,
     pub evidence: Vec<Evidence>,
     pub effect: String,
-    /// Lines for a shell. Advice is a comment.
-    pub mend: Vec<String>,
+    /// Shell commands that fix the fault. Advice is written as a shell comment.
+    #[serde(rename = "mend")]
+    pub fix: Vec<String>,
 }
 
 #[derive(Debug, Serialize)]
 pub struct Evidence {
-    /// On a live node, where it was read.
+    /// The input file or, on a live node, the source of the evidence.
     pub file: String,
     pub line: Option<usize>,
     pub text: String,
@@ -61,7 +62,7 @@ pub struct Evidence {
 pub struct Unread {
     pub file: String,
     pub count: usize,
-    /// The first and the last line of each of the first runs.
+    /// The first and last line number of each range of such lines. Only the first few ranges are kept.
     pub lines: Vec<(usize, usize)>,
 }
 
@@ -76,7 +77,7 @@ impl Rule {
             Self::Agent => "the agent",
             Self::KernelFeatures => "kernel features",
             Self::Forwarding => "IP forwarding",
-            Self::Firewall => "other tables",
+            Self::Firewall => "firewall rules",
             Self::Ranges => "address ranges",
             Self::Mtu => "MTU",
             Self::Conntrack => "conntrack",
@@ -92,17 +93,17 @@ impl Report {
         *self.checked.entry(rule).or_default() += 1;
     }
 
-    /// Each is said once.
+    /// Adds a note, unless the report already has it.
     pub(crate) fn note(&mut self, note: impl Into<String>) {
-        const MOST: usize = 40;
+        const MAX_NOTES: usize = 40;
         let note = note.into();
-        if self.notes.len() < MOST && !self.notes.contains(&note) {
+        if self.notes.len() < MAX_NOTES && !self.notes.contains(&note) {
             self.notes.push(note);
         }
     }
 }
 
-/// One word for a shell, whatever is in it.
+/// Quotes arbitrary text as one shell word.
 pub(crate) fn quoted(word: &str) -> String {
     shlex::try_quote(&word.replace(char::is_control, "?")).map_or_else(|_| "''".into(), Into::into)
 }

@@ -1,4 +1,4 @@
-//! A file as the readers want it: with its lines where they were, and without what terminals and browsers add.
+//! Reads input files and normalises them: removes what terminals and browsers add, and preserves line numbers.
 
 use std::{
     fs,
@@ -8,15 +8,15 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
-/// In a directory that `--save` wrote, this has what the live doctor said. It is not read again.
+/// The file in which `--save` stores the live report. It is skipped when the directory is examined.
 pub const FINDINGS_FILE: &str = "findings.json";
-const MOST_BYTES: u64 = 512 << 20;
-const DEEPEST: usize = 8;
+const MAX_BYTES: u64 = 512 << 20;
+const MAX_DEPTH: usize = 8;
 
 #[derive(Debug)]
 pub struct Text {
     pub name: String,
-    /// Files in one directory are of one node, unless they say otherwise.
+    /// Files in one directory are assumed to come from one node, unless they name another.
     pub directory: String,
     pub content: String,
 }
@@ -28,10 +28,10 @@ impl Text {
         while let Some(next) = chars.next() {
             match next {
                 '\x1b' if chars.next_if_eq(&'[').is_some() => {
-                    while chars.next_if(|it| (' '..'@').contains(it)).is_some() {}
-                    chars.next_if(|&it| it != '\n');
+                    while chars.next_if(|character| (' '..'@').contains(character)).is_some() {}
+                    chars.next_if(|&character| character != '\n');
                 }
-                '\r' if chars.peek().is_some_and(|it| matches!(it, '\r' | '\n')) => {}
+                '\r' if chars.peek().is_some_and(|character| matches!(character, '\r' | '\n')) => {}
                 '\r' => content.push('\n'),
                 '\u{a0}' => content.push(' '),
                 '“' | '”' => content.push('"'),
@@ -73,20 +73,23 @@ impl Text {
         }
         let mut entries =
             fs::read_dir(path).and_then(Iterator::collect::<io::Result<Vec<_>>>).with_context(failure)?;
-        entries.retain(|it| {
-            it.file_name() != FINDINGS_FILE && !it.file_name().as_encoded_bytes().starts_with(b".")
+        entries.retain(|entry| {
+            entry.file_name() != FINDINGS_FILE && !entry.file_name().as_encoded_bytes().starts_with(b".")
         });
         entries.sort_by_key(fs::DirEntry::file_name);
-        let paths = entries.iter().map(fs::DirEntry::path);
-        paths
-            .filter(|it| it.is_file() || it.is_dir() && depth < DEEPEST)
-            .try_for_each(|it| Self::add(&it, depth + 1, texts))
+        for entry in entries {
+            let child = entry.path();
+            if child.is_file() || child.is_dir() && depth < MAX_DEPTH {
+                Self::add(&child, depth + 1, texts)?;
+            }
+        }
+        Ok(())
     }
 }
 
 fn read_all(source: impl Read) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    source.take(MOST_BYTES + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= MOST_BYTES, "it has more than {} MiB", MOST_BYTES >> 20);
+    source.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MAX_BYTES, "it has more than {} MiB", MAX_BYTES >> 20);
     Ok(bytes)
 }

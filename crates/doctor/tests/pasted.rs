@@ -1,4 +1,5 @@
-//! What people paste. `recorded/` is from Open vSwitch 3.1. The cluster tests feed the doctor from the other real tools.
+//! Tests the doctor on pasted output. `recorded/` is from Open vSwitch 3.1. The cluster tests cover the real output of
+//! the other tools.
 
 use proptest::prelude::*;
 use selvedge_doctor::{Report, Text, examine};
@@ -11,7 +12,7 @@ fn report(text: &str) -> Report {
 }
 
 fn found(text: &str) -> Vec<String> {
-    report(text).findings.into_iter().map(|it| it.summary).collect()
+    report(text).findings.into_iter().map(|finding| finding.summary).collect()
 }
 
 #[track_caller]
@@ -71,9 +72,9 @@ fn two_owners_are_found_among_prompts_and_prose() {
         finding.summary,
         "9000/tcp on edge7 has 2 marks; the later, 0x33c (828), wins; it has 1 backend (10.255.0.77), and shop has 2 tasks"
     );
-    assert_eq!(Vec::from_iter(finding.evidence.iter().flat_map(|it| it.line)), [8, 9, 19, 20, 5]);
+    assert_eq!(Vec::from_iter(finding.evidence.iter().flat_map(|evidence| evidence.line)), [8, 9, 19, 20, 5]);
     assert_eq!(
-        finding.mend[1..],
+        finding.fix[1..],
         [
             "nsenter --net=/var/run/docker/netns/ingress_sbox iptables -t mangle -D PREROUTING -p tcp --dport 9000 -j MARK --set-mark 0x33c"
         ]
@@ -82,8 +83,8 @@ fn two_owners_are_found_among_prompts_and_prose() {
 }
 
 #[test]
-fn how_it_was_copied_makes_no_difference() {
-    let (plain, right) = (two_owners(), found(&two_owners()));
+fn terminal_and_mail_formatting_is_ignored() {
+    let (plain, expected) = (two_owners(), found(&two_owners()));
     let each_line =
         |change: &dyn Fn(&str) -> String| String::from_iter(plain.lines().map(|line| change(line) + "\n"));
     let texts = [
@@ -95,16 +96,18 @@ fn how_it_was_copied_makes_no_difference() {
         each_line(&|line| format!("> {line}")),
         each_line(&|line| format!("    {line}  \n")),
     ];
-    texts.iter().for_each(|text| assert_eq!(found(text), right, "{text}"));
+    for text in &texts {
+        assert_eq!(found(text), expected, "{text}");
+    }
     let wide = Vec::from_iter(format!("\u{feff}{plain}").encode_utf16().flat_map(u16::to_le_bytes));
     assert_eq!(
         examine(&[Text::decode("paste".into(), String::new(), &wide).unwrap()]).findings[0].summary,
-        right[0]
+        expected[0]
     );
 }
 
 #[test]
-fn marks_of_other_nodes_namespaces_and_moments_are_no_rivals() {
+fn marks_from_other_nodes_namespaces_or_times_do_not_conflict() {
     let (one, other) =
         (rule(9000, 300) + &ipvs(&[(300, &[(5, 1)])]), rule(9000, 301) + &ipvs(&[(301, &[(5, 1)])]));
     for between in ["\nnode2:\n", "After a restart:\n", "root@b:~# iptables -t mangle -L | grep 9000\n", ""] {
@@ -128,7 +131,7 @@ fn marks_of_other_nodes_namespaces_and_moments_are_no_rivals() {
 }
 
 #[test]
-fn a_mark_leads_nowhere_only_if_the_whole_table_says_so() {
+fn a_missing_ipvs_service_is_reported_only_from_a_complete_table() {
     let (rule, others) = (rule(9000, 300), ipvs(&[(301, &[(5, 1)])]));
     assert_eq!(
         found(&format!("{rule}{others}")),
@@ -168,7 +171,7 @@ fn one_address_on_two_nodes_is_found_in_fragments() {
             endpoint("gateway_ingress-sbox", &format!("g{id}"), "172.18.0.2").replace("0a:ff", "ac:12")
         )
     };
-    let right = "10.255.0.9 has two owners: ingress-endpoint on w1 and ingress-endpoint on w3, both with MAC 02:42:0a:ff:00:09";
+    let expected = "10.255.0.9 has two owners: ingress-endpoint on w1 and ingress-endpoint on w3, both with MAC 02:42:0a:ff:00:09";
     for heading in [
         "NAME",
         "NAME:",
@@ -186,24 +189,26 @@ fn one_address_on_two_nodes_is_found_in_fragments() {
         let only = |text: String, keys: &[&str]| {
             String::from_iter(
                 text.split_inclusive('\n')
-                    .filter(|it| !it.contains(['"', '}']) || keys.iter().any(|key| it.contains(key))),
+                    .filter(|line| !line.contains(['"', '}']) || keys.iter().any(|key| line.contains(key))),
             )
         };
         for text in [paste(9), only(paste(9), &["Name", "Address"]), paste(9).replace("\n  ", " ")] {
             assert_eq!(
-                Vec::from_iter(found(&text).iter().map(|it| it.replace(" of network x", ""))),
-                [right],
+                Vec::from_iter(found(&text).iter().map(|summary| summary.replace(" of network x", ""))),
+                [expected],
                 "{text}"
             );
         }
         assert_eq!(found(&only(paste(9), &["IPv4"])).len(), 1);
-        [paste(7), only(paste(7), &["IPv4"])].iter().for_each(|text| assert_healthy(text));
+        for text in [paste(7), only(paste(7), &["IPv4"])] {
+            assert_healthy(&text);
+        }
     }
     assert_healthy(&[node("w1:", "a", 9), node("w1:", "a", 9), node("w1:", "after-a-restart", 9)].concat());
 }
 
 #[test]
-fn networks_of_one_node_repeat_addresses_by_design() {
+fn node_local_networks_may_repeat_addresses() {
     let network = |node: &str, scope: &str, driver: &str| {
         let endpoint = endpoint("db", node, "10.9.0.2");
         format!(
@@ -216,7 +221,7 @@ fn networks_of_one_node_repeat_addresses_by_design() {
 }
 
 #[test]
-fn weight_on_a_stopping_task_is_found_by_whatever_shows_it() {
+fn weight_on_a_stopping_task_is_found_from_each_kind_of_listing() {
     let tasks = "ID NAME IMAGE NODE DESIRED STATE CURRENT STATE ERROR PORTS\nnewtask00001 shop.1 shop:5 w1 Running Running 5 seconds ago\n\
                  oldtask00001  \\_ shop.1 shop:4 w2 Shutdown Running 2 days ago\n";
     let known = tasks.to_owned() + &endpoint("shop.1.oldtask00001aaaaaaaaaaaaa", "old", "10.255.0.5");
@@ -263,13 +268,13 @@ fn a_host_port_is_translated_to_one_place() {
 fn flows_lead_to_groups_that_exist() {
     assert_healthy(OVS_HEALTHY);
     assert!(report(OVS_HEALTHY).unread.is_empty() && report(OVS_BROKEN).unread.is_empty());
-    let right = [
+    let expected = [
         "10.96.0.1:443/tcp has flows to more than one group; the one of priority 210, to group 3, wins",
         "the flow for 10.96.0.10:53/udp leads to group 2, which has no usable bucket",
     ];
-    assert_eq!(found(OVS_BROKEN), right);
+    assert_eq!(found(OVS_BROKEN), expected);
     let without = |start: &str| {
-        String::from_iter(OVS_HEALTHY.split_inclusive('\n').filter(|it| !it.starts_with(start)))
+        String::from_iter(OVS_HEALTHY.split_inclusive('\n').filter(|line| !line.starts_with(start)))
     };
     assert_eq!(
         found(&without(" group_id=1")),
@@ -280,7 +285,7 @@ fn flows_lead_to_groups_that_exist() {
 }
 
 #[test]
-fn what_is_not_known_is_never_healthy() {
+fn unrecognised_input_is_never_healthy() {
     for text in
         ["", "Help, it is all broken!\n", "{}\n", "$ ipvsadm -ln\nCan't initialize ipvs\n", "a: b\nFWM\n-A\n"]
     {
@@ -324,20 +329,20 @@ fn a_command_that_failed_or_ran_elsewhere_is_no_empty_table() {
 }
 
 #[test]
-fn a_rule_is_deleted_without_a_doubt_only_if_it_is_known_to_be_stale() {
-    let is_doubtful = |rest: String| {
-        report(&[rule(9000, 300), rule(9000, 301), rest].concat()).findings[0].mend[0].starts_with('#')
+fn the_delete_command_has_a_caveat_unless_the_rule_is_provably_stale() {
+    let has_caveat = |rest: String| {
+        report(&[rule(9000, 300), rule(9000, 301), rest].concat()).findings[0].fix[0].starts_with('#')
     };
     let table = ipvs(&[(300, &[(5, 1), (6, 1)]), (301, &[(7, 1), (8, 1), (9, 1)])]);
-    assert!(is_doubtful(table.clone() + SHOP) && is_doubtful(table + &SHOP.replace("2/2", "2/3")));
-    assert!(is_doubtful(format!("# ipvsadm -ln -f 300\n{}", ipvs(&[(300, &[(5, 0)])]))));
-    assert!(!is_doubtful(ipvs(&[(300, &[(5, 1)])])));
+    assert!(has_caveat(table.clone() + SHOP) && has_caveat(table + &SHOP.replace("2/2", "2/3")));
+    assert!(has_caveat(format!("# ipvsadm -ln -f 300\n{}", ipvs(&[(300, &[(5, 0)])]))));
+    assert!(!has_caveat(ipvs(&[(300, &[(5, 1)])])));
 }
 
 #[test]
 fn nodes_are_told_apart_however_they_are_named() {
     let table = |weight| ipvs(&[(300, &[(5, weight), (6, 1)])]);
-    let right = ["10.255.0.5 has weight 1 on node-2, and it has none on node-1, so its task is stopping"];
+    let expected = ["10.255.0.5 has weight 1 on node-2, and it has none on node-1, so its task is stopping"];
     for heading in [
         "NAME:~# ipvsadm -ln",
         "$ ssh -i key.pem root@NAME sudo ipvsadm -ln",
@@ -345,11 +350,11 @@ fn nodes_are_told_apart_however_they_are_named() {
         "NAME:",
     ] {
         let [one, other] = ["node-1", "node-2"].map(|name| heading.replace("NAME", name));
-        assert_eq!(found(&format!("{one}\n{}{other}\n{}", table(0), table(1))), right, "{heading}");
+        assert_eq!(found(&format!("{one}\n{}{other}\n{}", table(0), table(1))), expected, "{heading}");
     }
     let files = [("all/node-1.txt", 0), ("all/node-2-ipvs.txt", 1)]
         .map(|(name, weight)| Text::new(name, "all", table(weight).as_bytes()));
-    assert_eq!(examine(&files).findings[0].summary, right[0]);
+    assert_eq!(examine(&files).findings[0].summary, expected[0]);
 
     let own = |id| endpoint("ingress-endpoint", id, "10.255.0.9");
     assert_eq!(found(&format!("w1:\n{}And this is what the third shows\n{}", own("a"), own("b"))).len(), 1);
@@ -364,10 +369,10 @@ fn nodes_are_told_apart_however_they_are_named() {
 }
 
 #[test]
-fn names_stay_text_in_commands() {
+fn names_are_shell_quoted_in_commands() {
     let text =
         format!("{}{}{}", SHOP.replace("shop   rep", "a;reboot   rep"), rule(9000, 300), ipvs(&[(300, &[])]));
-    assert_eq!(report(&text).findings[0].mend, ["docker service update --force 'a;reboot'"]);
+    assert_eq!(report(&text).findings[0].fix, ["docker service update --force 'a;reboot'"]);
 }
 
 proptest! {
@@ -380,7 +385,7 @@ proptest! {
         let all = [&two_owners(), OVS_BROKEN, json, rest, &endpoint("ingress-endpoint", "a", "10.255.0.5")].concat();
         let piece = |(start, len, glue): (prop::sample::Index, usize, String)| all[start.index(all.len())..].chars().take(len).chain(glue.chars()).collect::<String>();
         let text = String::from_iter(pieces.into_iter().map(piece));
-        for evidence in report(&text).findings.iter().flat_map(|it| &it.evidence) {
+        for evidence in report(&text).findings.iter().flat_map(|finding| &finding.evidence) {
             prop_assert!(evidence.line.is_some_and(|line| (1..=text.lines().count()).contains(&line)));
         }
     }

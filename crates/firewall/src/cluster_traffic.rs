@@ -1,6 +1,7 @@
 //! Finds the chains that drop the cluster's own packets. An accept in Selvedge's table cannot undo a drop in another.
 //!
-//! A chain counts only if it drops all of one kind of traffic. One that lets a part through does as its operator wishes.
+//! A chain is a conflict only if it drops all of one kind of traffic. A chain that accepts part of that traffic is
+//! assumed to be a deliberate policy.
 
 use std::fmt;
 
@@ -20,13 +21,15 @@ use crate::{
 #[derive(Clone, Copy, Debug)]
 pub struct Traffic {
     pub family: Family,
-    /// Where workloads have their addresses. None if another network carries them, and only services are Selvedge's.
+    /// The range of workload addresses. None if another network plugin connects the workloads and Selvedge only handles
+    /// services.
     pub workloads: Option<Subnet>,
-    /// Whether other nodes' workloads are outside that range.
+    /// Whether `workloads` covers only this node's workloads, and not those of other nodes.
     pub is_only_this_nodes: bool,
     pub links: OwnLinks,
 }
 
+/// A base chain that drops one kind of the cluster's traffic.
 #[derive(Debug)]
 pub struct Conflict<'a> {
     pub path: Path<'a>,
@@ -34,33 +37,33 @@ pub struct Conflict<'a> {
 }
 
 /// A kind of traffic, by the interfaces and addresses at its two ends.
-struct Kind<'a> {
+struct TrafficKind<'a> {
     hook: Hook,
-    from: &'a End,
-    to: &'a End,
+    from: &'a Side,
+    to: &'a Side,
     connection: Connection,
 }
 
-struct End {
+struct Side {
     interfaces: Vec<Interval>,
     addresses: Vec<Interval>,
 }
 
-/// At most one for each base chain.
+/// Returns at most one conflict for each base chain.
 pub fn conflicts(ruleset: &Ruleset, traffic: Traffic) -> Result<Vec<Conflict<'_>>> {
     let Traffic { family, links, .. } = traffic;
     let own_links =
         [Interval::interface(links.overlay), Interval::interfaces(links.workload_prefix.as_bytes())];
     let range = Vec::from_iter(traffic.workloads.map(|range| Interval::network(range.net())));
     let not_outside = merged(own_links.into_iter().chain([Interval::interface("lo")]));
-    let outside = End {
+    let outside = Side {
         interfaces: without(Interval::new(1_u8, u128::MAX), &not_outside),
         addresses: without(Interval::network(family.everything()), &range),
     };
-    let inside = End { interfaces: own_links.into(), addresses: range };
-    let overlay = End { interfaces: own_links[..1].into(), addresses: inside.addresses.clone() };
+    let inside = Side { interfaces: own_links.into(), addresses: range };
+    let overlay = Side { interfaces: own_links[..1].into(), addresses: inside.addresses.clone() };
 
-    let kind = |hook, from, to, connection| Kind { hook, from, to, connection };
+    let kind = |hook, from, to, connection| TrafficKind { hook, from, to, connection };
     let kinds = match traffic.workloads {
         None => vec![kind(Hook::Forward, &outside, &outside, Connection::TRANSLATED)],
         Some(_) => vec![
@@ -75,13 +78,15 @@ pub fn conflicts(ruleset: &Ruleset, traffic: Traffic) -> Result<Vec<Conflict<'_>
         ],
     };
 
-    let (mut conflicts, budget) = (Vec::<Conflict<'_>>::new(), &mut Budget::default());
+    let mut conflicts = Vec::<Conflict<'_>>::new();
+    let budget = &mut Budget::default();
     for kind in kinds {
         let context = Context::new(ruleset, family, kind.hook, kind.connection, kind.hook == Hook::Input);
         for base in ruleset.base_chains(family, kind.hook) {
             let conflict = Conflict { path: ruleset.path(base, context, &kind.sample(family)), traffic };
             let is_listed = conflicts.iter().any(|other| std::ptr::eq(other.path.base.chain, base.chain));
-            // Most hosts drop input by default, and workloads do without reaching the node.
+            // Most hosts drop input by default, and workloads rarely need to reach the node. So outside the forward
+            // hook, only a rule that names addresses or interfaces is reported.
             let matters = kind.hook == Hook::Forward || conflict.specific_rule().is_some();
             if conflict.path.is_dropped()
                 && !is_listed
@@ -95,11 +100,11 @@ pub fn conflicts(ruleset: &Ruleset, traffic: Traffic) -> Result<Vec<Conflict<'_>
     Ok(conflicts)
 }
 
-impl Kind<'_> {
+impl TrafficKind<'_> {
     fn sample(&self, family: Family) -> Packet {
         let interface =
-            |end: &End| end.interfaces.first().map(|first| interface_name(first.first)).unwrap_or_default();
-        let host = |end: &End| address(end.addresses.last().map_or(0, |last| last.middle()), family);
+            |end: &Side| end.interfaces.first().map(|first| interface_name(first.first)).unwrap_or_default();
+        let host = |end: &Side| address(end.addresses.last().map_or(0, |last| last.middle()), family);
         Packet {
             source: host(self.from),
             destination: host(self.to),
@@ -111,7 +116,7 @@ impl Kind<'_> {
         }
     }
 
-    /// Whether the chain drops all of it.
+    /// Whether the chain drops all traffic of this kind.
     fn is_dropped(&self, base: ChainRef<'_>, context: Context, budget: &mut Budget) -> Result<bool> {
         let protocols = Protocol::ALL.map(|protocol| Interval::point(protocol.number()));
         let limits = [

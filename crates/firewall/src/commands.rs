@@ -8,7 +8,7 @@ use selvedge_model::{Family, Protocol};
 
 use crate::{Backend, ChainRef, Path, Rule, Table, cluster_traffic::Traffic};
 
-/// The program to which the operator gives rules.
+/// The program with which the operator manages the chain.
 enum Manager<'a> {
     Ufw,
     Firewalld { zone: &'a str },
@@ -17,7 +17,7 @@ enum Manager<'a> {
 }
 
 impl Path<'_> {
-    /// What the operator knows the firewall by.
+    /// The name under which the operator knows this firewall.
     pub fn firewall_name(&self) -> String {
         match self.manager() {
             Manager::Ufw => "ufw".into(),
@@ -26,7 +26,8 @@ impl Path<'_> {
         }
     }
 
-    /// They accept the ports just before the packet is dropped, so that earlier rules, such as a ban list, still apply.
+    /// The commands accept the ports just before the point where the packet is dropped, so that earlier rules, such as
+    /// a ban list, still apply.
     pub fn commands_to_open(&self, protocol: Protocol, ports: RangeInclusive<u16>) -> Vec<String> {
         let dashed = match ports.into_inner() {
             (first, last) if first == last => first.to_string(),
@@ -50,26 +51,28 @@ impl Path<'_> {
             }
             Manager::Firewalld { zone } => firewall_cmd(zone, &format!("--add-port={dashed}/{protocol}")),
             Manager::Ufw | Manager::Iptables => {
-                let (mut rules, chain) = (self.base.chain.rules.iter(), quoted(self.base.name));
+                let mut rules = self.base.chain.rules.iter();
+                let chain = quoted(self.base.name);
                 let position =
                     self.last_rule.and_then(|last| rules.position(|rule| std::ptr::eq(rule, last)));
-                let place =
+                let insertion =
                     position.map_or(format!("-A {chain}"), |index| format!("-I {chain} {}", index + 1));
-                vec![format!("{} {place} -p {protocol} --dport {with_colon} -j ACCEPT", self.iptables())]
+                vec![format!("{} {insertion} -p {protocol} --dport {with_colon} -j ACCEPT", self.iptables())]
             }
             Manager::Nft => {
                 let Some(chain) = nft_chain(self.base) else { return Vec::new() };
-                let place = match self.last_rule {
+                let insertion = match self.last_rule {
                     Some(rule) => format!("insert rule {chain} position {}", rule.handle),
                     None => format!("add rule {chain}"),
                 };
-                vec![format!("nft {place} {protocol} dport {dashed} accept")]
+                vec![format!("nft {insertion} {protocol} dport {dashed} accept")]
             }
         }
     }
 
     pub(crate) fn commands_to_forward(&self, traffic: Traffic) -> Vec<String> {
-        let (manager, chain) = (self.manager(), quoted(self.base.name));
+        let manager = self.manager();
+        let chain = quoted(self.base.name);
         let iptables = |packets: String| format!("{} -I {chain} {packets} -j ACCEPT", self.iptables());
         let nft = |packets: String| {
             nft_chain(self.base).map(|chain| format!("nft insert rule {chain} {packets} accept"))
@@ -80,7 +83,7 @@ impl Path<'_> {
                 _ => vec![iptables("-m conntrack --ctstate DNAT".into())],
             };
         };
-        // What goes to other nodes' workloads is known by its link if their addresses are not.
+        // If the addresses of other nodes' workloads are unknown, their traffic is matched by the overlay interface.
         let overlay = traffic.is_only_this_nodes.then_some(traffic.links.overlay);
         let both_ways = |by_address: [&str; 2], by_link: [&str; 2]| {
             let by_link =
@@ -111,7 +114,8 @@ impl Path<'_> {
         }
     }
 
-    /// For a `rule` that drops the cluster's `traffic`. ufw and firewalld would put a deleted rule back.
+    /// Commands that neutralise a `rule` that drops the cluster's `traffic`. With ufw and firewalld the rule is not
+    /// deleted, because they would restore it.
     pub(crate) fn commands_to_undo(&self, chain: ChainRef<'_>, rule: &Rule, traffic: Traffic) -> Vec<String> {
         let handle = rule.handle;
         match self.manager() {
@@ -127,7 +131,8 @@ impl Path<'_> {
         }
     }
 
-    /// A packet that is dropped before it reaches the chains of ufw or of a zone is not theirs to accept.
+    /// ufw or firewalld counts as the manager only if the packet reaches its chains. Otherwise its rules could not
+    /// accept the packet.
     fn manager(&self) -> Manager<'_> {
         let table = self.base.table;
         let is_firewalld = table.name == "firewalld" || table.chains.contains_key("INPUT_direct");
@@ -145,9 +150,11 @@ impl Path<'_> {
         if matches!(table.backend, Backend::Nftables { .. }) { Manager::Nft } else { Manager::Iptables }
     }
 
-    /// The program and the table. On a host without legacy tables, plain `iptables` is taken to be iptables-nft.
+    /// The iptables command, with its `-t` option. On a host without legacy tables, plain `iptables` is assumed to be
+    /// iptables-nft.
     fn iptables(&self) -> String {
-        let (table, is_legacy) = (self.base.table, |table: &Table| table.backend == Backend::IptablesLegacy);
+        let table = self.base.table;
+        let is_legacy = |table: &Table| table.backend == Backend::IptablesLegacy;
         let program = match self.ruleset.tables.iter().any(is_legacy) {
             true => table.iptables(),
             false => table.iptables().trim_end_matches("-nft"),
@@ -156,12 +163,13 @@ impl Path<'_> {
     }
 }
 
-/// For now and for good. A reload would do that too, but would discard the operator's other runtime changes.
+/// Changes both the runtime and the permanent configuration. A permanent change and a reload would discard the
+/// operator's other runtime changes.
 fn firewall_cmd(zone: &str, options: &str) -> Vec<String> {
     ["", "--permanent "].map(|when| format!("firewall-cmd {when}--zone={} {options}", quoted(zone))).into()
 }
 
-/// None if `nft` would take a part of a name for its own syntax.
+/// The chain as `FAMILY TABLE CHAIN`. None if `nft` would parse part of a name as its own syntax.
 fn nft_chain(chain: ChainRef<'_>) -> Option<String> {
     let is_identifier = |name: &str| {
         name.starts_with(|first: char| first.is_ascii_alphabetic() || "_.".contains(first))

@@ -21,11 +21,12 @@ pub enum Diagram {
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Branch {
-    /// Of the rest. It comes first, so that a comparison of different branches ends at once.
+    /// A hash of the other fields. It is declared first, so that the derived comparison of different branches returns
+    /// immediately.
     hash: u64,
     field: Field,
-    /// Each applies from its value up to the next edge's. The first value is 0. Neighbours lead to different diagrams,
-    /// and these test only later fields.
+    /// Each edge applies from its value up to the next edge's value. The first value is 0. Adjacent edges lead to
+    /// different diagrams, which test only later fields.
     edges: Vec<(u128, Diagram)>,
 }
 
@@ -71,17 +72,17 @@ impl Diagram {
         }
     }
 
-    /// Applies `operation` to the outcomes that the two have for each packet.
+    /// Applies `operation` to the outcomes of both diagrams, for each packet.
     pub fn combine(&self, other: &Self, budget: &mut Budget, operation: Operation<'_>) -> Result<Self> {
-        Combination { operation, budget, done: HashMap::new() }.of(self, other)
+        Combination { operation, budget, cached: HashMap::new() }.of(self, other)
     }
 
     pub fn map(&self, budget: &mut Budget, change: impl Fn(Outcome) -> Outcome) -> Result<Self> {
         self.combine(&Self::Leaf(Outcome::NONE), budget, &|outcome, _| change(outcome))
     }
 
-    /// Combines the diagrams of all items, in their order, with an associative operation. It halves the list, since
-    /// adding one item after the other would take quadratic time.
+    /// Combines the diagrams of all items, in order, with an associative operation. The list is split in halves,
+    /// because folding in one item at a time would take quadratic time.
     pub fn combine_all<T>(
         items: &[T],
         budget: &mut Budget,
@@ -100,7 +101,7 @@ impl Diagram {
         }
     }
 
-    /// The rest of the diagram where a field has this value. It must not test an earlier field.
+    /// The sub-diagram for one value of a field. `self` must not test an earlier field.
     pub fn at(&self, field: Field, value: u128) -> &Self {
         match self {
             Self::Branch(branch) if branch.field == field => {
@@ -110,7 +111,7 @@ impl Diagram {
         }
     }
 
-    /// The rest of the diagram for each interval of a field, in order. It must not test an earlier field.
+    /// The sub-diagram for each interval of a field, in order. `self` must not test an earlier field.
     pub fn edges(&self, field: Field, max: u128) -> Vec<(Interval, &Self)> {
         match self {
             Self::Branch(branch) if branch.field == field => {
@@ -122,9 +123,10 @@ impl Diagram {
         }
     }
 
-    /// The same, with the intervals that lead to one diagram together.
+    /// Like [`edges`](Self::edges), but groups the intervals that lead to the same sub-diagram.
     pub fn groups(&self, field: Field, max: u128) -> Vec<(Vec<Interval>, &Self)> {
-        let (mut groups, mut indices) = (Vec::new(), HashMap::new());
+        let mut groups = Vec::new();
+        let mut indices = HashMap::new();
         for (interval, next) in self.edges(field, max) {
             let index = *indices.entry(next).or_insert(groups.len());
             if index == groups.len() {
@@ -135,7 +137,7 @@ impl Diagram {
         groups
     }
 
-    /// Whether it has this outcome for every packet.
+    /// Whether the diagram has this outcome for every packet.
     pub fn is(&self, outcome: Outcome) -> bool {
         *self == Self::Leaf(outcome)
     }
@@ -160,7 +162,7 @@ impl Hash for Diagram {
 struct Combination<'a> {
     operation: Operation<'a>,
     budget: &'a mut Budget,
-    done: HashMap<(Diagram, Diagram), Diagram>,
+    cached: HashMap<(Diagram, Diagram), Diagram>,
 }
 
 impl Combination<'_> {
@@ -174,8 +176,8 @@ impl Combination<'_> {
             (Diagram::Branch(only), _) | (_, Diagram::Branch(only)) => only.field,
         };
         let key = (left.clone(), right.clone());
-        if let Some(done) = self.done.get(&key) {
-            return Ok(done.clone());
+        if let Some(cached) = self.cached.get(&key) {
+            return Ok(cached.clone());
         }
         let short = match (left, right) {
             (Diagram::Leaf(left), _) => shortcut(right, |right| operation(*left, right)),
@@ -183,7 +185,7 @@ impl Combination<'_> {
             _ => None,
         };
         let result = short.map_or_else(|| self.merge(field, left, right), Ok)?;
-        self.done.insert(key, result.clone());
+        self.cached.insert(key, result.clone());
         Ok(result)
     }
 
@@ -192,7 +194,8 @@ impl Combination<'_> {
         let steps = (lefts.len() + rights.len()) as u64;
         ensure!(steps <= self.budget.0, "its rules make too many distinctions between packets");
         self.budget.0 -= steps;
-        let (mut edges, mut l, mut r) = (Vec::new(), 0, 0);
+        let mut edges = Vec::new();
+        let (mut l, mut r) = (0, 0);
         while let (Some((here, left)), Some((there, right))) = (lefts.get(l), rights.get(r)) {
             edges.push((here.first.max(there.first), self.of(left, right)?));
             l += usize::from(here.last <= there.last);
@@ -202,7 +205,7 @@ impl Combination<'_> {
     }
 }
 
-/// The result of changing each outcome of a diagram, if `change` ignores its argument or leaves it as it is.
+/// Applies `change` to each outcome without traversing the diagram. None unless `change` is constant or the identity.
 fn shortcut(diagram: &Diagram, change: impl Fn(Outcome) -> Outcome) -> Option<Diagram> {
     let constant = change(Outcome::NONE);
     if Outcome::all().all(|outcome| change(outcome) == constant) {

@@ -12,7 +12,8 @@ use crate::{
     outcome::Outcome,
 };
 
-/// nftables allows 16. It also ends a loop in rules that changed while they were read.
+/// The maximum depth of jumps. nftables allows 16. The limit also ends a loop in rules that changed while they were
+/// being read.
 pub const MAX_JUMPS: usize = 48;
 
 /// What all the packets of one evaluation have in common.
@@ -26,14 +27,14 @@ pub struct Context {
 }
 
 pub enum Binding {
-    /// It differs between packets, and always equals this field.
+    /// The value differs between packets, and always equals this field.
     Variable(Field),
     Fixed(u128),
     Unknown,
 }
 
 impl Context {
-    /// `is_local` if the packets are for this host.
+    /// `is_local` says whether the packets are addressed to this host.
     pub fn new(
         ruleset: &Ruleset,
         family: Family,
@@ -76,14 +77,14 @@ struct Evaluation<'a> {
     table: &'a Table,
     context: Context,
     chains: HashMap<String, Diagram>,
-    /// By the address of their rows, which the rules that use one set in one way share.
+    /// Keyed by the address of the rows, which are shared by all rules that use the same set in the same way.
     sets: HashMap<*const Interval, Diagram>,
 }
 
 impl Evaluation<'_> {
     fn chain(&mut self, name: &str, depth: usize, budget: &mut Budget) -> Result<Diagram> {
-        if let Some(done) = self.chains.get(name) {
-            return Ok(done.clone());
+        if let Some(cached) = self.chains.get(name) {
+            return Ok(cached.clone());
         }
         ensure!(depth <= MAX_JUMPS, "its chains are nested more than {MAX_JUMPS} deep");
         let rules = self.table.rules(name);
@@ -97,7 +98,8 @@ impl Evaluation<'_> {
         if rule.action == Action::Continue {
             return Ok(Diagram::Leaf(Outcome::NEXT));
         }
-        let (mut matched, mut if_unknown) = (Diagram::Leaf(Outcome::ANY), Outcome::NONE);
+        let mut matched = Diagram::Leaf(Outcome::ANY);
+        let mut if_unknown = Outcome::NONE;
         for found in &rule.matches {
             match found {
                 Match::Never => matched = Diagram::Leaf(Outcome::NONE),
@@ -123,9 +125,10 @@ impl Evaluation<'_> {
     }
 
     fn values(&mut self, values: &Values, budget: &mut Budget) -> Result<Diagram> {
-        let (context, key) = (self.context, Arc::as_ptr(&values.rows).cast());
+        let context = self.context;
+        let key = Arc::as_ptr(&values.rows).cast();
         let within = match self.sets.get(&key) {
-            Some(done) => done.clone(),
+            Some(cached) => cached.clone(),
             None if values.fields.len() == 1 => column(context, values.fields[0], &values.rows),
             None => {
                 let of_row = &mut |row: &&[Interval], budget: &mut Budget| {

@@ -5,8 +5,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use ipnet::IpNet;
 use selvedge_model::{Family, InterfaceName};
 
-/// In the order in which a [`Diagram`](crate::diagram::Diagram) tests them. The source comes first, so that all the
-/// addresses of a long list share what follows.
+/// The variants are in the order in which a [`Diagram`](crate::diagram::Diagram) tests them. The source comes first, so
+/// that all the addresses of a long list share one sub-diagram.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Field {
     Source,
@@ -14,23 +14,23 @@ pub enum Field {
     InInterface,
     OutInterface,
     Destination,
-    /// Before destination NAT.
+    /// The destination address before DNAT.
     OriginalDestination,
     Protocol,
     SourcePort,
     Port,
-    /// Before destination NAT.
+    /// The destination port before DNAT.
     OriginalPort,
     /// See [`Connection::number`].
     Connection,
     /// 1 if the destination is an address of this host, and 0 if it is another host's.
     IsLocal,
-    /// The packet's mark or the connection's. A match says only whether it accepts 0, which is no mark.
+    /// The packet mark or the conntrack mark. A match only records whether it accepts 0, which means unmarked.
     Mark,
 }
 
 impl Field {
-    /// In bytes.
+    /// The field's size in bytes.
     pub(crate) fn width(self, family: Family) -> usize {
         match self {
             Self::Source | Self::Destination | Self::OriginalDestination if family == Family::V4 => 4,
@@ -59,11 +59,11 @@ pub enum State {
     Untracked,
 }
 
-/// What conntrack knows of a packet.
+/// The conntrack state of a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Connection {
     pub state: State,
-    /// By destination NAT.
+    /// Whether DNAT has been applied.
     pub is_translated: bool,
 }
 
@@ -79,13 +79,13 @@ impl Connection {
             .chain(others)
     }
 
-    /// As a value of [`Field::Connection`].
+    /// This connection as a value of [`Field::Connection`].
     pub fn number(self) -> u128 {
         2 * self.state as u128 + u128::from(self.is_translated)
     }
 }
 
-/// It includes both ends.
+/// A range of numbers that includes both ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Interval {
     pub first: u128,
@@ -123,7 +123,7 @@ impl Interval {
         }
     }
 
-    /// The inverse of [`of_name`](Self::of_name), for the first end.
+    /// The inverse of [`of_name`](Self::of_name). The name is taken from `first`.
     pub fn to_name(self) -> InterfaceName {
         let name = interface_name(self.first);
         if self.first == self.last { InterfaceName::Exact(name) } else { InterfaceName::Prefix(name) }
@@ -160,7 +160,8 @@ pub(crate) fn merged(intervals: impl IntoIterator<Item = Interval>) -> Vec<Inter
 
 /// What is left of `whole` without the `holes`, which must be [`merged`].
 pub(crate) fn without(whole: Interval, holes: &[Interval]) -> Vec<Interval> {
-    let (mut left, mut next) = (Vec::new(), Some(whole.first));
+    let mut left = Vec::new();
+    let mut next = Some(whole.first);
     for hole in holes.iter().filter_map(|hole| hole.intersection(whole)) {
         left.extend(
             next.filter(|&first| first < hole.first).map(|first| Interval::new(first, hole.first - 1)),
@@ -171,12 +172,12 @@ pub(crate) fn without(whole: Interval, holes: &[Interval]) -> Vec<Interval> {
     left
 }
 
-/// The greatest number of so many bytes.
+/// The largest number that fits in `bytes` bytes.
 pub(crate) fn ones(bytes: usize) -> u128 {
     u128::MAX.unbounded_shr(8 * 16_u32.saturating_sub(bytes as u32))
 }
 
-/// Of up to 16 bytes in network order.
+/// Reads up to 16 bytes as a big-endian number.
 pub(crate) fn number(bytes: &[u8]) -> u128 {
     bytes.iter().fold(0, |number, &byte| number << 8 | u128::from(byte))
 }
@@ -203,7 +204,7 @@ fn interface_number(name: &[u8]) -> u128 {
     u128::from_be_bytes(bytes)
 }
 
-/// Up to the first byte that only pads a name or a prefix.
+/// Decodes an interface name, up to the first padding byte of a name (0) or a prefix (0xff).
 pub(crate) fn interface_name(number: u128) -> String {
     let bytes = number.to_be_bytes();
     String::from_utf8_lossy(bytes.split(|&byte| byte == 0 || byte == u8::MAX).next().unwrap_or_default())

@@ -15,13 +15,13 @@ use crate::{
 
 /// Each class of blocked connections becomes a rule of the data plane.
 const MAX_CLASSES: usize = 20_000;
-/// A list of sources with more intervals than this is worth shortening.
+/// A list of sources with more intervals than this is merged with other lists if that shortens it.
 const LONG_LIST: usize = 64;
 
-/// It is empty for a host that lets everything in.
+/// What the input firewall does with new connections. Empty for a host that accepts everything.
 #[derive(Debug, Default)]
 pub struct InputPolicy {
-    /// No two overlap, and those of a family cover all of its packets. A family that is not filtered has none.
+    /// The classes of a family are disjoint and cover all of its packets. A family that is not filtered has none.
     pub(crate) classes: Vec<Class>,
     filter: InputFilter,
 }
@@ -35,7 +35,7 @@ pub(crate) struct Class {
     pub destinations: Vec<Interval>,
     pub protocol: Protocol,
     pub source_ports: Vec<Interval>,
-    /// It tests no other field than [`Field::Port`].
+    /// Tests only [`Field::Port`].
     pub by_port: Diagram,
 }
 
@@ -48,7 +48,8 @@ pub(crate) struct Interfaces {
 
 impl InputPolicy {
     pub fn new(ruleset: &Ruleset) -> Result<Self> {
-        let (mut policy, budget) = (Self::default(), &mut Budget::default());
+        let mut policy = Self::default();
+        let budget = &mut Budget::default();
         for family in [Family::V4, Family::V6] {
             let mut verdicts = Diagram::Leaf(Outcome::ACCEPT);
             for (base, context) in ruleset.input_chains(family, Connection::NEW) {
@@ -67,7 +68,7 @@ impl InputPolicy {
         Ok(policy)
     }
 
-    /// The connections that are dropped whatever the rules that cannot be evaluated do.
+    /// The connections that are certainly dropped, whichever way the rules that cannot be evaluated decide.
     pub fn filter(&self) -> &InputFilter {
         &self.filter
     }
@@ -78,10 +79,11 @@ impl InputPolicy {
 }
 
 fn flow_matches(family: Family, blocked: &Diagram, budget: &mut Budget) -> Result<Vec<FlowMatch>> {
-    let (groups, mut classes) = (blocked.groups(Field::Source, Field::Source.max(family)), Vec::new());
+    let groups = blocked.groups(Field::Source, Field::Source.max(family));
+    let mut classes = Vec::new();
     for (sources, rest) in groups.iter().filter(|(_, rest)| !rest.is(Outcome::NONE)) {
-        // The clients outside a ban list have as many intervals as the list. What is closed to them is closed to the
-        // banned clients too, and the two together have few.
+        // The complement of a ban list has as many intervals as the list. Ports that are closed to the complement are
+        // closed to the banned clients too, so the union of both can be used, and that has few intervals.
         let mut widened = Vec::new();
         for (others, theirs) in groups.iter().filter(|_| sources.len() > LONG_LIST) {
             let only_ours = |ours, theirs| Outcome::of_match(ours == Outcome::ANY && theirs == Outcome::NONE);
@@ -119,7 +121,7 @@ fn flow_match(class: Class) -> Option<FlowMatch> {
     })
 }
 
-/// `diagram` applies to the `sources`.
+/// Adds the classes of `diagram`, which is the sub-diagram for `sources`.
 fn add_classes(
     family: Family,
     sources: Arc<[Interval]>,
@@ -151,7 +153,7 @@ fn add_classes(
     Ok(())
 }
 
-/// Turns the intervals of interfaces back into names and prefixes. Any two of these are nested or apart.
+/// Turns the intervals of interfaces back into names and prefixes. Any two of these are either nested or disjoint.
 fn by_interface(diagram: &Diagram) -> Vec<(Interfaces, &Diagram)> {
     let ends = diagram
         .edges(Field::InInterface, u128::MAX)
@@ -162,7 +164,8 @@ fn by_interface(diagram: &Diagram) -> Vec<(Interfaces, &Diagram)> {
     let candidates =
         names.into_iter().flat_map(|name| [InterfaceName::Prefix(name.clone()), InterfaceName::Exact(name)]);
 
-    // The end of a prefix's interval stands for the names that nothing narrower covers, since it is no valid name.
+    // The last value of a prefix's interval is not a valid name, so it represents the names that no narrower entry
+    // covers.
     let any = (Interfaces { name: None, except: Vec::new() }, diagram.at(Field::InInterface, u128::MAX));
     let mut found = vec![any];
     for name in candidates {

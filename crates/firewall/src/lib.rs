@@ -1,11 +1,11 @@
 //! The host's firewall: other programs' rules in nftables and iptables, and so those of ufw and firewalld too.
 //!
-//! The [`Reader`] turns them into one [`Ruleset`], without a lock or another process. From there on nothing does I/O.
-//! An [`InputPolicy`] says which new connections the host lets in, [`cluster_traffic`] which chains drop the
-//! cluster's packets, and a [`Path`] which rule decides on one packet, and how to change that.
+//! The [`Reader`] loads the rules into one [`Ruleset`], without taking a lock or starting a process. Evaluating a
+//! ruleset does no I/O. An [`InputPolicy`] says which new connections the host accepts, [`cluster_traffic`] finds the
+//! chains that drop the cluster's packets, and a [`Path`] says which rule decides on one packet and how to change that.
 //!
-//! A match that cannot be evaluated, such as a rate limit, is taken both ways. A packet counts as dropped only if it
-//! is dropped either way.
+//! For a match that cannot be evaluated, such as a rate limit, both results are considered. A packet counts as dropped
+//! only if it is dropped in both cases.
 
 pub mod cluster_traffic;
 mod commands;
@@ -36,6 +36,6 @@ pub use crate::{
 #[derive(Clone, Copy, Debug)]
 pub struct OwnLinks {
     pub overlay: &'static str,
-    /// How the names of the workloads' links begin.
+    /// The name prefix of the workloads' links.
     pub workload_prefix: &'static str,
 }

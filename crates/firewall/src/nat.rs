@@ -14,10 +14,10 @@ use selvedge_netlink::{
     xtables::{Extension, LegacyTable, Target},
 };
 
-/// How many deletions one transaction takes.
-const DELETIONS: usize = 1024;
+/// The maximum number of rules deleted in one transaction.
+const DELETIONS_PER_TRANSACTION: usize = 1024;
 
-/// One chain of one table, and perhaps the chains that it leads to.
+/// The rules of one chain, optionally with those of the chains that it jumps to.
 pub struct NatChain {
     pub ip: Ip,
     backend: Backend,
@@ -32,25 +32,26 @@ enum Backend {
 #[derive(Clone, Debug, Default)]
 pub struct NatRule {
     chain: String,
-    /// Its handle, or its offset in a legacy table.
+    /// The rule's handle, or its offset in a legacy table.
     id: u64,
     jump: Option<String>,
-    /// The address that it translates destinations to.
+    /// The DNAT target address.
     pub dnat_to: Option<IpAddr>,
-    /// Its own comment, and those of the rules that jump to it.
+    /// The rule's own comment, followed by the comments of the rules that jump to its chain.
     pub comments: String,
 }
 
 impl NatChain {
-    /// Each that has this name and any rules, in a table of the `ip` or `ip6` family.
+    /// Finds every non-empty chain with this name, in tables of the `ip` and `ip6` families.
     pub fn find(table: &str, chain: &str, follow_jumps: bool) -> Result<Vec<Self>> {
-        let (mut nftables, mut found) = (Nftables::open()?, Vec::new());
+        let mut nftables = Nftables::open()?;
+        let mut found = Vec::new();
         for (ip, family) in [(Ip::V4, "ip"), (Ip::V6, "ip6")] {
             if nftables.has_chain_on(ip, table, chain)? {
-                let its = dump::Table { family, name: table.into(), is_dormant: false };
+                let nft_table = dump::Table { family, name: table.into(), is_dormant: false };
                 let read = |chain: &str| {
                     Ok(nftables
-                        .dump_chain(&its, chain)?
+                        .dump_chain(&nft_table, chain)?
                         .into_iter()
                         .map(|rule| from_nftables(ip, rule))
                         .collect())
@@ -71,7 +72,7 @@ impl NatChain {
         Ok(found)
     }
 
-    /// Returns how many it deleted.
+    /// Deletes the stale rules and returns their number.
     pub fn delete(self, is_stale: impl Fn(&NatRule) -> bool) -> Result<usize> {
         let stale: Vec<_> = self.rules.iter().filter(|rule| is_stale(rule)).collect();
         match self.backend {
@@ -82,9 +83,11 @@ impl NatChain {
             }
             Backend::Nftables(table) => {
                 let mut nftables = Nftables::open()?;
-                for rules in stale.chunks(DELETIONS) {
+                for rules in stale.chunks(DELETIONS_PER_TRANSACTION) {
                     let mut batch = Batch::on(self.ip, &table);
-                    rules.iter().for_each(|rule| batch.delete_rule(&rule.chain, rule.id));
+                    for rule in rules {
+                        batch.delete_rule(&rule.chain, rule.id);
+                    }
                     nftables
                         .commit(batch)
                         .with_context(|| format!("cannot delete rules from table {table}"))?;
@@ -100,13 +103,14 @@ fn walk(
     follow_jumps: bool,
     mut read: impl FnMut(&str) -> Result<Vec<NatRule>>,
 ) -> Result<Vec<NatRule>> {
-    let (mut rules, mut seen, mut waiting) =
-        (Vec::new(), HashSet::new(), vec![(first.to_owned(), String::new())]);
-    while let Some((chain, comments)) = waiting.pop() {
+    let mut rules = Vec::new();
+    let mut seen = HashSet::new();
+    let mut pending = vec![(first.to_owned(), String::new())];
+    while let Some((chain, comments)) = pending.pop() {
         for mut rule in read(&chain)? {
             rule.comments.push_str(&comments);
             if let Some(next) = rule.jump.clone().filter(|next| follow_jumps && seen.insert(next.clone())) {
-                waiting.push((next, rule.comments.clone()));
+                pending.push((next, rule.comments.clone()));
             }
             rules.push(rule);
         }
@@ -139,12 +143,14 @@ fn from_legacy(ip: Ip, table: &LegacyTable) -> HashMap<String, Vec<NatRule>> {
 
     let mut chains = HashMap::new();
     for entries in entries.chunk_by(|_, next| name_of(&next.target).is_none()) {
-        // A chain's last entry is the return at its end, which is no rule.
+        // A chain's last entry is its implicit return, not a rule.
         let [head, entries @ .., _] = entries else { continue };
         let Some(chain) = name_of(&head.target) else { continue };
         let rules = entries.iter().map(|entry| {
             let mut rule = NatRule { id: entry.offset as u64, ..NatRule::default() };
-            entry.matches.iter().for_each(|extension| rule.add(ip, extension));
+            for extension in &entry.matches {
+                rule.add(ip, extension);
+            }
             match &entry.target {
                 Target::Jump(to) | Target::Goto(to) => rule.jump = starts.get(to).cloned(),
                 Target::Extension(extension) => rule.add(ip, extension),
@@ -161,7 +167,7 @@ impl NatRule {
     fn add(&mut self, ip: Ip, Extension { name, revision, data }: &Extension) {
         match name.as_str() {
             "comment" => self.comments.push_str(String::from_utf8_lossy(data).trim_end_matches('\0')),
-            // The first address of an `nf_nat_range` follows its flags. Revision 0 has a count before those.
+            // In an `nf_nat_range`, the first address follows the flags. Revision 0 has a count before the flags.
             "DNAT" => {
                 self.dnat_to =
                     data.get(if *revision == 0 { 8 } else { 4 }..).and_then(|bytes| address(ip, bytes))
@@ -171,7 +177,7 @@ impl NatRule {
     }
 }
 
-/// At the start of `bytes`.
+/// Reads the address at the start of `bytes`.
 fn address(ip: Ip, bytes: &[u8]) -> Option<IpAddr> {
     match ip {
         Ip::V4 => bytes.first_chunk::<4>().map(|&octets| octets.into()),

@@ -2,7 +2,7 @@
 
 use std::ops::{BitAnd, BitOr};
 
-/// A set of possibilities. It has more than one if a rule cannot be evaluated.
+/// A set of possible results. It has more than one member if a rule cannot be evaluated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Outcome(u8);
 
@@ -14,7 +14,7 @@ impl Outcome {
     pub const NEXT: Self = Self(4);
     pub const RETURN: Self = Self(8);
     pub const ANY: Self = Self(15);
-    /// Of an action that cannot be evaluated.
+    /// The outcome of an action that cannot be evaluated.
     pub const UNKNOWN: Self = Self(1 | 2 | 4);
 
     pub fn all() -> impl Iterator<Item = Self> {
@@ -38,27 +38,27 @@ impl Outcome {
         self.0.count_ones() > 1
     }
 
-    /// Of a rule that is followed by others.
+    /// The outcome of this rule followed by rules with the outcome `rest`.
     pub fn then(self, rest: Self) -> Self {
         self.replace(Self::NEXT, rest)
     }
 
-    /// Of a rule that jumps to a chain with this outcome.
+    /// The outcome of a `jump` to a chain with this outcome.
     pub fn after_jump(self) -> Self {
         self.replace(Self::RETURN, Self::NEXT)
     }
 
-    /// Of a rule that goes to a chain with this outcome. The packet does not come back to the rule's chain.
+    /// The outcome of a `goto` to a chain with this outcome. The packet does not return to the calling chain.
     pub fn after_goto(self) -> Self {
         self.replace(Self::NEXT, Self::RETURN)
     }
 
-    /// Of a base chain whose rules have this outcome.
+    /// The outcome of a base chain whose rules have this outcome, after its policy is applied.
     pub fn with_policy(self, drops: bool) -> Self {
         self.replace(Self::NEXT | Self::RETURN, if drops { Self::DROP } else { Self::ACCEPT })
     }
 
-    /// Of a base chain that is followed by another, since an accept is not final.
+    /// The outcome of this base chain followed by another. An accept in one base chain is not final.
     pub fn then_base_chain(self, next: Self) -> Self {
         self.replace(Self::ACCEPT, next)
     }

@@ -12,7 +12,7 @@ use crate::{
     outcome::Outcome,
 };
 
-/// Selvedge translates published ports at this priority. Chains before it see them as they would see any port.
+/// The priority at which Selvedge applies DNAT to published ports. Earlier chains see the packets untranslated.
 const DNAT_PRIORITY: i32 = -110;
 
 /// The first packet of a connection.
@@ -29,7 +29,7 @@ pub struct Packet {
 }
 
 impl Packet {
-    /// One that every system's range of client ports includes.
+    /// A source port within the ephemeral range of every common system.
     pub const CLIENT_PORT: u16 = 50_000;
 
     fn value(&self, field: Field) -> u128 {
@@ -52,11 +52,12 @@ pub struct Path<'a> {
     pub base: ChainRef<'a>,
     pub(crate) ruleset: &'a Ruleset,
     pub(crate) outcome: Outcome,
-    /// The rule of the base chain after which the packet cannot go on. None if it reaches the end.
+    /// The rule of the base chain at which traversal certainly stops. None if the packet can reach the end of the
+    /// chain.
     pub(crate) last_rule: Option<&'a Rule>,
-    /// None if it is the policy that drops the packet, or nothing does.
+    /// The rule that drops the packet. None if the chain's policy drops it, or if it is not dropped.
     pub dropped_by: Option<(ChainRef<'a>, &'a Rule)>,
-    /// The first rule that matters and cannot be evaluated, with what it tests or does.
+    /// The first rule that affects the result but cannot be evaluated, with a description of its match or action.
     pub unknown: Option<(ChainRef<'a>, &'a str)>,
     /// The chains that the packet may enter, in order.
     pub(crate) visited: Vec<&'a str>,
@@ -73,7 +74,7 @@ impl Path<'_> {
 }
 
 impl Ruleset {
-    /// The paths of a packet for a process of this host, through each chain that a published port would bypass.
+    /// The paths of a packet addressed to a local process, through each chain that a published port would bypass.
     pub fn input_paths(&self, packet: &Packet, connection: Connection) -> Vec<Path<'_>> {
         let chains = self.input_chains(Family::of(packet.source), connection);
         chains.into_iter().map(|(base, context)| self.path(base, context, packet)).collect()
@@ -98,7 +99,7 @@ impl Ruleset {
     }
 
     pub(crate) fn path<'a>(&'a self, base: ChainRef<'a>, context: Context, packet: &Packet) -> Path<'a> {
-        let mut walk = Walk { context, packet, done: HashMap::new(), visited: Vec::new() };
+        let mut walk = Walk { context, packet, cached: HashMap::new(), visited: Vec::new() };
         let Step { outcome, last_rule, dropped_by, unknown } = walk.chain(base, 0);
         let drops = base.chain.base.is_some_and(|base| base.drops_by_default);
         let dropped_by = dropped_by.filter(|_| !(drops && outcome.may(Outcome::NEXT | Outcome::RETURN)));
@@ -125,14 +126,14 @@ impl Step<'_> {
 struct Walk<'a, 'p> {
     context: Context,
     packet: &'p Packet,
-    done: HashMap<&'a str, Step<'a>>,
+    cached: HashMap<&'a str, Step<'a>>,
     visited: Vec<&'a str>,
 }
 
 impl<'a> Walk<'a, '_> {
     fn chain(&mut self, chain: ChainRef<'a>, depth: usize) -> Step<'a> {
-        if let Some(&done) = self.done.get(chain.name) {
-            return done;
+        if let Some(&cached) = self.cached.get(chain.name) {
+            return cached;
         }
         if depth > MAX_JUMPS {
             return Step { unknown: Some((chain, "deeply nested chains")), ..Step::new(Outcome::UNKNOWN) };
@@ -149,7 +150,7 @@ impl<'a> Walk<'a, '_> {
                 break;
             }
         }
-        self.done.insert(chain.name, so_far);
+        self.cached.insert(chain.name, so_far);
         so_far
     }
 

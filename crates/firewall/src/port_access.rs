@@ -1,7 +1,7 @@
-//! Judges what the input firewall means for a published port: whether its operator needs to hear of it.
+//! Decides whether the input firewall closes a published port, so that the operator should be warned.
 //!
-//! A port is closed if an ordinary client is dropped, and no rule opens that port to anyone in particular. Clients
-//! that may reach every port, such as those on a VPN, do not show that anyone has thought of this one.
+//! A port is closed if an ordinary client is dropped, and no rule opens that specific port to any client. Clients that
+//! may reach every port, such as those on a VPN, are no sign that the operator has considered this port.
 
 use std::net::IpAddr;
 
@@ -16,7 +16,7 @@ use crate::{
     outcome::Outcome,
 };
 
-/// Where clients outside the host arrive.
+/// The interface and addresses at which external clients reach the host.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entrance {
     /// The interface and the address that most clients use.
@@ -33,12 +33,12 @@ pub struct Clients(Vec<Group>);
 /// The clients in one [`Class`].
 #[derive(Debug)]
 struct Group {
-    /// Its port is 0.
+    /// A representative packet, with destination port 0.
     sample: Packet,
     by_port: Diagram,
-    /// How many addresses it has, if it includes ordinary clients at the entrance.
+    /// The number of source addresses, if the group includes ordinary clients on the main interface and address.
     ordinary_addresses: Option<u128>,
-    /// Whether most ports are open to it.
+    /// Whether most ports are open to this group.
     is_trusted: bool,
 }
 
@@ -46,14 +46,14 @@ struct Group {
 pub struct Access {
     /// If the port is closed, a packet that is dropped.
     pub closed: Option<Packet>,
-    /// Whether it is open to some clients although it is closed.
+    /// Whether the port counts as closed but is still open to clients that may reach most ports.
     pub has_trusted_clients: bool,
-    /// A packet that a rule which cannot be evaluated decides on.
+    /// A packet whose verdict depends on a rule that cannot be evaluated.
     pub uncertain: Option<Packet>,
 }
 
 impl InputPolicy {
-    /// Those with an address in `allowed` but not in `workloads`.
+    /// Selects the clients whose address is in `allowed` but not in `workloads`.
     pub fn clients(
         &self,
         entrance: &Entrance,
@@ -80,12 +80,14 @@ impl InputPolicy {
 }
 
 impl Group {
-    /// None if the class has none of the clients.
+    /// None if the class contains none of the `sources`.
     fn new(class: &Class, entrance: &Entrance, sources: &[Interval]) -> Option<Self> {
         let has = |intervals: &[Interval], value| intervals.iter().any(|interval| interval.contains(value));
         let mut addresses = [&entrance.address].into_iter().chain(&entrance.other_addresses).copied();
         let destination = addresses.find(|&address| has(&class.destinations, address_number(address)))?;
-        has(&class.source_ports, Packet::CLIENT_PORT.into()).then_some(())?;
+        if !has(&class.source_ports, Packet::CLIENT_PORT.into()) {
+            return None;
+        }
         let common = Vec::from_iter(sources.iter().flat_map(|&range| {
             let from = class.sources.partition_point(|theirs| theirs.last < range.first);
             class.sources[from..].iter().map_while(move |theirs| theirs.intersection(range))

@@ -12,7 +12,7 @@ use crate::{Field, Interval};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Ruleset {
-    /// An `inet` table is here twice, once for each family.
+    /// An `inet` table is listed twice, once for each family.
     pub tables: Vec<Table>,
 }
 
@@ -29,7 +29,7 @@ pub enum Backend {
     Nftables {
         is_inet: bool,
     },
-    /// A table of nftables that has the names and the rules of iptables.
+    /// An nftables table whose names and rules are those that iptables-nft writes.
     IptablesNft,
     IptablesLegacy,
 }
@@ -40,7 +40,7 @@ pub struct Chain {
     pub rules: Vec<Rule>,
 }
 
-/// Where a base chain meets packets.
+/// The hook, priority and policy of a base chain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Base {
     pub hook: Hook,
@@ -51,22 +51,23 @@ pub struct Base {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Rule {
-    /// In iptables-legacy, its position from 1. A verdict map becomes one rule for each verdict, all with its handle.
+    /// The nftables handle, or in iptables-legacy the position, counted from 1. A verdict map becomes one rule for each
+    /// verdict, all with the same handle.
     pub handle: u64,
     /// All of them must hold.
     pub matches: Vec<Match>,
     pub action: Action,
     pub sets_mark: bool,
-    /// That of iptables' `comment` match.
+    /// The text of iptables' `comment` match.
     pub comment: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Match {
     In(Values),
-    /// It matches no first packet of a connection, such as a fragment or a bad combination of TCP flags.
+    /// Never matches the first packet of a connection. Examples are tests for fragments or for invalid TCP flags.
     Never,
-    /// It cannot be evaluated. The text says what it tests.
+    /// A match that cannot be evaluated, with a description of what it tests.
     Unknown(String),
 }
 
@@ -78,7 +79,7 @@ pub struct Values {
     /// Each row has one interval for each field. A packet is in the set if it is within all the intervals of any row.
     pub rows: Arc<[Interval]>,
     pub is_negated: bool,
-    /// The name of the nftables set or IP set that they come from.
+    /// The name of the nftables set or IP set that the values come from.
     pub set: Option<String>,
 }
 
@@ -87,12 +88,12 @@ pub enum Action {
     #[default]
     Continue,
     Accept,
-    /// Also a reject.
+    /// Drops or rejects.
     Drop,
     Return,
     Jump(String),
     Goto(String),
-    /// It may accept or drop, as a queue to a process does.
+    /// May accept or drop, as a queue to userspace does.
     Unknown(String),
 }
 
@@ -105,7 +106,7 @@ pub struct ChainRef<'a> {
 }
 
 impl Ruleset {
-    /// The chains that filter at a hook, in the order in which a packet meets them.
+    /// The filter chains at a hook, in the order in which a packet traverses them.
     pub fn base_chains(&self, family: Family, hook: Hook) -> Vec<ChainRef<'_>> {
         let filters =
             |chain: &ChainRef<'_>| chain.chain.base.is_some_and(|base| base.hook == hook && !base.is_nat);
@@ -120,7 +121,8 @@ impl Ruleset {
             |base: Base| [Hook::Prerouting, hook].contains(&base.hook) || hook == Hook::Postrouting;
         let mut entries = self.chains(family).filter(|chain| chain.chain.base.is_some_and(comes_before));
         entries.any(|entry| {
-            let (mut seen, mut queue) = (BTreeSet::new(), vec![entry.name]);
+            let mut seen = BTreeSet::new();
+            let mut queue = vec![entry.name];
             while let Some(name) = queue.pop() {
                 for rule in entry.table.rules(name) {
                     if rule.sets_mark {
@@ -144,12 +146,12 @@ impl Table {
         self.chains.get_key_value(name).map(|(name, chain)| ChainRef { table: self, name, chain })
     }
 
-    /// There are none if it has no such chain.
+    /// Empty if the table has no such chain.
     pub fn rules(&self, chain: &str) -> &[Rule] {
         self.chains.get(chain).map_or(&[], |chain| &chain.rules)
     }
 
-    /// As `nft` spells it.
+    /// The table's family as `nft` spells it.
     pub(crate) fn nft_family(&self) -> &'static str {
         match (self.backend, self.family) {
             (Backend::Nftables { is_inet: true }, _) => "inet",
@@ -158,7 +160,7 @@ impl Table {
         }
     }
 
-    /// The iptables program that would write it, named with its backend.
+    /// The iptables program that manages this table, including its backend's suffix.
     pub fn iptables(&self) -> &'static str {
         match (self.backend == Backend::IptablesLegacy, self.family) {
             (true, Family::V4) => "iptables-legacy",
@@ -170,7 +172,7 @@ impl Table {
 }
 
 impl Rule {
-    /// Its matches that involve `field`.
+    /// The rule's matches that involve `field`.
     pub fn values_of(&self, field: Field) -> impl Iterator<Item = &Values> {
         self.matches.iter().filter_map(move |found| match found {
             Match::In(values) if values.fields.contains(&field) => Some(values),
@@ -198,7 +200,7 @@ impl Values {
 }
 
 impl Action {
-    /// The one that it jumps or goes to.
+    /// The target chain of a jump or goto.
     pub fn chain(&self) -> Option<&str> {
         match self {
             Self::Jump(chain) | Self::Goto(chain) => Some(chain),

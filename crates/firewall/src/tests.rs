@@ -1,6 +1,6 @@
-//! Holds the evaluation of all packets at once against the path of each single packet, on generated rules.
+//! Compares the decision diagram with the path of each single packet, on generated rules.
 //!
-//! That the rules are read as the kernel applies them is for the cluster tests to show.
+//! The cluster tests check that the rules are read as the kernel applies them.
 
 use std::net::Ipv4Addr;
 
@@ -51,7 +51,7 @@ fn any_match() -> impl Strategy<Value = Match> {
     prop_oneof![20 => values, 1 => Just(Match::Never), 2 => Just(Match::Unknown("a limit".into()))]
 }
 
-/// A chain leads only to later ones.
+/// A chain jumps only to later chains, so there are no loops.
 fn chain(index: usize) -> impl Strategy<Value = Vec<Rule>> {
     let later =
         (index + 1..CHAINS).flat_map(|next| [Action::Jump, Action::Goto].map(|to| to(format!("c{next}"))));

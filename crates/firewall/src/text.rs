@@ -9,8 +9,8 @@ use crate::{
     Action, Backend, ChainRef, Connection, Field, Interval, Match, Rule, State, Values, field::address,
 };
 
-/// So many values of a list are shown.
-const SHOWN: usize = 15;
+/// The maximum number of values shown from a list.
+const MAX_VALUES_SHOWN: usize = 15;
 
 impl fmt::Display for ChainRef<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -26,7 +26,8 @@ impl fmt::Display for ChainRef<'_> {
 }
 
 impl Rule {
-    /// What follows the chain's name. It is exact for matches of one address, one interface or conntrack states.
+    /// The rule as it would follow `-A CHAIN`. The text is exact for matches of one address, one interface or conntrack
+    /// states.
     pub fn text(&self, family: Family) -> String {
         let mut words = Vec::new();
         for found in &self.matches {
@@ -70,8 +71,9 @@ fn values_text(values: &Values, family: Family) -> String {
         Field::IsLocal => return "(the type of the destination address)".into(),
         Field::Mark => return "(a mark)".into(),
     };
-    let mut shown = Vec::from_iter(values.rows.iter().take(SHOWN).map(|&row| value_text(field, row, family)));
-    shown.extend((values.rows.len() > SHOWN).then(|| "...".into()));
+    let mut shown =
+        Vec::from_iter(values.rows.iter().take(MAX_VALUES_SHOWN).map(|&row| value_text(field, row, family)));
+    shown.extend((values.rows.len() > MAX_VALUES_SHOWN).then(|| "...".into()));
     format!("{module}{not}{option} {}", shown.join(","))
 }
 

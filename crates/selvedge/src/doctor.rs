@@ -112,13 +112,13 @@ fn text(report: &Report, verdict: Verdict) -> String {
 }
 
 /// Commands are not wrapped, so that they can be copied.
-fn finding(Finding { summary, evidence, effect, mend, .. }: &Finding) -> String {
+fn finding(Finding { summary, evidence, effect, fix, .. }: &Finding) -> String {
     let evidence = evidence.iter().enumerate().map(|(index, Evidence { file, line, text })| {
         let line = line.map_or(String::new(), |line| format!(":{line}"));
         labelled(if index == 0 { "  Evidence" } else { "" }, format!("{file}{line}"))
             + &paragraph("", 14, text, page_width())
     });
-    let fix = mend.iter().enumerate().map(|(index, line)| {
+    let fix = fix.iter().enumerate().map(|(index, line)| {
         let label = if index == 0 { "  Fix" } else { "" };
         line.strip_prefix("# ")
             .map_or_else(|| format!("{label:12}{}\n", printable(line)), |advice| labelled(label, advice))

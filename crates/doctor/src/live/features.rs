@@ -1,5 +1,5 @@
-//! Whether the kernel has all that Selvedge needs. No list of options would be as true as trying it, so a node's whole data
-//! plane is set up in a network namespace that ends with the check. The kernel may load modules for that.
+//! Checks that the kernel has every feature Selvedge needs. A list of config options would be less reliable than a
+//! trial, so a complete data plane is set up in a temporary network namespace. The kernel may load modules for that.
 
 use std::thread;
 
@@ -23,26 +23,28 @@ pub fn check(node: &Node<'_>, report: &mut Report) -> Result<()> {
     let directory = tempfile::tempdir()
         .or_else(|_| tempfile::tempdir_in(&node.options.run_dir))
         .context("cannot make a directory")?;
-    let apart = move || {
-        // SAFETY: only the table of descriptors is unsafe to unshare.
+    let in_new_namespace = move || {
+        // SAFETY: `unshare` is only unsafe for the file descriptor table, which is not unshared here.
         unsafe { unshare_unsafe(UnshareFlags::NEWNET) }.context("cannot make a network namespace")?;
-        anyhow::Ok(try_everything(directory.path()))
+        anyhow::Ok(set_up_trial_dataplane(directory.path()))
     };
-    if let Err(why) = thread::spawn(apart).join().map_err(|_| anyhow!("the trial ended early"))?? {
+    if let Err(error) =
+        thread::spawn(in_new_namespace).join().map_err(|_| anyhow!("the kernel feature check panicked"))??
+    {
         let kernel = format!("Linux {}", rustix::system::uname().release().to_string_lossy());
-        let mend = [format!("modprobe -a {}", selvedge_netlink::MODULES)];
-        report.find(
+        let fix = [format!("modprobe -a {}", selvedge_netlink::MODULES)];
+        report.add_finding(
             Rule::KernelFeatures,
-            "the kernel lacks something that Selvedge needs".into(),
-            [(kernel, format!("{why:#}"))],
+            "the kernel lacks a feature that Selvedge needs".into(),
+            [(kernel, format!("{error:#}"))],
             "an agent cannot serve this node",
-            mend,
+            fix,
         );
     }
     Ok(())
 }
 
-fn try_everything(run_dir: &std::path::Path) -> Result<()> {
+fn set_up_trial_dataplane(run_dir: &std::path::Path) -> Result<()> {
     let mac = |last| Mac([2, 0, 0, 0, 0, last]);
     Routing::open()?
         .add_veth("one", mac(1), VethEnd { name: "other", mac: mac(2), namespace: None }, 1500)

@@ -1,4 +1,5 @@
-//! Other software's tables that drop the cluster's packets. An accept in one table cannot undo a drop in another.
+//! Finds other programs' firewall rules that drop the cluster's packets. An accept in one table cannot undo a drop in
+//! another.
 
 use anyhow::Result;
 use selvedge_agent::OWN_LINKS;
@@ -14,7 +15,7 @@ use crate::{Report, Rule};
 
 pub fn check(node: &Node<'_>, report: &mut Report) -> Result<()> {
     let ruleset = Reader::open()?.read()?;
-    // On Swarm, Docker's rules let through what is ours, or else the port stays with Swarm.
+    // On Swarm, either Docker's rules accept Selvedge's traffic, or the port is left to Swarm's routing mesh.
     let agent = node.agent.as_ref().filter(|agent| agent.swarm.is_none());
     let mut notes = Vec::new();
     for family in [Family::V4, Family::V6] {
@@ -30,7 +31,7 @@ pub fn check(node: &Node<'_>, report: &mut Report) -> Result<()> {
         for conflict in conflicts(&ruleset, traffic)? {
             let summary = conflict.to_string();
             let effect = match conflict.specific_rule() {
-                Some(_) => "what that rule matches times out, or is refused",
+                Some(_) => "connections that match that rule time out or are refused",
                 None if own.is_some() => {
                     "workloads reach only this node, or published ports do not reach them"
                 }
@@ -39,7 +40,13 @@ pub fn check(node: &Node<'_>, report: &mut Report) -> Result<()> {
                     continue;
                 }
             };
-            report.find(Rule::Firewall, summary, [evidence(&conflict.path)], effect, conflict.commands());
+            report.add_finding(
+                Rule::Firewall,
+                summary,
+                [evidence(&conflict.path)],
+                effect,
+                conflict.commands(),
+            );
         }
     }
     notes.sort();
@@ -53,7 +60,7 @@ pub fn check(node: &Node<'_>, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// Follows a VXLAN packet from each peer, until one is dropped.
+/// Evaluates the input chains for a VXLAN packet from each peer, and reports the first that is dropped.
 fn check_overlay(ruleset: &Ruleset, report: &mut Report) -> Result<()> {
     let mut routing = Routing::open()?;
     let Some(device) = routing.link(OWN_LINKS.overlay)? else { return Ok(()) };
@@ -78,11 +85,11 @@ fn check_overlay(ruleset: &Ruleset, report: &mut Report) -> Result<()> {
             let advice =
                 "# unless the agent has --track-overlay, the port must be open whatever the `ct state`:";
             let commands = path.commands_to_open(Protocol::Udp, settings.port..=settings.port);
-            report.find(
+            report.add_finding(
                 Rule::Firewall,
                 format!("{} may drop the overlay's packets", path.base),
                 [evidence(path)],
-                "other nodes do not answer",
+                "other nodes are unreachable",
                 [advice.to_owned()].into_iter().chain(commands),
             );
             break;

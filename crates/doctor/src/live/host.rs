@@ -1,4 +1,4 @@
-//! The host's own settings: forwarding, addresses, MTUs and the room in conntrack.
+//! Checks the host's settings: IP forwarding, address ranges, MTUs and conntrack capacity.
 
 use anyhow::Result;
 use ipnet::IpNet;
@@ -19,19 +19,19 @@ fn setting(name: &str, value: i64) -> (String, String) {
 }
 
 pub fn forwarding(node: &Node<'_>, report: &mut Report) -> Result<()> {
-    let own = node.agent.iter().flat_map(|it| &it.subnets).map(|it| it.family());
+    let own = node.agent.iter().flat_map(|agent| &agent.subnets).map(|subnet| subnet.family());
     let needed = Vec::from_iter(
         own.chain((node.is_in_swarm || node.has_table && node.agent.is_none()).then_some(Family::V4)),
     );
     for (family, name) in [(Family::V4, "ipv4/ip_forward"), (Family::V6, "ipv6/conf/all/forwarding")] {
         if needed.contains(&family) && sysctl::get(name)? == 0 {
-            let mend = [format!("sysctl -w net.{}=1", name.replace('/', "."))];
-            report.find(
+            let fix = [format!("sysctl -w net.{}=1", name.replace('/', "."))];
+            report.add_finding(
                 Rule::Forwarding,
                 format!("the node does not forward {family}"),
                 [setting(name, 0)],
                 "no packet passes between a container and anything but this node",
-                mend,
+                fix,
             );
         }
     }
@@ -43,46 +43,46 @@ pub fn forwarding(node: &Node<'_>, report: &mut Report) -> Result<()> {
 
 pub fn conntrack(_: &Node<'_>, report: &mut Report) -> Result<()> {
     let names = ["netfilter/nf_conntrack_count", "netfilter/nf_conntrack_max"];
-    // Without the module, nothing is tracked.
-    if let [Ok(count), Ok(most)] = names.map(sysctl::get) {
-        judge_conntrack(count, most, report);
+    // The sysctls are missing if the conntrack module is not loaded.
+    if let [Ok(count), Ok(limit)] = names.map(sysctl::get) {
+        check_conntrack_usage(count, limit, report);
     }
     Ok(())
 }
 
-fn judge_conntrack(count: i64, most: i64, report: &mut Report) {
-    if most > 0 && 100 * count >= NEARLY_FULL_PERCENT * most {
+fn check_conntrack_usage(count: i64, limit: i64, report: &mut Report) {
+    if limit > 0 && 100 * count >= NEARLY_FULL_PERCENT * limit {
         let evidence =
-            [setting("netfilter/nf_conntrack_count", count), setting("netfilter/nf_conntrack_max", most)];
-        let mend = [format!("sysctl -w net.netfilter.nf_conntrack_max={}", 2 * most)];
-        report.find(
+            [setting("netfilter/nf_conntrack_count", count), setting("netfilter/nf_conntrack_max", limit)];
+        let fix = [format!("sysctl -w net.netfilter.nf_conntrack_max={}", 2 * limit)];
+        report.add_finding(
             Rule::Conntrack,
-            format!("the conntrack table is {} % full", 100 * count / most),
+            format!("the conntrack table is {} % full", 100 * count / limit),
             evidence,
             "when it is full, new connections are dropped at random",
-            mend,
+            fix,
         );
     }
 }
 
-/// The networks that the host is on, each with its link. Ours are left out.
+/// The networks that the host is attached to, each with its link, except loopback and the overlay.
 pub fn networks() -> Result<Vec<(IpNet, Link)>> {
     let mut routing = Routing::open()?;
     let (links, addresses) = (routing.links()?, routing.addresses()?);
     let is_network = |net: &IpNet| {
         net.prefix_len() < net.max_prefix_len()
-            && !matches!(net.addr(), std::net::IpAddr::V6(it) if it.is_unicast_link_local())
+            && !matches!(net.addr(), std::net::IpAddr::V6(address) if address.is_unicast_link_local())
     };
     let link = |index| {
         links
             .iter()
-            .find(|it| it.index == index && it.up && !["lo", tunnel::link_name()].contains(&it.name.as_str()))
+            .find(|link| link.index == index && link.up && !["lo", tunnel::link_name()].contains(&link.name.as_str()))
             .cloned()
     };
     Ok(addresses
         .into_iter()
-        .filter(|it| is_network(&it.net))
-        .filter_map(|it| Some((it.net.trunc(), link(it.link)?)))
+        .filter(|address| is_network(&address.net))
+        .filter_map(|address| Some((address.net.trunc(), link(address.link)?)))
         .collect())
 }
 
@@ -94,79 +94,83 @@ pub fn ranges(node: &Node<'_>, report: &mut Report) -> Result<()> {
     const EFFECT: &str = "only one of the two can be reached from this node";
     let networks = networks()?;
     for (index, one) in networks.iter().enumerate() {
-        // Two cards on one network are usual.
-        let rivals = networks[index + 1..].iter().filter(|it| {
-            it.1.index != one.1.index && [&it.1, &one.1].iter().any(|it| it.kind == LinkKind::Bridge)
+        // Two NICs on one network are normal, so an overlap only counts if a bridge is involved.
+        let candidates = networks[index + 1..].iter().filter(|other| {
+            other.1.index != one.1.index
+                && [&other.1, &one.1].iter().any(|link| link.kind == LinkKind::Bridge)
         });
-        for other in rivals.filter(|it| overlap(&it.0, &one.0)) {
+        for other in candidates.filter(|other| overlap(&other.0, &one.0)) {
             let summary = format!("{} on {} overlaps {} on {}", one.0, one.1.name, other.0, other.1.name);
-            let mend = [
+            let fix = [
                 "# give the bridge another range; for Docker, set bip and default-address-pools in daemon.json",
             ];
-            report.find(Rule::Ranges, summary, [address_of(one), address_of(other)], EFFECT, mend);
+            report.add_finding(Rule::Ranges, summary, [address_of(one), address_of(other)], EFFECT, fix);
         }
     }
     // On Kubernetes, the bridge of another pod network is within the cluster's range.
-    let is_former = |(net, link): &(IpNet, Link)| {
-        node.agent.iter().filter(|it| it.kubernetes.is_some()).any(|it| {
-            it.subnets.is_empty() && link.kind == LinkKind::Bridge
-                || it.subnets.iter().any(|own| overlap(&own.net(), net))
+    let is_previous_pod_network = |(net, link): &(IpNet, Link)| {
+        node.agent.iter().filter(|agent| agent.kubernetes.is_some()).any(|agent| {
+            agent.subnets.is_empty() && link.kind == LinkKind::Bridge
+                || agent.subnets.iter().any(|own| overlap(&own.net(), net))
         })
     };
-    for own in networks.iter().filter(|it| !is_former(it)) {
+    for own in networks.iter().filter(|network| !is_previous_pod_network(network)) {
         if let Some(range) = node.ranges().find(|range| overlap(&range.net(), &own.0)) {
             let summary = format!("the cluster's range {range} overlaps {} on {}", own.0, own.1.name);
-            report.find(Rule::Ranges, summary, [address_of(own)], EFFECT, ["# renumber that network, or found the cluster with another --workload-range or --service-range"]);
+            report.add_finding(Rule::Ranges, summary, [address_of(own)], EFFECT, ["# renumber that network, or create the cluster with another --workload-range or --service-range"]);
         }
     }
     if node.ranges().next().is_none() {
-        report.note(
-            "to hold the ranges of a cluster against this node's networks before it joins, give --range",
-        );
+        report.note("to check a cluster's ranges against this node's networks before it joins, pass --range");
     }
     Ok(())
 }
 
-/// The link of the node's address, or else that of its default route.
+/// The link that has the node's address, or else the link of its default route.
 pub fn uplink(node: &Node<'_>) -> Result<Option<Link>> {
     let mut routing = Routing::open()?;
     let own = routing
         .addresses()?
         .into_iter()
-        .find(|it| Some(it.net.addr()) == node.agent.as_ref().and_then(|it| it.address));
+        .find(|address| Some(address.net.addr()) == node.agent.as_ref().and_then(|agent| agent.address));
     let default = routing
         .routes()?
         .into_iter()
-        .filter(|it| it.destination.prefix_len() == 0)
-        .find_map(|it| it.next_hop.link());
+        .filter(|route| route.destination.prefix_len() == 0)
+        .find_map(|route| route.next_hop.link());
     Ok(own
-        .map(|it| it.link)
+        .map(|address| address.link)
         .or(default)
         .map(|index| routing.link_at(index))
         .transpose()?
-        .filter(|it| it.name != "lo"))
+        .filter(|link| link.name != "lo"))
 }
 
 pub fn mtu(node: &Node<'_>, report: &mut Report) -> Result<()> {
     let Some(uplink) = uplink(node)? else {
-        report.note("the node has no default route, so no MTU was held against its link's");
+        report.note("the node has no default route, so MTUs were not checked");
         return Ok(());
     };
     let mut routing = Routing::open()?;
     let (links, addresses) = (routing.links()?, routing.addresses()?);
-    for link in links.iter().filter(|it| it.up && it.index != uplink.index) {
+    for link in links.iter().filter(|link| link.up && link.index != uplink.index) {
         let local = if let LinkKind::Vxlan(vxlan) = link.kind { vxlan.local } else { None };
-        let index = addresses.iter().find(|it| Some(it.net.addr()) == local).map(|it| it.link);
-        let uplink = links.iter().find(|it| Some(it.index) == index && it.name != "lo").unwrap_or(&uplink);
-        let (most, mend) = match link.kind {
-            // One with no VNI is steered by a program, which has its own idea of sizes.
+        let index =
+            addresses.iter().find(|address| Some(address.net.addr()) == local).map(|address| address.link);
+        let uplink = links
+            .iter()
+            .find(|candidate| Some(candidate.index) == index && candidate.name != "lo")
+            .unwrap_or(&uplink);
+        let (limit, fix) = match link.kind {
+            // A device without a VNI is in external mode, and the program that controls it handles packet sizes.
             LinkKind::Vxlan(vxlan) if vxlan.vni > 0 => {
-                let most = uplink.mtu.saturating_sub(if vxlan.local.is_some_and(|it| it.is_ipv6()) {
-                    70
-                } else {
-                    50
-                });
-                (most, format!("ip link set {} mtu {most}", quoted(&link.name)))
+                let limit =
+                    uplink.mtu.saturating_sub(if vxlan.local.is_some_and(|address| address.is_ipv6()) {
+                        70
+                    } else {
+                        50
+                    });
+                (limit, format!("ip link set {} mtu {limit}", quoted(&link.name)))
             }
             LinkKind::Bridge
                 if link.running
@@ -177,26 +181,26 @@ pub fn mtu(node: &Node<'_>, report: &mut Report) -> Result<()> {
                 (
                     uplink.mtu,
                     format!(
-                        "# make its network again with an MTU of {}; Docker's option is com.docker.network.driver.mtu",
+                        "# recreate its network with an MTU of {}; Docker's option is com.docker.network.driver.mtu",
                         uplink.mtu
                     ),
                 )
             }
             _ => continue,
         };
-        if link.mtu > most {
+        if link.mtu > limit {
             let summary = format!(
-                "{} has an MTU of {}, and {} carries only {most} for it",
+                "{} has an MTU of {}, and {} carries only {limit} for it",
                 link.name, link.mtu, uplink.name
             );
             let evidence =
-                [link, uplink].map(|it| ("ip link".into(), format!("{}: mtu {}", it.name, it.mtu)));
-            report.find(
+                [link, uplink].map(|link| ("ip link".into(), format!("{}: mtu {}", link.name, link.mtu)));
+            report.add_finding(
                 Rule::Mtu,
                 summary,
                 evidence,
                 "small requests work, and large ones hang wherever ICMP is dropped",
-                [mend],
+                [fix],
             );
         }
     }
@@ -207,13 +211,13 @@ pub fn mtu(node: &Node<'_>, report: &mut Report) -> Result<()> {
 mod tests {
     use super::*;
 
-    /// The limit is the whole machine's, so no test may lower it.
+    /// `nf_conntrack_max` is global to the machine, so no cluster test may lower it.
     #[test]
     fn conntrack_is_nearly_full_at_nine_tenths() {
-        let summaries = |count, most| {
+        let summaries = |count, limit| {
             let mut report = Report::default();
-            judge_conntrack(count, most, &mut report);
-            Vec::from_iter(report.findings.into_iter().map(|it| it.summary))
+            check_conntrack_usage(count, limit, &mut report);
+            Vec::from_iter(report.findings.into_iter().map(|finding| finding.summary))
         };
         assert!(summaries(899, 1000).is_empty() && summaries(5, 0).is_empty());
         assert_eq!(summaries(900, 1000), ["the conntrack table is 90 % full"]);

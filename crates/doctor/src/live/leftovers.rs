@@ -1,4 +1,4 @@
-//! What other proxies and networks leave in the kernel when they end.
+//! Finds rules and links that other proxies and network plugins left in the kernel after they stopped.
 
 use std::fs;
 
@@ -6,27 +6,29 @@ use anyhow::Result;
 use selvedge_agent::KubeProxyRules;
 use selvedge_netlink::route::Routing;
 
-use super::{Node, name_of};
+use super::{Node, process_name};
 use crate::{Report, Rule};
 
 pub fn check(_: &Node<'_>, report: &mut Report) -> Result<()> {
-    let (mut routing, running) = (Routing::open()?, running()?);
-    let mut of_kube_proxy = Vec::from_iter(KubeProxyRules::find()?.into_iter().map(KubeProxyRules::evidence));
+    let mut routing = Routing::open()?;
+    let running = running()?;
+    let mut kube_proxy_evidence =
+        Vec::from_iter(KubeProxyRules::find()?.into_iter().map(KubeProxyRules::evidence));
     let mut link = |name: &str| {
-        anyhow::Ok(Vec::from_iter(routing.link(name)?.map(|it| ("ip link".to_owned(), it.name))))
+        anyhow::Ok(Vec::from_iter(routing.link(name)?.map(|link| ("ip link".to_owned(), link.name))))
     };
-    of_kube_proxy.extend(link("kube-ipvs0")?);
-    const ROUTED: &str = "its routes still carry packets, and are no longer kept up";
+    kube_proxy_evidence.extend(link("kube-ipvs0")?);
+    const STALE_ROUTES_EFFECT: &str = "its routes still carry packets, and are no longer updated";
 
     let all = [
         (
             "kube-proxy",
-            of_kube_proxy,
+            kube_proxy_evidence,
             "a node port or an external address can outlive its service",
             "kube-proxy --cleanup",
         ),
-        ("flanneld", link("flannel.1")?, ROUTED, "ip link delete flannel.1"),
-        ("calico-node", link("vxlan.calico")?, ROUTED, "ip link delete vxlan.calico"),
+        ("flanneld", link("flannel.1")?, STALE_ROUTES_EFFECT, "ip link delete flannel.1"),
+        ("calico-node", link("vxlan.calico")?, STALE_ROUTES_EFFECT, "ip link delete vxlan.calico"),
         (
             "cilium-agent",
             link("cilium_host")?,
@@ -34,16 +36,16 @@ pub fn check(_: &Node<'_>, report: &mut Report) -> Result<()> {
             "cilium-dbg post-uninstall-cleanup",
         ),
     ];
-    for (program, evidence, effect, mend) in all {
+    for (program, evidence, effect, fix) in all {
         if !evidence.is_empty()
             && !running.iter().any(|(name, flags)| name == program || is_built_into(program, name, flags))
         {
-            report.find(
+            report.add_finding(
                 Rule::Leftovers,
-                format!("{program} does not run, and has left something behind"),
+                format!("{program} is not running, but has left rules or links behind"),
                 evidence,
                 effect,
-                [mend],
+                [fix],
             );
         }
     }
@@ -63,14 +65,14 @@ fn is_built_into(program: &str, process: &str, flags: &str) -> bool {
 /// The name and the command line of each process in this network namespace.
 fn running() -> Result<Vec<(String, String)>> {
     let own = fs::read_link("/proc/thread-self/ns/net")?;
-    let here = fs::read_dir("/proc")?
-        .flatten()
-        .filter(|it| fs::read_link(it.path().join("ns/net")).is_ok_and(|its| its == own));
+    let here = fs::read_dir("/proc")?.flatten().filter(|process| {
+        fs::read_link(process.path().join("ns/net")).is_ok_and(|namespace| namespace == own)
+    });
     Ok(here
-        .filter_map(|it| {
+        .filter_map(|process| {
             Some((
-                name_of(it.file_name().to_str()?)?,
-                fs::read_to_string(it.path().join("cmdline")).unwrap_or_default(),
+                process_name(process.file_name().to_str()?)?,
+                fs::read_to_string(process.path().join("cmdline")).unwrap_or_default(),
             ))
         })
         .collect())

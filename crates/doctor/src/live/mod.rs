@@ -1,4 +1,4 @@
-//! Looks at the node that it runs on, with or without Selvedge. It writes nothing to the node's network.
+//! Checks the local node, with or without Selvedge. The checks do not change the node's network.
 
 mod features;
 mod firewall;
@@ -22,20 +22,20 @@ use selvedge_netlink::nftables::Nftables;
 
 use crate::{Evidence, Finding, Report, Rule, Text, examine, text::FINDINGS_FILE};
 
-/// What a rollout makes wrong for a moment is right again after this.
-const SECOND_LOOK: Duration = Duration::from_secs(2);
+/// Swarm's state is read again after this delay, so that transient states of a rollout are not reported.
+const RECHECK_DELAY: Duration = Duration::from_secs(2);
 
 pub struct Options {
     pub run_dir: PathBuf,
     pub docker_socket: PathBuf,
     pub docker_exec_root: PathBuf,
-    /// Those of a cluster that the node has yet to join.
+    /// The address ranges of a cluster that the node has not joined yet.
     pub ranges: Vec<Subnet>,
-    /// For how long the xtables lock is watched.
+    /// How long the xtables lock is sampled.
     pub watch: Duration,
 }
 
-/// What all checks go by.
+/// The inputs that all checks share.
 struct Node<'a> {
     options: &'a Options,
     agent: Option<Status>,
@@ -44,32 +44,35 @@ struct Node<'a> {
 }
 
 impl Node<'_> {
-    /// The cluster's, as far as they are known.
+    /// The cluster's address ranges, as far as they are known.
     fn ranges(&self) -> impl Iterator<Item = Subnet> {
         self.agent
             .iter()
-            .flat_map(|it| it.ranges.iter().chain(&it.subnets))
+            .flat_map(|agent| agent.ranges.iter().chain(&agent.subnets))
             .chain(&self.options.ranges)
             .copied()
     }
 }
 
-/// Also returns what it read of Swarm, each under a name that will do for a file.
+/// Runs all live checks. Also returns the listings that were collected, each with a name that is a valid file name.
 pub fn examine_node(options: &Options) -> Result<(Report, Vec<Text>)> {
-    Nftables::open().and_then(|mut it| it.tables()).context("cannot read this node's network, which takes root and CONFIG_NF_TABLES; to examine saved output, name its files")?;
-    let (agent, mut swarm) = (selvedge_agent::status(&options.run_dir).ok(), swarm::Reading::take(options));
+    Nftables::open().and_then(|mut nftables| nftables.tables()).context("cannot read this node's network, which requires root and CONFIG_NF_TABLES; to examine saved output, name its files")?;
+    let agent = selvedge_agent::status(&options.run_dir).ok();
+    let mut swarm = swarm::Snapshot::take(options);
     let mut report = examine(&swarm.texts);
     if !report.findings.is_empty() {
-        thread::sleep(SECOND_LOOK);
-        swarm = swarm::Reading::take(options);
+        thread::sleep(RECHECK_DELAY);
+        swarm = swarm::Snapshot::take(options);
         let first = std::mem::replace(&mut report, examine(&swarm.texts));
-        report.findings.retain(|it| first.findings.iter().any(|before| before.summary == it.summary));
+        report
+            .findings
+            .retain(|finding| first.findings.iter().any(|before| before.summary == finding.summary));
     }
     let node =
         Node { options, agent, has_table: selvedge_dataplane::is_installed()?, is_in_swarm: swarm.is_member };
     type Check = fn(&Node<'_>, &mut Report) -> Result<()>;
     let checks: [(Rule, Check); 9] = [
-        (Rule::Agent, agent_of),
+        (Rule::Agent, check_agent),
         (Rule::KernelFeatures, features::check),
         (Rule::Forwarding, host::forwarding),
         (Rule::Firewall, firewall::check),
@@ -82,48 +85,50 @@ pub fn examine_node(options: &Options) -> Result<(Report, Vec<Text>)> {
     for (rule, check) in checks {
         match check(&node, &mut report) {
             Ok(()) => report.count(rule),
-            Err(why) => report.skipped.push(format!("{}: {why:#}", rule.words())),
+            Err(error) => report.skipped.push(format!("{}: {error:#}", rule.words())),
         }
     }
     swarm.check(&node, &mut report);
     Ok((report, swarm.texts))
 }
 
-/// The directory can then be examined beside those of other nodes.
+/// Writes the listings and the report to a directory, which can then be examined together with those of other nodes.
 pub fn save(directory: &Path, report: &Report, texts: &[Text]) -> Result<()> {
     let write = || {
         fs::create_dir_all(directory)?;
         anyhow::ensure!(fs::read_dir(directory)?.next().is_none(), "it is not empty");
-        texts.iter().try_for_each(|text| fs::write(directory.join(&text.name), &text.content))?;
+        for text in texts {
+            fs::write(directory.join(&text.name), &text.content)?;
+        }
         Ok(fs::write(directory.join(FINDINGS_FILE), serde_json::to_vec_pretty(report)?)?)
     };
     write().with_context(|| format!("cannot save to {}", directory.display()))
 }
 
-fn agent_of(node: &Node<'_>, report: &mut Report) -> Result<()> {
+fn check_agent(node: &Node<'_>, report: &mut Report) -> Result<()> {
     const STATUS: &str = "selvedge status";
     let Some(agent) = &node.agent else {
         let socket = node.options.run_dir.display().to_string();
         if node.has_table {
-            let mend = ["# start the agent, or:", "selvedge uninstall"];
-            report.find(
+            let fix = ["# start the agent, or:", "selvedge uninstall"];
+            report.add_finding(
                 Rule::Agent,
                 "Selvedge's table is in the kernel, and no agent runs".into(),
                 [(socket, "no agent answers here".into())],
-                "the node serves the cluster as it last heard of it",
-                mend,
+                "the node keeps serving the last cluster state that it received",
+                fix,
             );
         } else {
             report.note("Selvedge does not run on this node");
         }
         return Ok(());
     };
-    if let Some(why) = &agent.stale {
-        report.find(
+    if let Some(error) = &agent.stale {
+        report.add_finding(
             Rule::Agent,
-            "the agent does not hear from its server".into(),
-            [(STATUS.into(), why.clone())],
-            "the node serves the cluster as it last heard of it",
+            "the agent is disconnected from its server".into(),
+            [(STATUS.into(), error.clone())],
+            "the node keeps serving the last cluster state that it received",
             [STATUS],
         );
     }
@@ -135,9 +140,9 @@ fn agent_of(node: &Node<'_>, report: &mut Report) -> Result<()> {
             .unreachable
             .iter()
             .take(8)
-            .map(|it| (STATUS.into(), format!("{it} does not answer probes")));
+            .map(|peer| (STATUS.into(), format!("{peer} does not answer probes")));
         let summary = format!("this node does not reach {}", counted(agent.unreachable.len(), "other node"));
-        report.find(
+        report.add_finding(
             Rule::Agent,
             summary,
             silent,
@@ -145,8 +150,8 @@ fn agent_of(node: &Node<'_>, report: &mut Report) -> Result<()> {
             ["selvedge mesh"],
         );
     }
-    for problem in agent.problems.iter().filter(|it| it.severity == Severity::Error).take(20) {
-        report.find(
+    for problem in agent.problems.iter().filter(|problem| problem.severity == Severity::Error).take(20) {
+        report.add_finding(
             Rule::Agent,
             problem.to_string(),
             [(STATUS.into(), "it is listed as an error".into())],
@@ -158,14 +163,14 @@ fn agent_of(node: &Node<'_>, report: &mut Report) -> Result<()> {
 }
 
 impl Report {
-    /// Each piece of evidence is where it was read, and what.
-    fn find(
+    /// Adds a finding. Each piece of evidence is a pair of its source and its text.
+    fn add_finding(
         &mut self,
         rule: Rule,
         summary: String,
         evidence: impl IntoIterator<Item = (String, String)>,
         effect: &str,
-        mend: impl IntoIterator<Item = impl Into<String>>,
+        fix: impl IntoIterator<Item = impl Into<String>>,
     ) {
         let evidence = evidence.into_iter().map(|(file, text)| Evidence { file, line: None, text }).collect();
         self.findings.push(Finding {
@@ -173,18 +178,18 @@ impl Report {
             summary,
             evidence,
             effect: effect.into(),
-            mend: mend.into_iter().map(Into::into).collect(),
+            fix: fix.into_iter().map(Into::into).collect(),
         });
     }
 }
 
-/// What a program prints. None if it is not there, or fails.
+/// A program's standard output. None if the program is missing or fails.
 fn output(program: &str, arguments: &[&str]) -> Option<String> {
     let path = format!("{}:/usr/sbin:/sbin", std::env::var("PATH").unwrap_or_default());
     let output = Command::new(program).args(arguments).env("PATH", path).output().ok()?;
     output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
-fn name_of(process: &str) -> Option<String> {
+fn process_name(process: &str) -> Option<String> {
     Some(fs::read_to_string(format!("/proc/{process}/comm")).ok()?.trim().to_owned())
 }

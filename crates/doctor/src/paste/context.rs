@@ -1,4 +1,4 @@
-//! The lines between listings: prompts, headings and gaps.
+//! Parses the lines between listings: shell prompts, headings and omission markers.
 
 use crate::facts::Tool;
 
@@ -7,14 +7,14 @@ pub struct Prompt<'a> {
     pub node: Option<&'a str>,
     pub sandbox: Option<&'a str>,
     pub tool: Option<Tool>,
-    /// The one that it inspects.
+    /// The network that the command inspects.
     pub network: Option<&'a str>,
-    /// Whether it shows only a part of what the tool has.
-    pub cuts: bool,
-    /// Whether it is a loop, whose lines may each be of another node.
-    pub repeats: bool,
-    /// Whether it ends a shell.
-    pub leaves: bool,
+    /// Whether the command shows only part of the tool's output.
+    pub filters_output: bool,
+    /// Whether the command is a shell loop, so that each output line may come from a different node.
+    pub is_loop: bool,
+    /// Whether the command exits a shell.
+    pub exits_shell: bool,
 }
 
 const PROGRAMS: [&str; 12] = [
@@ -34,7 +34,7 @@ const PROGRAMS: [&str; 12] = [
 const FILTERS: [&str; 14] =
     ["grep", "egrep", "fgrep", "rg", "head", "tail", "awk", "sed", "jq", "wc", "cut", "less", "more", "uniq"];
 const ROLES: [&str; 8] = ["node", "host", "manager", "worker", "server", "machine", "master", "swarm"];
-/// What a heading may say, besides the name of a node.
+/// Words that may appear in a heading besides the name of a node.
 const FILLERS: [&str; 33] = [
     "on", "from", "at", "in", "of", "the", "and", "for", "output", "here", "is", "this", "docker", "swarm",
     "network", "inspect", "ingress", "service", "services", "ls", "ps", "ipvs", "mangle", "nat", "rules",
@@ -47,91 +47,99 @@ pub fn prompt(line: &str) -> Option<Prompt<'_>> {
     let sign = head.match_indices(['#', '$', '%', '❯']).find(|(index, sign)| {
         line[index + sign.len()..].starts_with(' ') || line.len() == index + sign.len()
     });
-    let behind = |(index, sign): (usize, &str)| line[index + sign.len()..].trim();
+    let remainder = |(index, sign): (usize, &str)| line[index + sign.len()..].trim();
     let node = sign.and_then(|(index, _)| {
         let bare = || {
             line[..index]
                 .split_once(':')
                 .filter(|(host, path)| path.starts_with(['~', '/']) && !host.contains(' '))
-                .map(|it| it.0)
+                .map(|(host, _)| host)
         };
         line[..index]
             .split_once('@')
-            .and_then(|it| it.1.split([':', ' ', ']']).next())
+            .and_then(|(_, host)| host.split([':', ' ', ']']).next())
             .or_else(bare)
-            .filter(|it| !it.is_empty())
+            .filter(|host| !host.is_empty())
     });
     let command = sign
         .filter(|(index, _)| node.is_some() || line[..*index].split_whitespace().count() <= 2)
-        .map_or(line, behind);
-    let words =
-        Vec::from_iter(command.split([' ', '|', '\t', '\'', '"', ';']).filter(|it| !it.is_empty()).take(64));
+        .map_or(line, remainder);
+    let words = Vec::from_iter(
+        command.split([' ', '|', '\t', '\'', '"', ';']).filter(|word| !word.is_empty()).take(64),
+    );
     let is_program = words.first().is_some_and(|first| PROGRAMS.contains(&program(first)));
     let tool = tool(&words);
-    // With no sign, it may be a sentence that begins with a program's name.
+    // Without a prompt sign, the line may be a sentence that begins with a program's name.
     let is_command = node.is_some()
-        || sign.is_some_and(|it| it.1 != "#" && command != line)
+        || sign.is_some_and(|(_, sign)| sign != "#" && command != line)
         || is_program && (command != line || tool.is_some());
     let unpiped =
         Vec::from_iter(command.split(['|', '>']).next().unwrap_or_default().split_whitespace().take(64));
-    let after = |word: &'static str| unpiped.iter().skip_while(move |it| **it != word).skip(1).copied();
-    let operands = |word| after(word).filter(|it| !it.starts_with('-'));
+    let after =
+        |word: &'static str| unpiped.iter().skip_while(move |argument| **argument != word).skip(1).copied();
+    let operands = |word| after(word).filter(|argument| !argument.starts_with('-'));
     let selects = match tool {
-        Some(Tool::Ipvs) => after("ipvsadm").any(|it| {
-            it.starts_with('-') && !it.starts_with("--") && it.ends_with(['f', 't', 'u'])
-                || it.ends_with("-service")
+        Some(Tool::Ipvs) => after("ipvsadm").any(|argument| {
+            argument.starts_with('-') && !argument.starts_with("--") && argument.ends_with(['f', 't', 'u'])
+                || argument.ends_with("-service")
         }),
-        Some(Tool::Flows) => operands("dump-flows").filter(|it| !it.starts_with("OpenFlow")).count() > 1,
-        Some(Tool::Groups) => operands("dump-groups").filter(|it| !it.starts_with("OpenFlow")).count() > 1,
-        _ => words.iter().any(|it| ["--filter", "--format"].contains(it)),
+        Some(Tool::Flows) => {
+            operands("dump-flows").filter(|operand| !operand.starts_with("OpenFlow")).count() > 1
+        }
+        Some(Tool::Groups) => {
+            operands("dump-groups").filter(|operand| !operand.starts_with("OpenFlow")).count() > 1
+        }
+        _ => words.iter().any(|word| ["--filter", "--format"].contains(word)),
     };
     is_command.then(|| Prompt {
         node: remote(&words).or(node),
-        repeats: words.first() == Some(&"for"),
+        is_loop: words.first() == Some(&"for"),
         sandbox: sandbox(command).or_else(|| {
-            operands("dump-flows").chain(operands("dump-groups")).find(|it| !it.starts_with("OpenFlow"))
+            operands("dump-flows")
+                .chain(operands("dump-groups"))
+                .find(|operand| !operand.starts_with("OpenFlow"))
         }),
         tool,
         network: operands("inspect").next(),
-        cuts: selects
+        filters_output: selects
             || words.first() == Some(&"for")
-            || words.iter().any(|it| it.starts_with('>'))
-            || words.iter().any(|it| FILTERS.contains(it)),
-        leaves: words == ["exit"],
+            || words.iter().any(|word| word.starts_with('>'))
+            || words.iter().any(|word| FILTERS.contains(word)),
+        exits_shell: words == ["exit"],
     })
 }
 
 /// The machine that a command is run on by `ssh` or `docker -H`.
 fn remote<'a>(words: &[&'a str]) -> Option<&'a str> {
     let takes_value = |flag: &str| ["-i", "-p", "-o", "-l", "-J", "-F"].contains(&flag);
-    let of_ssh = words.iter().position(|it| *it == "ssh").and_then(|start| {
-        words[start..].windows(2).find(|it| !takes_value(it[0]) && !it[1].starts_with('-'))
+    let of_ssh = words.iter().position(|word| *word == "ssh").and_then(|start| {
+        words[start..].windows(2).find(|pair| !takes_value(pair[0]) && !pair[1].starts_with('-'))
     });
-    let of_docker = || words.windows(2).find(|it| ["-H", "--host", "--context"].contains(&it[0]));
-    of_ssh.or_else(of_docker)?[1].rsplit(['@', '/']).next().filter(|it| !it.starts_with('$'))
+    let of_docker = || words.windows(2).find(|pair| ["-H", "--host", "--context"].contains(&pair[0]));
+    of_ssh.or_else(of_docker)?[1].rsplit(['@', '/']).next().filter(|host| !host.starts_with('$'))
 }
 
 /// `node1` for `dumps/node1-mangle.txt`.
 pub fn node_of_file(path: &str) -> Option<&str> {
     let name = path.rsplit('/').next()?;
     let rest = ROLES.iter().find_map(|role| name.strip_prefix(role))?.trim_start_matches(['-', '_']);
-    let behind = rest.trim_start_matches(|it: char| it.is_ascii_digit());
-    (behind.len() < rest.len()).then(|| &name[..name.len() - behind.len()])
+    let remainder = rest.trim_start_matches(|character: char| character.is_ascii_digit());
+    (remainder.len() < rest.len()).then(|| &name[..name.len() - remainder.len()])
 }
 
 /// `iptables` for `/sbin/iptables-legacy-save`.
 fn program(word: &str) -> &str {
     let name = word.rsplit('/').next().unwrap_or(word);
-    ["iptables", "ip6tables", "ipvsadm"].into_iter().find(|it| name.starts_with(it)).unwrap_or(name)
+    ["iptables", "ip6tables", "ipvsadm"].into_iter().find(|known| name.starts_with(known)).unwrap_or(name)
 }
 
 fn tool(words: &[&str]) -> Option<Tool> {
     let has = |word: &str| words.contains(&word);
     let lists = |letters: &[char]| {
-        words.iter().any(|it| {
-            it.starts_with("--list")
-                || it.ends_with("-save")
-                || it.starts_with('-') && !it.starts_with("--") && it.contains(letters)
+        words.iter().any(|word| {
+            word.starts_with("--list")
+                || word.ends_with("-save")
+                || word.starts_with('-') && !word.starts_with("--") && word.contains(letters)
         })
     };
     words.iter().enumerate().find_map(|(index, word)| {
@@ -156,31 +164,31 @@ fn tool(words: &[&str]) -> Option<Tool> {
 
 /// Docker's name of a network namespace, anywhere in the text.
 pub fn sandbox(text: &str) -> Option<&str> {
-    let is_id = |id: &str| id.len() >= 9 && id.bytes().all(|it| it.is_ascii_alphanumeric());
+    let is_id = |id: &str| id.len() >= 9 && id.bytes().all(|byte| byte.is_ascii_alphanumeric());
     let is_sandbox = |word: &&str| {
         *word == "ingress_sbox" || word.strip_prefix("lb_").or(word.strip_prefix("1-")).is_some_and(is_id)
     };
-    text.split(|it: char| !it.is_ascii_alphanumeric() && it != '_' && it != '-')
+    text.split(|character: char| !character.is_ascii_alphanumeric() && character != '_' && character != '-')
         .take(200)
         .find(is_sandbox)
         .or_else(|| {
             let (_, path) = text.split_once("netns/")?;
-            path.split(|it: char| !it.is_ascii_alphanumeric()).next().filter(|it| is_id(it))
+            path.split(|character: char| !character.is_ascii_alphanumeric()).next().filter(|name| is_id(name))
         })
 }
 
 /// The node that a short line names, as in `node1:`, `### worker-2`, `On host db1 (broken):` or `==> a.txt <==`.
 pub fn heading(line: &str) -> Option<&str> {
-    // Ansible's.
+    // Ansible prints `NODE | CHANGED | rc=0 >>`.
     if let Some((node, _)) = line.split_once(" | ").filter(|_| line.ends_with(">>")) {
         return Some(node);
     }
 
-    let is_part = |it: char| it.is_alphanumeric() || matches!(it, '-' | '_' | '.');
+    let is_part = |character: char| character.is_alphanumeric() || matches!(character, '-' | '_' | '.');
     let plain = line.split('(').next().filter(|_| line.len() < 160)?;
-    let words = plain.split(|it| !is_part(it)).map(|it| it.trim_matches(['-', '.', '_']));
-    let words = Vec::from_iter(words.filter(|it| !it.is_empty()));
-    let is = |word: &str, list: &[&str]| list.iter().any(|it| it.eq_ignore_ascii_case(word));
+    let words = plain.split(|character| !is_part(character)).map(|word| word.trim_matches(['-', '.', '_']));
+    let words = Vec::from_iter(words.filter(|word| !word.is_empty()));
+    let is = |word: &str, list: &[&str]| list.iter().any(|known| known.eq_ignore_ascii_case(word));
     let is_filler = |word: &str| {
         is(word, &FILLERS)
             || is(program(word), &PROGRAMS)
@@ -189,7 +197,7 @@ pub fn heading(line: &str) -> Option<&str> {
             || word.ends_with(".json")
     };
     let is_machine = |word: &&str| {
-        word.contains(|it: char| it.is_ascii_digit())
+        word.contains(|character: char| character.is_ascii_digit())
             && (word.starts_with(char::is_alphabetic) || word.parse::<std::net::IpAddr>().is_ok())
     };
     let is_title = line.trim_end_matches(['*', '_']).ends_with(':')
@@ -198,25 +206,27 @@ pub fn heading(line: &str) -> Option<&str> {
 
     let after_role = words
         .windows(2)
-        .find(|it| {
-            is(it[0], &ROLES) && (is_machine(&it[1]) || it[1].len() == 1 || it[1].parse::<u16>().is_ok())
+        .find(|pair| {
+            is(pair[0], &ROLES)
+                && (is_machine(&pair[1]) || pair[1].len() == 1 || pair[1].parse::<u16>().is_ok())
         })
-        .map(|it| it[1]);
-    let rest = Vec::from_iter(words.iter().copied().filter(|it| !is_filler(it)));
+        .map(|pair| pair[1]);
+    let rest = Vec::from_iter(words.iter().copied().filter(|word| !is_filler(word)));
     let after_place = words
         .windows(2)
-        .find(|it| is(it[0], &["on", "from"]) && is_machine(&it[1]) && !is_filler(it[1]))
-        .map(|it| it[1]);
+        .find(|pair| is(pair[0], &["on", "from"]) && is_machine(&pair[1]) && !is_filler(pair[1]))
+        .map(|pair| pair[1]);
     let alone = match rest[..] {
-        [name] => Some(name)
-            .filter(|it| is_machine(it) || is(it, &ROLES) || it.contains(['-', '.']) && words.len() == 1),
+        [name] => Some(name).filter(|name| {
+            is_machine(name) || is(name, &ROLES) || name.contains(['-', '.']) && words.len() == 1
+        }),
         [role, name] => Some(name).filter(|_| is(role, &ROLES) && line.ends_with(':')),
         _ => None,
     };
     after_role.or(after_place).or(alone).filter(|_| is_title)
 }
 
-/// What stands for lines that were left out.
+/// Whether the line marks omitted output, such as `...` or `[snip]`.
 pub fn is_gap(line: &str) -> bool {
     let inner = line.trim_matches(['[', ']', '<', '>', '(', ')', ' ', ',']);
     let is_remark = line.starts_with(['(', '[', '<'])
@@ -230,13 +240,17 @@ pub fn is_gap(line: &str) -> bool {
         || ["snip", "truncated", "omitted"].contains(&inner)
 }
 
-/// A label in front of a line, and the line.
+/// Splits a line into a leading label, such as a line number or a host name, and the rest.
 pub fn prefix(line: &str) -> Option<(&str, &str)> {
-    let digits = line.len() - line.trim_start_matches(|it: char| it.is_ascii_digit()).len();
-    let is_part = |it: char| it.is_ascii_alphanumeric() || matches!(it, '-' | '_' | '.' | '/');
-    let end =
-        if digits > 0 && line[digits..].starts_with('-') { digits } else { line.find(|it| !is_part(it))? };
+    let digits = line.len() - line.trim_start_matches(|character: char| character.is_ascii_digit()).len();
+    let is_part =
+        |character: char| character.is_ascii_alphanumeric() || matches!(character, '-' | '_' | '.' | '/');
+    let end = if digits > 0 && line[digits..].starts_with('-') {
+        digits
+    } else {
+        line.find(|character| !is_part(character))?
+    };
     let (label, rest) = line.split_at(end);
     Some((label, rest.trim_start().strip_prefix([':', '|', '-'])?.trim_start()))
-        .filter(|(label, behind)| !label.is_empty() && !behind.is_empty())
+        .filter(|(label, remainder)| !label.is_empty() && !remainder.is_empty())
 }

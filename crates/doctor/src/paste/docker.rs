@@ -3,7 +3,7 @@
 use selvedge_model::Protocol;
 
 use super::Line;
-use crate::facts::{At, Service, Task, Tool};
+use crate::facts::{Location, Service, Task, Tool};
 
 const STATES: [&str; 14] = [
     "New",
@@ -22,14 +22,14 @@ const STATES: [&str; 14] = [
     "Orphaned",
 ];
 
-pub fn read<'a>(at: At<'a>, words: &[&'a str]) -> Option<Line<'a>> {
+pub fn read<'a>(at: Location<'a>, words: &[&'a str]) -> Option<Line<'a>> {
     match words {
         ["ID", "NAME", "MODE", "REPLICAS", ..] | ["ID", "NAME", "REPLICAS", ..] => {
             Some(Line::Header(Tool::ServiceLs))
         }
         ["ID", "NAME", "IMAGE", "NODE", "DESIRED", ..] => Some(Line::Header(Tool::ServicePs)),
         [id, name, "replicated" | "global", rest @ ..] if is_id(id) => {
-            let (running, desired) = rest.iter().take(2).find_map(|it| it.split_once('/'))?;
+            let (running, desired) = rest.iter().take(2).find_map(|word| word.split_once('/'))?;
             let replicas = Some((running.parse().ok()?, desired.parse().ok()?));
             let ports = at.text.split([' ', ',', '\t']).filter_map(published).collect();
             Some(Line::Service(Service { at, name, ports, replicas, mark: None, address: None, tasks: None }))
@@ -42,8 +42,9 @@ pub fn read<'a>(at: At<'a>, words: &[&'a str]) -> Option<Line<'a>> {
         }
         // The earlier tasks of a slot are indented.
         [id, "\\_" | "_", name, rest @ ..] | [id, name, rest @ ..] if is_id(id) && name.contains('.') => {
-            let states = rest.windows(2).take(3).find(|pair| pair.iter().all(|it| STATES.contains(it)))?;
-            let is_stopping = states.iter().any(|it| STATES[8..].contains(it));
+            let states =
+                rest.windows(2).take(3).find(|pair| pair.iter().all(|word| STATES.contains(word)))?;
+            let is_stopping = states.iter().any(|state| STATES[8..].contains(state));
             Some(Line::Task(Task { at, id, name, is_stopping }))
         }
         _ => None,
@@ -51,7 +52,8 @@ pub fn read<'a>(at: At<'a>, words: &[&'a str]) -> Option<Line<'a>> {
 }
 
 fn is_id(word: &str) -> bool {
-    (12..=25).contains(&word.len()) && word.bytes().all(|it| it.is_ascii_lowercase() || it.is_ascii_digit())
+    (12..=25).contains(&word.len())
+        && word.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit())
 }
 
 /// `*:8000-8001->80/tcp`

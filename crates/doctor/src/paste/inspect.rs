@@ -1,12 +1,12 @@
-//! `docker network inspect`, with or without `-v`. People paste any part of it, so this is no parser of JSON: it follows
-//! whatever brackets there are, and where they are missing, a key that comes again begins the next object.
+//! `docker network inspect`, with or without `-v`. People paste arbitrary fragments, so this is not a strict JSON
+//! parser. It follows the brackets that are present, and where they are missing, a repeated key starts the next object.
 
 use std::net::IpAddr;
 
 use ipnet::IpNet;
 use selvedge_netlink::route::Mac;
 
-use crate::facts::{At, Endpoint, Facts, Network, Service};
+use crate::facts::{Endpoint, Facts, Location, Network, Service};
 
 const KEYS: [&str; 12] = [
     "Name",
@@ -22,56 +22,60 @@ const KEYS: [&str; 12] = [
     "LocalLBIndex",
     "Id",
 ];
-const DEEPEST: usize = 32;
+const MAX_DEPTH: usize = 32;
 
-/// A line of only brackets counts if JSON is under way.
-pub fn is_json(line: &str, is_under_way: bool) -> bool {
+/// Whether the line is part of JSON output. A line of only closing brackets counts only inside JSON.
+pub fn is_json(line: &str, is_inside_json: bool) -> bool {
     let rest = line.trim_start_matches(['{', '}', '[', ']', ',', ' ']);
-    let Some((_, behind)) = rest.strip_prefix('"').and_then(|it| it.split_once('"')) else {
-        return rest.is_empty() && (is_under_way || line.contains(['{', '[']));
+    let Some((_, remainder)) = rest.strip_prefix('"').and_then(|quoted| quoted.split_once('"')) else {
+        return rest.is_empty() && (is_inside_json || line.contains(['{', '[']));
     };
-    behind.trim_start().starts_with(':') || is_under_way && behind.trim_matches([',', ' ', ']']).is_empty()
+    remainder.trim_start().starts_with(':')
+        || is_inside_json && remainder.trim_matches([',', ' ', ']']).is_empty()
 }
 
 #[derive(Default)]
-pub struct Inspection<'a> {
-    /// The one that was last named.
+pub struct InspectParser<'a> {
+    /// The most recently named network.
     pub network: Network<'a>,
-    /// Those whose opening bracket was seen.
+    /// The objects and arrays whose opening bracket was seen, innermost last.
     open: Vec<Object<'a>>,
-    /// What stands outside any bracket.
-    loose: Object<'a>,
+    /// Collects the fields outside any bracket.
+    unbracketed: Object<'a>,
     key: Option<&'a str>,
 }
 
 #[derive(Default)]
 struct Object<'a> {
     key: Option<&'a str>,
-    fields: Vec<(&'a str, &'a str, At<'a>)>,
-    /// What was found in the objects and lists within it.
+    fields: Vec<(&'a str, &'a str, Location<'a>)>,
+    /// Values collected from nested objects and arrays.
     ports: Vec<u16>,
     tasks: Vec<IpAddr>,
     has_tasks: bool,
 }
 
 impl<'a> Object<'a> {
-    fn field(&self, key: &str) -> Option<(&'a str, At<'a>)> {
-        self.fields.iter().find(|it| it.0 == key && !it.1.is_empty()).map(|it| (it.1, it.2))
+    fn field(&self, key: &str) -> Option<(&'a str, Location<'a>)> {
+        self.fields
+            .iter()
+            .find(|(name, value, _)| *name == key && !value.is_empty())
+            .map(|&(_, value, at)| (value, at))
     }
 
     fn get(&self, key: &str) -> Option<&'a str> {
-        self.field(key).map(|it| it.0)
+        self.field(key).map(|(value, _)| value)
     }
 }
 
-impl<'a> Inspection<'a> {
-    pub fn read(&mut self, line: At<'a>, facts: &mut Facts<'a>) {
+impl<'a> InspectParser<'a> {
+    pub fn read(&mut self, line: Location<'a>, facts: &mut Facts<'a>) {
         let (mut rest, mut pair_start) = (line.text, line.text);
         while let Some(first) = rest.chars().next() {
             let start = rest;
             rest = &rest[first.len_utf8()..];
             let value = match first {
-                '{' | '[' if self.open.len() < DEEPEST => {
+                '{' | '[' if self.open.len() < MAX_DEPTH => {
                     self.open.push(Object { key: self.key.take(), ..Object::default() });
                     continue;
                 }
@@ -81,17 +85,17 @@ impl<'a> Inspection<'a> {
                 }
                 '"' => {
                     let mut is_escaped = false;
-                    let is_end = |it| {
+                    let is_end = |character| {
                         let was_escaped = is_escaped;
-                        is_escaped = !was_escaped && it == '\\';
-                        !was_escaped && it == '"'
+                        is_escaped = !was_escaped && character == '\\';
+                        !was_escaped && character == '"'
                     };
                     let value;
                     (value, rest) = rest.split_once(is_end).unwrap_or((rest, ""));
                     value
                 }
                 '0'..='9' => {
-                    rest = start.trim_start_matches(|it: char| it.is_ascii_digit());
+                    rest = start.trim_start_matches(|character: char| character.is_ascii_digit());
                     &start[..start.len() - rest.len()]
                 }
                 ',' => {
@@ -100,25 +104,27 @@ impl<'a> Inspection<'a> {
                 }
                 _ => continue,
             };
-            if let Some(behind) = rest.trim_start().strip_prefix(':').filter(|_| first == '"') {
-                (self.key, pair_start, rest) = (Some(value), start, behind);
+            if let Some(remainder) = rest.trim_start().strip_prefix(':').filter(|_| first == '"') {
+                (self.key, pair_start, rest) = (Some(value), start, remainder);
             } else {
-                // A key may be on the line before, and then the pair is taken to start with this one.
+                // If the key was on the previous line, the evidence starts at the beginning of this line.
                 let text = &pair_start[..pair_start.len() - rest.len()];
-                self.take(value, At { text, ..line }, facts);
+                self.take(value, Location { text, ..line }, facts);
             }
         }
     }
 
     pub fn finish(mut self, facts: &mut Facts<'a>) {
-        (0..=self.open.len()).for_each(|_| self.close(facts, false));
+        for _ in 0..=self.open.len() {
+            self.close(facts, false);
+        }
     }
 
     fn innermost(&mut self) -> &mut Object<'a> {
-        self.open.last_mut().unwrap_or(&mut self.loose)
+        self.open.last_mut().unwrap_or(&mut self.unbracketed)
     }
 
-    fn take(&mut self, value: &'a str, at: At<'a>, facts: &mut Facts<'a>) {
+    fn take(&mut self, value: &'a str, at: Location<'a>, facts: &mut Facts<'a>) {
         let Some(key) = self.key.take() else {
             let port = value.split_once("Publish: ").and_then(|(_, port)| port.parse::<u16>().ok());
             return self.innermost().ports.extend(port);
@@ -127,7 +133,7 @@ impl<'a> Inspection<'a> {
         if !KEYS.contains(&key) || matches!(self.innermost().key, Some("Labels" | "Options" | "IPAM")) {
             return facts.others += 1;
         }
-        if self.innermost().fields.iter().any(|it| it.0 == key)
+        if self.innermost().fields.iter().any(|(name, ..)| *name == key)
             || key == "Name" && self.innermost().get("VIP").is_some()
         {
             let done = std::mem::take(self.innermost());
@@ -149,26 +155,26 @@ impl<'a> Inspection<'a> {
         }
     }
 
-    fn close(&mut self, facts: &mut Facts<'a>, is_whole: bool) {
+    fn close(&mut self, facts: &mut Facts<'a>, is_complete: bool) {
         let was_opened = !self.open.is_empty();
-        let mut done = self.open.pop().unwrap_or_else(|| std::mem::take(&mut self.loose));
-        self.add(&done, facts, is_whole && was_opened);
+        let mut done = self.open.pop().unwrap_or_else(|| std::mem::take(&mut self.unbracketed));
+        self.add(&done, facts, is_complete && was_opened);
         let outer = self.innermost();
         match done.key {
             Some("Info") => outer.fields.append(&mut done.fields),
             Some("Ports") => outer.ports.append(&mut done.ports),
             Some("Tasks") => (outer.tasks, outer.has_tasks) = (done.tasks, true),
-            _ => outer.tasks.extend(done.get("EndpointIP").and_then(|it| it.parse::<IpAddr>().ok())),
+            _ => {
+                outer.tasks.extend(done.get("EndpointIP").and_then(|address| address.parse::<IpAddr>().ok()))
+            }
         }
     }
 
-    fn add(&self, object: &Object<'a>, facts: &mut Facts<'a>, is_whole: bool) {
+    fn add(&self, object: &Object<'a>, facts: &mut Facts<'a>, is_complete: bool) {
         let (name, id, network) = (object.get("Name"), object.get("EndpointID"), self.network);
-        let name = name.or(object.key.filter(|it| *it == "ingress-sbox").map(|_| "ingress-endpoint"));
-        let (mut mac, host) = (
-            object.get("MacAddress").and_then(Mac::parse),
-            object.get("Host IP").and_then(|it| it.parse().ok()),
-        );
+        let name = name.or(object.key.filter(|key| *key == "ingress-sbox").map(|_| "ingress-endpoint"));
+        let mut mac = object.get("MacAddress").and_then(Mac::parse);
+        let host = object.get("Host IP").and_then(|host| host.parse().ok());
         for key in ["IPv4Address", "IPv6Address", "EndpointIP", "MacAddress"] {
             let Some((text, at)) = object.field(key) else { continue };
             let address = text.parse().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from));
@@ -185,9 +191,11 @@ impl<'a> Inspection<'a> {
                 });
             }
         }
-        if let Some(((address, at), name)) = object.field("VIP").zip(object.key.filter(|it| !it.is_empty())) {
-            let mark = object.get("LocalLBIndex").and_then(|it| it.parse().ok()).filter(|&mark| mark > 0);
-            let tasks = (is_whole && object.has_tasks && !facts.listing(at).is_cut)
+        if let Some(((address, at), name)) = object.field("VIP").zip(object.key.filter(|key| !key.is_empty()))
+        {
+            let mark =
+                object.get("LocalLBIndex").and_then(|index| index.parse().ok()).filter(|&mark| mark > 0);
+            let tasks = (is_complete && object.has_tasks && !facts.listing(at).is_partial)
                 .then(|| object.tasks.iter().copied().collect());
             let ports = object.ports.iter().map(|&port| (port, port, None)).collect();
             facts.services.push(Service {

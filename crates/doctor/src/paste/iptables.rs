@@ -5,11 +5,11 @@ use std::{collections::HashMap, sync::LazyLock};
 use selvedge_model::Protocol;
 
 use super::Line;
-use crate::facts::{At, Claim, Host, Owner, Port, Tool};
+use crate::facts::{Claim, Host, Location, Owner, Port, Tool};
 
 const OTHER: Line<'static> = Line::Other(Tool::Iptables);
 
-pub fn read<'a>(at: At<'a>, words: &[&'a str]) -> Option<Line<'a>> {
+pub fn read<'a>(at: Location<'a>, words: &[&'a str]) -> Option<Line<'a>> {
     // `iptables-save -c` begins a rule with its counters.
     let words =
         if words.first()?.starts_with('[') && words.get(1) == Some(&"-A") { &words[1..] } else { words };
@@ -20,19 +20,19 @@ pub fn read<'a>(at: At<'a>, words: &[&'a str]) -> Option<Line<'a>> {
         ["Chain", name, rest, ..] if rest.starts_with('(') => Line::Chain(name),
         [.., "source", "destination"] if words.contains(&"prot") => OTHER,
         ["-A", chain, rule @ ..]
-            if !chain.starts_with('-') && rule.first().is_none_or(|it| it.starts_with(['-', '!'])) =>
+            if !chain.starts_with('-') && rule.first().is_none_or(|word| word.starts_with(['-', '!'])) =>
         {
-            saved(at, chain, rule).map_or(OTHER, Line::Claim)
+            parse_saved(at, chain, rule).map_or(OTHER, Line::Claim)
         }
-        _ => return listed(at, words),
+        _ => return parse_listed(at, words),
     })
 }
 
-/// None for a rule that has any other condition, or does anything else.
-fn saved<'a>(at: At<'a>, chain: &'a str, words: &[&'a str]) -> Option<Claim<'a>> {
+/// Parses a rule in `iptables-save` format. None if it has any other match or target than a claim has.
+fn parse_saved<'a>(at: Location<'a>, chain: &'a str, words: &[&'a str]) -> Option<Claim<'a>> {
     let (mut destination, mut protocol, mut number, mut owner) = (None, None, None, None);
     let mut words = words.iter().copied();
-    while let Some(flag) = words.next().filter(|it| owner.is_none() || it.starts_with('-')) {
+    while let Some(flag) = words.next().filter(|word| owner.is_none() || word.starts_with('-')) {
         match (flag, words.next()?) {
             ("-d", value) => destination = host(value),
             ("-p", value) => protocol = Some(self::protocol(value)??),
@@ -40,7 +40,7 @@ fn saved<'a>(at: At<'a>, chain: &'a str, words: &[&'a str]) -> Option<Claim<'a>>
             ("--set-xmark" | "--set-mark", value) => owner = Some(mark(value)?),
             ("--to-destination", value) => owner = Some(Owner::Translation(value)),
             ("-m", "tcp" | "udp" | "sctp") | ("-j", "MARK" | "DNAT") => {}
-            // Docker keeps a bridge's own packets from its published ports.
+            // Docker excludes packets from the bridge itself from its published ports.
             ("!", "-i") => _ = words.next(),
             _ => return None,
         }
@@ -49,9 +49,9 @@ fn saved<'a>(at: At<'a>, chain: &'a str, words: &[&'a str]) -> Option<Claim<'a>>
 }
 
 /// `[NUMBER] [PACKETS BYTES] [TARGET] PROTOCOL [OPTIONS] [IN OUT] SOURCE DESTINATION …`
-fn listed<'a>(at: At<'a>, words: &[&'a str]) -> Option<Line<'a>> {
+fn parse_listed<'a>(at: Location<'a>, words: &[&'a str]) -> Option<Line<'a>> {
     let is_count = |word: &&str| word.trim_end_matches(['K', 'M', 'G', 'T']).parse::<u64>().is_ok();
-    let counts = words.iter().take_while(|it| is_count(it)).count();
+    let counts = words.iter().take_while(|word| is_count(word)).count();
     let (target, protocol, rest) = match &words[counts..] {
         [target, protocol, "--" | "-f" | "!f", rest @ ..] => (*target, *protocol, rest),
         [_, "--", _, _, ..] | ["--", _, _, ..] if counts > 0 || self::protocol(words[0]).is_some() => {
@@ -59,14 +59,14 @@ fn listed<'a>(at: At<'a>, words: &[&'a str]) -> Option<Line<'a>> {
         }
         // ip6tables leaves the options blank.
         [target, protocol, rest @ ..]
-            if rest.iter().any(|it| ["::/0", "anywhere"].contains(it))
+            if rest.iter().any(|word| ["::/0", "anywhere"].contains(word))
                 && self::protocol(protocol).is_some() =>
         {
             (*target, *protocol, rest)
         }
         _ => return None,
     };
-    // What `grep` has put in front is not part of it.
+    // A prefix added by `grep` is not a target name.
     if !target.starts_with(char::is_alphabetic) || target.contains(':') {
         return None;
     }
@@ -76,8 +76,8 @@ fn listed<'a>(at: At<'a>, words: &[&'a str]) -> Option<Line<'a>> {
     };
     let [source, destination, rest @ ..] = rest else { return None };
     let claim = || {
-        let (protocol, is_any_link) =
-            (self::protocol(protocol)?, ["*", "any"].contains(&link) || link.starts_with('!'));
+        let protocol = self::protocol(protocol)?;
+        let is_any_link = ["*", "any"].contains(&link) || link.starts_with('!');
         let (number, rest) = match rest {
             [_, number, rest @ ..] if number.starts_with("dpt:") => (Some(port(&number[4..])?), rest),
             rest => (None, rest),
@@ -94,24 +94,24 @@ fn listed<'a>(at: At<'a>, words: &[&'a str]) -> Option<Line<'a>> {
 }
 
 fn claim<'a>(
-    at: At<'a>,
+    at: Location<'a>,
     chain: Option<&'a str>,
     destination: Option<Host<'a>>,
     port: Option<(Port<'a>, Protocol)>,
     owner: Owner<'a>,
 ) -> Option<Claim<'a>> {
-    let is_one = port.is_some()
+    let is_claim = port.is_some()
         || matches!(owner, Owner::Mark(_))
-            && destination.is_some_and(|it| !it.to_string().contains(['/', '!']));
-    is_one.then_some(Claim { at, chain, destination, port, owner })
+            && destination.is_some_and(|host| !host.to_string().contains(['/', '!']));
+    is_claim.then_some(Claim { at, chain, destination, port, owner })
 }
 
-/// None for anywhere.
+/// None if the word matches any address.
 fn host(word: &str) -> Option<Host<'_>> {
     (!["anywhere", "0.0.0.0/0", "::/0"].contains(&word)).then(|| Host::parse(word))
 }
 
-/// The inner None is for all of them, or one that has no ports.
+/// The outer None means that the word is not a protocol. The inner None means `all`, or a protocol without ports.
 fn protocol(word: &str) -> Option<Option<Protocol>> {
     match word.parse::<u8>() {
         Ok(number) => Some(Protocol::from_number(number)),
@@ -120,7 +120,7 @@ fn protocol(word: &str) -> Option<Option<Protocol>> {
     }
 }
 
-/// One that is set under a mask is a flag, and owns nothing.
+/// None for a mark that is set under a mask, which is a flag and does not select a service.
 fn mark(word: &str) -> Option<Owner<'static>> {
     let value = word.trim_end_matches("/0xffffffff");
     value.strip_prefix("0x").map_or(value.parse(), |hex| u32::from_str_radix(hex, 16)).ok().map(Owner::Mark)

@@ -3,29 +3,29 @@
 use selvedge_netlink::route::Mac;
 
 use super::Line;
-use crate::facts::{At, Host, Neighbour, Remote, Tool};
+use crate::facts::{FdbEntry, Host, Location, Neighbour, Tool};
 
 const STATES: [&str; 8] =
     ["PERMANENT", "NOARP", "REACHABLE", "STALE", "DELAY", "PROBE", "FAILED", "INCOMPLETE"];
 
-pub fn read<'a>(at: At<'a>, words: &[&'a str]) -> Option<Line<'a>> {
+pub fn read<'a>(at: Location<'a>, words: &[&'a str]) -> Option<Line<'a>> {
     let value = |name: &str| words.windows(2).find(|pair| pair[0] == name).map(|pair| pair[1]);
     let (first, second) = (*words.first()?, *words.get(1)?);
-    // A listing of one device leaves its name out.
+    // A listing for a single device omits the device's name.
     if let Some(mac) =
         Mac::parse(first).filter(|_| ["dev", "dst", "vlan", "master", "self"].contains(&second))
     {
-        // The MAC of zeros stands for all others, and may lead to many nodes.
+        // The all-zero MAC is the default entry, and may lead to many nodes.
         let node = value("dst").filter(|_| mac != Mac([0; 6])).map(Host::parse);
         return Some(node.map_or(Line::Other(Tool::Fdb), |node| {
-            Line::Remote(Remote { at, device: value("dev").unwrap_or_default(), mac, node })
+            Line::FdbEntry(FdbEntry { at, device: value("dev").unwrap_or_default(), mac, node })
         }));
     }
     if !(["dev", "lladdr"].contains(&second) && words.iter().any(|word| STATES.contains(word))) {
         return None;
     }
-    let is_tunnel = value("dev").is_none_or(|it| {
-        ["vx", "flannel", selvedge_dataplane::tunnel::link_name()].iter().any(|start| it.starts_with(start))
+    let is_tunnel = value("dev").is_none_or(|device| {
+        ["vx", "flannel", selvedge_dataplane::tunnel::link_name()].iter().any(|start| device.starts_with(start))
     });
     let entry = Host::parse(first)
         .address()

@@ -1,10 +1,10 @@
 //! `ovs-ofctl dump-flows` and `dump-groups`.
 
 use super::Line;
-use crate::facts::{At, Flow, Group, Tool};
+use crate::facts::{Flow, Group, Location, Tool};
 
 const DEFAULT_PRIORITY: u32 = 32_768;
-/// They stand before a flow's fields.
+/// The keys that precede a flow's match fields.
 const STATISTICS: [&str; 10] = [
     "cookie",
     "duration",
@@ -18,28 +18,30 @@ const STATISTICS: [&str; 10] = [
     "importance",
 ];
 
-pub fn read<'a>(at: At<'a>, words: &[&'a str]) -> Option<Line<'a>> {
+pub fn read<'a>(at: Location<'a>, words: &[&'a str]) -> Option<Line<'a>> {
     match words {
         ["NXST_FLOW" | "OFPST_FLOW", "reply", ..] => Some(Line::Header(Tool::Flows)),
         ["NXST_GROUP_DESC" | "OFPST_GROUP_DESC", "reply", ..] => Some(Line::Header(Tool::Groups)),
         [first, ..] if first.starts_with("group_id=") => group(at).map(Line::Group),
         [first, ..] if first.starts_with("bucket=") => Some(Line::Other(Tool::Groups)),
         _ => {
-            let actions = words.iter().position(|it| it.starts_with("actions="))?;
+            let actions = words.iter().position(|word| word.starts_with("actions="))?;
             words[..actions]
                 .iter()
-                .all(|it| it.contains(['=', '_']) || it.len() <= 5)
+                .all(|word| word.contains(['=', '_']) || word.len() <= 5)
                 .then(|| flow(at, &words[..actions]).map_or(Line::Other(Tool::Flows), Line::Flow))
         }
     }
 }
 
-fn flow<'a>(at: At<'a>, words: &[&'a str]) -> Option<Flow<'a>> {
+fn flow<'a>(at: Location<'a>, words: &[&'a str]) -> Option<Flow<'a>> {
     let (_, group) = at.text.split_once("actions=")?.1.split_once("group:")?;
-    let table =
-        words.iter().find_map(|it| it.strip_prefix("table=")).map_or("0", |it| it.trim_end_matches(','));
+    let table = words
+        .iter()
+        .find_map(|word| word.strip_prefix("table="))
+        .map_or("0", |table| table.trim_end_matches(','));
     let is_statistic = |word: &&str| STATISTICS.contains(&word.split('=').next().unwrap_or_default());
-    let fields = words.last().copied().filter(|it| !is_statistic(it)).unwrap_or_default();
+    let fields = words.last().copied().filter(|word| !is_statistic(word)).unwrap_or_default();
     let (priority, fields) = match fields.strip_prefix("priority=") {
         Some(rest) => (number(rest)?, rest.split_once(',').map_or("", |(_, fields)| fields)),
         None => (DEFAULT_PRIORITY, fields),
@@ -47,13 +49,13 @@ fn flow<'a>(at: At<'a>, words: &[&'a str]) -> Option<Flow<'a>> {
     Some(Flow { at, table, priority, fields, group: number(group)? })
 }
 
-fn group(at: At<'_>) -> Option<Group<'_>> {
+fn group(at: Location<'_>) -> Option<Group<'_>> {
     let is_usable = |bucket: &&str| {
         let settings = bucket.split("actions=").next().unwrap_or_default();
         settings.split_once("weight:").is_none_or(|(_, weight)| number(weight) != Some(0))
             && !bucket.trim_end_matches(',').ends_with("actions=drop")
     };
-    let is_cut = at.text.contains("...")
+    let is_partial = at.text.contains("...")
         || at.text.contains('…')
         || !at.text.contains("type=")
         || at.text.ends_with([',', '\\']);
@@ -61,11 +63,11 @@ fn group(at: At<'_>) -> Option<Group<'_>> {
     Some(Group {
         at,
         id: number(at.text.strip_prefix("group_id=")?)?,
-        buckets: (buckets > 0 || !is_cut).then_some(buckets),
+        buckets: (buckets > 0 || !is_partial).then_some(buckets),
     })
 }
 
-/// That which the text begins with.
+/// Parses the number at the start of the text.
 fn number(text: &str) -> Option<u32> {
-    text.split(|it: char| !it.is_ascii_digit()).next()?.parse().ok()
+    text.split(|character: char| !character.is_ascii_digit()).next()?.parse().ok()
 }

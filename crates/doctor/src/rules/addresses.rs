@@ -1,34 +1,54 @@
-//! One owner for an address or a MAC on a network that spans nodes.
+//! Checks that each address and MAC has one owner on a network that spans nodes.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, fmt, net::IpAddr};
 
-use super::{Case, grouped};
+use selvedge_netlink::route::Mac;
+
+use super::{Checker, grouped};
 use crate::{Rule, facts::Endpoint, report::quoted};
 
-pub fn check(case: &mut Case<'_, '_>) {
-    let all = &case.facts.endpoints;
-    if all.iter().any(|it| is_cluster_wide(it).is_none()) {
-        case.report
-            .note("some endpoints were left out, since nothing says whether their network spans nodes");
+/// What two endpoints must not share.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Subject {
+    Address(IpAddr),
+    Mac(Mac),
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Address(address) => address.fmt(f),
+            Self::Mac(mac) => write!(f, "MAC {mac}"),
+        }
     }
-    let shared = || all.iter().filter(|it| is_cluster_wide(it) == Some(true));
+}
+
+pub fn check(checker: &mut Checker<'_, '_>) {
+    let all = &checker.facts.endpoints;
+    if all.iter().any(|endpoint| is_cluster_wide(endpoint).is_none()) {
+        checker.report.note(
+            "some endpoints were left out, because the input does not say whether their network spans nodes",
+        );
+    }
+    let shared = || all.iter().filter(|endpoint| is_cluster_wide(endpoint) == Some(true));
     let by_address =
-        grouped(shared().filter_map(|it| it.address.map(|net| (net.addr(), (net.addr().to_string(), it)))));
-    let by_mac = grouped(shared().filter_map(|it| it.mac.map(|mac| (mac, (format!("MAC {mac}"), it)))));
-    let mut told = HashSet::new();
-    for same in by_address.into_iter().chain(by_mac) {
-        case.report.count(Rule::OneOwnerForAnAddress);
-        // Every node repeats what it has heard of the others, so one of each will do.
-        let distinct = grouped(same.iter().map(|(_, it)| {
+        shared().filter_map(|endpoint| Some((Subject::Address(endpoint.address?.addr()), endpoint)));
+    let by_mac = shared().filter_map(|endpoint| Some((Subject::Mac(endpoint.mac?), endpoint)));
+    let by_subject = by_address.chain(by_mac).map(|(subject, endpoint)| (subject, (subject, endpoint)));
+    let mut reported = HashSet::new();
+    for same in grouped(by_subject) {
+        checker.report.count(Rule::OneOwnerForAnAddress);
+        // Every node also lists the endpoints of other nodes, so duplicates are removed.
+        let distinct = grouped(same.iter().map(|(_, endpoint)| {
             (
                 (
-                    it.id,
-                    it.name,
-                    it.host,
-                    it.is_local.then(|| case.place(it.at).node),
-                    it.id.is_none().then_some(it.at.line),
+                    endpoint.id,
+                    endpoint.name,
+                    endpoint.host,
+                    endpoint.is_local.then(|| checker.scope(endpoint.at).node),
+                    endpoint.id.is_none().then_some(endpoint.at.line),
                 ),
-                *it,
+                *endpoint,
             )
         }));
         let distinct = Vec::from_iter(distinct.into_iter().map(|same| same[0]).take(64));
@@ -36,24 +56,25 @@ pub fn check(case: &mut Case<'_, '_>) {
             .iter()
             .enumerate()
             .flat_map(|(index, one)| distinct[index + 1..].iter().map(move |other| (*one, *other)));
-        let Some((one, other)) = pairs.into_iter().find(|&(one, other)| are_rivals(case, one, other)) else {
+        let Some((one, other)) = pairs.into_iter().find(|&(one, other)| are_in_conflict(checker, one, other))
+        else {
             continue;
         };
-        // Docker derives a MAC from the address, so both are one fault.
-        if told.insert([one, other].map(|it| (it.at.listing, it.at.line))) {
-            report(case, &same[0].0, one, other);
+        // Docker derives the MAC from the address, so a duplicate of both is reported once.
+        if reported.insert([one, other].map(|endpoint| (endpoint.at.listing, endpoint.at.line))) {
+            report(checker, same[0].0, one, other);
         }
     }
 }
 
-/// None if nothing says.
+/// Whether the endpoint's network spans nodes. None if the input does not say.
 fn is_cluster_wide(endpoint: &Endpoint<'_>) -> Option<bool> {
     let name = endpoint.name.unwrap_or_default();
     let is_task = name.rsplit('.').next().is_some_and(|id| id.len() == 25);
     // Swarm's default pool. Docker takes the ranges of its bridges from 172.16.0.0/12 and 192.168.0.0/16.
     let is_from_pool = endpoint
         .address
-        .is_some_and(|it| matches!(it.addr(), std::net::IpAddr::V4(it) if it.octets()[0] == 10));
+        .is_some_and(|net| matches!(net.addr(), IpAddr::V4(address) if address.octets()[0] == 10));
     match (endpoint.network.is_cluster_wide, endpoint.network.name) {
         _ if name.starts_with("gateway_") => Some(false),
         _ if name == "ingress-endpoint" || !endpoint.is_local => Some(true),
@@ -65,46 +86,48 @@ fn is_cluster_wide(endpoint: &Endpoint<'_>) -> Option<bool> {
     }
 }
 
-fn are_rivals<'a>(case: &Case<'_, 'a>, one: &Endpoint<'a>, other: &Endpoint<'a>) -> bool {
+fn are_in_conflict<'a>(checker: &Checker<'_, 'a>, one: &Endpoint<'a>, other: &Endpoint<'a>) -> bool {
     let differ = |one: Option<&str>, other: Option<&str>| one.zip(other).map(|(one, other)| one != other);
-    let [here, there] = [one, other].map(|it| case.place(it.at).node);
+    let [here, there] = [one, other].map(|endpoint| checker.scope(endpoint.at).node);
     let (is_one_listing, are_local) = (one.at.listing == other.at.listing, one.is_local && other.is_local);
-    // An address is given out again, so a node may have had it for another endpoint a while before.
-    let are_two_moments = !is_one_listing
+    // Addresses are reused, so two listings of one node may show the same address on different endpoints.
+    let are_from_different_times = !is_one_listing
         && here == there
-        && [one, other].iter().all(|it| case.facts.listing(it.at).names_node);
-    // Each node has an endpoint of its own under one name.
-    let is_on_each = one.name.is_none_or(|name| name.ends_with("-endpoint"));
-    let are_two = differ(one.id, other.id).unwrap_or_else(|| {
+        && [one, other].iter().all(|endpoint| checker.facts.listing(endpoint.at).names_node);
+    // Each node has its own load balancer endpoint, and all of them have the same name.
+    let exists_on_every_node = one.name.is_none_or(|name| name.ends_with("-endpoint"));
+    let are_distinct = differ(one.id, other.id).unwrap_or_else(|| {
         differ(one.name, other.name) == Some(true)
             || one.host.zip(other.host).is_some_and(|(one, other)| one != other)
-            || are_local && (here != there || is_one_listing && is_on_each)
+            || are_local && (here != there || is_one_listing && exists_on_every_node)
     });
-    are_two && !are_two_moments && differ(one.network.name, other.network.name) != Some(true)
+    are_distinct && !are_from_different_times && differ(one.network.name, other.network.name) != Some(true)
 }
 
-fn report<'a>(case: &mut Case<'_, 'a>, what: &str, one: &Endpoint<'a>, other: &Endpoint<'a>) {
-    let describe = |it: &Endpoint<'a>| {
-        let place = it.host.map_or_else(
-            || if it.is_local { case.on(it.at) } else { String::new() },
+fn report<'a>(checker: &mut Checker<'_, 'a>, subject: Subject, one: &Endpoint<'a>, other: &Endpoint<'a>) {
+    let describe = |endpoint: &Endpoint<'a>| {
+        let scope = endpoint.host.map_or_else(
+            || if endpoint.is_local { checker.on_node(endpoint.at).to_string() } else { String::new() },
             |host| format!(" on {host}"),
         );
-        format!("{}{place}", it.name.unwrap_or("an endpoint"))
+        format!("{}{scope}", endpoint.name.unwrap_or("an endpoint"))
     };
     let network =
         one.network.name.or(other.network.name).map_or(String::new(), |name| format!(" of network {name}"));
     let mac = one
         .mac
-        .filter(|&mac| other.mac == Some(mac) && !what.starts_with("MAC"))
+        .filter(|&mac| other.mac == Some(mac) && matches!(subject, Subject::Address(_)))
         .map_or(String::new(), |mac| format!(", both with MAC {mac}"));
-    let summary = format!("{what}{network} has two owners: {} and {}{mac}", describe(one), describe(other));
-    let service = [one, other].iter().find_map(|it| it.name?.split_once('.')).map(|(service, _)| service);
-    let (effect, mend) = match service {
-        Some(service) => ("other nodes know one place for it, so one of the two gets the packets of both", vec![format!("docker service update --force {}", quoted(service))]),
+    let summary =
+        format!("{subject}{network} has two owners: {} and {}{mac}", describe(one), describe(other));
+    let service =
+        [one, other].iter().find_map(|endpoint| endpoint.name?.split_once('.')).map(|(service, _)| service);
+    let (effect, fix) = match service {
+        Some(service) => ("other nodes send it to only one node, so one of the two gets the packets of both", vec![format!("docker service update --force {}", quoted(service))]),
         None => (
-            "other nodes know one place for it, so their replies go to the wrong node, and requests through the other time out",
+            "other nodes send it to only one node, so their replies go to the wrong node, and requests through the other time out",
             ["# the address is stored with the node, so a reboot does not help; on one of the two, after `docker node demote`:", "docker swarm leave", "# and after `docker node rm` on a manager:", "docker swarm join --token TOKEN MANAGER:2377"].map(String::from).into(),
         ),
     };
-    case.find(Rule::OneOwnerForAnAddress, summary, [one.at, other.at], effect, mend);
+    checker.add_finding(Rule::OneOwnerForAnAddress, summary, [one.at, other.at], effect, fix);
 }

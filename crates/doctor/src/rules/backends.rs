@@ -1,198 +1,250 @@
-//! Every mark leads to a service of IPVS that has the right backends, and a task that is stopping has no weight.
+//! Checks that every mark leads to an IPVS service with the right backends, and that a stopping task has weight 0.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::{HashMap, HashSet},
+    fmt,
+};
 
 use selvedge_model::words::{counted, some};
 
 use super::{
-    Case, grouped,
-    ports::deletion,
-    swarm::{Behind, Swarm, Wanted, mark_words},
+    Checker, OnNode, grouped,
+    ports::delete_command,
+    swarm::{DesiredService, MarkTarget, Swarm, format_mark},
 };
 use crate::{
     Rule,
-    facts::{Backend, Balancer, Claim, Host, Owner, Port, Tool},
+    facts::{Backend, Claim, Host, Owner, Port, Subject, Tool, VirtualService},
     report::quoted,
 };
 
-/// Docker's marks begin here. A lower one is some other program's, and need not lead to IPVS.
+/// The first mark that Docker uses. A lower mark belongs to another program, and need not lead to IPVS.
 const FIRST_MARK: u32 = 256;
 
-/// `contested` are the claims that were reported for having a rival.
-pub fn check<'a>(case: &mut Case<'_, 'a>, swarm: &Swarm<'_, 'a>, contested: &HashSet<(usize, usize)>) {
-    let (told, mut compared) = (weights(case, swarm), HashSet::new());
-    let marked = case.facts.claims.iter().filter(|it| !contested.contains(&(it.at.listing, it.at.line)));
-    let marked = marked.filter_map(|it| {
-        if let Owner::Mark(mark @ FIRST_MARK..) = it.owner {
-            Some(((it.at.listing, mark), (mark, it)))
+/// `contested` has the lines of the claims that were already reported as conflicting.
+pub fn check<'a>(checker: &mut Checker<'_, 'a>, swarm: &Swarm<'_, 'a>, contested: &HashSet<(usize, usize)>) {
+    let reported = check_stopping_tasks(checker, swarm);
+    let mut compared = HashSet::new();
+    let marked =
+        checker.facts.claims.iter().filter(|claim| !contested.contains(&(claim.at.listing, claim.at.line)));
+    let marked = marked.filter_map(|claim| {
+        if let Owner::Mark(mark @ FIRST_MARK..) = claim.owner {
+            Some(((claim.at.listing, mark), (mark, claim)))
         } else {
             None
         }
     });
     for claims in grouped(marked) {
         let (mark, claim) = claims[0];
-        let behind = swarm.behind(case, claim.at.listing, mark);
-        let what = format!("{}{}", some(claims.iter().map(|it| it.1.subject())), case.on(claim.at));
-        let wanted = claims.iter().take(8).find_map(|it| swarm.wanted(case, it.1));
-        let refresh = refresh(
-            wanted
+        let mark_target = swarm.mark_target(checker, claim.at.listing, mark);
+        let subject = Marked {
+            subjects: claims.iter().map(|(_, claim)| claim.subject()).collect(),
+            on_node: checker.on_node(claim.at),
+        };
+        let desired = claims.iter().take(8).find_map(|(_, claim)| swarm.desired(checker, claim));
+        let force_update = force_update(
+            desired
                 .as_ref()
-                .map(|it| it.name)
-                .or(swarm.holder(case.place(claim.at).node, mark).map(|it| it.name)),
+                .map(|service| service.name)
+                .or(swarm.service_with_mark(checker.scope(claim.at).node, mark).map(|service| service.name)),
         );
-        let evidence = claims.iter().take(4).map(|it| it.1.at);
+        let evidence = claims.iter().take(4).map(|(_, claim)| claim.at);
         let effect = "connections through this node are refused, or time out";
-        match behind {
-            Behind::Unknown => {
-                case.report.note(
-                    "where some marks lead is unknown without the whole `ipvsadm -ln` of their namespace",
+        match mark_target {
+            MarkTarget::Unknown => {
+                checker.report.note(
+                    "some marks cannot be checked without the complete `ipvsadm -ln` of their namespace",
                 );
                 continue;
             }
-            Behind::Nothing => {
-                let summary = format!("the mark of {what}, {}, has no service in IPVS", mark_words(mark));
-                let mend =
-                    [refresh, vec!["# or, if its service is gone:".into(), deletion(case, claim, mark)]]
-                        .concat();
-                case.find(Rule::LeadsToABackend, summary, evidence, effect, mend);
+            MarkTarget::Nothing => {
+                let summary = format!("the mark of {subject}, {}, has no service in IPVS", format_mark(mark));
+                let fix = [
+                    force_update,
+                    vec!["# or, if its service is gone:".into(), delete_command(checker, claim, mark)],
+                ]
+                .concat();
+                checker.add_finding(Rule::LeadsToABackend, summary, evidence, effect, fix);
             }
-            Behind::Balancer(balancer) if balancer.weighted().next().is_none() => {
-                let is_scaled_away = wanted.iter().any(|it| it.replicas.is_some_and(|it| it.0 == 0));
-                if is_scaled_away
-                    || case.facts.listing(balancer.at).is_cut
-                    || balancer.backends.is_empty() && !case.facts.listing(balancer.at).is_whole()
+            MarkTarget::VirtualService(virtual_service) if virtual_service.weighted().next().is_none() => {
+                let is_scaled_to_zero =
+                    desired.iter().any(|service| service.replicas.is_some_and(|(replicas, _)| replicas == 0));
+                if is_scaled_to_zero
+                    || checker.facts.listing(virtual_service.at).is_partial
+                    || virtual_service.backends.is_empty()
+                        && !checker.facts.listing(virtual_service.at).is_complete()
                 {
                     continue;
                 }
-                let summary =
-                    format!("the mark of {what}, {}, leads to no backend that has weight", mark_words(mark));
-                let evidence = evidence.chain([balancer.at]).chain(balancer.backends.iter().map(|it| it.at));
-                case.find(Rule::LeadsToABackend, summary, evidence, effect, refresh);
+                let summary = format!(
+                    "the mark of {subject}, {}, leads to no backend that has weight",
+                    format_mark(mark)
+                );
+                let evidence = evidence
+                    .chain([virtual_service.at])
+                    .chain(virtual_service.backends.iter().map(|backend| backend.at));
+                checker.add_finding(Rule::LeadsToABackend, summary, evidence, effect, force_update);
             }
-            Behind::Balancer(balancer) => wanted
-                .into_iter()
-                .filter(|it| compared.insert((balancer.at.listing, mark, it.name)))
-                .for_each(|wanted| against_tasks(case, &what, balancer, &wanted, &told)),
+            MarkTarget::VirtualService(virtual_service) => {
+                if let Some(desired) = desired
+                    && compared.insert((virtual_service.at.listing, mark, desired.name))
+                {
+                    compare_with_tasks(checker, &subject, virtual_service, &desired, &reported);
+                }
+            }
         }
-        case.report.count(Rule::LeadsToABackend);
+        checker.report.count(Rule::LeadsToABackend);
     }
-    unmarked_ports(case);
+    check_unmarked_ports(checker);
 }
 
-fn refresh(service: Option<&str>) -> Vec<String> {
+/// The ports and addresses that share one mark on a node.
+struct Marked<'a> {
+    subjects: Vec<Subject<'a>>,
+    on_node: OnNode<'a>,
+}
+
+impl fmt::Display for Marked<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", some(&self.subjects), self.on_node)
+    }
+}
+
+fn force_update(service: Option<&str>) -> Vec<String> {
     vec![format!("docker service update --force {}", service.map_or("SERVICE".into(), quoted))]
 }
 
-fn against_tasks<'a>(
-    case: &mut Case<'_, 'a>,
-    what: &str,
-    balancer: &Balancer<'a>,
-    wanted: &Wanted<'_, 'a>,
-    told: &HashSet<Host<'a>>,
+fn compare_with_tasks<'a>(
+    checker: &mut Checker<'_, 'a>,
+    subject: &Marked<'a>,
+    virtual_service: &VirtualService<'a>,
+    desired: &DesiredService<'_, 'a>,
+    reported: &HashSet<Host<'a>>,
 ) {
-    let (name, count, strays) = (wanted.name, balancer.weighted().count(), wanted.strays(balancer));
-    if balancer.weighted().any(|it| told.contains(&it.host)) {
+    let name = desired.name;
+    let count = virtual_service.weighted().count();
+    let stale_backends = desired.stale_backends(virtual_service);
+    if virtual_service.weighted().any(|backend| reported.contains(&backend.host)) {
         return;
     }
-    if let Some((tasks, source)) = &wanted.tasks {
-        let has = HashSet::<_>::from_iter(balancer.backends.iter().map(|it| it.host.address()));
+    if let Some((tasks, source)) = &desired.tasks {
+        let has =
+            HashSet::<_>::from_iter(virtual_service.backends.iter().map(|backend| backend.host.address()));
         let mut missing = Vec::from_iter(tasks.iter().filter(|&&task| !has.contains(&Some(task))));
         missing.sort();
-        if !strays.is_empty() {
+        if !stale_backends.is_empty() {
             let summary = format!(
-                "{what} leads to {}, which no task of {name} has",
-                some(strays.iter().map(|it| it.host))
+                "{subject} leads to {}, which no task of {name} has",
+                some(stale_backends.iter().map(|backend| backend.host))
             );
-            let mend = strays.iter().take(8).map(|it| removal(case, balancer, it)).collect();
+            let fix = stale_backends
+                .iter()
+                .take(8)
+                .map(|backend| zero_weight_command(checker, virtual_service, backend))
+                .collect();
             let effect = format!(
                 "{} in {count} connections through this node fail, or reach another container",
-                strays.len()
+                stale_backends.len()
             );
-            case.find(
+            checker.add_finding(
                 Rule::LeadsToABackend,
                 summary,
-                strays.iter().take(8).map(|it| it.at).chain([source.at]),
+                stale_backends.iter().take(8).map(|backend| backend.at).chain([source.at]),
                 effect,
-                mend,
+                fix,
             );
-        } else if !missing.is_empty() && !has.contains(&None) && case.facts.listing(balancer.at).is_whole() {
+        } else if !missing.is_empty()
+            && !has.contains(&None)
+            && checker.facts.listing(virtual_service.at).is_complete()
+        {
             let summary = format!(
-                "{what} does not lead to {} of {name}, at {}",
+                "{subject} does not lead to {} of {name}, at {}",
                 counted(missing.len(), "task"),
                 some(missing)
             );
-            case.find(
+            checker.add_finding(
                 Rule::LeadsToABackend,
                 summary,
-                [balancer.at, source.at],
+                [virtual_service.at, source.at],
                 "they get no connection through this node",
-                refresh(Some(name)),
+                force_update(Some(name)),
             );
         }
-    } else if let Some((replicas, source)) = wanted.replicas {
-        case.report.count(Rule::NoWeightWhileStopping);
+    } else if let Some((replicas, source)) = desired.replicas {
+        checker.report.count(Rule::NoWeightWhileStopping);
         if count > replicas {
             let summary = format!(
-                "{what} leads to {} with weight, and {name} has {}",
+                "{subject} leads to {} with weight, and {name} has {}",
                 counted(count, "backend"),
                 counted(replicas, "replica")
             );
             let effect =
                 format!("{} in {count} connections go to a task that is stopping or gone", count - replicas);
-            let mend = vec![
-                "# this has the addresses of the live tasks:".into(),
+            let fix = vec![
+                "# this lists the addresses of the live tasks:".into(),
                 "docker network inspect -v ingress".into(),
             ];
-            case.find(
+            checker.add_finding(
                 Rule::NoWeightWhileStopping,
                 summary,
-                [source.at, balancer.at].into_iter().chain(balancer.weighted().map(|it| it.at)),
+                [source.at, virtual_service.at]
+                    .into_iter()
+                    .chain(virtual_service.weighted().map(|backend| backend.at)),
                 effect,
-                mend,
+                fix,
             );
         }
     }
 }
 
-fn removal<'a>(case: &Case<'_, 'a>, balancer: &Balancer<'a>, backend: &Backend<'a>) -> String {
-    let mark = balancer.mark.map_or("MARK".into(), |mark| mark.to_string());
-    case.inside(
+fn zero_weight_command<'a>(
+    checker: &Checker<'_, 'a>,
+    virtual_service: &VirtualService<'a>,
+    backend: &Backend<'a>,
+) -> String {
+    let mark = virtual_service.mark.map_or("MARK".into(), |mark| mark.to_string());
+    checker.in_namespace(
         backend.at,
         "ingress_sbox",
         &format!("ipvsadm -e -f {mark} -r {} -m -w 0", quoted(&backend.host.to_string())),
     )
 }
 
-/// Returns the backends that it has reported.
-fn weights<'a>(case: &mut Case<'_, 'a>, swarm: &Swarm<'_, 'a>) -> HashSet<Host<'a>> {
-    let all = case
-        .facts
-        .balancers
-        .iter()
-        .flat_map(|balancer| balancer.backends.iter().map(move |it| (it.host, (balancer, it))));
-    let mut told = HashSet::new();
+/// Reports backends that still have weight although their task is stopping, and returns their hosts.
+fn check_stopping_tasks<'a>(checker: &mut Checker<'_, 'a>, swarm: &Swarm<'_, 'a>) -> HashSet<Host<'a>> {
+    let all = checker.facts.virtual_services.iter().flat_map(|virtual_service| {
+        virtual_service.backends.iter().map(move |backend| (backend.host, (virtual_service, backend)))
+    });
+    let mut reported = HashSet::new();
     for same in grouped(all) {
-        let (host, node) =
-            (same[0].1.host, |backend: &Backend<'a>| case.facts.listing(backend.at).place.node);
+        let host = same[0].1.host;
+        let node = |backend: &Backend<'a>| checker.facts.listing(backend.at).scope.node;
         let task = match host {
             Host::Address(address) => swarm.stopping.get(&address).map(|&(task, at)| (task, Some(at))),
             Host::Name(name) => {
                 swarm.task_named(name).filter(|task| task.is_stopping).map(|task| (task, None))
             }
         };
-        // Docker takes a stopping task's weight on every node. Two listings of one node are of two moments.
-        let without =
-            Vec::from_iter(same.iter().filter(|it| it.1.weight == 0 && it.0.mark.is_some()).map(|it| it.1));
-        let done = HashSet::<_>::from_iter(without.iter().map(|it| node(it)));
-        let lagging = Vec::from_iter(same.iter().filter(|it| it.1.weight > 0 && !done.contains(&node(it.1))));
-        if !swarm.tasks.is_empty() && !case.facts.endpoints.is_empty()
-            || same.iter().any(|it| node(it.1) != node(same[0].1))
+        // Docker sets a stopping task's weight to 0 on every node. Two listings of the same node were taken at
+        // different times, so they are not compared.
+        let drained = Vec::from_iter(
+            same.iter()
+                .filter(|(virtual_service, backend)| backend.weight == 0 && virtual_service.mark.is_some())
+                .map(|&(_, backend)| backend),
+        );
+        let drained_nodes = HashSet::<_>::from_iter(drained.iter().map(|backend| node(backend)));
+        let lagging = Vec::from_iter(
+            same.iter().filter(|(_, backend)| backend.weight > 0 && !drained_nodes.contains(&node(backend))),
+        );
+        if !swarm.tasks.is_empty() && !checker.facts.endpoints.is_empty()
+            || same.iter().any(|(_, backend)| node(backend) != node(same[0].1))
         {
-            case.report.count(Rule::NoWeightWhileStopping);
+            checker.report.count(Rule::NoWeightWhileStopping);
         }
-        for &&(balancer, backend) in lagging.iter().filter(|_| task.is_some() || !without.is_empty()).take(64)
+        for &&(virtual_service, backend) in
+            lagging.iter().filter(|_| task.is_some() || !drained.is_empty()).take(64)
         {
-            let (why, evidence) = match task {
+            let (reason, evidence) = match task {
                 Some((task, at)) => (
                     format!("its task, {}, is stopping", task.name),
                     Vec::from_iter(at.into_iter().chain([task.at])),
@@ -200,60 +252,69 @@ fn weights<'a>(case: &mut Case<'_, 'a>, swarm: &Swarm<'_, 'a>) -> HashSet<Host<'
                 None => (
                     format!(
                         "it has none{}, so its task is stopping",
-                        Some(case.on(without[0].at))
-                            .filter(|it| !it.is_empty())
-                            .unwrap_or(" elsewhere".into())
+                        match checker.on_node(drained[0].at) {
+                            OnNode(None) => " elsewhere".into(),
+                            on_node => on_node.to_string(),
+                        }
                     ),
-                    without.iter().take(3).map(|it| it.at).collect(),
+                    drained.iter().take(3).map(|backend| backend.at).collect(),
                 ),
             };
-            let summary = format!("{host} has weight {}{}, and {why}", backend.weight, case.on(backend.at));
+            let summary =
+                format!("{host} has weight {}{}, and {reason}", backend.weight, checker.on_node(backend.at));
             let effect = "it gets new connections through this node until it is removed, and they fail once its process has ended";
-            let mend = vec![removal(case, balancer, backend)];
-            case.find(
+            let fix = vec![zero_weight_command(checker, virtual_service, backend)];
+            checker.add_finding(
                 Rule::NoWeightWhileStopping,
                 summary,
                 [backend.at].into_iter().chain(evidence),
                 effect,
-                mend,
+                fix,
             );
-            told.insert(host);
+            reported.insert(host);
         }
     }
-    told
+    reported
 }
 
-/// A published port of a service that runs, on a node that marks other ports but not this one.
-fn unmarked_ports(case: &mut Case<'_, '_>) {
-    let facts = case.facts;
-    let is_port_mark = |it: &&Claim<'_>| matches!(it.owner, Owner::Mark(FIRST_MARK..)) && it.port.is_some();
-    let running = facts.services.iter().filter(|it| it.replicas.is_some_and(|(running, _)| running > 0));
-    let wanted = running.flat_map(|service| {
+/// Reports each published port of a running service that has no mark on a node that marks other ports.
+fn check_unmarked_ports(checker: &mut Checker<'_, '_>) {
+    let facts = checker.facts;
+    let is_port_mark =
+        |claim: &&Claim<'_>| matches!(claim.owner, Owner::Mark(FIRST_MARK..)) && claim.port.is_some();
+    let running =
+        facts.services.iter().filter(|service| service.replicas.is_some_and(|(running, _)| running > 0));
+    let desired = running.flat_map(|service| {
         service
             .ports
             .iter()
             .filter_map(move |&(first, _, protocol)| Some(((Port::Number(first), protocol?), service)))
     });
-    let wanted = Vec::from_iter(grouped(wanted.map(|it| (it.0, it))).into_iter().map(|same| same[0]));
-    let marked = facts.claims.iter().filter(is_port_mark).map(|it| (it.at.listing, it));
+    let desired = Vec::from_iter(
+        grouped(desired.map(|(port, service)| (port, (port, service)))).into_iter().map(|same| same[0]),
+    );
+    let marked = facts.claims.iter().filter(is_port_mark).map(|claim| (claim.at.listing, claim));
     for claims in grouped(marked).into_iter().take(2000) {
         let (listing, at) = (facts.listing(claims[0].at), claims[0].at);
-        let has = HashMap::<_, _>::from_iter(claims.iter().filter_map(|it| Some((it.port?, it))));
+        let has = HashMap::<_, _>::from_iter(claims.iter().filter_map(|claim| Some((claim.port?, claim))));
         let has_names = has.keys().any(|(port, _)| matches!(port, Port::Name(_)));
-        // An excerpt may have kept its header, so only one that follows its command will do.
-        if listing.is_whole()
-            && listing.is_framed
+        // An excerpt may still have its header, so only a listing that follows its command is trusted to be complete.
+        if listing.is_complete()
+            && listing.has_clear_bounds
             && !has_names
-            && !case.beside(at.listing, Tool::Ipvs).is_empty()
+            && !checker.related_listings(at.listing, Tool::Ipvs).is_empty()
         {
-            for &((port, protocol), service) in wanted.iter().filter(|it| !has.contains_key(&it.0)).take(20) {
-                let summary = format!("{port}/{protocol} of {} has no mark{}", service.name, case.on(at));
-                case.find(
+            for &((port, protocol), service) in
+                desired.iter().filter(|(port, _)| !has.contains_key(port)).take(20)
+            {
+                let summary =
+                    format!("{port}/{protocol} of {} has no mark{}", service.name, checker.on_node(at));
+                checker.add_finding(
                     Rule::LeadsToABackend,
                     summary,
                     [service.at],
                     "connections through this node are refused",
-                    refresh(Some(service.name)),
+                    force_update(Some(service.name)),
                 );
             }
         }

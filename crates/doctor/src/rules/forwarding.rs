@@ -1,149 +1,189 @@
-//! What a node's VXLAN device knows of an endpoint agrees with where that is, and with what other nodes know.
+//! Checks that each node's VXLAN forwarding and neighbour entries agree with the endpoint's real location, and with the
+//! entries of other nodes.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::{HashMap, HashSet},
+    fmt,
+    net::IpAddr,
+};
 
-use super::{Case, grouped};
+use selvedge_netlink::route::Mac;
+
+use super::{Checker, grouped};
 use crate::{
     Rule,
-    facts::{At, Host, Remote, Tool},
+    facts::{FdbEntry, Host, Location, Tool},
     report::quoted,
 };
 
-const ASTRAY: &str = "this node's packets for it go to a node that drops them, so that one pair cannot talk";
+const MISROUTED_EFFECT: &str =
+    "this node's packets for it go to a node that drops them, so that one pair cannot talk";
 
-pub fn check(case: &mut Case<'_, '_>) {
-    remotes(case);
-    neighbours(case);
+/// The endpoint that a forwarding entry is for.
+struct Subject {
+    mac: Mac,
+    address: Option<IpAddr>,
 }
 
-fn remotes<'a>(case: &mut Case<'_, 'a>) {
-    let facts = case.facts;
-    let addresses = facts.neighbours.iter().map(|it| (it.mac, it.address));
-    let addresses = HashMap::<_, _>::from_iter(
-        addresses.chain(facts.endpoints.iter().filter_map(|it| Some((it.mac?, it.address?.addr())))),
-    );
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.address {
+            Some(address) => write!(f, "{address} ({})", self.mac),
+            None => write!(f, "{}", self.mac),
+        }
+    }
+}
+
+pub fn check(checker: &mut Checker<'_, '_>) {
+    remotes(checker);
+    neighbours(checker);
+}
+
+fn remotes<'a>(checker: &mut Checker<'_, 'a>) {
+    let facts = checker.facts;
+    let addresses = facts.neighbours.iter().map(|neighbour| (neighbour.mac, neighbour.address));
+    let addresses = HashMap::<_, _>::from_iter(addresses.chain(
+        facts.endpoints.iter().filter_map(|endpoint| Some((endpoint.mac?, endpoint.address?.addr()))),
+    ));
     let mut hosts = HashMap::<_, HashMap<_, _>>::new();
-    for (address, host, at) in
-        facts.endpoints.iter().filter_map(|it| Some((it.address?.addr(), it.host?, it.at)))
+    for (address, host, at) in facts
+        .endpoints
+        .iter()
+        .filter_map(|endpoint| Some((endpoint.address?.addr(), endpoint.host?, endpoint.at)))
     {
         hosts.entry(address).or_default().insert(host, at);
     }
-    for same in grouped(facts.remotes.iter().map(|it| (it.mac, it))) {
+    for same in grouped(facts.remotes.iter().map(|remote| (remote.mac, remote))) {
         let (mac, address) = (same[0].mac, addresses.get(&same[0].mac));
-        let what = address.map_or(mac.to_string(), |address| format!("{address} ({mac})"));
-        let mend = |case: &Case<'_, 'a>, wrong: &Remote<'a>, right: &dyn ToString| {
-            let device = quoted(Some(wrong.device).filter(|it| !it.is_empty()).unwrap_or("vxlan0"));
-            case.inside(
+        let subject = Subject { mac, address: address.copied() };
+        let fix = |checker: &Checker<'_, 'a>, wrong: &FdbEntry<'a>, correct: &dyn ToString| {
+            let device = quoted(Some(wrong.device).filter(|device| !device.is_empty()).unwrap_or("vxlan0"));
+            checker.in_namespace(
                 wrong.at,
                 "1-NETWORK",
                 &format!(
                     "bridge fdb replace {mac} dev {device} dst {} self permanent",
-                    quoted(&right.to_string())
+                    quoted(&correct.to_string())
                 ),
             )
         };
-        // With two hosts, the address has two owners, which is another finding.
-        if let Some((&host, &source)) =
-            address.and_then(|it| hosts.get(it)).filter(|it| it.len() == 1).and_then(|it| it.iter().next())
+        // An address on two hosts has two owners, which `addresses` reports.
+        if let Some((&host, &source)) = address
+            .and_then(|address| hosts.get(address))
+            .filter(|hosts| hosts.len() == 1)
+            .and_then(|hosts| hosts.iter().next())
         {
-            for remote in same.iter().filter(|it| it.node.address().is_some()) {
-                case.report.count(Rule::ForwardingEntries);
+            for remote in same.iter().filter(|remote| remote.node.address().is_some()) {
+                checker.report.count(Rule::ForwardingEntries);
                 if remote.node != Host::Address(host) {
                     let summary = format!(
-                        "{what} is sent to {}{}, but it is on {host}",
+                        "{subject} is sent to {}{}, but it is on {host}",
                         remote.node,
-                        case.on(remote.at)
+                        checker.on_node(remote.at)
                     );
-                    case.find(
+                    checker.add_finding(
                         Rule::ForwardingEntries,
                         summary,
                         [remote.at, source],
-                        ASTRAY,
-                        vec![mend(case, remote, &host)],
+                        MISROUTED_EFFECT,
+                        vec![fix(checker, remote, &host)],
                     );
                 }
             }
             continue;
         }
-        let is_comparable = |one: &Remote<'a>, other: &Remote<'a>| {
-            let is_apart = case.place(one.at).node != case.place(other.at).node
+        let is_comparable = |one: &FdbEntry<'a>, other: &FdbEntry<'a>| {
+            let are_independent = checker.scope(one.at).node != checker.scope(other.at).node
                 || one.at.listing == other.at.listing && one.device == other.device;
-            is_apart
+            are_independent
                 && !std::ptr::eq(one, other)
                 && one.node.address().is_some() == other.node.address().is_some()
         };
-        let mut opinions = grouped(same.iter().map(|&it| (it.node, it)));
-        opinions.sort_by_key(|it| std::cmp::Reverse(it.len()));
-        let usual = opinions[0][0];
-        let odd = opinions[1..].iter().flatten().copied().find(|it| is_comparable(usual, it));
-        if same.iter().any(|it| is_comparable(usual, it)) {
-            case.report.count(Rule::ForwardingEntries);
+        let mut by_destination = grouped(same.iter().map(|&remote| (remote.node, remote)));
+        by_destination.sort_by_key(|entries| std::cmp::Reverse(entries.len()));
+        let majority = by_destination[0][0];
+        let outlier =
+            by_destination[1..].iter().flatten().copied().find(|remote| is_comparable(majority, remote));
+        if same.iter().any(|remote| is_comparable(majority, remote)) {
+            checker.report.count(Rule::ForwardingEntries);
         }
-        if let Some(odd) = odd {
+        if let Some(outlier) = outlier {
             let summary = format!(
-                "{what} is sent to {}{}, and to {}{}",
-                odd.node,
-                case.on(odd.at),
-                usual.node,
-                case.on(usual.at)
+                "{subject} is sent to {}{}, and to {}{}",
+                outlier.node,
+                checker.on_node(outlier.at),
+                majority.node,
+                checker.on_node(majority.at)
             );
-            let mend = vec![
+            let fix = vec![
                 "# if `docker network inspect -v` agrees that this is its host:".into(),
-                mend(case, odd, &usual.node),
+                fix(checker, outlier, &majority.node),
             ];
-            case.find(
+            checker.add_finding(
                 Rule::ForwardingEntries,
                 summary,
-                [odd.at, usual.at],
+                [outlier.at, majority.at],
                 "one of the two is wrong, or the MAC has two owners; one pair of nodes cannot talk",
-                mend,
+                fix,
             );
         }
     }
 }
 
-fn neighbours<'a>(case: &mut Case<'_, 'a>) {
-    let facts = case.facts;
-    let known = HashSet::<_>::from_iter(facts.remotes.iter().map(|it| (it.at.listing, it.mac)));
-    let mut macs = HashMap::<_, HashMap<_, At<'a>>>::new();
-    for (address, mac, at) in
-        facts.endpoints.iter().filter_map(|it| Some((it.address?.addr(), it.mac?, it.at)))
+fn neighbours<'a>(checker: &mut Checker<'_, 'a>) {
+    let facts = checker.facts;
+    let known = HashSet::<_>::from_iter(facts.remotes.iter().map(|entry| (entry.at.listing, entry.mac)));
+    let mut macs = HashMap::<_, HashMap<_, Location<'a>>>::new();
+    for (address, mac, at) in facts
+        .endpoints
+        .iter()
+        .filter_map(|endpoint| Some((endpoint.address?.addr(), endpoint.mac?, endpoint.at)))
     {
         macs.entry(address).or_default().insert(mac, at);
     }
-    for neighbours in grouped(facts.neighbours.iter().map(|it| (it.at.listing, it))) {
-        let listings = case.beside(neighbours[0].at.listing, Tool::Fdb);
-        let is_whole = listings.iter().any(|&it| facts.listings[it].is_whole());
+    for neighbours in grouped(facts.neighbours.iter().map(|neighbour| (neighbour.at.listing, neighbour))) {
+        let listings = checker.related_listings(neighbours[0].at.listing, Tool::Fdb);
+        let is_complete = listings.iter().any(|&index| facts.listings[index].is_complete());
         for neighbour in neighbours {
-            let (address, mac, on, real) =
-                (neighbour.address, neighbour.mac, case.on(neighbour.at), macs.get(&neighbour.address));
-            if is_whole || real.is_some() {
-                case.report.count(Rule::ForwardingEntries);
+            let (address, mac) = (neighbour.address, neighbour.mac);
+            let on_node = checker.on_node(neighbour.at);
+            let endpoint_macs = macs.get(&address);
+            if is_complete || endpoint_macs.is_some() {
+                checker.report.count(Rule::ForwardingEntries);
             }
-            if let Some((right, &source)) =
-                real.filter(|it| it.len() == 1 && !it.contains_key(&mac)).and_then(|it| it.iter().next())
+            if let Some((correct, &source)) = endpoint_macs
+                .filter(|macs| macs.len() == 1 && !macs.contains_key(&mac))
+                .and_then(|macs| macs.iter().next())
             {
-                let mend = case.inside(
+                let fix = checker.in_namespace(
                     neighbour.at,
                     "1-NETWORK",
-                    &format!("ip neigh replace {address} lladdr {right} dev vxlan0 nud permanent"),
+                    &format!("ip neigh replace {address} lladdr {correct} dev vxlan0 nud permanent"),
                 );
-                let summary = format!("{address} is taken to have {mac}{on}, but it has {right}");
-                case.find(Rule::ForwardingEntries, summary, [neighbour.at, source], ASTRAY, vec![mend]);
-            } else if is_whole && !listings.iter().any(|&it| known.contains(&(it, mac))) {
-                let mend = case.inside(
+                let summary =
+                    format!("{address} has a neighbour entry for {mac}{on_node}, but its MAC is {correct}");
+                checker.add_finding(
+                    Rule::ForwardingEntries,
+                    summary,
+                    [neighbour.at, source],
+                    MISROUTED_EFFECT,
+                    vec![fix],
+                );
+            } else if is_complete && !listings.iter().any(|&index| known.contains(&(index, mac))) {
+                let fix = checker.in_namespace(
                     neighbour.at,
                     "1-NETWORK",
                     &format!("bridge fdb add {mac} dev vxlan0 dst NODE self permanent"),
                 );
-                let summary = format!("{address} ({mac}) has no forwarding entry{on}");
-                let mend = vec!["# with the address of the node that it is on:".into(), mend];
-                case.find(
+                let summary =
+                    format!("{} has no forwarding entry{on_node}", Subject { mac, address: Some(address) });
+                let fix = vec!["# with the address of the node that it is on:".into(), fix];
+                checker.add_finding(
                     Rule::ForwardingEntries,
                     summary,
                     [neighbour.at],
                     "this node drops its packets for it",
-                    mend,
+                    fix,
                 );
             }
         }

@@ -41,7 +41,7 @@ const NON_TERMINAL: [&str; 22] = [
     "TTL",
 ];
 
-/// A structure's bytes. Past their end, it reads zeros.
+/// The bytes of a C structure. Reads past the end return zeros.
 #[derive(Clone, Copy)]
 struct Data<'a>(&'a [u8]);
 
@@ -76,7 +76,8 @@ pub fn add_match(
     family: Family,
     references: &mut References,
 ) -> Result<()> {
-    let (data, matches) = (Data(&extension.data), &mut rule.matches);
+    let data = Data(&extension.data);
+    let matches = &mut rule.matches;
     let unknown = || Match::Unknown(format!("-m {}", extension.name.escape_debug()));
     let only_if = |holds: bool| (!holds).then_some(Match::Never);
     match (extension.name.as_str(), extension.revision) {
@@ -119,7 +120,7 @@ pub fn add_match(
                 }
             }
         }
-        // The other flags limit it to the addresses of one interface.
+        // The other flags restrict the match to the addresses of one interface, which is not evaluated.
         ("addrtype", 1) if data.u32(4) & !3 == 0 => {
             let (source, destination, negated) = (data.u16(0), data.u16(2), data.u32(4));
             let has = |types: u16, kind: u8| types & (1 << kind) != 0;
@@ -144,13 +145,13 @@ pub fn add_match(
         ("pkttype", 0) => {
             matches.extend(only_if((data.u32(0) == libc::PACKET_HOST.into()) != (data.u32(4) != 0)))
         }
-        // A client's address is taken to be genuine, so it passes the reverse path filter.
+        // The client's address is assumed not to be spoofed, so it passes the reverse path filter.
         ("rpfilter", 0) => matches.extend(only_if(data.u8(0) & 8 == 0)),
-        // `--set` notes the client, and always matches.
+        // `--set` records the client, and always matches.
         ("recent", _) if data.u8(8) & 2 != 0 => matches.extend(only_if(data.u8(9) == 0)),
         // Only a related connection has a helper.
         ("helper", 0) => matches.extend(only_if(data.u32(0) != 0)),
-        // `--physdev-is-bridged`, which a packet that is routed or delivered is not.
+        // `--physdev-is-bridged` never matches a packet that is routed or delivered locally.
         ("physdev", 0) if data.u8(65) & !data.u8(64) & 4 != 0 => matches.push(Match::Never),
         // These match only a packet that has their IPv6 extension header.
         ("rt" | "frag" | "hbh" | "dst" | "srh", _) => matches.push(Match::Never),
@@ -168,7 +169,7 @@ pub fn set_target(rule: &mut Rule, extension: &Extension) {
     match extension.name.as_str() {
         "REJECT" | "TARPIT" => rule.action = Action::Drop,
         "MARK" | "HMARK" => rule.sets_mark = true,
-        // Its other modes only copy a mark.
+        // The other modes of CONNMARK only copy an existing mark.
         "CONNMARK" => rule.sets_mark = data.u8(if extension.revision < 2 { 12 } else { 14 }) == 0,
         name if NON_TERMINAL.contains(&name) => {}
         name => rule.action = Action::Unknown(name.escape_debug().to_string()),
@@ -183,7 +184,7 @@ pub fn masked_address(field: Field, Masked { value, mask, is_negated }: Masked<'
     Match::within(field, [Interval::new(number(value) & !host_bits, number(value) | host_bits)], is_negated)
 }
 
-/// As conntrack's interfaces have it. They differ in the bit for untracked packets.
+/// The bit of a state in a conntrack state mask. The kernel's interfaces differ in the bit for untracked packets.
 pub fn state_bit(state: State, untracked: u32) -> u32 {
     match state {
         State::Invalid => 1,
@@ -217,13 +218,15 @@ fn connections(holds: impl Fn(Connection) -> bool, is_negated: bool) -> Match {
 }
 
 fn multiport(data: Data<'_>) -> Match {
-    let (mut ranges, mut index) = (Vec::new(), 0);
+    let mut ranges = Vec::new();
+    let mut index = 0;
     while index < usize::from(data.u8(1)) {
         let last = index + usize::from(data.u8(32 + index) != 0);
         ranges.push(Interval::new(data.u16(2 + 2 * index), data.u16(2 + 2 * last)));
         index = last + 1;
     }
-    let (is_negated, any) = (data.u8(47) != 0, Interval::new(0_u8, u16::MAX));
+    let is_negated = data.u8(47) != 0;
+    let any = Interval::new(0_u8, u16::MAX);
     match data.u8(0) {
         0 => Match::within(Field::SourcePort, ranges, is_negated),
         1 => Match::within(Field::Port, ranges, is_negated),
@@ -234,7 +237,7 @@ fn multiport(data: Data<'_>) -> Match {
     }
 }
 
-/// The reply's addresses are the packet's own, turned round, since source NAT comes after filtering.
+/// The reply tuple is the packet's own tuple reversed, because SNAT happens after filtering.
 fn conntrack(data: Data<'_>, family: Family, matches: &mut Vec<Match>) {
     const DNAT: u32 = 1 << 7;
     // Whether the option with this bit is negated, if the rule has it.

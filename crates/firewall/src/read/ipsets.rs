@@ -13,13 +13,13 @@ use crate::{
 
 const NEGATED: u8 = 1;
 
-/// Lasts for one reading of the rules.
+/// Caches IP sets for the duration of one read of the ruleset.
 #[derive(Default)]
 pub struct IpSetCache {
-    /// It is opened for the first rule that needs it.
+    /// Opened when the first rule needs it.
     socket: Option<IpSets>,
     names: BTreeSet<String>,
-    /// By the arguments of [`matches`](Self::matches).
+    /// Keyed by the arguments of [`matches`](Self::matches).
     matches: HashMap<(u16, u8, u8, Family), Vec<Match>>,
 }
 
@@ -32,7 +32,7 @@ impl IpSetCache {
         self.matches.clear();
     }
 
-    /// Of the sets that were read.
+    /// The current sizes of the sets that were read.
     pub fn sizes(&mut self) -> Vec<Option<u32>> {
         self.names.iter().map(|name| self.socket.as_mut()?.size(name).ok()?).collect()
     }
@@ -40,8 +40,8 @@ impl IpSetCache {
     /// `dimensions` is how many of `src` and `dst` the rule gives. Bit `n` of `flags` is set if the `n`th is `src`.
     pub fn matches(&mut self, index: u16, dimensions: u8, flags: u8, family: Family) -> Result<Vec<Match>> {
         let key = (index, dimensions, flags, family);
-        if let Some(done) = self.matches.get(&key) {
-            return Ok(done.clone());
+        if let Some(cached) = self.matches.get(&key) {
+            return Ok(cached.clone());
         }
         let socket = match &mut self.socket {
             Some(socket) => socket,
@@ -71,7 +71,7 @@ impl IpSetCache {
     }
 }
 
-/// None unless all look up the same fields.
+/// Merges the rows of several sets. None unless all sets look up the same fields.
 fn union(sets: impl Iterator<Item = Option<Rows>>) -> Option<Rows> {
     let mut all = Rows::default();
     for set in sets {
@@ -108,8 +108,10 @@ fn rows(set: &IpSet, dimensions: u8, flags: u8, family: Family) -> Option<Rows> 
     };
     let (mut rows, exceptions) = (rows_of(false), rows_of(true));
     if !exceptions.is_empty() {
-        // The narrowest entry decides, which is simple only for a set of single networks.
-        (fields.len() == 1).then_some(())?;
+        // With `nomatch` entries the most specific entry decides. That is only implemented for sets with one field.
+        if fields.len() != 1 {
+            return None;
+        }
         let narrowed = rows.iter().flat_map(|row| {
             let inside =
                 exceptions.iter().map(|hole| hole[0]).filter(|&hole| row[0].intersection(hole) == Some(hole));
@@ -120,7 +122,7 @@ fn rows(set: &IpSet, dimensions: u8, flags: u8, family: Family) -> Option<Rows> 
     Some((fields, rows))
 }
 
-/// There are none for an entry of the other family, and two for a port without a protocol.
+/// Returns no row for an entry of the other family, and two (TCP and UDP) for a port without a protocol.
 fn entry_rows(entry: &Entry, fields: &[Field], family: Family) -> Vec<Vec<Interval>> {
     let protocols = match (entry.protocol, entry.port) {
         (None, Some(_)) => vec![Protocol::Tcp.number(), Protocol::Udp.number()],

@@ -18,7 +18,8 @@ pub fn translate(
     family: Family,
     references: &mut References,
 ) -> Result<Table> {
-    let (entries, hooks) = (Vec::from_iter(table.entries()), Vec::from_iter(table.hooks()));
+    let entries = Vec::from_iter(table.entries());
+    let hooks = Vec::from_iter(table.hooks());
     // The name of each chain, by the offset of its first rule.
     let mut starts =
         HashMap::<_, _>::from_iter(hooks.iter().map(|&(hook, offset)| (offset, built_in_name(hook))));
@@ -31,7 +32,7 @@ pub fn translate(
     let mut chains = BTreeMap::new();
     let is_header = |entry: &Entry<'_>| matches!(entry.target, Target::Chain(_));
     for run in entries.chunk_by(|_, next| !starts.contains_key(&next.offset) && !is_header(next)) {
-        // The last entry is the policy, or the return from a user's chain.
+        // The last entry is the policy, or the implicit return of a user-defined chain.
         let (Some(&chain_name), [rules @ .., end]) = (starts.get(&run[0].offset), run) else { continue };
         let base = hooks.iter().find(|(_, offset)| *offset == run[0].offset).map(|&(hook, _)| Base {
             hook,
@@ -100,7 +101,7 @@ fn rule(
     Ok(rule)
 }
 
-/// The mask of an exact name covers the zero that ends it.
+/// For an exact name, the mask includes the terminating zero byte.
 fn interface(field: Field, name: Masked<'_>) -> Option<Match> {
     let len = name.mask.iter().take_while(|&&byte| byte != 0).count();
     (len > 0 || name.is_negated)

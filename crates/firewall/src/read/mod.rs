@@ -17,20 +17,20 @@ use selvedge_netlink::{
 use self::ipsets::IpSetCache;
 use crate::Ruleset;
 
-/// How the names of Selvedge's own tables begin. A number follows.
-const OWN_TABLES: &str = "selvedge_";
-/// Of iptables-legacy. `nat` drops nothing, and can be huge.
+/// The name prefix of Selvedge's own tables. A number follows it.
+const OWN_TABLE_PREFIX: &str = "selvedge_";
+/// The iptables-legacy tables that are read. `nat` is skipped, because it drops nothing and can be huge.
 const LEGACY_TABLES: [&str; 4] = ["raw", "mangle", "filter", "security"];
 const FAMILIES: [(Family, Ip); 2] = [(Family::V4, Ip::V4), (Family::V6, Ip::V6)];
-const ATTEMPTS: usize = 6;
+const MAX_READ_ATTEMPTS: usize = 6;
 
-/// It belongs to the network namespace of the thread that opens and uses it.
+/// Reads the rules of one network namespace: that of the thread which opens and uses the reader.
 pub struct Reader {
     nftables: Nftables,
     references: References,
 }
 
-/// What rules refer to outside their table.
+/// Resolves what rules refer to outside their table: interface indexes and IP sets.
 struct References {
     routing: Routing,
     ipsets: IpSetCache,
@@ -38,7 +38,7 @@ struct References {
     is_volatile: bool,
 }
 
-/// A cheap stand-in for a part of the rules. If two differ, the rules do.
+/// A cheap fingerprint of part of the rules. If two summaries differ, the rules have changed.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Summary {
     legacy_tables: Vec<Vec<u8>>,
@@ -61,21 +61,22 @@ impl Reader {
 
     /// Reads only the tables that filter forwarded packets of one family.
     pub fn read_forwarding(&mut self, family: Family) -> Result<Ruleset> {
-        self.read_where(|its_family, hook| its_family == family && hook == Hook::Forward)
+        self.read_where(|table_family, hook| table_family == family && hook == Hook::Forward)
     }
 
-    /// Whether the rules that were last read can change without an nftables transaction. Those of iptables-legacy
-    /// can, and so can IP sets, sets that packets or timeouts change, and the interface that an index stands for.
+    /// Whether the rules that were last read can change without an nftables transaction. That is true of
+    /// iptables-legacy, IP sets, dynamic sets and sets with timeouts, and matches on an interface index.
     pub fn is_volatile(&self) -> bool {
         self.references.is_volatile
     }
 
-    /// It counts the nftables transactions of all programs.
+    /// The nftables generation, which counts the transactions of all programs.
     pub fn generation(&mut self) -> Result<u32> {
         Ok(self.nftables.generation()?)
     }
 
-    /// Of iptables-legacy, and of the IP sets that were last read. The kernel announces no change to these.
+    /// Summarises iptables-legacy and the IP sets that were last read. The kernel sends no notification when these
+    /// change.
     pub fn summary(&mut self) -> Result<Summary> {
         let mut summary = Summary { ipset_sizes: self.references.ipsets.sizes(), ..Summary::default() };
         for (_, ip) in FAMILIES {
@@ -86,11 +87,11 @@ impl Reader {
         Ok(summary)
     }
 
-    /// Of the rules that [`read_forwarding`](Self::read_forwarding) returns, without their sets.
+    /// Summarises the rules that [`read_forwarding`](Self::read_forwarding) returns, without their sets.
     pub fn forwarding_summary(&mut self, family: Family) -> Result<Summary> {
         let mut summary = Summary { ipset_sizes: Vec::new(), ..self.summary()? };
         for (table, chains, _) in
-            self.tables(&|its_family, hook| its_family == family && hook == Hook::Forward)?
+            self.tables(&|table_family, hook| table_family == family && hook == Hook::Forward)?
         {
             summary.rule_handles.push(self.nftables.rule_handles(&table)?);
             summary.chains.extend(chains);
@@ -100,9 +101,11 @@ impl Reader {
 
     fn read_where(&mut self, is_wanted: impl Fn(Family, Hook) -> bool) -> Result<Ruleset> {
         let mut last = None;
-        for _ in 0..ATTEMPTS {
-            let (before, read) = (self.generation()?, self.read_once(&is_wanted));
-            // Selvedge's own updates count as transactions too, and may never pause for long enough.
+        for _ in 0..MAX_READ_ATTEMPTS {
+            let before = self.generation()?;
+            let read = self.read_once(&is_wanted);
+            // Selvedge's own updates also advance the generation, and may never pause for long enough. So two identical
+            // reads in a row are accepted too.
             if self.generation()? == before || read.as_ref().is_ok_and(|read| Some(read) == last.as_ref()) {
                 return read;
             }
@@ -135,17 +138,17 @@ impl Reader {
         Ok(ruleset)
     }
 
-    /// Those of nftables, each with its chains and the families for which it is wanted.
+    /// The wanted nftables tables, each with its chains and the families for which it is wanted.
     fn tables(&mut self, is_wanted: &dyn Fn(Family, Hook) -> bool) -> Result<Vec<WantedTable>> {
         let is_own =
-            |name: &str| name.strip_prefix(OWN_TABLES).is_some_and(|rest| rest.parse::<u64>().is_ok());
+            |name: &str| name.strip_prefix(OWN_TABLE_PREFIX).is_some_and(|rest| rest.parse::<u64>().is_ok());
         let mut tables = self.nftables.dump_tables().context("cannot list the nftables tables")?;
         tables.retain(|table| !table.is_dormant && (table.family != "inet" || !is_own(&table.name)));
         let all_chains = if tables.is_empty() { Vec::new() } else { self.nftables.chains()? };
         let mut wanted = Vec::new();
         for table in tables {
-            let is_its = |chain: &&Chain| chain.family == table.family && chain.table == table.name;
-            let chains = Vec::from_iter(all_chains.iter().filter(is_its).cloned());
+            let is_in_table = |chain: &&Chain| chain.family == table.family && chain.table == table.name;
+            let chains = Vec::from_iter(all_chains.iter().filter(is_in_table).cloned());
             let hooks = || chains.iter().filter(|chain| !chain.is_nat).filter_map(|chain| chain.hook);
             let families = [(Family::V4, "ip"), (Family::V6, "ip6")].into_iter();
             let families =

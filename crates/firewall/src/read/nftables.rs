@@ -26,7 +26,8 @@ pub fn read(
     families: &[Family],
     references: &mut References,
 ) -> Result<Vec<Table>> {
-    let (rules, mut sets) = (nftables.dump_rules(table)?, HashMap::new());
+    let rules = nftables.dump_rules(table)?;
+    let mut sets = HashMap::new();
     for expression in rules.iter().flat_map(|rule| &rule.expressions) {
         if let Expression::Lookup { set: name, .. } = expression
             && let hash_map::Entry::Vacant(entry) = sets.entry(name.as_str())
@@ -34,7 +35,7 @@ pub fn read(
             references.is_volatile |= entry.insert(nftables.dump_set(table, name)?).is_dynamic;
         }
     }
-    let backend = match is_of_iptables(table, chains, &rules) {
+    let backend = match is_iptables_nft(table, chains, &rules) {
         true => Backend::IptablesNft,
         false => Backend::Nftables { is_inet: table.family == "inet" },
     };
@@ -54,8 +55,9 @@ pub fn read(
     Ok(tables)
 }
 
-/// Whether iptables-nft could have written it. It refuses to touch a table that has expressions it does not use.
-fn is_of_iptables(table: &dump::Table, chains: &[nftables::Chain], rules: &[dump::Rule]) -> bool {
+/// Whether iptables-nft could have written the table. iptables-nft refuses to touch a table with expressions that it
+/// does not use itself.
+fn is_iptables_nft(table: &dump::Table, chains: &[nftables::Chain], rules: &[dump::Rule]) -> bool {
     let is_native = |expression: &Expression| match expression {
         Expression::Lookup { .. } | Expression::UpdateSet { .. } | Expression::Object { .. } => true,
         Expression::Load { from, .. } => {
@@ -74,7 +76,7 @@ struct Translation<'a> {
     family: Family,
     sets: &'a HashMap<&'a str, Set>,
     references: &'a mut References,
-    /// By set, key and negation, so that rules share the rows of a large set.
+    /// Cached by set, key and negation, so that rules share the rows of a large set.
     lookups: HashMap<(String, Key, bool), Branches>,
 }
 
@@ -82,10 +84,10 @@ struct Translation<'a> {
 type Branches = Vec<(Option<Verdict>, Vec<Match>)>;
 
 impl Translation<'_> {
-    /// A rule with a verdict map becomes several. At most one of them matches a packet.
+    /// A rule with a verdict map becomes one rule for each verdict. At most one of them matches a packet.
     fn rule(&mut self, listed: &dump::Rule) -> Result<Vec<Rule>> {
-        let (mut rule, mut registers) =
-            (Rule { handle: listed.handle, ..Rule::default() }, Registers::default());
+        let mut rule = Rule { handle: listed.handle, ..Rule::default() };
+        let mut registers = Registers::default();
         for expression in &listed.expressions {
             match expression {
                 Expression::Load { from, to } => {
@@ -97,7 +99,8 @@ impl Translation<'_> {
                 Expression::Bitwise { from, to, mask, xor } => registers.bitwise(*from, *to, mask, xor),
                 Expression::ByteOrder { from, to, len } => registers.swap_bytes(*from, *to, *len),
                 Expression::Range { from, first, last, is_negated } => {
-                    let (key, range) = (registers.read(*from, first.len()), [(&first[..], &last[..])]);
+                    let key = registers.read(*from, first.len());
+                    let range = [(&first[..], &last[..])];
                     rule.matches.extend(registers::matches(
                         &key,
                         range,
@@ -153,10 +156,11 @@ impl Translation<'_> {
 
     fn lookup(&mut self, name: &str, key: Key, is_negated: bool) -> Branches {
         let id = (name.to_owned(), key, is_negated);
-        if let Some(done) = self.lookups.get(&id) {
-            return done.clone();
+        if let Some(cached) = self.lookups.get(&id) {
+            return cached.clone();
         }
-        let (set, key) = (&self.sets[name], &id.1);
+        let set = &self.sets[name];
+        let key = &id.1;
         let ranges = ranges(set);
         let catch_all = set.elements.iter().find(|element| element.key.is_empty());
         let mut matches = |is_listed: &dyn Fn(&Element) -> bool, is_negated| {

@@ -38,7 +38,7 @@ enum Content {
         cases: Vec<(u128, u128)>,
     },
     InterfaceIndex(Field),
-    /// The text says what it is.
+    /// A value that cannot be evaluated, with a description.
     Unknown(&'static str),
 }
 
@@ -104,7 +104,7 @@ impl Operand {
         Self { len: field.width(family), content: Content::Leading { field, cleared: 0 } }
     }
 
-    /// Of a 32-bit value in host order.
+    /// A 32-bit value in host byte order that depends on the value of `field`.
     fn cases(field: Field, cases: impl IntoIterator<Item = (u128, u32)>) -> Self {
         let cases = cases.into_iter().map(|(value, word)| (value, number(&word.to_ne_bytes()))).collect();
         Self { len: 4, content: Content::Cases { field, cases } }
@@ -134,7 +134,7 @@ impl Operand {
         operand
     }
 
-    /// The field that a test of it depends on, if any. The error says why it cannot be evaluated.
+    /// The field that a test of this operand depends on, if any. The error says why the test cannot be evaluated.
     fn tested_field(&self) -> Result<Option<Field>, &'static str> {
         match self.content {
             Content::Constant(_) => Ok(None),
@@ -148,7 +148,8 @@ impl Operand {
         }
     }
 
-    /// The values of its field for which it is in `range`. Without a field, there is one if it may be in `range`.
+    /// The values of the operand's field for which the operand is in `range`. An operand without a field returns one
+    /// placeholder interval if it may be in `range`.
     fn solve(&self, range: Interval, family: Family, references: &mut References) -> Vec<Interval> {
         match &self.content {
             _ if self.tested_field().is_err() => vec![range],
@@ -181,7 +182,8 @@ impl Operand {
     }
 }
 
-/// The matches that say that each operand of `key` is between its bytes in the first and the last of any of `ranges`.
+/// Builds the matches for "`key` is in one of `ranges`". Each operand of `key` is compared with its own bytes of the
+/// range's first and last value.
 pub fn matches<'a>(
     key: &Key,
     ranges: impl IntoIterator<Item = (&'a [u8], &'a [u8])>,
@@ -191,7 +193,8 @@ pub fn matches<'a>(
 ) -> Vec<Match> {
     let tested = Vec::from_iter(key.iter().map(|(_, operand)| operand.tested_field()));
     let mut unknown = tested.iter().find_map(|field| field.err());
-    let (mut cells, mut has_rows) = (Vec::new(), false);
+    let mut cells = Vec::new();
+    let mut has_rows = false;
     for (first, last) in ranges {
         let mut rows = vec![Vec::new()];
         for ((offset, operand), field) in key.iter().zip(&tested) {
@@ -213,7 +216,8 @@ pub fn matches<'a>(
     unknown = unknown.filter(|_| has_rows);
     let fields = Vec::from_iter(tested.into_iter().flatten().flatten());
     let known = match fields.is_empty() {
-        // A packet outside the known part of the rows is outside the rows. Of one inside it, nothing is known.
+        // A packet that misses the known columns is certainly not in the set. For a packet that matches them the result
+        // is unknown, so a negated match excludes nothing.
         _ if unknown.is_some() && is_negated => None,
         true => (has_rows == is_negated).then_some(Match::Never),
         false => Some(Match::In(Values { fields, rows: cells.into(), is_negated, set: None })),
@@ -229,7 +233,8 @@ fn mark() -> Operand {
     Operand::cases(Field::Mark, [(0, 0)])
 }
 
-/// None if a connection's first packet lacks what is loaded, which ends the rule. `is_tcp` if the rule has matched that.
+/// The operands that an expression loads. None if a connection's first packet lacks the value, which makes the rule
+/// fail. `is_tcp` says whether the rule has already matched TCP.
 pub fn load(source: &Source, family: Family, is_tcp: bool) -> Option<Key> {
     let field = |field| Operand::field(field, family);
     let protocol_family = if family == Family::V4 { libc::NFPROTO_IPV4 } else { libc::NFPROTO_IPV6 } as u8;
@@ -261,7 +266,7 @@ pub fn load(source: &Source, family: Family, is_tcp: bool) -> Option<Key> {
             let of_connections = |bits: fn(Connection) -> u32| {
                 Operand::cases(Field::Connection, Connection::all().map(|case| (case.number(), bits(case))))
             };
-            // The reply's addresses are the packet's own, turned round, since source NAT comes after filtering.
+            // The reply tuple is the packet's own tuple reversed, because SNAT happens after filtering.
             let by_direction = |original, reply| field(if is_reply { reply } else { original });
             match (key as i32, family) {
                 (libc::NFT_CT_STATE, _) => of_connections(|connection| state_bit(connection.state, 1 << 6)),
@@ -295,7 +300,7 @@ pub fn load(source: &Source, family: Family, is_tcp: bool) -> Option<Key> {
                 (true, _) if flags & INTERFACES == 0 => {
                     Operand::cases(Field::IsLocal, [(0, unicast), (1, local)])
                 }
-                // A client's address is taken to be genuine, so there is a route back to it.
+                // The client's address is assumed not to be spoofed, so there is a route back to it.
                 (false, OF_SOURCE) if flags & PRESENCE != 0 => Operand::constant(&[1, 0, 0, 0]),
                 (false, OF_SOURCE) if flags & INTERFACES != 0 => Operand::constant(&[u8::MAX; 4]),
                 _ => return Some(unknown("a route lookup", 4)),
@@ -308,11 +313,12 @@ pub fn load(source: &Source, family: Family, is_tcp: bool) -> Option<Key> {
     Some(vec![(0, operand)])
 }
 
-/// `nft` loads neighbouring fields of a header at once.
+/// Splits a payload load into operands, because `nft` merges the loads of adjacent header fields.
 fn payload(base: i32, start: usize, len: usize, family: Family, is_tcp: bool) -> Key {
     const DO_NOT_FRAGMENT: [u8; 2] = [0x40, 0];
     let (network, transport) = (libc::NFT_PAYLOAD_NETWORK_HEADER, libc::NFT_PAYLOAD_TRANSPORT_HEADER);
-    let (mut key, mut offset) = (Vec::new(), 0);
+    let mut key = Vec::new();
+    let mut offset = 0;
     while offset < len {
         let field = |field| Operand::field(field, family);
         let operand = match (family, start + offset) {

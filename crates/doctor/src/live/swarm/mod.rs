@@ -1,4 +1,5 @@
-//! A Swarm's node: gathers what Docker and its sandboxes say, in the forms that people paste, and pings across its overlays.
+//! Checks a Swarm node. Collects the state of Docker and its sandboxes in the same text formats that users paste, and
+//! pings other nodes across each overlay network.
 
 mod engine;
 mod sandbox;
@@ -19,7 +20,7 @@ use super::{Node, Options, host};
 use crate::{Report, Rule, Text, report::quoted};
 
 #[derive(Default)]
-pub struct Reading {
+pub struct Snapshot {
     pub is_member: bool,
     pub texts: Vec<Text>,
     networks: Vec<Network>,
@@ -32,43 +33,44 @@ pub struct Reading {
 struct Network {
     name: String,
     subnets: Vec<IpNet>,
-    /// Where Docker balances it.
+    /// The namespace of Docker's load balancer for this network.
     sandbox: PathBuf,
-    /// Some addresses on it of each other node, by that node's own.
+    /// A few overlay addresses of each other node, keyed by that node's host address.
     hosts: BTreeMap<String, Vec<IpAddr>>,
 }
 
-impl Reading {
+impl Snapshot {
     pub fn take(options: &Options) -> Self {
-        let mut reading = Self::default();
-        // A socket that nobody listens on was left behind.
+        let mut snapshot = Self::default();
+        // A socket that refuses connections is stale: Docker is not running.
         if std::os::unix::net::UnixStream::connect(&options.docker_socket).is_ok()
-            && let Err(why) = engine::read(options, &mut reading)
+            && let Err(error) = engine::read(options, &mut snapshot)
         {
-            reading.skipped.push(format!("Docker could not be asked: {why:#}"));
+            snapshot.skipped.push(format!("Docker could not be queried: {error:#}"));
         }
-        for (kind, command, listing) in sandbox::of_host() {
-            listing
-                .into_iter()
-                .for_each(|listing| reading.add(format!("host.{kind}.txt"), command, &listing));
-        }
-        let files = fs::read_dir(options.docker_exec_root.join("netns")).into_iter().flatten().flatten();
-        let mut files = Vec::from_iter(files.filter(|_| reading.is_member).map(|it| it.path()));
-        files.sort();
-        for path in files {
-            // It may have gone since.
-            if let Err(why) = sandbox::read(&path, &mut reading)
-                && path.exists()
-            {
-                reading.skipped.push(format!("{} could not be read: {why:#}", path.display()));
+        for (kind, command, listing) in sandbox::host_listings() {
+            if let Some(listing) = listing {
+                snapshot.add(format!("host.{kind}.txt"), command, &listing);
             }
         }
-        reading
+        let files = fs::read_dir(options.docker_exec_root.join("netns")).into_iter().flatten().flatten();
+        let mut files = Vec::from_iter(files.filter(|_| snapshot.is_member).map(|entry| entry.path()));
+        files.sort();
+        for path in files {
+            // The namespace may have been removed since it was listed.
+            if let Err(error) = sandbox::read(&path, &mut snapshot)
+                && path.exists()
+            {
+                snapshot.skipped.push(format!("{} could not be read: {error:#}", path.display()));
+            }
+        }
+        snapshot
     }
 
-    /// The prompt says which node and namespace it is of, and that it is whole.
+    /// Adds a listing under a shell prompt, which tells the parser its node and namespace, and that it is complete.
     fn add(&mut self, file: String, command: &str, output: &str) {
-        let file = file.replace(|it: char| !it.is_ascii_alphanumeric() && !"-_.".contains(it), "_");
+        let file = file
+            .replace(|character: char| !character.is_ascii_alphanumeric() && !"-_.".contains(character), "_");
         self.texts.push(Text::new(
             file,
             "",
@@ -78,18 +80,23 @@ impl Reading {
     }
 
     pub fn check(&self, node: &Node<'_>, report: &mut Report) {
-        self.notes.iter().for_each(|note| report.note(note));
+        for note in &self.notes {
+            report.note(note);
+        }
         report.skipped.extend(self.skipped.iter().cloned());
-        let is_served =
-            node.agent.as_ref().and_then(|it| it.swarm.as_ref()).is_some_and(|it| it.lease_seconds > 0);
+        let is_served = node
+            .agent
+            .as_ref()
+            .and_then(|agent| agent.swarm.as_ref())
+            .is_some_and(|swarm| swarm.lease_seconds > 0);
         if is_served && !report.findings.is_empty() {
-            report.note("Selvedge has this node's new connections, so a fault of Swarm's own mesh does harm only once it hands them back");
+            report.note("Selvedge handles this node's new connections, so a fault in Swarm's routing mesh only matters after a fallback to it");
         }
         if self.lacks_ipvs && is_served {
-            report.note("the kernel has no IPVS, so Swarm's own mesh cannot stand in for Selvedge");
+            report.note("the kernel has no IPVS, so there is no fallback to Swarm's routing mesh");
         } else if self.lacks_ipvs {
             let evidence = [("/proc/net/ip_vs".into(), "there is no such file".into())];
-            report.find(
+            report.add_finding(
                 Rule::KernelFeatures,
                 "the kernel has no IPVS".into(),
                 evidence,
@@ -99,88 +106,89 @@ impl Reading {
         }
         let own = host::networks().unwrap_or_default();
         for network in &self.networks {
-            for (subnet, own) in network
-                .subnets
-                .iter()
-                .flat_map(|it| own.iter().filter(|own| overlap(&own.0, it)).map(move |own| (it, own)))
-            {
+            for (subnet, own) in network.subnets.iter().flat_map(|subnet| {
+                own.iter().filter(|own| overlap(&own.0, subnet)).map(move |own| (subnet, own))
+            }) {
                 let summary =
                     format!("network {}, {subnet}, overlaps {} on {}", network.name, own.0, own.1.name);
-                report.find(
+                report.add_finding(
                     Rule::Ranges,
                     summary,
                     [host::address_of(own)],
                     "its tasks cannot reach that network, or answer it",
-                    ["# make the network again with another --subnet"],
+                    ["# recreate the network with another --subnet"],
                 );
             }
-            if let Err(why) = ping_across(network, report) {
-                report.skipped.push(format!("network {} could not be pinged across: {why:#}", network.name));
+            if let Err(error) = ping_across(network, report) {
+                report
+                    .skipped
+                    .push(format!("network {} could not be pinged across: {error:#}", network.name));
             }
         }
     }
 }
 
-/// From this node's balancer to each other node.
+/// Pings each other node from this node's load balancer namespace.
 fn ping_across(network: &Network, report: &mut Report) -> Result<()> {
     let ping = || {
         let mut routing = Routing::open()?;
-        // Not the link of the sandbox's own address there: virtual ones may be on loopback.
+        // Uses the link of the route, not the link of the sandbox's own address, because virtual addresses may be on
+        // loopback.
         let link = network
             .hosts
             .values()
             .flatten()
             .next()
             .and_then(|&to| routing.route_to(to).ok()?.next_hop.link());
-        let mtu = link.map_or(Ok(0), |index| routing.link_at(index).map(|it| it.mtu))?;
+        let mtu = link.map_or(Ok(0), |index| routing.link_at(index).map(|link| link.mtu))?;
         let targets = Vec::from_iter(network.hosts.values().flatten().map(|&address| (address, mtu)));
         let mut echoes = ping::ping_all(&targets)?.into_iter();
         let best = network.hosts.iter().filter_map(|(host, addresses)| {
             let tried = addresses.iter().zip(echoes.by_ref());
             tried
-                .max_by_key(|(_, it)| (it.full_size, it.round_trip.is_some()))
-                .map(|(address, it)| ((address, host), it))
+                .max_by_key(|(_, echo)| (echo.full_size, echo.round_trip.is_some()))
+                .map(|(address, echo)| ((address, host), echo))
         });
         anyhow::Ok((mtu, Vec::from_iter(best)))
     };
     let (mtu, paths) = namespace::within(File::open(&network.sandbox)?, ping)??;
-    paths.iter().for_each(|_| report.count(Rule::SwarmOverlays));
+    for _ in &paths {
+        report.count(Rule::SwarmOverlays);
+    }
     for is_silent in [true, false] {
         let bad = Vec::from_iter(
             paths
                 .iter()
-                .filter(|(_, it)| !it.full_size && it.round_trip.is_none() == is_silent)
-                .map(|it| it.0),
+                .filter(|(_, echo)| !echo.full_size && echo.round_trip.is_none() == is_silent)
+                .map(|&(target, _)| target),
         );
         let evidence = bad.iter().take(12).map(|(address, host)| {
             (network.sandbox.display().to_string(), format!("ping {address}, on {host}"))
         });
-        let (name, nodes) = (
-            &network.name,
-            if let [(_, host)] = bad[..] { host.to_owned() } else { counted(bad.len(), "node") },
-        );
+        let name = &network.name;
+        let nodes = if let [(_, host)] = bad[..] { host.to_owned() } else { counted(bad.len(), "node") };
         if is_silent && !bad.is_empty() {
-            let mend = [
-                "# let UDP port 4789 through between the nodes; if it passes, compare what `selvedge doctor --save` keeps on each",
+            let fix = [
+                "# let UDP port 4789 through between the nodes; if it passes, compare the output of `selvedge doctor --save` from each",
             ];
-            report.find(
+            report.add_finding(
                 Rule::SwarmOverlays,
                 format!("network {name} does not reach {nodes} from this node"),
                 evidence,
                 "through Swarm's own mesh, calls to the tasks there time out",
-                mend,
+                fix,
             );
         } else if !bad.is_empty() {
-            let mend = [format!(
-                "# make network {} again with a lower --opt com.docker.network.driver.mtu",
+            let fix = [format!(
+                "# recreate network {} with a lower --opt com.docker.network.driver.mtu",
                 quoted(name)
             )];
-            report.find(
+            report.add_finding(
                 Rule::Mtu,
                 format!("network {name} loses packets of {mtu} bytes to {nodes}"),
                 evidence,
                 "small requests work, and large ones hang",
-                mend,
+                fix,
             );
         }
     }

@@ -1,4 +1,5 @@
-//! What is in Docker's network namespaces: marks and IPVS tables where it balances, and forwarding entries in its overlays.
+//! Reads Docker's network namespaces: marks and IPVS tables from the load balancers, and forwarding entries from the
+//! overlays.
 
 use std::{
     fs::{self, File},
@@ -13,50 +14,54 @@ use selvedge_netlink::{
     route::{LinkKind, Routing},
 };
 
-use super::Reading;
+use super::Snapshot;
 use crate::live::output;
 
-pub fn read(path: &Path, reading: &mut Reading) -> Result<()> {
+pub fn read(path: &Path, snapshot: &mut Snapshot) -> Result<()> {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let is_balancer = name == INGRESS || name.starts_with(BALANCER_PREFIX);
     if !is_balancer && !name.contains('-') {
         return Ok(());
     }
-    let listings =
-        namespace::within(File::open(path)?, || if is_balancer { Ok(of_balancer()) } else { of_overlay() })??;
+    let listings = namespace::within(File::open(path)?, || {
+        if is_balancer { Ok(balancer_listings()) } else { overlay_listings() }
+    })??;
     for (kind, command, listing) in listings {
         match listing {
-            Some(listing) => reading.add(
+            Some(listing) => snapshot.add(
                 format!("{name}.{kind}.txt"),
                 &format!("nsenter --net={} {command}", path.display()),
                 &listing,
             ),
-            None if kind == "ipvs" => reading.lacks_ipvs = true,
-            None => reading.skipped.push("marks could not be read, since iptables-save does not run".into()),
+            None if kind == "ipvs" => snapshot.lacks_ipvs = true,
+            None => snapshot.skipped.push("marks could not be read, since iptables-save does not run".into()),
         }
     }
     Ok(())
 }
 
-/// What it is, the command that prints the like, and the listing.
+/// The kind of listing, the command that prints equivalent output, and the output if it could be read.
 pub type Listing = (&'static str, &'static str, Option<String>);
 
-/// Of its rules, only Docker's translations are kept. The rest may say more of a site than its operator would pass on.
-pub fn of_host() -> Vec<Listing> {
+/// The host namespace's listings. Of the iptables rules only Docker's DNAT rules are kept, because the rest may reveal
+/// more about a site than its operator wants to share.
+pub fn host_listings() -> Vec<Listing> {
     let (kind, _, rules) = rules();
     let translations = rules.map(|rules| {
         rules
             .split_inclusive('\n')
-            .filter(|it| it.starts_with("-A DOCKER") && it.contains(" -j DNAT ") && !it.contains("comment"))
+            .filter(|rule| {
+                rule.starts_with("-A DOCKER") && rule.contains(" -j DNAT ") && !rule.contains("comment")
+            })
             .collect()
     });
     [(kind, "iptables-save | grep DNAT", translations)]
         .into_iter()
-        .chain(of_overlay().into_iter().flatten())
+        .chain(overlay_listings().into_iter().flatten())
         .collect()
 }
 
-/// Docker may use either variant. Without a table's name, neither makes one.
+/// Reads both iptables backends, since Docker may use either. Without `-t`, neither program creates a table.
 fn rules() -> Listing {
     let saved = ["iptables-nft-save", "iptables-legacy-save"].map(|program| output(program, &[]));
     (
@@ -70,12 +75,12 @@ fn rules() -> Listing {
     )
 }
 
-fn of_balancer() -> [Listing; 2] {
+fn balancer_listings() -> [Listing; 2] {
     let table = fs::read_to_string("/proc/thread-self/net/ip_vs").ok();
     [rules(), ("ipvs", "ipvsadm -ln", table.map(|table| table.lines().map(in_decimal).collect()))]
 }
 
-/// The kernel's own listing is that of `ipvsadm`, but in hexadecimal.
+/// Converts a line of `/proc/net/ip_vs`, which has the format of `ipvsadm` but hexadecimal numbers.
 fn in_decimal(line: &str) -> String {
     let number = |hex| u32::from_str_radix(hex, 16).ok();
     let socket = |word: &'_ str| {
@@ -88,14 +93,16 @@ fn in_decimal(line: &str) -> String {
     };
     let words = Vec::from_iter(line.split_whitespace());
     let second = words.get(1).and_then(|&word| {
-        if words[0] == "FWM" { number(word).map(|it| it.to_string()) } else { socket(word) }
+        if words[0] == "FWM" { number(word).map(|mark| mark.to_string()) } else { socket(word) }
     });
     second.map_or(line.into(), |second| line.replacen(words[1], &second, 1)) + "\n"
 }
 
-fn of_overlay() -> Result<[Listing; 2]> {
-    let (mut routing, mut neighbours, mut remotes) = (Routing::open()?, String::new(), String::new());
-    for link in routing.links()?.into_iter().filter(|it| matches!(it.kind, LinkKind::Vxlan(_))) {
+fn overlay_listings() -> Result<[Listing; 2]> {
+    let mut routing = Routing::open()?;
+    let mut neighbours = String::new();
+    let mut remotes = String::new();
+    for link in routing.links()?.into_iter().filter(|link| matches!(link.kind, LinkKind::Vxlan(_))) {
         neighbours.extend(
             routing
                 .neighbours(link.index)?

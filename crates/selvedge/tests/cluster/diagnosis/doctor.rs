@@ -35,7 +35,7 @@ fn each_fault_of_a_node_is_found_and_mended(ground: Ground) -> Result<()> {
     doctor(
         "",
         0,
-        &["kernel features; IP forwarding; other tables; address ranges; MTU; conntrack", "healthy"],
+        &["kernel features; IP forwarding; firewall rules; address ranges; MTU; conntrack", "healthy"],
     )?;
 
     node.selvedge(["pause", "1h"], b"")?;
@@ -123,7 +123,7 @@ fn a_node_without_selvedge_is_examined_and_left_as_it_was(ground: Ground) -> Res
     let lock = format!("{}.lock", host.path("state").display());
     let _holder = Daemon::start(&host, host.command("flock").args([&lock, "sleep", "600"]), "flock.log")?;
     let words = [
-        "kube-proxy does not run, and has left something behind",
+        "kube-proxy is not running, but has left rules or links behind",
         "on docker0",
         "the xtables lock was held 100 % of the time, most of all by flock",
     ];
