@@ -1,4 +1,4 @@
-//! A running cluster, and the words in which tests speak of it.
+//! A running standalone cluster, and the helpers with which tests drive it.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -19,7 +19,8 @@ use serde_json::Value;
 
 use crate::{Ground, PROGRAM};
 
-/// For a call that should not be answered. Each such test also makes a call that is answered, to show that one can be.
+/// How long to wait for a call that should get no reply. Each such test also makes a call that succeeds, to show that
+/// the path works.
 pub const SILENCE: Duration = Duration::from_millis(500);
 
 /// What every workload listens on.
@@ -43,7 +44,7 @@ pub struct Bed {
     pub client: Host,
     pub server: Host,
     setup: Setup,
-    /// For every server.
+    /// The store flags that every server is started with.
     pub store_flags: Vec<String>,
     _etcd: Option<Etcd>,
 }
@@ -100,7 +101,7 @@ impl Bed {
         self.start(host)
     }
 
-    /// As the administrator.
+    /// Runs a `selvedge` command as the administrator, on the server's host.
     pub fn selvedge(&self, line: &str) -> Result<String> {
         self.server.selvedge(line.split_whitespace(), b"")
     }
@@ -109,7 +110,7 @@ impl Bed {
         Ok(serde_json::from_str(&self.selvedge(&format!("get {what} -o json"))?)?)
     }
 
-    /// Takes what stands under `services:`, in one line or indented.
+    /// Applies a services file. `services` is the YAML under `services:`, in one line or indented.
     pub fn apply_with(&self, services: &str, flags: &str) -> Result<String> {
         let arguments = ["apply", "-f", "-"].into_iter().chain(flags.split_whitespace());
         self.server.selvedge(arguments, format!("services:\n  {services}").as_bytes())
@@ -119,7 +120,7 @@ impl Bed {
         self.apply_with(services, "--wait").map(drop)
     }
 
-    /// Waits until every kernel holds all that the server knows.
+    /// Waits until every node has programmed the server's current state.
     pub fn settle(&self) -> Result<()> {
         self.apply("{}")
     }
@@ -138,7 +139,8 @@ impl Bed {
         })
     }
 
-    /// It is a backend of the service that its name begins with, and every node knows that on return.
+    /// Starts a workload, and waits until every node knows it. It is a backend of the service named by the part of
+    /// `name` before the first `-`.
     pub fn workload(&self, node: usize, name: &str) -> Result<Workload> {
         let service = name.split('-').next().unwrap_or(name);
         self.attach(self.plugin(node, name, &format!("SELVEDGE_SERVICE={service}"))?)
@@ -148,7 +150,7 @@ impl Bed {
         self.announce(Workload::start(plugin, &PORTS)?)
     }
 
-    /// Waits until every node knows of it.
+    /// Waits until every node knows the workload.
     pub fn announce(&self, workload: Workload) -> Result<Workload> {
         eventually(|| self.get(&format!("workloads {}", workload.name())))?;
         self.settle()?;
@@ -167,7 +169,7 @@ impl Bed {
     }
 }
 
-/// What the host's own agent says of itself.
+/// The status that the host's agent reports.
 pub fn status(host: &Host) -> Result<Value> {
     Ok(serde_json::to_value(selvedge_agent::status(&host.path("run"))?)?)
 }
@@ -176,7 +178,7 @@ pub fn log(host: &Host) -> String {
     fs::read_to_string(host.path("log")).unwrap_or_default()
 }
 
-/// Succeeds if `result` is an error with these words.
+/// Succeeds if `result` is an error whose message contains `words`.
 pub fn says<T: Debug>(result: Result<T>, words: &str) -> Result<()> {
     let text = result.map_err(|error| format!("{error:#}"));
     ensure!(
@@ -190,7 +192,7 @@ pub fn names<const N: usize>(names: [&str; N]) -> BTreeSet<String> {
     names.map(String::from).into()
 }
 
-/// Somewhere that calls come from.
+/// A host, workload or namespace from which a test makes calls.
 pub trait Place {
     fn place(&self) -> &Namespace;
 
@@ -228,7 +230,7 @@ pub trait Place {
         })
     }
 
-    /// With so many calls, one of three equal backends stays hidden once in 10¹⁰ runs.
+    /// The names of the backends that reply. With 60 calls, one of three equal backends is missed once in 10¹⁰ runs.
     fn answerers(&self, to: impl Into<SocketAddr>) -> Result<BTreeSet<String>> {
         Ok(self.tally(to, 60)?.into_keys().collect())
     }
@@ -248,7 +250,7 @@ pub trait Place {
         selvedge_beds::shell(self.place(), line)
     }
 
-    /// A file of this place's `/proc/net`.
+    /// Reads a file of this namespace's `/proc/net`.
     fn proc_net(&self, name: &str) -> Result<String> {
         Ok(self.place().enter(|| fs::read_to_string(format!("/proc/thread-self/net/{name}")))?)
     }

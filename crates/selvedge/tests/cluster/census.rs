@@ -1,7 +1,7 @@
-//! Finds out which of very many backends get traffic.
+//! Finds out which backends of a very large service get traffic.
 //!
-//! To meet each of 20,000 at random takes some 200,000 flows, more than conntrack should be made to hold. So
-//! a flow here is one datagram, and the node forgets each batch before the next.
+//! Hitting each of 20,000 backends at random takes about 200,000 flows, more than conntrack should have to hold. So
+//! each flow is one datagram, and the node's conntrack table is flushed between batches.
 
 use std::{
     collections::HashSet,
@@ -19,19 +19,19 @@ use crate::{
     packet,
 };
 
-/// Few enough for a socket's buffer.
+/// Small enough to fit in a socket's receive buffer.
 const BURST: u16 = 50;
 const BATCH: u16 = 10_000;
 
-/// Sends from `node` to a UDP `service` until `farm` has been reached at every address of `unused`, or until
-/// a backend that has its share would be missed less than once in 10⁹ runs.
+/// Sends datagrams from `node` to a UDP `service`, and removes each address of `farm` that is reached from `unused`.
+/// Stops when `unused` is empty, or when a backend with a fair share would be missed less than once in 10⁹ runs.
 pub fn strike_off(node: &Host, farm: &Host, service: SocketAddr, unused: &mut HashSet<IpAddr>) -> Result<()> {
     let size = unused.len() as f64;
     let (most, start) = ((size * (size.ln() + 21.0)) as usize, Instant::now());
     let mut tap =
         farm.namespace.enter(|| Socket::new(Domain::IPV4, Type::RAW, Some(socket2::Protocol::UDP)))?;
     tap.set_read_timeout(Some(PATIENCE))?;
-    // Never read, so that the farm neither answers nor refuses.
+    // This socket is never read. It only keeps the farm from replying with ICMP errors.
     let _sink = farm.namespace.enter(|| UdpSocket::bind(("0.0.0.0", service.port())))?;
     let sender = node.namespace.enter(packet::raw_socket)?;
 

@@ -1,4 +1,4 @@
-//! Faults at random, under traffic. `CHAOS_SEED=N` draws others.
+//! Injects random faults under traffic. Set `CHAOS_SEED=N` for a different sequence.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -23,7 +23,7 @@ use crate::{
 };
 
 const NODES: usize = 4;
-/// The services `s0` and so on pass these ports among them.
+/// The services `s0`, `s1`, … rotate among the ports from this one on.
 const FIRST_PORT: usize = 9000;
 const SERVICES: usize = 5;
 
@@ -37,7 +37,7 @@ fn chaos_leaves_every_kernel_right(ground: Ground) -> Result<()> {
 
 struct Chaos {
     bed: Bed,
-    /// One on each node.
+    /// One long-lived workload on each node.
     steady: Vec<Workload>,
     passing: Vec<Workload>,
     cut: Option<Host>,
@@ -57,7 +57,8 @@ pub fn run(ground: Ground, rounds: usize) -> Result<()> {
     let right = bed.nodes.iter().map(routing).collect::<Result<Vec<_>>>()?;
     let (client, spared) = (bed.client.namespace.clone(), bed.nodes[0].clone());
 
-    // The first node is spared, so its own backend must answer every call. The others are called to have flows.
+    // The first node gets no faults, so its own backend must answer every call. The other nodes are called only to
+    // create flows.
     let mut load = Load::default()
         .calling(&client, Tcp, at(&spared.addresses, 8001))
         .holding(&client, at(&spared.addresses, 8001))?;
@@ -126,7 +127,7 @@ impl Chaos {
             5 if self.passing.len() > 2 => self.passing.remove(0).stop(),
             5 | 6 => {
                 let (node, name) = (self.roll(NODES), format!("passing{}", self.roll(usize::MAX)));
-                // A node may be repairing itself.
+                // The plugin may fail while its node is repairing drift, so it is retried.
                 let workload = eventually(|| {
                     Workload::start(self.bed.plugin(node, &name, "SELVEDGE_SERVICE=web")?, &PORTS)
                 })?;
@@ -137,7 +138,7 @@ impl Chaos {
         }
     }
 
-    /// Every service gets another's port, and other backends.
+    /// Gives every service another service's port, and a new set of backends.
     fn redeclare(&mut self) -> Result<()> {
         let (shift, mut lines) = (self.roll(SERVICES), Vec::new());
         for service in 0..SERVICES {
@@ -163,7 +164,7 @@ impl Chaos {
         eventually(|| self.bed.settle())
     }
 
-    /// With the host's own tools.
+    /// Checks the node's kernel state with `ip` and `nft`, independently of the agent.
     fn check(&self, node: &Host, right: &str) -> Result<()> {
         let now = routing(node)?;
         ensure!(now == right, "{} has\n{now}\nand not\n{right}", node.name);
@@ -189,11 +190,11 @@ impl Chaos {
     }
 }
 
-/// An agent's own memory in KiB, and the number of its descriptors.
+/// The agent's anonymous memory in KiB, and its number of open file descriptors.
 fn footprint(node: &Host) -> Result<(u64, usize)> {
     let own = format!("SELVEDGE_STATE_DIR={}", node.path("state").display());
     let has = |process: &PathBuf, file, word: &str| {
-        fs::read_to_string(process.join(file)).is_ok_and(|text| text.split('\0').any(|it| it == word))
+        fs::read_to_string(process.join(file)).is_ok_and(|text| text.split('\0').any(|part| part == word))
     };
     let mut processes = fs::read_dir("/proc")?.flatten().map(|entry| entry.path());
     let agent = processes

@@ -1,4 +1,4 @@
-//! The client's own address, through any node.
+//! Backends see the client's address, whichever node the client connects to.
 
 use std::net::SocketAddr;
 
@@ -38,7 +38,8 @@ fn it_is_kept_whatever_the_hosts_filter(ground: Ground) -> Result<()> {
         entry.shell(&format!("ip route add {address} via {}", bed.client.addresses[index]))?;
     }
     for node in &bed.nodes {
-        // firewalld's filter for IPv6, and another program's mark, which must get through as it was set.
+        // Installs firewalld's IPv6 reverse path filter, and another program's packet mark, which must arrive
+        // unchanged.
         node.shell(
             "echo 1 >/proc/sys/net/ipv4/conf/all/rp_filter
              nft 'add table inet host
@@ -61,7 +62,7 @@ fn it_is_kept_whatever_the_hosts_filter(ground: Ground) -> Result<()> {
                 Some(bed.client.tcp((node.address(family).unwrap(), 8000))?.client),
                 bed.client.address(family)
             );
-            // Nodes call each other too, the backend's own among them.
+            // Nodes call each other too, including the backend's own node.
             bed.nodes
                 .iter()
                 .try_for_each(|from| from.tcp((node.address(family).unwrap(), 8000)).map(drop))?;
@@ -77,15 +78,18 @@ fn one_port_of_it_can_come_through_two_nodes_at_once(ground: Ground) -> Result<(
     let _web = bed.workload(2, "web")?;
     bed.apply(WEB)?;
     for (family, (protocol, port)) in
-        [V4, V6].into_iter().flat_map(|it| [(it, (Tcp, 8000)), (it, (Udp, 5300))])
+        [V4, V6].into_iter().flat_map(|family| [(family, (Tcp, 8000)), (family, (Udp, 5300))])
     {
         let from = SocketAddr::new(bed.client.address(family).unwrap(), 40_000);
         let connect =
             |node: &Host| bed.client.connect(protocol, Some(from), (node.address(family).unwrap(), port));
         let mut connections = bed.nodes.iter().map(connect).collect::<Result<Vec<_>, _>>()?;
         for round in 0..3 {
-            // Each is told from the others by the size of its answer.
-            connections.iter_mut().zip(1..).try_for_each(|(it, size)| it.request("/", 100 * size + round))?;
+            // The connections are told apart by the size of their responses.
+            connections
+                .iter_mut()
+                .zip(1..)
+                .try_for_each(|(connection, size)| connection.request("/", 100 * size + round))?;
             for (connection, size) in connections.iter_mut().zip(1..) {
                 assert_eq!(connection.answer(100 * size + round)?.client, from.ip());
             }

@@ -210,7 +210,7 @@ fn a_host_port_belongs_to_one_workload_on_one_node(ground: Ground) -> Result<()>
         }
     }
 
-    // The older claim stays, and the service takes over when it goes.
+    // The older host port keeps the port, and the service takes over when that workload is removed.
     let _late = bed.workload(1, "late")?;
     says(bed.apply(r#"late: {ports: ["8080:80"]}"#), "port 8080/tcp belongs to workload \"first:eth0\"")?;
     assert_eq!(bed.client.tcp(at(&node.addresses, 8080))?.name, "first");
@@ -219,7 +219,8 @@ fn a_host_port_belongs_to_one_workload_on_one_node(ground: Ground) -> Result<()>
     Ok(())
 }
 
-/// Uses up the addresses of node 0 that were never given out. Returns those that it got.
+/// Starts and stops `count` workloads on node 0, to use up addresses that were never allocated. Returns their
+/// addresses.
 fn cycle(bed: &Bed, count: usize) -> Result<Vec<IpAddr>> {
     let once = |number| {
         let workload = Workload::start(bed.plugin(0, &format!("passing{number}"), "")?, &[])?;
@@ -238,7 +239,7 @@ fn a_late_del_leaves_the_new_owner_alone(ground: Ground) -> Result<()> {
     drop(dead);
     bed.await_gone("dead")?;
 
-    assert!(!cycle(&bed, 252)?.contains(&address), "it rests while any other is free");
+    assert!(!cycle(&bed, 252)?.contains(&address), "a freed address is not reused while any other is free");
     let heir = bed.attach(mapping(bed.plugin(0, "heir", "")?, port))?;
     assert_eq!(heir.addresses[0], address);
     late.run("DEL")?;
@@ -257,7 +258,7 @@ fn addresses_survive_the_agent_and_are_not_reused_at_once(ground: Ground) -> Res
     }
     assert!(given.insert(cycle(&bed, 1)?[0]));
 
-    // As if it had been killed between its answer and the wait for the disk.
+    // Simulates an agent that was killed after replying, but before the file was renamed into place.
     bed.stop(&node, Signal::TERM)?;
     fs::rename(node.path("state/workloads.json"), node.path("state/.workloads.json.new"))?;
     bed.start(&node)?;
@@ -339,7 +340,7 @@ fn no_address_is_given_twice_or_leaked_while_the_agent_is_killed(ground: Ground)
 
 fn the_agent_installs_a_plugin_that_works(ground: Ground) -> Result<()> {
     let mut bed = Bed::new(ground, Setup { nodes: 0, ..PLAIN })?;
-    // Its socket's path is longer than a socket address can hold.
+    // The path of the agent's socket is longer than a socket address can hold.
     let node = bed.lab.add_host("node")?;
     let (installed, run) = (node.path("bin/selvedge"), node.path(&"run".repeat(40)));
     fs::remove_file(&installed)?;

@@ -1,4 +1,4 @@
-//! Tokens and keys: how long they last, how they are replaced, and that no restore brings them back.
+//! Tokens and keys: their lifetime, their rotation, and that no restore revives a revoked one.
 
 use std::{
     fs,
@@ -41,7 +41,7 @@ pub fn tests() -> Vec<Test> {
 
 const NO_NODES: Setup = Setup { nodes: 0, ..PLAIN };
 
-/// Succeeds if the server takes the token.
+/// Succeeds if the server accepts the token.
 fn try_token(bed: &Bed, token: &str) -> Result<()> {
     let Token { authority, secret } = token.parse()?;
     let newcomer = Credentials::generate(vec![bed.server.addresses[0].to_string().parse()?], authority)?;
@@ -81,7 +81,7 @@ fn an_expired_token_is_not_printed_and_a_fresh_one_is(ground: Ground) -> Result<
         log(&bed.server).contains("has expired; `selvedge token`") && !log(&bed.server).contains("slv1-")
     );
 
-    // As when several nodes are provisioned at once.
+    // Concurrent calls, as when several nodes are provisioned at once.
     let printed = script(&bed.server, "for _ in 1 2 3 4; do selvedge token & done | sort -u")?;
     assert_eq!(printed.lines().count(), 1, "{printed}");
     says(try_token(&bed, &expired), "was replaced")?;
@@ -94,7 +94,7 @@ fn a_leaked_admin_json_can_be_replaced(ground: Ground) -> Result<()> {
     let mut bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
     for _ in 0..2 {
         let (leaked, token) = (load(&bed.server, "state/admin.json")?, bed.selvedge("token")?);
-        // Neither a connection nor a call that began before the replacement outlasts it.
+        // A connection and a call that were opened before the rotation must both lose access.
         connected(&bed.client, &leaked, async |client| {
             let (sender, chunks) = tokio::sync::mpsc::channel(2);
             let finish = async {
@@ -118,11 +118,11 @@ fn a_leaked_admin_json_can_be_replaced(ground: Ground) -> Result<()> {
     bed.settle()
 }
 
-/// A cluster whose server is stopped. Since its backup, `node1` was deleted, and the credentials were replaced.
+/// A cluster whose server is stopped. Since the backup, `node1` was deleted and the credentials were rotated.
 struct Revoked {
     bed: Bed,
     backup: String,
-    /// Of the store's file at the time of the backup, if it has one.
+    /// A copy of the store's file from the time of the backup. It does not exist if the store is in etcd.
     copy: PathBuf,
     token: String,
     admin: Credentials,
@@ -163,7 +163,7 @@ fn a_restore_over_the_store_undoes_no_revocation(ground: Ground) -> Result<()> {
     let mut revoked = Revoked::new(ground)?;
     let (bed, state) = (&revoked.bed, revoked.bed.server.path("state"));
     let (admin, token) = (load(&bed.server, "state/admin.json")?, fs::read_to_string(state.join("token"))?);
-    // Only the store knows.
+    // With these files removed, only the store knows of the revocations.
     for name in ["admin.json", "token", "revocations.json"] {
         fs::remove_file(state.join(name))?;
     }
@@ -199,11 +199,11 @@ fn a_restore_on_a_new_machine_replaces_the_credentials_and_names_the_nodes(groun
         said.contains("generated a new admin.json") && said.contains("since the backup: node0, node1"),
         "{said}"
     );
-    // As it advises.
+    // Follows the advice that `restore` prints.
     fs::copy(server.path("old/revocations.json"), server.path("state/revocations.json"))?;
     revoked.start_and_check()?;
 
-    // With no such file, the old credentials are gone all the same.
+    // Even without `revocations.json`, the old credentials are rejected.
     revoked.bed.stop(&server, Signal::TERM)?;
     fs::remove_dir_all(server.path("state"))?;
     restore(&revoked.bed, &revoked.backup, &[])?;

@@ -1,4 +1,4 @@
-//! A store or a backup that is lost or damaged is refused in words, and a good backup repairs it.
+//! A lost or corrupt store or backup is refused with a clear error, and a good backup repairs it.
 
 use std::fs;
 
@@ -27,7 +27,7 @@ pub fn tests() -> Vec<Test> {
 const NO_NODES: Setup = Setup { nodes: 0, ..PLAIN };
 const RESTRICTED: &str = r#"web: {ports: ["8000:80"], source_ranges: [198.18.0.0/16]}"#;
 
-/// Flips one bit of the source range wherever it stands, which leaves a valid one.
+/// Flips one bit in every occurrence of the source range, so that the result is still a valid range.
 fn with_flipped_bit(bytes: &[u8]) -> Vec<u8> {
     let (mut flipped, range) = (bytes.to_vec(), b"198.18.0.0/16");
     for (offset, _) in bytes.windows(range.len()).enumerate().filter(|(_, text)| text == range) {
@@ -60,7 +60,7 @@ fn a_lost_store_founds_no_new_cluster(ground: Ground) -> Result<()> {
         bed.client.tcp(at(&bed.nodes[0].addresses, 8000))?;
     }
 
-    // Nor does another cluster's store take this one's place.
+    // Another cluster's store is refused too.
     bed.lab.start_server_on(&bed.client.clone(), &[])?;
     for host in [&server, &bed.client.clone()] {
         bed.stop(host, Signal::TERM)?;

@@ -1,4 +1,4 @@
-//! Services' own health checks, and drains that wait.
+//! Health checks declared by services, and `drain --wait`.
 
 use std::thread;
 
@@ -40,7 +40,7 @@ fn a_backend_is_ready_only_while_it_passes_its_check(ground: Ground) -> Result<(
     bed.apply(WEB)?;
     let (steady, to) = (bed.workload(0, "web-steady")?, at(&bed.nodes[1].addresses, 8000));
 
-    // Neither a new check, nor a backend that does not listen, nor a new agent costs a call.
+    // No call fails when a check is added, a backend does not listen, or an agent restarts.
     let mut load = Load::default().calling(&bed.client.namespace, Tcp, to);
     bed.apply(r#"web: {ports: ["8000:80"], check: "tcp interval=100ms"}"#)?;
     let _deaf = bed.announce(Workload::start(bed.plugin(1, "web-deaf", "SELVEDGE_SERVICE=web")?, &[])?)?;
@@ -60,7 +60,7 @@ fn a_backend_is_ready_only_while_it_passes_its_check(ground: Ground) -> Result<(
     await_state(&bed, "web-steady", "ready")?;
     assert_eq!(bed.client.answerers(to)?, names(["web-other", "web-steady"]));
 
-    // The checks themselves hold no drain up.
+    // The health checks' own connections do not delay a drain.
     bed.selvedge("drain web-steady --wait").map(drop)
 }
 

@@ -1,4 +1,4 @@
-//! Several servers with their store in a real etcd. The tests of the store's users run again with one.
+//! Several servers with their store in a real etcd. Selected tests of other modules also run again on etcd.
 
 use std::{fs, thread, time::Duration};
 
@@ -15,7 +15,7 @@ use crate::{
     stores::restore,
 };
 
-/// How the name of a test begins that has its store in etcd.
+/// The name prefix of the tests that are run again with their store in etcd.
 pub const AGAIN: &str = "on_etcd::";
 
 const SUITE: [&str; 14] = [
@@ -66,7 +66,8 @@ pub fn tests() -> Vec<Test> {
     again.into_iter().chain(own).collect()
 }
 
-/// A cluster that began in a file, and has moved to etcd and a second server. `node1` prefers that one.
+/// A cluster that started with a file store, and then moved to etcd and gained a second server. `node1` prefers the
+/// second server.
 fn moved(ground: Ground, members: usize, flags: &[&str]) -> Result<(Bed, Etcd, Host)> {
     let mut bed = Bed::new(ground, Setup { nodes: 0, ..PLAIN })?;
     let hosts =
@@ -98,7 +99,7 @@ fn moved(ground: Ground, members: usize, flags: &[&str]) -> Result<(Bed, Etcd, H
     Ok((bed, etcd, second))
 }
 
-/// With the credentials that this server has left on its host.
+/// Runs a command with the admin credentials that this server wrote on its host.
 fn ask(server: &Host, line: &str, input: &str) -> Result<String> {
     let credentials = server.path("state/admin.json").display().to_string();
     server.selvedge(line.split(' ').chain(["--credentials", &credentials]), input.as_bytes())
@@ -127,7 +128,7 @@ fn either_server_answers_for_all_and_agents_fail_over(ground: Ground) -> Result<
     publish(&bed, &first, 8001)?;
     publish(&bed, &second, 8002)?;
 
-    // Through both at once, and only one gets it.
+    // The same port is claimed through both servers at once, and only one claim succeeds.
     for port in 9000..9010 {
         let claim = |server: &Host| {
             ask(
@@ -148,11 +149,11 @@ fn either_server_answers_for_all_and_agents_fail_over(ground: Ground) -> Result<
     bed.stop(&first, Signal::KILL)?;
     publish(&bed, &second, 8003)?;
     bed.start(&first)?;
-    // The first has no node now, and still waits for all.
+    // No node is connected to the first server now, but its `--wait` still covers all nodes.
     publish(&bed, &first, 8004)?;
     ask(&first, "drain web --wait --allow-last", "")?;
 
-    // A server that has lost etcd sends its nodes away.
+    // A server that has lost etcd disconnects its nodes, so that they fail over.
     second.shell(&format!("ip route add blackhole {}", etcd.hosts[0].addresses[0]))?;
     for node in &bed.nodes {
         eventually(|| {
@@ -161,7 +162,7 @@ fn either_server_answers_for_all_and_agents_fail_over(ground: Ground) -> Result<
         })?;
     }
     publish(&bed, &first, 8005)?;
-    // To this server, it would be no change.
+    // In this server's stale copy the request would change nothing, but it must still fail.
     says(publish(&bed, &second, 8004), "etcd at")?;
     services(&second)?;
     let both = format!("apply -f - --server {},{}", second.addresses[0], first.addresses[0]);
@@ -178,7 +179,7 @@ fn no_write_is_lost_or_doubled_with_a_leader(ground: Ground) -> Result<()> {
         )
     };
     let (before, mut written) = (revision()?, 0);
-    // The leader is one of these, whenever its turn comes.
+    // Each member is killed in turn, so the leader is killed at least once.
     for member in 0..3 {
         thread::scope(|scope| {
             let write = |server| {
@@ -209,7 +210,7 @@ fn no_write_is_lost_or_doubled_with_a_leader(ground: Ground) -> Result<()> {
 fn commits_of_any_size_outlast_compaction_and_checkpoints(ground: Ground) -> Result<()> {
     let (mut bed, etcd, second) = moved(ground, 1, &[])?;
     let keys = || etcd.post(0, "kv/range", r#"{"key": "AA==", "range_end": "AA==", "count_only": true}"#);
-    // Each is more than the 1.5 MiB and the 128 writes that etcd takes.
+    // Each of these commits exceeds etcd's transaction limits of 1.5 MiB and 128 writes.
     let big = |round: usize| {
         let backends =
             |service| {
@@ -240,7 +241,7 @@ fn commits_of_any_size_outlast_compaction_and_checkpoints(ground: Ground) -> Res
     })?;
     assert!(log(&second).contains("reads everything again"));
 
-    // A large one gets through while the other server keeps writing small ones.
+    // A large commit succeeds while the other server keeps making small ones.
     thread::scope(|scope| {
         let large = scope.spawn(|| bed.apply_with(&big(7), ""));
         for round in (0..2000).take_while(|_| !large.is_finished()) {
@@ -271,7 +272,7 @@ fn servers_follow_an_etcd_that_was_put_back(ground: Ground) -> Result<()> {
     let with_leaked = format!("get nodes --credentials {}", bed.client.path("leaked.json").display());
     bed.selvedge("rotate-admin")?;
     says(bed.selvedge(&with_leaked), "were replaced")?;
-    // The other server writes new credentials too, and still hears from the first how its nodes are.
+    // The second server also writes the new credentials, and still gets node status from the first.
     eventually(|| ask(&second, "apply -f - --wait", "services: {}"))?;
     interrupt(format!("rm -r {data}; mv {data}.old {data}"))?;
     for node in &bed.nodes {
@@ -291,7 +292,7 @@ fn what_etcd_refuses_is_named(ground: Ground) -> Result<()> {
     let backends =
         Vec::from_iter((0..20_000).map(|number| format!("198.19.{}.{}", number / 250, 1 + number % 250)))
             .join(",");
-    // etcd notices its size a little late.
+    // etcd enforces its quota with some delay.
     let (count, refused) = (0..20)
         .map(|number| (number, bed.apply(&format!("big{number}: {{ports: [80], backends: [{backends}]}}"))))
         .find(|(_, result)| result.is_err())

@@ -1,4 +1,4 @@
-//! What a host had closed stays closed: its other networks, and its loopback listeners.
+//! Selvedge exposes nothing that a host had closed: neither its other networks nor its loopback listeners.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -61,7 +61,7 @@ impl Behind {
     }
 }
 
-/// A dual-stack bed with one machine that has not joined yet. Its client answers calls too.
+/// A dual-stack bed with one machine that has not joined yet. The bed's client also accepts calls.
 fn before_joining(ground: Ground, settings: &str) -> Result<(Bed, Host, Responder)> {
     let mut bed = Bed::new(ground, Setup { nodes: 0, ..DUAL })?;
     let node = bed.lab.add_host("node")?;
@@ -71,7 +71,7 @@ fn before_joining(ground: Ground, settings: &str) -> Result<(Bed, Host, Responde
     Ok((bed, node, responder))
 }
 
-/// The calls are made at once, because each has to wait out the silence.
+/// The calls run concurrently, because each has to wait for its timeout.
 fn assert_ignored(calls: &[(&Namespace, &[IpAddr])]) {
     std::thread::scope(|scope| {
         for &(from, addresses) in calls {
@@ -101,7 +101,7 @@ fn a_host_that_did_not_route_forwards_only_for_the_cluster(ground: Ground) -> Re
         anyhow::Ok(())
     };
     check()?;
-    // The next agent finds forwarding on, and no table to tell it why.
+    // The restarted agent finds forwarding enabled, and no table that shows that Selvedge enabled it.
     bed.stop(&node, Signal::KILL)?;
     node.shell("nft flush ruleset")?;
     bed.start(&node)?;
@@ -118,7 +118,7 @@ fn a_host_that_routed_goes_on_routing(ground: Ground) -> Result<()> {
     assert_eq!(bed.client.tcp(at(&private.addresses, 80))?.name, "eth1");
     assert_ignored(&[(&bed.client.namespace, &private.addresses[1..])]);
 
-    // Whoever turns it off wants no router, although the agent turns it on again for the cluster.
+    // Disabling forwarding shows that the host should not route. The agent re-enables it for the cluster only.
     node.shell("echo 0 >/proc/sys/net/ipv4/ip_forward")?;
     await_answers(&workload, &private.addresses, 80)?;
     assert_ignored(&[(&bed.client.namespace, &private.addresses)]);
@@ -158,13 +158,13 @@ fn other_programs_bridges_work_and_an_uplink_bridge_routes_nothing(ground: Groun
         await_answers(&guest.namespace, &client.addresses, 80)?;
     }
     await_answers(client, &machine.addresses, 80)?;
-    // Docker would have closed its bridge, had it been the one to turn forwarding on.
+    // If Docker had enabled forwarding itself, it would have isolated its bridge, so Selvedge does too.
     assert_ignored(&[
         (&client.namespace, &container.addresses),
         (workload.namespace(), &container.addresses),
     ]);
 
-    // A port to other machines makes the bridge one of the host's own networks.
+    // With a port to other machines, the bridge counts as one of the host's own networks.
     node.shell("ip link add link eth1 name trunk type macvlan; ip link set trunk master virbr0")?;
     eventually(|| {
         anyhow::ensure!(client.is_ignored(Tcp, at(&machine.addresses, 80)), "it still routes to the uplink");
@@ -184,7 +184,7 @@ fn loopback_stays_closed_without_agent_or_rules(ground: Ground) -> Result<()> {
     let mut bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
     let (node, workload) = (bed.nodes[0].clone(), bed.workload(0, "web")?);
     bed.apply(r#"web: {ports: ["127.0.0.1:9000:80"]}"#)?;
-    // As an agent left it that served loopback by the sysctl.
+    // Recreates the state left by an older agent, which served loopback through `route_localnet`.
     bed.stop(&node, Signal::TERM)?;
     let (noted, name) = (node.path("run/sysctls.json"), "ipv4/conf/all/route_localnet");
     let mut originals: serde_json::Value = serde_json::from_slice(&std::fs::read(&noted)?)?;

@@ -59,7 +59,7 @@ fn hanging_checks_take_no_healthy_service_out(ground: Ground) -> Result<()> {
     let _web = bed.workload(0, "web-1")?;
     bed.apply("web: {ports: [\"8000:80\"], check: tcp interval=100ms failures=1}")?;
 
-    // There are more checks than descriptors. Each connects, and then waits for an answer that never comes.
+    // There are more checks than descriptors. Each check connects, and then waits for a response that never comes.
     let services = Vec::from_iter((0..30).map(|number| format!("app{number}")));
     let mut hanging = Vec::new();
     for number in 0..10 {
@@ -94,7 +94,8 @@ fn a_check_or_probe_that_the_node_cannot_run_counts_against_nobody(ground: Groun
     let limit = rustix::process::getrlimit(Resource::Nofile);
     let before = prlimit(Some(agent), Resource::Nofile, Rlimit { current: Some(8), ..limit })?;
     eventually(|| log(&node).contains("cannot be checked").then_some(()).context("the check still runs"))?;
-    // The other node probes about once a second, so by then this one has been unable to for longer than it allows.
+    // The other node probes about once a second, so after this wait the first node has been unable to probe for longer
+    // than its failure timeout.
     await_probes(&bed.nodes[1], 2)?;
     bed.client.tcp(at(&node.addresses, 8000))?;
     prlimit(Some(agent), Resource::Nofile, before)?;
@@ -117,11 +118,11 @@ fn failing_lookups_delay_only_their_own_workload(ground: Ground) -> Result<()> {
         for number in 0..400 {
             socket.send(&question(number, &format!("dead.{round}.{number}.example")))?;
         }
-        // The other workload must not have to wait for this one, at the end of the busy workload's queue.
+        // The other workload's identical query must not wait for this one, which is last in the busy workload's queue.
         socket.send(&question(0, &name))?;
         assert_eq!(dig(&other, &format!("+noedns +noadflag {name}"))?, [OUTSIDE.to_string()]);
     }
-    // A free slot would have come only at the deadline of the first failing lookup, and then gone to these.
+    // A slot would only have become free when the first failing lookup timed out, so later ones were never forwarded.
     assert_eq!(resolver.questions_about("dead.0.0.example"), 1);
     assert_eq!(resolver.questions_about("dead.2.399.example"), 0);
     Ok(())
@@ -133,7 +134,8 @@ fn idle_connections_keep_nobody_out(ground: Ground) -> Result<()> {
     let (node, busy, other) = (bed.nodes[0].clone(), bed.workload(0, "busy")?, bed.workload(0, "other")?);
     let metrics = at(&node.addresses, 7476);
 
-    // These are older than all of the idle ones, but their clients are within their shares.
+    // These connections are older than all the idle ones, but must survive because their clients are within their
+    // shares.
     let mut lookup = other.place().enter(|| TcpStream::connect("10.48.0.1:53"))?;
     let mut scrape = bed.client.place().enter(|| TcpStream::connect(metrics))?;
 

@@ -1,4 +1,4 @@
-//! What conntrack remembers stays in step with the services.
+//! Conntrack entries stay consistent with the services.
 
 use std::{
     io::Write,
@@ -75,7 +75,7 @@ fn a_udp_socket_gets_replies_from_each_backend_in_turn(ground: Ground) -> Result
     bed.remove(first)?;
     all_hear("dns-2")?;
 
-    // The same while the agent is away: it sweeps when it starts.
+    // The same holds for a change while the agent is down: the agent deletes stale flows when it starts.
     let (mut bed, node) = (bed, sockets[0].1);
     let agent = bed.nodes.iter().find(|host| host.addresses[0] == node.ip()).cloned().context("no node")?;
     bed.stop(&agent, rustix::process::Signal::KILL)?;
@@ -122,7 +122,7 @@ fn a_connection_outlives_its_service(ground: Ground) -> Result<()> {
     connections.iter_mut().try_for_each(|connection| Ok(connection.ask().map(drop)?))
 }
 
-/// The next sequence numbers that a connection will send and expects.
+/// The connection's next sequence number to send, and the next one that it expects.
 fn sequence_numbers(connection: &Connection) -> [u32; 2] {
     const SEND_QUEUE: i32 = 2;
     const RECEIVE_QUEUE: i32 = 1;
@@ -154,7 +154,7 @@ fn a_segment_outside_the_window_does_no_harm(ground: Ground) -> Result<()> {
     let mut connection = caller.connect(Tcp, None, (bed.virtual_address("web", V4)?, 80))?;
     connection.ask()?;
 
-    // If it arrived untranslated, the caller would answer with a reset that the backend accepts.
+    // If the segment arrived untranslated, the caller would reply with a reset that the backend accepts.
     let own = connection.socket().local_addr()?.as_socket().context("no address")?;
     let ([sent, expected], heard) = (sequence_numbers(&connection), caller.counter("Tcp", "InSegs")?);
     packet::send(
@@ -168,7 +168,8 @@ fn a_segment_outside_the_window_does_no_harm(ground: Ground) -> Result<()> {
     connection.ask()?;
     assert_eq!(caller.counter("Tcp", "OutRsts")?, 0);
 
-    // A node that routes one direction of someone else's connection sees only what conntrack calls invalid.
+    // With asymmetric routing the node sees only one direction of a foreign connection. Conntrack marks those packets
+    // invalid, and they must still pass.
     let _beyond = Responder::start(&bed.server.namespace, "beyond", &PORTS)?;
     bed.server.shell("ip address add 192.0.2.1 dev lo")?;
     bed.nodes[0].shell(&format!(
@@ -185,7 +186,7 @@ fn reused_source_ports_avoid_a_draining_backend(ground: Ground) -> Result<()> {
     let _old = bed.workload(1, "web-old")?;
     bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
     let to = at(&bed.nodes[0].addresses, 8000);
-    // The client resets, the backend resets, or the backend closes. Each leaves the port free again at once.
+    // The client resets, the backend resets, or the backend closes. In each case the source port is free again at once.
     let call = |port: u16| -> Result<String> {
         let mut connection =
             eventually(|| Ok(bed.client.connect(Tcp, Some(at(&bed.client.addresses, port)), to)?))?;
@@ -213,7 +214,7 @@ fn reused_source_ports_avoid_a_draining_backend(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-/// `long::quiet_connections_survive` waits the time out.
+/// Checks only the timeouts. `long::quiet_connections_survive` actually waits.
 fn quiet_connections_are_remembered_for_an_hour(ground: Ground) -> Result<()> {
     let bed = Bed::new(ground, PLAIN)?;
     let _web = bed.workload(1, "web")?;

@@ -1,4 +1,4 @@
-//! The five faults that Selvedge exists to end.
+//! The five failures of other cluster networks that Selvedge was built to prevent.
 
 use std::{
     collections::{BTreeSet, HashSet},
@@ -42,16 +42,17 @@ pub fn tests() -> Vec<Test> {
 fn a_port_never_has_two_owners(ground: Ground) -> Result<()> {
     const ROUNDS: usize = 9;
     let mut bed = Bed::new(ground, Setup { nodes: 4, ..PLAIN })?;
-    // The workloads of dead services live on, so that a rule that outlived its service would show.
+    // The workloads of deleted services keep running, so that a stale rule would be noticed.
     let _workloads =
         (0..=ROUNDS).map(|round| bed.workload(0, &format!("s{round}"))).collect::<Result<Vec<_>>>()?;
     bed.apply(r#"s0: {ports: ["8000:80"]}"#)?;
     let (nodes, done) = (bed.nodes.clone(), AtomicBool::new(false));
 
-    // Two owners would take turns. One at a time, the owner only ever moves forward.
+    // With two owners, replies would alternate between them. With one owner at a time, the number only increases.
     let watch = |node: &Host| -> Result<()> {
         let (mut newest, start) = (0, Instant::now());
-        // A SYN from the port of an attempt that was never answered follows that attempt, as its repetition would.
+        // Each call has its own source port, because conntrack would treat a SYN from the port of an unanswered attempt
+        // as a retransmission.
         let ports = (10_000..u16::MAX).cycle().take(100_000);
         for port in ports.take_while(|_| !done.load(Relaxed) && start.elapsed() < 10 * DEADLINE) {
             let connection =
@@ -132,7 +133,7 @@ fn no_subnet_or_address_is_given_out_twice(ground: Ground) -> Result<()> {
     let server = bed.server.clone();
     bed.nodes = (0..NODES).map(|number| bed.lab.add_host(&format!("node{number}"))).collect::<Result<_>>()?;
     let nodes = bed.nodes.clone();
-    // They join all at once, while they and the server are killed at whatever point they have reached.
+    // All nodes join at once, while the agents and the server are killed at arbitrary points.
     nodes.iter().try_for_each(|node| bed.lab.start_agent(node, &[]))?;
     for (number, node) in nodes.iter().enumerate() {
         bed.stop(node, Signal::KILL)?;
@@ -187,7 +188,8 @@ fn a_draining_backend_gets_no_connection_however_its_state_arrived(ground: Groun
         })
     };
 
-    // As a change to two nodes, in a snapshot to one that knew it as ready, and to one that never knew it.
+    // The drain reaches two nodes as a change. It reaches two in a snapshot: one knew the backend as ready, and one is
+    // new.
     bed.stop(&absent, Signal::KILL)?;
     bed.selvedge("drain web-stopping --wait --allow-absent")?;
     bed.start(&absent)?;
@@ -195,7 +197,8 @@ fn a_draining_backend_gets_no_connection_however_its_state_arrived(ground: Groun
     bed.settle()?;
     check(&bed)?;
 
-    // From the disk, with no server. Then its own node reports it afresh to a restarted server.
+    // Now the state comes from the cache, with no server. Then the backend's node reports it again to a restarted
+    // server.
     bed.stop(&server, Signal::KILL)?;
     bed.restart(&cached, Signal::KILL)?;
     bed.restart(&own, Signal::KILL)?;
@@ -205,7 +208,7 @@ fn a_draining_backend_gets_no_connection_however_its_state_arrived(ground: Groun
     check(&bed)
 }
 
-/// Until the workload has no open connection, as a server that shuts down gracefully waits.
+/// Waits until the workload has no open connection, as a server does in a graceful shutdown.
 pub fn await_quiet(workload: &Workload) -> Result<()> {
     eventually(|| {
         let sockets = workload.proc_net("tcp6")?;
@@ -250,8 +253,8 @@ fn a_rollout_of_32_replicas_on_20_nodes_fails_no_request(ground: Ground) -> Resu
 }
 
 pub fn hold_xtables_lock() -> Result<File> {
-    // A /run of the test's own, so that the machine's lock stays free.
-    // SAFETY: the table of file descriptors is not among what is unshared.
+    // Mounts a private /run, so that the machine's own lock stays free.
+    // SAFETY: the file descriptor table is not unshared.
     unsafe { unshare_unsafe(UnshareFlags::NEWNS) }?;
     mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
     mount::mount("tmpfs", "/run", "tmpfs", MountFlags::empty(), None)?;
@@ -292,7 +295,7 @@ fn an_idle_agent_writes_nothing(ground: Ground) -> Result<()> {
     let node = &bed.nodes[0];
     bed.client.tcp(at(&node.addresses, 8000))?;
 
-    // Each monitor is known to listen once it has reported a marker, and to have caught up after a second one.
+    // A first marker shows that each monitor is listening, and a second one that it has caught up.
     let mut monitors = Vec::new();
     for (monitor, marker) in [
         ("nft monitor", "nft add table ip NAME; nft delete table ip NAME"),
@@ -305,7 +308,8 @@ fn an_idle_agent_writes_nothing(ground: Ground) -> Result<()> {
                 .stdout(File::create(&file)?)
                 .stderr(Stdio::null()),
         )?;
-        // `nft` first reads the ruleset, and starts that over at every change. So each marker leaves it more time.
+        // `nft monitor` first reads the ruleset, and restarts that at every change. So the delay between markers
+        // doubles.
         let mut pause = std::time::Duration::from_millis(20);
         eventually(|| {
             pause *= 2;

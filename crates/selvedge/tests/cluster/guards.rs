@@ -1,5 +1,5 @@
-//! What must not get through. Each forged packet is followed by an honest one on the same way, which must be
-//! the first to arrive.
+//! Spoofed packets must not get through. Each forged packet is followed by a legitimate one on the same path, which
+//! must be the first to arrive.
 
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 
@@ -83,7 +83,7 @@ fn only_peers_can_send_into_the_overlay(ground: Ground) -> Result<()> {
     post(&bed.nodes[0], bed.nodes[0].addresses[0], device, &wrap(747, "from a peer"))?;
     assert_eq!(inbox.next()?, b"from a peer");
 
-    // Another overlay on the same port is none of our business.
+    // Another overlay that uses the same UDP port is not affected.
     let other = at(&bed.client.addresses, 4789);
     let inbox = Inbox::open(&bed.client, other)?;
     post(&sender, sender.addresses[0], other, &wrap(4097, "other"))?;

@@ -1,4 +1,5 @@
-//! Other programs change what the agent wrote, and the ground moves under it. There is no full check to fall back on.
+//! Drift repair: other programs change what the agent wrote, or the host's links and addresses change. The periodic
+//! full check is off, so only notifications can trigger a repair.
 
 use anyhow::{Result, ensure};
 use selvedge_lab::{Host, eventually};
@@ -25,7 +26,7 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-/// All that the agent keeps outside nftables, in a form that does not depend on the order or on links' numbers.
+/// The state that the agent keeps outside nftables, in a form that does not depend on order or interface indexes.
 pub fn routing(node: &Host) -> Result<String> {
     node.shell(
         "{ for f in -4 -6; do ip $f rule; ip $f route show table all proto 74; ip $f route show proto 75; done
@@ -101,7 +102,8 @@ fn a_repair_that_takes_several_tries_is_counted_once(ground: Ground) -> Result<(
     let (near, far, node) = (bed.workload(0, "near")?, bed.workload(1, "far")?, &bed.nodes[0]);
     let right = routing(node)?;
 
-    // A device with other extensions cannot share the UDP port, so ours cannot come up while this one is.
+    // VXLAN devices with different extensions cannot share a UDP port, so selvedge0 cannot come up while this one is
+    // up.
     node.selvedge(["pause", "1h"], b"")?;
     node.shell("ip link set selvedge0 down; ip link add other up type vxlan id 9 dstport 4789 gbp")?;
     node.selvedge(["pause", "--undo"], b"")?;
@@ -138,7 +140,7 @@ fn neither_its_own_writes_nor_others_of_their_own_are_drift(ground: Ground) -> R
         workloads.into_iter().try_for_each(|workload| bed.remove(workload))?;
     }
 
-    // One real change comes after all of those, so they have been heard when it has been.
+    // Notifications arrive in order, so once this real drift is repaired, all the earlier changes have been processed.
     node.shell("ip route del 10.32.1.0/24")?;
     eventually(|| node.shell("ip route show proto 74 | grep 10.32.1.0/24"))?;
     assert_eq!(repairs(&node)?, json!({ "route": 1 }));
@@ -157,7 +159,7 @@ fn repair_waits_while_it_is_paused(ground: Ground) -> Result<()> {
 
     pause("1h")?;
     damage()?;
-    // The other node is not paused, and shows that there was time.
+    // The other node is not paused. Its repair shows that the paused node had enough time.
     bed.nodes[1].shell("echo 0 >/proc/sys/net/ipv4/ip_forward; ip route del 10.48.0.0/16")?;
     eventually(|| {
         bed.nodes[1].shell("ip route | grep 10.48.0.0/16 && grep 1 /proc/sys/net/ipv4/ip_forward")

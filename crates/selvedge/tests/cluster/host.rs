@@ -1,4 +1,4 @@
-//! Living on a host with other software, and leaving it.
+//! Coexistence with other software on the host, and uninstalling.
 
 use std::fs;
 

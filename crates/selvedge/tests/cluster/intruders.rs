@@ -1,4 +1,4 @@
-//! Who is kept out of the server. For the overlay, see `guards`.
+//! Authentication and authorisation at the server. For the overlay, see `guards`.
 
 pub mod floods;
 
@@ -63,7 +63,7 @@ fn a_token_can_be_replaced_and_can_expire(ground: Ground) -> Result<()> {
     says(join(&old), "was replaced")?;
     says(join(&expired), "the token has expired")?;
 
-    // Members need none, and a new token outlasts the server.
+    // Nodes that have joined need no token, and a rotated token survives a restart of the server.
     bed.restart(&bed.nodes[0].clone(), Signal::TERM)?;
     let new = bed.selvedge("token --rotate --lifetime 1h")?;
     bed.restart(&bed.server.clone(), Signal::KILL)?;
@@ -173,7 +173,7 @@ fn no_secret_is_logged_or_open_to_others(ground: Ground) -> Result<()> {
     let mut secrets = vec![bed.selvedge("token")?, bed.selvedge("token --rotate")?];
     bed.selvedge(&format!("backup {}", server.path("state/backup.json").display()))?;
 
-    // As systemd starts it.
+    // Starts the server as systemd does, with its output going to the journal.
     bed.stop(&server, Signal::TERM)?;
     let line = "exec 3>&1; JOURNAL_STREAM=$(stat -c %d:%i - <&3) exec selvedge server";
     let daemon = Daemon::start(&server, server.command("sh").args(["-c", line]), "log")?;
@@ -188,7 +188,9 @@ fn no_secret_is_logged_or_open_to_others(ground: Ground) -> Result<()> {
         bed.get("nodes")?.to_string(),
     ]
     .concat();
-    secrets.iter_mut().for_each(|token| *token = token.trim().rsplit('-').next().unwrap().into());
+    for token in &mut secrets {
+        *token = token.trim().rsplit('-').next().unwrap().into();
+    }
     secrets.extend(["PRIVATE KEY".into(), credentials(&node)?.key.lines().nth(1).unwrap().into()]);
     assert!(said.contains("the token was replaced"));
     assert_eq!(secrets.iter().find(|secret| said.contains(*secret)), None);

@@ -1,5 +1,5 @@
-//! `selvedge lab`, as the README has it. The lab makes its own sandbox, so these run outside one.
-//! `SELVEDGE_TEST_INSTALLED` names a copy to be used in place of the program under test.
+//! `selvedge lab`, as the README shows it. The lab creates its own sandbox, so these tests run outside one.
+//! `SELVEDGE_TEST_INSTALLED` names an installed binary to use instead of the program under test.
 
 use std::{
     env, fs,
@@ -29,14 +29,14 @@ pub fn trials() -> Vec<Trial> {
     ]
 }
 
-/// Someone who is not root, with a copy of the program and a temporary directory.
+/// An unprivileged user, with a copy of the program and a temporary directory.
 struct User(TempDir);
 
 impl User {
     fn new() -> Result<Self> {
         let home = tempfile::tempdir()?;
         fs::set_permissions(&home, fs::Permissions::from_mode(0o777))?;
-        // By another process, so that no test's child inherits the file open for writing.
+        // `cp` makes the copy, so that no other test's child process inherits the file open for writing.
         let example = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples/shop.yaml");
         let program = env::var_os("SELVEDGE_TEST_INSTALLED").unwrap_or(PROGRAM.into());
         ensure!(Command::new("cp").arg(program).arg(example).arg(home.path()).status()?.success());
@@ -68,7 +68,7 @@ impl User {
         Ok(fs::read_dir(&self.0)?.count())
     }
 
-    /// Those that run in the lab, or from this user's copy of the program.
+    /// Counts the processes that run in the lab, or from this user's copy of the program.
     fn processes(&self) -> usize {
         let marker = self.0.path().to_string_lossy();
         let environments = fs::read_dir("/proc")
@@ -147,7 +147,7 @@ fn failures() -> Result<()> {
     says(user.lab("up -f missing.yaml"), "cannot read missing.yaml")?;
     assert_eq!((user.files()?, user.processes()), (3, 0));
 
-    // Inside a lab, where the test may forbid further namespaces without affecting anything else.
+    // This runs inside a lab, where the test can forbid new namespaces without affecting anything else.
     user.lab("up --nodes 1")?;
     let script = "echo 0 >/proc/sys/user/max_net_namespaces; selvedge lab up --lab-dir inner";
     says(

@@ -1,4 +1,4 @@
-//! Rules that an earlier network left never lead to Selvedge's workloads.
+//! NAT rules left by a previous network never send traffic to Selvedge's workloads.
 
 use std::net::IpAddr;
 
@@ -28,7 +28,7 @@ fn in_iptables_nft(ground: Ground) -> Result<()> {
     only_stale_rules_are_deleted(ground, "nft")
 }
 
-/// Runs a line with this kind of iptables.
+/// Runs a shell line with this backend of iptables.
 fn with_iptables(node: &Host, kind: &str, line: &str) -> Result<String> {
     let (programs, lock) = (node.path("iptables"), node.path("xtables.lock"));
     node.shell(&format!(
@@ -39,7 +39,7 @@ fn with_iptables(node: &Host, kind: &str, line: &str) -> Result<String> {
     ))
 }
 
-/// Has the real portmap map a port of the node to port 80 of these addresses.
+/// Runs the real portmap plugin, to map a port of the node to port 80 of these addresses.
 fn portmap(node: &Host, kind: &str, container: &str, port: u16, addresses: &[IpAddr]) -> Result<()> {
     let ips =
         Vec::from_iter(addresses.iter().map(|&address| json!({ "address": ipnet::IpNet::from(address) })));
@@ -103,7 +103,7 @@ fn only_stale_rules_are_deleted(ground: Ground, kind: &str) -> Result<()> {
     let counted = with_iptables(&node, kind, "iptables -w -t nat -nvxL OWN | awk '/DNAT/ { print $1 }'")?;
     assert_eq!(counted.trim(), "2", "the operator's rule has lost its counter");
 
-    // The address of the third rule is given out only now.
+    // The third rule's target address is only allocated now.
     let (_second, heir) = (bed.workload(0, "second")?, bed.workload(0, "heir")?);
     assert_eq!(heir.addresses, following(&first.addresses, 2));
     assert!(node.addresses.iter().all(|&address| client.is_refused(Tcp, (address, 8003))));

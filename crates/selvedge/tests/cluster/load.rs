@@ -18,7 +18,7 @@ use crate::bed::PATIENCE;
 
 const MOST_CALLS: usize = 500_000;
 const LONGEST: Duration = Duration::from_secs(1200);
-/// Keeps a client within the 28,000 ports that it can use in a minute.
+/// The minimum delay between calls. It keeps a client within the 28,000 ephemeral ports that it can use in a minute.
 const PAUSE: Duration = Duration::from_micros(2200);
 
 #[derive(Default)]
@@ -28,18 +28,18 @@ pub struct Load {
 }
 
 impl Load {
-    /// A new connection for every call.
+    /// Adds a client that opens a new connection for every call.
     pub fn calling(self, from: &Namespace, protocol: Protocol, to: SocketAddr) -> Self {
         self.client(from, to, move || call(protocol, to, PATIENCE).map(drop))
     }
 
-    /// One connection throughout.
+    /// Adds a client that uses one connection throughout.
     pub fn holding(self, from: &Namespace, to: SocketAddr) -> Result<Self> {
         let mut connection = from.enter(|| Connection::open(Protocol::Tcp, None, to, PATIENCE))?;
         Ok(self.client(from, to, move || connection.ask().map(drop)))
     }
 
-    /// Calls in a way of its own.
+    /// Adds a client that runs `call` repeatedly.
     pub fn client(
         mut self,
         from: &Namespace,
@@ -72,7 +72,7 @@ impl Load {
         self
     }
 
-    /// Returns when every client has made so many more calls, or with the first call that failed.
+    /// Waits until every client has made `calls` more calls. Returns the error of the first call that failed.
     pub fn carry_on(&mut self, calls: usize) -> Result<()> {
         let goals: Vec<_> = self.clients.iter().map(|(done, _)| done.load(Relaxed) + calls).collect();
         for (index, goal) in goals.into_iter().enumerate() {
@@ -91,7 +91,7 @@ impl Load {
         Ok(())
     }
 
-    /// Fails if any call did.
+    /// Stops the clients. Fails if any call failed.
     pub fn finish(mut self) -> Result<()> {
         self.carry_on(10)?;
         self.stopping.store(true, Relaxed);

@@ -18,8 +18,8 @@ pub fn tests() -> Vec<Test> {
     tests
 }
 
-/// One is half closed for two minutes, and one idle for fifteen. The backend speaks first after that, so the
-/// flows must still be known.
+/// One connection is half closed for two minutes, and one is idle for fifteen. The backend sends first after that, so
+/// conntrack must still have the flows.
 fn quiet_connections_survive(ground: Ground) -> Result<()> {
     let bed = Bed::new(ground, PLAIN)?;
     let (_web, caller) = (bed.workload(1, "web")?, bed.workload(0, "caller")?);

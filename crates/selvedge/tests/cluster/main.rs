@@ -64,7 +64,7 @@ pub const PROGRAM: &str = env!("CARGO_BIN_EXE_selvedge");
 /// Passed in place of a test's name, to check only that a sandbox can be created.
 const SANDBOX_CHECK: &str = "sandbox-check";
 
-/// What a test is given.
+/// The environment that a test runs in.
 pub struct Ground {
     pub sandbox: Sandbox,
     pub layout: Layout,
@@ -74,7 +74,7 @@ pub struct Ground {
 
 pub struct Test {
     name: String,
-    /// The programs that it runs besides ours.
+    /// The external programs that the test needs.
     needs: &'static [&'static str],
     run: Box<dyn Fn(Ground) -> Result<()> + Send>,
 }
@@ -169,7 +169,8 @@ fn main() -> Result<()> {
         return (test.run)(ground);
     }
     let sandboxed = all().map(|Test { name, needs, .. }| {
-        let only_in_full = ["long::", "stock_kernel::", "upgrade::"].iter().any(|it| name.starts_with(it));
+        let only_in_full =
+            ["long::", "stock_kernel::", "upgrade::"].iter().any(|prefix| name.starts_with(prefix));
         trial(name.clone(), needs, move || in_sandbox(&name)).with_ignored_flag(only_in_full)
     });
     let (arguments, trials) = filters::select(sandboxed.chain(lab::trials()).collect())?;
@@ -195,7 +196,7 @@ fn search_path() -> String {
     format!("{installed}/kubernetes/bin:{usual}:/usr/sbin:/sbin:{installed}/podman/bin")
 }
 
-/// A need is a program, or an absolute path.
+/// Why a test cannot run here, if it cannot. Each need is a program, an absolute path, or `root`.
 fn obstacle(needs: &[&str]) -> Option<String> {
     let path = search_path();
     let is_missing = |need: &&&str| match **need {
@@ -223,7 +224,7 @@ fn in_sandbox(name: &str) -> Result<(), Failed> {
     Err(format!("{out}{err}{}", logs(directory.path())).into())
 }
 
-/// The ends of the daemons' logs.
+/// The last lines of the daemons' logs.
 fn logs(directory: &Path) -> String {
     let entries =
         |directory: &Path| fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path());

@@ -1,4 +1,4 @@
-//! Joining, leaving, and what the server keeps.
+//! Nodes joining and leaving, and the state that the server persists.
 
 use std::{collections::BTreeSet, fs, thread};
 
@@ -36,7 +36,7 @@ fn token(bed: &Bed) -> Result<String> {
     Ok(fs::read_to_string(bed.server.path("state/token"))?.trim().into())
 }
 
-/// For an agent that is expected to end by itself.
+/// Runs an agent that is expected to exit with an error.
 fn join(bed: &Bed, host: &Host, token: &str, more: &[&str]) -> Result<String> {
     host.selvedge(
         [&["agent", "--server", &bed.server.addresses[0].to_string(), "--token", token], more].concat(),
@@ -125,7 +125,7 @@ fn a_copy_of_a_node_cannot_take_its_place(ground: Ground) -> Result<()> {
     bed.settle()?;
     assert_eq!(bed.client.tcp(at(&bed.nodes[0].addresses, 8000))?.name, "web");
 
-    // The node itself may move.
+    // The original node may change its address.
     bed.stop(&copy, Signal::KILL)?;
     bed.stop(&original, Signal::TERM)?;
     original.shell("ip address flush eth0; ip address add 198.18.7.7/16 dev eth0")?;
@@ -180,7 +180,8 @@ fn a_certificate_that_is_no_good_is_renewed_without_a_token(ground: Ground) -> R
     let mut bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
     let node = bed.nodes[0].clone();
     bed.stop(&node, Signal::TERM)?;
-    // One has expired by the node's own clock. The other seems fine to it, and the server turns it down.
+    // The first certificate has expired by the node's own clock. The second looks valid to the node, but the server
+    // rejects it.
     for year in [2001, 2999] {
         let mut params = CertificateParams::default();
         params.not_after = rcgen::date_time_ymd(year, 1, 1);
@@ -217,7 +218,7 @@ fn subnets_are_reused_and_a_removed_node_cannot_take_its_old_one(ground: Ground)
     assert!(!removed.proc_net("dev")?.contains("selvedge0"));
     assert_eq!(stayer.tcp(at(&new.addresses, 80))?.name, "new");
 
-    // A node that is removed while it runs stops too, and after an uninstall any of them can join anew.
+    // A node that is deleted while it runs also stops. After an uninstall, a deleted node can join again.
     bed.selvedge("delete node heir --wait")?;
     assert!(!bed.lab.await_end(&heir)?.success() && log(&heir).contains("this node was removed"));
     removed.selvedge(["uninstall"], b"")?;
@@ -326,7 +327,7 @@ fn an_agent_that_falls_behind_gets_a_snapshot(ground: Ground) -> Result<()> {
     let mut bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
     let (node, _web) = (bed.nodes[0].clone(), bed.workload(0, "web")?);
     bed.lab.signal(&node, Signal::STOP)?;
-    // The first changes fill every buffer on the way, and the rest outrun the server's own queue.
+    // The first changes fill every network buffer, and the rest overflow the server's queue for this agent.
     let down = (0..20_000)
         .map(|number| format!("{{address: 198.19.{}.{}, state: down}}", number / 250, number % 250));
     let down = down.collect::<Vec<_>>().join(", ");
@@ -338,7 +339,7 @@ fn an_agent_that_falls_behind_gets_a_snapshot(ground: Ground) -> Result<()> {
     bed.lab.signal(&node, Signal::CONT)?;
     eventually(|| bed.settle())?;
     assert_eq!(bed.client.tcp(at(&node.addresses, 8300))?.name, "web");
-    // A server that waits for a ping may hang up first, which comes to the same.
+    // The server may close the connection first because a ping is unanswered, which also leads to a snapshot.
     assert!(log(&bed.server).contains("fell behind") || log(&node).contains("broke"));
     Ok(())
 }

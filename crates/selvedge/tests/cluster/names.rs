@@ -191,7 +191,7 @@ fn outside_answers_are_cached_and_identical_questions_merged(ground: Ground) -> 
     Ok(())
 }
 
-/// Asks for `web` up to `tries` times. As for a resolver, a refusal is the end.
+/// Queries `web` up to `tries` times. Like a stub resolver, it gives up when the query is refused.
 fn look_up(from: &Namespace, port: u16, tries: u32, patience: Duration) -> io::Result<()> {
     let socket = from.enter(|| UdpSocket::bind(("0.0.0.0", port)))?;
     socket.connect("10.48.0.1:53")?;
@@ -220,7 +220,7 @@ fn a_restart_of_the_agent_fails_no_lookup(ground: Ground) -> Result<()> {
         })
     };
 
-    // Another node answers meanwhile, and not one datagram is lost.
+    // During a graceful restart another node answers, so no datagram is lost.
     let mut load = asking(1, PATIENCE);
     for port in 5000..5003 {
         load.carry_on(20)?;

@@ -40,7 +40,7 @@ pub fn tests() -> Vec<Test> {
 
 fn every_path_works(ground: Ground, setup: Setup) -> Result<()> {
     let bed = Bed::new(ground, setup)?;
-    // As some distributions have it.
+    // Enables strict reverse path filtering, as some distributions do.
     bed.nodes
         .iter()
         .try_for_each(|node| node.shell("echo 1 >/proc/sys/net/ipv4/conf/all/rp_filter").map(drop))?;
@@ -121,7 +121,7 @@ fn outer_packets_are_neither_tracked_nor_corrupted(ground: Ground) -> Result<()>
     let bed = Bed::new(ground, PLAIN)?;
     let _web = bed.workload(1, "web")?;
     bed.apply(r#"web: {ports: ["80"]}"#)?;
-    // A veth would otherwise vouch for checksums that nobody computed.
+    // With offload, a veth would mark checksums as valid although nobody computed them.
     bed.nodes.iter().try_for_each(|node| node.shell("ethtool -K eth0 tx off rx off").map(drop))?;
 
     bed.nodes[0].connect(Tcp, None, (bed.virtual_address("web", V4)?, 80))?.exchange(100_000)?;

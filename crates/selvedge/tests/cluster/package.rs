@@ -1,5 +1,5 @@
-//! The Debian package, under the real dpkg and systemd. `SELVEDGE_TEST_PACKAGE` names a release's, to be used in place
-//! of one with the program under test.
+//! The Debian package, under the real dpkg and systemd. `SELVEDGE_TEST_PACKAGE` names a release package to use instead
+//! of one built from the program under test.
 
 use std::{env, path::PathBuf};
 

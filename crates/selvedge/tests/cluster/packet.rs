@@ -1,4 +1,4 @@
-//! IPv4 packets made by hand, for what no socket would send.
+//! Hand-built IPv4 packets, for traffic that an ordinary socket cannot send.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -51,7 +51,7 @@ pub fn tcp(from: SocketAddr, to: SocketAddr, sequence: u32, acknowledged: u32) -
     )
 }
 
-/// What goes into a UDP datagram to carry `packet` to the VXLAN device that has `mac`.
+/// The UDP payload that carries `packet` to the VXLAN device with this `mac`.
 pub fn vxlan(vni: u32, mac: [u8; 6], packet: &[u8]) -> Vec<u8> {
     [&[8, 0, 0, 0][..], &(vni << 8).to_be_bytes(), &mac, &[2, 0, 0, 0, 0, 9], &[8, 0], packet].concat()
 }
@@ -60,7 +60,7 @@ pub fn raw_socket() -> std::io::Result<Socket> {
     Socket::new(Domain::IPV4, Type::RAW, Some(libc::IPPROTO_RAW.into()))
 }
 
-/// Sends it as it is, routed as if it were for `towards`.
+/// Sends the packet unchanged, routed as if its destination were `towards`.
 pub fn send(from: &impl Place, towards: IpAddr, packet: &[u8]) -> Result<()> {
     let socket = from.place().enter(raw_socket)?;
     socket.send_to(packet, &SocketAddr::new(towards, 0).into())?;

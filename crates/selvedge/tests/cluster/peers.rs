@@ -1,4 +1,5 @@
-//! Nodes that die, or that cannot reach each other. How soon that is noticed is tested in virtual time, with the vigil.
+//! Nodes that die, or cannot reach each other. The failure detector's unit tests check the detection time, in virtual
+//! time.
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::Signal;
@@ -21,7 +22,7 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-/// Each node has a backend of `web`, which is named after it.
+/// Starts a cluster in which each node has one backend of `web`, named after the node.
 fn cluster(ground: Ground, setup: Setup) -> Result<(Bed, Vec<Workload>)> {
     let bed = Bed::new(ground, setup)?;
     bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
@@ -31,7 +32,8 @@ fn cluster(ground: Ground, setup: Setup) -> Result<(Bed, Vec<Workload>)> {
     Ok((bed, workloads))
 }
 
-/// A node that has never answered is given time, so each must have had a turn. An answer is a failed attempt to connect.
+/// Waits until the node has probed every peer, because a peer that has never answered gets a grace period. A probe is
+/// answered with a reset, which counts as a failed connection attempt.
 pub fn await_probes(node: &Host, nodes: usize) -> Result<()> {
     let answers = || node.counter("Tcp", "AttemptFails");
     let goal = answers()? + 2 * nodes as u64;
@@ -56,7 +58,7 @@ fn a_dead_nodes_backends_leave_with_no_server_and_return(ground: Ground) -> Resu
     bed.apply(r#"lone: {ports: ["8001:80"]}"#)?;
     let ([first, second, dead], server) = (bed.nodes.clone().try_into().unwrap(), bed.server.clone());
 
-    // An agent that is away is no dead node.
+    // A node whose agent is down still answers probes, so the link is cut too.
     bed.stop(&dead, Signal::KILL)?;
     bed.stop(&server, Signal::KILL)?;
     bed.lab.set_connected(&dead, false)?;
@@ -98,7 +100,7 @@ fn a_firewall_that_drops_the_probes_does_no_harm(ground: Ground) -> Result<()> {
     bed.nodes.iter().try_for_each(|node| await_unreachable(node, &[]))?;
     let before = logs();
 
-    // The first hears no answer, and the second can neither ask nor answer.
+    // The first node receives no replies, and the second can neither probe nor reply.
     drop_at(&bed.nodes[0], "input", "iifname selvedge0")?;
     drop_at(&bed.nodes[1], "output", "oifname selvedge0")?;
     for node in &bed.nodes[..2] {

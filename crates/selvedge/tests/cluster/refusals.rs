@@ -1,4 +1,5 @@
-//! What the kernel refuses holds up nothing else. No valid input leads there, so the plan is made by hand.
+//! A service that the kernel rejects does not block the others. No valid input causes that, so the plan is built by
+//! hand.
 
 use std::sync::Arc;
 

@@ -23,7 +23,7 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-/// Through node 0, to the service `web`: from outside, from the node and from a workload.
+/// Calls the service `web` through node 0: from outside, from the node and from a workload.
 fn load(bed: &Bed, caller: &Workload) -> Result<Load> {
     let (node, client) = (&bed.nodes[0], bed.client.place());
     let service = |family| bed.virtual_address("web", family).map(|address| SocketAddr::new(address, 80));
@@ -103,7 +103,7 @@ fn stopping_killing_and_upgrading_daemons_fails_no_connection(ground: Ground) ->
         }
     }
 
-    // A server that returns before the backends' nodes must not tell the others that those are gone.
+    // A server that restarts before the backends' nodes must not tell the other nodes that those backends are gone.
     hosts.iter().try_for_each(|host| bed.stop(host, Signal::KILL))?;
     bed.start(&server)?;
     bed.start(&hosts[0])?;

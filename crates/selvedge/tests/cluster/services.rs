@@ -185,7 +185,7 @@ fn affinity_ends_after_its_timeout(ground: Ground) -> Result<()> {
     for _ in 0..12 {
         eventually(|| (!remembered()?).then_some(()).context("the client is still remembered"))?;
         if bed.client.tcp(to)?.name != first {
-            // Each call renews the entry, so it is seen however slow the machine is.
+            // Each call renews the affinity entry, so the test sees it however slow the machine is.
             return eventually(|| {
                 bed.client.tcp(to).and_then(|_| remembered()?.then_some(()).context("nobody is remembered"))
             });
@@ -310,11 +310,11 @@ fn a_port_that_the_host_listens_on_is_left_to_it(ground: Ground) -> Result<()> {
     let _sshd = Responder::start(&bed.nodes[0].namespace, "sshd", &[(Tcp, 22)])?;
     eventually(|| answers("sshd"))?;
 
-    // A port at another node's address is no concern of this one's.
+    // A port published at another node's address does not conflict with this node's listener.
     bed.apply(&format!(r#"git: {{ports: ["{free}:80"]}}"#))?;
     says(bed.apply(&format!(r#"git: {{ports: ["{busy}:80"]}}"#)), "left to the process")?;
 
-    // A resolver on one loopback address keeps that address, and no more.
+    // A resolver that listens on one loopback address keeps the port at that address only.
     let stub = bed.nodes[0].namespace.enter(|| std::net::TcpListener::bind("127.0.0.53:53"))?;
     bed.apply(r#"git: {ports: ["53:80"]}"#)?;
     assert_eq!(bed.client.tcp(at(&bed.nodes[0].addresses, 53))?.name, "git");

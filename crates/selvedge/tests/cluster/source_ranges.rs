@@ -1,4 +1,4 @@
-//! Source ranges hold for every client, and cost no more than they are long.
+//! Source ranges apply to every client, and their cost depends only on the number of ranges.
 
 use anyhow::{Result, ensure};
 use selvedge_lab::eventually;
@@ -30,7 +30,7 @@ fn a_workload_is_judged_by_its_own_address_at_every_node(ground: Ground) -> Resu
     };
     let targets = Vec::from_iter(other.iter().flat_map(|&address| [(address, 5432), (address, 5433)]));
 
-    // The stranger's node is let in, and would lend it its address.
+    // The stranger's node is allowed, and masquerading would give the stranger that node's address.
     bed.apply(&format!("db: {{ports: {ports}}}"))?;
     let mut flow = stranger.connect(Udp, None, targets[0])?;
     flow.ask()?;
@@ -47,14 +47,14 @@ fn a_workload_is_judged_by_its_own_address_at_every_node(ground: Ground) -> Resu
         .unwrap_or_else(|why| format!("{why:#}"));
     assert!(traced.contains("not in the service's source ranges"), "{traced}");
 
-    // The friend's node is not.
+    // Now the friend is allowed, but its node is not.
     allow(&friend.addresses)?;
     for &target in &targets {
         assert_eq!(friend.tcp(target)?.name, "db");
     }
     assert!(bed.nodes[0].is_ignored(Tcp, targets[0]) && stranger.is_ignored(Tcp, targets[0]));
 
-    // Its flow follows the backends.
+    // The friend's UDP flow moves when its backend is replaced.
     let mut flow = friend.connect(Udp, None, targets[0])?;
     flow.ask()?;
     let _next = bed.workload(1, "db-2")?;

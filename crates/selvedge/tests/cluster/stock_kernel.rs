@@ -1,4 +1,4 @@
-//! Tests that need what a distribution's kernel has and a minimal one may not. They run in the VM.
+//! Tests that need features of a distribution's kernel that a minimal kernel may lack. They run in the VM.
 
 use anyhow::Result;
 use selvedge_lab::Workload;

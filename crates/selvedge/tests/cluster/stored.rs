@@ -1,4 +1,5 @@
-//! A cluster as a release left it on disk: `crates/files/samples`. The files that are plain JSON have tests beside their types.
+//! Opens the state that a previous release wrote, from `crates/files/samples`. The plain JSON files have unit tests
+//! beside their types.
 
 use std::{fs, net::SocketAddr, path::Path};
 
@@ -18,7 +19,7 @@ pub fn tests() -> Vec<Test> {
     crate::list![a_store_file_opens_whole["gzip"], a_backup_opens_whole, a_store_in_etcd_opens_whole["etcd", "curl"]]
 }
 
-/// The hosts have the addresses that they had then.
+/// A cluster started from the samples. Its hosts have the addresses that they had when the samples were written.
 struct Revival {
     lab: Lab,
     server: Host,
@@ -54,7 +55,7 @@ impl Revival {
             let to: SocketAddr = at(&self.node.addresses, port);
             eventually(|| self.client.tcp(to)).map(drop)
         };
-        // With no server, the node has only its cache to go by.
+        // With no server, the node serves from its cache alone.
         self.lab.start_agent(&self.node, &[])?;
         self.lab.await_agent(&self.node)?;
         answers(8100)?;

@@ -1,4 +1,4 @@
-//! Backups, and a disk that is full.
+//! Backup and restore, and a server whose disk is full.
 
 use std::{collections::BTreeSet, fs};
 
@@ -22,12 +22,12 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-/// A line of shell in which `selvedge` is the host's own.
+/// Runs a shell line in which `selvedge` uses this host's directories.
 pub fn script(host: &Host, line: &str) -> Result<String> {
     host.namespace.run(host.command("sh").args(["-c", line]), b"")
 }
 
-/// Returns the file's path.
+/// Writes a backup, and returns its path.
 pub fn back_up(bed: &Bed) -> Result<String> {
     let file = bed.server.path("backup.json").display().to_string();
     bed.selvedge(&format!("backup {file}")).map(|_| file)
@@ -57,7 +57,7 @@ fn an_old_backup_is_followed_and_gives_out_nothing_that_is_in_use(ground: Ground
     restore(&bed, &file, &["--force"])?;
     bed.start(&server)?;
 
-    // Something new comes before the node that the backup does not know.
+    // A new node and a new service are added before the node that is missing from the backup reconnects.
     bed.add_node()?;
     bed.apply("new: {ports: [80]}")?;
     assert_ne!(bed.virtual_address("new", V4)?, lost);
@@ -142,7 +142,7 @@ fn a_full_disk_refuses_the_write_and_loses_nothing(ground: Ground) -> Result<()>
     bed.client.tcp(at(&bed.nodes[0].addresses, 8001)).map(drop)
 }
 
-/// The store is on another disk, so it goes on changing.
+/// The store is on another disk, so writes to it keep succeeding.
 fn files_that_a_full_disk_could_not_take_are_written_once_there_is_room(ground: Ground) -> Result<()> {
     let mut bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
     let (server, disk) = (bed.server.clone(), bed.server.path("state").display().to_string());
@@ -154,7 +154,7 @@ fn files_that_a_full_disk_could_not_take_are_written_once_there_is_room(ground: 
         "cp -a {disk}.old/*.json {disk}.old/token {disk}; cat /dev/zero >{disk}/filler || true"
     ))?;
 
-    // Its log is on the full disk too, and admin.json should now name another address.
+    // The server's log is on the full disk too. `--advertise` means that admin.json has to be rewritten.
     let line =
         format!("exec selvedge server --store {disk}.old/store.redb --advertise moved >{disk}/log 2>&1");
     let _server = Daemon::start(&server, server.command("sh").args(["-c", &line]), "log")?;

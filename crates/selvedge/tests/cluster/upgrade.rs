@@ -25,7 +25,7 @@ fn the_agents_first(ground: Ground) -> Result<()> {
     upgrade(ground, |bed| [&bed.nodes[0], &bed.nodes[1], &bed.server])
 }
 
-/// For the commands, plugins and daemons that start from now on.
+/// Installs the binary that commands, plugins and daemons use from now on.
 fn install(bed: &Bed, program: &Path) -> Result<()> {
     let installed = bed.lab.layout().program();
     symlink(program, installed.with_extension("new"))?;
@@ -56,7 +56,8 @@ fn upgrade(ground: Ground, order: fn(&Bed) -> [&Host; 3]) -> Result<()> {
     load.finish()
 }
 
-/// A node joins, a service gets workloads on it and on the first two, and these leave again in each way.
+/// Exercises the cluster: a node joins, a service gets three workloads, and these are drained, removed and deleted with
+/// their node.
 fn work(bed: &mut Bed, port: u16) -> Result<()> {
     let joined = bed.add_node()?;
     let [first, second, third] = [0, 1, 2].map(|number| format!("s{port}-{number}"));

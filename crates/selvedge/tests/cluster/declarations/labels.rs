@@ -1,5 +1,5 @@
-//! What the server makes of labels that conflict with each other or with a services file. The tests speak for a node whose
-//! agent is stopped, so they need no container runtime. `docker::labels` has the same with real containers.
+//! How the server resolves labels that conflict with each other or with a services file. The tests send reports on
+//! behalf of a node whose agent is stopped, so they need no container runtime. `docker::labels` uses real containers.
 
 use anyhow::{Context, Result};
 use rustix::process::Signal;
@@ -26,7 +26,7 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-/// One running node with a backend of `web` and one of `other`, and a node that is away.
+/// One running node with a backend each for `web` and `other`, and one node whose agent is stopped.
 pub(super) struct Labelled {
     pub bed: Bed,
     node: Host,
@@ -43,7 +43,7 @@ impl Labelled {
         Ok(Self { bed, node, away, _backends })
     }
 
-    /// Replaces all that the absent node's containers declare. They are called `c0`, `c1` and so on.
+    /// Replaces all declarations of the stopped node's containers, which are named `c0`, `c1` and so on.
     pub fn declare(&self, services: &[(&str, Value)]) -> Result<()> {
         let mut declarations = Vec::new();
         for (index, (service, spec)) in services.iter().enumerate() {
@@ -60,7 +60,7 @@ impl Labelled {
         self.apply("{}").map(drop)
     }
 
-    /// Returns its warnings too.
+    /// Applies a services file, and returns the output including warnings.
     pub fn apply(&self, services: &str) -> Result<String> {
         let server = &self.bed.server;
         let mut command = server.command(server.program());
@@ -75,7 +75,7 @@ impl Labelled {
         Ok(self.bed.get("services")?["services"].get(service).is_some())
     }
 
-    /// Who answers the client at each of the node's addresses, IPv4 first. `-` is nobody.
+    /// The backend that answers the client at each of the node's addresses, IPv4 first. `-` means no reply.
     fn answerers(&self, port: u16) -> String {
         let ask = |&address| {
             let call = || selvedge_lab::call(Tcp, (address, port).into(), crate::bed::SILENCE);
@@ -101,7 +101,7 @@ fn the_stricter_of_two_declarations_holds(ground: Ground) -> Result<()> {
         (&from(json!(["0.0.0.0/0"])), &only_ipv6, "- -"),
         (&open, &ports(&["0.0.0.0:8000:80"]), "web -"),
         (&open, &ports(&["80"]), "- -"),
-        // This is what is left of labels that have a fault.
+        // Invalid labels are reported as a declaration with only their restrictions.
         (&open, &json!({ "source_ranges": ["0.0.0.0/0"] }), "web -"),
         (&open, &ports(&["127.0.0.1:8000:80"]), "- -"),
     ] {
@@ -126,13 +126,13 @@ fn labels_never_shadow_another_service(ground: Ground) -> Result<()> {
         assert!(!labelled.has("other")?, "{port}");
         assert_eq!(labelled.answerers(8000), "web web");
     }
-    // The port is free once the file gives it up, and the other way round it is not.
+    // The labels get the port once the file releases it. Labels cannot take a port from the file.
     labelled.apply(r#"{web: {ports: ["0.0.0.0:8001:80", "127.0.0.1:8002:80"]}}"#)?;
     assert_eq!(labelled.node.tcp(localhost(8000))?.name, "other");
     labelled.declare(&[("other", ports(&["8002:80"])), ("third", ports(&["[::]:8001:80"]))])?;
     assert!(!labelled.has("other")? && labelled.has("third")?);
 
-    // Between labels the older stays, also when both arrive at once.
+    // Of two conflicting label declarations the older wins, even if both arrive in one report.
     labelled.declare(&[])?;
     labelled.declare(&[("other", ports(&["8000:80"])), ("third", ports(&[&exact[0]]))])?;
     assert_eq!(labelled.answerers(8000), "other other");
@@ -160,12 +160,13 @@ fn a_file_overrides_labels_and_a_deleted_service_stays_away(ground: Ground) -> R
     );
     assert_eq!([8000, 8001].map(|port| labelled.answerers(port)), ["web web"; 2]);
 
-    // Labels that come later close nothing of the file's, and open nothing.
+    // Labels that arrive later neither close nor open any port of the file's service.
     let open = ("web", ports(&["8002:80"]));
     labelled.declare(&[closed, other.clone(), ("web", json!({ "source_ranges": [] })), open.clone()])?;
     assert_eq!([8000, 8002].map(|port| labelled.answerers(port)), ["web web", "- -"]);
 
-    // Labels that a file overrode do not take its place, and a service that was only in the way returns.
+    // When the file's service is deleted, the labels that it overrode stay inactive, but a service that only lost a
+    // port to it returns.
     labelled.declare(&[other.clone(), open.clone()])?;
     labelled.bed.selvedge("delete service web --wait --allow-absent")?;
     assert_eq!([8001, 8002].map(|port| labelled.answerers(port)), ["other -", "- -"]);

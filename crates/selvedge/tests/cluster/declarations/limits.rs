@@ -1,4 +1,4 @@
-//! Declarations that are too large, each by itself or all together.
+//! Declarations that are too large, individually or in total.
 
 use std::fs;
 
@@ -25,7 +25,7 @@ pub fn tests() -> Vec<Test> {
 
 const SERVER_ONLY: Setup = Setup { nodes: 0, ..PLAIN };
 
-/// Services called `s0`, `s1` and so on, each as `spec` has it for its number.
+/// Services named `s0`, `s1` and so on, each with the spec that `spec` returns for its number.
 fn many(numbers: std::ops::Range<usize>, spec: impl Fn(usize) -> Value) -> String {
     Value::Object(numbers.map(|number| (format!("s{number}"), spec(number))).collect()).to_string()
 }
@@ -38,7 +38,7 @@ fn services_that_together_pass_a_limit_are_refused(ground: Ground) -> Result<()>
     // Expanded, this would be a hundred million frontends.
     says(bed.apply_with(&many(0..2000, published), "--dry-run"), "the limit of 800000 frontends")?;
 
-    // The total counts what is stored, and what goes makes room.
+    // The total includes the stored services, and shrinking or deleting one frees its share.
     bed.apply(&many(0..12, wide))?;
     says(
         bed.apply(&many(12..13, wide)),
@@ -94,7 +94,7 @@ fn labels_are_held_to_a_limit(ground: Ground) -> Result<()> {
     ])?;
     assert!(!labelled.has("web")? && labelled.has("other")?);
 
-    // A port that is listed again counts again, and no node has to hold more for it.
+    // A repeated port counts towards the limit each time, but adds nothing to the nodes' tables.
     let filler = |count: usize| json!({ "filler": { "ports": vec!["1-100"; count] } }).to_string();
     labelled.apply(&filler(3700))?;
     labelled.declare(&[("web", json!({ "ports": [80] })), ("other", json!({ "ports": [80] }))])?;
@@ -135,7 +135,7 @@ fn an_older_store_is_counted_and_brought_under_the_rules(ground: Ground) -> Resu
     let apply =
         |services: &str| server.selvedge(["apply", "-f", "-"], format!("services: {services}").as_bytes());
 
-    // It is over the limit, so it may stay as it is or shrink.
+    // The store is over the limit, so only changes that do not increase the total are accepted.
     says(apply("{new: {ports: [80]}}"), "the limit of 800000 frontends")?;
     apply(&many(0..7, |_| json!({ "ports": ["1-65535"], "affinity": "1m" })))?;
     apply("{s0: {ports: [80]}}")?;

@@ -1,4 +1,4 @@
-//! `selvedge doctor` on live nodes, and on what the real tools print. `crates/doctor/tests` has what people paste.
+//! `selvedge doctor` on live nodes, and on the output of the real tools. `crates/doctor/tests` covers pasted text.
 
 use std::fs;
 
@@ -24,7 +24,7 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-/// The lock's usual file is the whole machine's.
+/// Uses a private lock file, because the default one is shared by the whole machine.
 const DOCTOR: &str = "XTABLES_LOCKFILE=$SELVEDGE_STATE_DIR.lock selvedge doctor --watch 1s";
 
 fn each_fault_of_a_node_is_found_and_mended(ground: Ground) -> Result<()> {
@@ -79,7 +79,7 @@ fn each_fault_of_a_node_is_found_and_mended(ground: Ground) -> Result<()> {
 fn status_and_doctor_follow_jumps_and_agree(ground: Ground) -> Result<()> {
     let bed = Bed::new(ground, PLAIN)?;
     let (node, near, far) = (&bed.nodes[0], bed.workload(0, "near")?, bed.workload(1, "far")?);
-    // Neither finds a program to read the rules with.
+    // With an empty PATH, neither command can rely on an external program to read the rules.
     let run = |line: &str| Said::on(node, &format!("PATH=/nonexistent {} {line}", node.program().display()));
     let both_say = |words: &str| {
         ensure!(node.selvedge(["status"], b"")?.contains(words), "`status` does not say {words:?}");
@@ -103,7 +103,7 @@ fn status_and_doctor_follow_jumps_and_agree(ground: Ground) -> Result<()> {
     both_say("chain FORWARD of table ip filter drops forwarded packets by default")?
         .mend(|line| node.shell(line))?;
     both_are_quiet()?;
-    // iptables can still read the table that was mended with nft.
+    // iptables can still read the table after it was fixed with nft.
     node.shell("iptables-nft -C FORWARD -d 10.32.0.0/12 -j ACCEPT").map(drop)
 }
 
@@ -164,7 +164,7 @@ fn every_form_of_iptables_is_read(ground: Ground) -> Result<()> {
                 Ok(())
             })
         };
-        // None of these has a rival. With no address in them, no name is looked up.
+        // None of these rules conflict. They contain no addresses, so iptables makes no DNS lookups.
         for rule in [
             "tcp --dport 80 -j MARK --set-mark 256",
             "udp --dport 80 -j MARK --set-mark 257",

@@ -31,9 +31,12 @@ fn a_broken_pair_and_a_narrow_path_are_named_with_no_server(ground: Ground) -> R
     mesh(0, &["4 nodes; round-trip time: median", "every pair works", "Unchecked the links of workloads"])?;
     let all = Said::on(&nodes[0], "selvedge mesh -o json")?.json()?;
     let paths = all["nodes"][3]["paths"].as_array().unwrap();
-    assert!(paths.len() == 6 && paths.iter().all(|it| it["full_size"] == true && it["mtu"] == 1450), "{all}");
+    assert!(
+        paths.len() == 6 && paths.iter().all(|path| path["full_size"] == true && path["mtu"] == 1450),
+        "{all}"
+    );
 
-    // The node that asks is one of the pair, so another has to pass its question on.
+    // The requesting node is one end of the broken pair, so another node has to relay its request.
     drop_at(&nodes[0], "prerouting", &format!("ip saddr {}", nodes[3].addresses[0]))?;
     drop_at(&nodes[1], "prerouting", &format!("ip saddr {} meta length > 1499", nodes[2].addresses[0]))?;
     drop_at(

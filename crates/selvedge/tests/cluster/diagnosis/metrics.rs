@@ -1,4 +1,4 @@
-//! What Prometheus reads, and the alerts that are shipped.
+//! The Prometheus metrics, and the alerting rules in `deploy/`.
 
 use std::collections::BTreeSet;
 
@@ -49,23 +49,23 @@ fn they_follow_the_cluster_and_do_not_grow_with_it(ground: Ground) -> Result<()>
         &format!(r#"{{big: {{ports: [80], backends: [{backends}]}}, rival: {{ports: ["8000:80"]}}}}"#),
         "",
     )?;
-    await_value(&node, "backends", |it| it > 200.0)?;
-    await_value(&node, "conflicts", |it| it == 1.0)?;
-    await_value(&node, "problems{severity=\"error\"}", |it| it == 1.0)?;
-    await_value(&node, "programming_duration_seconds_count", |it| it >= 2.0)?;
-    await_value(&server, "server_fixed_backends", |it| it == 200.0)?;
-    await_value(&server, "server_nodes{state=\"current\"}", |it| it == 2.0)?;
+    await_value(&node, "backends", |value| value > 200.0)?;
+    await_value(&node, "conflicts", |value| value == 1.0)?;
+    await_value(&node, "problems{severity=\"error\"}", |value| value == 1.0)?;
+    await_value(&node, "programming_duration_seconds_count", |value| value >= 2.0)?;
+    await_value(&server, "server_fixed_backends", |value| value == 200.0)?;
+    await_value(&server, "server_nodes{state=\"current\"}", |value| value == 2.0)?;
     node.shell("ip route del 10.32.1.0/24")?;
-    await_value(&node, "repairs_total{kind=\"route\"}", |it| it == 1.0)?;
+    await_value(&node, "repairs_total{kind=\"route\"}", |value| value == 1.0)?;
 
     bed.lab.signal(&other, Signal::STOP)?;
     bed.selvedge("delete service rival")?;
-    await_value(&server, "server_revision_lag", |it| it == 1.0)?;
+    await_value(&server, "server_revision_lag", |value| value == 1.0)?;
     bed.stop(&other, Signal::KILL)?;
-    await_value(&server, "server_nodes{state=\"absent\"}", |it| it == 1.0)?;
+    await_value(&server, "server_nodes{state=\"absent\"}", |value| value == 1.0)?;
     crate::peers::await_probes(&node, 2)?;
     bed.lab.set_connected(&other, false)?;
-    await_value(&node, "unreachable_peers", |it| it == 1.0)?;
+    await_value(&node, "unreachable_peers", |value| value == 1.0)?;
 
     let series = |page: &str| {
         BTreeSet::from_iter(page.lines().filter_map(|line| Some(line.rsplit_once(' ')?.0.to_owned())))
@@ -75,8 +75,9 @@ fn they_follow_the_cluster_and_do_not_grow_with_it(ground: Ground) -> Result<()>
         host.namespace.run(host.command("promtool").args(["check", "metrics"]), page(host)?.as_bytes())?;
     }
     let (alerts, pages) = (std::fs::read_to_string(format!("{DEPLOY}/alerts.yaml"))?, before.concat());
-    for name in
-        alerts.split(|it: char| !it.is_alphanumeric() && it != '_').filter(|it| it.starts_with("selvedge_"))
+    for name in alerts
+        .split(|character: char| !character.is_alphanumeric() && character != '_')
+        .filter(|word| word.starts_with("selvedge_"))
     {
         assert!(
             pages.contains(&format!("\n{name} ")) || pages.contains(&format!("\n{name}{{")),
@@ -88,5 +89,5 @@ fn they_follow_the_cluster_and_do_not_grow_with_it(ground: Ground) -> Result<()>
     ))?;
 
     bed.stop(&server, Signal::KILL)?;
-    await_value(&node, "stale_seconds", |it| it > 0.0)
+    await_value(&node, "stale_seconds", |value| value > 0.0)
 }

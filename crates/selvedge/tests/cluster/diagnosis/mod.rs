@@ -1,4 +1,4 @@
-//! The commands that say why something fails, each against the fault itself.
+//! Tests of the diagnostic commands, each against a real fault.
 
 mod doctor;
 mod mesh;
@@ -15,14 +15,14 @@ pub fn tests() -> Vec<Test> {
     [mesh::tests(), trace::tests(), doctor::tests(), metrics::tests()].into_iter().flatten().collect()
 }
 
-/// What a command has printed, and its exit status.
+/// A command's output and exit status.
 pub struct Said {
     text: String,
     code: i32,
 }
 
 impl Said {
-    /// `shell` runs a line somewhere.
+    /// Runs `line` with `shell`, which decides where it runs.
     pub fn by(shell: impl FnOnce(&str) -> Result<String>, line: &str) -> Result<Self> {
         let text = shell(&format!("{line} 2>&1 && echo 0 || echo $?"))?;
         let (text, code) =
@@ -34,7 +34,8 @@ impl Said {
         Self::by(|line| host.namespace.run(host.command("sh").args(["-c", line]), b""), line)
     }
 
-    /// The words may be broken over lines. Only a command or one long word may pass the 80th column.
+    /// Checks the exit status, and that the output contains each phrase, possibly wrapped. Also checks that only
+    /// commands and single long words exceed 80 columns.
     pub fn is(self, code: i32, words: &[&str]) -> Result<Self> {
         let (text, flat) = (&self.text, Vec::from_iter(self.text.split_whitespace()).join(" "));
         ensure!(self.code == code, "it ends with {}, not {code}:\n{text}", self.code);
@@ -42,8 +43,8 @@ impl Said {
             flat.contains(words).then_some(()).with_context(|| format!("{words:?} is not in:\n{text}"))
         })?;
         let is_exempt = |line: &str| {
-            ["error:", "nsenter ", "nft ", "iptables", "modprobe "].iter().any(|it| line.contains(it))
-                || line.split_whitespace().any(|it| it.len() > 60)
+            ["error:", "nsenter ", "nft ", "iptables", "modprobe "].iter().any(|marker| line.contains(marker))
+                || line.split_whitespace().any(|word| word.len() > 60)
         };
         ensure!(
             text.lines().all(|line| line.chars().count() <= 80 || is_exempt(line) || text.starts_with('{')),
@@ -56,14 +57,14 @@ impl Said {
         serde_json::from_str(&self.text).with_context(|| self.text.clone())
     }
 
-    /// Runs the commands that it recommends.
+    /// Runs the commands that the doctor's findings recommend.
     pub fn mend(&self, shell: impl Fn(&str) -> Result<String>) -> Result<()> {
         let findings = self.json()?["findings"].take();
         let lines = findings
             .as_array()
             .into_iter()
             .flatten()
-            .flat_map(|it| it["mend"].as_array().into_iter().flatten());
+            .flat_map(|finding| finding["mend"].as_array().into_iter().flatten());
         lines.filter_map(Value::as_str).try_for_each(|line| shell(line).map(drop))
     }
 }

@@ -70,14 +70,13 @@ fn it_foretells_the_source_that_each_backend_sees(ground: Ground) -> Result<()> 
         (bed.workload(0, "near")?, bed.workload(1, "far")?, bed.workload(0, "caller")?);
     let (node, _outside) = (&bed.nodes[0], Responder::start(&bed.server.namespace, "outside", &[(Tcp, 80)])?);
     let _hidden = bed.workload(1, "hidden")?;
-    let outside = Vec::from_iter(bed.server.addresses.iter().map(|it| format!("\"{it}\""))).join(", ");
+    let outside = Vec::from_iter(bed.server.addresses.iter().map(|own| format!("\"{own}\""))).join(", ");
     bed.apply(&format!(
         r#"{{near: {{ports: ["8000:80"]}}, far: {{ports: ["8001:80"]}}, hidden: {{ports: ["8002:80"], client_ip: masquerade}}, outside: {{ports: ["8003:80"], backends: [{outside}]}}}}"#
     ))?;
-    for (family, (port, service)) in [0, 1]
-        .into_iter()
-        .flat_map(|family| (8000..).zip(["near", "far", "hidden", "outside"]).map(move |it| (family, it)))
-    {
+    for (family, (port, service)) in [0, 1].into_iter().flat_map(|family| {
+        (8000..).zip(["near", "far", "hidden", "outside"]).map(move |published| (family, published))
+    }) {
         let published = SocketAddr::new(node.addresses[family], port);
         let virtual_one =
             SocketAddr::new(bed.virtual_address(service, selvedge_model::Family::of(published.ip()))?, 80);

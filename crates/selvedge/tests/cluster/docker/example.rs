@@ -1,4 +1,4 @@
-//! The manual's example.
+//! Runs the example in docs/docker.md.
 
 use std::fs;
 

@@ -1,4 +1,4 @@
-//! Services that containers join and declare.
+//! Services that containers join or declare through labels.
 
 use anyhow::{Result, ensure};
 use selvedge_beds::swarm::{ask, await_port};
@@ -37,7 +37,7 @@ fn the_older_owner_stays_and_the_younger_is_told(ground: Ground) -> Result<()> {
     says(get(&hosts, "services other"), "there is no service")?;
     await_port(client, two.port(8000), &["old", "young"])?;
 
-    // A container that is only stopped keeps its claim. Once it is gone, the others have their way.
+    // A stopped container keeps its claim. Once it is removed, the other declarations take effect.
     one.run("docker kill old")?;
     await_port(client, one.port(8000), &["young"])?;
     one.run("docker rm old")?;
@@ -74,11 +74,11 @@ fn a_restriction_holds_against_an_older_container(ground: Ground) -> Result<()> 
     node.run("docker rm -f typo")?;
     await_port(client, node.port(8000), &["old"])?;
 
-    // With the server away the port cannot be closed, so the container stays out of the service.
+    // While the server is down the port cannot be restricted, so the container must stay out of the service.
     hosts.lab.signal(&server, rustix::process::Signal::TERM)?;
     hosts.lab.await_end(&server)?;
     serve(node, "strict", &web("-l selvedge.source-ranges=127.0.0.1"))?;
-    // Docker tells of its containers in order, so the agent knows of that one when it reports this one.
+    // Docker reports containers in order, so once the agent reports "later" it has also seen "strict".
     node.run("docker run -d --name later -l selvedge.service=web busybox serve")?;
     node.await_status("container \"later\"")?;
     for _ in 0..30 {

@@ -50,7 +50,7 @@ fn bare_hosts(ground: Ground, server_flags: &[&str], runtimes: &[&str]) -> Resul
     Hosts::new(Lab::new(ground.sandbox, ground.layout, PROGRAM.as_ref(), &[V4])?, server_flags, runtimes)
 }
 
-/// Each has a network called `selvedge`.
+/// Starts one host for each runtime, each with a network named `selvedge`.
 fn hosts(ground: Ground, runtimes: &[&str]) -> Result<Hosts> {
     let hosts = bare_hosts(ground, &[], runtimes)?;
     for (node, runtime) in hosts.nodes.iter().zip(runtimes) {
@@ -77,7 +77,8 @@ fn get(hosts: &Hosts, what: &str) -> Result<Value> {
     Ok(serde_json::from_str(&printed)?)
 }
 
-/// Waits until the server has a workload in this state, and every kernel knows. Returns its first address.
+/// Waits until the server lists the workload in this state and every node has applied that. Returns the workload's
+/// first address.
 fn await_state(hosts: &Hosts, name: &str, state: &str) -> Result<IpAddr> {
     let found = eventually(|| {
         let found = get(hosts, &format!("workloads {name}"))?["workloads"][0].take();

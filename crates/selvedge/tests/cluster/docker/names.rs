@@ -1,4 +1,4 @@
-//! Names, as the resolvers of real containers find them.
+//! DNS names, as resolved by the C libraries of real containers.
 
 use std::fs;
 
@@ -32,11 +32,11 @@ fn every_resolver_finds_them(ground: Ground) -> Result<()> {
     let (first, second) = (first?.to_string(), second?.to_string());
 
     for (node, container) in hosts.nodes.iter().zip(["first", "second"]) {
-        // Where systemd-resolved's stub would be.
+        // dnsmasq stands in for systemd-resolved's stub listener.
         node.run(
             "dnsmasq -C /dev/null -R -z -a 127.0.0.53 --local=/#/ --host-record=outside.example,203.0.113.9",
         )?;
-        // Its own bare name is in its /etc/hosts.
+        // A container's own short name is in its /etc/hosts, so the other container's is looked up.
         let other = if container == "first" { ("second", &*second) } else { ("first", &*first) };
         for library in ["glibc", "musl"] {
             let expected = [
@@ -58,7 +58,7 @@ fn every_resolver_finds_them(ground: Ground) -> Result<()> {
             says(look_up(node, container, library, "nobody.selvedge.internal."), "no such name")?;
         }
         assert_eq!(look_up(node, container, "glibc", "tasks.many")?.lines().count(), 150);
-        // It may not know TCP.
+        // musl may not retry over TCP, so it may see only the truncated response.
         assert!(look_up(node, container, "musl", "tasks.many")?.lines().count() >= 20);
     }
     Ok(())
@@ -79,7 +79,7 @@ networks: {{default: {{name: selvedge, external: true}}}}"
     let ([one, two], search) = (&hosts.nodes[..], "dns_search: selvedge.internal, dns_opt: [ndots:1]") else {
         unreachable!()
     };
-    // Each web shares its host with the wrong db.
+    // Each project's web runs on the host of the other project's db.
     let (shop, blog) = (up(two, "shop", "db", search)?, up(one, "blog", "db", search)?);
     for (node, project, own) in [(one, "shop", &shop), (two, "blog", &blog)] {
         up(node, project, "web", search)?;
@@ -91,7 +91,7 @@ networks: {{default: {{name: selvedge, external: true}}}}"
     }
     assert_eq!(one.status()?["problems"], serde_json::json!([]));
 
-    // A container's very first question is answered for its project.
+    // Even a container's very first query is resolved within its project.
     let labels = "-l com.docker.compose.project=blog -l com.docker.compose.service=job";
     assert_eq!(
         two.run(&format!(

@@ -47,7 +47,7 @@ fn it_is_one_flat_network_with_ports_as_usual(ground: Ground) -> Result<()> {
     serve(two, "ranged", "-p 80 --expose 10000-10999/udp -P")?;
     assert_eq!(ask(&client.namespace, two.port(61000))?.0, "ranged");
 
-    // Docker's own bridge is as closed as before, and a container can be on both networks.
+    // Docker's default bridge stays isolated, and a container can be on both networks.
     one.run("docker run -d --name both --hostname both -l selvedge.service=both -l selvedge.ports=8001:80 busybox serve")?;
     let bridged = one.run("docker inspect -f '{{.NetworkSettings.Networks.bridge.IPAddress}}' both")?;
     assert!(one.namespace_of("first")?.is_ignored(Tcp, (bridged.parse::<std::net::IpAddr>()?, 80)));
@@ -104,11 +104,14 @@ fn two_hundred_containers_share_no_address_and_leak_none(ground: Ground) -> Resu
             let all = get(&hosts, "workloads")?["workloads"].take();
             let all = all.as_array().unwrap();
             ensure!(all.len() == count, "there are {} workloads", all.len());
-            Ok(all.iter().map(|it| it["addresses"][0].as_str().unwrap().to_owned()).collect::<HashSet<_>>())
+            Ok(all
+                .iter()
+                .map(|workload| workload["addresses"][0].as_str().unwrap().to_owned())
+                .collect::<HashSet<_>>())
         })
     };
 
-    // Each says which address it really has. Meanwhile others come and go.
+    // Each container prints its actual address, while short-lived containers start and stop.
     let printed = on_each(&|node, count| {
         let run = format!("{} run --network selvedge", node.program);
         node.run(&format!(

@@ -36,7 +36,7 @@ fn dockers_health_check_decides(ground: Ground) -> Result<()> {
     two.run("docker exec checked busybox touch /well")?;
     expect("checked", "ready", &["checked", "plain"])?;
 
-    // It does not take dockerd to notice a death.
+    // The agent notices a dead container even while dockerd is frozen.
     one.run(
         "pid=$(docker inspect -f '{{.State.Pid}}' plain); kill -STOP $(cat /run/docker.pid); kill -KILL $pid",
     )?;
@@ -45,7 +45,7 @@ fn dockers_health_check_decides(ground: Ground) -> Result<()> {
 
 fn a_rollout_under_load_fails_no_request(ground: Ground) -> Result<()> {
     let hosts = hosts(ground, &["docker", "docker", "podman-cni"])?;
-    // It listens only after a while, and gets no time to finish when it is stopped.
+    // The container starts listening only after a delay, and is killed without a grace period.
     let start = |number: usize, name: &str| {
         let node = &hosts.nodes[number];
         let flags = format!(

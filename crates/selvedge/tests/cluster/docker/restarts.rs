@@ -1,4 +1,4 @@
-//! The agent, dockerd and the whole host go away and come back.
+//! Restarts of the agent, of dockerd and of the whole host.
 
 use anyhow::Result;
 use selvedge_beds::{
@@ -52,7 +52,7 @@ fn containers_keep_their_network_through_restarts(ground: Ground) -> Result<()> 
     load.finish()?;
     assert_eq!(await_state(&hosts, "web", "ready")?, address);
 
-    // Without live restore the container is started anew. Docker waits for an agent that is away.
+    // Without live restore, dockerd restarts the container. Docker waits for an agent that is down.
     let node = &mut hosts.nodes[1];
     node.stop_agent("KILL")?;
     node.run(&format!("(docker run -d --network selvedge --name late --hostname late {WEB} busybox serve &) >/dev/null 2>&1; sleep 1"))?;
@@ -66,7 +66,7 @@ fn containers_keep_their_network_through_restarts(ground: Ground) -> Result<()> 
     Ok(())
 }
 
-/// Leaves only what is on the disk.
+/// Simulates a power failure: only the files on disk survive.
 fn cut_power(node: &mut Node) -> Result<()> {
     node.stop_agent("KILL")?;
     node.run(
@@ -94,7 +94,7 @@ fn they_come_back_after_a_reboot_whichever_starts_first(ground: Ground) -> Resul
             await_agent(node)?;
             node.start_docker()?;
         } else {
-            // By then dockerd has given up on the container.
+            // By the time the agent starts, dockerd has given up on the container.
             node.start_docker()?;
             eventually(|| node.run("docker inspect -f '{{.State.Error}}' web | grep selvedge"))?;
             node.start_agent("")?;

@@ -1,4 +1,4 @@
-//! No other process shares the agent's ports, or gains by taking them while it is away.
+//! No other process can share the agent's ports, or gain anything by binding them while the agent is down.
 
 use std::{
     fs, io,
@@ -87,7 +87,7 @@ fn another_user_gains_nothing_while_the_agent_is_away(ground: Ground) -> Result<
     let (node, web) = (bed.nodes[0].clone(), bed.workload(0, "web")?);
     bed.stop(&node, Signal::KILL)?;
     let (names, others) = as_nobody(&node, || {
-        // It accepts nothing, and its backlog is full.
+        // The squatter on the instance lock accepts no connections, and its backlog is full.
         let name = SockAddr::unix("\0selvedge-agent")?;
         let [lock, caller] = [(); 2].map(|()| Socket::new(Domain::UNIX, Type::STREAM, None).unwrap());
         lock.bind(&name).and_then(|()| lock.listen(0)).and_then(|()| caller.connect(&name))?;
@@ -96,7 +96,7 @@ fn another_user_gains_nothing_while_the_agent_is_away(ground: Ground) -> Result<
         Ok((UdpSocket::bind(SocketAddr::from((GATEWAY, DNS_PORT)))?, (lock, caller, hints, listeners)))
     })?;
 
-    // Whatever it answers, the workload does not hear it.
+    // A forged DNS response must not reach the workload.
     let asker = web.place().enter(|| UdpSocket::bind("0.0.0.0:0"))?;
     asker.send_to(&question(1, "web"), "10.48.0.1:53")?;
     for socket in [&names, &asker] {
@@ -123,7 +123,7 @@ fn another_user_gains_nothing_while_the_agent_is_away(ground: Ground) -> Result<
 fn another_user_cannot_lock_the_agents_directory(ground: Ground) -> Result<()> {
     let mut bed = Bed::new(ground, Setup { nodes: 0, ..ONE_NODE })?;
     let (node, parent) = (bed.lab.add_host("node")?, tempfile::tempdir()?);
-    // As the kubelet creates it.
+    // Creates the directory with the mode that the kubelet gives it.
     let directory = parent.path().join("selvedge");
     fs::create_dir(&directory)?;
     for path in [parent.path(), &directory] {

@@ -1,4 +1,4 @@
-//! The real ufw and firewalld, each with a copy of its settings that only the node sees.
+//! The real ufw and firewalld, each with a private copy of its configuration.
 
 use std::fs;
 
@@ -23,7 +23,8 @@ struct Mounts<'a> {
 }
 
 impl<'a> Mounts<'a> {
-    /// `setup` runs in it, once `/run` and `/var/log` are empty. The programs that it starts end with the test.
+    /// Runs `setup` in the new namespace, with empty `/run` and `/var/log`. The programs that it starts end with the
+    /// test.
     fn new(scene: &'a Scene, setup: &str) -> Result<Self> {
         let script = format!(
             "mount -t tmpfs none /run; mount -t tmpfs none /var/log; {setup}; echo mounted; exec sleep 600"

@@ -29,7 +29,7 @@ pub fn tests() -> Vec<Test> {
     [own, frontends::tests(), reader::tests()].into_iter().flatten().collect()
 }
 
-/// What every stateful firewall begins with.
+/// The rules that every stateful firewall begins with.
 const STATEFUL: &str = "ct state established,related accept; iif lo accept; meta l4proto ipv6-icmp accept";
 
 /// One dual-stack node, with a backend of the service `web`.
@@ -45,7 +45,7 @@ impl Scene {
         Ok(Self { node: bed.nodes[0].clone(), web: bed.workload(0, "web")?, bed })
     }
 
-    /// With an xtables lock of the node's own.
+    /// Runs a shell line on the node, with a private xtables lock.
     fn shell(&self, line: &str) -> Result<String> {
         self.node
             .shell(&format!("export XTABLES_LOCKFILE={}; {line}", self.node.path("xtables.lock").display()))
@@ -56,7 +56,7 @@ impl Scene {
         self.shell(&format!("nft 'flush ruleset; table inet host {{ {chain}; }}'")).map(drop)
     }
 
-    /// Returns all that `apply` prints.
+    /// Returns everything that `apply` prints, including warnings.
     fn apply(&self, ports: &str, flags: &str) -> Result<String> {
         let line =
             format!("echo 'services: {{web: {{ports: [{ports}]}}}}' | selvedge apply -f - {flags} 2>&1");
@@ -78,7 +78,7 @@ impl Scene {
         self.both_families(port).try_for_each(|to| eventually(|| call(client, to)))
     }
 
-    /// The calls are made together, since each takes [`SILENCE`].
+    /// The calls run concurrently, because each takes [`SILENCE`].
     fn is_closed(&self, client: &Host, port: u16) -> bool {
         std::thread::scope(|scope| {
             let calls = Vec::from_iter(
@@ -119,7 +119,7 @@ fn a_closed_port_opens_with_the_printed_nft_command(ground: Ground) -> Result<()
     has(&scene.bed.selvedge("status")?, closes)?;
     ensure!(scene.is_closed(client, 8001) && client.is_ignored(Udp, at(&node.addresses, 8053)));
 
-    // The rule for one client holds, and so do the ways to the service that the input hook does not see.
+    // The rule for one client applies. Paths to the service that never pass the input hook stay open.
     client.tcp(at(&node.addresses, 8100))?;
     ensure!(server.is_ignored(Tcp, at(&node.addresses, 8100)));
     node.tcp(at(&node.addresses, 8001))?;
@@ -130,7 +130,7 @@ fn a_closed_port_opens_with_the_printed_nft_command(ground: Ground) -> Result<()
     trace(client)?.is(0, &[])?;
     trace(server)?.is(1, &["chain input of table inet host closes the port to", "tcp dport 8100 accept"])?;
 
-    // Over IPv4 it is open to someone, so that is as the operator wishes.
+    // Over IPv4 a rule opens the port to one client, which counts as deliberate, so only IPv6 gets a warning.
     has(&scene.apply(r#""8100:80""#, "--wait")?, "closes port 8100/tcp over IPv6; to open")?;
     run_printed(&scene.apply(ports, "--wait")?, |line| scene.shell(line))?;
     scene.await_open(server, 8002)?;
@@ -157,7 +157,7 @@ fn a_closed_port_opens_with_the_printed_iptables_commands(ground: Ground) -> Res
         has(&printed, "ip6tables-legacy -A INPUT -p tcp --dport 8000:8002 -j ACCEPT").map(|()| printed)
     })?;
     has(&printed, "ip6tables-nft -I INPUT 3 -p tcp")?;
-    // Each backend closes it by itself.
+    // Each iptables backend closes the port independently.
     let (legacy, nft): (Vec<_>, Vec<_>) = printed.lines().partition(|line| line.contains("-legacy"));
     run_printed(&nft.join("\n"), |line| scene.shell(line))?;
     ensure!(!scene.warnings()?.contains("-nft") && scene.is_closed(client, 8001));
@@ -172,7 +172,7 @@ fn a_port_stays_closed_across_restarts_and_reloads(ground: Ground) -> Result<()>
     let (client, node) = (scene.bed.client.clone(), scene.node.clone());
     scene.apply(r#""8000:80", "8001:80""#, "--wait")?;
     scene.await_open(&client, 8000)?;
-    // The reload takes Selvedge's table with it, so whatever answers is the new table.
+    // The reload also deletes Selvedge's table, so any reply comes from the rebuilt table.
     scene.load(&format!("policy drop; {STATEFUL}; tcp dport 8001 accept"))?;
     scene.await_open(&client, 8001)?;
     ensure!(scene.is_closed(&client, 8000));
@@ -203,7 +203,7 @@ fn a_rule_that_is_not_understood_affects_only_its_own_ports(ground: Ground) -> R
     Ok(())
 }
 
-/// Nothing here asks for `status`, which would make the agent read the rules.
+/// This test never runs `status`, because that would make the agent read the rules again.
 fn bans_apply_without_any_command_of_selvedge(ground: Ground) -> Result<()> {
     let scene = Scene::new(ground)?;
     let (Bed { client, server, .. }, to) = (&scene.bed, at(&scene.node.addresses, 8000));

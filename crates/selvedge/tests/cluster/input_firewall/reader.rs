@@ -1,4 +1,4 @@
-//! What the reader says of each kind of rule is held against what the kernel does with real connections to a process.
+//! Compares the firewall reader's verdict for each kind of rule with what the kernel does to real connections.
 
 use std::{
     io,
@@ -49,7 +49,7 @@ impl Bench {
                 if source.contains(':') { "nodad" } else { "" }
             ))?;
         }
-        // Errors are the answer here, so none may be held back.
+        // ICMP errors are the expected replies here, so their rate limit is disabled.
         host.shell("cd /proc/sys/net; echo 0 >ipv4/icmp_ratemask; echo >ipv6/icmp/ratemask")?;
         let sources = sources.into_iter().map(str::parse).collect::<Result<_, _>>()?;
         Ok(Self {
@@ -61,7 +61,8 @@ impl Bench {
         })
     }
 
-    /// The rules must reject, and TCP with a reset, so that no call has to wait. `round` keeps connections apart.
+    /// The rules must reject rather than drop, TCP with a reset, so that no call has to time out. `round` makes the
+    /// source ports unique.
     fn compare(&self, round: usize) -> Result<()> {
         let ruleset = self.host.namespace.enter(|| Reader::open()?.read())?;
         let policy = InputPolicy::new(&ruleset)?;

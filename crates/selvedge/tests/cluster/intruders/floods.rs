@@ -42,7 +42,8 @@ fn with_few_descriptors(bed: &mut Bed) -> Result<Daemon> {
     Ok(daemon)
 }
 
-/// Runs `work` while `host` holds as many of `count` HTTP/2 connections open as the server lets it. They answer pings.
+/// Runs `work` while `host` holds up to `count` HTTP/2 connections open, as many as the server allows. The connections
+/// answer pings.
 fn while_connected(
     host: &Host,
     credentials: &Credentials,
@@ -101,7 +102,7 @@ fn idle_connections_lock_nobody_out(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-/// More of them call at once than the server has room for in handshakes, and each tries again as an agent does.
+/// More nodes connect at once than the server has handshake slots for, and each retries as an agent does.
 fn many_nodes_behind_one_address_all_get_through(ground: Ground) -> Result<()> {
     const NODES: u8 = 60;
     let mut bed = Bed::new(ground, Setup { nodes: 0, ..PLAIN })?;
@@ -179,7 +180,7 @@ fn a_second_server_cannot_share_the_port(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-/// It waits for the deadlines, so it is among the long tests.
+/// This test waits for the idle timeouts, so it is one of the long tests.
 pub fn idle_connections_are_closed(ground: Ground) -> Result<()> {
     let bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
     let stranger = Credentials { certificate: None, ..credentials(&bed.nodes[0])? };

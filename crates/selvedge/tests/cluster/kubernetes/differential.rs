@@ -1,7 +1,7 @@
 //! The same generated Services go to the real kube-proxy and to Selvedge. From a pod, a node and outside, both
 //! must reach the same backends, which must see the same sources, or both must serve nothing.
 //!
-//! `DIFFERENTIAL_SEED` chooses other Services. The differences that are allowed for here are in the manual.
+//! `DIFFERENTIAL_SEED` generates different Services. The manual lists the differences that this test allows.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -32,9 +32,9 @@ use crate::{
 };
 
 const SERVICES: u8 = 24;
-/// One of four equal backends stays hidden once in 10⁹ frontends.
+/// With this many calls, one of four equal backends is missed once in 10⁹ frontends.
 const CALLS: usize = 76;
-/// Until a first call counts as dropped. It covers two more tries of a SYN.
+/// How long the first call waits before it counts as dropped. This covers two SYN retransmissions.
 const SILENCE: Duration = Duration::from_millis(3500);
 
 pub fn tests() -> Vec<Test> {
@@ -52,7 +52,7 @@ fn it_serves_as_kube_proxy_does_with_nftables(ground: Ground) -> Result<()> {
     compare(ground, "nftables", 2)
 }
 
-/// Who calls what.
+/// The caller's name, and the frontend that it calls.
 type Question = (&'static str, Protocol, SocketAddr);
 /// Each backend that answered, with its port and the source that it saw.
 type Findings = BTreeMap<Question, BTreeSet<(String, u16, IpAddr)>>;
@@ -77,7 +77,9 @@ fn compare(ground: Ground, mode: &str, seed: u64) -> Result<()> {
         frontends: Vec::new(),
         closed: Vec::new(),
     };
-    (1..=SERVICES).for_each(|number| generator.service(number));
+    for number in 1..=SERVICES {
+        generator.service(number);
+    }
     let Generator { objects, frontends, closed, .. } = generator;
     cluster.api.put_all(&objects)?;
 
@@ -125,7 +127,7 @@ fn compare(ground: Ground, mode: &str, seed: u64) -> Result<()> {
     }
     cluster.await_overlay()?;
 
-    // The slices still list the old pods' addresses, so the new pods get others.
+    // The slices still list the old pods' addresses, so the new pods get different ones.
     let pods = start_pods(&cluster)?;
     let new_addresses = Vec::from_iter(pods.iter().flat_map(|pod| pod.addresses.clone()));
     let mut slices = Vec::from_iter(objects.into_iter().filter(|object| object["kind"] == "EndpointSlice"));
@@ -142,12 +144,12 @@ fn compare(ground: Ground, mode: &str, seed: u64) -> Result<()> {
     check("alone", found)
 }
 
-/// The address at the same place in `to`, if it is one of `from`.
+/// Maps an address of `from` to the address at the same index of `to`. Other addresses are unchanged.
 fn renumber(address: IpAddr, from: &[IpAddr], to: &[IpAddr]) -> IpAddr {
     from.iter().position(|&other| other == address).map_or(address, |index| to[index])
 }
 
-/// The first is the one that calls, and a backend too.
+/// The first pod is both the caller and a backend.
 fn start_pods(cluster: &Cluster) -> Result<Vec<Workload>> {
     (0..4).map(|number| cluster.pod(number % 2, &format!("pod{number}"))).collect()
 }
@@ -160,7 +162,7 @@ fn observe(cluster: &Cluster, pod: &Workload, frontends: &[(Protocol, SocketAddr
     let questions: Vec<_> =
         clients.iter().flat_map(|client| frontends.iter().map(move |frontend| (client, frontend))).collect();
 
-    // Silence takes a while, so all are asked once side by side. Then the served ones are asked in turn.
+    // Timeouts are slow, so every frontend is first tried once, in parallel. Only those that reply are then sampled.
     let is_served = |from: &Namespace, protocol, to| from.enter(|| call(protocol, to, SILENCE)).is_ok();
     let mut findings = Findings::new();
     for batch in questions.chunks(200) {
@@ -184,7 +186,8 @@ fn observe(cluster: &Cluster, pod: &Workload, frontends: &[(Protocol, SocketAddr
     Ok(findings)
 }
 
-/// A node has two addresses in flannel's network, the subnet's first and second. It has only the second in ours.
+/// Normalises a node's source address. With flannel a node has its subnet's first and second address, and with Selvedge
+/// only the second.
 fn as_ours(source: IpAddr) -> IpAddr {
     let of_node = |node| {
         let subnet: selvedge_model::Subnet =
@@ -202,12 +205,13 @@ struct Generator<'a> {
     pods: &'a [Workload],
     objects: Vec<Value>,
     frontends: Vec<(Protocol, SocketAddr)>,
-    /// Load balancers' addresses whose source ranges are all of the other family. kube-proxy lets everyone in there.
+    /// The load balancer addresses whose source ranges are all of the other family. kube-proxy accepts every client
+    /// there.
     closed: Vec<IpAddr>,
 }
 
 impl Generator<'_> {
-    /// SplitMix64, so that a seed means the same everywhere.
+    /// SplitMix64, so that a seed gives the same Services on every platform.
     fn below(&mut self, limit: usize) -> usize {
         self.state = self.state.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let mixed = (self.state ^ self.state >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
@@ -234,7 +238,8 @@ impl Generator<'_> {
             more["spec"]["externalTrafficPolicy"] = self.pick(&["Cluster", "Local"]).into();
         }
         let mut addresses =
-            [Vec::from_iter(families.iter().map(|&it| cluster_ip(number.into(), it))), external].concat();
+            [Vec::from_iter(families.iter().map(|&family| cluster_ip(number.into(), family))), external]
+                .concat();
         if kind == "LoadBalancer" {
             let ranges = [
                 &[][..],
@@ -251,7 +256,7 @@ impl Generator<'_> {
             more["status"] = ingress(public(0), self.pick(&["VIP", "VIP", "VIP", "Proxy"]));
             addresses.extend(public(0));
         }
-        // The API server would choose one that a later service asks for.
+        // Sets the health check port, because the API server might allocate one that a later service asks for.
         if kind == "LoadBalancer" && more["spec"]["externalTrafficPolicy"] == "Local" {
             more["spec"]["healthCheckNodePort"] = (32_000 + u16::from(number)).into();
         }
@@ -260,7 +265,8 @@ impl Generator<'_> {
         }
         self.objects.push(service(&name, number.into(), families, more));
 
-        // A backend on the host network answers UDP from whichever address it likes, which is no proxy's doing.
+        // A host-network backend may answer UDP from any of its addresses, whatever the proxy, so only TCP services use
+        // hosts.
         let (protocol, port, node_ports) =
             self.pick(&[(Tcp, 80, 30_000), (Tcp, 80, 30_000), (Udp, 53, 31_000)]);
         self.frontends.extend(addresses.into_iter().map(|address| (protocol, (address, port).into())));

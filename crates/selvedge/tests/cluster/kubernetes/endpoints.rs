@@ -73,7 +73,7 @@ fn hints_are_heeded_only_when_they_are_complete(ground: Ground) -> Result<()> {
         with(endpoint(pod, V4), json!({ "hints": { "forZones": list(zone), "forNodes": list(node) } }))
     };
     let reached = |endpoints: [Value; 3]| {
-        // In two slices, since completeness is the service's and no one slice's.
+        // Uses two slices, because the hints must be complete across the whole service.
         let [first, second, third] = endpoints;
         cluster.apply([slice("web-a", V4, [first, second]), slice("web-b", V4, [third])])?;
         node.answerers(web)
@@ -126,7 +126,7 @@ fn slices_may_differ_overlap_and_lead_out_of_the_pod_network(ground: Ground) -> 
         (0..60).map(|_| Ok(caller.tcp(web)?.reached)).collect::<Result<std::collections::BTreeSet<_>>>()?;
     assert_eq!(reached, [at(&old.addresses, 80), at(&new.addresses, 81)].into());
 
-    // An endpoint that moves stands in both slices for a while, and is one backend all the time.
+    // An endpoint that moves is in both slices for a while, and must stay one backend throughout.
     cluster.api.delete("endpointslices/web-new")?;
     cluster.settle()?;
     let mut load = Load::default().calling(caller.namespace(), Tcp, web.into());
@@ -181,7 +181,7 @@ fn an_address_is_not_reused_while_a_slice_may_list_it(ground: Ground) -> Result<
     listed.stop()?;
     assert!(!cycle(10, |name| cluster.plugin(index, name))?.contains(&first));
 
-    // The node notices the cut when the API server next has something to tell it.
+    // The node only notices the broken connection when the API server next sends it an event.
     let chain = "add table ip cut; add chain ip cut in { type filter hook input priority 0; }";
     let rule = format!("ip saddr {} tcp dport 6443 reject with tcp reset", small.addresses[0]);
     cluster.api.host.shell(&format!("nft '{chain}; add rule ip cut in {rule}'"))?;
@@ -194,7 +194,7 @@ fn an_address_is_not_reused_while_a_slice_may_list_it(ground: Ground) -> Result<
         ["a", "b", "c"].map(|name| cluster.pod(index, name)).into_iter().collect::<Result<Vec<_>>>()?;
     says(reserve(&small), "an EndpointSlice still lists it")?;
 
-    // A former backend's address comes last, for the sake of nodes that lag.
+    // A former backend's address is reused last, in case other nodes lag.
     cluster.api.host.shell("nft delete table ip cut")?;
     await_stale(&small, false)?;
     publish(&cluster, Vec::new(), None)?;

@@ -82,7 +82,7 @@ fn the_manifest_gives_a_cluster_its_network_and_rolls_under_load(ground: Ground)
     eventually(|| pods_on("")?.is_disjoint(&old).then_some(()).context("the old pods are still there"))?;
     load.carry_on(10)?;
 
-    // A balancer gives up on a node after two failures in a row, at the soonest.
+    // A load balancer needs at least two failures in a row to mark a node down, so one retry is allowed.
     for to in nodes.iter().flat_map(|node| [10256, 32_000].map(|port| at(&node.addresses, port))) {
         let from = client.namespace.clone();
         load = load.client(&client.namespace, to, move || {

@@ -111,7 +111,7 @@ fn replace_kube_proxy(ground: Ground, mode: &str) -> Result<()> {
         "it is the pod network's"
     );
 
-    // kube-proxy's rules said otherwise of each of these.
+    // Each of these changes contradicts the rules that kube-proxy left.
     cluster.api.delete("services/deleted")?;
     cluster.apply(
         [slices("moved", &[&caller]), slices("empty", &[&far]), vec![walled("198.18.0.0/16")]].concat(),
@@ -130,11 +130,11 @@ fn replace_kube_proxy(ground: Ground, mode: &str) -> Result<()> {
     }
     eventually(|| client.tcp((public_ip(4, V4), 80)))
         .context("the source ranges that kube-proxy last knew still hold")?;
-    // The other node goes back with what is left of kube-proxy's rules.
+    // Only the second node runs kube-proxy's cleanup. The first rolls back with what is left of the old rules.
     KubeProxy::clean_up(&nodes[1])?;
     load.carry_on(50)?;
 
-    // The way back. The kernel serves on while the agents are stopped.
+    // Rolls back to kube-proxy. The kernel keeps serving while the agents are stopped.
     nodes.iter().try_for_each(|node| cluster.stop_agent(node))?;
     let _proxies = start_proxies(&cluster)?;
     for node in &nodes {
@@ -181,7 +181,7 @@ fn flannel_is_left_while_old_and_new_pods_talk(ground: Ground) -> Result<()> {
         cluster.stop_agent(node).and_then(|()| cluster.start_agent(node, flags))
     };
 
-    // A firewall that was set up for flannel lets our port through in one direction only.
+    // A firewall that was set up for flannel lets Selvedge's VXLAN port through in one direction only.
     nodes[1].shell(
         "nft 'add table inet wall; add chain inet wall in { type filter hook input priority 0; }
                          add rule inet wall in udp dport 4789 drop'",
@@ -226,7 +226,7 @@ fn flannel_is_left_while_old_and_new_pods_talk(ground: Ground) -> Result<()> {
     assert!(report(&nodes[0])?.contains("none reported"), "{}", report(&nodes[0])?);
     load.finish()?;
 
-    // An address that a slice lists is never given out, and one of the old pods is about to go.
+    // An address that a slice lists is never allocated, so the old pod that is removed below is taken out of the slice.
     cluster.apply(slices("web", &[&old[1]]))?;
 
     // Fill the subnet. The addresses that the old pods hold are the only ones left out.
@@ -246,10 +246,10 @@ fn flannel_is_left_while_old_and_new_pods_talk(ground: Ground) -> Result<()> {
     assert!([&old[0], &old[2]].iter().flat_map(|pod| &pod.addresses).all(|held| !given.contains(held)));
     crate::bed::says(cluster.plugin(0, "surplus")?.run("ADD"), "are in use")?;
 
-    // A runtime removes an old pod through the new plugin, so host-local never hears of it.
+    // The runtime removes an old pod through the new plugin, so host-local never releases its address.
     let [gone, _old_1, staying] = old;
     let freed = gone.addresses.clone();
-    // Its neighbour remembers it, and for longer than a call waits.
+    // Another old pod keeps the neighbour entry for longer than a call's timeout.
     staying.shell(
         "for family in 4 6; do echo 600000 >/proc/sys/net/ipv$family/neigh/eth0/base_reachable_time_ms; done",
     )?;
@@ -268,7 +268,7 @@ fn flannel_is_left_while_old_and_new_pods_talk(ground: Ground) -> Result<()> {
     DUAL.iter().try_for_each(|&family| nodes[0].tcp((new[1].address(family).unwrap(), 80)).map(drop))
 }
 
-/// The former network here is one of those that have a single route for all other nodes.
+/// In this test the previous network has a single route for all other nodes.
 fn a_node_that_leaves_the_overlay_is_reached_by_the_former_network_again(ground: Ground) -> Result<()> {
     let mut cluster = Cluster::without_agents(ground, &[V6])?;
     let nodes = cluster.nodes.clone();

@@ -1,4 +1,4 @@
-//! Nodes: their pods, their subnets, and what they tell Kubernetes and load balancers.
+//! Nodes: their pods, their subnets, and the status that they report to Kubernetes and to load balancers.
 
 use std::{fs, io, net::TcpStream, thread, time::Duration};
 
@@ -37,7 +37,7 @@ pub fn tests() -> Vec<Test> {
 
 fn pods_reach_each_other_and_the_world_and_have_host_ports(ground: Ground) -> Result<()> {
     let mut cluster = Cluster::without_agents(ground, DUAL)?;
-    // It was there before the cluster had IPv6.
+    // This node predates IPv6 in the cluster, so it has only an IPv4 subnet.
     cluster.add_node(&[subnet(2, V4)])?.shell("ip link set eth0 mtu 1400")?;
     let (nodes, client) = (cluster.nodes.clone(), cluster.client.clone());
     nodes.iter().try_for_each(|node| cluster.start_agent(node, &["--routing", "direct"]))?;
@@ -67,7 +67,7 @@ fn pods_reach_each_other_and_the_world_and_have_host_ports(ground: Ground) -> Re
     assert!(nodes[0].shell(&format!("ip route show {}", subnet(2, V4)))?.contains("mtu 1350"));
     caller.connect(Tcp, None, at(&small.addresses, 80))?.exchange(1 << 20)?;
 
-    // A node with no default route, as before a cloud has given it one.
+    // Simulates a node that its cloud has not given a default route yet.
     nodes[0].shell("ip route del default")?;
     assert_eq!(http_get(&nodes[0].namespace, ([10, 96, 0, 1], 443), "/")?.0, 400, "the API server wants TLS");
 
@@ -82,7 +82,7 @@ fn of_two_with_one_subnet_the_newer_refuses_pods(ground: Ground) -> Result<()> {
     let (web, caller) = (cluster.pod(1, "web")?, cluster.pod(0, "caller")?);
     cluster.apply(slices("web", &[&web]).into_iter().chain([service("web", 1, SINGLE, json!({}))]))?;
     let load = Load::default().calling(caller.namespace(), Tcp, (cluster_ip(1, V4), 80).into());
-    // Kubernetes tells ages apart by the second.
+    // Creation timestamps in Kubernetes have a resolution of one second.
     thread::sleep(Duration::from_millis(1100));
 
     for (index, contested) in [(2, "10.244.1.0/24"), (3, "10.244.0.128/25")] {
@@ -126,7 +126,7 @@ fn load_balancers_are_answered_even_while_the_agent_is_replaced(ground: Ground) 
     assert_eq!(await_http(&client, own, "/healthz", 200)?["nodeEligible"], true);
     await_http(&client, own, "/metrics", 404)?;
 
-    // A balancer gives up on a node after two failures in a row, at the soonest.
+    // A load balancer needs at least two failures in a row to mark a node down, so one retry is allowed.
     let mut load = Load::default().calling(&client.namespace, Tcp, at(&node.addresses, 30_001));
     for port in [own, of_service] {
         let from = client.namespace.clone();
@@ -159,7 +159,7 @@ fn load_balancers_are_answered_even_while_the_agent_is_replaced(ground: Ground) 
     fs::remove_file(&ready)?;
     says(node.selvedge(["ready", "--ready-file", ready.to_str().unwrap()], b""), "not ready")?;
 
-    // An idle agent does not write to its Node, and neither does one that finds it right.
+    // An idle agent does not write to its Node, and neither does a new agent that finds the Node up to date.
     let version =
         || Ok::<_, anyhow::Error>(cluster.api.get("nodes/node0")?["metadata"]["resourceVersion"].take());
     let before = version()?;
@@ -177,7 +177,7 @@ fn a_health_port_is_shared_with_no_other_program_and_outlasts_idle_clients(groun
     let mut cluster = Cluster::without_agents(ground, SINGLE)?;
     let (node, client) = (cluster.nodes[0].clone(), cluster.client.clone());
     let own = at(&node.addresses, 10256);
-    // It has SO_REUSEPORT, so the kernel would let the agent join it.
+    // This listener has SO_REUSEPORT, so the kernel would let the agent share its port.
     let other = node.namespace.enter(|| bind::tcp(([0; 4], 10256).into(), Sharing::WithPredecessor))?;
     cluster.start_agent(&node, &[])?;
     await_report(&node, "answers load balancers at port 10256")?;
@@ -236,7 +236,7 @@ fn what_else_is_on_the_host_works_or_is_named(ground: Ground) -> Result<()> {
     let address = cluster_ip(1, V4);
     cluster.apply(slices("dns", &[&dns]).into_iter().chain([service("dns", 1, SINGLE, json!({}))]))?;
 
-    // As NodeLocal DNSCache does it.
+    // Sets up the address and `notrack` rules that NodeLocal DNSCache uses.
     let _cache = Responder::start(&node.namespace, "cache", &PORTS)?;
     node.shell(&format!("ip address add {address}/32 dev lo; nft add table ip cache"))?;
     for hook in ["prerouting", "output"] {

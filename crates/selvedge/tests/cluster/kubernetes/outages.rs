@@ -1,4 +1,4 @@
-//! The API server is away, or its answers break off.
+//! The API server is down, or its responses are cut off.
 
 use std::{thread, time::Duration};
 
@@ -36,13 +36,13 @@ fn a_list_that_breaks_off_changes_nothing(ground: Ground) -> Result<()> {
     let cluster = Cluster::new(ground, SINGLE, &[])?;
     let (old, new, node) = (cluster.pod(1, "old")?, cluster.pod(1, "new")?, &cluster.nodes[0]);
     let (changed, deleted) = ((cluster_ip(1, V4), 80), (cluster_ip(2, V4), 80));
-    // Lists come in the order of names, so the two that matter are on the first page and on the last.
+    // Lists are sorted by name, so the slices of "a" and "z" are on the first and the last page.
     let filler = (0..600).map(|number| slice(&format!("filler-{number}"), V4, [endpoint(&old, V4)]));
     let services = [service("a", 1, SINGLE, json!({})), service("z", 2, SINGLE, json!({}))];
     cluster.apply(filler.chain(services).chain(slices("a", &[&old])).chain(slices("z", &[&old])))?;
     let before = kernel(node)?;
 
-    // First every connection of the node's is cut, and then each as soon as it has carried 100 kB.
+    // First all of the node's connections are reset, and later each one after it has carried 100 kB.
     let cut = |when: &str| {
         let rule = format!("ip saddr {} tcp dport 6443 {when} reject with tcp reset", node.addresses[0]);
         let table = "add table ip cut; add chain ip cut in { type filter hook input priority 0; }; flush table ip cut";
@@ -108,7 +108,7 @@ pub fn absence(ground: Ground, at_least: Duration) -> Result<()> {
     cluster.pod(0, "meanwhile")?.tcp(web)?;
     load.finish()?;
 
-    // What it last heard is enough to mend the kernel.
+    // The last state that the agent received is enough to repair the kernel.
     nodes[0].shell("nft flush ruleset")?;
     eventually(|| {
         Ok(caller.namespace().enter(|| selvedge_lab::call(Tcp, web.into(), crate::bed::SILENCE))?)
@@ -122,20 +122,22 @@ pub fn absence(ground: Ground, at_least: Duration) -> Result<()> {
         .try_for_each(|node| await_report(node, "none reported").and_then(|()| await_stale(node, false)))
 }
 
-/// As a load balancer does that closes idle connections.
+/// Cuts the watches as a load balancer does when it closes idle connections.
 fn a_watch_that_is_only_cut_is_resumed(ground: Ground) -> Result<()> {
     let cluster = Cluster::new(ground, SINGLE, &[])?;
     let node = &cluster.nodes[0];
     let lists = || {
         let metrics = cluster.api.kubectl("get --raw /metrics", "")?;
         let counts = |line: &&str| {
-            ["apiserver_request_total", "\"endpointslices\"", "\"LIST\""].iter().all(|it| line.contains(it))
+            ["apiserver_request_total", "\"endpointslices\"", "\"LIST\""]
+                .iter()
+                .all(|label| line.contains(label))
         };
         anyhow::Ok(metrics.lines().filter(counts).collect::<String>())
     };
     let before = lists()?;
     for _ in 0..3 {
-        // Several in a row that end as soon as they began count as a fault.
+        // Several watches in a row that end immediately would count as an error.
         thread::sleep(Duration::from_millis(1500));
         let cut = cluster.api.host.shell(&format!("ss -HK sport 6443 dst {}", node.addresses[0]))?;
         assert!(cut.lines().count() >= 5, "this kernel cannot close another process's socket");
@@ -163,7 +165,7 @@ fn an_agent_says_what_keeps_it_from_the_api_server(ground: Ground) -> Result<()>
         "must use https",
     )?;
 
-    // It can do without the rights that only serve warnings, and without the one to write.
+    // The agent works without the permissions that are only used for warnings, and without write permission.
     let without = |index: usize| {
         let patch = format!(r#"[{{"op":"remove","path":"/rules/{index}"}}]"#);
         cluster.api.kubectl(&format!("patch clusterrole selvedge --type json -p {patch}"), "")

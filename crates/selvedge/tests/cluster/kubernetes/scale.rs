@@ -1,4 +1,4 @@
-//! The founding faults that were Kubernetes's.
+//! The failures in `founding_faults` that occurred on Kubernetes.
 
 use std::{
     collections::HashSet,

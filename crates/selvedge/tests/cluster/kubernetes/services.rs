@@ -129,7 +129,7 @@ fn source_ranges_fail_closed_and_no_service_harms_another(ground: Ground) -> Res
     }
     await_report(node, "none of its source ranges is IPv6, so 2001:db8:1::1 lets nobody in")?;
 
-    // One Service names a node's address with another's node port, and one multiplies to 25 million frontends.
+    // One Service claims a node's address with another Service's node port, and one expands to 25 million frontends.
     let ports = |numbers: std::ops::Range<u16>| {
         Vec::from_iter(numbers.map(|port| json!({ "name": format!("p{port}"), "port": port })))
     };
@@ -183,7 +183,8 @@ fn local_traffic_policies_and_their_health_port(ground: Ground) -> Result<()> {
     let expected = json!({ "service": { "namespace": "default", "name": "outer" }, "localEndpoints": 1, "serviceProxyHealthy": true });
     assert_eq!(await_http(client, health, "/healthz", 200)?, expected);
 
-    // The node's last pod is terminating: the balancer is told at once, and what it still sends is served.
+    // The node's last pod is terminating: the health check fails at once, and what the load balancer still sends is
+    // served.
     cluster.apply(both(&[terminating(endpoint(&near, V4)), endpoint(&far, V4)]))?;
     assert_eq!(http_get(&client.namespace, health, "/healthz")?.0, 503);
     assert_eq!(http_get(&client.namespace, at(&nodes[1].addresses, 32_000), "/")?.0, 200);
@@ -221,7 +222,7 @@ fn a_client_keeps_its_pod_until_its_affinity_runs_out(ground: Ground) -> Result<
         (1, 1)
     );
 
-    // Each pause gives an even chance of the other pod.
+    // After each pause, the other pod is chosen with a probability of one half.
     let first = caller.tcp(brief)?.name;
     let moves = |_| {
         thread::sleep(Duration::from_millis(1200));
@@ -242,7 +243,7 @@ fn an_annotation_keeps_the_clients_address_through_any_node(ground: Ground) -> R
     let (web, client, nodes) = (cluster.pod(1, "web")?, &cluster.client, &cluster.nodes);
     let annotated = |value| {
         let (annotations, public) =
-            (json!({ "selvedge/client-ip": value }), DUAL.iter().map(|&it| public_ip(1, it)));
+            (json!({ "selvedge/client-ip": value }), DUAL.iter().map(|&family| public_ip(1, family)));
         let more = json!({ "metadata": { "annotations": annotations }, "spec": { "type": "LoadBalancer" }, "status": ingress(public, "VIP") });
         service("web", 1, DUAL, more)
     };
@@ -318,7 +319,7 @@ fn what_is_not_ours_is_left_alone(ground: Ground) -> Result<()> {
     assert_eq!(caller.answerers((address, 80))?, names(["theirs"]));
     assert!(cluster.client.is_refused(Tcp, at(&node.addresses, 30_001)));
     assert!(caller.is_ignored(Tcp, (public_ip(1, V4), 80)));
-    // The marker, and the API server's own.
+    // The only frontends are those of the marker service and the API server.
     assert_eq!(crate::bed::status(node)?["frontends"], 2);
     assert!(report(node)?.contains("none reported"));
 
@@ -337,7 +338,7 @@ fn an_object_that_cannot_be_used_is_reported_and_affects_no_other(ground: Ground
         service(name, number, SINGLE, json!({ "spec": { "externalIPs": addresses } }))
     };
     cluster.apply(slices("old", &[&old]).into_iter().chain([typed("old", 1, json!([shared.0]))]))?;
-    // Kubernetes tells ages apart by the second. The younger has the lower name.
+    // Creation timestamps have a resolution of one second. The newer service's name sorts first, so age must decide.
     thread::sleep(Duration::from_millis(1100));
     let thief = typed("athief", 2, json!([shared.0, cluster_ip(3, V4)]));
     cluster.apply(slices("athief", &[&young]).into_iter().chain([thief]))?;
@@ -352,7 +353,7 @@ fn an_object_that_cannot_be_used_is_reported_and_affects_no_other(ground: Ground
     await_report(node, r#"service "default/athief": 203.0.113.1:80/tcp belongs to service "default/old""#)?;
     assert_eq!(old.answerers((cluster_ip(2, V4), 80))?, names(["young"]));
 
-    // The API server takes all of these.
+    // The API server accepts all of these objects.
     let mut bad_port = slice("victim-bad", V4, [endpoint(&young, V4)]);
     bad_port["ports"] = json!([{ "name": "http", "port": 70_000 }, { "name": "dns", "protocol": "UDP" }]);
     let everywhere =

@@ -21,13 +21,13 @@ use selvedge_lab::Host;
 
 pub const OUTSIDE: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 99);
 
-/// For each name, the sender and the id of each question. A retransmission repeats both.
+/// For each name, the sender and the id of each query. A retransmission repeats both.
 type Seen = HashMap<String, HashSet<(SocketAddr, [u8; 2])>>;
 
 pub struct Resolver(Arc<Mutex<Seen>>);
 
 impl Resolver {
-    /// It listens where an agent asks when its host has no `resolv.conf`, until it is dropped.
+    /// Listens where an agent forwards queries when its host has no `resolv.conf`, until the value is dropped.
     pub fn start(node: &Host) -> Result<Self> {
         let socket = node.namespace.enter(|| UdpSocket::bind("127.0.0.1:53"))?;
         socket.set_read_timeout(Some(Duration::from_millis(100)))?;
@@ -50,7 +50,7 @@ impl Resolver {
     }
 }
 
-/// A question for the A records of `name`.
+/// Builds a query for the A records of `name`.
 pub fn question(id: u16, name: &str) -> Vec<u8> {
     let labels = name.split('.').flat_map(|label| [label.len() as u8].into_iter().chain(label.bytes()));
     [&id.to_be_bytes()[..], b"\x01\0\0\x01\0\0\0\0\0\0", &Vec::from_iter(labels), b"\0\0\x01\0\x01"].concat()

@@ -1,4 +1,4 @@
-//! The address of a removed workload, while other nodes have not heard of the removal.
+//! Quarantine: a removed workload's address is not reused while other nodes may not know of the removal.
 
 use std::{collections::HashSet, net::IpAddr};
 
@@ -31,7 +31,7 @@ pub fn cycle(count: usize, plugin: impl Fn(&str) -> Result<Plugin>) -> Result<Ha
     Ok(given)
 }
 
-/// Asks for an address as Docker's driver does. Unlike a plugin, it does not wait for one.
+/// Requests an address as Docker's driver does. Unlike the plugin, this does not wait for one to become free.
 pub fn reserve(node: &Host) -> Result<IpAddr> {
     let reply: Reply = socket::call(&socket::path(&node.path("run")), &Request::Reserve, None)?;
     Ok(reply?.context("the answer is empty")?.addresses[0].0)
@@ -48,7 +48,7 @@ fn shrink_subnet(bed: &Bed) -> Result<()> {
     Ok(())
 }
 
-/// Goes through the six addresses twice.
+/// Cycles twice through the six available addresses.
 fn churn(bed: &Bed) -> Result<HashSet<IpAddr>> {
     cycle(12, |name| bed.plugin(0, name, "SELVEDGE_SERVICE=batch"))
 }
@@ -91,7 +91,8 @@ fn it_is_withheld_while_another_nodes_agent_is_away(ground: Ground) -> Result<()
     pay.stop()?;
     eventually(|| says(bed.get("workloads pay"), "there is no workload"))?;
 
-    // Neither the store nor the cache lists it any longer. What the other node never heard of is given out again.
+    // Neither the store nor the cache lists the workload any longer. Addresses that the other node never learned of are
+    // reused.
     bed.restart(&node, Signal::KILL)?;
     for number in 0..7 {
         let name = format!("batch-{number}");

@@ -28,7 +28,7 @@ pub fn tests() -> Vec<Test> {
 
 /// Returns a bed without nodes, and a host that has a file system of its own at each of these directories.
 fn host_with_disks(ground: Ground, directories: &[&str]) -> Result<(Bed, Host)> {
-    // SAFETY: the table of file descriptors is not among what is unshared.
+    // SAFETY: the file descriptor table is not unshared.
     unsafe { unshare_unsafe(UnshareFlags::NEWNS) }?;
     mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
     let mut bed = Bed::new(ground, Setup { nodes: 0, ..PLAIN })?;
@@ -41,7 +41,7 @@ fn host_with_disks(ground: Ground, directories: &[&str]) -> Result<(Bed, Host)> 
     Ok((bed, node))
 }
 
-/// Returns the file that fills it.
+/// Fills the directory's file system, and returns the filler file.
 fn fill(node: &Host, directory: &str) -> Result<PathBuf> {
     let filler = node.path(directory).join("filler");
     node.shell(&format!("cat /dev/zero >>{} || true", filler.display()))?;
@@ -56,7 +56,7 @@ fn await_problem(node: &Host, words: &str, is_reported: bool) -> Result<()> {
     })
 }
 
-/// Unlike a question to the agent, this does not wake it.
+/// Polls a file. Unlike a status request, this does not wake the agent.
 fn await_file(path: PathBuf, is_right: impl Fn(&str) -> bool) -> Result<()> {
     eventually(|| {
         ensure!(is_right(&String::from_utf8_lossy(&fs::read(&path)?)), "{} is out of date", path.display());
@@ -81,7 +81,7 @@ fn the_agent_restarts_and_catches_up_when_there_is_room(ground: Ground) -> Resul
         Ok(())
     };
 
-    // Docker closes a host port in this way while the workload lives on.
+    // Closes a host port as Docker does, while the workload keeps running.
     await_file(node.path("state/ports.json"), |text| text.contains("8000"))?;
     let filler = fill(&node, "state")?;
     let interface = Interface { container: "web".into(), name: "eth0".into() };

@@ -1,4 +1,4 @@
-//! Ports and addresses stay with their owners, and the files that say who those are stay up to date.
+//! Ports and addresses stay with their owners, and the files that record the owners stay up to date.
 
 pub mod addresses;
 mod full_disk;

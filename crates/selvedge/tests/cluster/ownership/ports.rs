@@ -1,4 +1,4 @@
-//! A published port and the listeners of the host's users.
+//! Conflicts between a published port and processes of the host's users that listen on it.
 
 use std::{
     fs,
@@ -29,7 +29,7 @@ const ONE: Setup = Setup { nodes: 1, ..DUAL };
 const ALICE: u32 = 1001;
 const BOB: u32 = 1002;
 
-/// The sockets that `work` opens belong to that user.
+/// Runs `work` so that the sockets that it opens belong to user `uid`.
 fn as_user<T: Send>(uid: u32, work: impl FnOnce() -> T + Send) -> T {
     let switched = || {
         // SAFETY: the call takes no pointer, and changes only this thread.
@@ -54,7 +54,7 @@ fn answers(bed: &Bed, ports: &[(Protocol, u16)], name: &str) -> Result<()> {
     Ok(())
 }
 
-/// Waits until the agent has seen the user's listener, and has decided against it.
+/// Waits until the agent has seen the user's listener, and warns that it gets no clients.
 fn await_warning(node: &Host, uid: u32, place: &str) -> Result<()> {
     let words = format!("a process of user {uid} listens on {place} but gets none");
     eventually(|| {
@@ -97,7 +97,8 @@ fn a_user_who_comes_later_gets_no_clients(ground: Ground) -> Result<()> {
     bed.apply(&service)?;
     answers(&bed, &on(8000), "web")?;
 
-    // After a reboot only the file knows, and after an upgrade from a release without the file only the kernel.
+    // After a reboot, only the file shows that the port was served. After an upgrade from a release without that file,
+    // only the kernel's table does.
     let mut listeners = Vec::new();
     let forget_file = format!("rm {}", node.path("state/ports.json").display());
     for (port, loss) in [(8002, "nft flush ruleset"), (8003, &forget_file)] {

@@ -1,4 +1,4 @@
-//! Taking over never makes anything worse.
+//! Taking a port over from Swarm's routing mesh never breaks or exposes it.
 
 use std::net::{SocketAddr, TcpStream};
 
@@ -32,7 +32,7 @@ fn a_port_is_left_to_swarm_when_taking_it_would_do_harm(ground: Ground) -> Resul
     let (client, port) = (swarm.client.clone(), swarm.nodes[0].port(8080));
     await_port(&client, port, &WEB)?;
 
-    // A block by source still matches after our translation. One by port would not.
+    // A firewall rule on the source still matches after Selvedge's DNAT. A rule on the port would not.
     let manager = &swarm.nodes[0];
     for (rule, serving) in [
         (format!("-s {}", client.addresses[0]), "1 of 1 port"),
@@ -47,7 +47,7 @@ fn a_port_is_left_to_swarm_when_taking_it_would_do_harm(ground: Ground) -> Resul
         await_port(&client, port, &WEB)?;
     }
 
-    // Docker before 28.2 ends the chain with a rule that makes what is appended void.
+    // Docker before 28.2 ends the chain with RETURN, which makes appended rules unreachable.
     manager.run("iptables -w -D DOCKER-USER -j RETURN || true")?;
     eventually(|| manager.run("iptables -w -C FORWARD -j SELVEDGE-FORWARD"))?;
     await_port(&client, port, &WEB)?;
@@ -66,7 +66,7 @@ fn a_port_is_left_to_swarm_until_its_packets_can_pass(ground: Ground) -> Result<
     worker.run(&format!(
         "docker swarm join --token {token} --advertise-addr {first} --data-path-addr {second} {to}"
     ))?;
-    // Only Swarm's data path is open, and only to what conntrack has seen.
+    // VXLAN is opened only on Swarm's data path address, and only for tracked packets.
     worker.run("iptables -w -A INPUT -p udp --dport 4789 -j DROP")?;
     let hole = format!("iptables -w -I INPUT -d {second} -p udp -m state --state NEW -j ACCEPT");
     worker.run("iptables -w -A INPUT -i selvedge0 -m state --state NEW -j DROP")?;
@@ -97,7 +97,7 @@ fn a_port_is_left_to_swarm_if_its_tasks_answer_only_there(ground: Ground) -> Res
     swarm.await_everywhere(8080, &["bound.node1"])?;
     swarm.update("bound", r#"--args "sh -c 'sleep 2; exec serve \$(busybox ip -4 -o address show eth0 | busybox egrep -o -m1 10.0.0.[0-9]+ | busybox head -1):80'""#)?;
 
-    // With a gateway of its own, Docker does not put it on the bridge.
+    // A task whose network has its own gateway is not attached to docker_gwbridge.
     swarm.docker("network create -d bridge --scope swarm local")?;
     swarm.create("apart", &format!("{there} --network local -p 8081:80"))?;
     for node in &swarm.nodes {

@@ -1,4 +1,4 @@
-//! The doctor, `mesh` and `trace` on a Swarm. What needs IPVS is in `own_mesh`.
+//! `doctor`, `mesh` and `trace` on a Swarm. The cases that need IPVS are in `own_mesh`.
 
 use anyhow::{Result, ensure};
 use selvedge_lab::eventually;

@@ -1,4 +1,4 @@
-//! What a service asks for by its labels, or gets from the cluster's.
+//! Settings from a service's labels, and cluster-wide defaults from a config's labels.
 
 use std::{collections::BTreeSet, io::ErrorKind::ConnectionRefused};
 
@@ -31,7 +31,7 @@ fn each_label_has_its_effect_and_overrides_the_clusters(ground: Ground) -> Resul
     label("outside=cluster")?;
     await_port(client, port, &WEB)?;
 
-    // Newer settings take the place of the older, and the range stays unless they name another.
+    // A newer config replaces the older one's settings. The range is kept unless the newer config names another.
     swarm.nodes[0]
         .run("echo settings | docker config create --label selvedge.client-ip=preserve selvedge.2 -")?;
     await_tasks(&[&client.addresses[0].to_string()], || Ok(ask(&client.namespace, port)?.1))?;
@@ -70,7 +70,10 @@ fn each_label_has_its_effect_and_overrides_the_clusters(ground: Ground) -> Resul
     let await_refusal = |from, to| {
         eventually(|| {
             let answer = ask(from, to);
-            ensure!(answer.as_ref().is_err_and(|it| it.kind() == ConnectionRefused), "{to}: {answer:?}");
+            ensure!(
+                answer.as_ref().is_err_and(|error| error.kind() == ConnectionRefused),
+                "{to}: {answer:?}"
+            );
             Ok(())
         })
     };

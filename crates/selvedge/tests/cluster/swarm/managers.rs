@@ -44,7 +44,7 @@ fn managers_are_promoted_drained_lost_demoted_and_removed(ground: Ground) -> Res
         "--mode global -p 8080:80 --health-cmd 'wget -qO- 127.0.0.1/cgi-bin/who' --health-interval 500ms",
     )?;
     swarm.nodes[0].start_agent("--lease 20s")?;
-    // These must outlast an election, which can take several rounds of 10 to 20 s.
+    // These leases must outlast a leader election, which can take several rounds of 10 to 20 s.
     swarm.nodes[1..].iter_mut().try_for_each(|node| node.start_agent("--lease 3m"))?;
     swarm.await_everywhere(8080, &["web.node0", "web.node1", "web.node2"])?;
     let load = load(&swarm, 1..3);
@@ -57,11 +57,12 @@ fn managers_are_promoted_drained_lost_demoted_and_removed(ground: Ground) -> Res
     eventually(|| swarm.docker("node update --availability drain node0"))?;
     swarm.await_everywhere(8080, &["web.node1", "web.node2"])?;
 
-    // The leader, to which all agents have listened so far.
+    // Kills the leader, which all agents have been connected to so far.
     swarm.nodes[0].stop_agent("KILL")?;
     swarm.nodes[0].stop_docker("KILL")?;
     swarm.manager = 1;
-    // Not an update of the service under load: a new leader may stop all of its tasks at once, and some with no warning.
+    // Creates a new service instead of updating the one under load, because a new leader may stop all of a service's
+    // tasks at once, some without warning.
     eventually(|| {
         swarm
             .docker("service inspect new")
@@ -84,7 +85,7 @@ fn managers_are_promoted_drained_lost_demoted_and_removed(ground: Ground) -> Res
         Ok(())
     })?;
 
-    // Its certificate is still valid.
+    // The removed node's certificate is still valid, so the managers must reject it by its identity.
     eventually(|| swarm.docker("node rm --force node0"))?;
     swarm.nodes[0].await_status("this node was removed")?;
     await_subnets(&swarm, 2)?;
@@ -96,7 +97,7 @@ fn managers_are_promoted_drained_lost_demoted_and_removed(ground: Ground) -> Res
     load.finish()
 }
 
-/// Of two managers. Their gossip and their overlay go on.
+/// Blocks or unblocks Raft between two managers. Their gossip and their overlay keep working.
 pub fn cut_raft(swarm: &Swarm, is_cut: bool) -> Result<()> {
     let action = if is_cut { "-I" } else { "-D" };
     let rule =
@@ -140,7 +141,7 @@ fn a_manager_that_others_cannot_call_still_takes_their_packets(ground: Ground) -
     eventually(|| swarm.nodes[1].run("docker node ls"))?;
     swarm.nodes[1].run("iptables -w -A INPUT -p tcp --dport 7470 ! -i lo -j REJECT")?;
     swarm.start_agents("")?;
-    // Once its own ledger is ready, that is the one which it hears.
+    // Once the agent's own manager state is ready, the agent follows that one.
     swarm.nodes[1].await_status("2 nodes")?;
     await_port(&swarm.client, swarm.nodes[0].port(8080), &WEB)?;
     swarm.nodes[0].stop_agent("TERM")?;

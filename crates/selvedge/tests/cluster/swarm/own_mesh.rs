@@ -1,4 +1,4 @@
-//! Beside Swarm's own mesh, which works only on a kernel with IPVS.
+//! Selvedge beside Swarm's routing mesh, which only works on a kernel with IPVS.
 
 use std::net::SocketAddr;
 
@@ -21,10 +21,11 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-/// With a published port and a virtual address that answer through Swarm's mesh. Also returns a caller of the latter.
+/// A Swarm with a published port and a virtual address that work through the routing mesh. Also returns a namespace
+/// that can call the virtual address, and that address.
 fn working_swarm(ground: Ground) -> Result<(Swarm, Namespace, SocketAddr)> {
     let swarm = swarm(ground, 2, "nft")?;
-    // Or a leader that is losing its quorum may call a node down, and have its tasks stopped.
+    // Otherwise a leader that is losing its quorum may mark a node down and stop its tasks.
     swarm.docker("swarm update --dispatcher-heartbeat 10m")?;
     swarm.docker("network create -d overlay shop")?;
     // One at a time: nodes that join a network at the same moment can stall each other for over a minute.
@@ -37,7 +38,7 @@ fn working_swarm(ground: Ground) -> Result<(Swarm, Namespace, SocketAddr)> {
                 swarm.docker(&format!("node update --label-add {service}=yes {}", node.host().name))
             })?;
             node.container(service)?;
-            // Docker counts on inheriting this from the machine's first namespace, where it usually runs.
+            // Docker relies on inheriting this from the initial network namespace, where it usually runs.
             node.run(&format!("{balancer} sh -c 'echo 1 >/proc/sys/net/ipv4/ip_forward'"))?;
         }
     }
@@ -49,7 +50,7 @@ fn working_swarm(ground: Ground) -> Result<(Swarm, Namespace, SocketAddr)> {
     Ok((swarm, caller, address))
 }
 
-/// Swarm's mesh shows the tasks an address of its ingress network, and ours does not.
+/// Through Swarm's routing mesh, tasks see a source address of the ingress network. Through Selvedge they do not.
 fn await_served_by_swarm(swarm: &Swarm, expected: bool) -> Result<()> {
     swarm.nodes.iter().try_for_each(|node| {
         eventually(|| {
@@ -94,12 +95,12 @@ fn stale_state(ground: Ground) -> Result<()> {
     };
     eventually(|| doctor("", 0, &["every mark and flow leads to a backend", "Swarm's overlays"]))?;
 
-    // A second owner of the port, whose mark leads nowhere.
+    // Adds a second owner of the port, whose mark has no IPVS service.
     let stale_rule = "PREROUTING -p tcp --dport 8080 -j MARK --set-mark 9999";
     worker.run(&format!("{IN_INGRESS} iptables -w -t mangle -A {stale_rule}"))?;
     ensure!(ask(&swarm.client.namespace, port).is_err(), "the stale rule does not break Swarm's mesh");
 
-    // A task that has stopped, and still has its weight.
+    // Adds a backend as a stopped task would leave it, still with weight.
     let table = || worker.run(&format!("{IN_BALANCER} ipvsadm -Sn"));
     let backend = table()?.lines().find(|line| line.starts_with("-a")).context("no backend")?.to_owned();
     let mark = backend.split(' ').nth(2).context("no mark")?;

@@ -52,7 +52,7 @@ fn ports_and_addresses_are_served_through_a_rollout(ground: Ground) -> Result<()
     let client = swarm.client.addresses[0].to_string();
     await_tasks(&[&client], || Ok(ask(&swarm.client.namespace, swarm.nodes[0].port(8080))?.1))?;
 
-    // Every task is replaced by one that listens on another port, and then every agent, and no call fails.
+    // No call fails while every task is replaced by one on another port, and then every agent is restarted.
     let mut load = load(&swarm, 0..2);
     let moved = "--publish-rm 80 --publish-add 8080:81 --args 'serve 0.0.0.0:81' --health-cmd 'wget -q -O /dev/null http://127.0.0.1:81/cgi-bin/who'";
     swarm.update("web", &format!("--hostname 'new.{{{{.Node.Hostname}}}}' {moved}"))?;
@@ -64,13 +64,13 @@ fn ports_and_addresses_are_served_through_a_rollout(ground: Ground) -> Result<()
         node.start_agent("")?;
         node.await_status("1 of 1 port")?;
     }
-    // And all at once.
+    // Now all agents restart at once.
     swarm.nodes.iter_mut().try_for_each(|node| node.stop_agent("KILL"))?;
     swarm.start_agents("")?;
     swarm.nodes.iter().try_for_each(|node| node.await_status("1 peer,"))?;
     load.finish()?;
 
-    // With no manager to say so, a node sees its own container die.
+    // Even with no manager's agent running, a node notices that its own container has died.
     let container = swarm.nodes[1].container("web")?;
     swarm.nodes[0].stop_agent("KILL")?;
     swarm.nodes[1].run(&format!("docker kill {container}"))?;
@@ -119,7 +119,7 @@ fn udp_and_ranges_are_served_and_host_mode_and_dnsrr_are_left_alone(ground: Grou
     }
     call_all()?;
 
-    // The client does not hear that its packets are too big for the overlay.
+    // The client drops ICMP, so it never learns that its packets are too big for the overlay.
     let deaf = "add table ip deaf; add chain ip deaf in { type filter hook input priority 0; }; add rule ip deaf in ip protocol icmp drop";
     swarm.client.namespace.run(swarm.client.command("nft").arg(deaf), b"")?;
     await_tasks(&WEB, || {

@@ -1,4 +1,4 @@
-//! dockerd going away and coming back, with its namespaces and its keys.
+//! Restarts of dockerd, which replace its namespaces and may lock its keys.
 
 use anyhow::{Context, Result, ensure};
 use selvedge_beds::swarm::{Swarm, await_port, await_tasks};
@@ -11,7 +11,7 @@ pub fn tests() -> Vec<Test> {
     crate::list![with super::NEEDS; a_restart_of_dockerd_is_followed, autolock_needs_no_flag, without_swarms_own_watch_tasks_are_polled]
 }
 
-/// The way to the other node's task is Docker's own overlay, so a failure says whom Docker takes for its peers.
+/// The other node's task is reached through Docker's own overlay, so the error includes Docker's list of peers.
 fn await_by_name(swarm: &Swarm, node: usize) -> Result<()> {
     let node = &swarm.nodes[node];
     await_tasks(&WEB, || node.ask_from(&node.container("web")?, "web.shop")).with_context(|| {
@@ -22,7 +22,7 @@ fn await_by_name(swarm: &Swarm, node: usize) -> Result<()> {
 
 fn a_restart_of_dockerd_is_followed(ground: Ground) -> Result<()> {
     let mut swarm = swarm(ground, 2, "nft")?;
-    // So that it is never Swarm which finds a node gone.
+    // A long heartbeat, so that Swarm never marks a node down during the test.
     swarm.docker("swarm update --dispatcher-heartbeat 10m")?;
     swarm.docker("network create -d overlay shop")?;
     swarm.create("web", "--mode global --restart-delay 1s --network shop -p 8080:80")?;
@@ -51,7 +51,7 @@ fn a_restart_of_dockerd_is_followed(ground: Ground) -> Result<()> {
         }
     }
 
-    // Its last task takes a network's namespace with it, and the next brings a new one.
+    // Docker deletes a network's namespace with its last task, and creates a new one for the next task.
     swarm.update("web", "--constraint-add node.hostname==node0")?;
     swarm.nodes[1].await_status("and 0 networks")?;
     swarm.update("web", "--constraint-rm node.hostname==node0")?;
@@ -75,7 +75,7 @@ fn autolock_needs_no_flag(ground: Ground) -> Result<()> {
     swarm.start_agents("")?;
     swarm.await_everywhere(8080, &WEB)?;
 
-    // A new connection needs the key as it is now.
+    // After the rotation, a new connection needs the current key.
     let unlock_key = swarm.docker("swarm unlock-key --rotate -q")?;
     await_new_key(&swarm, &first)?;
     swarm.nodes[1].stop_agent("TERM")?;
@@ -87,7 +87,8 @@ fn autolock_needs_no_flag(ground: Ground) -> Result<()> {
     swarm.nodes[0].start_docker()?;
     swarm.nodes[0].await_status("needs to be unlocked")?;
     swarm.nodes[0].run(&format!("echo {unlock_key} | docker swarm unlock"))?;
-    // Not on the manager, which after so quick an unlock sometimes starts no task with a network again.
+    // The task runs on the worker, because after so quick an unlock the manager sometimes cannot start tasks with a
+    // network.
     eventually(|| swarm.create("late", "-p 8082:80 --constraint node.hostname==node1"))?;
     swarm.await_everywhere(8082, &["late.node1"])?;
     ensure!(!log(swarm.nodes[0].host()).contains("SWMKEY"), "the unlock key is logged");

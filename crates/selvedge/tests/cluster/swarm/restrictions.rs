@@ -1,5 +1,5 @@
-//! A restriction holds whoever serves the port. Swarm's own mesh needs IPVS, so a rule like Docker's and a server in
-//! the ingress sandbox stand in for it.
+//! A restriction applies whether Selvedge or Swarm serves the port. Swarm's routing mesh needs IPVS, so the tests
+//! replace it with a DNAT rule like Docker's and a server in the ingress sandbox.
 
 use std::{
     io::ErrorKind::{ConnectionRefused, TimedOut},
@@ -59,7 +59,7 @@ fn await_mesh(from: &Host, to: SocketAddr) -> Result<()> {
     })
 }
 
-/// The second host is a stranger, and the client is let in.
+/// A Swarm with a service that only allows its client. Also returns a second host, which is not allowed.
 fn restricted(ground: Ground) -> Result<(Swarm, Host)> {
     let mut swarm = swarm(ground, 1, "nft")?;
     let stranger = swarm.add_host("stranger")?;
@@ -91,7 +91,7 @@ fn a_restriction_outlives_typos_handbacks_and_reboots(ground: Ground) -> Result<
         await_port(&client, port, &DB)?;
     }
 
-    // This rule would not hold for Selvedge's packets, so the port goes back to Swarm.
+    // This rule would not match packets that Selvedge has translated, so the port is handed back to Swarm.
     node.run("iptables -w -I DOCKER-USER -s 192.0.2.1 -p tcp --dport 5432 -j DROP")?;
     await_mesh(&client, port)?;
     await_failure(&stranger, port, TimedOut)?;
@@ -101,7 +101,7 @@ fn a_restriction_outlives_typos_handbacks_and_reboots(ground: Ground) -> Result<
     await_mesh(&client, port)?;
     eventually(|| node.run("grep -qF 0.0.0.0 /var/lib/selvedge/restrictions.json"))?;
 
-    // As after a reboot: the table is gone, and the agent has yet to hear from dockerd.
+    // Simulates a reboot: the table is gone, and the agent cannot reach dockerd yet.
     swarm.nodes[0].stop_agent("KILL")?;
     swarm.nodes[0].run(
         "for table in $(nft list tables | grep -o 'selvedge.*'); do nft delete table inet $table; done",
@@ -113,7 +113,7 @@ fn a_restriction_outlives_typos_handbacks_and_reboots(ground: Ground) -> Result<
     swarm.nodes[0].stop_agent("TERM")?;
     swarm.start_agents("")?;
 
-    // In a stack file's `labels:`, and for a port that is not the mesh's.
+    // A restriction given as a container label, as a stack file's `labels:` does, and one for a host-mode port.
     let misplaced = "--container-label selvedge.publish-address=127.0.0.1";
     swarm.create("cache", &format!("-p 6379:80 -p mode=host,published=6380,target=80 {misplaced}"))?;
     swarm.nodes[0].await_status("is a container label; move it")?;
@@ -122,7 +122,7 @@ fn a_restriction_outlives_typos_handbacks_and_reboots(ground: Ground) -> Result<
         await_failure(&client, swarm.nodes[0].port(number), ConnectionRefused)?;
     }
 
-    // The mesh is slower than the agent to let go of a port.
+    // Swarm's routing mesh releases a port later than the agent does, so the restriction has to linger.
     swarm.docker("service rm db")?;
     await_failure(&stranger, port, ConnectionRefused)?;
     swarm.nodes[0].run("iptables -w -D DOCKER-USER 1")?;

@@ -44,7 +44,7 @@ fn a_stack_rolls_back_shrinks_and_drains_with_no_failed_request(ground: Ground) 
         fs::write(&file, stack(&swarm.image, version, order, replicas))?;
         swarm.docker(&format!("stack deploy --resolve-image never -c {} shop", file.display()))
     };
-    // Every container that is left, on whichever node, is a healthy one of this version.
+    // Waits until every remaining container, on any node, is healthy and has this version.
     let await_only = |version: &str, replicas: usize| {
         eventually(|| {
             let list =

@@ -13,7 +13,7 @@ use selvedge_lab::Host;
 use super::control_plane::{ControlPlane, repository};
 use crate::PROGRAM;
 
-/// Returns at once.
+/// Starts a kubelet without waiting for it to be ready.
 pub fn start_kubelet(api: &ControlPlane, node: &Host, images: &Path) -> Result<Machine> {
     symlink(images, node.path("images"))?;
     let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cluster/kubernetes/bed/node.sh");
@@ -25,8 +25,8 @@ pub fn start_kubelet(api: &ControlPlane, node: &Host, images: &Path) -> Result<M
     )
 }
 
-/// Builds Selvedge's, busybox's and a pause image, and returns their directory. `SELVEDGE_TEST_IMAGE` names a
-/// release's image, to be used in place of the program under test.
+/// Builds the Selvedge, busybox and pause images, and returns their directory. `SELVEDGE_TEST_IMAGE` names a release
+/// image to use instead of the program under test.
 pub fn build_images(host: &Host) -> Result<PathBuf> {
     let (images, pause) = (host.path("images"), host.path("pause"));
     fs::create_dir(&images)?;

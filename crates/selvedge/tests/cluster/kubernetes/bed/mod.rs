@@ -33,7 +33,7 @@ use crate::{
 pub const SINGLE: &[Family] = &[V4];
 pub const DUAL: &[Family] = &[V4, V6];
 
-/// The number of the service by which [`Cluster::settle`] knows that a change has arrived.
+/// The number of the marker service, by which [`Cluster::settle`] detects that a change has arrived.
 const MARKER: u16 = 2700;
 
 pub struct Cluster {
@@ -41,11 +41,11 @@ pub struct Cluster {
     pub api: ControlPlane,
     pub families: &'static [Family],
     pub nodes: Vec<Host>,
-    /// Outside the cluster. It routes public and cluster addresses to the first node.
+    /// A host outside the cluster. It routes public and cluster addresses to the first node.
     pub client: Host,
     agents: HashMap<String, Daemon>,
     markers: AtomicU16,
-    /// On the control plane's host, which is also a backend outside the cluster. It answers as `outside`.
+    /// A server on the control plane's host, which serves as a backend outside the cluster. It answers as `outside`.
     _outside: Responder,
 }
 
@@ -66,8 +66,16 @@ impl Cluster {
         api.kubectl("apply -f deploy/kubernetes.yaml", "")?;
         let (client, _outside) =
             (lab.add_host("client")?, Responder::start(&api.host.namespace, "outside", &PORTS)?);
-        let (nodes, agents, markers) = Default::default();
-        let mut cluster = Self { lab, api, families, nodes, client, agents, markers, _outside };
+        let mut cluster = Self {
+            lab,
+            api,
+            families,
+            nodes: Vec::new(),
+            client,
+            agents: HashMap::new(),
+            markers: AtomicU16::new(0),
+            _outside,
+        };
         for index in 0..2 {
             cluster.add_node(&Vec::from_iter(families.iter().map(|&family| subnet(index, family))))?;
         }
@@ -91,7 +99,7 @@ impl Cluster {
         Ok(node)
     }
 
-    /// Returns when it serves.
+    /// Starts an agent, and waits until it serves.
     pub fn start_agent(&mut self, node: &Host, flags: &[&str]) -> Result<()> {
         let mut agent = self.api.spawn_agent(node, flags)?;
         agent.await_ready(|said| {
@@ -126,7 +134,8 @@ impl Cluster {
         self.settle()
     }
 
-    /// A watch keeps its order. So a node that serves a new port of a new slice has heard all that came before.
+    /// Waits until the first two nodes have applied all earlier changes. A watch delivers changes in order, so it is
+    /// enough that they serve a new port of a marker service.
     pub fn settle(&self) -> Result<()> {
         let port = 1000 + self.markers.fetch_add(1, Relaxed);
         let ports = |number| json!([{ "name": format!("p{port}"), "port": number, "protocol": "TCP" }]);
@@ -142,7 +151,7 @@ impl Cluster {
             self.api.put(&with(slice, json!({ "ports": ports(80) })))?;
         }
         for (node, &family) in
-            self.nodes[..2].iter().flat_map(|node| self.families.iter().map(move |it| (node, it)))
+            self.nodes[..2].iter().flat_map(|node| self.families.iter().map(move |family| (node, family)))
         {
             let marker = (cluster_ip(MARKER, family), port).into();
             let call = || Ok(node.namespace.enter(|| selvedge_lab::call(Tcp, marker, SILENCE))?);
