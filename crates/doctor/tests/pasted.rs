@@ -84,7 +84,8 @@ fn two_owners_are_found_among_prompts_and_prose() {
 
 #[test]
 fn terminal_and_mail_formatting_is_ignored() {
-    let (plain, expected) = (two_owners(), found(&two_owners()));
+    let plain = two_owners();
+    let expected = found(&two_owners());
     let each_line =
         |change: &dyn Fn(&str) -> String| String::from_iter(plain.lines().map(|line| change(line) + "\n"));
     let texts = [
@@ -132,7 +133,8 @@ fn marks_from_other_nodes_namespaces_or_times_do_not_conflict() {
 
 #[test]
 fn a_missing_ipvs_service_is_reported_only_from_a_complete_table() {
-    let (rule, others) = (rule(9000, 300), ipvs(&[(301, &[(5, 1)])]));
+    let rule = rule(9000, 300);
+    let others = ipvs(&[(301, &[(5, 1)])]);
     assert_eq!(
         found(&format!("{rule}{others}")),
         ["the mark of 9000/tcp, 0x12c (300), has no service in IPVS"]

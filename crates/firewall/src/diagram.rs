@@ -190,7 +190,8 @@ impl Combination<'_> {
     }
 
     fn merge(&mut self, field: Field, left: &Diagram, right: &Diagram) -> Result<Diagram> {
-        let (lefts, rights) = (left.edges(field, u128::MAX), right.edges(field, u128::MAX));
+        let lefts = left.edges(field, u128::MAX);
+        let rights = right.edges(field, u128::MAX);
         let steps = (lefts.len() + rights.len()) as u64;
         ensure!(steps <= self.budget.0, "its rules make too many distinctions between packets");
         self.budget.0 -= steps;

@@ -17,8 +17,8 @@ const LINKS: OwnLinks = OwnLinks { overlay: "selvedge0", workload_prefix: "slv-"
 fn table(name: &str, drops_by_default: bool, chains: Vec<Vec<Rule>>) -> Table {
     let base = Base { hook: Hook::Input, priority: 0, is_nat: false, drops_by_default };
     let chain = |(index, rules)| (format!("c{index}"), Chain { base: (index == 0).then_some(base), rules });
-    let (backend, chains) =
-        (Backend::Nftables { is_inet: false }, chains.into_iter().enumerate().map(chain).collect());
+    let backend = Backend::Nftables { is_inet: false };
+    let chains = chains.into_iter().enumerate().map(chain).collect();
     Table { backend, family: Family::V4, name: name.into(), chains }
 }
 

@@ -14,7 +14,8 @@ const MAX_VALUES_SHOWN: usize = 15;
 
 impl fmt::Display for ChainRef<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (chain, table) = (self.name.escape_debug(), self.table.name.escape_debug());
+        let chain = self.name.escape_debug();
+        let table = self.table.name.escape_debug();
         match self.table.backend {
             Backend::IptablesLegacy if self.table.name == "filter" => {
                 write!(f, "chain {chain} of {}", self.table.iptables())

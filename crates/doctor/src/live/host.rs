@@ -68,7 +68,8 @@ fn check_conntrack_usage(count: i64, limit: i64, report: &mut Report) {
 /// The networks that the host is attached to, each with its link, except loopback and the overlay.
 pub fn networks() -> Result<Vec<(IpNet, Link)>> {
     let mut routing = Routing::open()?;
-    let (links, addresses) = (routing.links()?, routing.addresses()?);
+    let links = routing.links()?;
+    let addresses = routing.addresses()?;
     let is_network = |net: &IpNet| {
         net.prefix_len() < net.max_prefix_len()
             && !matches!(net.addr(), std::net::IpAddr::V6(address) if address.is_unicast_link_local())
@@ -152,7 +153,8 @@ pub fn mtu(node: &Node<'_>, report: &mut Report) -> Result<()> {
         return Ok(());
     };
     let mut routing = Routing::open()?;
-    let (links, addresses) = (routing.links()?, routing.addresses()?);
+    let links = routing.links()?;
+    let addresses = routing.addresses()?;
     for link in links.iter().filter(|link| link.up && link.index != uplink.index) {
         let local = if let LinkKind::Vxlan(vxlan) = link.kind { vxlan.local } else { None };
         let index =

@@ -171,7 +171,9 @@ impl<'a> InspectParser<'a> {
     }
 
     fn add(&self, object: &Object<'a>, facts: &mut Facts<'a>, is_complete: bool) {
-        let (name, id, network) = (object.get("Name"), object.get("EndpointID"), self.network);
+        let name = object.get("Name");
+        let id = object.get("EndpointID");
+        let network = self.network;
         let name = name.or(object.key.filter(|key| *key == "ingress-sbox").map(|_| "ingress-endpoint"));
         let mut mac = object.get("MacAddress").and_then(Mac::parse);
         let host = object.get("Host IP").and_then(|host| host.parse().ok());

@@ -125,7 +125,8 @@ impl<'a> Reader<'a, '_> {
             rest = remainder;
         }
         self.scope = scope;
-        let (node, sandbox) = (context::heading(text), context::sandbox(text));
+        let node = context::heading(text);
+        let sandbox = context::sandbox(text);
         let is_prose = node.is_none() && sandbox.is_none() && text.contains(char::is_alphanumeric);
         // Prose in place of a command's output is most likely its error message.
         if is_prose && !self.has_rows && self.facts.listings.last().is_some_and(|listing| !listing.has_header)

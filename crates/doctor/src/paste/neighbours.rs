@@ -10,7 +10,8 @@ const STATES: [&str; 8] =
 
 pub fn read<'a>(at: Location<'a>, words: &[&'a str]) -> Option<Line<'a>> {
     let value = |name: &str| words.windows(2).find(|pair| pair[0] == name).map(|pair| pair[1]);
-    let (first, second) = (*words.first()?, *words.get(1)?);
+    let first = *words.first()?;
+    let second = *words.get(1)?;
     // A listing for a single device omits the device's name.
     if let Some(mac) =
         Mac::parse(first).filter(|_| ["dev", "dst", "vlan", "master", "self"].contains(&second))

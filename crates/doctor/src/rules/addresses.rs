@@ -89,7 +89,8 @@ fn is_cluster_wide(endpoint: &Endpoint<'_>) -> Option<bool> {
 fn are_in_conflict<'a>(checker: &Checker<'_, 'a>, one: &Endpoint<'a>, other: &Endpoint<'a>) -> bool {
     let differ = |one: Option<&str>, other: Option<&str>| one.zip(other).map(|(one, other)| one != other);
     let [here, there] = [one, other].map(|endpoint| checker.scope(endpoint.at).node);
-    let (is_one_listing, are_local) = (one.at.listing == other.at.listing, one.is_local && other.is_local);
+    let is_one_listing = one.at.listing == other.at.listing;
+    let are_local = one.is_local && other.is_local;
     // Addresses are reused, so two listings of one node may show the same address on different endpoints.
     let are_from_different_times = !is_one_listing
         && here == there

@@ -295,7 +295,8 @@ fn check_unmarked_ports(checker: &mut Checker<'_, '_>) {
     );
     let marked = facts.claims.iter().filter(is_port_mark).map(|claim| (claim.at.listing, claim));
     for claims in grouped(marked).into_iter().take(2000) {
-        let (listing, at) = (facts.listing(claims[0].at), claims[0].at);
+        let listing = facts.listing(claims[0].at);
+        let at = claims[0].at;
         let has = HashMap::<_, _>::from_iter(claims.iter().filter_map(|claim| Some((claim.port?, claim))));
         let has_names = has.keys().any(|(port, _)| matches!(port, Port::Name(_)));
         // An excerpt may still have its header, so only a listing that follows its command is trusted to be complete.

@@ -54,7 +54,8 @@ fn remotes<'a>(checker: &mut Checker<'_, 'a>) {
         hosts.entry(address).or_default().insert(host, at);
     }
     for same in grouped(facts.remotes.iter().map(|remote| (remote.mac, remote))) {
-        let (mac, address) = (same[0].mac, addresses.get(&same[0].mac));
+        let mac = same[0].mac;
+        let address = addresses.get(&same[0].mac);
         let subject = Subject { mac, address: address.copied() };
         let fix = |checker: &Checker<'_, 'a>, wrong: &FdbEntry<'a>, correct: &dyn ToString| {
             let device = quoted(Some(wrong.device).filter(|device| !device.is_empty()).unwrap_or("vxlan0"));

@@ -16,10 +16,11 @@ pub fn check(checker: &mut Checker<'_, '_>) {
     let groups =
         HashMap::<_, _>::from_iter(facts.groups.iter().map(|group| ((group.at.listing, group.id), group)));
     for flows in grouped(facts.flows.iter().map(|flow| (flow.at.listing, flow))) {
-        let (listings, on_node) =
-            (checker.related_listings(flows[0].at.listing, Tool::Groups), checker.on_node(flows[0].at));
+        let listings = checker.related_listings(flows[0].at.listing, Tool::Groups);
+        let on_node = checker.on_node(flows[0].at);
         let is_complete = listings.iter().any(|&index| facts.listings[index].is_complete());
-        let (mut missing, mut empty) = (Vec::new(), Vec::new());
+        let mut missing = Vec::new();
+        let mut empty = Vec::new();
         for &flow in &flows {
             match listings.iter().find_map(|&index| groups.get(&(index, flow.group))) {
                 Some(group) if group.buckets == Some(0) => empty.push((flow, group.at)),

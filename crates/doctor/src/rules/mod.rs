@@ -105,7 +105,8 @@ impl<'a> Checker<'_, 'a> {
     /// before and after a fix apart.
     fn related_listings(&self, listing: usize, tool: Tool) -> Vec<usize> {
         const NEAR: usize = 32;
-        let (all, own) = (&self.facts.listings, &self.facts.listings[listing]);
+        let all = &self.facts.listings;
+        let own = &self.facts.listings[listing];
         let of_node = self.listings.get(&(own.scope.node, tool)).map_or(&[][..], Vec::as_slice);
         let middle = of_node.partition_point(|&index| index < listing);
         let near = &of_node[middle.saturating_sub(NEAR)..of_node.len().min(middle + NEAR)];

@@ -126,10 +126,8 @@ fn describe(mark_target: MarkTarget<'_, '_>, desired: Option<&DesiredService<'_,
             if matches!(mark_target, MarkTarget::Nothing) { "; IPVS has no service for it" } else { "" }
         );
     };
-    let (count, stale_backends) = (
-        virtual_service.weighted().count(),
-        desired.map_or(0, |service| service.stale_backends(virtual_service).len()),
-    );
+    let count = virtual_service.weighted().count();
+    let stale_backends = desired.map_or(0, |service| service.stale_backends(virtual_service).len());
     let hosts = if count > 0 {
         format!(" ({})", some(virtual_service.weighted().map(|backend| backend.host)))
     } else {
@@ -173,7 +171,8 @@ fn conditions(claim: &Claim<'_>) -> String {
 }
 
 fn translations<'a>(checker: &mut Checker<'_, 'a>, claims: &[&Claim<'a>], winner: &str) {
-    let (first, chain) = (claims[0], quoted(claims[0].chain.unwrap_or("DOCKER")));
+    let first = claims[0];
+    let chain = quoted(claims[0].chain.unwrap_or("DOCKER"));
     let summary = format!(
         "{}{} is translated to more than one place; the first, {winner}, wins",
         first.subject(),

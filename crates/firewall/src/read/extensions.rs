@@ -122,7 +122,9 @@ pub fn add_match(
         }
         // The other flags restrict the match to the addresses of one interface, which is not evaluated.
         ("addrtype", 1) if data.u32(4) & !3 == 0 => {
-            let (source, destination, negated) = (data.u16(0), data.u16(2), data.u32(4));
+            let source = data.u16(0);
+            let destination = data.u16(2);
+            let negated = data.u32(4);
             let has = |types: u16, kind: u8| types & (1 << kind) != 0;
             matches.extend(only_if(source == 0 || has(source, libc::RTN_UNICAST) != (negated & 1 != 0)));
             if destination != 0 {

@@ -150,7 +150,8 @@ fn add_services(services: &[Value], tasks: &[Value], snapshot: &mut Snapshot) {
         )
     };
     let task = |task: &Value| {
-        let (name, node) = (names.get(text(&task["ServiceID"]))?, text(&task["NodeID"]));
+        let name = names.get(text(&task["ServiceID"]))?;
+        let node = text(&task["NodeID"]);
         let slot = task["Slot"].as_u64().map_or(node.into(), |slot| slot.to_string());
         Some(format!(
             "{} {name}.{slot} - {node} {} {}\n",
