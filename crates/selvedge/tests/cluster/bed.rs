@@ -17,11 +17,11 @@ use selvedge_lab::{Answer, Connection, Host, Lab, Namespace, Plugin, Workload, e
 use selvedge_model::{Family, Protocol};
 use serde_json::Value;
 
-use crate::{Ground, PROGRAM};
+use crate::{PROGRAM, TestEnv};
 
 /// How long to wait for a call that should get no reply. Each such test also makes a call that succeeds, to show that
 /// the path works.
-pub const SILENCE: Duration = Duration::from_millis(500);
+pub const NO_REPLY_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// What every workload listens on.
 pub const PORTS: [(Protocol, u16); 3] = [(Protocol::Tcp, 80), (Protocol::Tcp, 81), (Protocol::Udp, 53)];
@@ -50,19 +50,22 @@ pub struct Bed {
 }
 
 impl Bed {
-    pub fn new(ground: Ground, setup: Setup) -> Result<Self> {
-        Self::running(PROGRAM.as_ref(), ground, setup)
+    pub fn new(env: TestEnv, setup: Setup) -> Result<Self> {
+        Self::running(PROGRAM.as_ref(), env, setup)
     }
 
-    pub fn running(program: &Path, ground: Ground, setup: Setup) -> Result<Self> {
-        let mut lab = Lab::new(ground.sandbox, ground.layout, program, setup.underlay)?;
-        let etcd = ground.has_etcd.then(|| Etcd::start(&[lab.server().clone()], &[])).transpose()?;
+    pub fn running(program: &Path, env: TestEnv, setup: Setup) -> Result<Self> {
+        let mut lab = Lab::new(env.sandbox, env.layout, program, setup.underlay)?;
+        let etcd = env.has_etcd.then(|| Etcd::start(&[lab.server().clone()], &[])).transpose()?;
         let store_flags = etcd.iter().flat_map(Etcd::store_flags).collect();
-        let (client, server) = (lab.add_host("client")?, lab.server().clone());
+        let client = lab.add_host("client")?;
+        let server = lab.server().clone();
         let mut bed = Self { lab, nodes: Vec::new(), client, server, setup, store_flags, _etcd: etcd };
         bed.start_server_on(&bed.server.clone())?;
-        (0..setup.nodes).try_for_each(|_| bed.add_node().map(drop))?;
-        bed.settle()?;
+        for _ in 0..setup.nodes {
+            bed.add_node()?;
+        }
+        bed.await_sync()?;
         Ok(bed)
     }
 
@@ -121,7 +124,7 @@ impl Bed {
     }
 
     /// Waits until every node has programmed the server's current state.
-    pub fn settle(&self) -> Result<()> {
+    pub fn await_sync(&self) -> Result<()> {
         self.apply("{}")
     }
 
@@ -147,25 +150,25 @@ impl Bed {
     }
 
     pub fn attach(&self, plugin: Plugin) -> Result<Workload> {
-        self.announce(Workload::start(plugin, &PORTS)?)
+        self.await_known(Workload::start(plugin, &PORTS)?)
     }
 
     /// Waits until every node knows the workload.
-    pub fn announce(&self, workload: Workload) -> Result<Workload> {
+    pub fn await_known(&self, workload: Workload) -> Result<Workload> {
         eventually(|| self.get(&format!("workloads {}", workload.name())))?;
-        self.settle()?;
+        self.await_sync()?;
         Ok(workload)
     }
 
     pub fn remove(&self, workload: Workload) -> Result<()> {
         let name = workload.name().to_owned();
         workload.stop()?;
-        self.await_gone(&name)
+        self.await_removed(&name)
     }
 
-    pub fn await_gone(&self, name: &str) -> Result<()> {
-        eventually(|| says(self.get(&format!("workloads {name}")), "there is no workload"))?;
-        self.settle()
+    pub fn await_removed(&self, name: &str) -> Result<()> {
+        eventually(|| fails_with(self.get(&format!("workloads {name}")), "there is no workload"))?;
+        self.await_sync()
     }
 }
 
@@ -179,7 +182,7 @@ pub fn log(host: &Host) -> String {
 }
 
 /// Succeeds if `result` is an error whose message contains `words`.
-pub fn says<T: Debug>(result: Result<T>, words: &str) -> Result<()> {
+pub fn fails_with<T: Debug>(result: Result<T>, words: &str) -> Result<()> {
     let text = result.map_err(|error| format!("{error:#}"));
     ensure!(
         text.as_ref().is_err_and(|text| text.contains(words)),
@@ -193,8 +196,8 @@ pub fn names<const N: usize>(names: [&str; N]) -> BTreeSet<String> {
 }
 
 /// A host, workload or namespace from which a test makes calls.
-pub trait Place {
-    fn place(&self) -> &Namespace;
+pub trait Caller {
+    fn netns(&self) -> &Namespace;
 
     fn connect(
         &self,
@@ -203,7 +206,7 @@ pub trait Place {
         to: impl Into<SocketAddr>,
     ) -> io::Result<Connection> {
         let to = to.into();
-        self.place().enter(|| Connection::open(protocol, from, to, PATIENCE))
+        self.netns().enter(|| Connection::open(protocol, from, to, PATIENCE))
     }
 
     fn call(&self, protocol: Protocol, to: impl Into<SocketAddr>) -> Result<Answer> {
@@ -218,21 +221,22 @@ pub trait Place {
     }
 
     /// How often each backend answered.
-    fn tally(&self, to: impl Into<SocketAddr>, calls: usize) -> Result<BTreeMap<String, usize>> {
-        let (to, mut tally) = (to.into(), BTreeMap::new());
-        self.place().enter(|| {
+    fn count_responses(&self, to: impl Into<SocketAddr>, calls: usize) -> Result<BTreeMap<String, usize>> {
+        let to = to.into();
+        let mut counts = BTreeMap::new();
+        self.netns().enter(|| {
             for _ in 0..calls {
                 let answer =
                     selvedge_lab::call(Protocol::Tcp, to, PATIENCE).with_context(|| to.to_string())?;
-                *tally.entry(answer.name).or_default() += 1;
+                *counts.entry(answer.name).or_default() += 1;
             }
-            Ok(tally)
+            Ok(counts)
         })
     }
 
     /// The names of the backends that reply. With 60 calls, one of three equal backends is missed once in 10¹⁰ runs.
-    fn answerers(&self, to: impl Into<SocketAddr>) -> Result<BTreeSet<String>> {
-        Ok(self.tally(to, 60)?.into_keys().collect())
+    fn responders(&self, to: impl Into<SocketAddr>) -> Result<BTreeSet<String>> {
+        Ok(self.count_responses(to, 60)?.into_keys().collect())
     }
 
     fn is_refused(&self, protocol: Protocol, to: impl Into<SocketAddr>) -> bool {
@@ -240,19 +244,19 @@ pub trait Place {
         called.is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
     }
 
-    fn is_ignored(&self, protocol: Protocol, to: impl Into<SocketAddr>) -> bool {
+    fn times_out(&self, protocol: Protocol, to: impl Into<SocketAddr>) -> bool {
         let to = to.into();
-        let called = self.place().enter(|| selvedge_lab::call(protocol, to, SILENCE));
+        let called = self.netns().enter(|| selvedge_lab::call(protocol, to, NO_REPLY_TIMEOUT));
         called.is_err_and(|error| matches!(error.kind(), io::ErrorKind::TimedOut | io::ErrorKind::WouldBlock))
     }
 
     fn shell(&self, line: &str) -> Result<String> {
-        selvedge_beds::shell(self.place(), line)
+        selvedge_beds::shell(self.netns(), line)
     }
 
     /// Reads a file of this namespace's `/proc/net`.
     fn proc_net(&self, name: &str) -> Result<String> {
-        Ok(self.place().enter(|| fs::read_to_string(format!("/proc/thread-self/net/{name}")))?)
+        Ok(self.netns().enter(|| fs::read_to_string(format!("/proc/thread-self/net/{name}")))?)
     }
 
     /// One of the counters that `nstat` shows, such as `Tcp` `OutRsts`.
@@ -265,26 +269,26 @@ pub trait Place {
     }
 }
 
-impl Place for Namespace {
-    fn place(&self) -> &Namespace {
+impl Caller for Namespace {
+    fn netns(&self) -> &Namespace {
         self
     }
 }
 
-impl Place for Host {
-    fn place(&self) -> &Namespace {
+impl Caller for Host {
+    fn netns(&self) -> &Namespace {
         &self.namespace
     }
 }
 
-impl Place for Workload {
-    fn place(&self) -> &Namespace {
+impl Caller for Workload {
+    fn netns(&self) -> &Namespace {
         self.namespace()
     }
 }
 
-impl Place for Plugin {
-    fn place(&self) -> &Namespace {
+impl Caller for Plugin {
+    fn netns(&self) -> &Namespace {
         &self.namespace
     }
 }

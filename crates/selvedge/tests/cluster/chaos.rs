@@ -15,8 +15,8 @@ use selvedge_lab::{Host, Workload, call, eventually};
 use selvedge_model::Protocol::Tcp;
 
 use crate::{
-    Ground, Test,
-    bed::{Bed, PLAIN, PORTS, Place, Setup, at, status},
+    Test, TestEnv,
+    bed::{Bed, Caller, PLAIN, PORTS, Setup, at, status},
     healing::routing,
     list,
     load::Load,
@@ -28,40 +28,41 @@ const FIRST_PORT: usize = 9000;
 const SERVICES: usize = 5;
 
 pub fn tests() -> Vec<Test> {
-    list![chaos_leaves_every_kernel_right["nft", "bridge"]]
+    list![every_kernel_converges_after_random_faults["nft", "bridge"]]
 }
 
-fn chaos_leaves_every_kernel_right(ground: Ground) -> Result<()> {
-    run(ground, 80)
+fn every_kernel_converges_after_random_faults(env: TestEnv) -> Result<()> {
+    run(env, 80)
 }
 
 struct Chaos {
     bed: Bed,
     /// One long-lived workload on each node.
     steady: Vec<Workload>,
-    passing: Vec<Workload>,
+    transient: Vec<Workload>,
     cut: Option<Host>,
     /// The backends that each port should lead to.
     wanted: BTreeMap<usize, BTreeSet<IpAddr>>,
-    dice: DefaultHasher,
+    rng: DefaultHasher,
 }
 
-pub fn run(ground: Ground, rounds: usize) -> Result<()> {
-    let bed = Bed::new(ground, Setup { nodes: NODES, agent: &["--check-period", "off"], ..PLAIN })?;
+pub fn run(env: TestEnv, rounds: usize) -> Result<()> {
+    let bed = Bed::new(env, Setup { nodes: NODES, agent: &["--check-period", "off"], ..PLAIN })?;
     let steady =
         (0..NODES).map(|node| bed.workload(node, &format!("web-{node}"))).collect::<Result<Vec<_>>>()?;
     bed.apply(&format!(
         "web: {{ports: [\"8000:80\"]}}\n  calm: {{ports: [\"8001:80\"], backends: [{}]}}",
         steady[0].addresses[0]
     ))?;
-    let right = bed.nodes.iter().map(routing).collect::<Result<Vec<_>>>()?;
-    let (client, spared) = (bed.client.namespace.clone(), bed.nodes[0].clone());
+    let expected = bed.nodes.iter().map(routing).collect::<Result<Vec<_>>>()?;
+    let client = bed.client.namespace.clone();
+    let stable_node = bed.nodes[0].clone();
 
     // The first node gets no faults, so its own backend must answer every call. The other nodes are called only to
     // create flows.
     let mut load = Load::default()
-        .calling(&client, Tcp, at(&spared.addresses, 8001))
-        .holding(&client, at(&spared.addresses, 8001))?;
+        .calling(&client, Tcp, at(&stable_node.addresses, 8001))
+        .holding(&client, at(&stable_node.addresses, 8001))?;
     for to in bed.nodes.iter().map(|node| at(&node.addresses, 8000)) {
         load =
             load.client(&client, to, move || call(Tcp, to, Duration::from_millis(50)).map(drop).or(Ok(())));
@@ -69,45 +70,43 @@ pub fn run(ground: Ground, rounds: usize) -> Result<()> {
     let mut chaos = Chaos {
         bed,
         steady,
-        passing: Vec::new(),
+        transient: Vec::new(),
         cut: None,
         wanted: BTreeMap::new(),
-        dice: DefaultHasher::new(),
+        rng: DefaultHasher::new(),
     };
-    std::env::var("CHAOS_SEED").unwrap_or_default().hash(&mut chaos.dice);
+    std::env::var("CHAOS_SEED").unwrap_or_default().hash(&mut chaos.rng);
 
-    let mut footprints = Vec::new();
+    let mut usages = Vec::new();
     for rounds in [rounds / 4, rounds - rounds / 4] {
-        (0..rounds).try_for_each(|_| chaos.strike().and_then(|()| load.carry_on(1)))?;
-        chaos.calm_down()?;
-        for (node, right) in chaos.bed.nodes.iter().zip(&right) {
-            eventually(|| chaos.check(node, right))?;
+        for _ in 0..rounds {
+            chaos.inject_fault().and_then(|()| load.await_calls(1))?;
         }
-        footprints.push(footprint(&spared)?);
+        chaos.stop_faults()?;
+        for (node, expected) in chaos.bed.nodes.iter().zip(&expected) {
+            eventually(|| chaos.check(node, expected))?;
+        }
+        usages.push(resource_usage(&stable_node)?);
     }
-    assert!(footprints[1].0 <= footprints[0].0 + 2048, "its memory has grown, in KiB: {footprints:?}");
+    assert!(usages[1].0 <= usages[0].0 + 2048, "its memory has grown, in KiB: {usages:?}");
     eventually(|| {
-        let descriptors = footprint(&spared)?.1;
-        ensure!(
-            descriptors <= footprints[0].1,
-            "it has {descriptors} descriptors, and had {}",
-            footprints[0].1
-        );
+        let descriptors = resource_usage(&stable_node)?.1;
+        ensure!(descriptors <= usages[0].1, "it has {descriptors} descriptors, and had {}", usages[0].1);
         Ok(())
     })?;
     load.finish()
 }
 
 impl Chaos {
-    fn roll(&mut self, sides: usize) -> usize {
-        self.dice.write_u8(0);
-        self.dice.finish() as usize % sides
+    fn random_below(&mut self, sides: usize) -> usize {
+        self.rng.write_u8(0);
+        self.rng.finish() as usize % sides
     }
 
-    fn strike(&mut self) -> Result<()> {
-        let number = 1 + self.roll(NODES - 1);
+    fn inject_fault(&mut self) -> Result<()> {
+        let number = 1 + self.random_below(NODES - 1);
         let node = self.bed.nodes[number].clone();
-        match self.roll(10) {
+        match self.random_below(10) {
             0 => self.bed.restart(&node, Signal::KILL),
             1 => self.bed.restart(&self.bed.server.clone(), Signal::KILL),
             2 => match self.cut.take() {
@@ -122,16 +121,17 @@ impl Chaos {
                     "ip link del selvedge0",
                     "ip neighbour flush nud permanent dev selvedge0",
                 ];
-                node.shell(&format!("{} || true", damage[self.roll(damage.len())])).map(drop)
+                node.shell(&format!("{} || true", damage[self.random_below(damage.len())])).map(drop)
             }
-            5 if self.passing.len() > 2 => self.passing.remove(0).stop(),
+            5 if self.transient.len() > 2 => self.transient.remove(0).stop(),
             5 | 6 => {
-                let (node, name) = (self.roll(NODES), format!("passing{}", self.roll(usize::MAX)));
+                let node = self.random_below(NODES);
+                let name = format!("passing{}", self.random_below(usize::MAX));
                 // The plugin may fail while its node is repairing drift, so it is retried.
                 let workload = eventually(|| {
                     Workload::start(self.bed.plugin(node, &name, "SELVEDGE_SERVICE=web")?, &PORTS)
                 })?;
-                self.passing.push(workload);
+                self.transient.push(workload);
                 Ok(())
             }
             _ => self.redeclare(),
@@ -140,9 +140,11 @@ impl Chaos {
 
     /// Gives every service another service's port, and a new set of backends.
     fn redeclare(&mut self) -> Result<()> {
-        let (shift, mut lines) = (self.roll(SERVICES), Vec::new());
+        let shift = self.random_below(SERVICES);
+        let mut lines = Vec::new();
         for service in 0..SERVICES {
-            let (port, chosen) = (FIRST_PORT + (service + shift) % SERVICES, 1 + self.roll((1 << NODES) - 1));
+            let port = FIRST_PORT + (service + shift) % SERVICES;
+            let chosen = 1 + self.random_below((1 << NODES) - 1);
             let backends: BTreeSet<_> = (0..NODES)
                 .filter(|node| chosen >> node & 1 == 1)
                 .map(|node| self.steady[node].addresses[0])
@@ -156,18 +158,18 @@ impl Chaos {
         self.bed.apply_with(&lines.join("\n  "), "").map(drop)
     }
 
-    fn calm_down(&mut self) -> Result<()> {
+    fn stop_faults(&mut self) -> Result<()> {
         self.cut.take().map_or(Ok(()), |cut| self.bed.lab.set_connected(&cut, true))?;
-        self.passing.drain(..).try_for_each(Workload::stop)?;
+        self.transient.drain(..).try_for_each(Workload::stop)?;
         self.wanted.insert(8000, self.steady.iter().map(|workload| workload.addresses[0]).collect());
         self.wanted.insert(8001, [self.steady[0].addresses[0]].into());
-        eventually(|| self.bed.settle())
+        eventually(|| self.bed.await_sync())
     }
 
     /// Checks the node's kernel state with `ip` and `nft`, independently of the agent.
-    fn check(&self, node: &Host, right: &str) -> Result<()> {
+    fn check(&self, node: &Host, expected: &str) -> Result<()> {
         let now = routing(node)?;
-        ensure!(now == right, "{} has\n{now}\nand not\n{right}", node.name);
+        ensure!(now == expected, "{} has\n{now}\nand not\n{expected}", node.name);
         let tables = node.shell("nft list tables")?;
         ensure!(tables.lines().count() == 1, "{} has {tables}", node.name);
 
@@ -191,7 +193,7 @@ impl Chaos {
 }
 
 /// The agent's anonymous memory in KiB, and its number of open file descriptors.
-fn footprint(node: &Host) -> Result<(u64, usize)> {
+fn resource_usage(node: &Host) -> Result<(u64, usize)> {
     let own = format!("SELVEDGE_STATE_DIR={}", node.path("state").display());
     let has = |process: &PathBuf, file, word: &str| {
         fs::read_to_string(process.join(file)).is_ok_and(|text| text.split('\0').any(|part| part == word))

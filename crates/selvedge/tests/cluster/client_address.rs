@@ -11,28 +11,29 @@ use selvedge_model::{
 };
 
 use crate::{
-    Ground, Test,
-    bed::{Bed, DUAL, PLAIN, Place, Setup, at, status},
+    Test, TestEnv,
+    bed::{Bed, Caller, DUAL, PLAIN, Setup, at, status},
     load::Load,
 };
 
 pub fn tests() -> Vec<Test> {
     crate::list![
-        it_is_kept_whatever_the_hosts_filter["ip", "nft"],
-        one_port_of_it_can_come_through_two_nodes_at_once,
-        connections_that_keep_it_outlast_restarts_and_changes["nft"],
-        where_it_cannot_be_kept_the_node_says_so["ip"],
+        is_preserved_despite_reverse_path_filters_and_marks["ip", "nft"],
+        one_source_port_can_connect_through_several_nodes_at_once,
+        preserved_connections_survive_restarts_and_changes["nft"],
+        the_node_warns_where_it_cannot_be_preserved["ip"],
     ]
 }
 
 const WEB: &str = r#"web: {ports: ["8000:80", "5300:53/udp"]}"#;
 
-fn it_is_kept_whatever_the_hosts_filter(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, Setup { nodes: 3, ..DUAL })?;
+fn is_preserved_despite_reverse_path_filters_and_marks(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, Setup { nodes: 3, ..DUAL })?;
     let (_web, caller) = (bed.workload(1, "web")?, bed.workload(1, "caller")?);
     bed.apply(WEB)?;
     // The client has addresses that only the first node has a route to.
-    let (entry, far) = (&bed.nodes[0], ["192.0.2.7", "2001:db8:7::7"]);
+    let entry = &bed.nodes[0];
+    let far = ["192.0.2.7", "2001:db8:7::7"];
     for (index, address) in far.iter().enumerate() {
         bed.client.shell(&format!("ip address add {address} dev eth0"))?;
         entry.shell(&format!("ip route add {address} via {}", bed.client.addresses[index]))?;
@@ -52,7 +53,8 @@ fn it_is_kept_whatever_the_hosts_filter(ground: Ground) -> Result<()> {
         )?;
     }
     for (family, far) in [V4, V6].into_iter().zip(far) {
-        let (from, to) = (SocketAddr::new(far.parse()?, 0), entry.address(family).unwrap());
+        let from = SocketAddr::new(far.parse()?, 0);
+        let to = entry.address(family).unwrap();
         assert_eq!(bed.client.connect(Tcp, Some(from), (to, 8000))?.exchange(4 << 20)?.client, from.ip());
 
         let mut datagrams = bed.client.connect(Udp, Some(from), (to, 5300))?;
@@ -63,9 +65,9 @@ fn it_is_kept_whatever_the_hosts_filter(ground: Ground) -> Result<()> {
                 bed.client.address(family)
             );
             // Nodes call each other too, including the backend's own node.
-            bed.nodes
-                .iter()
-                .try_for_each(|from| from.tcp((node.address(family).unwrap(), 8000)).map(drop))?;
+            for from in &bed.nodes {
+                from.tcp((node.address(family).unwrap(), 8000))?;
+            }
             caller.tcp((node.address(family).unwrap(), 8000))?;
         }
     }
@@ -73,8 +75,8 @@ fn it_is_kept_whatever_the_hosts_filter(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn one_port_of_it_can_come_through_two_nodes_at_once(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, Setup { nodes: 3, ..DUAL })?;
+fn one_source_port_can_connect_through_several_nodes_at_once(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, Setup { nodes: 3, ..DUAL })?;
     let _web = bed.workload(2, "web")?;
     bed.apply(WEB)?;
     for (family, (protocol, port)) in
@@ -86,10 +88,9 @@ fn one_port_of_it_can_come_through_two_nodes_at_once(ground: Ground) -> Result<(
         let mut connections = bed.nodes.iter().map(connect).collect::<Result<Vec<_>, _>>()?;
         for round in 0..3 {
             // The connections are told apart by the size of their responses.
-            connections
-                .iter_mut()
-                .zip(1..)
-                .try_for_each(|(connection, size)| connection.request("/", 100 * size + round))?;
+            for (connection, size) in connections.iter_mut().zip(1..) {
+                connection.request("/", 100 * size + round)?;
+            }
             for (connection, size) in connections.iter_mut().zip(1..) {
                 assert_eq!(connection.answer(100 * size + round)?.client, from.ip());
             }
@@ -98,11 +99,12 @@ fn one_port_of_it_can_come_through_two_nodes_at_once(ground: Ground) -> Result<(
     Ok(())
 }
 
-fn connections_that_keep_it_outlast_restarts_and_changes(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, Setup { nodes: 3, ..PLAIN })?;
+fn preserved_connections_survive_restarts_and_changes(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { nodes: 3, ..PLAIN })?;
     let _web = bed.workload(2, "web")?;
     bed.apply(WEB)?;
-    let (nodes, client) = (bed.nodes.clone(), bed.client.clone());
+    let nodes = bed.nodes.clone();
+    let client = bed.client.clone();
     let to = at(&nodes[1].addresses, 8000);
     let mut load = Load::default().holding(&client.namespace, to)?.calling(&client.namespace, Tcp, to);
 
@@ -111,7 +113,7 @@ fn connections_that_keep_it_outlast_restarts_and_changes(ground: Ground) -> Resu
     bed.apply(r#"web: {ports: ["8000:80"], client_ip: masquerade}"#)?;
     assert_ne!(client.tcp(to)?.client, client.addresses[0]);
     for node in &nodes[1..] {
-        load.carry_on(5)?;
+        load.await_calls(5)?;
         bed.restart(node, Signal::KILL)?;
     }
     bed.apply(WEB)?;
@@ -119,9 +121,10 @@ fn connections_that_keep_it_outlast_restarts_and_changes(ground: Ground) -> Resu
     load.finish()
 }
 
-fn where_it_cannot_be_kept_the_node_says_so(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, Setup { agent: &["--routing", "direct"], ..DUAL })?;
-    let (_web, node) = (bed.workload(1, "web")?, &bed.nodes[0]);
+fn the_node_warns_where_it_cannot_be_preserved(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, Setup { agent: &["--routing", "direct"], ..DUAL })?;
+    let _web = bed.workload(1, "web")?;
+    let node = &bed.nodes[0];
     let _outside = selvedge_lab::Responder::start(&bed.server.namespace, "outside", &crate::bed::PORTS)?;
     assert!(!node.shell("ip rule")?.contains("fwmark"), "nothing needs the rules yet");
     let outer =
@@ -131,10 +134,10 @@ fn where_it_cannot_be_kept_the_node_says_so(ground: Ground) -> Result<()> {
     assert_ne!(bed.client.tcp(at(&node.addresses, 8000))?.client, bed.client.addresses[0]);
     assert_eq!(bed.client.tcp((node.addresses[1], 8000))?.client, bed.client.addresses[1]);
     assert_eq!(bed.client.tcp(at(&node.addresses, 8001))?.client, node.addresses[0]);
-    let said = status(node)?["problems"].to_string();
+    let output = status(node)?["problems"].to_string();
     assert!(
-        said.contains("IPv4 goes to some of them by direct routing") && said.contains("no workloads"),
-        "{said}"
+        output.contains("IPv4 goes to some of them by direct routing") && output.contains("no workloads"),
+        "{output}"
     );
     bed.apply(&outer(", client_ip: masquerade"))?;
     assert!(!status(node)?["problems"].to_string().contains("no workloads"));

@@ -9,22 +9,22 @@ use selvedge_model::Protocol::{Tcp, Udp};
 use serde_json::{Value, json};
 
 use crate::{
-    Ground, PROGRAM, Test,
-    bed::{Bed, DUAL, PLAIN, PORTS, Place, Setup, at, localhost, says, status},
+    PROGRAM, Test, TestEnv,
+    bed::{Bed, Caller, DUAL, PLAIN, PORTS, Setup, at, fails_with, localhost, status},
 };
 
 pub fn tests() -> Vec<Test> {
     crate::list![
-        each_version_gets_its_own_result,
+        the_result_format_follows_the_cni_version,
         bad_input_gets_the_specifications_error_and_attaches_nothing,
-        check_notices_what_is_missing["ip"],
-        gc_keeps_only_what_is_valid,
-        a_container_with_other_interfaces_answers_by_the_right_one["ip"],
+        check_detects_a_missing_route_link_or_address["ip"],
+        gc_keeps_only_valid_attachments,
+        a_container_with_several_interfaces_replies_through_the_right_one["ip"],
         a_host_port_belongs_to_one_workload_on_one_node,
         a_late_del_leaves_the_new_owner_alone,
         addresses_survive_the_agent_and_are_not_reused_at_once,
         del_succeeds_while_the_agent_is_down,
-        a_reboot_frees_the_addresses_of_the_dead,
+        a_reboot_frees_the_addresses_of_dead_containers,
         no_address_is_given_twice_or_leaked_while_the_agent_is_killed,
         the_agent_installs_a_plugin_that_works,
     ]
@@ -51,8 +51,8 @@ fn assert_fails(called: Result<Value, Value>, code: u64, words: &str) {
     assert!(error["cniVersion"].is_string());
 }
 
-fn each_version_gets_its_own_result(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, Setup { nodes: 1, ..DUAL })?;
+fn the_result_format_follows_the_cni_version(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, Setup { nodes: 1, ..DUAL })?;
     for version in ["0.3.1", "0.4.0", "1.0.0", "1.1.0"] {
         let plugin = with(bed.plugin(0, "c", "IgnoreUnknown=1;OTHER=x")?, "cniVersion", version.into());
         assert!(
@@ -90,8 +90,8 @@ fn each_version_gets_its_own_result(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn bad_input_gets_the_specifications_error_and_attaches_nothing(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, ONE)?;
+fn bad_input_gets_the_specifications_error_and_attaches_nothing(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, ONE)?;
     let good = bed.plugin(0, "c", "")?;
     let arguments = |text: &str| Plugin { arguments: text.into(), ..good.clone() };
     let port = |port| json!({ "hostPort": port, "containerPort": 80 });
@@ -121,8 +121,8 @@ fn bad_input_gets_the_specifications_error_and_attaches_nothing(ground: Ground) 
     bed.nodes[0].tcp(at(&first.addresses, 80)).map(drop)
 }
 
-fn check_notices_what_is_missing(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, ONE)?;
+fn check_detects_a_missing_route_link_or_address(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, ONE)?;
     assert_fails(bed.plugin(0, "stranger", "")?.call("CHECK")?, 3, "not attached");
     for (damage, words) in [
         ("route del default", "route"),
@@ -138,9 +138,10 @@ fn check_notices_what_is_missing(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn a_container_with_other_interfaces_answers_by_the_right_one(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, DUAL)?;
-    let (peer, plugin) = (bed.workload(1, "peer")?, bed.plugin(0, "web", "SELVEDGE_SERVICE=web")?);
+fn a_container_with_several_interfaces_replies_through_the_right_one(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, DUAL)?;
+    let peer = bed.workload(1, "peer")?;
+    let plugin = bed.plugin(0, "web", "SELVEDGE_SERVICE=web")?;
     plugin.shell("ip link add other up type veth peer name its-peer; ip link set its-peer up; ip route add default dev other; ip -6 route add default dev other")?;
     let web = bed.attach(plugin)?;
     let plain = bed.workload(0, "plain")?;
@@ -165,8 +166,8 @@ fn a_container_with_other_interfaces_answers_by_the_right_one(ground: Ground) ->
     Ok(())
 }
 
-fn gc_keeps_only_what_is_valid(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, ONE)?;
+fn gc_keeps_only_valid_attachments(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, ONE)?;
     let (kept, leaked) = (bed.workload(0, "kept")?, bed.workload(0, "leaked")?);
     let foreign = bed.attach(with(bed.plugin(0, "foreign", "")?, "name", "another-network".into()))?;
     with(
@@ -176,13 +177,14 @@ fn gc_keeps_only_what_is_valid(ground: Ground) -> Result<()> {
     )
     .run("GC")?;
     assert!(!leaked.proc_net("dev")?.contains("eth0"));
-    bed.await_gone("leaked")?;
+    bed.await_removed("leaked")?;
     kept.tcp(at(&foreign.addresses, 80)).map(drop)
 }
 
-fn a_host_port_belongs_to_one_workload_on_one_node(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, DUAL)?;
-    let (node, port) = (&bed.nodes[0], |port| json!([{ "hostPort": port, "containerPort": 80 }]));
+fn a_host_port_belongs_to_one_workload_on_one_node(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, DUAL)?;
+    let node = &bed.nodes[0];
+    let port = |port| json!([{ "hostPort": port, "containerPort": 80 }]);
     bed.apply(r#"{web: {ports: ["8000:80"]}, late: {ports: [80]}}"#)?;
     let mappings = json!([ { "hostPort": 8080, "containerPort": 80, "protocol": "tcp" },
         { "hostPort": 5353, "containerPort": 53, "protocol": "udp", "hostIP": "127.0.0.1" },
@@ -212,7 +214,10 @@ fn a_host_port_belongs_to_one_workload_on_one_node(ground: Ground) -> Result<()>
 
     // The older host port keeps the port, and the service takes over when that workload is removed.
     let _late = bed.workload(1, "late")?;
-    says(bed.apply(r#"late: {ports: ["8080:80"]}"#), "port 8080/tcp belongs to workload \"first:eth0\"")?;
+    fails_with(
+        bed.apply(r#"late: {ports: ["8080:80"]}"#),
+        "port 8080/tcp belongs to workload \"first:eth0\"",
+    )?;
     assert_eq!(bed.client.tcp(at(&node.addresses, 8080))?.name, "first");
     first.stop()?;
     assert_eq!(bed.client.tcp(at(&node.addresses, 8080))?.name, "late");
@@ -230,31 +235,32 @@ fn cycle(bed: &Bed, count: usize) -> Result<Vec<IpAddr>> {
     (0..count).map(once).collect()
 }
 
-fn a_late_del_leaves_the_new_owner_alone(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, ONE)?;
+fn a_late_del_leaves_the_new_owner_alone(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, ONE)?;
     let port = json!([{ "hostPort": 8080, "containerPort": 80 }]);
     let dead = bed.attach(mapping(bed.plugin(0, "dead", "")?, port.clone()))?;
-    let (address, late) =
-        (dead.addresses[0], Plugin { namespace: bed.plugin(0, "x", "")?.namespace, ..dead.plugin.clone() });
+    let address = dead.addresses[0];
+    let late = Plugin { namespace: bed.plugin(0, "x", "")?.namespace, ..dead.plugin.clone() };
     drop(dead);
-    bed.await_gone("dead")?;
+    bed.await_removed("dead")?;
 
     assert!(!cycle(&bed, 252)?.contains(&address), "a freed address is not reused while any other is free");
-    let heir = bed.attach(mapping(bed.plugin(0, "heir", "")?, port))?;
-    assert_eq!(heir.addresses[0], address);
+    let next_owner = bed.attach(mapping(bed.plugin(0, "heir", "")?, port))?;
+    assert_eq!(next_owner.addresses[0], address);
     late.run("DEL")?;
     assert_eq!(bed.client.tcp(at(&bed.nodes[0].addresses, 8080))?.name, "heir");
-    heir.plugin.run("CHECK").map(drop)
+    next_owner.plugin.run("CHECK").map(drop)
 }
 
-fn addresses_survive_the_agent_and_are_not_reused_at_once(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, ONE)?;
-    let (node, living) = (bed.nodes[0].clone(), bed.workload(0, "living")?);
-    let mut given = HashSet::from([living.addresses[0]]);
+fn addresses_survive_the_agent_and_are_not_reused_at_once(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, ONE)?;
+    let node = bed.nodes[0].clone();
+    let running = bed.workload(0, "living")?;
+    let mut given = HashSet::from([running.addresses[0]]);
     for signal in [Signal::TERM, Signal::KILL] {
         assert!(given.insert(cycle(&bed, 1)?[0]));
         bed.restart(&node, signal)?;
-        living.plugin.run("CHECK")?;
+        running.plugin.run("CHECK")?;
     }
     assert!(given.insert(cycle(&bed, 1)?[0]));
 
@@ -262,34 +268,35 @@ fn addresses_survive_the_agent_and_are_not_reused_at_once(ground: Ground) -> Res
     bed.stop(&node, Signal::TERM)?;
     fs::rename(node.path("state/workloads.json"), node.path("state/.workloads.json.new"))?;
     bed.start(&node)?;
-    living.plugin.run("CHECK")?;
+    running.plugin.run("CHECK")?;
 
     bed.stop(&node, Signal::KILL)?;
     assert!(selvedge_files::remove(&node.path("state/workloads.json"))?);
     bed.start(&node)?;
-    assert_ne!(cycle(&bed, 1)?[0], living.addresses[0], "not even with the file lost");
+    assert_ne!(cycle(&bed, 1)?[0], running.addresses[0], "not even with the file lost");
     assert!(node.selvedge(["status"], b"")?.contains("belongs to no known workload"));
-    node.tcp(at(&living.addresses, 80)).map(drop)
+    node.tcp(at(&running.addresses, 80)).map(drop)
 }
 
-fn del_succeeds_while_the_agent_is_down(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, ONE)?;
-    let (node, leaving) = (bed.nodes[0].clone(), bed.workload(0, "leaving")?);
+fn del_succeeds_while_the_agent_is_down(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, ONE)?;
+    let node = bed.nodes[0].clone();
+    let leaving = bed.workload(0, "leaving")?;
     bed.stop(&node, Signal::KILL)?;
     leaving.plugin.run("DEL")?;
     assert!(!leaving.proc_net("dev")?.contains("eth0"));
     assert_fails(leaving.plugin.call("STATUS")?, 50, "does not answer");
     assert_fails(leaving.plugin.call("ADD")?, 11, "does not answer");
     bed.start(&node)?;
-    bed.await_gone("leaving")
+    bed.await_removed("leaving")
 }
 
-fn a_reboot_frees_the_addresses_of_the_dead(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, ONE)?;
+fn a_reboot_frees_the_addresses_of_dead_containers(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, ONE)?;
     let node = bed.nodes[0].clone();
     let start = |bed: &Bed, name: String| Workload::start(bed.plugin(0, &name, "")?, &[]);
     let mut all = (0..253).map(|number| start(&bed, format!("c{number}"))).collect::<Result<Vec<_>>>()?;
-    says(start(&bed, "more".into()).map(drop), "all 253 addresses")?;
+    fails_with(start(&bed, "more".into()).map(drop), "all 253 addresses")?;
 
     bed.stop(&node, Signal::KILL)?;
     let dead: HashSet<_> = all.drain(..5).map(|workload| workload.addresses[0]).collect();
@@ -299,11 +306,11 @@ fn a_reboot_frees_the_addresses_of_the_dead(ground: Ground) -> Result<()> {
     bed.start(&node)?;
     let new = (0..5).map(|number| start(&bed, format!("new{number}"))).collect::<Result<Vec<_>>>()?;
     assert_eq!(new.iter().map(|workload| workload.addresses[0]).collect::<HashSet<_>>(), dead);
-    says(start(&bed, "more".into()).map(drop), "all 253 addresses")
+    fails_with(start(&bed, "more".into()).map(drop), "all 253 addresses")
 }
 
-fn no_address_is_given_twice_or_leaked_while_the_agent_is_killed(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, ONE)?;
+fn no_address_is_given_twice_or_leaked_while_the_agent_is_killed(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, ONE)?;
     let node = bed.nodes[0].clone();
     let plugins =
         (0..60).map(|number| bed.plugin(0, &format!("c{number}"), "")).collect::<Result<Vec<_>>>()?;
@@ -338,8 +345,8 @@ fn no_address_is_given_twice_or_leaked_while_the_agent_is_killed(ground: Ground)
     Ok(())
 }
 
-fn the_agent_installs_a_plugin_that_works(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, Setup { nodes: 0, ..PLAIN })?;
+fn the_agent_installs_a_plugin_that_works(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { nodes: 0, ..PLAIN })?;
     // The path of the agent's socket is longer than a socket address can hold.
     let node = bed.lab.add_host("node")?;
     let (installed, run) = (node.path("bin/selvedge"), node.path(&"run".repeat(40)));

@@ -19,10 +19,10 @@ use selvedge_protocol::{
 use tokio_stream::wrappers::ReceiverStream;
 
 use crate::{
-    Ground, Test,
-    bed::{Bed, PLAIN, Place, Setup, log, says},
-    intruders::connected,
-    stores::{back_up, restore, script},
+    Test, TestEnv,
+    backups::{back_up, restore, script},
+    bed::{Bed, Caller, PLAIN, Setup, fails_with, log},
+    server_access::connected,
 };
 
 pub fn tests() -> Vec<Test> {
@@ -32,9 +32,9 @@ pub fn tests() -> Vec<Test> {
         a_leaked_admin_json_can_be_replaced,
         a_restore_over_the_store_undoes_no_revocation,
         a_restore_over_a_lost_store_undoes_no_revocation,
-        a_copy_of_the_store_that_is_put_back_undoes_no_revocation,
+        an_old_copy_of_the_store_undoes_no_revocation,
         a_restore_on_a_new_machine_replaces_the_credentials_and_names_the_nodes,
-        keys_go_to_a_remote_etcd_in_the_clear_only_if_the_operator_says_so["etcd"],
+        a_remote_etcd_without_tls_needs_the_plaintext_flag["etcd"],
         no_secret_is_written_through_a_planted_file,
     ]
 }
@@ -58,11 +58,11 @@ fn load(host: &Host, name: &str) -> Result<Credentials> {
     Credentials::load(&host.path(name))?.context("there is no such file")
 }
 
-fn a_token_lasts_a_day_unless_asked_otherwise(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, NO_NODES)?;
+fn a_token_lasts_a_day_unless_asked_otherwise(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, NO_NODES)?;
     let hours_left = |flags: &str| -> Result<Option<u64>> {
-        let said = script(&bed.server, &format!("selvedge token {flags} 2>&1 >/dev/null"))?;
-        let Some((_, end)) = said.trim().split_once("expires at ") else { return Ok(None) };
+        let output = script(&bed.server, &format!("selvedge token {flags} 2>&1 >/dev/null"))?;
+        let Some((_, end)) = output.trim().split_once("expires at ") else { return Ok(None) };
         let left = humantime::parse_rfc3339(end)?.duration_since(SystemTime::now())?;
         Ok(Some((left + Duration::from_secs(1800)).as_secs() / 3600))
     };
@@ -73,10 +73,10 @@ fn a_token_lasts_a_day_unless_asked_otherwise(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn an_expired_token_is_not_printed_and_a_fresh_one_is(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, Setup { server: &["--token-lifetime", "0s"], ..NO_NODES })?;
+fn an_expired_token_is_not_printed_and_a_fresh_one_is(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { server: &["--token-lifetime", "0s"], ..NO_NODES })?;
     let expired = fs::read_to_string(bed.server.path("state/token"))?;
-    says(try_token(&bed, &expired), "the token has expired")?;
+    fails_with(try_token(&bed, &expired), "the token has expired")?;
     assert!(
         log(&bed.server).contains("has expired; `selvedge token`") && !log(&bed.server).contains("slv1-")
     );
@@ -84,16 +84,17 @@ fn an_expired_token_is_not_printed_and_a_fresh_one_is(ground: Ground) -> Result<
     // Concurrent calls, as when several nodes are provisioned at once.
     let printed = script(&bed.server, "for _ in 1 2 3 4; do selvedge token & done | sort -u")?;
     assert_eq!(printed.lines().count(), 1, "{printed}");
-    says(try_token(&bed, &expired), "was replaced")?;
+    fails_with(try_token(&bed, &expired), "was replaced")?;
     bed.restart(&bed.server.clone(), Signal::TERM)?;
     assert!(log(&bed.server).contains(&format!("--token {printed}")));
     bed.add_node().map(drop)
 }
 
-fn a_leaked_admin_json_can_be_replaced(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
+fn a_leaked_admin_json_can_be_replaced(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { nodes: 1, ..PLAIN })?;
     for _ in 0..2 {
-        let (leaked, token) = (load(&bed.server, "state/admin.json")?, bed.selvedge("token")?);
+        let leaked = load(&bed.server, "state/admin.json")?;
+        let token = bed.selvedge("token")?;
         // A connection and a call that were opened before the rotation must both lose access.
         connected(&bed.client, &leaked, async |client| {
             let (sender, chunks) = tokio::sync::mpsc::channel(2);
@@ -109,13 +110,13 @@ fn a_leaked_admin_json_can_be_replaced(ground: Ground) -> Result<()> {
             ensure!(String::from_utf8_lossy(&reply?).contains("were replaced"));
             Ok(())
         })?;
-        says(try_token(&bed, &token), "was replaced")?;
-        bed.settle()?;
+        fails_with(try_token(&bed, &token), "was replaced")?;
+        bed.await_sync()?;
         bed.restart(&bed.server.clone(), Signal::KILL)?;
-        says(try_credentials(&bed, &leaked), "these credentials were replaced")?;
+        fails_with(try_credentials(&bed, &leaked), "these credentials were replaced")?;
     }
     bed.add_node()?;
-    bed.settle()
+    bed.await_sync()
 }
 
 /// A cluster whose server is stopped. Since the backup, `node1` was deleted and the credentials were rotated.
@@ -129,11 +130,14 @@ struct Revoked {
 }
 
 impl Revoked {
-    fn new(ground: Ground) -> Result<Self> {
-        let mut bed = Bed::new(ground, PLAIN)?;
-        let (server, _web) = (bed.server.clone(), bed.workload(1, "web")?);
-        let (backup, copy) = (back_up(&bed)?, server.path("copy"));
-        let (token, admin) = (bed.selvedge("token")?, load(&server, "state/admin.json")?);
+    fn new(env: TestEnv) -> Result<Self> {
+        let mut bed = Bed::new(env, PLAIN)?;
+        let server = bed.server.clone();
+        let _web = bed.workload(1, "web")?;
+        let backup = back_up(&bed)?;
+        let copy = server.path("copy");
+        let token = bed.selvedge("token")?;
+        let admin = load(&server, "state/admin.json")?;
         bed.stop(&bed.nodes[1].clone(), Signal::KILL)?;
         if bed.store_flags.is_empty() {
             bed.stop(&server, Signal::TERM)?;
@@ -149,39 +153,41 @@ impl Revoked {
     fn start_and_check(&mut self) -> Result<()> {
         let bed = &mut self.bed;
         bed.start(&bed.server.clone())?;
-        says(try_credentials(bed, &load(&bed.nodes[1], "state/node.json")?), "was removed")?;
-        says(try_credentials(bed, &self.admin), "were replaced")?;
-        says(try_token(bed, &self.token), "was replaced")?;
-        says(bed.get("nodes node1"), "there is no node")?;
-        says(bed.get("workloads web"), "there is no workload")?;
+        fails_with(try_credentials(bed, &load(&bed.nodes[1], "state/node.json")?), "was removed")?;
+        fails_with(try_credentials(bed, &self.admin), "were replaced")?;
+        fails_with(try_token(bed, &self.token), "was replaced")?;
+        fails_with(bed.get("nodes node1"), "there is no node")?;
+        fails_with(bed.get("workloads web"), "there is no workload")?;
         try_token(bed, &bed.selvedge("token")?)?;
-        bed.settle()
+        bed.await_sync()
     }
 }
 
-fn a_restore_over_the_store_undoes_no_revocation(ground: Ground) -> Result<()> {
-    let mut revoked = Revoked::new(ground)?;
-    let (bed, state) = (&revoked.bed, revoked.bed.server.path("state"));
-    let (admin, token) = (load(&bed.server, "state/admin.json")?, fs::read_to_string(state.join("token"))?);
+fn a_restore_over_the_store_undoes_no_revocation(env: TestEnv) -> Result<()> {
+    let mut revoked = Revoked::new(env)?;
+    let bed = &revoked.bed;
+    let state = revoked.bed.server.path("state");
+    let admin = load(&bed.server, "state/admin.json")?;
+    let token = fs::read_to_string(state.join("token"))?;
     // With these files removed, only the store knows of the revocations.
     for name in ["admin.json", "token", "revocations.json"] {
         fs::remove_file(state.join(name))?;
     }
-    let said = restore(bed, &revoked.backup, &["--force"])?;
-    assert!(said.contains("restored 1 node") && said.contains("left out: node1"), "{said}");
+    let output = restore(bed, &revoked.backup, &["--force"])?;
+    assert!(output.contains("restored 1 node") && output.contains("left out: node1"), "{output}");
     revoked.start_and_check()?;
     try_credentials(&revoked.bed, &admin).and(try_token(&revoked.bed, &token))
 }
 
-fn a_restore_over_a_lost_store_undoes_no_revocation(ground: Ground) -> Result<()> {
-    let mut revoked = Revoked::new(ground)?;
+fn a_restore_over_a_lost_store_undoes_no_revocation(env: TestEnv) -> Result<()> {
+    let mut revoked = Revoked::new(env)?;
     fs::remove_file(revoked.bed.server.path("state/store.redb"))?;
     restore(&revoked.bed, &revoked.backup, &[])?;
     revoked.start_and_check()
 }
 
-fn a_copy_of_the_store_that_is_put_back_undoes_no_revocation(ground: Ground) -> Result<()> {
-    let mut revoked = Revoked::new(ground)?;
+fn an_old_copy_of_the_store_undoes_no_revocation(env: TestEnv) -> Result<()> {
+    let mut revoked = Revoked::new(env)?;
     let store = revoked.bed.server.path("state/store.redb");
     fs::copy(&revoked.copy, &store)?;
     fs::set_permissions(&store, fs::Permissions::from_mode(0o644))?;
@@ -190,14 +196,14 @@ fn a_copy_of_the_store_that_is_put_back_undoes_no_revocation(ground: Ground) -> 
     Ok(())
 }
 
-fn a_restore_on_a_new_machine_replaces_the_credentials_and_names_the_nodes(ground: Ground) -> Result<()> {
-    let mut revoked = Revoked::new(ground)?;
+fn a_restore_on_a_new_machine_replaces_the_credentials_and_names_the_nodes(env: TestEnv) -> Result<()> {
+    let mut revoked = Revoked::new(env)?;
     let server = revoked.bed.server.clone();
     fs::rename(server.path("state"), server.path("old"))?;
-    let said = script(&server, &format!("selvedge restore {} 2>&1", revoked.backup))?;
+    let output = script(&server, &format!("selvedge restore {} 2>&1", revoked.backup))?;
     assert!(
-        said.contains("generated a new admin.json") && said.contains("since the backup: node0, node1"),
-        "{said}"
+        output.contains("generated a new admin.json") && output.contains("since the backup: node0, node1"),
+        "{output}"
     );
     // Follows the advice that `restore` prints.
     fs::copy(server.path("old/revocations.json"), server.path("state/revocations.json"))?;
@@ -208,13 +214,15 @@ fn a_restore_on_a_new_machine_replaces_the_credentials_and_names_the_nodes(groun
     fs::remove_dir_all(server.path("state"))?;
     restore(&revoked.bed, &revoked.backup, &[])?;
     revoked.bed.start(&server)?;
-    says(try_credentials(&revoked.bed, &revoked.admin), "were replaced")?;
-    says(try_token(&revoked.bed, &revoked.token), "was replaced")
+    fails_with(try_credentials(&revoked.bed, &revoked.admin), "were replaced")?;
+    fails_with(try_token(&revoked.bed, &revoked.token), "was replaced")
 }
 
-fn keys_go_to_a_remote_etcd_in_the_clear_only_if_the_operator_says_so(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, NO_NODES)?;
-    let (server, remote, backup) = (bed.server.clone(), bed.client.clone(), back_up(&bed)?);
+fn a_remote_etcd_without_tls_needs_the_plaintext_flag(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, NO_NODES)?;
+    let server = bed.server.clone();
+    let remote = bed.client.clone();
+    let backup = back_up(&bed)?;
     bed.stop(&server, Signal::TERM)?;
     let url = format!("http://{}:2379", remote.addresses[0]);
     let mut etcd = remote.command("etcd");
@@ -223,38 +231,39 @@ fn keys_go_to_a_remote_etcd_in_the_clear_only_if_the_operator_says_so(ground: Gr
     let _etcd = Daemon::start(&remote, &mut etcd, "etcd.log")?;
 
     bed.store_flags = vec![format!("--store=etcd://{}", remote.addresses[0])];
-    says(restore(&bed, &backup, &[]), "unencrypted; give --etcd-ca")?;
-    says(bed.start(&server), "unencrypted; give --etcd-ca")?;
+    fails_with(restore(&bed, &backup, &[]), "unencrypted; give --etcd-ca")?;
+    fails_with(bed.start(&server), "unencrypted; give --etcd-ca")?;
     bed.store_flags.push("--etcd-plaintext".into());
     eventually(|| restore(&bed, &backup, &[]))?;
     bed.start(&server)?;
-    bed.settle()
+    bed.await_sync()
 }
 
-fn no_secret_is_written_through_a_planted_file(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, NO_NODES)?;
-    let (server, node) = (bed.server.clone(), bed.lab.add_host("node0")?);
+fn no_secret_is_written_through_a_planted_file(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, NO_NODES)?;
+    let server = bed.server.clone();
+    let node = bed.lab.add_host("node0")?;
     bed.stop(&server, Signal::TERM)?;
     fs::remove_dir_all(server.path("state"))?;
-    let loose = server.path("loose");
-    fs::write(&loose, "")?;
-    fs::set_permissions(&loose, fs::Permissions::from_mode(0o666))?;
+    let world_writable = server.path("loose");
+    fs::write(&world_writable, "")?;
+    fs::set_permissions(&world_writable, fs::Permissions::from_mode(0o666))?;
     for host in [&server, &node] {
         fs::create_dir(host.path("state"))?;
     }
     for path in
         [server.path("state/.token.new"), server.path(".backup.json.new"), node.path("state/.node.json.new")]
     {
-        symlink(&loose, path)?;
+        symlink(&world_writable, path)?;
     }
     for name in ["state/store.redb", "state/.admin.json.new", "backup.json"] {
-        fs::hard_link(&loose, server.path(name))?;
+        fs::hard_link(&world_writable, server.path(name))?;
     }
 
     bed.start(&server)?;
     bed.start(&node)?;
     let backup = back_up(&bed)?;
-    assert_eq!(fs::read(&loose)?, b"");
+    assert_eq!(fs::read(&world_writable)?, b"");
     let places = format!("{} {} {backup}", server.path("state").display(), node.path("state").display());
     assert_eq!(server.shell(&format!("find {places} ! -type d -perm /077"))?, "");
     Ok(())

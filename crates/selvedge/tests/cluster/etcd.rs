@@ -9,21 +9,21 @@ use selvedge_lab::{Host, eventually};
 use serde_json::Value;
 
 use crate::{
-    Ground, Test,
-    bed::{Bed, PLAIN, Place, Setup, at, log, says, status},
+    Test, TestEnv,
+    backups::restore,
+    bed::{Bed, Caller, PLAIN, Setup, at, fails_with, log, status},
     list,
-    stores::restore,
 };
 
 /// The name prefix of the tests that are run again with their store in etcd.
-pub const AGAIN: &str = "on_etcd::";
+pub const RERUN_PREFIX: &str = "on_etcd::";
 
-const SUITE: [&str; 14] = [
+const RERUN_TESTS: [&str; 14] = [
     "a_port_never_has_two_owners",
-    "of_many_who_want_one_port_exactly_one_gets_it",
+    "exactly_one_of_many_concurrent_claims_gets_the_port",
     "no_subnet_or_address_is_given_out_twice",
     "subnets_are_reused_and_a_removed_node_cannot_take_its_old_one",
-    "what_was_acknowledged_survives_kill_9",
+    "acknowledged_writes_survive_kill_9",
     "an_agent_that_falls_behind_gets_a_snapshot",
     "what_get_prints_can_be_applied_again",
     "a_dry_run_shows_the_difference_and_changes_nothing",
@@ -32,48 +32,49 @@ const SUITE: [&str; 14] = [
     "a_token_can_be_replaced_and_can_expire",
     "a_leaked_admin_json_can_be_replaced",
     "a_restore_over_the_store_undoes_no_revocation",
-    "an_old_backup_is_followed_and_gives_out_nothing_that_is_in_use",
+    "restoring_an_old_backup_reallocates_nothing_that_is_in_use",
 ];
 
 pub fn tests() -> Vec<Test> {
-    let users = [
-        crate::founding_faults::tests,
+    let modules = [
+        crate::core_guarantees::tests,
         crate::membership::tests,
-        crate::input::tests,
+        crate::services_files::tests,
         crate::drains::tests,
-        crate::intruders::tests,
-        crate::stores::tests,
+        crate::server_access::tests,
+        crate::backups::tests,
         crate::credentials::tests,
     ];
-    let is_in_suite = |test: &Test| SUITE.iter().any(|name| test.name.ends_with(name));
-    let again = users.into_iter().flat_map(|tests| tests()).filter(is_in_suite);
-    let again = Vec::from_iter(again.map(|test| Test {
-        name: format!("{AGAIN}{}", test.name),
+    let is_in_suite = |test: &Test| RERUN_TESTS.iter().any(|name| test.name.ends_with(name));
+    let reruns = modules.into_iter().flat_map(|tests| tests()).filter(is_in_suite);
+    let reruns = Vec::from_iter(reruns.map(|test| Test {
+        name: format!("{RERUN_PREFIX}{}", test.name),
         needs: &["etcd", "curl", "ip", "nft"],
         ..test
     }));
-    for name in SUITE {
-        let count = again.iter().filter(|test| test.name.ends_with(name)).count();
+    for name in RERUN_TESTS {
+        let count = reruns.iter().filter(|test| test.name.ends_with(name)).count();
         assert_eq!(count, 1, "{name:?} in etcd's SUITE must name exactly one test");
     }
     let own = list![
-        either_server_answers_for_all_and_agents_fail_over["etcd", "curl", "nft"],
-        no_write_is_lost_or_doubled_with_a_leader["etcd", "curl"],
+        either_server_serves_the_whole_cluster_and_agents_fail_over["etcd", "curl", "nft"],
+        no_write_is_lost_or_repeated_when_the_leader_dies["etcd", "curl"],
         commits_of_any_size_outlast_compaction_and_checkpoints["etcd", "curl"],
-        servers_follow_an_etcd_that_was_put_back["etcd", "curl"],
-        what_etcd_refuses_is_named["etcd", "curl"],
+        servers_follow_a_restored_etcd["etcd", "curl"],
+        errors_from_etcd_are_reported["etcd", "curl"],
     ];
-    again.into_iter().chain(own).collect()
+    reruns.into_iter().chain(own).collect()
 }
 
 /// A cluster that started with a file store, and then moved to etcd and gained a second server. `node1` prefers the
 /// second server.
-fn moved(ground: Ground, members: usize, flags: &[&str]) -> Result<(Bed, Etcd, Host)> {
-    let mut bed = Bed::new(ground, Setup { nodes: 0, ..PLAIN })?;
+fn cluster_on_etcd(env: TestEnv, members: usize, flags: &[&str]) -> Result<(Bed, Etcd, Host)> {
+    let mut bed = Bed::new(env, Setup { nodes: 0, ..PLAIN })?;
     let hosts =
         (0..members).map(|number| bed.lab.add_host(&format!("etcd{number}"))).collect::<Result<Vec<_>>>()?;
-    let (etcd, first, second) =
-        (Etcd::start(&hosts, flags)?, bed.server.clone(), bed.lab.add_host("second")?);
+    let etcd = Etcd::start(&hosts, flags)?;
+    let first = bed.server.clone();
+    let second = bed.lab.add_host("second")?;
     for (number, [preferred, other]) in [[&first, &second], [&second, &first]].into_iter().enumerate() {
         let node = bed.lab.add_host(&format!("node{number}"))?;
         let token = bed.selvedge("token")?;
@@ -94,8 +95,10 @@ fn moved(ground: Ground, members: usize, flags: &[&str]) -> Result<(Bed, Etcd, H
     bed.stop(&first, Signal::TERM)?;
     bed.store_flags = etcd.store_flags();
     restore(&bed, &file, &[])?;
-    [&second, &first].into_iter().try_for_each(|server| bed.start_server_on(server))?;
-    bed.settle()?;
+    for server in [&second, &first] {
+        bed.start_server_on(server)?;
+    }
+    bed.await_sync()?;
     Ok((bed, etcd, second))
 }
 
@@ -118,9 +121,10 @@ fn server_of(node: &Host) -> Result<String> {
         .replace(":7470", ""))
 }
 
-fn either_server_answers_for_all_and_agents_fail_over(ground: Ground) -> Result<()> {
-    let (mut bed, etcd, second) = moved(ground, 1, &[])?;
-    let (first, _web) = (bed.server.clone(), bed.workload(1, "web")?);
+fn either_server_serves_the_whole_cluster_and_agents_fail_over(env: TestEnv) -> Result<()> {
+    let (mut bed, etcd, second) = cluster_on_etcd(env, 1, &[])?;
+    let first = bed.server.clone();
+    let _web = bed.workload(1, "web")?;
     let publish = |bed: &Bed, server: &Host, port: u16| {
         ask(server, "apply -f - --wait", &format!("services: {{web: {{ports: [\"{port}:80\"]}}}}"))?;
         bed.nodes.iter().try_for_each(|node| bed.client.tcp(at(&node.addresses, port)).map(drop))
@@ -163,14 +167,14 @@ fn either_server_answers_for_all_and_agents_fail_over(ground: Ground) -> Result<
     }
     publish(&bed, &first, 8005)?;
     // In this server's stale copy the request would change nothing, but it must still fail.
-    says(publish(&bed, &second, 8004), "etcd at")?;
+    fails_with(publish(&bed, &second, 8004), "etcd at")?;
     services(&second)?;
     let both = format!("apply -f - --server {},{}", second.addresses[0], first.addresses[0]);
     ask(&second, &both, "services: {other: {ports: [80]}}").map(drop)
 }
 
-fn no_write_is_lost_or_doubled_with_a_leader(ground: Ground) -> Result<()> {
-    let (bed, mut etcd, second) = moved(ground, 3, &[])?;
+fn no_write_is_lost_or_repeated_when_the_leader_dies(env: TestEnv) -> Result<()> {
+    let (bed, mut etcd, second) = cluster_on_etcd(env, 3, &[])?;
     let revision = || {
         anyhow::Ok(
             serde_json::from_str::<Value>(&bed.selvedge("status -o json")?)?["cluster"]["revision"]
@@ -178,7 +182,8 @@ fn no_write_is_lost_or_doubled_with_a_leader(ground: Ground) -> Result<()> {
                 .unwrap(),
         )
     };
-    let (before, mut written) = (revision()?, 0);
+    let before = revision()?;
+    let mut written = 0;
     // Each member is killed in turn, so the leader is killed at least once.
     for member in 0..3 {
         thread::scope(|scope| {
@@ -201,14 +206,14 @@ fn no_write_is_lost_or_doubled_with_a_leader(ground: Ground) -> Result<()> {
         etcd.start_member(member)?;
         etcd.await_member(member)?;
     }
-    bed.settle()?;
+    bed.await_sync()?;
     assert_eq!(revision()? - before, written);
     assert_eq!(services(&second)?.as_object().unwrap().len() as u64, 1 + written);
     Ok(())
 }
 
-fn commits_of_any_size_outlast_compaction_and_checkpoints(ground: Ground) -> Result<()> {
-    let (mut bed, etcd, second) = moved(ground, 1, &[])?;
+fn commits_of_any_size_outlast_compaction_and_checkpoints(env: TestEnv) -> Result<()> {
+    let (mut bed, etcd, second) = cluster_on_etcd(env, 1, &[])?;
     let keys = || etcd.post(0, "kv/range", r#"{"key": "AA==", "range_end": "AA==", "count_only": true}"#);
     // Each of these commits exceeds etcd's transaction limits of 1.5 MiB and 128 writes.
     let big = |round: usize| {
@@ -253,14 +258,15 @@ fn commits_of_any_size_outlast_compaction_and_checkpoints(ground: Ground) -> Res
     assert!(all["s0"].to_string().contains(":107"));
     bed.restart(&bed.server.clone(), Signal::KILL)?;
     assert!(services(&bed.server)? == all);
-    bed.settle()?;
+    bed.await_sync()?;
 
     Ok(())
 }
 
-fn servers_follow_an_etcd_that_was_put_back(ground: Ground) -> Result<()> {
-    let (bed, mut etcd, second) = moved(ground, 1, &[])?;
-    let (_web, data) = (bed.workload(0, "web")?, etcd.hosts[0].path("etcd").display().to_string());
+fn servers_follow_a_restored_etcd(env: TestEnv) -> Result<()> {
+    let (bed, mut etcd, second) = cluster_on_etcd(env, 1, &[])?;
+    let _web = bed.workload(0, "web")?;
+    let data = etcd.hosts[0].path("etcd").display().to_string();
     let mut interrupt = |line: String| {
         etcd.kill_member(0)?;
         bed.server.shell(&line)?;
@@ -271,7 +277,7 @@ fn servers_follow_an_etcd_that_was_put_back(ground: Ground) -> Result<()> {
     fs::copy(second.path("state/admin.json"), bed.client.path("leaked.json"))?;
     let with_leaked = format!("get nodes --credentials {}", bed.client.path("leaked.json").display());
     bed.selvedge("rotate-admin")?;
-    says(bed.selvedge(&with_leaked), "were replaced")?;
+    fails_with(bed.selvedge(&with_leaked), "were replaced")?;
     // The second server also writes the new credentials, and still gets node status from the first.
     eventually(|| ask(&second, "apply -f - --wait", "services: {}"))?;
     interrupt(format!("rm -r {data}; mv {data}.old {data}"))?;
@@ -279,15 +285,15 @@ fn servers_follow_an_etcd_that_was_put_back(ground: Ground) -> Result<()> {
         eventually(|| bed.client.tcp(at(&node.addresses, 8000)))?;
     }
     eventually(|| ask(&second, "apply -f - --wait", r#"services: {web: {ports: ["8002:80"]}}"#))?;
-    says(bed.selvedge(&with_leaked), "were replaced")?;
+    fails_with(bed.selvedge(&with_leaked), "were replaced")?;
     bed.client.tcp(at(&bed.nodes[1].addresses, 8002)).map(drop)
 }
 
-fn what_etcd_refuses_is_named(ground: Ground) -> Result<()> {
-    let (bed, etcd, second) = moved(ground, 1, &["--quota-backend-bytes=1000000"])?;
+fn errors_from_etcd_are_reported(env: TestEnv) -> Result<()> {
+    let (bed, etcd, second) = cluster_on_etcd(env, 1, &["--quota-backend-bytes=1000000"])?;
     let flags = etcd.store_flags();
     let without_certificate = ["server", "--listen=127.0.0.1:1", &flags[0], &flags[1]];
-    says(bed.client.selvedge(without_certificate, b""), "etcd at 198.18.")?;
+    fails_with(bed.client.selvedge(without_certificate, b""), "etcd at 198.18.")?;
 
     let backends =
         Vec::from_iter((0..20_000).map(|number| format!("198.19.{}.{}", number / 250, 1 + number % 250)))
@@ -297,7 +303,7 @@ fn what_etcd_refuses_is_named(ground: Ground) -> Result<()> {
         .map(|number| (number, bed.apply(&format!("big{number}: {{ports: [80], backends: [{backends}]}}"))))
         .find(|(_, result)| result.is_err())
         .unwrap();
-    says(refused, "database space exceeded")?;
+    fails_with(refused, "database space exceeded")?;
     assert_eq!(services(&second)?.as_object().unwrap().len(), 1 + count);
-    bed.settle()
+    bed.await_sync()
 }

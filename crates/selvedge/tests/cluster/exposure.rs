@@ -8,17 +8,17 @@ use selvedge_lab::{Host, Namespace, Responder, eventually};
 use selvedge_model::Protocol::{Tcp, Udp};
 
 use crate::{
-    Ground, Test,
-    bed::{Bed, DUAL, PLAIN, PORTS, Place, Setup, at, localhost},
-    guards::Inbox,
+    Test, TestEnv,
+    bed::{Bed, Caller, DUAL, PLAIN, PORTS, Setup, at, localhost},
     packet,
+    spoofing::Inbox,
 };
 
 pub fn tests() -> Vec<Test> {
     crate::list![
         a_host_that_did_not_route_forwards_only_for_the_cluster["ip", "nft"],
         a_host_that_routed_goes_on_routing["ip"],
-        a_link_that_forwarded_by_itself_still_does["ip"],
+        per_link_forwarding_is_preserved["ip"],
         other_programs_bridges_work_and_an_uplink_bridge_routes_nothing["ip"],
         loopback_stays_closed_without_agent_or_rules["root", "nft"],
         loopback_reaches_every_kind_of_backend["nft"],
@@ -28,13 +28,13 @@ pub fn tests() -> Vec<Test> {
 const NO_FORWARDING: &str = "cd /proc/sys/net; echo 0 >ipv4/ip_forward; echo 0 >ipv6/conf/all/forwarding";
 
 /// A machine on a second network of a node, to which the bed's client has a route through that node.
-struct Behind {
+struct PrivateHost {
     namespace: Namespace,
     addresses: [IpAddr; 2],
     _responder: Responder,
 }
 
-impl Behind {
+impl PrivateHost {
     /// The network is on the node's link `name`, which is a veth or a bridge.
     fn new(bed: &Bed, node: &Host, name: &str, number: u8, is_bridge: bool) -> Result<Self> {
         let namespace = Namespace::new(bed.lab.sandbox())?;
@@ -62,8 +62,8 @@ impl Behind {
 }
 
 /// A dual-stack bed with one machine that has not joined yet. The bed's client also accepts calls.
-fn before_joining(ground: Ground, settings: &str) -> Result<(Bed, Host, Responder)> {
-    let mut bed = Bed::new(ground, Setup { nodes: 0, ..DUAL })?;
+fn before_joining(env: TestEnv, settings: &str) -> Result<(Bed, Host, Responder)> {
+    let mut bed = Bed::new(env, Setup { nodes: 0, ..DUAL })?;
     let node = bed.lab.add_host("node")?;
     node.shell(settings)?;
     bed.nodes.push(node.clone());
@@ -72,23 +72,23 @@ fn before_joining(ground: Ground, settings: &str) -> Result<(Bed, Host, Responde
 }
 
 /// The calls run concurrently, because each has to wait for its timeout.
-fn assert_ignored(calls: &[(&Namespace, &[IpAddr])]) {
+fn assert_time_out(calls: &[(&Namespace, &[IpAddr])]) {
     std::thread::scope(|scope| {
         for &(from, addresses) in calls {
             for &address in addresses {
-                scope.spawn(move || assert!(from.is_ignored(Tcp, (address, 80)), "{address} is reached"));
+                scope.spawn(move || assert!(from.times_out(Tcp, (address, 80)), "{address} is reached"));
             }
         }
     });
 }
 
-fn await_answers(from: &impl Place, addresses: &[IpAddr], port: u16) -> Result<()> {
+fn await_answers(from: &impl Caller, addresses: &[IpAddr], port: u16) -> Result<()> {
     addresses.iter().try_for_each(|&address| eventually(|| from.tcp((address, port))).map(drop))
 }
 
-fn a_host_that_did_not_route_forwards_only_for_the_cluster(ground: Ground) -> Result<()> {
-    let (mut bed, node, _client) = before_joining(ground, NO_FORWARDING)?;
-    let private = Behind::new(&bed, &node, "eth1", 1, false)?;
+fn a_host_that_did_not_route_forwards_only_for_the_cluster(env: TestEnv) -> Result<()> {
+    let (mut bed, node, _client) = before_joining(env, NO_FORWARDING)?;
+    let private = PrivateHost::new(&bed, &node, "eth1", 1, false)?;
     bed.start(&node)?;
     let workload = bed.workload(0, "workload")?;
     let [v4, v6] = private.addresses;
@@ -97,7 +97,7 @@ fn a_host_that_did_not_route_forwards_only_for_the_cluster(ground: Ground) -> Re
     let check = || {
         await_answers(&workload, &private.addresses, 80)?;
         await_answers(&client, &node.addresses, 5432)?;
-        assert_ignored(&[(&client.namespace, &private.addresses), (&private.namespace, &client.addresses)]);
+        assert_time_out(&[(&client.namespace, &private.addresses), (&private.namespace, &client.addresses)]);
         anyhow::Ok(())
     };
     check()?;
@@ -108,58 +108,59 @@ fn a_host_that_did_not_route_forwards_only_for_the_cluster(ground: Ground) -> Re
     check()
 }
 
-fn a_host_that_routed_goes_on_routing(ground: Ground) -> Result<()> {
-    let (mut bed, node, _client) =
-        before_joining(ground, &format!("{NO_FORWARDING}; echo 1 >ipv4/ip_forward"))?;
-    let private = Behind::new(&bed, &node, "eth1", 1, false)?;
+fn a_host_that_routed_goes_on_routing(env: TestEnv) -> Result<()> {
+    let (mut bed, node, _client) = before_joining(env, &format!("{NO_FORWARDING}; echo 1 >ipv4/ip_forward"))?;
+    let private = PrivateHost::new(&bed, &node, "eth1", 1, false)?;
     bed.start(&node)?;
     let workload = bed.workload(0, "workload")?;
     await_answers(&workload, &private.addresses, 80)?;
     assert_eq!(bed.client.tcp(at(&private.addresses, 80))?.name, "eth1");
-    assert_ignored(&[(&bed.client.namespace, &private.addresses[1..])]);
+    assert_time_out(&[(&bed.client.namespace, &private.addresses[1..])]);
 
     // Disabling forwarding shows that the host should not route. The agent re-enables it for the cluster only.
     node.shell("echo 0 >/proc/sys/net/ipv4/ip_forward")?;
     await_answers(&workload, &private.addresses, 80)?;
-    assert_ignored(&[(&bed.client.namespace, &private.addresses)]);
+    assert_time_out(&[(&bed.client.namespace, &private.addresses)]);
     Ok(())
 }
 
-fn a_link_that_forwarded_by_itself_still_does(ground: Ground) -> Result<()> {
-    let (mut bed, node, _client) = before_joining(ground, NO_FORWARDING)?;
+fn per_link_forwarding_is_preserved(env: TestEnv) -> Result<()> {
+    let (mut bed, node, _client) = before_joining(env, NO_FORWARDING)?;
     let (one, two) =
-        (Behind::new(&bed, &node, "eth1", 1, false)?, Behind::new(&bed, &node, "eth2", 2, false)?);
+        (PrivateHost::new(&bed, &node, "eth1", 1, false)?, PrivateHost::new(&bed, &node, "eth2", 2, false)?);
     node.shell("cd /proc/sys/net/ipv4/conf; echo 1 >eth1/forwarding; echo 1 >eth2/forwarding")?;
     let check = |client: &Host| {
         await_answers(&one.namespace, &two.addresses[..1], 80)?;
-        assert_ignored(&[(&client.namespace, &two.addresses)]);
+        assert_time_out(&[(&client.namespace, &two.addresses)]);
         anyhow::Ok(())
     };
     bed.start(&node)?;
-    bed.settle()?;
+    bed.await_sync()?;
     check(&bed.client)?;
     bed.restart(&node, Signal::TERM)?;
-    bed.settle()?;
+    bed.await_sync()?;
     check(&bed.client)?;
     bed.stop(&node, Signal::TERM)?;
     node.selvedge(["uninstall"], b"")?;
     await_answers(&one.namespace, &two.addresses[..1], 80)
 }
 
-fn other_programs_bridges_work_and_an_uplink_bridge_routes_nothing(ground: Ground) -> Result<()> {
-    let (mut bed, node, _client) = before_joining(ground, NO_FORWARDING)?;
-    let private = Behind::new(&bed, &node, "eth1", 1, false)?;
+fn other_programs_bridges_work_and_an_uplink_bridge_routes_nothing(env: TestEnv) -> Result<()> {
+    let (mut bed, node, _client) = before_joining(env, NO_FORWARDING)?;
+    let private = PrivateHost::new(&bed, &node, "eth1", 1, false)?;
     bed.start(&node)?;
     let workload = bed.workload(0, "workload")?;
-    let (machine, container) =
-        (Behind::new(&bed, &node, "virbr0", 2, true)?, Behind::new(&bed, &node, "docker0", 3, true)?);
+    let (machine, container) = (
+        PrivateHost::new(&bed, &node, "virbr0", 2, true)?,
+        PrivateHost::new(&bed, &node, "docker0", 3, true)?,
+    );
     let client = &bed.client;
     for guest in [&machine, &container] {
         await_answers(&guest.namespace, &client.addresses, 80)?;
     }
     await_answers(client, &machine.addresses, 80)?;
     // If Docker had enabled forwarding itself, it would have isolated its bridge, so Selvedge does too.
-    assert_ignored(&[
+    assert_time_out(&[
         (&client.namespace, &container.addresses),
         (workload.namespace(), &container.addresses),
     ]);
@@ -167,10 +168,10 @@ fn other_programs_bridges_work_and_an_uplink_bridge_routes_nothing(ground: Groun
     // With a port to other machines, the bridge counts as one of the host's own networks.
     node.shell("ip link add link eth1 name trunk type macvlan; ip link set trunk master virbr0")?;
     eventually(|| {
-        anyhow::ensure!(client.is_ignored(Tcp, at(&machine.addresses, 80)), "it still routes to the uplink");
+        anyhow::ensure!(client.times_out(Tcp, at(&machine.addresses, 80)), "it still routes to the uplink");
         Ok(())
     })?;
-    assert_ignored(&[(&machine.namespace, &private.addresses)]);
+    assert_time_out(&[(&machine.namespace, &private.addresses)]);
     await_answers(&workload, &machine.addresses, 80)?;
 
     bed.stop(&node, Signal::TERM)?;
@@ -180,26 +181,29 @@ fn other_programs_bridges_work_and_an_uplink_bridge_routes_nothing(ground: Groun
     Ok(())
 }
 
-fn loopback_stays_closed_without_agent_or_rules(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
-    let (node, workload) = (bed.nodes[0].clone(), bed.workload(0, "web")?);
+fn loopback_stays_closed_without_agent_or_rules(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { nodes: 1, ..PLAIN })?;
+    let node = bed.nodes[0].clone();
+    let workload = bed.workload(0, "web")?;
     bed.apply(r#"web: {ports: ["127.0.0.1:9000:80"]}"#)?;
     // Recreates the state left by an older agent, which served loopback through `route_localnet`.
     bed.stop(&node, Signal::TERM)?;
-    let (noted, name) = (node.path("run/sysctls.json"), "ipv4/conf/all/route_localnet");
+    let noted = node.path("run/sysctls.json");
+    let name = "ipv4/conf/all/route_localnet";
     let mut originals: serde_json::Value = serde_json::from_slice(&std::fs::read(&noted)?)?;
     originals["values"][name] = 0.into();
     std::fs::write(&noted, originals.to_string())?;
     node.shell(&format!("echo 1 >/proc/sys/net/{name}"))?;
     bed.start(&node)?;
-    bed.settle()?;
+    bed.await_sync()?;
 
     bed.stop(&node, Signal::KILL)?;
     assert_eq!(node.tcp(localhost(9000))?.name, "web");
     node.shell("nft flush ruleset")?;
-    let (inbox, towards) = (Inbox::open(&node, ([0, 0, 0, 0], Inbox::PORT))?, node.addresses[0]);
-    let (own, other_loopback) =
-        (SocketAddr::new(towards, Inbox::PORT), SocketAddr::from(([127, 0, 0, 2], 1)));
+    let inbox = Inbox::open(&node, ([0, 0, 0, 0], Inbox::PORT))?;
+    let towards = node.addresses[0];
+    let own = SocketAddr::new(towards, Inbox::PORT);
+    let other_loopback = SocketAddr::from(([127, 0, 0, 2], 1));
     for (sender, address) in
         [(&bed.client.namespace, &bed.client.addresses), (workload.namespace(), &workload.addresses)]
     {
@@ -211,9 +215,11 @@ fn loopback_stays_closed_without_agent_or_rules(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn loopback_reaches_every_kind_of_backend(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, PLAIN)?;
-    let (node, _near, _far) = (&bed.nodes[0], bed.workload(0, "near")?, bed.workload(1, "far")?);
+fn loopback_reaches_every_kind_of_backend(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, PLAIN)?;
+    let node = &bed.nodes[0];
+    let _near = bed.workload(0, "near")?;
+    let _far = bed.workload(1, "far")?;
     let _fixed = [
         Responder::start(&bed.client.namespace, "outside", &PORTS)?,
         Responder::start(&node.namespace, "host", &PORTS)?,

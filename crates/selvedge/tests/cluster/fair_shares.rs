@@ -16,8 +16,8 @@ use selvedge_lab::{Daemon, Workload, eventually};
 use selvedge_model::MESH_PORT;
 
 use crate::{
-    Ground, Test,
-    bed::{Bed, PATIENCE, PLAIN, Place, Setup, at, log, status},
+    Test, TestEnv,
+    bed::{Bed, Caller, PATIENCE, PLAIN, Setup, at, log, status},
     list,
     names::{
         dig,
@@ -28,10 +28,10 @@ use crate::{
 
 pub fn tests() -> Vec<Test> {
     let own = list![
-        hanging_checks_take_no_healthy_service_out["prlimit"],
-        a_check_or_probe_that_the_node_cannot_run_counts_against_nobody,
+        hanging_checks_do_not_starve_other_checks["prlimit"],
+        a_check_or_probe_that_cannot_run_is_not_a_failure,
         failing_lookups_delay_only_their_own_workload["prlimit", "dig"],
-        idle_connections_keep_nobody_out["prlimit", "dig"],
+        idle_connections_do_not_block_other_clients["prlimit", "dig"],
     ];
     own.into_iter().chain(ports::tests()).collect()
 }
@@ -46,15 +46,16 @@ fn restart_with_few_descriptors(bed: &mut Bed, flags: &[&str]) -> Result<Daemon>
     let mut command = node.command("prlimit");
     command.arg(format!("--nofile={}:{DESCRIPTORS}", DESCRIPTORS / 2)).arg(node.program()).arg("agent");
     let mut agent = Daemon::start(&node, command.args(flags), "log")?;
-    agent.await_ready(|said| said.contains("ready for workloads").then_some(Ok(())).context("it waits"))?;
+    agent
+        .await_ready(|output| output.contains("ready for workloads").then_some(Ok(())).context("it waits"))?;
     let limits = fs::read_to_string(agent.process()?.join("limits"))?;
     let line = limits.lines().find(|line| line.starts_with("Max open files")).context("it has no limit")?;
     ensure!(line.matches(&DESCRIPTORS.to_string()).count() == 2, "the soft limit was not raised: {line}");
     Ok(agent)
 }
 
-fn hanging_checks_take_no_healthy_service_out(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, ONE_NODE)?;
+fn hanging_checks_do_not_starve_other_checks(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, ONE_NODE)?;
     let agent = restart_with_few_descriptors(&mut bed, &[])?;
     let _web = bed.workload(0, "web-1")?;
     bed.apply("web: {ports: [\"8000:80\"], check: tcp interval=100ms failures=1}")?;
@@ -74,17 +75,18 @@ fn hanging_checks_take_no_healthy_service_out(ground: Ground) -> Result<()> {
     // A new backend is down until it has passed a check.
     let _new = bed.workload(0, "web-2")?;
     eventually(|| {
-        let answerers = bed.client.answerers(at(&bed.nodes[0].addresses, 8000))?;
-        (answerers.len() == 2).then_some(()).context("one backend is out")
+        let responders = bed.client.responders(at(&bed.nodes[0].addresses, 8000))?;
+        (responders.len() == 2).then_some(()).context("one backend is out")
     })?;
-    let said = agent.said();
-    assert!(!said.contains("fails its check") && !said.contains("Too many open files"), "{said}");
+    let output = agent.said();
+    assert!(!output.contains("fails its check") && !output.contains("Too many open files"), "{output}");
     Ok(())
 }
 
-fn a_check_or_probe_that_the_node_cannot_run_counts_against_nobody(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, PLAIN)?;
-    let (node, _web) = (bed.nodes[0].clone(), bed.workload(0, "web")?);
+fn a_check_or_probe_that_cannot_run_is_not_a_failure(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, PLAIN)?;
+    let node = bed.nodes[0].clone();
+    let _web = bed.workload(0, "web")?;
     await_probes(&node, 1)?;
     bed.apply("web: {ports: [\"8000:80\"], check: tcp interval=100ms failures=1}")?;
     let about = fs::read_to_string(bed.lab.daemon(&node)?.process()?.join("status"))?;
@@ -99,18 +101,18 @@ fn a_check_or_probe_that_the_node_cannot_run_counts_against_nobody(ground: Groun
     await_probes(&bed.nodes[1], 2)?;
     bed.client.tcp(at(&node.addresses, 8000))?;
     prlimit(Some(agent), Resource::Nofile, before)?;
-    bed.settle()?;
-    let said = log(&node);
-    assert!(!said.contains("fails its check") && !said.contains("probes"), "{said}");
+    bed.await_sync()?;
+    let output = log(&node);
+    assert!(!output.contains("fails its check") && !output.contains("probes"), "{output}");
     Ok(())
 }
 
-fn failing_lookups_delay_only_their_own_workload(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, ONE_NODE)?;
+fn failing_lookups_delay_only_their_own_workload(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, ONE_NODE)?;
     let _agent = restart_with_few_descriptors(&mut bed, &[])?;
     let resolver = Resolver::start(&bed.nodes[0])?;
     let (busy, other) = (bed.workload(0, "busy")?, bed.workload(0, "other")?);
-    let socket = busy.place().enter(|| UdpSocket::bind("0.0.0.0:0"))?;
+    let socket = busy.netns().enter(|| UdpSocket::bind("0.0.0.0:0"))?;
     socket.connect("10.48.0.1:53")?;
     socket.set_nonblocking(true)?;
     for round in 0..3 {
@@ -128,21 +130,24 @@ fn failing_lookups_delay_only_their_own_workload(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn idle_connections_keep_nobody_out(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, PLAIN)?;
+fn idle_connections_do_not_block_other_clients(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, PLAIN)?;
     let agent = restart_with_few_descriptors(&mut bed, &["--metrics-address", "0.0.0.0:7476"])?;
-    let (node, busy, other) = (bed.nodes[0].clone(), bed.workload(0, "busy")?, bed.workload(0, "other")?);
+    let node = bed.nodes[0].clone();
+    let busy = bed.workload(0, "busy")?;
+    let other = bed.workload(0, "other")?;
     let metrics = at(&node.addresses, 7476);
 
     // These connections are older than all the idle ones, but must survive because their clients are within their
     // shares.
-    let mut lookup = other.place().enter(|| TcpStream::connect("10.48.0.1:53"))?;
-    let mut scrape = bed.client.place().enter(|| TcpStream::connect(metrics))?;
+    let mut lookup = other.netns().enter(|| TcpStream::connect("10.48.0.1:53"))?;
+    let mut scrape = bed.client.netns().enter(|| TcpStream::connect(metrics))?;
 
-    let (mut idle, mut idle_local) = (Vec::new(), Vec::new());
+    let mut idle = Vec::new();
+    let mut idle_local = Vec::new();
     let gateway = ([10, 32, 0, 1], MESH_PORT).into();
     for (from, to) in
-        [(busy.place(), "10.48.0.1:53".parse()?), (busy.place(), metrics), (bed.nodes[1].place(), gateway)]
+        [(busy.netns(), "10.48.0.1:53".parse()?), (busy.netns(), metrics), (bed.nodes[1].netns(), gateway)]
     {
         idle.push(from.enter(|| (0..100).map(|_| TcpStream::connect(to)).collect::<io::Result<Vec<_>>>())?);
     }
@@ -161,7 +166,7 @@ fn idle_connections_keep_nobody_out(ground: Ground) -> Result<()> {
 
     // Even the client with the idle connections is served.
     assert_eq!(dig(&busy, "+tcp other")?, [other.addresses[0].to_string()]);
-    assert_eq!(http_get(busy.place(), metrics, "/metrics")?.0, 200);
+    assert_eq!(http_get(busy.netns(), metrics, "/metrics")?.0, 200);
     bed.nodes[1].selvedge(["mesh"], b"")?;
     status(&node)?;
     bed.workload(0, "new")?;

@@ -16,32 +16,32 @@ use selvedge_model::{
 };
 
 use crate::{
-    Ground, Test,
-    bed::{Bed, DUAL, PLAIN, PORTS, Place, at},
+    Test, TestEnv,
+    bed::{Bed, Caller, DUAL, PLAIN, PORTS, at},
     packet,
 };
 
 pub fn tests() -> Vec<Test> {
     crate::list![
         a_udp_socket_gets_replies_from_each_backend_in_turn,
-        an_unanswered_attempt_goes_to_the_next_backend["ip"],
+        a_retransmitted_syn_goes_to_the_new_backend["ip"],
         a_connection_outlives_its_service,
         a_segment_outside_the_window_does_no_harm["ip"],
         reused_source_ports_avoid_a_draining_backend,
-        quiet_connections_are_remembered_for_an_hour["conntrack"],
+        idle_connections_stay_in_conntrack_for_an_hour["conntrack"],
     ]
 }
 
-fn a_udp_socket_gets_replies_from_each_backend_in_turn(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, DUAL)?;
+fn a_udp_socket_gets_replies_from_each_backend_in_turn(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, DUAL)?;
     let caller = bed.workload(0, "caller")?;
     let node = &bed.nodes[0];
     let mut sockets = Vec::new();
     for (from, to) in [
-        (bed.client.place(), SocketAddr::new(node.addresses[0], 5300)),
-        (bed.client.place(), SocketAddr::new(node.addresses[1], 5300)),
-        (node.place(), crate::bed::localhost(5300)),
-        (caller.place(), ([10, 48, 0, 53], 53).into()),
+        (bed.client.netns(), SocketAddr::new(node.addresses[0], 5300)),
+        (bed.client.netns(), SocketAddr::new(node.addresses[1], 5300)),
+        (node.netns(), crate::bed::localhost(5300)),
+        (caller.netns(), ([10, 48, 0, 53], 53).into()),
     ] {
         let socket = from.enter(|| {
             UdpSocket::bind((selvedge_model::unspecified(selvedge_model::Family::of(to.ip())), 0))
@@ -51,7 +51,7 @@ fn a_udp_socket_gets_replies_from_each_backend_in_turn(ground: Ground) -> Result
     }
     // With no backend, a refusal may come back as an error of the send.
     let send_all = || sockets.iter().for_each(|(socket, to)| _ = socket.send_to(b"?", to));
-    let all_hear = |name: &str| -> Result<()> {
+    let expect_replies_from = |name: &str| -> Result<()> {
         send_all();
         for (socket, to) in &sockets {
             let mut reply = [0; 200];
@@ -69,43 +69,45 @@ fn a_udp_socket_gets_replies_from_each_backend_in_turn(ground: Ground) -> Result
     bed.apply(r#"dns: {addresses: [10.48.0.53], ports: ["5300:53/udp"]}"#)?;
     send_all();
     let first = bed.workload(1, "dns-1")?;
-    all_hear("dns-1")?;
+    expect_replies_from("dns-1")?;
     let second = bed.workload(0, "dns-2")?;
-    all_hear("dns-1")?;
+    expect_replies_from("dns-1")?;
     bed.remove(first)?;
-    all_hear("dns-2")?;
+    expect_replies_from("dns-2")?;
 
     // The same holds for a change while the agent is down: the agent deletes stale flows when it starts.
-    let (mut bed, node) = (bed, sockets[0].1);
+    let mut bed = bed;
+    let node = sockets[0].1;
     let agent = bed.nodes.iter().find(|host| host.addresses[0] == node.ip()).cloned().context("no node")?;
     bed.stop(&agent, rustix::process::Signal::KILL)?;
     second.stop()?;
     let _third = selvedge_lab::Workload::start(bed.plugin(1, "dns-3", "SELVEDGE_SERVICE=dns")?, &PORTS)?;
     eventually(|| bed.get("workloads dns-3"))?;
     bed.start(&agent)?;
-    bed.await_gone("dns-2")?;
-    all_hear("dns-3")
+    bed.await_removed("dns-2")?;
+    expect_replies_from("dns-3")
 }
 
-fn an_unanswered_attempt_goes_to_the_next_backend(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, PLAIN)?;
-    let (mute, good) = (bed.workload(1, "mute")?, bed.workload(1, "good")?);
-    mute.shell("ip route del default")?;
+fn a_retransmitted_syn_goes_to_the_new_backend(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, PLAIN)?;
+    let (silent, good) = (bed.workload(1, "mute")?, bed.workload(1, "good")?);
+    silent.shell("ip route del default")?;
     let use_backend = |address| bed.apply(&format!(r#"web: {{ports: ["8000:80"], backends: [{address}]}}"#));
-    use_backend(mute.addresses[0])?;
-    let (client, to) = (&bed.client, at(&bed.nodes[0].addresses, 8000));
-    let heard = mute.counter("Ip", "InReceives")?;
+    use_backend(silent.addresses[0])?;
+    let client = &bed.client;
+    let to = at(&bed.nodes[0].addresses, 8000);
+    let received = silent.counter("Ip", "InReceives")?;
     thread::scope(|scope| {
         let call = scope.spawn(|| client.tcp(to));
-        eventually(|| (mute.counter("Ip", "InReceives")? > heard).then_some(()).context("no SYN yet"))?;
+        eventually(|| (silent.counter("Ip", "InReceives")? > received).then_some(()).context("no SYN yet"))?;
         use_backend(good.addresses[0])?;
         assert_eq!(call.join().unwrap()?.name, "good");
         Ok(())
     })
 }
 
-fn a_connection_outlives_its_service(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, PLAIN)?;
+fn a_connection_outlives_its_service(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, PLAIN)?;
     let (_web, caller) = (bed.workload(1, "web")?, bed.workload(0, "caller")?);
     bed.apply(r#"web: {ports: ["8000:80", "8000:53/udp"]}"#)?;
     let to = at(&bed.nodes[0].addresses, 8000);
@@ -147,8 +149,8 @@ fn sequence_numbers(connection: &Connection) -> [u32; 2] {
     numbers
 }
 
-fn a_segment_outside_the_window_does_no_harm(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, PLAIN)?;
+fn a_segment_outside_the_window_does_no_harm(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, PLAIN)?;
     let (web, caller) = (bed.workload(1, "web")?, bed.workload(0, "caller")?);
     bed.apply(r#"web: {ports: ["80"]}"#)?;
     let mut connection = caller.connect(Tcp, None, (bed.virtual_address("web", V4)?, 80))?;
@@ -156,14 +158,15 @@ fn a_segment_outside_the_window_does_no_harm(ground: Ground) -> Result<()> {
 
     // If the segment arrived untranslated, the caller would reply with a reset that the backend accepts.
     let own = connection.socket().local_addr()?.as_socket().context("no address")?;
-    let ([sent, expected], heard) = (sequence_numbers(&connection), caller.counter("Tcp", "InSegs")?);
+    let [sent, expected] = sequence_numbers(&connection);
+    let received = caller.counter("Tcp", "InSegs")?;
     packet::send(
         &web,
         own.ip(),
         &packet::tcp(at(&web.addresses, 80), own, expected.wrapping_add(1 << 30), sent),
     )?;
     eventually(|| {
-        (caller.counter("Tcp", "InSegs")? > heard).then_some(()).context("the segment did not arrive")
+        (caller.counter("Tcp", "InSegs")? > received).then_some(()).context("the segment did not arrive")
     })?;
     connection.ask()?;
     assert_eq!(caller.counter("Tcp", "OutRsts")?, 0);
@@ -181,8 +184,8 @@ fn a_segment_outside_the_window_does_no_harm(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn reused_source_ports_avoid_a_draining_backend(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, PLAIN)?;
+fn reused_source_ports_avoid_a_draining_backend(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, PLAIN)?;
     let _old = bed.workload(1, "web-old")?;
     bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
     let to = at(&bed.nodes[0].addresses, 8000);
@@ -204,7 +207,9 @@ fn reused_source_ports_avoid_a_draining_backend(ground: Ground) -> Result<()> {
     };
     let ports = || (20000..20006).cycle().take(200);
 
-    ports().try_for_each(|port| call(port).map(drop))?;
+    for port in ports() {
+        call(port)?;
+    }
     let _new = bed.workload(1, "web-new")?;
     bed.selvedge("drain web-old --wait")?;
     for port in ports() {
@@ -214,9 +219,9 @@ fn reused_source_ports_avoid_a_draining_backend(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-/// Checks only the timeouts. `long::quiet_connections_survive` actually waits.
-fn quiet_connections_are_remembered_for_an_hour(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, PLAIN)?;
+/// Checks only the timeouts. `long::idle_connections_survive` actually waits.
+fn idle_connections_stay_in_conntrack_for_an_hour(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, PLAIN)?;
     let _web = bed.workload(1, "web")?;
     bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
     let to = at(&bed.nodes[0].addresses, 8000);

@@ -7,8 +7,8 @@ use selvedge_model::Protocol::Tcp;
 use serde_json::{Value, json};
 
 use crate::{
-    Ground, Test,
-    bed::{Bed, DUAL, PLAIN, Place, Setup, at, log, names, status},
+    Test, TestEnv,
+    bed::{Bed, Caller, DUAL, PLAIN, Setup, at, log, names, status},
     list,
 };
 
@@ -17,12 +17,12 @@ const WEB: &str = r#"web: {ports: ["8000:80"]}"#;
 
 pub fn tests() -> Vec<Test> {
     list![
-        whatever_is_changed_is_put_back_and_counted["nft", "bridge"],
+        every_kind_of_drift_is_repaired_and_counted["nft", "bridge"],
         a_repair_that_takes_several_tries_is_counted_once["bridge"],
-        neither_its_own_writes_nor_others_of_their_own_are_drift["nft"],
+        own_writes_and_unrelated_changes_are_not_drift["nft"],
         repair_waits_while_it_is_paused["nft"],
         direct_routes_come_back_with_their_link,
-        a_node_carries_on_with_a_new_address_or_mtu,
+        a_node_follows_a_new_address_or_mtu,
     ]
 }
 
@@ -40,15 +40,16 @@ fn repairs(node: &Host) -> Result<Value> {
     Ok(status(node)?["repairs"].take())
 }
 
-fn whatever_is_changed_is_put_back_and_counted(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, Setup { agent: UNCHECKED, ..DUAL })?;
-    let (near, far, node) = (bed.workload(0, "near")?, bed.workload(1, "web")?, &bed.nodes[0]);
+fn every_kind_of_drift_is_repaired_and_counted(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, Setup { agent: UNCHECKED, ..DUAL })?;
+    let near = bed.workload(0, "near")?;
+    let far = bed.workload(1, "web")?;
+    let node = &bed.nodes[0];
     bed.apply(WEB)?;
-    let (right, own) = (routing(node)?, near.addresses[0]);
-    let (link, table) = (
-        "$(ls /sys/class/net /proc/sys/net/ipv4/conf | grep -m1 ^slv-)",
-        "$(nft list tables | cut -d' ' -f3 | tail -1)",
-    );
+    let expected = routing(node)?;
+    let own = near.addresses[0];
+    let link = "$(ls /sys/class/net /proc/sys/net/ipv4/conf | grep -m1 ^slv-)";
+    let table = "$(nft list tables | cut -d' ' -f3 | tail -1)";
     let remote = "$(bridge fdb show dev selvedge0 | cut -d' ' -f1)";
     let damages = [
         ("route", "ip route del 10.32.1.0/24".to_owned()),
@@ -81,12 +82,15 @@ fn whatever_is_changed_is_put_back_and_counted(ground: Ground) -> Result<()> {
         let before = repairs(node)?[kind].as_u64();
         node.shell(&damage)?;
         eventually(|| {
-            let (counted, now) = (repairs(node)?, routing(node)?);
+            let counted = repairs(node)?;
+            let now = routing(node)?;
             ensure!(counted[kind].as_u64() > before, "`{damage}` is not counted in {counted}");
-            ensure!(now == right, "after `{damage}` there is\n{now}\nand not\n{right}");
+            ensure!(now == expected, "after `{damage}` there is\n{now}\nand not\n{expected}");
             Ok(())
         })?;
-        far.addresses.iter().try_for_each(|&address| near.tcp((address, 80)).map(drop))?;
+        for &address in &far.addresses {
+            near.tcp((address, 80))?;
+        }
         bed.client.tcp(at(&node.addresses, 8000))?;
     }
     assert_eq!(status(node)?["full_checks"], 0);
@@ -97,10 +101,12 @@ fn whatever_is_changed_is_put_back_and_counted(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn a_repair_that_takes_several_tries_is_counted_once(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, Setup { agent: UNCHECKED, ..PLAIN })?;
-    let (near, far, node) = (bed.workload(0, "near")?, bed.workload(1, "far")?, &bed.nodes[0]);
-    let right = routing(node)?;
+fn a_repair_that_takes_several_tries_is_counted_once(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, Setup { agent: UNCHECKED, ..PLAIN })?;
+    let near = bed.workload(0, "near")?;
+    let far = bed.workload(1, "far")?;
+    let node = &bed.nodes[0];
+    let expected = routing(node)?;
 
     // VXLAN devices with different extensions cannot share a UDP port, so selvedge0 cannot come up while this one is
     // up.
@@ -119,12 +125,12 @@ fn a_repair_that_takes_several_tries_is_counted_once(ground: Ground) -> Result<(
         ensure!(counted == json!({ "link": 1, "neighbour": 1, "route": 2 }), "{counted}");
         Ok(())
     })?;
-    assert_eq!(routing(node)?, right);
+    assert_eq!(routing(node)?, expected);
     near.tcp(at(&far.addresses, 80)).map(drop)
 }
 
-fn neither_its_own_writes_nor_others_of_their_own_are_drift(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, Setup { agent: UNCHECKED, ..DUAL })?;
+fn own_writes_and_unrelated_changes_are_not_drift(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { agent: UNCHECKED, ..DUAL })?;
     let node = bed.nodes[0].clone();
     node.shell("ip link add other type bridge; ip link set other up; ip route add 192.0.2.0/24 dev other; ip rule add priority 100 table 9")?;
     bed.apply(WEB)?;
@@ -137,7 +143,9 @@ fn neither_its_own_writes_nor_others_of_their_own_are_drift(ground: Ground) -> R
             nft 'add table ip other; add chain ip other c; add rule ip other c accept; delete table ip other'",
         )?;
         bed.selvedge(&format!("delete node {}", third.name))?;
-        workloads.into_iter().try_for_each(|workload| bed.remove(workload))?;
+        for workload in workloads {
+            bed.remove(workload)?;
+        }
     }
 
     // Notifications arrive in order, so once this real drift is repaired, all the earlier changes have been processed.
@@ -148,11 +156,13 @@ fn neither_its_own_writes_nor_others_of_their_own_are_drift(ground: Ground) -> R
     node.shell("ip route | grep 192.0.2.0/24; ip rule | grep 'lookup 9'").map(drop)
 }
 
-fn repair_waits_while_it_is_paused(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, Setup { agent: &["--check-period", "100ms"], ..PLAIN })?;
-    let (_web, node) = (bed.workload(0, "web")?, &bed.nodes[0]);
+fn repair_waits_while_it_is_paused(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, Setup { agent: &["--check-period", "100ms"], ..PLAIN })?;
+    let _web = bed.workload(0, "web")?;
+    let node = &bed.nodes[0];
     bed.apply(WEB)?;
-    let (pause, to) = (|time: &str| node.selvedge(["pause", time], b""), at(&node.addresses, 8000));
+    let pause = |time: &str| node.selvedge(["pause", time], b"");
+    let to = at(&node.addresses, 8000);
     let damage = || node.shell("nft flush ruleset; ip route del 10.48.0.0/16");
     let await_repair =
         || eventually(|| node.shell("ip route | grep 10.48.0.0/16").and_then(|_| bed.client.tcp(to)));
@@ -176,16 +186,18 @@ fn repair_waits_while_it_is_paused(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn direct_routes_come_back_with_their_link(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, Setup { agent: &["--check-period", "off", "--routing", "direct"], ..PLAIN })?;
+fn direct_routes_come_back_with_their_link(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, Setup { agent: &["--check-period", "off", "--routing", "direct"], ..PLAIN })?;
     let (near, far) = (bed.workload(0, "near")?, bed.workload(1, "far")?);
     bed.nodes[0].shell("ip link set eth0 down; sleep 0.3; ip link set eth0 up")?;
     eventually(|| near.tcp(at(&far.addresses, 80))).map(drop)
 }
 
-fn a_node_carries_on_with_a_new_address_or_mtu(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, Setup { agent: UNCHECKED, ..PLAIN })?;
-    let (near, _far, node) = (bed.workload(0, "web-near")?, bed.workload(1, "web-far")?, &bed.nodes[0]);
+fn a_node_follows_a_new_address_or_mtu(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, Setup { agent: UNCHECKED, ..PLAIN })?;
+    let near = bed.workload(0, "web-near")?;
+    let _far = bed.workload(1, "web-far")?;
+    let node = &bed.nodes[0];
     bed.apply(WEB)?;
     let await_record = |key: &str, value: Value| {
         eventually(|| {
@@ -204,7 +216,7 @@ fn a_node_carries_on_with_a_new_address_or_mtu(ground: Ground) -> Result<()> {
     await_record("address", "198.18.0.200".into())?;
     for entry in ["198.18.0.200".parse()?, bed.nodes[1].addresses[0]] {
         eventually(|| {
-            ensure!(bed.client.answerers((entry, 8000))? == names(["web-far", "web-near"]));
+            ensure!(bed.client.responders((entry, 8000))? == names(["web-far", "web-near"]));
             Ok(())
         })?;
     }

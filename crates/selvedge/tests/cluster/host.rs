@@ -8,17 +8,17 @@ use selvedge_lab::eventually;
 use selvedge_model::Protocol::Tcp;
 
 use crate::{
-    Ground, Test,
-    bed::{Bed, DUAL, PLAIN, Place, Setup, at, log, says},
+    Test, TestEnv,
+    bed::{Bed, Caller, DUAL, PLAIN, Setup, at, fails_with, log},
 };
 
 pub fn tests() -> Vec<Test> {
     crate::list![
-        a_flushed_ruleset_is_rebuilt_unasked["nft"],
+        a_flushed_ruleset_is_rebuilt_without_a_full_check["nft"],
         a_saved_ruleset_loads_and_is_superseded["nft"],
-        another_programs_drop_policy_is_named["nft"],
+        another_programs_drop_policy_is_reported["nft"],
         other_programs_marks_and_tables_are_left_alone["nft"],
-        the_full_check_mends_routes["ip"],
+        the_full_check_repairs_routes["ip"],
         a_second_agent_is_refused,
         uninstall_leaves_the_node_as_it_was["nft", "ip"],
     ]
@@ -26,8 +26,8 @@ pub fn tests() -> Vec<Test> {
 
 const EVERY_FEATURE: &str = r#"web: {ports: ["8000:80", "127.0.0.1:53:53/udp"], affinity: 1h, outside: local, source_ranges: [0.0.0.0/0, "::/0"]}"#;
 
-fn a_flushed_ruleset_is_rebuilt_unasked(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, Setup { agent: &["--check-period", "off"], ..PLAIN })?;
+fn a_flushed_ruleset_is_rebuilt_without_a_full_check(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, Setup { agent: &["--check-period", "off"], ..PLAIN })?;
     let _web = bed.workload(1, "web")?;
     bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
     let node = &bed.nodes[0];
@@ -49,12 +49,15 @@ fn a_flushed_ruleset_is_rebuilt_unasked(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn a_saved_ruleset_loads_and_is_superseded(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, DUAL)?;
+fn a_saved_ruleset_loads_and_is_superseded(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, DUAL)?;
     let _web = bed.workload(0, "web")?;
     bed.apply(EVERY_FEATURE)?;
-    let (node, file) = (&bed.nodes[0], bed.nodes[0].path("saved.nft"));
-    node.addresses.iter().try_for_each(|&address| bed.client.tcp((address, 8000)).map(drop))?;
+    let node = &bed.nodes[0];
+    let file = bed.nodes[0].path("saved.nft");
+    for &address in &node.addresses {
+        bed.client.tcp((address, 8000))?;
+    }
     node.shell("nft list ruleset; nft --json list ruleset")?;
     // nft 1.0.6 can list a rule that writes an IPv6 address and a port to a map, but cannot compile one.
     bed.apply(&EVERY_FEATURE.replace("affinity: 1h,", ""))?;
@@ -68,8 +71,8 @@ fn a_saved_ruleset_loads_and_is_superseded(ground: Ground) -> Result<()> {
     })
 }
 
-fn another_programs_drop_policy_is_named(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, PLAIN)?;
+fn another_programs_drop_policy_is_reported(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, PLAIN)?;
     let node = &bed.nodes[0];
     assert!(node.selvedge(["status"], b"")?.contains("none reported"));
     node.shell("nft 'add table ip wall; add chain ip wall transit { type filter hook forward priority 0; policy drop; }'")?;
@@ -78,9 +81,10 @@ fn another_programs_drop_policy_is_named(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn other_programs_marks_and_tables_are_left_alone(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, PLAIN)?;
-    let (_web, node) = (bed.workload(1, "web")?, &bed.nodes[0]);
+fn other_programs_marks_and_tables_are_left_alone(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, PLAIN)?;
+    let _web = bed.workload(1, "web")?;
+    let node = &bed.nodes[0];
     bed.apply(r#"web: {ports: ["8000:80"], affinity: 1h}"#)?;
     node.shell(
         "nft 'add table ip other
@@ -96,8 +100,8 @@ fn other_programs_marks_and_tables_are_left_alone(ground: Ground) -> Result<()> 
     Ok(())
 }
 
-fn the_full_check_mends_routes(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, Setup { agent: &["--check-period", "200ms"], ..DUAL })?;
+fn the_full_check_repairs_routes(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, Setup { agent: &["--check-period", "200ms"], ..DUAL })?;
     let (a, b) = (bed.workload(0, "a")?, bed.workload(1, "b")?);
     for damage in [
         "ip route flush proto 74; ip -6 route flush proto 74",
@@ -105,29 +109,31 @@ fn the_full_check_mends_routes(ground: Ground) -> Result<()> {
         "echo 0 >/proc/sys/net/ipv4/ip_forward",
     ] {
         bed.nodes[0].shell(damage)?;
-        b.addresses.iter().try_for_each(|&address| eventually(|| a.tcp((address, 80))).map(drop))?;
+        for &address in &b.addresses {
+            eventually(|| a.tcp((address, 80)))?;
+        }
     }
     Ok(())
 }
 
-fn a_second_agent_is_refused(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
+fn a_second_agent_is_refused(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, Setup { nodes: 1, ..PLAIN })?;
     let node = &bed.nodes[0];
     let other = node.path("other").display().to_string();
-    says(node.selvedge(["agent"], b""), "a Selvedge agent is running with")?;
-    says(
+    fails_with(node.selvedge(["agent"], b""), "a Selvedge agent is running with")?;
+    fails_with(
         node.selvedge(["agent", "--state-dir", &other, "--run-dir", &other], b""),
         "running in this network namespace",
     )?;
-    says(node.selvedge(["uninstall"], b""), "stop it first")?;
-    says(
+    fails_with(node.selvedge(["uninstall"], b""), "stop it first")?;
+    fails_with(
         bed.server.selvedge(["server", "--listen", "127.0.0.1:7000"], b""),
         "another server is using the store",
     )
 }
 
-fn uninstall_leaves_the_node_as_it_was(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, Setup { nodes: 0, ..DUAL })?;
+fn uninstall_leaves_the_node_as_it_was(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { nodes: 0, ..DUAL })?;
     let node = bed.lab.add_host("node")?;
     node.shell("nft add table ip other; ip route add 192.0.2.0/24 dev eth0")?;
     let look = || {

@@ -13,7 +13,7 @@ use libtest_mimic::Trial;
 use selvedge_lab::eventually;
 use tempfile::TempDir;
 
-use crate::{PROGRAM, bed::says, trial};
+use crate::{PROGRAM, bed::fails_with, trial};
 
 const NOBODY: u32 = 65534;
 
@@ -101,7 +101,8 @@ fn machine() -> Result<String> {
 }
 
 fn up_exec_down() -> Result<()> {
-    let (user, before) = (User::new()?, machine()?);
+    let user = User::new()?;
+    let before = machine()?;
     let shown = user.run("/nonexistent", &["up", "-f", "shop.yaml"])?;
     for service in ["web", "cart", "catalog", "admin", "metrics"] {
         let rows: Vec<_> = shown.lines().filter(|line| line.starts_with(&format!("{service} "))).collect();
@@ -110,7 +111,7 @@ fn up_exec_down() -> Result<()> {
             "{shown}"
         );
     }
-    says(user.lab("up -f shop.yaml"), "already up")?;
+    fails_with(user.lab("up -f shop.yaml"), "already up")?;
 
     let suggested = shown
         .lines()
@@ -118,15 +119,17 @@ fn up_exec_down() -> Result<()> {
         .map(|(line, _)| line.trim());
     let suggested: Vec<_> = suggested.filter(|line| line.contains(" -- ")).collect();
     assert_eq!(suggested.len(), 5, "{shown}");
-    suggested.into_iter().try_for_each(|line| user.lab(line).map(drop).context(line.to_owned()))?;
+    for line in suggested {
+        user.lab(line).map(drop).context(line.to_owned())?;
+    }
     assert!(user.lab("exec client -- curl -s node1:8000")?.starts_with("web-2 at "), "web-1 was drained");
     assert!(user.lab("exec web-1 -- curl -s 10.48.0.4")?.starts_with("catalog-"));
     assert!(
         !user.lab("exec client -- cat /proc/net/route")?.contains("eth0\t00000000"),
         "there is no route out"
     );
-    says(user.lab("exec node9 -- true"), "the lab has no \"node9\"")?;
-    says(user.lab("exec node1 -- false"), "exit status: 1")?;
+    fails_with(user.lab("exec node9 -- true"), "the lab has no \"node9\"")?;
+    fails_with(user.lab("exec node1 -- false"), "exit status: 1")?;
     user.run("/usr/bin:/bin", &["exec", "node1", "--", "sh", "-c", "sleep 600 >/dev/null 2>&1 &"])?;
     assert_eq!(machine()?, before);
 
@@ -134,7 +137,7 @@ fn up_exec_down() -> Result<()> {
     user.lab("down")?;
     eventually(|| (user.processes() == 0).then_some(()).context("processes are left"))?;
     assert_eq!((user.files()?, machine()?), (2, before));
-    says(user.lab("exec node1 -- true"), "no lab is up")
+    fails_with(user.lab("exec node1 -- true"), "no lab is up")
 }
 
 fn failures() -> Result<()> {
@@ -143,14 +146,14 @@ fn failures() -> Result<()> {
         user.0.path().join("bad.yaml"),
         "services:\n  a: {ports: [\"80:80\"]}\n  b: {ports: [\"80:80\"]}\n",
     )?;
-    says(user.lab("up -f bad.yaml"), "bad.yaml:3: service \"b\": port 80/tcp is already published")?;
-    says(user.lab("up -f missing.yaml"), "cannot read missing.yaml")?;
+    fails_with(user.lab("up -f bad.yaml"), "bad.yaml:3: service \"b\": port 80/tcp is already published")?;
+    fails_with(user.lab("up -f missing.yaml"), "cannot read missing.yaml")?;
     assert_eq!((user.files()?, user.processes()), (3, 0));
 
     // This runs inside a lab, where the test can forbid new namespaces without affecting anything else.
     user.lab("up --nodes 1")?;
     let script = "echo 0 >/proc/sys/user/max_net_namespaces; selvedge lab up --lab-dir inner";
-    says(
+    fails_with(
         user.run("/usr/bin:/bin", &["exec", "client", "--", "sh", "-c", script]),
         "sudo sysctl user.max_net_namespaces",
     )?;

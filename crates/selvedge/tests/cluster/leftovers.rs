@@ -9,8 +9,8 @@ use selvedge_model::Protocol::Tcp;
 use serde_json::json;
 
 use crate::{
-    Ground, Test,
-    bed::{Bed, DUAL, Place, Setup},
+    Test, TestEnv,
+    bed::{Bed, Caller, DUAL, Setup},
 };
 
 pub fn tests() -> Vec<Test> {
@@ -20,12 +20,12 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-fn in_iptables_legacy(ground: Ground) -> Result<()> {
-    only_stale_rules_are_deleted(ground, "legacy")
+fn in_iptables_legacy(env: TestEnv) -> Result<()> {
+    only_stale_rules_are_deleted(env, "legacy")
 }
 
-fn in_iptables_nft(ground: Ground) -> Result<()> {
-    only_stale_rules_are_deleted(ground, "nft")
+fn in_iptables_nft(env: TestEnv) -> Result<()> {
+    only_stale_rules_are_deleted(env, "nft")
 }
 
 /// Runs a shell line with this backend of iptables.
@@ -56,7 +56,7 @@ fn portmap(node: &Host, kind: &str, container: &str, port: u16, addresses: &[IpA
     with_iptables(node, kind, &format!("echo '{configuration}' | {variables} /usr/lib/cni/portmap")).map(drop)
 }
 
-fn following(addresses: &[IpAddr], steps: u32) -> Vec<IpAddr> {
+fn offset_addresses(addresses: &[IpAddr], steps: u32) -> Vec<IpAddr> {
     let step = |address: &IpAddr| match address {
         IpAddr::V4(address) => IpAddr::V4((address.to_bits() + steps).into()),
         IpAddr::V6(address) => IpAddr::V6((address.to_bits() + u128::from(steps)).into()),
@@ -64,15 +64,18 @@ fn following(addresses: &[IpAddr], steps: u32) -> Vec<IpAddr> {
     addresses.iter().map(step).collect()
 }
 
-fn only_stale_rules_are_deleted(ground: Ground, kind: &str) -> Result<()> {
-    let mut bed = Bed::new(ground, Setup { nodes: 1, ..DUAL })?;
-    let (node, client, first) = (bed.nodes[0].clone(), bed.client.clone(), bed.workload(0, "first")?);
-    let (v4, own) = (first.addresses[0], node.addresses[0]);
+fn only_stale_rules_are_deleted(env: TestEnv, kind: &str) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { nodes: 1, ..DUAL })?;
+    let node = bed.nodes[0].clone();
+    let client = bed.client.clone();
+    let first = bed.workload(0, "first")?;
+    let v4 = first.addresses[0];
+    let own = node.addresses[0];
     bed.stop(&node, Signal::TERM)?;
 
     portmap(&node, kind, "gone", 8001, &first.addresses)?;
     portmap(&node, kind, "first", 8002, &first.addresses)?;
-    portmap(&node, kind, "gone-too", 8003, &following(&first.addresses, 2))?;
+    portmap(&node, kind, "gone-too", 8003, &offset_addresses(&first.addresses, 2))?;
     with_iptables(
         &node,
         kind,
@@ -104,8 +107,8 @@ fn only_stale_rules_are_deleted(ground: Ground, kind: &str) -> Result<()> {
     assert_eq!(counted.trim(), "2", "the operator's rule has lost its counter");
 
     // The third rule's target address is only allocated now.
-    let (_second, heir) = (bed.workload(0, "second")?, bed.workload(0, "heir")?);
-    assert_eq!(heir.addresses, following(&first.addresses, 2));
+    let (_second, next_owner) = (bed.workload(0, "second")?, bed.workload(0, "heir")?);
+    assert_eq!(next_owner.addresses, offset_addresses(&first.addresses, 2));
     assert!(node.addresses.iter().all(|&address| client.is_refused(Tcp, (address, 8003))));
     Ok(())
 }

@@ -16,10 +16,10 @@ use selvedge_model::Protocol;
 
 use crate::bed::PATIENCE;
 
-const MOST_CALLS: usize = 500_000;
-const LONGEST: Duration = Duration::from_secs(1200);
+const MAX_CALLS: usize = 500_000;
+const MAX_DURATION: Duration = Duration::from_secs(1200);
 /// The minimum delay between calls. It keeps a client within the 28,000 ephemeral ports that it can use in a minute.
-const PAUSE: Duration = Duration::from_micros(2200);
+const MIN_INTERVAL: Duration = Duration::from_micros(2200);
 
 #[derive(Default)]
 pub struct Load {
@@ -46,13 +46,16 @@ impl Load {
         to: SocketAddr,
         mut call: impl FnMut() -> std::io::Result<()> + Send + 'static,
     ) -> Self {
-        let (from, stopping, done) = (from.clone(), self.stopping.clone(), Arc::new(AtomicUsize::new(0)));
-        let (counted, start) = (done.clone(), Instant::now());
+        let from = from.clone();
+        let stopping = self.stopping.clone();
+        let done = Arc::new(AtomicUsize::new(0));
+        let counted = done.clone();
+        let start = Instant::now();
         let run = move || {
             while !stopping.load(Relaxed) {
                 let number = counted.load(Relaxed);
                 ensure!(
-                    number < MOST_CALLS && start.elapsed() < LONGEST,
+                    number < MAX_CALLS && start.elapsed() < MAX_DURATION,
                     "the load ran out before the test ended"
                 );
                 let began = Instant::now();
@@ -64,7 +67,7 @@ impl Load {
                 })?;
                 counted.fetch_add(1, Relaxed);
                 // On an emulated machine the clients would otherwise leave no time for the daemons.
-                thread::sleep((5 * began.elapsed()).clamp(PAUSE, 50 * PAUSE));
+                thread::sleep((5 * began.elapsed()).clamp(MIN_INTERVAL, 50 * MIN_INTERVAL));
             }
             Ok(())
         };
@@ -73,7 +76,7 @@ impl Load {
     }
 
     /// Waits until every client has made `calls` more calls. Returns the error of the first call that failed.
-    pub fn carry_on(&mut self, calls: usize) -> Result<()> {
+    pub fn await_calls(&mut self, calls: usize) -> Result<()> {
         let goals: Vec<_> = self.clients.iter().map(|(done, _)| done.load(Relaxed) + calls).collect();
         for (index, goal) in goals.into_iter().enumerate() {
             let (done, client) = &self.clients[index];
@@ -93,7 +96,7 @@ impl Load {
 
     /// Stops the clients. Fails if any call failed.
     pub fn finish(mut self) -> Result<()> {
-        self.carry_on(10)?;
+        self.await_calls(10)?;
         self.stopping.store(true, Relaxed);
         self.clients.into_iter().try_for_each(|(_, client)| client.join().unwrap())
     }

@@ -6,13 +6,13 @@ use anyhow::Result;
 use selvedge_model::{Family::V4, Protocol::Tcp};
 
 use crate::{
-    Ground, Test,
-    bed::{Bed, PLAIN, Place, at},
-    intruders::floods::idle_connections_are_closed,
+    Test, TestEnv,
+    bed::{Bed, Caller, PLAIN, at},
+    server_access::floods::idle_connections_are_closed,
 };
 
 pub fn tests() -> Vec<Test> {
-    let mut tests = crate::list![quiet_connections_survive, minutes_of_churn_fail_no_connection, minutes_of_chaos_leave_every_kernel_right["nft", "bridge"]];
+    let mut tests = crate::list![idle_connections_survive, minutes_of_churn_fail_no_connection, every_kernel_converges_after_minutes_of_random_faults["nft", "bridge"]];
     tests.extend(crate::list![idle_connections_are_closed["ss"]]);
     tests.extend(crate::kubernetes::list![an_api_server_that_is_away_for_minutes_changes_nothing["nft"]]);
     tests
@@ -20,11 +20,12 @@ pub fn tests() -> Vec<Test> {
 
 /// One connection is half closed for two minutes, and one is idle for fifteen. The backend sends first after that, so
 /// conntrack must still have the flows.
-fn quiet_connections_survive(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, PLAIN)?;
+fn idle_connections_survive(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, PLAIN)?;
     let (_web, caller) = (bed.workload(1, "web")?, bed.workload(0, "caller")?);
     bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
-    let (published, service) = (at(&bed.nodes[0].addresses, 8000), (bed.virtual_address("web", V4)?, 80));
+    let published = at(&bed.nodes[0].addresses, 8000);
+    let service = (bed.virtual_address("web", V4)?, 80);
     thread::scope(|scope| {
         let mut waiting = Vec::new();
         for (seconds, half_closed) in [(125, true), (905, false)] {
@@ -43,14 +44,14 @@ fn quiet_connections_survive(ground: Ground) -> Result<()> {
     })
 }
 
-fn minutes_of_churn_fail_no_connection(ground: Ground) -> Result<()> {
-    crate::restarts::churn(ground, 1500)
+fn minutes_of_churn_fail_no_connection(env: TestEnv) -> Result<()> {
+    crate::restarts::churn(env, 1500)
 }
 
-fn an_api_server_that_is_away_for_minutes_changes_nothing(ground: Ground) -> Result<()> {
-    crate::kubernetes::outages::absence(ground, Duration::from_secs(400))
+fn an_api_server_that_is_away_for_minutes_changes_nothing(env: TestEnv) -> Result<()> {
+    crate::kubernetes::outages::api_server_outage(env, Duration::from_secs(400))
 }
 
-fn minutes_of_chaos_leave_every_kernel_right(ground: Ground) -> Result<()> {
-    crate::chaos::run(ground, 800)
+fn every_kernel_converges_after_minutes_of_random_faults(env: TestEnv) -> Result<()> {
+    crate::chaos::run(env, 800)
 }

@@ -4,13 +4,15 @@
 //! `cargo test --test cluster -- NAME…` runs some of them. Those under `long`, `stock_kernel` and `upgrade` are
 //! left to `scripts/test --full`.
 
+mod backend_coverage;
+mod backups;
 mod bed;
-mod census;
 mod chaos;
 mod client_address;
 mod cni;
+mod core_guarantees;
+mod corruption;
 mod credentials;
-mod damage;
 mod declarations;
 mod diagnosis;
 mod docker;
@@ -20,13 +22,10 @@ mod exposure;
 mod fair_shares;
 mod filters;
 mod flows;
-mod founding_faults;
-mod guards;
 mod healing;
 mod host;
-mod input;
 mod input_firewall;
-mod intruders;
+mod kernel_errors;
 mod kubernetes;
 mod lab;
 mod leftovers;
@@ -39,13 +38,14 @@ mod ownership;
 mod package;
 mod packet;
 mod peers;
-mod refusals;
+mod released_formats;
 mod restarts;
+mod server_access;
 mod services;
+mod services_files;
 mod source_ranges;
+mod spoofing;
 mod stock_kernel;
-mod stored;
-mod stores;
 mod swarm;
 mod upgrade;
 
@@ -65,7 +65,7 @@ pub const PROGRAM: &str = env!("CARGO_BIN_EXE_selvedge");
 const SANDBOX_CHECK: &str = "sandbox-check";
 
 /// The environment that a test runs in.
-pub struct Ground {
+pub struct TestEnv {
     pub sandbox: Sandbox,
     pub layout: Layout,
     /// Whether a [`Bed`](bed::Bed)'s store is in etcd instead of a file.
@@ -76,7 +76,7 @@ pub struct Test {
     name: String,
     /// The external programs that the test needs.
     needs: &'static [&'static str],
-    run: Box<dyn Fn(Ground) -> Result<()> + Send>,
+    run: Box<dyn Fn(TestEnv) -> Result<()> + Send>,
 }
 
 /// Test functions, each with the programs that it needs in brackets.
@@ -95,7 +95,7 @@ impl Test {
         module: &str,
         name: &str,
         needs: &'static [&'static str],
-        run: impl Fn(Ground) -> Result<()> + Send + 'static,
+        run: impl Fn(TestEnv) -> Result<()> + Send + 'static,
     ) -> Self {
         Self {
             name: format!("{}::{name}", module.trim_start_matches("cluster::")),
@@ -107,9 +107,9 @@ impl Test {
 
 fn all() -> impl Iterator<Item = Test> {
     [
-        founding_faults::tests(),
+        core_guarantees::tests(),
         overlay::tests(),
-        guards::tests(),
+        spoofing::tests(),
         services::tests(),
         client_address::tests(),
         flows::tests(),
@@ -117,15 +117,15 @@ fn all() -> impl Iterator<Item = Test> {
         healing::tests(),
         peers::tests(),
         chaos::tests(),
-        refusals::tests(),
+        kernel_errors::tests(),
         cni::tests(),
         membership::tests(),
         restarts::tests(),
-        input::tests(),
-        intruders::tests(),
-        stores::tests(),
+        services_files::tests(),
+        server_access::tests(),
+        backups::tests(),
         credentials::tests(),
-        damage::tests(),
+        corruption::tests(),
         declarations::tests(),
         fair_shares::tests(),
         input_firewall::tests(),
@@ -133,7 +133,7 @@ fn all() -> impl Iterator<Item = Test> {
         exposure::tests(),
         leftovers::tests(),
         source_ranges::tests(),
-        stored::tests(),
+        released_formats::tests(),
         upgrade::tests(),
         package::tests(),
         etcd::tests(),
@@ -156,17 +156,17 @@ fn main() -> Result<()> {
     {
         // If the runner is killed, so is the test, and with it everything that the test started.
         rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
-        let ground = Ground {
+        let env = TestEnv {
             sandbox: Sandbox::enter()?,
             layout: Layout(directory.into()),
-            has_etcd: name.starts_with(etcd::AGAIN),
+            has_etcd: name.starts_with(etcd::RERUN_PREFIX),
         };
         if name == SANDBOX_CHECK {
             return Ok(());
         }
         let test =
             all().find(|test| test.name == *name).with_context(|| format!("no test is named {name:?}"))?;
-        return (test.run)(ground);
+        return (test.run)(env);
     }
     let sandboxed = all().map(|Test { name, needs, .. }| {
         let only_in_full =
@@ -183,21 +183,22 @@ fn trial(
     needs: &'static [&'static str],
     run: impl FnOnce() -> Result<(), Failed> + Send + 'static,
 ) -> Trial {
-    Trial::ignorable_test(name, move || match obstacle(needs) {
-        Some(why) if env::var_os("CI").is_some() => Err(format!("it cannot run: {why}").into()),
-        Some(why) => Ok(Completion::ignored_with(why)),
+    Trial::ignorable_test(name, move || match skip_reason(needs) {
+        Some(error) if env::var_os("CI").is_some() => Err(format!("it cannot run: {error}").into()),
+        Some(error) => Ok(Completion::ignored_with(error)),
         None => run().map(|()| Completion::Completed),
     })
 }
 
 /// Where programs are looked for: also where `scripts/test` installs them.
 fn search_path() -> String {
-    let (usual, installed) = (env::var("PATH").unwrap_or_default(), env!("CARGO_TARGET_TMPDIR"));
+    let usual = env::var("PATH").unwrap_or_default();
+    let installed = env!("CARGO_TARGET_TMPDIR");
     format!("{installed}/kubernetes/bin:{usual}:/usr/sbin:/sbin:{installed}/podman/bin")
 }
 
 /// Why a test cannot run here, if it cannot. Each need is a program, an absolute path, or `root`.
-fn obstacle(needs: &[&str]) -> Option<String> {
+fn skip_reason(needs: &[&str]) -> Option<String> {
     let path = search_path();
     let is_missing = |need: &&&str| match **need {
         "root" => !rustix::process::geteuid().is_root(),
@@ -205,7 +206,7 @@ fn obstacle(needs: &[&str]) -> Option<String> {
     };
     let missing = needs.iter().find(is_missing).map(|need| format!("it needs {need}"));
     missing.or_else(|| {
-        in_sandbox(SANDBOX_CHECK).err().map(|why| why.message().unwrap_or_default().replace('\n', " "))
+        in_sandbox(SANDBOX_CHECK).err().map(|error| error.message().unwrap_or_default().replace('\n', " "))
     })
 }
 

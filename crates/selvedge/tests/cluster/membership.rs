@@ -9,8 +9,8 @@ use selvedge_model::Protocol::Tcp;
 use serde_json::Value;
 
 use crate::{
-    Ground, Test,
-    bed::{Bed, PLAIN, Place, Setup, at, log, says, status},
+    Test, TestEnv,
+    bed::{Bed, Caller, PLAIN, Setup, at, fails_with, log, status},
 };
 
 pub fn tests() -> Vec<Test> {
@@ -19,9 +19,9 @@ pub fn tests() -> Vec<Test> {
            a_join_that_cannot_work_says_why["ip"],
            a_copy_of_a_node_cannot_take_its_place["ip"],
     a_node_can_read_but_not_write,
-           a_certificate_that_is_no_good_is_renewed_without_a_token,
+           an_invalid_certificate_is_renewed_without_a_token,
            subnets_are_reused_and_a_removed_node_cannot_take_its_old_one,
-           what_was_acknowledged_survives_kill_9,
+           acknowledged_writes_survive_kill_9,
            a_node_reboots_while_no_server_answers["nft", "ip"],
            agents_follow_a_restored_store,
            wait_names_the_nodes_that_lack_the_change,
@@ -44,10 +44,10 @@ fn join(bed: &Bed, host: &Host, token: &str, more: &[&str]) -> Result<String> {
     )
 }
 
-fn the_printed_command_joins_a_node(ground: Ground) -> Result<()> {
-    let mut lab =
-        selvedge_lab::Lab::new(ground.sandbox, ground.layout, crate::PROGRAM.as_ref(), PLAIN.underlay)?;
-    let (server, node) = (lab.server().clone(), lab.add_host("node")?);
+fn the_printed_command_joins_a_node(env: TestEnv) -> Result<()> {
+    let mut lab = selvedge_lab::Lab::new(env.sandbox, env.layout, crate::PROGRAM.as_ref(), PLAIN.underlay)?;
+    let server = lab.server().clone();
+    let node = lab.add_host("node")?;
     let printed = server.path("printed");
     server.namespace.spawn(server.command("selvedge").arg("server").stdout(fs::File::create(&printed)?))?;
     let command = eventually(|| {
@@ -72,39 +72,40 @@ fn the_printed_command_joins_a_node(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn a_join_that_cannot_work_says_why(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
-    let (host, token) = (bed.lab.add_host("new")?, token(&bed)?);
+fn a_join_that_cannot_work_says_why(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { nodes: 1, ..PLAIN })?;
+    let host = bed.lab.add_host("new")?;
+    let token = token(&bed)?;
     let flipped = |at: usize| {
         format!("{}{}{}", &token[..at], if &token[at..=at] == "0" { 1 } else { 0 }, &token[at + 1..])
     };
 
-    says(host.selvedge(["agent"], b""), "has not joined a cluster")?;
-    says(join(&bed, &host, &token[..90], &[]), "cut short")?;
-    says(join(&bed, &host, &flipped(10), &[]), "belongs to another cluster")?;
-    says(join(&bed, &host, &flipped(token.len() - 1), &[]), "the token is not this cluster's")?;
-    says(join(&bed, &host, &token, &["--node-name", "node0"]), "is already named \"node0\"")?;
-    says(join(&bed, &host, &token, &["--node-name", "A/B"]), "node name \"A/B\" contains")?;
-    says(
+    fails_with(host.selvedge(["agent"], b""), "has not joined a cluster")?;
+    fails_with(join(&bed, &host, &token[..90], &[]), "cut short")?;
+    fails_with(join(&bed, &host, &flipped(10), &[]), "belongs to another cluster")?;
+    fails_with(join(&bed, &host, &flipped(token.len() - 1), &[]), "the token is not this cluster's")?;
+    fails_with(join(&bed, &host, &token, &["--node-name", "node0"]), "is already named \"node0\"")?;
+    fails_with(join(&bed, &host, &token, &["--node-name", "A/B"]), "node name \"A/B\" contains")?;
+    fails_with(
         join(&bed, &host, &token, &["--address", "192.0.2.1"]),
         "no interface of this node has the address",
     )?;
 
     let taken = bed.nodes[0].addresses[0].to_string();
     host.shell(&format!("ip address add {taken} dev lo; ip address add 10.48.7.1/24 dev eth0"))?;
-    says(
+    fails_with(
         join(&bed, &host, &token, &[]),
         "service range 10.48.0.0/16 overlaps this node's network 10.48.7.0/24",
     )?;
     host.shell("ip address del 10.48.7.1/24 dev eth0; ip route add 10.32.1.0/24 dev eth0; ip route add 10.0.0.0/8 dev eth0")?;
-    says(join(&bed, &host, &token, &[]), "overlaps this node's route to 10.32.1.0/24")?;
+    fails_with(join(&bed, &host, &token, &[]), "overlaps this node's route to 10.32.1.0/24")?;
     host.shell("ip route del 10.32.1.0/24")?;
     bed.server.shell("ip address add 10.40.0.1 dev lo")?;
-    says(
+    fails_with(
         host.selvedge(["agent", "--server", "10.40.0.1", "--token", &token], b""),
         "overlaps the server's address 10.40.0.1",
     )?;
-    says(join(&bed, &host, &token, &["--address", &taken]), "node \"node0\" already has the address")?;
+    fails_with(join(&bed, &host, &token, &["--address", &taken]), "node \"node0\" already has the address")?;
     host.shell(&format!("ip address del {taken}/32 dev lo"))?;
 
     assert_eq!(bed.get("nodes")?["nodes"].as_object().context("no nodes")?.len(), 1);
@@ -113,16 +114,18 @@ fn a_join_that_cannot_work_says_why(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn a_copy_of_a_node_cannot_take_its_place(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, PLAIN)?;
-    let (original, copy, _web) = (bed.nodes[1].clone(), bed.lab.add_host("copy")?, bed.workload(1, "web")?);
+fn a_copy_of_a_node_cannot_take_its_place(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, PLAIN)?;
+    let original = bed.nodes[1].clone();
+    let copy = bed.lab.add_host("copy")?;
+    let _web = bed.workload(1, "web")?;
     bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
     copy.shell(&format!("cp -a {} {}", original.path("state").display(), copy.path("state").display()))?;
     bed.lab.start_agent(&copy, &["--node-name", "node1"])?;
     eventually(|| {
         log(&copy).contains("is already connected from").then_some(()).context("the copy was not refused")
     })?;
-    bed.settle()?;
+    bed.await_sync()?;
     assert_eq!(bed.client.tcp(at(&bed.nodes[0].addresses, 8000))?.name, "web");
 
     // The original node may change its address.
@@ -135,12 +138,12 @@ fn a_copy_of_a_node_cannot_take_its_place(ground: Ground) -> Result<()> {
             .then_some(())
             .context("it has not moved")
     })?;
-    bed.settle()?;
+    bed.await_sync()?;
     bed.client.tcp(at(&bed.nodes[0].addresses, 8000)).map(drop)
 }
 
-fn wait_fails_on_a_node_that_cannot_serve(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, crate::bed::DUAL)?;
+fn wait_fails_on_a_node_that_cannot_serve(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, crate::bed::DUAL)?;
     let node = bed.nodes[1].clone();
     bed.apply("web: {ports: [80]}")?;
     bed.stop(&node, Signal::TERM)?;
@@ -149,23 +152,23 @@ fn wait_fails_on_a_node_that_cannot_serve(ground: Ground) -> Result<()> {
     eventually(|| {
         (bed.get("nodes")?["nodes"]["node1"]["state"] == "failing").then_some(()).context("it is not failing")
     })?;
-    says(bed.selvedge("delete service web --wait"), "node \"node1\": its MTU of 1300 leaves less")
+    fails_with(bed.selvedge("delete service web --wait"), "node \"node1\": its MTU of 1300 leaves less")
 }
 
-fn a_node_can_read_but_not_write(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, PLAIN)?;
+fn a_node_can_read_but_not_write(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, PLAIN)?;
     let (node, own) = (&bed.nodes[0], bed.nodes[0].path("state/node.json"));
     let run = |line: &str| {
         node.selvedge(line.split(' ').chain(["--credentials", &own.to_string_lossy()]), b"services: {}")
     };
     assert!(run("get nodes")?.contains("node1"));
     for line in ["apply -f -", "delete node node1"] {
-        says(run(line), "can only read")?;
+        fails_with(run(line), "can only read")?;
     }
-    says(run("drain node1"), "can drain only that node")?;
+    fails_with(run("drain node1"), "can drain only that node")?;
     run("drain node0")?;
     edit(&own, |credentials| credentials["certificate"] = Value::Null)?;
-    says(run("get nodes"), "do not allow")
+    fails_with(run("get nodes"), "do not allow")
 }
 
 fn edit(path: &std::path::Path, change: impl FnOnce(&mut Value)) -> Result<()> {
@@ -174,10 +177,10 @@ fn edit(path: &std::path::Path, change: impl FnOnce(&mut Value)) -> Result<()> {
     Ok(fs::write(path, value.to_string())?)
 }
 
-fn a_certificate_that_is_no_good_is_renewed_without_a_token(ground: Ground) -> Result<()> {
+fn an_invalid_certificate_is_renewed_without_a_token(env: TestEnv) -> Result<()> {
     use rcgen::{CertificateParams, DnType, KeyPair};
 
-    let mut bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
+    let mut bed = Bed::new(env, Setup { nodes: 1, ..PLAIN })?;
     let node = bed.nodes[0].clone();
     bed.stop(&node, Signal::TERM)?;
     // The first certificate has expired by the node's own clock. The second looks valid to the node, but the server
@@ -199,11 +202,12 @@ fn a_certificate_that_is_no_good_is_renewed_without_a_token(ground: Ground) -> R
     Ok(())
 }
 
-fn subnets_are_reused_and_a_removed_node_cannot_take_its_old_one(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, Setup { server: &["--workload-range", "10.32.0.0/23"], ..PLAIN })?;
+fn subnets_are_reused_and_a_removed_node_cannot_take_its_old_one(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { server: &["--workload-range", "10.32.0.0/23"], ..PLAIN })?;
     let (stayer, old) = (bed.workload(0, "stayer")?, bed.workload(1, "old")?);
-    let (removed, heir) = (bed.nodes[1].clone(), bed.lab.add_host("heir")?);
-    says(join(&bed, &heir, &token(&bed)?, &[]), "all 2 subnets")?;
+    let removed = bed.nodes[1].clone();
+    let heir = bed.lab.add_host("heir")?;
+    fails_with(join(&bed, &heir, &token(&bed)?, &[]), "all 2 subnets")?;
 
     bed.stop(&removed, Signal::KILL)?;
     bed.selvedge("delete node node1 --wait")?;
@@ -212,9 +216,9 @@ fn subnets_are_reused_and_a_removed_node_cannot_take_its_old_one(ground: Ground)
     let new = bed.workload(2, "new")?;
     assert_eq!(new.addresses, old.addresses);
     assert_eq!(stayer.tcp(at(&new.addresses, 80))?.name, "new");
-    assert!(old.is_ignored(Tcp, at(&stayer.addresses, 80)), "its node is no peer any more");
+    assert!(old.times_out(Tcp, at(&stayer.addresses, 80)), "its node is no peer any more");
 
-    says(join(&bed, &removed, &token(&bed)?, &[]), "this node was removed")?;
+    fails_with(join(&bed, &removed, &token(&bed)?, &[]), "this node was removed")?;
     assert!(!removed.proc_net("dev")?.contains("selvedge0"));
     assert_eq!(stayer.tcp(at(&new.addresses, 80))?.name, "new");
 
@@ -225,9 +229,10 @@ fn subnets_are_reused_and_a_removed_node_cannot_take_its_old_one(ground: Ground)
     bed.start(&removed)
 }
 
-fn what_was_acknowledged_survives_kill_9(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, Setup { nodes: 0, ..PLAIN })?;
-    let (server, mut acknowledged) = (bed.server.clone(), BTreeSet::new());
+fn acknowledged_writes_survive_kill_9(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { nodes: 0, ..PLAIN })?;
+    let server = bed.server.clone();
+    let mut acknowledged = BTreeSet::new();
     for round in 0..5 {
         let write = |writer: usize| {
             let names = (0..10_000).map(move |number| format!("s{round}-{writer}-{number}"));
@@ -258,9 +263,11 @@ fn what_was_acknowledged_survives_kill_9(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn a_node_reboots_while_no_server_answers(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, PLAIN)?;
-    let (node, server, _web) = (bed.nodes[0].clone(), bed.server.clone(), bed.workload(1, "web")?);
+fn a_node_reboots_while_no_server_answers(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, PLAIN)?;
+    let node = bed.nodes[0].clone();
+    let server = bed.server.clone();
+    let _web = bed.workload(1, "web")?;
     bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
     bed.lab.set_connected(&server, false)?;
     bed.stop(&node, Signal::KILL)?;
@@ -277,8 +284,8 @@ fn a_node_reboots_while_no_server_answers(ground: Ground) -> Result<()> {
     eventually(|| status(&node)?["stale"].is_null().then_some(()).context("it is still stale"))
 }
 
-fn agents_follow_a_restored_store(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
+fn agents_follow_a_restored_store(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { nodes: 1, ..PLAIN })?;
     let server = bed.server.clone();
     let (store, backup) = (server.path("state/store.redb"), server.path("backup"));
     bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
@@ -290,14 +297,16 @@ fn agents_follow_a_restored_store(ground: Ground) -> Result<()> {
     bed.stop(&skipped, Signal::TERM)?;
     bed.selvedge("delete node node1")?;
     let _web = bed.workload(2, "web")?;
-    (1..20).try_for_each(|step| bed.apply(&format!(r#"web: {{ports: ["{}:80"]}}"#, 8000 + step)))?;
+    for step in 1..20 {
+        bed.apply(&format!(r#"web: {{ports: ["{}:80"]}}"#, 8000 + step))?;
+    }
     bed.stop(&server, Signal::TERM)?;
     fs::copy(&backup, &store)?;
     bed.start(&server)?;
 
     // The node that the backup does not know joins again, and keeps the subnet that its workload uses.
     eventually(|| bed.get("workloads web"))?;
-    bed.settle()?;
+    bed.await_sync()?;
     for node in [&bed.nodes[0], &later] {
         assert_eq!(bed.client.tcp(at(&node.addresses, 8000))?.name, "web");
         assert!(bed.client.is_refused(Tcp, at(&node.addresses, 8019)));
@@ -306,47 +315,50 @@ fn agents_follow_a_restored_store(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn wait_names_the_nodes_that_lack_the_change(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, PLAIN)?;
+fn wait_names_the_nodes_that_lack_the_change(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, PLAIN)?;
     let node = bed.nodes[1].clone();
     bed.lab.signal(&node, Signal::STOP)?;
-    says(bed.apply_with("a: {ports: [80]}", "--wait --timeout 1s"), "node1")?;
+    fails_with(bed.apply_with("a: {ports: [80]}", "--wait --timeout 1s"), "node1")?;
     bed.stop(&node, Signal::KILL)?;
     eventually(|| {
         (bed.get("nodes")?["nodes"]["node1"]["state"] == "absent")
             .then_some(())
             .context("it is still present")
     })?;
-    says(bed.apply_with("b: {ports: [80]}", "--wait"), "not connected: node1")?;
+    fails_with(bed.apply_with("b: {ports: [80]}", "--wait"), "not connected: node1")?;
     bed.apply_with("c: {ports: [80]}", "--wait --allow-absent")?;
     assert_eq!(status(&bed.nodes[0])?["frontends"], 3);
     Ok(())
 }
 
-fn an_agent_that_falls_behind_gets_a_snapshot(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
-    let (node, _web) = (bed.nodes[0].clone(), bed.workload(0, "web")?);
+fn an_agent_that_falls_behind_gets_a_snapshot(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { nodes: 1, ..PLAIN })?;
+    let node = bed.nodes[0].clone();
+    let _web = bed.workload(0, "web")?;
     bed.lab.signal(&node, Signal::STOP)?;
     // The first changes fill every network buffer, and the rest overflow the server's queue for this agent.
     let down = (0..20_000)
         .map(|number| format!("{{address: 198.19.{}.{}, state: down}}", number / 250, number % 250));
     let down = down.collect::<Vec<_>>().join(", ");
-    (1..=6).try_for_each(|port| {
-        bed.apply_with(&format!("filler: {{ports: [{port}], backends: [{down}]}}"), "").map(drop)
-    })?;
-    (8000..=8300)
-        .try_for_each(|port| bed.apply_with(&format!(r#"web: {{ports: ["{port}:80"]}}"#), "").map(drop))?;
+    for port in 1..=6 {
+        bed.apply_with(&format!("filler: {{ports: [{port}], backends: [{down}]}}"), "")?;
+    }
+    for port in 8000..=8300 {
+        bed.apply_with(&format!(r#"web: {{ports: ["{port}:80"]}}"#), "")?;
+    }
     bed.lab.signal(&node, Signal::CONT)?;
-    eventually(|| bed.settle())?;
+    eventually(|| bed.await_sync())?;
     assert_eq!(bed.client.tcp(at(&node.addresses, 8300))?.name, "web");
     // The server may close the connection first because a ping is unanswered, which also leads to a snapshot.
     assert!(log(&bed.server).contains("fell behind") || log(&node).contains("broke"));
     Ok(())
 }
 
-fn files_of_a_newer_release_are_refused_untouched(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
-    let (node, _web) = (bed.nodes[0].clone(), bed.workload(0, "web")?);
+fn files_of_a_newer_release_are_refused_untouched(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { nodes: 1, ..PLAIN })?;
+    let node = bed.nodes[0].clone();
+    let _web = bed.workload(0, "web")?;
     bed.stop(&node, Signal::TERM)?;
     let look = || node.shell(&format!("cd {}; cksum *; stat -c %y *", node.path("state").display()));
     for (name, newer) in [
@@ -358,30 +370,33 @@ fn files_of_a_newer_release_are_refused_untouched(ground: Ground) -> Result<()> 
         let own = fs::read(&path)?;
         fs::write(&path, newer)?;
         let before = look()?;
-        says(node.selvedge(["agent"], b""), &format!("{name} has format version 2"))?;
+        fails_with(node.selvedge(["agent"], b""), &format!("{name} has format version 2"))?;
         assert_eq!(look()?, before);
         fs::write(&path, own)?;
     }
     bed.start(&node)
 }
 
-fn a_clusters_ranges_cannot_change(ground: Ground) -> Result<()> {
+fn a_clusters_ranges_cannot_change(env: TestEnv) -> Result<()> {
     let mut bed = Bed::new(
-        ground,
+        env,
         Setup { nodes: 0, server: &["--service-range", "172.30.0.0/29", "--vni", "9"], ..PLAIN },
     )?;
     let server = bed.server.clone();
     let services = |count| {
         (0..count).map(|number| format!("s{number}: {{ports: [80]}}")).collect::<Vec<_>>().join("\n  ")
     };
-    says(
+    fails_with(
         bed.apply(&services(6)),
         "<stdin>:7: service \"s5\": every address of the service range 172.30.0.0/29 is taken",
     )?;
     bed.apply(&services(5))?;
     bed.stop(&server, Signal::TERM)?;
-    says(server.selvedge(["server", "--ip-family", "dual"], b""), "--ip-family cannot change")?;
-    says(server.selvedge(["server", "--service-range", "10.48.0.0/16"], b""), "services in 172.30.0.0/29")?;
+    fails_with(server.selvedge(["server", "--ip-family", "dual"], b""), "--ip-family cannot change")?;
+    fails_with(
+        server.selvedge(["server", "--service-range", "10.48.0.0/16"], b""),
+        "services in 172.30.0.0/29",
+    )?;
     bed.lab.start_server(&[])?;
     assert!(bed.selvedge("status")?.contains("VNI 9 "));
     Ok(())

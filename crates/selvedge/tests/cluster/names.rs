@@ -15,31 +15,31 @@ use selvedge_model::Family::{V4, V6};
 
 use self::resolver::{OUTSIDE, Resolver, question};
 use crate::{
-    Ground, Test,
-    bed::{Bed, DUAL, PATIENCE, PLAIN, Place, Setup, status},
+    Test, TestEnv,
+    bed::{Bed, Caller, DUAL, PATIENCE, PLAIN, Setup, status},
     list,
     load::Load,
 };
 
 pub fn tests() -> Vec<Test> {
     list![
-        it_knows_services_and_workloads["dig"],
-        it_answers_only_the_cluster["dig"],
-        a_container_answers_for_no_outside_name_and_no_other_service["dig"],
-        outside_answers_are_cached_and_identical_questions_merged["dig"],
+        services_and_workloads_resolve["dig"],
+        only_clients_in_the_cluster_are_answered["dig"],
+        a_container_cannot_shadow_an_external_name_or_another_service["dig"],
+        upstream_responses_are_cached_and_identical_queries_merged["dig"],
         a_restart_of_the_agent_fails_no_lookup
     ]
 }
 
-pub fn dig(from: &impl Place, question: &str) -> Result<Vec<String>> {
+pub fn dig(from: &impl Caller, question: &str) -> Result<Vec<String>> {
     let printed = from.shell(&format!("dig @10.48.0.1 +short +tries=1 +time=20 {question}"))?;
     let mut lines: Vec<_> = printed.lines().map(String::from).collect();
     lines.sort();
     Ok(lines)
 }
 
-fn it_knows_services_and_workloads(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, DUAL)?;
+fn services_and_workloads_resolve(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, DUAL)?;
     let many = Vec::from_iter((1..=200).map(|number| format!("198.51.100.{number}"))).join(", ");
     bed.apply(&format!("web: {{ports: [\"8000:80\"]}}\n  many: {{ports: [80], backends: [{many}]}}"))?;
     let (near, far) = (bed.workload(0, "web-near")?, bed.workload(1, "web-far")?);
@@ -47,7 +47,7 @@ fn it_knows_services_and_workloads(ground: Ground) -> Result<()> {
     let (web4, web6) =
         (bed.virtual_address("web", V4)?.to_string(), bed.virtual_address("web", V6)?.to_string());
 
-    for from in [near.place(), far.place(), bed.nodes[0].place()] {
+    for from in [near.netns(), far.netns(), bed.nodes[0].netns()] {
         for transport in ["+notcp", "+tcp"] {
             let ask = |question: &str| dig(from, &format!("{transport} {question}"));
             assert_eq!(ask("web")?, [&*web4]);
@@ -88,8 +88,8 @@ fn it_knows_services_and_workloads(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn it_answers_only_the_cluster(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, PLAIN)?;
+fn only_clients_in_the_cluster_are_answered(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, PLAIN)?;
     let web = bed.workload(0, "web")?;
     assert_eq!(dig(&web, "web")?, [web.addresses[0].to_string()]);
     let node = bed.nodes[0].addresses[0];
@@ -97,15 +97,15 @@ fn it_answers_only_the_cluster(ground: Ground) -> Result<()> {
     let gateway = web.shell("ip -4 route show default")?.split(' ').nth(2).unwrap().to_owned();
     for to in ["@10.48.0.1".into(), format!("@{gateway} -p 7472"), format!("@{node} -p 7472")] {
         for transport in ["+notcp", "+tcp"] {
-            let said = bed.client.shell(&format!("dig {to} {transport} +tries=1 +time=1 web || true"))?;
-            assert!(!said.contains("status:"), "{said}");
+            let output = bed.client.shell(&format!("dig {to} {transport} +tries=1 +time=1 web || true"))?;
+            assert!(!output.contains("status:"), "{output}");
         }
     }
     Ok(())
 }
 
-fn a_container_answers_for_no_outside_name_and_no_other_service(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, DUAL)?;
+fn a_container_cannot_shadow_an_external_name_or_another_service(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, DUAL)?;
     let _resolver = Resolver::start(&bed.nodes[0])?;
     bed.apply("db: {ports: [80]}\n  git.example.org: {ports: [80], addresses: [10.48.0.80]}")?;
     let (db, cache) = (bed.workload(0, "db-1")?, bed.workload(0, "cache-1")?);
@@ -125,7 +125,7 @@ fn a_container_answers_for_no_outside_name_and_no_other_service(ground: Ground) 
         // The other node has no resolver.
         assert_eq!(dig(&compose, &format!("{name} AAAA"))?, [""; 0], "{name}");
     }
-    let spelt = format!("ip-{}.selvedge.internal.", rival.addresses[0].to_string().replace('.', "-"));
+    let address_name = format!("ip-{}.selvedge.internal.", rival.addresses[0].to_string().replace('.', "-"));
     for (question, answer) in [
         ("localhost", "127.0.0.1".into()),
         ("localhost AAAA", "::1".into()),
@@ -134,7 +134,7 @@ fn a_container_answers_for_no_outside_name_and_no_other_service(ground: Ground) 
         ("tasks.db AAAA", db.addresses[1].to_string()),
         ("cache", cache.addresses[0].to_string()),
         (&format!("{target}.selvedge.internal"), db.addresses[0].to_string()),
-        (&format!("-x {}", rival.addresses[0]), spelt),
+        (&format!("-x {}", rival.addresses[0]), address_name),
         ("db.shop", compose.addresses[0].to_string()),
         ("git.example.org", "10.48.0.80".into()),
     ] {
@@ -152,15 +152,15 @@ fn a_container_answers_for_no_outside_name_and_no_other_service(ground: Ground) 
     Ok(())
 }
 
-fn outside_answers_are_cached_and_identical_questions_merged(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
+fn upstream_responses_are_cached_and_identical_queries_merged(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, Setup { nodes: 1, ..PLAIN })?;
     let resolver = Resolver::start(&bed.nodes[0])?;
     let workloads = [bed.workload(0, "one")?, bed.workload(0, "two")?];
 
     for (name, words) in [("good.example", "192.0.2.99"), ("absent.example", "NXDOMAIN")] {
         for (from, name) in workloads.iter().zip([name.to_owned(), name.to_uppercase()]) {
-            let said = from.shell(&format!("dig @10.48.0.1 {name}"))?;
-            assert!(said.contains(words) && said.contains(&format!(";{name}.")), "{said}");
+            let output = from.shell(&format!("dig @10.48.0.1 {name}"))?;
+            assert!(output.contains(words) && output.contains(&format!(";{name}.")), "{output}");
         }
         assert_eq!(resolver.questions_about(name), 1);
     }
@@ -177,7 +177,7 @@ fn outside_answers_are_cached_and_identical_questions_merged(ground: Ground) -> 
     // The resolver ignores the first datagram, and the answer may not be cached.
     let mut sockets = Vec::new();
     for (id, from) in (0..10).zip(workloads.iter().cycle()) {
-        let socket = from.place().enter(|| UdpSocket::bind("0.0.0.0:0"))?;
+        let socket = from.netns().enter(|| UdpSocket::bind("0.0.0.0:0"))?;
         socket.set_read_timeout(Some(PATIENCE))?;
         socket.send_to(&question(id, "lossy.example"), "10.48.0.1:53")?;
         sockets.push((id, socket));
@@ -192,10 +192,10 @@ fn outside_answers_are_cached_and_identical_questions_merged(ground: Ground) -> 
 }
 
 /// Queries `web` up to `tries` times. Like a stub resolver, it gives up when the query is refused.
-fn look_up(from: &Namespace, port: u16, tries: u32, patience: Duration) -> io::Result<()> {
+fn look_up(from: &Namespace, port: u16, tries: u32, timeout: Duration) -> io::Result<()> {
     let socket = from.enter(|| UdpSocket::bind(("0.0.0.0", port)))?;
     socket.connect("10.48.0.1:53")?;
-    socket.set_read_timeout(Some(patience))?;
+    socket.set_read_timeout(Some(timeout))?;
     for _ in 0..tries {
         socket.send(&question(1, "web"))?;
         let mut answer = [0; 512];
@@ -209,31 +209,32 @@ fn look_up(from: &Namespace, port: u16, tries: u32, patience: Duration) -> io::R
     Err(io::ErrorKind::TimedOut.into())
 }
 
-fn a_restart_of_the_agent_fails_no_lookup(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, PLAIN)?;
+fn a_restart_of_the_agent_fails_no_lookup(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, PLAIN)?;
     bed.apply("web: {ports: [80]}")?;
-    let (asker, node) = (bed.workload(0, "asker")?, bed.nodes[0].clone());
-    let asking = |tries, patience| {
-        let from = asker.place().clone();
-        Load::default().client(asker.place(), SocketAddr::from(([10, 48, 0, 1], 53)), move || {
-            look_up(&from, 0, tries, patience)
+    let asker = bed.workload(0, "asker")?;
+    let node = bed.nodes[0].clone();
+    let asking = |tries, timeout| {
+        let from = asker.netns().clone();
+        Load::default().client(asker.netns(), SocketAddr::from(([10, 48, 0, 1], 53)), move || {
+            look_up(&from, 0, tries, timeout)
         })
     };
 
     // During a graceful restart another node answers, so no datagram is lost.
     let mut load = asking(1, PATIENCE);
     for port in 5000..5003 {
-        load.carry_on(20)?;
-        look_up(asker.place(), port, 1, PATIENCE)?;
+        load.await_calls(20)?;
+        look_up(asker.netns(), port, 1, PATIENCE)?;
         bed.stop(&node, Signal::TERM)?;
-        look_up(asker.place(), port, 1, PATIENCE).context("from a port that has asked before")?;
-        load.carry_on(20)?;
+        look_up(asker.netns(), port, 1, PATIENCE).context("from a port that has asked before")?;
+        load.await_calls(20)?;
         bed.start(&node)?;
     }
     load.finish()?;
 
     let mut load = asking(100, Duration::from_millis(300));
-    load.carry_on(20)?;
+    load.await_calls(20)?;
     bed.restart(&node, Signal::KILL)?;
     load.finish()
 }

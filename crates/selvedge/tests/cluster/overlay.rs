@@ -8,8 +8,8 @@ use selvedge_model::{
 };
 
 use crate::{
-    Ground, Test,
-    bed::{Bed, DUAL, PLAIN, PORTS, Place, Setup, at, status},
+    Test, TestEnv,
+    bed::{Bed, Caller, DUAL, PLAIN, PORTS, Setup, at, status},
 };
 
 pub fn tests() -> Vec<Test> {
@@ -30,27 +30,28 @@ pub fn tests() -> Vec<Test> {
     for (name, server, underlay) in stacks {
         for agent in [&["--routing", "vxlan"], &["--routing", "direct"]] {
             let setup = Setup { server, underlay, agent, ..PLAIN };
-            tests.push(Test::new(module_path!(), &format!("{name}_{}", agent[1]), &[], move |ground| {
-                every_path_works(ground, setup)
+            tests.push(Test::new(module_path!(), &format!("{name}_{}", agent[1]), &[], move |env| {
+                every_path_works(env, setup)
             }));
         }
     }
     tests
 }
 
-fn every_path_works(ground: Ground, setup: Setup) -> Result<()> {
-    let bed = Bed::new(ground, setup)?;
+fn every_path_works(env: TestEnv, setup: Setup) -> Result<()> {
+    let bed = Bed::new(env, setup)?;
     // Enables strict reverse path filtering, as some distributions do.
-    bed.nodes
-        .iter()
-        .try_for_each(|node| node.shell("echo 1 >/proc/sys/net/ipv4/conf/all/rp_filter").map(drop))?;
+    for node in &bed.nodes {
+        node.shell("echo 1 >/proc/sys/net/ipv4/conf/all/rp_filter")?;
+    }
     let (near, far) = (bed.workload(0, "near")?, bed.workload(1, "web")?);
     let _outside = Responder::start(&bed.client.namespace, "outside", &PORTS)?;
     let _host = Responder::start(&bed.nodes[1].namespace, "host", &PORTS)?;
     bed.apply(r#"web: {ports: ["8000:80", "5300:53/udp"]}"#)?;
 
     for (&own, &address) in near.addresses.iter().zip(&far.addresses) {
-        let (family, before) = (Family::of(address), encapsulated(&bed.nodes[0])?);
+        let family = Family::of(address);
+        let before = encapsulated(&bed.nodes[0])?;
         assert_eq!(near.connect(Tcp, None, (address, 80))?.exchange(1 << 20)?.client, own);
         assert_eq!(near.connect(Udp, None, (address, 53))?.exchange(5000)?.client, own);
         let direct = setup.agent[1] == "direct" && family == setup.underlay[0];
@@ -89,8 +90,8 @@ fn encapsulated(node: &Host) -> Result<u64> {
     Ok(counters.split_whitespace().nth(8).context("no counter")?.parse()?)
 }
 
-fn the_mtu_follows_the_underlay(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
+fn the_mtu_follows_the_underlay(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { nodes: 1, ..PLAIN })?;
     let small = bed.lab.add_host("small")?;
     small.shell("ip link set eth0 mtu 1300")?;
     bed.start(&small)?;
@@ -103,8 +104,8 @@ fn the_mtu_follows_the_underlay(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn a_direct_node_and_an_encapsulating_one_talk(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, Setup { agent: &["--routing", "direct"], ..DUAL })?;
+fn a_direct_node_and_an_encapsulating_one_talk(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { agent: &["--routing", "direct"], ..DUAL })?;
     let (a, b) = (bed.workload(0, "a")?, bed.workload(1, "b")?);
     let node = bed.nodes[1].clone();
     assert_eq!(status(&bed.nodes[0])?["direct_peers"], 1);
@@ -112,17 +113,19 @@ fn a_direct_node_and_an_encapsulating_one_talk(ground: Ground) -> Result<()> {
     bed.stop(&node, rustix::process::Signal::TERM)?;
     bed.lab.start_agent(&node, &[])?;
     bed.lab.await_agent(&node)?;
-    bed.settle()?;
+    bed.await_sync()?;
     assert_eq!(status(&bed.nodes[0])?["direct_peers"], 0);
     b.addresses.iter().try_for_each(|&address| a.tcp((address, 80)).map(drop))
 }
 
-fn outer_packets_are_neither_tracked_nor_corrupted(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, PLAIN)?;
+fn outer_packets_are_neither_tracked_nor_corrupted(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, PLAIN)?;
     let _web = bed.workload(1, "web")?;
     bed.apply(r#"web: {ports: ["80"]}"#)?;
     // With offload, a veth would mark checksums as valid although nobody computed them.
-    bed.nodes.iter().try_for_each(|node| node.shell("ethtool -K eth0 tx off rx off").map(drop))?;
+    for node in &bed.nodes {
+        node.shell("ethtool -K eth0 tx off rx off")?;
+    }
 
     bed.nodes[0].connect(Tcp, None, (bed.virtual_address("web", V4)?, 80))?.exchange(100_000)?;
     for node in &bed.nodes {

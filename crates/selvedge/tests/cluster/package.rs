@@ -9,14 +9,14 @@ use selvedge_lab::{Host, Lab, Responder, eventually};
 use selvedge_model::{Family::V4, Protocol::Tcp};
 
 use crate::{
-    Ground, PROGRAM, Test,
-    bed::{PORTS, Place, at},
+    PROGRAM, Test, TestEnv,
+    bed::{Caller, PORTS, at},
     load::Load,
 };
 
 pub fn tests() -> Vec<Test> {
     crate::list![
-        it_serves_is_upgraded_under_load_and_is_removed["root", "dpkg-deb", "/usr/lib/systemd/systemd", "nft"]
+        the_package_installs_upgrades_under_load_and_purges["root", "dpkg-deb", "/usr/lib/systemd/systemd", "nft"]
     ]
 }
 
@@ -24,16 +24,18 @@ fn build(host: &Host) -> Result<PathBuf> {
     if let Some(package) = env::var_os("SELVEDGE_TEST_PACKAGE") {
         return Ok(package.into());
     }
-    let (package, mut script) = (host.path("selvedge.deb"), host.command(repository().join("scripts/deb")));
+    let package = host.path("selvedge.deb");
+    let mut script = host.command(repository().join("scripts/deb"));
     host.namespace.run(script.arg(&package).arg(PROGRAM), b"")?;
     Ok(package)
 }
 
-fn it_serves_is_upgraded_under_load_and_is_removed(ground: Ground) -> Result<()> {
-    let mut lab = Lab::new(ground.sandbox, ground.layout, PROGRAM.as_ref(), &[V4])?;
+fn the_package_installs_upgrades_under_load_and_purges(env: TestEnv) -> Result<()> {
+    let mut lab = Lab::new(env.sandbox, env.layout, PROGRAM.as_ref(), &[V4])?;
     let (host, client, backend) = (lab.add_host("host")?, lab.add_host("client")?, lab.add_host("backend")?);
     let _listening = Responder::start(&backend.namespace, "web", &PORTS)?;
-    let (install, machine) = (format!("dpkg -i {}", build(&host)?.display()), Machine::with_systemd(&host)?);
+    let install = format!("dpkg -i {}", build(&host)?.display());
+    let machine = Machine::with_systemd(&host)?;
     let run = |line: &str| -> Result<String> {
         let mut shell = machine.shell(&format!("set -e; {line}"))?;
         shell.env_clear().env("PATH", "/usr/sbin:/usr/bin");
@@ -65,10 +67,12 @@ fn it_serves_is_upgraded_under_load_and_is_removed(ground: Ground) -> Result<()>
     assert!(!journal.contains(&token), "{journal}");
     assert_eq!(run("stat -c %a /etc/selvedge/agent.env")?, "600");
 
-    let mut load = Load::default().calling(client.place(), Tcp, at(&host.addresses, 8000));
-    for upset in [&install, "systemctl kill --kill-who=main --signal=KILL selvedge-server selvedge-agent"] {
+    let mut load = Load::default().calling(client.netns(), Tcp, at(&host.addresses, 8000));
+    for disruption in
+        [&install, "systemctl kill --kill-who=main --signal=KILL selvedge-server selvedge-agent"]
+    {
         let before = processes()?;
-        run(upset)?;
+        run(disruption)?;
         eventually(|| {
             let now = processes()?;
             let is_new = |pid| pid != "0" && !before.split_whitespace().any(|old| old == pid);
@@ -76,7 +80,7 @@ fn it_serves_is_upgraded_under_load_and_is_removed(ground: Ground) -> Result<()>
             Ok(())
         })?;
         apply(8000)?;
-        load.carry_on(20)?;
+        load.await_calls(20)?;
     }
     load.finish()?;
     apply(8001)?;

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use anyhow::Result;
 use socket2::{Domain, Socket, Type};
 
-use crate::bed::Place;
+use crate::bed::Caller;
 
 fn octets(address: SocketAddr) -> [u8; 4] {
     match address.ip() {
@@ -61,8 +61,8 @@ pub fn raw_socket() -> std::io::Result<Socket> {
 }
 
 /// Sends the packet unchanged, routed as if its destination were `towards`.
-pub fn send(from: &impl Place, towards: IpAddr, packet: &[u8]) -> Result<()> {
-    let socket = from.place().enter(raw_socket)?;
+pub fn send(from: &impl Caller, towards: IpAddr, packet: &[u8]) -> Result<()> {
+    let socket = from.netns().enter(raw_socket)?;
     socket.send_to(packet, &SocketAddr::new(towards, 0).into())?;
     Ok(())
 }

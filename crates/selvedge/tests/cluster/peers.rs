@@ -7,28 +7,30 @@ use selvedge_lab::{Host, Workload, eventually};
 use serde_json::json;
 
 use crate::{
-    Ground, Test,
-    bed::{Bed, PLAIN, Place, Setup, at, log, names, status},
+    Test, TestEnv,
+    bed::{Bed, Caller, PLAIN, Setup, at, log, names, status},
     list,
 };
 
 pub fn tests() -> Vec<Test> {
     list![
-        a_dead_nodes_backends_leave_with_no_server_and_return,
-        a_peer_that_one_node_cannot_reach_leaves_only_there["nft"],
+        a_dead_nodes_backends_leave_and_rejoin_the_rotation_without_a_server,
+        an_unreachable_peer_is_removed_only_on_the_node_that_cannot_reach_it["nft"],
         a_firewall_that_drops_the_probes_does_no_harm["nft"],
-        a_hint_spreads_the_word_faster_than_the_sweep,
-        a_node_that_cannot_answer_is_vouched_for_by_its_first_workload["nft"],
+        nodes_send_each_other_hints_about_a_dead_peer,
+        a_node_that_cannot_answer_probes_counts_as_alive_after_its_first_workload["nft"],
     ]
 }
 
 /// Starts a cluster in which each node has one backend of `web`, named after the node.
-fn cluster(ground: Ground, setup: Setup) -> Result<(Bed, Vec<Workload>)> {
-    let bed = Bed::new(ground, setup)?;
+fn cluster(env: TestEnv, setup: Setup) -> Result<(Bed, Vec<Workload>)> {
+    let bed = Bed::new(env, setup)?;
     bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
     let workloads =
         (0..setup.nodes).map(|node| bed.workload(node, &format!("web-{node}"))).collect::<Result<_>>()?;
-    bed.nodes.iter().try_for_each(|node| await_probes(node, setup.nodes))?;
+    for node in &bed.nodes {
+        await_probes(node, setup.nodes)?;
+    }
     Ok((bed, workloads))
 }
 
@@ -52,11 +54,12 @@ pub fn drop_at(node: &Host, hook: &str, packets: &str) -> Result<()> {
     node.shell(&format!("nft 'add table inet wall; add chain inet wall {hook} {{ type filter hook {hook} priority -400; {packets} counter drop; }}'")).map(drop)
 }
 
-fn a_dead_nodes_backends_leave_with_no_server_and_return(ground: Ground) -> Result<()> {
-    let (mut bed, _workloads) = cluster(ground, Setup { nodes: 3, ..PLAIN })?;
+fn a_dead_nodes_backends_leave_and_rejoin_the_rotation_without_a_server(env: TestEnv) -> Result<()> {
+    let (mut bed, _workloads) = cluster(env, Setup { nodes: 3, ..PLAIN })?;
     let _only = bed.workload(2, "lone")?;
     bed.apply(r#"lone: {ports: ["8001:80"]}"#)?;
-    let ([first, second, dead], server) = (bed.nodes.clone().try_into().unwrap(), bed.server.clone());
+    let [first, second, dead] = bed.nodes.clone().try_into().unwrap();
+    let server = bed.server.clone();
 
     // A node whose agent is down still answers probes, so the link is cut too.
     bed.stop(&dead, Signal::KILL)?;
@@ -64,10 +67,10 @@ fn a_dead_nodes_backends_leave_with_no_server_and_return(ground: Ground) -> Resu
     bed.lab.set_connected(&dead, false)?;
     for node in [&first, &second] {
         await_unreachable(node, &["node2"])?;
-        assert_eq!(bed.client.answerers(at(&node.addresses, 8000))?, names(["web-0", "web-1"]));
+        assert_eq!(bed.client.responders(at(&node.addresses, 8000))?, names(["web-0", "web-1"]));
     }
     assert!(
-        bed.client.is_ignored(selvedge_model::Protocol::Tcp, at(&first.addresses, 8001)),
+        bed.client.times_out(selvedge_model::Protocol::Tcp, at(&first.addresses, 8001)),
         "it is not refused"
     );
 
@@ -77,27 +80,29 @@ fn a_dead_nodes_backends_leave_with_no_server_and_return(ground: Ground) -> Resu
     bed.lab.set_connected(&dead, true)?;
     for node in [&first, &second] {
         await_unreachable(node, &[])?;
-        assert_eq!(bed.client.answerers(at(&node.addresses, 8000))?, names(["web-0", "web-1", "web-2"]));
+        assert_eq!(bed.client.responders(at(&node.addresses, 8000))?, names(["web-0", "web-1", "web-2"]));
     }
     assert_eq!(log(&second).matches("\"node2\": it does not answer").count(), 1);
     Ok(())
 }
 
-fn a_peer_that_one_node_cannot_reach_leaves_only_there(ground: Ground) -> Result<()> {
-    let (bed, _workloads) = cluster(ground, Setup { nodes: 4, ..PLAIN })?;
+fn an_unreachable_peer_is_removed_only_on_the_node_that_cannot_reach_it(env: TestEnv) -> Result<()> {
+    let (bed, _workloads) = cluster(env, Setup { nodes: 4, ..PLAIN })?;
     drop_at(&bed.nodes[0], "prerouting", &format!("ip saddr {}", bed.nodes[3].addresses[0]))?;
     await_unreachable(&bed.nodes[0], &["node3"])?;
-    assert_eq!(bed.client.answerers(at(&bed.nodes[0].addresses, 8000))?, names(["web-0", "web-1", "web-2"]));
-    assert_eq!(bed.client.tally(at(&bed.nodes[1].addresses, 8000), 100)?.len(), 4);
+    assert_eq!(bed.client.responders(at(&bed.nodes[0].addresses, 8000))?, names(["web-0", "web-1", "web-2"]));
+    assert_eq!(bed.client.count_responses(at(&bed.nodes[1].addresses, 8000), 100)?.len(), 4);
     assert!(bed.selvedge("status")?.contains("on node0: node \"node3\": it does not answer probes"));
     Ok(())
 }
 
-fn a_firewall_that_drops_the_probes_does_no_harm(ground: Ground) -> Result<()> {
-    let (bed, _workloads) = cluster(ground, Setup { nodes: 3, ..PLAIN })?;
+fn a_firewall_that_drops_the_probes_does_no_harm(env: TestEnv) -> Result<()> {
+    let (bed, _workloads) = cluster(env, Setup { nodes: 3, ..PLAIN })?;
     let logs =
         || bed.nodes.iter().map(|node| log(node).matches("does not answer").count()).collect::<Vec<_>>();
-    bed.nodes.iter().try_for_each(|node| await_unreachable(node, &[]))?;
+    for node in &bed.nodes {
+        await_unreachable(node, &[])?;
+    }
     let before = logs();
 
     // The first node receives no replies, and the second can neither probe nor reply.
@@ -115,28 +120,31 @@ fn a_firewall_that_drops_the_probes_does_no_harm(ground: Ground) -> Result<()> {
     eventually(|| bed.nodes[1].shell("nft list table inet wall | grep -E 'packets ([3-9][0-9]|[0-9]{3})'"))?;
     assert_eq!(logs(), before);
     for node in &bed.nodes {
-        assert_eq!(bed.client.answerers(at(&node.addresses, 8000))?, names(["web-0", "web-1", "web-2"]));
+        assert_eq!(bed.client.responders(at(&node.addresses, 8000))?, names(["web-0", "web-1", "web-2"]));
     }
     Ok(())
 }
 
-fn a_hint_spreads_the_word_faster_than_the_sweep(ground: Ground) -> Result<()> {
-    let (mut bed, _workloads) = cluster(ground, Setup { nodes: 5, agent: &["--probe-rate", "2"], ..PLAIN })?;
-    let heard = |node: &Host| node.counter("Udp", "InDatagrams");
-    let (before, dead) = (heard(&bed.nodes[0])?, bed.nodes[2].clone());
+fn nodes_send_each_other_hints_about_a_dead_peer(env: TestEnv) -> Result<()> {
+    let (mut bed, _workloads) = cluster(env, Setup { nodes: 5, agent: &["--probe-rate", "2"], ..PLAIN })?;
+    let received_hints = |node: &Host| node.counter("Udp", "InDatagrams");
+    let before = received_hints(&bed.nodes[0])?;
+    let dead = bed.nodes[2].clone();
     bed.lab.set_connected(&dead, false)?;
-    [0, 1, 3, 4].into_iter().try_for_each(|node| await_unreachable(&bed.nodes[node], &["node2"]))?;
-    assert!(heard(&bed.nodes[0])? > before);
+    for node in [0, 1, 3, 4] {
+        await_unreachable(&bed.nodes[node], &["node2"])?;
+    }
+    assert!(received_hints(&bed.nodes[0])? > before);
     Ok(())
 }
 
-fn a_node_that_cannot_answer_is_vouched_for_by_its_first_workload(ground: Ground) -> Result<()> {
-    let (bed, mut workloads) = cluster(ground, Setup { nodes: 3, ..PLAIN })?;
+fn a_node_that_cannot_answer_probes_counts_as_alive_after_its_first_workload(env: TestEnv) -> Result<()> {
+    let (bed, mut workloads) = cluster(env, Setup { nodes: 3, ..PLAIN })?;
     bed.remove(workloads.remove(2))?;
     drop_at(&bed.nodes[2], "output", "oifname selvedge0")?;
     await_unreachable(&bed.nodes[0], &["node2"])?;
     let _late = bed.workload(2, "web-late")?;
     await_unreachable(&bed.nodes[0], &[])?;
-    assert!(bed.client.answerers(at(&bed.nodes[0].addresses, 8000))?.contains("web-late"));
+    assert!(bed.client.responders(at(&bed.nodes[0].addresses, 8000))?.contains("web-late"));
     Ok(())
 }

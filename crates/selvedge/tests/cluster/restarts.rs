@@ -11,8 +11,8 @@ use selvedge_model::{
 };
 
 use crate::{
-    Ground, PROGRAM, Test,
-    bed::{Bed, DUAL, Place, Setup, at, localhost},
+    PROGRAM, Test, TestEnv,
+    bed::{Bed, Caller, DUAL, Setup, at, localhost},
     load::Load,
 };
 
@@ -25,24 +25,25 @@ pub fn tests() -> Vec<Test> {
 
 /// Calls the service `web` through node 0: from outside, from the node and from a workload.
 fn load(bed: &Bed, caller: &Workload) -> Result<Load> {
-    let (node, client) = (&bed.nodes[0], bed.client.place());
+    let node = &bed.nodes[0];
+    let client = bed.client.netns();
     let service = |family| bed.virtual_address("web", family).map(|address| SocketAddr::new(address, 80));
     Load::default()
         .calling(client, Tcp, at(&node.addresses, 8000))
         .calling(client, Tcp, (node.addresses[1], 8000).into())
-        .calling(node.place(), Tcp, localhost(8000))
-        .calling(caller.place(), Tcp, service(V4)?)
+        .calling(node.netns(), Tcp, localhost(8000))
+        .calling(caller.netns(), Tcp, service(V4)?)
         .holding(client, at(&node.addresses, 8000))?
-        .holding(caller.place(), service(V6)?)
+        .holding(caller.netns(), service(V6)?)
 }
 
-fn heavy_churn_of_backends_fails_no_connection(ground: Ground) -> Result<()> {
-    churn(ground, 150)
+fn heavy_churn_of_backends_fails_no_connection(env: TestEnv) -> Result<()> {
+    churn(env, 150)
 }
 
 /// Every round changes most backends and their number, across all tiers of the ladder.
-pub fn churn(ground: Ground, rounds: u64) -> Result<()> {
-    let bed = Bed::new(ground, DUAL)?;
+pub fn churn(env: TestEnv, rounds: u64) -> Result<()> {
+    let bed = Bed::new(env, DUAL)?;
     let caller = bed.workload(0, "caller")?;
     let ports: Vec<_> = (1000..1100).map(|port| (Tcp, port)).collect();
     let pool = (0..4)
@@ -55,10 +56,12 @@ pub fn churn(ground: Ground, rounds: u64) -> Result<()> {
         .map(|x| (x >> 33) as usize)
         .skip(2);
         let mut next = |below: usize| random.next().unwrap_or(0) % below;
-        let (count, first) = ([1, 1, 2, 3, 9, 16, 17, 40, 300][next(9)], next(400));
+        let count = [1, 1, 2, 3, 9, 16, 17, 40, 300][next(9)];
+        let first = next(400);
         let mut backends = Vec::new();
         for index in (first..first + count).map(|index| index % 400) {
-            let (state, weight) = (["ready", "ready", "draining"][next(3)], 1 + next(2));
+            let state = ["ready", "ready", "draining"][next(3)];
+            let weight = 1 + next(2);
             let sockets = pool[index % 4]
                 .addresses
                 .iter()
@@ -75,18 +78,19 @@ pub fn churn(ground: Ground, rounds: u64) -> Result<()> {
     let mut load = load(&bed, &caller)?;
     for round in 1..=rounds {
         bed.apply_with(&declare(round), "")?;
-        load.carry_on(2)?;
+        load.await_calls(2)?;
     }
     load.finish()
 }
 
-fn stopping_killing_and_upgrading_daemons_fails_no_connection(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, Setup { nodes: 3, ..DUAL })?;
-    let (caller, _backends) =
-        (bed.workload(0, "caller")?, [bed.workload(1, "web-1")?, bed.workload(2, "web-2")?]);
+fn stopping_killing_and_upgrading_daemons_fails_no_connection(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { nodes: 3, ..DUAL })?;
+    let caller = bed.workload(0, "caller")?;
+    let _backends = [bed.workload(1, "web-1")?, bed.workload(2, "web-2")?];
     bed.apply(r#"web: {ports: ["8000:80", "8000:53/udp"]}"#)?;
-    let mut load = load(&bed, &caller)?.calling(bed.client.place(), Udp, at(&bed.nodes[0].addresses, 8000));
-    let (server, hosts) = (bed.server.clone(), [&bed.nodes[..], &[bed.server.clone()]].concat());
+    let mut load = load(&bed, &caller)?.calling(bed.client.netns(), Udp, at(&bed.nodes[0].addresses, 8000));
+    let server = bed.server.clone();
+    let hosts = [&bed.nodes[..], &[bed.server.clone()]].concat();
 
     for (round, signal) in [Signal::TERM, Signal::KILL, Signal::TERM].into_iter().enumerate() {
         if round == 2 {
@@ -97,17 +101,19 @@ fn stopping_killing_and_upgrading_daemons_fails_no_connection(ground: Ground) ->
         }
         for host in &hosts {
             bed.stop(host, signal)?;
-            load.carry_on(30)?;
+            load.await_calls(30)?;
             bed.start(host)?;
-            load.carry_on(30)?;
+            load.await_calls(30)?;
         }
     }
 
     // A server that restarts before the backends' nodes must not tell the other nodes that those backends are gone.
-    hosts.iter().try_for_each(|host| bed.stop(host, Signal::KILL))?;
+    for host in &hosts {
+        bed.stop(host, Signal::KILL)?;
+    }
     bed.start(&server)?;
     bed.start(&hosts[0])?;
     bed.apply_with("{}", "--wait --allow-absent")?;
-    load.carry_on(30)?;
+    load.await_calls(30)?;
     load.finish()
 }

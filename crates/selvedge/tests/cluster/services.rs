@@ -11,8 +11,8 @@ use selvedge_model::{
 };
 
 use crate::{
-    Ground, Test,
-    bed::{Bed, DUAL, PLAIN, PORTS, Place, Setup, at, localhost, names, says},
+    Test, TestEnv,
+    bed::{Bed, Caller, DUAL, PLAIN, PORTS, Setup, at, fails_with, localhost, names},
 };
 
 pub fn tests() -> Vec<Test> {
@@ -35,8 +35,8 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-fn curl_localhost_on_any_node_reaches_a_backend_on_another(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, Setup { nodes: 3, ..DUAL })?;
+fn curl_localhost_on_any_node_reaches_a_backend_on_another(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, Setup { nodes: 3, ..DUAL })?;
     let _web = bed.workload(2, "web")?;
     bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
     for node in &bed.nodes {
@@ -46,8 +46,8 @@ fn curl_localhost_on_any_node_reaches_a_backend_on_another(ground: Ground) -> Re
     Ok(())
 }
 
-fn a_port_published_on_one_address_answers_only_there(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, PLAIN)?;
+fn a_port_published_on_one_address_answers_only_there(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, PLAIN)?;
     let (node, other) = (&bed.nodes[0], &bed.nodes[1]);
     node.shell("ip address add 198.18.9.9/16 dev eth0")?;
     let (_one, _all) = (bed.workload(1, "one")?, bed.workload(1, "all")?);
@@ -69,8 +69,8 @@ fn a_port_published_on_one_address_answers_only_there(ground: Ground) -> Result<
     Ok(())
 }
 
-fn a_range_of_ports_maps_one_to_one(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, PLAIN)?;
+fn a_range_of_ports_maps_one_to_one(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, PLAIN)?;
     let _web = bed.workload(1, "web")?;
     bed.apply(r#"web: {ports: ["8000-8001:80-81", "10000-10999:81"]}"#)?;
     for (published, target) in [(8000, 80), (8001, 81), (10000, 81), (10999, 81)] {
@@ -80,29 +80,29 @@ fn a_range_of_ports_maps_one_to_one(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn inside_and_outside_views_have_their_own_backends(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, Setup { nodes: 3, ..PLAIN })?;
-    let (_workloads, caller) =
-        ([bed.workload(0, "web-0")?, bed.workload(1, "web-1")?], bed.workload(0, "caller")?);
+fn inside_and_outside_views_have_their_own_backends(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, Setup { nodes: 3, ..PLAIN })?;
+    let _workloads = [bed.workload(0, "web-0")?, bed.workload(1, "web-1")?];
+    let caller = bed.workload(0, "caller")?;
     let (with, without) = (at(&bed.nodes[0].addresses, 8000), at(&bed.nodes[2].addresses, 8000));
 
     bed.apply(r#"web: {ports: ["8000:80"], outside: local}"#)?;
-    assert_eq!(bed.client.answerers(with)?, names(["web-0"]));
+    assert_eq!(bed.client.responders(with)?, names(["web-0"]));
     assert_eq!(bed.client.tcp(with)?.client, bed.client.addresses[0], "the client's address is kept");
     assert!(bed.client.is_refused(Tcp, without));
-    assert_eq!(caller.answerers(with)?, names(["web-0", "web-1"]));
-    assert_eq!(bed.nodes[2].answerers(without)?, names(["web-0", "web-1"]));
+    assert_eq!(caller.responders(with)?, names(["web-0", "web-1"]));
+    assert_eq!(bed.nodes[2].responders(without)?, names(["web-0", "web-1"]));
 
     bed.apply(r#"web: {ports: ["8000:80"], inside: local}"#)?;
     let service = (bed.virtual_address("web", V4)?, 80);
-    assert_eq!(caller.answerers(service)?, names(["web-0"]));
+    assert_eq!(caller.responders(service)?, names(["web-0"]));
     assert!(bed.nodes[2].is_refused(Tcp, service));
-    assert_eq!(bed.client.answerers(without)?, names(["web-0", "web-1"]));
+    assert_eq!(bed.client.responders(without)?, names(["web-0", "web-1"]));
     Ok(())
 }
 
-fn source_ranges_keep_other_clients_out(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, DUAL)?;
+fn source_ranges_keep_other_clients_out(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, DUAL)?;
     let _web = bed.workload(1, "web")?;
     let (friend, stranger) = (&bed.client, &bed.server);
     let allow = |ranges: &str| {
@@ -117,31 +117,31 @@ fn source_ranges_keep_other_clients_out(ground: Ground) -> Result<()> {
         .flat_map(|protocol| bed.nodes[0].addresses.iter().map(move |address| (protocol, address)))
     {
         assert_eq!(friend.call(protocol, (address, 8000))?.name, "web");
-        assert!(stranger.is_ignored(protocol, (address, 8000)));
+        assert!(stranger.times_out(protocol, (address, 8000)));
     }
     assert_eq!(bed.nodes[0].tcp((bed.virtual_address("web", V4)?, 80))?.name, "web");
 
     // Affinity must not keep the old client in, and a family that has no range lets nobody in.
     allow(&stranger.addresses[0].to_string())?;
     assert_eq!(stranger.tcp(at(&bed.nodes[0].addresses, 8000))?.name, "web");
-    assert!(friend.is_ignored(Tcp, at(&bed.nodes[0].addresses, 8000)));
-    assert!(stranger.is_ignored(Tcp, (bed.nodes[0].addresses[1], 8000)));
+    assert!(friend.times_out(Tcp, at(&bed.nodes[0].addresses, 8000)));
+    assert!(stranger.times_out(Tcp, (bed.nodes[0].addresses[1], 8000)));
     Ok(())
 }
 
-fn connections_are_shared_by_weight(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, PLAIN)?;
+fn connections_are_shared_by_weight(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, PLAIN)?;
     let _light = bed.workload(0, "web-light")?;
     let _heavy = bed.attach(bed.plugin(1, "web-heavy", "SELVEDGE_SERVICE=web;SELVEDGE_WEIGHT=4")?)?;
     bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
     // Six standard deviations to either side of a fifth.
-    let tally = bed.client.tally(at(&bed.nodes[0].addresses, 8000), 1500)?;
-    assert!((207..=393).contains(&tally["web-light"]), "{tally:?}");
+    let counts = bed.client.count_responses(at(&bed.nodes[0].addresses, 8000), 1500)?;
+    assert!((207..=393).contains(&counts["web-light"]), "{counts:?}");
     Ok(())
 }
 
-fn a_client_keeps_its_backend_until_that_drains(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, DUAL)?;
+fn a_client_keeps_its_backend_until_that_drains(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, DUAL)?;
     let _workloads = [bed.workload(0, "web-0")?, bed.workload(1, "web-1")?, bed.workload(1, "web-2")?];
     bed.apply(r#"web: {ports: ["8000:80"], affinity: 1h}"#)?;
     let node = bed.nodes[0].clone();
@@ -155,7 +155,7 @@ fn a_client_keeps_its_backend_until_that_drains(ground: Ground) -> Result<()> {
         let only = |all: BTreeSet<String>| {
             all.first().filter(|_| all.len() == 1).cloned().with_context(|| format!("{all:?}"))
         };
-        frontends.iter().map(|(from, to)| only(from.answerers(*to)?)).collect()
+        frontends.iter().map(|(from, to)| only(from.responders(*to)?)).collect()
     };
 
     let first = chosen()?;
@@ -170,13 +170,14 @@ fn a_client_keeps_its_backend_until_that_drains(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn affinity_ends_after_its_timeout(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, PLAIN)?;
+fn affinity_ends_after_its_timeout(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, PLAIN)?;
     let _workloads = (0..8)
         .map(|number| bed.workload(number % 2, &format!("web-{number}")))
         .collect::<Result<Vec<_>>>()?;
     bed.apply(r#"web: {ports: ["8000:80"], affinity: 2s}"#)?;
-    let (node, to) = (&bed.nodes[0], at(&bed.nodes[0].addresses, 8000));
+    let node = &bed.nodes[0];
+    let to = at(&bed.nodes[0].addresses, 8000);
     let remembered = || {
         node.shell("nft list ruleset")
             .map(|rules| rules.contains(&format!("{} timeout 2s", bed.client.addresses[0])))
@@ -194,32 +195,34 @@ fn affinity_ends_after_its_timeout(ground: Ground) -> Result<()> {
     anyhow::bail!("the client never got another backend than {first}")
 }
 
-fn a_draining_backend_keeps_its_connections_and_is_the_last_resort(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, PLAIN)?;
+fn a_draining_backend_keeps_its_connections_and_is_the_last_resort(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, PLAIN)?;
     let _old = bed.workload(1, "web-old")?;
     bed.apply(r#"web: {ports: ["8000:80", "8000:53/udp"]}"#)?;
     let to = at(&bed.nodes[0].addresses, 8000);
     let mut connections = [bed.client.connect(Tcp, None, to)?, bed.client.connect(Udp, None, to)?];
-    connections.iter_mut().try_for_each(|connection| connection.ask().map(drop))?;
+    for connection in &mut connections {
+        connection.ask()?;
+    }
 
     let new = bed.workload(0, "web-new")?;
-    eventually(|| says(bed.selvedge("drain web-old --wait --timeout 2s"), "1 connection still open"))?;
-    assert_eq!(bed.client.answerers(to)?, names(["web-new"]));
+    eventually(|| fails_with(bed.selvedge("drain web-old --wait --timeout 2s"), "1 connection still open"))?;
+    assert_eq!(bed.client.responders(to)?, names(["web-new"]));
     for connection in &mut connections {
         assert_eq!(connection.ask()?.name, "web-old");
     }
     bed.selvedge("drain web-old --undo --wait")?;
-    assert_eq!(bed.client.answerers(to)?, names(["web-new", "web-old"]));
+    assert_eq!(bed.client.responders(to)?, names(["web-new", "web-old"]));
 
     drop(connections);
     bed.selvedge("drain web-old --wait")?;
     bed.remove(new)?;
-    assert_eq!(bed.client.answerers(to)?, names(["web-old"]));
+    assert_eq!(bed.client.responders(to)?, names(["web-old"]));
     Ok(())
 }
 
-fn a_workload_reaches_itself_through_its_service(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, DUAL)?;
+fn a_workload_reaches_itself_through_its_service(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, DUAL)?;
     let web = bed.workload(0, "web")?;
     bed.apply(r#"web: {ports: ["8000:80", "8000:53/udp"]}"#)?;
     for filtered in [0, 1] {
@@ -239,9 +242,10 @@ fn a_workload_reaches_itself_through_its_service(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn a_service_with_no_backend_refuses_at_once(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, DUAL)?;
-    let (node, caller) = (&bed.nodes[0], bed.workload(0, "caller")?);
+fn a_service_with_no_backend_refuses_at_once(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, DUAL)?;
+    let node = &bed.nodes[0];
+    let caller = bed.workload(0, "caller")?;
     let _outside = Responder::start(&bed.server.namespace, "outside", &PORTS)?;
     let backend = bed.server.addresses[0];
     bed.apply(&format!(
@@ -260,8 +264,8 @@ fn a_service_with_no_backend_refuses_at_once(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn a_fixed_backend_may_be_outside_the_cluster_or_on_a_node(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, DUAL)?;
+fn a_fixed_backend_may_be_outside_the_cluster_or_on_a_node(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, DUAL)?;
     let caller = bed.workload(0, "caller")?;
     for host in [&bed.server, &bed.nodes[0], &bed.nodes[1]] {
         let _listening = Responder::start(&host.namespace, &host.name, &PORTS)?;
@@ -283,8 +287,8 @@ fn a_fixed_backend_may_be_outside_the_cluster_or_on_a_node(ground: Ground) -> Re
     Ok(())
 }
 
-fn a_port_that_the_host_listens_on_is_left_to_it(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, PLAIN)?;
+fn a_port_that_the_host_listens_on_is_left_to_it(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, PLAIN)?;
     let _git = bed.workload(1, "git")?;
     let sshd = Responder::start(&bed.nodes[0].namespace, "sshd", &[(Tcp, 22)])?;
     let [busy, free] = [0, 1].map(|node| at(&bed.nodes[node].addresses, 22));
@@ -294,7 +298,7 @@ fn a_port_that_the_host_listens_on_is_left_to_it(ground: Ground) -> Result<()> {
         Ok(())
     };
 
-    says(
+    fails_with(
         bed.apply(r#"git: {ports: ["22:80"]}"#),
         "on node0: service \"git\": port 22/tcp is left to the process",
     )?;
@@ -304,7 +308,7 @@ fn a_port_that_the_host_listens_on_is_left_to_it(ground: Ground) -> Result<()> {
 
     bed.apply(r#"git: {ports: ["22:80"], take_over_host_ports: true}"#)?;
     answers("git")?;
-    says(bed.apply(r#"git: {ports: ["22:80"]}"#), "left to the process")?;
+    fails_with(bed.apply(r#"git: {ports: ["22:80"]}"#), "left to the process")?;
     drop(sshd);
     eventually(|| answers("git"))?;
     let _sshd = Responder::start(&bed.nodes[0].namespace, "sshd", &[(Tcp, 22)])?;
@@ -312,7 +316,7 @@ fn a_port_that_the_host_listens_on_is_left_to_it(ground: Ground) -> Result<()> {
 
     // A port published at another node's address does not conflict with this node's listener.
     bed.apply(&format!(r#"git: {{ports: ["{free}:80"]}}"#))?;
-    says(bed.apply(&format!(r#"git: {{ports: ["{busy}:80"]}}"#)), "left to the process")?;
+    fails_with(bed.apply(&format!(r#"git: {{ports: ["{busy}:80"]}}"#)), "left to the process")?;
 
     // A resolver that listens on one loopback address keeps the port at that address only.
     let stub = bed.nodes[0].namespace.enter(|| std::net::TcpListener::bind("127.0.0.53:53"))?;
@@ -324,12 +328,13 @@ fn a_port_that_the_host_listens_on_is_left_to_it(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn a_udp_client_does_not_take_a_published_port(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, PLAIN)?;
-    let (node, _media) = (&bed.nodes[0], bed.workload(1, "media")?);
+fn a_udp_client_does_not_take_a_published_port(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, PLAIN)?;
+    let node = &bed.nodes[0];
+    let _media = bed.workload(1, "media")?;
     let bind = |port| node.namespace.enter(|| std::net::UdpSocket::bind(("0.0.0.0", port)));
     let _server = bind(51820)?;
-    says(bed.apply(r#"media: {ports: ["51820:53/udp"]}"#), "left to the process")?;
+    fails_with(bed.apply(r#"media: {ports: ["51820:53/udp"]}"#), "left to the process")?;
 
     bed.apply(r#"media: {ports: ["40000:53/udp"]}"#)?;
     let _client = bind(40000)?;
@@ -338,8 +343,8 @@ fn a_udp_client_does_not_take_a_published_port(ground: Ground) -> Result<()> {
     bed.client.call(Udp, at(&node.addresses, 40000)).map(drop)
 }
 
-fn maps_grow_under_a_connection(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, PLAIN)?;
+fn maps_grow_under_a_connection(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, PLAIN)?;
     let _web = bed.workload(1, "web")?;
     bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
     let to = at(&bed.nodes[0].addresses, 8000);

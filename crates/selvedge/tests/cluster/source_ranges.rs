@@ -6,21 +6,21 @@ use selvedge_model::Protocol::{Tcp, Udp};
 use serde_json::Value;
 
 use crate::{
-    Ground, Test,
-    bed::{Bed, DUAL, PLAIN, Place, SILENCE, Setup, at, log, status},
+    Test, TestEnv,
+    bed::{Bed, Caller, DUAL, NO_REPLY_TIMEOUT, PLAIN, Setup, at, log, status},
     load::Load,
 };
 
 pub fn tests() -> Vec<Test> {
     crate::list![
-        a_workload_is_judged_by_its_own_address_at_every_node,
+        a_workload_is_matched_by_its_own_address_at_every_node,
         many_ports_share_one_set_of_ranges["nft"],
         a_change_of_ranges_lets_no_stranger_in,
     ]
 }
 
-fn a_workload_is_judged_by_its_own_address_at_every_node(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, DUAL)?;
+fn a_workload_is_matched_by_its_own_address_at_every_node(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, DUAL)?;
     let (db, stranger, friend) =
         (bed.workload(1, "db")?, bed.workload(0, "stranger")?, bed.workload(0, "friend")?);
     let other = &bed.nodes[1].addresses;
@@ -35,16 +35,17 @@ fn a_workload_is_judged_by_its_own_address_at_every_node(ground: Ground) -> Resu
     let mut flow = stranger.connect(Udp, None, targets[0])?;
     flow.ask()?;
     allow(&bed.nodes[0].addresses)?;
-    flow.socket().set_read_timeout(Some(SILENCE))?;
+    flow.socket().set_read_timeout(Some(NO_REPLY_TIMEOUT))?;
     assert!(flow.ask().is_err(), "a flow from before the restriction goes on");
     for &target in &targets {
         bed.nodes[0].tcp(target)?;
-        assert!(stranger.is_ignored(Tcp, target), "{target:?}");
+        assert!(stranger.times_out(Tcp, target), "{target:?}");
     }
-    let (target, from) = (at(other, 5432).to_string(), stranger.addresses[0].to_string());
+    let target = at(other, 5432).to_string();
+    let from = stranger.addresses[0].to_string();
     let traced = bed.nodes[0]
         .selvedge(["trace", &target, "--from", &from], b"")
-        .unwrap_or_else(|why| format!("{why:#}"));
+        .unwrap_or_else(|error| format!("{error:#}"));
     assert!(traced.contains("not in the service's source ranges"), "{traced}");
 
     // Now the friend is allowed, but its node is not.
@@ -52,7 +53,7 @@ fn a_workload_is_judged_by_its_own_address_at_every_node(ground: Ground) -> Resu
     for &target in &targets {
         assert_eq!(friend.tcp(target)?.name, "db");
     }
-    assert!(bed.nodes[0].is_ignored(Tcp, targets[0]) && stranger.is_ignored(Tcp, targets[0]));
+    assert!(bed.nodes[0].times_out(Tcp, targets[0]) && stranger.times_out(Tcp, targets[0]));
 
     // The friend's UDP flow moves when its backend is replaced.
     let mut flow = friend.connect(Udp, None, targets[0])?;
@@ -63,9 +64,10 @@ fn a_workload_is_judged_by_its_own_address_at_every_node(ground: Ground) -> Resu
     Ok(())
 }
 
-fn many_ports_share_one_set_of_ranges(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, Setup { nodes: 1, agent: &["--check-period", "100ms"], ..PLAIN })?;
-    let (node, _backend) = (&bed.nodes[0], bed.workload(0, "rtp")?);
+fn many_ports_share_one_set_of_ranges(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, Setup { nodes: 1, agent: &["--check-period", "100ms"], ..PLAIN })?;
+    let node = &bed.nodes[0];
+    let _backend = bed.workload(0, "rtp")?;
     let elements_of_sets = || {
         let listed: Value = serde_json::from_str(&node.shell("nft --json list sets")?)?;
         let sets = listed["nftables"].as_array().into_iter().flatten().map(|item| &item["set"]);
@@ -82,7 +84,7 @@ fn many_ports_share_one_set_of_ranges(ground: Ground) -> Result<()> {
         assert_eq!(elements_of_sets()?, [101]);
         for port in [10000, 10499] {
             allowed.tcp(at(&node.addresses, port))?;
-            assert!(other.is_ignored(Tcp, at(&node.addresses, port)));
+            assert!(other.times_out(Tcp, at(&node.addresses, port)));
         }
     }
     assert_eq!(status(node)?["repairs"], serde_json::json!({}), "{}", log(node));
@@ -93,9 +95,10 @@ fn many_ports_share_one_set_of_ranges(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn a_change_of_ranges_lets_no_stranger_in(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
-    let (_db, target) = (bed.workload(0, "db")?, at(&bed.nodes[0].addresses, 5432));
+fn a_change_of_ranges_lets_no_stranger_in(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, Setup { nodes: 1, ..PLAIN })?;
+    let _db = bed.workload(0, "db")?;
+    let target = at(&bed.nodes[0].addresses, 5432);
     let allow = |count: usize| {
         let ranges =
             Vec::from_iter((0..count).map(|number| format!("172.16.{}.0/24", 2 * number))).join(", ");
@@ -115,7 +118,7 @@ fn a_change_of_ranges_lets_no_stranger_in(ground: Ground) -> Result<()> {
     });
     for count in [2, 40, 41, 3].repeat(3) {
         allow(count)?;
-        load.carry_on(10)?;
+        load.await_calls(10)?;
     }
     load.finish()?;
     eventually(|| {

@@ -5,29 +5,33 @@ use selvedge_lab::Workload;
 use selvedge_model::{Family, Protocol::Sctp};
 
 use crate::{
-    Ground, Test,
-    bed::{Bed, DUAL, Place, at},
+    Test, TestEnv,
+    bed::{Bed, Caller, DUAL, at},
 };
 
 pub fn tests() -> Vec<Test> {
     crate::list![sctp_is_balanced_refused_and_drained]
 }
 
-fn sctp_is_balanced_refused_and_drained(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, DUAL)?;
-    let (node, caller) = (&bed.nodes[0], bed.workload(0, "caller")?);
+fn sctp_is_balanced_refused_and_drained(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, DUAL)?;
+    let node = &bed.nodes[0];
+    let caller = bed.workload(0, "caller")?;
     bed.apply(r#"signalling: {ports: ["3868:38/sctp"]}"#)?;
     let mut paths = Vec::new();
     for &entry in &node.addresses {
         let service = bed.virtual_address("signalling", Family::of(entry))?;
         paths.extend([
-            (bed.client.place(), (entry, 3868)),
-            (caller.place(), (service, 38)),
-            (node.place(), (service, 38)),
+            (bed.client.netns(), (entry, 3868)),
+            (caller.netns(), (service, 38)),
+            (node.netns(), (service, 38)),
         ]);
     }
     let start = |node, name| {
-        bed.announce(Workload::start(bed.plugin(node, name, "SELVEDGE_SERVICE=signalling")?, &[(Sctp, 38)])?)
+        bed.await_known(Workload::start(
+            bed.plugin(node, name, "SELVEDGE_SERVICE=signalling")?,
+            &[(Sctp, 38)],
+        )?)
     };
 
     for (from, to) in &paths {
@@ -40,7 +44,7 @@ fn sctp_is_balanced_refused_and_drained(ground: Ground) -> Result<()> {
     let mut association = bed.client.connect(Sctp, None, at(&node.addresses, 3868))?;
     let _second = start(0, "second")?;
     bed.selvedge("drain first")?;
-    bed.settle()?;
+    bed.await_sync()?;
     for (from, to) in &paths {
         assert_eq!(from.call(Sctp, *to)?.name, "second");
     }

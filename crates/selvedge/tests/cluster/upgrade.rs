@@ -8,8 +8,8 @@ use selvedge_lab::Host;
 use selvedge_model::{Family::V4, Protocol::Tcp};
 
 use crate::{
-    Ground, PROGRAM, Test,
-    bed::{Bed, PLAIN, Place, at, names},
+    PROGRAM, Test, TestEnv,
+    bed::{Bed, Caller, PLAIN, at, names},
     load::Load,
 };
 
@@ -17,12 +17,12 @@ pub fn tests() -> Vec<Test> {
     crate::list![the_server_first, the_agents_first]
 }
 
-fn the_server_first(ground: Ground) -> Result<()> {
-    upgrade(ground, |bed| [&bed.server, &bed.nodes[0], &bed.nodes[1]])
+fn the_server_first(env: TestEnv) -> Result<()> {
+    upgrade(env, |bed| [&bed.server, &bed.nodes[0], &bed.nodes[1]])
 }
 
-fn the_agents_first(ground: Ground) -> Result<()> {
-    upgrade(ground, |bed| [&bed.nodes[0], &bed.nodes[1], &bed.server])
+fn the_agents_first(env: TestEnv) -> Result<()> {
+    upgrade(env, |bed| [&bed.nodes[0], &bed.nodes[1], &bed.server])
 }
 
 /// Installs the binary that commands, plugins and daemons use from now on.
@@ -32,15 +32,15 @@ fn install(bed: &Bed, program: &Path) -> Result<()> {
     Ok(fs::rename(installed.with_extension("new"), installed)?)
 }
 
-fn upgrade(ground: Ground, order: fn(&Bed) -> [&Host; 3]) -> Result<()> {
+fn upgrade(env: TestEnv, order: fn(&Bed) -> [&Host; 3]) -> Result<()> {
     let previous = env::var_os("SELVEDGE_TEST_PREVIOUS").context("SELVEDGE_TEST_PREVIOUS is not set")?;
     let releases = [Path::new(&previous), Path::new(PROGRAM)];
-    let mut bed = Bed::running(releases[0], ground, PLAIN)?;
+    let mut bed = Bed::running(releases[0], env, PLAIN)?;
     let (caller, _web) = (bed.workload(0, "caller")?, bed.workload(1, "web")?);
     bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
     let mut load = Load::default()
-        .calling(bed.client.place(), Tcp, at(&bed.nodes[0].addresses, 8000))
-        .holding(caller.place(), (bed.virtual_address("web", V4)?, 80).into())?;
+        .calling(bed.client.netns(), Tcp, at(&bed.nodes[0].addresses, 8000))
+        .holding(caller.netns(), (bed.virtual_address("web", V4)?, 80).into())?;
 
     let mut ports = 9000..;
     for host in order(&bed).map(Host::clone) {
@@ -50,7 +50,7 @@ fn upgrade(ground: Ground, order: fn(&Bed) -> [&Host; 3]) -> Result<()> {
             install(&bed, release)?;
             work(&mut bed, port)
                 .with_context(|| format!("with {}, after {}", release.display(), host.name))?;
-            load.carry_on(20)?;
+            load.await_calls(20)?;
         }
     }
     load.finish()
@@ -64,19 +64,19 @@ fn work(bed: &mut Bed, port: u16) -> Result<()> {
     let workloads = [bed.workload(0, &first)?, bed.workload(1, &second)?, bed.workload(2, &third)?];
     bed.apply(&format!(r#"s{port}: {{ports: ["{port}:80"]}}"#))?;
     for node in &bed.nodes {
-        assert_eq!(bed.client.answerers(at(&node.addresses, port))?, names([&first, &second, &third]));
+        assert_eq!(bed.client.responders(at(&node.addresses, port))?, names([&first, &second, &third]));
     }
 
     let [_drained, removed, _stays] = workloads;
     bed.selvedge(&format!("drain {first} --wait"))?;
     bed.remove(removed)?;
     for node in &bed.nodes {
-        assert_eq!(bed.client.answerers(at(&node.addresses, port))?, names([&third]));
+        assert_eq!(bed.client.responders(at(&node.addresses, port))?, names([&third]));
         node.selvedge(["status"], b"")?;
     }
 
     bed.selvedge(&format!("delete node {}", joined.name))?;
     bed.lab.await_end(&joined)?;
     bed.nodes.pop();
-    bed.settle()
+    bed.await_sync()
 }

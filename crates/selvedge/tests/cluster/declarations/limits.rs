@@ -10,16 +10,16 @@ use serde_json::{Value, json};
 
 use super::labels::Labelled;
 use crate::{
-    Ground, PROGRAM, Test,
-    bed::{Bed, PLAIN, Setup, says},
+    PROGRAM, Test, TestEnv,
+    bed::{Bed, PLAIN, Setup, fails_with},
 };
 
 pub fn tests() -> Vec<Test> {
     crate::list![
-        services_that_together_pass_a_limit_are_refused,
+        services_that_together_exceed_a_limit_are_refused,
         an_error_quotes_little_of_its_input,
-        labels_are_held_to_a_limit,
-        an_older_store_is_counted_and_brought_under_the_rules,
+        labels_are_subject_to_the_limits,
+        limits_and_ownership_rules_apply_to_an_older_store,
     ]
 }
 
@@ -30,17 +30,17 @@ fn many(numbers: std::ops::Range<usize>, spec: impl Fn(usize) -> Value) -> Strin
     Value::Object(numbers.map(|number| (format!("s{number}"), spec(number))).collect()).to_string()
 }
 
-fn services_that_together_pass_a_limit_are_refused(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, SERVER_ONLY)?;
+fn services_that_together_exceed_a_limit_are_refused(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, SERVER_ONLY)?;
     let wide = |_| json!({ "ports": ["1-65535"] });
     let published =
         |number| json!({ "ports": [format!("192.0.{}.{}:10000-65535:80", number / 250, number % 250 + 1)] });
     // Expanded, this would be a hundred million frontends.
-    says(bed.apply_with(&many(0..2000, published), "--dry-run"), "the limit of 800000 frontends")?;
+    fails_with(bed.apply_with(&many(0..2000, published), "--dry-run"), "the limit of 800000 frontends")?;
 
     // The total includes the stored services, and shrinking or deleting one frees its share.
     bed.apply(&many(0..12, wide))?;
-    says(
+    fails_with(
         bed.apply(&many(12..13, wide)),
         "service \"s12\": the cluster would pass the limit of 800000 frontends",
     )?;
@@ -50,15 +50,15 @@ fn services_that_together_pass_a_limit_are_refused(ground: Ground) -> Result<()>
 
     let backends = Vec::from_iter((1..=30).map(|number| format!("192.0.2.{number}")));
     let busy = |_| json!({ "ports": ["1-65535"], "backends": backends });
-    says(bed.apply(&many(2..5, busy)), "the limit of 5000000 frontends times backends")?;
+    fails_with(bed.apply(&many(2..5, busy)), "the limit of 5000000 frontends times backends")?;
 
     let ranges = Vec::from_iter((0..=65_535).map(|number| format!("10.0.{}.{}", number / 256, number % 256)));
     let restricted = json!({ "web": { "ports": ["80:80"], "source_ranges": ranges } });
-    says(bed.apply(&restricted.to_string()), "it has 65536 source ranges, and the limit is 65535")
+    fails_with(bed.apply(&restricted.to_string()), "it has 65536 source ranges, and the limit is 65535")
 }
 
-fn an_error_quotes_little_of_its_input(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, SERVER_ONLY)?;
+fn an_error_quotes_little_of_its_input(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, SERVER_ONLY)?;
     let text = format!("\u{1b}[2J{}", "1".repeat(100_000));
     let short_key = &text[..1000];
     let mut files = vec![json!({ short_key: { "ports": [80] } }), json!({ "a": { short_key: 1 } })];
@@ -86,8 +86,8 @@ fn an_error_quotes_little_of_its_input(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn labels_are_held_to_a_limit(ground: Ground) -> Result<()> {
-    let labelled = Labelled::new(ground)?;
+fn labels_are_subject_to_the_limits(env: TestEnv) -> Result<()> {
+    let labelled = Labelled::new(env)?;
     labelled.declare(&[
         ("web", json!({ "ports": ["1-65535", "1-65535/udp"] })),
         ("other", json!({ "ports": [80] })),
@@ -104,7 +104,7 @@ fn labels_are_held_to_a_limit(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn an_older_store_is_counted_and_brought_under_the_rules(ground: Ground) -> Result<()> {
+fn limits_and_ownership_rules_apply_to_an_older_store(env: TestEnv) -> Result<()> {
     let mut backup: Value = serde_json::from_slice(&fs::read(samples::path("1/backup.json"))?)?;
     let records = &mut backup["records"];
     let mut services =
@@ -126,7 +126,7 @@ fn an_older_store_is_counted_and_brought_under_the_rules(ground: Ground) -> Resu
         records[format!("service/{name}")] = json!({ "created": 1, "spec": spec, "by_labels": by_labels });
     }
 
-    let mut lab = Lab::new(ground.sandbox, ground.layout, PROGRAM.as_ref(), &[V4, V6])?;
+    let mut lab = Lab::new(env.sandbox, env.layout, PROGRAM.as_ref(), &[V4, V6])?;
     let server = lab.server().clone();
     let file = server.path("backup.json");
     fs::write(&file, backup.to_string())?;
@@ -136,12 +136,12 @@ fn an_older_store_is_counted_and_brought_under_the_rules(ground: Ground) -> Resu
         |services: &str| server.selvedge(["apply", "-f", "-"], format!("services: {services}").as_bytes());
 
     // The store is over the limit, so only changes that do not increase the total are accepted.
-    says(apply("{new: {ports: [80]}}"), "the limit of 800000 frontends")?;
+    fails_with(apply("{new: {ports: [80]}}"), "the limit of 800000 frontends")?;
     apply(&many(0..7, |_| json!({ "ports": ["1-65535"], "affinity": "1m" })))?;
     apply("{s0: {ports: [80]}}")?;
     apply("{new: {ports: [80]}}")?;
-    says(apply("{s0: {ports: [1-65535]}}"), "the limit of 800000 frontends")?;
+    fails_with(apply("{s0: {ports: [1-65535]}}"), "the limit of 800000 frontends")?;
 
     server.selvedge(["get", "service", "idle"], b"")?;
-    says(server.selvedge(["get", "service", "shadow"], b""), "there is no service")
+    fails_with(server.selvedge(["get", "service", "shadow"], b""), "there is no service")
 }

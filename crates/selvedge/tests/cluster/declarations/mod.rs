@@ -8,25 +8,25 @@ use selvedge_model::Protocol::Tcp;
 use serde_json::json;
 
 use crate::{
-    Ground, Test,
-    bed::{Bed, PLAIN, Place, Setup, at, localhost, says},
+    Test, TestEnv,
+    bed::{Bed, Caller, PLAIN, Setup, at, fails_with, localhost},
 };
 
 pub fn tests() -> Vec<Test> {
     let own = crate::list![
-        a_blank_or_idle_restriction_is_refused,
+        a_blank_or_ineffective_restriction_is_refused,
         a_host_port_keeps_only_the_address_that_it_had_first
     ];
     [own, labels::tests(), limits::tests()].into_iter().flatten().collect()
 }
 
-fn a_blank_or_idle_restriction_is_refused(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, Setup { nodes: 0, ..PLAIN })?;
+fn a_blank_or_ineffective_restriction_is_refused(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, Setup { nodes: 0, ..PLAIN })?;
     let long_form = |host_ip| {
         format!("db:\n    ports:\n    - target: 80\n      published: 5432\n      host_ip: {host_ip}")
     };
     for blank in ["", "~", "null", "\"\"", "\" \"", "# 127.0.0.1"] {
-        says(bed.apply(&long_form(blank)), "host_ip is empty")?;
+        fails_with(bed.apply(&long_form(blank)), "host_ip is empty")?;
     }
     for (service, words) in [
         (r#"{ports: [":5432:80"]}"#, "host_ip is empty"),
@@ -39,7 +39,7 @@ fn a_blank_or_idle_restriction_is_refused(ground: Ground) -> Result<()> {
         (r#"{ports: [80], source_ranges: []}"#, "source_ranges guard only published ports"),
         (r#"{ports: [80], source_ranges: [10.0.0.0/8]}"#, "source_ranges guard only published ports"),
     ] {
-        says(bed.apply(&format!("db: {service}")), words)?;
+        fails_with(bed.apply(&format!("db: {service}")), words)?;
     }
     assert_eq!(bed.get("services")?["services"], json!({}));
 
@@ -49,12 +49,12 @@ fn a_blank_or_idle_restriction_is_refused(ground: Ground) -> Result<()> {
         command.args([setting, &program, "agent", "--kubernetes", "--kubeconfig", "/nonexistent"]);
         bed.server.namespace.run(&mut command, b"")
     };
-    says(agent("SELVEDGE_NODEPORT_ADDRESSES="), "it is empty")?;
-    says(agent("SELVEDGE_NODE_PORT_ADDRESSES=primary"), "did you mean SELVEDGE_NODEPORT_ADDRESSES?")
+    fails_with(agent("SELVEDGE_NODEPORT_ADDRESSES="), "it is empty")?;
+    fails_with(agent("SELVEDGE_NODE_PORT_ADDRESSES=primary"), "did you mean SELVEDGE_NODEPORT_ADDRESSES?")
 }
 
-fn a_host_port_keeps_only_the_address_that_it_had_first(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
+fn a_host_port_keeps_only_the_address_that_it_had_first(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, Setup { nodes: 1, ..PLAIN })?;
     let node = &bed.nodes[0];
     let mapped = |name: &str, mapping| {
         let mut plugin = bed.plugin(0, name, "")?;
@@ -62,7 +62,8 @@ fn a_host_port_keeps_only_the_address_that_it_had_first(ground: Ground) -> Resul
         bed.attach(plugin)
     };
     let on_loopback = json!({ "hostPort": 8000, "containerPort": 80, "hostIP": "127.0.0.1" });
-    let (_web, first) = (bed.workload(0, "web")?, mapped("first", on_loopback.clone())?);
+    let _web = bed.workload(0, "web")?;
+    let first = mapped("first", on_loopback.clone())?;
     assert!(bed.client.is_refused(Tcp, at(&node.addresses, 8000)));
 
     bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
@@ -72,8 +73,8 @@ fn a_host_port_keeps_only_the_address_that_it_had_first(ground: Ground) -> Resul
     assert!(problems.contains("127.0.0.1:8000/tcp is left to workload"), "{problems}");
 
     bed.remove(first)?;
-    says(mapped("second", on_loopback).map(drop), "already published by service")?;
+    fails_with(mapped("second", on_loopback).map(drop), "already published by service")?;
     assert_eq!(node.tcp(localhost(8000))?.name, "web");
     let misspelt = json!({ "hostPort": 8001, "containerPort": 80, "host_ip": "127.0.0.1" });
-    says(mapped("third", misspelt).map(drop), "unknown key")
+    fails_with(mapped("third", misspelt).map(drop), "unknown key")
 }

@@ -7,16 +7,16 @@ use rustix::process::Signal;
 use selvedge_lab::{Daemon, call, eventually};
 use selvedge_model::Protocol::Tcp;
 
-use super::Said;
+use super::CommandOutput;
 use crate::{
-    Ground, Test,
-    bed::{Bed, PLAIN, Place, SILENCE, Setup, at},
+    Test, TestEnv,
+    bed::{Bed, Caller, NO_REPLY_TIMEOUT, PLAIN, Setup, at},
     list,
 };
 
 pub fn tests() -> Vec<Test> {
     list![
-        each_fault_of_a_node_is_found_and_mended["nft", "iptables-legacy"],
+        each_fault_of_a_node_is_found_and_fixed["nft", "iptables-legacy"],
         status_and_doctor_follow_jumps_and_agree["iptables-nft", "nft"],
         a_node_without_selvedge_is_examined_and_left_as_it_was["nft", "iptables-legacy", "flock"],
         every_form_of_iptables_is_read["iptables-legacy", "iptables-nft"],
@@ -27,11 +27,14 @@ pub fn tests() -> Vec<Test> {
 /// Uses a private lock file, because the default one is shared by the whole machine.
 const DOCTOR: &str = "XTABLES_LOCKFILE=$SELVEDGE_STATE_DIR.lock selvedge doctor --watch 1s";
 
-fn each_fault_of_a_node_is_found_and_mended(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, PLAIN)?;
-    let (node, near, far) = (bed.nodes[0].clone(), bed.workload(0, "near")?, bed.workload(1, "far")?);
-    let doctor =
-        |flags: &str, code, words: &[&str]| Said::on(&node, &format!("{DOCTOR} {flags}"))?.is(code, words);
+fn each_fault_of_a_node_is_found_and_fixed(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, PLAIN)?;
+    let node = bed.nodes[0].clone();
+    let near = bed.workload(0, "near")?;
+    let far = bed.workload(1, "far")?;
+    let doctor = |flags: &str, code, words: &[&str]| {
+        CommandOutput::on(&node, &format!("{DOCTOR} {flags}"))?.expect(code, words)
+    };
     doctor(
         "",
         0,
@@ -56,10 +59,10 @@ fn each_fault_of_a_node_is_found_and_mended(ground: Ground) -> Result<()> {
     ];
     for (damage, words) in faults {
         node.shell(&damage)?;
-        let call = near.namespace().enter(|| call(Tcp, at(&far.addresses, 80), SILENCE));
+        let call = near.namespace().enter(|| call(Tcp, at(&far.addresses, 80), NO_REPLY_TIMEOUT));
         ensure!(call.is_err(), "`{damage}` does no harm");
         doctor("", 1, &[words, "1 finding"])?;
-        doctor("-o json", 1, &[])?.mend(|line| node.shell(line))?;
+        doctor("-o json", 1, &[])?.run_fixes(|line| node.shell(line))?;
         near.tcp((far.addresses[0], 80))?;
     }
     node.shell("ip link set eth0 mtu 1400; ip link add rival type vxlan id 9 dstport 9; ip link set rival up mtu 1450")?;
@@ -76,19 +79,23 @@ fn each_fault_of_a_node_is_found_and_mended(ground: Ground) -> Result<()> {
     doctor("", 1, &["Selvedge's table is in the kernel, and no agent runs"]).map(drop)
 }
 
-fn status_and_doctor_follow_jumps_and_agree(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, PLAIN)?;
-    let (node, near, far) = (&bed.nodes[0], bed.workload(0, "near")?, bed.workload(1, "far")?);
+fn status_and_doctor_follow_jumps_and_agree(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, PLAIN)?;
+    let node = &bed.nodes[0];
+    let near = bed.workload(0, "near")?;
+    let far = bed.workload(1, "far")?;
     // With an empty PATH, neither command can rely on an external program to read the rules.
-    let run = |line: &str| Said::on(node, &format!("PATH=/nonexistent {} {line}", node.program().display()));
+    let run = |line: &str| {
+        CommandOutput::on(node, &format!("PATH=/nonexistent {} {line}", node.program().display()))
+    };
     let both_say = |words: &str| {
         ensure!(node.selvedge(["status"], b"")?.contains(words), "`status` does not say {words:?}");
-        run("doctor --watch 0s -o json")?.is(1, &[words])
+        run("doctor --watch 0s -o json")?.expect(1, &[words])
     };
     let both_are_quiet = || {
         near.tcp((far.addresses[0], 80))?;
         ensure!(node.selvedge(["status"], b"")?.contains("none reported"));
-        run("doctor --watch 0s")?.is(0, &["healthy"])
+        run("doctor --watch 0s")?.expect(0, &["healthy"])
     };
 
     node.shell("iptables-nft -N allowed; iptables-nft -A FORWARD -j allowed; iptables-nft -P FORWARD DROP")?;
@@ -98,19 +105,20 @@ fn status_and_doctor_follow_jumps_and_agree(ground: Ground) -> Result<()> {
 
     node.shell("iptables-nft -I allowed -o selvedge0 -j REJECT")?;
     both_say("chain allowed of table ip filter drops packets of the cluster")?
-        .mend(|line| node.shell(line))?;
+        .run_fixes(|line| node.shell(line))?;
     node.shell("iptables-nft -F allowed; iptables-nft -A allowed -j DROP; iptables-nft -P FORWARD ACCEPT")?;
     both_say("chain FORWARD of table ip filter drops forwarded packets by default")?
-        .mend(|line| node.shell(line))?;
+        .run_fixes(|line| node.shell(line))?;
     both_are_quiet()?;
     // iptables can still read the table after it was fixed with nft.
     node.shell("iptables-nft -C FORWARD -d 10.32.0.0/12 -j ACCEPT").map(drop)
 }
 
-fn a_node_without_selvedge_is_examined_and_left_as_it_was(ground: Ground) -> Result<()> {
-    let host = Bed::new(ground, Setup { nodes: 0, ..PLAIN })?.client;
-    let doctor =
-        |flags: &str, code, words: &[&str]| Said::on(&host, &format!("{DOCTOR} {flags}"))?.is(code, words);
+fn a_node_without_selvedge_is_examined_and_left_as_it_was(env: TestEnv) -> Result<()> {
+    let host = Bed::new(env, Setup { nodes: 0, ..PLAIN })?.client;
+    let doctor = |flags: &str, code, words: &[&str]| {
+        CommandOutput::on(&host, &format!("{DOCTOR} {flags}"))?.expect(code, words)
+    };
     let state = || {
         host.shell("nft list ruleset; ip -o link | cut -d' ' -f2; ip route; ip rule; cat /proc/sys/net/ipv4/ip_forward; iptables-legacy-save")
     };
@@ -130,8 +138,8 @@ fn a_node_without_selvedge_is_examined_and_left_as_it_was(ground: Ground) -> Res
     eventually(|| doctor("", 1, &words)).map(drop)
 }
 
-fn every_form_of_iptables_is_read(ground: Ground) -> Result<()> {
-    let host = Bed::new(ground, Setup { nodes: 0, ..PLAIN })?.client;
+fn every_form_of_iptables_is_read(env: TestEnv) -> Result<()> {
+    let host = Bed::new(env, Setup { nodes: 0, ..PLAIN })?.client;
     let forms = [
         "-S",
         "-L",
@@ -154,12 +162,14 @@ fn every_form_of_iptables_is_read(ground: Ground) -> Result<()> {
         );
         let examine = |code, words: &[&str]| {
             lines.iter().try_for_each(|line| {
-                let said = Said::on(&host, &format!("({line}) 2>/dev/null | selvedge doctor - -o json"))?
-                    .is(code, words)?
-                    .json()?;
+                let output =
+                    CommandOutput::on(&host, &format!("({line}) 2>/dev/null | selvedge doctor - -o json"))?
+                        .expect(code, words)?
+                        .json()?;
                 ensure!(
-                    said["unread"] == serde_json::json!([]) && said["checked"]["one_owner_for_a_port"] == 3,
-                    "`{line}`: {said}"
+                    output["unread"] == serde_json::json!([])
+                        && output["checked"]["one_owner_for_a_port"] == 3,
+                    "`{line}`: {output}"
                 );
                 Ok(())
             })
@@ -182,9 +192,10 @@ fn every_form_of_iptables_is_read(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn the_real_neighbours_and_forwarding_entries_are_read(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, Setup { nodes: 3, ..PLAIN })?;
-    let (_workload, saved) = (bed.workload(0, "web")?, bed.client.path("saved"));
+fn the_real_neighbours_and_forwarding_entries_are_read(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, Setup { nodes: 3, ..PLAIN })?;
+    let _workload = bed.workload(0, "web")?;
+    let saved = bed.client.path("saved");
     let examine = |code, words: &[&str]| {
         for node in &bed.nodes {
             fs::create_dir_all(saved.join(&node.name))?;
@@ -194,8 +205,8 @@ fn the_real_neighbours_and_forwarding_entries_are_read(ground: Ground) -> Result
                 node.name
             ))?;
         }
-        Said::on(&bed.client, &format!("cd {}; selvedge doctor node0 node1 node2", saved.display()))?
-            .is(code, words)
+        CommandOutput::on(&bed.client, &format!("cd {}; selvedge doctor node0 node1 node2", saved.display()))?
+            .expect(code, words)
             .map(drop)
     };
     examine(0, &["6 neighbours", "6 remote MACs Checked forwarding entries"])?;

@@ -7,29 +7,32 @@ use rustix::process::Signal;
 use selvedge_lab::eventually;
 use selvedge_model::MESH_PORT;
 
-use super::Said;
+use super::CommandOutput;
 use crate::{
-    Ground, Test,
-    bed::{Bed, DUAL, PLAIN, Place, Setup},
+    Test, TestEnv,
+    bed::{Bed, Caller, DUAL, PLAIN, Setup},
     list,
     peers::drop_at,
 };
 
 pub fn tests() -> Vec<Test> {
     list![
-        a_broken_pair_and_a_narrow_path_are_named_with_no_server["nft"],
-        what_could_not_be_checked_is_said["nft"],
-        status_says_whether_the_node_is_well,
+        a_broken_pair_and_a_low_path_mtu_are_reported_without_a_server["nft"],
+        unchecked_paths_are_reported["nft"],
+        status_reports_whether_the_node_is_healthy,
     ]
 }
 
-fn a_broken_pair_and_a_narrow_path_are_named_with_no_server(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, Setup { nodes: 4, ..DUAL })?;
-    let (nodes, server) = (bed.nodes.clone(), bed.server.clone());
+fn a_broken_pair_and_a_low_path_mtu_are_reported_without_a_server(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { nodes: 4, ..DUAL })?;
+    let nodes = bed.nodes.clone();
+    let server = bed.server.clone();
     bed.stop(&server, Signal::KILL)?;
-    let mesh = |code, words: &[&str]| eventually(|| Said::on(&nodes[0], "selvedge mesh")?.is(code, words));
+    let mesh = |code, words: &[&str]| {
+        eventually(|| CommandOutput::on(&nodes[0], "selvedge mesh")?.expect(code, words))
+    };
     mesh(0, &["4 nodes; round-trip time: median", "every pair works", "Unchecked the links of workloads"])?;
-    let all = Said::on(&nodes[0], "selvedge mesh -o json")?.json()?;
+    let all = CommandOutput::on(&nodes[0], "selvedge mesh -o json")?.json()?;
     let paths = all["nodes"][3]["paths"].as_array().unwrap();
     assert!(
         paths.len() == 6 && paths.iter().all(|path| path["full_size"] == true && path["mtu"] == 1450),
@@ -52,17 +55,21 @@ fn a_broken_pair_and_a_narrow_path_are_named_with_no_server(ground: Ground) -> R
     ];
     mesh(1, &faults)?;
     let page = nodes[0].path("mesh.html");
-    Said::on(&nodes[0], &format!("selvedge mesh --html {}", page.display()))?.is(1, &["FAIL", "MTU"])?;
+    CommandOutput::on(&nodes[0], &format!("selvedge mesh --html {}", page.display()))?
+        .expect(1, &["FAIL", "MTU"])?;
     assert!(fs::read_to_string(page)?.contains("<li>node0 ↔ node3 fails</li>"));
 
-    nodes[..3].iter().try_for_each(|node| node.shell("nft delete table inet wall").map(drop))?;
+    for node in &nodes[..3] {
+        node.shell("nft delete table inet wall")?;
+    }
     bed.lab.set_connected(&nodes[2], false)?;
     mesh(1, &["no node reaches node2", "the paths from node2"]).map(drop)
 }
 
-fn what_could_not_be_checked_is_said(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, Setup { nodes: 3, ..PLAIN })?;
-    let (nodes, workload) = (bed.nodes.clone(), bed.workload(0, "web")?);
+fn unchecked_paths_are_reported(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { nodes: 3, ..PLAIN })?;
+    let nodes = bed.nodes.clone();
+    let workload = bed.workload(0, "web")?;
     let ask = |from: &dyn Fn() -> std::io::Result<std::net::TcpStream>| {
         let mut stream = from()?;
         _ = stream
@@ -81,17 +88,19 @@ fn what_could_not_be_checked_is_said(ground: Ground) -> Result<()> {
         "the paths from node2: its agent does not answer",
         "full-size packets on 3 paths",
     ];
-    eventually(|| Said::on(&nodes[0], "selvedge mesh")?.is(2, &words))?;
-    Said::on(&nodes[2], "selvedge mesh")?.is(2, &["no agent answers"]).map(drop)
+    eventually(|| CommandOutput::on(&nodes[0], "selvedge mesh")?.expect(2, &words))?;
+    CommandOutput::on(&nodes[2], "selvedge mesh")?.expect(2, &["no agent answers"]).map(drop)
 }
 
-fn status_says_whether_the_node_is_well(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, Setup { nodes: 1, ..DUAL })?;
-    let (node, server) = (bed.nodes[0].clone(), bed.server.clone());
-    let status = |words| eventually(|| Said::on(&node, "COLUMNS=80 selvedge status")?.is(0, words));
+fn status_reports_whether_the_node_is_healthy(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { nodes: 1, ..DUAL })?;
+    let node = bed.nodes[0].clone();
+    let server = bed.server.clone();
+    let status =
+        |words| eventually(|| CommandOutput::on(&node, "COLUMNS=80 selvedge status")?.expect(0, words));
     status(&[" healthy, up to date"])?;
-    let said = Said::on(&node, "selvedge status -o json")?.json()?;
-    assert!(said["well"] == true && said["revisions_behind"] == 0, "{said}");
+    let output = CommandOutput::on(&node, "selvedge status -o json")?.json()?;
+    assert!(output["well"] == true && output["revisions_behind"] == 0, "{output}");
     bed.stop(&server, Signal::KILL)?;
     status(&["unhealthy, out of sync for"]).map(drop)
 }

@@ -9,8 +9,8 @@ use selvedge_lab::{Host, eventually};
 use serde_json::json;
 
 use crate::{
-    Ground, Test,
-    bed::{Bed, PLAIN, PORTS, Place, Setup, localhost},
+    Test, TestEnv,
+    bed::{Bed, Caller, PLAIN, PORTS, Setup, localhost},
     list,
 };
 
@@ -18,7 +18,7 @@ const FLAGS: &[&str] = &["--metrics-address", "127.0.0.1:7476"];
 const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../deploy");
 
 pub fn tests() -> Vec<Test> {
-    list![they_follow_the_cluster_and_do_not_grow_with_it["promtool", "ip"]]
+    list![metrics_track_the_cluster_with_a_fixed_set_of_series["promtool", "ip"]]
 }
 
 fn page(host: &Host) -> Result<String> {
@@ -36,14 +36,15 @@ fn await_value(host: &Host, series: &str, is_right: impl Fn(f64) -> bool) -> Res
     })
 }
 
-fn they_follow_the_cluster_and_do_not_grow_with_it(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, Setup { server: FLAGS, agent: FLAGS, ..PLAIN })?;
-    let ([node, other], server) = (bed.nodes.clone().try_into().unwrap(), bed.server.clone());
+fn metrics_track_the_cluster_with_a_fixed_set_of_series(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { server: FLAGS, agent: FLAGS, ..PLAIN })?;
+    let [node, other] = bed.nodes.clone().try_into().unwrap();
+    let server = bed.server.clone();
     let before = [page(&node)?, page(&server)?];
     let mut plugin = bed.plugin(0, "holder", "")?;
     plugin.configuration["runtimeConfig"] =
         json!({ "portMappings": [{ "hostPort": 8000, "containerPort": 80 }] });
-    let _holder = bed.announce(selvedge_lab::Workload::start(plugin, &PORTS)?)?;
+    let _holder = bed.await_known(selvedge_lab::Workload::start(plugin, &PORTS)?)?;
     let backends = Vec::from_iter((1..=200).map(|number| format!("198.19.0.{number}"))).join(",");
     bed.apply_with(
         &format!(r#"{{big: {{ports: [80], backends: [{backends}]}}, rival: {{ports: ["8000:80"]}}}}"#),
@@ -74,7 +75,8 @@ fn they_follow_the_cluster_and_do_not_grow_with_it(ground: Ground) -> Result<()>
         assert_eq!(series(&page(host)?), series(before));
         host.namespace.run(host.command("promtool").args(["check", "metrics"]), page(host)?.as_bytes())?;
     }
-    let (alerts, pages) = (std::fs::read_to_string(format!("{DEPLOY}/alerts.yaml"))?, before.concat());
+    let alerts = std::fs::read_to_string(format!("{DEPLOY}/alerts.yaml"))?;
+    let pages = before.concat();
     for name in alerts
         .split(|character: char| !character.is_alphanumeric() && character != '_')
         .filter(|word| word.starts_with("selvedge_"))

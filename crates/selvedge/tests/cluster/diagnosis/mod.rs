@@ -16,14 +16,14 @@ pub fn tests() -> Vec<Test> {
 }
 
 /// A command's output and exit status.
-pub struct Said {
+pub struct CommandOutput {
     text: String,
     code: i32,
 }
 
-impl Said {
+impl CommandOutput {
     /// Runs `line` with `shell`, which decides where it runs.
-    pub fn by(shell: impl FnOnce(&str) -> Result<String>, line: &str) -> Result<Self> {
+    pub fn with_shell(shell: impl FnOnce(&str) -> Result<String>, line: &str) -> Result<Self> {
         let text = shell(&format!("{line} 2>&1 && echo 0 || echo $?"))?;
         let (text, code) =
             text.trim_end().rsplit_once('\n').with_context(|| format!("`{line}` prints nothing"))?;
@@ -31,17 +31,18 @@ impl Said {
     }
 
     pub fn on(host: &Host, line: &str) -> Result<Self> {
-        Self::by(|line| host.namespace.run(host.command("sh").args(["-c", line]), b""), line)
+        Self::with_shell(|line| host.namespace.run(host.command("sh").args(["-c", line]), b""), line)
     }
 
     /// Checks the exit status, and that the output contains each phrase, possibly wrapped. Also checks that only
     /// commands and single long words exceed 80 columns.
-    pub fn is(self, code: i32, words: &[&str]) -> Result<Self> {
-        let (text, flat) = (&self.text, Vec::from_iter(self.text.split_whitespace()).join(" "));
+    pub fn expect(self, code: i32, words: &[&str]) -> Result<Self> {
+        let text = &self.text;
+        let flat = Vec::from_iter(self.text.split_whitespace()).join(" ");
         ensure!(self.code == code, "it ends with {}, not {code}:\n{text}", self.code);
-        words.iter().try_for_each(|words| {
-            flat.contains(words).then_some(()).with_context(|| format!("{words:?} is not in:\n{text}"))
-        })?;
+        for words in words.iter() {
+            flat.contains(words).then_some(()).with_context(|| format!("{words:?} is not in:\n{text}"))?;
+        }
         let is_exempt = |line: &str| {
             ["error:", "nsenter ", "nft ", "iptables", "modprobe "].iter().any(|marker| line.contains(marker))
                 || line.split_whitespace().any(|word| word.len() > 60)
@@ -58,7 +59,7 @@ impl Said {
     }
 
     /// Runs the commands that the doctor's findings recommend.
-    pub fn mend(&self, shell: impl Fn(&str) -> Result<String>) -> Result<()> {
+    pub fn run_fixes(&self, shell: impl Fn(&str) -> Result<String>) -> Result<()> {
         let findings = self.json()?["findings"].take();
         let lines = findings
             .as_array()

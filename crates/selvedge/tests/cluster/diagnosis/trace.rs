@@ -6,10 +6,10 @@ use anyhow::{Result, ensure};
 use selvedge_lab::{Responder, Workload, eventually};
 use selvedge_model::{Family::V4, Protocol::Tcp};
 
-use super::Said;
+use super::CommandOutput;
 use crate::{
-    Ground, Test,
-    bed::{Bed, DUAL, PLAIN, Place, Setup, at},
+    Test, TestEnv,
+    bed::{Bed, Caller, DUAL, PLAIN, Setup, at},
     list,
     peers::drop_at,
 };
@@ -17,20 +17,21 @@ use crate::{
 pub fn tests() -> Vec<Test> {
     list![
         each_backend_has_its_reason,
-        it_foretells_the_source_that_each_backend_sees,
-        it_says_where_the_path_breaks["nft"]
+        trace_predicts_the_source_address_that_each_backend_sees,
+        trace_reports_where_the_path_breaks["nft"]
     ]
 }
 
-fn each_backend_has_its_reason(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, PLAIN)?;
+fn each_backend_has_its_reason(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, PLAIN)?;
     let _workloads = [bed.workload(0, "web-near")?, bed.workload(1, "web-far")?, bed.workload(1, "web-old")?];
-    let _deaf = bed.announce(Workload::start(bed.plugin(1, "web-deaf", "SELVEDGE_SERVICE=web")?, &[])?)?;
+    let _deaf = bed.await_known(Workload::start(bed.plugin(1, "web-deaf", "SELVEDGE_SERVICE=web")?, &[])?)?;
     bed.apply(r#"web: {ports: ["8000:80"], outside: local, check: tcp, source_ranges: [198.18.0.0/15, 10.0.0.0/8]}"#)?;
     bed.selvedge("drain web-old --wait")?;
-    let (node, address) = (&bed.nodes[0], bed.virtual_address("web", V4)?);
+    let node = &bed.nodes[0];
+    let address = bed.virtual_address("web", V4)?;
     let trace = |line: String, code, words: &[&str]| {
-        eventually(|| Said::on(node, &format!("selvedge trace {line}"))?.is(code, words))
+        eventually(|| CommandOutput::on(node, &format!("selvedge trace {line}"))?.expect(code, words))
     };
 
     let far = format!(
@@ -64,11 +65,12 @@ fn each_backend_has_its_reason(ground: Ground) -> Result<()> {
     trace("web:80".into(), 2, &["give an IP address and a port"]).map(drop)
 }
 
-fn it_foretells_the_source_that_each_backend_sees(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, DUAL)?;
+fn trace_predicts_the_source_address_that_each_backend_sees(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, DUAL)?;
     let (near, _far, caller) =
         (bed.workload(0, "near")?, bed.workload(1, "far")?, bed.workload(0, "caller")?);
-    let (node, _outside) = (&bed.nodes[0], Responder::start(&bed.server.namespace, "outside", &[(Tcp, 80)])?);
+    let node = &bed.nodes[0];
+    let _outside = Responder::start(&bed.server.namespace, "outside", &[(Tcp, 80)])?;
     let _hidden = bed.workload(1, "hidden")?;
     let outside = Vec::from_iter(bed.server.addresses.iter().map(|own| format!("\"{own}\""))).join(", ");
     bed.apply(&format!(
@@ -91,26 +93,25 @@ fn it_foretells_the_source_that_each_backend_sees(ground: Ground) -> Result<()> 
             calls.into_iter().flat_map(|(place, from, all)| all.iter().map(move |to| (place, from, to)))
         {
             let flag = from.map_or(String::new(), |from| format!("--from {from}"));
-            let (said, seen) = (
-                Said::on(node, &format!("selvedge trace '{to}' {flag} -o json"))?.json()?,
-                place.tcp(*to)?.client,
-            );
+            let output = CommandOutput::on(node, &format!("selvedge trace '{to}' {flag} -o json"))?.json()?;
+            let seen = place.tcp(*to)?.client;
             ensure!(
-                said["backends"][0]["source"] == seen.to_string(),
-                "{service} sees {seen}, but:\n{said:#}"
+                output["backends"][0]["source"] == seen.to_string(),
+                "{service} sees {seen}, but:\n{output:#}"
             );
         }
     }
     Ok(())
 }
 
-fn it_says_where_the_path_breaks(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, Setup { agent: &["--probe-rate", "0"], ..PLAIN })?;
+fn trace_reports_where_the_path_breaks(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { agent: &["--probe-rate", "0"], ..PLAIN })?;
     let _web = bed.workload(1, "web")?;
     bed.apply(r#"web: {ports: ["80", "82"]}"#)?;
-    let ([node, far], address) = (bed.nodes.clone().try_into().unwrap(), bed.virtual_address("web", V4)?);
+    let [node, far] = bed.nodes.clone().try_into().unwrap();
+    let address = bed.virtual_address("web", V4)?;
     let trace = |rest: &str, code, words: &[&str]| {
-        Said::on(&node, &format!("selvedge trace {address}:{rest}"))?.is(code, words).map(drop)
+        CommandOutput::on(&node, &format!("selvedge trace {address}:{rest}"))?.expect(code, words).map(drop)
     };
     trace(
         "82 --connect",

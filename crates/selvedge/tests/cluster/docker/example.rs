@@ -5,12 +5,12 @@ use std::fs;
 use anyhow::{Context, Result};
 
 use super::bare_hosts;
-use crate::{Ground, Test};
+use crate::{Test, TestEnv};
 
 const MANUAL: &str = include_str!("../../../../../docs/docker.md");
 
 pub fn tests() -> Vec<Test> {
-    crate::list![with super::NEEDS; it_runs_as_written]
+    crate::list![with super::NEEDS; the_manuals_example_runs_as_written]
 }
 
 fn first_block(language: &str) -> Result<&'static str> {
@@ -18,12 +18,13 @@ fn first_block(language: &str) -> Result<&'static str> {
     Ok(rest.split_once("```").context("the block does not end")?.0)
 }
 
-fn it_runs_as_written(ground: Ground) -> Result<()> {
-    let hosts = bare_hosts(ground, &[], &["docker", "docker", "podman-cni"])?;
+fn the_manuals_example_runs_as_written(env: TestEnv) -> Result<()> {
+    let hosts = bare_hosts(env, &[], &["docker", "docker", "podman-cni"])?;
     for node in &hosts.nodes {
         fs::write(node.file("/opt/compose.yaml")?, first_block("yaml")?)?;
     }
-    let (transcript, mut compared) = (format!("\n{}", first_block("console")?), 0);
+    let transcript = format!("\n{}", first_block("console")?);
+    let mut compared = 0;
     for step in transcript.split("\nhost").skip(1) {
         let (number, rest) = step.split_once("$ ").context("there is no prompt")?;
         let (line, expected) = rest.split_once('\n').unwrap_or((rest, ""));

@@ -8,21 +8,21 @@ use serde_json::json;
 
 use super::{apply, await_state, get, hosts, serve};
 use crate::{
-    Ground, Test,
-    bed::{Place, localhost, says},
+    Test, TestEnv,
+    bed::{Caller, fails_with, localhost},
 };
 
 pub fn tests() -> Vec<Test> {
     crate::list![with super::NEEDS;
-        the_older_owner_stays_and_the_younger_is_told,
-        what_an_image_or_a_bad_label_says_does_not_count,
-        labels_outlast_their_image,
+        the_older_declaration_wins_and_the_conflict_is_reported,
+        image_labels_and_invalid_labels_declare_nothing,
+        labels_still_apply_after_the_image_is_removed,
         a_restriction_holds_against_an_older_container,
     ]
 }
 
-fn the_older_owner_stays_and_the_younger_is_told(ground: Ground) -> Result<()> {
-    let hosts = hosts(ground, &["docker", "docker"])?;
+fn the_older_declaration_wins_and_the_conflict_is_reported(env: TestEnv) -> Result<()> {
+    let hosts = hosts(env, &["docker", "docker"])?;
     let ([one, two], client) = (&hosts.nodes[..], &hosts.client) else { unreachable!() };
     serve(one, "old", "-l selvedge.service=web -l selvedge.ports=8000:80")?;
     await_port(client, two.port(8000), &["old"])?;
@@ -34,7 +34,7 @@ fn the_older_owner_stays_and_the_younger_is_told(ground: Ground) -> Result<()> {
 
     serve(two, "thief", "-l selvedge.service=other -l selvedge.ports=8000:80")?;
     two.await_status("container \"thief\"")?;
-    says(get(&hosts, "services other"), "there is no service")?;
+    fails_with(get(&hosts, "services other"), "there is no service")?;
     await_port(client, two.port(8000), &["old", "young"])?;
 
     // A stopped container keeps its claim. Once it is removed, the other declarations take effect.
@@ -44,7 +44,7 @@ fn the_older_owner_stays_and_the_younger_is_told(ground: Ground) -> Result<()> {
     await_port(client, one.port(8001), &["young"])?;
     await_port(client, one.port(8000), &["thief"])?;
     two.run("docker rm -f young thief")?;
-    eventually(|| says(get(&hosts, "services web"), "there is no service"))?;
+    eventually(|| fails_with(get(&hosts, "services web"), "there is no service"))?;
 
     apply(&hosts, r#"filed: {ports: ["8002:80"]}"#)?;
     serve(one, "joins", "-l selvedge.service=filed")?;
@@ -55,13 +55,15 @@ fn the_older_owner_stays_and_the_younger_is_told(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn a_restriction_holds_against_an_older_container(ground: Ground) -> Result<()> {
-    let mut hosts = hosts(ground, &["docker"])?;
-    let (node, client, server) = (&hosts.nodes[0], &hosts.client, hosts.lab.server().clone());
+fn a_restriction_holds_against_an_older_container(env: TestEnv) -> Result<()> {
+    let mut hosts = hosts(env, &["docker"])?;
+    let node = &hosts.nodes[0];
+    let client = &hosts.client;
+    let server = hosts.lab.server().clone();
     let web = |more: &str| format!("-l selvedge.service=web -l selvedge.ports=8000:80 {more}");
     let await_closed = || {
         eventually(|| {
-            ensure!(client.is_ignored(Tcp, node.port(8000)), "the port is open");
+            ensure!(client.times_out(Tcp, node.port(8000)), "the port is open");
             Ok(())
         })
     };
@@ -91,8 +93,8 @@ fn a_restriction_holds_against_an_older_container(ground: Ground) -> Result<()> 
     node.await_status("the labels of container \"strict\" on node")
 }
 
-fn what_an_image_or_a_bad_label_says_does_not_count(ground: Ground) -> Result<()> {
-    let hosts = hosts(ground, &["docker"])?;
+fn image_labels_and_invalid_labels_declare_nothing(env: TestEnv) -> Result<()> {
+    let hosts = hosts(env, &["docker"])?;
     let node = &hosts.nodes[0];
     node.run("docker commit -c 'LABEL selvedge.service=web selvedge.ports=22:80' $(docker create busybox serve) sly")?;
     node.run("docker run -d --network selvedge --name heir sly")?;
@@ -115,8 +117,8 @@ fn what_an_image_or_a_bad_label_says_does_not_count(ground: Ground) -> Result<()
     Ok(())
 }
 
-fn labels_outlast_their_image(ground: Ground) -> Result<()> {
-    let mut hosts = hosts(ground, &["docker"])?;
+fn labels_still_apply_after_the_image_is_removed(env: TestEnv) -> Result<()> {
+    let mut hosts = hosts(env, &["docker"])?;
     let node = &mut hosts.nodes[0];
     serve(node, "web", "-l selvedge.service=web -l selvedge.ports=8000:80")?;
     await_port(&hosts.client, node.port(8000), &["web"])?;

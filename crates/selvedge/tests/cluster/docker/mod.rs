@@ -16,7 +16,7 @@ use selvedge_lab::{Lab, eventually};
 use selvedge_model::Family::V4;
 use serde_json::Value;
 
-use crate::{Ground, PROGRAM, Test};
+use crate::{PROGRAM, Test, TestEnv};
 
 const NEEDS: &[&str] = &[
     "root",
@@ -46,13 +46,13 @@ pub fn tests() -> Vec<Test> {
     modules.into_iter().flat_map(|tests| tests()).collect()
 }
 
-fn bare_hosts(ground: Ground, server_flags: &[&str], runtimes: &[&str]) -> Result<Hosts> {
-    Hosts::new(Lab::new(ground.sandbox, ground.layout, PROGRAM.as_ref(), &[V4])?, server_flags, runtimes)
+fn bare_hosts(env: TestEnv, server_flags: &[&str], runtimes: &[&str]) -> Result<Hosts> {
+    Hosts::new(Lab::new(env.sandbox, env.layout, PROGRAM.as_ref(), &[V4])?, server_flags, runtimes)
 }
 
 /// Starts one host for each runtime, each with a network named `selvedge`.
-fn hosts(ground: Ground, runtimes: &[&str]) -> Result<Hosts> {
-    let hosts = bare_hosts(ground, &[], runtimes)?;
+fn hosts(env: TestEnv, runtimes: &[&str]) -> Result<Hosts> {
+    let hosts = bare_hosts(env, &[], runtimes)?;
     for (node, runtime) in hosts.nodes.iter().zip(runtimes) {
         match *runtime {
             "docker" => node.run(&format!("{CREATE_NETWORK} selvedge"))?,

@@ -7,18 +7,18 @@ use selvedge_beds::Node;
 use selvedge_lab::eventually;
 
 use super::{NAME_SERVER, apply, await_state, hosts, serve};
-use crate::{Ground, Test, bed::says};
+use crate::{Test, TestEnv, bed::fails_with};
 
 pub fn tests() -> Vec<Test> {
-    crate::list![with super::NEEDS; every_resolver_finds_them, two_projects_each_have_a_db, labels_hide_no_outside_name]
+    crate::list![with super::NEEDS; glibc_and_musl_resolve_cluster_names, two_projects_each_have_a_db, labels_cannot_shadow_an_external_name]
 }
 
 fn look_up(node: &Node, container: &str, library: &str, name: &str) -> Result<String> {
     node.run(&format!("{} exec {container} lookup-{library} {name}", node.program))
 }
 
-fn every_resolver_finds_them(ground: Ground) -> Result<()> {
-    let hosts = hosts(ground, &["docker", "podman-cni"])?;
+fn glibc_and_musl_resolve_cluster_names(env: TestEnv) -> Result<()> {
+    let hosts = hosts(env, &["docker", "podman-cni"])?;
     let many = Vec::from_iter((1..=150).map(|number| format!("198.51.100.{number}"))).join(", ");
     apply(
         &hosts,
@@ -29,7 +29,8 @@ fn every_resolver_finds_them(ground: Ground) -> Result<()> {
     serve(&hosts.nodes[0], "first", &format!("{NAME_SERVER} -l selvedge.service=web"))?;
     serve(&hosts.nodes[1], "second", "")?;
     let [first, second] = ["first", "second"].map(|name| await_state(&hosts, name, "ready"));
-    let (first, second) = (first?.to_string(), second?.to_string());
+    let first = first?.to_string();
+    let second = second?.to_string();
 
     for (node, container) in hosts.nodes.iter().zip(["first", "second"]) {
         // dnsmasq stands in for systemd-resolved's stub listener.
@@ -55,7 +56,7 @@ fn every_resolver_finds_them(ground: Ground) -> Result<()> {
                     "{name} by {library} in {container}"
                 );
             }
-            says(look_up(node, container, library, "nobody.selvedge.internal."), "no such name")?;
+            fails_with(look_up(node, container, library, "nobody.selvedge.internal."), "no such name")?;
         }
         assert_eq!(look_up(node, container, "glibc", "tasks.many")?.lines().count(), 150);
         // musl may not retry over TCP, so it may see only the truncated response.
@@ -64,8 +65,8 @@ fn every_resolver_finds_them(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn two_projects_each_have_a_db(ground: Ground) -> Result<()> {
-    let hosts = hosts(ground, &["docker", "docker"])?;
+fn two_projects_each_have_a_db(env: TestEnv) -> Result<()> {
+    let hosts = hosts(env, &["docker", "docker"])?;
     let up = |node: &Node, project: &str, service: &str, more: &str| {
         let file = format!(
             "services:
@@ -104,8 +105,8 @@ networks: {{default: {{name: selvedge, external: true}}}}"
     one.await_status("project \"shop\" may get project \"blog\"'s \"db\" from Docker's resolver")
 }
 
-fn labels_hide_no_outside_name(ground: Ground) -> Result<()> {
-    let hosts = hosts(ground, &["docker"])?;
+fn labels_cannot_shadow_an_external_name(env: TestEnv) -> Result<()> {
+    let hosts = hosts(env, &["docker"])?;
     let node = &hosts.nodes[0];
     let records = "--host-record=example.com,registry.example.org,203.0.113.9";
     node.run(&format!("dnsmasq -C /dev/null -R -z -a 127.0.0.53 --local=/#/ {records}"))?;
@@ -123,7 +124,7 @@ fn labels_hide_no_outside_name(ground: Ground) -> Result<()> {
     apply(&hosts, "{}")?;
     for name in ["example.com", "registry.example.org"] {
         assert_eq!(look_up(node, "asker", "glibc", name)?, "203.0.113.9");
-        says(look_up(node, "asker", "glibc", &format!("{name}.selvedge.internal.")), "no such name")?;
+        fails_with(look_up(node, "asker", "glibc", &format!("{name}.selvedge.internal.")), "no such name")?;
     }
     Ok(())
 }

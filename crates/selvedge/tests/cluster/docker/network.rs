@@ -12,28 +12,29 @@ use selvedge_model::Protocol::Tcp;
 
 use super::{CREATE_NETWORK, await_state, bare_hosts, get, hosts, serve};
 use crate::{
-    Ground, Test,
-    bed::{Place, localhost, says},
+    Test, TestEnv,
+    bed::{Caller, fails_with, localhost},
 };
 
 pub fn tests() -> Vec<Test> {
     crate::list![with super::NEEDS;
-        it_is_one_flat_network_with_ports_as_usual,
+        containers_share_one_flat_network_and_publish_ports,
         a_container_gets_both_families,
         two_hundred_containers_share_no_address_and_leak_none
     ]
 }
 
-fn it_is_one_flat_network_with_ports_as_usual(ground: Ground) -> Result<()> {
-    let mut hosts = hosts(ground, &["docker", "docker"])?;
+fn containers_share_one_flat_network_and_publish_ports(env: TestEnv) -> Result<()> {
+    let mut hosts = hosts(env, &["docker", "docker"])?;
     let [one, two] = &hosts.nodes[..] else { unreachable!() };
-    says(one.run(&format!("{CREATE_NETWORK} second")), "one flat network")?;
-    says(one.run("docker run --rm --network selvedge --ip 10.32.0.77 busybox hostname"), "ddress")?;
+    fails_with(one.run(&format!("{CREATE_NETWORK} second")), "one flat network")?;
+    fails_with(one.run("docker run --rm --network selvedge --ip 10.32.0.77 busybox hostname"), "ddress")?;
 
     serve(one, "first", "-p 8000:80 -p 80")?;
     serve(two, "second", "")?;
     let [first, second] = ["first", "second"].map(|name| await_state(&hosts, name, "ready"));
-    let (first, second) = (first?, second?);
+    let first = first?;
+    let second = second?;
     assert_eq!(ask(&two.namespace_of("second")?, (first, 80).into())?, ("first".into(), second.to_string()));
 
     let client = &hosts.client;
@@ -41,7 +42,7 @@ fn it_is_one_flat_network_with_ports_as_usual(ground: Ground) -> Result<()> {
     assert_eq!(ask(&one.host().namespace, localhost(8000))?.0, "first");
     assert_eq!(ask(&client.namespace, one.port(61000))?.0, "first");
     assert!(client.is_refused(Tcp, two.port(8000)));
-    says(serve(one, "rival", "-p 8000:80"), "already mapped to workload \"first\"")?;
+    fails_with(serve(one, "rival", "-p 8000:80"), "already mapped to workload \"first\"")?;
     serve(two, "third", "-p 8000:80")?;
     await_port(client, two.port(8000), &["third"])?;
     serve(two, "ranged", "-p 80 --expose 10000-10999/udp -P")?;
@@ -50,13 +51,15 @@ fn it_is_one_flat_network_with_ports_as_usual(ground: Ground) -> Result<()> {
     // Docker's default bridge stays isolated, and a container can be on both networks.
     one.run("docker run -d --name both --hostname both -l selvedge.service=both -l selvedge.ports=8001:80 busybox serve")?;
     let bridged = one.run("docker inspect -f '{{.NetworkSettings.Networks.bridge.IPAddress}}' both")?;
-    assert!(one.namespace_of("first")?.is_ignored(Tcp, (bridged.parse::<std::net::IpAddr>()?, 80)));
+    assert!(one.namespace_of("first")?.times_out(Tcp, (bridged.parse::<std::net::IpAddr>()?, 80)));
     one.run("docker network connect selvedge both")?;
-    hosts.nodes.iter().try_for_each(|node| await_port(client, node.port(8001), &["both"]))?;
+    for node in &hosts.nodes {
+        await_port(client, node.port(8001), &["both"])?;
+    }
 
     one.run("docker rm -f first rival both && docker network rm selvedge")?;
     let on_loopback = "-o com.docker.network.bridge.host_binding_ipv4=127.0.0.1";
-    says(one.run(&format!("{CREATE_NETWORK} {on_loopback} again")), "would have no effect")?;
+    fails_with(one.run(&format!("{CREATE_NETWORK} {on_loopback} again")), "would have no effect")?;
     one.run(&format!("{CREATE_NETWORK} again"))?;
     assert!(client.is_refused(Tcp, one.port(8000)));
 
@@ -66,9 +69,9 @@ fn it_is_one_flat_network_with_ports_as_usual(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn a_container_gets_both_families(ground: Ground) -> Result<()> {
-    let hosts = bare_hosts(ground, &["--ip-family", "dual"], &["docker", "docker"])?;
-    says(hosts.nodes[0].run(&format!("{CREATE_NETWORK} selvedge")), "give --ipv6")?;
+fn a_container_gets_both_families(env: TestEnv) -> Result<()> {
+    let hosts = bare_hosts(env, &["--ip-family", "dual"], &["docker", "docker"])?;
+    fails_with(hosts.nodes[0].run(&format!("{CREATE_NETWORK} selvedge")), "give --ipv6")?;
     for (node, name) in hosts.nodes.iter().zip(["first", "second"]) {
         node.run(&format!("{CREATE_NETWORK} --ipv6 selvedge"))?;
         node.run(&format!(
@@ -86,8 +89,8 @@ fn a_container_gets_both_families(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn two_hundred_containers_share_no_address_and_leak_none(ground: Ground) -> Result<()> {
-    let hosts = hosts(ground, &["docker", "docker", "podman-cni"])?;
+fn two_hundred_containers_share_no_address_and_leak_none(env: TestEnv) -> Result<()> {
+    let hosts = hosts(env, &["docker", "docker", "podman-cni"])?;
     let on_each = |work: &(dyn Fn(&Node, usize) -> Result<String> + Sync)| -> Result<Vec<String>> {
         thread::scope(|scope| {
             let all: Vec<_> = hosts

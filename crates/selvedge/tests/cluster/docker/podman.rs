@@ -5,16 +5,17 @@ use selvedge_beds::swarm::{ask, await_port};
 use selvedge_lab::eventually;
 
 use super::{await_state, get, hosts, serve};
-use crate::{Ground, Test, bed::says};
+use crate::{Test, TestEnv, bed::fails_with};
 
 pub fn tests() -> Vec<Test> {
-    crate::list![with super::NEEDS; it_works_by_cni_and_by_netavark]
+    crate::list![with super::NEEDS; podman_works_with_cni_and_with_netavark]
 }
 
-fn it_works_by_cni_and_by_netavark(ground: Ground) -> Result<()> {
-    let hosts = hosts(ground, &["podman-cni", "podman-netavark"])?;
-    says(hosts.nodes[1].run("podman network create -d selvedge second"), "one flat network")?;
-    let (client, names) = (&hosts.client, ["cni", "netavark"]);
+fn podman_works_with_cni_and_with_netavark(env: TestEnv) -> Result<()> {
+    let hosts = hosts(env, &["podman-cni", "podman-netavark"])?;
+    fails_with(hosts.nodes[1].run("podman network create -d selvedge second"), "one flat network")?;
+    let client = &hosts.client;
+    let names = ["cni", "netavark"];
     for (node, name) in hosts.nodes.iter().zip(names) {
         let labels = "-l selvedge.service=web -l selvedge.ports=8000:80";
         let check = "--health-cmd '[ -e /well ]' --health-interval disable";
@@ -34,5 +35,5 @@ fn it_works_by_cni_and_by_netavark(ground: Ground) -> Result<()> {
         node.run(&format!("podman rm -f -t 0 {name}"))?;
         assert_eq!(node.status()?["workloads"], 0);
     }
-    eventually(|| says(get(&hosts, "services web"), "there is no service"))
+    eventually(|| fails_with(get(&hosts, "services web"), "there is no service"))
 }

@@ -4,20 +4,20 @@ use anyhow::Result;
 use selvedge_beds::swarm::{ask, await_port};
 
 use super::{await_state, hosts, serve};
-use crate::{Ground, Test, load::Load};
+use crate::{Test, TestEnv, load::Load};
 
 const WEB: &str = "-l selvedge.service=web -l selvedge.ports=8000:80";
 
 pub fn tests() -> Vec<Test> {
-    crate::list![with super::NEEDS; dockers_health_check_decides, a_rollout_under_load_fails_no_request]
+    crate::list![with super::NEEDS; readiness_follows_dockers_health_check, a_rollout_under_load_fails_no_request]
 }
 
-fn dockers_health_check_decides(ground: Ground) -> Result<()> {
-    let hosts = hosts(ground, &["docker", "docker"])?;
+fn readiness_follows_dockers_health_check(env: TestEnv) -> Result<()> {
+    let hosts = hosts(env, &["docker", "docker"])?;
     let ([one, two], client) = (&hosts.nodes[..], &hosts.client) else { unreachable!() };
-    let expect = |name, state, answerers: &[&str]| -> Result<()> {
+    let expect = |name, state, responders: &[&str]| -> Result<()> {
         await_state(&hosts, name, state)?;
-        hosts.nodes.iter().try_for_each(|node| await_port(client, node.port(8000), answerers))
+        hosts.nodes.iter().try_for_each(|node| await_port(client, node.port(8000), responders))
     };
     serve(one, "plain", WEB)?;
     serve(
@@ -43,8 +43,8 @@ fn dockers_health_check_decides(ground: Ground) -> Result<()> {
     expect("plain", "down", &["checked"])
 }
 
-fn a_rollout_under_load_fails_no_request(ground: Ground) -> Result<()> {
-    let hosts = hosts(ground, &["docker", "docker", "podman-cni"])?;
+fn a_rollout_under_load_fails_no_request(env: TestEnv) -> Result<()> {
+    let hosts = hosts(env, &["docker", "docker", "podman-cni"])?;
     // The container starts listening only after a delay, and is killed without a grace period.
     let start = |number: usize, name: &str| {
         let node = &hosts.nodes[number];
@@ -54,7 +54,9 @@ fn a_rollout_under_load_fails_no_request(ground: Ground) -> Result<()> {
         node.run(&format!("{} run -d {flags} busybox sh -c 'sleep 1; exec serve'", node.program))?;
         await_state(&hosts, name, "ready")
     };
-    (0..3).try_for_each(|number| start(number, &format!("old{number}")).map(drop))?;
+    for number in 0..3 {
+        start(number, &format!("old{number}"))?;
+    }
 
     let client = &hosts.client.namespace;
     let mut load = hosts.nodes.iter().map(|node| node.port(8000)).fold(Load::default(), |load, to| {
@@ -62,7 +64,7 @@ fn a_rollout_under_load_fails_no_request(ground: Ground) -> Result<()> {
         load.client(client, to, move || ask(&from, to).map(drop))
     });
     for (number, node) in hosts.nodes.iter().enumerate() {
-        load.carry_on(10)?;
+        load.await_calls(10)?;
         start(number, &format!("new{number}"))?;
         node.run(&format!("selvedge drain old{number} --wait && {} kill old{number}", node.program))?;
     }

@@ -9,7 +9,7 @@ use selvedge_beds::{
 use selvedge_lab::eventually;
 
 use super::{await_state, get, hosts, serve};
-use crate::{Ground, Test, load::Load};
+use crate::{Test, TestEnv, load::Load};
 
 const WEB: &str =
     "--restart always -p 9000:80 -l selvedge.service=web -l selvedge.ports=8000:80 -l selvedge.check=tcp";
@@ -17,12 +17,12 @@ const WEB: &str =
 pub fn tests() -> Vec<Test> {
     crate::list![with super::NEEDS;
         containers_keep_their_network_through_restarts,
-        they_come_back_after_a_reboot_whichever_starts_first
+        containers_recover_from_a_reboot_in_either_start_order
     ]
 }
 
-fn containers_keep_their_network_through_restarts(ground: Ground) -> Result<()> {
-    let mut hosts = hosts(ground, &["docker", "docker"])?;
+fn containers_keep_their_network_through_restarts(env: TestEnv) -> Result<()> {
+    let mut hosts = hosts(env, &["docker", "docker"])?;
     hosts.nodes[0].stop_docker("TERM")?;
     hosts.nodes[0].run(r#"mkdir -p /etc/docker; echo '{"live-restore": true}' >/etc/docker/daemon.json"#)?;
     hosts.nodes[0].start_docker()?;
@@ -40,14 +40,14 @@ fn containers_keep_their_network_through_restarts(ground: Ground) -> Result<()> 
     let node = &mut hosts.nodes[0];
     for signal in ["TERM", "KILL"] {
         node.stop_agent(signal)?;
-        load.carry_on(5)?;
+        load.await_calls(5)?;
         node.start_agent("")?;
         await_agent(node)?;
         node.stop_docker(signal)?;
-        load.carry_on(5)?;
+        load.await_calls(5)?;
         node.run("rm -f /run/docker.pid")?;
         node.start_docker()?;
-        load.carry_on(5)?;
+        load.await_calls(5)?;
     }
     load.finish()?;
     assert_eq!(await_state(&hosts, "web", "ready")?, address);
@@ -81,8 +81,8 @@ fn cut_power(node: &mut Node) -> Result<()> {
     .map(drop)
 }
 
-fn they_come_back_after_a_reboot_whichever_starts_first(ground: Ground) -> Result<()> {
-    let mut hosts = hosts(ground, &["docker"])?;
+fn containers_recover_from_a_reboot_in_either_start_order(env: TestEnv) -> Result<()> {
+    let mut hosts = hosts(env, &["docker"])?;
     serve(&hosts.nodes[0], "web", WEB)?;
     await_state(&hosts, "web", "ready")?;
 
@@ -99,7 +99,9 @@ fn they_come_back_after_a_reboot_whichever_starts_first(ground: Ground) -> Resul
             eventually(|| node.run("docker inspect -f '{{.State.Error}}' web | grep selvedge"))?;
             node.start_agent("")?;
         }
-        [8000, 9000].into_iter().try_for_each(|port| await_port(&hosts.client, node.port(port), &["web"]))?;
+        for port in [8000, 9000] {
+            await_port(&hosts.client, node.port(port), &["web"])?;
+        }
         assert_eq!(node.status()?["workloads"], 1);
     }
     Ok(())

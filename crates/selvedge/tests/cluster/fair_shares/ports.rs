@@ -18,8 +18,8 @@ use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::ONE_NODE;
 use crate::{
-    Ground, Test,
-    bed::{Bed, Place, SILENCE, Setup, localhost, log, says, status},
+    Test, TestEnv,
+    bed::{Bed, Caller, NO_REPLY_TIMEOUT, Setup, fails_with, localhost, log, status},
     list,
     names::{dig, resolver::question},
 };
@@ -64,13 +64,13 @@ fn await_exclusive(node: &Host) -> Result<()> {
         (Type::STREAM, localhost(7476)),
     ] {
         let join = || Ok(node.namespace.enter(|| bind_shared(kind, address))?);
-        eventually(|| says(join(), "Address already in use")).with_context(|| address.to_string())?;
+        eventually(|| fails_with(join(), "Address already in use")).with_context(|| address.to_string())?;
     }
     Ok(())
 }
 
-fn no_port_is_shared_by_accident(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, Setup { server: METRICS, agent: METRICS, ..ONE_NODE })?;
+fn no_port_is_shared_by_accident(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, Setup { server: METRICS, agent: METRICS, ..ONE_NODE })?;
     await_exclusive(&bed.nodes[0])?;
     for (host, command) in [(&bed.server, "agent"), (&bed.nodes[0], "server")] {
         let mut second = host.command(host.program());
@@ -82,9 +82,10 @@ fn no_port_is_shared_by_accident(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn another_user_gains_nothing_while_the_agent_is_away(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, Setup { agent: METRICS, ..ONE_NODE })?;
-    let (node, web) = (bed.nodes[0].clone(), bed.workload(0, "web")?);
+fn another_user_gains_nothing_while_the_agent_is_away(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { agent: METRICS, ..ONE_NODE })?;
+    let node = bed.nodes[0].clone();
+    let web = bed.workload(0, "web")?;
     bed.stop(&node, Signal::KILL)?;
     let (names, others) = as_nobody(&node, || {
         // The squatter on the instance lock accepts no connections, and its backlog is full.
@@ -97,10 +98,10 @@ fn another_user_gains_nothing_while_the_agent_is_away(ground: Ground) -> Result<
     })?;
 
     // A forged DNS response must not reach the workload.
-    let asker = web.place().enter(|| UdpSocket::bind("0.0.0.0:0"))?;
+    let asker = web.netns().enter(|| UdpSocket::bind("0.0.0.0:0"))?;
     asker.send_to(&question(1, "web"), "10.48.0.1:53")?;
     for socket in [&names, &asker] {
-        socket.set_read_timeout(Some(SILENCE))?;
+        socket.set_read_timeout(Some(NO_REPLY_TIMEOUT))?;
     }
     _ = names.recv_from(&mut [0; 512]).and_then(|(_, client)| names.send_to(b"forged", client));
     ensure!(asker.recv(&mut [0; 512]).is_err(), "another user's process answered for the name server");
@@ -120,9 +121,10 @@ fn another_user_gains_nothing_while_the_agent_is_away(ground: Ground) -> Result<
     await_exclusive(&node)
 }
 
-fn another_user_cannot_lock_the_agents_directory(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, Setup { nodes: 0, ..ONE_NODE })?;
-    let (node, parent) = (bed.lab.add_host("node")?, tempfile::tempdir()?);
+fn another_user_cannot_lock_the_agents_directory(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { nodes: 0, ..ONE_NODE })?;
+    let node = bed.lab.add_host("node")?;
+    let parent = tempfile::tempdir()?;
     // Creates the directory with the mode that the kubelet gives it.
     let directory = parent.path().join("selvedge");
     fs::create_dir(&directory)?;
@@ -133,5 +135,5 @@ fn another_user_cannot_lock_the_agents_directory(ground: Ground) -> Result<()> {
     open()?;
     bed.lab.start_agent(&node, &["--run-dir", directory.to_str().context("the path is not UTF-8")?])?;
     bed.lab.await_agent(&node)?;
-    says(open().map_err(Into::into), "Permission denied")
+    fails_with(open().map_err(Into::into), "Permission denied")
 }

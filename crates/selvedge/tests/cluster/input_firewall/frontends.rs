@@ -5,8 +5,8 @@ use std::fs;
 use anyhow::{Context, Result, ensure};
 use selvedge_lab::{Daemon, eventually};
 
-use super::{Scene, has, run_printed};
-use crate::{Ground, Test, list};
+use super::{Fixture, has, run_printed};
+use crate::{Test, TestEnv, list};
 
 pub fn tests() -> Vec<Test> {
     list![
@@ -18,46 +18,47 @@ pub fn tests() -> Vec<Test> {
 
 /// A mount namespace on the node.
 struct Mounts<'a> {
-    scene: &'a Scene,
+    fixture: &'a Fixture,
     holder: Daemon,
 }
 
 impl<'a> Mounts<'a> {
     /// Runs `setup` in the new namespace, with empty `/run` and `/var/log`. The programs that it starts end with the
     /// test.
-    fn new(scene: &'a Scene, setup: &str) -> Result<Self> {
+    fn new(fixture: &'a Fixture, setup: &str) -> Result<Self> {
         let script = format!(
             "mount -t tmpfs none /run; mount -t tmpfs none /var/log; {setup}; echo mounted; exec sleep 600"
         );
-        let mut command = scene.node.command("unshare");
+        let mut command = fixture.node.command("unshare");
         command.args(["--mount", "--propagation", "private", "sh", "-ec", &script]);
-        let mut holder = Daemon::start(&scene.node, &mut command, "firewall.log")?;
-        holder.await_ready(|said| said.contains("mounted").then_some(Ok(())).context("it is not ready"))?;
-        Ok(Self { scene, holder })
+        let mut holder = Daemon::start(&fixture.node, &mut command, "firewall.log")?;
+        holder
+            .await_ready(|output| output.contains("mounted").then_some(Ok(())).context("it is not ready"))?;
+        Ok(Self { fixture, holder })
     }
 
     fn shell(&self, line: &str) -> Result<String> {
-        let (node, mounts) =
-            (&self.scene.node, format!("--mount={}/ns/mnt", self.holder.process()?.display()));
+        let node = &self.fixture.node;
+        let mounts = format!("--mount={}/ns/mnt", self.holder.process()?.display());
         node.namespace
             .run(node.command("nsenter").args([&mounts, "sh", "-ec", line]), b"")
             .context(line.to_owned())
     }
 }
 
-fn ufw_is_obeyed_and_its_commands_are_printed(ground: Ground) -> Result<()> {
-    let scene = Scene::new(ground)?;
-    let (client, stranger) = (&scene.bed.client, &scene.bed.server);
+fn ufw_is_obeyed_and_its_commands_are_printed(env: TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env)?;
+    let (client, stranger) = (&fixture.bed.client, &fixture.bed.server);
     let setup = "mkdir /run/ufw; cp /usr/share/ufw/iptables/*.rules /usr/share/ufw/ufw.conf /run/ufw
                  mkdir /run/ufw/applications.d; touch /run/ufw/sysctl.conf; mount --bind /run/ufw /etc/ufw";
-    let ufw = Mounts::new(&scene, setup)?;
+    let ufw = Mounts::new(&fixture, setup)?;
     let [v4, v6] = [0, 1].map(|index| client.addresses[index]);
     ufw.shell(&format!(
         "ufw allow from {v4} to any port 8100; ufw allow from {v6} to any port 8100
          ufw limit 8200/tcp; ufw deny 8300/tcp; ufw reject 8400; ufw --force enable"
     ))?;
-    scene.apply(r#""8000-8002:80", "8100:80", "8200:80", "8300:80", "8400:80""#, "--wait")?;
-    let warnings = scene.warnings()?;
+    fixture.apply(r#""8000-8002:80", "8100:80", "8200:80", "8300:80", "8400:80""#, "--wait")?;
+    let warnings = fixture.warnings()?;
     has(
         &warnings,
         "ufw closes ports 8000-8002/tcp, 8300/tcp, 8400/tcp; to open: ufw allow 8000:8002/tcp && ",
@@ -73,31 +74,35 @@ fn ufw_is_obeyed_and_its_commands_are_printed(ground: Ground) -> Result<()> {
 
     let (forwarding, ports): (Vec<_>, Vec<_>) = warnings.lines().partition(|line| line.contains("forwarded"));
     run_printed(&forwarding.join("\n"), |line| ufw.shell(line))?;
-    scene.await_open(client, 8100)?;
-    scene.await_open(client, 8200)?;
-    ensure!(scene.is_closed(stranger, 8100) && scene.is_closed(client, 8001));
+    fixture.await_open(client, 8100)?;
+    fixture.await_open(client, 8200)?;
+    ensure!(fixture.is_closed(stranger, 8100) && fixture.is_closed(client, 8001));
     run_printed(&ports.join("\n"), |line| ufw.shell(line))?;
-    [8001, 8300, 8400].into_iter().try_for_each(|port| scene.await_open(stranger, port))?;
-    let warnings = scene.warnings()?;
+    for port in [8001, 8300, 8400] {
+        fixture.await_open(stranger, port)?;
+    }
+    let warnings = fixture.warnings()?;
     ensure!(warnings.lines().all(|line| line.contains("port 8200/tcp")), "{warnings}");
     Ok(())
 }
 
-fn firewalld_on_nftables_is_obeyed(ground: Ground) -> Result<()> {
-    firewalld_is_obeyed(ground, "nftables")
+fn firewalld_on_nftables_is_obeyed(env: TestEnv) -> Result<()> {
+    firewalld_is_obeyed(env, "nftables")
 }
 
-fn firewalld_on_iptables_is_obeyed(ground: Ground) -> Result<()> {
-    firewalld_is_obeyed(ground, "iptables")
+fn firewalld_on_iptables_is_obeyed(env: TestEnv) -> Result<()> {
+    firewalld_is_obeyed(env, "iptables")
 }
 
 /// A system bus that lets anyone do anything, and starts no service.
 const BUS: &str = r#"<busconfig><listen>unix:path=/run/dbus/system_bus_socket</listen><policy context="default">
     <allow user="*"/><allow own="*"/><allow send_destination="*"/><allow receive_sender="*"/></policy></busconfig>"#;
 
-fn firewalld_is_obeyed(ground: Ground, backend: &str) -> Result<()> {
-    let scene = Scene::new(ground)?;
-    let (client, stranger, settings) = (&scene.bed.client, &scene.bed.server, scene.node.path("firewalld"));
+fn firewalld_is_obeyed(env: TestEnv, backend: &str) -> Result<()> {
+    let fixture = Fixture::new(env)?;
+    let client = &fixture.bed.client;
+    let stranger = &fixture.bed.server;
+    let settings = fixture.node.path("firewalld");
     let [v4, v6] = [0, 1].map(|index| client.addresses[index]);
     fs::create_dir_all(settings.join("zones"))?;
     for (file, content) in [
@@ -119,19 +124,21 @@ fn firewalld_is_obeyed(ground: Ground, backend: &str) -> Result<()> {
          firewalld --nofork --nopid & true",
         settings.display()
     );
-    let firewalld = Mounts::new(&scene, &setup)?;
-    scene.apply(r#""8000-8002:80", "8100:80", "8300:80""#, "--wait")?;
+    let firewalld = Mounts::new(&fixture, &setup)?;
+    fixture.apply(r#""8000-8002:80", "8100:80", "8300:80""#, "--wait")?;
     eventually(|| firewalld.shell("firewall-cmd --state"))?;
-    let warnings = scene.warnings()?;
+    let warnings = fixture.warnings()?;
     has(
         &warnings,
         "zone uplink of firewalld closes ports 8000-8002/tcp, 8300/tcp; to open: firewall-cmd --zone=uplink",
     )?;
-    scene.await_open(client, 8100)?;
-    ensure!(scene.is_closed(stranger, 8100) && scene.is_closed(stranger, 8001));
+    fixture.await_open(client, 8100)?;
+    ensure!(fixture.is_closed(stranger, 8100) && fixture.is_closed(stranger, 8001));
 
     run_printed(&warnings, |line| firewalld.shell(line))?;
-    [8001, 8300].into_iter().try_for_each(|port| scene.await_open(stranger, port))?;
-    assert_eq!(scene.warnings()?, "");
+    for port in [8001, 8300] {
+        fixture.await_open(stranger, port)?;
+    }
+    assert_eq!(fixture.warnings()?, "");
     has(&fs::read_to_string(settings.join("zones/uplink.xml"))?, "8000-8002")
 }

@@ -11,9 +11,9 @@ use selvedge_lab::{Host, Workload, eventually};
 use selvedge_model::Protocol::{Tcp, Udp};
 
 use crate::{
-    Ground, Test,
-    bed::{Bed, DUAL, Place, SILENCE, Setup, at, status},
-    diagnosis::Said,
+    Test, TestEnv,
+    bed::{Bed, Caller, DUAL, NO_REPLY_TIMEOUT, Setup, at, status},
+    diagnosis::CommandOutput,
     list,
 };
 
@@ -33,15 +33,15 @@ pub fn tests() -> Vec<Test> {
 const STATEFUL: &str = "ct state established,related accept; iif lo accept; meta l4proto ipv6-icmp accept";
 
 /// One dual-stack node, with a backend of the service `web`.
-struct Scene {
+struct Fixture {
     bed: Bed,
     node: Host,
     web: Workload,
 }
 
-impl Scene {
-    fn new(ground: Ground) -> Result<Self> {
-        let bed = Bed::new(ground, Setup { nodes: 1, ..DUAL })?;
+impl Fixture {
+    fn new(env: TestEnv) -> Result<Self> {
+        let bed = Bed::new(env, Setup { nodes: 1, ..DUAL })?;
         Ok(Self { node: bed.nodes[0].clone(), web: bed.workload(0, "web")?, bed })
     }
 
@@ -78,11 +78,11 @@ impl Scene {
         self.both_families(port).try_for_each(|to| eventually(|| call(client, to)))
     }
 
-    /// The calls run concurrently, because each takes [`SILENCE`].
+    /// The calls run concurrently, because each takes [`NO_REPLY_TIMEOUT`].
     fn is_closed(&self, client: &Host, port: u16) -> bool {
         std::thread::scope(|scope| {
             let calls = Vec::from_iter(
-                self.both_families(port).map(|to| scope.spawn(move || client.is_ignored(Tcp, to))),
+                self.both_families(port).map(|to| scope.spawn(move || client.times_out(Tcp, to))),
             );
             calls.into_iter().all(|call| call.join().unwrap())
         })
@@ -90,7 +90,11 @@ impl Scene {
 }
 
 fn call(client: &Host, to: SocketAddr) -> Result<()> {
-    client.namespace.enter(|| selvedge_lab::call(Tcp, to, SILENCE)).map(drop).with_context(|| to.to_string())
+    client
+        .namespace
+        .enter(|| selvedge_lab::call(Tcp, to, NO_REPLY_TIMEOUT))
+        .map(drop)
+        .with_context(|| to.to_string())
 }
 
 /// Runs the commands at the end of each warning.
@@ -107,44 +111,48 @@ fn has(text: &str, words: &str) -> Result<()> {
     Ok(())
 }
 
-fn a_closed_port_opens_with_the_printed_nft_command(ground: Ground) -> Result<()> {
-    let scene = Scene::new(ground)?;
-    let (Bed { client, server, .. }, node) = (&scene.bed, &scene.node);
-    scene.load(&format!("{STATEFUL}; ip saddr {} tcp dport 8100 accept; reject", client.addresses[0]))?;
+fn a_closed_port_opens_with_the_printed_nft_command(env: TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env)?;
+    let (Bed { client, server, .. }, node) = (&fixture.bed, &fixture.node);
+    fixture.load(&format!("{STATEFUL}; ip saddr {} tcp dport 8100 accept; reject", client.addresses[0]))?;
     let ports = r#""8000-8002:80", "8053:53/udp", "8100:80""#;
     let closes =
         "chain input of table inet host closes ports 8000-8002/tcp, 8053/udp, 8100/tcp; to open: nft ";
-    eventually(|| has(&scene.apply(ports, "")?, closes))?;
-    has(&scene.apply(ports, "--wait")?, closes)?;
-    has(&scene.bed.selvedge("status")?, closes)?;
-    ensure!(scene.is_closed(client, 8001) && client.is_ignored(Udp, at(&node.addresses, 8053)));
+    eventually(|| has(&fixture.apply(ports, "")?, closes))?;
+    has(&fixture.apply(ports, "--wait")?, closes)?;
+    has(&fixture.bed.selvedge("status")?, closes)?;
+    ensure!(fixture.is_closed(client, 8001) && client.times_out(Udp, at(&node.addresses, 8053)));
 
     // The rule for one client applies. Paths to the service that never pass the input hook stay open.
     client.tcp(at(&node.addresses, 8100))?;
-    ensure!(server.is_ignored(Tcp, at(&node.addresses, 8100)));
+    ensure!(server.times_out(Tcp, at(&node.addresses, 8100)));
     node.tcp(at(&node.addresses, 8001))?;
-    scene.web.tcp((scene.bed.virtual_address("web", selvedge_model::Family::V4)?, 80))?;
+    fixture.web.tcp((fixture.bed.virtual_address("web", selvedge_model::Family::V4)?, 80))?;
     let trace = |from: &Host| {
-        Said::on(node, &format!("selvedge trace {} --from {}", at(&node.addresses, 8100), from.addresses[0]))
+        CommandOutput::on(
+            node,
+            &format!("selvedge trace {} --from {}", at(&node.addresses, 8100), from.addresses[0]),
+        )
     };
-    trace(client)?.is(0, &[])?;
-    trace(server)?.is(1, &["chain input of table inet host closes the port to", "tcp dport 8100 accept"])?;
+    trace(client)?.expect(0, &[])?;
+    trace(server)?
+        .expect(1, &["chain input of table inet host closes the port to", "tcp dport 8100 accept"])?;
 
     // Over IPv4 a rule opens the port to one client, which counts as deliberate, so only IPv6 gets a warning.
-    has(&scene.apply(r#""8100:80""#, "--wait")?, "closes port 8100/tcp over IPv6; to open")?;
-    run_printed(&scene.apply(ports, "--wait")?, |line| scene.shell(line))?;
-    scene.await_open(server, 8002)?;
+    has(&fixture.apply(r#""8100:80""#, "--wait")?, "closes port 8100/tcp over IPv6; to open")?;
+    run_printed(&fixture.apply(ports, "--wait")?, |line| fixture.shell(line))?;
+    fixture.await_open(server, 8002)?;
     eventually(|| {
-        Ok(client.namespace.enter(|| selvedge_lab::call(Udp, at(&node.addresses, 8053), SILENCE))?)
+        Ok(client.namespace.enter(|| selvedge_lab::call(Udp, at(&node.addresses, 8053), NO_REPLY_TIMEOUT))?)
     })?;
-    assert_eq!(scene.warnings()?, "");
+    assert_eq!(fixture.warnings()?, "");
     Ok(())
 }
 
-fn a_closed_port_opens_with_the_printed_iptables_commands(ground: Ground) -> Result<()> {
-    let scene = Scene::new(ground)?;
-    let client = &scene.bed.client;
-    scene.shell(
+fn a_closed_port_opens_with_the_printed_iptables_commands(env: TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env)?;
+    let client = &fixture.bed.client;
+    fixture.shell(
         "for program in iptables-nft ip6tables-nft iptables-legacy ip6tables-legacy; do
            $program -N 'known'; $program -A known -m conntrack --ctstate ESTABLISHED,RELATED -j ACCEPT
            $program -A INPUT -j known; $program -A INPUT -p 58 -j ACCEPT
@@ -153,62 +161,64 @@ fn a_closed_port_opens_with_the_printed_iptables_commands(ground: Ground) -> Res
          iptables-legacy -A INPUT -j DROP; ip6tables-legacy -P INPUT DROP",
     )?;
     let printed = eventually(|| {
-        let printed = scene.apply(r#""8000-8002:80""#, "--wait")?;
+        let printed = fixture.apply(r#""8000-8002:80""#, "--wait")?;
         has(&printed, "ip6tables-legacy -A INPUT -p tcp --dport 8000:8002 -j ACCEPT").map(|()| printed)
     })?;
     has(&printed, "ip6tables-nft -I INPUT 3 -p tcp")?;
     // Each iptables backend closes the port independently.
     let (legacy, nft): (Vec<_>, Vec<_>) = printed.lines().partition(|line| line.contains("-legacy"));
-    run_printed(&nft.join("\n"), |line| scene.shell(line))?;
-    ensure!(!scene.warnings()?.contains("-nft") && scene.is_closed(client, 8001));
-    run_printed(&legacy.join("\n"), |line| scene.shell(line))?;
-    scene.await_open(client, 8001)?;
-    assert_eq!(scene.warnings()?, "");
+    run_printed(&nft.join("\n"), |line| fixture.shell(line))?;
+    ensure!(!fixture.warnings()?.contains("-nft") && fixture.is_closed(client, 8001));
+    run_printed(&legacy.join("\n"), |line| fixture.shell(line))?;
+    fixture.await_open(client, 8001)?;
+    assert_eq!(fixture.warnings()?, "");
     Ok(())
 }
 
-fn a_port_stays_closed_across_restarts_and_reloads(ground: Ground) -> Result<()> {
-    let mut scene = Scene::new(ground)?;
-    let (client, node) = (scene.bed.client.clone(), scene.node.clone());
-    scene.apply(r#""8000:80", "8001:80""#, "--wait")?;
-    scene.await_open(&client, 8000)?;
+fn a_port_stays_closed_across_restarts_and_reloads(env: TestEnv) -> Result<()> {
+    let mut fixture = Fixture::new(env)?;
+    let client = fixture.bed.client.clone();
+    let node = fixture.node.clone();
+    fixture.apply(r#""8000:80", "8001:80""#, "--wait")?;
+    fixture.await_open(&client, 8000)?;
     // The reload also deletes Selvedge's table, so any reply comes from the rebuilt table.
-    scene.load(&format!("policy drop; {STATEFUL}; tcp dport 8001 accept"))?;
-    scene.await_open(&client, 8001)?;
-    ensure!(scene.is_closed(&client, 8000));
+    fixture.load(&format!("policy drop; {STATEFUL}; tcp dport 8001 accept"))?;
+    fixture.await_open(&client, 8001)?;
+    ensure!(fixture.is_closed(&client, 8000));
 
-    scene.bed.stop(&node, Signal::KILL)?;
-    ensure!(scene.is_closed(&client, 8000));
-    scene.load(&format!("policy drop; {STATEFUL}; tcp dport 8000 accept"))?;
-    scene.bed.start(&node)?;
-    scene.await_open(&client, 8000)?;
-    ensure!(scene.is_closed(&client, 8001));
+    fixture.bed.stop(&node, Signal::KILL)?;
+    ensure!(fixture.is_closed(&client, 8000));
+    fixture.load(&format!("policy drop; {STATEFUL}; tcp dport 8000 accept"))?;
+    fixture.bed.start(&node)?;
+    fixture.await_open(&client, 8000)?;
+    ensure!(fixture.is_closed(&client, 8001));
 
-    scene.shell("nft 'add table inet host { flags dormant; }'")?;
-    scene.await_open(&client, 8001)
+    fixture.shell("nft 'add table inet host { flags dormant; }'")?;
+    fixture.await_open(&client, 8001)
 }
 
-fn a_rule_that_is_not_understood_affects_only_its_own_ports(ground: Ground) -> Result<()> {
-    let scene = Scene::new(ground)?;
-    let client = &scene.bed.client;
-    scene
+fn a_rule_that_is_not_understood_affects_only_its_own_ports(env: TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env)?;
+    let client = &fixture.bed.client;
+    fixture
         .load(&format!("policy drop; {STATEFUL}; meta length 7 drop; tcp dport 8000 meta cpu 9999 accept"))?;
-    scene.apply(r#""8000:80", "8001:80""#, "--wait")?;
-    let warnings = scene.warnings()?;
+    fixture.apply(r#""8000:80", "8001:80""#, "--wait")?;
+    let warnings = fixture.warnings()?;
     has(&warnings, "cannot understand a rule in chain input of table inet host")?;
     has(&warnings, "are served at port 8000/tcp,")?;
     has(&warnings, "closes port 8001/tcp;")?;
-    scene.await_open(client, 8000)?;
-    ensure!(scene.is_closed(client, 8001));
+    fixture.await_open(client, 8000)?;
+    ensure!(fixture.is_closed(client, 8001));
     Ok(())
 }
 
 /// This test never runs `status`, because that would make the agent read the rules again.
-fn bans_apply_without_any_command_of_selvedge(ground: Ground) -> Result<()> {
-    let scene = Scene::new(ground)?;
-    let (Bed { client, server, .. }, to) = (&scene.bed, at(&scene.node.addresses, 8000));
-    scene.apply(r#""8000:80""#, "--wait")?;
-    scene.shell(
+fn bans_apply_without_any_command_of_selvedge(env: TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env)?;
+    let Bed { client, server, .. } = &fixture.bed;
+    let to = at(&fixture.node.addresses, 8000);
+    fixture.apply(r#""8000:80""#, "--wait")?;
+    fixture.shell(
         "ipset create banned hash:ip; iptables-legacy -A INPUT -m set --match-set banned src -j DROP
          nft 'table ip bans { set banned { type ipv4_addr; flags timeout; }
                               chain input { type filter hook input priority -1; ip saddr @banned drop; }; }'",
@@ -221,22 +231,22 @@ fn bans_apply_without_any_command_of_selvedge(ground: Ground) -> Result<()> {
             "nft flush set ip bans banned".to_owned(),
         ),
     ] {
-        scene.shell(&ban)?;
-        eventually(|| client.is_ignored(Tcp, to).then_some(()).context("the client is still served"))?;
+        fixture.shell(&ban)?;
+        eventually(|| client.times_out(Tcp, to).then_some(()).context("the client is still served"))?;
         server.tcp(to)?;
-        scene.shell(&unban)?;
+        fixture.shell(&unban)?;
         eventually(|| call(client, to))?;
     }
     Ok(())
 }
 
-fn many_closed_ports_make_few_warnings(ground: Ground) -> Result<()> {
-    let scene = Scene::new(ground)?;
-    scene.load(&format!("policy drop; {STATEFUL}"))?;
+fn many_closed_ports_make_few_warnings(env: TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env)?;
+    fixture.load(&format!("policy drop; {STATEFUL}"))?;
     let services = (0..150).map(|number| format!(r#"s{number}: {{ports: ["{}:80"]}}"#, 9000 + number));
-    scene.bed.apply(&format!("{{{}}}", Vec::from_iter(services).join(", ")))?;
-    let warnings = scene.warnings()?;
+    fixture.bed.apply(&format!("{{{}}}", Vec::from_iter(services).join(", ")))?;
+    let warnings = fixture.warnings()?;
     assert_eq!(warnings.lines().count(), 101);
     has(&warnings, "the ports of 50 more services")?;
-    has(&scene.apply(r#""8000:80""#, "--wait")?, "closes port 8000/tcp")
+    has(&fixture.apply(r#""8000:80""#, "--wait")?, "closes port 8000/tcp")
 }

@@ -14,8 +14,8 @@ use selvedge_model::{
 };
 
 use crate::{
-    Ground, Test,
-    bed::{Bed, DUAL, PATIENCE, Place, Setup},
+    Test, TestEnv,
+    bed::{Bed, Caller, DUAL, PATIENCE, Setup},
     list,
 };
 
@@ -30,7 +30,7 @@ pub fn tests() -> Vec<Test> {
 const PORTS: [(Protocol, u16); 4] = [(Tcp, 80), (Tcp, 81), (Tcp, 443), (Udp, 80)];
 
 /// A host with a process on each of the [`PORTS`], and a client with two addresses of each family.
-struct Bench {
+struct Fixture {
     host: Host,
     client: Host,
     sources: Vec<IpAddr>,
@@ -38,10 +38,11 @@ struct Bench {
     _bed: Bed,
 }
 
-impl Bench {
-    fn new(ground: Ground) -> Result<Self> {
-        let mut bed = Bed::new(ground, Setup { nodes: 0, ..DUAL })?;
-        let (host, client) = (bed.lab.add_host("host")?, bed.client.clone());
+impl Fixture {
+    fn new(env: TestEnv) -> Result<Self> {
+        let mut bed = Bed::new(env, Setup { nodes: 0, ..DUAL })?;
+        let host = bed.lab.add_host("host")?;
+        let client = bed.client.clone();
         let sources = ["198.18.7.1", "198.18.8.200", "2001:db8::7:1", "2001:db8::8:200"];
         for source in sources {
             client.shell(&format!(
@@ -173,8 +174,8 @@ const NFT_RULES: &[&str] = &[
     "limit rate 1/minute counter; counter name total; add @seen { ip saddr }; tcp dport 80 jump refuse",
 ];
 
-fn nftables_rules_are_read_as_the_kernel_applies_them(ground: Ground) -> Result<()> {
-    let bench = Bench::new(ground)?;
+fn nftables_rules_are_read_as_the_kernel_applies_them(env: TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env)?;
     for (round, rules) in NFT_RULES.iter().enumerate() {
         let file = format!(
             "flush ruleset; define host = {}
@@ -182,10 +183,11 @@ fn nftables_rules_are_read_as_the_kernel_applies_them(ground: Ground) -> Result<
                chain early {{ type filter hook prerouting priority 10; fib saddr . iif oif missing ip saddr 0.0.0.0/0 drop; }}
                chain input {{ type filter hook input priority 0; ct state established accept; meta l4proto 58 accept; {rules}; }}
              }}",
-            bench.host.addresses[0]
+            fixture.host.addresses[0]
         );
-        let loaded = bench.host.namespace.run(bench.host.command("nft").args(["-f", "-"]), file.as_bytes());
-        loaded.and_then(|_| bench.compare(round)).context(*rules)?;
+        let loaded =
+            fixture.host.namespace.run(fixture.host.command("nft").args(["-f", "-"]), file.as_bytes());
+        loaded.and_then(|_| fixture.compare(round)).context(*rules)?;
     }
     Ok(())
 }
@@ -254,17 +256,17 @@ const IPTABLES_RULES: &[&[&str]] = &[
     &["-m set --match-set both src -j refuse"],
 ];
 
-fn iptables_nft_rules_are_read_as_the_kernel_applies_them(ground: Ground) -> Result<()> {
-    compare_iptables(ground, "nft")
+fn iptables_nft_rules_are_read_as_the_kernel_applies_them(env: TestEnv) -> Result<()> {
+    compare_iptables(env, "nft")
 }
 
-fn iptables_legacy_rules_are_read_as_the_kernel_applies_them(ground: Ground) -> Result<()> {
-    compare_iptables(ground, "legacy")
+fn iptables_legacy_rules_are_read_as_the_kernel_applies_them(env: TestEnv) -> Result<()> {
+    compare_iptables(env, "legacy")
 }
 
-fn compare_iptables(ground: Ground, backend: &str) -> Result<()> {
-    let bench = Bench::new(ground)?;
-    let host = &bench.host;
+fn compare_iptables(env: TestEnv, backend: &str) -> Result<()> {
+    let fixture = Fixture::new(env)?;
+    let host = &fixture.host;
     host.namespace.run(host.command("ipset").arg("restore"), IP_SETS.as_bytes())?;
     let families = [
         ("iptables", ["4", "198.18.7.0/25", "198.18.8.0/24", "198.18.7.0-198.18.8.199"]),
@@ -286,7 +288,7 @@ fn compare_iptables(ground: Ground, backend: &str) -> Result<()> {
             restore.env("XTABLES_LOCKFILE", host.path("xtables.lock"));
             host.namespace.run(&mut restore, file.as_bytes()).context(file)?;
         }
-        bench.compare(round).with_context(|| format!("{rules:?}"))?;
+        fixture.compare(round).with_context(|| format!("{rules:?}"))?;
     }
     Ok(())
 }

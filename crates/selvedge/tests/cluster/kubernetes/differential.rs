@@ -27,39 +27,39 @@ use super::bed::{
     },
 };
 use crate::{
-    Ground, Test,
-    bed::{PATIENCE, PORTS, Place},
+    Test, TestEnv,
+    bed::{Caller, PATIENCE, PORTS},
 };
 
 const SERVICES: u8 = 24;
 /// With this many calls, one of four equal backends is missed once in 10⁹ frontends.
 const CALLS: usize = 76;
 /// How long the first call waits before it counts as dropped. This covers two SYN retransmissions.
-const SILENCE: Duration = Duration::from_millis(3500);
+const NO_REPLY_TIMEOUT: Duration = Duration::from_millis(3500);
 
 pub fn tests() -> Vec<Test> {
     super::list![
-        it_serves_as_kube_proxy_does_with_iptables["kube-proxy", "iptables-legacy", "conntrack", "/usr/lib/cni/bridge"],
-        it_serves_as_kube_proxy_does_with_nftables["kube-proxy", "nft", "conntrack", "/usr/lib/cni/bridge"],
+        selvedge_matches_kube_proxy_with_iptables["kube-proxy", "iptables-legacy", "conntrack", "/usr/lib/cni/bridge"],
+        selvedge_matches_kube_proxy_with_nftables["kube-proxy", "nft", "conntrack", "/usr/lib/cni/bridge"],
     ]
 }
 
-fn it_serves_as_kube_proxy_does_with_iptables(ground: Ground) -> Result<()> {
-    compare(ground, "iptables", 1)
+fn selvedge_matches_kube_proxy_with_iptables(env: TestEnv) -> Result<()> {
+    compare(env, "iptables", 1)
 }
 
-fn it_serves_as_kube_proxy_does_with_nftables(ground: Ground) -> Result<()> {
-    compare(ground, "nftables", 2)
+fn selvedge_matches_kube_proxy_with_nftables(env: TestEnv) -> Result<()> {
+    compare(env, "nftables", 2)
 }
 
 /// The caller's name, and the frontend that it calls.
-type Question = (&'static str, Protocol, SocketAddr);
+type Probe = (&'static str, Protocol, SocketAddr);
 /// Each backend that answered, with its port and the source that it saw.
-type Findings = BTreeMap<Question, BTreeSet<(String, u16, IpAddr)>>;
+type Observations = BTreeMap<Probe, BTreeSet<(String, u16, IpAddr)>>;
 
-fn compare(ground: Ground, mode: &str, seed: u64) -> Result<()> {
+fn compare(env: TestEnv, mode: &str, seed: u64) -> Result<()> {
     let seed = env::var("DIFFERENTIAL_SEED").map_or(Ok(seed), |text| text.parse())?;
-    let mut cluster = Cluster::without_agents(ground, DUAL)?;
+    let mut cluster = Cluster::without_agents(env, DUAL)?;
     let nodes = cluster.nodes.clone();
     for (node, zone) in nodes.iter().zip(ZONES) {
         let labels = json!({ "topology.kubernetes.io/zone": zone });
@@ -99,11 +99,11 @@ fn compare(ground: Ground, mode: &str, seed: u64) -> Result<()> {
     proxies.into_iter().try_for_each(KubeProxy::stop)?;
     nodes.iter().try_for_each(KubeProxy::clean_up)?;
 
-    let check = |title: &str, found: Findings| {
-        let differing = expected.iter().filter(|(question, answers)| found[question] != **answers);
+    let check = |title: &str, found: Observations| {
+        let differing = expected.iter().filter(|(probe, answers)| found[probe] != **answers);
         let lines: Vec<_> = differing
-            .map(|(question, answers)| {
-                format!("{question:?}\n  kube-proxy {answers:?}\n  selvedge   {:?}", found[question])
+            .map(|(probe, answers)| {
+                format!("{probe:?}\n  kube-proxy {answers:?}\n  selvedge   {:?}", found[probe])
             })
             .collect();
         ensure!(
@@ -114,7 +114,9 @@ fn compare(ground: Ground, mode: &str, seed: u64) -> Result<()> {
         );
         Ok(())
     };
-    nodes.iter().try_for_each(|node| cluster.start_agent(node, &["--services-only"]))?;
+    for node in &nodes {
+        cluster.start_agent(node, &["--services-only"])?;
+    }
     check("under flannel", observe(&cluster, &pods[0], &frontends)?)?;
 
     let old_addresses = Vec::from_iter(pods.iter().flat_map(|pod| pod.addresses.clone()));
@@ -154,18 +156,21 @@ fn start_pods(cluster: &Cluster) -> Result<Vec<Workload>> {
     (0..4).map(|number| cluster.pod(number % 2, &format!("pod{number}"))).collect()
 }
 
-fn observe(cluster: &Cluster, pod: &Workload, frontends: &[(Protocol, SocketAddr)]) -> Result<Findings> {
-    cluster.settle()?;
-    cluster.nodes.iter().try_for_each(|node| node.shell("conntrack -F 2>&1").map(drop))?;
+fn observe(cluster: &Cluster, pod: &Workload, frontends: &[(Protocol, SocketAddr)]) -> Result<Observations> {
+    cluster.await_sync()?;
+    for node in &cluster.nodes {
+        node.shell("conntrack -F 2>&1")?;
+    }
     let clients =
-        [("pod", pod.place()), ("node", cluster.nodes[0].place()), ("outside", cluster.client.place())];
-    let questions: Vec<_> =
+        [("pod", pod.netns()), ("node", cluster.nodes[0].netns()), ("outside", cluster.client.netns())];
+    let probes: Vec<_> =
         clients.iter().flat_map(|client| frontends.iter().map(move |frontend| (client, frontend))).collect();
 
     // Timeouts are slow, so every frontend is first tried once, in parallel. Only those that reply are then sampled.
-    let is_served = |from: &Namespace, protocol, to| from.enter(|| call(protocol, to, SILENCE)).is_ok();
-    let mut findings = Findings::new();
-    for batch in questions.chunks(200) {
+    let is_served =
+        |from: &Namespace, protocol, to| from.enter(|| call(protocol, to, NO_REPLY_TIMEOUT)).is_ok();
+    let mut observations = Observations::new();
+    for batch in probes.chunks(200) {
         let served: Vec<_> = thread::scope(|scope| {
             let ask = |&(&(_, from), &(protocol, to))| scope.spawn(move || is_served(from, protocol, to));
             Vec::from_iter(batch.iter().map(ask)).into_iter().map(|thread| thread.join().unwrap()).collect()
@@ -173,22 +178,24 @@ fn observe(cluster: &Cluster, pod: &Workload, frontends: &[(Protocol, SocketAddr
         for (&(&(name, from), &(protocol, to)), is_served) in batch.iter().zip(served) {
             let ask = |_| {
                 let answer = call(protocol, to, PATIENCE)?;
-                Ok((answer.name, answer.reached.port(), as_ours(answer.client)))
+                Ok((answer.name, answer.reached.port(), normalise_source(answer.client)))
             };
             let answers = from.enter(|| (0..CALLS).filter(|_| is_served).map(ask).collect::<io::Result<_>>());
-            findings.insert(
+            observations.insert(
                 (name, protocol, to),
-                answers.map_err(|why| anyhow::anyhow!("{name} to {to}/{protocol}: {why}"))?,
+                answers.map_err(|error| anyhow::anyhow!("{name} to {to}/{protocol}: {error}"))?,
             );
         }
-        cluster.nodes.iter().try_for_each(|node| node.shell("conntrack -F 2>&1").map(drop))?;
+        for node in &cluster.nodes {
+            node.shell("conntrack -F 2>&1")?;
+        }
     }
-    Ok(findings)
+    Ok(observations)
 }
 
 /// Normalises a node's source address. With flannel a node has its subnet's first and second address, and with Selvedge
 /// only the second.
-fn as_ours(source: IpAddr) -> IpAddr {
+fn normalise_source(source: IpAddr) -> IpAddr {
     let of_node = |node| {
         let subnet: selvedge_model::Subnet =
             super::bed::objects::subnet(node, Family::of(source)).parse().unwrap();
@@ -224,7 +231,8 @@ impl Generator<'_> {
     }
 
     fn service(&mut self, number: u8) {
-        let (name, families) = (format!("s{number}"), self.pick(&[&DUAL[..1], &DUAL[..1], &DUAL[1..], DUAL]));
+        let name = format!("s{number}");
+        let families = self.pick(&[&DUAL[..1], &DUAL[..1], &DUAL[1..], DUAL]);
         let kind = self.pick(&["ClusterIP", "NodePort", "LoadBalancer", "LoadBalancer"]);
         let public =
             |offset| Vec::from_iter(families.iter().map(|&family| public_ip(offset + number, family)));
@@ -286,8 +294,8 @@ impl Generator<'_> {
             unused.extend(self.cluster.nodes.iter().map(|node| of_host(node, Some(&node.name))));
             unused.push(of_host(&self.cluster.api.host, None));
         }
-        let (hints, mut parts) =
-            (self.pick(&["none", "none", "zones", "nodes", "some"]), [Vec::new(), Vec::new()]);
+        let hints = self.pick(&["none", "none", "zones", "nodes", "some"]);
+        let mut parts = [Vec::new(), Vec::new()];
         for _ in 0..self.pick(&[0, 1, 2, 2, 3, 3, 4, 4]) {
             let index = self.below(unused.len());
             let state = self.pick(&[

@@ -13,23 +13,23 @@ use super::bed::{
     objects::{cluster_ip, endpoint, service, slice, terminating, unready, with},
 };
 use crate::{
-    Ground, Test,
-    bed::{PORTS, Place, at, names, says},
+    Test, TestEnv,
+    bed::{Caller, PORTS, at, fails_with, names},
     load::Load,
     ownership::addresses::{cycle, reserve},
 };
 
 pub fn tests() -> Vec<Test> {
     super::list![
-        ready_ones_come_first_and_terminating_ones_keep_their_flows,
-        hints_are_heeded_only_when_they_are_complete,
+        ready_endpoints_are_preferred_and_terminating_ones_keep_their_flows,
+        topology_hints_apply_only_when_complete,
         slices_may_differ_overlap_and_lead_out_of_the_pod_network,
         an_address_is_not_reused_while_a_slice_may_list_it["nft"],
     ]
 }
 
-fn ready_ones_come_first_and_terminating_ones_keep_their_flows(ground: Ground) -> Result<()> {
-    let cluster = Cluster::new(ground, SINGLE, &[])?;
+fn ready_endpoints_are_preferred_and_terminating_ones_keep_their_flows(env: TestEnv) -> Result<()> {
+    let cluster = Cluster::new(env, SINGLE, &[])?;
     let (old, new, caller) = (cluster.pod(1, "old")?, cluster.pod(1, "new")?, cluster.pod(0, "caller")?);
     let (web, dns) = ((cluster_ip(1, V4), 80), (cluster_ip(1, V4), 53));
     let set = |old: Value, new: Value| cluster.apply([slice("web-a", V4, [old, new])]);
@@ -37,14 +37,14 @@ fn ready_ones_come_first_and_terminating_ones_keep_their_flows(ground: Ground) -
     cluster.api.put(&service("web", 1, SINGLE, json!({})))?;
 
     set(old.clone(), unready(new.clone()))?;
-    assert_eq!(caller.answerers(web)?, names(["old"]));
+    assert_eq!(caller.responders(web)?, names(["old"]));
     let (mut connection, mut flow) = (caller.connect(Tcp, None, web)?, caller.connect(Udp, None, dns)?);
     assert_eq!(flow.ask()?.name, "old");
 
     set(terminating(old.clone()), unready(new.clone()))?;
-    assert_eq!(caller.answerers(web)?, names(["old"]));
+    assert_eq!(caller.responders(web)?, names(["old"]));
     set(terminating(old.clone()), new.clone())?;
-    assert_eq!(caller.answerers(web)?, names(["new"]));
+    assert_eq!(caller.responders(web)?, names(["new"]));
     assert_eq!((connection.ask()?.name, flow.ask()?.name), ("old".into(), "old".into()));
 
     let stopped = with(terminating(old), json!({ "conditions": { "serving": false } }));
@@ -58,10 +58,11 @@ fn ready_ones_come_first_and_terminating_ones_keep_their_flows(ground: Ground) -
     Ok(())
 }
 
-fn hints_are_heeded_only_when_they_are_complete(ground: Ground) -> Result<()> {
-    let cluster = Cluster::new(ground, SINGLE, &[])?;
+fn topology_hints_apply_only_when_complete(env: TestEnv) -> Result<()> {
+    let cluster = Cluster::new(env, SINGLE, &[])?;
     let (a, b, c) = (cluster.pod(0, "a")?, cluster.pod(1, "b")?, cluster.pod(1, "c")?);
-    let (web, node) = ((cluster_ip(1, V4), 80), &cluster.nodes[0]);
+    let web = (cluster_ip(1, V4), 80);
+    let node = &cluster.nodes[0];
     let set_zone = |zone| {
         cluster.api.patch(
             "nodes/node0",
@@ -76,7 +77,7 @@ fn hints_are_heeded_only_when_they_are_complete(ground: Ground) -> Result<()> {
         // Uses two slices, because the hints must be complete across the whole service.
         let [first, second, third] = endpoints;
         cluster.apply([slice("web-a", V4, [first, second]), slice("web-b", V4, [third])])?;
-        node.answerers(web)
+        node.responders(web)
     };
     let (north, south) = (Some("north"), Some("south"));
     let zoned = || [hinted(&a, north, None), hinted(&b, north, None), hinted(&c, south, None)];
@@ -91,7 +92,7 @@ fn hints_are_heeded_only_when_they_are_complete(ground: Ground) -> Result<()> {
     for (zone, expected) in [("south", names(["c"])), ("north", names(["a", "b"]))] {
         set_zone(zone)?;
         eventually(|| {
-            (node.answerers(web)? == expected).then_some(()).context("the node's zone is not heeded")
+            (node.responders(web)? == expected).then_some(()).context("the node's zone is not heeded")
         })?;
     }
     let [a_north, b_north, c_south] = zoned();
@@ -111,10 +112,11 @@ fn hints_are_heeded_only_when_they_are_complete(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn slices_may_differ_overlap_and_lead_out_of_the_pod_network(ground: Ground) -> Result<()> {
-    let cluster = Cluster::new(ground, SINGLE, &[])?;
+fn slices_may_differ_overlap_and_lead_out_of_the_pod_network(env: TestEnv) -> Result<()> {
+    let cluster = Cluster::new(env, SINGLE, &[])?;
     let (old, new, caller) = (cluster.pod(0, "old")?, cluster.pod(1, "new")?, cluster.pod(0, "caller")?);
-    let (web, nodes) = ((cluster_ip(1, V4), 80), &cluster.nodes);
+    let web = (cluster_ip(1, V4), 80);
+    let nodes = &cluster.nodes;
     let port = |slice, name, number| with(slice, json!({ "ports": [{ "name": name, "port": number }] }));
     cluster.apply([
         service("web", 1, SINGLE, json!({ "spec": { "type": "NodePort" } })),
@@ -128,21 +130,21 @@ fn slices_may_differ_overlap_and_lead_out_of_the_pod_network(ground: Ground) -> 
 
     // An endpoint that moves is in both slices for a while, and must stay one backend throughout.
     cluster.api.delete("endpointslices/web-new")?;
-    cluster.settle()?;
+    cluster.await_sync()?;
     let mut load = Load::default().calling(caller.namespace(), Tcp, web.into());
     for round in 0..10 {
         let (to, from) = if round % 2 == 0 { ("web-new", "web-old") } else { ("web-old", "web-new") };
         cluster.apply([slice(to, V4, [endpoint(&old, V4)])])?;
         cluster.apply([slice(from, V4, [])])?;
-        load.carry_on(5)?;
+        load.await_calls(5)?;
     }
     load.finish()?;
     cluster.apply([
         slice("web-new", V4, [endpoint(&old, V4), endpoint(&new, V4)]),
         slice("web-third", V4, [endpoint(&old, V4)]),
     ])?;
-    let tally = caller.tally(web, 800)?;
-    assert!(tally["new"] > 300, "a pod in three slices has more than one share: {tally:?}");
+    let counts = caller.count_responses(web, 800)?;
+    assert!(counts["new"] > 300, "a pod in three slices has more than one share: {counts:?}");
 
     let _on_hosts = [
         Responder::start(&nodes[0].namespace, "here", &PORTS)?,
@@ -154,25 +156,27 @@ fn slices_may_differ_overlap_and_lead_out_of_the_pod_network(ground: Ground) -> 
         service("bare", 2, SINGLE, json!({ "spec": { "type": "NodePort" } })),
         slice("bare-a", V4, hosts),
     ])?;
-    for from in [caller.place(), nodes[0].place(), cluster.client.place()] {
+    for from in [caller.netns(), nodes[0].netns(), cluster.client.netns()] {
         for to in [(cluster_ip(2, V4), 80).into(), at(&nodes[0].addresses, 30_002)] {
-            assert_eq!(from.answerers(to)?, names(["here", "there", "outside"]), "{to}");
+            assert_eq!(from.responders(to)?, names(["here", "there", "outside"]), "{to}");
         }
     }
     Ok(())
 }
 
-fn an_address_is_not_reused_while_a_slice_may_list_it(ground: Ground) -> Result<()> {
-    let mut cluster = Cluster::new(ground, SINGLE, &[])?;
-    let (small, index) = (cluster.add_node(&["10.244.9.0/29".into()])?, cluster.nodes.len() - 1);
+fn an_address_is_not_reused_while_a_slice_may_list_it(env: TestEnv) -> Result<()> {
+    let mut cluster = Cluster::new(env, SINGLE, &[])?;
+    let small = cluster.add_node(&["10.244.9.0/29".into()])?;
+    let index = cluster.nodes.len() - 1;
     cluster.start_agent(&small, &[])?;
     cluster.await_overlay()?;
-    let (listed, doubtful) = (cluster.pod(index, "listed")?, cluster.pod(index, "doubtful")?);
-    let (first, second) = (listed.addresses[0], doubtful.addresses[0]);
-    let publish = |cluster: &Cluster, endpoints: Vec<Value>, answerer: Option<&str>| {
+    let (listed, unconfirmed) = (cluster.pod(index, "listed")?, cluster.pod(index, "doubtful")?);
+    let first = listed.addresses[0];
+    let second = unconfirmed.addresses[0];
+    let publish = |cluster: &Cluster, endpoints: Vec<Value>, responder: Option<&str>| {
         cluster.apply([service("web", 1, SINGLE, json!({})), slice("web-a", V4, endpoints)])?;
         let web = (cluster_ip(1, V4), 80);
-        eventually(|| match answerer {
+        eventually(|| match responder {
             Some(name) => (small.tcp(web)?.name == name).then_some(()).context("another pod answers"),
             None => small.is_refused(Tcp, web).then_some(()).context("the slice is still in force"),
         })
@@ -187,12 +191,12 @@ fn an_address_is_not_reused_while_a_slice_may_list_it(ground: Ground) -> Result<
     cluster.api.host.shell(&format!("nft '{chain}; add rule ip cut in {rule}'"))?;
     cluster.api.put(&slice("other-a", V4, []))?;
     await_stale(&small, true)?;
-    doubtful.stop()?;
+    unconfirmed.stop()?;
     let passing = cycle(10, |name| cluster.plugin(index, name))?;
     assert!(!passing.contains(&first) && !passing.contains(&second), "{passing:?}");
     let _rest =
         ["a", "b", "c"].map(|name| cluster.pod(index, name)).into_iter().collect::<Result<Vec<_>>>()?;
-    says(reserve(&small), "an EndpointSlice still lists it")?;
+    fails_with(reserve(&small), "an EndpointSlice still lists it")?;
 
     // A former backend's address is reused last, in case other nodes lag.
     cluster.api.host.shell("nft delete table ip cut")?;

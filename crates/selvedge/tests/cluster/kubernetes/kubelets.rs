@@ -12,8 +12,8 @@ use super::bed::{
     kubelet::{build_images, start_kubelet},
 };
 use crate::{
-    Ground, PROGRAM, Test,
-    bed::{Place, at},
+    PROGRAM, Test, TestEnv,
+    bed::{Caller, at},
     load::Load,
 };
 
@@ -31,10 +31,11 @@ pub fn tests() -> Vec<Test> {
     ]]
 }
 
-fn the_manifest_gives_a_cluster_its_network_and_rolls_under_load(ground: Ground) -> Result<()> {
-    let mut lab = Lab::new(ground.sandbox, ground.layout, PROGRAM.as_ref(), &[V4])?;
+fn the_manifest_gives_a_cluster_its_network_and_rolls_under_load(env: TestEnv) -> Result<()> {
+    let mut lab = Lab::new(env.sandbox, env.layout, PROGRAM.as_ref(), &[V4])?;
     let api = ControlPlane::start(lab.server(), "10.96.0.0/16")?;
-    let (client, nodes) = (lab.add_host("client")?, [lab.add_host("node0")?, lab.add_host("node1")?]);
+    let client = lab.add_host("client")?;
+    let nodes = [lab.add_host("node0")?, lab.add_host("node1")?];
     start_controllers(&api)?;
     let images = build_images(&api.host)?;
     let _kubelets = [start_kubelet(&api, &nodes[0], &images)?, start_kubelet(&api, &nodes[1], &images)?];
@@ -61,9 +62,9 @@ fn the_manifest_gives_a_cluster_its_network_and_rolls_under_load(ground: Ground)
     };
     for node in &nodes {
         let own = pods_on(&format!("--field-selector spec.nodeName={}", node.name))?;
-        await_answerers(node, web, &pods_on("")?)?;
-        await_answerers(node, near, &own)?;
-        await_answerers(&client, at(&node.addresses, 30_003), &own)?;
+        await_responders(node, web, &pods_on("")?)?;
+        await_responders(node, near, &own)?;
+        await_responders(&client, at(&node.addresses, 30_003), &own)?;
     }
     assert_eq!(get(&client.namespace, at(&nodes[0].addresses, 8080), "/")?, "caller");
     assert_eq!(kubectl("exec caller -- busybox wget -q -O - http://127.0.0.1")?, "caller\n");
@@ -80,7 +81,7 @@ fn the_manifest_gives_a_cluster_its_network_and_rolls_under_load(ground: Ground)
     kubectl("rollout restart deployment/web")?;
     kubectl("rollout status deployment/web --timeout 240s")?;
     eventually(|| pods_on("")?.is_disjoint(&old).then_some(()).context("the old pods are still there"))?;
-    load.carry_on(10)?;
+    load.await_calls(10)?;
 
     // A load balancer needs at least two failures in a row to mark a node down, so one retry is allowed.
     for to in nodes.iter().flat_map(|node| [10256, 32_000].map(|port| at(&node.addresses, port))) {
@@ -100,9 +101,9 @@ fn the_manifest_gives_a_cluster_its_network_and_rolls_under_load(ground: Ground)
     eventually(|| agents()?.is_disjoint(&old).then_some(()).context("the old agents are still there"))?;
     for agent in agents()? {
         eventually(|| {
-            let said = kubectl(&format!("-n kube-system exec {agent} -- selvedge status"))?;
+            let output = kubectl(&format!("-n kube-system exec {agent} -- selvedge status"))?;
             let expected = ["1 peer (1 direct)", "https://198.18.0.1:6443", "none reported"];
-            ensure!(expected.iter().all(|words| said.contains(words)), "{said}");
+            ensure!(expected.iter().all(|words| output.contains(words)), "{output}");
             Ok(())
         })?;
     }
@@ -170,7 +171,7 @@ fn get(from: &Namespace, to: SocketAddr, path: &str) -> io::Result<String> {
     }
 }
 
-fn await_answerers(from: &Host, to: SocketAddr, expected: &BTreeSet<String>) -> Result<()> {
+fn await_responders(from: &Host, to: SocketAddr, expected: &BTreeSet<String>) -> Result<()> {
     eventually(|| {
         let found = (0..40).map(|_| get(&from.namespace, to, "/")).collect::<io::Result<BTreeSet<_>>>()?;
         ensure!(found == *expected && !found.is_empty(), "{to} leads to {found:?}, not {expected:?}");

@@ -17,8 +17,8 @@ use super::bed::{
     report,
 };
 use crate::{
-    Ground, Test,
-    bed::{Place, at, log, names},
+    Test, TestEnv,
+    bed::{Caller, at, log, names},
     load::Load,
 };
 
@@ -32,17 +32,18 @@ pub fn tests() -> Vec<Test> {
         ]
 }
 
-fn kube_proxy_with_iptables_is_replaced_and_brought_back(ground: Ground) -> Result<()> {
-    replace_kube_proxy(ground, "iptables")
+fn kube_proxy_with_iptables_is_replaced_and_brought_back(env: TestEnv) -> Result<()> {
+    replace_kube_proxy(env, "iptables")
 }
 
-fn kube_proxy_with_nftables_is_replaced_and_brought_back(ground: Ground) -> Result<()> {
-    replace_kube_proxy(ground, "nftables")
+fn kube_proxy_with_nftables_is_replaced_and_brought_back(env: TestEnv) -> Result<()> {
+    replace_kube_proxy(env, "nftables")
 }
 
-fn replace_kube_proxy(ground: Ground, mode: &str) -> Result<()> {
-    let mut cluster = Cluster::without_agents(ground, SINGLE)?;
-    let (nodes, client) = (cluster.nodes.clone(), cluster.client.clone());
+fn replace_kube_proxy(env: TestEnv, mode: &str) -> Result<()> {
+    let mut cluster = Cluster::without_agents(env, SINGLE)?;
+    let nodes = cluster.nodes.clone();
+    let client = cluster.client.clone();
     flannel::install(&cluster.nodes, cluster.families)?;
     let start_proxies = |cluster: &Cluster| {
         nodes
@@ -85,11 +86,11 @@ fn replace_kube_proxy(ground: Ground, mode: &str) -> Result<()> {
         .holding(caller.namespace(), web)?
         .holding(&client.namespace, at(&nodes[0].addresses, 30_001))?;
     for node in &nodes {
-        load.carry_on(20)?;
+        load.await_calls(20)?;
         cluster.start_agent(node, &["--services-only"])?;
         await_report(node, "such as kube-proxy, answers load balancers at port 10256")?;
     }
-    load.carry_on(20)?;
+    load.await_calls(20)?;
     assert!(
         !log(&nodes[0]).contains("kube-proxy left behind"),
         "the rules of a running kube-proxy were removed"
@@ -116,13 +117,13 @@ fn replace_kube_proxy(ground: Ground, mode: &str) -> Result<()> {
     cluster.apply(
         [slices("moved", &[&caller]), slices("empty", &[&far]), vec![walled("198.18.0.0/16")]].concat(),
     )?;
-    for from in [near.place(), nodes[0].place(), client.place()] {
+    for from in [near.netns(), nodes[0].netns(), client.netns()] {
         for (number, expected) in [(2, "caller"), (3, "far")] {
             let node_port = at(&nodes[0].addresses, 30_000 + u16::from(number));
             for to in
                 [(cluster_ip(number.into(), V4), 80).into(), (public_ip(number, V4), 80).into(), node_port]
             {
-                assert_eq!(from.answerers(to)?, names([expected]), "{to}");
+                assert_eq!(from.responders(to)?, names([expected]), "{to}");
             }
         }
         assert!(from.is_refused(Tcp, (cluster_ip(6, V4), 80)));
@@ -132,27 +133,31 @@ fn replace_kube_proxy(ground: Ground, mode: &str) -> Result<()> {
         .context("the source ranges that kube-proxy last knew still hold")?;
     // Only the second node runs kube-proxy's cleanup. The first rolls back with what is left of the old rules.
     KubeProxy::clean_up(&nodes[1])?;
-    load.carry_on(50)?;
+    load.await_calls(50)?;
 
     // Rolls back to kube-proxy. The kernel keeps serving while the agents are stopped.
-    nodes.iter().try_for_each(|node| cluster.stop_agent(node))?;
+    for node in &nodes {
+        cluster.stop_agent(node)?;
+    }
     let _proxies = start_proxies(&cluster)?;
     for node in &nodes {
         await_http(&client, at(&node.addresses, 32_000), "/healthz", 200)?;
-        load.carry_on(20)?;
+        load.await_calls(20)?;
         node.selvedge(["uninstall"], b"")?;
     }
     cluster.apply(slices("moved", &[&far]))?;
-    assert_eq!(caller.answerers((cluster_ip(2, V4), 80))?, names(["far"]));
-    load.carry_on(50)?;
+    assert_eq!(caller.responders((cluster_ip(2, V4), 80))?, names(["far"]));
+    load.await_calls(50)?;
     load.finish()
 }
 
-fn flannel_is_left_while_old_and_new_pods_talk(ground: Ground) -> Result<()> {
-    let mut cluster = Cluster::without_agents(ground, DUAL)?;
+fn flannel_is_left_while_old_and_new_pods_talk(env: TestEnv) -> Result<()> {
+    let mut cluster = Cluster::without_agents(env, DUAL)?;
     let nodes = cluster.nodes.clone();
     flannel::install(&cluster.nodes, cluster.families)?;
-    nodes.iter().try_for_each(|node| cluster.start_agent(node, &["--services-only"]))?;
+    for node in &nodes {
+        cluster.start_agent(node, &["--services-only"])?;
+    }
     // The old pods leave a gap at the start of the subnet, where a new allocator would begin.
     let first = cluster.pod(0, "first")?;
     let old = [cluster.pod(0, "old-0")?, cluster.pod(1, "old-1")?, cluster.pod(0, "old-2")?];
@@ -194,7 +199,7 @@ fn flannel_is_left_while_old_and_new_pods_talk(ground: Ground) -> Result<()> {
     let new_0 = cluster.pod(0, "new-0")?;
     assert!(nodes[0].shell("ip link")?.contains("slv-"), "the pod was attached by flannel's plugin");
     load = talk(talk(load, &new_0, &old[0]), &new_0, &old[1]);
-    load.carry_on(10)?;
+    load.await_calls(10)?;
 
     switch(&mut cluster, &nodes[1], &[])?;
     for node in &nodes {
@@ -205,9 +210,11 @@ fn flannel_is_left_while_old_and_new_pods_talk(ground: Ground) -> Result<()> {
 
     let new = [new_0, cluster.pod(1, "new-1")?];
     load = talk(load, &new[0], &new[1]);
-    load.carry_on(10)?;
+    load.await_calls(10)?;
 
-    nodes.iter().try_for_each(|node| switch(&mut cluster, node, &["--vxlan-port", "4790"]))?;
+    for node in &nodes {
+        switch(&mut cluster, node, &["--vxlan-port", "4790"])?;
+    }
     cluster.await_overlay()?;
     switch(&mut cluster, &nodes[0], &["--vxlan-port", "4790"])?;
     for &family in DUAL {
@@ -217,10 +224,10 @@ fn flannel_is_left_while_old_and_new_pods_talk(ground: Ground) -> Result<()> {
         );
     }
     for node in &nodes {
-        load.carry_on(10)?;
+        load.await_calls(10)?;
         flannel::remove_overlay(node, cluster.families)?;
     }
-    load.carry_on(10)?;
+    load.await_calls(10)?;
     assert_eq!(Some(old[2].tcp(at(&new[0].addresses, 80))?.client), old[2].address(V4));
     assert_eq!(old[2].tcp(at(&cluster.api.host.addresses, 80))?.client, nodes[0].addresses[0]);
     assert!(report(&nodes[0])?.contains("none reported"), "{}", report(&nodes[0])?);
@@ -244,7 +251,7 @@ fn flannel_is_left_while_old_and_new_pods_talk(ground: Ground) -> Result<()> {
     }
     assert_eq!(given.len(), 2 * 251);
     assert!([&old[0], &old[2]].iter().flat_map(|pod| &pod.addresses).all(|held| !given.contains(held)));
-    crate::bed::says(cluster.plugin(0, "surplus")?.run("ADD"), "are in use")?;
+    crate::bed::fails_with(cluster.plugin(0, "surplus")?.run("ADD"), "are in use")?;
 
     // The runtime removes an old pod through the new plugin, so host-local never releases its address.
     let [gone, _old_1, staying] = old;
@@ -253,7 +260,9 @@ fn flannel_is_left_while_old_and_new_pods_talk(ground: Ground) -> Result<()> {
     staying.shell(
         "for family in 4 6; do echo 600000 >/proc/sys/net/ipv$family/neigh/eth0/base_reachable_time_ms; done",
     )?;
-    freed.iter().try_for_each(|&address| staying.tcp((address, 80)).map(drop))?;
+    for &address in &freed {
+        staying.tcp((address, 80))?;
+    }
     cluster.plugin(0, gone.name())?.run("DEL")?;
     drop(gone);
     let heir = eventually(|| cluster.pod(0, "heir"))?;
@@ -269,12 +278,13 @@ fn flannel_is_left_while_old_and_new_pods_talk(ground: Ground) -> Result<()> {
 }
 
 /// In this test the previous network has a single route for all other nodes.
-fn a_node_that_leaves_the_overlay_is_reached_by_the_former_network_again(ground: Ground) -> Result<()> {
-    let mut cluster = Cluster::without_agents(ground, &[V6])?;
+fn a_node_that_leaves_the_overlay_is_reached_by_the_former_network_again(env: TestEnv) -> Result<()> {
+    let mut cluster = Cluster::without_agents(env, &[V6])?;
     let nodes = cluster.nodes.clone();
     flannel::install(&cluster.nodes, cluster.families)?;
     for (node, peer) in nodes.iter().zip([1, 0]) {
-        let (all, theirs) = (flannel::range(V6), objects::subnet(peer, V6));
+        let all = flannel::range(V6);
+        let theirs = objects::subnet(peer, V6);
         node.shell(&format!(
             "ip route add {all} via fd00:244:{peer}:: dev flannel-v6.1 onlink; ip route del {theirs}"
         ))?;
@@ -283,7 +293,7 @@ fn a_node_that_leaves_the_overlay_is_reached_by_the_former_network_again(ground:
     let mut load = Load::default().calling(here.namespace(), Tcp, at(&there.addresses, 80));
     let mut await_link = |link: &str| {
         eventually(|| nodes[0].shell(&format!("ip route get {} | grep 'dev {link}'", there.addresses[0])))?;
-        load.carry_on(5)
+        load.await_calls(5)
     };
     cluster.start_agent(&nodes[0], &[])?;
     await_report(&nodes[0], "it is still reached by flannel-v6.1")?;
@@ -319,8 +329,8 @@ fn a_node_that_leaves_the_overlay_is_reached_by_the_former_network_again(ground:
     load.finish()
 }
 
-fn a_pod_network_that_ignores_pod_cidrs_needs_its_range_named(ground: Ground) -> Result<()> {
-    let mut cluster = Cluster::without_agents(ground, SINGLE)?;
+fn a_pod_network_that_ignores_pod_cidrs_needs_its_range_named(env: TestEnv) -> Result<()> {
+    let mut cluster = Cluster::without_agents(env, SINGLE)?;
     let nodes = cluster.nodes.clone();
     flannel::install(&cluster.nodes, cluster.families)?;
     let (web, caller) = (cluster.pod(1, "web")?, cluster.pod(0, "caller")?);

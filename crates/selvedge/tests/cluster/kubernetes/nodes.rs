@@ -15,9 +15,9 @@ use super::bed::{
     report,
 };
 use crate::{
-    Ground, Test,
-    bed::{PATIENCE, PORTS, Place, at, localhost, names, says, status},
-    diagnosis::Said,
+    Test, TestEnv,
+    bed::{Caller, PATIENCE, PORTS, at, fails_with, localhost, names, status},
+    diagnosis::CommandOutput,
     load::Load,
     peers::{await_probes, await_unreachable},
 };
@@ -25,22 +25,25 @@ use crate::{
 pub fn tests() -> Vec<Test> {
     super::list![
             pods_reach_each_other_and_the_world_and_have_host_ports,
-            of_two_with_one_subnet_the_newer_refuses_pods,
+            the_newer_of_two_nodes_with_one_subnet_refuses_pods,
         a_dead_nodes_pods_leave_the_rotation_with_no_api_server,
             load_balancers_are_answered_even_while_the_agent_is_replaced,
             a_health_port_is_shared_with_no_other_program_and_outlasts_idle_clients,
             a_service_range_never_cuts_off_what_a_node_uses,
-    one_that_its_cloud_has_not_set_up_reaches_the_api_server_and_is_not_ready,
-    what_else_is_on_the_host_works_or_is_named["iptables-legacy", "nft"],
+    a_node_without_an_address_reaches_the_api_server_but_is_not_ready,
+    node_local_dns_works_and_a_forward_drop_policy_is_reported["iptables-legacy", "nft"],
         ]
 }
 
-fn pods_reach_each_other_and_the_world_and_have_host_ports(ground: Ground) -> Result<()> {
-    let mut cluster = Cluster::without_agents(ground, DUAL)?;
+fn pods_reach_each_other_and_the_world_and_have_host_ports(env: TestEnv) -> Result<()> {
+    let mut cluster = Cluster::without_agents(env, DUAL)?;
     // This node predates IPv6 in the cluster, so it has only an IPv4 subnet.
     cluster.add_node(&[subnet(2, V4)])?.shell("ip link set eth0 mtu 1400")?;
-    let (nodes, client) = (cluster.nodes.clone(), cluster.client.clone());
-    nodes.iter().try_for_each(|node| cluster.start_agent(node, &["--routing", "direct"]))?;
+    let nodes = cluster.nodes.clone();
+    let client = cluster.client.clone();
+    for node in &nodes {
+        cluster.start_agent(node, &["--routing", "direct"])?;
+    }
     cluster.await_overlay()?;
     assert_eq!(cluster.api.await_condition("node0", "SelvedgeIsUp")?["status"], "False");
     eventually(|| {
@@ -50,10 +53,12 @@ fn pods_reach_each_other_and_the_world_and_have_host_ports(ground: Ground) -> Re
     let mut plugin = cluster.plugin(1, "web")?;
     plugin.configuration["runtimeConfig"] =
         json!({ "portMappings": [{ "hostPort": 8080, "containerPort": 80, "protocol": "tcp" }] });
-    let (web, caller, small) =
-        (Workload::start(plugin, &PORTS)?, cluster.pod(0, "caller")?, cluster.pod(2, "small")?);
+    let web = Workload::start(plugin, &PORTS)?;
+    let caller = cluster.pod(0, "caller")?;
+    let small = cluster.pod(2, "small")?;
     for &family in DUAL {
-        let (pod, node) = ((web.address(family).unwrap(), 80), nodes[0].address(family).unwrap());
+        let pod = (web.address(family).unwrap(), 80);
+        let node = nodes[0].address(family).unwrap();
         assert_eq!(Some(caller.tcp(pod)?.client), caller.address(family));
         nodes[0].tcp(pod)?;
         assert_eq!(caller.tcp((cluster.api.host.address(family).unwrap(), 80))?.client, node);
@@ -77,8 +82,8 @@ fn pods_reach_each_other_and_the_world_and_have_host_ports(ground: Ground) -> Re
     await_report(&nodes[2], "the cluster has no Node of this name")
 }
 
-fn of_two_with_one_subnet_the_newer_refuses_pods(ground: Ground) -> Result<()> {
-    let mut cluster = Cluster::new(ground, SINGLE, &[])?;
+fn the_newer_of_two_nodes_with_one_subnet_refuses_pods(env: TestEnv) -> Result<()> {
+    let mut cluster = Cluster::new(env, SINGLE, &[])?;
     let (web, caller) = (cluster.pod(1, "web")?, cluster.pod(0, "caller")?);
     cluster.apply(slices("web", &[&web]).into_iter().chain([service("web", 1, SINGLE, json!({}))]))?;
     let load = Load::default().calling(caller.namespace(), Tcp, (cluster_ip(1, V4), 80).into());
@@ -91,7 +96,7 @@ fn of_two_with_one_subnet_the_newer_refuses_pods(ground: Ground) -> Result<()> {
         let reason = format!(r#"its subnet {contested} belongs to node "node{}""#, 3 - index);
         let condition = cluster.api.await_condition(&newer.name, "SelvedgeRefusesPods")?;
         assert_eq!((&condition["status"], &condition["message"]), (&json!("True"), &json!(reason)));
-        says(cluster.pod(index, "refused").map(drop), reason.split('"').next().unwrap())?;
+        fails_with(cluster.pod(index, "refused").map(drop), reason.split('"').next().unwrap())?;
         await_report(&cluster.nodes[0], &reason)?;
         await_http(&cluster.client, at(&newer.addresses, 10256), "/healthz", 503)?;
         assert_eq!(
@@ -104,16 +109,20 @@ fn of_two_with_one_subnet_the_newer_refuses_pods(ground: Ground) -> Result<()> {
 
     cluster.api.delete("nodes/node1")?;
     assert_eq!(cluster.api.await_condition("node2", "SelvedgeIsUp")?["status"], "False");
-    let heir = cluster.pod(2, "heir")?;
+    let next_owner = cluster.pod(2, "heir")?;
     eventually(|| {
-        (caller.tcp(at(&heir.addresses, 80))?.name == "heir").then_some(()).context("the old node answers")
+        (caller.tcp(at(&next_owner.addresses, 80))?.name == "heir")
+            .then_some(())
+            .context("the old node answers")
     })
 }
 
-fn load_balancers_are_answered_even_while_the_agent_is_replaced(ground: Ground) -> Result<()> {
+fn load_balancers_are_answered_even_while_the_agent_is_replaced(env: TestEnv) -> Result<()> {
     const METRICS: &str = "--metrics-address=127.0.0.1:7476";
-    let mut cluster = Cluster::new(ground, SINGLE, &[METRICS])?;
-    let (node, client, web) = (cluster.nodes[0].clone(), cluster.client.clone(), cluster.pod(0, "web")?);
+    let mut cluster = Cluster::new(env, SINGLE, &[METRICS])?;
+    let node = cluster.nodes[0].clone();
+    let client = cluster.client.clone();
+    let web = cluster.pod(0, "web")?;
     let spec =
         json!({ "type": "LoadBalancer", "externalTrafficPolicy": "Local", "healthCheckNodePort": 32_000 });
     cluster.apply(slices("web", &[&web]).into_iter().chain([service(
@@ -141,29 +150,29 @@ fn load_balancers_are_answered_even_while_the_agent_is_replaced(ground: Ground) 
         &["--workload-range", "10.224.0.0/16", "--ready-file", ready.to_str().unwrap()],
     )?;
     let words = "cannot replace it: node \"node0\": its subnet 10.244.0.0/24 is outside";
-    mistyped.await_ready(|said| said.contains(words).then_some(Ok(())).context("it has not said why"))?;
+    mistyped.await_ready(|output| output.contains(words).then_some(Ok(())).context("it has not said why"))?;
     assert!(!ready.exists(), "a rollout would go on");
     mistyped.signal(Signal::TERM)?;
     mistyped.await_end()?;
-    let mut successor =
+    let mut replacement =
         cluster.api.spawn_agent(&node, &[METRICS, "--ready-file", ready.to_str().unwrap()])?;
     eventually(|| node.selvedge(["ready", "--ready-file", ready.to_str().unwrap()], b""))?;
-    assert!(!successor.said().contains(" INFO serving "), "two agents have the node");
-    load.carry_on(20)?;
+    assert!(!replacement.said().contains(" INFO serving "), "two agents have the node");
+    load.await_calls(20)?;
     cluster.stop_agent(&node)?;
-    successor
-        .await_ready(|said| said.contains("ready for workloads").then_some(Ok(())).context("it waits"))?;
+    replacement
+        .await_ready(|output| output.contains("ready for workloads").then_some(Ok(())).context("it waits"))?;
     cluster.pod(0, "later")?.tcp((cluster_ip(1, V4), 80))?;
     load.finish()?;
     assert_eq!(http_get(&node.namespace, localhost(7476), "/metrics")?.0, 200);
     fs::remove_file(&ready)?;
-    says(node.selvedge(["ready", "--ready-file", ready.to_str().unwrap()], b""), "not ready")?;
+    fails_with(node.selvedge(["ready", "--ready-file", ready.to_str().unwrap()], b""), "not ready")?;
 
     // An idle agent does not write to its Node, and neither does a new agent that finds the Node up to date.
     let version =
         || Ok::<_, anyhow::Error>(cluster.api.get("nodes/node0")?["metadata"]["resourceVersion"].take());
     let before = version()?;
-    cluster.settle()?;
+    cluster.await_sync()?;
     assert_eq!(version()?, before);
 
     let taint = json!([{ "key": "ToBeDeletedByClusterAutoscaler", "effect": "NoSchedule" }]);
@@ -173,9 +182,10 @@ fn load_balancers_are_answered_even_while_the_agent_is_replaced(ground: Ground) 
     await_http(&client, of_service, "/healthz", 200).map(drop)
 }
 
-fn a_health_port_is_shared_with_no_other_program_and_outlasts_idle_clients(ground: Ground) -> Result<()> {
-    let mut cluster = Cluster::without_agents(ground, SINGLE)?;
-    let (node, client) = (cluster.nodes[0].clone(), cluster.client.clone());
+fn a_health_port_is_shared_with_no_other_program_and_outlasts_idle_clients(env: TestEnv) -> Result<()> {
+    let mut cluster = Cluster::without_agents(env, SINGLE)?;
+    let node = cluster.nodes[0].clone();
+    let client = cluster.client.clone();
     let own = at(&node.addresses, 10256);
     // This listener has SO_REUSEPORT, so the kernel would let the agent share its port.
     let other = node.namespace.enter(|| bind::tcp(([0; 4], 10256).into(), Sharing::WithPredecessor))?;
@@ -192,9 +202,11 @@ fn a_health_port_is_shared_with_no_other_program_and_outlasts_idle_clients(groun
     Ok(())
 }
 
-fn a_service_range_never_cuts_off_what_a_node_uses(ground: Ground) -> Result<()> {
-    let cluster = Cluster::new(ground, SINGLE, &[])?;
-    let (web, caller, node) = (cluster.pod(1, "web")?, cluster.pod(0, "caller")?, &cluster.nodes[0]);
+fn a_service_range_never_cuts_off_what_a_node_uses(env: TestEnv) -> Result<()> {
+    let cluster = Cluster::new(env, SINGLE, &[])?;
+    let web = cluster.pod(1, "web")?;
+    let caller = cluster.pod(0, "caller")?;
+    let node = &cluster.nodes[0];
     let range = |name, range| json!({ "apiVersion": "networking.k8s.io/v1", "kind": "ServiceCIDR", "metadata": { "name": name }, "spec": { "cidrs": [range] } });
     let load = Load::default().calling(caller.namespace(), Tcp, at(&web.addresses, 80)).calling(
         caller.namespace(),
@@ -210,13 +222,13 @@ fn a_service_range_never_cuts_off_what_a_node_uses(ground: Ground) -> Result<()>
     await_report(node, r#"the service range 10.240.0.0/12 overlaps the addresses of node "node0""#)?;
     await_report(node, "the service range 198.18.0.0/24 overlaps this node's network 198.18.0.0/16")?;
     eventually(|| node.shell("ip route | grep 10.100.0.0/16"))?;
-    cluster.settle()?;
+    cluster.await_sync()?;
     assert!(caller.is_refused(Tcp, ([10, 100, 0, 7], 80)), "{}", report(node)?);
     load.finish()
 }
 
-fn one_that_its_cloud_has_not_set_up_reaches_the_api_server_and_is_not_ready(ground: Ground) -> Result<()> {
-    let mut cluster = Cluster::without_agents(ground, SINGLE)?;
+fn a_node_without_an_address_reaches_the_api_server_but_is_not_ready(env: TestEnv) -> Result<()> {
+    let mut cluster = Cluster::without_agents(env, SINGLE)?;
     let (node, ready) = (cluster.nodes[0].clone(), cluster.nodes[0].path("ready"));
     cluster.api.patch("nodes/node0/status", json!({ "status": { "addresses": null } }))?;
     cluster.start_agent(&node, &["--ready-file", ready.to_str().unwrap()])?;
@@ -230,9 +242,11 @@ fn one_that_its_cloud_has_not_set_up_reaches_the_api_server_and_is_not_ready(gro
     eventually(|| ready.exists().then_some(()).context("it is not ready"))
 }
 
-fn what_else_is_on_the_host_works_or_is_named(ground: Ground) -> Result<()> {
-    let cluster = Cluster::new(ground, DUAL, &[])?;
-    let (node, dns, caller) = (&cluster.nodes[0], cluster.pod(1, "dns")?, cluster.pod(0, "caller")?);
+fn node_local_dns_works_and_a_forward_drop_policy_is_reported(env: TestEnv) -> Result<()> {
+    let cluster = Cluster::new(env, DUAL, &[])?;
+    let node = &cluster.nodes[0];
+    let dns = cluster.pod(1, "dns")?;
+    let caller = cluster.pod(0, "caller")?;
     let address = cluster_ip(1, V4);
     cluster.apply(slices("dns", &[&dns]).into_iter().chain([service("dns", 1, SINGLE, json!({}))]))?;
 
@@ -261,24 +275,26 @@ fn what_else_is_on_the_host_works_or_is_named(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn a_dead_nodes_pods_leave_the_rotation_with_no_api_server(ground: Ground) -> Result<()> {
-    let mut cluster = Cluster::new(ground, SINGLE, &[])?;
+fn a_dead_nodes_pods_leave_the_rotation_with_no_api_server(env: TestEnv) -> Result<()> {
+    let mut cluster = Cluster::new(env, SINGLE, &[])?;
     let (near, far, caller) = (cluster.pod(0, "near")?, cluster.pod(1, "far")?, cluster.pod(0, "caller")?);
     cluster.apply(slices("web", &[&near, &far]).into_iter().chain([service("web", 1, SINGLE, json!({}))]))?;
-    let ([living, dead], to) = (cluster.nodes.clone().try_into().unwrap(), (cluster_ip(1, V4), 80));
-    await_probes(&living, 2)?;
+    let [alive, dead] = cluster.nodes.clone().try_into().unwrap();
+    let to = (cluster_ip(1, V4), 80);
+    await_probes(&alive, 2)?;
     let trace = format!("selvedge trace {}:80", cluster_ip(1, V4));
-    Said::on(&living, &format!("{trace} --connect"))?.is(0, &["weight 1/2", "Result reachable"])?;
-    Said::on(&living, "selvedge mesh")?.is(0, &["every pair works"])?;
-    Said::on(&living, "selvedge doctor --watch 0s")?.is(0, &["healthy"])?;
+    CommandOutput::on(&alive, &format!("{trace} --connect"))?
+        .expect(0, &["weight 1/2", "Result reachable"])?;
+    CommandOutput::on(&alive, "selvedge mesh")?.expect(0, &["every pair works"])?;
+    CommandOutput::on(&alive, "selvedge doctor --watch 0s")?.expect(0, &["healthy"])?;
 
     cluster.api.kill_api_server()?;
     dead.shell("ip link set eth0 down")?;
-    await_unreachable(&living, &["node1"])?;
-    assert_eq!(caller.answerers(to)?, names(["near"]));
-    Said::on(&living, &trace)?.is(0, &["on node1: ready, its node does not answer probes"])?;
+    await_unreachable(&alive, &["node1"])?;
+    assert_eq!(caller.responders(to)?, names(["near"]));
+    CommandOutput::on(&alive, &trace)?.expect(0, &["on node1: ready, its node does not answer probes"])?;
     dead.shell("ip link set eth0 up")?;
-    await_unreachable(&living, &[])?;
-    assert_eq!(caller.answerers(to)?, names(["far", "near"]));
+    await_unreachable(&alive, &[])?;
+    assert_eq!(caller.responders(to)?, names(["far", "near"]));
     Ok(())
 }

@@ -12,17 +12,17 @@ use super::bed::{
     objects::{cluster_ip, endpoint, service, slice, slices},
 };
 use crate::{
-    Ground, PROGRAM, Test,
-    bed::{Place, at, log, names, says},
+    PROGRAM, Test, TestEnv,
+    bed::{Caller, at, fails_with, log, names},
     load::Load,
 };
 
 pub fn tests() -> Vec<Test> {
     super::list![
-        a_list_that_breaks_off_changes_nothing["nft"],
+        an_interrupted_list_changes_nothing["nft"],
         an_absent_api_server_changes_nothing["nft"],
-        a_watch_that_is_only_cut_is_resumed["ss"],
-        an_agent_says_what_keeps_it_from_the_api_server,
+        a_closed_watch_is_resumed_without_a_new_list["ss"],
+        an_agent_reports_why_it_cannot_use_the_api_server,
     ]
 }
 
@@ -32,9 +32,11 @@ fn kernel(node: &Host) -> Result<String> {
     )
 }
 
-fn a_list_that_breaks_off_changes_nothing(ground: Ground) -> Result<()> {
-    let cluster = Cluster::new(ground, SINGLE, &[])?;
-    let (old, new, node) = (cluster.pod(1, "old")?, cluster.pod(1, "new")?, &cluster.nodes[0]);
+fn an_interrupted_list_changes_nothing(env: TestEnv) -> Result<()> {
+    let cluster = Cluster::new(env, SINGLE, &[])?;
+    let old = cluster.pod(1, "old")?;
+    let new = cluster.pod(1, "new")?;
+    let node = &cluster.nodes[0];
     let (changed, deleted) = ((cluster_ip(1, V4), 80), (cluster_ip(2, V4), 80));
     // Lists are sorted by name, so the slices of "a" and "z" are on the first and the last page.
     let filler = (0..600).map(|number| slice(&format!("filler-{number}"), V4, [endpoint(&old, V4)]));
@@ -64,23 +66,25 @@ fn a_list_that_breaks_off_changes_nothing(ground: Ground) -> Result<()> {
     })?;
     await_report(node, "stale: cannot follow the EndpointSlices")?;
     assert_eq!(kernel(node)?, before);
-    assert_eq!((node.answerers(changed)?, node.answerers(deleted)?), (names(["old"]), names(["old"])));
+    assert_eq!((node.responders(changed)?, node.responders(deleted)?), (names(["old"]), names(["old"])));
 
     cluster.api.host.shell("nft delete table ip cut")?;
     await_stale(node, false)?;
-    assert_eq!(node.answerers(changed)?, names(["new"]));
+    assert_eq!(node.responders(changed)?, names(["new"]));
     assert!(node.is_refused(Tcp, deleted));
     Ok(())
 }
 
-fn an_absent_api_server_changes_nothing(ground: Ground) -> Result<()> {
-    absence(ground, Duration::ZERO)
+fn an_absent_api_server_changes_nothing(env: TestEnv) -> Result<()> {
+    api_server_outage(env, Duration::ZERO)
 }
 
-pub fn absence(ground: Ground, at_least: Duration) -> Result<()> {
-    let mut cluster = Cluster::new(ground, SINGLE, &[])?;
+pub fn api_server_outage(env: TestEnv, at_least: Duration) -> Result<()> {
+    let mut cluster = Cluster::new(env, SINGLE, &[])?;
     let (old, new, caller) = (cluster.pod(1, "old")?, cluster.pod(1, "new")?, cluster.pod(0, "caller")?);
-    let (nodes, client, web) = (cluster.nodes.clone(), cluster.client.clone(), (cluster_ip(1, V4), 80));
+    let nodes = cluster.nodes.clone();
+    let client = cluster.client.clone();
+    let web = (cluster_ip(1, V4), 80);
     cluster.apply(slices("web", &[&old]).into_iter().chain([service(
         "web",
         1,
@@ -100,7 +104,7 @@ pub fn absence(ground: Ground, at_least: Duration) -> Result<()> {
     let _restarted = cluster.api.spawn_agent(&nodes[1], &[])?;
     await_report(&nodes[1], "stale: cannot follow")?;
     thread::sleep(at_least);
-    load.carry_on(20)?;
+    load.await_calls(20)?;
     assert_eq!([kernel(&nodes[0])?, kernel(&nodes[1])?], before);
     for node in &nodes {
         await_http(&client, at(&node.addresses, 10256), "/healthz", 200)?;
@@ -111,20 +115,20 @@ pub fn absence(ground: Ground, at_least: Duration) -> Result<()> {
     // The last state that the agent received is enough to repair the kernel.
     nodes[0].shell("nft flush ruleset")?;
     eventually(|| {
-        Ok(caller.namespace().enter(|| selvedge_lab::call(Tcp, web.into(), crate::bed::SILENCE))?)
+        Ok(caller.namespace().enter(|| selvedge_lab::call(Tcp, web.into(), crate::bed::NO_REPLY_TIMEOUT))?)
     })?;
 
     cluster.api.start_api_server()?;
     cluster.apply(slices("web", &[&new]))?;
-    assert_eq!((caller.answerers(web)?, nodes[1].answerers(web)?), (names(["new"]), names(["new"])));
+    assert_eq!((caller.responders(web)?, nodes[1].responders(web)?), (names(["new"]), names(["new"])));
     nodes
         .iter()
         .try_for_each(|node| await_report(node, "none reported").and_then(|()| await_stale(node, false)))
 }
 
 /// Cuts the watches as a load balancer does when it closes idle connections.
-fn a_watch_that_is_only_cut_is_resumed(ground: Ground) -> Result<()> {
-    let cluster = Cluster::new(ground, SINGLE, &[])?;
+fn a_closed_watch_is_resumed_without_a_new_list(env: TestEnv) -> Result<()> {
+    let cluster = Cluster::new(env, SINGLE, &[])?;
     let node = &cluster.nodes[0];
     let lists = || {
         let metrics = cluster.api.kubectl("get --raw /metrics", "")?;
@@ -141,26 +145,26 @@ fn a_watch_that_is_only_cut_is_resumed(ground: Ground) -> Result<()> {
         thread::sleep(Duration::from_millis(1500));
         let cut = cluster.api.host.shell(&format!("ss -HK sport 6443 dst {}", node.addresses[0]))?;
         assert!(cut.lines().count() >= 5, "this kernel cannot close another process's socket");
-        cluster.settle()?;
+        cluster.await_sync()?;
     }
     assert!(!before.is_empty() && lists()? == before && !log(node).contains("WARN"));
     Ok(())
 }
 
-fn an_agent_says_what_keeps_it_from_the_api_server(ground: Ground) -> Result<()> {
-    let mut cluster = Cluster::without_agents(ground, SINGLE)?;
+fn an_agent_reports_why_it_cannot_use_the_api_server(env: TestEnv) -> Result<()> {
+    let mut cluster = Cluster::without_agents(env, SINGLE)?;
     let nodes = cluster.nodes.clone();
     let agent = |flags: &str| {
         nodes[0].namespace.run(nodes[0].command(PROGRAM).arg("agent").args(flags.split(' ')), b"")
     };
-    says(agent("--kubernetes"), "give --kubeconfig")?;
-    says(agent("--kubernetes --kubeconfig /nonexistent"), "cannot use /nonexistent")?;
-    says(agent("--services-only"), "requires --kubernetes")?;
-    says(agent("--kubernetes --server 192.0.2.1"), "see --api-server")?;
-    says(agent("--kubernetes --nodeport-addresses 10.0.0.1/8"), "did you mean 10.0.0.0/8")?;
-    says(agent("--kubernetes --vni 0"), "the VNI must be")?;
+    fails_with(agent("--kubernetes"), "give --kubeconfig")?;
+    fails_with(agent("--kubernetes --kubeconfig /nonexistent"), "cannot use /nonexistent")?;
+    fails_with(agent("--services-only"), "requires --kubernetes")?;
+    fails_with(agent("--kubernetes --server 192.0.2.1"), "see --api-server")?;
+    fails_with(agent("--kubernetes --nodeport-addresses 10.0.0.1/8"), "did you mean 10.0.0.0/8")?;
+    fails_with(agent("--kubernetes --vni 0"), "the VNI must be")?;
     let kubeconfig = cluster.api.kubeconfig("agent").display().to_string();
-    says(
+    fails_with(
         agent(&format!("--kubernetes --kubeconfig {kubeconfig} --api-server http://192.0.2.1")),
         "must use https",
     )?;
@@ -170,7 +174,9 @@ fn an_agent_says_what_keeps_it_from_the_api_server(ground: Ground) -> Result<()>
         let patch = format!(r#"[{{"op":"remove","path":"/rules/{index}"}}]"#);
         cluster.api.kubectl(&format!("patch clusterrole selvedge --type json -p {patch}"), "")
     };
-    [3, 2, 1].into_iter().try_for_each(|index| without(index).map(drop))?;
+    for index in [3, 2, 1] {
+        without(index)?;
+    }
     let _denied = cluster.api.spawn_agent(&nodes[0], &[])?;
     await_report(&nodes[0], r#"cannot list resource "endpointslices""#)?;
     assert!(!log(&nodes[0]).contains(" INFO serving "));

@@ -1,4 +1,4 @@
-//! The failures in `founding_faults` that occurred on Kubernetes.
+//! The failures in `core_guarantees` that occurred on Kubernetes.
 
 use std::{
     collections::HashSet,
@@ -15,10 +15,9 @@ use super::bed::{
     objects::{cluster_ip, service, slice, slices, with},
 };
 use crate::{
-    Ground, Test,
-    bed::{PORTS, Place, log, says},
-    census,
-    founding_faults::hold_xtables_lock,
+    Test, TestEnv, backend_coverage,
+    bed::{Caller, PORTS, fails_with, log},
+    core_guarantees::hold_xtables_lock,
     load::Load,
 };
 
@@ -29,10 +28,10 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-fn all_of_818_services_update_while_the_xtables_lock_is_held(ground: Ground) -> Result<()> {
+fn all_of_818_services_update_while_the_xtables_lock_is_held(env: TestEnv) -> Result<()> {
     let _lock = hold_xtables_lock()?;
-    let cluster = Cluster::new(ground, SINGLE, &[])?;
-    says(cluster.nodes[0].shell("iptables-legacy -w 1 -L"), "xtables lock")?;
+    let cluster = Cluster::new(env, SINGLE, &[])?;
+    fails_with(cluster.nodes[0].shell("iptables-legacy -w 1 -L"), "xtables lock")?;
     let caller = cluster.pod(0, "caller")?;
     cluster.apply((0..818).map(|number| service(&format!("s{number}"), number, SINGLE, json!({}))))?;
     for pod in [cluster.pod(1, "blue")?, cluster.pod(1, "green")?] {
@@ -44,9 +43,10 @@ fn all_of_818_services_update_while_the_xtables_lock_is_held(ground: Ground) -> 
     Ok(())
 }
 
-fn a_service_of_5000_endpoints_uses_them_all_and_disturbs_no_other(ground: Ground) -> Result<()> {
-    let mut cluster = Cluster::new(ground, SINGLE, &[])?;
-    let (node, farm) = (cluster.nodes[0].clone(), cluster.lab.add_host("farm")?);
+fn a_service_of_5000_endpoints_uses_them_all_and_disturbs_no_other(env: TestEnv) -> Result<()> {
+    let mut cluster = Cluster::new(env, SINGLE, &[])?;
+    let node = cluster.nodes[0].clone();
+    let farm = cluster.lab.add_host("farm")?;
     farm.shell("ip route add local 198.19.0.0/16 dev lo")?;
     node.shell(&format!("ip route add 198.19.0.0/16 via {}", farm.addresses[0]))?;
     let _farm = Responder::start(&farm.namespace, "farm", &PORTS)?;
@@ -78,7 +78,7 @@ fn a_service_of_5000_endpoints_uses_them_all_and_disturbs_no_other(ground: Groun
         }
         let mut unused: HashSet<_> = all.iter().copied().collect();
         assert!(unused.contains(&caller.tcp((cluster_ip(2, V4), 80))?.reached.ip()));
-        census::strike_off(&node, &farm, (cluster_ip(2, V4), 9).into(), &mut unused)?;
+        backend_coverage::remove_reached(&node, &farm, (cluster_ip(2, V4), 9).into(), &mut unused)?;
         assert!(unused.is_empty(), "{} endpoints get nothing", unused.len());
     }
     assert!(!log(&node).contains("ERROR"));

@@ -16,8 +16,8 @@ use super::bed::{
     report,
 };
 use crate::{
-    Ground, Test,
-    bed::{Place, at, localhost, names},
+    Test, TestEnv,
+    bed::{Caller, at, localhost, names},
 };
 
 pub fn tests() -> Vec<Test> {
@@ -28,15 +28,16 @@ pub fn tests() -> Vec<Test> {
         a_client_keeps_its_pod_until_its_affinity_runs_out,
         an_annotation_keeps_the_clients_address_through_any_node,
         node_ports_open_only_at_the_chosen_addresses,
-        what_is_not_ours_is_left_alone["nft"],
+        headless_external_name_and_other_proxies_services_are_ignored["nft"],
         an_object_that_cannot_be_used_is_reported_and_affects_no_other,
     ]
 }
 
-fn every_kind_of_frontend_leads_to_the_pods(ground: Ground) -> Result<()> {
-    let cluster = Cluster::new(ground, DUAL, &[])?;
+fn every_kind_of_frontend_leads_to_the_pods(env: TestEnv) -> Result<()> {
+    let cluster = Cluster::new(env, DUAL, &[])?;
     let (near, far, caller) = (cluster.pod(0, "near")?, cluster.pod(1, "far")?, cluster.pod(0, "caller")?);
-    let (node, client) = (&cluster.nodes[0], &cluster.client);
+    let node = &cluster.nodes[0];
+    let client = &cluster.client;
     let public = |number| Vec::from_iter(DUAL.iter().map(|&family| public_ip(number, family)));
     let balancer = |name, number: u8, mode, sources: &[String]| {
         let spec = json!({ "type": "LoadBalancer", "externalIPs": public(100 + number), "loadBalancerSourceRanges": sources });
@@ -55,13 +56,15 @@ fn every_kind_of_frontend_leads_to_the_pods(ground: Ground) -> Result<()> {
     for &family in DUAL {
         let node_port = |index: usize| (cluster.nodes[index].address(family).unwrap(), 30_001);
         let virtual_addresses = [cluster_ip(1, family), public_ip(1, family), public_ip(101, family)];
-        for from in [caller.place(), node.place(), client.place()] {
+        for from in [caller.netns(), node.netns(), client.netns()] {
             for to in
                 virtual_addresses.map(|address| (address, 80)).into_iter().chain([node_port(0), node_port(1)])
             {
-                assert_eq!(from.answerers(to)?, names(["near", "far"]), "{to:?}");
+                assert_eq!(from.responders(to)?, names(["near", "far"]), "{to:?}");
             }
-            virtual_addresses.into_iter().try_for_each(|address| from.call(Udp, (address, 53)).map(drop))?;
+            for address in virtual_addresses {
+                from.call(Udp, (address, 53))?;
+            }
             from.call(Udp, (node_port(0).0, 31_001))?;
             assert!(from.is_refused(Tcp, (cluster_ip(4, family), 80)), "a service with no endpoints");
             assert!(
@@ -79,25 +82,25 @@ fn every_kind_of_frontend_leads_to_the_pods(ground: Ground) -> Result<()> {
         );
         assert_eq!(seen(&|| client.tcp(node_port(0)))?, [gateway(0, family)].into());
         assert_eq!(
-            near.answerers((cluster_ip(1, family), 80))?,
+            near.responders((cluster_ip(1, family), 80))?,
             names(["near", "far"]),
             "a pod calls itself"
         );
 
         client.tcp((public_ip(2, family), 80))?;
-        assert!(caller.is_ignored(Tcp, (public_ip(2, family), 80)), "a source that is not allowed");
+        assert!(caller.times_out(Tcp, (public_ip(2, family), 80)), "a source that is not allowed");
         caller
             .tcp((public_ip(102, family), 80))
             .context("source ranges are for the balancer's address alone")?;
 
-        assert!(client.is_ignored(Tcp, (public_ip(3, family), 80)), "a balancer that is a proxy");
+        assert!(client.times_out(Tcp, (public_ip(3, family), 80)), "a balancer that is a proxy");
         client.tcp((node.address(family).unwrap(), 30_003))?;
     }
-    assert_eq!(node.answerers(localhost(30_001))?, names(["near", "far"]));
+    assert_eq!(node.responders(localhost(30_001))?, names(["near", "far"]));
     assert!(report(node)?.contains("none reported"), "{}", report(node)?);
 
     cluster.api.delete("services/web")?;
-    cluster.settle()?;
+    cluster.await_sync()?;
     assert!(
         caller.is_refused(Tcp, (cluster_ip(1, V4), 80))
             && client.is_refused(Tcp, at(&node.addresses, 30_001))
@@ -105,10 +108,11 @@ fn every_kind_of_frontend_leads_to_the_pods(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn source_ranges_fail_closed_and_no_service_harms_another(ground: Ground) -> Result<()> {
-    let cluster = Cluster::new(ground, DUAL, &[])?;
+fn source_ranges_fail_closed_and_no_service_harms_another(env: TestEnv) -> Result<()> {
+    let cluster = Cluster::new(env, DUAL, &[])?;
     let (web, thief) = (cluster.pod(1, "web")?, cluster.pod(0, "thief")?);
-    let (node, client) = (&cluster.nodes[0], &cluster.client);
+    let node = &cluster.nodes[0];
+    let client = &cluster.client;
     let balancer = |name, number: u8, ranges: &[&str], annotation: Option<&str>| {
         let more = json!({
             "metadata": { "annotations": { "service.beta.kubernetes.io/load-balancer-source-ranges": annotation } },
@@ -125,7 +129,7 @@ fn source_ranges_fail_closed_and_no_service_harms_another(ground: Ground) -> Res
     client.tcp((public_ip(1, V4), 80))?;
     client.tcp((public_ip(2, V6), 80))?;
     for (number, family) in [(1, V6), (2, V4), (3, V4), (3, V6)] {
-        assert!(client.is_ignored(Tcp, (public_ip(number, family), 80)), "{number} in {family}");
+        assert!(client.times_out(Tcp, (public_ip(number, family), 80)), "{number} in {family}");
     }
     await_report(node, "none of its source ranges is IPv6, so 2001:db8:1::1 lets nobody in")?;
 
@@ -147,15 +151,17 @@ fn source_ranges_fail_closed_and_no_service_harms_another(ground: Ground) -> Res
         assert_eq!(cluster.nodes[1].tcp((address, 30_001))?.name, "web");
     }
     cluster.api.delete("services/field")?;
-    cluster.settle()?;
+    cluster.await_sync()?;
     assert_eq!(client.tcp(at(&node.addresses, 30_001))?.name, "thief");
     Ok(())
 }
 
-fn local_traffic_policies_and_their_health_port(ground: Ground) -> Result<()> {
-    let cluster = Cluster::new(ground, SINGLE, &[])?;
+fn local_traffic_policies_and_their_health_port(env: TestEnv) -> Result<()> {
+    let cluster = Cluster::new(env, SINGLE, &[])?;
     let (near, far) = (cluster.pod(0, "near")?, cluster.pod(1, "far")?);
-    let (caller, client, nodes) = (cluster.pod(0, "caller")?, &cluster.client, &cluster.nodes);
+    let caller = cluster.pod(0, "caller")?;
+    let client = &cluster.client;
+    let nodes = &cluster.nodes;
     let spec =
         json!({ "type": "LoadBalancer", "externalTrafficPolicy": "Local", "healthCheckNodePort": 32_000 });
     let external =
@@ -169,17 +175,18 @@ fn local_traffic_policies_and_their_health_port(ground: Ground) -> Result<()> {
     let both = |endpoints: &[_]| ["outer-a", "inner-a"].map(|name| slice(name, V4, endpoints.to_vec()));
     cluster
         .apply([external, internal].into_iter().chain(both(&[endpoint(&near, V4), endpoint(&far, V4)])))?;
-    let (balancer, node_port, health) =
-        ((public_ip(1, V4), 80), at(&nodes[0].addresses, 30_001), at(&nodes[0].addresses, 32_000));
+    let balancer = (public_ip(1, V4), 80);
+    let node_port = at(&nodes[0].addresses, 30_001);
+    let health = at(&nodes[0].addresses, 32_000);
 
     for to in [balancer.into(), node_port] {
-        assert_eq!((client.answerers(to)?, client.tcp(to)?.client), (names(["near"]), client.addresses[0]));
-        assert_eq!(caller.answerers(to)?, names(["near", "far"]));
-        assert_eq!(nodes[0].answerers(to)?, names(["near", "far"]));
+        assert_eq!((client.responders(to)?, client.tcp(to)?.client), (names(["near"]), client.addresses[0]));
+        assert_eq!(caller.responders(to)?, names(["near", "far"]));
+        assert_eq!(nodes[0].responders(to)?, names(["near", "far"]));
     }
-    assert_eq!(caller.answerers((cluster_ip(2, V4), 80))?, names(["near"]));
-    assert_eq!(nodes[1].answerers((cluster_ip(2, V4), 80))?, names(["far"]));
-    assert_eq!(client.answerers(at(&nodes[0].addresses, 30_002))?, names(["near", "far"]));
+    assert_eq!(caller.responders((cluster_ip(2, V4), 80))?, names(["near"]));
+    assert_eq!(nodes[1].responders((cluster_ip(2, V4), 80))?, names(["far"]));
+    assert_eq!(client.responders(at(&nodes[0].addresses, 30_002))?, names(["near", "far"]));
     let expected = json!({ "service": { "namespace": "default", "name": "outer" }, "localEndpoints": 1, "serviceProxyHealthy": true });
     assert_eq!(await_http(client, health, "/healthz", 200)?, expected);
 
@@ -188,20 +195,20 @@ fn local_traffic_policies_and_their_health_port(ground: Ground) -> Result<()> {
     cluster.apply(both(&[terminating(endpoint(&near, V4)), endpoint(&far, V4)]))?;
     assert_eq!(http_get(&client.namespace, health, "/healthz")?.0, 503);
     assert_eq!(http_get(&client.namespace, at(&nodes[1].addresses, 32_000), "/")?.0, 200);
-    assert_eq!(client.answerers(balancer)?, names(["near"]));
-    assert_eq!(caller.answerers(balancer)?, names(["far"]));
-    assert_eq!(caller.answerers((cluster_ip(2, V4), 80))?, names(["near"]));
+    assert_eq!(client.responders(balancer)?, names(["near"]));
+    assert_eq!(caller.responders(balancer)?, names(["far"]));
+    assert_eq!(caller.responders((cluster_ip(2, V4), 80))?, names(["near"]));
 
     cluster.apply(both(&[endpoint(&far, V4)]))?;
     assert!(client.is_refused(Tcp, balancer) && caller.is_refused(Tcp, (cluster_ip(2, V4), 80)));
-    assert_eq!(caller.answerers(balancer)?, names(["far"]));
+    assert_eq!(caller.responders(balancer)?, names(["far"]));
 
     cluster.api.delete("services/outer")?;
     eventually(|| client.is_refused(Tcp, health).then_some(()).context("the health port is still open"))
 }
 
-fn a_client_keeps_its_pod_until_its_affinity_runs_out(ground: Ground) -> Result<()> {
-    let cluster = Cluster::new(ground, SINGLE, &[])?;
+fn a_client_keeps_its_pod_until_its_affinity_runs_out(env: TestEnv) -> Result<()> {
+    let cluster = Cluster::new(env, SINGLE, &[])?;
     let (one, other, caller) = (cluster.pod(0, "one")?, cluster.pod(1, "other")?, cluster.pod(0, "caller")?);
     let sticky = |name, number, seconds: u32| {
         let config = json!({ "clientIP": { "timeoutSeconds": seconds } });
@@ -216,9 +223,9 @@ fn a_client_keeps_its_pod_until_its_affinity_runs_out(ground: Ground) -> Result<
     };
     cluster.apply(sticky("long", 1, 3600).chain(sticky("brief", 2, 1)))?;
     let (long, brief) = ((cluster_ip(1, V4), 80), (cluster_ip(2, V4), 80));
-    let chosen = caller.answerers(long)?;
+    let chosen = caller.responders(long)?;
     assert_eq!(
-        (chosen.len(), cluster.client.answerers(at(&cluster.nodes[1].addresses, 30_001))?.len()),
+        (chosen.len(), cluster.client.responders(at(&cluster.nodes[1].addresses, 30_001))?.len()),
         (1, 1)
     );
 
@@ -229,7 +236,7 @@ fn a_client_keeps_its_pod_until_its_affinity_runs_out(ground: Ground) -> Result<
         caller.tcp(brief).is_ok_and(|answer| answer.name != first)
     };
     ensure!((0..35).any(moves), "the affinity never ran out");
-    assert_eq!(caller.answerers(long)?, chosen);
+    assert_eq!(caller.responders(long)?, chosen);
 
     let (leaving, staying) = if chosen.contains("one") { (&one, &other) } else { (&other, &one) };
     cluster.apply([slice("long-ipv4", V4, [terminating(endpoint(leaving, V4)), endpoint(staying, V4)])])?;
@@ -238,12 +245,14 @@ fn a_client_keeps_its_pod_until_its_affinity_runs_out(ground: Ground) -> Result<
     })
 }
 
-fn an_annotation_keeps_the_clients_address_through_any_node(ground: Ground) -> Result<()> {
-    let cluster = Cluster::new(ground, DUAL, &[])?;
-    let (web, client, nodes) = (cluster.pod(1, "web")?, &cluster.client, &cluster.nodes);
+fn an_annotation_keeps_the_clients_address_through_any_node(env: TestEnv) -> Result<()> {
+    let cluster = Cluster::new(env, DUAL, &[])?;
+    let web = cluster.pod(1, "web")?;
+    let client = &cluster.client;
+    let nodes = &cluster.nodes;
     let annotated = |value| {
-        let (annotations, public) =
-            (json!({ "selvedge/client-ip": value }), DUAL.iter().map(|&family| public_ip(1, family)));
+        let annotations = json!({ "selvedge/client-ip": value });
+        let public = DUAL.iter().map(|&family| public_ip(1, family));
         let more = json!({ "metadata": { "annotations": annotations }, "spec": { "type": "LoadBalancer" }, "status": ingress(public, "VIP") });
         service("web", 1, DUAL, more)
     };
@@ -264,9 +273,10 @@ fn an_annotation_keeps_the_clients_address_through_any_node(ground: Ground) -> R
     await_report(&nodes[0], r#"annotation selvedge/client-ip: "keep" is neither preserve nor masquerade"#)
 }
 
-fn node_ports_open_only_at_the_chosen_addresses(ground: Ground) -> Result<()> {
-    let mut cluster = Cluster::without_agents(ground, SINGLE)?;
-    let (nodes, client) = (cluster.nodes.clone(), cluster.client.clone());
+fn node_ports_open_only_at_the_chosen_addresses(env: TestEnv) -> Result<()> {
+    let mut cluster = Cluster::without_agents(env, SINGLE)?;
+    let nodes = cluster.nodes.clone();
+    let client = cluster.client.clone();
     client.shell("ip address add 198.19.0.99/16 dev eth0")?;
     nodes[0].shell("ip address add 198.19.0.1/16 dev eth0")?;
     cluster.start_agent(&nodes[0], &["--nodeport-addresses", "primary"])?;
@@ -290,11 +300,12 @@ fn node_ports_open_only_at_the_chosen_addresses(ground: Ground) -> Result<()> {
     eventually(|| client.tcp(second(1)).map(drop))
 }
 
-fn what_is_not_ours_is_left_alone(ground: Ground) -> Result<()> {
-    let cluster = Cluster::new(ground, SINGLE, &[])?;
+fn headless_external_name_and_other_proxies_services_are_ignored(env: TestEnv) -> Result<()> {
+    let cluster = Cluster::new(env, SINGLE, &[])?;
     let (web, theirs, caller) =
         (cluster.pod(1, "web")?, cluster.pod(1, "theirs")?, cluster.pod(0, "caller")?);
-    let (node, address) = (&cluster.nodes[0], cluster_ip(1, V4));
+    let node = &cluster.nodes[0];
+    let address = cluster_ip(1, V4);
     let other_proxy = format!(
         "nft 'add table ip other; add chain ip other nat {{ type nat hook prerouting priority -100; }}
               add rule ip other nat ip daddr {address} dnat to {}'",
@@ -316,23 +327,25 @@ fn what_is_not_ours_is_left_alone(ground: Ground) -> Result<()> {
             .chain(["web", "headless", "alias"].map(|name| slices(name, &[&web]).remove(0))),
     )?;
 
-    assert_eq!(caller.answerers((address, 80))?, names(["theirs"]));
+    assert_eq!(caller.responders((address, 80))?, names(["theirs"]));
     assert!(cluster.client.is_refused(Tcp, at(&node.addresses, 30_001)));
-    assert!(caller.is_ignored(Tcp, (public_ip(1, V4), 80)));
+    assert!(caller.times_out(Tcp, (public_ip(1, V4), 80)));
     // The only frontends are those of the marker service and the API server.
     assert_eq!(crate::bed::status(node)?["frontends"], 2);
     assert!(report(node)?.contains("none reported"));
 
     cluster.apply([named(None)])?;
-    assert_eq!(caller.answerers((address, 80))?, names(["web"]));
+    assert_eq!(caller.responders((address, 80))?, names(["web"]));
     cluster.apply([named(Some("other"))])?;
-    assert_eq!(caller.answerers((address, 80))?, names(["theirs"]));
+    assert_eq!(caller.responders((address, 80))?, names(["theirs"]));
     Ok(())
 }
 
-fn an_object_that_cannot_be_used_is_reported_and_affects_no_other(ground: Ground) -> Result<()> {
-    let cluster = Cluster::new(ground, SINGLE, &[])?;
-    let (old, young, node) = (cluster.pod(0, "old")?, cluster.pod(1, "young")?, &cluster.nodes[0]);
+fn an_object_that_cannot_be_used_is_reported_and_affects_no_other(env: TestEnv) -> Result<()> {
+    let cluster = Cluster::new(env, SINGLE, &[])?;
+    let old = cluster.pod(0, "old")?;
+    let young = cluster.pod(1, "young")?;
+    let node = &cluster.nodes[0];
     let shared = (public_ip(1, V4), 80);
     let typed = |name, number, addresses| {
         service(name, number, SINGLE, json!({ "spec": { "externalIPs": addresses } }))
@@ -344,14 +357,14 @@ fn an_object_that_cannot_be_used_is_reported_and_affects_no_other(ground: Ground
     cluster.apply(slices("athief", &[&young]).into_iter().chain([thief]))?;
     cluster.apply(slices("victim", &[&old]).into_iter().chain([service("victim", 3, SINGLE, json!({}))]))?;
 
-    assert_eq!(cluster.client.answerers(shared)?, names(["old"]));
+    assert_eq!(cluster.client.responders(shared)?, names(["old"]));
     assert_eq!(
-        young.answerers((cluster_ip(3, V4), 80))?,
+        young.responders((cluster_ip(3, V4), 80))?,
         names(["old"]),
         "an allocated address wins at any age"
     );
     await_report(node, r#"service "default/athief": 203.0.113.1:80/tcp belongs to service "default/old""#)?;
-    assert_eq!(old.answerers((cluster_ip(2, V4), 80))?, names(["young"]));
+    assert_eq!(old.responders((cluster_ip(2, V4), 80))?, names(["young"]));
 
     // The API server accepts all of these objects.
     let mut bad_port = slice("victim-bad", V4, [endpoint(&young, V4)]);
@@ -371,12 +384,12 @@ fn an_object_that_cannot_be_used_is_reported_and_affects_no_other(ground: Ground
     await_report(node, "its load balancer: 0.0.0.0 is not the address of one machine")?;
     await_report(node, "the cluster has a NetworkPolicy, which Selvedge does not enforce")?;
     assert!(cluster.client.is_refused(Tcp, at(&node.addresses, 80)));
-    assert_eq!(young.answerers((cluster_ip(3, V4), 80))?, names(["old"]));
-    assert_eq!(old.answerers((cluster_ip(4, V4), 80))?, names(["young"]));
+    assert_eq!(young.responders((cluster_ip(3, V4), 80))?, names(["old"]));
+    assert_eq!(old.responders((cluster_ip(4, V4), 80))?, names(["young"]));
 
     cluster.api.delete("services/old")?;
-    cluster.settle()?;
-    assert_eq!(cluster.client.answerers(shared)?, names(["young"]));
+    cluster.await_sync()?;
+    assert_eq!(cluster.client.responders(shared)?, names(["young"]));
     for object in ["services/athief", "services/greedy", "endpointslices/victim-bad", "networkpolicies/deny"]
     {
         cluster.api.delete(object)?;

@@ -32,7 +32,8 @@ impl Resolver {
         let socket = node.namespace.enter(|| UdpSocket::bind("127.0.0.1:53"))?;
         socket.set_read_timeout(Some(Duration::from_millis(100)))?;
         let seen = Arc::<Mutex<Seen>>::default();
-        let (shared, mut buffer) = (Arc::downgrade(&seen), [0; 1500]);
+        let shared = Arc::downgrade(&seen);
+        let mut buffer = [0; 1500];
         thread::spawn(move || {
             while let Some(seen) = shared.upgrade() {
                 let Ok((len, from)) = socket.recv_from(&mut buffer) else { continue };
@@ -57,7 +58,8 @@ pub fn question(id: u16, name: &str) -> Vec<u8> {
 }
 
 fn answer(question: &[u8], from: SocketAddr, seen: &mut Seen) -> Option<Vec<u8>> {
-    let (mut labels, mut end) = (Vec::new(), 12);
+    let mut labels = Vec::new();
+    let mut end = 12;
     while question[end] != 0 {
         let next = end + 1 + usize::from(question[end]);
         labels.push(String::from_utf8_lossy(&question[end + 1..next]).to_lowercase());

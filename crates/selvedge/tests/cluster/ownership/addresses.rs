@@ -8,15 +8,15 @@ use selvedge_lab::{Host, Plugin, Workload, eventually};
 use selvedge_workloads::{Reply, Request, socket};
 
 use crate::{
-    Ground, Test,
-    bed::{Bed, DUAL, PLAIN, Place, Setup, at, says, status},
+    Test, TestEnv,
+    bed::{Bed, Caller, DUAL, PLAIN, Setup, at, fails_with, status},
 };
 
 pub fn tests() -> Vec<Test> {
     crate::list![
-        it_is_withheld_while_the_server_is_away["ip"],
-        it_is_withheld_while_another_nodes_agent_is_away["ip"],
-        it_is_withheld_from_a_node_that_is_cut_off_until_that_is_deleted["ip"],
+        an_address_is_quarantined_while_the_server_is_down["ip"],
+        an_address_is_quarantined_while_another_nodes_agent_is_down["ip"],
+        an_address_is_quarantined_until_a_partitioned_node_is_deleted["ip"],
     ]
 }
 
@@ -57,9 +57,10 @@ fn fill(bed: &Bed, count: usize) -> Result<Vec<Workload>> {
     (0..count).map(|number| Workload::start(bed.plugin(0, &format!("filler-{number}"), "")?, &[])).collect()
 }
 
-fn it_is_withheld_while_the_server_is_away(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, DUAL)?;
-    let (server, node) = (bed.server.clone(), bed.nodes[0].clone());
+fn an_address_is_quarantined_while_the_server_is_down(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, DUAL)?;
+    let server = bed.server.clone();
+    let node = bed.nodes[0].clone();
     shrink_subnet(&bed)?;
     let pay = bed.workload(0, "pay")?;
     let old = HashSet::from_iter(pay.addresses.clone());
@@ -73,15 +74,15 @@ fn it_is_withheld_while_the_server_is_away(ground: Ground) -> Result<()> {
     bed.start(&node)?;
     assert!(churn(&bed)?.is_disjoint(&old));
     let _rest = fill(&bed, 5)?;
-    says(reserve(&node), "the server has not confirmed")?;
+    fails_with(reserve(&node), "the server has not confirmed")?;
 
     bed.start(&server)?;
     assert!(old.contains(&eventually(|| reserve(&node))?));
     Ok(())
 }
 
-fn it_is_withheld_while_another_nodes_agent_is_away(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, PLAIN)?;
+fn an_address_is_quarantined_while_another_nodes_agent_is_down(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, PLAIN)?;
     let (node, other) = (bed.nodes[0].clone(), bed.nodes[1].clone());
     shrink_subnet(&bed)?;
     let pay = bed.workload(0, "pay")?;
@@ -89,7 +90,7 @@ fn it_is_withheld_while_another_nodes_agent_is_away(ground: Ground) -> Result<()
     bed.apply(r#"pay: {ports: ["8000:80"]}"#)?;
     bed.stop(&other, Signal::KILL)?;
     pay.stop()?;
-    eventually(|| says(bed.get("workloads pay"), "there is no workload"))?;
+    eventually(|| fails_with(bed.get("workloads pay"), "there is no workload"))?;
 
     // Neither the store nor the cache lists the workload any longer. Addresses that the other node never learned of are
     // reused.
@@ -102,7 +103,7 @@ fn it_is_withheld_while_another_nodes_agent_is_away(ground: Ground) -> Result<()
         passing.stop()?;
     }
     let _rest = fill(&bed, 5)?;
-    eventually(|| says(reserve(&node), "node \"node1\" is not connected to the server"))?;
+    eventually(|| fails_with(reserve(&node), "node \"node1\" is not connected to the server"))?;
 
     bed.start(&other)?;
     let heir = bed.workload(0, "heir")?;
@@ -111,15 +112,16 @@ fn it_is_withheld_while_another_nodes_agent_is_away(ground: Ground) -> Result<()
     Ok(())
 }
 
-fn it_is_withheld_from_a_node_that_is_cut_off_until_that_is_deleted(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, Setup { agent: &["--probe-rate", "0"], ..PLAIN })?;
+fn an_address_is_quarantined_until_a_partitioned_node_is_deleted(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { agent: &["--probe-rate", "0"], ..PLAIN })?;
     let (node, other) = (bed.nodes[0].clone(), bed.nodes[1].clone());
     shrink_subnet(&bed)?;
-    let (pay, _rest) = (bed.workload(0, "pay")?, fill(&bed, 5)?);
+    let pay = bed.workload(0, "pay")?;
+    let _rest = fill(&bed, 5)?;
     let old = pay.addresses[0];
     bed.lab.set_connected(&other, false)?;
     pay.stop()?;
-    eventually(|| says(reserve(&node), "node \"node1\""))?;
+    eventually(|| fails_with(reserve(&node), "node \"node1\""))?;
 
     bed.selvedge("delete node node1")?;
     assert_eq!(eventually(|| reserve(&node))?, old);

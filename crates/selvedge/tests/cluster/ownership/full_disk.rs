@@ -14,8 +14,8 @@ use selvedge_workloads::{Interface, Reply, Request, socket};
 use serde_json::json;
 
 use crate::{
-    Ground, PROGRAM, Test,
-    bed::{Bed, PLAIN, PORTS, Place, Setup, at, says, status},
+    PROGRAM, Test, TestEnv,
+    bed::{Bed, Caller, PLAIN, PORTS, Setup, at, fails_with, status},
 };
 
 pub fn tests() -> Vec<Test> {
@@ -27,11 +27,11 @@ pub fn tests() -> Vec<Test> {
 }
 
 /// Returns a bed without nodes, and a host that has a file system of its own at each of these directories.
-fn host_with_disks(ground: Ground, directories: &[&str]) -> Result<(Bed, Host)> {
+fn host_with_disks(env: TestEnv, directories: &[&str]) -> Result<(Bed, Host)> {
     // SAFETY: the file descriptor table is not unshared.
     unsafe { unshare_unsafe(UnshareFlags::NEWNS) }?;
     mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
-    let mut bed = Bed::new(ground, Setup { nodes: 0, ..PLAIN })?;
+    let mut bed = Bed::new(env, Setup { nodes: 0, ..PLAIN })?;
     let node = bed.lab.add_host("node")?;
     for directory in directories {
         fs::create_dir_all(node.path(directory))?;
@@ -64,16 +64,16 @@ fn await_file(path: PathBuf, is_right: impl Fn(&str) -> bool) -> Result<()> {
     })
 }
 
-fn the_agent_restarts_and_catches_up_when_there_is_room(ground: Ground) -> Result<()> {
-    let (mut bed, node) = host_with_disks(ground, &["state"])?;
+fn the_agent_restarts_and_catches_up_when_there_is_room(env: TestEnv) -> Result<()> {
+    let (mut bed, node) = host_with_disks(env, &["state"])?;
     let server = bed.server.clone();
     bed.start(&node)?;
     let mut plugin = bed.plugin(0, "web", "SELVEDGE_SERVICE=web")?;
     plugin.configuration["runtimeConfig"] =
         json!({ "portMappings": [{ "hostPort": 18080, "containerPort": 80 }] });
-    let _web = bed.announce(Workload::start(plugin, &PORTS)?)?;
+    let _web = bed.await_known(Workload::start(plugin, &PORTS)?)?;
     bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
-    let is_as_last_told = |bed: &Bed| {
+    let has_latest_state = |bed: &Bed| {
         bed.client.tcp(at(&node.addresses, 8001))?;
         for closed in [8000, 18080] {
             ensure!(bed.client.is_refused(Tcp, at(&node.addresses, closed)), "port {closed} is open again");
@@ -88,16 +88,16 @@ fn the_agent_restarts_and_catches_up_when_there_is_room(ground: Ground) -> Resul
 
     socket::call::<Reply>(&socket::path(&node.path("run")), &Request::Publish(interface, Vec::new()), None)??;
     await_problem(&node, "workloads.json: No space left", true)?;
-    says(bed.plugin(0, "more", "")?.run("ADD"), "No space left")?;
+    fails_with(bed.plugin(0, "more", "")?.run("ADD"), "No space left")?;
 
     let many = Vec::from_iter((0..200).map(|number| format!("s{number}: {{ports: [80]}}")));
     bed.apply(&format!(r#"{{web: {{ports: ["8001:80"]}}, {}}}"#, many.join(", ")))?;
     await_problem(&node, "cluster.cache: No space left", true)?;
-    is_as_last_told(&bed)?;
+    has_latest_state(&bed)?;
 
     fill(&node, "state")?;
     bed.restart(&node, Signal::KILL)?;
-    is_as_last_told(&bed)?;
+    has_latest_state(&bed)?;
 
     bed.stop(&server, Signal::TERM)?;
     fs::remove_file(filler)?;
@@ -111,11 +111,11 @@ fn the_agent_restarts_and_catches_up_when_there_is_room(ground: Ground) -> Resul
     bed.stop(&node, Signal::KILL)?;
     fs::remove_dir_all(node.path("run"))?;
     bed.start(&node)?;
-    is_as_last_told(&bed)
+    has_latest_state(&bed)
 }
 
-fn a_cache_that_cannot_even_be_removed_is_not_served(ground: Ground) -> Result<()> {
-    let (mut bed, node) = host_with_disks(ground, &["state"])?;
+fn a_cache_that_cannot_even_be_removed_is_not_served(env: TestEnv) -> Result<()> {
+    let (mut bed, node) = host_with_disks(env, &["state"])?;
     let server = bed.server.clone();
     bed.start(&node)?;
     let _web = bed.workload(0, "web")?;
@@ -128,18 +128,18 @@ fn a_cache_that_cannot_even_be_removed_is_not_served(ground: Ground) -> Result<(
     bed.stop(&server, Signal::TERM)?;
     bed.stop(&node, Signal::KILL)?;
     bed.lab.start_agent(&node, &[])?;
-    let said = eventually(|| {
-        let said = status(&node)?;
-        ensure!(said["stale"].as_str().is_some_and(|why| why.contains("cannot reach")), "{said}");
-        Ok(said)
+    let output = eventually(|| {
+        let output = status(&node)?;
+        ensure!(output["stale"].as_str().is_some_and(|error| error.contains("cannot reach")), "{output}");
+        Ok(output)
     })?;
-    assert!(said["revision"].is_null(), "{said}");
+    assert!(output["revision"].is_null(), "{output}");
     assert!(bed.client.is_refused(Tcp, at(&node.addresses, 8000)));
     bed.client.tcp(at(&node.addresses, 8001)).map(drop)
 }
 
-fn the_plugin_is_installed_when_there_is_room(ground: Ground) -> Result<()> {
-    let (mut bed, node) = host_with_disks(ground, &["bin", "cni"])?;
+fn the_plugin_is_installed_when_there_is_room(env: TestEnv) -> Result<()> {
+    let (mut bed, node) = host_with_disks(env, &["bin", "cni"])?;
     let filler = fill(&node, "cni")?;
     bed.start(&node)?;
     await_problem(&node, "bin/selvedge: No space left", true)?;

@@ -13,15 +13,15 @@ use selvedge_model::Protocol::{self, Sctp, Tcp, Udp};
 use serde_json::json;
 
 use crate::{
-    Ground, Test,
-    bed::{Bed, DUAL, PORTS, Place, Setup, at, says, status},
+    Test, TestEnv,
+    bed::{Bed, Caller, DUAL, PORTS, Setup, at, fails_with, status},
 };
 
 pub fn tests() -> Vec<Test> {
     crate::list![
         a_user_who_comes_later_gets_no_clients["root", "nft"],
         a_user_who_was_first_keeps_the_port["root", "nft"],
-        a_host_port_stays_the_workloads["root"],
+        a_workload_keeps_its_host_port_against_a_later_listener["root"],
     ]
 }
 
@@ -74,12 +74,12 @@ fn kill_after_recording(bed: &mut Bed, words: &str) -> Result<()> {
     bed.stop(&node, Signal::KILL)
 }
 
-fn a_user_who_comes_later_gets_no_clients(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, ONE)?;
+fn a_user_who_comes_later_gets_no_clients(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, ONE)?;
     let node = bed.nodes[0].clone();
     let protocols = Vec::from_iter([Tcp, Udp].into_iter().chain(has_sctp().then_some(Sctp)));
     let on = |port| Vec::from_iter(protocols.iter().map(|&protocol| (protocol, port)));
-    let _web = bed.announce(Workload::start(bed.plugin(0, "web", "SELVEDGE_SERVICE=web")?, &on(80))?)?;
+    let _web = bed.await_known(Workload::start(bed.plugin(0, "web", "SELVEDGE_SERVICE=web")?, &on(80))?)?;
     let ports = Vec::from_iter(protocols.iter().map(|protocol| format!(r#""8000-8003:80/{protocol}""#)));
     let service = format!("web: {{ports: [{}]}}", ports.join(", "));
     bed.apply(&service)?;
@@ -111,13 +111,15 @@ fn a_user_who_comes_later_gets_no_clients(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn a_user_who_was_first_keeps_the_port(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, ONE)?;
-    let (node, _web, port) = (bed.nodes[0].clone(), bed.workload(0, "web")?, [(Tcp, 8000)]);
+fn a_user_who_was_first_keeps_the_port(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, ONE)?;
+    let node = bed.nodes[0].clone();
+    let _web = bed.workload(0, "web")?;
+    let port = [(Tcp, 8000)];
     let first = listen(&node, ALICE, &port)?;
     let stub: SocketAddr = "127.0.0.53:8001".parse()?;
     let resolver = as_user(ALICE, || node.namespace.enter(|| TcpListener::bind(stub)))?;
-    says(bed.apply(r#"web: {ports: ["8000-8001:80"]}"#), "left to the process")?;
+    fails_with(bed.apply(r#"web: {ports: ["8000-8001:80"]}"#), "left to the process")?;
     answers(&bed, &port, "user-1001")?;
 
     // An older release left no record of who was first.
@@ -150,8 +152,8 @@ fn a_user_who_was_first_keeps_the_port(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn a_host_port_stays_the_workloads(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, ONE)?;
+fn a_workload_keeps_its_host_port_against_a_later_listener(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, ONE)?;
     let start = |name: &str, port: u16| {
         let mut plugin: Plugin = bed.plugin(0, name, "")?;
         plugin.configuration["runtimeConfig"] =
@@ -166,5 +168,5 @@ fn a_host_port_stays_the_workloads(ground: Ground) -> Result<()> {
     old.stop()?;
     let _new = start("new", 8080)?;
     answers(&bed, &[(Tcp, 8080)], "new")?;
-    says(start("other", 8081).map(drop), "process of the host")
+    fails_with(start("other", 8081).map(drop), "process of the host")
 }

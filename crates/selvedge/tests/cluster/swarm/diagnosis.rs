@@ -1,34 +1,36 @@
-//! `doctor`, `mesh` and `trace` on a Swarm. The cases that need IPVS are in `own_mesh`.
+//! `doctor`, `mesh` and `trace` on a Swarm. The cases that need IPVS are in `routing_mesh`.
 
 use anyhow::{Result, ensure};
 use selvedge_lab::eventually;
 
 use super::{WEB, swarm};
-use crate::{Ground, Test, diagnosis::Said};
+use crate::{Test, TestEnv, diagnosis::CommandOutput};
 
 pub fn tests() -> Vec<Test> {
     crate::list![with super::NEEDS; both_overlays_are_examined_and_what_is_saved_has_no_secret]
 }
 
-fn both_overlays_are_examined_and_what_is_saved_has_no_secret(ground: Ground) -> Result<()> {
-    let mut swarm = swarm(ground, 2, "nft")?;
+fn both_overlays_are_examined_and_what_is_saved_has_no_secret(env: TestEnv) -> Result<()> {
+    let mut swarm = swarm(env, 2, "nft")?;
     swarm.docker("network create -d overlay --label key=hush shop")?;
     swarm.create("web", "--mode global -p 8080:80 --network shop -e KEY=hush -l key=hush")?;
     swarm.start_agents("")?;
     swarm.await_everywhere(8080, &WEB)?;
-    let said = |node: usize, line: &str, code, words: &[&str]| {
-        eventually(|| Said::by(|line| swarm.nodes[node].run(line), line)?.is(code, words))
+    let expect = |node: usize, line: &str, code, words: &[&str]| {
+        eventually(|| {
+            CommandOutput::with_shell(|line| swarm.nodes[node].run(line), line)?.expect(code, words)
+        })
     };
 
-    said(1, "selvedge mesh", 0, &["every pair works", "Unchecked Swarm's own overlay networks"])?;
-    said(
+    expect(1, "selvedge mesh", 0, &["every pair works", "Unchecked Swarm's own overlay networks"])?;
+    expect(
         1,
         &format!("selvedge trace {} --connect", swarm.nodes[1].port(8080)),
         0,
         &["of service \"web\"", "ready, weight 1/2 by selvedge0"],
     )?;
     let address = swarm.virtual_address("web", "shop")?;
-    said(
+    expect(
         1,
         &format!("selvedge trace {address}:80 --connect"),
         0,
@@ -38,7 +40,7 @@ fn both_overlays_are_examined_and_what_is_saved_has_no_secret(ground: Ground) ->
     let saved = |node: usize| swarm.client.path(&format!("saved/node{node}"));
     for node in 0..2 {
         let line = format!("rm -rf {0}; selvedge doctor --watch 0s --save {0}", saved(node).display());
-        said(
+        expect(
             node,
             &line,
             0,
@@ -48,18 +50,19 @@ fn both_overlays_are_examined_and_what_is_saved_has_no_secret(ground: Ground) ->
     let both = format!("{} {}", saved(0).display(), saved(1).display());
     let kept = swarm.nodes[0].run(&format!("grep -r '' {both}"))?;
     ensure!(kept.contains("ingress-endpoint") && !kept.contains("hush"), "{kept}");
-    let compared = said(0, &format!("selvedge doctor {both} -o json"), 0, &[])?.json()?;
+    let compared = expect(0, &format!("selvedge doctor {both} -o json"), 0, &[])?.json()?;
     ensure!(compared["unread"] == serde_json::json!([]) && compared["read"]["task"] == 2, "{compared}");
     let listings = "docker service ls; docker service ps web; docker service ps --no-trunc web; docker network inspect -v ingress shop docker_gwbridge";
-    let pasted = said(0, &format!("({listings}) | selvedge doctor - -o json"), 0, &[])?.json()?;
+    let pasted = expect(0, &format!("({listings}) | selvedge doctor - -o json"), 0, &[])?.json()?;
     ensure!(pasted["unread"] == serde_json::json!([]) && pasted["read"]["task"] == 4, "{pasted}");
 
     // One forwarding entry of Swarm's ingress network leads to the wrong node.
-    let (worker, id) = (&swarm.nodes[1], swarm.docker("network inspect -f '{{.Id}}' ingress")?);
+    let worker = &swarm.nodes[1];
+    let id = swarm.docker("network inspect -f '{{.Id}}' ingress")?;
     let inside = format!("nsenter --net=$(echo /run/docker/netns/*-{}*)", &id[..8]);
     worker.run(&format!("{inside} bridge fdb | grep dst | while read mac _ device _; do {inside} bridge fdb replace $mac dev $device dst 198.18.9.9 self permanent; done"))?;
     let doctor = "selvedge doctor --watch 0s";
-    said(1, doctor, 1, &["is sent to 198.18.9.9", "network ingress does not reach"])?;
-    said(1, &format!("{doctor} -o json"), 1, &[])?.mend(|line| worker.run(line))?;
-    said(1, doctor, 0, &["healthy"]).map(drop)
+    expect(1, doctor, 1, &["is sent to 198.18.9.9", "network ingress does not reach"])?;
+    expect(1, &format!("{doctor} -o json"), 1, &[])?.run_fixes(|line| worker.run(line))?;
+    expect(1, doctor, 0, &["healthy"]).map(drop)
 }

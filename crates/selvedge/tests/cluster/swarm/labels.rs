@@ -7,21 +7,23 @@ use selvedge_beds::swarm::{ask, await_port, await_tasks};
 use selvedge_lab::eventually;
 
 use super::{WEB, swarm};
-use crate::{Ground, Test, bed::localhost};
+use crate::{Test, TestEnv, bed::localhost};
 
 pub fn tests() -> Vec<Test> {
     crate::list![with super::NEEDS; each_label_has_its_effect_and_overrides_the_clusters]
 }
 
-fn each_label_has_its_effect_and_overrides_the_clusters(ground: Ground) -> Result<()> {
-    let mut swarm = swarm(ground, 2, "nft")?;
+fn each_label_has_its_effect_and_overrides_the_clusters(env: TestEnv) -> Result<()> {
+    let mut swarm = swarm(env, 2, "nft")?;
     let settings = "--label selvedge.outside=local --label selvedge.range=10.200.0.0/16";
     swarm.nodes[0].run(&format!("echo settings | docker config create {settings} selvedge -"))?;
     swarm.docker("network create -d overlay shop")?;
     swarm.create("web", "--mode global --network shop -p 8080:80")?;
     swarm.start_agents("")?;
-    let (client, worker) = (&swarm.client, &swarm.nodes[1]);
-    let (port, caller) = (worker.port(8080), worker.container("web")?);
+    let client = &swarm.client;
+    let worker = &swarm.nodes[1];
+    let port = worker.port(8080);
+    let caller = worker.container("web")?;
     let by_name = || worker.ask_from(&caller, "web.shop");
     let label = |label: &str| swarm.update("web", &format!("--label-add selvedge.{label}"));
 

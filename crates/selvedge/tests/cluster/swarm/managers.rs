@@ -7,16 +7,16 @@ use selvedge_beds::swarm::{Node, Swarm, ask, await_port};
 use selvedge_lab::{Connection, Responder, eventually};
 use selvedge_model::Protocol::Udp;
 
-use super::{HANDED_BACK, WEB, load, swarm};
-use crate::{Ground, Test, bed::SILENCE, peers::await_probes};
+use super::{FELL_BACK_TO_SWARM, WEB, load, swarm};
+use crate::{Test, TestEnv, bed::NO_REPLY_TIMEOUT, peers::await_probes};
 
 pub fn tests() -> Vec<Test> {
     crate::list![with super::NEEDS;
         managers_are_promoted_drained_lost_demoted_and_removed,
         without_a_quorum_the_lease_runs_out,
-        a_manager_that_others_cannot_call_still_takes_their_packets,
+        a_manager_with_a_blocked_control_port_still_accepts_overlay_traffic,
         a_lost_nodes_tasks_lose_their_udp_flows,
-        a_new_mtu_is_followed_and_a_dead_node_is_out_before_swarm_knows,
+        a_new_mtu_is_followed_and_a_dead_node_is_detected_before_swarm_does,
     ]
 }
 
@@ -36,8 +36,8 @@ fn await_subnets(swarm: &Swarm, expected: usize) -> Result<()> {
     })
 }
 
-fn managers_are_promoted_drained_lost_demoted_and_removed(ground: Ground) -> Result<()> {
-    let mut swarm = swarm(ground, 3, "nft")?;
+fn managers_are_promoted_drained_lost_demoted_and_removed(env: TestEnv) -> Result<()> {
+    let mut swarm = swarm(env, 3, "nft")?;
     // Without a check, a new task gets calls before it listens.
     swarm.create(
         "web",
@@ -45,7 +45,9 @@ fn managers_are_promoted_drained_lost_demoted_and_removed(ground: Ground) -> Res
     )?;
     swarm.nodes[0].start_agent("--lease 20s")?;
     // These leases must outlast a leader election, which can take several rounds of 10 to 20 s.
-    swarm.nodes[1..].iter_mut().try_for_each(|node| node.start_agent("--lease 3m"))?;
+    for node in &mut swarm.nodes[1..] {
+        node.start_agent("--lease 3m")?;
+    }
     swarm.await_everywhere(8080, &["web.node0", "web.node1", "web.node2"])?;
     let load = load(&swarm, 1..3);
 
@@ -79,9 +81,9 @@ fn managers_are_promoted_drained_lost_demoted_and_removed(ground: Ground) -> Res
     eventually(|| swarm.docker("node demote node0"))?;
     await_serving_others(&swarm.nodes[0], false)?;
     eventually(|| {
-        let heard = swarm.nodes[0].status()?["swarm"]["manager"].clone();
+        let followed = swarm.nodes[0].status()?["swarm"]["manager"].clone();
         let managers = swarm.nodes[1..].iter().map(|node| node.host().addresses[0].to_string());
-        ensure!(managers.into_iter().any(|manager| heard == manager), "node0 hears {heard}");
+        ensure!(managers.into_iter().any(|manager| followed == manager), "node0 hears {followed}");
         Ok(())
     })?;
 
@@ -93,7 +95,7 @@ fn managers_are_promoted_drained_lost_demoted_and_removed(ground: Ground) -> Res
         node.await_status("2 nodes, 2 with an agent")?;
         node.await_status("1 peer,")?;
     }
-    swarm.nodes[0].await_status(HANDED_BACK)?;
+    swarm.nodes[0].await_status(FELL_BACK_TO_SWARM)?;
     load.finish()
 }
 
@@ -105,8 +107,8 @@ pub fn cut_raft(swarm: &Swarm, is_cut: bool) -> Result<()> {
     swarm.nodes.iter().try_for_each(|node| node.run(&rule).map(drop))
 }
 
-fn without_a_quorum_the_lease_runs_out(ground: Ground) -> Result<()> {
-    let mut swarm = swarm(ground, 2, "nft")?;
+fn without_a_quorum_the_lease_runs_out(env: TestEnv) -> Result<()> {
+    let mut swarm = swarm(env, 2, "nft")?;
     swarm.docker("swarm update --dispatcher-heartbeat 10m")?;
     swarm.docker("node promote node1")?;
     swarm.create("web", "--mode global -p 8080:80")?;
@@ -118,12 +120,14 @@ fn without_a_quorum_the_lease_runs_out(ground: Ground) -> Result<()> {
     swarm.await_everywhere(8081, &["mortal.node0", "mortal.node1"])?;
     await_subnets(&swarm, 2)?;
 
-    let mortal = swarm.nodes[1].container("mortal")?;
+    let doomed = swarm.nodes[1].container("mortal")?;
     cut_raft(&swarm, true)?;
     swarm.nodes[1].await_status("no manager's agent serves this node")?;
-    swarm.nodes[1].run(&format!("docker kill {mortal}"))?;
+    swarm.nodes[1].run(&format!("docker kill {doomed}"))?;
     await_port(&swarm.client, swarm.nodes[1].port(8081), &["mortal.node0"])?;
-    swarm.nodes.iter().try_for_each(|node| node.await_status(HANDED_BACK))?;
+    for node in &swarm.nodes {
+        node.await_status(FELL_BACK_TO_SWARM)?;
+    }
     eventually(|| {
         let log = fs::read_to_string(swarm.nodes[1].host().path("log"))?;
         ensure!(log.matches("the lease has run out").count() == 1, "{log}");
@@ -134,8 +138,8 @@ fn without_a_quorum_the_lease_runs_out(ground: Ground) -> Result<()> {
     swarm.await_everywhere(8080, &WEB)
 }
 
-fn a_manager_that_others_cannot_call_still_takes_their_packets(ground: Ground) -> Result<()> {
-    let mut swarm = swarm(ground, 2, "nft")?;
+fn a_manager_with_a_blocked_control_port_still_accepts_overlay_traffic(env: TestEnv) -> Result<()> {
+    let mut swarm = swarm(env, 2, "nft")?;
     swarm.docker("node promote node1")?;
     swarm.create("web", "--mode global -p 8080:80")?;
     eventually(|| swarm.nodes[1].run("docker node ls"))?;
@@ -152,8 +156,8 @@ fn a_manager_that_others_cannot_call_still_takes_their_packets(ground: Ground) -
     swarm.nodes[1].await_status("2 nodes, 1 with an agent")
 }
 
-fn a_lost_nodes_tasks_lose_their_udp_flows(ground: Ground) -> Result<()> {
-    let mut swarm = swarm(ground, 2, "nft")?;
+fn a_lost_nodes_tasks_lose_their_udp_flows(env: TestEnv) -> Result<()> {
+    let mut swarm = swarm(env, 2, "nft")?;
     swarm.docker("swarm update --dispatcher-heartbeat 2s")?;
     swarm.docker("network create -d overlay shop")?;
     swarm.create("web", "--mode global --network shop")?;
@@ -161,14 +165,15 @@ fn a_lost_nodes_tasks_lose_their_udp_flows(ground: Ground) -> Result<()> {
     let listen = |node: usize| Responder::start(&swarm.nodes[node].inside("web")?, WEB[node], &[(Udp, 53)]);
     let (_staying, lost) = (listen(0)?, listen(1)?);
     swarm.start_agents("")?;
-    let (caller, to) = (swarm.nodes[0].inside("caller")?, (swarm.virtual_address("web", "shop")?, 53).into());
+    let caller = swarm.nodes[0].inside("caller")?;
+    let to = (swarm.virtual_address("web", "shop")?, 53).into();
     let await_answer = |flow: &mut Connection, from: &str| {
         let answer = flow.ask()?;
         ensure!(answer.name == from, "{answer}");
         Ok(())
     };
     let mut flow = eventually(|| {
-        let mut flow = caller.enter(|| Connection::open(Udp, None, to, SILENCE))?;
+        let mut flow = caller.enter(|| Connection::open(Udp, None, to, NO_REPLY_TIMEOUT))?;
         await_answer(&mut flow, WEB[1]).map(|()| flow)
     })?;
 
@@ -177,8 +182,8 @@ fn a_lost_nodes_tasks_lose_their_udp_flows(ground: Ground) -> Result<()> {
     eventually(|| await_answer(&mut flow, WEB[0]))
 }
 
-fn a_new_mtu_is_followed_and_a_dead_node_is_out_before_swarm_knows(ground: Ground) -> Result<()> {
-    let mut swarm = swarm(ground, 2, "nft")?;
+fn a_new_mtu_is_followed_and_a_dead_node_is_detected_before_swarm_does(env: TestEnv) -> Result<()> {
+    let mut swarm = swarm(env, 2, "nft")?;
     swarm.docker("swarm update --dispatcher-heartbeat 10m")?;
     swarm.create("web", "--mode global -p 8080:80")?;
     swarm.start_agents("")?;
@@ -187,7 +192,8 @@ fn a_new_mtu_is_followed_and_a_dead_node_is_out_before_swarm_knows(ground: Groun
 
     dead.run("ip link set eth0 mtu 1400")?;
     eventually(|| {
-        let (routes, own) = (living.run("ip route")?, dead.status()?["mtu"].take());
+        let routes = living.run("ip route")?;
+        let own = dead.status()?["mtu"].take();
         ensure!(routes.contains("mtu 1350") && own == 1350, "its MTU is {own}, and its peer has {routes}");
         Ok(())
     })?;

@@ -1,13 +1,13 @@
 //! `selvedge agent --swarm`, on real dockerds.
 
-mod caution;
 mod diagnosis;
 mod labels;
 mod managers;
-mod own_mesh;
 mod ports;
 mod restarts;
 mod restrictions;
+mod routing_mesh;
+mod safe_takeover;
 mod stack;
 
 use anyhow::Result;
@@ -15,13 +15,13 @@ use selvedge_beds::swarm::{Swarm, ask};
 use selvedge_lab::Lab;
 use selvedge_model::Family::V4;
 
-use crate::{Ground, PROGRAM, Test, load::Load};
+use crate::{PROGRAM, Test, TestEnv, load::Load};
 
 const NEEDS: &[&str] =
     &["root", "/sys/fs/cgroup/memory", "/bin/busybox", "dockerd", "docker", "nsenter", "nft"];
 const WEB: [&str; 2] = ["web.node0", "web.node1"];
 /// What `status` says once the lease has run out.
-const HANDED_BACK: &str = "new connections use Swarm's routing mesh";
+const FELL_BACK_TO_SWARM: &str = "new connections use Swarm's routing mesh";
 const IN_INGRESS: &str = "nsenter --net=/run/docker/netns/ingress_sbox";
 
 pub fn tests() -> Vec<Test> {
@@ -32,15 +32,15 @@ pub fn tests() -> Vec<Test> {
         labels::tests,
         restrictions::tests,
         restarts::tests,
-        caution::tests,
+        safe_takeover::tests,
         diagnosis::tests,
-        own_mesh::tests,
+        routing_mesh::tests,
     ];
     modules.into_iter().flat_map(|tests| tests()).collect()
 }
 
-fn swarm(ground: Ground, size: usize, iptables: &str) -> Result<Swarm> {
-    Swarm::new(Lab::new(ground.sandbox, ground.layout, PROGRAM.as_ref(), &[V4])?, size, iptables)
+fn swarm(env: TestEnv, size: usize, iptables: &str) -> Result<Swarm> {
+    Swarm::new(Lab::new(env.sandbox, env.layout, PROGRAM.as_ref(), &[V4])?, size, iptables)
 }
 
 /// The client keeps calling port 8080 through each of these nodes.

@@ -7,8 +7,8 @@ use selvedge_model::Protocol::{Tcp, Udp};
 
 use super::{WEB, load, swarm};
 use crate::{
-    Ground, Test,
-    bed::{SILENCE, localhost},
+    Test, TestEnv,
+    bed::{NO_REPLY_TIMEOUT, localhost},
 };
 
 pub fn tests() -> Vec<Test> {
@@ -18,8 +18,8 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-fn ports_and_addresses_are_served_through_a_rollout(ground: Ground) -> Result<()> {
-    let mut swarm = swarm(ground, 2, "nft")?;
+fn ports_and_addresses_are_served_through_a_rollout(env: TestEnv) -> Result<()> {
+    let mut swarm = swarm(env, 2, "nft")?;
     swarm.docker("network create -d overlay shop")?;
     swarm.docker("network create -d overlay other")?;
     let healthy = "--health-cmd 'wget -q -O /dev/null http://127.0.0.1/cgi-bin/who' --health-interval 1s";
@@ -60,14 +60,18 @@ fn ports_and_addresses_are_served_through_a_rollout(ground: Ground) -> Result<()
     await_port(&swarm.client, swarm.nodes[1].port(8080), &new)?;
     for node in &mut swarm.nodes {
         node.stop_agent("KILL")?;
-        load.carry_on(10)?;
+        load.await_calls(10)?;
         node.start_agent("")?;
         node.await_status("1 of 1 port")?;
     }
     // Now all agents restart at once.
-    swarm.nodes.iter_mut().try_for_each(|node| node.stop_agent("KILL"))?;
+    for node in &mut swarm.nodes {
+        node.stop_agent("KILL")?;
+    }
     swarm.start_agents("")?;
-    swarm.nodes.iter().try_for_each(|node| node.await_status("1 peer,"))?;
+    for node in &swarm.nodes {
+        node.await_status("1 peer,")?;
+    }
     load.finish()?;
 
     // Even with no manager's agent running, a node notices that its own container has died.
@@ -77,8 +81,8 @@ fn ports_and_addresses_are_served_through_a_rollout(ground: Ground) -> Result<()
     await_port(&swarm.client, swarm.nodes[1].port(8080), &new[..1])
 }
 
-fn udp_and_ranges_are_served_and_host_mode_and_dnsrr_are_left_alone(ground: Ground) -> Result<()> {
-    let mut swarm = swarm(ground, 2, "nft")?;
+fn udp_and_ranges_are_served_and_host_mode_and_dnsrr_are_left_alone(env: TestEnv) -> Result<()> {
+    let mut swarm = swarm(env, 2, "nft")?;
     swarm.docker("network create -d overlay shop")?;
     swarm.create("web", "--mode global --network shop -p 9000-9002:90-92 -p 9000-9001:50-51/udp")?;
     let alone = "--network shop --constraint node.hostname==node1 --endpoint-mode dnsrr";
@@ -90,7 +94,8 @@ fn udp_and_ranges_are_served_and_host_mode_and_dnsrr_are_left_alone(ground: Grou
     let listen = |node: usize| Responder::start(&swarm.nodes[node].inside("web")?, WEB[node], &targets);
     let _responders = [listen(0)?, listen(1)?];
     let (manager, worker) = (&swarm.nodes[0], &swarm.nodes[1]);
-    let (caller, address) = (worker.inside("alone")?, swarm.virtual_address("web", "shop")?);
+    let caller = worker.inside("alone")?;
+    let address = swarm.virtual_address("web", "shop")?;
     let call_all = || {
         for (protocol, published, target) in ports {
             for (from, to) in [
@@ -100,7 +105,7 @@ fn udp_and_ranges_are_served_and_host_mode_and_dnsrr_are_left_alone(ground: Grou
                 (&caller, (address, target).into()),
             ] {
                 await_tasks(&WEB, || {
-                    let answer = from.enter(|| call(protocol, to, SILENCE))?;
+                    let answer = from.enter(|| call(protocol, to, NO_REPLY_TIMEOUT))?;
                     ensure!(answer.reached.port() == target, "{to}/{protocol}: {answer}");
                     Ok(answer.name)
                 })?;
@@ -113,7 +118,7 @@ fn udp_and_ranges_are_served_and_host_mode_and_dnsrr_are_left_alone(ground: Grou
     let client = swarm.client.addresses[0].to_string();
     for node in &swarm.nodes {
         await_tasks(&[&client], || {
-            let answer = swarm.client.namespace.enter(|| call(Udp, node.port(9001), SILENCE))?;
+            let answer = swarm.client.namespace.enter(|| call(Udp, node.port(9001), NO_REPLY_TIMEOUT))?;
             Ok(answer.client.to_string())
         })?;
     }
@@ -123,8 +128,10 @@ fn udp_and_ranges_are_served_and_host_mode_and_dnsrr_are_left_alone(ground: Grou
     let deaf = "add table ip deaf; add chain ip deaf in { type filter hook input priority 0; }; add rule ip deaf in ip protocol icmp drop";
     swarm.client.namespace.run(swarm.client.command("nft").arg(deaf), b"")?;
     await_tasks(&WEB, || {
-        let mut connection =
-            swarm.client.namespace.enter(|| Connection::open(Tcp, None, manager.port(9000), 10 * SILENCE))?;
+        let mut connection = swarm
+            .client
+            .namespace
+            .enter(|| Connection::open(Tcp, None, manager.port(9000), 10 * NO_REPLY_TIMEOUT))?;
         Ok(connection.exchange(100_000)?.name)
     })?;
 

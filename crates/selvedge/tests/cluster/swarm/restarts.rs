@@ -5,10 +5,10 @@ use selvedge_beds::swarm::{Swarm, await_port, await_tasks};
 use selvedge_lab::eventually;
 
 use super::{WEB, swarm};
-use crate::{Ground, Test, bed::log};
+use crate::{Test, TestEnv, bed::log};
 
 pub fn tests() -> Vec<Test> {
-    crate::list![with super::NEEDS; a_restart_of_dockerd_is_followed, autolock_needs_no_flag, without_swarms_own_watch_tasks_are_polled]
+    crate::list![with super::NEEDS; a_restart_of_dockerd_is_followed, autolock_needs_no_flag, tasks_are_polled_without_swarmkits_watch]
 }
 
 /// The other node's task is reached through Docker's own overlay, so the error includes Docker's list of peers.
@@ -16,12 +16,12 @@ fn await_by_name(swarm: &Swarm, node: usize) -> Result<()> {
     let node = &swarm.nodes[node];
     await_tasks(&WEB, || node.ask_from(&node.container("web")?, "web.shop")).with_context(|| {
         let peers = node.run("docker network inspect -f '{{json .Peers}}' shop");
-        format!("Docker's peers on {}: {}", node.host().name, peers.unwrap_or_else(|why| why.to_string()))
+        format!("Docker's peers on {}: {}", node.host().name, peers.unwrap_or_else(|error| error.to_string()))
     })
 }
 
-fn a_restart_of_dockerd_is_followed(ground: Ground) -> Result<()> {
-    let mut swarm = swarm(ground, 2, "nft")?;
+fn a_restart_of_dockerd_is_followed(env: TestEnv) -> Result<()> {
+    let mut swarm = swarm(env, 2, "nft")?;
     // A long heartbeat, so that Swarm never marks a node down during the test.
     swarm.docker("swarm update --dispatcher-heartbeat 10m")?;
     swarm.docker("network create -d overlay shop")?;
@@ -47,7 +47,9 @@ fn a_restart_of_dockerd_is_followed(ground: Ground) -> Result<()> {
                 Ok(())
             })?;
         } else {
-            (0..2).try_for_each(|node| await_by_name(&swarm, node))?;
+            for node in 0..2 {
+                await_by_name(&swarm, node)?;
+            }
         }
     }
 
@@ -58,8 +60,8 @@ fn a_restart_of_dockerd_is_followed(ground: Ground) -> Result<()> {
     await_by_name(&swarm, 1)
 }
 
-fn autolock_needs_no_flag(ground: Ground) -> Result<()> {
-    let mut swarm = swarm(ground, 2, "nft")?;
+fn autolock_needs_no_flag(env: TestEnv) -> Result<()> {
+    let mut swarm = swarm(env, 2, "nft")?;
     let key_file = "/var/lib/docker/swarm/certificates/swarm-node.key";
     let await_new_key = |swarm: &Swarm, old: &str| {
         eventually(|| {
@@ -95,8 +97,8 @@ fn autolock_needs_no_flag(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn without_swarms_own_watch_tasks_are_polled(ground: Ground) -> Result<()> {
-    let mut swarm = swarm(ground, 2, "nft")?;
+fn tasks_are_polled_without_swarmkits_watch(env: TestEnv) -> Result<()> {
+    let mut swarm = swarm(env, 2, "nft")?;
     swarm.nodes[0].run("rm /run/docker/swarm/control.sock")?;
     swarm.create("web", "--mode global -p 8080:80")?;
     swarm.start_agents("")?;

@@ -13,8 +13,8 @@ use selvedge_model::Protocol::Tcp;
 
 use super::swarm;
 use crate::{
-    Ground, Test,
-    bed::{Place, SILENCE, localhost},
+    Test, TestEnv,
+    bed::{Caller, NO_REPLY_TIMEOUT, localhost},
 };
 
 pub fn tests() -> Vec<Test> {
@@ -42,7 +42,7 @@ fn stand_in_for_mesh(node: &Node, port: u16) -> Result<(Responder, SocketAddr)> 
 
 fn await_failure(from: &Host, to: SocketAddr, kind: std::io::ErrorKind) -> Result<()> {
     eventually(|| {
-        let connected = from.namespace.enter(|| TcpStream::connect_timeout(&to, SILENCE));
+        let connected = from.namespace.enter(|| TcpStream::connect_timeout(&to, NO_REPLY_TIMEOUT));
         ensure!(
             connected.as_ref().is_err_and(|error| error.kind() == kind),
             "{} to {to}: {connected:?}",
@@ -54,23 +54,24 @@ fn await_failure(from: &Host, to: SocketAddr, kind: std::io::ErrorKind) -> Resul
 
 fn await_mesh(from: &Host, to: SocketAddr) -> Result<()> {
     eventually(|| {
-        let answer = from.namespace.enter(|| selvedge_lab::call(Tcp, to, SILENCE))?;
+        let answer = from.namespace.enter(|| selvedge_lab::call(Tcp, to, NO_REPLY_TIMEOUT))?;
         (answer.name == "mesh").then_some(()).context("it is not Swarm's mesh that answers")
     })
 }
 
 /// A Swarm with a service that only allows its client. Also returns a second host, which is not allowed.
-fn restricted(ground: Ground) -> Result<(Swarm, Host)> {
-    let mut swarm = swarm(ground, 1, "nft")?;
+fn restricted(env: TestEnv) -> Result<(Swarm, Host)> {
+    let mut swarm = swarm(env, 1, "nft")?;
     let stranger = swarm.add_host("stranger")?;
     swarm.create("db", &format!("-p 5432:80 -l selvedge.source-ranges={}", swarm.client.addresses[0]))?;
     swarm.nodes[0].container("db")?;
     Ok((swarm, stranger))
 }
 
-fn a_restriction_outlives_typos_handbacks_and_reboots(ground: Ground) -> Result<()> {
-    let (mut swarm, stranger) = restricted(ground)?;
-    let (client, port) = (swarm.client.clone(), swarm.nodes[0].port(5432));
+fn a_restriction_outlives_typos_handbacks_and_reboots(env: TestEnv) -> Result<()> {
+    let (mut swarm, stranger) = restricted(env)?;
+    let client = swarm.client.clone();
+    let port = swarm.nodes[0].port(5432);
     let (_mesh, sandbox) = stand_in_for_mesh(&swarm.nodes[0], 5432)?;
     stranger.shell(&format!("ip route add {} via {}", sandbox.ip(), port.ip()))?;
     await_mesh(&stranger, port)?;
@@ -130,8 +131,8 @@ fn a_restriction_outlives_typos_handbacks_and_reboots(ground: Ground) -> Result<
     await_port(&stranger, port, &["web.node0"])
 }
 
-fn a_restriction_outlives_the_lease(ground: Ground) -> Result<()> {
-    let (mut swarm, stranger) = restricted(ground)?;
+fn a_restriction_outlives_the_lease(env: TestEnv) -> Result<()> {
+    let (mut swarm, stranger) = restricted(env)?;
     swarm.create("cache", "-p 6379:80 -l selvedge.publish-address=127.0.0.1")?;
     let _meshes = [stand_in_for_mesh(&swarm.nodes[0], 5432)?, stand_in_for_mesh(&swarm.nodes[0], 6379)?];
     let [db, cache] = [5432, 6379].map(|port| swarm.nodes[0].port(port));

@@ -7,7 +7,7 @@ use selvedge_beds::swarm::{Node, await_tasks};
 use selvedge_lab::eventually;
 
 use super::{IN_INGRESS, load, swarm};
-use crate::{Ground, Test};
+use crate::{Test, TestEnv};
 
 pub fn tests() -> Vec<Test> {
     crate::list![with super::NEEDS;
@@ -36,8 +36,8 @@ services:
     )
 }
 
-fn a_stack_rolls_back_shrinks_and_drains_with_no_failed_request(ground: Ground) -> Result<()> {
-    let mut swarm = swarm(ground, 3, "nft")?;
+fn a_stack_rolls_back_shrinks_and_drains_with_no_failed_request(env: TestEnv) -> Result<()> {
+    let mut swarm = swarm(env, 3, "nft")?;
     swarm.start_agents("")?;
     let deploy = |version, order, replicas| {
         let file = swarm.client.path("stack.yaml");
@@ -82,8 +82,8 @@ fn a_stack_rolls_back_shrinks_and_drains_with_no_failed_request(ground: Ground) 
     load.finish()
 }
 
-fn two_nodes_with_one_ingress_address_still_reach_every_task(ground: Ground) -> Result<()> {
-    let mut swarm = swarm(ground, 3, "nft")?;
+fn two_nodes_with_one_ingress_address_still_reach_every_task(env: TestEnv) -> Result<()> {
+    let mut swarm = swarm(env, 3, "nft")?;
     swarm.create("web", "--mode global -p 8080:80")?;
     let [third, other, victim] = &swarm.nodes[..] else { unreachable!() };
     let address = "{{.NetworkSettings.Networks.ingress.IPAddress}}";
@@ -98,7 +98,8 @@ fn two_nodes_with_one_ingress_address_still_reach_every_task(ground: Ground) -> 
 
     let [address, mac] = ["address", "link"]
         .map(|what| other.run(&format!("{IN_INGRESS} ip -br {what} show eth0 | awk '{{ print $3 }}'")));
-    let (address, mac) = (address?, mac?);
+    let address = address?;
+    let mac = mac?;
     let change =
         format!("ip address flush eth0; ip link set eth0 address {mac}; ip address add {address} dev eth0");
     victim.run(&format!("{IN_INGRESS} sh -ec '{change}'"))?;

@@ -26,14 +26,14 @@ use self::{
     objects::{cluster_ip, service, slice, subnet, with},
 };
 use crate::{
-    Ground, PROGRAM,
-    bed::{PORTS, Place, SILENCE, status},
+    PROGRAM, TestEnv,
+    bed::{Caller, NO_REPLY_TIMEOUT, PORTS, status},
 };
 
 pub const SINGLE: &[Family] = &[V4];
 pub const DUAL: &[Family] = &[V4, V6];
 
-/// The number of the marker service, by which [`Cluster::settle`] detects that a change has arrived.
+/// The number of the marker service, by which [`Cluster::await_sync`] detects that a change has arrived.
 const MARKER: u16 = 2700;
 
 pub struct Cluster {
@@ -51,21 +51,23 @@ pub struct Cluster {
 
 impl Cluster {
     /// Two nodes whose agents are up, and know each other.
-    pub fn new(ground: Ground, families: &'static [Family], flags: &[&str]) -> Result<Self> {
-        let mut cluster = Self::without_agents(ground, families)?;
-        cluster.nodes.clone().iter().try_for_each(|node| cluster.start_agent(node, flags))?;
+    pub fn new(env: TestEnv, families: &'static [Family], flags: &[&str]) -> Result<Self> {
+        let mut cluster = Self::without_agents(env, families)?;
+        for node in &cluster.nodes.clone() {
+            cluster.start_agent(node, flags)?;
+        }
         cluster.await_overlay()?;
         Ok(cluster)
     }
 
-    pub fn without_agents(ground: Ground, families: &'static [Family]) -> Result<Self> {
-        let mut lab = Lab::new(ground.sandbox, ground.layout, PROGRAM.as_ref(), families)?;
+    pub fn without_agents(env: TestEnv, families: &'static [Family]) -> Result<Self> {
+        let mut lab = Lab::new(env.sandbox, env.layout, PROGRAM.as_ref(), families)?;
         let ranges =
             families.iter().map(|&family| if family == V4 { "10.96.0.0/16" } else { "fd00:96::/112" });
         let api = ControlPlane::start(lab.server(), &Vec::from_iter(ranges).join(","))?;
         api.kubectl("apply -f deploy/kubernetes.yaml", "")?;
-        let (client, _outside) =
-            (lab.add_host("client")?, Responder::start(&api.host.namespace, "outside", &PORTS)?);
+        let client = lab.add_host("client")?;
+        let _outside = Responder::start(&api.host.namespace, "outside", &PORTS)?;
         let mut cluster = Self {
             lab,
             api,
@@ -102,8 +104,8 @@ impl Cluster {
     /// Starts an agent, and waits until it serves.
     pub fn start_agent(&mut self, node: &Host, flags: &[&str]) -> Result<()> {
         let mut agent = self.api.spawn_agent(node, flags)?;
-        agent.await_ready(|said| {
-            said.contains(" INFO serving ").then_some(Ok(())).context("it does not serve")
+        agent.await_ready(|output| {
+            output.contains(" INFO serving ").then_some(Ok(())).context("it does not serve")
         })?;
         self.agents.insert(node.name.clone(), agent);
         Ok(())
@@ -131,12 +133,12 @@ impl Cluster {
     /// Writes the objects, and waits until the first two nodes serve them.
     pub fn apply(&self, objects: impl IntoIterator<Item = Value>) -> Result<()> {
         self.api.put_all(&Vec::from_iter(objects))?;
-        self.settle()
+        self.await_sync()
     }
 
     /// Waits until the first two nodes have applied all earlier changes. A watch delivers changes in order, so it is
     /// enough that they serve a new port of a marker service.
-    pub fn settle(&self) -> Result<()> {
+    pub fn await_sync(&self) -> Result<()> {
         let port = 1000 + self.markers.fetch_add(1, Relaxed);
         let ports = |number| json!([{ "name": format!("p{port}"), "port": number, "protocol": "TCP" }]);
         self.api.put(&service(
@@ -154,7 +156,7 @@ impl Cluster {
             self.nodes[..2].iter().flat_map(|node| self.families.iter().map(move |family| (node, family)))
         {
             let marker = (cluster_ip(MARKER, family), port).into();
-            let call = || Ok(node.namespace.enter(|| selvedge_lab::call(Tcp, marker, SILENCE))?);
+            let call = || Ok(node.namespace.enter(|| selvedge_lab::call(Tcp, marker, NO_REPLY_TIMEOUT))?);
             eventually(call).with_context(|| format!("{} does not follow the API server", node.name))?;
         }
         Ok(())
@@ -177,8 +179,8 @@ pub fn report(node: &Host) -> Result<String> {
 
 pub fn await_report(node: &Host, words: &str) -> Result<()> {
     eventually(|| {
-        let said = report(node)?;
-        ensure!(said.contains(words), "{} does not say {words:?}:\n{said}", node.name);
+        let output = report(node)?;
+        ensure!(output.contains(words), "{} does not say {words:?}:\n{output}", node.name);
         Ok(())
     })
 }

@@ -11,16 +11,16 @@ use selvedge_model::Family::{V4, V6};
 use serde_json::{Value, json};
 
 use crate::{
-    Ground, PROGRAM, Test,
-    bed::{PORTS, Place, at, status},
+    PROGRAM, Test, TestEnv,
+    bed::{Caller, PORTS, at, status},
 };
 
 pub fn tests() -> Vec<Test> {
-    crate::list![a_store_file_opens_whole["gzip"], a_backup_opens_whole, a_store_in_etcd_opens_whole["etcd", "curl"]]
+    crate::list![a_released_store_file_is_read_completely["gzip"], a_released_backup_is_read_completely, a_released_store_in_etcd_is_read_completely["etcd", "curl"]]
 }
 
 /// A cluster started from the samples. Its hosts have the addresses that they had when the samples were written.
-struct Revival {
+struct SampleCluster {
     lab: Lab,
     server: Host,
     node: Host,
@@ -40,10 +40,12 @@ fn copy(names: &[&str], to: &Path) -> Result<()> {
     names.iter().try_for_each(|name| Ok(fs::copy(sample(name), to.join(name)).map(drop)?))
 }
 
-impl Revival {
-    fn new(ground: Ground) -> Result<Self> {
-        let mut lab = Lab::new(ground.sandbox, ground.layout, PROGRAM.as_ref(), &[V4, V6])?;
-        let (server, node, client) = (lab.server().clone(), lab.add_host("node1")?, lab.add_host("client")?);
+impl SampleCluster {
+    fn new(env: TestEnv) -> Result<Self> {
+        let mut lab = Lab::new(env.sandbox, env.layout, PROGRAM.as_ref(), &[V4, V6])?;
+        let server = lab.server().clone();
+        let node = lab.add_host("node1")?;
+        let client = lab.add_host("client")?;
         copy(&["token"], &server.path("state"))?;
         copy(&["node.json", "workloads.json", "cluster.cache"], &node.path("state"))?;
         Ok(Self { lab, server, node, client })
@@ -76,7 +78,7 @@ impl Revival {
         }
         assert_eq!(admin("token", "")?.trim(), fs::read_to_string(sample("token"))?.trim());
         let file = |port| json!({ "services": { "new": { "ports": [port], "backends": [self.server.addresses[0]] } } });
-        crate::bed::says(admin("apply -f -", &file("8100:80").to_string()), "already published")?;
+        crate::bed::fails_with(admin("apply -f -", &file("8100:80").to_string()), "already published")?;
 
         self.lab.start_agent(&self.node, &[])?;
         self.lab.await_agent(&self.node)?;
@@ -86,24 +88,24 @@ impl Revival {
     }
 }
 
-fn a_store_file_opens_whole(ground: Ground) -> Result<()> {
-    let revival = Revival::new(ground)?;
-    let store = revival.server.path("state/store.redb");
-    revival.server.shell(&format!("gzip -d <'{}' >'{}'", sample("store.redb.gz"), store.display()))?;
-    revival.check(&[])
+fn a_released_store_file_is_read_completely(env: TestEnv) -> Result<()> {
+    let cluster = SampleCluster::new(env)?;
+    let store = cluster.server.path("state/store.redb");
+    cluster.server.shell(&format!("gzip -d <'{}' >'{}'", sample("store.redb.gz"), store.display()))?;
+    cluster.check(&[])
 }
 
-fn a_backup_opens_whole(ground: Ground) -> Result<()> {
-    let revival = Revival::new(ground)?;
-    revival.server.selvedge(["restore", &sample("backup.json")], b"")?;
-    revival.check(&[])
+fn a_released_backup_is_read_completely(env: TestEnv) -> Result<()> {
+    let cluster = SampleCluster::new(env)?;
+    cluster.server.selvedge(["restore", &sample("backup.json")], b"")?;
+    cluster.check(&[])
 }
 
-fn a_store_in_etcd_opens_whole(ground: Ground) -> Result<()> {
-    let revival = Revival::new(ground)?;
-    let etcd = Etcd::start(std::slice::from_ref(&revival.server), &[])?;
+fn a_released_store_in_etcd_is_read_completely(env: TestEnv) -> Result<()> {
+    let cluster = SampleCluster::new(env)?;
+    let etcd = Etcd::start(std::slice::from_ref(&cluster.server), &[])?;
     for pair in read("etcd.json")?.as_array().into_iter().flatten() {
         etcd.post(0, "kv/put", &pair.to_string())?;
     }
-    revival.check(&Vec::from_iter(etcd.store_flags().iter().map(String::as_str)))
+    cluster.check(&Vec::from_iter(etcd.store_flags().iter().map(String::as_str)))
 }

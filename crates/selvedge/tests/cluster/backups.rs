@@ -8,17 +8,17 @@ use selvedge_lab::{Daemon, Host, eventually};
 use selvedge_model::{Family::V4, Protocol::Tcp};
 
 use crate::{
-    Ground, Test,
-    bed::{Bed, PLAIN, Place, Setup, at, says, status},
+    Test, TestEnv,
+    bed::{Bed, Caller, PLAIN, Setup, at, fails_with, status},
     list,
 };
 
 pub fn tests() -> Vec<Test> {
     list![
-        an_old_backup_is_followed_and_gives_out_nothing_that_is_in_use,
-        a_copy_that_is_put_back_gives_out_nothing_that_is_in_use,
+        restoring_an_old_backup_reallocates_nothing_that_is_in_use,
+        an_old_copy_of_the_store_reallocates_nothing_that_is_in_use,
         a_full_disk_refuses_the_write_and_loses_nothing["mount"],
-        files_that_a_full_disk_could_not_take_are_written_once_there_is_room["mount"],
+        state_files_are_written_once_a_full_disk_has_room["mount"],
     ]
 }
 
@@ -41,9 +41,10 @@ pub fn restore(bed: &Bed, file: &str, flags: &[&str]) -> Result<String> {
     bed.server.selvedge(arguments, b"")
 }
 
-fn an_old_backup_is_followed_and_gives_out_nothing_that_is_in_use(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
-    let (server, file) = (bed.server.clone(), bed.server.path("backup.json").display().to_string());
+fn restoring_an_old_backup_reallocates_nothing_that_is_in_use(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { nodes: 1, ..PLAIN })?;
+    let server = bed.server.clone();
+    let file = bed.server.path("backup.json").display().to_string();
     bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
     assert!(bed.selvedge(&format!("backup {file}"))?.starts_with("saved 1 node and 1 service"));
 
@@ -53,7 +54,7 @@ fn an_old_backup_is_followed_and_gives_out_nothing_that_is_in_use(ground: Ground
     let lost = bed.virtual_address("lost", V4)?;
     bed.stop(&later, Signal::TERM)?;
     bed.stop(&server, Signal::TERM)?;
-    says(restore(&bed, &file, &[]), "add --force")?;
+    fails_with(restore(&bed, &file, &[]), "add --force")?;
     restore(&bed, &file, &["--force"])?;
     bed.start(&server)?;
 
@@ -63,7 +64,7 @@ fn an_old_backup_is_followed_and_gives_out_nothing_that_is_in_use(ground: Ground
     assert_ne!(bed.virtual_address("new", V4)?, lost);
     bed.start(&later)?;
     eventually(|| bed.get("workloads web"))?;
-    bed.settle()?;
+    bed.await_sync()?;
     let subnets = bed
         .nodes
         .iter()
@@ -76,19 +77,19 @@ fn an_old_backup_is_followed_and_gives_out_nothing_that_is_in_use(ground: Ground
         node.tcp(at(&web.addresses, 80))?;
     }
 
-    for (content, why) in [
+    for (content, error) in [
         ("{", "is damaged"),
         (r#"{"format": 2}"#, "format version 2"),
         (r#"{"format": 1, "records": {}}"#, "has no cluster"),
     ] {
         fs::write(&file, content)?;
-        says(restore(&bed, &file, &["--force"]), why)?;
+        fails_with(restore(&bed, &file, &["--force"]), error)?;
     }
     Ok(())
 }
 
-fn a_copy_that_is_put_back_gives_out_nothing_that_is_in_use(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, Setup { nodes: 0, ..PLAIN })?;
+fn an_old_copy_of_the_store_reallocates_nothing_that_is_in_use(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { nodes: 0, ..PLAIN })?;
     let server = bed.server.clone();
     let (store, copy) = (server.path("state/store.redb"), server.path("copy"));
     bed.stop(&server, Signal::TERM)?;
@@ -96,7 +97,8 @@ fn a_copy_that_is_put_back_gives_out_nothing_that_is_in_use(ground: Ground) -> R
     bed.start(&server)?;
     let later = bed.add_node()?;
     bed.apply("lost: {ports: [80]}")?;
-    let (subnets, address) = (status(&later)?["subnets"].take(), bed.virtual_address("lost", V4)?);
+    let subnets = status(&later)?["subnets"].take();
+    let address = bed.virtual_address("lost", V4)?;
     eventually(|| {
         ensure!(fs::read_to_string(server.path("state/cursors.json"))?.contains("10.48.0.0/16"));
         Ok(())
@@ -113,9 +115,10 @@ fn a_copy_that_is_put_back_gives_out_nothing_that_is_in_use(ground: Ground) -> R
     Ok(())
 }
 
-fn a_full_disk_refuses_the_write_and_loses_nothing(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
-    let (server, disk) = (bed.server.clone(), bed.server.path("state").display().to_string());
+fn a_full_disk_refuses_the_write_and_loses_nothing(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { nodes: 1, ..PLAIN })?;
+    let server = bed.server.clone();
+    let disk = bed.server.path("state").display().to_string();
     bed.stop(&server, Signal::TERM)?;
     server.shell(&format!("mv {disk} {disk}.old; mkdir {disk}; mount -t tmpfs -o size=8m,mode=700 small {disk}; cp -a {disk}.old/* {disk}"))?;
     bed.start(&server)?;
@@ -128,24 +131,25 @@ fn a_full_disk_refuses_the_write_and_loses_nothing(ground: Ground) -> Result<()>
             .join(",");
     let big = format!("big: {{ports: [80], backends: [{backends}]}}\n  web: {{ports: [\"8001:80\"]}}");
     for restarts in [false, true] {
-        says(bed.apply(&big), "No space left")?;
+        fails_with(bed.apply(&big), "No space left")?;
         if restarts {
             bed.restart(&server, Signal::KILL)?;
         }
         assert_eq!(Vec::from_iter(bed.get("services")?["services"].as_object().unwrap().keys()), ["web"]);
-        bed.settle()?;
+        bed.await_sync()?;
         bed.client.tcp(at(&bed.nodes[0].addresses, 8000))?;
     }
-    says(bed.apply(&big), "No space left")?;
+    fails_with(bed.apply(&big), "No space left")?;
     fs::remove_file(format!("{disk}/filler"))?;
     bed.apply(&big)?;
     bed.client.tcp(at(&bed.nodes[0].addresses, 8001)).map(drop)
 }
 
 /// The store is on another disk, so writes to it keep succeeding.
-fn files_that_a_full_disk_could_not_take_are_written_once_there_is_room(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
-    let (server, disk) = (bed.server.clone(), bed.server.path("state").display().to_string());
+fn state_files_are_written_once_a_full_disk_has_room(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { nodes: 1, ..PLAIN })?;
+    let server = bed.server.clone();
+    let disk = bed.server.path("state").display().to_string();
     bed.stop(&server, Signal::TERM)?;
     server.shell(&format!(
         "mv {disk} {disk}.old; mkdir {disk}; mount -t tmpfs -o size=1m,mode=700 small {disk}"
@@ -158,7 +162,7 @@ fn files_that_a_full_disk_could_not_take_are_written_once_there_is_room(ground: 
     let line =
         format!("exec selvedge server --store {disk}.old/store.redb --advertise moved >{disk}/log 2>&1");
     let _server = Daemon::start(&server, server.command("sh").args(["-c", &line]), "log")?;
-    eventually(|| bed.settle())?;
+    eventually(|| bed.await_sync())?;
     let token = bed.selvedge("token --rotate")?;
     bed.selvedge("delete node node0")?;
     let current = || -> Result<[bool; 3]> {

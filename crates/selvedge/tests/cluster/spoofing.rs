@@ -8,8 +8,8 @@ use selvedge_lab::Responder;
 use selvedge_model::{Family::V4, Protocol::Tcp};
 
 use crate::{
-    Ground, Test,
-    bed::{Bed, DUAL, PATIENCE, PLAIN, PORTS, Place, at, localhost},
+    Test, TestEnv,
+    bed::{Bed, Caller, DUAL, PATIENCE, PLAIN, PORTS, at, localhost},
     packet,
 };
 
@@ -17,7 +17,7 @@ pub fn tests() -> Vec<Test> {
     crate::list![
         a_workload_cannot_send_from_anothers_address["ip"],
         only_peers_can_send_into_the_overlay,
-        a_neighbour_gets_no_further_than_what_is_published["ip"],
+        a_neighbouring_host_reaches_only_published_ports["ip"],
         loopback_listeners_stay_private,
     ]
 }
@@ -27,9 +27,9 @@ pub struct Inbox(UdpSocket);
 impl Inbox {
     pub const PORT: u16 = 999;
 
-    pub fn open(place: &impl Place, address: impl Into<SocketAddr>) -> Result<Self> {
+    pub fn open(caller: &impl Caller, address: impl Into<SocketAddr>) -> Result<Self> {
         let address = address.into();
-        let socket = place.place().enter(|| UdpSocket::bind(address))?;
+        let socket = caller.netns().enter(|| UdpSocket::bind(address))?;
         socket.set_read_timeout(Some(PATIENCE))?;
         Ok(Self(socket))
     }
@@ -41,14 +41,14 @@ impl Inbox {
     }
 }
 
-fn post(place: &impl Place, from: IpAddr, to: SocketAddr, bytes: &[u8]) -> Result<()> {
-    place.place().enter(|| UdpSocket::bind((from, 0))?.send_to(bytes, to))?;
+fn send_udp(caller: &impl Caller, from: IpAddr, to: SocketAddr, bytes: &[u8]) -> Result<()> {
+    caller.netns().enter(|| UdpSocket::bind((from, 0))?.send_to(bytes, to))?;
     Ok(())
 }
 
-fn a_workload_cannot_send_from_anothers_address(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, DUAL)?;
-    let (liar, neighbour, victim) =
+fn a_workload_cannot_send_from_anothers_address(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, DUAL)?;
+    let (spoofer, neighbour, victim) =
         (bed.workload(0, "liar")?, bed.workload(0, "neighbour")?, bed.workload(1, "victim")?);
     let far = bed.workload(1, "far")?;
     for family in 0..2 {
@@ -57,20 +57,20 @@ fn a_workload_cannot_send_from_anothers_address(ground: Ground) -> Result<()> {
         for stolen in
             [&neighbour.addresses, &far.addresses, &bed.client.addresses].map(|addresses| addresses[family])
         {
-            liar.shell(&format!(
+            spoofer.shell(&format!(
                 "ip address add {stolen} dev eth0 {}",
                 if family == 1 { "nodad" } else { "" }
             ))?;
-            post(&liar, stolen, to, b"forged")?;
+            send_udp(&spoofer, stolen, to, b"forged")?;
         }
-        post(&liar, liar.addresses[family], to, b"honest")?;
+        send_udp(&spoofer, spoofer.addresses[family], to, b"honest")?;
         assert_eq!(inbox.next()?, b"honest");
     }
     Ok(())
 }
 
-fn only_peers_can_send_into_the_overlay(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, PLAIN)?;
+fn only_peers_can_send_into_the_overlay(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, PLAIN)?;
     let (sender, victim) = (bed.workload(0, "sender")?, bed.workload(1, "victim")?);
     let (to, device) = (at(&victim.addresses, Inbox::PORT), at(&bed.nodes[1].addresses, 4789));
     let inbox = Inbox::open(&victim, to)?;
@@ -78,27 +78,27 @@ fn only_peers_can_send_into_the_overlay(ground: Ground) -> Result<()> {
         packet::vxlan(vni, [0x0e, 0, 10, 32, 1, 0], &packet::udp(at(&sender.addresses, 1), to, text))
     };
 
-    post(&bed.client, bed.client.addresses[0], device, &wrap(747, "from a stranger"))?;
-    post(&sender, sender.addresses[0], device, &wrap(747, "from a workload"))?;
-    post(&bed.nodes[0], bed.nodes[0].addresses[0], device, &wrap(747, "from a peer"))?;
+    send_udp(&bed.client, bed.client.addresses[0], device, &wrap(747, "from a stranger"))?;
+    send_udp(&sender, sender.addresses[0], device, &wrap(747, "from a workload"))?;
+    send_udp(&bed.nodes[0], bed.nodes[0].addresses[0], device, &wrap(747, "from a peer"))?;
     assert_eq!(inbox.next()?, b"from a peer");
 
     // Another overlay that uses the same UDP port is not affected.
     let other = at(&bed.client.addresses, 4789);
     let inbox = Inbox::open(&bed.client, other)?;
-    post(&sender, sender.addresses[0], other, &wrap(4097, "other"))?;
+    send_udp(&sender, sender.addresses[0], other, &wrap(4097, "other"))?;
     assert_eq!(inbox.next()?, wrap(4097, "other"));
     Ok(())
 }
 
-fn a_neighbour_gets_no_further_than_what_is_published(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, PLAIN)?;
+fn a_neighbouring_host_reaches_only_published_ports(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, PLAIN)?;
     let (web, other) = (bed.workload(0, "web")?, bed.workload(1, "other")?);
     bed.apply(r#"web: {ports: ["8000:80", "999:999/udp"]}"#)?;
     let node = bed.nodes[0].addresses[0];
     bed.client.shell(&format!("ip route add 10.0.0.0/8 via {node}"))?;
-    assert!(bed.client.is_ignored(Tcp, at(&web.addresses, 80)));
-    assert!(bed.client.is_ignored(Tcp, (bed.virtual_address("web", V4)?, 80)));
+    assert!(bed.client.times_out(Tcp, at(&web.addresses, 80)));
+    assert!(bed.client.times_out(Tcp, (bed.virtual_address("web", V4)?, 80)));
 
     let inside = at(&web.addresses, Inbox::PORT);
     let inbox = Inbox::open(&web, inside)?;
@@ -112,9 +112,10 @@ fn a_neighbour_gets_no_further_than_what_is_published(ground: Ground) -> Result<
     Ok(())
 }
 
-fn loopback_listeners_stay_private(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, PLAIN)?;
-    let (node, workload) = (&bed.nodes[0], bed.workload(0, "workload")?);
+fn loopback_listeners_stay_private(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, PLAIN)?;
+    let node = &bed.nodes[0];
+    let workload = bed.workload(0, "workload")?;
     let _host = Responder::start(&node.namespace, "host", &PORTS)?;
     let inbox = Inbox::open(node, ([0, 0, 0, 0], Inbox::PORT))?;
     let towards = node.addresses[0];

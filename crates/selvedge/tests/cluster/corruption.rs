@@ -9,14 +9,14 @@ use selvedge_beds::Etcd;
 use serde_json::json;
 
 use crate::{
-    Ground, Test,
-    bed::{Bed, PLAIN, Place, Setup, at, says},
-    stores::{back_up, restore, script},
+    Test, TestEnv,
+    backups::{back_up, restore, script},
+    bed::{Bed, Caller, PLAIN, Setup, at, fails_with},
 };
 
 pub fn tests() -> Vec<Test> {
     crate::list![
-        a_lost_store_founds_no_new_cluster,
+        a_lost_store_does_not_bootstrap_a_new_cluster,
         a_damaged_file_is_refused_and_kept_aside,
         a_lost_or_damaged_store_in_etcd_is_refused_and_kept_aside["etcd", "curl"],
         a_damaged_backup_changes_nothing,
@@ -29,18 +29,21 @@ const RESTRICTED: &str = r#"web: {ports: ["8000:80"], source_ranges: [198.18.0.0
 
 /// Flips one bit in every occurrence of the source range, so that the result is still a valid range.
 fn with_flipped_bit(bytes: &[u8]) -> Vec<u8> {
-    let (mut flipped, range) = (bytes.to_vec(), b"198.18.0.0/16");
+    let mut flipped = bytes.to_vec();
+    let range = b"198.18.0.0/16";
     for (offset, _) in bytes.windows(range.len()).enumerate().filter(|(_, text)| text == range) {
         flipped[offset + 5] ^= 1;
     }
     flipped
 }
 
-fn a_lost_store_founds_no_new_cluster(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
-    let (server, _web) = (bed.server.clone(), bed.workload(0, "web")?);
+fn a_lost_store_does_not_bootstrap_a_new_cluster(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { nodes: 1, ..PLAIN })?;
+    let server = bed.server.clone();
+    let _web = bed.workload(0, "web")?;
     bed.apply(RESTRICTED)?;
-    let (backup, store) = (back_up(&bed)?, server.path("state/store.redb"));
+    let backup = back_up(&bed)?;
+    let store = server.path("state/store.redb");
     let look = || server.shell(&format!("cd {}; cksum admin.json token", server.path("state").display()));
     let before = look()?;
     for is_missing in [true, false] {
@@ -50,12 +53,12 @@ fn a_lost_store_founds_no_new_cluster(ground: Ground) -> Result<()> {
         } else {
             fs::write(&store, "")?
         }
-        says(bed.start(&server), "is missing or empty, but this server has had a cluster")?;
+        fails_with(bed.start(&server), "is missing or empty, but this server has had a cluster")?;
         assert_eq!(store.metadata().map(|file| file.len()).ok(), (!is_missing).then_some(0));
 
         restore(&bed, &backup, &[])?;
         bed.start(&server)?;
-        bed.settle()?;
+        bed.await_sync()?;
         assert_eq!(look()?, before, "nothing was replaced since the backup, so the credentials stay");
         bed.client.tcp(at(&bed.nodes[0].addresses, 8000))?;
     }
@@ -66,15 +69,17 @@ fn a_lost_store_founds_no_new_cluster(ground: Ground) -> Result<()> {
         bed.stop(host, Signal::TERM)?;
     }
     fs::copy(bed.client.path("state/store.redb"), &store)?;
-    says(bed.start(&server), "has another cluster than the state directory")?;
+    fails_with(bed.start(&server), "has another cluster than the state directory")?;
     assert_eq!(look()?, before);
     Ok(())
 }
 
-fn a_damaged_file_is_refused_and_kept_aside(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, NO_NODES)?;
+fn a_damaged_file_is_refused_and_kept_aside(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, NO_NODES)?;
     bed.apply(RESTRICTED)?;
-    let (server, backup, services) = (bed.server.clone(), back_up(&bed)?, bed.get("services")?);
+    let server = bed.server.clone();
+    let backup = back_up(&bed)?;
+    let services = bed.get("services")?;
     let store = server.path("state/store.redb");
     let damages: [fn(&[u8]) -> _; 3] = [
         with_flipped_bit,
@@ -82,15 +87,16 @@ fn a_damaged_file_is_refused_and_kept_aside(ground: Ground) -> Result<()> {
         |bytes| [&bytes[..4096], &vec![0; bytes.len() - 4096]].concat(),
     ];
     for damage in damages {
-        says(restore(&bed, &backup, &["--force"]), "another server is using")?;
+        fails_with(restore(&bed, &backup, &["--force"]), "another server is using")?;
         bed.stop(&server, Signal::TERM)?;
         let damaged = damage(&fs::read(&store)?);
         fs::write(&store, &damaged)?;
-        says(bed.start(&server), "run `selvedge restore --force BACKUP`")?;
-        says(restore(&bed, &backup, &[]), "is damaged")?;
+        fails_with(bed.start(&server), "run `selvedge restore --force BACKUP`")?;
+        fails_with(restore(&bed, &backup, &[]), "is damaged")?;
 
-        let said = restore(&bed, &backup, &["--force"])?;
-        let aside = said.split([' ', ';']).find(|word| word.contains(".damaged-")).context(said.clone())?;
+        let output = restore(&bed, &backup, &["--force"])?;
+        let aside =
+            output.split([' ', ';']).find(|word| word.contains(".damaged-")).context(output.clone())?;
         assert!(fs::read(aside)? == damaged);
         bed.start(&server)?;
         assert_eq!(bed.get("services")?, services);
@@ -108,14 +114,16 @@ fn pairs(etcd: &Etcd, start: &str, end: &str) -> Result<Vec<(String, Vec<u8>)>> 
     found["kvs"].as_array().into_iter().flatten().map(pair).collect()
 }
 
-fn a_lost_or_damaged_store_in_etcd_is_refused_and_kept_aside(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, NO_NODES)?;
+fn a_lost_or_damaged_store_in_etcd_is_refused_and_kept_aside(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, NO_NODES)?;
     bed.apply(RESTRICTED)?;
-    let (server, backup, services) = (bed.server.clone(), back_up(&bed)?, bed.get("services")?);
+    let server = bed.server.clone();
+    let backup = back_up(&bed)?;
+    let services = bed.get("services")?;
     bed.stop(&server, Signal::TERM)?;
     let etcd = Etcd::start(std::slice::from_ref(&server), &[])?;
     bed.store_flags = etcd.store_flags();
-    says(bed.start(&server), "is missing or empty")?;
+    fails_with(bed.start(&server), "is missing or empty")?;
     assert_eq!(pairs(&etcd, "/", "0")?, []);
     restore(&bed, &backup, &[])?;
 
@@ -141,10 +149,11 @@ fn a_lost_or_damaged_store_in_etcd_is_refused_and_kept_aside(ground: Ground) -> 
         bed.stop(&server, Signal::TERM)?;
         damage()?;
         let damaged = pairs(&etcd, "/selvedge/", "/selvedge0")?;
-        says(bed.start(&server), words)?;
+        fails_with(bed.start(&server), words)?;
 
-        let said = restore(&bed, &backup, &["--force"])?;
-        let aside = said.split(['/', ';']).find(|word| word.contains(".damaged-")).context(said.clone())?;
+        let output = restore(&bed, &backup, &["--force"])?;
+        let aside =
+            output.split(['/', ';']).find(|word| word.contains(".damaged-")).context(output.clone())?;
         let kept = pairs(&etcd, &format!("/{aside}/"), &format!("/{aside}0"))?;
         assert_eq!(
             Vec::from_iter(kept.into_iter().map(|(key, value)| (key.replace(aside, "selvedge"), value))),
@@ -156,27 +165,29 @@ fn a_lost_or_damaged_store_in_etcd_is_refused_and_kept_aside(ground: Ground) -> 
     Ok(())
 }
 
-fn a_damaged_backup_changes_nothing(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, NO_NODES)?;
+fn a_damaged_backup_changes_nothing(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, NO_NODES)?;
     bed.apply(RESTRICTED)?;
-    let (server, backup) = (bed.server.clone(), back_up(&bed)?);
+    let server = bed.server.clone();
+    let backup = back_up(&bed)?;
     bed.stop(&server, Signal::TERM)?;
-    let (good, store) = (fs::read_to_string(&backup)?, fs::read(server.path("state/store.redb"))?);
+    let good = fs::read_to_string(&backup)?;
+    let store = fs::read(server.path("state/store.redb"))?;
     for (content, words) in [
         (good.replace("8000:80/tcp", "8000:80/tcq").into_bytes(), "record \"service/web\" cannot be read"),
         (with_flipped_bit(good.as_bytes()), "its checksum does not match"),
         (good.as_bytes()[..good.len() / 2].into(), "is damaged"),
     ] {
         fs::write(&backup, content)?;
-        says(restore(&bed, &backup, &["--force"]), words)?;
+        fails_with(restore(&bed, &backup, &["--force"]), words)?;
         assert!(fs::read(server.path("state/store.redb"))? == store);
     }
     fs::write(&backup, serde_json::from_str::<serde_json::Value>(&good)?.to_string())?;
     restore(&bed, &backup, &["--force"]).map(drop)
 }
 
-fn a_huge_or_endless_file_is_refused(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, NO_NODES)?;
+fn a_huge_or_endless_file_is_refused(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, NO_NODES)?;
     let huge = bed.client.path("huge");
     fs::write(&huge, "{")?;
     fs::File::options().write(true).open(&huge)?.set_len(3 << 30)?;
@@ -188,7 +199,7 @@ fn a_huge_or_endless_file_is_refused(ground: Ground) -> Result<()> {
         ("selvedge server --store etcd://127.0.0.1 --etcd-ca /dev/zero".into(), "over the limit of 16 MiB"),
         ("selvedge server --store 'etcd://no host' --etcd-plaintext".into(), "is not a host and a port"),
     ] {
-        says(script(&bed.client, &format!("ulimit -d 1000000; {line}")), words)?;
+        fails_with(script(&bed.client, &format!("ulimit -d 1000000; {line}")), words)?;
     }
     script(&bed.client, "cat $SELVEDGE_CREDENTIALS | selvedge get nodes --credentials /dev/stdin").map(drop)
 }

@@ -12,16 +12,16 @@ use selvedge_model::{
 use selvedge_plan::{BackendPool, Delta, FrontendPlan, Local, Member, Plan};
 
 use crate::{
-    Ground, Test,
-    bed::{PORTS, Place},
+    Test, TestEnv,
+    bed::{Caller, PORTS},
 };
 
 pub fn tests() -> Vec<Test> {
-    crate::list![a_refused_service_gets_its_own_error_and_the_rest_go_on]
+    crate::list![a_rejected_service_gets_its_own_error_and_the_others_are_served]
 }
 
-fn a_refused_service_gets_its_own_error_and_the_rest_go_on(ground: Ground) -> Result<()> {
-    let node = Namespace::new(ground.sandbox)?;
+fn a_rejected_service_gets_its_own_error_and_the_others_are_served(env: TestEnv) -> Result<()> {
+    let node = Namespace::new(env.sandbox)?;
     let _backend = Responder::start(&node, "backend", &PORTS)?;
     let network = Network {
         workloads: vec!["10.32.0.0/12".parse()?],
@@ -63,8 +63,7 @@ fn a_refused_service_gets_its_own_error_and_the_rest_go_on(ground: Ground) -> Re
     let (valid, wrong_family) = ("10.32.0.1:80", "[fd00::1]:80");
 
     node.enter(|| {
-        let options =
-            Options { workload_links: "none", track_overlay: false, run_dir: ground.layout.0.clone() };
+        let options = Options { workload_links: "none", track_overlay: false, run_dir: env.layout.0.clone() };
         let mut dataplane = Dataplane::open(options, drop)?;
         let mut plan = Plan { local: Some(local), ..Plan::default() };
         for (round, bad) in [Some(3), Some(7), None].into_iter().enumerate() {

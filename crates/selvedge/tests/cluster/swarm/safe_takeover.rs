@@ -8,8 +8,8 @@ use selvedge_beds::swarm::{ask, await_port};
 use selvedge_lab::{Connection, Responder, eventually};
 use selvedge_model::Protocol::Udp;
 
-use super::{HANDED_BACK, WEB, swarm};
-use crate::{Ground, Test, bed::SILENCE};
+use super::{FELL_BACK_TO_SWARM, WEB, swarm};
+use crate::{Test, TestEnv, bed::NO_REPLY_TIMEOUT};
 
 pub fn tests() -> Vec<Test> {
     crate::list![with super::NEEDS;
@@ -21,15 +21,16 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-fn a_port_is_left_to_swarm_when_taking_it_would_do_harm(ground: Ground) -> Result<()> {
-    let mut swarm = swarm(ground, 2, "legacy")?;
+fn a_port_is_left_to_swarm_when_taking_it_would_do_harm(env: TestEnv) -> Result<()> {
+    let mut swarm = swarm(env, 2, "legacy")?;
     swarm.create("web", "--mode global -p 8080:80")?;
     swarm.nodes[1].container("web")?;
     swarm.nodes[0].start_agent("")?;
     swarm.nodes[0].await_status("0 of 1 port")?;
     swarm.nodes[0].await_status("no agent")?;
     swarm.nodes[1].start_agent("")?;
-    let (client, port) = (swarm.client.clone(), swarm.nodes[0].port(8080));
+    let client = swarm.client.clone();
+    let port = swarm.nodes[0].port(8080);
     await_port(&client, port, &WEB)?;
 
     // A firewall rule on the source still matches after Selvedge's DNAT. A rule on the port would not.
@@ -57,24 +58,26 @@ fn a_port_is_left_to_swarm_when_taking_it_would_do_harm(ground: Ground) -> Resul
     Ok(())
 }
 
-fn a_port_is_left_to_swarm_until_its_packets_can_pass(ground: Ground) -> Result<()> {
-    let mut swarm = swarm(ground, 2, "nft")?;
+fn a_port_is_left_to_swarm_until_its_packets_can_pass(env: TestEnv) -> Result<()> {
+    let mut swarm = swarm(env, 2, "nft")?;
     let (manager, worker) = (&swarm.nodes[0], &swarm.nodes[1]);
-    let (first, second) = (worker.host().addresses[0], "198.18.0.200");
-    let (token, to) = (swarm.docker("swarm join-token -q worker")?, manager.host().addresses[0]);
+    let first = worker.host().addresses[0];
+    let second = "198.18.0.200";
+    let token = swarm.docker("swarm join-token -q worker")?;
+    let to = manager.host().addresses[0];
     worker.run(&format!("ip address add {second}/32 dev eth0 && docker swarm leave"))?;
     worker.run(&format!(
         "docker swarm join --token {token} --advertise-addr {first} --data-path-addr {second} {to}"
     ))?;
     // VXLAN is opened only on Swarm's data path address, and only for tracked packets.
     worker.run("iptables -w -A INPUT -p udp --dport 4789 -j DROP")?;
-    let hole = format!("iptables -w -I INPUT -d {second} -p udp -m state --state NEW -j ACCEPT");
+    let allow_vxlan = format!("iptables -w -I INPUT -d {second} -p udp -m state --state NEW -j ACCEPT");
     worker.run("iptables -w -A INPUT -i selvedge0 -m state --state NEW -j DROP")?;
     swarm.create("web", "--mode global -p 8080:80")?;
     swarm.start_agents("")?;
     swarm.nodes[0].await_status("node \"node1\", from which nothing comes back through the overlay")?;
     swarm.nodes[0].await_status("0 of 1 port")?;
-    swarm.nodes[1].run(&hole)?;
+    swarm.nodes[1].run(&allow_vxlan)?;
     swarm.await_everywhere(8080, &WEB)?;
 
     let wall =
@@ -89,8 +92,8 @@ fn a_port_is_left_to_swarm_until_its_packets_can_pass(ground: Ground) -> Result<
     swarm.await_everywhere(8080, &WEB)
 }
 
-fn a_port_is_left_to_swarm_if_its_tasks_answer_only_there(ground: Ground) -> Result<()> {
-    let mut swarm = swarm(ground, 2, "nft")?;
+fn a_port_is_left_to_swarm_if_its_tasks_answer_only_there(env: TestEnv) -> Result<()> {
+    let mut swarm = swarm(env, 2, "nft")?;
     swarm.start_agents("")?;
     let there = "--constraint node.hostname==node1";
     swarm.create("bound", &format!("{there} -p 8080:80"))?;
@@ -111,30 +114,31 @@ fn a_port_is_left_to_swarm_if_its_tasks_answer_only_there(ground: Ground) -> Res
     Ok(())
 }
 
-fn after_the_lease_and_uninstall_nothing_is_left_open_or_stuck(ground: Ground) -> Result<()> {
-    let mut swarm = swarm(ground, 2, "legacy")?;
+fn after_the_lease_and_uninstall_nothing_is_left_open_or_stuck(env: TestEnv) -> Result<()> {
+    let mut swarm = swarm(env, 2, "legacy")?;
     swarm.create("web", "--constraint node.hostname==node1 -p 8080:80 -p 8053:53/udp")?;
     let _responder = Responder::start(&swarm.nodes[1].inside("web")?, "web", &[(Udp, 53)])?;
     swarm.start_agents("--lease 20s")?;
     swarm.nodes[0].await_status("2 of 2 ports")?;
     swarm.await_everywhere(8080, &["web.node1"])?;
-    let (client, entrance) = (swarm.client.clone(), swarm.nodes[0].port(8053));
+    let client = swarm.client.clone();
+    let entry = swarm.nodes[0].port(8053);
     let relay: IpNet = swarm.nodes[1].status()?["subnets"][0].as_str().unwrap_or_default().parse()?;
     let relay = SocketAddr::new(relay.hosts().next().unwrap(), 8080);
-    let route = ["route", "add", &relay.ip().to_string(), "via", &entrance.ip().to_string()];
+    let route = ["route", "add", &relay.ip().to_string(), "via", &entry.ip().to_string()];
     client.namespace.run(client.command("ip").args(route), b"")?;
-    let mut flow = client.namespace.enter(|| Connection::open(Udp, None, entrance, SILENCE))?;
+    let mut flow = client.namespace.enter(|| Connection::open(Udp, None, entry, NO_REPLY_TIMEOUT))?;
     eventually(|| Ok(flow.ask()?))?;
 
     swarm.nodes[0].stop_agent("TERM")?;
     eventually(|| {
         flow.ask()?;
-        ensure!(swarm.nodes[1].run("selvedge status")?.contains(HANDED_BACK), "the lease still runs");
+        ensure!(swarm.nodes[1].run("selvedge status")?.contains(FELL_BACK_TO_SWARM), "the lease still runs");
         Ok(())
     })?;
     // A new flow is left to Docker's rules.
     eventually(|| {
-        let mut new = client.namespace.enter(|| Connection::open(Udp, None, entrance, SILENCE))?;
+        let mut new = client.namespace.enter(|| Connection::open(Udp, None, entry, NO_REPLY_TIMEOUT))?;
         _ = new.ask();
         let port = new.socket().local_addr()?.as_socket().unwrap().port();
         let flow = swarm.nodes[0].run(&format!("conntrack -L -p udp --orig-port-src {port}"))?;
@@ -145,7 +149,7 @@ fn after_the_lease_and_uninstall_nothing_is_left_open_or_stuck(ground: Ground) -
         Ok(())
     })?;
     swarm.nodes[0].run("iptables -w -P FORWARD ACCEPT")?;
-    let intruder = client.namespace.enter(|| TcpStream::connect_timeout(&relay, SILENCE));
+    let intruder = client.namespace.enter(|| TcpStream::connect_timeout(&relay, NO_REPLY_TIMEOUT));
     ensure!(intruder.is_err(), "a neighbour gets into the overlay");
 
     swarm.nodes[1].stop_agent("TERM")?;
@@ -160,8 +164,8 @@ fn after_the_lease_and_uninstall_nothing_is_left_open_or_stuck(ground: Ground) -
     Ok(())
 }
 
-fn an_encrypted_ingress_keeps_its_ports(ground: Ground) -> Result<()> {
-    let mut swarm = swarm(ground, 1, "nft")?;
+fn an_encrypted_ingress_keeps_its_ports(env: TestEnv) -> Result<()> {
+    let mut swarm = swarm(env, 1, "nft")?;
     swarm.start_agents("")?;
     swarm.nodes[0].await_status("0 of 0 ports")?;
     swarm.nodes[0].run("echo y | docker network rm ingress")?;

@@ -6,14 +6,14 @@ use anyhow::Result;
 use serde_json::json;
 
 use crate::{
-    Ground, Test,
-    bed::{Bed, PLAIN, Setup, says},
+    Test, TestEnv,
+    bed::{Bed, PLAIN, Setup, fails_with},
 };
 
 pub fn tests() -> Vec<Test> {
     crate::list![
         a_bad_file_names_its_line_and_changes_nothing,
-        every_way_of_writing_a_file_means_the_same,
+        all_encodings_and_syntaxes_are_equivalent,
         what_get_prints_can_be_applied_again,
         a_dry_run_shows_the_difference_and_changes_nothing,
         services_can_swap_their_ports,
@@ -28,8 +28,8 @@ fn apply(bed: &Bed, content: impl AsRef<[u8]>) -> Result<String> {
     bed.server.selvedge(["apply".as_ref(), "-f".as_ref(), file.as_os_str()], b"")
 }
 
-fn a_bad_file_names_its_line_and_changes_nothing(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, SERVER_ONLY)?;
+fn a_bad_file_names_its_line_and_changes_nothing(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, SERVER_ONLY)?;
     bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
     let before = bed.selvedge("status -o json")?;
     // Lines 1 to 4 are the same for all.
@@ -107,24 +107,27 @@ fn a_bad_file_names_its_line_and_changes_nothing(ground: Ground) -> Result<()> {
         ("    ports: [80]\n    ports: [81]", "6: duplicate"),
         ("    ports: [80]\n\tinside: local", "6: "),
     ] {
-        says(apply(&bed, format!("{head}{rest}\n")), &format!("shop.yaml:{expected}"))?;
+        fails_with(apply(&bed, format!("{head}{rest}\n")), &format!("shop.yaml:{expected}"))?;
     }
-    says(apply(&bed, b"services:\n  # caf\xe9\n"), "shop.yaml:2: this is not UTF-8 text")?;
+    fails_with(apply(&bed, b"services:\n  # caf\xe9\n"), "shop.yaml:2: this is not UTF-8 text")?;
     let unmarked = Vec::from_iter("services: {}".encode_utf16().flat_map(u16::to_le_bytes));
-    says(apply(&bed, unmarked), "UTF-16 without a byte-order mark")?;
-    says(apply(&bed, "# nothing\n"), "shop.yaml:1: the file is empty")?;
-    says(apply(&bed, "servces: {}"), "shop.yaml:1: unknown key \"servces\"; did you mean \"services\"?")?;
-    says(
+    fails_with(apply(&bed, unmarked), "UTF-16 without a byte-order mark")?;
+    fails_with(apply(&bed, "# nothing\n"), "shop.yaml:1: the file is empty")?;
+    fails_with(
+        apply(&bed, "servces: {}"),
+        "shop.yaml:1: unknown key \"servces\"; did you mean \"services\"?",
+    )?;
+    fails_with(
         apply(&bed, format!("{head}    ports: [80]\n{}", "#".repeat(64 << 20))),
         "shop.yaml is over the limit of 64 MiB",
     )?;
-    says(bed.selvedge("delete service web nonesuch"), "there is no service \"nonesuch\"")?;
+    fails_with(bed.selvedge("delete service web nonesuch"), "there is no service \"nonesuch\"")?;
     assert_eq!(bed.selvedge("status -o json")?, before);
     Ok(())
 }
 
-fn every_way_of_writing_a_file_means_the_same(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, SERVER_ONLY)?;
+fn all_encodings_and_syntaxes_are_equivalent(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, SERVER_ONLY)?;
     let plain =
         "services:\n  dns:\n    ports: [\"53:53/udp\"]\n  mail:\n    ports: [\"25:25/tcp\", \"587\"]\n";
     apply(&bed, plain)?;
@@ -148,8 +151,8 @@ fn every_way_of_writing_a_file_means_the_same(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn what_get_prints_can_be_applied_again(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, Setup { server: &["--ip-family", "dual"], ..SERVER_ONLY })?;
+fn what_get_prints_can_be_applied_again(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, Setup { server: &["--ip-family", "dual"], ..SERVER_ONLY })?;
     apply(&bed, bed.selvedge("get services -o yaml")?)?;
     bed.apply(
         r#"{"no": {ports: [80]}, "1.0": {ports: ["25:25"], source_ranges: []}, "null": {ports: [80]},
@@ -168,8 +171,8 @@ fn what_get_prints_can_be_applied_again(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn a_dry_run_shows_the_difference_and_changes_nothing(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, SERVER_ONLY)?;
+fn a_dry_run_shows_the_difference_and_changes_nothing(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, SERVER_ONLY)?;
     bed.apply(r#"{web: {ports: ["8000:80"]}, same: {ports: [80]}}"#)?;
     let before = bed.selvedge("status -o json")?;
     let shown = bed
@@ -183,18 +186,18 @@ fn a_dry_run_shows_the_difference_and_changes_nothing(ground: Ground) -> Result<
     ] {
         assert!(shown.lines().any(|shown| shown == line), "{line:?} is not in:\n{shown}");
     }
-    says(bed.apply_with(r#"new: {ports: ["8000:80"]}"#, "--dry-run"), "already published")?;
+    fails_with(bed.apply_with(r#"new: {ports: ["8000:80"]}"#, "--dry-run"), "already published")?;
     assert_eq!(bed.selvedge("status -o json")?, before);
     Ok(())
 }
 
-fn services_can_swap_their_ports(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, SERVER_ONLY)?;
+fn services_can_swap_their_ports(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, SERVER_ONLY)?;
     bed.apply(r#"{a: {ports: ["1:80"]}, b: {ports: ["2:80"]}}"#)?;
     let address = bed.get("services")?["services"]["a"]["addresses"].take();
     bed.apply(r#"{a: {ports: ["2:80"]}, b: {ports: ["1:80"]}}"#)?;
     assert_eq!(bed.get("services")?["services"]["a"]["addresses"], address);
-    says(
+    fails_with(
         bed.apply(r#"{c: {ports: ["2:80"]}, a: {ports: ["2:81"]}}"#),
         "service \"c\": port 2/tcp is already published by service \"a\"",
     )

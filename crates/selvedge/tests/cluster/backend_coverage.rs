@@ -15,7 +15,7 @@ use selvedge_lab::{DEADLINE, Host};
 use socket2::{Domain, Socket, Type};
 
 use crate::{
-    bed::{PATIENCE, Place},
+    bed::{Caller, PATIENCE},
     packet,
 };
 
@@ -25,9 +25,15 @@ const BATCH: u16 = 10_000;
 
 /// Sends datagrams from `node` to a UDP `service`, and removes each address of `farm` that is reached from `unused`.
 /// Stops when `unused` is empty, or when a backend with a fair share would be missed less than once in 10⁹ runs.
-pub fn strike_off(node: &Host, farm: &Host, service: SocketAddr, unused: &mut HashSet<IpAddr>) -> Result<()> {
+pub fn remove_reached(
+    node: &Host,
+    farm: &Host,
+    service: SocketAddr,
+    unused: &mut HashSet<IpAddr>,
+) -> Result<()> {
     let size = unused.len() as f64;
-    let (most, start) = ((size * (size.ln() + 21.0)) as usize, Instant::now());
+    let max_flows = (size * (size.ln() + 21.0)) as usize;
+    let start = Instant::now();
     let mut tap =
         farm.namespace.enter(|| Socket::new(Domain::IPV4, Type::RAW, Some(socket2::Protocol::UDP)))?;
     tap.set_read_timeout(Some(PATIENCE))?;
@@ -35,7 +41,7 @@ pub fn strike_off(node: &Host, farm: &Host, service: SocketAddr, unused: &mut Ha
     let _sink = farm.namespace.enter(|| UdpSocket::bind(("0.0.0.0", service.port())))?;
     let sender = node.namespace.enter(packet::raw_socket)?;
 
-    for burst in (0..BATCH / BURST).cycle().take(most / usize::from(BURST)) {
+    for burst in (0..BATCH / BURST).cycle().take(max_flows / usize::from(BURST)) {
         if unused.is_empty() || start.elapsed() > 20 * DEADLINE {
             break;
         }

@@ -7,24 +7,24 @@ use selvedge_beds::swarm::{Swarm, ask, await_port, await_tasks};
 use selvedge_lab::{Namespace, eventually};
 
 use super::{IN_INGRESS, NEEDS, WEB, load, managers::cut_raft, swarm};
-use crate::{Ground, Test, diagnosis::Said};
+use crate::{Test, TestEnv, diagnosis::CommandOutput};
 
 const LEASE: &str = "--lease 40s";
 const API: [&str; 2] = ["api.node0", "api.node1"];
 const IN_BALANCER: &str = "nsenter --net=$(echo /run/docker/netns/lb_*)";
 
 pub fn tests() -> Vec<Test> {
-    let test = |name, run: fn(Ground) -> Result<()>| Test::new("stock_kernel::swarm", name, NEEDS, run);
+    let test = |name, run: fn(TestEnv) -> Result<()>| Test::new("stock_kernel::swarm", name, NEEDS, run);
     vec![
-        test("its_own_mesh_is_taken_over_and_handed_back", take_over),
-        test("its_stale_rules_and_backends_do_no_harm", stale_state),
+        test("the_routing_mesh_is_taken_over_and_handed_back", take_over),
+        test("stale_rules_and_backends_of_the_routing_mesh_do_no_harm", stale_state),
     ]
 }
 
 /// A Swarm with a published port and a virtual address that work through the routing mesh. Also returns a namespace
 /// that can call the virtual address, and that address.
-fn working_swarm(ground: Ground) -> Result<(Swarm, Namespace, SocketAddr)> {
-    let swarm = swarm(ground, 2, "nft")?;
+fn working_swarm(env: TestEnv) -> Result<(Swarm, Namespace, SocketAddr)> {
+    let swarm = swarm(env, 2, "nft")?;
     // Otherwise a leader that is losing its quorum may mark a node down and stop its tasks.
     swarm.docker("swarm update --dispatcher-heartbeat 10m")?;
     swarm.docker("network create -d overlay shop")?;
@@ -44,8 +44,8 @@ fn working_swarm(ground: Ground) -> Result<(Swarm, Namespace, SocketAddr)> {
     }
     swarm.await_everywhere(8080, &WEB)?;
     await_served_by_swarm(&swarm, true)?;
-    let (caller, address) =
-        (swarm.nodes[1].inside("api")?, (swarm.virtual_address("api", "shop")?, 80).into());
+    let caller = swarm.nodes[1].inside("api")?;
+    let address = (swarm.virtual_address("api", "shop")?, 80).into();
     await_tasks(&API, || Ok(ask(&caller, address)?.0))?;
     Ok((swarm, caller, address))
 }
@@ -62,15 +62,17 @@ fn await_served_by_swarm(swarm: &Swarm, expected: bool) -> Result<()> {
     })
 }
 
-fn take_over(ground: Ground) -> Result<()> {
-    let (mut swarm, caller, address) = working_swarm(ground)?;
+fn take_over(env: TestEnv) -> Result<()> {
+    let (mut swarm, caller, address) = working_swarm(env)?;
     swarm.docker("node promote node1")?;
     eventually(|| swarm.nodes[1].run("docker node ls"))?;
 
     let load = load(&swarm, 0..2).client(&caller.clone(), address, move || ask(&caller, address).map(drop));
     swarm.start_agents(LEASE)?;
     await_served_by_swarm(&swarm, false)?;
-    swarm.nodes.iter_mut().try_for_each(|node| node.stop_agent("KILL"))?;
+    for node in &mut swarm.nodes {
+        node.stop_agent("KILL")?;
+    }
     await_served_by_swarm(&swarm, true)?;
     swarm.start_agents(LEASE)?;
     await_served_by_swarm(&swarm, false)?;
@@ -86,12 +88,14 @@ fn take_over(ground: Ground) -> Result<()> {
     load.finish()
 }
 
-fn stale_state(ground: Ground) -> Result<()> {
-    let (mut swarm, caller, address) = working_swarm(ground)?;
-    let (worker, port) = (&swarm.nodes[1], swarm.nodes[1].port(8080));
+fn stale_state(env: TestEnv) -> Result<()> {
+    let (mut swarm, caller, address) = working_swarm(env)?;
+    let worker = &swarm.nodes[1];
+    let port = swarm.nodes[1].port(8080);
 
     let doctor = |flags: &str, code, words: &[&str]| {
-        Said::by(|line| worker.run(line), &format!("selvedge doctor --watch 0s {flags}"))?.is(code, words)
+        CommandOutput::with_shell(|line| worker.run(line), &format!("selvedge doctor --watch 0s {flags}"))?
+            .expect(code, words)
     };
     eventually(|| doctor("", 0, &["every mark and flow leads to a backend", "Swarm's overlays"]))?;
 
@@ -118,8 +122,8 @@ fn stale_state(ground: Ground) -> Result<()> {
         let listings = format!(
             "docker network inspect -v shop; {IN_BALANCER} sh -c 'iptables -w -t mangle -nvL; ipvsadm {form}'"
         );
-        Said::by(|line| worker.run(line), &format!("({listings}) | selvedge doctor -"))?
-            .is(1, &words[1..2])?;
+        CommandOutput::with_shell(|line| worker.run(line), &format!("({listings}) | selvedge doctor -"))?
+            .expect(1, &words[1..2])?;
     }
     let findings = doctor("-o json", 1, &[])?;
 
@@ -130,6 +134,8 @@ fn stale_state(ground: Ground) -> Result<()> {
     let left = swarm.nodes[1].run(&format!("{IN_BALANCER} ipvsadm -Sn"))?;
     ensure!(left.contains(&stale_backend), "the stale backend is gone:\n{left}");
 
-    findings.mend(|line| swarm.nodes[1].run(line))?;
-    Said::by(|line| swarm.nodes[1].run(line), "selvedge doctor --watch 0s")?.is(0, &["healthy"]).map(drop)
+    findings.run_fixes(|line| swarm.nodes[1].run(line))?;
+    CommandOutput::with_shell(|line| swarm.nodes[1].run(line), "selvedge doctor --watch 0s")?
+        .expect(0, &["healthy"])
+        .map(drop)
 }

@@ -21,8 +21,8 @@ use selvedge_lab::{Connection, DEADLINE, Host, Responder, Workload, call, eventu
 use selvedge_model::{Family::V4, Protocol::Tcp};
 
 use crate::{
-    Ground, Test,
-    bed::{Bed, DUAL, PATIENCE, PLAIN, PORTS, Place, Setup, at, localhost, log, names, says, status},
+    Test, TestEnv,
+    bed::{Bed, Caller, DUAL, PATIENCE, PLAIN, PORTS, Setup, at, fails_with, localhost, log, names, status},
     load::Load,
 };
 
@@ -32,31 +32,33 @@ pub fn tests() -> Vec<Test> {
         a_rollout_of_32_replicas_on_20_nodes_fails_no_request,
         a_draining_backend_gets_no_connection_however_its_state_arrived,
         a_port_never_has_two_owners,
-        of_many_who_want_one_port_exactly_one_gets_it,
+        exactly_one_of_many_concurrent_claims_gets_the_port,
         no_subnet_or_address_is_given_out_twice,
         updates_go_through_while_the_xtables_lock_is_held["iptables-legacy"],
         an_idle_agent_writes_nothing["nft", "ip"],
     ]
 }
 
-fn a_port_never_has_two_owners(ground: Ground) -> Result<()> {
+fn a_port_never_has_two_owners(env: TestEnv) -> Result<()> {
     const ROUNDS: usize = 9;
-    let mut bed = Bed::new(ground, Setup { nodes: 4, ..PLAIN })?;
+    let mut bed = Bed::new(env, Setup { nodes: 4, ..PLAIN })?;
     // The workloads of deleted services keep running, so that a stale rule would be noticed.
     let _workloads =
         (0..=ROUNDS).map(|round| bed.workload(0, &format!("s{round}"))).collect::<Result<Vec<_>>>()?;
     bed.apply(r#"s0: {ports: ["8000:80"]}"#)?;
-    let (nodes, done) = (bed.nodes.clone(), AtomicBool::new(false));
+    let nodes = bed.nodes.clone();
+    let done = AtomicBool::new(false);
 
     // With two owners, replies would alternate between them. With one owner at a time, the number only increases.
     let watch = |node: &Host| -> Result<()> {
-        let (mut newest, start) = (0, Instant::now());
+        let mut newest = 0;
+        let start = Instant::now();
         // Each call has its own source port, because conntrack would treat a SYN from the port of an unanswered attempt
         // as a retransmission.
         let ports = (10_000..u16::MAX).cycle().take(100_000);
         for port in ports.take_while(|_| !done.load(Relaxed) && start.elapsed() < 10 * DEADLINE) {
             let connection =
-                Connection::open(Tcp, Some(localhost(port)), localhost(8000), crate::bed::SILENCE);
+                Connection::open(Tcp, Some(localhost(port)), localhost(8000), crate::bed::NO_REPLY_TIMEOUT);
             if let Ok(answer) = connection.and_then(|mut connection| connection.ask()) {
                 let owner: usize = answer.name[1..].parse()?;
                 ensure!(owner >= newest, "{} went back from s{newest} to s{owner}", node.name);
@@ -68,17 +70,18 @@ fn a_port_never_has_two_owners(ground: Ground) -> Result<()> {
     };
     let mut churn = || -> Result<()> {
         for round in 1..=ROUNDS {
-            let (cut_off, killed, server) =
-                (&nodes[1 + round % 3], &nodes[1 + (round + 1) % 3], bed.server.clone());
+            let cut_off = &nodes[1 + round % 3];
+            let killed = &nodes[1 + (round + 1) % 3];
+            let server = bed.server.clone();
             bed.lab.set_connected(cut_off, false)?;
             bed.stop(killed, Signal::KILL)?;
-            let successor = format!(r#"s{round}: {{ports: ["8000:80"]}}"#);
-            says(
-                bed.apply_with(&successor, ""),
+            let next_owner = format!(r#"s{round}: {{ports: ["8000:80"]}}"#);
+            fails_with(
+                bed.apply_with(&next_owner, ""),
                 &format!("port 8000/tcp is already published by service \"s{}\"", round - 1),
             )?;
             bed.selvedge(&format!("delete service s{}", round - 1))?;
-            bed.apply_with(&successor, "")?;
+            bed.apply_with(&next_owner, "")?;
             if round % 3 == 0 {
                 bed.restart(&server, Signal::KILL)?;
                 bed.restart(cut_off, Signal::KILL)?;
@@ -86,7 +89,7 @@ fn a_port_never_has_two_owners(ground: Ground) -> Result<()> {
             bed.start(killed)?;
             bed.lab.set_connected(cut_off, true)?;
         }
-        eventually(|| bed.settle())
+        eventually(|| bed.await_sync())
     };
     thread::scope(|scope| {
         let watchers: Vec<_> =
@@ -96,13 +99,13 @@ fn a_port_never_has_two_owners(ground: Ground) -> Result<()> {
         watchers.into_iter().try_for_each(|watcher| watcher.join().unwrap()).and(churned)
     })?;
     for node in &bed.nodes {
-        assert_eq!(bed.client.answerers(at(&node.addresses, 8000))?, names([&format!("s{ROUNDS}")]));
+        assert_eq!(bed.client.responders(at(&node.addresses, 8000))?, names([&format!("s{ROUNDS}")]));
     }
     Ok(())
 }
 
-fn of_many_who_want_one_port_exactly_one_gets_it(ground: Ground) -> Result<()> {
-    let bed = &Bed::new(ground, Setup { nodes: 0, ..PLAIN })?;
+fn exactly_one_of_many_concurrent_claims_gets_the_port(env: TestEnv) -> Result<()> {
+    let bed = &Bed::new(env, Setup { nodes: 0, ..PLAIN })?;
     let results: Vec<_> = thread::scope(|scope| {
         let apply = |number| {
             move || {
@@ -117,7 +120,7 @@ fn of_many_who_want_one_port_exactly_one_gets_it(ground: Ground) -> Result<()> {
     });
     let winner = results.iter().position(Result::is_ok).context("nobody won")?;
     for (_, result) in results.into_iter().enumerate().filter(|(number, _)| *number != winner) {
-        says(result, &format!("already published by service \"s{winner}\""))?;
+        fails_with(result, &format!("already published by service \"s{winner}\""))?;
     }
     assert_eq!(
         bed.get("services")?["services"].as_object().context("no services")?.len(),
@@ -127,14 +130,16 @@ fn of_many_who_want_one_port_exactly_one_gets_it(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn no_subnet_or_address_is_given_out_twice(ground: Ground) -> Result<()> {
+fn no_subnet_or_address_is_given_out_twice(env: TestEnv) -> Result<()> {
     const NODES: usize = 12;
-    let mut bed = Bed::new(ground, Setup { nodes: 0, ..DUAL })?;
+    let mut bed = Bed::new(env, Setup { nodes: 0, ..DUAL })?;
     let server = bed.server.clone();
     bed.nodes = (0..NODES).map(|number| bed.lab.add_host(&format!("node{number}"))).collect::<Result<_>>()?;
     let nodes = bed.nodes.clone();
     // All nodes join at once, while the agents and the server are killed at arbitrary points.
-    nodes.iter().try_for_each(|node| bed.lab.start_agent(node, &[]))?;
+    for node in &nodes {
+        bed.lab.start_agent(node, &[])?;
+    }
     for (number, node) in nodes.iter().enumerate() {
         bed.stop(node, Signal::KILL)?;
         bed.lab.start_agent(node, &[])?;
@@ -142,7 +147,9 @@ fn no_subnet_or_address_is_given_out_twice(ground: Ground) -> Result<()> {
             bed.restart(&server, Signal::KILL)?;
         }
     }
-    nodes.iter().try_for_each(|node| bed.lab.await_agent(node))?;
+    for node in &nodes {
+        bed.lab.await_agent(node)?;
+    }
 
     let bed = &bed;
     let workloads = thread::scope(|scope| {
@@ -161,7 +168,7 @@ fn no_subnet_or_address_is_given_out_twice(ground: Ground) -> Result<()> {
         .flat_map(|node| [&node["subnets"][0], &node["subnets"][1]]);
     assert_eq!(subnets.collect::<HashSet<_>>().len(), 2 * NODES);
 
-    eventually(|| bed.settle())?;
+    eventually(|| bed.await_sync())?;
     for (from, to) in workloads[..NODES]
         .iter()
         .flat_map(|from| workloads[NODES..][..NODES].iter().map(move |to| (from, to)))
@@ -174,16 +181,16 @@ fn no_subnet_or_address_is_given_out_twice(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn a_draining_backend_gets_no_connection_however_its_state_arrived(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, Setup { nodes: 4, ..PLAIN })?;
+fn a_draining_backend_gets_no_connection_however_its_state_arrived(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { nodes: 4, ..PLAIN })?;
     let _workloads = [bed.workload(0, "web-ready")?, bed.workload(1, "web-stopping")?];
     bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
-    let ([_, own, absent, cached], server) =
-        (<[Host; 4]>::try_from(bed.nodes.clone()).unwrap(), bed.server.clone());
+    let [_, own, absent, cached] = <[Host; 4]>::try_from(bed.nodes.clone()).unwrap();
+    let server = bed.server.clone();
     let check = |bed: &Bed| {
         bed.nodes.iter().try_for_each(|node| {
-            let answerers = bed.client.answerers(at(&node.addresses, 8000))?;
-            ensure!(answerers == names(["web-ready"]), "through {}: {answerers:?}", node.name);
+            let responders = bed.client.responders(at(&node.addresses, 8000))?;
+            ensure!(responders == names(["web-ready"]), "through {}: {responders:?}", node.name);
             Ok(())
         })
     };
@@ -194,7 +201,7 @@ fn a_draining_backend_gets_no_connection_however_its_state_arrived(ground: Groun
     bed.selvedge("drain web-stopping --wait --allow-absent")?;
     bed.start(&absent)?;
     bed.add_node()?;
-    bed.settle()?;
+    bed.await_sync()?;
     check(&bed)?;
 
     // Now the state comes from the cache, with no server. Then the backend's node reports it again to a restarted
@@ -204,12 +211,12 @@ fn a_draining_backend_gets_no_connection_however_its_state_arrived(ground: Groun
     bed.restart(&own, Signal::KILL)?;
     check(&bed)?;
     bed.start(&server)?;
-    bed.settle()?;
+    bed.await_sync()?;
     check(&bed)
 }
 
 /// Waits until the workload has no open connection, as a server does in a graceful shutdown.
-pub fn await_quiet(workload: &Workload) -> Result<()> {
+pub fn await_no_connections(workload: &Workload) -> Result<()> {
     eventually(|| {
         let sockets = workload.proc_net("tcp6")?;
         let is_open = |line: &&str| matches!(line.split_whitespace().nth(3), Some("01" | "03"));
@@ -217,8 +224,8 @@ pub fn await_quiet(workload: &Workload) -> Result<()> {
     })
 }
 
-fn a_rollout_of_32_replicas_on_20_nodes_fails_no_request(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, Setup { nodes: 20, agent: &["--probe-rate", "2"], ..PLAIN })?;
+fn a_rollout_of_32_replicas_on_20_nodes_fails_no_request(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, Setup { nodes: 20, agent: &["--probe-rate", "2"], ..PLAIN })?;
     let old = (0..32)
         .map(|replica| bed.workload(replica % 20, &format!("web-old{replica}")))
         .collect::<Result<Vec<_>>>()?;
@@ -233,10 +240,12 @@ fn a_rollout_of_32_replicas_on_20_nodes_fails_no_request(ground: Ground) -> Resu
     for (replica, workload) in old.into_iter().enumerate() {
         new.push(bed.workload((replica + 7) % 20, &format!("web-new{replica}"))?);
         bed.selvedge(&format!("drain {} --wait", workload.name()))?;
-        load.carry_on(2)?;
-        await_quiet(&workload)?;
+        load.await_calls(2)?;
+        await_no_connections(&workload)?;
         let accepted = workload.counter("Tcp", "PassiveOpens")?;
-        bed.nodes.iter().try_for_each(|node| bed.client.tally(at(&node.addresses, 8000), 4).map(drop))?;
+        for node in &bed.nodes {
+            bed.client.count_responses(at(&node.addresses, 8000), 4)?;
+        }
         assert_eq!(
             workload.counter("Tcp", "PassiveOpens")?,
             accepted,
@@ -246,9 +255,9 @@ fn a_rollout_of_32_replicas_on_20_nodes_fails_no_request(ground: Ground) -> Resu
         workload.stop()?;
     }
     load.finish()?;
-    let answerers: BTreeSet<_> =
-        bed.client.tally(at(&bed.nodes[0].addresses, 8000), 900)?.into_keys().collect();
-    assert_eq!(answerers, new.iter().map(|workload| workload.name().to_owned()).collect());
+    let responders: BTreeSet<_> =
+        bed.client.count_responses(at(&bed.nodes[0].addresses, 8000), 900)?.into_keys().collect();
+    assert_eq!(responders, new.iter().map(|workload| workload.name().to_owned()).collect());
     Ok(())
 }
 
@@ -263,10 +272,10 @@ pub fn hold_xtables_lock() -> Result<File> {
     Ok(lock)
 }
 
-fn updates_go_through_while_the_xtables_lock_is_held(ground: Ground) -> Result<()> {
+fn updates_go_through_while_the_xtables_lock_is_held(env: TestEnv) -> Result<()> {
     let _lock = hold_xtables_lock()?;
-    let bed = Bed::new(ground, PLAIN)?;
-    says(bed.nodes[0].shell("iptables-legacy -w 1 -L"), "xtables lock")?;
+    let bed = Bed::new(env, PLAIN)?;
+    fails_with(bed.nodes[0].shell("iptables-legacy -w 1 -L"), "xtables lock")?;
     let workloads = [bed.workload(1, "blue")?, bed.workload(1, "green")?];
     for workload in &workloads {
         let service = |number| {
@@ -284,9 +293,9 @@ fn updates_go_through_while_the_xtables_lock_is_held(ground: Ground) -> Result<(
     Ok(())
 }
 
-fn an_idle_agent_writes_nothing(ground: Ground) -> Result<()> {
+fn an_idle_agent_writes_nothing(env: TestEnv) -> Result<()> {
     let mut bed =
-        Bed::new(ground, Setup { agent: &["--check-period", "100ms", "--routing", "direct"], ..DUAL })?;
+        Bed::new(env, Setup { agent: &["--check-period", "100ms", "--routing", "direct"], ..DUAL })?;
     let unchecked = bed.lab.add_host("unchecked")?;
     bed.lab.start_agent(&unchecked, &["--check-period", "off"])?;
     bed.lab.await_agent(&unchecked)?;
@@ -310,10 +319,10 @@ fn an_idle_agent_writes_nothing(ground: Ground) -> Result<()> {
         )?;
         // `nft monitor` first reads the ruleset, and restarts that at every change. So the delay between markers
         // doubles.
-        let mut pause = std::time::Duration::from_millis(20);
+        let mut delay = std::time::Duration::from_millis(20);
         eventually(|| {
-            pause *= 2;
-            thread::sleep(pause);
+            delay *= 2;
+            thread::sleep(delay);
             node.shell(marker)
                 .and_then(|_| (fs::metadata(&file)?.len() > 0).then_some(()).context("not listening yet"))
         })?;
@@ -321,7 +330,8 @@ fn an_idle_agent_writes_nothing(ground: Ground) -> Result<()> {
     }
     let written =
         || node.shell(&format!("cd {}; stat -c '%n %y' state/* run/* cni/* log", node.path("").display()));
-    let (files, revision) = (written()?, status(node)?["revision"].take());
+    let files = written()?;
+    let revision = status(node)?["revision"].take();
     let checks = || status(node).map(|status| status["full_checks"].as_u64().unwrap_or(0));
     let goal = checks()? + 15;
     eventually(|| (checks()? >= goal).then_some(()).context("too few full checks"))?;
@@ -346,14 +356,15 @@ fn an_idle_agent_writes_nothing(ground: Ground) -> Result<()> {
     Ok(())
 }
 
-fn a_service_of_any_size_uses_every_backend_and_disturbs_no_other(ground: Ground) -> Result<()> {
+fn a_service_of_any_size_uses_every_backend_and_disturbs_no_other(env: TestEnv) -> Result<()> {
     const SIZES: [u32; 7] = [250, 511, 512, 513, 1000, 5000, 20_000];
-    let mut bed = Bed::new(ground, PLAIN)?;
-    let (node, farm) = (bed.nodes[0].clone(), bed.lab.add_host("farm")?);
+    let mut bed = Bed::new(env, PLAIN)?;
+    let node = bed.nodes[0].clone();
+    let farm = bed.lab.add_host("farm")?;
     farm.shell("ip route add local 198.19.0.0/16 dev lo")?;
-    bed.nodes.iter().try_for_each(|node| {
-        node.shell(&format!("ip route add 198.19.0.0/16 via {}", farm.addresses[0])).map(drop)
-    })?;
+    for node in &bed.nodes {
+        node.shell(&format!("ip route add 198.19.0.0/16 via {}", farm.addresses[0]))?;
+    }
     let _farm = Responder::start(&farm.namespace, "farm", &PORTS)?;
     let _small = bed.workload(1, "small")?;
     bed.apply(r#"small: {ports: ["8000:80"]}"#)?;
@@ -379,7 +390,7 @@ fn a_service_of_any_size_uses_every_backend_and_disturbs_no_other(ground: Ground
                     &node.namespace.enter(|| call(Tcp, (service, 80).into(), PATIENCE))?.reached.ip()
                 )
             );
-            crate::census::strike_off(&node, &farm, (service, 9).into(), &mut unused)?;
+            crate::backend_coverage::remove_reached(&node, &farm, (service, 9).into(), &mut unused)?;
             assert!(unused.is_empty(), "{} of {size} backends get nothing", unused.len());
         }
     }

@@ -1,4 +1,4 @@
-//! Authentication and authorisation at the server. For the overlay, see `guards`.
+//! Authentication and authorisation at the server. For the overlay, see `spoofing`.
 
 pub mod floods;
 
@@ -21,8 +21,8 @@ use tokio::runtime::Builder;
 use tokio_stream::StreamExt;
 
 use crate::{
-    Ground, Test,
-    bed::{Bed, PLAIN, Place, Setup, log, says, status},
+    Test, TestEnv,
+    bed::{Bed, Caller, PLAIN, Setup, fails_with, log, status},
     list,
 };
 
@@ -54,14 +54,15 @@ pub fn connected(
     })
 }
 
-fn a_token_can_be_replaced_and_can_expire(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
-    let (stranger, server) = (bed.lab.add_host("stranger")?, bed.server.addresses[0].to_string());
+fn a_token_can_be_replaced_and_can_expire(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { nodes: 1, ..PLAIN })?;
+    let stranger = bed.lab.add_host("stranger")?;
+    let server = bed.server.addresses[0].to_string();
     let join = |token: &str| stranger.selvedge(["agent", "--server", &server, "--token", token.trim()], b"");
     let old = bed.selvedge("token")?;
     let expired = bed.selvedge("token --rotate --lifetime 1ms")?;
-    says(join(&old), "was replaced")?;
-    says(join(&expired), "the token has expired")?;
+    fails_with(join(&old), "was replaced")?;
+    fails_with(join(&expired), "the token has expired")?;
 
     // Nodes that have joined need no token, and a rotated token survives a restart of the server.
     bed.restart(&bed.nodes[0].clone(), Signal::TERM)?;
@@ -69,16 +70,19 @@ fn a_token_can_be_replaced_and_can_expire(ground: Ground) -> Result<()> {
     bed.restart(&bed.server.clone(), Signal::KILL)?;
     assert_eq!(fs::read_to_string(bed.server.path("state/token"))?, new);
     bed.add_node()?;
-    bed.settle()
+    bed.await_sync()
 }
 
-fn a_node_can_write_only_its_own_records_and_only_while_it_is_a_member(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, PLAIN)?;
-    let (victim, thief) = (bed.workload(1, "web")?, bed.nodes[0].clone());
+fn a_node_can_write_only_its_own_records_and_only_while_it_is_a_member(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, PLAIN)?;
+    let victim = bed.workload(1, "web")?;
+    let thief = bed.nodes[0].clone();
     bed.stop(&thief, Signal::TERM)?;
-    let (own, other, before) = (credentials(&thief)?, NodeName::new("node1"), bed.get("workloads")?);
+    let own = credentials(&thief)?;
+    let other = NodeName::new("node1");
+    let before = bed.get("workloads")?;
     let refused = |result: Result<(), _>, words| {
-        says(result.map_err(anyhow::Error::new::<selvedge_protocol::Error>), words)
+        fails_with(result.map_err(anyhow::Error::new::<selvedge_protocol::Error>), words)
     };
     let join = |name: &str, secret| {
         let underlay = Underlay { address: thief.addresses[0], mtu: 1500, direct: None };
@@ -135,13 +139,13 @@ fn a_node_can_write_only_its_own_records_and_only_while_it_is_a_member(ground: G
     })
 }
 
-fn an_oversized_or_endless_request_is_refused(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
+fn an_oversized_or_endless_request_is_refused(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, Setup { nodes: 1, ..PLAIN })?;
     let member = credentials(&bed.nodes[0])?;
     let stranger = Credentials { certificate: None, ..member.clone() };
     for (credentials, bytes) in [(&stranger, 100 << 10), (&member, 17 << 20)] {
         connected(&bed.client, credentials, async |client| {
-            says(
+            fails_with(
                 client.call(Preview { secret: "x".repeat(bytes) }).await.map_err(Into::into),
                 "over the limit",
             )
@@ -153,15 +157,15 @@ fn an_oversized_or_endless_request_is_refused(ground: Ground) -> Result<()> {
                 .chain(tokio_stream::pending())
         };
         let (flood, trickle) = tokio::join!(client.send(unending(1000, 1000)), client.send(unending(1, 1)));
-        says(flood.map_err(Into::into), "over the limit")?;
-        says(trickle.map_err(Into::into), "took too long")
+        fails_with(flood.map_err(Into::into), "over the limit")?;
+        fails_with(trickle.map_err(Into::into), "took too long")
     })?;
-    bed.settle()
+    bed.await_sync()
 }
 
-fn no_secret_is_logged_or_open_to_others(ground: Ground) -> Result<()> {
+fn no_secret_is_logged_or_open_to_others(env: TestEnv) -> Result<()> {
     let mut bed = Bed::new(
-        ground,
+        env,
         Setup {
             nodes: 1,
             server: &["--log-level", "debug", "--hide-token"],
@@ -169,7 +173,8 @@ fn no_secret_is_logged_or_open_to_others(ground: Ground) -> Result<()> {
             ..PLAIN
         },
     )?;
-    let (server, node) = (bed.server.clone(), bed.nodes[0].clone());
+    let server = bed.server.clone();
+    let node = bed.nodes[0].clone();
     let mut secrets = vec![bed.selvedge("token")?, bed.selvedge("token --rotate")?];
     bed.selvedge(&format!("backup {}", server.path("state/backup.json").display()))?;
 
@@ -177,10 +182,10 @@ fn no_secret_is_logged_or_open_to_others(ground: Ground) -> Result<()> {
     bed.stop(&server, Signal::TERM)?;
     let line = "exec 3>&1; JOURNAL_STREAM=$(stat -c %d:%i - <&3) exec selvedge server";
     let daemon = Daemon::start(&server, server.command("sh").args(["-c", line]), "log")?;
-    eventually(|| bed.settle())?;
+    eventually(|| bed.await_sync())?;
     assert!(daemon.said().contains("--token TOKEN"));
 
-    let said = [
+    let output = [
         log(&server),
         log(&node),
         status(&node)?.to_string(),
@@ -192,8 +197,8 @@ fn no_secret_is_logged_or_open_to_others(ground: Ground) -> Result<()> {
         *token = token.trim().rsplit('-').next().unwrap().into();
     }
     secrets.extend(["PRIVATE KEY".into(), credentials(&node)?.key.lines().nth(1).unwrap().into()]);
-    assert!(said.contains("the token was replaced"));
-    assert_eq!(secrets.iter().find(|secret| said.contains(*secret)), None);
+    assert!(output.contains("the token was replaced"));
+    assert_eq!(secrets.iter().find(|secret| output.contains(*secret)), None);
     let directories =
         [server.path("state"), node.path("state"), node.path("run")].map(|path| path.display().to_string());
     assert_eq!(server.shell(&format!("find {} -perm /077", directories.join(" ")))?, "");

@@ -19,8 +19,8 @@ use tokio::{runtime::Builder, task::JoinSet, time::sleep};
 
 use super::{connected, credentials};
 use crate::{
-    Ground, Test,
-    bed::{Bed, DUAL, PLAIN, Place, Setup, log, says},
+    Test, TestEnv,
+    bed::{Bed, Caller, DUAL, PLAIN, Setup, fails_with, log},
 };
 
 pub fn tests() -> Vec<Test> {
@@ -38,7 +38,7 @@ fn with_few_descriptors(bed: &mut Bed) -> Result<Daemon> {
     bed.stop(&server, Signal::TERM)?;
     let line = "ulimit -n 128; exec selvedge server";
     let daemon = Daemon::start(&server, server.command("sh").args(["-c", line]), "log")?;
-    eventually(|| bed.settle())?;
+    eventually(|| bed.await_sync())?;
     Ok(daemon)
 }
 
@@ -50,7 +50,8 @@ fn while_connected(
     count: usize,
     work: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
-    let ((say_ready, ready), (say_done, done)) = (mpsc::channel(), tokio::sync::oneshot::channel::<()>());
+    let (say_ready, ready) = mpsc::channel();
+    let (say_done, done) = tokio::sync::oneshot::channel::<()>();
     let hold = async move {
         let mut clients = Vec::new();
         for _ in 0..count {
@@ -75,9 +76,10 @@ fn open_connections(server: &Host, from: &Host) -> Result<usize> {
     Ok(server.shell(&line)?.lines().count())
 }
 
-fn idle_connections_lock_nobody_out(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, Setup { nodes: 1, ..DUAL })?;
-    let (_server, client) = (with_few_descriptors(&mut bed)?, bed.client.clone());
+fn idle_connections_lock_nobody_out(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { nodes: 1, ..DUAL })?;
+    let _server = with_few_descriptors(&mut bed)?;
+    let client = bed.client.clone();
     client.shell("for host in $(seq 150); do echo address add 198.18.9.$host/16 dev eth0; echo address add 2001:db8::9:$host/64 dev eth0 nodad; done | ip -batch -")?;
     let mut idle = Vec::new();
     for host in 1..=150 {
@@ -94,19 +96,20 @@ fn idle_connections_lock_nobody_out(ground: Ground) -> Result<()> {
         bed.apply("web: {ports: [80]}")?;
         bed.restart(&bed.nodes[0].clone(), Signal::KILL)?;
         bed.add_node()?;
-        bed.settle()
+        bed.await_sync()
     })?;
-    let said = log(&bed.server);
-    ensure!(!said.contains("Too many open files"), "{said}");
-    assert_eq!(said.matches("closing some of the").count(), 2, "each pool warns once: {said}");
+    let output = log(&bed.server);
+    ensure!(!output.contains("Too many open files"), "{output}");
+    assert_eq!(output.matches("closing some of the").count(), 2, "each pool warns once: {output}");
     Ok(())
 }
 
 /// More nodes connect at once than the server has handshake slots for, and each retries as an agent does.
-fn many_nodes_behind_one_address_all_get_through(ground: Ground) -> Result<()> {
+fn many_nodes_behind_one_address_all_get_through(env: TestEnv) -> Result<()> {
     const NODES: u8 = 60;
-    let mut bed = Bed::new(ground, Setup { nodes: 0, ..PLAIN })?;
-    let (_server, token) = (with_few_descriptors(&mut bed)?, bed.selvedge("token")?.parse::<Token>()?);
+    let mut bed = Bed::new(env, Setup { nodes: 0, ..PLAIN })?;
+    let _server = with_few_descriptors(&mut bed)?;
+    let token = bed.selvedge("token")?.parse::<Token>()?;
     let servers = vec![SocketAddr::new(bed.server.addresses[0], SERVER_PORT).into()];
     let node = async move |number: u8| {
         let mut own = Credentials::generate(servers, token.authority)?;
@@ -147,9 +150,10 @@ fn many_nodes_behind_one_address_all_get_through(ground: Ground) -> Result<()> {
     })
 }
 
-fn a_node_has_a_limited_number_of_watches_and_connections(ground: Ground) -> Result<()> {
-    let mut bed = Bed::new(ground, PLAIN)?;
-    let (_server, greedy) = (with_few_descriptors(&mut bed)?, bed.nodes[0].clone());
+fn a_node_has_a_limited_number_of_watches_and_connections(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, PLAIN)?;
+    let _server = with_few_descriptors(&mut bed)?;
+    let greedy = bed.nodes[0].clone();
     bed.stop(&greedy, Signal::TERM)?;
     let own = credentials(&greedy)?;
     connected(&greedy, &own, async |client| {
@@ -158,7 +162,7 @@ fn a_node_has_a_limited_number_of_watches_and_connections(ground: Ground) -> Res
             watches.push(client.watch(None).await?);
         }
         ensure!(
-            tokio::time::timeout(crate::bed::SILENCE, client.watch(None)).await.is_err(),
+            tokio::time::timeout(crate::bed::NO_REPLY_TIMEOUT, client.watch(None)).await.is_err(),
             "a ninth was served"
         );
         watches.pop();
@@ -170,19 +174,19 @@ fn a_node_has_a_limited_number_of_watches_and_connections(ground: Ground) -> Res
     })
 }
 
-fn a_second_server_cannot_share_the_port(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, Setup { nodes: 0, ..DUAL })?;
+fn a_second_server_cannot_share_the_port(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, Setup { nodes: 0, ..DUAL })?;
     let [v4, v6] = [0, 1].map(|index| SocketAddr::new(bed.server.addresses[index], SERVER_PORT));
     for address in ["0.0.0.0:7470".into(), "[::]:7470".into(), v4.to_string(), v6.to_string()] {
         let line = format!("server --listen {address} --state-dir {}", bed.server.path("second").display());
-        says(bed.selvedge(&line), "another process has that port")?;
+        fails_with(bed.selvedge(&line), "another process has that port")?;
     }
     Ok(())
 }
 
 /// This test waits for the idle timeouts, so it is one of the long tests.
-pub fn idle_connections_are_closed(ground: Ground) -> Result<()> {
-    let bed = Bed::new(ground, Setup { nodes: 1, ..PLAIN })?;
+pub fn idle_connections_are_closed(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, Setup { nodes: 1, ..PLAIN })?;
     let stranger = Credentials { certificate: None, ..credentials(&bed.nodes[0])? };
     let _silent = bed.client.connect(Tcp, None, (bed.server.addresses[0], SERVER_PORT))?;
     while_connected(&bed.client, &stranger, 3, || {
