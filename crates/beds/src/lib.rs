@@ -20,13 +20,13 @@ use selvedge_lab::{Host, Layout, Namespace};
 pub use crate::{etcd::Etcd, machine::Machine, node::Node};
 
 /// The timeout of a request that should succeed. It is long because the machine may be emulated.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const IO_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Returns the status code and the body.
 pub fn http_get(from: &Namespace, to: impl Into<SocketAddr>, path: &str) -> io::Result<(u16, String)> {
     let to = to.into();
-    let mut stream = from.enter(|| TcpStream::connect_timeout(&to, PATIENCE))?;
-    stream.set_read_timeout(Some(PATIENCE))?;
+    let mut stream = from.enter(|| TcpStream::connect_timeout(&to, IO_TIMEOUT))?;
+    stream.set_read_timeout(Some(IO_TIMEOUT))?;
     stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())?;
     let mut text = String::new();
     stream.read_to_string(&mut text)?;

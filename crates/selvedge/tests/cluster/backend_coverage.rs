@@ -15,7 +15,7 @@ use selvedge_lab::{DEADLINE, Host};
 use socket2::{Domain, Socket, Type};
 
 use crate::{
-    bed::{Caller, PATIENCE},
+    bed::{Caller, IO_TIMEOUT},
     packet,
 };
 
@@ -36,7 +36,7 @@ pub fn remove_reached(
     let start = Instant::now();
     let mut tap =
         farm.namespace.enter(|| Socket::new(Domain::IPV4, Type::RAW, Some(socket2::Protocol::UDP)))?;
-    tap.set_read_timeout(Some(PATIENCE))?;
+    tap.set_read_timeout(Some(IO_TIMEOUT))?;
     // This socket is never read. It only keeps the farm from replying with ICMP errors.
     let _sink = farm.namespace.enter(|| UdpSocket::bind(("0.0.0.0", service.port())))?;
     let sender = node.namespace.enter(packet::raw_socket)?;

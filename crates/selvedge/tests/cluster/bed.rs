@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use rustix::process::Signal;
 use selvedge_beds::Etcd;
-pub use selvedge_beds::PATIENCE;
+pub use selvedge_beds::IO_TIMEOUT;
 use selvedge_lab::{Answer, Connection, Host, Lab, Namespace, Plugin, Workload, eventually};
 use selvedge_model::{Family, Protocol};
 use serde_json::Value;
@@ -206,7 +206,7 @@ pub trait Caller {
         to: impl Into<SocketAddr>,
     ) -> io::Result<Connection> {
         let to = to.into();
-        self.netns().enter(|| Connection::open(protocol, from, to, PATIENCE))
+        self.netns().enter(|| Connection::open(protocol, from, to, IO_TIMEOUT))
     }
 
     fn call(&self, protocol: Protocol, to: impl Into<SocketAddr>) -> Result<Answer> {
@@ -227,7 +227,7 @@ pub trait Caller {
         self.netns().enter(|| {
             for _ in 0..calls {
                 let answer =
-                    selvedge_lab::call(Protocol::Tcp, to, PATIENCE).with_context(|| to.to_string())?;
+                    selvedge_lab::call(Protocol::Tcp, to, IO_TIMEOUT).with_context(|| to.to_string())?;
                 *counts.entry(answer.name).or_default() += 1;
             }
             Ok(counts)

@@ -22,7 +22,9 @@ use selvedge_model::{Family::V4, Protocol::Tcp};
 
 use crate::{
     Test, TestEnv,
-    bed::{Bed, Caller, DUAL, PATIENCE, PLAIN, PORTS, Setup, at, fails_with, localhost, log, names, status},
+    bed::{
+        Bed, Caller, DUAL, IO_TIMEOUT, PLAIN, PORTS, Setup, at, fails_with, localhost, log, names, status,
+    },
     load::Load,
 };
 
@@ -385,11 +387,9 @@ fn a_service_of_any_size_uses_every_backend_and_disturbs_no_other(env: TestEnv) 
         for size in SIZES {
             let service = bed.virtual_address(&format!("big{size}"), V4)?;
             let mut unused: HashSet<_> = backends(size).collect();
-            assert!(
-                unused.contains(
-                    &node.namespace.enter(|| call(Tcp, (service, 80).into(), PATIENCE))?.reached.ip()
-                )
-            );
+            assert!(unused.contains(
+                &node.namespace.enter(|| call(Tcp, (service, 80).into(), IO_TIMEOUT))?.reached.ip()
+            ));
             crate::backend_coverage::remove_reached(&node, &farm, (service, 9).into(), &mut unused)?;
             assert!(unused.is_empty(), "{} of {size} backends get nothing", unused.len());
         }

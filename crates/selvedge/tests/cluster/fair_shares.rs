@@ -17,7 +17,7 @@ use selvedge_model::MESH_PORT;
 
 use crate::{
     Test, TestEnv,
-    bed::{Bed, Caller, PATIENCE, PLAIN, Setup, at, log, status},
+    bed::{Bed, Caller, IO_TIMEOUT, PLAIN, Setup, at, log, status},
     list,
     names::{
         dig,
@@ -157,10 +157,10 @@ fn idle_connections_do_not_block_other_clients(env: TestEnv) -> Result<()> {
     }
 
     let asked = question(1, "other");
-    lookup.set_read_timeout(Some(PATIENCE))?;
+    lookup.set_read_timeout(Some(IO_TIMEOUT))?;
     lookup.write_all(&[&[0, asked.len() as u8], &asked[..]].concat())?;
     lookup.read_exact(&mut [0; 14]).context("the name server")?;
-    scrape.set_read_timeout(Some(PATIENCE))?;
+    scrape.set_read_timeout(Some(IO_TIMEOUT))?;
     scrape.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
     assert!(io::read_to_string(scrape)?.contains("selvedge_frontends"));
 
@@ -171,7 +171,7 @@ fn idle_connections_do_not_block_other_clients(env: TestEnv) -> Result<()> {
     status(&node)?;
     bed.workload(0, "new")?;
     let mut plugin = UnixStream::connect(node.path("docker/selvedge.sock"))?;
-    plugin.set_read_timeout(Some(PATIENCE))?;
+    plugin.set_read_timeout(Some(IO_TIMEOUT))?;
     plugin.write_all(b"POST /Plugin.Activate HTTP/1.1\r\nHost: plugin\r\n\r\n")?;
     assert!(io::read_to_string(plugin)?.contains("NetworkDriver"));
 

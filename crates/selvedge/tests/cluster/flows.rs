@@ -46,11 +46,15 @@ fn a_udp_socket_gets_replies_from_each_backend_in_turn(env: TestEnv) -> Result<(
         let socket = from.enter(|| {
             UdpSocket::bind((selvedge_model::unspecified(selvedge_model::Family::of(to.ip())), 0))
         })?;
-        socket.set_read_timeout(Some(crate::bed::PATIENCE))?;
+        socket.set_read_timeout(Some(crate::bed::IO_TIMEOUT))?;
         sockets.push((socket, to));
     }
     // With no backend, a refusal may come back as an error of the send.
-    let send_all = || sockets.iter().for_each(|(socket, to)| _ = socket.send_to(b"?", to));
+    let send_all = || {
+        for (socket, to) in &sockets {
+            _ = socket.send_to(b"?", to);
+        }
+    };
     let expect_replies_from = |name: &str| -> Result<()> {
         send_all();
         for (socket, to) in &sockets {

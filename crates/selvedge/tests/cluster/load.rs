@@ -14,7 +14,7 @@ use anyhow::{Context, Result, bail, ensure};
 use selvedge_lab::{Connection, Namespace, call, eventually};
 use selvedge_model::Protocol;
 
-use crate::bed::PATIENCE;
+use crate::bed::IO_TIMEOUT;
 
 const MAX_CALLS: usize = 500_000;
 const MAX_DURATION: Duration = Duration::from_secs(1200);
@@ -30,12 +30,12 @@ pub struct Load {
 impl Load {
     /// Adds a client that opens a new connection for every call.
     pub fn calling(self, from: &Namespace, protocol: Protocol, to: SocketAddr) -> Self {
-        self.client(from, to, move || call(protocol, to, PATIENCE).map(drop))
+        self.client(from, to, move || call(protocol, to, IO_TIMEOUT).map(drop))
     }
 
     /// Adds a client that uses one connection throughout.
     pub fn holding(self, from: &Namespace, to: SocketAddr) -> Result<Self> {
-        let mut connection = from.enter(|| Connection::open(Protocol::Tcp, None, to, PATIENCE))?;
+        let mut connection = from.enter(|| Connection::open(Protocol::Tcp, None, to, IO_TIMEOUT))?;
         Ok(self.client(from, to, move || connection.ask().map(drop)))
     }
 

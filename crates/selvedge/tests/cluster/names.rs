@@ -16,7 +16,7 @@ use selvedge_model::Family::{V4, V6};
 use self::resolver::{OUTSIDE, Resolver, question};
 use crate::{
     Test, TestEnv,
-    bed::{Bed, Caller, DUAL, PATIENCE, PLAIN, Setup, status},
+    bed::{Bed, Caller, DUAL, IO_TIMEOUT, PLAIN, Setup, status},
     list,
     load::Load,
 };
@@ -178,7 +178,7 @@ fn upstream_responses_are_cached_and_identical_queries_merged(env: TestEnv) -> R
     let mut sockets = Vec::new();
     for (id, from) in (0..10).zip(workloads.iter().cycle()) {
         let socket = from.netns().enter(|| UdpSocket::bind("0.0.0.0:0"))?;
-        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.set_read_timeout(Some(IO_TIMEOUT))?;
         socket.send_to(&question(id, "lossy.example"), "10.48.0.1:53")?;
         sockets.push((id, socket));
     }
@@ -222,12 +222,12 @@ fn a_restart_of_the_agent_fails_no_lookup(env: TestEnv) -> Result<()> {
     };
 
     // During a graceful restart another node answers, so no datagram is lost.
-    let mut load = asking(1, PATIENCE);
+    let mut load = asking(1, IO_TIMEOUT);
     for port in 5000..5003 {
         load.await_calls(20)?;
-        look_up(asker.netns(), port, 1, PATIENCE)?;
+        look_up(asker.netns(), port, 1, IO_TIMEOUT)?;
         bed.stop(&node, Signal::TERM)?;
-        look_up(asker.netns(), port, 1, PATIENCE).context("from a port that has asked before")?;
+        look_up(asker.netns(), port, 1, IO_TIMEOUT).context("from a port that has asked before")?;
         load.await_calls(20)?;
         bed.start(&node)?;
     }

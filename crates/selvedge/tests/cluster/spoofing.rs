@@ -9,7 +9,7 @@ use selvedge_model::{Family::V4, Protocol::Tcp};
 
 use crate::{
     Test, TestEnv,
-    bed::{Bed, Caller, DUAL, PATIENCE, PLAIN, PORTS, at, localhost},
+    bed::{Bed, Caller, DUAL, IO_TIMEOUT, PLAIN, PORTS, at, localhost},
     packet,
 };
 
@@ -30,7 +30,7 @@ impl Inbox {
     pub fn open(caller: &impl Caller, address: impl Into<SocketAddr>) -> Result<Self> {
         let address = address.into();
         let socket = caller.netns().enter(|| UdpSocket::bind(address))?;
-        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.set_read_timeout(Some(IO_TIMEOUT))?;
         Ok(Self(socket))
     }
 

@@ -15,7 +15,7 @@ use selvedge_model::{
 
 use crate::{
     Test, TestEnv,
-    bed::{Bed, Caller, DUAL, PATIENCE, Setup},
+    bed::{Bed, Caller, DUAL, IO_TIMEOUT, Setup},
     list,
 };
 
@@ -81,7 +81,7 @@ impl Fixture {
             };
             let (from, to) =
                 (SocketAddr::new(source, packet.source_port), SocketAddr::new(packet.destination, port));
-            let call = || selvedge_lab::Connection::open(protocol, Some(from), to, PATIENCE)?.ask();
+            let call = || selvedge_lab::Connection::open(protocol, Some(from), to, IO_TIMEOUT)?.ask();
             let is_rejected = match self.client.namespace.enter(call) {
                 Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => true,
                 answer => answer.map(|_| false).with_context(|| format!("{packet:?}"))?,

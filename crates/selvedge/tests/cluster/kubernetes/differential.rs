@@ -28,7 +28,7 @@ use super::bed::{
 };
 use crate::{
     Test, TestEnv,
-    bed::{Caller, PATIENCE, PORTS},
+    bed::{Caller, IO_TIMEOUT, PORTS},
 };
 
 const SERVICES: u8 = 24;
@@ -177,7 +177,7 @@ fn observe(cluster: &Cluster, pod: &Workload, frontends: &[(Protocol, SocketAddr
         });
         for (&(&(name, from), &(protocol, to)), is_served) in batch.iter().zip(served) {
             let ask = |_| {
-                let answer = call(protocol, to, PATIENCE)?;
+                let answer = call(protocol, to, IO_TIMEOUT)?;
                 Ok((answer.name, answer.reached.port(), normalise_source(answer.client)))
             };
             let answers = from.enter(|| (0..CALLS).filter(|_| is_served).map(ask).collect::<io::Result<_>>());

@@ -16,7 +16,7 @@ use super::bed::{
 };
 use crate::{
     Test, TestEnv,
-    bed::{Caller, PATIENCE, PORTS, at, fails_with, localhost, names, status},
+    bed::{Caller, IO_TIMEOUT, PORTS, at, fails_with, localhost, names, status},
     diagnosis::CommandOutput,
     load::Load,
     peers::{await_probes, await_unreachable},
@@ -197,7 +197,7 @@ fn a_health_port_is_shared_with_no_other_program_and_outlasts_idle_clients(env: 
     let connect = || (0..300).map(|_| TcpStream::connect(own)).collect::<io::Result<Vec<_>>>();
     let idle = cluster.nodes[1].namespace.enter(connect)?;
     assert_eq!(http_get(&client.namespace, own, "/healthz")?.0, 200);
-    idle[0].set_read_timeout(Some(PATIENCE))?;
+    idle[0].set_read_timeout(Some(IO_TIMEOUT))?;
     assert_eq!(io::read_to_string(&idle[0])?, "", "an idle connection is closed at its deadline");
     Ok(())
 }
