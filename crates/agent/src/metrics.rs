@@ -1,15 +1,14 @@
-//! What an agent tells Prometheus. No label has more than a few values.
+//! The agent's Prometheus metrics. No label has more than a few values.
 
 use std::{collections::BTreeSet, time::Duration};
 
+use selvedge_api::Status;
 use selvedge_metrics::{Page, Timer};
 use selvedge_model::{Problem, Repaired, Severity};
 use selvedge_plan::Planner;
 
-use crate::Status;
-
 pub fn programming_timer() -> Timer {
-    Timer::new("programming_duration_seconds", "From taking a change in until the kernel holds it.")
+    Timer::new("programming_duration_seconds", "Time from receiving a change until the kernel is programmed.")
 }
 
 pub fn page(
@@ -20,56 +19,49 @@ pub fn page(
     programming: &Timer,
 ) -> String {
     let (cluster, plan) = (planner.cluster(), planner.plan());
-    let of = |severity| problems.iter().filter(|problem| problem.severity == severity).count() as f64;
-    let has_rivals = |frontend| cluster.claims(frontend).nth(1).is_some();
+    let count = |severity| problems.iter().filter(|problem| problem.severity == severity).count() as f64;
+    let is_contested = |frontend| cluster.claims(frontend).nth(1).is_some();
     let lag = status.revision.unwrap_or(0).saturating_sub(status.applied_revision.unwrap_or(0));
     let repairs =
         Repaired::ALL.map(|kind| (kind.word(), status.repairs.0.get(&kind).copied().unwrap_or(0) as f64));
-    let empty = plan.frontends.values().filter(|it| !it.foreign && it.inside.members.is_empty());
+    let empty =
+        plan.frontends.values().filter(|planned| !planned.foreign && planned.inside.members.is_empty());
     Page::default()
         .by("build_info", "The agent's release.", "version", [(&status.version, 1.0)])
         .timer(programming)
         .value(
             "programming_failing_seconds",
-            "For how long the kernel has not taken a write. 0 if it does.",
+            "How long writes to the kernel have been failing. 0 if they succeed.",
             failing.as_secs_f64(),
         )
-        .value(
-            "revision_lag",
-            "Revisions that the agent has heard of, and its kernel does not hold yet.",
-            lag as f64,
-        )
+        .value("revision_lag", "Revisions that the agent has received and not yet programmed.", lag as f64)
         .value(
             "stale_seconds",
-            "For how long the agent has not heard from its server. 0 if it does.",
-            status.stale_seconds.map_or(0.0, |it| it.max(1) as f64),
+            "How long the agent has been disconnected from its control plane. 0 if it is connected.",
+            status.stale_seconds.map_or(0.0, |seconds| seconds.max(1) as f64),
         )
         .value("frontends", "Frontends that this node serves.", status.frontends as f64)
         .value(
             "frontends_without_backends",
-            "Those of them that have no backend in rotation.",
+            "Frontends that have no backend in rotation.",
             empty.count() as f64,
         )
         .value("backends", "Backends that this node knows of.", cluster.backends().count() as f64)
         .value("workloads", "Workloads that are attached to this node.", status.workloads as f64)
         .value("peers", "Other nodes in the overlay.", status.peers as f64)
-        .value(
-            "unreachable_peers",
-            "Those of them that do not answer probes.",
-            status.unreachable.len() as f64,
-        )
+        .value("unreachable_peers", "Peers that do not answer probes.", status.unreachable.len() as f64)
         .value(
             "conflicts",
             "Frontends that more than one service claims.",
-            plan.frontends.keys().filter(|it| has_rivals(it)).count() as f64,
+            plan.frontends.keys().filter(|frontend| is_contested(frontend)).count() as f64,
         )
         .by(
             "problems",
             "What `selvedge status` lists for this node.",
             "severity",
-            [("error", of(Severity::Error)), ("warning", of(Severity::Warning))],
+            [("error", count(Severity::Error)), ("warning", count(Severity::Warning))],
         )
-        .by("repairs_total", "What was put back after another program had changed it.", "kind", repairs)
+        .by("repairs_total", "Repairs of other programs' changes.", "kind", repairs)
         .value(
             "full_checks_total",
             "How often everything was read back from the kernel.",

@@ -1,103 +1,95 @@
-//! When to look for what other programs have changed, and what to say of it.
+//! Schedules the repair of what other programs have changed, and logs it.
 
 use std::time::{Duration, Instant, SystemTime};
 
+use selvedge_dataplane::Dirty;
 use selvedge_model::Repairs;
 
-/// Two programs that undo each other's work must not fill the log.
-const QUIET: Duration = Duration::from_secs(60);
-/// The checks that unheard changes cause take no more than this share of the time.
-const CHECKING_SHARE: u32 = 20;
-const LEAST_BETWEEN_CHECKS: Duration = Duration::from_millis(500);
+/// Repairs of a kind that was seen before are logged at most this often. Two programs may keep undoing each other's work.
+const LOG_INTERVAL: Duration = Duration::from_secs(60);
+/// After a full check, the next unscheduled one waits this many times as long as the check took.
+const CHECK_SPACING_FACTOR: u32 = 20;
+const MIN_CHECK_SPACING: Duration = Duration::from_millis(500);
 
-/// What may not be as it was written.
-#[derive(Clone, Copy, Default, PartialEq)]
-pub struct Doubts {
-    pub table: bool,
-    pub overlay: bool,
-    pub sysctls: bool,
-    pub workloads: bool,
-    /// It calls for a full check.
-    pub everything: bool,
-}
-
-pub struct Repair {
-    period: Option<Duration>,
+pub struct RepairSchedule {
+    check_interval: Option<Duration>,
     next_check: Option<Instant>,
     earliest_check: Instant,
-    pub full_checks: u64,
-    pub doubts: Doubts,
+    dirty: Dirty,
+    /// The same moment on both clocks. The wall clock's is for messages.
     paused_until: Option<(Instant, SystemTime)>,
-    pub total: Repairs,
     unlogged: Repairs,
     logged_at: Option<Instant>,
+
+    pub full_checks: u64,
+    pub total: Repairs,
 }
 
-impl Repair {
-    /// `period` is that of the full check.
-    pub fn new(period: Option<Duration>) -> Self {
-        let (now, (full_checks, doubts, paused_until, total, unlogged, logged_at)) =
-            (Instant::now(), Default::default());
-        let next_check = period.and_then(|period| now.checked_add(period));
+impl RepairSchedule {
+    pub fn new(check_interval: Option<Duration>, now: Instant) -> Self {
         Self {
-            period,
-            next_check,
+            check_interval,
+            next_check: check_interval.and_then(|interval| now.checked_add(interval)),
             earliest_check: now,
-            full_checks,
-            doubts,
-            paused_until,
-            total,
-            unlogged,
-            logged_at,
+            dirty: Dirty::default(),
+            paused_until: None,
+            unlogged: Repairs::default(),
+            logged_at: None,
+            full_checks: 0,
+            total: Repairs::default(),
         }
     }
 
-    /// Doubts are kept until then. A time of zero ends a pause.
-    pub fn pause(&mut self, time: Duration) {
-        self.paused_until = Some((Instant::now() + time, SystemTime::now() + time));
+    pub fn invalidate(&mut self, dirty: Dirty) {
+        self.dirty |= dirty;
+    }
+
+    /// Dirty flags accumulate during a pause. A time of zero ends it.
+    pub fn pause(&mut self, time: Duration, now: Instant) {
+        self.paused_until = Some((now + time, SystemTime::now() + time));
     }
 
     pub fn paused_until(&self) -> Option<SystemTime> {
-        self.paused_until.filter(|(until, _)| Instant::now() < *until).map(|(_, until)| until)
+        self.paused_until.map(|(_, wall_clock)| wall_clock)
     }
 
-    pub fn due(&self) -> Option<Instant> {
-        let check = self.doubts.everything.then_some(self.earliest_check).or(self.next_check);
-        let log = self.logged_at.filter(|_| !self.unlogged.0.is_empty()).map(|at| at + QUIET);
+    pub fn deadline(&self) -> Option<Instant> {
+        let check = if self.dirty.everything { Some(self.earliest_check) } else { self.next_check };
+        let log = self.logged_at.filter(|_| !self.unlogged.0.is_empty()).map(|logged| logged + LOG_INTERVAL);
         [self.paused_until.map(|(until, _)| until).or(check), log].into_iter().flatten().min()
     }
 
-    /// Those that are to be settled now.
-    pub fn take_doubts(&mut self) -> Doubts {
-        let now = Instant::now();
+    /// Returns what is to be read back now. A full check that would come too soon stays pending.
+    pub fn take_dirty(&mut self, now: Instant) -> Dirty {
         self.paused_until.take_if(|(until, _)| *until <= now);
         if self.paused_until.is_some() {
-            return Doubts::default();
+            return Dirty::default();
         }
-        let mut doubts = std::mem::take(&mut self.doubts);
-        self.doubts.everything = doubts.everything && now < self.earliest_check;
-        doubts.everything = (doubts.everything && now >= self.earliest_check)
-            || self.next_check.is_some_and(|due| due <= now);
-        doubts.workloads |= doubts.everything;
-        doubts
+        let mut dirty = std::mem::take(&mut self.dirty);
+        if now < self.earliest_check {
+            self.dirty.everything = std::mem::take(&mut dirty.everything);
+        }
+        dirty.everything |= self.next_check.is_some_and(|due| due <= now);
+        dirty
     }
 
-    pub fn note_check(&mut self, began: Instant) {
+    pub fn record_check(&mut self, started: Instant, took: Duration) {
         self.full_checks += 1;
-        self.next_check = self.period.and_then(|period| began.checked_add(period));
-        self.earliest_check = began + LEAST_BETWEEN_CHECKS.max(CHECKING_SHARE * began.elapsed());
+        self.next_check = self.check_interval.and_then(|interval| started.checked_add(interval));
+        self.earliest_check = started + MIN_CHECK_SPACING.max(CHECK_SPACING_FACTOR * took);
     }
 
-    pub fn note(&mut self, repairs: &Repairs) {
-        let is_new = repairs.0.keys().any(|kind| !self.total.0.contains_key(kind));
+    pub fn record_repairs(&mut self, repairs: &Repairs, now: Instant) {
+        let has_new_kind = repairs.0.keys().any(|kind| !self.total.0.contains_key(kind));
         self.total.add(repairs);
         self.unlogged.add(repairs);
-        if !self.unlogged.0.is_empty() && (is_new || self.logged_at.is_none_or(|at| at.elapsed() >= QUIET)) {
+        let may_log = has_new_kind || self.logged_at.is_none_or(|logged| now >= logged + LOG_INTERVAL);
+        if may_log && !self.unlogged.0.is_empty() {
             tracing::warn!(
-                "put back what another program had changed: {}",
+                "repaired what another program had changed: {}",
                 std::mem::take(&mut self.unlogged)
             );
-            self.logged_at = Some(Instant::now());
+            self.logged_at = Some(now);
         }
     }
 }

@@ -1,103 +1,125 @@
-//! Where the driver's cluster comes from, and whom it tells how the node is.
+//! The interface between the agent and a control plane.
 
-use std::{
-    collections::BTreeSet,
-    sync::mpsc::SyncSender,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeSet, fs::File, path::PathBuf, time::Instant};
 
-use anyhow::Result;
-use selvedge_model::{Cluster, NodeName, Problem};
+use selvedge_api::{Status, TraceResponse, mesh::Members};
+use selvedge_dataplane::Ticket;
+use selvedge_model::{Change, Cluster, Problem, WorkloadId};
 use selvedge_plan::{Plan, Planner, Query};
-use selvedge_protocol::Position;
 use selvedge_workloads::Workloads;
 use tokio::sync::watch;
 
-use crate::{Directories, Status, kernel::Kernel, own_workloads::OwnWorkloads, trace::Traced};
-
+/// Translates a control plane's state into the model, and reports the node's state back.
+///
+/// Each round of the agent's loop calls `handle` for every queued event, then `observe`, programs the kernel, and calls
+/// `report`. All of that happens on the loop's thread, so a source does its network I/O in tasks that send it events.
 pub trait Source: Send + 'static {
-    /// What its other half puts in the driver's queue.
-    type News: Send + 'static;
-    /// Whether it opens other software's firewall, and says when it has by [`Event::Firewall`](crate::event::Event).
-    const OPENS_FIREWALL: bool = false;
+    type Event: Send + 'static;
 
-    /// Returns why the cluster may be out of date, if it may.
-    fn hear(&mut self, news: Self::News, cluster: &mut Cluster, own: &mut OwnWorkloads) -> Option<String>;
+    fn handle(&mut self, event: Self::Event) -> Update;
 
-    /// Adds what the node itself finds out, to its workloads and to the cluster. It is called before each plan.
-    fn tend(&mut self, _: &mut Workloads, _: &mut Cluster, _: &OwnWorkloads) {}
+    /// Looks at the node before it is planned, and may annotate its workloads.
+    fn observe(&mut self, node: Observation<'_>) -> Update;
 
-    /// Decides which addresses of removed workloads may be given out again. It is called before each allocation.
-    fn review_quarantine(&mut self, _: &mut Workloads, _: &Cluster) {}
-
-    /// Why a file of its own is not up to date. [`tend`](Self::tend) is called every second until it is.
-    fn write_failure(&self) -> Option<String> {
-        None
-    }
-
-    /// A link or an address of the host has changed.
-    fn hear_of_interfaces(&mut self) {}
-
-    fn hear_of_unreachable(&mut self, _: &BTreeSet<NodeName>) {}
-
-    /// For the data planes that it has of its own.
-    fn pause_repair(&mut self, _: Duration) {}
-
-    /// Has others do what only a running agent can. Returns whether that changed the cluster.
-    fn hand_over(&mut self, _: &mut Cluster) -> bool {
-        false
-    }
-
-    /// Follows [`hand_over`](Self::hand_over), once what was on its way is answered.
-    fn withdraw(&mut self, _: &mut Cluster) {}
-
-    /// Whether the cluster is complete, however old. Nothing is planned until it is.
-    fn is_complete(&self) -> bool;
-
-    fn position(&self) -> Option<Position>;
-
-    /// Until when a [leased](selvedge_model::Capabilities::lease) network may be served.
-    fn lease(&self) -> Option<Instant> {
-        None
-    }
-
-    fn problems(&self) -> Vec<Problem>;
-
-    /// Whether runtimes should be sent to the agent, if only to hear why it refuses.
-    fn wants_workloads(&self, outcome: &Outcome<'_>) -> bool;
-
-    /// Tells runtimes of the CNI plugin.
-    fn announce(&mut self, directories: &Directories) -> Result<()>;
-
-    /// Call this when any workload has come or gone, and once at the start.
-    fn report_workloads(&self, workloads: &Workloads);
-
+    /// Learns what the kernel holds now. It is not called while the agent is still starting.
     fn report(&mut self, outcome: &Outcome<'_>);
 
-    fn describe(&self, status: &mut Status);
+    /// Adds what only this source knows to the answer for an operator.
+    fn inspect(&self, inquiry: Inquiry<'_>);
 
-    /// `planner` is the node's.
-    fn explain(&self, planner: &Planner, query: Query, reply: SyncSender<Traced>) {
-        _ = reply.send(Traced {
-            explanation: selvedge_plan::explain(planner, query, |_| Vec::new()),
-            namespace: None,
-        });
+    /// Returns the next step of a graceful shutdown. The agent programs each step, and asks again until there is none.
+    fn shut_down(&mut self, _: &Cluster) -> Option<Update> {
+        None
     }
 }
 
-/// What has become of the cluster on this node.
+/// What a source has learned. A field that is None keeps its previous value.
+#[derive(Default)]
+pub struct Update {
+    /// For the node's own network namespace.
+    pub changes: Changes,
+    pub namespaces: Vec<NamespaceUpdate>,
+    /// The workloads of this node that an operator has drained.
+    pub drained: Option<BTreeSet<WorkloadId>>,
+    pub sync: Option<SyncState>,
+    /// Until when a network with the lease capability takes new connections.
+    pub lease: Option<Instant>,
+    /// All of the source's current problems.
+    pub problems: Option<Vec<Problem>>,
+    /// When to call [`Source::observe`] again even if no event comes. It holds for one round.
+    pub observe_at: Option<Instant>,
+}
+
+pub enum Changes {
+    Incremental(Vec<Change>),
+    /// Every object that it does not mention is removed.
+    Snapshot(Vec<Change>),
+}
+
+impl Default for Changes {
+    fn default() -> Self {
+        Self::Incremental(Vec::new())
+    }
+}
+
+/// For a network namespace other than the node's own, which is identified by the path of its file.
+pub enum NamespaceUpdate {
+    /// Starts a reconciler with an empty cluster in the namespace that `File` refers to.
+    Add(PathBuf, File),
+    Change(PathBuf, Vec<Change>),
+    /// Stops the reconciler, which leaves the kernel as it is and releases the namespace.
+    Remove(PathBuf),
+}
+
+#[derive(Clone, Default)]
+pub struct SyncState {
+    /// Whether the source has a complete cluster, however old. Nothing is planned before that.
+    pub is_complete: bool,
+    /// Why the cluster may be out of date, if it may.
+    pub stale: Option<String>,
+}
+
+/// The node, just before it is planned.
+pub struct Observation<'a> {
+    pub cluster: &'a Cluster,
+    pub workloads: &'a mut Workloads,
+    /// Whether a link or an address of the host has changed since the last observation.
+    pub interfaces_changed: bool,
+    /// Whether an address is about to be allocated. The source should release those whose quarantine has ended.
+    pub needs_address: bool,
+}
+
+/// The node, just after its kernel was programmed.
 pub struct Outcome<'a> {
     pub cluster: &'a Cluster,
     pub plan: &'a Plan,
-    pub kernel: &'a Kernel,
-    /// Why no workload can be attached.
-    pub obstacle: Option<String>,
+    /// Identifies the write that put `plan` in the kernel. None while writes fail.
+    pub written: Option<Ticket>,
+    /// Conntrack has no stale entry left from the writes up to this one.
+    pub collected: Ticket,
+    pub failing_since: Option<Instant>,
+    /// Whether another network still carries the traffic to some peers.
+    pub is_taking_over: bool,
+    /// Why no workload can be attached, if none can.
+    pub not_ready_reason: Option<String>,
     pub problems: &'a BTreeSet<Problem>,
 }
 
-/// Wakes the session only if the value differs.
-pub fn post<T: PartialEq>(slot: &watch::Sender<T>, new: T) {
-    if *slot.borrow() != new {
-        slot.send_replace(new);
+/// An answer that the agent has prepared for a command.
+pub enum Inquiry<'a> {
+    Status(&'a mut Status),
+    Members(&'a mut Members),
+    /// If the source names another namespace in `response`, that namespace's reconciler explains the query instead.
+    Trace {
+        query: Query,
+        planner: &'a Planner,
+        response: &'a mut TraceResponse,
+    },
+}
+
+/// Wakes the channel's receivers only if the value differs.
+pub fn send_if_changed<T: PartialEq>(sender: &watch::Sender<T>, value: T) {
+    if *sender.borrow() != value {
+        sender.send_replace(value);
     }
 }

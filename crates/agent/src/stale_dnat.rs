@@ -9,12 +9,13 @@ use std::{
 };
 
 use anyhow::Result;
-use selvedge_firewall::nat::{NatChain, NatRule};
+use selvedge_firewall::{
+    kube_proxy,
+    nat::{NatChain, NatRule},
+};
 use selvedge_model::{WorkloadId, words::counted};
 use selvedge_plan::Local;
 use selvedge_workloads::Workloads;
-
-use crate::kubernetes::leftovers;
 
 /// Each is a table and a chain: with iptables, and with nftables.
 const PORTMAP: [(&str, &str); 3] =
@@ -25,17 +26,17 @@ pub struct StaleDnat {
     has_started: bool,
     /// Where portmap's rules lead. None until a workload has come, because the earlier network may attach its own until then.
     targets: Option<HashSet<IpAddr>>,
-    pub failure: Option<String>,
+    pub error: Option<String>,
 }
 
 impl StaleDnat {
-    /// Call this before a runtime hears that the `changed` workloads are attached.
-    pub fn follow(&mut self, local: &Local, workloads: &Workloads, changed: &BTreeSet<WorkloadId>) {
+    /// Call this before a runtime is told that the `changed` workloads are attached.
+    pub fn refresh(&mut self, local: &Local, workloads: &Workloads, changed: &BTreeSet<WorkloadId>) {
         let mut addresses =
             changed.iter().filter_map(|id| workloads.get(id)).flat_map(|workload| &workload.addresses);
         let is_hit =
             addresses.any(|address| self.targets.as_ref().is_none_or(|targets| targets.contains(address)));
-        if self.has_started && !is_hit && (self.failure.is_none() || changed.is_empty()) {
+        if self.has_started && !is_hit && (self.error.is_none() || changed.is_empty()) {
             return;
         }
         let is_first = !std::mem::replace(&mut self.has_started, true);
@@ -43,7 +44,7 @@ impl StaleDnat {
             self.targets = (!is_first).then_some(targets);
             if local.network.capabilities.allocates_addresses { clear_kube_proxy(local) } else { Ok(()) }
         });
-        self.failure = cleared
+        self.error = cleared
             .err()
             .map(|error| format!("cannot delete the rules that an earlier network left: {error:#}"));
     }
@@ -70,11 +71,11 @@ fn clear_portmap(workloads: &Workloads) -> Result<HashSet<IpAddr>> {
     Ok(targets)
 }
 
-/// For a standalone node that was a Kubernetes node with the same range. On Kubernetes, see [`leftovers`].
+/// For a node that ran kube-proxy in a cluster with the same range.
 fn clear_kube_proxy(local: &Local) -> Result<()> {
     let is_ours = |address| local.workloads.iter().any(|range| range.contains(address));
-    if !leftovers::is_running(false)? {
-        for chain in NatChain::find("nat", leftovers::CHAIN, true)? {
+    if !kube_proxy::is_running(false)? {
+        for chain in NatChain::find("nat", kube_proxy::CHAIN, true)? {
             log(chain.delete(|rule| rule.dnat_to.is_some_and(is_ours))?, "kube-proxy");
         }
     }

@@ -6,17 +6,24 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use ipnet::IpNet;
 use selvedge_dataplane::tunnel;
-use selvedge_kubernetes::Interface;
-use selvedge_model::{Network, limits, overlap};
+use selvedge_model::{Network, Underlay, limits, overlap};
 use selvedge_netlink::route::{Address, Link, Routing, RtnetlinkEvent};
-use selvedge_protocol::call::Underlay;
 use selvedge_workloads::LINK_PREFIX;
 
 /// For an address on loopback, if it is not known which link it is reached by.
-const USUAL_MTU: u32 = 1500;
+const DEFAULT_MTU: u32 = 1500;
 
-pub fn survey(server: IpAddr, address: Option<IpAddr>, direct: bool) -> Result<Underlay> {
+/// An address of the host with its prefix, and the MTU of its link.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Interface {
+    pub net: IpNet,
+    pub mtu: u32,
+}
+
+/// Without an `address`, the node's is the one from which it reaches `server`.
+pub fn detect(server: IpAddr, address: Option<IpAddr>, direct: bool) -> Result<Underlay> {
     let mut routing = Routing::open()?;
     let own = own_addresses(&mut routing)?;
     let route = routing.route_to(server.to_canonical()).ok();
@@ -33,13 +40,13 @@ pub fn survey(server: IpAddr, address: Option<IpAddr>, direct: bool) -> Result<U
     let mut link = routing.link_at(link)?;
     if link.name == "lo" {
         let outward = route.and_then(|route| route.next_hop.link()).filter(|&index| index != link.index);
-        link.mtu = outward.map_or(Ok(USUAL_MTU), |index| routing.link_at(index).map(|link| link.mtu))?;
+        link.mtu = outward.map_or(Ok(DEFAULT_MTU), |index| routing.link_at(index).map(|link| link.mtu))?;
     }
     Ok(Underlay { address, mtu: link.mtu, direct: direct.then(|| net.trunc()) })
 }
 
-pub fn may_be_changed_by(alteration: &RtnetlinkEvent) -> bool {
-    match alteration {
+pub fn may_be_changed_by(event: &RtnetlinkEvent) -> bool {
+    match event {
         RtnetlinkEvent::Link { link, .. } => !is_ours(link),
         RtnetlinkEvent::Address { address, .. } => is_reachable(address.net.addr()),
         RtnetlinkEvent::Lost => true,
@@ -55,7 +62,7 @@ pub fn aliases(main: IpAddr) -> Result<Vec<IpAddr>> {
     Ok(own.filter(|&address| address != main).take(limits::ALIASES).collect())
 }
 
-/// The machine's addresses, without ours.
+/// The machine's addresses, other than those on Selvedge's links.
 pub fn interfaces(routing: &mut Routing) -> Result<Vec<Interface>> {
     let addresses = routing.addresses()?.into_iter().filter(|own| is_reachable(own.net.addr()));
     let (mut interfaces, mut links) = (Vec::new(), HashMap::new());
@@ -64,15 +71,15 @@ pub fn interfaces(routing: &mut Routing) -> Result<Vec<Interface>> {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(unknown) => unknown.insert(routing.link_at(link)?),
         };
-        let mtu = if link.name == "lo" { USUAL_MTU } else { link.mtu };
+        let mtu = if link.name == "lo" { DEFAULT_MTU } else { link.mtu };
         interfaces.extend((!is_ours(link)).then_some(Interface { net, mtu }));
     }
     Ok(interfaces)
 }
 
 /// Refuses a cluster whose routes would hide something that this node uses. A wider route, such as the default,
-/// is no obstacle: it only says where to send what nothing else claims.
-pub fn check_apart(network: &Network, server: IpAddr, advice: impl Fn(&str) -> String) -> Result<()> {
+/// is fine: it only says where to send what nothing else claims.
+pub fn check_no_overlap(network: &Network, server: IpAddr, advice: impl Fn(&str) -> String) -> Result<()> {
     let mut routing = Routing::open()?;
     let (own, mut routes) = (own_addresses(&mut routing)?, routing.routes()?);
     routes.retain(|route| {

@@ -21,7 +21,7 @@ use selvedge_netlink::{
 use selvedge_plan::{Delta, FrontendPlan, Local, Peer, Plan};
 
 use crate::{
-    Notice, Notify,
+    event::{Event, Notify, Ticket},
     schema::{Set, backend_of, ip, take_frontend},
     stale::{StalenessCheck, can_make_stale},
 };
@@ -29,10 +29,6 @@ use crate::{
 /// How long an unanswered connection attempt is kept before it is deleted. A backend that has left the rotation may
 /// still be alive and about to answer, and the client does not retransmit for a second.
 const GRACE_PERIOD: Duration = Duration::from_millis(300);
-
-/// Identifies all the changes up to some moment. Later tickets compare greater.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ticket(u64);
 
 pub struct ConntrackGc {
     shared: Arc<Shared>,
@@ -169,7 +165,7 @@ impl Worker {
         while let Some((ticket, work)) = self.wait() {
             let started = Instant::now();
             match self.end_attempts().and_then(|()| self.collect_stale(&work)) {
-                Ok(()) if work.flows => notify(Notice::Swept(ticket)),
+                Ok(()) if work.flows => notify(Event::Collected(ticket)),
                 Ok(()) => {}
                 Err(error) => {
                     tracing::error!("cannot clear stale flows, and will try again: {error:#}");

@@ -13,7 +13,11 @@ use selvedge_netlink::{
     sysctl::Reader,
 };
 
-use crate::{Notice, Notify, schema::table_number, sysctls::SysctlMinimums};
+use crate::{
+    event::{Event, Notify},
+    schema::table_number,
+    sysctls::SysctlMinimums,
+};
 
 /// Sysctls are polled, because the kernel sends no notification for most of them.
 const SYSCTL_POLL_INTERVAL: Duration = Duration::from_millis(750);
@@ -34,11 +38,11 @@ pub fn watch(own: &[u32], notify: Notify) -> Result<Subscription> {
                 Notification::Lost => lost = true,
             });
             if others || lost {
-                notify(Notice::FirewallChanged);
+                notify(Event::FirewallChanged);
             }
             match is_subscribed {
-                Ok(true) if lost => notify(Notice::Unsure),
-                Ok(true) if ours => notify(Notice::Drifted),
+                Ok(true) if lost => notify(Event::NotificationsLost),
+                Ok(true) if ours => notify(Event::TableChanged),
                 Ok(true) => {}
                 Ok(false) => return,
                 Err(error) => return tracing::error!("stopped monitoring changes to nftables: {error}"),
@@ -64,7 +68,7 @@ impl SysctlWatcher {
                 watched.upgrade().map(|sysctl_watcher| sysctl_watcher.lock().iter_mut().any(is_low))
             {
                 if any_is_low {
-                    notify(Notice::Lowered);
+                    notify(Event::SysctlLowered);
                 }
                 thread::sleep(SYSCTL_POLL_INTERVAL);
             }

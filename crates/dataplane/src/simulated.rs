@@ -1,5 +1,5 @@
-//! The real bookkeeping of a table, over a kernel in memory that can be made to fail. Like the real one, it refuses to add
-//! what is there, to delete what is not, and a transaction that is too big.
+//! A data plane for the simulation: the real table bookkeeping, over a kernel in memory that can be made to fail. Like the
+//! real kernel, it objects to adding an element that exists, to deleting one that does not, and to an oversized transaction.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -16,30 +16,35 @@ use selvedge_netlink::{
 use selvedge_plan::{Delta, Plan};
 
 use crate::{
+    event::{Event, Ticket},
+    interface::{Dataplane, Desired, Dirty, Status},
     schema::{At, Set, View, backend_of, frontend_key, take_frontend},
     table::contents::Contents,
     transaction::{Edit, Owned, Target},
 };
 
+/// How a transaction fails.
 #[derive(Clone, Copy, Debug)]
-pub enum Mishap {
+pub enum Fault {
     Refused,
-    /// It was not done, and no answer comes.
+    /// It is not applied, and no acknowledgement comes.
     Lost,
-    /// It was done, and no answer comes.
+    /// It is applied, but no acknowledgement comes.
     Unacknowledged,
 }
 
 #[derive(Default)]
 pub struct Kernel {
-    /// The most bytes in a transaction.
+    /// The maximum size of a transaction, in bytes.
     pub limit: usize,
-    /// What happens to each of the next transactions, the last first.
-    pub mishaps: Vec<Option<Mishap>>,
+    /// The fault, if any, for each of the next transactions. The last entry is used first.
+    pub faults: Vec<Option<Fault>>,
     /// Backends with this port are refused.
-    pub barred_port: Option<u16>,
-    /// What the writer did that it never should.
-    pub blunders: Vec<String>,
+    pub refused_port: Option<u16>,
+    /// The writes that a correct data plane would never make.
+    pub violations: Vec<String>,
+    /// Why the last apply rebuilt the table, if it did.
+    pub rebuild_reason: Option<String>,
     pub edits: usize,
     pub slot_edits: usize,
     serving: Elements,
@@ -48,16 +53,34 @@ pub struct Kernel {
 
 type Elements = HashMap<(Set, Family), HashMap<Data, Value>>;
 
+impl Dataplane for Kernel {
+    fn apply(&mut self, Desired { plan, delta, dirty, .. }: Desired<'_>) -> Result<Ticket> {
+        if dirty.table || (dirty.refused && !self.refused().is_empty()) {
+            self.forget_table();
+        }
+        self.rebuild_reason = self.write(plan, delta)?;
+        Ok(Ticket::default())
+    }
+
+    fn handle(&mut self, event: Event, _: &Plan) -> Dirty {
+        Dirty { table: matches!(event, Event::TableChanged), ..Dirty::default() }
+    }
+
+    fn status(&mut self, _: &Plan) -> Status {
+        Status { has_refusals: !self.refused().is_empty(), ..Status::default() }
+    }
+}
+
 impl Kernel {
     pub fn new(limit: usize) -> Self {
         Self { limit, ..Self::default() }
     }
 
-    /// As [`Dataplane::apply`](crate::Dataplane::apply). If it took a successor, returns why.
-    pub fn apply(&mut self, plan: &Plan, delta: &Delta) -> Result<Option<String>> {
+    /// If it rebuilds the table, returns the reason.
+    fn write(&mut self, plan: &Plan, delta: &Delta) -> Result<Option<String>> {
         let known = self.contents.take().filter(|_| !delta.local);
         let Some(local) = &plan.local else { return Ok(None) };
-        let mut why = "the table is in doubt".to_owned();
+        let mut reason = "the table is unknown".to_owned();
         if let Some(mut contents) = known {
             let mut elements = std::mem::take(&mut self.serving);
             let updated = contents.update(InMemory { kernel: self, elements: &mut elements }, plan, delta);
@@ -67,21 +90,21 @@ impl Kernel {
                     self.contents = Some(contents);
                     return Ok(None);
                 }
-                Err(error) => why = format!("{error:#}"),
+                Err(error) => reason = format!("{error:#}"),
             }
         }
         let (mut contents, mut elements) = (Contents::new(plan, local), Elements::new());
         contents.fill(InMemory { kernel: self, elements: &mut elements }, plan)?;
         (self.contents, self.serving) = (Some(contents), elements);
-        Ok(Some(why))
+        Ok(Some(reason))
     }
 
-    /// As when the agent ends, or hears of drift.
-    pub fn distrust(&mut self) {
+    /// Loses the bookkeeping, as a restart of the agent does. The kernel keeps its elements.
+    pub fn forget_table(&mut self) {
         self.contents = None;
     }
 
-    pub fn is_trusted(&self) -> bool {
+    pub fn knows_table(&self) -> bool {
         self.contents.is_some()
     }
 
@@ -102,17 +125,18 @@ impl Kernel {
         open.map(|frontend| (frontend, slots(&self.serving, frontend).collect())).collect()
     }
 
-    /// Whether it has exactly the elements that a table would have which was built for `plan` at once, slots aside.
-    pub fn is_as_if_new(&self, plan: &Plan) -> bool {
+    /// Whether the kernel has exactly the elements of a table built from scratch for `plan`, ignoring the order of backends.
+    pub fn matches_fresh_table(&self, plan: &Plan) -> bool {
         let mut new = Self::new(usize::MAX);
         let shape = |kernel: &Self| -> HashSet<_> {
-            let all = kernel.serving.iter().flat_map(|(&place, all)| all.iter().map(move |it| (place, it)));
-            all.map(|(place, (&key, value))| {
-                (place, key, (!matches!(place.0, Set::Backends(..))).then(|| value.clone()))
+            let all =
+                kernel.serving.iter().flat_map(|(&set, all)| all.iter().map(move |element| (set, element)));
+            all.map(|(set, (&key, value))| {
+                (set, key, (!matches!(set.0, Set::Backends(..))).then(|| value.clone()))
             })
             .collect()
         };
-        new.apply(plan, &Delta::default()).is_ok() && shape(&new) == shape(self)
+        new.write(plan, &Delta::default()).is_ok() && shape(&new) == shape(self)
     }
 }
 
@@ -143,28 +167,28 @@ impl Target for InMemory<'_> {
             return Ok(());
         }
         let refusal = |errno| Err(Error::Refused { errno, detail: None });
-        let silence = || Err(Error::Io(io::ErrorKind::TimedOut.into()));
-        let is_barred = |(_, edit): &Owned| match edit {
+        let timeout = || Err(Error::Io(io::ErrorKind::TimedOut.into()));
+        let has_refused_port = |(_, edit): &Owned| match edit {
             Edit::Add(Set::Backends(..), family, element)
             | Edit::Replace(Set::Backends(..), family, element) => {
-                backend_of(element, *family).map(|backend| backend.port()) == self.kernel.barred_port
+                backend_of(element, *family).map(|backend| backend.port()) == self.kernel.refused_port
             }
             _ => false,
         };
-        if edits.iter().any(is_barred) {
+        if edits.iter().any(has_refused_port) {
             return refusal(libc::EINVAL);
         }
         let bytes: usize = edits.iter().map(|(_, edit)| edit.size()).sum();
         if bytes > self.kernel.limit {
-            self.kernel.blunders.push(format!("a transaction of {bytes} bytes is over the limit"));
+            self.kernel.violations.push(format!("a transaction of {bytes} bytes is over the limit"));
             return refusal(libc::EMSGSIZE);
         }
-        match self.kernel.mishaps.pop().flatten() {
-            Some(Mishap::Refused) => refusal(libc::ENOMEM),
-            Some(Mishap::Lost) => silence(),
-            mishap => {
+        match self.kernel.faults.pop().flatten() {
+            Some(Fault::Refused) => refusal(libc::ENOMEM),
+            Some(Fault::Lost) => timeout(),
+            fault => {
                 self.write(edits);
-                mishap.map_or(Ok(()), |_| silence())
+                fault.map_or(Ok(()), |_| timeout())
             }
         }
     }
@@ -177,7 +201,7 @@ impl InMemory<'_> {
             if let Edit::Delete(set, family, element) | Edit::Replace(set, family, element) = edit
                 && self.elements.entry((*set, *family)).or_default().remove(&element.key).is_none()
             {
-                self.kernel.blunders.push(format!("it is not there: {edit:?}"));
+                self.kernel.violations.push(format!("it is not there: {edit:?}"));
             }
         }
         for (_, edit) in edits {
@@ -189,7 +213,7 @@ impl InMemory<'_> {
                     .insert(element.key, element.value.clone())
                     .is_some()
             {
-                self.kernel.blunders.push(format!("it is there already: {edit:?}"));
+                self.kernel.violations.push(format!("it is there already: {edit:?}"));
             }
         }
         for (_, edit) in edits {

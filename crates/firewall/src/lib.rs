@@ -13,6 +13,7 @@ mod diagram;
 mod evaluate;
 mod field;
 mod input;
+pub mod kube_proxy;
 pub mod nat;
 mod outcome;
 mod path;

@@ -13,6 +13,7 @@ use kube::{
         params::{Patch, PatchParams},
     },
 };
+use selvedge_agent::Backoff;
 use serde_json::{Value, json};
 use tokio::{
     sync::watch::Sender,
@@ -20,19 +21,18 @@ use tokio::{
 };
 
 use crate::{
-    Readiness,
     client::error_message,
     mirror::Mirror,
     objects::{ANNOTATION, CONDITION, Condition, Kind, Node},
+    settings::Readiness,
 };
 
 /// Long enough for the watch to deliver the result of a write. The delay grows while writes fail or are undone.
-const FIRST_PAUSE: Duration = Duration::from_millis(500);
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+const WRITE_BACKOFF: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(30));
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub async fn reconcile_node(client: &Client, mirror: &Sender<Mirror>) -> Infallible {
-    let (mut changes, mut pause, mut rested) = (mirror.subscribe(), FIRST_PAUSE, None::<Instant>);
+    let (mut changes, mut backoff, mut idle_since) = (mirror.subscribe(), WRITE_BACKOFF, None::<Instant>);
     let name = mirror.borrow().settings.node.clone();
     let warn = |warning| mirror.send_if_modified(|mirror| mirror.warn("report", warning));
     loop {
@@ -48,13 +48,11 @@ pub async fn reconcile_node(client: &Client, mirror: &Sender<Mirror>) -> Infalli
                 format!("cannot tell its Node that the network is up: {}", error_message(&error))
             }),
         );
-        pause = if rested.is_some_and(|rested| rested.elapsed() < LONGEST_PAUSE) {
-            LONGEST_PAUSE.min(2 * pause)
-        } else {
-            FIRST_PAUSE
-        };
-        sleep(pause).await;
-        rested = Some(Instant::now());
+        if idle_since.is_some_and(|idle_since| idle_since.elapsed() >= backoff.max) {
+            backoff.reset();
+        }
+        sleep(backoff.next_delay()).await;
+        idle_since = Some(Instant::now());
     }
 }
 

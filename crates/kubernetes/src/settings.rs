@@ -2,7 +2,6 @@
 
 use std::{net::IpAddr, str::FromStr, time::Instant};
 
-use ipnet::IpNet;
 use selvedge_model::{Invalid, NodeName, Subnet, Vxlan};
 
 /// The port on which cloud load balancers check whether a node can receive traffic.
@@ -45,14 +44,6 @@ impl FromStr for NodePortAddresses {
             }
         }
     }
-}
-
-/// One of the machine's addresses.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Interface {
-    /// The address itself, with the prefix length of its network.
-    pub net: IpNet,
-    pub mtu: u32,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -7,7 +7,6 @@
 use std::{
     convert::Infallible,
     error::Error,
-    hash::{BuildHasher, RandomState},
     io,
     pin::pin,
     time::{Duration, Instant},
@@ -22,6 +21,7 @@ use kube::{
         params::{ListParams, WatchParams},
     },
 };
+use selvedge_agent::Backoff;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio::{
@@ -44,12 +44,12 @@ const SHORTEST_WATCH: Duration = Duration::from_secs(1);
 /// How many watches in a row may end within [`SHORTEST_WATCH`] before a full list. Whatever closed one connection may
 /// also be closing the pooled connections that the next watches use.
 const MAX_SHORT_WATCHES: u32 = 2;
-const FIRST_PAUSE: Duration = Duration::from_millis(200);
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+const MIN_DELAY: Duration = Duration::from_millis(200);
+const MAX_DELAY: Duration = Duration::from_secs(5);
 /// The limit after a successful list. It is higher because lists are what is expensive for an overloaded server.
-const LONGEST_PAUSE_AFTER_LIST: Duration = Duration::from_secs(30);
+const MAX_DELAY_AFTER_LIST: Duration = Duration::from_secs(30);
 /// The limit for an optional kind that the server does not have, or denies access to.
-const DENIED_PAUSE: Duration = Duration::from_secs(300);
+const MAX_DELAY_IF_DENIED: Duration = Duration::from_secs(300);
 
 #[derive(Deserialize)]
 struct Page<'a> {
@@ -75,17 +75,17 @@ struct Event<'a> {
 }
 
 pub async fn follow<K: Mirrored>(client: &Client, mirror: &Sender<Mirror>) -> Infallible {
-    let (mut pause, mut was_served) = (FIRST_PAUSE, false);
+    let (mut backoff, mut was_served) = (Backoff::new(MIN_DELAY, MAX_DELAY), false);
     loop {
         let started = Instant::now();
-        let (error, longest) = match list::<K>(client).await {
+        let (error, max_delay) = match list::<K>(client).await {
             Ok((items, version)) => {
                 mirror.send_modify(|mirror| mirror.replace::<K>(items));
                 was_served = true;
                 let Err(error) = watch::<K>(client, mirror, version).await;
-                (error, LONGEST_PAUSE_AFTER_LIST)
+                (error, MAX_DELAY_AFTER_LIST)
             }
-            Err(error) => (error, LONGEST_PAUSE),
+            Err(error) => (error, MAX_DELAY),
         };
         let code = match error.downcast_ref() {
             Some(kube::Error::Api(status)) => status.code,
@@ -93,19 +93,19 @@ pub async fn follow<K: Mirrored>(client: &Client, mirror: &Sender<Mirror>) -> In
         };
         let reason = format!("cannot follow the {}: {}", K::PLURAL, error_message(&error));
         let can_do_without = K::IS_OPTIONAL && matches!(code, 403 | 404);
-        let longest = if can_do_without { DENIED_PAUSE } else { longest };
-        pause =
-            if started.elapsed() > LONGEST_PAUSE_AFTER_LIST { FIRST_PAUSE } else { longest.min(2 * pause) };
+        backoff.max = if can_do_without { MAX_DELAY_IF_DENIED } else { max_delay };
+        if started.elapsed() > MAX_DELAY_AFTER_LIST {
+            backoff.reset();
+        }
+        let delay = backoff.next_delay_with_jitter();
         if can_do_without {
             // An API server denies every request for a moment while it starts, so a brief denial causes no warning.
-            let is_settled = code == 403 && (!was_served || pause > LONGEST_PAUSE_AFTER_LIST);
-            mirror.send_modify(|mirror| mirror.skip_optional::<K>(is_settled.then_some(reason)));
+            let is_lasting = code == 403 && (!was_served || delay > MAX_DELAY_AFTER_LIST);
+            mirror.send_modify(|mirror| mirror.skip_optional::<K>(is_lasting.then_some(reason)));
         } else {
             mirror.send_if_modified(|mirror| mirror.set_watch_error::<K>(reason));
         }
-        // Jitter keeps all agents from calling a restarted server at the same moment.
-        let chance = RandomState::new().hash_one(()) as u8;
-        sleep(pause.mul_f32(0.5 + f32::from(chance) / 512.0)).await;
+        sleep(delay).await;
     }
 }
 

@@ -10,7 +10,6 @@ mod datagrams;
 pub mod descriptors;
 mod handlers;
 pub mod http;
-mod recent;
 mod slots;
 
 use std::{io, thread};
@@ -21,7 +20,6 @@ pub use crate::{
     accept::{Listener, accept_loop},
     datagrams::DatagramQueue,
     handlers::Handlers,
-    recent::Recent,
     slots::{Busy, Lifetime, Limits, Slot, Slots},
 };
 

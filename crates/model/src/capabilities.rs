@@ -30,6 +30,9 @@ pub struct Capabilities {
     /// The network namespace exists only to balance connections. It has no workloads, and its sysctls need not be
     /// restored.
     pub dedicated_namespace: bool,
+    /// The frontends' addresses are assigned to the namespace for the length of the lease, so that it answers ARP for
+    /// them.
+    pub assigns_frontend_addresses: bool,
     /// TCP's MSS is clamped on the way into the tunnel, because the workloads do not know the overlay's MTU.
     pub clamps_mss: bool,
     /// IPv6 frontends are planned even without IPv6 ranges, so that IPv6 clients are refused at once and fall back to
@@ -54,6 +57,7 @@ impl Capabilities {
         lease: false,
         any_port_frontends: false,
         dedicated_namespace: false,
+        assigns_frontend_addresses: false,
         clamps_mss: false,
         always_plans_ipv6: false,
         name_servers: false,

@@ -40,7 +40,7 @@ pub use frontend::{Frontend, Protocol};
 pub use input_filter::{FlowMatch, InputFilter, InterfaceName};
 pub use name::{GroupId, NodeName, RecordKey, ServiceKind, ServiceName, WorkloadId, check_name, short_id};
 pub use network::{AGENT_PORT, DNS_PORT, DOMAIN, HINT_PORT, MESH_PORT, Network, SERVER_PORT, Vxlan};
-pub use node::{Node, NodeNumber};
+pub use node::{Node, NodeNumber, Underlay};
 pub use owners::Timestamp;
 pub use ports::{PortMapping, PortRange, Published};
 pub use problem::{Invalid, Problem, Severity, Subject};

@@ -80,3 +80,11 @@ impl Node {
         offers(self, other) && offers(other, self)
     }
 }
+
+/// How a node is attached to the underlay network. The fields are those of [`Node`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Underlay {
+    pub address: IpAddr,
+    pub mtu: u32,
+    pub direct: Option<IpNet>,
+}

@@ -6,9 +6,8 @@ use std::{
     net::IpAddr,
 };
 
-use ipnet::IpNet;
 use selvedge_model::{
-    Network, Node, NodeName, Part, Problem, ServiceName, ServiceSpec, Subnet, Timestamp, Workload,
+    Network, Node, NodeName, Part, Problem, ServiceName, ServiceSpec, Subnet, Timestamp, Underlay, Workload,
     WorkloadId, words::quoted,
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -133,14 +132,6 @@ pub struct Join {
 
     /// The subnets that the node's workloads already use. The node gets them if they are free.
     pub subnets: Vec<Subnet>,
-}
-
-/// How a node is attached to the underlay network. The fields are those of [`Node`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Underlay {
-    pub address: IpAddr,
-    pub mtu: u32,
-    pub direct: Option<IpNet>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -3,10 +3,11 @@
 use std::{net::IpAddr, path::PathBuf, time::Duration};
 
 use anyhow::{Result, bail, ensure};
-use selvedge_agent::{Directories, Membership, Mode, Options, Runtimes};
+use selvedge_agent::Options;
 use selvedge_listener::{bind::Sharing, descriptors};
 use selvedge_model::NodeName;
 use selvedge_protocol::ServerAddress;
+use selvedge_standalone::PluginDirs;
 use selvedge_workloads::socket;
 
 use crate::{
@@ -82,10 +83,10 @@ struct RuntimeArgs {
 pub struct DirectoryArgs {
     /// Directory for the node's credentials, its workloads and its cache of the cluster
     #[arg(long, default_value = selvedge_files::STATE_DIR, value_name = "DIR")]
-    state_dir: PathBuf,
+    pub state_dir: PathBuf,
     /// Directory of the agent's socket
     #[arg(long, default_value = selvedge_files::RUN_DIR, value_name = "DIR")]
-    run_dir: PathBuf,
+    pub run_dir: PathBuf,
     /// Directory for the CNI configuration
     #[arg(long, default_value = "/etc/cni/net.d", value_name = "DIR")]
     cni_conf_dir: PathBuf,
@@ -100,17 +101,21 @@ pub struct DirectoryArgs {
     netavark_plugin_dir: PathBuf,
 }
 
-impl From<DirectoryArgs> for Directories {
-    fn from(args: DirectoryArgs) -> Self {
-        Self {
-            state: args.state_dir,
-            run: args.run_dir,
-            cni_conf: args.cni_conf_dir,
-            cni_bin: args.cni_bin_dir,
-            docker_plugins: args.docker_plugin_dir,
-            netavark_plugins: args.netavark_plugin_dir,
+impl DirectoryArgs {
+    pub fn plugin_dirs(&self) -> PluginDirs {
+        PluginDirs {
+            cni_conf: self.cni_conf_dir.clone(),
+            cni_bin: self.cni_bin_dir.clone(),
+            docker: self.docker_plugin_dir.clone(),
+            netavark: self.netavark_plugin_dir.clone(),
         }
     }
+}
+
+enum Mode {
+    Standalone(selvedge_standalone::Config),
+    Kubernetes(selvedge_kubernetes::Config),
+    Swarm(selvedge_swarm::Config),
 }
 
 /// Parses a duration. "off" gives zero, which disables the check.
@@ -125,7 +130,11 @@ pub fn run(args: Args) -> Result<()> {
     // The token is parsed here because clap would print an invalid token in its error message.
     let token = args.token.filter(|token| !token.is_empty()).map(|token| token.parse()).transpose()?;
     let RuntimeArgs { docker_socket, podman_socket, resolv_conf } = args.runtimes;
-    let mode = match (args.kubernetes.parse()?, args.swarm.parse(docker_socket.clone())?) {
+    let plugin_dirs = args.directories.plugin_dirs();
+    let mode = match (
+        args.kubernetes.parse(&plugin_dirs.cni_conf, &plugin_dirs.cni_bin)?,
+        args.swarm.parse(docker_socket.clone())?,
+    ) {
         (Some(_), Some(_)) => bail!("--kubernetes and --swarm cannot be used together"),
         (None, Some(swarm)) => {
             ensure!(
@@ -142,25 +151,29 @@ pub fn run(args: Args) -> Result<()> {
             );
             Mode::Kubernetes(kubernetes)
         }
-        (None, None) => {
-            let runtimes = Runtimes { docker_socket, podman_socket, resolv_conf };
-            Mode::Standalone(Membership { servers: args.server, token, runtimes })
-        }
+        (None, None) => Mode::Standalone(selvedge_standalone::Config {
+            servers: args.server,
+            token,
+            docker_socket,
+            podman_socket,
+            resolv_conf,
+            plugin_dirs,
+        }),
     };
     let options = Options {
-        mode,
         node_name: args.node_name.map(NodeName::new),
         address: args.address,
         direct_routing: args.routing == Routing::Direct,
         track_overlay: args.track_overlay,
-        check_period: Some(args.check_period).filter(|period| !period.is_zero()),
+        check_interval: Some(args.check_period).filter(|interval| !interval.is_zero()),
         probe_rate: args.probe_rate,
-        directories: args.directories.into(),
+        state_dir: args.directories.state_dir,
+        run_dir: args.directories.run_dir,
     };
-    let run_dir = options.directories.run.clone();
+    let run_dir = options.run_dir.clone();
     // During a DaemonSet rollout the new agent starts beside the old one with the same flags, so both bind the same
     // ports.
-    let sharing = match options.mode {
+    let sharing = match mode {
         Mode::Kubernetes(_) if socket::listener_at(&socket::path(&run_dir)).is_ok() => {
             Sharing::WithPredecessor
         }
@@ -168,7 +181,12 @@ pub fn run(args: Args) -> Result<()> {
         Mode::Standalone(_) | Mode::Swarm(_) => Sharing::Exclusive,
     };
     process::block_on(async {
-        args.metrics.start_with(sharing, move || Ok(selvedge_agent::metrics(&run_dir)?))?;
-        selvedge_agent::run(options, process::stop_signal()?).await
+        args.metrics.start_with(sharing, move || Ok(selvedge_api::client::metrics(&run_dir)?))?;
+        let stop = process::stop_signal()?;
+        match &mode {
+            Mode::Standalone(config) => selvedge_standalone::run(&options, config, stop).await,
+            Mode::Kubernetes(config) => selvedge_kubernetes::run(&options, config, stop).await,
+            Mode::Swarm(config) => selvedge_swarm::run(&options, config, stop).await,
+        }
     })
 }

@@ -1,11 +1,10 @@
 //! The flags of `selvedge agent --kubernetes`, and `selvedge ready`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use ipnet::IpNet;
-use selvedge_agent::Kubernetes;
-use selvedge_kubernetes::{Access, HEALTH_PORT, NodePortAddresses};
+use selvedge_kubernetes::{Access, Config, HEALTH_PORT, NodePortAddresses};
 use selvedge_model::{Subnet, Vxlan, words::quoted};
 
 #[derive(clap::Args)]
@@ -57,7 +56,7 @@ impl From<AccessArgs> for Access {
 
 impl KubernetesArgs {
     /// Returns None without `--kubernetes`.
-    pub fn parse(self) -> Result<Option<Kubernetes>> {
+    pub fn parse(self, cni_conf_dir: &Path, cni_bin_dir: &Path) -> Result<Option<Config>> {
         if !self.kubernetes {
             // `selvedge server` also has the last three flags, and may share its environment with the agent. They are
             // therefore rejected only on the command line.
@@ -85,7 +84,7 @@ impl KubernetesArgs {
             Vxlan { port: self.vxlan_port.unwrap_or(default.port), vni: self.vni.unwrap_or(default.vni) };
         vxlan.check()?;
         let workloads = IpNet::aggregate(&self.workload_range.iter().map(|range| range.net()).collect());
-        Ok(Some(Kubernetes {
+        Ok(Some(Config {
             access: self.access.into(),
             services_only: self.services_only,
             vxlan,
@@ -93,6 +92,8 @@ impl KubernetesArgs {
             node_ports: self.nodeport_addresses.unwrap_or(NodePortAddresses::All),
             health_port: self.health_port.unwrap_or(HEALTH_PORT),
             ready_file: self.ready_file,
+            cni_conf_dir: cni_conf_dir.into(),
+            cni_bin_dir: cni_bin_dir.into(),
         }))
     }
 }

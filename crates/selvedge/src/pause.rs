@@ -3,7 +3,7 @@
 use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use selvedge_agent::LONGEST_PAUSE;
+use selvedge_api::MAX_PAUSE;
 
 use crate::output;
 
@@ -22,8 +22,8 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let time = args.time.unwrap_or_default();
-    ensure!(time <= LONGEST_PAUSE, "repair cannot be paused for more than 24h");
-    selvedge_agent::pause(&args.run_dir, time)
+    ensure!(time <= MAX_PAUSE, "repair cannot be paused for more than 24h");
+    selvedge_api::client::pause(&args.run_dir, time)
         .with_context(|| format!("cannot connect to the agent in {}", args.run_dir.display()))?;
     if time.is_zero() {
         return output::print("repair resumed");

@@ -140,7 +140,7 @@ const LOOPBACK: IpAddr = IpAddr::V4(std::net::Ipv4Addr::LOCALHOST);
 
 fn reachable(bound: SocketAddr) -> SocketAddr {
     if bound.ip().is_unspecified() {
-        (selvedge_agent::main_address().unwrap_or(LOOPBACK), bound.port()).into()
+        (selvedge_agent::underlay::main_address().unwrap_or(LOOPBACK), bound.port()).into()
     } else {
         bound
     }

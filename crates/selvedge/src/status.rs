@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::{Context, Result, bail};
-use selvedge_agent::{Status, SwarmStatus};
+use selvedge_api::{Status, SwarmStatus};
 use selvedge_model::{
     Network, NodeName, Problem, Severity,
     words::{counted, some},
@@ -63,7 +63,7 @@ struct Finding {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let node = selvedge_agent::status(&args.run_dir)
+    let node = selvedge_api::client::status(&args.run_dir)
         .with_context(|| format!("cannot connect to the agent in {}", args.run_dir.display()));
     let read = async { Ok(args.connection.connect().await?.call(Read { services: Some(vec![]) }).await?) };
     let has_server = !node.as_ref().is_ok_and(|node| node.kubernetes.is_some() || node.swarm.is_some());

@@ -3,7 +3,7 @@
 use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Result, ensure};
-use selvedge_agent::Swarm;
+use selvedge_swarm::Config;
 
 pub const EXEC_ROOT: &str = "/var/run/docker";
 
@@ -29,12 +29,12 @@ pub struct SwarmArgs {
 
 impl SwarmArgs {
     /// Returns None without `--swarm`.
-    pub fn parse(self, socket: PathBuf) -> Result<Option<Swarm>> {
+    pub fn parse(self, socket: PathBuf) -> Result<Option<Config>> {
         ensure!(
             (SHORTEST_LEASE..=Duration::from_secs(86_400)).contains(&self.lease),
             "--lease must be from 20s to 24h"
         );
         let Self { swarm, docker_exec_root: exec_root, trust_firewall: trusts_firewall, lease } = self;
-        Ok(swarm.then_some(Swarm { socket, exec_root, trusts_firewall, lease }))
+        Ok(swarm.then_some(Config { socket, exec_root, trusts_firewall, lease }))
     }
 }

@@ -1,9 +1,18 @@
 //! `selvedge uninstall`.
 
-use std::{path::PathBuf, thread, time::Duration};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    thread,
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
+use selvedge_agent::{instance_lock, uninstall};
+use selvedge_docker::firewall::Firewall;
 use selvedge_model::NodeName;
+use selvedge_netlink::nftables::Ip;
+use selvedge_workloads::cni;
 
 use crate::{agent::DirectoryArgs, kubernetes::AccessArgs, output, process};
 
@@ -28,15 +37,11 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let wait = |left: Duration| {
-        eprintln!("waiting {} s for the lease to expire, so that no connection fails", left.as_secs());
-        thread::sleep(left + Duration::from_secs(1));
-    };
-    let done = selvedge_agent::uninstall(&args.directories.into(), &args.docker_exec_root, wait)?;
+    let done = clean_node(&args.directories, &args.docker_exec_root)?;
     output::print(if done.is_empty() { "nothing to remove on this node".into() } else { done.join("\n") })?;
     if args.kubernetes {
         let (access, node) = (args.access.into(), args.node_name.map(NodeName::new));
-        process::block_on(selvedge_agent::withdraw_from_kubernetes(&access, node))
+        process::block_on(selvedge_kubernetes::uninstall(&access, node))
             .context("Selvedge was removed from the node, but the Node object could not be updated")?;
     }
     let Some(path) = args.ready_file else { return Ok(()) };
@@ -46,4 +51,30 @@ pub fn run(args: Args) -> Result<()> {
         stop.await;
         Ok(())
     })
+}
+
+/// Removes what an agent of any mode may have left, and returns a line for each thing that it did. A server's files in the
+/// same directory stay.
+fn clean_node(directories: &DirectoryArgs, docker_exec_root: &Path) -> Result<Vec<String>> {
+    let (state_dir, run_dir, plugin_dirs) =
+        (&directories.state_dir, &directories.run_dir, directories.plugin_dirs());
+    let _locks = instance_lock::acquire(state_dir, run_dir)?;
+    let mut done = selvedge_swarm::uninstall(docker_exec_root, |left| {
+        eprintln!("waiting {} s for the lease to expire, so that no connection fails", left.as_secs());
+        thread::sleep(left + Duration::from_secs(1));
+    })?;
+    done.extend(selvedge_standalone::leave(state_dir, run_dir)?);
+    for ip in [Ip::V4, Ip::V6] {
+        done.extend(Firewall::open(ip)?.remove()?);
+    }
+    let mut files = uninstall::files(state_dir, run_dir);
+    files.push(selvedge_swarm::restrictions_file(state_dir));
+    files.extend(selvedge_standalone::files(state_dir, run_dir, &plugin_dirs));
+    files.extend(cni::installed_files(&plugin_dirs.cni_conf, &plugin_dirs.cni_bin));
+    done.extend(uninstall::remove_files(files)?);
+    // Each is removed only if it is empty.
+    for directory in [state_dir, run_dir] {
+        _ = fs::remove_dir(directory);
+    }
+    Ok(done)
 }

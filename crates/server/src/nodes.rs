@@ -2,10 +2,10 @@
 
 use std::time::SystemTime;
 
-use selvedge_model::{Network, Node, NodeName, Subnet, check_name, limits, words::quoted};
+use selvedge_model::{Network, Node, NodeName, Subnet, Underlay, check_name, limits, words::quoted};
 use selvedge_protocol::{
     Fingerprint, Position,
-    call::{Announce, DeleteNodes, Join, Preview, Refusal, Underlay},
+    call::{Announce, DeleteNodes, Join, Preview, Refusal},
     record::{Key, NodeRecord},
 };
 

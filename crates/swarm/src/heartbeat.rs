@@ -6,8 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use selvedge_model::Protocol;
-use selvedge_protocol::call::Underlay;
+use selvedge_model::{Protocol, Underlay};
 use serde::{Deserialize, Serialize};
 
 /// The calls that a manager serves. The reply is `Result<(), Refusal>`.

@@ -19,9 +19,10 @@ use tokio::{
 };
 
 use crate::{
-    Engine, Membership, Trust,
+    Engine, Trust,
     heartbeat::{NodeHeartbeat, Request},
     manager::{HEARTBEAT_INTERVAL, LEADER_CHECK_INTERVAL},
+    membership::Membership,
     trust::MANAGER,
 };
 

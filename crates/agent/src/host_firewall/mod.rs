@@ -1,30 +1,23 @@
-//! The host's own firewall: what published ports must drop for it, and what its operator should know.
+//! Follows the host's own firewall: derives the filter for published ports, and warns where it drops the cluster's traffic.
 
 mod port_warnings;
 mod watcher;
 
 use std::sync::Arc;
 
-use selvedge_docker::firewall::{OWN_CHAIN, USER_CHAIN};
 use selvedge_firewall::{
-    OwnLinks,
+    Ruleset,
     cluster_traffic::{Conflict, Traffic, conflicts},
 };
-use selvedge_model::{Family, InputFilter, NodeName, Problem, Subject};
+use selvedge_model::{InputFilter, NodeName, Problem, Subject};
 use selvedge_plan::{Delta, Local, Plan};
 
-pub use self::watcher::Waker;
 use self::{
-    port_warnings::PortWarnings,
+    port_warnings::{OWN_LINKS, PortWarnings},
     watcher::{Reading, Watcher},
 };
 
-pub const OWN_LINKS: OwnLinks = OwnLinks {
-    overlay: selvedge_dataplane::tunnel::link_name(),
-    workload_prefix: selvedge_workloads::LINK_PREFIX,
-};
-
-/// So many chains that drop the cluster's packets are reported.
+/// At most this many chains that drop the cluster's packets are reported.
 const MAX_CONFLICTS: usize = 8;
 
 pub struct HostFirewall {
@@ -33,28 +26,31 @@ pub struct HostFirewall {
     reading: Reading,
     /// Whether everything is to be read and worked out again at the next update.
     is_invalid: bool,
-    /// Suppresses warnings about FORWARD drops until Docker's firewall is configured.
-    awaits_docker: bool,
+    /// Suppresses warnings about FORWARD drops until the source has first opened another program's firewall.
+    awaits_setup: bool,
+    /// Whether the rules show that the source is about to do that again.
+    is_setup_pending: fn(&Ruleset) -> bool,
     conflicts: Vec<String>,
     ports: PortWarnings,
 }
 
 impl HostFirewall {
-    pub fn new(node: NodeName, awaits_docker: bool) -> Self {
+    /// `wake` is called when there is something for [`update`](Self::update) to do.
+    pub fn new(node: NodeName, wake: impl Fn() + Send + Sync + 'static) -> Self {
         Self {
             node,
-            watcher: Watcher::default(),
+            watcher: Watcher::new(Arc::new(wake)),
             reading: Reading::default(),
             is_invalid: true,
-            awaits_docker,
+            awaits_setup: false,
+            is_setup_pending: |_| false,
             conflicts: Vec::new(),
             ports: PortWarnings::default(),
         }
     }
 
-    /// It is called when there is something for [`update`](Self::update) to do.
-    pub fn set_waker(&mut self, waker: Waker) {
-        self.watcher.waker = Some(waker);
+    pub fn await_setup(&mut self, is_pending: fn(&Ruleset) -> bool) {
+        (self.awaits_setup, self.is_setup_pending) = (true, is_pending);
     }
 
     /// Another program has changed nftables.
@@ -62,56 +58,49 @@ impl HostFirewall {
         self.watcher.notify();
     }
 
-    pub fn handle_docker_configured(&mut self) {
-        (self.awaits_docker, self.is_invalid) = (false, true);
+    pub fn handle_setup_done(&mut self) {
+        (self.awaits_setup, self.is_invalid) = (false, true);
     }
 
-    /// Makes the next [`update`](Self::update) wait for the rules as they are then.
+    /// Makes the next [`update`](Self::update) read the rules before it returns.
     pub fn invalidate(&mut self) {
         self.is_invalid = true;
     }
 
     /// Returns what published ports must drop, if that may have changed.
     pub fn update(&mut self, plan: &Plan, delta: &Delta) -> Option<InputFilter> {
-        // On Swarm, a chain that drops is a reason to leave ports to Swarm's mesh, and is reported with them.
+        // With a lease there is a fallback. The source leaves the ports that a rule would affect to that, and reports them.
         let local = plan.local.as_ref().filter(|local| !local.network.capabilities.lease)?;
-        let obeys_input_firewall = local.network.capabilities.obeys_input_firewall;
+        let filters_input = local.network.capabilities.obeys_input_firewall;
         let is_invalid = std::mem::take(&mut self.is_invalid) || delta.local;
         if is_invalid {
-            self.watcher.read_now(obeys_input_firewall);
+            self.watcher.read_now(filters_input);
         }
         let mut has_changed = false;
         if let Some(reading) = self.watcher.take() {
             has_changed = !Arc::ptr_eq(&reading.snapshot, &self.reading.snapshot);
             self.reading = reading;
         }
-        // Docker sets its policy a moment before the agent adds its chain, and that invalidates.
-        if !self.awaits_docker && (is_invalid || (has_changed && !self.is_docker_closed())) {
+        // The other program sets its DROP policy a moment before the source adds its exception, which invalidates again.
+        if !self.awaits_setup
+            && (is_invalid || (has_changed && !(self.is_setup_pending)(&self.reading.snapshot.ruleset)))
+        {
             self.find_conflicts(local);
         }
-        if obeys_input_firewall {
+        if filters_input {
             self.ports.update(&self.reading.snapshot, plan, delta, is_invalid, has_changed || delta.local);
         }
-        (obeys_input_firewall && has_changed).then(|| self.reading.snapshot.input.filter().clone())
+        (filters_input && has_changed).then(|| self.reading.snapshot.input.filter().clone())
     }
 
     pub fn problems(&self) -> impl Iterator<Item = Problem> {
-        let failure = self.reading.failure.iter().map(|why| {
-            format!("cannot read the host's firewall, so what was last read of it, if anything, still applies: {why}")
+        let failure = self.reading.failure.iter().map(|error| {
+            format!("cannot read the host's firewall, so what was last read of it, if anything, still applies: {error}")
         });
         let of_node = failure.chain(self.conflicts.iter().cloned()).chain(self.ports.overflow());
         of_node
             .map(|message| Problem::warning(Subject::Node(self.node.clone()), message))
             .chain(self.ports.problems())
-    }
-
-    fn is_docker_closed(&self) -> bool {
-        let mut tables = self.reading.snapshot.ruleset.tables.iter();
-        tables.any(|table| {
-            table.family == Family::V4
-                && table.chains.contains_key(USER_CHAIN)
-                && table.rules(OWN_CHAIN).is_empty()
-        })
     }
 
     fn find_conflicts(&mut self, local: &Local) {
@@ -126,8 +115,8 @@ impl HostFirewall {
             };
             match conflicts(&self.reading.snapshot.ruleset, traffic) {
                 Ok(found) => self.conflicts.extend(found.iter().take(MAX_CONFLICTS).map(describe)),
-                Err(why) => {
-                    self.conflicts.push(format!("cannot tell what the host's firewall forwards: {why:#}"))
+                Err(error) => {
+                    self.conflicts.push(format!("cannot tell what the host's firewall forwards: {error:#}"))
                 }
             }
         }

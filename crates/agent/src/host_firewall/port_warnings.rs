@@ -8,7 +8,8 @@ use std::{
 };
 
 use anyhow::Result;
-use selvedge_firewall::{Access, Clients, Connection, Entrance, Packet, Ruleset};
+use selvedge_dataplane::tunnel;
+use selvedge_firewall::{Access, Clients, Connection, Entrance, OwnLinks, Packet, Ruleset};
 use selvedge_model::{
     Family, Frontend, Problem, Protocol, ServiceName, Subject,
     words::{counted, some},
@@ -16,13 +17,16 @@ use selvedge_model::{
 use selvedge_netlink::route::Routing;
 use selvedge_plan::{Delta, FrontendPlan, Local, Plan, SourceRanges};
 
-use super::{OWN_LINKS, watcher::Snapshot};
+use super::watcher::Snapshot;
+
+pub const OWN_LINKS: OwnLinks =
+    OwnLinks { overlay: tunnel::link_name(), workload_prefix: selvedge_workloads::LINK_PREFIX };
 
 /// Only the services whose ports changed last get warnings of their own.
 const MAX_SERVICES: usize = 100;
-/// So many ranges of one service's ports are named.
+/// At most this many ranges of one service's ports are named.
 const MAX_RANGES: usize = 16;
-/// So many results of [`InputPolicy::clients`](selvedge_firewall::InputPolicy::clients) are kept.
+/// At most this many results of [`InputPolicy::clients`](selvedge_firewall::InputPolicy::clients) are kept.
 const MAX_CACHED: usize = 256;
 
 #[derive(Default)]
@@ -31,10 +35,10 @@ pub struct PortWarnings {
     addresses: Vec<(IpAddr, String)>,
     /// By a frontend's address and source ranges. None where no client outside the host arrives.
     clients: HashMap<(IpAddr, Option<SourceRanges>), Option<Clients>>,
-    /// Of the frontends that are in `services`.
+    /// The owner of each frontend that is in `services`.
     owners: HashMap<Frontend, ServiceName>,
     services: HashMap<ServiceName, Affected>,
-    /// It counts the changes to `services`.
+    /// A counter of the changes to `services`.
     changes: u64,
     /// The services that get warnings.
     listed: Vec<ServiceName>,
@@ -79,12 +83,12 @@ impl PortWarnings {
             }
         }
         for frontend in delta.frontends.iter().chain(plan.frontends.keys().take_while(|_| is_new)) {
-            let dispatch = plan
+            let planned = plan
                 .frontends
                 .get(frontend)
-                .filter(|dispatch| dispatch.published && !dispatch.foreign && !dispatch.closed);
-            let found = dispatch.and_then(|dispatch| {
-                Some((&dispatch.service, self.access(snapshot, local, *frontend, dispatch)?))
+                .filter(|planned| planned.published && !planned.foreign && !planned.closed);
+            let found = planned.and_then(|planned| {
+                Some((&planned.service, self.access(snapshot, local, *frontend, planned)?))
             });
             self.set(*frontend, found.filter(|(_, access)| *access != Access::default()));
         }
@@ -116,15 +120,15 @@ impl PortWarnings {
         snapshot: &Snapshot,
         local: &Local,
         frontend: Frontend,
-        dispatch: &FrontendPlan,
+        planned: &FrontendPlan,
     ) -> Option<Access> {
         if self.clients.len() >= MAX_CACHED {
             self.clients.clear();
         }
-        let clients = self.clients.entry((frontend.address, dispatch.sources.clone())).or_insert_with(|| {
+        let clients = self.clients.entry((frontend.address, planned.sources.clone())).or_insert_with(|| {
             let everyone = [frontend.family().everything()];
             let workloads = Vec::from_iter(local.workloads.iter().map(|range| range.net()));
-            let allowed = dispatch.sources.as_ref().map_or(&everyone[..], SourceRanges::ranges);
+            let allowed = planned.sources.as_ref().map_or(&everyone[..], SourceRanges::ranges);
             Some(snapshot.input.clients(
                 &entrance(&self.addresses, frontend)?,
                 allowed,
@@ -190,7 +194,7 @@ fn host_addresses(local: &Local) -> Result<Vec<(IpAddr, String)>> {
     for found in routing.addresses()?.into_iter().filter(|found| is_reachable(found.net.addr())) {
         addresses.extend(routing.link_at(found.link).map(|link| (found.net.addr(), link.name)));
     }
-    let of_node = local.overlay.as_ref().map(|place| place.address);
+    let of_node = local.overlay.as_ref().map(|overlay| overlay.address);
     let node_link =
         addresses.iter().find(|(address, _)| Some(*address) == of_node).map(|(_, link)| link.clone());
     addresses.sort_by_key(|(address, link)| {
@@ -267,8 +271,8 @@ fn closed(ruleset: &Ruleset, frontends: &BTreeMap<Frontend, Access>) -> Vec<Stri
     let mut firewalls = BTreeMap::<String, (Vec<&Run<'_>>, Vec<String>)>::new();
     for run in runs.iter().take(MAX_RANGES) {
         for path in ruleset.input_paths(run.sample, Connection::NEW).iter().filter(|path| path.is_dropped()) {
-            let (its_runs, commands) = firewalls.entry(path.firewall_name()).or_default();
-            its_runs.push(run);
+            let (affected, commands) = firewalls.entry(path.firewall_name()).or_default();
+            affected.push(run);
             for command in path.commands_to_open(run.frontend.protocol, run.ports.clone()) {
                 if !commands.contains(&command) {
                     commands.push(command);
@@ -279,12 +283,13 @@ fn closed(ruleset: &Ruleset, frontends: &BTreeMap<Frontend, Access>) -> Vec<Stri
     let warning = |(firewall, (runs, commands)): (String, (Vec<&Run<'_>>, Vec<String>))| {
         let over = if runs.iter().all(|run| run.frontend.family() == Family::V6) { " over IPv6" } else { "" };
         let has_trusted_clients = runs.iter().any(|run| run.has_trusted_clients);
-        let but = if has_trusted_clients { ", except to the clients that may reach any port" } else { "" };
-        let remedy = match commands.is_empty() {
+        let exception =
+            if has_trusted_clients { ", except to the clients that may reach any port" } else { "" };
+        let fix = match commands.is_empty() {
             true => "add a rule there that accepts".into(),
             false => format!("to open: {}", commands.join(" && ")),
         };
-        format!("{firewall} closes {}{over}{but}; {remedy}", port_list(runs))
+        format!("{firewall} closes {}{over}{exception}; {fix}", port_list(runs))
     };
     let rest = runs.get(MAX_RANGES..).filter(|rest| !rest.is_empty());
     let rest = rest.map(|rest| format!("the host's firewall also closes {}", port_list(rest)));

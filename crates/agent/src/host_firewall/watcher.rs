@@ -1,4 +1,4 @@
-//! Reads the host's firewall when it is asked to, and on a standalone node also on a thread, whenever it changes.
+//! Reads the host's firewall on request. Where published ports obey its input rules, a thread also follows its changes.
 
 use std::{
     sync::{
@@ -13,10 +13,10 @@ use anyhow::Result;
 use selvedge_firewall::{InputPolicy, Reader, Ruleset, Summary};
 
 /// For the changes that the kernel does not announce.
-const POLL_PERIOD: Duration = Duration::from_millis(750);
+const POLL_INTERVAL: Duration = Duration::from_millis(750);
 /// A program's changes are gathered for this long, so that they are not read in the middle of a reload.
 const DEBOUNCE: Duration = Duration::from_millis(100);
-/// Rules that show no sign of a change are read again after so many times what reading them took.
+/// Rules that show no sign of a change are read again after this multiple of the time that reading them took.
 const IDLE_FACTOR: u32 = 100;
 
 pub type Waker = Arc<dyn Fn() + Send + Sync>;
@@ -24,30 +24,29 @@ pub type Waker = Arc<dyn Fn() + Send + Sync>;
 #[derive(Default)]
 pub struct Snapshot {
     pub ruleset: Ruleset,
-    /// It accepts everything unless the node is standalone.
+    /// Accepts everything where published ports do not obey the input rules.
     pub input: InputPolicy,
 }
 
 #[derive(Clone, Default)]
 pub struct Reading {
-    /// The last that could be read.
+    /// The last rules that could be read.
     pub snapshot: Arc<Snapshot>,
     /// Why there is no newer one, if the last attempt failed.
     pub failure: Option<String>,
 }
 
-#[derive(Default)]
 pub struct Watcher {
-    pub waker: Option<Waker>,
+    waker: Waker,
     shared: Arc<Shared>,
-    /// To the thread, which ends when this is dropped.
+    /// Wakes the thread, which ends when this is dropped.
     changes: Option<SyncSender<()>>,
 }
 
 #[derive(Default)]
 struct Shared {
     state: Mutex<State>,
-    /// The newest result that the driver has not taken. It has its own lock, so that no update waits for a read.
+    /// The newest result that the loop has not taken. It has its own lock, so that no update waits for a read.
     result: Mutex<Option<Reading>>,
 }
 
@@ -57,9 +56,9 @@ struct State {
     evaluates_input: bool,
     snapshot: Arc<Snapshot>,
     failure: Option<String>,
-    /// The last rules that were read, and why, if they were too complex to evaluate. That is costly to find out again.
+    /// The last rules that were read, with the error, if they were too complex to evaluate. That is costly to find out again.
     too_complex: Option<(Ruleset, String)>,
-    /// From just before the last read.
+    /// The nftables generation just before the last read.
     generation: Option<u32>,
     summary: Summary,
     /// When volatile rules are read again, or a failed read is retried.
@@ -67,6 +66,10 @@ struct State {
 }
 
 impl Watcher {
+    pub fn new(waker: Waker) -> Self {
+        Self { waker, shared: Arc::default(), changes: None }
+    }
+
     pub fn notify(&self) {
         if let Some(changes) = &self.changes {
             // If the queue is full, a read is already due.
@@ -78,10 +81,10 @@ impl Watcher {
         lock(&self.shared.result).take()
     }
 
-    /// Afterwards, [`take`](Self::take) has any change up to now. `is_standalone` also starts the thread.
-    pub fn read_now(&mut self, is_standalone: bool) {
+    /// Afterwards, [`take`](Self::take) has any change up to now. `filters_input` also starts the thread.
+    pub fn read_now(&mut self, filters_input: bool) {
         let mut state = lock(&self.shared.state);
-        state.evaluates_input = is_standalone;
+        state.evaluates_input = filters_input;
         let generation = state.reader.as_mut().and_then(|reader| reader.generation().ok());
         if generation.is_none()
             || generation != state.generation
@@ -90,7 +93,7 @@ impl Watcher {
         {
             self.shared.read(&mut state);
         }
-        if is_standalone && self.changes.is_none() {
+        if filters_input && self.changes.is_none() {
             let (changes, inbox) = mpsc::sync_channel(1);
             let (shared, waker) = (self.shared.clone(), self.waker.clone());
             match thread::Builder::new()
@@ -105,9 +108,9 @@ impl Watcher {
 }
 
 impl Shared {
-    fn watch(&self, changes: &Receiver<()>, waker: Option<Waker>) {
+    fn watch(&self, changes: &Receiver<()>, wake: Waker) {
         loop {
-            let is_announced = match changes.recv_timeout(POLL_PERIOD) {
+            let is_announced = match changes.recv_timeout(POLL_INTERVAL) {
                 Ok(()) => true,
                 Err(RecvTimeoutError::Timeout) => false,
                 Err(RecvTimeoutError::Disconnected) => return,
@@ -119,10 +122,7 @@ impl Shared {
             let (mut state, began) = (lock(&self.state), Instant::now());
             let is_due =
                 is_announced || state.next_read.is_some_and(|at| at <= Instant::now()) || state.has_changed();
-            if is_due
-                && self.read(&mut state)
-                && let Some(wake) = &waker
-            {
+            if is_due && self.read(&mut state) {
                 wake();
             }
             drop(state);
@@ -137,10 +137,10 @@ impl Shared {
     fn read(&self, state: &mut State) -> bool {
         let (began, before) = (Instant::now(), state.snapshot.clone());
         let failure = match state.read() {
-            Ok(()) => state.too_complex.as_ref().map(|(_, why)| why.clone()),
-            Err(why) => {
+            Ok(()) => state.too_complex.as_ref().map(|(_, error)| error.clone()),
+            Err(error) => {
                 state.next_read = Some(Instant::now() + 10 * began.elapsed());
-                Some(format!("{why:#}"))
+                Some(format!("{error:#}"))
             }
         };
         let has_changed = !Arc::ptr_eq(&before, &state.snapshot) || failure != state.failure;
@@ -175,7 +175,7 @@ impl State {
                 if self.evaluates_input { InputPolicy::new(&ruleset) } else { Ok(InputPolicy::default()) };
             match input {
                 Ok(input) => self.snapshot = Arc::new(Snapshot { ruleset, input }),
-                Err(why) => self.too_complex = Some((ruleset, format!("{why:#}"))),
+                Err(error) => self.too_complex = Some((ruleset, format!("{error:#}"))),
             }
         }
         Ok(())

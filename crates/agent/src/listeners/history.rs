@@ -28,7 +28,7 @@ pub struct Socket {
 }
 
 impl Socket {
-    /// Everywhere that it can be called.
+    /// Every address and port at which the socket can be reached.
     pub fn frontends(&self) -> impl Iterator<Item = Frontend> {
         self.covered.iter().map(|&address| Frontend { address, ..self.bound }).chain([self.bound])
     }
@@ -38,16 +38,16 @@ impl Socket {
 pub struct History {
     /// The frontends that are published, or were until a short time ago.
     ports: BTreeSet<Frontend>,
-    /// When each of those that are no longer published is forgotten.
+    /// When each frontend that is no longer published is forgotten.
     withdrawn: HashMap<Frontend, Instant>,
-    /// No later than the earliest of these times.
+    /// A lower bound for the earliest of those times.
     next_expiry: Option<Instant>,
     /// Where users listened before the port was published, and when each was last seen there.
     holders: BTreeMap<(Frontend, u32), Instant>,
     is_changed: bool,
 }
 
-/// The content of `ports.json`. It has no times, because only those during which an agent runs count.
+/// The content of `ports.json`. It has no times, because only the time during which an agent runs counts.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Record {
     published: Vec<PortRange>,
@@ -163,7 +163,7 @@ impl History {
         sockets.iter().filter(is_first).collect()
     }
 
-    /// Adds those who are `first`, and forgets those who have not been among the `present` sockets for too long.
+    /// Records the sockets that were there `first`, and forgets the ones that have not been among the `present` sockets for too long.
     pub fn note_holders(&mut self, first: Vec<&Socket>, present: &[Socket], now: Instant) {
         for socket in first {
             self.is_changed |= self.holders.insert((socket.bound, socket.uid), now).is_none();

@@ -25,7 +25,7 @@ use selvedge_plan::Planner;
 
 use self::history::{History, Record, Socket};
 
-const PERIOD: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// A UDP client looks just like a server, and the kernel may give it a port that is published. So a socket on
 /// such a port counts as a listener only if it stays this long.
 const PROBATION: Duration = Duration::from_secs(30);
@@ -39,7 +39,7 @@ pub struct ListenerWatch {
     history: History,
     last: Instant,
     /// From when each socket that may be a client counts as a listener, by its address and its user.
-    doubtful: HashMap<(Frontend, u32), Instant>,
+    on_probation: HashMap<(Frontend, u32), Instant>,
     /// The listeners on published ports that do not keep them.
     latecomers: Vec<Socket>,
     /// What could not be read the last time, and why.
@@ -64,19 +64,19 @@ impl ListenerWatch {
             record: Some(record.unwrap_or_default()),
             history: History::default(),
             last: Instant::now(),
-            doubtful: HashMap::new(),
+            on_probation: HashMap::new(),
             latecomers: Vec::new(),
             failures: Vec::new(),
         })
     }
 
-    pub fn due(&self, planner: &Planner) -> Option<Instant> {
-        let poll = planner.depends_on_listeners().then(|| self.last + PERIOD);
+    pub fn deadline(&self, planner: &Planner) -> Option<Instant> {
+        let poll = planner.depends_on_listeners().then(|| self.last + POLL_INTERVAL);
         poll.into_iter().chain(self.history.next_expiry()).min()
     }
 
     /// Call this before each replan.
-    pub fn follow(&mut self, planner: &mut Planner) {
+    pub fn refresh(&mut self, planner: &mut Planner) {
         let (now, is_first_plan) = (Instant::now(), self.record.is_some());
         if let Some(record) = self.record.take() {
             self.history = History::restore(record, now);
@@ -96,7 +96,7 @@ impl ListenerWatch {
             }
         }
         let new = Vec::from_iter(yielding.iter().copied().filter(|&frontend| !self.history.knows(frontend)));
-        let is_due = planner.depends_on_listeners() && self.last + PERIOD <= now;
+        let is_due = planner.depends_on_listeners() && self.last + POLL_INTERVAL <= now;
         let sockets = (is_due || !new.is_empty() || planner.has_new_ports()).then(|| self.read(planner, now));
 
         if let Some(sockets) = &sockets {
@@ -137,18 +137,18 @@ impl ListenerWatch {
 
     pub fn problems(&self, planner: &Planner) -> Vec<Problem> {
         let own = || Subject::Node(planner.node().clone());
-        let mut problems = Vec::from_iter(self.failures.iter().map(|why| Problem::warning(own(), why)));
+        let mut problems = Vec::from_iter(self.failures.iter().map(|error| Problem::warning(own(), error)));
         for socket in &self.latecomers {
-            let dispatch = (socket.frontends().chain([socket.bound.at_any_address()]))
+            let planned = (socket.frontends().chain([socket.bound.at_any_address()]))
                 .filter(|&frontend| planner.yields_to_listeners(frontend))
                 .find_map(|frontend| planner.plan().frontends.get(&frontend));
-            if let Some(dispatch) = dispatch {
+            if let Some(planned) = planned {
                 let message = format!(
                     "a process of user {} listens on {} but gets none of this service's clients, \
                      because the port was published first; give that process another port",
                     socket.uid, socket.bound
                 );
-                problems.push(Problem::warning(Subject::Service(dispatch.service.clone()), message));
+                problems.push(Problem::warning(Subject::Service(planned.service.clone()), message));
             }
         }
         problems
@@ -158,7 +158,7 @@ impl ListenerWatch {
     fn read(&mut self, planner: &Planner, now: Instant) -> Vec<Socket> {
         self.last = now;
         let (mut sockets, ephemeral) = (self.read_all(), ephemeral_ports());
-        let before = std::mem::take(&mut self.doubtful);
+        let before = std::mem::take(&mut self.on_probation);
         sockets.retain(|socket| {
             if socket.bound.protocol != Protocol::Udp || !ephemeral.contains(&socket.bound.port) {
                 return true;
@@ -167,7 +167,7 @@ impl ListenerWatch {
                 .any(|frontend| planner.plan().frontends.contains_key(&frontend));
             let key = (socket.bound, socket.uid);
             let since = before.get(&key).copied().unwrap_or(if is_served { now + PROBATION } else { now });
-            self.doubtful.insert(key, since);
+            self.on_probation.insert(key, since);
             since <= now
         });
         sockets

@@ -1,107 +1,88 @@
-//! Which node reaches which. Each agent [measures](survey) its own paths when it is asked at its [`endpoint`], and whoever
-//! wants the whole [gathers](gather) from all of them. No server takes part.
+//! The agent's part in `selvedge mesh`: an HTTP endpoint at the node's gateway, which measures this node's paths on request.
 
-mod endpoint;
-mod gather;
-mod survey;
+mod measure;
+mod server;
 
 use std::net::IpAddr;
 
-use selvedge_model::{Capabilities, Family, NodeName};
-use selvedge_plan::Plan;
-use serde::{Deserialize, Serialize};
+use selvedge_api::mesh::{Member, Members};
+use selvedge_model::NodeName;
+use selvedge_plan::{Delta, OverlayConfig, Peer, Plan};
+use tokio::{runtime::Handle, sync::watch, task::AbortHandle};
 
-pub use self::{endpoint::Endpoint, gather::gather};
-
-#[derive(Debug, Serialize)]
-pub struct Mesh {
-    /// By name.
-    pub nodes: Vec<Row>,
-    /// The networks that this says nothing of.
-    pub unchecked: Vec<String>,
-}
-
-#[derive(Debug, Serialize)]
-pub struct Row {
-    pub node: NodeName,
-    /// Why it could not be asked. It then has no paths.
-    pub error: Option<String>,
-    pub paths: Vec<Path>,
-}
-
-/// To another node and back, in one family.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Path {
-    pub to: NodeName,
-    /// Its gateway.
-    pub address: IpAddr,
-    /// None if nothing came back.
-    pub round_trip_microseconds: Option<u32>,
-    pub mtu: u32,
-    /// Whether a packet of that size came back. None if ICMP does not pass at all.
-    pub full_size: Option<bool>,
-}
-
-/// The overlay, as one node has it.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Roster {
-    own: Member,
-    peers: Vec<Member>,
-    unchecked: Vec<String>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-struct Member {
+pub struct Endpoint {
     node: NodeName,
-    /// The first is where its endpoint is. Empty if another network still carries it.
-    gateways: Vec<IpAddr>,
-    mtu: u32,
+    /// A copy of the plan's overlay, so that no request has to wait for the agent's loop. None without an overlay.
+    members: watch::Sender<Option<Members>>,
+    runtime: Handle,
+    /// The address, and the task that listens there.
+    listening: Option<(IpAddr, AbortHandle)>,
 }
 
-impl Roster {
-    /// None if the node has no part in an overlay.
-    pub fn new(node: &NodeName, plan: &Plan) -> Option<Self> {
-        let (local, place) = plan.local.as_ref().and_then(|local| Some((local, local.overlay.as_ref()?)))?;
-        let peers = plan.peers.iter().map(|(node, peer)| {
-            let shared =
-                peer.subnets.iter().filter(|it| !peer.overlay_pending && place.subnet(it.family()).is_some());
-            Member {
-                node: node.clone(),
-                gateways: shared.map(|it| it.gateway()).collect(),
-                mtu: peer.mtu.unwrap_or(place.mtu),
-            }
-        });
-        let own = Member {
-            node: node.clone(),
-            gateways: place.subnets.iter().map(|it| it.gateway()).collect(),
-            mtu: place.mtu,
-        };
-        let mut unchecked = vec!["the links of workloads".to_owned()];
-        match local.network.capabilities {
-            Capabilities { overlay_joins_nodes_only: true, .. } => {
-                unchecked.push("Swarm's own overlay networks, which `selvedge doctor` pings across".into())
-            }
-            Capabilities { coexists_with_pod_network: true, .. }
-                if plan.peers.values().any(|peer| peer.overlay_pending) =>
-            {
-                unchecked.push("the pod network that still carries some nodes".into());
-            }
-            _ => {}
+impl Endpoint {
+    /// Requests are served on the caller's Tokio runtime.
+    pub fn new(node: NodeName) -> Self {
+        Self { node, members: watch::Sender::new(None), runtime: Handle::current(), listening: None }
+    }
+
+    pub fn members(&self) -> Option<Members> {
+        self.members.borrow().clone()
+    }
+
+    pub fn update(&mut self, plan: &Plan, delta: &Delta) {
+        let overlay = plan.local.as_ref().and_then(|local| local.overlay.as_ref());
+        if delta.local {
+            self.members.send_replace(overlay.map(|overlay| all_members(&self.node, overlay, plan)));
+            self.listen(overlay.and_then(|overlay| overlay.subnets.first()).map(|subnet| subnet.gateway()));
+        } else if let Some(overlay) = overlay.filter(|_| !delta.peers.is_empty()) {
+            self.members.send_modify(|members| {
+                let Some(Members { peers, .. }) = members else { return };
+                for node in &delta.peers {
+                    match plan.peers.get(node) {
+                        Some(peer) => peers.insert(node.clone(), member(peer, overlay)),
+                        None => peers.remove(node),
+                    };
+                }
+            });
         }
-        Some(Self { own, peers: peers.collect(), unchecked })
     }
 
-    fn own_gateway(&self, towards: IpAddr) -> Option<IpAddr> {
-        Family::of(towards).pick(&self.own.gateways)
+    fn listen(&mut self, address: Option<IpAddr>) {
+        if let Some((_, task)) = self.listening.take_if(|(old, _)| Some(*old) != address) {
+            task.abort();
+        }
+        if let Some(address) = address.filter(|_| self.listening.is_none()) {
+            let task = self.runtime.spawn(server::serve(address, self.members.subscribe()));
+            self.listening = Some((address, task.abort_handle()));
+        }
     }
 }
 
-/// A connection carries one of each, as JSON that ends where its sender stops writing.
-#[derive(Serialize, Deserialize)]
-struct Question {
-    /// Whose paths are wanted. A node passes the question on for one that the caller cannot reach.
-    node: NodeName,
-    may_pass_on: bool,
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        self.listen(None);
+    }
 }
 
-type Answer = Result<Vec<Path>, String>;
+fn all_members(node: &NodeName, overlay: &OverlayConfig, plan: &Plan) -> Members {
+    Members {
+        node: node.clone(),
+        own: Member {
+            gateways: overlay.subnets.iter().map(|subnet| subnet.gateway()).collect(),
+            mtu: overlay.mtu,
+        },
+        peers: plan.peers.iter().map(|(node, peer)| (node.clone(), member(peer, overlay))).collect(),
+        unchecked: Vec::new(),
+    }
+}
+
+fn member(peer: &Peer, overlay: &OverlayConfig) -> Member {
+    let reachable = peer
+        .subnets
+        .iter()
+        .filter(|subnet| !peer.overlay_pending && overlay.subnet(subnet.family()).is_some());
+    Member {
+        gateways: reachable.map(|subnet| subnet.gateway()).collect(),
+        mtu: peer.mtu.unwrap_or(overlay.mtu),
+    }
+}

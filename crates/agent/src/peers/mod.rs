@@ -1,12 +1,12 @@
-//! Finds out which other nodes this one cannot reach, with no help from any server.
+//! Detects which other nodes this one cannot reach, without help from any server.
 
-pub mod probe;
+mod failure_detector;
 mod prober;
-mod vigil;
 
 use std::{
     collections::BTreeSet,
     io::{PipeWriter, Write},
+    net::IpAddr,
     path::{Path, PathBuf},
     sync::mpsc::{self, Sender},
     thread,
@@ -14,41 +14,34 @@ use std::{
 
 use anyhow::Result;
 use rustix::fs::{OFlags, fcntl_setfl};
-use selvedge_files::Stored;
+use selvedge_files::{Stored, deferred};
 use selvedge_model::{BackendState, Cluster, Family, NodeName, Problem, Subject, Timestamp};
 use selvedge_plan::{Delta, Peer, Plan};
 use serde::{Deserialize, Serialize};
 
-use self::prober::{Order, Prober, Target};
-
-pub enum Finding {
-    /// It has missed a probe.
-    Doubt(NodeName),
-    Unreachable {
-        nodes: BTreeSet<NodeName>,
-        is_deaf: bool,
-    },
-}
+pub use self::prober::PeerEvent;
+use self::prober::{Command, Prober, Target};
 
 pub struct Peers {
     node: NodeName,
-    orders: Sender<Order>,
-    bell: PipeWriter,
-    /// Of the probes. None while this node has no place in the overlay.
+    commands: Sender<Command>,
+    wakeup: PipeWriter,
+    /// The family of the probes. None while this node is not in an overlay.
     family: Option<Family>,
-    known: BTreeSet<NodeName>,
+    /// The peers that are being probed.
+    probed: BTreeSet<NodeName>,
     pub unreachable: BTreeSet<NodeName>,
-    is_deaf: bool,
+    probes_are_blocked: bool,
     file: PathBuf,
 }
 
-/// So that a restart of the agent does not put a dead node back into rotation.
+/// Saved so that a restart of the agent does not put a dead node back into rotation.
 #[derive(Default, Serialize, Deserialize)]
-struct Remembered {
+struct Saved {
     unreachable: BTreeSet<NodeName>,
 }
 
-impl Stored for Remembered {
+impl Stored for Saved {
     const FORMAT: u32 = 1;
 }
 
@@ -62,40 +55,55 @@ impl Peers {
         node: NodeName,
         rate: u16,
         run_dir: &Path,
-        tell: impl Fn(Finding) + Send + 'static,
+        notify: impl Fn(PeerEvent) + Send + 'static,
     ) -> Result<Self> {
-        let ((orders, inbox), (ear, bell)) = (mpsc::channel(), std::io::pipe()?);
-        fcntl_setfl(&bell, OFlags::NONBLOCK)?;
+        let (commands, inbox) = mpsc::channel();
+        let (woken, wakeup) = std::io::pipe()?;
+        fcntl_setfl(&woken, OFlags::NONBLOCK)?;
+        fcntl_setfl(&wakeup, OFlags::NONBLOCK)?;
         let file = Self::path(run_dir);
-        let remembered = Remembered::load(&file).ok().flatten().filter(|_| rate > 0);
-        let unreachable = remembered.unwrap_or_default().unreachable;
+        let unreachable =
+            Saved::load(&file).ok().flatten().filter(|_| rate > 0).unwrap_or_default().unreachable;
         if rate > 0 {
             let prober = Prober::new(node.clone(), rate, unreachable.clone());
-            thread::Builder::new().name("prober".into()).spawn(move || prober.run(&inbox, ear, tell))?;
+            thread::Builder::new().name("prober".into()).spawn(move || prober.run(&inbox, woken, notify))?;
         }
-        let (family, known, is_deaf) = Default::default();
-        Ok(Self { node, file, orders, bell, family, known, unreachable, is_deaf })
+        Ok(Self {
+            node,
+            commands,
+            wakeup,
+            family: None,
+            probed: BTreeSet::new(),
+            unreachable,
+            probes_are_blocked: false,
+            file,
+        })
     }
 
     /// Call this once the kernel has the plan.
-    pub fn follow(&mut self, cluster: &Cluster, plan: &Plan, delta: &Delta) {
-        let (mut orders, mut changed) = (Vec::new(), delta.peers.clone());
+    pub fn update(&mut self, cluster: &Cluster, plan: &Plan, delta: &Delta) {
+        let (mut commands, mut changed) = (Vec::new(), delta.peers.clone());
         if delta.local {
-            // Direct routing is only for the underlay's family.
-            let place = plan.local.as_ref().and_then(|local| local.overlay.as_ref());
-            let own = place
-                .and_then(|place| place.subnet(Family::of(place.address)).or(place.subnets.first().copied()));
-            self.family = own.map(|own| own.family());
-            orders.push(Order::Own(own.map(|own| own.gateway())));
-            changed = self.known.iter().chain(plan.peers.keys()).cloned().collect();
+            // Probes use the underlay's family if they can, because only that family is routed directly.
+            let overlay = plan.local.as_ref().and_then(|local| local.overlay.as_ref());
+            let subnet = overlay.and_then(|overlay| {
+                overlay.subnet(Family::of(overlay.address)).or(overlay.subnets.first().copied())
+            });
+            self.family = subnet.map(|subnet| subnet.family());
+            commands.push(Command::Source(subnet.map(|subnet| subnet.gateway())));
+            changed = self.probed.iter().chain(plan.peers.keys()).cloned().collect();
         }
         for node in changed {
             let target =
                 plan.peers.get(&node).and_then(|peer| self.target(peer, cluster.node(&node)?.created));
-            _ = if target.is_some() { self.known.insert(node.clone()) } else { self.known.remove(&node) };
-            orders.push(Order::Peer(node, target));
+            if target.is_some() {
+                self.probed.insert(node.clone());
+            } else {
+                self.probed.remove(&node);
+            }
+            commands.push(Command::Peer(node, target));
         }
-        self.send(orders);
+        self.send(commands);
     }
 
     fn target(&self, peer: &Peer, joined: Timestamp) -> Option<Target> {
@@ -106,42 +114,47 @@ impl Peers {
         Some(Target { gateway: subnet.gateway(), address: peer.address, joined })
     }
 
-    pub fn hear(&mut self, finding: Finding, cluster: &mut Cluster) {
-        match finding {
-            Finding::Doubt(node) => {
-                let mut subnets = cluster.node(&node).into_iter().flat_map(|node| &node.subnets);
-                let Some(subnet) = subnets.find(|subnet| Some(subnet.family()) == self.family) else {
-                    return;
-                };
-                let addresses =
-                    cluster.backends().filter(|it| it.state != BackendState::Down).map(|it| it.address);
-                let witness = addresses
-                    .filter(|&address| subnet.contains(address) && address != subnet.gateway())
-                    .min();
-                self.send(Vec::from_iter(witness.map(|address| Order::Witness(node, address))));
+    pub fn handle(&mut self, event: PeerEvent, cluster: &mut Cluster) {
+        match event {
+            PeerEvent::Suspect(node) => {
+                if let Some(address) = self.workload_on(&node, cluster) {
+                    self.send(vec![Command::Workload(node, address)]);
+                }
             }
-            Finding::Unreachable { nodes, is_deaf } => {
-                for node in
-                    self.unreachable.difference(&nodes).filter(|node| !is_deaf && self.known.contains(*node))
-                {
-                    tracing::info!("node {:?} answers again", node.as_str());
+            PeerEvent::Unreachable { nodes, probes_are_blocked } => {
+                for node in self.unreachable.difference(&nodes) {
+                    if !probes_are_blocked && self.probed.contains(node) {
+                        tracing::info!("node {:?} answers again", node.as_str());
+                    }
                 }
                 cluster.set_unreachable(nodes.clone());
-                let (remembered, file) = (Remembered { unreachable: nodes.clone() }, self.file.clone());
-                if let Err(error) =
-                    selvedge_files::deferred::write_or_defer(&self.file, move || remembered.save(&file))
-                {
+                let (saved, file) = (Saved { unreachable: nodes.clone() }, self.file.clone());
+                if let Err(error) = deferred::write_or_defer(&self.file, move || saved.save(&file)) {
                     tracing::warn!("{error:#}");
                 }
-                (self.unreachable, self.is_deaf) = (nodes, is_deaf);
+                (self.unreachable, self.probes_are_blocked) = (nodes, probes_are_blocked);
             }
         }
     }
 
-    fn send(&self, orders: Vec<Order>) {
-        if orders.into_iter().filter_map(|order| self.orders.send(order).ok()).count() > 0 {
-            // If the pipe is full, the bell is ringing already.
-            _ = (&self.bell).write(&[0]);
+    fn workload_on(&self, node: &NodeName, cluster: &Cluster) -> Option<IpAddr> {
+        let subnet =
+            cluster.node(node)?.subnets.iter().find(|subnet| Some(subnet.family()) == self.family)?;
+        let live = cluster
+            .backends()
+            .filter(|backend| backend.state != BackendState::Down)
+            .map(|backend| backend.address);
+        live.filter(|&address| subnet.contains(address) && address != subnet.gateway()).min()
+    }
+
+    fn send(&self, commands: Vec<Command>) {
+        let mut has_sent = false;
+        for command in commands {
+            has_sent |= self.commands.send(command).is_ok();
+        }
+        if has_sent {
+            // If the pipe is full, the prober is about to wake anyway.
+            _ = (&self.wakeup).write(&[0]);
         }
     }
 
@@ -152,9 +165,11 @@ impl Peers {
                 "it does not answer probes, so its backends are only a last resort",
             )
         });
-        let why = "no node answers its probes although their packets arrive, so it will not notice one that dies; \
+        let message = "no node answers its probes although their packets arrive, so it will not notice one that dies; \
                    its firewall must let it call TCP port 7471 of the workload range";
-        silent.chain(self.is_deaf.then(|| Problem::warning(Subject::Node(self.node.clone()), why)))
+        silent.chain(
+            self.probes_are_blocked.then(|| Problem::warning(Subject::Node(self.node.clone()), message)),
+        )
     }
 }
 
@@ -162,6 +177,6 @@ impl Peers {
 mod tests {
     #[test]
     fn what_a_release_wrote_opens_whole() {
-        selvedge_files::samples::assert_opens_whole::<super::Remembered>("1/peers.json");
+        selvedge_files::samples::assert_opens_whole::<super::Saved>("1/peers.json");
     }
 }

@@ -1,239 +1,241 @@
-//! Sends the [`Vigil`]'s probes and hints, on a thread that does not wait while the kernel is written.
+//! Sends the [`FailureDetector`]'s probes and hints. It has its own thread, so that programming the kernel delays no probe.
 
 use std::{
     cell::LazyCell,
     collections::{BTreeSet, HashMap, HashSet},
-    fs,
     io::{PipeReader, Read},
     net::{IpAddr, UdpSocket},
+    os::fd::AsFd,
     sync::mpsc::Receiver,
     time::{Duration, Instant, SystemTime},
 };
 
-use rustix::{
-    event::{PollFd, PollFlags, Timespec, poll},
-    net::sockopt,
-};
+use rustix::net::sockopt;
 use selvedge_dataplane::tunnel;
 use selvedge_listener::{DatagramQueue, bind, descriptors};
 use selvedge_model::{HINT_PORT, NodeName, Timestamp};
 
-use super::{
-    Finding,
-    probe::Probe,
-    vigil::{SILENCE, Step, Vigil},
-};
+use super::failure_detector::{Action, DEAD_INTERVAL, FailureDetector};
+use crate::probe::{Probes, Via};
 
+/// A hint is this prefix and a node's name.
 const HINT: &[u8] = b"selvedge look at ";
-/// So that a flood of hints cannot keep the thread from the answers.
-const HINTS_AT_ONCE: usize = 256;
-const BIND_RETRY: Duration = Duration::from_secs(1);
+/// Per round, so that a flood of hints cannot delay the handling of replies.
+const MAX_HINTS: usize = 256;
+const BIND_RETRY_INTERVAL: Duration = Duration::from_secs(1);
+/// How long after joining a node may still be programming its kernel for the first time.
+const STARTUP_GRACE: Duration = Duration::from_secs(60);
 
-/// How long after it has joined a node may still be writing its kernel for the first time.
-const STARTING: Duration = Duration::from_secs(60);
+pub enum PeerEvent {
+    /// The node has missed a probe. The prober would like a [`Command::Workload`] for it.
+    Suspect(NodeName),
+    Unreachable {
+        nodes: BTreeSet<NodeName>,
+        probes_are_blocked: bool,
+    },
+}
 
-pub enum Order {
-    /// This node's gateway. Without one nothing is probed.
-    Own(Option<IpAddr>),
+pub enum Command {
+    /// This node's gateway address. Without one, nothing is probed.
+    Source(Option<IpAddr>),
     Peer(NodeName, Option<Target>),
-    /// A workload of that node.
-    Witness(NodeName, IpAddr),
+    /// The address of a workload on that node, to probe in case a firewall blocks probes to the node itself.
+    Workload(NodeName, IpAddr),
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Target {
     pub gateway: IpAddr,
-    /// On the underlay. A node that moves gets a new start.
+    /// The underlay address. When it changes, the peer's history is forgotten.
     pub address: IpAddr,
     pub joined: Timestamp,
 }
 
-struct Awaited {
-    probe: Probe,
-    node: NodeName,
-    by_witness: bool,
-}
-
 pub struct Prober {
-    vigil: Vigil,
-    own: Option<IpAddr>,
+    detector: FailureDetector,
+    source: Option<IpAddr>,
     hints: Option<UdpSocket>,
     /// When to try again to open `hints`, after a failure.
     next_bind: Option<Instant>,
     targets: HashMap<NodeName, Target>,
-    witnesses: HashMap<NodeName, IpAddr>,
-    /// Those that the agent before could not reach, until they are added.
-    remembered: BTreeSet<NodeName>,
-    probes: Vec<Awaited>,
-    /// How many packets the overlay had brought when last looked at, and when that was last seen to grow.
-    arrivals: (Option<(u64, Instant)>, Option<Instant>),
+    workloads: HashMap<NodeName, IpAddr>,
+    /// The peers that were unreachable for the previous agent, until each is added.
+    saved: BTreeSet<NodeName>,
+    /// Each is tagged with its peer, and with whether it went to a workload.
+    probes: Probes<(NodeName, bool)>,
+    /// The last reading of the tunnel's counter of received packets, and its time.
+    received: Option<(u64, Instant)>,
+    /// A packet is known to have come from the overlay after this time.
+    last_arrival: Option<Instant>,
 }
 
 impl Prober {
-    pub fn new(node: NodeName, rate: u16, remembered: BTreeSet<NodeName>) -> Self {
-        let (own, hints, targets, witnesses, probes, arrivals) = Default::default();
+    pub fn new(node: NodeName, rate: u16, saved: BTreeSet<NodeName>) -> Self {
         Self {
-            vigil: Vigil::new(node, rate, Instant::now()),
-            own,
-            hints,
+            detector: FailureDetector::new(node, rate, Instant::now()),
+            source: None,
+            hints: None,
             next_bind: None,
-            targets,
-            witnesses,
-            remembered,
-            probes,
-            arrivals,
+            targets: HashMap::new(),
+            workloads: HashMap::new(),
+            saved,
+            probes: Probes::new(DEAD_INTERVAL),
+            received: None,
+            last_arrival: None,
         }
     }
 
-    /// `bell` has a byte when there are orders. It returns when its other end is gone.
-    pub fn run(mut self, orders: &Receiver<Order>, mut bell: PipeReader, tell: impl Fn(Finding)) {
-        let mut told = (self.remembered.clone(), false);
+    /// `wakeup` is a non-blocking pipe that gets a byte when there are commands. Closing its other end stops the prober.
+    pub fn run(mut self, commands: &Receiver<Command>, mut wakeup: PipeReader, notify: impl Fn(PeerEvent)) {
+        let (mut unreachable, mut probes_are_blocked) = (self.saved.clone(), false);
         loop {
-            if self.wait(&bell) && bell.read(&mut [0; 256]).is_ok_and(|len| len == 0) {
+            self.wait(&wakeup);
+            if wakeup.read(&mut [0; 256]).is_ok_and(|len| len == 0) {
                 return;
             }
-            let has_orders = orders.try_iter().map(|order| self.obey(order)).count() > 0;
+            let mut had_commands = false;
+            for command in commands.try_iter() {
+                self.handle(command);
+                had_commands = true;
+            }
             if self.next_bind.is_some_and(|due| due <= Instant::now()) {
                 self.open_hints();
             }
-            let mut steps = self.hear_hints();
+            let mut actions = self.receive_hints();
             let now = Instant::now();
-            // Nearly always, none is late.
-            if self.probes.iter().any(|Awaited { probe, node, .. }| {
-                now > probe.sent + SILENCE / 8 && (!told.0.contains(node) || self.vigil.hears_nobody(now))
-            }) {
-                self.count_arrivals(now);
+            // The counter matters only while a reply is late, which is rare.
+            let is_relevant = |(node, _): &(NodeName, bool)| {
+                !unreachable.contains(node) || self.detector.has_no_replies(now)
+            };
+            if self.probes.older_than(DEAD_INTERVAL / 8).any(is_relevant) {
+                self.read_counter(now);
             }
-            if self.own.is_some() && self.vigil.due().is_some_and(|due| due <= now) {
-                steps.extend(self.vigil.act(now, self.arrivals.1));
+            if self.source.is_some() && self.detector.deadline().is_some_and(|due| due <= now) {
+                actions.extend(self.detector.tick(now, self.last_arrival));
             }
-            steps.into_iter().for_each(|step| self.take(step, &tell));
-            if self.vigil.take_changed() || has_orders {
-                let found = (self.vigil.unreachable(), self.vigil.is_deaf);
-                if found != told {
-                    told = found.clone();
-                    tell(Finding::Unreachable { nodes: found.0, is_deaf: found.1 });
+            for action in actions {
+                self.perform(action, &notify);
+            }
+            if self.detector.take_changed() || had_commands {
+                let nodes = self.detector.unreachable();
+                if nodes != unreachable || self.detector.probes_are_blocked != probes_are_blocked {
+                    (unreachable, probes_are_blocked) = (nodes.clone(), self.detector.probes_are_blocked);
+                    notify(PeerEvent::Unreachable { nodes, probes_are_blocked });
                 }
             }
         }
     }
 
-    /// Passes on the answers that have come. Returns whether the bell has rung.
-    fn wait(&mut self, bell: &PipeReader) -> bool {
-        let due = self.vigil.due().filter(|_| self.own.is_some()).into_iter().chain(self.next_bind).min();
-        let left = due.and_then(|due| Timespec::try_from(due.saturating_duration_since(Instant::now())).ok());
-        let mut ends = Vec::from_iter(self.probes.iter().map(|it| PollFd::new(&it.probe, PollFlags::OUT)));
-        ends.push(PollFd::new(bell, PollFlags::IN));
-        ends.extend(self.hints.iter().map(|socket| PollFd::new(socket, PollFlags::IN)));
-        _ = poll(&mut ends, left.as_ref());
-        let mut ready = Vec::from_iter(ends.iter().map(|end| !end.revents().is_empty())).into_iter();
-
-        let now = Instant::now();
-        self.probes.retain(|Awaited { probe, node, by_witness }| {
-            let has_ended = ready.next() == Some(true);
-            if has_ended && probe.was_answered() {
-                self.vigil.hear_answer(node, *by_witness, now);
+    /// Waits until there is something to do, and gives the detector the replies that have come.
+    fn wait(&mut self, wakeup: &PipeReader) {
+        let deadline = self
+            .detector
+            .deadline()
+            .filter(|_| self.source.is_some())
+            .into_iter()
+            .chain(self.next_bind)
+            .min();
+        let others = Vec::from_iter(self.hints.iter().map(AsFd::as_fd).chain([wakeup.as_fd()]));
+        for ((node, via_workload), reply) in self.probes.wait(deadline, &others) {
+            if reply.is_some() {
+                self.detector.handle_reply(&node, via_workload, Instant::now());
             }
-            !has_ended && now < probe.sent + SILENCE
-        });
-        ready.next() == Some(true)
+        }
     }
 
-    fn obey(&mut self, order: Order) {
-        match order {
-            Order::Own(own) if own != self.own => {
-                (self.own, self.hints, self.next_bind) = (own, None, None);
+    fn handle(&mut self, command: Command) {
+        match command {
+            Command::Source(source) if source != self.source => {
+                (self.source, self.hints, self.next_bind) = (source, None, None);
                 self.open_hints();
             }
-            Order::Peer(node, Some(target)) if self.targets.get(&node) != Some(&target) => {
+            Command::Peer(node, Some(target)) if self.targets.get(&node) != Some(&target) => {
                 self.targets.insert(node.clone(), target);
-                self.vigil.add(node.clone(), self.remembered.remove(&node), starting_until(target.joined));
+                self.detector.add(node.clone(), self.saved.remove(&node), starting_until(target.joined));
             }
-            Order::Peer(node, None) => {
-                self.vigil.remove(&node);
+            Command::Peer(node, None) => {
+                self.detector.remove(&node);
                 self.targets.remove(&node);
-                self.witnesses.remove(&node);
+                self.workloads.remove(&node);
             }
-            Order::Witness(node, address) if self.targets.contains_key(&node) => {
-                _ = self.witnesses.insert(node, address)
+            Command::Workload(node, address) if self.targets.contains_key(&node) => {
+                self.workloads.insert(node, address);
             }
             _ => {}
         }
     }
 
     fn open_hints(&mut self) {
-        match self.own.map(listen).transpose() {
+        match self.source.map(listen).transpose() {
             Ok(socket) => (self.hints, self.next_bind) = (socket, None),
-            Err(why) => {
-                if self.next_bind.replace(Instant::now() + BIND_RETRY).is_none() {
-                    tracing::warn!("cannot listen on UDP port {HINT_PORT} yet: {why}");
+            Err(error) => {
+                if self.next_bind.replace(Instant::now() + BIND_RETRY_INTERVAL).is_none() {
+                    tracing::warn!("cannot listen on UDP port {HINT_PORT} yet: {error}");
                 }
             }
         }
     }
 
     /// A sender gets at most half of one round's hints. The rest of its datagrams are dropped.
-    fn hear_hints(&mut self) -> Vec<Step> {
+    fn receive_hints(&mut self) -> Vec<Action> {
         let Some(socket) = &self.hints else { return Vec::new() };
-        let (mut queue, mut steps) = (DatagramQueue::new(HINTS_AT_ONCE, SILENCE), Vec::new());
+        let (mut queue, mut actions) = (DatagramQueue::new(MAX_HINTS, DEAD_INTERVAL), Vec::new());
         let gateways =
             LazyCell::new(|| HashSet::<_>::from_iter(self.targets.values().map(|target| target.gateway)));
         queue.fill(|buffer| socket.recv_from(buffer), |sender| gateways.contains(&sender));
         while let Some((hint, _)) = queue.pop() {
             if let Some(node) = hint.strip_prefix(HINT).and_then(|name| str::from_utf8(name).ok()) {
-                steps.extend(self.vigil.hear_hint(&NodeName::new(node), Instant::now()));
+                actions.extend(self.detector.handle_hint(&NodeName::new(node), Instant::now()));
             }
         }
-        steps
+        actions
     }
 
-    fn take(&mut self, step: Step, tell: impl Fn(Finding)) {
-        match step {
-            Step::Probe { node, by_witness } => {
-                let witness = self.witnesses.get(&node).copied().filter(|_| by_witness);
-                let Some((own, target)) = self.own.zip(self.targets.get(&node)) else { return };
-                match Probe::send(own, witness.unwrap_or(target.gateway)) {
-                    Ok(probe) => self.probes.push(Awaited { probe, node, by_witness }),
-                    Err(error) if descriptors::is_exhaustion(&error) => self.vigil.cancel_probe(&node),
-                    // Without a route, for example, the peer really cannot be reached.
-                    Err(_) => {}
+    fn perform(&mut self, action: Action, notify: impl Fn(PeerEvent)) {
+        match action {
+            Action::Probe { node, via_workload } => {
+                let Some((source, target)) = self.source.zip(self.targets.get(&node)) else { return };
+                let to =
+                    self.workloads.get(&node).copied().filter(|_| via_workload).unwrap_or(target.gateway);
+                // Any other error, such as a missing route, means that the peer really is unreachable.
+                if let Err(error) = self.probes.send(Via::Address(source), to, (node.clone(), via_workload))
+                    && descriptors::is_exhaustion(&error)
+                {
+                    self.detector.cancel_probe(&node);
                 }
             }
-            Step::Doubt(node) => tell(Finding::Doubt(node)),
-            Step::Hint(node) => {
+            Action::Suspect(node) => notify(PeerEvent::Suspect(node)),
+            Action::Hint(node) => {
+                let Some(socket) = &self.hints else { return };
                 let hint = [HINT, node.as_str().as_bytes()].concat();
-                for (socket, target) in
-                    self.hints.iter().flat_map(|socket| self.targets.values().map(move |it| (socket, it)))
-                {
+                for target in self.targets.values() {
                     _ = socket.send_to(&hint, (target.gateway, HINT_PORT));
                 }
             }
         }
     }
 
-    /// A count that has grown says only that something came after the count before it.
-    fn count_arrivals(&mut self, now: Instant) {
-        let table = fs::read_to_string("/proc/thread-self/net/dev").unwrap_or_default();
-        let line = table
-            .lines()
-            .find_map(|line| line.trim_start().strip_prefix(tunnel::link_name())?.strip_prefix(':'));
-        let count = line.and_then(|line| line.split_whitespace().nth(1)?.parse().ok());
-        let before = std::mem::replace(&mut self.arrivals.0, count.map(|count| (count, now)));
-        if let Some((_, at)) = before.filter(|&(before, _)| count.is_some_and(|count| count > before)) {
-            self.arrivals.1 = Some(at);
+    /// A counter that has grown shows only that a packet came after the previous reading.
+    fn read_counter(&mut self, now: Instant) {
+        let previous =
+            std::mem::replace(&mut self.received, tunnel::received_packets().map(|count| (count, now)));
+        if let (Some((before, read_at)), Some((count, _))) = (previous, self.received)
+            && count > before
+        {
+            self.last_arrival = Some(read_at);
         }
     }
 }
 
 fn starting_until(joined: Timestamp) -> Option<Instant> {
     let age = Duration::from_millis(Timestamp::from(SystemTime::now()).0.saturating_sub(joined.0));
-    STARTING.checked_sub(age).map(|left| Instant::now() + left)
+    STARTUP_GRACE.checked_sub(age).map(|left| Instant::now() + left)
 }
 
-/// A hint goes to all peers at once, which the usual buffer has room for up to some 250.
-fn listen(own: IpAddr) -> std::io::Result<UdpSocket> {
+/// A hint goes to all peers at once, and the default send buffer holds only about 250 datagrams.
+fn listen(address: IpAddr) -> std::io::Result<UdpSocket> {
     const BYTES: usize = 1024 * selvedge_model::limits::NODES;
-    let socket = bind::udp_freebind((own, HINT_PORT).into())?;
+    let socket = bind::udp_freebind((address, HINT_PORT).into())?;
     sockopt::set_socket_send_buffer_size_force(&socket, BYTES)
         .or_else(|_| sockopt::set_socket_send_buffer_size(&socket, BYTES))?;
     Ok(socket)

@@ -12,7 +12,7 @@ use std::{
 use selvedge_model::AGENT_PORT;
 use socket2::{Domain, SockRef, Socket, Type};
 
-use crate::{Notice, Notify};
+use crate::event::{Event, Notify};
 
 const REQUEST: &[u8] = b"selvedge?";
 const RESPONSE: &[u8] = b"selvedge!";
@@ -98,7 +98,7 @@ fn listen(socket: &UdpSocket, replies: &Replies, notify: &Notify) {
                 let mut replies = lock(replies);
                 if replies.get_mut(&from.ip().to_canonical()).is_some_and(|had| !std::mem::replace(had, true))
                 {
-                    notify(Notice::Reached);
+                    notify(Event::PeerReached);
                 }
             }
             _ => {}

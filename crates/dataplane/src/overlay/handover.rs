@@ -17,7 +17,12 @@ use selvedge_netlink::route::{LinkKind, NewRoutes, Route, Routing};
 use selvedge_plan::{OverlayConfig, Peer};
 
 use super::echo::Echo;
-use crate::{Notice, Notify, allocations::ROUTE_PROTOCOL, sysctls, tunnel::Tunnel};
+use crate::{
+    allocations::ROUTE_PROTOCOL,
+    event::{Event, Notify},
+    sysctls,
+    tunnel::Tunnel,
+};
 
 /// How often peers are probed and the routes are read again, while another network has routes to any peer.
 const PROBE_INTERVAL: Duration = Duration::from_secs(2);
@@ -50,7 +55,7 @@ impl Handover {
         let notify = notify.clone();
         let report = move |route: Route| {
             if route.protocol != ROUTE_PROTOCOL {
-                notify(Notice::Routed(route.destination));
+                notify(Event::RouteAdded(route.destination));
             }
         };
         thread::Builder::new().name("routes".into()).spawn(move || while routes.wait(&report).is_ok() {})?;

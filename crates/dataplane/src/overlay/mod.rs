@@ -18,8 +18,8 @@ use self::{
     reply_routes::ReplyRoutes,
 };
 use crate::{
-    Notify,
     allocations::{HANDOVER_METRIC, ROUTE_PROTOCOL},
+    event::Notify,
     sysctls,
     tracker::Tracker,
     tunnel::{self, Device, Tunnel},

@@ -30,6 +30,14 @@ pub fn is_ours(link_name: &str) -> bool {
     link_name == NAME
 }
 
+/// How many packets have arrived through the tunnel in the calling thread's network namespace. None without a tunnel.
+pub fn received_packets() -> Option<u64> {
+    let statistics = std::fs::read_to_string("/proc/thread-self/net/dev").ok()?;
+    let counters =
+        statistics.lines().find_map(|line| line.trim_start().strip_prefix(NAME)?.strip_prefix(':'))?;
+    counters.split_whitespace().nth(1)?.parse().ok()
+}
+
 /// The local underlay address of the tunnel in the kernel, if there is a tunnel.
 pub(crate) fn local_address(routing: &mut Routing) -> Result<Option<IpAddr>> {
     Ok(routing.link(NAME)?.and_then(|link| match link.kind {

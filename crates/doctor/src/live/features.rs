@@ -5,7 +5,7 @@ use std::thread;
 
 use anyhow::{Context, Result, anyhow};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
-use selvedge_dataplane::{Dataplane, Options};
+use selvedge_dataplane::{Dataplane, Desired, KernelDataplane, Options};
 use selvedge_model::{
     Capabilities, Change, ClientIp, Network, NodeName, ServiceName, ServiceSpec, Timestamp,
 };
@@ -79,5 +79,5 @@ fn set_up_trial_dataplane(run_dir: &std::path::Path) -> Result<()> {
     let delta = planner.replan();
     let options = Options { workload_links: "one", track_overlay: false, run_dir: run_dir.into() };
     anyhow::ensure!(planner.plan().peers.len() == 1, "the trial has no peer: {:?}", planner.problems());
-    Dataplane::open(options, drop)?.apply(planner.plan(), &delta).map(drop)
+    KernelDataplane::open(options, drop)?.apply(Desired::new(planner.plan(), &delta)).map(drop)
 }

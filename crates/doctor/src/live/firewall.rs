@@ -2,9 +2,9 @@
 //! another.
 
 use anyhow::Result;
-use selvedge_agent::OWN_LINKS;
+use selvedge_dataplane::tunnel;
 use selvedge_firewall::{
-    Connection, Packet, Path, Reader, Ruleset, State,
+    Connection, OwnLinks, Packet, Path, Reader, Ruleset, State,
     cluster_traffic::{Traffic, conflicts},
 };
 use selvedge_model::{Family, Protocol};
@@ -26,7 +26,10 @@ pub fn check(node: &Node<'_>, report: &mut Report) -> Result<()> {
             family,
             workloads: range.or(planned),
             is_only_this_nodes: own.is_some() && range == own,
-            links: OWN_LINKS,
+            links: OwnLinks {
+                overlay: tunnel::link_name(),
+                workload_prefix: selvedge_workloads::LINK_PREFIX,
+            },
         };
         for conflict in conflicts(&ruleset, traffic)? {
             let summary = conflict.to_string();
@@ -63,7 +66,7 @@ pub fn check(node: &Node<'_>, report: &mut Report) -> Result<()> {
 /// Evaluates the input chains for a VXLAN packet from each peer, and reports the first that is dropped.
 fn check_overlay(ruleset: &Ruleset, report: &mut Report) -> Result<()> {
     let mut routing = Routing::open()?;
-    let Some(device) = routing.link(OWN_LINKS.overlay)? else { return Ok(()) };
+    let Some(device) = routing.link(tunnel::link_name())? else { return Ok(()) };
     let LinkKind::Vxlan(settings) = device.kind else { return Ok(()) };
     for (_, peer) in routing.remotes(device.index)? {
         let Ok(route) = routing.route_to(peer) else { continue };

@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::Result;
-use selvedge_agent::KubeProxyRules;
+use selvedge_firewall::kube_proxy::KubeProxyRules;
 use selvedge_netlink::route::Routing;
 
 use super::{Node, process_name};

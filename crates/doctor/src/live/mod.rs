@@ -16,7 +16,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use selvedge_agent::Status;
+use selvedge_api::Status;
 use selvedge_model::{Severity, Subnet, words::counted};
 use selvedge_netlink::nftables::Nftables;
 
@@ -57,7 +57,7 @@ impl Node<'_> {
 /// Runs all live checks. Also returns the listings that were collected, each with a name that is a valid file name.
 pub fn examine_node(options: &Options) -> Result<(Report, Vec<Text>)> {
     Nftables::open().and_then(|mut nftables| nftables.tables()).context("cannot read this node's network, which requires root and CONFIG_NF_TABLES; to examine saved output, name its files")?;
-    let agent = selvedge_agent::status(&options.run_dir).ok();
+    let agent = selvedge_api::client::status(&options.run_dir).ok();
     let mut swarm = swarm::Snapshot::take(options);
     let mut report = examine(&swarm.texts);
     if !report.findings.is_empty() {

@@ -7,12 +7,12 @@ mod services;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use selvedge_agent::underlay::Interface;
 use selvedge_model::{Change, Problem, RecordKey, Subject, Subnet};
 
 use crate::{
-    Interface, NodeState, Settings,
     objects::{Item, Kind, Name, NetworkPolicy, NodeAddresses, NodeInfo, ServiceInfo},
-    set,
+    settings::{NodeState, Settings},
 };
 
 /// The number of object kinds that are watched.
@@ -215,5 +215,12 @@ fn put<K: std::hash::Hash + Eq, V: PartialEq>(map: &mut HashMap<K, V>, key: K, v
         Some(value) => map.insert(key, value),
         None => map.remove(&key),
     };
+    differs
+}
+
+/// Assigns `new` to `target`, and returns whether the value changed.
+pub fn set<T: PartialEq>(target: &mut T, new: T) -> bool {
+    let differs = *target != new;
+    *target = new;
     differs
 }

@@ -4,11 +4,11 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use selvedge_model::{Change, GroupId, Problem, ServiceName, Severity, Subject};
 
+use super::set;
 use super::{Mirror, Mirrored, capacity::Rank, put};
 use crate::{
-    NodePortAddresses,
     objects::{EndpointSlice, EndpointSliceInfo, Kind, Name, NodeAddresses, Service, ServiceInfo},
-    set,
+    settings::NodePortAddresses,
 };
 
 impl Mirrored for Service {

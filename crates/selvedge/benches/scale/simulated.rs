@@ -4,10 +4,10 @@ use std::{fs, net::Ipv4Addr, time::Instant};
 
 use anyhow::Result;
 use selvedge_lab::Lab;
-use selvedge_model::NodeName;
+use selvedge_model::{NodeName, Underlay};
 use selvedge_protocol::{
     Client, Credentials, Token,
-    call::{Join, Progress, Underlay},
+    call::{Join, Progress},
 };
 use tokio::task::JoinSet;
 

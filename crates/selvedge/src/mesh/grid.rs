@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use selvedge_agent::mesh::{Mesh, Path};
+use selvedge_api::mesh::{Mesh, Path};
 use selvedge_model::Family;
 
 /// Ordered from best to worst.

@@ -7,7 +7,10 @@ mod summary;
 use std::{fs, path::PathBuf};
 
 use anyhow::{Context, Result};
-use selvedge_agent::mesh::{Mesh, gather};
+use selvedge_api::{
+    client,
+    mesh::{Mesh, gather},
+};
 use selvedge_model::words::counted;
 use serde::Serialize;
 
@@ -42,7 +45,10 @@ struct Report<'a> {
 }
 
 pub fn run(args: Args) -> Result<Verdict> {
-    let mesh = gather(&args.run_dir)?;
+    let members = client::members(&args.run_dir)
+        .with_context(|| format!("no agent answers in {}", args.run_dir.display()))?
+        .context("this node has no part in an overlay; see `selvedge status`")?;
+    let mesh = crate::process::block_on(async { Ok(gather(members).await) })?;
     let grid = Grid::new(&mesh);
     let faults = summary::faults(&grid);
     let verdict = match () {
@@ -109,7 +115,7 @@ fn table(grid: &Grid<'_>) -> String {
 
 #[cfg(test)]
 mod tests {
-    use selvedge_agent::mesh::{Path, Row};
+    use selvedge_api::mesh::{Path, Row};
     use selvedge_model::NodeName;
 
     use super::*;

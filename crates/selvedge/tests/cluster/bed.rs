@@ -174,7 +174,7 @@ impl Bed {
 
 /// The status that the host's agent reports.
 pub fn status(host: &Host) -> Result<Value> {
-    Ok(serde_json::to_value(selvedge_agent::status(&host.path("run"))?)?)
+    Ok(serde_json::to_value(selvedge_api::client::status(&host.path("run"))?)?)
 }
 
 pub fn log(host: &Host) -> String {
@@ -300,4 +300,14 @@ pub fn at(addresses: &[IpAddr], port: u16) -> SocketAddr {
 
 pub fn localhost(port: u16) -> SocketAddr {
     ([127, 0, 0, 1], port).into()
+}
+
+/// Runs `work` so that the sockets that it opens belong to user `uid`.
+pub fn as_user<T: Send>(uid: u32, work: impl FnOnce() -> T + Send) -> T {
+    let switched = || {
+        // SAFETY: the call takes no pointer, and changes only this thread.
+        unsafe { libc::setfsuid(uid) };
+        work()
+    };
+    std::thread::scope(|scope| scope.spawn(switched).join().unwrap())
 }

@@ -154,7 +154,7 @@ fn sequence_numbers(connection: &Connection) -> [u32; 2] {
 }
 
 fn a_segment_outside_the_window_does_no_harm(env: TestEnv) -> Result<()> {
-    let bed = Bed::new(env, PLAIN)?;
+    let mut bed = Bed::new(env, PLAIN)?;
     let (web, caller) = (bed.workload(1, "web")?, bed.workload(0, "caller")?);
     bed.apply(r#"web: {ports: ["80"]}"#)?;
     let mut connection = caller.connect(Tcp, None, (bed.virtual_address("web", V4)?, 80))?;
@@ -175,15 +175,19 @@ fn a_segment_outside_the_window_does_no_harm(env: TestEnv) -> Result<()> {
     connection.ask()?;
     assert_eq!(caller.counter("Tcp", "OutRsts")?, 0);
 
-    // With asymmetric routing the node sees only one direction of a foreign connection. Conntrack marks those packets
+    // With asymmetric routing a node that is also a router sees only one direction of a foreign connection. Conntrack marks those packets
     // invalid, and they must still pass.
     let _beyond = Responder::start(&bed.server.namespace, "beyond", &PORTS)?;
     bed.server.shell("ip address add 192.0.2.1 dev lo")?;
-    bed.nodes[0].shell(&format!(
-        "ip route add 192.0.2.1 via {}; echo 0 | tee /proc/sys/net/ipv4/conf/*/send_redirects",
+    let router = bed.lab.add_host("router")?;
+    router.shell(&format!(
+        "ip route add 192.0.2.1 via {}; cd /proc/sys/net/ipv4; echo 1 >ip_forward; echo 0 | tee conf/*/send_redirects",
         bed.server.addresses[0]
     ))?;
-    bed.client.shell(&format!("ip route add 192.0.2.1 via {}", bed.nodes[0].addresses[0]))?;
+    bed.nodes.push(router.clone());
+    bed.start(&router)?;
+    bed.await_sync()?;
+    bed.client.shell(&format!("ip route add 192.0.2.1 via {}", router.addresses[0]))?;
     bed.client.connect(Tcp, None, ([192, 0, 2, 1], 80))?.exchange(100_000)?;
     Ok(())
 }

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use selvedge_dataplane::{Dataplane, Options};
+use selvedge_dataplane::{Dataplane, Desired, KernelDataplane, Options};
 use selvedge_lab::{Namespace, Responder};
 use selvedge_model::{
     Capabilities, Family, Frontend, Masquerade, Network, Protocol::Tcp, ServiceName, Subject, Vxlan,
@@ -44,7 +44,7 @@ fn a_rejected_service_gets_its_own_error_and_the_others_are_served(env: TestEnv)
         overlay,
     };
     let frontend = |port| Frontend { address: [10, 48, 0, 2].into(), protocol: Tcp, port };
-    let dispatch = |port: u16, backend: &str| {
+    let planned = |port: u16, backend: &str| {
         let members = vec![Member { address: backend.parse().unwrap(), shares: 1 }];
         Arc::new(FrontendPlan {
             service: ServiceName::new(format!("s{port}")),
@@ -64,18 +64,16 @@ fn a_rejected_service_gets_its_own_error_and_the_others_are_served(env: TestEnv)
 
     node.enter(|| {
         let options = Options { workload_links: "none", track_overlay: false, run_dir: env.layout.0.clone() };
-        let mut dataplane = Dataplane::open(options, drop)?;
+        let mut dataplane = KernelDataplane::open(options, drop)?;
         let mut plan = Plan { local: Some(local), ..Plan::default() };
         for (round, bad) in [Some(3), Some(7), None].into_iter().enumerate() {
             let backend = |port| if Some(port) == bad { wrong_family } else { valid };
-            plan.frontends = (1..=9).map(|port| (frontend(port), dispatch(port, backend(port)))).collect();
-            dataplane.apply(
-                &plan,
-                &Delta { local: round == 0, peers: vec![], frontends: (1..=9).map(frontend).collect() },
-            )?;
+            plan.frontends = (1..=9).map(|port| (frontend(port), planned(port, backend(port)))).collect();
+            let delta = Delta { local: round == 0, peers: vec![], frontends: (1..=9).map(frontend).collect() };
+            dataplane.apply(Desired::new(&plan, &delta))?;
 
             let blamed: Vec<_> =
-                dataplane.problems(&plan).into_iter().map(|problem| problem.subject).collect();
+                dataplane.status(&plan).problems.into_iter().map(|problem| problem.subject).collect();
             assert_eq!(
                 blamed,
                 Vec::from_iter(bad.map(|port| Subject::Service(ServiceName::new(format!("s{port}")))))

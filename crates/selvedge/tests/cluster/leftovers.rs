@@ -4,17 +4,17 @@ use std::net::IpAddr;
 
 use anyhow::{Result, ensure};
 use rustix::process::Signal;
-use selvedge_lab::{Host, eventually};
+use selvedge_lab::{Host, Responder, eventually};
 use selvedge_model::Protocol::Tcp;
 use serde_json::json;
 
 use crate::{
     Test, TestEnv,
-    bed::{Bed, Caller, DUAL, Setup},
+    bed::{Bed, Caller, DUAL, Setup, as_user},
 };
 
 pub fn tests() -> Vec<Test> {
-    crate::list![with &["iptables-legacy", "iptables-nft", "nft", "/usr/lib/cni/portmap"];
+    crate::list![with &["root", "iptables-legacy", "iptables-nft", "nft", "/usr/lib/cni/portmap"];
         in_iptables_legacy,
         in_iptables_nft,
     ]
@@ -95,6 +95,8 @@ fn only_stale_rules_are_deleted(env: TestEnv, kind: &str) -> Result<()> {
         assert_eq!(client.tcp(target)?.name, "first");
     }
 
+    // A user who takes kube-proxy's metrics port does not pass for a running kube-proxy.
+    let _impostor = as_user(1001, || Responder::start(&node.namespace, "impostor", &[(Tcp, 10249)]))?;
     bed.start(&node)?;
     eventually(|| {
         ensure!(stale.iter().all(|&target| client.is_refused(Tcp, target)), "a stale rule still holds");

@@ -8,12 +8,12 @@ use anyhow::Result;
 use rustix::process::Signal;
 use selvedge_files::Stored;
 use selvedge_lab::{Daemon, Host, eventually};
-use selvedge_model::{NodeName, ServiceName, Workload, WorkloadId};
+use selvedge_model::{NodeName, ServiceName, Underlay, Workload, WorkloadId};
 use selvedge_protocol::{
     Client, Credentials,
     call::{
         Apply, Backup, ConnectedNodes, CountConnections, DeleteNodes, DeleteServices, Drain, Join, Preview,
-        Read, Report, RotateAdmin, ShowToken, Underlay,
+        Read, Report, RotateAdmin, ShowToken,
     },
     wire::Chunk,
 };

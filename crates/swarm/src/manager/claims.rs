@@ -8,8 +8,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
-use selvedge_model::{Family, Network, NodeName, Subnet};
-use selvedge_protocol::call::Underlay;
+use selvedge_model::{Family, Network, NodeName, Subnet, Underlay};
 use serde_json::json;
 
 use crate::{

@@ -5,9 +5,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use selvedge_model::{NodeName, limits};
+use selvedge_model::{NodeName, Underlay, limits};
 use selvedge_protocol::{
-    call::{Refusal, Underlay},
+    call::Refusal,
     feed::{EncodedUpdate, Subscription},
 };
 

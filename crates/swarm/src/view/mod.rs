@@ -14,11 +14,12 @@ use std::{
     time::Instant,
 };
 
+use selvedge_api::SwarmSummary;
 use selvedge_model::{
     Change, GroupId, Network, NodeName, Problem, Protocol, RecordKey, ServiceName, Subject, Subnet, Vxlan,
 };
 use selvedge_protocol::{Record, Update};
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::de::DeserializeOwned;
 
 use self::{published::Published, restricted::Restricted};
 use crate::{
@@ -78,18 +79,6 @@ pub struct Changes {
     pub host: Vec<Change>,
     /// The changes for each overlay network's load balancer namespace, by network id.
     pub networks: HashMap<Id, Vec<Change>>,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Summary {
-    pub hostname: String,
-    pub nodes: usize,
-    /// The number of nodes whose agent is serving.
-    pub agents: usize,
-    pub services: usize,
-    pub ports: usize,
-    /// The number of ports that this node leaves to Swarm's own mesh.
-    pub ports_with_swarm: usize,
 }
 
 impl View {
@@ -264,8 +253,8 @@ impl View {
         all.filter(move |(published, _)| *published == (protocol, port)).map(|(_, problem)| problem)
     }
 
-    pub fn summary(&self) -> Summary {
-        Summary {
+    pub fn summary(&self) -> SwarmSummary {
+        SwarmSummary {
             hostname: self.hostname(&self.node).into(),
             nodes: self.nodes.len(),
             agents: self.nodes.values().filter(|node| node.is_present).count(),

@@ -33,6 +33,7 @@ impl View {
                 lease: true,
                 any_port_frontends: true,
                 dedicated_namespace: true,
+                assigns_frontend_addresses: true,
                 ..Capabilities::NONE
             },
         };

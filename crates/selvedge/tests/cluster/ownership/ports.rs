@@ -3,7 +3,6 @@
 use std::{
     fs,
     net::{SocketAddr, TcpListener},
-    thread,
 };
 
 use anyhow::{Result, ensure};
@@ -14,7 +13,7 @@ use serde_json::json;
 
 use crate::{
     Test, TestEnv,
-    bed::{Bed, Caller, DUAL, PORTS, Setup, at, fails_with, status},
+    bed::{Bed, Caller, DUAL, PORTS, Setup, as_user, at, fails_with, status},
 };
 
 pub fn tests() -> Vec<Test> {
@@ -28,16 +27,6 @@ pub fn tests() -> Vec<Test> {
 const ONE: Setup = Setup { nodes: 1, ..DUAL };
 const ALICE: u32 = 1001;
 const BOB: u32 = 1002;
-
-/// Runs `work` so that the sockets that it opens belong to user `uid`.
-fn as_user<T: Send>(uid: u32, work: impl FnOnce() -> T + Send) -> T {
-    let switched = || {
-        // SAFETY: the call takes no pointer, and changes only this thread.
-        unsafe { libc::setfsuid(uid) };
-        work()
-    };
-    thread::scope(|scope| scope.spawn(switched).join().unwrap())
-}
 
 fn listen(node: &Host, uid: u32, ports: &[(Protocol, u16)]) -> Result<Responder> {
     as_user(uid, || Responder::start(&node.namespace, &format!("user-{uid}"), ports))

@@ -10,10 +10,10 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use rustix::process::Signal;
 use selvedge_lab::{Daemon, Host, eventually};
-use selvedge_model::{Family, NodeName, Protocol::Tcp, SERVER_PORT};
+use selvedge_model::{Family, NodeName, Protocol::Tcp, SERVER_PORT, Underlay};
 use selvedge_protocol::{
     Client, Credentials, Token,
-    call::{Join, Ready, Underlay},
+    call::{Join, Ready},
 };
 use tokio::{runtime::Builder, task::JoinSet, time::sleep};
 

@@ -1,0 +1,11 @@
+//! What an agent tells the commands, and how they ask it: over its local socket, and over the overlay for [`mesh`].
+
+pub mod client;
+pub mod mesh;
+mod request;
+mod status;
+
+pub use crate::{
+    request::{MAX_PAUSE, Request, TraceResponse},
+    status::{KubernetesStatus, Status, SwarmStatus, SwarmSummary},
+};

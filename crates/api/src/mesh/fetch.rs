@@ -1,0 +1,66 @@
+//! Requests one node's paths from an agent.
+
+use std::{io, net::SocketAddr, time::Duration};
+
+use anyhow::{Result, anyhow};
+use http_body_util::{BodyExt, Limited};
+use hyper::{Request, client::conn::http1, header::HOST};
+use hyper_util::rt::TokioIo;
+use selvedge_model::{MESH_PORT, NodeName};
+use socket2::SockRef;
+use tokio::{
+    net::{TcpSocket, TcpStream},
+    time::timeout,
+};
+
+use super::{members::Members, report::Path};
+
+/// `GET /paths/NODE` measures the paths of the agent's own node, which must have that name.
+pub const PATHS: &str = "/paths/";
+/// `GET /relay/NODE` has the agent fetch the paths of a peer that the client cannot reach.
+pub const RELAY: &str = "/relay/";
+
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(25);
+const MAX_RESPONSE_BYTES: usize = 8 << 20;
+/// Where full-size packets are lost, the response that says so must still arrive.
+const SEGMENT_BYTES: u32 = 1000;
+
+/// Asks the agent on node `via` for the paths of `node`. The outer error means that the agent did not respond, and the
+/// inner one is the agent's reason for having no paths.
+pub async fn fetch_paths(
+    members: &Members,
+    via: &NodeName,
+    node: &NodeName,
+) -> Result<Result<Vec<Path>, String>> {
+    let stream = connect(members, via).await?;
+    let prefix = if via == node { PATHS } else { RELAY };
+    let request = Request::get(format!("{prefix}{node}"))
+        .header(HOST, stream.peer_addr()?.to_string())
+        .body(String::new())?;
+    let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+    let exchange = async move {
+        let (head, body) = sender.send_request(request).await?.into_parts();
+        let body = Limited::new(body, MAX_RESPONSE_BYTES)
+            .collect()
+            .await
+            .map_err(|error| anyhow!(error))?
+            .to_bytes();
+        if head.status.is_success() {
+            Ok(Ok(serde_json::from_slice(&body)?))
+        } else {
+            Ok(Err(String::from_utf8_lossy(&body).into_owned()))
+        }
+    };
+    timeout(RESPONSE_TIMEOUT, async { tokio::join!(exchange, connection).0 }).await?
+}
+
+async fn connect(members: &Members, node: &NodeName) -> io::Result<TcpStream> {
+    let member = if *node == members.node { Some(&members.own) } else { members.peers.get(node) };
+    let to = *member.and_then(|member| member.gateways.first()).ok_or(io::ErrorKind::HostUnreachable)?;
+    let from = members.source_for(to).ok_or(io::ErrorKind::HostUnreachable)?;
+    let socket = if to.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.bind(SocketAddr::new(from, 0))?;
+    SockRef::from(&socket).set_tcp_mss(SEGMENT_BYTES)?;
+    timeout(CONNECT_TIMEOUT, socket.connect(SocketAddr::new(to, MESH_PORT))).await?
+}

@@ -1,0 +1,14 @@
+//! Which node reaches which. Each agent measures its own paths when it is asked over HTTP at its gateway address, and
+//! [`gather`] asks every agent. No server takes part.
+
+mod fetch;
+mod gather;
+mod members;
+mod report;
+
+pub use self::{
+    fetch::{PATHS, RELAY, fetch_paths},
+    gather::gather,
+    members::{Member, Members},
+    report::{Mesh, Path, Row},
+};

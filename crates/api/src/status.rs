@@ -1,0 +1,75 @@
+//! An agent's status. The field names are the keys of `selvedge status -o json`.
+
+use std::{collections::BTreeSet, net::IpAddr};
+
+use selvedge_model::{NodeName, Problem, Repairs, Subnet};
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Status {
+    pub node: NodeName,
+    pub version: String,
+    /// Why the agent is not connected to its control plane, if it is not. It then serves the last state that it received.
+    pub stale: Option<String>,
+    /// Whether the agent still lacks the state that it needs to program the kernel.
+    pub starting: bool,
+    /// How long the agent has been disconnected.
+    pub stale_seconds: Option<u64>,
+    /// The last revision that the agent received.
+    pub revision: Option<u64>,
+    /// The last revision that is in effect in the kernel.
+    pub applied_revision: Option<u64>,
+    pub address: Option<IpAddr>,
+    pub subnets: Vec<Subnet>,
+    /// The cluster's workload and service ranges.
+    pub ranges: Vec<Subnet>,
+    pub mtu: Option<u32>,
+    pub peers: usize,
+    /// How many of `peers` are reached without encapsulation.
+    pub direct_peers: usize,
+    pub frontends: usize,
+    pub workloads: usize,
+    /// How often the agent has read everything back from the kernel since it started.
+    pub full_checks: u64,
+    /// What the agent has repaired since it started, after other programs changed it.
+    pub repairs: Repairs,
+    /// The peers that do not answer probes.
+    pub unreachable: BTreeSet<NodeName>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kubernetes: Option<KubernetesStatus>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub swarm: Option<SwarmStatus>,
+    pub problems: Vec<Problem>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct KubernetesStatus {
+    pub api_server: String,
+    pub services_only: bool,
+    pub nodes: usize,
+    pub services: usize,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SwarmStatus {
+    #[serde(flatten)]
+    pub summary: SwarmSummary,
+    /// The manager that the agent is connected to.
+    pub manager: Option<IpAddr>,
+    /// The number of overlay networks whose virtual addresses this node serves.
+    pub networks: usize,
+    /// The time left on the lease. At 0, new connections go to Swarm's own mesh.
+    pub lease_seconds: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct SwarmSummary {
+    pub hostname: String,
+    pub nodes: usize,
+    /// How many of the nodes have an agent that is serving.
+    pub agents: usize,
+    pub services: usize,
+    pub ports: usize,
+    /// How many of the ports this node leaves to Swarm's own mesh.
+    pub ports_with_swarm: usize,
+}

@@ -1,0 +1,271 @@
+//! The data plane that programs the kernel of the calling thread's network namespace.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use selvedge_model::{Problem, Repaired, Repairs, Subject};
+use selvedge_netlink::{
+    nftables::{Nftables, Subscription},
+    route::RtnetlinkEvent,
+};
+use selvedge_plan::{Delta, Local, Plan};
+
+use crate::{
+    conntrack_gc::ConntrackGc,
+    drift::{self, SysctlWatcher},
+    event::{Event, Notify, Ticket},
+    forwarding::ForwardingGuard,
+    frontend_addresses::FrontendAddresses,
+    interface::{Dataplane, Desired, Dirty, Status},
+    lease,
+    options::Options,
+    overlay::Overlay,
+    ruleset::{LoopbackRouting, host::HostRules},
+    sysctls::{self, SysctlMinimums},
+    table::{self, Table, TableSpec},
+};
+
+/// Whether the kernel has one of our tables. Such a table keeps serving while no agent runs.
+pub fn is_installed() -> Result<bool> {
+    Ok(!table::own_tables(&mut Nftables::open()?)?.is_empty())
+}
+
+/// How long our table will still take new connections, if it has a lease.
+pub fn lease_left() -> Result<Option<Duration>> {
+    let mut nftables = Nftables::open()?;
+    Ok(table::own_tables(&mut nftables)?.iter().filter_map(|table| lease::left(&mut nftables, table)).max())
+}
+
+pub struct KernelDataplane {
+    options: Options,
+    nftables: Nftables,
+    subscription: Subscription,
+    /// None while the kernel's table is unknown or uncertain.
+    table: Option<Table>,
+    overlay: Overlay,
+    conntrack_gc: ConntrackGc,
+    collected: Ticket,
+    lease: Option<Instant>,
+    frontend_addresses: FrontendAddresses,
+    /// None until the kernel has been probed.
+    loopback_routing: Option<LoopbackRouting>,
+    /// Replaced only by rules that differ, so that the table can compare pointers.
+    host_rules: Arc<HostRules>,
+    /// Whether the forwarding guard in `host_rules` is up to date.
+    knows_forwarding: bool,
+    /// None while the sysctls are uncertain. Otherwise the extra sysctl, if any, that the overlay needed when they were set.
+    sysctls: Option<Option<String>>,
+    sysctl_watcher: Arc<SysctlWatcher>,
+    repairs: Repairs,
+}
+
+impl Dataplane for KernelDataplane {
+    fn apply(&mut self, desired: Desired<'_>) -> Result<Ticket> {
+        let Desired { plan, delta, dirty, lease, input_filter } = desired;
+        self.invalidate(dirty);
+        self.lease = lease;
+        if let Some(input) = input_filter.filter(|filter| *filter != self.host_rules.input) {
+            self.host_rules = Arc::new(HostRules { input, forwarding: self.host_rules.forwarding.clone() });
+        }
+        if delta.local {
+            (self.table, self.sysctls) = (None, None);
+            self.sysctl_watcher.replace(SysctlMinimums::new());
+            self.overlay.invalidate();
+        }
+        let Some(local) = &plan.local else { return Ok(self.conntrack_gc.request(None)) };
+        self.conntrack_gc.prepare(plan, local, delta);
+
+        // A failure of one part does not hold up the others. Routes come first, so that a new backend can be reached.
+        let routed = self.overlay.apply(plan, local, delta, &mut self.repairs);
+        // The sysctls may turn forwarding on only once the table guards it.
+        let served = self
+            .read_forwarding(local)
+            .and_then(|()| self.apply_table(plan, local, delta))
+            .and_then(|()| self.apply_sysctls(local));
+        let assigned = match lease.filter(|_| local.network.capabilities.assigns_frontend_addresses) {
+            Some(lease) => {
+                self.frontend_addresses.apply(plan, delta, lease).context("cannot assign a virtual address")
+            }
+            None => Ok(()),
+        };
+        let ticket = self.conntrack_gc.request(self.table.as_ref().map(Table::name));
+        routed.and(served).and(assigned).map(|()| ticket)
+    }
+
+    fn handle(&mut self, event: Event, plan: &Plan) -> Dirty {
+        let mut dirty = Dirty::default();
+        match event {
+            Event::TableChanged => dirty.table = true,
+            Event::SysctlLowered => dirty.sysctls = true,
+            // A full check may have to wait, so a flush is looked for at once.
+            Event::NotificationsLost => {
+                (dirty.everything, dirty.table) = (true, !self.has_table().unwrap_or(true))
+            }
+            Event::Rtnetlink(events) => {
+                dirty.routes = events.iter().any(|event| self.is_affected_by(event, plan))
+            }
+            Event::RouteAdded(destination) => self.overlay.handle_new_route(destination),
+            Event::PeerReached => self.invalidate(Dirty { routes: true, ..Dirty::default() }),
+            Event::Collected(ticket) => self.collected = ticket,
+            Event::FirewallChanged => {}
+        }
+        dirty
+    }
+
+    fn status(&mut self, plan: &Plan) -> Status {
+        let refused = self.table.iter().flat_map(Table::refused).filter_map(|(frontend, error)| {
+            let service = Subject::Service(plan.frontends.get(frontend)?.service.clone());
+            Some(Problem::error(service, format!("the kernel refused {frontend}: {error}")))
+        });
+        Status {
+            problems: refused.chain(self.overlay.problems(plan)).collect(),
+            has_refusals: self.overlay.has_refusals()
+                || self.table.as_ref().is_some_and(|table| !table.refused().is_empty()),
+            not_taken_over: plan
+                .local
+                .iter()
+                .flat_map(|local| self.overlay.handover_warnings(local))
+                .collect(),
+            repairs: std::mem::take(&mut self.repairs),
+            collected: self.collected,
+            deadline: self.overlay.due(),
+        }
+    }
+}
+
+impl KernelDataplane {
+    /// Writes nothing until the first [`apply`](Dataplane::apply).
+    pub fn open(options: Options, notify: impl Fn(Event) + Send + Sync + 'static) -> Result<Self> {
+        let notify: Notify = Arc::new(notify);
+        let mut nftables =
+            Nftables::open().context("this kernel has no netfilter netlink (CONFIG_NF_TABLES)")?;
+        nftables.tables().context("cannot use nftables, which takes CAP_NET_ADMIN and CONFIG_NF_TABLES")?;
+        let (conntrack_gc, gc_port) = ConntrackGc::start(notify.clone())?;
+        let subscription = drift::watch(&[nftables.port()?, gc_port], notify.clone())?;
+        Ok(Self {
+            options,
+            nftables,
+            subscription,
+            table: None,
+            sysctls: None,
+            sysctl_watcher: SysctlWatcher::watch(notify.clone())?,
+            repairs: Repairs::default(),
+            overlay: Overlay::open(notify)?,
+            conntrack_gc,
+            collected: Ticket::default(),
+            lease: None,
+            frontend_addresses: FrontendAddresses::default(),
+            loopback_routing: None,
+            host_rules: Arc::default(),
+            knows_forwarding: false,
+        })
+    }
+
+    /// Writes a table for `plan`, and touches no route or sysctl. The first apply of any data plane replaces it.
+    pub fn install_table(mut self, plan: &Plan) -> Result<()> {
+        plan.local.as_ref().map_or(Ok(()), |local| self.apply_table(plan, local, &Delta::default()))
+    }
+
+    /// The netlink port of the socket that writes routes, by which a monitor can filter out our own changes.
+    pub fn routing_port(&self) -> Result<u32> {
+        self.overlay.port()
+    }
+
+    fn invalidate(&mut self, dirty: Dirty) {
+        if dirty.refused {
+            self.table.take_if(|table| !table.refused().is_empty());
+        }
+        if dirty.table && self.table.take().is_some() {
+            self.repairs.note(Repaired::Table, 1);
+        }
+        if dirty.routes || dirty.sysctls || dirty.everything {
+            self.overlay.invalidate();
+            self.knows_forwarding = false;
+        }
+        if dirty.sysctls || dirty.everything {
+            self.sysctls = None;
+        }
+        if dirty.everything
+            && let Some(table) = self.table.take()
+        {
+            match table.is_intact(&mut self.nftables) {
+                Ok(true) => self.table = Some(table),
+                Ok(false) => self.repairs.note(Repaired::Table, table.refused().is_empty().into()),
+                Err(error) => tracing::warn!("cannot check the kernel: {error:#}"),
+            }
+        }
+    }
+
+    /// A check that costs the same for a table of any size.
+    fn has_table(&mut self) -> Result<bool> {
+        let tables = table::own_tables(&mut self.nftables)?;
+        Ok(self.table.as_ref().is_none_or(|table| tables == [table.name()]))
+    }
+
+    fn is_affected_by(&self, event: &RtnetlinkEvent, plan: &Plan) -> bool {
+        let config = plan.local.as_ref().and_then(|local| local.overlay.as_ref());
+        config.is_some_and(|config| self.overlay.is_affected_by(event, config))
+            || self.host_rules.forwarding.is_changed_by(event)
+    }
+
+    fn read_forwarding(&mut self, local: &Local) -> Result<()> {
+        if self.knows_forwarding && self.sysctls.is_some() {
+            return Ok(());
+        }
+        let forwarding = ForwardingGuard::read(local, &self.options.run_dir)?;
+        if forwarding != self.host_rules.forwarding {
+            if self.host_rules.forwarding.families.is_empty() {
+                tracing::info!(
+                    "this host did not route before, so it forwards only for the cluster and for bridges"
+                );
+            }
+            self.host_rules = Arc::new(HostRules { input: self.host_rules.input.clone(), forwarding });
+        }
+        self.knows_forwarding = true;
+        Ok(())
+    }
+
+    fn loopback_routing(&mut self) -> Result<LoopbackRouting> {
+        let probe = || LoopbackRouting::probe(&mut self.nftables).context("cannot write to nftables");
+        let known = self.loopback_routing.map_or_else(probe, Ok)?;
+        Ok(*self.loopback_routing.insert(known))
+    }
+
+    fn apply_table(&mut self, plan: &Plan, local: &Local, delta: &Delta) -> Result<()> {
+        if let Some(mut table) = self.table.take() {
+            let updated = (table.set_host_rules(&mut self.nftables, &self.host_rules, &self.options))
+                .and_then(|()| table.update(&mut self.nftables, plan, delta))
+                .and_then(|()| table.set_lease(&mut self.nftables, self.lease));
+            match updated {
+                Ok(()) => {
+                    self.table = Some(table);
+                    return Ok(());
+                }
+                Err(error) => tracing::info!("table {} needs a successor: {error:#}", table.name()),
+            }
+        }
+        let loopback_routing = self.loopback_routing()?;
+        let (options, host_rules, lease) = (&self.options, &self.host_rules, self.lease);
+        let spec = TableSpec { plan, local, options, loopback_routing, host_rules, lease };
+        let (table, dropped) = Table::next_generation(&mut self.nftables, &self.subscription, spec)?;
+        self.conntrack_gc.invalidate_all(dropped);
+        self.table = Some(table);
+        Ok(())
+    }
+
+    fn apply_sysctls(&mut self, local: &Local) -> Result<()> {
+        let of_overlay = local.overlay.as_ref().and_then(|config| self.overlay.sysctl(config));
+        if self.sysctls.as_ref() != Some(&of_overlay) {
+            let (mut minimums, raised) =
+                sysctls::apply(local, self.loopback_routing()?, &self.options.run_dir)?;
+            minimums.extend(of_overlay.clone().map(|name| (name, 1)));
+            let were_watched = self.sysctl_watcher.replace(minimums);
+            self.repairs.note(Repaired::Sysctl, if were_watched { raised } else { 0 });
+            self.sysctls = Some(of_overlay);
+        }
+        Ok(())
+    }
+}

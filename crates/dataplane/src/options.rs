@@ -1,0 +1,13 @@
+//! The settings of a data plane that do not come from the plan.
+
+use std::path::PathBuf;
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// The prefix of the names of the workloads' links.
+    pub workload_links: &'static str,
+    /// Whether conntrack sees the overlay's outer packets.
+    pub track_overlay: bool,
+    /// Where the sysctls' original values are saved, for [`uninstall`](crate::uninstall).
+    pub run_dir: PathBuf,
+}

@@ -1,0 +1,85 @@
+//! Finds and removes the rules that kube-proxy leaves behind.
+//!
+//! Its DNAT rules come after ours, so they shadow nothing that we serve. But a node port or an external address would
+//! outlive its service, and lead to whoever has its old endpoints' addresses by then. Its nftables mode also filters before
+//! any translation, by the source ranges that it last knew. So its tables are removed, and in iptables the chain that leads
+//! to all its translations is emptied. It writes both anew if it is started again.
+
+use anyhow::Result;
+use selvedge_model::Protocol;
+use selvedge_netlink::{
+    listeners::SocketList,
+    nftables::{Batch, Ip, Nftables},
+};
+
+use crate::nat::NatChain;
+
+const HEALTH_PORT: u16 = 10256;
+const TABLE: &str = "kube-proxy";
+/// In the `nat` table of iptables.
+pub const CHAIN: &str = "KUBE-SERVICES";
+const METRICS_PORT: u16 = 10249;
+
+/// Something that kube-proxy writes, and that outlives it.
+#[derive(Clone, Copy, PartialEq)]
+pub enum KubeProxyRules {
+    /// The table of its nftables mode.
+    Table(Ip),
+    /// A chain of its iptables mode, with either kind of iptables.
+    Chain(Ip),
+}
+
+impl KubeProxyRules {
+    pub fn find() -> Result<Vec<Self>> {
+        let mut nftables = Nftables::open()?;
+        let mut found =
+            Vec::from_iter(NatChain::find("nat", CHAIN, false)?.iter().map(|chain| Self::Chain(chain.ip)));
+        for ip in [Ip::V4, Ip::V6] {
+            found.extend(
+                nftables.tables_on(ip)?.iter().any(|table| table == TABLE).then_some(Self::Table(ip)),
+            );
+        }
+        Ok(found)
+    }
+
+    /// The command that shows it, and what to look for there.
+    pub fn evidence(self) -> (String, String) {
+        let family = |ip| if ip == Ip::V4 { "ip" } else { "ip6" };
+        match self {
+            Self::Table(ip) => ("nft list tables".into(), format!("table {} {TABLE}", family(ip))),
+            Self::Chain(ip) => (format!("{}tables-save", family(ip)), format!("chain {CHAIN} in table nat")),
+        }
+    }
+}
+
+/// Does nothing while kube-proxy listens on one of its ports.
+pub fn remove_leftovers(health_port_is_ours: bool) -> Result<()> {
+    if is_running(health_port_is_ours)? {
+        return Ok(());
+    }
+    let (mut nftables, mut removed) = (Nftables::open()?, Vec::new());
+    for ip in [Ip::V4, Ip::V6] {
+        if nftables.tables_on(ip)?.iter().any(|table| table == TABLE) {
+            let mut batch = Batch::on(ip, TABLE);
+            batch.delete_table();
+            nftables.commit(batch)?;
+            removed.push(KubeProxyRules::Table(ip).evidence().1);
+        }
+    }
+    for chain in NatChain::find("nat", CHAIN, false)? {
+        removed.push(format!("the rules of {}", KubeProxyRules::Chain(chain.ip).evidence().1));
+        chain.delete(|_| true)?;
+    }
+    for what in removed {
+        tracing::info!("removed {what}, which kube-proxy left behind");
+    }
+    Ok(())
+}
+
+/// kube-proxy runs as root. Another user's listener does not count, or anyone could keep the stale rules in place.
+pub fn is_running(health_port_is_ours: bool) -> Result<bool> {
+    let listeners = SocketList::open()?.listeners(Protocol::Tcp.number())?;
+    let mut ports =
+        listeners.iter().filter(|listener| listener.uid == 0).map(|listener| listener.address.port());
+    Ok(ports.any(|port| port == METRICS_PORT || (port == HEALTH_PORT && !health_port_is_ours)))
+}

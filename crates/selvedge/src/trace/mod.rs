@@ -1,0 +1,129 @@
+//! `selvedge trace`.
+
+mod follow;
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+};
+
+use anyhow::Result;
+use selvedge_model::{Frontend, Protocol, words::counted};
+
+use self::follow::{Attempt, BackendPath, Trace, trace};
+use crate::output::{OutputArgs, Verdict, WithVerdict, labelled, milliseconds};
+
+/// The most backends to print, for those in rotation and those out of it separately. JSON lists them all.
+const MAX_SHOWN: usize = 12;
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Exit status: 0 if no problem was found, 1 if the path is broken, 2 if the result is unknown."
+)]
+pub struct Args {
+    /// Destination, such as 10.48.0.2:80 or [fd00::2]:53/udp
+    #[arg(value_name = "ADDRESS:PORT[/PROTOCOL]", value_parser = destination)]
+    to: (SocketAddr, Protocol),
+    /// Source address of the client [default: this node's]
+    #[arg(long, value_name = "ADDRESS")]
+    from: Option<IpAddr>,
+    /// Also open a TCP connection from this node to the address, and to up to 32 backends
+    #[arg(long)]
+    connect: bool,
+    /// Directory of the agent's socket
+    #[arg(long, default_value = selvedge_files::RUN_DIR, value_name = "DIR")]
+    run_dir: PathBuf,
+    #[command(flatten)]
+    output: OutputArgs,
+}
+
+fn destination(text: &str) -> Result<(SocketAddr, Protocol), String> {
+    let (socket, protocol) = text.trim().split_once('/').unwrap_or((text.trim(), "tcp"));
+    let socket =
+        socket.parse::<SocketAddr>().ok().filter(|socket| socket.port() > 0 && !socket.ip().is_unspecified());
+    let socket = socket.ok_or("give an IP address and a port, such as 10.48.0.2:80; for a published port, one of this node's addresses")?;
+    Ok((
+        (socket.ip().to_canonical(), socket.port()).into(),
+        protocol.parse().map_err(|error| format!("{error}"))?,
+    ))
+}
+
+pub fn run(Args { to: (to, protocol), from, connect, run_dir, output }: Args) -> Result<Verdict> {
+    let report = &trace(&run_dir, to, protocol, from, connect)?;
+    let verdict = if report.breaks.is_empty() { Verdict::Healthy } else { Verdict::Faulty };
+    output.show(&WithVerdict { verdict, report }, || Ok(text(report))).map(|()| verdict)
+}
+
+fn text(trace: &Trace) -> String {
+    let Trace { node, to, protocol, client, .. } = trace;
+    let client =
+        if client.is_own { format!("this node ({})", client.address) } else { client.address.to_string() };
+    let mut text = labelled("Trace", format!("{to}/{protocol} on {node}, from {client}"));
+    if let Some(owner) = &trace.owner {
+        let frontend = match (Frontend {
+            address: owner.frontend.ip(),
+            protocol: *protocol,
+            port: owner.frontend.port(),
+        }) {
+            frontend if frontend.port == 0 => format!("every port of {}", frontend.address),
+            frontend if frontend.is_any_address() => format!("{frontend} at any address of the node"),
+            frontend => frontend.to_string(),
+        };
+        let inside =
+            trace.namespace.iter().map(|path| format!(", in {}", path.display())).collect::<String>();
+        text += &labelled("Frontend", format!("{frontend}, of {}{inside}", owner.service.described()));
+        text.extend(
+            owner.affinity_seconds.map(|seconds| labelled("", format!("session affinity: {seconds} s"))),
+        );
+    }
+    let total = trace.backends.iter().map(|path| u32::from(path.backend.shares)).sum();
+    for (label, in_rotation) in [("Backend", true), ("Excluded", false)] {
+        let mut paths =
+            Vec::from_iter(trace.backends.iter().filter(|path| (path.backend.shares > 0) == in_rotation));
+        paths.sort_by_key(|path| matches!(path.connection, None | Some(Attempt::Connected { .. })));
+        text.extend(paths.iter().take(MAX_SHOWN).map(|path| backend_text(label, path, total)));
+        text.extend(
+            paths.get(MAX_SHOWN..).filter(|rest| !rest.is_empty()).map(|rest| {
+                labelled(label, format!("and {} more; use -o json to list them all", rest.len()))
+            }),
+        );
+    }
+    text.extend(trace.table.iter().map(|table| labelled("Kernel", format!("checked against table {table}"))));
+    text.extend(trace.connection.iter().map(|attempt| labelled("Connection", outcome(attempt))));
+    text.extend(trace.problems.iter().map(|problem| labelled("Problem", problem)));
+    text.extend(trace.breaks.iter().take(MAX_SHOWN).map(|reason| labelled("Error", reason)));
+    match trace.breaks.len() {
+        0 if trace.connection.is_some() => text + &labelled("Result", "reachable"),
+        0 => text + &labelled("Result", "no problems found on this node; use --connect to test end to end"),
+        all if all > MAX_SHOWN => {
+            text + &labelled("Error", format!("and {}", counted(all - MAX_SHOWN, "more error")))
+        }
+        _ => text,
+    }
+}
+
+fn backend_text(label: &str, BackendPath { backend, route, source, connection }: &BackendPath, total: u32) -> String {
+    let address = if backend.address.port() == 0 {
+        backend.address.ip().to_string()
+    } else {
+        backend.address.to_string()
+    };
+    let identity =
+        [Some(address), backend.name.clone(), backend.node.as_ref().map(|node| format!("on {node}"))];
+    let share = (backend.shares > 0).then(|| format!("weight {}/{total}", backend.shares));
+    let state = [Some(backend.state.to_string()), share, backend.reason.clone()];
+    let path =
+        [route.clone(), source.map(|source| format!("source {source}")), connection.as_ref().map(outcome)];
+    let [identity, state, path] = [(identity, " "), (state, ", "), (path, "; ")]
+        .map(|(parts, separator)| Vec::from_iter(parts.into_iter().flatten()).join(separator));
+    labelled(label, format!("{identity}: {state}")) + &if path.is_empty() { path } else { labelled("", path) }
+}
+
+fn outcome(attempt: &Attempt) -> String {
+    match attempt {
+        Attempt::Connected { microseconds } => format!("connected in {} ms", milliseconds(*microseconds)),
+        Attempt::Refused => "refused".into(),
+        Attempt::Silent => "timed out".into(),
+        Attempt::Failed { why } => why.clone(),
+    }
+}

@@ -1,0 +1,245 @@
+//! Gives each workload what its runtime says of its container: a name, services, and health.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    fs::File,
+    os::fd::AsFd,
+    time::{Duration, SystemTime},
+};
+
+use selvedge_dns::Directory;
+use selvedge_docker::{Container, watcher::Inventory};
+use selvedge_model::{
+    DOMAIN, Health, NodeName, Problem, ServiceName, ServiceSpec, Subject, Timestamp, Workload, WorkloadId,
+    short_id,
+};
+use selvedge_protocol::call::Declaration;
+use selvedge_workloads::{Endpoint, Workloads, route_by_source};
+
+use crate::{health_checks::PortCheck, runtimes::RuntimeState};
+
+/// How long Docker may take to list a new endpoint.
+const LISTING_DELAY: Duration = Duration::from_secs(60);
+
+pub struct Containers {
+    node: NodeName,
+    runtimes: RuntimeState,
+    started: SystemTime,
+    pub declarations: BTreeMap<String, Vec<Declaration>>,
+    /// The workloads that a runtime is about to describe.
+    awaited: HashSet<WorkloadId>,
+    /// The workloads that are on other networks too, and have been given a source-based route for their replies.
+    routed: HashSet<(WorkloadId, Timestamp)>,
+    warnings: Vec<String>,
+}
+
+impl Containers {
+    pub fn new(node: NodeName, runtimes: RuntimeState) -> Self {
+        Self {
+            node,
+            runtimes,
+            started: SystemTime::now(),
+            declarations: BTreeMap::new(),
+            awaited: HashSet::new(),
+            routed: HashSet::new(),
+            warnings: Vec::new(),
+        }
+    }
+
+    fn inventories(&self) -> [(&'static str, Inventory); 2] {
+        [("Docker", &self.runtimes.docker), ("Podman", &self.runtimes.podman)]
+            .map(|(runtime, slot)| (runtime, slot.borrow().clone()))
+    }
+
+    /// Returns whether the declarations have changed. A container stays out of a service that `is_more_open` than the
+    /// container's labels allow, which lasts until the server has received those labels.
+    pub fn annotate(
+        &mut self,
+        workloads: &mut Workloads,
+        is_more_open: impl Fn(&ServiceName, &ServiceSpec) -> bool,
+    ) -> bool {
+        let inventories = self.inventories();
+        let [(_, docker), (_, podman)] = &inventories;
+        self.remove_forgotten_endpoints(workloads, docker);
+
+        // A Docker workload is known by its endpoint's id, and a Podman workload by its container's.
+        let mut by_holder = HashMap::new();
+        for (id, container) in &docker.containers {
+            by_holder.insert(container.endpoint.as_ref().unwrap_or(id).as_str(), container);
+        }
+        by_holder.extend(podman.containers.iter().map(|(id, container)| (id.as_str(), container)));
+        let ids: Vec<_> = workloads.iter().map(|(id, _)| id.clone()).collect();
+        self.awaited.clear();
+        self.routed.retain(|(id, _)| workloads.get(id).is_some());
+        for id in ids {
+            workloads.update(&id, |workload| match by_holder.get(id.container_id()) {
+                Some(container) => {
+                    self.apply(&id, workload, container);
+                    for (service, spec) in &container.declarations {
+                        if is_more_open(service, spec) {
+                            workload.services.retain(|joined| joined != service);
+                        }
+                    }
+                }
+                None if Endpoint::is_endpoint(&id) && docker.is_reachable => {
+                    workload.health = if docker.is_complete { Health::Unhealthy } else { workload.health };
+                    self.awaited.insert(id.clone());
+                }
+                // Only Podman holds ports.
+                None if workload.ports_are_held && podman.is_reachable => _ = self.awaited.insert(id.clone()),
+                None => {}
+            });
+        }
+
+        let complete = inventories.iter().filter(|(_, inventory)| inventory.is_complete);
+        let declarations =
+            complete.map(|(runtime, inventory)| (runtime.to_lowercase(), declared(inventory))).collect();
+        std::mem::replace(&mut self.declarations, declarations) != self.declarations
+    }
+
+    fn apply(&mut self, id: &WorkloadId, workload: &mut Workload, container: &Container) {
+        (workload.name, workload.health) = (container.name.clone(), container.health);
+        (workload.project, workload.aliases) = (container.project.clone(), container.aliases.clone());
+        if let Ok(Some(role)) = &container.role {
+            (workload.services, workload.weight) = (role.services.clone(), role.weight);
+        }
+        if let Some(path) = &container.shared_namespace
+            && self.routed.insert((id.clone(), workload.created))
+            && let Err(error) = File::open(path)
+                .map_err(Into::into)
+                .and_then(|namespace| route_by_source(namespace.as_fd(), &workload.addresses))
+        {
+            tracing::warn!(
+                "container {:?} may answer outside clients by another network: {error:#}",
+                container.name
+            );
+        }
+    }
+
+    /// Removes the endpoints that Docker has forgotten, as it does when it gives up on an agent that is not running.
+    fn remove_forgotten_endpoints(&self, workloads: &mut Workloads, docker: &Inventory) {
+        let Some((listed_at, listed)) = &docker.endpoints else { return };
+        let limit = Timestamp::from(self.started.max(*listed_at - LISTING_DELAY));
+        let is_unlisted = |(id, workload): &(&WorkloadId, &Workload)| {
+            Endpoint::is_endpoint(id) && workload.created < limit && !listed.contains(id.container_id())
+        };
+        for id in Vec::from_iter(workloads.iter().filter(is_unlisted).map(|(id, _)| id.clone())) {
+            if workloads.is_outside_container(&id)
+                && let Err(error) = workloads.detach(&id)
+            {
+                tracing::warn!("{error:#}");
+            }
+        }
+    }
+
+    pub fn is_awaited(&self, id: &WorkloadId) -> bool {
+        self.awaited.contains(id)
+    }
+
+    /// The check that this node's containers declare for a service.
+    pub fn check_of(&self, service: &ServiceName) -> Option<PortCheck> {
+        self.declarations
+            .values()
+            .flatten()
+            .filter(|declaration| declaration.service == *service)
+            .find_map(|declaration| declaration.spec.probe())
+    }
+
+    pub fn refresh_warnings(&mut self, directory: &Directory) {
+        self.warnings.clear();
+        for (runtime, inventory) in self.inventories() {
+            if let Some(error) = &inventory.error {
+                self.warnings
+                    .push(format!("{runtime} is not heard, so new containers join no service: {error}"));
+            }
+            for (id, error) in &inventory.unreadable {
+                self.warnings.push(format!("container {} cannot be inspected: {error}", short_id(id)));
+            }
+            let containers = inventory.containers.values().map(|container| &**container);
+            let mut running =
+                Vec::from_iter(containers.filter(|container| container.health != Health::Unhealthy));
+            for container in &running {
+                if let Some(warning) = label_warning(container, directory) {
+                    self.warnings.push(format!("container {:?} {warning}", container.name));
+                }
+            }
+            running.retain(|container| container.is_ours);
+            self.warnings.extend(alias_warnings(running, directory));
+        }
+    }
+
+    pub fn problems(&self) -> impl Iterator<Item = Problem> {
+        let firewall = self.runtimes.firewall_error.borrow().clone();
+        let firewall =
+            firewall.map(|reason| format!("cannot open Docker's firewall to the cluster: {reason}"));
+        self.warnings
+            .iter()
+            .cloned()
+            .chain(firewall)
+            .map(|reason| Problem::warning(Subject::Node(self.node.clone()), reason))
+    }
+}
+
+/// A container that is stopped still declares, so that its service keeps its address and ports through a restart.
+fn declared(inventory: &Inventory) -> Vec<Declaration> {
+    let mut ours: Vec<_> = inventory.containers.values().filter(|container| container.is_ours).collect();
+    ours.sort_by_key(|container| &container.created);
+    let mut declarations = Vec::new();
+    for container in ours {
+        for (service, spec) in container.declarations.clone() {
+            declarations.push(Declaration { container: container.name.clone(), service, spec });
+        }
+    }
+    declarations
+}
+
+fn label_warning(container: &Container, directory: &Directory) -> Option<String> {
+    let role = match &container.role {
+        Err(reason) => return Some(format!("is in no service: {reason}")),
+        Ok(role) => role.as_ref()?,
+    };
+    if !container.is_ours {
+        return Some("has Selvedge's labels, but is not on its network".into());
+    }
+    let suffix = format!(".{}", container.project.as_ref().filter(|_| role.spec.is_none())?);
+    role.services.iter().filter(|name| !directory.has_service(name)).find_map(|name| {
+        let bare = name
+            .as_str()
+            .strip_suffix(&suffix)
+            .filter(|bare| directory.has_service(&ServiceName::new(*bare)))?;
+        Some(format!(
+            "is in service {:?}, which nobody declares; to join {bare:?}, write \"{bare}.\"",
+            name.as_str()
+        ))
+    })
+}
+
+/// The runtime's own resolver answers for every alias on its host, whichever project the alias belongs to.
+fn alias_warnings(containers: Vec<&Container>, directory: &Directory) -> HashSet<String> {
+    let projects: HashSet<_> = containers
+        .iter()
+        .filter(|container| container.queries_bare_names)
+        .filter_map(|container| container.project.as_ref())
+        .collect();
+    let mut warnings = HashSet::new();
+    for (container, project) in
+        containers.iter().filter_map(|container| Some((container, container.project.as_ref()?)))
+    {
+        for alias in container
+            .aliases
+            .iter()
+            .filter_map(|alias| alias.strip_suffix(project.as_str())?.strip_suffix('.'))
+        {
+            let misled = projects
+                .iter()
+                .filter(|other| **other != project && directory.has(&format!("{alias}.{other}")));
+            warnings.extend(misled.map(|other| {
+                format!(
+                    "project {other:?} may get project {project:?}'s {alias:?} from Docker's resolver; \
+                     give its containers `dns_search: {DOMAIN}` and `dns_opt: [ndots:1]`"
+                )
+            }));
+        }
+    }
+    warnings
+}

@@ -1,0 +1,196 @@
+//! Translates the server's records into the model and the name server's directory.
+//!
+//! The node knows its own workloads better than the server does. From their records it takes only whether an operator has
+//! drained them, and which addresses other nodes know of.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    net::IpAddr,
+};
+
+use selvedge_agent::Changes;
+use selvedge_dns::{Directory, Member};
+use selvedge_model::{
+    Change, Cluster, GroupId, Network, NodeName, Problem, RecordKey, ServiceName, ServiceSpec, Subject,
+    Subnet, Timestamp, Workload, WorkloadId,
+};
+use selvedge_protocol::{
+    Position, Record, Update,
+    record::{Candidate, CountRecord, Key, NodeRecord, ServiceRecord, WorkloadRecord},
+};
+use serde::de::DeserializeOwned;
+
+use crate::health_checks::PortCheck;
+
+#[derive(Default)]
+pub struct Mirror {
+    node: NodeName,
+    pub position: Option<Position>,
+    /// Each service's health check.
+    pub services: HashMap<ServiceName, Option<PortCheck>>,
+    /// This node's, as of its last record.
+    pub subnets: Vec<Subnet>,
+    /// The server's last request to count connections on this node.
+    pub count: CountRecord,
+    /// The services that labels declare, as the server has them.
+    labelled: HashMap<ServiceName, ServiceSpec>,
+    /// This node's drained workloads, each with its time of creation. A new workload with the same id is not drained.
+    drained: HashMap<WorkloadId, Timestamp>,
+    is_node_drained: bool,
+    /// Why each service differs from what the labels of this node's containers declare.
+    objections: BTreeMap<ServiceName, Vec<String>>,
+    /// The error for each record that cannot be parsed. Such a record counts as absent.
+    unreadable: BTreeMap<String, String>,
+    /// The addresses in the records of this node's workloads that have arrived since they were last taken.
+    own_addresses: HashSet<IpAddr>,
+    is_dirty: bool,
+}
+
+impl Mirror {
+    pub fn new(node: NodeName) -> Self {
+        Self { node, ..Self::default() }
+    }
+
+    pub fn update(&mut self, update: Update, directory: &mut Directory) -> Changes {
+        self.position = update.position;
+        if update.after.is_some() {
+            return Changes::Incremental(self.translate_all(&update.records, directory));
+        }
+        self.services.clear();
+        self.labelled.clear();
+        self.drained.clear();
+        self.objections.clear();
+        self.unreadable.clear();
+        self.is_dirty = true;
+        let snapshot = self.translate_all(&update.records, directory);
+        let keys: HashSet<_> = update.records.iter().map(|record| record.key.as_str()).collect();
+        directory.retain(&self.services.keys().cloned().collect(), |node, id| {
+            *node == self.node || keys.contains(Key::Workload(node.clone(), id.clone()).to_string().as_str())
+        });
+        Changes::Snapshot(snapshot)
+    }
+
+    /// Whether anything other than other nodes' workloads has changed since the last call.
+    pub fn take_dirty(&mut self) -> bool {
+        std::mem::take(&mut self.is_dirty)
+    }
+
+    /// Which of this node's workloads an operator has drained, by themselves or with the node.
+    pub fn drained<'a>(
+        &self,
+        workloads: impl Iterator<Item = (&'a WorkloadId, &'a Workload)>,
+    ) -> BTreeSet<WorkloadId> {
+        let drained = workloads
+            .filter(|(id, workload)| self.is_node_drained || self.drained.get(id) == Some(&workload.created));
+        drained.map(|(id, _)| id.clone()).collect()
+    }
+
+    /// Whether a service from labels lets in clients that this declaration of it keeps out.
+    pub fn is_more_open(&self, cluster: &Cluster, service: &ServiceName, declared: &ServiceSpec) -> bool {
+        let served = self.labelled.get(service).zip(cluster.network());
+        served.is_some_and(|(served, network)| served.restricted_by(declared, network) != *served)
+    }
+
+    pub fn take_own_addresses(&mut self) -> Vec<IpAddr> {
+        self.own_addresses.drain().collect()
+    }
+
+    pub fn problems(&self) -> impl Iterator<Item = Problem> {
+        let unreadable = self.unreadable.iter().map(|(key, reason)| {
+            Problem::error(
+                Subject::Record(RecordKey::new(key.as_str())),
+                format!("this release cannot read it: {reason}"),
+            )
+        });
+        let objections = self.objections.iter().flat_map(|(name, objections)| {
+            let problem = if self.services.contains_key(name) { Problem::warning } else { Problem::error };
+            objections.iter().map(move |reason| problem(Subject::Service(name.clone()), reason))
+        });
+        unreadable.chain(objections)
+    }
+
+    fn translate_all(&mut self, records: &[Record], directory: &mut Directory) -> Vec<Change> {
+        records.iter().flat_map(|record| self.translate(record, directory)).collect()
+    }
+
+    fn translate(&mut self, record: &Record, directory: &mut Directory) -> Vec<Change> {
+        let (key, group) = (Key::parse(&record.key), || GroupId::new(record.key.as_str()));
+        self.is_dirty |= !matches!(&key, Some(Key::Workload(node, _)) if *node != self.node);
+        match key {
+            None => vec![],
+            Some(Key::Network) => {
+                let network: Option<Network> = self.read(record);
+                directory.set_network(network.clone());
+                vec![Change::Network(network)]
+            }
+            Some(Key::Labels(name)) => {
+                let candidates = self.read(record).unwrap_or_default();
+                self.note_objections(name, candidates);
+                vec![]
+            }
+            Some(Key::Node(name)) => {
+                let record: Option<NodeRecord> = self.read(record);
+                if let Some(record) = record.as_ref().filter(|_| name == self.node) {
+                    self.is_node_drained = record.draining;
+                    self.subnets = record.node.subnets.clone();
+                    self.count = record.count.clone().unwrap_or_default();
+                }
+                vec![Change::Node(name, record.map(|record| record.node))]
+            }
+            Some(Key::Service(name)) => {
+                let record: Option<ServiceRecord> = self.read(record);
+                let by_labels = record.as_ref().is_some_and(|record| record.by_labels);
+                directory.set_service(&name, record.as_ref().map(|record| &record.spec), by_labels);
+                match &record {
+                    Some(record) => self.services.insert(name.clone(), record.spec.probe()),
+                    None => self.services.remove(&name),
+                };
+                let backends = record.as_ref().and_then(|record| record.spec.group(&name));
+                let service = record.as_ref().map(ServiceRecord::service);
+                match record.filter(|record| record.by_labels) {
+                    Some(record) => self.labelled.insert(name.clone(), record.spec),
+                    None => self.labelled.remove(&name),
+                };
+                vec![Change::Group(group(), backends), Change::Service(name, service)]
+            }
+            Some(Key::Workload(node, id)) if node == self.node => {
+                let record: Option<WorkloadRecord> = self.read(record);
+                self.own_addresses.extend(record.iter().flat_map(|record| &record.workload.addresses));
+                match record.filter(WorkloadRecord::is_drained_itself) {
+                    Some(record) => self.drained.insert(id, record.workload.created),
+                    None => self.drained.remove(&id),
+                };
+                vec![]
+            }
+            Some(Key::Workload(node, id)) => {
+                let record: Option<WorkloadRecord> = self.read(record);
+                let backends = record.as_ref().map(|record| record.workload.group(&node, record.draining));
+                let member = record.map(|record| Member {
+                    workload: record.workload,
+                    is_drained: record.draining,
+                    is_awaited: false,
+                });
+                directory.set_member(&node, &id, member);
+                vec![Change::Group(group(), backends)]
+            }
+        }
+    }
+
+    fn note_objections(&mut self, service: ServiceName, candidates: Vec<Candidate>) {
+        let own = |candidate: Candidate| {
+            let (container, reason) = candidate.containers.get(&self.node).zip(candidate.rejection)?;
+            Some(format!("it is not as the labels of container {container:?} declare it: {reason}"))
+        };
+        match Vec::from_iter(candidates.into_iter().filter_map(own)) {
+            none if none.is_empty() => self.objections.remove(&service),
+            objections => self.objections.insert(service, objections),
+        };
+    }
+
+    fn read<T: DeserializeOwned>(&mut self, Record { key, value }: &Record) -> Option<T> {
+        self.unreadable.remove(key);
+        serde_json::from_slice(value.as_ref()?)
+            .map_err(|reason| self.unreadable.insert(key.clone(), reason.to_string()))
+            .ok()
+    }
+}

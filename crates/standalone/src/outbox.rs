@@ -1,0 +1,31 @@
+//! What the source tells the session. Each channel holds a state, so the session only ever sends the newest.
+
+use selvedge_model::Subnet;
+use selvedge_protocol::call::{Progress, Report};
+use tokio::sync::watch;
+
+use crate::{quarantine::Quarantine, waker::Waker};
+
+#[derive(Clone)]
+pub struct Outbox {
+    pub report: watch::Sender<Report>,
+    pub progress: watch::Sender<Progress>,
+    /// The node's last known subnets, which it asks for when it joins again.
+    pub subnets: watch::Sender<Vec<Subnet>>,
+    /// Marked as changed when the host's links or addresses change.
+    pub interfaces: watch::Sender<()>,
+    pub quarantine: Quarantine,
+}
+
+impl Outbox {
+    pub fn new(waker: &Waker) -> Self {
+        let report = watch::Sender::default();
+        Self {
+            quarantine: Quarantine::new(report.clone(), waker.clone()),
+            report,
+            progress: watch::Sender::default(),
+            subnets: watch::Sender::default(),
+            interfaces: watch::Sender::default(),
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! Connects the agent to this host's Docker and Podman. Neither has to be installed, and either may start later.
+
+use std::{
+    path::{Path, PathBuf},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use selvedge_agent::EventSender;
+use selvedge_docker::{
+    Engine,
+    driver::{Driver, NodeNetwork, RequestHandler},
+    firewall::{Firewall, OWN_CHAIN, USER_CHAIN, for_workloads},
+    watcher::{Inventory, watch_containers},
+};
+use selvedge_firewall::Ruleset;
+use selvedge_model::{Family, Subnet};
+use selvedge_netlink::nftables::Ip;
+use selvedge_workloads::Failure;
+use tokio::{runtime::Handle, sync::watch, task::spawn_blocking};
+
+use crate::{config::Config, event::Event, waker::Waker};
+
+const FIREWALL_INTERVAL: Duration = Duration::from_millis(500);
+/// How long a request for an address is repeated while all free ones are in quarantine. The plugins do the same.
+const ALLOCATION_TIMEOUT: Duration = Duration::from_secs(5);
+const ALLOCATION_RETRY_INTERVAL: Duration = Duration::from_millis(50);
+
+/// The state that the source shares with this module's tasks.
+#[derive(Clone)]
+pub struct RuntimeState {
+    pub docker: watch::Sender<Inventory>,
+    pub podman: watch::Sender<Inventory>,
+    pub firewall_error: watch::Sender<Option<String>>,
+    /// Written by the source. An error says why the node takes no workloads.
+    pub network: watch::Sender<Result<NodeNetwork, String>>,
+}
+
+impl Default for RuntimeState {
+    fn default() -> Self {
+        Self {
+            docker: watch::Sender::default(),
+            podman: watch::Sender::default(),
+            firewall_error: watch::Sender::default(),
+            network: watch::Sender::new(Err("it is starting".into())),
+        }
+    }
+}
+
+/// Where the labels of Docker's images are cached, and those of Podman's.
+pub fn image_files(state_dir: &Path) -> [PathBuf; 2] {
+    ["docker-images.json", "podman-images.json"].map(|name| state_dir.join(name))
+}
+
+pub fn start(
+    config: &Config,
+    state_dir: &Path,
+    state: &RuntimeState,
+    waker: &Waker,
+    events: &EventSender<Event>,
+) -> Result<()> {
+    let docker = Engine::new(config.docker_socket.clone());
+    let driver = Driver::new(docker.clone(), request_handler(events.clone()), state.network.subscribe());
+    if let Err(error) = driver.start(&config.plugin_dirs.docker) {
+        tracing::warn!("Docker will not find the network driver; see --docker-plugin-dir: {error:#}");
+    }
+    let runtimes =
+        [(docker, true, &state.docker), (Engine::new(config.podman_socket.clone()), false, &state.podman)];
+    for ((engine, is_docker, latest), images) in runtimes.into_iter().zip(image_files(state_dir)) {
+        let (latest, waker) = (latest.clone(), waker.clone());
+        tokio::spawn(watch_containers(engine, is_docker, images, move |inventory| {
+            latest.send_replace(inventory);
+            waker.wake();
+        }));
+    }
+    keep_docker_firewall_open(config.docker_socket.clone(), state, events.clone())
+}
+
+/// Whether Docker has set up its chains and ours is not among them yet.
+pub fn is_docker_firewall_closed(ruleset: &Ruleset) -> bool {
+    let mut tables = ruleset.tables.iter().filter(|table| table.family == Family::V4);
+    tables.any(|table| table.chains.contains_key(USER_CHAIN) && table.rules(OWN_CHAIN).is_empty())
+}
+
+/// Docker makes iptables drop every forwarded packet that is not its own. This runs on a thread, because it may have to
+/// wait for the xtables lock.
+fn keep_docker_firewall_open(
+    socket: PathBuf,
+    state: &RuntimeState,
+    events: EventSender<Event>,
+) -> Result<()> {
+    let mut firewalls = [(Family::V4, Firewall::open(Ip::V4)?), (Family::V6, Firewall::open(Ip::V6)?)];
+    let (mut network, last_error, runtime) =
+        (state.network.subscribe(), state.firewall_error.clone(), Handle::current());
+    thread::Builder::new().name("firewall".into()).spawn(move || {
+        let mut is_first = true;
+        while let Some(ranges) = runtime.block_on(workload_ranges(&mut network)) {
+            let result = if socket.exists() { open_firewalls(&mut firewalls, &ranges) } else { Ok(false) };
+            let error = result.as_ref().err().map(|error| format!("{error:#}"));
+            let has_changed = last_error.send_replace(error.clone()) != error || matches!(result, Ok(true));
+            if (std::mem::take(&mut is_first) || has_changed) && !events.firewall_configured() {
+                return;
+            }
+            thread::sleep(FIREWALL_INTERVAL);
+        }
+    })?;
+    Ok(())
+}
+
+/// Returns whether any rules have changed since the last call.
+fn open_firewalls(firewalls: &mut [(Family, Firewall)], ranges: &[Subnet]) -> Result<bool> {
+    let mut has_changed = false;
+    for (family, firewall) in firewalls {
+        if let Some(&range) = ranges.iter().find(|range| range.family() == *family) {
+            has_changed |= firewall.reconcile(|listing| for_workloads(listing, range))?.is_some();
+        }
+    }
+    Ok(has_changed)
+}
+
+/// Waits until the node takes workloads. None if the agent stops first.
+async fn workload_ranges(network: &mut watch::Receiver<Result<NodeNetwork, String>>) -> Option<Vec<Subnet>> {
+    let ready = network.wait_for(Result::is_ok).await.ok()?;
+    Some(ready.as_ref().ok()?.network.workloads.clone())
+}
+
+fn request_handler(events: EventSender<Event>) -> RequestHandler {
+    Box::new(move |request| {
+        let (events, deadline) = (events.clone(), Instant::now() + ALLOCATION_TIMEOUT);
+        let call = move || loop {
+            match events.call_for_runtime(request.clone()) {
+                Some(Err(Failure::NotReady(_))) if request.needs_address() && Instant::now() < deadline => {
+                    thread::sleep(ALLOCATION_RETRY_INTERVAL);
+                }
+                reply => return reply,
+            }
+        };
+        Box::pin(async { spawn_blocking(call).await.ok()? })
+    })
+}

@@ -1,0 +1,260 @@
+//! Combines the server's records with what the node finds out by itself, and reports the node to the server.
+
+use std::{
+    collections::{BTreeSet, VecDeque},
+    path::PathBuf,
+    time::Instant,
+};
+
+use anyhow::Result;
+use selvedge_agent::{
+    Changes, Inquiry, Observation, Options, Outcome, Source, SyncState, Update, send_if_changed,
+    truncate_problems,
+};
+use selvedge_dataplane::Ticket;
+use selvedge_docker::driver::NodeNetwork;
+use selvedge_files::deferred;
+use selvedge_model::{Backend, BackendState, Cluster, NodeName, Problem, ServiceName, Subject};
+use selvedge_protocol::{Position, call::Report};
+use selvedge_workloads::{
+    Workloads,
+    cni::{self, Precedence},
+    netavark, socket,
+};
+
+use crate::{
+    cache::Cache,
+    config::{Config, PluginDirs},
+    connection_counter::ConnectionCounter,
+    containers::Containers,
+    event::Event,
+    health_checks::HealthChecks,
+    mirror::Mirror,
+    name_service::NameService,
+    outbox::Outbox,
+    runtimes::RuntimeState,
+    waker::Waker,
+};
+
+pub struct StandaloneSource {
+    node: NodeName,
+    cache: Cache,
+    mirror: Mirror,
+    containers: Containers,
+    checks: HealthChecks,
+    names: NameService,
+    counter: ConnectionCounter,
+    waker: Waker,
+    outbox: Outbox,
+    runtimes: RuntimeState,
+    unreachable: BTreeSet<NodeName>,
+
+    /// A position counts as applied only once conntrack has dropped the flows that it made stale.
+    applied: Option<Position>,
+    /// The positions that are written, and wait for conntrack.
+    uncollected: VecDeque<(Ticket, Option<Position>)>,
+
+    agent_socket: PathBuf,
+    /// None once the plugins are installed.
+    plugin_dirs: Option<PluginDirs>,
+}
+
+impl StandaloneSource {
+    pub fn new(
+        node: NodeName,
+        options: &Options,
+        config: &Config,
+        cache: Cache,
+        runtimes: &RuntimeState,
+        waker: &Waker,
+        outbox: Outbox,
+    ) -> Result<Self> {
+        Ok(Self {
+            cache,
+            mirror: Mirror::new(node.clone()),
+            containers: Containers::new(node.clone(), runtimes.clone()),
+            checks: HealthChecks::new(waker.clone()),
+            names: NameService::start(node.clone(), config.resolv_conf.clone(), waker.clone())?,
+            counter: ConnectionCounter::start(node.clone(), outbox.progress.clone()),
+            waker: waker.clone(),
+            outbox,
+            runtimes: runtimes.clone(),
+            unreachable: BTreeSet::new(),
+            applied: None,
+            uncollected: VecDeque::new(),
+            agent_socket: socket::path(&options.run_dir),
+            plugin_dirs: Some(config.plugin_dirs.clone()),
+            node,
+        })
+    }
+
+    /// Gives the workloads their names, services and health, and tells everything that follows them. Returns whether the
+    /// services that their labels declare have changed.
+    fn refresh_workloads(
+        &mut self,
+        workloads: &mut Workloads,
+        cluster: &Cluster,
+        update: &mut Update,
+    ) -> bool {
+        let Self { mirror, containers, checks, names, counter, .. } = self;
+        let has_new_declarations =
+            containers.annotate(workloads, |name, spec| mirror.is_more_open(cluster, name, spec));
+        // A service that labels declare may not have come back from the server yet.
+        let check_of =
+            |name: &_| mirror.services.get(name).cloned().unwrap_or_else(|| containers.check_of(name));
+        checks.refresh(workloads, cluster, check_of);
+
+        let drained = mirror.drained(workloads.iter());
+        names.set_local_workloads(workloads, &drained, |id| containers.is_awaited(id));
+        containers.refresh_warnings(&names.directory());
+        counter.set_drained(&mirror.count, workloads, &drained);
+        update.changes = Changes::Incremental(names.refresh(cluster));
+        update.drained = Some(drained);
+        has_new_declarations
+    }
+
+    fn problems(&self) -> Vec<Problem> {
+        let cache = self.cache.failure().map(|failure| {
+            Problem::warning(Subject::Node(self.node.clone()), format!("{failure}; the agent keeps trying"))
+        });
+        self.mirror
+            .problems()
+            .chain(self.containers.problems())
+            .chain(self.names.problems())
+            .chain(cache)
+            .collect()
+    }
+
+    fn report_progress(&mut self, outcome: &Outcome<'_>) {
+        if let Some(ticket) = outcome.written {
+            self.uncollected.pop_back_if(|(last, _)| *last == ticket);
+            self.uncollected.push_back((ticket, self.mirror.position));
+        }
+        while let Some((_, position)) =
+            self.uncollected.pop_front_if(|(ticket, _)| *ticket <= outcome.collected)
+        {
+            self.applied = position;
+        }
+        let problems = truncate_problems(outcome.problems, &self.node);
+        self.outbox.progress.send_if_modified(|progress| {
+            let has_changed = progress.applied != self.applied || progress.problems != problems;
+            (progress.applied, progress.problems) = (self.applied, problems);
+            has_changed
+        });
+    }
+
+    /// Runtimes take the CNI configuration as the sign that the network is ready, so this waits until it is.
+    fn install_plugins(&mut self) {
+        let Some(dirs) = self.plugin_dirs.take() else { return };
+        if let Err(error) = netavark::install(&dirs.netavark, &dirs.cni_bin) {
+            tracing::warn!("Podman will not find the netavark plugin; see --netavark-plugin-dir: {error:#}");
+        }
+        match cni::install_configuration(&dirs.cni_conf, &self.agent_socket, Precedence::Usual) {
+            Ok(()) => tracing::info!("ready for workloads"),
+            Err(error) => {
+                tracing::error!("runtimes will not find the CNI plugin; see --cni-conf-dir: {error:#}")
+            }
+        }
+    }
+
+    /// The model leaves these out, but `trace` should list them.
+    fn down_backends(&self, service: &ServiceName) -> Vec<Backend> {
+        let directory = self.names.directory();
+        let down = directory
+            .members_of(service)
+            .filter(|(_, member)| member.workload.state(Some(service), false) == BackendState::Down);
+        let backends = down.flat_map(|(node, member)| member.workload.group(node, false).backends);
+        backends.map(|backend| Backend { state: BackendState::Down, ..backend }).collect()
+    }
+}
+
+impl Source for StandaloneSource {
+    type Event = Event;
+
+    fn handle(&mut self, event: Event) -> Update {
+        let (records, stale) = match event {
+            Event::Update(records, _permit) => {
+                self.cache.record(&records);
+                (Some(records), None)
+            }
+            Event::Offline(reason) => (None, Some(reason)),
+            Event::Cached(snapshot) => (snapshot, Some("it has not heard from a server yet".into())),
+        };
+        let changes = records.map(|records| self.mirror.update(records, &mut self.names.directory()));
+        send_if_changed(&self.outbox.subnets, self.mirror.subnets.clone());
+        let sync = SyncState { is_complete: self.mirror.position.is_some(), stale };
+        Update { changes: changes.unwrap_or_default(), sync: Some(sync), ..Update::default() }
+    }
+
+    fn observe(&mut self, node: Observation<'_>) -> Update {
+        let Observation { cluster, workloads, interfaces_changed, needs_address } = node;
+        self.cache.retry();
+        if interfaces_changed {
+            self.outbox.interfaces.send_replace(());
+        }
+        if self.unreachable != *cluster.unreachable() {
+            self.unreachable = cluster.unreachable().clone();
+            self.names.directory().set_unreachable(self.unreachable.clone());
+        }
+
+        let mut update = Update::default();
+        let is_dirty = self.mirror.position.is_some()
+            && (self.waker.take() | self.mirror.take_dirty() | workloads.has_changed());
+        let has_new_declarations = is_dirty && self.refresh_workloads(workloads, cluster, &mut update);
+        if has_new_declarations || workloads.has_changed() {
+            let workloads = workloads.iter().map(|(id, workload)| (id.clone(), workload.clone())).collect();
+            send_if_changed(
+                &self.outbox.report,
+                Report { workloads, declarations: self.containers.declarations.clone() },
+            );
+        }
+        if is_dirty || needs_address {
+            self.outbox.quarantine.review(workloads, self.mirror.take_own_addresses(), cluster.unreachable());
+        }
+        if needs_address {
+            self.outbox.quarantine.hurry();
+        }
+        update.problems = Some(self.problems());
+        update.observe_at = self.cache.failure().map(|_| Instant::now() + deferred::RETRY_PERIOD);
+        update
+    }
+
+    fn report(&mut self, outcome: &Outcome<'_>) {
+        if outcome.not_ready_reason.is_none() {
+            self.install_plugins();
+        }
+        self.report_progress(outcome);
+        self.counter.refresh_request(outcome.cluster, outcome.plan);
+
+        let local = outcome.plan.local.as_ref().filter(|_| outcome.not_ready_reason.is_none());
+        let network = local.and_then(|local| {
+            Some(NodeNetwork {
+                network: local.network.clone(),
+                subnets: local.overlay.as_ref()?.subnets.clone(),
+            })
+        });
+        send_if_changed(
+            &self.runtimes.network,
+            network.ok_or_else(|| outcome.not_ready_reason.clone().unwrap_or_default()),
+        );
+    }
+
+    fn inspect(&self, inquiry: Inquiry<'_>) {
+        match inquiry {
+            Inquiry::Status(status) => {
+                status.revision = self.mirror.position.map(|position| position.revision);
+                status.applied_revision = self.applied.map(|position| position.revision);
+            }
+            Inquiry::Trace { query, planner, response } => {
+                response.explanation =
+                    selvedge_plan::explain(planner, query, |service| self.down_backends(service));
+            }
+            Inquiry::Members(_) => {}
+        }
+    }
+
+    /// Before shutdown, redirects DNS to other nodes.
+    fn shut_down(&mut self, cluster: &Cluster) -> Option<Update> {
+        Some(Update { changes: Changes::Incremental(self.names.shut_down(cluster)?), ..Update::default() })
+    }
+}

@@ -1,0 +1,59 @@
+//! Keeps restricted ports closed from the agent's start until it has connected to a manager, as after a reboot.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use selvedge_agent::Options;
+use selvedge_dataplane::KernelDataplane;
+use selvedge_files::{Stored, deferred};
+use selvedge_plan::Planner;
+use serde::{Deserialize, Serialize};
+
+use crate::restriction::Restrictions;
+
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    #[serde(flatten)]
+    restrictions: Restrictions,
+}
+
+impl Stored for Saved {
+    const FORMAT: u32 = 1;
+}
+
+pub fn path(state_dir: &Path) -> PathBuf {
+    state_dir.join("restrictions.json")
+}
+
+/// Writes in the background. A node that restricts nothing has no such file.
+pub fn save(state_dir: &Path, restrictions: Restrictions) {
+    let (file, saved) = (path(state_dir), Saved { restrictions });
+    deferred::write(&path(state_dir), move || {
+        if saved.restrictions.services.is_empty() {
+            selvedge_files::remove(&file).map(drop)
+        } else {
+            saved.save(&file)
+        }
+    });
+}
+
+/// Installs a table with only the restrictions, unless the previous agent's table is still there.
+pub fn enforce(options: &Options) -> Result<()> {
+    let Some(Saved { restrictions }) = Saved::load(&path(&options.state_dir))? else { return Ok(()) };
+    if selvedge_dataplane::is_installed()? {
+        return Ok(());
+    }
+    let mut planner = Planner::new(restrictions.name.clone());
+    planner.cluster_mut().replace(restrictions.snapshot());
+    planner.replan();
+    let dataplane = KernelDataplane::open(options.for_dataplane(), drop)?;
+    dataplane.install_table(planner.plan()).context("cannot write the table")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn what_a_release_wrote_opens_whole() {
+        selvedge_files::samples::assert_opens_whole::<super::Saved>("1/restrictions.json");
+    }
+}
