@@ -244,7 +244,7 @@ impl KernelDataplane {
                     self.table = Some(table);
                     return Ok(());
                 }
-                Err(error) => tracing::info!("table {} needs a successor: {error:#}", table.name()),
+                Err(error) => tracing::info!("rebuilding table {}: {error:#}", table.name()),
             }
         }
         let loopback_routing = self.loopback_routing()?;

@@ -91,7 +91,8 @@ pub fn trace(
         }
         return Ok(trace);
     };
-    let follow = || follow(Query { client: build_query(to, protocol, from)?.client, ..query }, explanation, connect);
+    let follow =
+        || follow(Query { client: build_query(to, protocol, from)?.client, ..query }, explanation, connect);
     let trace = File::open(&path).and_then(|file| namespace::within(file, follow));
     Ok(Trace {
         namespace: Some(path.clone()),
@@ -163,12 +164,15 @@ impl Trace {
         let only_in = |one: &[SocketAddr], other: &[SocketAddr]| {
             one.iter().copied().find(|address| other.binary_search(address).is_err())
         };
-        let difference = match (only_in(&planned, &installed.backends), only_in(&installed.backends, &planned)) {
-            _ if !installed.is_open => Some("lacks the frontend".into()),
-            (_, Some(stray)) => Some(format!("sends to {stray}, which the plan does not")),
-            (Some(missing), _) => Some(format!("lacks the backend {missing}")),
-            (None, None) => (planned != installed.backends).then(|| "has other weights than the plan".to_owned()),
-        };
+        let difference =
+            match (only_in(&planned, &installed.backends), only_in(&installed.backends, &planned)) {
+                _ if !installed.is_open => Some("lacks the frontend".into()),
+                (_, Some(stray)) => Some(format!("sends to {stray}, which the plan does not")),
+                (Some(missing), _) => Some(format!("lacks the backend {missing}")),
+                (None, None) => {
+                    (planned != installed.backends).then(|| "has other weights than the plan".to_owned())
+                }
+            };
         self.breaks.extend(difference.map(|how| format!("table {} {how}; {ADVICE}", installed.table)));
         self.table = Some(installed.table);
         Ok(())
@@ -192,13 +196,8 @@ impl Trace {
         let ruleset = Reader::open()?.read()?;
         for path in ruleset.input_paths(&packet, Connection::NEW).iter().filter(|path| path.is_dropped()) {
             let commands = path.commands_to_open(packet.protocol, packet.port..=packet.port).join(" && ");
-            let fix =
-                if commands.is_empty() { commands } else { format!("; to open it to all: {commands}") };
-            self.breaks.push(format!(
-                "{} closes the port to {}{fix}",
-                path.firewall_name(),
-                packet.source
-            ));
+            let fix = if commands.is_empty() { commands } else { format!("; to open it to all: {commands}") };
+            self.breaks.push(format!("{} closes the port to {}{fix}", path.firewall_name(), packet.source));
         }
         Ok(())
     }

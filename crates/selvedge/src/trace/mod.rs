@@ -102,7 +102,11 @@ fn text(trace: &Trace) -> String {
     }
 }
 
-fn backend_text(label: &str, BackendPath { backend, route, source, connection }: &BackendPath, total: u32) -> String {
+fn backend_text(
+    label: &str,
+    BackendPath { backend, route, source, connection }: &BackendPath,
+    total: u32,
+) -> String {
     let address = if backend.address.port() == 0 {
         backend.address.ip().to_string()
     } else {

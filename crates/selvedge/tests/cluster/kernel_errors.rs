@@ -69,7 +69,8 @@ fn a_rejected_service_gets_its_own_error_and_the_others_are_served(env: TestEnv)
         for (round, bad) in [Some(3), Some(7), None].into_iter().enumerate() {
             let backend = |port| if Some(port) == bad { wrong_family } else { valid };
             plan.frontends = (1..=9).map(|port| (frontend(port), planned(port, backend(port)))).collect();
-            let delta = Delta { local: round == 0, peers: vec![], frontends: (1..=9).map(frontend).collect() };
+            let delta =
+                Delta { local: round == 0, peers: vec![], frontends: (1..=9).map(frontend).collect() };
             dataplane.apply(Desired::new(&plan, &delta))?;
 
             let blamed: Vec<_> =

@@ -355,6 +355,6 @@ fn maps_grow_under_a_connection(env: TestEnv) -> Result<()> {
         bed.apply(&format!(r#"web: {{ports: ["8000:80", "10000-{last}:80"]}}"#))?;
         assert_eq!(bed.client.tcp(at(&bed.nodes[0].addresses, last))?.name, "web");
     }
-    assert!(crate::bed::log(&bed.nodes[0]).contains("needs a successor"));
+    assert!(crate::bed::log(&bed.nodes[0]).contains("rebuilding table"));
     load.finish()
 }

@@ -88,7 +88,7 @@ fn many_ports_share_one_set_of_ranges(env: TestEnv) -> Result<()> {
         }
     }
     assert_eq!(status(node)?["repairs"], serde_json::json!({}), "{}", log(node));
-    assert!(!log(node).contains("successor"), "{}", log(node));
+    assert!(!log(node).contains("rebuilding table"), "{}", log(node));
 
     bed.apply(r#"rtp: {ports: ["10000:80"]}"#)?;
     assert_eq!(elements_of_sets()?, [0; 0]);
