@@ -85,7 +85,7 @@ impl Node {
     }
 
     /// Sends an HTTP request from a container of this node, and returns the name of the container that responded.
-    pub fn ask_from(&self, container: &str, to: &str) -> Result<String> {
+    pub fn request_from(&self, container: &str, to: &str) -> Result<String> {
         let line = format!(
             "{} exec {container} busybox timeout 5 wget -q -O - http://{to}/cgi-bin/who",
             self.program

@@ -39,9 +39,9 @@ impl Daemon {
     pub fn await_ready(&mut self, mut probe: impl FnMut(&str) -> Result<Result<()>>) -> Result<()> {
         let ready = eventually(|| match self.child.try_wait()? {
             Some(status) => Ok(Err(anyhow!("the process exited with {status}"))),
-            None => probe(&self.said()),
+            None => probe(&self.output()),
         });
-        ready.flatten().map_err(|error| anyhow!("{error:#}; log:\n{}", self.said().trim_end()))
+        ready.flatten().map_err(|error| anyhow!("{error:#}; log:\n{}", self.output().trim_end()))
     }
 
     pub fn signal(&self, signal: Signal) -> Result<()> {
@@ -62,7 +62,7 @@ impl Daemon {
     }
 
     /// Everything that the process has printed since it was started.
-    pub fn said(&self) -> String {
+    pub fn output(&self) -> String {
         String::from_utf8_lossy(
             fs::read(&self.log).unwrap_or_default().get(self.log_start..).unwrap_or_default(),
         )

@@ -27,7 +27,7 @@ pub use crate::{
     host::{Host, Layout, Namespace, RUNTIME_PATHS},
     responder::Responder,
     sandbox::Sandbox,
-    traffic::{Answer, Connection, call, has_sctp},
+    traffic::{Connection, Response, call, has_sctp},
     workload::{Plugin, Workload},
 };
 

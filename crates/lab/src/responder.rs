@@ -1,5 +1,5 @@
-//! The server that runs in a lab workload. It responds to HTTP over TCP and SCTP, and to any UDP datagram, with an
-//! [`Answer`] followed by as many spaces as the request's body had bytes.
+//! The server that runs in a lab workload. It responds to HTTP over TCP and SCTP, and to any UDP datagram, with a
+//! [`Response`] followed by as many spaces as the request's body had bytes.
 
 use std::{
     io,
@@ -17,7 +17,7 @@ use tokio::{
     task::JoinSet,
 };
 
-use crate::{Answer, Namespace, traffic};
+use crate::{Namespace, Response, traffic};
 
 const MAX_BODY_BYTES: u64 = 64 << 20;
 
@@ -76,7 +76,7 @@ fn body(name: &str, client: SocketAddr, reached: SocketAddr, padding: usize) -> 
     let reached = SocketAddr::new(reached.ip().to_canonical(), reached.port());
     format!(
         "{}\n{}",
-        Answer { name: name.into(), client: client.ip().to_canonical(), reached },
+        Response { name: name.into(), client: client.ip().to_canonical(), reached },
         " ".repeat(padding)
     )
 }

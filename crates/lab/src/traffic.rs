@@ -13,19 +13,19 @@ use socket2::{Domain, Socket, Type};
 
 /// The name of the workload that responded, and the source and destination addresses that it saw.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Answer {
+pub struct Response {
     pub name: String,
     pub client: IpAddr,
     pub reached: SocketAddr,
 }
 
-impl fmt::Display for Answer {
+impl fmt::Display for Response {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} at {} answers {}", self.name, self.reached, self.client)
     }
 }
 
-impl FromStr for Answer {
+impl FromStr for Response {
     type Err = io::Error;
 
     fn from_str(text: &str) -> io::Result<Self> {
@@ -58,8 +58,8 @@ pub struct Connection {
 }
 
 /// Connects, makes one request and closes the connection.
-pub fn call(protocol: Protocol, to: SocketAddr, timeout: Duration) -> io::Result<Answer> {
-    Connection::open(protocol, None, to, timeout)?.ask()
+pub fn call(protocol: Protocol, to: SocketAddr, timeout: Duration) -> io::Result<Response> {
+    Connection::open(protocol, None, to, timeout)?.round_trip()
 }
 
 impl Connection {
@@ -83,14 +83,14 @@ impl Connection {
         self.reader.get_ref()
     }
 
-    pub fn ask(&mut self) -> io::Result<Answer> {
+    pub fn round_trip(&mut self) -> io::Result<Response> {
         self.exchange(0)
     }
 
-    /// Sends `padding` bytes with the request, and gets as many back with the answer.
-    pub fn exchange(&mut self, padding: usize) -> io::Result<Answer> {
+    /// Sends `padding` bytes with the request, and gets as many back with the response.
+    pub fn exchange(&mut self, padding: usize) -> io::Result<Response> {
         self.request("/", padding)?;
-        self.answer(padding)
+        self.response(padding)
     }
 
     /// Sends a request without reading the response. The path `/after/N` delays the response by N seconds, and `/reset`
@@ -102,7 +102,7 @@ impl Connection {
     }
 
     /// Reads the response to a [`request`](Self::request).
-    pub fn answer(&mut self, padding: usize) -> io::Result<Answer> {
+    pub fn response(&mut self, padding: usize) -> io::Result<Response> {
         let mut line = String::new();
         let mut next_line = |line: &mut String| {
             line.clear();

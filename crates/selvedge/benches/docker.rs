@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use selvedge_beds::{
     Node,
     standalone::Hosts,
-    swarm::{ask, await_port},
+    swarm::{await_port, request},
 };
 use selvedge_lab::{DEADLINE, Lab, Layout, Sandbox};
 use selvedge_model::Family::V4;
@@ -57,7 +57,7 @@ fn failover_time(hosts: &Hosts) -> Result<Duration> {
     let start = Instant::now();
     hosts.nodes[0].run(&format!("kill -KILL {pid}"))?;
     for node in &hosts.nodes {
-        while !ask(&hosts.client.namespace, node.port(8000)).is_ok_and(|(name, _)| name == "spare") {
+        while !request(&hosts.client.namespace, node.port(8000)).is_ok_and(|(name, _)| name == "spare") {
             ensure!(start.elapsed() < DEADLINE, "the killed container never left rotation");
         }
     }

@@ -94,7 +94,7 @@ impl Swarm {
 }
 
 /// Sends an HTTP request. Returns the task that responded and the source address that it saw.
-pub fn ask(from: &Namespace, to: SocketAddr) -> io::Result<(String, String)> {
+pub fn request(from: &Namespace, to: SocketAddr) -> io::Result<(String, String)> {
     let (_, body) = http_get(from, to, "/cgi-bin/who")?;
     let (task, client) =
         body.trim().split_once(' ').ok_or_else(|| io::Error::other(format!("invalid response {body:?}")))?;
@@ -102,15 +102,15 @@ pub fn ask(from: &Namespace, to: SocketAddr) -> io::Result<(String, String)> {
 }
 
 /// Waits until 24 requests in a row succeed, and reach all of `tasks` and no other.
-pub fn await_tasks(tasks: &[&str], ask: impl Fn() -> Result<String>) -> Result<()> {
+pub fn await_tasks(tasks: &[&str], request: impl Fn() -> Result<String>) -> Result<()> {
     eventually(|| {
-        let found = (0..24).map(|_| ask()).collect::<Result<BTreeSet<_>>>()?;
+        let found = (0..24).map(|_| request()).collect::<Result<BTreeSet<_>>>()?;
         ensure!(found.iter().eq(tasks), "{found:?} responded, not {tasks:?}");
         Ok(())
     })
 }
 
 pub fn await_port(from: &Host, to: SocketAddr, tasks: &[&str]) -> Result<()> {
-    await_tasks(tasks, || Ok(ask(&from.namespace, to)?.0))
+    await_tasks(tasks, || Ok(request(&from.namespace, to)?.0))
         .map_err(|error| error.context(format!("{} to {to}", from.name)))
 }

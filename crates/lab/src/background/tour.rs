@@ -92,7 +92,7 @@ impl Tour {
         };
         let calls = || {
             (0..REQUESTS).map(|_| {
-                call(target.protocol, (address, target.port).into(), TIMEOUT).map(|answer| answer.name)
+                call(target.protocol, (address, target.port).into(), TIMEOUT).map(|response| response.name)
             })
         };
         let caller = if target.from_client { &self.client } else { node };

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::Signal;
 use selvedge_beds::Etcd;
 pub use selvedge_beds::IO_TIMEOUT;
-use selvedge_lab::{Answer, Connection, Host, Lab, Namespace, Plugin, Workload, eventually};
+use selvedge_lab::{Connection, Host, Lab, Namespace, Plugin, Response, Workload, eventually};
 use selvedge_model::{Family, Protocol};
 use serde_json::Value;
 
@@ -209,14 +209,14 @@ pub trait Caller {
         self.netns().enter(|| Connection::open(protocol, from, to, IO_TIMEOUT))
     }
 
-    fn call(&self, protocol: Protocol, to: impl Into<SocketAddr>) -> Result<Answer> {
+    fn call(&self, protocol: Protocol, to: impl Into<SocketAddr>) -> Result<Response> {
         let to = to.into();
         self.connect(protocol, None, to)
-            .and_then(|mut connection| connection.ask())
+            .and_then(|mut connection| connection.round_trip())
             .with_context(|| format!("{to}/{protocol}"))
     }
 
-    fn tcp(&self, to: impl Into<SocketAddr>) -> Result<Answer> {
+    fn tcp(&self, to: impl Into<SocketAddr>) -> Result<Response> {
         self.call(Protocol::Tcp, to)
     }
 
@@ -240,7 +240,7 @@ pub trait Caller {
     }
 
     fn is_refused(&self, protocol: Protocol, to: impl Into<SocketAddr>) -> bool {
-        let called = self.connect(protocol, None, to).and_then(|mut connection| connection.ask());
+        let called = self.connect(protocol, None, to).and_then(|mut connection| connection.round_trip());
         called.is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
     }
 

@@ -92,7 +92,7 @@ fn one_source_port_can_connect_through_several_nodes_at_once(env: TestEnv) -> Re
                 connection.request("/", 100 * size + round)?;
             }
             for (connection, size) in connections.iter_mut().zip(1..) {
-                assert_eq!(connection.answer(100 * size + round)?.client, from.ip());
+                assert_eq!(connection.response(100 * size + round)?.client, from.ip());
             }
         }
     }

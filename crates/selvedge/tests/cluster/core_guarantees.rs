@@ -61,7 +61,7 @@ fn a_port_never_has_two_owners(env: TestEnv) -> Result<()> {
         for port in ports.take_while(|_| !done.load(Relaxed) && start.elapsed() < 10 * DEADLINE) {
             let connection =
                 Connection::open(Tcp, Some(localhost(port)), localhost(8000), crate::bed::NO_REPLY_TIMEOUT);
-            if let Ok(answer) = connection.and_then(|mut connection| connection.ask()) {
+            if let Ok(answer) = connection.and_then(|mut connection| connection.round_trip()) {
                 let owner: usize = answer.name[1..].parse()?;
                 ensure!(owner >= newest, "{} went back from s{newest} to s{owner}", node.name);
                 newest = owner;

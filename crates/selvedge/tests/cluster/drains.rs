@@ -85,7 +85,7 @@ fn a_drain_waits_for_connections_and_for_a_replacement(env: TestEnv) -> Result<(
         let drain = scope.spawn(|| bed.selvedge("drain web-old --wait"));
         while let Some(mut connection) = connections.pop() {
             eventually(|| fails_with(briefly(), &format!("  {} connection", connections.len() + 1)))?;
-            assert!(connection.ask()?.name == "web-old" && !drain.is_finished());
+            assert!(connection.round_trip()?.name == "web-old" && !drain.is_finished());
         }
         drain.join().unwrap()
     })?;
@@ -121,7 +121,7 @@ fn a_drain_waits_until_every_node_knows_the_replacement(env: TestEnv) -> Result<
     let arguments = ["drain", "web-old", "--wait"];
     let mut drain = Daemon::start(&bed.server, bed.server.command(PROGRAM).args(arguments), "drain.log")?;
     let await_words =
-        |drain: &Daemon, words| eventually(|| drain.said().contains(words).then_some(()).context(words));
+        |drain: &Daemon, words| eventually(|| drain.output().contains(words).then_some(()).context(words));
     await_words(&drain, "no other backend")?;
 
     bed.lab.signal(&slow, Signal::STOP)?;

@@ -78,7 +78,7 @@ fn hanging_checks_do_not_starve_other_checks(env: TestEnv) -> Result<()> {
         let responders = bed.client.responders(at(&bed.nodes[0].addresses, 8000))?;
         (responders.len() == 2).then_some(()).context("one backend is out")
     })?;
-    let output = agent.said();
+    let output = agent.output();
     assert!(!output.contains("fails its check") && !output.contains("Too many open files"), "{output}");
     Ok(())
 }

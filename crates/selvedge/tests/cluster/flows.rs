@@ -120,12 +120,12 @@ fn a_connection_outlives_its_service(env: TestEnv) -> Result<()> {
         caller.connect(Tcp, None, (bed.virtual_address("web", V4)?, 80))?,
     ];
     let mut flow = bed.client.connect(Udp, None, to)?;
-    flow.ask()?;
+    flow.round_trip()?;
 
     bed.selvedge("delete service web --wait")?;
     assert!(bed.client.is_refused(Tcp, to));
-    assert_eq!(flow.ask().unwrap_err().kind(), std::io::ErrorKind::ConnectionRefused);
-    connections.iter_mut().try_for_each(|connection| Ok(connection.ask().map(drop)?))
+    assert_eq!(flow.round_trip().unwrap_err().kind(), std::io::ErrorKind::ConnectionRefused);
+    connections.iter_mut().try_for_each(|connection| Ok(connection.round_trip().map(drop)?))
 }
 
 /// The connection's next sequence number to send, and the next one that it expects.
@@ -158,7 +158,7 @@ fn a_segment_outside_the_window_does_no_harm(env: TestEnv) -> Result<()> {
     let (web, caller) = (bed.workload(1, "web")?, bed.workload(0, "caller")?);
     bed.apply(r#"web: {ports: ["80"]}"#)?;
     let mut connection = caller.connect(Tcp, None, (bed.virtual_address("web", V4)?, 80))?;
-    connection.ask()?;
+    connection.round_trip()?;
 
     // If the segment arrived untranslated, the caller would reply with a reset that the backend accepts.
     let own = connection.socket().local_addr()?.as_socket().context("no address")?;
@@ -172,7 +172,7 @@ fn a_segment_outside_the_window_does_no_harm(env: TestEnv) -> Result<()> {
     eventually(|| {
         (caller.counter("Tcp", "InSegs")? > received).then_some(()).context("the segment did not arrive")
     })?;
-    connection.ask()?;
+    connection.round_trip()?;
     assert_eq!(caller.counter("Tcp", "OutRsts")?, 0);
 
     // With asymmetric routing a node that is also a router sees only one direction of a foreign connection. Conntrack marks those packets
@@ -201,16 +201,16 @@ fn reused_source_ports_avoid_a_draining_backend(env: TestEnv) -> Result<()> {
     let call = |port: u16| -> Result<String> {
         let mut connection =
             eventually(|| Ok(bed.client.connect(Tcp, Some(at(&bed.client.addresses, port)), to)?))?;
-        let name = connection.ask()?.name;
+        let name = connection.round_trip()?.name;
         match port % 3 {
             0 => return Ok(connection.socket().set_linger(Some(Duration::ZERO)).map(|()| name)?),
             1 => connection.request("/reset", 0)?,
             _ => {
                 connection.socket().write_all(b"GET / HTTP/1.0\r\n\r\n")?;
-                connection.answer(0)?;
+                connection.response(0)?;
             }
         }
-        assert!(connection.answer(0).is_err());
+        assert!(connection.response(0).is_err());
         Ok(name)
     };
     let ports = || (20000..20006).cycle().take(200);
@@ -235,7 +235,7 @@ fn idle_connections_stay_in_conntrack_for_an_hour(env: TestEnv) -> Result<()> {
     let to = at(&bed.nodes[0].addresses, 8000);
     let (mut idle, mut half_closed) =
         (bed.client.connect(Tcp, None, to)?, bed.client.connect(Tcp, None, to)?);
-    idle.ask()?;
+    idle.round_trip()?;
     half_closed.request("/after/1000", 0)?;
     half_closed.socket().shutdown(std::net::Shutdown::Write)?;
     for state in ["ESTABLISHED", "CLOSE_WAIT"] {

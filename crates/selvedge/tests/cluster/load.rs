@@ -36,7 +36,7 @@ impl Load {
     /// Adds a client that uses one connection throughout.
     pub fn holding(self, from: &Namespace, to: SocketAddr) -> Result<Self> {
         let mut connection = from.enter(|| Connection::open(Protocol::Tcp, None, to, IO_TIMEOUT))?;
-        Ok(self.client(from, to, move || connection.ask().map(drop)))
+        Ok(self.client(from, to, move || connection.round_trip().map(drop)))
     }
 
     /// Adds a client that runs `call` repeatedly.

@@ -37,7 +37,7 @@ fn idle_connections_survive(env: TestEnv) -> Result<()> {
                 if half_closed {
                     connection.socket().shutdown(Shutdown::Write)?;
                 }
-                waiting.push(scope.spawn(move || connection.answer(0)));
+                waiting.push(scope.spawn(move || connection.response(0)));
             }
         }
         waiting.into_iter().try_for_each(|answer| Ok(answer.join().unwrap().map(drop)?))

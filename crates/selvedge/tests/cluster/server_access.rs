@@ -183,7 +183,7 @@ fn no_secret_is_logged_or_open_to_others(env: TestEnv) -> Result<()> {
     let line = "exec 3>&1; JOURNAL_STREAM=$(stat -c %d:%i - <&3) exec selvedge server";
     let daemon = Daemon::start(&server, server.command("sh").args(["-c", line]), "log")?;
     eventually(|| bed.await_sync())?;
-    assert!(daemon.said().contains("--token TOKEN"));
+    assert!(daemon.output().contains("--token TOKEN"));
 
     let output = [
         log(&server),

@@ -202,14 +202,14 @@ fn a_draining_backend_keeps_its_connections_and_is_the_last_resort(env: TestEnv)
     let to = at(&bed.nodes[0].addresses, 8000);
     let mut connections = [bed.client.connect(Tcp, None, to)?, bed.client.connect(Udp, None, to)?];
     for connection in &mut connections {
-        connection.ask()?;
+        connection.round_trip()?;
     }
 
     let new = bed.workload(0, "web-new")?;
     eventually(|| fails_with(bed.selvedge("drain web-old --wait --timeout 2s"), "1 connection still open"))?;
     assert_eq!(bed.client.responders(to)?, names(["web-new"]));
     for connection in &mut connections {
-        assert_eq!(connection.ask()?.name, "web-old");
+        assert_eq!(connection.round_trip()?.name, "web-old");
     }
     bed.selvedge("drain web-old --undo --wait")?;
     assert_eq!(bed.client.responders(to)?, names(["web-new", "web-old"]));

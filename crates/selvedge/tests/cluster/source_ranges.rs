@@ -33,10 +33,10 @@ fn a_workload_is_matched_by_its_own_address_at_every_node(env: TestEnv) -> Resul
     // The stranger's node is allowed, and masquerading would give the stranger that node's address.
     bed.apply(&format!("db: {{ports: {ports}}}"))?;
     let mut flow = stranger.connect(Udp, None, targets[0])?;
-    flow.ask()?;
+    flow.round_trip()?;
     allow(&bed.nodes[0].addresses)?;
     flow.socket().set_read_timeout(Some(NO_REPLY_TIMEOUT))?;
-    assert!(flow.ask().is_err(), "a flow from before the restriction goes on");
+    assert!(flow.round_trip().is_err(), "a flow from before the restriction goes on");
     for &target in &targets {
         bed.nodes[0].tcp(target)?;
         assert!(stranger.times_out(Tcp, target), "{target:?}");
@@ -57,10 +57,10 @@ fn a_workload_is_matched_by_its_own_address_at_every_node(env: TestEnv) -> Resul
 
     // The friend's UDP flow moves when its backend is replaced.
     let mut flow = friend.connect(Udp, None, targets[0])?;
-    flow.ask()?;
+    flow.round_trip()?;
     let _next = bed.workload(1, "db-2")?;
     bed.remove(db)?;
-    assert_eq!(flow.ask()?.name, "db-2");
+    assert_eq!(flow.round_trip()?.name, "db-2");
     Ok(())
 }
 

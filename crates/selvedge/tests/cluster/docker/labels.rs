@@ -1,7 +1,7 @@
 //! Services that containers join or declare through labels.
 
 use anyhow::{Result, ensure};
-use selvedge_beds::swarm::{ask, await_port};
+use selvedge_beds::swarm::{await_port, request};
 use selvedge_lab::eventually;
 use selvedge_model::Protocol::Tcp;
 use serde_json::json;
@@ -84,7 +84,7 @@ fn a_restriction_holds_against_an_older_container(env: TestEnv) -> Result<()> {
     node.run("docker run -d --name later -l selvedge.service=web busybox serve")?;
     node.await_status("container \"later\"")?;
     for _ in 0..30 {
-        assert_eq!(ask(&client.namespace, node.port(8000))?.0, "old");
+        assert_eq!(request(&client.namespace, node.port(8000))?.0, "old");
     }
     node.run("docker kill old")?;
     hosts.lab.start_server(&[])?;

@@ -69,7 +69,7 @@ fn serve(node: &Node, name: &str, flags: &str) -> Result<()> {
     node.run(&format!(
         "{program} run -d --network selvedge --name {name} --hostname {name} {flags} busybox serve"
     ))?;
-    eventually(|| node.ask_from(name, "127.0.0.1")).map(drop)
+    eventually(|| node.request_from(name, "127.0.0.1")).map(drop)
 }
 
 fn get(hosts: &Hosts, what: &str) -> Result<Value> {

@@ -5,7 +5,7 @@ use std::{collections::HashSet, thread};
 use anyhow::{Result, ensure};
 use selvedge_beds::{
     Node,
-    swarm::{ask, await_port},
+    swarm::{await_port, request},
 };
 use selvedge_lab::eventually;
 use selvedge_model::Protocol::Tcp;
@@ -35,18 +35,24 @@ fn containers_share_one_flat_network_and_publish_ports(env: TestEnv) -> Result<(
     let [first, second] = ["first", "second"].map(|name| await_state(&hosts, name, "ready"));
     let first = first?;
     let second = second?;
-    assert_eq!(ask(&two.namespace_of("second")?, (first, 80).into())?, ("first".into(), second.to_string()));
+    assert_eq!(
+        request(&two.namespace_of("second")?, (first, 80).into())?,
+        ("first".into(), second.to_string())
+    );
 
     let client = &hosts.client;
-    assert_eq!(ask(&client.namespace, one.port(8000))?, ("first".into(), client.addresses[0].to_string()));
-    assert_eq!(ask(&one.host().namespace, localhost(8000))?.0, "first");
-    assert_eq!(ask(&client.namespace, one.port(61000))?.0, "first");
+    assert_eq!(
+        request(&client.namespace, one.port(8000))?,
+        ("first".into(), client.addresses[0].to_string())
+    );
+    assert_eq!(request(&one.host().namespace, localhost(8000))?.0, "first");
+    assert_eq!(request(&client.namespace, one.port(61000))?.0, "first");
     assert!(client.is_refused(Tcp, two.port(8000)));
     fails_with(serve(one, "rival", "-p 8000:80"), "already mapped to workload \"first\"")?;
     serve(two, "third", "-p 8000:80")?;
     await_port(client, two.port(8000), &["third"])?;
     serve(two, "ranged", "-p 80 --expose 10000-10999/udp -P")?;
-    assert_eq!(ask(&client.namespace, two.port(61000))?.0, "ranged");
+    assert_eq!(request(&client.namespace, two.port(61000))?.0, "ranged");
 
     // Docker's default bridge stays isolated, and a container can be on both networks.
     one.run("docker run -d --name both --hostname both -l selvedge.service=both -l selvedge.ports=8001:80 busybox serve")?;
@@ -78,13 +84,13 @@ fn a_container_gets_both_families(env: TestEnv) -> Result<()> {
             "docker run -d --network selvedge --name {name} --hostname {name} busybox serve [::]:80"
         ))?;
         await_state(&hosts, name, "ready")?;
-        eventually(|| node.ask_from(name, "127.0.0.1"))?;
+        eventually(|| node.request_from(name, "127.0.0.1"))?;
     }
     let addresses: Vec<std::net::IpAddr> =
         serde_json::from_value(get(&hosts, "workloads first")?["workloads"][0]["addresses"].take())?;
     assert_eq!(addresses.len(), 2);
     for address in addresses {
-        assert_eq!(ask(&hosts.nodes[1].namespace_of("second")?, (address, 80).into())?.0, "first");
+        assert_eq!(request(&hosts.nodes[1].namespace_of("second")?, (address, 80).into())?.0, "first");
     }
     Ok(())
 }

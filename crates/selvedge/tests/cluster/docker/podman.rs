@@ -1,7 +1,7 @@
 //! Podman 4 by CNI, and Podman 5 by netavark.
 
 use anyhow::Result;
-use selvedge_beds::swarm::{ask, await_port};
+use selvedge_beds::swarm::{await_port, request};
 use selvedge_lab::eventually;
 
 use super::{await_state, get, hosts, serve};
@@ -23,12 +23,12 @@ fn podman_works_with_cni_and_with_netavark(env: TestEnv) -> Result<()> {
         await_state(&hosts, name, "down")?;
         node.run(&format!("podman exec {name} busybox touch /well && podman healthcheck run {name}"))?;
         await_state(&hosts, name, "ready")?;
-        assert_eq!(ask(&client.namespace, node.port(9000))?.0, name);
+        assert_eq!(request(&client.namespace, node.port(9000))?.0, name);
     }
     for (node, [own, other]) in hosts.nodes.iter().zip([names, ["netavark", "cni"]]) {
         await_port(client, node.port(8000), &names)?;
         for name in [other.into(), format!("{other}-alias")] {
-            assert_eq!(node.ask_from(own, &name)?, other);
+            assert_eq!(node.request_from(own, &name)?, other);
         }
     }
     for (node, name) in hosts.nodes.iter().zip(names) {

@@ -1,7 +1,7 @@
 //! Which containers get connections, and when.
 
 use anyhow::Result;
-use selvedge_beds::swarm::{ask, await_port};
+use selvedge_beds::swarm::{await_port, request};
 
 use super::{await_state, hosts, serve};
 use crate::{Test, TestEnv, load::Load};
@@ -61,7 +61,7 @@ fn a_rollout_under_load_fails_no_request(env: TestEnv) -> Result<()> {
     let client = &hosts.client.namespace;
     let mut load = hosts.nodes.iter().map(|node| node.port(8000)).fold(Load::default(), |load, to| {
         let from = client.clone();
-        load.client(client, to, move || ask(&from, to).map(drop))
+        load.client(client, to, move || request(&from, to).map(drop))
     });
     for (number, node) in hosts.nodes.iter().enumerate() {
         load.await_calls(10)?;

@@ -4,7 +4,7 @@ use anyhow::Result;
 use selvedge_beds::{
     Node,
     standalone::await_agent,
-    swarm::{ask, await_port},
+    swarm::{await_port, request},
 };
 use selvedge_lab::eventually;
 
@@ -34,7 +34,7 @@ fn containers_keep_their_network_through_restarts(env: TestEnv) -> Result<()> {
         Load::default(),
         |load, to| {
             let from = client.clone();
-            load.client(&client, to, move || ask(&from, to).map(drop))
+            load.client(&client, to, move || request(&from, to).map(drop))
         },
     );
     let node = &mut hosts.nodes[0];

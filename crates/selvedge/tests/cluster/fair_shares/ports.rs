@@ -77,7 +77,7 @@ fn no_port_is_shared_by_accident(env: TestEnv) -> Result<()> {
         second.arg(command).args(METRICS).env("SELVEDGE_STATE_DIR", host.path("second"));
         let mut second = Daemon::start(host, &mut second, "second.log")?;
         assert!(!second.await_end()?.success());
-        assert!(second.said().contains("give each its own --metrics-address"), "{}", second.said());
+        assert!(second.output().contains("give each its own --metrics-address"), "{}", second.output());
     }
     Ok(())
 }

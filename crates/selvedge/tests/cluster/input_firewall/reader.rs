@@ -81,7 +81,7 @@ impl Fixture {
             };
             let (from, to) =
                 (SocketAddr::new(source, packet.source_port), SocketAddr::new(packet.destination, port));
-            let call = || selvedge_lab::Connection::open(protocol, Some(from), to, IO_TIMEOUT)?.ask();
+            let call = || selvedge_lab::Connection::open(protocol, Some(from), to, IO_TIMEOUT)?.round_trip();
             let is_rejected = match self.client.namespace.enter(call) {
                 Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => true,
                 answer => answer.map(|_| false).with_context(|| format!("{packet:?}"))?,

@@ -39,20 +39,22 @@ fn ready_endpoints_are_preferred_and_terminating_ones_keep_their_flows(env: Test
     set(old.clone(), unready(new.clone()))?;
     assert_eq!(caller.responders(web)?, names(["old"]));
     let (mut connection, mut flow) = (caller.connect(Tcp, None, web)?, caller.connect(Udp, None, dns)?);
-    assert_eq!(flow.ask()?.name, "old");
+    assert_eq!(flow.round_trip()?.name, "old");
 
     set(terminating(old.clone()), unready(new.clone()))?;
     assert_eq!(caller.responders(web)?, names(["old"]));
     set(terminating(old.clone()), new.clone())?;
     assert_eq!(caller.responders(web)?, names(["new"]));
-    assert_eq!((connection.ask()?.name, flow.ask()?.name), ("old".into(), "old".into()));
+    assert_eq!((connection.round_trip()?.name, flow.round_trip()?.name), ("old".into(), "old".into()));
 
     let stopped = with(terminating(old), json!({ "conditions": { "serving": false } }));
     set(stopped.clone(), new.clone())?;
     eventually(|| {
-        (flow.ask()?.name == "new").then_some(()).context("the flow stays with a pod that does not serve")
+        (flow.round_trip()?.name == "new")
+            .then_some(())
+            .context("the flow stays with a pod that does not serve")
     })?;
-    assert_eq!(connection.ask()?.name, "old");
+    assert_eq!(connection.round_trip()?.name, "old");
     set(stopped, unready(new))?;
     assert!(caller.is_refused(Tcp, web) && caller.is_refused(Udp, dns));
     Ok(())

@@ -312,7 +312,7 @@ fn a_node_that_leaves_the_overlay_is_reached_by_the_former_network_again(env: Te
     let new = cluster.pod(1, "new")?;
     cluster.stop_agent(&nodes[1])?;
     let mut refused = cluster.api.spawn_agent(&nodes[1], &["--services-only"])?;
-    assert!(!refused.await_end()?.success() && refused.said().contains("drain the node first"));
+    assert!(!refused.await_end()?.success() && refused.output().contains("drain the node first"));
     new.tcp(at(&here.addresses, 80))?;
     new.stop()?;
     cluster.start_agent(&nodes[1], &["--services-only"])?;

@@ -157,7 +157,7 @@ fn load_balancers_are_answered_even_while_the_agent_is_replaced(env: TestEnv) ->
     let mut replacement =
         cluster.api.spawn_agent(&node, &[METRICS, "--ready-file", ready.to_str().unwrap()])?;
     eventually(|| node.selvedge(["ready", "--ready-file", ready.to_str().unwrap()], b""))?;
-    assert!(!replacement.said().contains(" INFO serving "), "two agents have the node");
+    assert!(!replacement.output().contains(" INFO serving "), "two agents have the node");
     load.await_calls(20)?;
     cluster.stop_agent(&node)?;
     replacement

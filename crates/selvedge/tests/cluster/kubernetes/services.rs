@@ -73,7 +73,7 @@ fn every_kind_of_frontend_leads_to_the_pods(env: TestEnv) -> Result<()> {
             );
             assert!(from.is_refused(Tcp, (cluster_ip(99, family), 80)), "an address that no service has");
         }
-        let seen = |from: &dyn Fn() -> Result<selvedge_lab::Answer>| {
+        let seen = |from: &dyn Fn() -> Result<selvedge_lab::Response>| {
             (0..40).map(|_| Ok(from()?.client)).collect::<Result<BTreeSet<_>>>()
         };
         assert_eq!(

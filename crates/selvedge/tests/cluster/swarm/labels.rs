@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, io::ErrorKind::ConnectionRefused};
 
 use anyhow::{Result, ensure};
-use selvedge_beds::swarm::{ask, await_port, await_tasks};
+use selvedge_beds::swarm::{await_port, await_tasks, request};
 use selvedge_lab::eventually;
 
 use super::{WEB, swarm};
@@ -24,7 +24,7 @@ fn each_label_has_its_effect_and_overrides_the_clusters(env: TestEnv) -> Result<
     let worker = &swarm.nodes[1];
     let port = worker.port(8080);
     let caller = worker.container("web")?;
-    let by_name = || worker.ask_from(&caller, "web.shop");
+    let by_name = || worker.request_from(&caller, "web.shop");
     let label = |label: &str| swarm.update("web", &format!("--label-add selvedge.{label}"));
 
     await_port(client, port, &WEB[1..])?;
@@ -36,11 +36,11 @@ fn each_label_has_its_effect_and_overrides_the_clusters(env: TestEnv) -> Result<
     // A newer config replaces the older one's settings. The range is kept unless the newer config names another.
     swarm.nodes[0]
         .run("echo settings | docker config create --label selvedge.client-ip=preserve selvedge.2 -")?;
-    await_tasks(&[&client.addresses[0].to_string()], || Ok(ask(&client.namespace, port)?.1))?;
+    await_tasks(&[&client.addresses[0].to_string()], || Ok(request(&client.namespace, port)?.1))?;
     swarm.docker("config rm selvedge selvedge.2")?;
     eventually(|| {
         ensure!(
-            ask(&client.namespace, port)?.1 != client.addresses[0].to_string(),
+            request(&client.namespace, port)?.1 != client.addresses[0].to_string(),
             "the default is still there"
         );
         Ok(())
@@ -59,10 +59,10 @@ fn each_label_has_its_effect_and_overrides_the_clusters(env: TestEnv) -> Result<
     await_tasks(&WEB, by_name)?;
 
     label("affinity=1h")?;
-    let from_outside = || Ok(ask(&client.namespace, port)?.0);
-    for ask in [&from_outside as &dyn Fn() -> Result<String>, &by_name] {
+    let from_outside = || Ok(request(&client.namespace, port)?.0);
+    for request in [&from_outside as &dyn Fn() -> Result<String>, &by_name] {
         eventually(|| {
-            let found = (0..24).map(|_| ask()).collect::<Result<BTreeSet<_>>>()?;
+            let found = (0..24).map(|_| request()).collect::<Result<BTreeSet<_>>>()?;
             ensure!(found.len() == 1, "one client is given {found:?}");
             Ok(())
         })?;
@@ -71,7 +71,7 @@ fn each_label_has_its_effect_and_overrides_the_clusters(env: TestEnv) -> Result<
 
     let await_refusal = |from, to| {
         eventually(|| {
-            let answer = ask(from, to);
+            let answer = request(from, to);
             ensure!(
                 answer.as_ref().is_err_and(|error| error.kind() == ConnectionRefused),
                 "{to}: {answer:?}"

@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::{Result, ensure};
-use selvedge_beds::swarm::{Node, Swarm, ask, await_port};
+use selvedge_beds::swarm::{Node, Swarm, await_port, request};
 use selvedge_lab::{Connection, Responder, eventually};
 use selvedge_model::Protocol::Udp;
 
@@ -168,7 +168,7 @@ fn a_lost_nodes_tasks_lose_their_udp_flows(env: TestEnv) -> Result<()> {
     let caller = swarm.nodes[0].inside("caller")?;
     let to = (swarm.virtual_address("web", "shop")?, 53).into();
     let await_answer = |flow: &mut Connection, from: &str| {
-        let answer = flow.ask()?;
+        let answer = flow.round_trip()?;
         ensure!(answer.name == from, "{answer}");
         Ok(())
     };
@@ -202,7 +202,7 @@ fn a_new_mtu_is_followed_and_a_dead_node_is_detected_before_swarm_does(env: Test
     dead.run("ip link set eth0 down")?;
     living.await_status("does not answer")?;
     for _ in 0..20 {
-        assert_eq!(ask(&swarm.client.namespace, living.port(8080))?.0, WEB[0]);
+        assert_eq!(request(&swarm.client.namespace, living.port(8080))?.0, WEB[0]);
     }
     assert_eq!(swarm.docker("node ls --format {{.Status}}")?.matches("Ready").count(), 2);
     Ok(())

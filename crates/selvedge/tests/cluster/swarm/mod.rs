@@ -11,7 +11,7 @@ mod safe_takeover;
 mod stack;
 
 use anyhow::Result;
-use selvedge_beds::swarm::{Swarm, ask};
+use selvedge_beds::swarm::{Swarm, request};
 use selvedge_lab::Lab;
 use selvedge_model::Family::V4;
 
@@ -47,6 +47,6 @@ fn swarm(env: TestEnv, size: usize, iptables: &str) -> Result<Swarm> {
 fn load(swarm: &Swarm, nodes: impl IntoIterator<Item = usize>) -> Load {
     nodes.into_iter().map(|node| swarm.nodes[node].port(8080)).fold(Load::default(), |load, to| {
         let from = swarm.client.namespace.clone();
-        load.client(&swarm.client.namespace, to, move || ask(&from, to).map(drop))
+        load.client(&swarm.client.namespace, to, move || request(&from, to).map(drop))
     })
 }

@@ -1,7 +1,7 @@
 //! Published ports and virtual addresses, of every kind.
 
 use anyhow::{Result, ensure};
-use selvedge_beds::swarm::{ask, await_port, await_tasks};
+use selvedge_beds::swarm::{await_port, await_tasks, request};
 use selvedge_lab::{Connection, Responder, call};
 use selvedge_model::Protocol::{Tcp, Udp};
 
@@ -38,19 +38,19 @@ fn ports_and_addresses_are_served_through_a_rollout(env: TestEnv) -> Result<()> 
     }
     let worker = &swarm.nodes[1];
     let (caller, stranger) = (worker.container("caller")?, worker.container("stranger")?);
-    await_tasks(&WEB, || worker.ask_from(&caller, "web"))?;
-    await_tasks(&WEB, || worker.ask_from(&stranger, &worker.port(8080).to_string()))?;
+    await_tasks(&WEB, || worker.request_from(&caller, "web"))?;
+    await_tasks(&WEB, || worker.request_from(&stranger, &worker.port(8080).to_string()))?;
     let itself = worker.container("web")?;
-    await_tasks(&WEB, || worker.ask_from(&itself, &worker.port(8080).to_string()))?;
-    await_tasks(&WEB, || worker.ask_from(&itself, "web.shop"))?;
+    await_tasks(&WEB, || worker.request_from(&itself, &worker.port(8080).to_string()))?;
+    await_tasks(&WEB, || worker.request_from(&itself, "web.shop"))?;
     for network in ["ingress", "shop"] {
         let address = &swarm.virtual_address("web", network)?.to_string();
-        ensure!(worker.ask_from(&stranger, address).is_err(), "another network reaches {address}");
+        ensure!(worker.request_from(&stranger, address).is_err(), "another network reaches {address}");
     }
 
     swarm.update("web", "--label-add selvedge.client-ip=preserve")?;
     let client = swarm.client.addresses[0].to_string();
-    await_tasks(&[&client], || Ok(ask(&swarm.client.namespace, swarm.nodes[0].port(8080))?.1))?;
+    await_tasks(&[&client], || Ok(request(&swarm.client.namespace, swarm.nodes[0].port(8080))?.1))?;
 
     // No call fails while every task is replaced by one on another port, and then every agent is restarted.
     let mut load = load(&swarm, 0..2);
@@ -137,7 +137,10 @@ fn udp_and_ranges_are_served_and_host_mode_and_dnsrr_are_left_alone(env: TestEnv
 
     manager.await_status("5 of 5 ports")?;
     await_port(&swarm.client, worker.port(8081), &["alone.node1"])?;
-    ensure!(ask(&swarm.client.namespace, manager.port(8081)).is_err(), "a host-mode port is on another node");
+    ensure!(
+        request(&swarm.client.namespace, manager.port(8081)).is_err(),
+        "a host-mode port is on another node"
+    );
     let web = manager.container("web")?;
-    await_tasks(&["alone.node1"], || manager.ask_from(&web, "alone"))
+    await_tasks(&["alone.node1"], || manager.request_from(&web, "alone"))
 }

@@ -14,7 +14,7 @@ pub fn tests() -> Vec<Test> {
 /// The other node's task is reached through Docker's own overlay, so the error includes Docker's list of peers.
 fn await_by_name(swarm: &Swarm, node: usize) -> Result<()> {
     let node = &swarm.nodes[node];
-    await_tasks(&WEB, || node.ask_from(&node.container("web")?, "web.shop")).with_context(|| {
+    await_tasks(&WEB, || node.request_from(&node.container("web")?, "web.shop")).with_context(|| {
         let peers = node.run("docker network inspect -f '{{json .Peers}}' shop");
         format!("Docker's peers on {}: {}", node.host().name, peers.unwrap_or_else(|error| error.to_string()))
     })
@@ -43,7 +43,7 @@ fn a_restart_of_dockerd_is_followed(env: TestEnv) -> Result<()> {
             // Docker's gossip may stay split after its only manager restarts, until the worker starts and joins anew.
             let manager = &swarm.nodes[0];
             eventually(|| {
-                ensure!(manager.ask_from(&manager.container("web")?, "web.shop")? == WEB[0]);
+                ensure!(manager.request_from(&manager.container("web")?, "web.shop")? == WEB[0]);
                 Ok(())
             })?;
         } else {

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use anyhow::{Context, Result, ensure};
-use selvedge_beds::swarm::{Swarm, ask, await_port, await_tasks};
+use selvedge_beds::swarm::{Swarm, await_port, await_tasks, request};
 use selvedge_lab::{Namespace, eventually};
 
 use super::{IN_INGRESS, NEEDS, WEB, load, managers::cut_raft, swarm};
@@ -46,7 +46,7 @@ fn working_swarm(env: TestEnv) -> Result<(Swarm, Namespace, SocketAddr)> {
     await_served_by_swarm(&swarm, true)?;
     let caller = swarm.nodes[1].inside("api")?;
     let address = (swarm.virtual_address("api", "shop")?, 80).into();
-    await_tasks(&API, || Ok(ask(&caller, address)?.0))?;
+    await_tasks(&API, || Ok(request(&caller, address)?.0))?;
     Ok((swarm, caller, address))
 }
 
@@ -54,7 +54,7 @@ fn working_swarm(env: TestEnv) -> Result<(Swarm, Namespace, SocketAddr)> {
 fn await_served_by_swarm(swarm: &Swarm, expected: bool) -> Result<()> {
     swarm.nodes.iter().try_for_each(|node| {
         eventually(|| {
-            let (_, seen) = ask(&swarm.client.namespace, node.port(8080))?;
+            let (_, seen) = request(&swarm.client.namespace, node.port(8080))?;
             let name = &node.host().name;
             ensure!(seen.starts_with("10.0.0.") == expected, "through {name}, a task sees {seen}");
             Ok(())
@@ -67,7 +67,8 @@ fn take_over(env: TestEnv) -> Result<()> {
     swarm.docker("node promote node1")?;
     eventually(|| swarm.nodes[1].run("docker node ls"))?;
 
-    let load = load(&swarm, 0..2).client(&caller.clone(), address, move || ask(&caller, address).map(drop));
+    let load =
+        load(&swarm, 0..2).client(&caller.clone(), address, move || request(&caller, address).map(drop));
     swarm.start_agents(LEASE)?;
     await_served_by_swarm(&swarm, false)?;
     for node in &mut swarm.nodes {
@@ -102,7 +103,7 @@ fn stale_state(env: TestEnv) -> Result<()> {
     // Adds a second owner of the port, whose mark has no IPVS service.
     let stale_rule = "PREROUTING -p tcp --dport 8080 -j MARK --set-mark 9999";
     worker.run(&format!("{IN_INGRESS} iptables -w -t mangle -A {stale_rule}"))?;
-    ensure!(ask(&swarm.client.namespace, port).is_err(), "the stale rule does not break Swarm's mesh");
+    ensure!(request(&swarm.client.namespace, port).is_err(), "the stale rule does not break Swarm's mesh");
 
     // Adds a backend as a stopped task would leave it, still with weight.
     let table = || worker.run(&format!("{IN_BALANCER} ipvsadm -Sn"));
@@ -110,7 +111,10 @@ fn stale_state(env: TestEnv) -> Result<()> {
     let mark = backend.split(' ').nth(2).context("no mark")?;
     let stale_backend = format!("-a -f {mark} -r 10.0.1.200:0 -m -w 1");
     worker.run(&format!("{IN_BALANCER} ipvsadm {stale_backend}"))?;
-    ensure!((0..3).any(|_| ask(&caller, address).is_err()), "the stale backend does not break Swarm's mesh");
+    ensure!(
+        (0..3).any(|_| request(&caller, address).is_err()),
+        "the stale backend does not break Swarm's mesh"
+    );
 
     let words = [
         "has 2 marks; the later, 0x270f (9999), wins; IPVS has no service for it",
@@ -129,7 +133,7 @@ fn stale_state(env: TestEnv) -> Result<()> {
 
     swarm.start_agents(LEASE)?;
     await_port(&swarm.client, port, &WEB)?;
-    await_tasks(&API, || Ok(ask(&caller, address)?.0))?;
+    await_tasks(&API, || Ok(request(&caller, address)?.0))?;
     swarm.nodes[1].run(&format!("{IN_INGRESS} iptables -w -t mangle -C {stale_rule}"))?;
     let left = swarm.nodes[1].run(&format!("{IN_BALANCER} ipvsadm -Sn"))?;
     ensure!(left.contains(&stale_backend), "the stale backend is gone:\n{left}");

@@ -4,7 +4,7 @@ use std::net::{SocketAddr, TcpStream};
 
 use anyhow::{Result, ensure};
 use ipnet::IpNet;
-use selvedge_beds::swarm::{ask, await_port};
+use selvedge_beds::swarm::{await_port, request};
 use selvedge_lab::{Connection, Responder, eventually};
 use selvedge_model::Protocol::Udp;
 
@@ -42,7 +42,7 @@ fn a_port_is_left_to_swarm_when_taking_it_would_do_harm(env: TestEnv) -> Result<
         manager.run(&format!("iptables -w -I DOCKER-USER {rule} -j REJECT"))?;
         manager.await_status(serving)?;
         for _ in 0..4 {
-            ensure!(ask(&client.namespace, port).is_err(), "the block {rule} does not hold");
+            ensure!(request(&client.namespace, port).is_err(), "the block {rule} does not hold");
         }
         manager.run(&format!("iptables -w -D DOCKER-USER {rule} -j REJECT"))?;
         await_port(&client, port, &WEB)?;
@@ -54,7 +54,7 @@ fn a_port_is_left_to_swarm_when_taking_it_would_do_harm(env: TestEnv) -> Result<
     await_port(&client, port, &WEB)?;
     swarm.nodes[0].stop_agent("TERM")?;
     swarm.nodes[0].run(&format!("iptables -w -A DOCKER-USER -s {} -j REJECT", client.addresses[0]))?;
-    ensure!(ask(&client.namespace, port).is_err(), "a block that is appended does not hold");
+    ensure!(request(&client.namespace, port).is_err(), "a block that is appended does not hold");
     Ok(())
 }
 
@@ -128,18 +128,18 @@ fn after_the_lease_and_uninstall_nothing_is_left_open_or_stuck(env: TestEnv) -> 
     let route = ["route", "add", &relay.ip().to_string(), "via", &entry.ip().to_string()];
     client.namespace.run(client.command("ip").args(route), b"")?;
     let mut flow = client.namespace.enter(|| Connection::open(Udp, None, entry, NO_REPLY_TIMEOUT))?;
-    eventually(|| Ok(flow.ask()?))?;
+    eventually(|| Ok(flow.round_trip()?))?;
 
     swarm.nodes[0].stop_agent("TERM")?;
     eventually(|| {
-        flow.ask()?;
+        flow.round_trip()?;
         ensure!(swarm.nodes[1].run("selvedge status")?.contains(FELL_BACK_TO_SWARM), "the lease still runs");
         Ok(())
     })?;
     // A new flow is left to Docker's rules.
     eventually(|| {
         let mut new = client.namespace.enter(|| Connection::open(Udp, None, entry, NO_REPLY_TIMEOUT))?;
-        _ = new.ask();
+        _ = new.round_trip();
         let port = new.socket().local_addr()?.as_socket().unwrap().port();
         let flow = swarm.nodes[0].run(&format!("conntrack -L -p udp --orig-port-src {port}"))?;
         ensure!(

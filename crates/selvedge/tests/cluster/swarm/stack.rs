@@ -61,7 +61,7 @@ fn a_stack_rolls_back_shrinks_and_drains_with_no_failed_request(env: TestEnv) ->
 
     for node in &swarm.nodes {
         let caller = node.container("shop_web")?;
-        await_tasks(&["one"], || node.ask_from(&caller, "web"))?;
+        await_tasks(&["one"], || node.request_from(&caller, "web"))?;
     }
 
     let load = load(&swarm, 0..3);
