@@ -136,10 +136,10 @@ fn the_node_warns_where_it_cannot_be_preserved(env: TestEnv) -> Result<()> {
     assert_eq!(bed.client.tcp(at(&node.addresses, 8001))?.client, node.addresses[0]);
     let output = status(node)?["problems"].to_string();
     assert!(
-        output.contains("IPv4 goes to some of them by direct routing") && output.contains("no workloads"),
+        output.contains("IPv4 goes to some of them by direct routing") && output.contains("not workloads"),
         "{output}"
     );
     bed.apply(&outer(", client_ip: masquerade"))?;
-    assert!(!status(node)?["problems"].to_string().contains("no workloads"));
+    assert!(!status(node)?["problems"].to_string().contains("not workloads"));
     Ok(())
 }
