@@ -1,7 +1,7 @@
 //! A cluster in one process, under faults that a seed chooses. The server with its store and watch is the real one. So are
 //! each node's cache, mirror and reconciler. Only the connections, the clocks and the kernels are simulated.
 //!
-//! The five rules of `docs/architecture.md` are checked after every step, and convergence at the end. A failure prints its
+//! The first five rules of `docs/architecture.md` are checked after every step, and convergence at the end. A failure prints its
 //! steps. `SELVEDGE_SEED=N` takes the same ones again, though keys and the order of hash maps differ from run to run.
 
 mod node;
