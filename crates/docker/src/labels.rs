@@ -15,6 +15,7 @@ const KEYS: &str =
 const HARMLESS_KEYS: [&str; 8] =
     ["service", "weight", "address", "check", "affinity", "inside", "outside", "client-ip"];
 const SOURCE_RANGES: &str = "selvedge.source-ranges";
+const PORTS: &str = "selvedge.ports";
 const COMPOSE: &str = "com.docker.compose.";
 /// The limit on the items in one label's list. It is needed because every declaration is sent to every node.
 const MAX_ITEMS: usize = 4096;
@@ -68,7 +69,12 @@ pub fn has_selvedge_label(labels: &Labels) -> bool {
 /// If `key` lacks the prefix but looks like a misspelt access restriction, such as `selvage.source_ranges`, returns the
 /// label that was probably meant.
 fn intended_key(key: &str) -> Option<&'static str> {
-    if key.starts_with(PREFIX) || key.len() > 64 {
+    if key.starts_with(PREFIX) { None } else { resembled_key(key) }
+}
+
+/// The restricting label that `key` is or resembles, if any.
+fn resembled_key(key: &str) -> Option<&'static str> {
+    if key.len() > 64 {
         return None;
     }
     let letters: String = key.to_lowercase().chars().filter(char::is_ascii_alphabetic).collect();
@@ -78,25 +84,37 @@ fn intended_key(key: &str) -> Option<&'static str> {
     if is_near("selvedgesourceranges", 3) || letters == "sourceranges" {
         Some(SOURCE_RANGES)
     } else {
-        is_near("selvedgeports", 2).then_some("selvedge.ports")
+        is_near("selvedgeports", 2).then_some(PORTS)
     }
 }
 
 /// Returns the first misspelt key among the container's own labels, with the label that was probably meant.
 fn misspelt<'a>(labels: &'a Labels, image: &Labels) -> Option<(&'a str, &'static str)> {
-    own(labels, image, "").into_iter().find_map(|(key, _)| Some((key, intended_key(key)?)))
+    own(labels, &ignored(labels, image), "").into_iter().find_map(|(key, _)| Some((key, intended_key(key)?)))
 }
 
-/// Returns the container's own `selvedge.*` labels, without the prefix. A container that declares ports keeps its
-/// source ranges even if the image has the same value, because ignoring them would open those ports to everyone.
-fn selvedge_labels<'a>(labels: &'a Labels, image: &Labels) -> Vec<(&'a str, &'a str)> {
-    let mut ours = own(labels, image, PREFIX);
-    if let Some(ranges) = labels.get(SOURCE_RANGES).filter(|&ranges| image.get(SOURCE_RANGES) == Some(ranges))
-        && ours.iter().any(|&(key, _)| key == "ports")
-    {
-        ours.push(("source-ranges", ranges.trim()));
+/// Whether a list of ports may have been meant to publish a port at only one address.
+fn may_bind_address(ports: &str) -> bool {
+    let is_bound = |port: &PortMapping| port.published.is_some_and(|published| published.address.is_some());
+    parse_list(ports).map_or(true, |ports| ports.iter().any(is_bound))
+}
+
+/// Returns the image's labels that the container does not inherit. The operator may have repeated a restriction that
+/// the image also has, so a container with any `selvedge.*` label of its own keeps every label that may restrict.
+fn ignored(labels: &Labels, image: &Labels) -> Labels {
+    let mut ignored = image.clone();
+    if !own(labels, image, PREFIX).is_empty() {
+        ignored.retain(|key, value| match resembled_key(key) {
+            Some(PORTS) => !may_bind_address(value),
+            resembled => resembled.is_none(),
+        });
     }
-    ours
+    ignored
+}
+
+/// Returns the `selvedge.*` labels that apply to the container, without the prefix.
+fn selvedge_labels<'a>(labels: &'a Labels, image: &Labels) -> Vec<(&'a str, &'a str)> {
+    own(labels, &ignored(labels, image), PREFIX)
 }
 
 /// Returns None if the container has no `selvedge.*` labels of its own, or is a one-off. One invalid label invalidates
@@ -117,6 +135,11 @@ pub fn role(labels: &Labels, image: &Labels) -> Result<Option<Role>, String> {
         let read = match key {
             "service" => parse_list::<String>(value).map(|parsed| names = parsed),
             "weight" => parse_one(value).map(|parsed| weight = parsed),
+            "ports" if labels.get(PORTS) == image.get(PORTS) => Err(
+                "it has the same value as in the image, which may not publish ports, and ignoring it could lift \
+                 a restriction; give the container a value that differs from the image's"
+                    .into(),
+            ),
             "ports" => parse_list(value).map(|ports| spec.ports = ports),
             "address" => parse_list(value).map(|addresses| spec.addresses = addresses),
             "check" => parse_one(value).map(|check| spec.check = Some(check)),
@@ -164,11 +187,7 @@ pub fn restrictions(labels: &Labels, image: &Labels) -> Vec<(ServiceName, Servic
         match key {
             "service" => names = parse_list::<String>(value).ok(),
             "source-ranges" => ranges = Some(parse_list::<Subnet>(value).unwrap_or_default()),
-            "ports" => {
-                let is_bound =
-                    |port: &PortMapping| port.published.is_some_and(|published| published.address.is_some());
-                must_close |= parse_list(value).map_or(true, |ports| ports.iter().any(is_bound));
-            }
+            "ports" => must_close |= may_bind_address(value),
             _ => must_close |= !HARMLESS_KEYS.contains(&key),
         }
     }
@@ -249,7 +268,25 @@ mod tests {
         let spec =
             |own: &str| role(&labels(&format!("{image};{own}")), &labels(image)).unwrap().unwrap().spec;
         assert_eq!(spec("s.service=web;s.ports=80:80").unwrap().source_ranges.unwrap().len(), 1);
-        assert_eq!(spec("s.service=web"), None);
+    }
+
+    #[test]
+    fn a_container_never_joins_a_service_without_a_restriction_that_its_image_has_too() {
+        for (image, expected) in [
+            ("s.source-ranges=10.0.0.0/8", "10.0.0.0/8"),
+            ("s.source_ranges=10.0.0.0/8", ""),
+            ("selvege.source-ranges=10.0.0.0/8", ""),
+            ("s.ports=127.0.0.1:80:80", ""),
+            ("s.ports=127.0.0:80:80", ""),
+        ] {
+            let container = labels(&format!("{image};s.service=web"));
+            let image = labels(image);
+            assert!(role(&container, &image).is_err(), "{image:?}");
+            let ranges = expected.split_whitespace().map(|range| range.parse().unwrap()).collect();
+            let expected = (ServiceName::new("web"), ServiceSpec::only_restricting(ranges));
+            assert_eq!(restrictions(&container, &image), [expected], "{image:?}");
+            assert_eq!(role(&image, &image), Ok(None), "the image alone has no effect");
+        }
     }
 
     #[test]

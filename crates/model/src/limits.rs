@@ -9,8 +9,8 @@ pub const BACKENDS_PER_SERVICE: usize = 65_535;
 /// maximum number of services, each with one published port in two families, needs 400,000.
 pub const FRONTENDS: usize = 800_000;
 
-/// Frontends of one service that an administrator did not declare: one from a container's labels, or a Kubernetes
-/// Service.
+/// Frontends of one service that an administrator did not declare: one from a container's labels, a Kubernetes
+/// Service or a Swarm service.
 pub const FRONTENDS_PER_DECLARATION: usize = 150_000;
 
 /// Frontends times backends, summed over all services. Each is an element of a map in every node's kernel.
@@ -23,6 +23,11 @@ pub const PATHS_PER_SERVICE: usize = 2_000_000;
 /// Source ranges of all services together.
 pub const SOURCE_RANGES: usize = 1_000_000;
 pub const SOURCE_RANGES_PER_SERVICE: usize = 65_535;
+
+/// Host ports of one workload, counted once for each protocol and address. Each is a frontend in up to two families.
+pub const HOST_PORTS_PER_WORKLOAD: usize = FRONTENDS_PER_DECLARATION / 2;
+/// Host ports of all workloads on one node. This is enough for every port number in every protocol.
+pub const HOST_PORTS_PER_NODE: usize = 200_000;
 
 /// Additional addresses of one node. Any beyond this number are ignored.
 pub const ALIASES: usize = 32;

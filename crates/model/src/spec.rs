@@ -214,6 +214,34 @@ impl ServiceSpec {
         }
     }
 
+    /// Fails if no source range is of a family in which the service is published, so that no client can match.
+    ///
+    /// This is not part of [`check`](Self::check). Such a spec is safe to serve, so labels that declare it keep their
+    /// ports closed, and are reported.
+    pub fn check_source_families(&self, network: &Network) -> Result<(), String> {
+        let Some(first) = self.source_ranges.iter().flatten().next() else { return Ok(()) };
+        let is_published_in = |family: Family| {
+            let mut published = self.ports.iter().filter_map(|mapping| mapping.published);
+            !self.publishes()
+                || published
+                    .any(|published| published.address.is_none_or(|address| Family::of(address) == family))
+        };
+        let has_range_in =
+            |family: Family| self.source_ranges.iter().flatten().any(|range| range.family() == family);
+        if network.families().any(|family| is_published_in(family) && has_range_in(family)) {
+            return Ok(());
+        }
+        let family = first.family();
+        let cause = if network.families().any(|own| own == family) {
+            format!("none of its ports is published on {family}")
+        } else {
+            format!("the cluster has no {family}")
+        };
+        Err(format!(
+            "its source ranges are all {family}, but {cause}, so they deny all clients; add a range of the other family"
+        ))
+    }
+
     fn check_probe(&self) -> Result<(), &'static str> {
         match self.check {
             Some(_) if self.probe().is_none() => Err("it has no TCP port, so its check must name one"),
@@ -342,5 +370,43 @@ impl fmt::Display for Affinity {
 impl<'de> Deserialize<'de> for Affinity {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         user_input::parsed(deserializer, "a timeout such as 10m")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Capabilities, Vxlan};
+
+    fn list<T: FromStr<Err: fmt::Debug>>(text: &str) -> Vec<T> {
+        text.split_whitespace().map(|item| item.parse().unwrap()).collect()
+    }
+
+    #[test]
+    fn source_ranges_that_no_client_can_match_are_an_error_but_can_be_served() {
+        let ipv4 = ["10.32.0.0/12", "10.48.0.0/16"];
+        let ipv6 = ["fd00:1::/48", "fd00:2::/108"];
+        let dual = ["10.32.0.0/12 fd00:1::/48", "10.48.0.0/16 fd00:2::/108"];
+        for ([workloads, services], ports, ranges, error) in [
+            (ipv4, "8000:80", "::/0", Some("the cluster has no IPv6")),
+            (ipv6, "8000:80", "192.0.2.0/24", Some("the cluster has no IPv4")),
+            (dual, "0.0.0.0:8000:80 90", "::/0", Some("none of its ports is published on IPv6")),
+            (ipv4, "8000:80", "::/0 192.0.2.0/24", None),
+            (ipv4, "8000:80", "", None),
+            (dual, "8000:80", "::/0", None),
+        ] {
+            let network = Network {
+                workloads: list(workloads),
+                services: list(services),
+                vxlan: Vxlan::default(),
+                capabilities: Capabilities::default(),
+            };
+            let spec =
+                ServiceSpec { ports: list(ports), source_ranges: Some(list(ranges)), ..Default::default() };
+            assert_eq!(spec.check(&network), Ok(()));
+            let reason = spec.check_source_families(&network).err();
+            assert_eq!(reason.is_some(), error.is_some(), "{ports} from {ranges}");
+            assert!(reason.unwrap_or_default().contains(error.unwrap_or_default()), "{ports} from {ranges}");
+        }
     }
 }

@@ -22,6 +22,8 @@ pub fn apply(state: &State, Apply { services, dry_run }: Apply) -> Result<Applie
     let mut names = HashSet::new();
     for (name, spec) in &services {
         services::check(state, name, spec)?;
+        spec.check_source_families(&state.network)
+            .map_err(|reason| Refusal::service(name, Part::Whole, reason))?;
         if !names.insert(name) {
             return Err(Refusal::service(name, Part::Whole, "it is declared twice".into()));
         }

@@ -16,10 +16,10 @@ use tonic::{Response, Status, Streaming};
 
 use crate::{
     admin, apply, backups, bootstrap,
+    caller::Caller,
     claims::Totals,
     clients::{Peer, request_limits},
-    drains,
-    nodes::{self, Caller},
+    drains, nodes,
     options::Options,
     state::{State, blocking},
     state_files::{self, SavedFiles},

@@ -7,12 +7,7 @@ use selvedge_protocol::{
     record::{CountRecord, Key, NodeRecord, WorkloadRecord},
 };
 
-use crate::{
-    nodes::{self, Caller},
-    state::State,
-    transaction::Result,
-    workloads,
-};
+use crate::{caller::Caller, nodes, state::State, transaction::Result, workloads};
 
 /// A node may drain only itself and its own workloads. `caller` is None for an administrator.
 fn authorize(caller: Option<&Caller>, node: &NodeName) -> Result<()> {

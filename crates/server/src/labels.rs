@@ -185,6 +185,11 @@ fn serve_first(
                 if let Some(ServiceRecord { spec, .. }) = transaction.get(Key::Service(name.clone()))? {
                     explain_differences(candidates, &spec, index, stricter);
                 }
+                for candidate in candidates.iter_mut() {
+                    if let Err(reason) = candidate.spec.check_source_families(&state.network) {
+                        candidate.rejection = Some(reason);
+                    }
+                }
                 candidates[..=index].rotate_right(1);
                 return Ok(true);
             }
@@ -230,9 +235,9 @@ fn explain_differences(
         let candidate = &candidates[index];
         let who = describe(candidates.get(index));
         if candidate.spec.is_only_restricting() {
-            format!("{who} have a fault, and restrict its published ports until that container is removed")
+            format!("{who} are invalid, and restrict its published ports until that container is removed")
         } else {
-            format!("{who} are stricter, and hold until that container is removed")
+            format!("{who} are stricter, and apply until that container is removed")
         }
     });
     for (index, candidate) in candidates.iter_mut().enumerate() {

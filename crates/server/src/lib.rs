@@ -6,6 +6,7 @@ mod apply;
 mod authority;
 mod backups;
 mod bootstrap;
+mod caller;
 mod candidates;
 mod claims;
 mod clients;

@@ -4,51 +4,22 @@ use std::time::SystemTime;
 
 use selvedge_model::{Network, Node, NodeName, Subnet, Underlay, check_name, limits, words::quoted};
 use selvedge_protocol::{
-    Fingerprint, Position,
+    Position,
     call::{Announce, DeleteNodes, Join, Preview, Refusal},
     record::{Key, NodeRecord},
 };
 
 use crate::{
     authority::ProvenKey,
+    caller::Caller,
     claims::{self, Claim, Totals},
     labels,
-    revocations::REMOVED,
+    revocations::removed_key,
     state::State,
     tokens,
     transaction::{Result, Transaction, failed},
     workloads,
 };
-
-/// The calling node, as its certificate identifies it.
-#[derive(Clone)]
-pub struct Caller {
-    pub name: NodeName,
-    pub key: Fingerprint,
-}
-
-/// The store key that marks a node's public key as revoked.
-fn removed(key: Fingerprint) -> String {
-    format!("{REMOVED}{key}")
-}
-
-impl Caller {
-    /// Checks the revocations in memory, so this works even just after the store was rolled back to when the node
-    /// was a member.
-    pub fn check_not_removed(&self, state: &State) -> Result<()> {
-        if state.revocations().has_node(self.key) { Err(Refusal::Removed) } else { Ok(()) }
-    }
-
-    /// Returns the caller's record. A certificate is valid only while that record has its key, so removal needs no
-    /// CRL.
-    pub fn record(&self, transaction: &mut Transaction) -> Result<NodeRecord> {
-        match transaction.get::<NodeRecord>(Key::Node(self.name.clone()))? {
-            Some(record) if record.key == self.key => Ok(record),
-            _ if transaction.get::<NodeName>(removed(self.key))?.is_some() => Err(Refusal::Removed),
-            _ => Err(Refusal::NotAMember),
-        }
-    }
-}
 
 pub fn record(transaction: &mut Transaction, name: &NodeName) -> Result<NodeRecord> {
     let record = transaction.get(Key::Node(name.clone()))?;
@@ -219,7 +190,7 @@ pub fn remove(transaction: &mut Transaction, state: &State, name: &NodeName) -> 
         transaction.delete(Key::Workload(name.clone(), id))?;
     }
     transaction.delete(Key::Node(name.clone()))?;
-    transaction.put(removed(key), name)?;
+    transaction.put(removed_key(key), name)?;
     let totals = Totals::read(transaction)?;
     Totals { nodes: totals.nodes.saturating_sub(1), ..totals }.write(transaction)
 }

@@ -33,6 +33,11 @@ impl Stored for Revocations {
     const FORMAT: u32 = 1;
 }
 
+/// The store key that marks a node's public key as revoked.
+pub fn removed_key(key: Fingerprint) -> String {
+    format!("{REMOVED}{key}")
+}
+
 pub fn revoke_secret(transaction: &mut Transaction, secret: &str) -> Result<()> {
     transaction.put(format!("{REVOKED}{}", Fingerprint::of(secret.as_bytes())), &true)
 }

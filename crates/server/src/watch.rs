@@ -10,7 +10,7 @@ use selvedge_protocol::{
 };
 
 use crate::{
-    nodes::Caller,
+    caller::Caller,
     presence::ConnectionGuard,
     state::{State, blocking},
     transaction::{Result, failed},

@@ -9,8 +9,8 @@ use selvedge_protocol::{
 };
 
 use crate::{
+    caller::Caller,
     labels,
-    nodes::Caller,
     state::State,
     transaction::{Result, Transaction},
 };

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
 
 use selvedge_model::{
     Change, Family, Frontend, Network, Node, NodeName, Origin, Port, Protocol, Scope, Service, ServiceName,
-    Subnet, Target, Timestamp, unspecified,
+    Subnet, Target, Timestamp, limits, unspecified,
 };
 use serde::{Deserialize, Serialize};
 
@@ -22,6 +22,15 @@ pub struct Access {
 }
 
 impl Access {
+    /// The most frontends that one port can have on any node: one for each open address, and a wildcard in each family.
+    pub fn max_frontends_per_port(&self) -> usize {
+        let ranges = self.addresses.as_deref().filter(|_| !self.is_closed).unwrap_or_default();
+        let single = ranges.iter().filter(|range| range.net().prefix_len() == 32).count();
+        // Wider ranges match at most the node's underlay address, its aliases and 127.0.0.1.
+        let matched = if single < ranges.len() { limits::ALIASES + 2 } else { 0 };
+        single + matched + 2
+    }
+
     /// Resolves the restriction for a node that has the `own` addresses. Returns None if nothing is restricted.
     pub fn on_node(&self, ports: &[PublishedPort], own: &[IpAddr]) -> Option<Restriction> {
         let ports =

@@ -5,6 +5,7 @@
 
 mod announce;
 pub mod cni;
+mod host_port_limits;
 mod link;
 pub mod netavark;
 mod plugin;

@@ -9,15 +9,19 @@ use std::{
     process::ExitCode,
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use ipnet::IpNet;
-use selvedge_model::{DOMAIN, HostPort, Weight};
+use selvedge_model::{
+    DOMAIN, HostPort, Weight,
+    words::{abridged, quoted},
+};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::{
     Attach, Attached, Interface,
     cni::install::PLUGIN,
+    host_port_limits,
     plugin::{self, MAX_INPUT_BYTES},
     socket,
 };
@@ -52,6 +56,13 @@ struct PortMapping {
     range: u16,
 }
 
+impl PortMapping {
+    /// The number of host ports that the mapping asks for.
+    fn count(&self) -> usize {
+        self.protocol.split(',').count().saturating_mul(self.range.max(1).into())
+    }
+}
+
 /// Whether Podman or netavark started this process as its plugin.
 pub fn is_called() -> bool {
     std::env::args_os().nth(1).is_some_and(|command| COMMANDS.iter().any(|known| command == *known))
@@ -79,7 +90,9 @@ fn run() -> Result<Option<Value>> {
     if command == "create" {
         return create(input).map(Some);
     }
-    let call = Call::deserialize(input).context("the input is not a container's network options")?;
+    let call = Call::deserialize(input).map_err(|error| {
+        anyhow!("the input is not a container's network options: {}", abridged(&error.to_string()))
+    })?;
     let interface =
         Interface { container: call.container_id.clone(), name: call.network_options.interface_name.clone() };
     let agent = call.network["options"]["socket"]
@@ -108,7 +121,7 @@ fn create(mut network: Value) -> Result<Value> {
     if let Some(other) =
         network["options"].as_object().into_iter().flat_map(|all| all.keys()).find(|key| *key != "socket")
     {
-        bail!("unknown option {other:?}; the only one is \"socket\"");
+        bail!("unknown option {}; the only one is \"socket\"", quoted(other));
     }
     (network["ipam_options"], network["dns_enabled"]) = (json!({ "driver": "none" }), false.into());
     Ok(network)
@@ -121,12 +134,15 @@ impl Call {
             static_ips.is_none_or(|all| all.is_empty()) && static_mac.is_none(),
             "a container cannot choose its addresses; give its service one"
         );
+        let mappings = self.port_mappings.unwrap_or_default();
+        host_port_limits::check_workload(
+            mappings.iter().map(PortMapping::count).fold(0, usize::saturating_add),
+        )?;
         let mut host_ports = Vec::new();
-        for PortMapping { host_ip, host_port, container_port, protocol, range } in
-            self.port_mappings.unwrap_or_default()
-        {
+        for PortMapping { host_ip, host_port, container_port, protocol, range } in mappings {
             let address = (!host_ip.is_empty()).then(|| host_ip.parse()).transpose();
-            let address = address.with_context(|| format!("host_ip {host_ip:?} is not an IP address"))?;
+            let address =
+                address.with_context(|| format!("host_ip {} is not an IP address", quoted(&host_ip)))?;
             for protocol in protocol.split(',').map(str::parse) {
                 let protocol = protocol?;
                 let pairs = (host_port..=u16::MAX).zip(container_port..=u16::MAX);
@@ -183,4 +199,40 @@ pub fn install(directory: &Path, cni_bin_dir: &Path) -> Result<()> {
         }
         Ok(())
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Returns the number of host ports for one mapping of every port number.
+    fn map_all_ports(host_ip: &str, protocol: &str) -> Result<usize> {
+        let call = Call::deserialize(json!({
+            "container_id": "c",
+            "container_name": "c",
+            "port_mappings": [
+                { "host_ip": host_ip, "host_port": 1, "container_port": 1, "protocol": protocol, "range": 65_535 },
+            ],
+            "network": {},
+            "network_options": { "interface_name": "eth0" },
+        }))?;
+        Ok(call.attach(Interface { container: "c".into(), name: "eth0".into() })?.host_ports.len())
+    }
+
+    #[test]
+    fn too_many_host_ports_are_refused_before_they_are_expanded() {
+        assert_eq!(map_all_ports("", "tcp").unwrap(), 65_535);
+        let error = map_all_ports("", &["tcp"; 100].join(",")).unwrap_err().to_string();
+        assert!(error.contains("maps 6553500 host ports"), "{error}");
+    }
+
+    #[test]
+    fn errors_quote_a_bounded_part_of_the_input() {
+        let long = "x".repeat(10_000);
+        let option = create(json!({ "name": PLUGIN, "options": { &long: "" } })).unwrap_err();
+        for error in [option, map_all_ports(&long, "tcp").unwrap_err()] {
+            let message = format!("{error:#}");
+            assert!(message.len() < 200 && message.contains("(10000 bytes)"), "{message}");
+        }
+    }
 }

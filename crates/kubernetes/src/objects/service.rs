@@ -233,7 +233,7 @@ impl ServiceInfo {
             (Some(Err(reason)), _) | (_, Some(Err(reason))) => {
                 self.problems.push((
                     Severity::Error,
-                    format!("{reason}, so its load balancer's addresses let nobody in"),
+                    format!("{reason}, so its load balancer's addresses deny all clients"),
                 ));
                 self.sources = Some(Vec::new());
                 return;
@@ -255,7 +255,7 @@ impl ServiceInfo {
                 && !ranges.iter().any(|range| range.family() == family)
             {
                 let reason = format!(
-                    "none of its source ranges is {family}, so {address} lets nobody in; to open it, add {}",
+                    "none of its source ranges is {family}, so {address} denies all clients; to open it, add {}",
                     family.everything()
                 );
                 self.problems.push((Severity::Warning, reason));
@@ -395,8 +395,8 @@ mod tests {
     fn source_ranges_fail_closed() {
         assert_eq!(sources(&[], None), ([None, None], String::new()));
         for (field, annotation, expected, fragment) in [
-            (&["10.0.0.0/8"][..], None, ["10.0.0.0/8", ""], "2001:db8::1 lets nobody in"),
-            (&[], Some("fd00::/8"), ["", "fd00::/8"], "203.0.113.1 lets nobody in"),
+            (&["10.0.0.0/8"][..], None, ["10.0.0.0/8", ""], "2001:db8::1 denies all clients"),
+            (&[], Some("fd00::/8"), ["", "fd00::/8"], "203.0.113.1 denies all clients"),
             (&[], Some(" 10.0.0.0/8, ::/0 "), ["10.0.0.0/8", "::/0"], ""),
             (&["10.0.0.0/8", "::/0"], Some("10.1.0.0/16,::/0"), ["10.1.0.0/16", "::/0"], "both hold"),
             (&["10.0.0.0/8", "::/0"], Some(""), ["10.0.0.0/8", "::/0"], ""),

@@ -121,7 +121,7 @@ fn source_ranges_keep_other_clients_out(env: TestEnv) -> Result<()> {
     }
     assert_eq!(bed.nodes[0].tcp((bed.virtual_address("web", V4)?, 80))?.name, "web");
 
-    // Affinity must not keep the old client in, and a family that has no range lets nobody in.
+    // Affinity must not keep the old client in, and a family that has no range denies all clients.
     allow(&stranger.addresses[0].to_string())?;
     assert_eq!(stranger.tcp(at(&bed.nodes[0].addresses, 8000))?.name, "web");
     assert!(friend.times_out(Tcp, at(&bed.nodes[0].addresses, 8000)));

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
-use selvedge_model::{Family, Network, NodeName, Subnet, Underlay};
+use selvedge_model::{Family, Network, NodeName, Subnet, Underlay, words::quoted};
 use serde_json::json;
 
 use crate::{
@@ -68,7 +68,10 @@ impl Claims {
         let kept = configs.iter().rev().find_map(|config| range(config.spec.labels.get(RANGE)?));
         let range = match defaults.remove(RANGE) {
             Some(text) => range(&text).with_context(|| {
-                format!("{RANGE} of config {SETTINGS:?} is {text:?}, not an IPv4 range of /24 or more")
+                format!(
+                    "{RANGE} of config {SETTINGS:?} is {}, not an IPv4 range of /24 or more",
+                    quoted(&text)
+                )
             })?,
             None => kept.unwrap_or(IpNet::new_assert([10, 32, 0, 0].into(), 12).into()),
         };
@@ -182,5 +185,13 @@ mod tests {
             Vec::from_iter(free.take(2).map(|subnet| subnet.to_string())),
             ["10.32.1.0/24", "10.32.3.0/24"]
         );
+    }
+
+    #[test]
+    fn an_invalid_range_is_quoted_in_part() {
+        let spec = json!({ "Name": SETTINGS, "Labels": { RANGE: "x".repeat(10_000) } });
+        let config = json!({ "ID": "c", "Version": { "Index": 1 }, "CreatedAt": "2026-01-01T00:00:00Z", "Spec": spec });
+        let error = Claims::parse(vec![serde_json::from_value(config).unwrap()]).err().unwrap().to_string();
+        assert!(error.len() < 200 && error.contains("(10000 bytes)"), "{error}");
     }
 }

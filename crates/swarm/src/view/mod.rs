@@ -3,9 +3,12 @@
 //! The host's network namespace and the load balancer namespace of each overlay network are each modelled as a separate
 //! cluster.
 
+mod capacity;
 mod published;
 mod restricted;
 mod takeover;
+#[cfg(test)]
+mod tests;
 mod virtual_addresses;
 
 use std::{
@@ -21,7 +24,11 @@ use selvedge_model::{
 use selvedge_protocol::{Record, Update};
 use serde::de::DeserializeOwned;
 
-use self::{published::Published, restricted::Restricted};
+use self::{
+    capacity::{Capacity, Demand},
+    published::Published,
+    restricted::Restricted,
+};
 use crate::{
     containers::Containers,
     heartbeat::{FirewallConflict, TaskReport},
@@ -50,6 +57,7 @@ pub struct View {
     /// The result of the last translation of each service.
     served: HashMap<Id, Served>,
     restricted: Restricted,
+    capacity: Capacity,
 }
 
 struct Served {
@@ -57,7 +65,7 @@ struct Served {
     groups: Vec<GroupId>,
     networks: Vec<Id>,
     ports: usize,
-    /// A warning for each published port that stays with Swarm.
+    /// A problem for each published port that stays with Swarm.
     ports_with_swarm: Vec<((Protocol, u16), Problem)>,
     problems: Vec<Problem>,
 }
@@ -99,6 +107,7 @@ impl View {
             is_all_dirty: false,
             served: HashMap::new(),
             restricted: Restricted::default(),
+            capacity: Capacity::default(),
         }
     }
 
@@ -222,12 +231,14 @@ impl View {
         if std::mem::take(&mut self.is_all_dirty) {
             self.dirty_services.extend(self.services.keys().chain(self.served.keys()).cloned());
         }
+        self.update_capacity();
         // Removals go first, because a new service may reuse the name of a removed one.
         let mut dirty = Vec::from_iter(std::mem::take(&mut self.dirty_services));
         dirty.sort_by_key(|id| self.services.contains_key(id));
         for id in dirty {
             self.translate(id, &mut changes);
         }
+        changes.host.extend(self.restricted.close_over_limit_ports());
         changes.host.extend(self.close_removed_ports(now));
         changes
     }
@@ -264,16 +275,57 @@ impl View {
         }
     }
 
+    /// Measures the dirty services, and marks as dirty any other service that is admitted or refused as a result.
+    fn update_capacity(&mut self) {
+        let demands = self.dirty_services.iter().map(|id| {
+            let demand =
+                self.services.get(id).zip(self.swarm.as_ref()).map(|(service, swarm)| {
+                    Demand::of(service, &ServiceOptions::new(&swarm.defaults, service))
+                });
+            (id.clone(), demand)
+        });
+        let affected = self.capacity.update(demands);
+        self.dirty_services.extend(affected);
+    }
+
     fn translate(&mut self, id: Id, changes: &mut Changes) {
         let before = self.served.remove(&id);
         let mut restrictions = [None, None];
+        let mut over_limit_ports = Vec::new();
         let now = self.services.get(&id).zip(self.swarm.as_ref()).map(|(service, swarm)| {
             let name = ServiceName::new(service.name.as_str());
             let options = ServiceOptions::new(&swarm.defaults, service);
             let subject = || Subject::Service(name.clone());
             restrictions = self.restrictions_of(service, &options);
-            let Published { groups, left_to_swarm } =
-                self.publish(&id, service, &options, restrictions[0].as_ref(), &mut changes.host);
+            let is_restricted = restrictions.iter().any(Option::is_some);
+            let mut problems = self.enforcement_gaps(service, &options, is_restricted);
+            let mut ports_with_swarm = Vec::new();
+            let groups = if let Some(reason) = self.capacity.refusal(&id) {
+                let effect = if is_restricted { "are closed" } else { "stay with Swarm" };
+                let problem = Problem::error(
+                    subject(),
+                    format!("its ports {effect}: {reason}; give it fewer ports, addresses or source ranges"),
+                );
+                if !is_restricted {
+                    let ports = service.ports.iter().map(|port| (port.protocol, port.published));
+                    ports_with_swarm.extend(ports.map(|port| (port, problem.clone())));
+                }
+                problems.push(problem);
+                for restriction in std::mem::take(&mut restrictions).into_iter().flatten() {
+                    over_limit_ports.extend(restriction.ports);
+                }
+                changes.host.extend(published::removal(&name));
+                Vec::new()
+            } else {
+                let Published { groups, left_to_swarm } =
+                    self.publish(&id, service, &options, restrictions[0].as_ref(), &mut changes.host);
+                for (port, reason) in left_to_swarm {
+                    let warning = Problem::warning(subject(), reason);
+                    problems.push(warning.clone());
+                    ports_with_swarm.push((port, warning));
+                }
+                groups
+            };
             let addresses =
                 service.addresses.iter().filter(|(network, _)| Some(network) != swarm.ingress.as_ref());
             for (network, address) in addresses.clone() {
@@ -283,17 +335,12 @@ impl View {
                     .or_default()
                     .extend(self.virtual_address_changes(&id, service, &options, network, *address));
             }
-            let mut problems =
-                self.enforcement_gaps(service, &options, restrictions.iter().any(Option::is_some));
             problems.extend(options.errors.iter().map(|reason| Problem::error(subject(), reason)));
             problems.extend(options.warnings.iter().map(|reason| Problem::warning(subject(), reason)));
-            let ports_with_swarm = Vec::from_iter(
-                left_to_swarm.into_iter().map(|(port, reason)| (port, Problem::warning(subject(), reason))),
-            );
-            problems.extend(ports_with_swarm.iter().map(|(_, warning)| warning.clone()));
             let networks = addresses.map(|(network, _)| network.clone()).collect();
             Served { name, groups, networks, ports: service.ports.len(), ports_with_swarm, problems }
         });
+        self.restricted.set_over_limit(&id, over_limit_ports);
         if let Some(served) = now.as_ref().or(before.as_ref()) {
             self.restricted.record(&served.name, &restrictions, &mut changes.host);
         }

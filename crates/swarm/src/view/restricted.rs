@@ -1,16 +1,16 @@
 //! Tracks a node's port restrictions, including those on host-mode ports and on recently removed ports.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     time::{Duration, Instant},
 };
 
-use selvedge_model::{Change, Problem, Protocol, ServiceName, Subject, words};
+use selvedge_model::{Change, Family, Problem, Protocol, ServiceName, Subject, words};
 
 use super::View;
 use crate::{
     labels::ServiceOptions,
-    records::ServiceRecord,
+    records::{Id, ServiceRecord},
     restriction::{Restriction, Restrictions},
 };
 
@@ -27,9 +27,34 @@ pub(super) struct Restricted {
     released: Vec<(Protocol, u16)>,
     /// Restricted ports that no service publishes any more, each with the time until which it stays closed.
     removed: BTreeMap<(Protocol, u16), Instant>,
+    /// The restricted ports of each service that exceeds a limit.
+    over_limit: HashMap<Id, Vec<(Protocol, u16)>>,
+    /// Whether `over_limit` has changed since changes were last taken.
+    is_over_limit_dirty: bool,
 }
 
 impl Restricted {
+    /// Sets the ports that are closed because the service exceeds a limit.
+    pub fn set_over_limit(&mut self, id: &Id, ports: Vec<(Protocol, u16)>) {
+        self.is_over_limit_dirty |= self.over_limit.remove(id).unwrap_or_default() != ports;
+        if !ports.is_empty() {
+            self.over_limit.insert(id.clone(), ports);
+        }
+    }
+
+    /// Closes the restricted ports of all services that exceed a limit. Many services can have the same host-mode
+    /// port, so one service closes them all. That takes at most two frontends for each protocol and port number.
+    pub fn close_over_limit_ports(&mut self) -> Option<Change> {
+        if !std::mem::take(&mut self.is_over_limit_dirty) {
+            return None;
+        }
+        let ports: BTreeSet<_> = self.over_limit.values().flatten().copied().collect();
+        let closing = (!ports.is_empty()).then(|| Restriction::closing(ports.into_iter().collect()));
+        let name = ServiceName::new("(over a limit)");
+        self.set(&name, closing.as_ref())
+            .then(|| Change::Service(name, closing.as_ref().map(Restriction::service)))
+    }
+
     /// Returns whether the restriction changed.
     fn set(&mut self, name: &ServiceName, restriction: Option<&Restriction>) -> bool {
         if self.services.get(name) == restriction {
@@ -85,6 +110,13 @@ impl View {
             let message = format!(
                 "the host-mode port for {target}/{protocol} is not restricted; give it a published number"
             );
+            enforcement_gaps.push(Problem::error(subject.clone(), message));
+        }
+        let sources =
+            options.access.sources.as_deref().filter(|_| !service.ports.is_empty()).unwrap_or_default();
+        if !sources.is_empty() && sources.iter().all(|range| range.family() != Family::V4) {
+            let message = "none of its source ranges is IPv4, and Swarm's tasks are published only on IPv4, \
+                           so its ingress ports deny all clients";
             enforcement_gaps.push(Problem::error(subject.clone(), message));
         }
         let nodes = is_restricted.then(|| self.nodes.values()).into_iter().flatten();

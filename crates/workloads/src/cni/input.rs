@@ -10,7 +10,7 @@ use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
 
 use super::output::{Code, Error};
-use crate::{Attach, Interface, Request, socket};
+use crate::{Attach, Interface, Request, host_port_limits, socket};
 
 /// Only the fields that every command needs are parsed up front, so that an error in another field cannot make DEL
 /// fail.
@@ -177,6 +177,7 @@ impl Configuration {
                 host_ports.push(mapping.host_port()?);
             }
         }
+        host_port_limits::check_workload(host_ports.len())?;
         Ok(host_ports)
     }
 }
@@ -250,6 +251,14 @@ mod tests {
         );
         assert_eq!(ports("null"), Ok(vec![]));
         assert!(ports(r#"[{"hostPort": 70000, "containerPort": 80}]"#).unwrap_err().0.contains("70000"));
+    }
+
+    #[test]
+    fn too_many_port_mappings_are_refused() {
+        let mut configuration = configuration("");
+        let mapping = serde_json::json!({ "hostPort": 8080, "containerPort": 80 });
+        configuration.runtime_config["portMappings"] = vec![mapping; 75_001].into();
+        assert!(configuration.host_ports().unwrap_err().0.contains("maps 75001 host ports"));
     }
 
     #[test]

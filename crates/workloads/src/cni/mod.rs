@@ -12,6 +12,7 @@ use std::{
     process::ExitCode,
 };
 
+use selvedge_model::words::quoted;
 use serde_json::{Value, json};
 
 pub use self::install::{
@@ -49,20 +50,12 @@ pub fn main() -> ExitCode {
 
 fn run(input: &[u8], version: &str) -> Result<Option<Value>, Error> {
     let command = variable("CNI_COMMAND")?;
-    let min_version = match command.as_str() {
-        "VERSION" => return Ok(Some(json!({ "cniVersion": version, "supportedVersions": VERSIONS }))),
-        "ADD" | "DEL" => "0.3.0",
-        "CHECK" => "0.4.0",
-        "GC" | "STATUS" => "1.1.0",
-        _ => return Err(Code::Environment.error(format!("CNI_COMMAND {command:?} is not known"))),
-    };
-    let configuration = Configuration::parse(input)?;
-    if !VERSIONS.contains(&version) {
-        let known = VERSIONS.join(", ");
-        return Err(
-            Code::Version.error(format!("CNI version {version:?} is not supported; use one of {known}"))
-        );
+    if command == "VERSION" {
+        return Ok(Some(json!({ "cniVersion": version, "supportedVersions": VERSIONS })));
     }
+    let min_version = min_version(&command)?;
+    let configuration = Configuration::parse(input)?;
+    check_supported(version)?;
     if version < min_version {
         return Err(Code::Version.error(format!("{command} needs CNI version {min_version}, not {version}")));
     }
@@ -83,6 +76,24 @@ fn run(input: &[u8], version: &str) -> Result<Option<Value>, Error> {
     }
 }
 
+/// The first version of the specification in which the plugin supports `command`.
+fn min_version(command: &str) -> Result<&'static str, Error> {
+    match command {
+        "ADD" | "DEL" => Ok("0.3.0"),
+        "CHECK" => Ok("0.4.0"),
+        "GC" | "STATUS" => Ok("1.1.0"),
+        _ => Err(Code::Environment.error(format!("CNI_COMMAND {} is not known", quoted(command)))),
+    }
+}
+
+fn check_supported(version: &str) -> Result<(), Error> {
+    if VERSIONS.contains(&version) {
+        return Ok(());
+    }
+    let known = VERSIONS.join(", ");
+    Err(Code::Version.error(format!("CNI version {} is not supported; use one of {known}", quoted(version))))
+}
+
 fn add(configuration: &Configuration, version: &str) -> Result<Value, Error> {
     let interface = input::interface()?;
     let attach = configuration.attach(interface.clone())?;
@@ -100,5 +111,19 @@ fn check(configuration: &Configuration) -> Result<(), Error> {
             Err(Code::Refused.error(format!("the container's address {own} is not in prevResult")))
         }
         None => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn errors_quote_a_bounded_part_of_the_input() {
+        let long = "x".repeat(10_000);
+        for error in [min_version(&long).unwrap_err(), check_supported(&long).unwrap_err()] {
+            let printed = error.to_json("1.1.0").to_string();
+            assert!(printed.len() < 400 && printed.contains("(10000 bytes)"), "{printed}");
+        }
     }
 }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use selvedge_model::{Health, Workload, WorkloadId, short_id};
+use selvedge_model::{Health, Workload, WorkloadId, short_id, words::quoted};
 use selvedge_netlink::route::Mac;
 
 use super::{Entry, NodeContext, Workloads};
@@ -47,7 +47,7 @@ impl Workloads {
     ) -> Result<()> {
         let name = short_id(&id).into();
         let id = Endpoint::interface(&id).id();
-        let mac = Mac::parse(&mac).with_context(|| format!("{mac:?} is not a MAC address"))?;
+        let mac = Mac::parse(&mac).with_context(|| format!("{} is not a MAC address", quoted(&mac)))?;
         // Another workload may have used and released the address since it was reserved.
         let was_used = self.quarantined().iter().any(|entry| entry.addresses == addresses);
         self.detach(&id)?;

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail};
 use selvedge_model::{Frontend, HostPort, Protocol, Workload, WorkloadId};
 
 use super::{NodeContext, Workloads};
-use crate::PortChoice;
+use crate::{PortChoice, host_port_limits};
 
 impl Workloads {
     pub fn publish(
@@ -20,6 +20,7 @@ impl Workloads {
     ) -> Result<()> {
         self.update(id, |workload| workload.host_ports.clear());
         let mut workload = self.get(id).context("its link is gone")?.clone();
+        self.check_host_port_count(choices.len())?;
         let fixed =
             choices.iter().filter(|choice| choice.first.port >= choice.last).map(|choice| &choice.first);
         let mapped = self.iter().flat_map(|(_, other)| &other.host_ports).chain(fixed);
@@ -49,7 +50,13 @@ impl Workloads {
         Ok(())
     }
 
+    fn check_host_port_count(&self, wanted: usize) -> Result<()> {
+        let in_use = self.iter().map(|(_, other)| other.host_ports.len()).sum();
+        Ok(host_port_limits::check_node(wanted, in_use)?)
+    }
+
     pub(super) fn check_host_ports(&self, workload: &Workload, context: &NodeContext<'_>) -> Result<()> {
+        self.check_host_port_count(workload.host_ports.len())?;
         let frontends = |workload: &Workload| -> Vec<Frontend> {
             workload
                 .host_port_service()

@@ -112,6 +112,12 @@ fn the_stricter_of_two_declarations_holds(env: TestEnv) -> Result<()> {
         assert_eq!(labelled.responders(8000), expected, "{older} and then {younger}");
     }
     assert_eq!(labelled.node.tcp(localhost(8000))?.name, "web");
+
+    // Ranges that no client can match still close the port.
+    let unmatchable = json!({ "ports": ["0.0.0.0:8000:80"], "source_ranges": ["::/0"] });
+    labelled.declare(&[("web", open.clone()), ("web", unmatchable)])?;
+    assert_eq!(labelled.responders(8000), "- -");
+
     labelled.declare(&[("web", open)])?;
     assert_eq!(labelled.responders(8000), "web web");
     Ok(())

@@ -36,6 +36,7 @@ fn a_blank_or_ineffective_restriction_is_refused(env: TestEnv) -> Result<()> {
         (r#"{ports: ["5432:80"], source_ranges: ""}"#, "expected a list"),
         (r#"{ports: ["5432:80"], source_ranges: [""]}"#, "is not an address range"),
         (r#"{ports: ["5432:80"], status: {ready: 0, source_ranges: []}}"#, "has no effect under status"),
+        (r#"{ports: ["0.0.0.0:5432:80"], source_ranges: ["::/0"]}"#, "its source ranges are all IPv6"),
         (r#"{ports: [80], source_ranges: []}"#, "source_ranges guard only published ports"),
         (r#"{ports: [80], source_ranges: [10.0.0.0/8]}"#, "source_ranges guard only published ports"),
     ] {

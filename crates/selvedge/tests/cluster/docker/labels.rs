@@ -114,6 +114,10 @@ fn image_labels_and_invalid_labels_declare_nothing(env: TestEnv) -> Result<()> {
         assert_eq!(get(&hosts, &format!("workloads {name}"))?["workloads"][0]["services"], json!([]));
     }
     assert_eq!(get(&hosts, "services")?["services"], json!({}));
+
+    let labels = "-l selvedge.service=db -l selvedge.ports=0.0.0.0:8001:80 -l selvedge.source-ranges=::/0";
+    serve(node, "unreachable", labels)?;
+    node.await_status("its source ranges are all IPv6")?;
     Ok(())
 }
 

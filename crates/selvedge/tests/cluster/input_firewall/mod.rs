@@ -9,10 +9,11 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::Signal;
 use selvedge_lab::{Host, Workload, eventually};
 use selvedge_model::Protocol::{Tcp, Udp};
+use serde_json::json;
 
 use crate::{
     Test, TestEnv,
-    bed::{Bed, Caller, DUAL, NO_REPLY_TIMEOUT, Setup, at, status},
+    bed::{Bed, Caller, DUAL, NO_REPLY_TIMEOUT, PORTS, Setup, at, status},
     diagnosis::CommandOutput,
     list,
 };
@@ -181,10 +182,16 @@ fn a_port_stays_closed_across_restarts_and_reloads(env: TestEnv) -> Result<()> {
     let node = fixture.node.clone();
     fixture.apply(r#""8000:80", "8001:80""#, "--wait")?;
     fixture.await_open(&client, 8000)?;
+    let mut plugin = fixture.bed.plugin(0, "mapped", "")?;
+    plugin.configuration["runtimeConfig"] =
+        json!({ "portMappings": [{ "hostPort": 8080, "containerPort": 80 }] });
+    let _mapped = Workload::start(plugin, &PORTS)?;
+    fixture.await_open(&client, 8080)?;
     // The reload also deletes Selvedge's table, so any reply comes from the rebuilt table.
     fixture.load(&format!("policy drop; {STATEFUL}; tcp dport 8001 accept"))?;
     fixture.await_open(&client, 8001)?;
     ensure!(fixture.is_closed(&client, 8000));
+    ensure!(fixture.is_closed(&client, 8080), "a CNI host port passes the input firewall");
 
     fixture.bed.stop(&node, Signal::KILL)?;
     ensure!(fixture.is_closed(&client, 8000));

@@ -131,7 +131,7 @@ fn source_ranges_fail_closed_and_no_service_harms_another(env: TestEnv) -> Resul
     for (number, family) in [(1, V6), (2, V4), (3, V4), (3, V6)] {
         assert!(client.times_out(Tcp, (public_ip(number, family), 80)), "{number} in {family}");
     }
-    await_report(node, "none of its source ranges is IPv6, so 2001:db8:1::1 lets nobody in")?;
+    await_report(node, "none of its source ranges is IPv6, so 2001:db8:1::1 denies all clients")?;
 
     // One Service claims a node's address with another Service's node port, and one expands to 25 million frontends.
     let ports = |numbers: std::ops::Range<u16>| {
