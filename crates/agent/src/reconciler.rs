@@ -19,7 +19,7 @@ pub struct Reconciler<D = KernelDataplane> {
     pub dataplane: D,
     pub(crate) repair: RepairSchedule,
     pub(crate) lease: Option<Instant>,
-    /// The data plane's, as of the last pass.
+    /// The data plane's status after the last pass.
     pub(crate) status: Status,
     /// The last write, if it succeeded.
     pub(crate) written: Option<Ticket>,

@@ -1,6 +1,6 @@
 //! Deletes the DNAT rules that an earlier network left for addresses which are now Selvedge's.
 //!
-//! A runtime removes an old pod through Selvedge's plugin, so portmap never hears of it, and the pod's host port would
+//! A runtime removes an old pod through Selvedge's plugin, so portmap is never told, and the pod's host port would
 //! lead to the next owner of its address.
 
 use std::{
@@ -17,14 +17,15 @@ use selvedge_model::{WorkloadId, words::counted};
 use selvedge_plan::Local;
 use selvedge_workloads::Workloads;
 
-/// Each is a table and a chain: with iptables, and with nftables.
+/// portmap's tables and chains, for its iptables backend and for its nftables backend.
 const PORTMAP: [(&str, &str); 3] =
     [("nat", "CNI-HOSTPORT-DNAT"), ("cni_hostport", "hostports"), ("cni_hostport", "hostip_hostports")];
 
 #[derive(Default)]
 pub struct StaleDnat {
     has_started: bool,
-    /// Where portmap's rules lead. None until a workload has come, because the earlier network may attach its own until then.
+    /// Where portmap's rules lead. None until our first workload is attached, because until then the previous
+    /// network may add rules.
     targets: Option<HashSet<IpAddr>>,
     pub error: Option<String>,
 }
@@ -71,14 +72,13 @@ fn clear_portmap(workloads: &Workloads) -> Result<HashSet<IpAddr>> {
     Ok(targets)
 }
 
-/// For a node that ran kube-proxy in a cluster with the same range.
+/// Where Selvedge allocates the addresses, no rule of kube-proxy's is meant for one of them. The node may have run
+/// kube-proxy in a cluster with the same range.
 fn clear_kube_proxy(local: &Local) -> Result<()> {
-    let is_ours = |address| local.workloads.iter().any(|range| range.contains(address));
-    if !kube_proxy::is_running(false)? {
-        for chain in NatChain::find("nat", kube_proxy::CHAIN, true)? {
-            log(chain.delete(|rule| rule.dnat_to.is_some_and(is_ours))?, "kube-proxy");
-        }
-    }
+    log(
+        kube_proxy::remove_dnat_to(|address| local.workloads.iter().any(|range| range.contains(address)))?,
+        "kube-proxy",
+    );
     Ok(())
 }
 

@@ -22,27 +22,44 @@ pub struct GuardedFamily {
     pub family: Family,
     /// The links that had forwarding turned on for themselves.
     pub forwarding_links: Vec<String>,
+    /// Whether the table has a set of workloads in this family.
+    pub has_workloads: bool,
 }
 
 impl ForwardingGuard {
     pub fn read(local: &Local, run_dir: &Path) -> Result<Self> {
-        let Some(config) = &local.overlay else { return Ok(Self::default()) };
         let mut guard = Self::default();
-        for family in config.subnets.iter().map(|subnet| subnet.family()) {
-            if let Some(forwarding_links) = sysctls::forwarded_before(family, run_dir)? {
-                guard.families.push(GuardedFamily { family, forwarding_links });
+        if !local.network.capabilities.overlay {
+            return Ok(guard);
+        }
+        // Forwarding stays on when a node loses its overlay or a family, so the guard must stay too.
+        for family in [Family::V4, Family::V6] {
+            let is_needed = local.overlay.as_ref().is_some_and(|config| config.subnet(family).is_some());
+            let forwarding_links = if is_needed {
+                sysctls::forwarded_before(family, run_dir)?
+            } else {
+                sysctls::saved_forwarding(family, run_dir)?
+            };
+            if let Some(forwarding_links) = forwarding_links {
+                guard.families.push(GuardedFamily {
+                    family,
+                    forwarding_links,
+                    has_workloads: local.families.contains(&family),
+                });
             }
         }
         if !guard.families.is_empty() {
-            let uplinks = bridges(Some(config.address))?.into_iter().filter(|bridge| bridge.is_uplink);
+            let uplinks = bridges(local.overlay.as_ref().map(|config| config.address))?
+                .into_iter()
+                .filter(|bridge| bridge.is_uplink);
             guard.uplink_bridges = uplinks.map(|bridge| bridge.name).collect();
         }
         Ok(guard)
     }
 
     /// Whether a bridge may have become an uplink, or ceased to be one.
-    pub fn is_changed_by(&self, alteration: &RtnetlinkEvent) -> bool {
-        let RtnetlinkEvent::Link { link, .. } = alteration else { return false };
+    pub fn is_changed_by(&self, event: &RtnetlinkEvent) -> bool {
+        let RtnetlinkEvent::Link { link, .. } = event else { return false };
         let may_be_port = link.bridge.is_some() || !self.uplink_bridges.is_empty();
         !self.families.is_empty() && leads_to_other_machines(link) && may_be_port
     }

@@ -136,6 +136,11 @@ pub fn forwarded_before(family: Family, run_dir: &Path) -> Result<Option<Vec<Str
     if sysctl::get(forwarding(family)).is_ok_and(|value| value == 0) {
         return forwarding_links(family).map(Some);
     }
+    saved_forwarding(family, run_dir)
+}
+
+/// Like [`forwarded_before`], but None unless Selvedge has already turned forwarding on.
+pub fn saved_forwarding(family: Family, run_dir: &Path) -> Result<Option<Vec<String>>> {
     let Originals { values } = Originals::load(&path(run_dir))?.unwrap_or_default();
     let link_of = |name: &String| {
         let link = name.split('/').nth(2)?;
@@ -230,7 +235,7 @@ pub fn restore(run_dir: &Path, keep_forwarding: bool) -> Result<(Vec<String>, bo
 #[cfg(test)]
 mod tests {
     #[test]
-    fn what_a_release_wrote_opens_whole() {
-        selvedge_files::samples::assert_opens_whole::<super::Originals>("1/sysctls.json");
+    fn a_released_file_loads_without_loss() {
+        selvedge_files::samples::assert_loads_without_loss::<super::Originals>("1/sysctls.json");
     }
 }

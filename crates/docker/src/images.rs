@@ -66,7 +66,7 @@ impl Images {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn what_a_release_wrote_opens_whole() {
-        selvedge_files::samples::assert_opens_whole::<super::Cache>("1/docker-images.json");
+    fn a_released_file_loads_without_loss() {
+        selvedge_files::samples::assert_loads_without_loss::<super::Cache>("1/docker-images.json");
     }
 }

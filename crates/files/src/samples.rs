@@ -12,7 +12,7 @@ pub fn path(name: &str) -> PathBuf {
 }
 
 /// Panics if loading and saving the sample loses or changes a value.
-pub fn assert_opens_whole<T: Stored>(name: &str) {
+pub fn assert_loads_without_loss<T: Stored>(name: &str) {
     let opened = T::load(&path(name)).unwrap().expect("there is no such sample");
     let [before, after] = [std::fs::read(path(name)).unwrap(), encode(&opened).unwrap()]
         .map(|text| serde_json::from_slice::<Value>(&text).unwrap());

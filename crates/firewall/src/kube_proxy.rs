@@ -5,6 +5,8 @@
 //! any translation, by the source ranges that it last knew. So its tables are removed, and in iptables the chain that leads
 //! to all its translations is emptied. It writes both anew if it is started again.
 
+use std::net::IpAddr;
+
 use anyhow::Result;
 use selvedge_model::Protocol;
 use selvedge_netlink::{
@@ -17,7 +19,7 @@ use crate::nat::NatChain;
 const HEALTH_PORT: u16 = 10256;
 const TABLE: &str = "kube-proxy";
 /// In the `nat` table of iptables.
-pub const CHAIN: &str = "KUBE-SERVICES";
+const CHAIN: &str = "KUBE-SERVICES";
 const METRICS_PORT: u16 = 10249;
 
 /// Something that kube-proxy writes, and that outlives it.
@@ -76,8 +78,18 @@ pub fn remove_leftovers(health_port_is_ours: bool) -> Result<()> {
     Ok(())
 }
 
+/// Deletes only the DNAT rules that lead to the selected addresses, and returns their number. Does nothing while kube-proxy
+/// listens on one of its ports.
+pub fn remove_dnat_to(is_selected: impl Fn(IpAddr) -> bool) -> Result<usize> {
+    if is_running(false)? {
+        return Ok(0);
+    }
+    let chains = NatChain::find("nat", CHAIN, true)?.into_iter().chain(NatChain::find_table(TABLE)?);
+    chains.map(|chain| chain.delete(|rule| rule.dnat_to.is_some_and(&is_selected))).sum()
+}
+
 /// kube-proxy runs as root. Another user's listener does not count, or anyone could keep the stale rules in place.
-pub fn is_running(health_port_is_ours: bool) -> Result<bool> {
+fn is_running(health_port_is_ours: bool) -> Result<bool> {
     let listeners = SocketList::open()?.listeners(Protocol::Tcp.number())?;
     let mut ports =
         listeners.iter().filter(|listener| listener.uid == 0).map(|listener| listener.address.port());

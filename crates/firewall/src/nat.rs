@@ -42,6 +42,19 @@ pub struct NatRule {
 }
 
 impl NatChain {
+    /// Finds all rules of the nftables tables with this name, in the `ip` and `ip6` families.
+    pub fn find_table(table: &str) -> Result<Vec<Self>> {
+        let mut nftables = Nftables::open()?;
+        let mut found = Vec::new();
+        for (ip, family) in [(Ip::V4, "ip"), (Ip::V6, "ip6")] {
+            let rules =
+                nftables.dump_rules(&dump::Table { family, name: table.into(), is_dormant: false })?;
+            let rules = rules.into_iter().map(|rule| from_nftables(ip, rule)).collect();
+            found.push(Self { ip, rules, backend: Backend::Nftables(table.into()) });
+        }
+        Ok(found)
+    }
+
     /// Finds every non-empty chain with this name, in tables of the `ip` and `ip6` families.
     pub fn find(table: &str, chain: &str, follow_jumps: bool) -> Result<Vec<Self>> {
         let mut nftables = Nftables::open()?;

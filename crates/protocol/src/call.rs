@@ -366,6 +366,6 @@ pub struct ConnectedNodes {
 mod tests {
     #[test]
     fn a_released_file_loads_without_loss() {
-        selvedge_files::samples::assert_opens_whole::<super::Dump>("1/backup.json");
+        selvedge_files::samples::assert_loads_without_loss::<super::Dump>("1/backup.json");
     }
 }

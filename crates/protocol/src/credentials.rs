@@ -116,7 +116,7 @@ impl Role {
 mod tests {
     #[test]
     fn a_released_file_loads_without_loss() {
-        selvedge_files::samples::assert_opens_whole::<super::Credentials>("1/admin.json");
-        selvedge_files::samples::assert_opens_whole::<super::Credentials>("1/node.json");
+        selvedge_files::samples::assert_loads_without_loss::<super::Credentials>("1/admin.json");
+        selvedge_files::samples::assert_loads_without_loss::<super::Credentials>("1/node.json");
     }
 }

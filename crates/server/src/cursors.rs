@@ -74,6 +74,6 @@ pub fn update(store: &Store, state_dir: &Path, network: &Network, last: &mut Opt
 mod tests {
     #[test]
     fn a_released_file_loads_without_loss() {
-        selvedge_files::samples::assert_opens_whole::<super::Cursors>("1/cursors.json");
+        selvedge_files::samples::assert_loads_without_loss::<super::Cursors>("1/cursors.json");
     }
 }

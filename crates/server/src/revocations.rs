@@ -86,6 +86,6 @@ impl Revocations {
 mod tests {
     #[test]
     fn a_released_file_loads_without_loss() {
-        selvedge_files::samples::assert_opens_whole::<super::Revocations>("1/revocations.json");
+        selvedge_files::samples::assert_loads_without_loss::<super::Revocations>("1/revocations.json");
     }
 }

@@ -150,7 +150,7 @@ impl Containers {
         for (runtime, inventory) in self.inventories() {
             if let Some(error) = &inventory.error {
                 self.warnings
-                    .push(format!("{runtime} is not heard, so new containers join no service: {error}"));
+                    .push(format!("cannot reach {runtime}, so new containers join no service: {error}"));
             }
             for (id, error) in &inventory.unreadable {
                 self.warnings.push(format!("container {} cannot be inspected: {error}", short_id(id)));

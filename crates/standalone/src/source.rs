@@ -178,7 +178,7 @@ impl Source for StandaloneSource {
                 (Some(records), None)
             }
             Event::Offline(reason) => (None, Some(reason)),
-            Event::Cached(snapshot) => (snapshot, Some("it has not heard from a server yet".into())),
+            Event::Cached(snapshot) => (snapshot, Some("it has not connected to a server yet".into())),
         };
         let changes = records.map(|records| self.mirror.update(records, &mut self.names.directory()));
         send_if_changed(&self.outbox.subnets, self.mirror.subnets.clone());

@@ -39,7 +39,9 @@ async fn listen(address: IpAddr) -> TcpListener {
         match bind::tcp_freebind((address, MESH_PORT).into()).and_then(TcpListener::from_std) {
             Ok(listener) => return listener,
             Err(error) if !std::mem::replace(&mut has_warned, true) => {
-                tracing::warn!("`selvedge mesh` cannot ask at {address}, TCP port {MESH_PORT}: {error}")
+                tracing::warn!(
+                    "cannot listen on TCP port {MESH_PORT} of {address} for `selvedge mesh`: {error}"
+                )
             }
             Err(_) => {}
         }

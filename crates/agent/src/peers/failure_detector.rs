@@ -18,7 +18,7 @@ const fn millis(count: u64) -> Duration {
 
 /// How many reachable peers after this node in the ring are watched closely.
 const WATCHED_LIVE: usize = 2;
-/// How many are watched at limit, unreachable ones included.
+/// How many are watched at most, unreachable ones included.
 const WATCHED_MAX: usize = 4;
 const WATCH_INTERVAL: Duration = millis(1000);
 /// A sweep takes at least this long, however few peers there are.
@@ -35,7 +35,7 @@ const MAX_HOLD_DOWN: Duration = millis(64_000);
 const HOLD_DOWN_PROBE_INTERVAL: Duration = millis(500);
 /// A failure within this time of a recovery is a flap.
 const FLAP_WINDOW: Duration = millis(120_000);
-/// A peer is reported as suspect at limit this often. A distant one misses every first probe, and finding one of its
+/// A peer is reported as suspect at most this often. A distant one misses every first probe, and finding one of its
 /// workloads takes a pass over all backends.
 const SUSPECT_INTERVAL: Duration = millis(5000);
 /// Retries may run this far ahead of the rate before the sweep waits for them. Misses may come from overload.

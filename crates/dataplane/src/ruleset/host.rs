@@ -130,19 +130,19 @@ fn forward(guard: &ForwardingGuard, options: &Options, tunnel: Tunnel) -> Vec<Ru
     // With br_netfilter, frames that only cross a bridge pass this hook too.
     rules.extend(uplinks().map(|bridge| Rule::default().arrived_on(bridge).leaving_by(bridge).then(Return)));
     rules.push(from_bridge(Rule::default()).then(Return));
-    for GuardedFamily { family, forwarding_links } in &guard.families {
+    for GuardedFamily { family, forwarding_links, has_workloads } in &guard.families {
         let rule = || Rule::on(ip(*family));
         rules.extend(forwarding_links.iter().map(|link| rule().arrived_on(link).then(Return)));
         // Docker protects its bridges with the FORWARD policy, but sets that only when Docker itself turns forwarding
         // on.
         rules.extend(DOCKER_BRIDGES.map(|prefix| to_bridge(rule()).leaving_by_any(prefix).then(Drop)));
+        let to_workload = has_workloads.then(|| rule().in_set(&[Destination], &Set::Workloads.name(*family)));
         let allowed = [
             rule().arrived_on_any(options.workload_links),
             rule().arrived_on(tunnel.name()),
-            rule().in_set(&[Destination], &Set::Workloads.name(*family)),
             to_bridge(rule()),
         ];
-        rules.extend(allowed.map(|rule| rule.then(Return)));
+        rules.extend(allowed.into_iter().chain(to_workload).map(|rule| rule.then(Return)));
         rules.push(rule().then(Drop));
     }
     rules

@@ -103,9 +103,9 @@ impl Ruleset {
         // Every base chain costs every packet some time, so unrelated rules share a chain where they can.
         let before_routing = any(Stack::hide_loopback_destination).chain(in_overlay(entry_node::mark_ours()));
         let before_delivery = guards.input.into_iter().chain(any(Stack::restore_loopback_destination));
-        let forwarded = (guards.forward.into_iter())
-            .chain(in_overlay(entry_node::unmark()))
-            .chain(in_overlay(Rule::default().then(Jump(host::FORWARD.into()))));
+        let forwarded = (guards.forward.into_iter()).chain(in_overlay(entry_node::unmark())).chain(
+            local.network.capabilities.overlay.then(|| Rule::default().then(Jump(host::FORWARD.into()))),
+        );
         let leaving = any(Stack::restore_loopback_source).chain(each(Stack::untranslated));
         let mut hooks = vec![
             hooked("guard", Filter, Prerouting, RAW, guards.prerouting),

@@ -20,7 +20,7 @@ impl Stack {
         let mut rules = vec![
             // Hairpin: a backend that receives its own request would reply to itself directly.
             self.rule().in_set(&[Source, Destination], &self.set(Set::Hairpin)).then(replace()),
-            self.rule().translated(true).then(Jump(self.name("conceal"))),
+            self.rule().translated(true).then(Jump(self.name("masquerade"))),
         ];
         // Without an overlay, the remaining cases are left to the network that carries the workloads.
         rules.extend(self.subnet.into_iter().flat_map(|subnet| self.source_nat(subnet)));
@@ -57,10 +57,10 @@ impl Stack {
             to_gateway.into_iter().chain([self.rule().masquerade()]),
         )];
 
-        let name = |at: At| self.name(&format!("conceal_{}", at.word()));
+        let name = |at: At| self.name(&format!("masquerade_{}", at.word()));
         chains.extend(At::BOTH.map(|at| chain(name(at), self.masquerade_rules(at))));
         let find = |at| self.was_for(at, Set::Frontends).map(move |rule| rule.then(Goto(name(at))));
-        chains.push(chain(self.name("conceal"), At::BOTH.into_iter().flat_map(find)));
+        chains.push(chain(self.name("masquerade"), At::BOTH.into_iter().flat_map(find)));
         chains
     }
 

@@ -141,7 +141,7 @@ impl Mirror {
     }
 
     pub fn stale(&self) -> Option<String> {
-        let not_synced = || (!self.is_synced()).then(|| "it has not heard from the API server yet".into());
+        let not_synced = || (!self.is_synced()).then(|| "it has not synced with the API server yet".into());
         self.watch_errors.values().next().cloned().or_else(not_synced)
     }
 

@@ -149,6 +149,6 @@ fn kill(pid: u32) {
 mod tests {
     #[test]
     fn a_released_manifest_loads_without_loss() {
-        selvedge_files::samples::assert_opens_whole::<super::Manifest>("1/lab.json");
+        selvedge_files::samples::assert_loads_without_loss::<super::Manifest>("1/lab.json");
     }
 }

@@ -46,7 +46,7 @@ struct Report<'a> {
 
 pub fn run(args: Args) -> Result<Verdict> {
     let members = client::members(&args.run_dir)
-        .with_context(|| format!("no agent answers in {}", args.run_dir.display()))?
+        .with_context(|| format!("cannot connect to the agent in {}", args.run_dir.display()))?
         .context("this node has no part in an overlay; see `selvedge status`")?;
     let mesh = crate::process::block_on(async { Ok(gather(members).await) })?;
     let grid = Grid::new(&mesh);

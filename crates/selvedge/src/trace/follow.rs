@@ -83,7 +83,7 @@ pub fn trace(
     );
     let query = build_query(to, protocol, from)?;
     let TraceResponse { explanation, namespace } = client::explain(run_dir, query)
-        .with_context(|| format!("no agent answers in {}", run_dir.display()))?;
+        .with_context(|| format!("cannot connect to the agent in {}", run_dir.display()))?;
     let Some(path) = namespace else {
         let mut trace = follow(query, explanation, connect)?;
         if query.to_is_own && !query.client.is_own && trace.owner.is_some() && is_standalone(run_dir)? {

@@ -70,6 +70,7 @@ fn only_stale_rules_are_deleted(env: TestEnv, kind: &str) -> Result<()> {
     let client = bed.client.clone();
     let first = bed.workload(0, "first")?;
     let v4 = first.addresses[0];
+    let v6 = first.addresses[1];
     let own = node.addresses[0];
     bed.stop(&node, Signal::TERM)?;
 
@@ -86,10 +87,14 @@ fn only_stale_rules_are_deleted(env: TestEnv, kind: &str) -> Result<()> {
              $nat -A PREROUTING -j OWN; $nat -A OWN -p tcp --dport 8005 -j DNAT --to {v4}:80
              nft 'add table ip cni_hostport; add chain ip cni_hostport hostports {{ type nat hook prerouting priority dstnat; }}
                   add rule ip cni_hostport hostports tcp dport 8006 dnat to {v4}:80 comment \"gone\"
-                  add rule ip cni_hostport hostports tcp dport 8007 dnat to {v4}:80 comment \"first\"'"
+                  add rule ip cni_hostport hostports tcp dport 8007 dnat to {v4}:80 comment \"first\"
+                  add table ip6 kube-proxy; add chain ip6 kube-proxy endpoint
+                  add chain ip6 kube-proxy nat-prerouting {{ type nat hook prerouting priority dstnat; }}
+                  add rule ip6 kube-proxy nat-prerouting tcp dport vmap {{ 8008 : goto endpoint }}
+                  add rule ip6 kube-proxy endpoint meta l4proto tcp dnat to [{v6}]:80'"
         ),
     )?;
-    let stale = [(own, 8001), (node.addresses[1], 8001), (own, 8004), (own, 8006)];
+    let stale = [(own, 8001), (node.addresses[1], 8001), (own, 8004), (own, 8006), (node.addresses[1], 8008)];
     let wanted = [(own, 8002), (node.addresses[1], 8002), (own, 8005), (own, 8007)];
     for target in stale.into_iter().chain(wanted) {
         assert_eq!(client.tcp(target)?.name, "first");

@@ -3,7 +3,8 @@
 use std::{
     io,
     net::{IpAddr, SocketAddr},
-    pin::pin,
+    pin::{Pin, pin},
+    task::{self, Poll},
     time::Duration,
 };
 
@@ -14,14 +15,17 @@ use hyper::{
     header::{CONNECTION, HOST, USER_AGENT},
 };
 use hyper_util::rt::TokioIo;
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use selvedge_listener::descriptors::is_exhaustion;
 use selvedge_model::Check;
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt, copy, sink},
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf, copy, join, sink, split},
     net::{TcpSocket, TcpStream},
     time::timeout,
 };
 
+/// The printable characters that a check's path may contain, and a request's target may not.
+const NOT_IN_URI: &AsciiSet = &CONTROLS.add(b'"').add(b'#').add(b'<').add(b'>').add(b'`');
 const MAX_READ: usize = 64 << 10;
 /// How long a server gets to close the connection in order, unless the check's timeout is short.
 const CLOSE_TIMEOUT: Duration = Duration::from_millis(100);
@@ -44,7 +48,9 @@ pub async fn run(check: &Check, from: Option<IpAddr>, at: SocketAddr) -> Outcome
     };
     let (mut stream, status) = match timeout(check.timeout, exchange(check, socket, at)).await {
         Ok(Ok(answered)) => answered,
-        Ok(Err(error)) if error.downcast_ref().is_some_and(is_exhaustion) => return Outcome::NotRun(error),
+        Ok(Err(error)) if error.root_cause().downcast_ref().is_some_and(is_exhaustion) => {
+            return Outcome::NotRun(error);
+        }
         Ok(Err(error)) => return Outcome::Failed(error),
         Err(_) => return Outcome::Failed(anyhow!("no answer in {:?}", check.timeout)),
     };
@@ -82,22 +88,27 @@ async fn exchange(
         _ = stream.shutdown().await;
         return Ok((stream, None));
     };
-    let request = Request::get(path)
-        .header(HOST, at.to_string())
-        .header(USER_AGENT, "selvedge")
-        .header(CONNECTION, "close")
-        .body(String::new())?;
-    let status = send(request, &mut stream).await.context("the answer is not HTTP")?;
+    let status = get(&mut stream, at, path).await?;
     Ok((stream, Some(status)))
 }
 
 /// Only the status matters, so malformed headers are tolerated and the body is not awaited.
-async fn send(request: Request<String>, stream: &mut TcpStream) -> hyper::Result<StatusCode> {
+async fn get(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    host: SocketAddr,
+    path: &str,
+) -> Result<StatusCode> {
+    let request = Request::get(utf8_percent_encode(path, NOT_IN_URI).to_string())
+        .header(HOST, host.to_string())
+        .header(USER_AGENT, "selvedge")
+        .header(CONNECTION, "close")
+        .body(String::new())?;
+    let (reader, writer) = split(stream);
     let (mut sender, connection) = http1::Builder::new()
         .title_case_headers(true)
         .ignore_invalid_headers_in_responses(true)
         .max_buf_size(MAX_READ)
-        .handshake(TokioIo::new(stream))
+        .handshake(TokioIo::new(join(ReadAfterRequest { reader, has_yielded: false }, writer)))
         .await?;
     let mut response = pin!(sender.send_request(request));
     let response = tokio::select! {
@@ -105,5 +116,59 @@ async fn send(request: Request<String>, stream: &mut TcpStream) -> hyper::Result
         // The connection leaves its outcome with the response.
         _ = connection.without_shutdown() => response.await,
     };
-    Ok(response?.status())
+    Ok(response.context("no HTTP response")?.status())
+}
+
+/// Lets hyper write the request before its first read. It rejects a response that comes earlier, as one from `nc -l` does.
+struct ReadAfterRequest<R> {
+    reader: R,
+    has_yielded: bool,
+}
+
+impl<R: AsyncRead + Unpin> AsyncRead for ReadAfterRequest<R> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut task::Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if !std::mem::replace(&mut self.has_yielded, true) {
+            context.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        Pin::new(&mut self.reader).poll_read(context, buffer)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Returns the status and the request, for a server that has responded before the request is sent.
+    async fn get_from(response: &str, path: &str) -> (Result<StatusCode>, String) {
+        let (client, mut server) = tokio::io::duplex(4096);
+        server.write_all(response.as_bytes()).await.unwrap();
+        let status = get(client, ([10, 32, 0, 2], 80).into(), path).await;
+        let mut request = String::new();
+        server.read_to_string(&mut request).await.unwrap();
+        (status, request)
+    }
+
+    #[tokio::test]
+    async fn a_minimal_server_that_responds_at_once_is_understood() {
+        for response in ["HTTP/1.0 204 OK\n\n", "HTTP/1.1 204\r\nnot a header\r\n\r\n"] {
+            assert_eq!(get_from(response, "/").await.0.unwrap(), 204, "{response:?}");
+        }
+        assert!(get_from("SSH-2.0-OpenSSH_9.2\r\n", "/").await.0.is_err());
+    }
+
+    #[tokio::test]
+    async fn every_path_that_a_check_may_have_is_sent() {
+        let printable = String::from_iter('!'..='~');
+        for path in [format!("/{}", printable.replace('?', "")), format!("/?{printable}")] {
+            let (status, request) = get_from("HTTP/1.1 200 OK\r\n\r\n", &path).await;
+            assert_eq!(status.unwrap(), 200);
+            let sent = request.split(' ').nth(1).unwrap();
+            assert_eq!(percent_encoding::percent_decode_str(sent).decode_utf8().unwrap(), path);
+        }
+    }
 }

@@ -53,7 +53,7 @@ pub fn enforce(options: &Options) -> Result<()> {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn what_a_release_wrote_opens_whole() {
-        selvedge_files::samples::assert_opens_whole::<super::Saved>("1/restrictions.json");
+    fn a_released_file_loads_without_loss() {
+        selvedge_files::samples::assert_loads_without_loss::<super::Saved>("1/restrictions.json");
     }
 }

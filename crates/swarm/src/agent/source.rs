@@ -34,7 +34,7 @@ use crate::{
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(8);
 /// How far apart the leases of nodes can expire when they lose their managers at the same moment.
 pub const LEASE_SPREAD: Duration = RENEWAL_INTERVAL.saturating_add(LEADER_CHECK_INTERVAL);
-const LEASE_EXPIRED: &str = "the lease has run out, so Swarm's own mesh has new connections";
+const LEASE_EXPIRED: &str = "the lease has run out, so new connections go to Swarm's own mesh";
 
 pub enum Event {
     Start,
@@ -92,7 +92,7 @@ impl SwarmSource {
             managers: session.managers.clone(),
             heartbeat: session.heartbeat.clone(),
             probes,
-            manager: Err("it has not heard from a manager yet".into()),
+            manager: Err("it has not connected to a manager yet".into()),
             checked_range: None,
             has_containers: false,
             docker_error: None,

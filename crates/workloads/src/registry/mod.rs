@@ -302,8 +302,8 @@ impl Workloads {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn what_a_release_wrote_opens_whole() {
-        selvedge_files::samples::assert_opens_whole::<super::State>("1/workloads.json");
-        selvedge_files::samples::assert_opens_whole::<super::State>("1/workloads-of-docker.json");
+    fn a_released_file_loads_without_loss() {
+        selvedge_files::samples::assert_loads_without_loss::<super::State>("1/workloads.json");
+        selvedge_files::samples::assert_loads_without_loss::<super::State>("1/workloads-of-docker.json");
     }
 }

@@ -89,7 +89,7 @@ fn unchecked_paths_are_reported(env: TestEnv) -> Result<()> {
         "full-size packets on 3 paths",
     ];
     eventually(|| CommandOutput::on(&nodes[0], "selvedge mesh")?.expect(2, &words))?;
-    CommandOutput::on(&nodes[2], "selvedge mesh")?.expect(2, &["no agent answers"]).map(drop)
+    CommandOutput::on(&nodes[2], "selvedge mesh")?.expect(2, &["cannot connect to the agent"]).map(drop)
 }
 
 fn status_reports_whether_the_node_is_healthy(env: TestEnv) -> Result<()> {

@@ -231,6 +231,7 @@ fn a_node_without_an_address_reaches_the_api_server_but_is_not_ready(env: TestEn
     let mut cluster = Cluster::without_agents(env, SINGLE)?;
     let (node, ready) = (cluster.nodes[0].clone(), cluster.nodes[0].path("ready"));
     cluster.api.patch("nodes/node0/status", json!({ "status": { "addresses": null } }))?;
+    node.shell("echo 0 >/proc/sys/net/ipv4/ip_forward")?;
     cluster.start_agent(&node, &["--ready-file", ready.to_str().unwrap()])?;
     assert_eq!(http_get(&node.namespace, ([10, 96, 0, 1], 443), "/")?.0, 400, "the API server wants TLS");
     await_report(&node, "its Node has no InternalIP")?;
@@ -239,7 +240,17 @@ fn a_node_without_an_address_reaches_the_api_server_but_is_not_ready(env: TestEn
     let addresses = json!([{ "type": "InternalIP", "address": node.addresses[0] }]);
     cluster.api.patch("nodes/node0/status", json!({ "status": { "addresses": addresses } }))?;
     cluster.api.await_condition("node0", "SelvedgeIsUp")?;
-    eventually(|| ready.exists().then_some(()).context("it is not ready"))
+    eventually(|| ready.exists().then_some(()).context("it is not ready"))?;
+
+    // Forwarding stays on when the node loses its overlay, but the host must not become a router.
+    cluster.api.patch("nodes/node0/status", json!({ "status": { "addresses": null } }))?;
+    await_report(&node, "its Node has no InternalIP")?;
+    assert_eq!(node.shell("cat /proc/sys/net/ipv4/ip_forward")?.trim(), "1");
+    let outside = cluster.lab.server().addresses[0];
+    assert_eq!(cluster.client.tcp((outside, 80))?.name, "outside");
+    cluster.client.shell(&format!("ip route add {outside} via {}", node.addresses[0]))?;
+    assert!(cluster.client.times_out(Tcp, (outside, 80)));
+    Ok(())
 }
 
 fn node_local_dns_works_and_a_forward_drop_policy_is_reported(env: TestEnv) -> Result<()> {
