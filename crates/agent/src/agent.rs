@@ -2,7 +2,7 @@
 
 use std::{
     os::fd::AsFd,
-    sync::mpsc::Receiver,
+    sync::mpsc::{self, Receiver},
     thread,
     time::{Duration, Instant},
 };
@@ -64,17 +64,22 @@ impl<S: Source> Agent<S> {
         self
     }
 
-    /// Opens the local socket and starts the loop.
+    /// Opens the local socket and starts the loop. It returns once the source has observed the node's workloads, because a
+    /// source that connected earlier might report that all of them are gone.
     pub fn start(self) -> Result<RunningAgent<S::Event>> {
-        let Self { host, queue } = self;
+        let Self { mut host, queue } = self;
         tracing::info!("selvedge {} is node {:?}", env!("CARGO_PKG_VERSION"), host.node().as_str());
         let events = queue.sender();
         api_server::serve(&host.run_dir, events.clone())?;
         let (done, ended) = oneshot::channel();
+        let (observed, first_observation) = mpsc::channel();
         thread::Builder::new().name("reconciler".into()).spawn(move || {
+            host.observe();
+            _ = observed.send(());
             run(host, &queue.receiver);
             done.send(())
         })?;
+        first_observation.recv().context("the agent's loop ended unexpectedly")?;
         Ok(RunningAgent { events, ended })
     }
 }

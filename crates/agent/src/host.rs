@@ -131,8 +131,6 @@ impl<S: Source> Host<S> {
 
         host.workloads.prune_dead();
         host.workloads.repair();
-        // The source must know the workloads before it connects. An empty report would say that all of them are gone.
-        host.observe();
         Ok(host)
     }
 
@@ -234,7 +232,7 @@ impl<S: Source> Host<S> {
         self.workloads.flush();
     }
 
-    fn observe(&mut self) {
+    pub fn observe(&mut self) {
         let update = self.source.observe(Observation {
             cluster: self.reconciler.planner.cluster(),
             workloads: &mut self.workloads,

@@ -95,7 +95,7 @@ fn every_kind_of_drift_is_repaired_and_counted(env: TestEnv) -> Result<()> {
     }
     assert_eq!(status(node)?["full_checks"], 0);
     assert!(
-        (1..=10).contains(&log(node).matches("put back").count()),
+        (1..=10).contains(&log(node).matches("repaired what").count()),
         "each kind is logged at once, and the rest together"
     );
     Ok(())

@@ -72,9 +72,7 @@ fn unchecked_paths_are_reported(env: TestEnv) -> Result<()> {
     let workload = bed.workload(0, "web")?;
     let ask = |from: &dyn Fn() -> std::io::Result<std::net::TcpStream>| {
         let mut stream = from()?;
-        _ = stream
-            .write_all(br#"{"node": "node1", "may_pass_on": false}"#)
-            .and_then(|()| stream.shutdown(std::net::Shutdown::Write));
+        _ = stream.write_all(b"GET /paths/node1 HTTP/1.0\r\n\r\n");
         anyhow::Ok(std::io::read_to_string(stream).unwrap_or_default())
     };
     let connect = || std::net::TcpStream::connect(("10.32.1.1", MESH_PORT));
