@@ -44,6 +44,8 @@ pub struct Capabilities {
     pub obeys_input_firewall: bool,
     /// The conntrack table is enlarged to the size that kube-proxy would give it.
     pub enlarges_conntrack: bool,
+    /// A connection that policy denies is logged and counted, and then let through.
+    pub policy_only_logs: bool,
 }
 
 impl Capabilities {
@@ -63,6 +65,7 @@ impl Capabilities {
         name_servers: false,
         obeys_input_firewall: false,
         enlarges_conntrack: false,
+        policy_only_logs: false,
     };
 
     /// The port of the frontend that a connection to `port` matches.

@@ -3,13 +3,15 @@
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
     net::IpAddr,
+    sync::Arc,
 };
 
 use crate::{
-    Backend, BackendGroup, Frontend, GroupId, Network, Node, NodeName, NodeNumber, Origin, Port, Scope,
-    Service, ServiceName, Subnet, Timestamp,
+    Backend, BackendGroup, EndpointId, Frontend, GroupId, NamespaceName, Network, Node, NodeName, NodeNumber,
+    Origin, PolicyName, Port, Scope, Service, ServiceName, Subnet, Timestamp,
     owners::Owners,
     path_budget::{self, PathBudget},
+    policy::{DirtyPolicy, Endpoint, Labels, Policy, PolicyState},
     subnet_owners::SubnetOwners,
 };
 
@@ -21,14 +23,45 @@ pub enum Change {
     Node(NodeName, Option<Node>),
     Service(ServiceName, Option<Service>),
     Group(GroupId, Option<BackendGroup>),
+    Policy(PolicyName, Option<Arc<Policy>>),
+    Namespace(NamespaceName, Option<Labels>),
+    Endpoint(EndpointId, Option<Arc<Endpoint>>),
+}
+
+/// Identifies the object that a [`Change`] is about.
+#[derive(PartialEq, Eq, Hash)]
+enum Object {
+    Network,
+    Node(NodeName),
+    Service(ServiceName),
+    Group(GroupId),
+    Policy(PolicyName),
+    Namespace(NamespaceName),
+    Endpoint(EndpointId),
+}
+
+impl Change {
+    fn object(&self) -> Object {
+        match self {
+            Self::Network(_) => Object::Network,
+            Self::Node(name, _) => Object::Node(name.clone()),
+            Self::Service(name, _) => Object::Service(name.clone()),
+            Self::Group(id, _) => Object::Group(id.clone()),
+            Self::Policy(name, _) => Object::Policy(name.clone()),
+            Self::Namespace(name, _) => Object::Namespace(name.clone()),
+            Self::Endpoint(id, _) => Object::Endpoint(id.clone()),
+        }
+    }
 }
 
 /// The objects that must be replanned because of the changes since the last [`Cluster::take_dirty`].
 #[derive(Debug, Default)]
 pub struct Dirty {
+    /// Whether the network has changed, or the cluster has got its first policy or lost its last.
     pub network: bool,
     pub nodes: HashSet<NodeName>,
     pub frontends: HashSet<Frontend>,
+    pub policy: DirtyPolicy,
 }
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -46,6 +79,7 @@ pub struct Cluster {
     nodes: HashMap<NodeName, Node>,
     services: HashMap<ServiceName, Service>,
     groups: HashMap<GroupId, BackendGroup>,
+    policy: PolicyState,
 
     /// The nodes that fail this node's own probes. A snapshot does not change this set.
     unreachable: BTreeSet<NodeName>,
@@ -77,29 +111,32 @@ impl Cluster {
                 self.set_service(name, service);
             }
             Change::Group(id, group) if self.groups.get(&id) != group.as_ref() => self.set_group(id, group),
+            Change::Policy(name, policy) => {
+                let had_policies = self.policy.has_policies();
+                self.policy.set_policy(name, policy);
+                self.dirty.network |= had_policies != self.policy.has_policies();
+            }
+            Change::Namespace(name, labels) => self.policy.set_namespace(name, labels),
+            Change::Endpoint(id, endpoint) => self.policy.set_endpoint(id, endpoint),
             _ => {}
         }
     }
 
     /// Applies a snapshot: these changes, and the removal of every object that they do not mention.
     pub fn replace(&mut self, snapshot: impl IntoIterator<Item = Change>) {
-        let mut network = true;
-        let mut nodes: HashSet<_> = self.nodes.keys().cloned().collect();
-        let mut services: HashSet<_> = self.services.keys().cloned().collect();
-        let mut groups: HashSet<_> = self.groups.keys().cloned().collect();
+        let mut removals = Vec::from_iter(
+            (std::iter::once(Change::Network(None)))
+                .chain(self.nodes.keys().map(|name| Change::Node(name.clone(), None)))
+                .chain(self.services.keys().map(|name| Change::Service(name.clone(), None)))
+                .chain(self.groups.keys().map(|id| Change::Group(id.clone(), None)))
+                .chain(self.policy.removals()),
+        );
+        let mut unmentioned: HashSet<_> = removals.iter().map(Change::object).collect();
         for change in snapshot {
-            match &change {
-                Change::Network(_) => network = false,
-                Change::Node(name, _) => _ = nodes.remove(name),
-                Change::Service(name, _) => _ = services.remove(name),
-                Change::Group(id, _) => _ = groups.remove(id),
-            }
+            unmentioned.remove(&change.object());
             self.apply(change);
         }
-        let removals = (network.then_some(Change::Network(None)).into_iter())
-            .chain(nodes.into_iter().map(|name| Change::Node(name, None)))
-            .chain(services.into_iter().map(|name| Change::Service(name, None)))
-            .chain(groups.into_iter().map(|id| Change::Group(id, None)));
+        removals.retain(|removal| unmentioned.contains(&removal.object()));
         for removal in removals {
             self.apply(removal);
         }
@@ -139,7 +176,7 @@ impl Cluster {
         for name in self.path_budget.update_cap() {
             self.dirty.frontends.extend(self.services[&name].ports.iter().map(|port| port.frontend));
         }
-        std::mem::take(&mut self.dirty)
+        Dirty { policy: std::mem::take(&mut self.policy.dirty), ..std::mem::take(&mut self.dirty) }
     }
 
     /// The most frontends times backends that a service may have, as of [`take_dirty`](Self::take_dirty). It is lower
@@ -155,6 +192,10 @@ impl Cluster {
 
     pub fn network(&self) -> Option<&Network> {
         self.network.as_ref()
+    }
+
+    pub fn policy(&self) -> &PolicyState {
+        &self.policy
     }
 
     pub fn node(&self, name: &NodeName) -> Option<&Node> {

@@ -18,6 +18,7 @@ mod network;
 mod node;
 mod owners;
 mod path_budget;
+pub mod policy;
 mod ports;
 mod problem;
 mod repairs;
@@ -38,7 +39,10 @@ pub use cluster::{Change, Cluster, Dirty};
 pub use fixed_backend::FixedBackend;
 pub use frontend::{Frontend, Protocol};
 pub use input_filter::{FlowMatch, InputFilter, InterfaceName};
-pub use name::{GroupId, NodeName, RecordKey, ServiceKind, ServiceName, WorkloadId, check_name, short_id};
+pub use name::{
+    EndpointId, GroupId, NamespaceName, NodeName, PolicyName, RecordKey, ServiceKind, ServiceName,
+    WorkloadId, check_name, short_id,
+};
 pub use network::{AGENT_PORT, DNS_PORT, DOMAIN, HINT_PORT, MESH_PORT, Network, SERVER_PORT, Vxlan};
 pub use node::{Node, NodeNumber, Underlay};
 pub use owners::Timestamp;

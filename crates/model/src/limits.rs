@@ -29,6 +29,16 @@ pub const HOST_PORTS_PER_WORKLOAD: usize = FRONTENDS_PER_DECLARATION / 2;
 /// Host ports of all workloads on one node. This is enough for every port number in every protocol.
 pub const HOST_PORTS_PER_NODE: usize = 200_000;
 
+/// The size of one network policy, counting both directions.
+pub const RULES_PER_POLICY: usize = 4_096;
+pub const PORTS_PER_POLICY: usize = 4_096;
+pub const SELECTOR_TERMS_PER_POLICY: usize = 4_096;
+pub const RANGES_PER_POLICY: usize = 65_535;
+
+/// The set elements that all policies together may need on one node. Each takes about 150 bytes, in the agent and the
+/// kernel together.
+pub const POLICY_ELEMENTS_PER_NODE: usize = 2_000_000;
+
 /// Additional addresses of one node. Any beyond this number are ignored.
 pub const ALIASES: usize = 32;
 

@@ -41,6 +41,18 @@ name!(
     GroupId
 );
 name!(
+    /// Names a policy [`Endpoint`](crate::policy::Endpoint) in messages, such as `pod shop/web-0`.
+    EndpointId
+);
+name!(
+    /// A group of workloads that policies select as a whole, as in Kubernetes.
+    NamespaceName
+);
+name!(
+    /// Names a policy in messages, with its kind: `NetworkPolicy shop/db`.
+    PolicyName
+);
+name!(
     /// One attachment of one container, unique on its node.
     WorkloadId
 );

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{NodeName, RecordKey, ServiceName};
+use crate::{NodeName, PolicyName, RecordKey, ServiceName};
 
 /// The reason why a value cannot be used, worded for the user who wrote it.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -16,6 +16,7 @@ pub struct Invalid(pub String);
 pub enum Subject {
     Node(NodeName),
     Service(ServiceName),
+    Policy(PolicyName),
     /// A stored record that could not be read, by its key.
     Record(RecordKey),
 }
@@ -41,6 +42,14 @@ impl Problem {
         Self { severity: Severity::Error, subject, message: message.into() }
     }
 
+    /// For a policy that is enforced in its [closed](crate::policy::Policy::closed) form.
+    pub fn closed_policy(name: &PolicyName, reason: &str) -> Self {
+        Self::error(
+            Subject::Policy(name.clone()),
+            format!("it closes the workloads that it selects, because {reason}"),
+        )
+    }
+
     pub fn warning(subject: Subject, message: impl Into<String>) -> Self {
         Self { severity: Severity::Warning, subject, message: message.into() }
     }
@@ -51,6 +60,7 @@ impl fmt::Display for Problem {
         let subject = match &self.subject {
             Subject::Node(name) => format!("node {:?}", name.as_str()),
             Subject::Service(name) => name.described(),
+            Subject::Policy(name) => name.to_string(),
             Subject::Record(key) => format!("record {:?}", key.as_str()),
         };
         write!(f, "{subject}: {}", self.message)

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Backend, BackendGroup, BackendState, Family, Frontend, NodeName, Origin, Port, Protocol, Scope, Service,
-    ServiceName, Target, Timestamp, Weight, spec::is_default, unspecified,
+    ServiceName, Target, Timestamp, Weight, policy::Pod, spec::is_default, unspecified,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,6 +36,8 @@ pub struct Workload {
     /// Whether the runtime listens on the workload's host ports, only to reserve them.
     #[serde(default, skip_serializing_if = "is_default")]
     pub ports_are_held: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pod: Option<Pod>,
 }
 
 /// A workload's health according to its runtime, ordered from best to worst.

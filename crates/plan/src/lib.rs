@@ -5,14 +5,17 @@
 //! order in which that state arrived. Nothing here does I/O.
 
 mod client_ip;
+mod content_id;
 mod explanation;
 mod frontend;
 mod listeners;
 mod overlay;
 mod planner;
+pub mod policy;
 mod pool;
 mod source_ranges;
 
+use content_id::content_id;
 pub use explanation::{Candidate, Client, Explanation, Owner, Query, SourceAddress, explain};
 pub use frontend::{FrontendPlan, View};
 pub use listeners::Listeners;

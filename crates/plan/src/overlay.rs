@@ -17,9 +17,17 @@ pub struct Local {
     pub zone: Option<Arc<str>>,
     /// None if the node only serves services.
     pub overlay: Option<OverlayConfig>,
+    /// Whether the cluster has any network policy. Without one, no packet meets a rule for it.
+    pub has_policy: bool,
 }
 
 impl Local {
+    /// Whether this node may give `address` to a workload.
+    pub fn allocates(&self, address: IpAddr) -> bool {
+        let mut subnets = self.overlay.iter().flat_map(|config| &config.subnets);
+        subnets.any(|subnet| subnet.contains(address) && address != subnet.gateway())
+    }
+
     /// The ranges that a peer adds to [`workloads`](Self::workloads). They overlap neither those nor another peer's.
     pub fn workloads_of<'a>(&self, peer: &'a Peer) -> &'a [Subnet] {
         if self.network.workloads.is_empty() { &peer.subnets } else { &[] }
@@ -98,6 +106,7 @@ pub(crate) fn local(cluster: &Cluster, name: &NodeName) -> (Option<Local>, Optio
         families,
         workloads: if network.workloads.is_empty() { subnets.clone() } else { network.workloads.clone() },
         zone: node.zone.clone(),
+        has_policy: cluster.policy().has_policies(),
         overlay: (error.is_none() && network.capabilities.overlay).then(|| OverlayConfig {
             subnets,
             address: node.address,

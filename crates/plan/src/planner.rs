@@ -8,7 +8,12 @@ use std::{
 
 use selvedge_model::{Cluster, Frontend, NodeName, Problem, Scope, Subject, Subnet};
 
-use crate::{FrontendPlan, Listeners, Local, Peer, frontend::FrontendPlanner, overlay};
+use crate::{
+    FrontendPlan, Listeners, Local, Peer,
+    frontend::FrontendPlanner,
+    overlay,
+    policy::{PolicyDelta, PolicyPlan, PolicyPlanner},
+};
 
 /// If `local` is None, the node takes no part in the cluster, and the other fields are empty.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -16,6 +21,7 @@ pub struct Plan {
     pub local: Option<Local>,
     pub peers: HashMap<NodeName, Peer>,
     pub frontends: HashMap<Frontend, Arc<FrontendPlan>>,
+    pub policy: PolicyPlan,
 }
 
 impl Plan {
@@ -37,6 +43,8 @@ pub struct Delta {
     pub local: bool,
     pub peers: Vec<NodeName>,
     pub frontends: Vec<Frontend>,
+    /// Empty if `local` has changed, which replaces the whole policy plan.
+    pub policy: PolicyDelta,
 }
 
 #[derive(Debug)]
@@ -45,6 +53,7 @@ pub struct Planner {
     cluster: Cluster,
     listeners: Listeners,
     plan: Plan,
+    policy: PolicyPlanner,
 
     node_problems: HashMap<NodeName, Problem>,
     frontend_problems: HashMap<Frontend, Vec<Problem>>,
@@ -57,6 +66,7 @@ pub struct Planner {
 impl Planner {
     pub fn new(node: NodeName) -> Self {
         Self {
+            policy: PolicyPlanner::new(node.clone()),
             node,
             cluster: Cluster::default(),
             listeners: Listeners::default(),
@@ -86,7 +96,12 @@ impl Planner {
     }
 
     pub fn problems(&self) -> BTreeSet<&Problem> {
-        self.node_problems.values().chain(self.frontend_problems.values().flatten()).collect()
+        let of_frontends = self.frontend_problems.values().flatten();
+        self.node_problems.values().chain(of_frontends).chain(self.policy.problems()).collect()
+    }
+
+    pub(crate) fn policy_planner(&self) -> &PolicyPlanner {
+        &self.policy
     }
 
     /// Whether the host's listeners can affect the present plan.
@@ -134,7 +149,28 @@ impl Planner {
 
         delta.peers = dirty.nodes.into_iter().filter(|name| self.replan_peer(name)).collect();
         delta.frontends = self.replan_frontends(dirty.frontends);
+        if delta.local {
+            self.restart_policy();
+        } else if self.has_policy() {
+            delta.policy = self.policy.replan(self.cluster.policy(), dirty.policy, &mut self.plan.policy);
+        }
         delta
+    }
+
+    fn has_policy(&self) -> bool {
+        self.plan.local.as_ref().is_some_and(|local| local.has_policy)
+    }
+
+    fn restart_policy(&mut self) {
+        self.policy = PolicyPlanner::new(self.node.clone());
+        self.plan.policy = PolicyPlan::default();
+        if self.has_policy() {
+            for frontend_plan in self.plan.frontends.values() {
+                self.policy.replace_frontend(None, Some(frontend_plan));
+            }
+            let state = self.cluster.policy();
+            self.policy.replan(state, state.all_dirty(), &mut self.plan.policy);
+        }
     }
 
     fn replan_peer(&mut self, name: &NodeName) -> bool {
@@ -153,6 +189,7 @@ impl Planner {
     }
 
     fn replan_frontends(&mut self, frontends: HashSet<Frontend>) -> Vec<Frontend> {
+        let has_policy = self.has_policy();
         let Plan { local, frontends: planned, .. } = &mut self.plan;
         let mut planner = local
             .as_ref()
@@ -161,6 +198,10 @@ impl Planner {
         for frontend in frontends {
             let mut problems = Vec::new();
             let frontend_plan = planner.as_mut().and_then(|planner| planner.plan(frontend, &mut problems));
+            if has_policy {
+                self.policy
+                    .replace_frontend(planned.get(&frontend).map(|old| &**old), frontend_plan.as_ref());
+            }
             if set(planned, &frontend, frontend_plan.map(Arc::new)) {
                 changed.push(frontend);
             }

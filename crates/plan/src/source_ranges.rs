@@ -1,13 +1,15 @@
 //! The clients that a restricted frontend allows.
 
 use std::{
-    hash::{BuildHasher, Hash, Hasher, RandomState},
+    hash::{Hash, Hasher},
     net::IpAddr,
-    sync::{Arc, LazyLock},
+    sync::Arc,
 };
 
 use ipnet::IpNet;
 use selvedge_model::{Family, Subnet};
+
+use crate::content_id;
 
 /// Ranges of one family. Cloning and comparing cost the same for any number of them, so that the many ports of one
 /// service can share a long list.
@@ -21,11 +23,9 @@ pub struct SourceRanges {
 impl SourceRanges {
     /// Ranges of the other family are left out. If none remain, no client is allowed.
     pub fn new(ranges: &[Subnet], family: Family) -> Self {
-        // The hash key is secret, so nobody can craft a list that has the id of another.
-        static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
         let of_family = ranges.iter().filter(|range| range.family() == family);
         let ranges = IpNet::aggregate(&of_family.map(|range| range.net()).collect());
-        Self { id: HASHER.hash_one((family, &ranges)), family, ranges: ranges.into() }
+        Self { id: content_id((family, &ranges)), family, ranges: ranges.into() }
     }
 
     /// An identifier that is the same for equal lists, within one process.

@@ -164,6 +164,7 @@ impl State {
             Change::Node(name, node) => (format!("node {name}"), node.is_some()),
             Change::Service(name, service) => (format!("service {name}"), service.is_some()),
             Change::Group(id, group) => (format!("group {id}"), group.is_some()),
+            other => unreachable!("{other:?} is not generated"),
         };
         self.0.remove(&key);
         self.0.extend(exists.then(|| (key, change.clone())));

@@ -130,7 +130,7 @@ pub async fn warn_of_problems(
 fn is_relevant(problem: &Problem, is_affected: impl Fn(&ServiceName) -> bool) -> bool {
     match &problem.subject {
         Subject::Service(name) => is_affected(name),
-        Subject::Node(_) | Subject::Record(_) => true,
+        Subject::Node(_) | Subject::Policy(_) | Subject::Record(_) => true,
     }
 }
 

@@ -163,6 +163,7 @@ impl Call {
             weight: Weight::default(),
             host_ports,
             ports_are_held: true,
+            pod: None,
         })
     }
 }

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use selvedge_model::{HostPort, ServiceName, Weight, WorkloadId, short_id};
+use selvedge_model::{HostPort, ServiceName, Weight, WorkloadId, policy::Pod, short_id};
 use serde::{Deserialize, Serialize};
 
 /// One interface of one container.
@@ -61,6 +61,8 @@ pub struct Attach {
     pub aliases: Vec<String>,
     #[serde(default)]
     pub ports_are_held: bool,
+    #[serde(default)]
+    pub pod: Option<Pod>,
 }
 
 /// A Docker endpoint: an interface that the agent creates, and that Docker itself moves into the container.

@@ -37,6 +37,7 @@ fn a_rejected_service_gets_its_own_error_and_the_others_are_served(env: TestEnv)
         has_node_number: true,
     });
     let local = Local {
+        has_policy: false,
         families: vec![Family::V4],
         workloads: network.workloads.clone(),
         zone: None,
@@ -69,8 +70,12 @@ fn a_rejected_service_gets_its_own_error_and_the_others_are_served(env: TestEnv)
         for (round, bad) in [Some(3), Some(7), None].into_iter().enumerate() {
             let backend = |port| if Some(port) == bad { wrong_family } else { valid };
             plan.frontends = (1..=9).map(|port| (frontend(port), planned(port, backend(port)))).collect();
-            let delta =
-                Delta { local: round == 0, peers: vec![], frontends: (1..=9).map(frontend).collect() };
+            let delta = Delta {
+                policy: Default::default(),
+                local: round == 0,
+                peers: vec![],
+                frontends: (1..=9).map(frontend).collect(),
+            };
             dataplane.apply(Desired::new(&plan, &delta))?;
 
             let blamed: Vec<_> =

@@ -3,7 +3,9 @@
 use std::{collections::HashMap, fs::File, net::IpAddr, num::NonZeroU16, path::PathBuf};
 
 use selvedge_model::{
-    HostPort, Invalid, Protocol, ServiceName, Weight, check_name, short_id,
+    HostPort, Invalid, NamespaceName, Protocol, ServiceName, Weight, check_name,
+    policy::Pod,
+    short_id,
     words::{abridged, quoted},
 };
 use serde::{Deserialize, Deserializer};
@@ -138,6 +140,11 @@ impl Configuration {
         let ports_are_held = aliases.is_some();
         let aliases = aliases.into_iter().flatten().filter_map(Value::as_str);
         let aliases = interface.aliases(aliases);
+        let pod = argument("K8S_POD_NAMESPACE").zip(argument("K8S_POD_NAME")).map(|(namespace, name)| Pod {
+            namespace: NamespaceName::new(namespace),
+            name: name.into(),
+            uid: argument("K8S_POD_UID").map(Into::into),
+        });
         Ok(Attach {
             interface,
             network: self.name.clone(),
@@ -147,6 +154,7 @@ impl Configuration {
             host_ports,
             aliases,
             ports_are_held,
+            pod,
         })
     }
 

@@ -151,7 +151,7 @@ impl Workloads {
         namespace: BorrowedFd<'_>,
         context: &NodeContext<'_>,
     ) -> Result<Attached> {
-        let Attach { interface, network, name, services, weight, host_ports, aliases, ports_are_held } =
+        let Attach { interface, network, name, services, weight, host_ports, aliases, ports_are_held, pod } =
             request;
         let id = interface.id();
         let mut container = ContainerSide::open(namespace, &interface)?;
@@ -172,6 +172,7 @@ impl Workloads {
             host_ports,
             aliases,
             ports_are_held,
+            pod,
             ..Workload::default()
         };
         self.check_host_ports(&workload, context)?;

@@ -1,0 +1,145 @@
+//! Finds the policy and the rule that decide a connection. This reads the policies as they were written, so it works for
+//! workloads on any node.
+
+use std::fmt;
+
+use selvedge_model::{
+    PolicyName,
+    policy::{Action, Direction, Identity, Ports, Rule, Tier},
+    words,
+};
+use serde::{Deserialize, Serialize};
+
+use super::{Connection, planner::Selecting, sets::has_name};
+use crate::Planner;
+
+/// The verdict of one side of a connection.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Decision {
+    pub direction: Direction,
+    /// The workload whose policies these are, or its address.
+    pub subject: String,
+    pub allowed: bool,
+    /// The policy of the deciding rule. Without such a rule, the policies that isolate the workload.
+    pub policies: Vec<PolicyName>,
+    /// The rule's place in its policy, as in `ingress[0]`, followed by its name if it has one.
+    pub rule: Option<String>,
+    pub reason: String,
+}
+
+impl fmt::Display for Decision {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { direction, subject, reason, .. } = self;
+        let preposition = if *direction == Direction::Ingress { "to" } else { "from" };
+        write!(
+            f,
+            "{direction} {preposition} {subject} is {}: {reason}",
+            if self.allowed { "allowed" } else { "denied" }
+        )
+    }
+}
+
+impl Planner {
+    /// The verdict of each end of a connection that is a workload. Empty while the cluster has no policy.
+    pub fn decisions(&self, connection: &Connection) -> Vec<Decision> {
+        Direction::BOTH.into_iter().filter_map(|direction| self.decide(direction, connection)).collect()
+    }
+
+    fn decide(&self, direction: Direction, connection: &Connection) -> Option<Decision> {
+        let local = self.plan().local.as_ref().filter(|local| local.has_policy)?;
+        let state = self.cluster().policy();
+        let (address, peer) = connection.subject_and_peer(direction);
+        let owner = state.owner(address);
+        let decision = |allowed, reason: String| Decision {
+            direction,
+            subject: owner.map_or_else(|| address.to_string(), |(id, _)| id.to_string()),
+            allowed,
+            policies: Vec::new(),
+            rule: None,
+            reason,
+        };
+        let Some((_, subject)) = owner else {
+            return local
+                .allocates(address)
+                .then(|| decision(false, "no known workload has this address".into()));
+        };
+        if subject.identity.is_node() {
+            return None;
+        }
+        let other = state.owner(peer).map(|(_, endpoint)| endpoint);
+        if direction == Direction::Ingress
+            && other.is_some_and(|other| other.identity.is_node() && other.node == subject.node)
+        {
+            return Some(decision(true, "a workload's own node always reaches it".into()));
+        }
+        let selecting = self.policy_planner().selecting(state, &subject.identity, direction);
+        if selecting.iter().any(|found| !found.is_certain) {
+            return Some(decision(false, "its labels or its namespace are not known yet".into()));
+        }
+
+        let isolating = Vec::from_iter(selecting.iter().filter(|found| found.policy.tier == Tier::AllowList));
+        let tiers = [Tier::Admin, if isolating.is_empty() { Tier::Baseline } else { Tier::AllowList }];
+        let rules_of = |tier| {
+            selecting.iter().filter(move |found| found.policy.tier == tier).flat_map(move |found| {
+                let rules = found.policy.rules(direction).unwrap_or_default().iter().enumerate();
+                rules.map(move |(index, rule)| (found, index, rule))
+            })
+        };
+        let by_rule = |allowed, (found, index, rule): (&Selecting<'_>, usize, &Rule), why: &str| {
+            let name = rule.name.iter().map(|name| format!(" {}", words::quoted(name))).collect::<String>();
+            let place = format!("{direction}[{index}]{name}");
+            let reason = if found.is_oversized {
+                format!("{} is too large", found.name)
+            } else {
+                format!("{}, rule {place}{why}", found.name)
+            };
+            Decision { policies: vec![found.name.clone()], rule: Some(place), ..decision(allowed, reason) }
+        };
+
+        let other = other.map(|endpoint| &endpoint.identity);
+        if !other.is_some_and(|identity| state.is_known(identity))
+            && self.plan().workloads().any(|range| range.contains(peer))
+            && let Some(found) =
+                tiers.into_iter().flat_map(rules_of).find(|(.., rule)| rule.requires_identity())
+        {
+            return Some(by_rule(
+                false,
+                found,
+                &format!(", might match {peer}, whose labels are not known yet"),
+            ));
+        }
+        let destination = if direction == Direction::Ingress { Some(&subject.identity) } else { other };
+        let matches = |rule: &Rule| {
+            rule.peers
+                .as_ref()
+                .is_none_or(|peers| peers.iter().any(|wanted| state.is_peer(wanted, peer, other)))
+                && rule
+                    .ports
+                    .as_ref()
+                    .is_none_or(|ports| ports.iter().any(|wanted| has_port(wanted, connection, destination)))
+        };
+        for tier in tiers {
+            match rules_of(tier).find(|(.., rule)| matches(rule)) {
+                Some(found @ (.., rule)) if rule.action != Action::Pass => {
+                    return Some(by_rule(rule.action == Action::Accept, found, ""));
+                }
+                _ => {}
+            }
+        }
+        if isolating.is_empty() {
+            return Some(decision(true, "no policy restricts it".into()));
+        }
+        let policies = Vec::from_iter(isolating.iter().map(|found| found.name.clone()));
+        let reason = format!("it is isolated by {}, and no rule matches", words::some(&policies));
+        Some(Decision { policies, ..decision(false, reason) })
+    }
+}
+
+fn has_port(wanted: &Ports, connection: &Connection, destination: Option<&Identity>) -> bool {
+    let Some((protocol, number)) = connection.port else { return false };
+    match wanted {
+        Ports::Range(wanted, range) => *wanted == protocol && range.contains(&number),
+        Ports::Named(..) => (destination.into_iter().flat_map(Identity::named_ports))
+            .any(|port| (port.protocol, port.number) == (protocol, number) && has_name(port, wanted)),
+    }
+}

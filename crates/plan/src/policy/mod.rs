@@ -1,0 +1,129 @@
+//! Compiles the policies that select this node's workloads.
+//!
+//! Workloads to which the same rules apply share a [`Class`], and rules that name the same peers share an
+//! [`AddressSet`]. A workload that comes, goes or is relabelled elsewhere therefore changes only members of sets.
+
+mod class;
+mod compile;
+mod decision;
+mod planner;
+mod sets;
+
+use std::{collections::HashMap, net::IpAddr, sync::Arc};
+
+use selvedge_model::{Protocol, policy::Direction};
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::planner::PolicyPlanner;
+pub use self::{
+    class::{Class, PortBlock, Stage, Who},
+    decision::Decision,
+    sets::{AddressSet, Member, SetId, SetKind},
+};
+
+/// A connection as policy sees it: after destination NAT, and before source NAT.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Connection {
+    pub source: IpAddr,
+    pub destination: IpAddr,
+    /// None for a protocol that has no ports, such as ICMP.
+    pub port: Option<(Protocol, u16)>,
+}
+
+impl Connection {
+    /// The end whose policies apply in this direction, and the other end.
+    pub fn subject_and_peer(&self, direction: Direction) -> (IpAddr, IpAddr) {
+        match direction {
+            Direction::Ingress => (self.destination, self.source),
+            Direction::Egress => (self.source, self.destination),
+        }
+    }
+}
+
+/// Empty while the cluster has no policy.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct PolicyPlan {
+    /// Any other address of the node's own subnets is closed.
+    pub subjects: HashMap<IpAddr, Subject>,
+    /// The classes of the subjects, by id.
+    pub classes: HashMap<u64, Arc<Class>>,
+    /// The sets that those classes use.
+    pub sets: HashMap<SetId, AddressSet>,
+}
+
+/// An address whose policies this node applies. That is every workload of its own, and each restricted backend on another
+/// node to which it sends outside clients. That node might see only this one's address in place of the client's.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Subject {
+    pub is_local: bool,
+    /// None allows everything.
+    pub ingress: Option<Arc<Class>>,
+    pub egress: Option<Arc<Class>>,
+}
+
+impl Subject {
+    pub fn class(&self, direction: Direction) -> Option<&Arc<Class>> {
+        if direction == Direction::Ingress { self.ingress.as_ref() } else { self.egress.as_ref() }
+    }
+
+    /// Whether this is a workload of the node that is restricted in either direction.
+    pub fn is_isolated(&self) -> bool {
+        self.is_local && (self.ingress.is_some() || self.egress.is_some())
+    }
+}
+
+/// The exact difference between two versions of a [`PolicyPlan`].
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct PolicyDelta {
+    /// Each subject that has changed, with its previous value.
+    pub subjects: Vec<(IpAddr, Option<Subject>)>,
+    pub added_classes: Vec<Arc<Class>>,
+    pub removed_classes: Vec<Arc<Class>>,
+    pub added_sets: Vec<SetId>,
+    pub removed_sets: Vec<SetId>,
+    /// For the sets that are in both versions.
+    pub added_members: Vec<(SetId, Member)>,
+    pub removed_members: Vec<(SetId, Member)>,
+}
+
+impl PolicyPlan {
+    /// Whether the subject's class allows a connection. None if the address is no subject.
+    ///
+    /// [`Class::identified`] is ignored. It only delays new connections until their peer is known.
+    pub fn allows(&self, direction: Direction, connection: &Connection) -> Option<bool> {
+        let (subject, peer) = connection.subject_and_peer(direction);
+        let matches = |who: &Who| match who {
+            Who::Everyone => true,
+            Who::Set(id) => {
+                self.sets[id].contains(peer, connection.port.filter(|_| id.kind == SetKind::NamedPorts))
+            }
+        };
+        Some(
+            self.subjects
+                .get(&subject)?
+                .class(direction)
+                .is_none_or(|class| class.allows(connection.port, matches)),
+        )
+    }
+
+    /// Brings a copy of the previous version up to `new`.
+    pub fn follow(&mut self, new: &Self, delta: &PolicyDelta) {
+        for (address, _) in &delta.subjects {
+            self.subjects.remove(address);
+            self.subjects.extend(new.subjects.get(address).map(|subject| (*address, subject.clone())));
+        }
+        for class in &delta.removed_classes {
+            self.classes.remove(&class.id());
+        }
+        self.classes.extend(delta.added_classes.iter().map(|class| (class.id(), class.clone())));
+        for id in &delta.removed_sets {
+            self.sets.remove(id);
+        }
+        self.sets.extend(delta.added_sets.iter().map(|id| (*id, new.sets[id].clone())));
+        for (id, Member { address, .. }) in delta.added_members.iter().chain(&delta.removed_members) {
+            if let Some(set) = self.sets.get_mut(id) {
+                set.replace(*address, new.sets[id].members_at(*address));
+            }
+        }
+    }
+}
