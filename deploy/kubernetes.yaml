@@ -19,10 +19,28 @@ rules:
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list, watch]
-  # To reject traffic to unallocated service addresses, and to warn about NetworkPolicies that are not enforced.
+  # To reject traffic to unallocated service addresses.
   - apiGroups: [networking.k8s.io]
-    resources: [servicecidrs, networkpolicies]
+    resources: [servicecidrs]
     verbs: [list, watch]
+  # Network policy. Pods and Namespaces are read only while the cluster has a policy.
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [list, watch]
+  - apiGroups: [policy.networking.k8s.io]
+    resources: [clusternetworkpolicies]
+    verbs: [list, watch]
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [clusternetworkpolicies.policy.networking.k8s.io]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [pods, namespaces]
+    verbs: [list, watch]
+  # To tell other nodes a new pod's addresses before its containers start, while the cluster has a policy.
+  - apiGroups: [""]
+    resources: [pods/status]
+    verbs: [patch]
   # For the NetworkUnavailable condition, and the annotation that publishes the node's overlay settings.
   - apiGroups: [""]
     resources: [nodes/status]

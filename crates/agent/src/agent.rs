@@ -87,6 +87,7 @@ impl<S: Source> Agent<S> {
 fn run<S: Source>(mut host: Host<S>, events: &Receiver<Event<S::Event>>) {
     loop {
         host.reconcile();
+        host.delayed_replies.release();
         host.workloads.commit();
         let batch = next_batch(events, host.deadline());
         host.pending_since.get_or_insert_with(Instant::now);
@@ -102,7 +103,9 @@ fn run<S: Source>(mut host: Host<S>, events: &Receiver<Event<S::Event>>) {
 
                 Event::Runtime(request, namespace, reply) => {
                     let namespace = namespace.as_ref().map(AsFd::as_fd);
-                    _ = reply.send(runtime_requests::handle(&mut host, request, namespace));
+                    let workload = request.target_workload();
+                    let result = runtime_requests::handle(&mut host, request, namespace);
+                    host.delayed_replies.send(workload, result, reply);
                 }
                 Event::Status(reply) => _ = reply.send(inquiries::fresh_status(&mut host)),
                 Event::Metrics(reply) => _ = reply.send(inquiries::metrics(&mut host)),

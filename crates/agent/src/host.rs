@@ -17,6 +17,7 @@ use selvedge_plan::Delta;
 use selvedge_workloads::Workloads;
 
 use crate::{
+    delayed_replies::DelayedReplies,
     event::{Event, EventSender},
     host_firewall::HostFirewall,
     listeners::ListenerWatch,
@@ -51,6 +52,7 @@ pub struct Host<S> {
     stale_dnat: StaleDnat,
     peers: Peers,
 
+    pub delayed_replies: DelayedReplies,
     pub sync: SyncState,
     pub stale_since: Option<Instant>,
     source_problems: Vec<Problem>,
@@ -105,6 +107,7 @@ impl<S: Source> Host<S> {
             listeners,
             stale_dnat: StaleDnat::default(),
             peers,
+            delayed_replies: DelayedReplies::default(),
             sync: SyncState::default(),
             stale_since: None,
             source_problems: Vec::new(),
@@ -149,7 +152,7 @@ impl<S: Source> Host<S> {
             self.hold_until.or(programming.into_iter().flatten().min()).filter(|_| self.sync.is_complete);
         let is_saving = deferred::is_pending() || !self.write_failures().is_empty();
         let saving = is_saving.then(|| Instant::now() + deferred::RETRY_PERIOD);
-        [programming, saving, self.observe_at].into_iter().flatten().min()
+        [programming, saving, self.observe_at, self.delayed_replies.deadline()].into_iter().flatten().min()
     }
 
     pub fn handle_source_event(&mut self, event: S::Event) {
@@ -161,6 +164,13 @@ impl<S: Source> Host<S> {
     pub fn handle_dataplane_event(&mut self, event: selvedge_dataplane::Event) {
         match event {
             selvedge_dataplane::Event::FirewallChanged => self.firewall.handle_change(),
+            selvedge_dataplane::Event::WouldDeny(connection) => {
+                for decision in
+                    self.reconciler.planner.decisions(&connection).iter().filter(|decision| !decision.allowed)
+                {
+                    tracing::warn!("log-only policy: {connection}: {decision}");
+                }
+            }
             event => self.reconciler.handle(event),
         }
     }
@@ -203,6 +213,9 @@ impl<S: Source> Host<S> {
         self.observe_at = update.observe_at;
         if let Some(drained) = update.drained {
             self.local_workloads.set_drained(drained);
+        }
+        if let Some(awaited) = update.awaited {
+            self.delayed_replies.awaited = awaited;
         }
         if let Some(problems) = update.problems {
             self.source_problems = problems;
@@ -300,7 +313,9 @@ impl<S: Source> Host<S> {
     pub fn not_ready_reason(&self) -> Option<String> {
         let planner = &self.reconciler.planner;
         match &planner.plan().local {
-            Some(local) if local.overlay.is_some() => return self.reconciler.error().map(str::to_owned),
+            Some(local) if local.overlay.is_some() => {
+                return self.reconciler.error().map(str::to_owned).or(self.sync.not_ready.clone());
+            }
             Some(local) if !local.network.capabilities.overlay => {
                 return Some("its agent only serves services".into());
             }

@@ -2,14 +2,15 @@
 
 use std::sync::mpsc::SyncSender;
 
-use selvedge_api::{Status, TraceResponse, mesh::Members};
-use selvedge_model::ServiceName;
+use selvedge_api::{PolicyStatus, Status, TraceResponse, mesh::Members};
+use selvedge_model::{ServiceName, policy::Direction};
 use selvedge_plan::Query;
 
 use crate::{
     host::Host,
     metrics,
     problems::truncate_problems,
+    reconciler::Reconciler,
     source::{Inquiry, Source},
 };
 
@@ -49,6 +50,7 @@ pub fn explain<S: Source>(host: &mut Host<S>, query: Query, reply: SyncSender<Tr
 
 fn status<S: Source>(host: &mut Host<S>) -> Status {
     host.reconcile();
+    let policy = policy_status(&mut host.reconciler);
     let (planner, repair) = (&host.reconciler.planner, &host.reconciler.repair);
     let plan = planner.plan();
     let overlay = plan.local.as_ref().and_then(|local| local.overlay.as_ref());
@@ -76,9 +78,24 @@ fn status<S: Source>(host: &mut Host<S>) -> Status {
         full_checks: repair.full_checks,
         repairs: repair.total.clone(),
         unreachable: planner.cluster().unreachable().clone(),
+        policy,
         problems: truncate_problems(problems, host.node()),
         ..Status::default()
     };
     host.source.inspect(Inquiry::Status(&mut status));
     status
+}
+
+fn policy_status(Reconciler { planner, dataplane, .. }: &mut Reconciler) -> Option<PolicyStatus> {
+    let plan = planner.plan();
+    let local = plan.local.as_ref().filter(|local| local.has_policy)?;
+    // A table that cannot be read is being rebuilt, which resets its counters.
+    let mut denied = |direction| dataplane.denied(direction).unwrap_or(0);
+    Some(PolicyStatus {
+        policies: planner.cluster().policy().policies().len(),
+        log_only: local.network.capabilities.policy_only_logs,
+        isolated_addresses: plan.policy.subjects.values().filter(|subject| subject.is_isolated()).count(),
+        denied_ingress: denied(Direction::Ingress),
+        denied_egress: denied(Direction::Egress),
+    })
 }

@@ -8,6 +8,7 @@
 mod agent;
 mod api_server;
 mod backoff;
+mod delayed_replies;
 mod event;
 mod host;
 mod host_firewall;

@@ -26,6 +26,7 @@ pub fn page(
         Repaired::ALL.map(|kind| (kind.word(), status.repairs.0.get(&kind).copied().unwrap_or(0) as f64));
     let empty =
         plan.frontends.values().filter(|planned| !planned.foreign && planned.inside.members.is_empty());
+    let policy = status.policy.clone().unwrap_or_default();
     Page::default()
         .by("build_info", "The agent's release.", "version", [(&status.version, 1.0)])
         .timer(programming)
@@ -54,6 +55,18 @@ pub fn page(
             "conflicts",
             "Frontends that more than one service claims.",
             plan.frontends.keys().filter(|frontend| is_contested(frontend)).count() as f64,
+        )
+        .value("policies", "Network policies in the cluster.", policy.policies as f64)
+        .value(
+            "policy_isolated_addresses",
+            "Addresses of this node's workloads that a policy restricts.",
+            policy.isolated_addresses as f64,
+        )
+        .by(
+            "policy_denied_packets_total",
+            "Packets that network policy dropped, or would have dropped in log-only mode.",
+            "direction",
+            [("ingress", policy.denied_ingress as f64), ("egress", policy.denied_egress as f64)],
         )
         .by(
             "problems",

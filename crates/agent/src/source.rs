@@ -41,6 +41,9 @@ pub struct Update {
     pub namespaces: Vec<NamespaceUpdate>,
     /// The workloads of this node that an operator has drained.
     pub drained: Option<BTreeSet<WorkloadId>>,
+    /// The workloads of this node whose policies the cluster cannot apply yet. The response to the runtime that attaches
+    /// one is delayed until it leaves this set, for up to two seconds.
+    pub awaited: Option<BTreeSet<WorkloadId>>,
     pub sync: Option<SyncState>,
     /// Until when a network with the lease capability takes new connections.
     pub lease: Option<Instant>,
@@ -77,6 +80,8 @@ pub struct SyncState {
     pub is_complete: bool,
     /// Why the cluster may be out of date, if it may.
     pub stale: Option<String>,
+    /// Why no workload may be attached although the node is served, if none may.
+    pub not_ready: Option<String>,
 }
 
 /// The node, just before it is planned.

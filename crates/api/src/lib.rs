@@ -7,5 +7,5 @@ mod status;
 
 pub use crate::{
     request::{MAX_PAUSE, Request, TraceResponse},
-    status::{KubernetesStatus, Status, SwarmStatus, SwarmSummary},
+    status::{KubernetesStatus, PolicyStatus, Status, SwarmStatus, SwarmSummary},
 };

@@ -35,11 +35,26 @@ pub struct Status {
     pub repairs: Repairs,
     /// The peers that do not answer probes.
     pub unreachable: BTreeSet<NodeName>,
+    /// None while the cluster has no network policy.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub policy: Option<PolicyStatus>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kubernetes: Option<KubernetesStatus>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub swarm: Option<SwarmStatus>,
     pub problems: Vec<Problem>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct PolicyStatus {
+    pub policies: usize,
+    /// Whether denied connections are let through, and only logged.
+    pub log_only: bool,
+    /// The addresses of this node's workloads that a policy restricts.
+    pub isolated_addresses: usize,
+    /// The packets that were denied since the node's table was last built.
+    pub denied_ingress: u64,
+    pub denied_egress: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

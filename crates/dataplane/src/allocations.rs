@@ -11,6 +11,7 @@
 //! | routing rule priority | 740 to 743 | the rules that choose those tables |
 //! | route protocol | 74 | the overlay's routes and routing rules |
 //! | route protocol | 75 | the routes to local workloads, which the `workloads` crate writes |
+//! | NFLOG group | 7470 | the packets that policy would deny, in log-only mode |
 //! | route metric | 2048 | the overlay's routes, beside another pod network |
 
 use std::ops::Range;
@@ -64,6 +65,8 @@ pub mod rule_priority {
 
 /// Identifies the overlay's routes and routing rules: `ip route show proto 74`.
 pub const ROUTE_PROTOCOL: u8 = 74;
+
+pub const POLICY_LOG_GROUP: u16 = 7470;
 
 /// Above the default metric of both families, so that our routes and another pod network's never replace each other.
 pub const HANDOVER_METRIC: u32 = 2048;

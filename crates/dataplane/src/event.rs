@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 use selvedge_netlink::route::RtnetlinkEvent;
+use selvedge_plan::policy::Connection;
 
 pub enum Event {
     /// Another program changed our table.
@@ -22,6 +23,8 @@ pub enum Event {
     PeerReached,
     /// Conntrack has no stale entry left from the writes up to this one.
     Collected(Ticket),
+    /// Policy is in log-only mode, and would have denied this connection.
+    WouldDeny(Connection),
 }
 
 /// Identifies a write, together with all writes before it. Later tickets compare greater.

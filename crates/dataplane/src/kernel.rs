@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use selvedge_model::{Problem, Repaired, Repairs, Subject};
+use selvedge_model::{Problem, Repaired, Repairs, Subject, policy::Direction};
 use selvedge_netlink::{
     nftables::{Nftables, Subscription},
     route::RtnetlinkEvent,
@@ -15,6 +15,7 @@ use selvedge_plan::{Delta, Local, Plan};
 
 use crate::{
     conntrack_gc::ConntrackGc,
+    denial_log,
     drift::{self, SysctlWatcher},
     event::{Event, Notify, Ticket},
     forwarding::ForwardingGuard,
@@ -23,6 +24,7 @@ use crate::{
     lease,
     options::Options,
     overlay::Overlay,
+    revocation::Revocation,
     ruleset::{LoopbackRouting, host::HostRules},
     sysctls::{self, SysctlMinimums},
     table::{self, Table, TableSpec},
@@ -48,6 +50,10 @@ pub struct KernelDataplane {
     overlay: Overlay,
     conntrack_gc: ConntrackGc,
     collected: Ticket,
+    /// Only while the cluster has a policy that is enforced.
+    revocation: Option<Revocation>,
+    has_denial_log: bool,
+    notify: Notify,
     lease: Option<Instant>,
     frontend_addresses: FrontendAddresses,
     /// None until the kernel has been probed.
@@ -71,18 +77,21 @@ impl Dataplane for KernelDataplane {
             self.host_rules = Arc::new(HostRules { input, forwarding: self.host_rules.forwarding.clone() });
         }
         if delta.local {
-            (self.table, self.sysctls) = (None, None);
+            (self.table, self.sysctls, self.revocation) = (None, None, None);
             self.sysctl_watcher.replace(SysctlMinimums::new());
             self.overlay.invalidate();
         }
         let Some(local) = &plan.local else { return Ok(self.conntrack_gc.request(None)) };
         self.conntrack_gc.prepare(plan, local, delta);
+        let watched = self.watch_policy(plan, local, delta);
 
         // A failure of one part does not hold up the others. Routes come first, so that a new backend can be reached.
         let routed = self.overlay.apply(plan, local, delta, &mut self.repairs);
         // The sysctls may turn forwarding on only once the table guards it.
         let served = self
             .read_forwarding(local)
+            // The table misses this change, so it must be rebuilt.
+            .inspect_err(|_| self.table = None)
             .and_then(|()| self.apply_table(plan, local, delta))
             .and_then(|()| self.apply_sysctls(local));
         let assigned = match lease.filter(|_| local.network.capabilities.assigns_frontend_addresses) {
@@ -92,7 +101,10 @@ impl Dataplane for KernelDataplane {
             None => Ok(()),
         };
         let ticket = self.conntrack_gc.request(self.table.as_ref().map(Table::name));
-        routed.and(served).and(assigned).map(|()| ticket)
+        if let Some(revocation) = self.revocation.as_mut().filter(|_| self.table.is_some()) {
+            revocation.request();
+        }
+        routed.and(served).and(assigned).and(watched).map(|()| ticket)
     }
 
     fn handle(&mut self, event: Event, plan: &Plan) -> Dirty {
@@ -110,7 +122,7 @@ impl Dataplane for KernelDataplane {
             Event::RouteAdded(destination) => self.overlay.handle_new_route(destination),
             Event::PeerReached => self.invalidate(Dirty { routes: true, ..Dirty::default() }),
             Event::Collected(ticket) => self.collected = ticket,
-            Event::FirewallChanged => {}
+            Event::FirewallChanged | Event::WouldDeny(_) => {}
         }
         dirty
     }
@@ -153,9 +165,12 @@ impl KernelDataplane {
             sysctls: None,
             sysctl_watcher: SysctlWatcher::watch(notify.clone())?,
             repairs: Repairs::default(),
-            overlay: Overlay::open(notify)?,
+            overlay: Overlay::open(notify.clone())?,
             conntrack_gc,
             collected: Ticket::default(),
+            revocation: None,
+            has_denial_log: false,
+            notify,
             lease: None,
             frontend_addresses: FrontendAddresses::default(),
             loopback_routing: None,
@@ -172,6 +187,28 @@ impl KernelDataplane {
     /// The netlink port of the socket that writes routes, by which a monitor can filter out our own changes.
     pub fn routing_port(&self) -> Result<u32> {
         self.overlay.port()
+    }
+
+    /// The packets that policy has denied since the table was last built.
+    pub fn denied(&mut self, direction: Direction) -> Result<u64> {
+        self.table.as_ref().map_or(Ok(0), |table| table.denied(&mut self.nftables, direction))
+    }
+
+    /// Starts or updates the thread that cuts denied connections, or the one that logs them.
+    fn watch_policy(&mut self, plan: &Plan, local: &Local, delta: &Delta) -> Result<()> {
+        match &mut self.revocation {
+            Some(revocation) => revocation.prepare(&plan.policy, &delta.policy),
+            None if !local.has_policy => {}
+            None if !local.network.capabilities.policy_only_logs => {
+                self.revocation = Some(Revocation::start(local, &plan.policy)?);
+            }
+            None if !self.has_denial_log => {
+                denial_log::watch(self.notify.clone())?;
+                self.has_denial_log = true;
+            }
+            None => {}
+        }
+        Ok(())
     }
 
     fn invalidate(&mut self, dirty: Dirty) {
@@ -252,6 +289,10 @@ impl KernelDataplane {
         let spec = TableSpec { plan, local, options, loopback_routing, host_rules, lease };
         let (table, dropped) = Table::next_generation(&mut self.nftables, &self.subscription, spec)?;
         self.conntrack_gc.invalidate_all(dropped);
+        // Anything may have passed while the old table was damaged.
+        if let Some(revocation) = &mut self.revocation {
+            revocation.invalidate();
+        }
         self.table = Some(table);
         Ok(())
     }

@@ -7,6 +7,7 @@
 
 mod allocations;
 mod conntrack_gc;
+mod denial_log;
 mod drift;
 mod entry;
 mod event;
@@ -19,6 +20,7 @@ mod ladder;
 mod lease;
 mod options;
 mod overlay;
+mod revocation;
 mod ruleset;
 mod schema;
 pub mod served;

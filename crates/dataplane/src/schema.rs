@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use selvedge_model::{Family, Frontend, Masquerade, Protocol};
+use selvedge_model::{Family, Frontend, Masquerade, Protocol, policy::Direction};
 use selvedge_netlink::nftables::{self, Data, Element, Ip, SetKind, Type, Value};
 
 pub use selvedge_plan::View;
@@ -91,9 +91,16 @@ pub enum Set {
     Peers,
     /// A peer's identity on the tunnel → the conntrack zone of the connections that enter through that peer.
     Zones,
+    /// The address of a policy [subject](selvedge_plan::policy::Subject) → the chain of its class.
+    Subjects(Direction),
+    /// This node's workloads that policy restricts in either direction.
+    Isolated,
 }
 
 impl Set {
+    pub const FOR_POLICY: [Self; 3] =
+        [Self::Subjects(Direction::Egress), Self::Subjects(Direction::Ingress), Self::Isolated];
+
     pub const FOR_SERVICES: [Self; 25] = [
         Self::Frontends,
         Self::Backends(View::Inside, At::Exact),
@@ -159,6 +166,8 @@ impl Set {
                 }
             }
             Self::Zones => "zones",
+            Self::Subjects(direction) => &format!("{direction}_subjects"),
+            Self::Isolated => "isolated",
         };
         in_family(name, family)
     }
@@ -186,7 +195,8 @@ impl Set {
             Self::Affinity => (frontend(&[address]), SetKind::DynamicMap(backend), Some(AFFINITY_SIZE)),
             Self::Workloads | Self::SourceRanges(_) => (vec![address], SetKind::Intervals, None),
             Self::Hairpin => (vec![address, address], SetKind::Plain, None),
-            Self::Peers | Self::Nodes => (vec![address], SetKind::Plain, None),
+            Self::Subjects(_) => (vec![address], SetKind::VerdictMap, None),
+            Self::Peers | Self::Nodes | Self::Isolated => (vec![address], SetKind::Plain, None),
             Self::Lease(_) => (vec![address], SetKind::Expiring, None),
             Self::Zones => (vec![PeerId::KEY_TYPE], SetKind::Map(vec![Type::Zone]), None),
         };

@@ -8,8 +8,8 @@ use selvedge_model::Change;
 use tokio::sync::watch::Sender;
 
 use crate::{
-    health,
-    mirror::{Mirror, Update, set},
+    announce, health,
+    mirror::{Announcements, Mirror, Update, set},
     objects, report,
     settings::{NodeState, Settings},
     watch,
@@ -35,13 +35,25 @@ impl Feed {
         stop: impl Future<Output = ()>,
     ) {
         let mirror = &self.0;
+        let policies = async {
+            if !mirror.borrow().settings.services_only {
+                tokio::join!(
+                    watch::follow::<objects::NetworkPolicy>(client, mirror),
+                    watch::follow::<objects::ClusterNetworkPolicy>(client, mirror),
+                    watch::follow::<objects::ClusterPolicyDefinition>(client, mirror),
+                    watch::follow_for_policies::<objects::Pod>(client, mirror),
+                    watch::follow_for_policies::<objects::Namespace>(client, mirror),
+                    announce::announce_pods(client, mirror),
+                );
+            }
+        };
         let background = async {
             tokio::join!(
                 watch::follow::<objects::Node>(client, mirror),
                 watch::follow::<objects::Service>(client, mirror),
                 watch::follow::<objects::EndpointSlice>(client, mirror),
                 watch::follow::<objects::ServiceCidr>(client, mirror),
-                watch::follow::<objects::NetworkPolicy>(client, mirror),
+                policies,
                 report::reconcile_node(client, mirror),
             )
         };
@@ -91,6 +103,10 @@ impl Feed {
 
     pub fn set_interfaces(&self, interfaces: Vec<Interface>) {
         self.0.send_if_modified(|mirror| mirror.set_interfaces(interfaces));
+    }
+
+    pub fn set_announcements(&self, announcements: Announcements) {
+        self.0.send_if_modified(|mirror| set(&mut mirror.policies.announcements, announcements));
     }
 
     pub fn set_node_state(&self, node_state: NodeState) {

@@ -6,6 +6,7 @@
 //! state.
 
 mod agent;
+mod announce;
 mod client;
 mod feed;
 mod health;
@@ -19,5 +20,5 @@ mod watch;
 pub use crate::{
     agent::{Config, run, uninstall},
     client::{Access, connect},
-    settings::{HEALTH_PORT, NodePortAddresses},
+    settings::{HEALTH_PORT, NodePortAddresses, PolicyMode},
 };

@@ -12,6 +12,7 @@ pub struct Settings {
     pub node: NodeName,
     /// Whether another CNI plugin provides the pod network.
     pub services_only: bool,
+    pub policy: PolicyMode,
     pub vxlan: Vxlan,
     /// The ranges of pod addresses. If empty, the nodes' `podCIDRs` are used.
     pub workloads: Vec<Subnet>,
@@ -21,6 +22,26 @@ pub struct Settings {
     pub node_ports: NodePortAddresses,
     /// 0 disables the node's health port.
     pub health_port: u16,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum PolicyMode {
+    #[default]
+    Enforce,
+    /// A connection that network policy denies is logged, and then let through.
+    LogOnly,
+}
+
+impl FromStr for PolicyMode {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "enforce" => Ok(Self::Enforce),
+            "log-only" => Ok(Self::LogOnly),
+            _ => Err(Invalid("write \"enforce\" or \"log-only\"".into())),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -51,6 +51,9 @@ const MAX_DELAY_AFTER_LIST: Duration = Duration::from_secs(30);
 /// The limit for an optional kind that the server does not have, or denies access to.
 const MAX_DELAY_IF_DENIED: Duration = Duration::from_secs(300);
 
+/// How long pods are still followed after the last policy is gone.
+const LINGER: Duration = Duration::from_secs(300);
+
 #[derive(Deserialize)]
 struct Page<'a> {
     metadata: ListMetadata,
@@ -78,6 +81,7 @@ pub async fn follow<K: Mirrored>(client: &Client, mirror: &Sender<Mirror>) -> In
     let (mut backoff, mut was_served) = (Backoff::new(MIN_DELAY, MAX_DELAY), false);
     loop {
         let started = Instant::now();
+        let definition = mirror.borrow().policies.definition.clone();
         let (error, max_delay) = match list::<K>(client).await {
             Ok((items, version)) => {
                 mirror.send_modify(|mirror| mirror.replace::<K>(items));
@@ -93,11 +97,19 @@ pub async fn follow<K: Mirrored>(client: &Client, mirror: &Sender<Mirror>) -> In
         };
         let reason = format!("cannot follow the {}: {}", K::PLURAL, error_message(&error));
         let can_do_without = K::IS_OPTIONAL && matches!(code, 403 | 404);
-        backoff.max = if can_do_without { MAX_DELAY_IF_DENIED } else { max_delay };
+        // The server checks the permission first, so it also denies access to a kind that it does not have.
+        let is_undefined = K::IS_CUSTOM && (code == 404 || code == 403 && lacks_api::<K>(client).await);
+        backoff.max = if can_do_without || is_undefined { MAX_DELAY_IF_DENIED } else { max_delay };
         if started.elapsed() > MAX_DELAY_AFTER_LIST {
             backoff.reset();
         }
         let delay = backoff.next_delay_with_jitter();
+        if is_undefined {
+            if await_definition::<K>(mirror, definition, delay).await {
+                backoff.reset();
+            }
+            continue;
+        }
         if can_do_without {
             // An API server denies every request for a moment while it starts, so a brief denial causes no warning.
             let is_lasting = code == 403 && (!was_served || delay > MAX_DELAY_AFTER_LIST);
@@ -107,6 +119,51 @@ pub async fn follow<K: Mirrored>(client: &Client, mirror: &Sender<Mirror>) -> In
         }
         sleep(delay).await;
     }
+}
+
+/// Follows a kind while the cluster has network policies, and for a while after, since they are often deleted only to be
+/// created again.
+pub async fn follow_for_policies<K: Mirrored>(client: &Client, mirror: &Sender<Mirror>) -> Infallible {
+    let mut changes = mirror.subscribe();
+    loop {
+        _ = changes.wait_for(Mirror::has_policies).await;
+        let unneeded = async {
+            loop {
+                _ = changes.wait_for(|mirror| !mirror.has_policies()).await;
+                if timeout(LINGER, changes.wait_for(Mirror::has_policies)).await.is_err() {
+                    break;
+                }
+            }
+        };
+        tokio::select! {
+            never = follow::<K>(client, mirror) => match never {},
+            () = unneeded => mirror.send_modify(Mirror::forget::<K>),
+        }
+    }
+}
+
+/// Whether discovery, which every client may use, says that the kind's API version does not exist.
+async fn lacks_api<K: Mirrored>(client: &Client) -> bool {
+    let api_version = K::PATH.trim_start_matches("/apis/").rsplit_once('/').unwrap_or_default().0;
+    let result = timeout(PAGE_TIMEOUT, client.list_api_group_resources(api_version)).await;
+    matches!(result, Ok(Err(kube::Error::Api(status))) if status.code == 404)
+}
+
+/// Counts a custom kind that the server does not serve as synced. Returns true as soon as its definition differs from
+/// `known`, or else false after `delay`.
+async fn await_definition<K: Mirrored>(
+    mirror: &Sender<Mirror>,
+    known: Option<String>,
+    delay: Duration,
+) -> bool {
+    mirror.send_modify(|mirror| match mirror.policies.definition {
+        None => mirror.replace::<K>(Vec::new()),
+        // A new definition takes a few seconds to be served.
+        Some(_) => mirror.skip_optional::<K>((delay > MAX_DELAY).then(|| {
+            format!("the {} are not followed, because the API server does not serve {}", K::PLURAL, K::PATH)
+        })),
+    });
+    timeout(delay, mirror.subscribe().wait_for(|mirror| mirror.policies.definition != known)).await.is_ok()
 }
 
 async fn list<K: Mirrored>(client: &Client) -> Result<(Vec<Item<K>>, String)> {
@@ -133,9 +190,14 @@ async fn list<K: Mirrored>(client: &Client) -> Result<(Vec<Item<K>>, String)> {
 /// No resource version is given, which forces a consistent read. Otherwise an API server that lags behind the others
 /// could roll the kernel back to an older state.
 async fn fetch_page<K: Mirrored>(client: &Client, continue_token: Option<String>) -> Result<String> {
-    let label_selector = K::SELECTOR.map(Into::into);
-    let parameters =
-        ListParams { label_selector, limit: Some(PAGE_SIZE), continue_token, ..Default::default() };
+    let [label_selector, field_selector] = selectors::<K>();
+    let parameters = ListParams {
+        label_selector,
+        field_selector,
+        limit: Some(PAGE_SIZE),
+        continue_token,
+        ..Default::default()
+    };
     let request = if K::METADATA_ONLY { Request::list_metadata } else { Request::list };
     let text = client.request_text(request(&Request::new(K::PATH), &parameters)?);
     Ok(timeout(PAGE_TIMEOUT, text).await.ok().context("the API server does not answer")??)
@@ -146,7 +208,8 @@ async fn watch<K: Mirrored>(
     mirror: &Sender<Mirror>,
     mut version: String,
 ) -> Result<Infallible> {
-    let parameters = WatchParams { label_selector: K::SELECTOR.map(Into::into), ..Default::default() };
+    let [label_selector, field_selector] = selectors::<K>();
+    let parameters = WatchParams { label_selector, field_selector, ..Default::default() };
     let parameters = parameters.timeout(WATCH_SECONDS);
     let mut short_watches = 0;
     loop {
@@ -177,6 +240,10 @@ async fn watch<K: Mirrored>(
             _ => ensure!(short_watches <= MAX_SHORT_WATCHES, "the API server ends every watch at once"),
         }
     }
+}
+
+fn selectors<K: Mirrored>() -> [Option<String>; 2] {
+    [K::SELECTOR, K::FIELD_SELECTOR].map(|selector| selector.map(Into::into))
 }
 
 fn is_timeout(error: &io::Error) -> bool {

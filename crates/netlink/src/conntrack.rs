@@ -36,7 +36,7 @@ const IP_CT_TCP_FLAG_CLOSE_INIT: u8 = 4;
 const SCTP_CONNTRACK_COOKIE_WAIT: u8 = 2;
 const SCTP_CONNTRACK_SHUTDOWN_RECD: u8 = 6;
 
-/// A tracked flow of a protocol that has ports.
+/// A tracked flow. If its protocol has no ports, they are 0.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Flow {
     pub protocol: u8,
@@ -143,7 +143,10 @@ fn tuple(tuple: Attributes<'_>) -> Option<(u8, SocketAddr, SocketAddr)> {
     let ip = tuple.nested(CTA_TUPLE_IP)?;
     let transport = tuple.nested(CTA_TUPLE_PROTO)?;
     let end = |v4, v6, port| {
-        Some(SocketAddr::new(attribute::address(ip.raw(v4).or(ip.raw(v6))?)?, transport.be16(port)?))
+        Some(SocketAddr::new(
+            attribute::address(ip.raw(v4).or(ip.raw(v6))?)?,
+            transport.be16(port).unwrap_or(0),
+        ))
     };
     Some((transport.u8(1)?, end(1, 3, 2)?, end(2, 4, 3)?))
 }

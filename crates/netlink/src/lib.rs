@@ -10,6 +10,7 @@ mod fuzz;
 pub mod ipset;
 pub mod listeners;
 pub mod namespace;
+pub mod nflog;
 pub mod nftables;
 pub mod ping;
 pub mod route;

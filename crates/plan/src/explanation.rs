@@ -8,7 +8,10 @@ use selvedge_model::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{BackendPool, FrontendPlan, Local, Peer, Planner, View};
+use crate::{
+    BackendPool, FrontendPlan, Local, Peer, Planner, View,
+    policy::{Connection, Decision},
+};
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Query {
@@ -41,6 +44,9 @@ pub struct Explanation {
     pub backends: Vec<Candidate>,
     /// The node's problems that concern the services claiming the frontend.
     pub problems: Vec<String>,
+    /// What network policy says, if no service translates the destination.
+    #[serde(default)]
+    pub policy: Vec<Decision>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -66,6 +72,9 @@ pub struct Candidate {
     pub reason: Option<String>,
     #[serde(rename = "seen")]
     pub source: SourceAddress,
+    /// What network policy says of a connection to this backend.
+    #[serde(default)]
+    pub policy: Vec<Decision>,
 }
 
 /// The source address that a backend sees.
@@ -97,6 +106,7 @@ pub fn explain(
         is_inside,
         backends: Vec::new(),
         problems: Vec::new(),
+        policy: Vec::new(),
     };
     let Some(local) = &plan.local else {
         return Explanation {
@@ -130,10 +140,21 @@ pub fn explain(
     let Some((frontend, frontend_plan)) =
         planned.find(|(_, frontend_plan)| is_here || !frontend_plan.published)
     else {
-        return Explanation {
-            not_balanced_reason: Some(unserved_reason(planner, exact, query, local)),
-            ..explanation
-        };
+        let is_virtual = local.network.services.iter().any(|range| range.contains(exact.address));
+        if claimants.is_empty() && !is_virtual {
+            let connection = Connection {
+                source: client.address,
+                destination: exact.address,
+                port: Some((query.protocol, query.to.port())),
+            };
+            let is_routed_here = !is_inside && !local.allocates(exact.address);
+            let seen = gateway(local, exact.address).filter(|_| client.is_own || is_routed_here);
+            explanation.policy = decisions(planner, connection, client, seen);
+        }
+        // Policy is all that applies to a connection straight to or from a workload.
+        let not_balanced_reason =
+            explanation.policy.is_empty().then(|| unserved_reason(planner, exact, query, local));
+        return Explanation { not_balanced_reason, ..explanation };
     };
     explanation.owner = Some(Owner {
         service: frontend_plan.service.clone(),
@@ -168,6 +189,34 @@ pub fn explain(
         () => None,
     };
     explanation
+}
+
+fn gateway(local: &Local, destination: IpAddr) -> Option<IpAddr> {
+    Some(local.overlay.as_ref()?.subnet(Family::of(destination))?.gateway())
+}
+
+/// `seen` is the address that this node puts in place of the client's, if it does. A destination on another node then judges
+/// that address.
+fn decisions(
+    planner: &Planner,
+    connection: Connection,
+    client: Client,
+    seen: Option<IpAddr>,
+) -> Vec<Decision> {
+    let owner = |address| planner.cluster().policy().owner(address).map(|(_, endpoint)| endpoint);
+    let is_remote = owner(connection.destination).is_some_and(|endpoint| endpoint.node != *planner.node());
+    let is_workload = owner(client.address).is_some_and(|endpoint| !endpoint.identity.is_node());
+    let Some(source) = seen.filter(|_| client.is_own || is_remote && !is_workload) else {
+        return planner.decisions(&connection);
+    };
+    let mut decisions = if client.is_own { Vec::new() } else { planner.decisions(&connection) };
+    for mut decision in planner.decisions(&Connection { source, ..connection }) {
+        if source != client.address && is_remote {
+            decision.reason += &format!(", for the source {source} that this node gives the connection");
+        }
+        decisions.push(decision);
+    }
+    decisions
 }
 
 fn unserved_reason(planner: &Planner, destination: Frontend, query: Query, local: &Local) -> String {
@@ -275,6 +324,20 @@ impl Trace<'_> {
         };
         let name = backend.name.as_deref().map(Into::into);
         let node = backend.node.clone();
+        let source = self.source(backend.address, is_workload);
+        let connection = Connection {
+            source: self.client.address,
+            destination: backend.address,
+            port: Some((self.port.frontend.protocol, address.port())),
+        };
+        let is_replaced = self.client.is_own || source != SourceAddress::Address(self.client.address);
+        let seen = gateway(self.local, backend.address).filter(|_| is_replaced);
+        let is_exempt = self.frontend_plan.service == ServiceName::of_name_servers();
+        let policy = if shares == 0 || is_exempt {
+            Vec::new()
+        } else {
+            decisions(self.planner, connection, self.client, seen)
+        };
         Candidate {
             address,
             name,
@@ -282,7 +345,8 @@ impl Trace<'_> {
             state: backend.state,
             shares,
             reason: reason.map(Into::into),
-            source: self.source(backend.address, is_workload),
+            source,
+            policy,
         }
     }
 
@@ -303,7 +367,8 @@ impl Trace<'_> {
         let Some((config, here)) = config.zip(subnet) else {
             return if is_masqueraded || client == backend { replaced } else { kept };
         };
-        if is_masqueraded || client == backend || client.is_loopback() {
+        let is_judged = self.local.has_policy && here.contains(client) && is_workload(backend);
+        if is_masqueraded && !is_judged || client == backend || client.is_loopback() {
             return replaced;
         }
         let is_attached = |address| config.attached.iter().any(|net| net.contains(address));

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use ipnet::IpNet;
-use selvedge_kubernetes::{Access, Config, HEALTH_PORT, NodePortAddresses};
+use selvedge_kubernetes::{Access, Config, HEALTH_PORT, NodePortAddresses, PolicyMode};
 use selvedge_model::{Subnet, Vxlan, words::quoted};
 
 #[derive(clap::Args)]
@@ -18,6 +18,9 @@ pub struct KubernetesArgs {
     /// Replace only kube-proxy, and keep the existing pod network
     #[arg(long)]
     services_only: bool,
+    /// "enforce", or "log-only" to log and count what network policies deny, and let it through [default: enforce]
+    #[arg(long, value_name = "MODE")]
+    network_policy: Option<PolicyMode>,
     /// Addresses that accept node ports: "all", "primary" for the Node's own addresses, or CIDR ranges [default: all]
     #[arg(long, value_name = "WHERE")]
     nodeport_addresses: Option<NodePortAddresses>,
@@ -64,6 +67,7 @@ impl KubernetesArgs {
                 ("kubeconfig", self.access.kubeconfig.is_some()),
                 ("api-server", self.access.api_server.is_some()),
                 ("services-only", self.services_only),
+                ("network-policy", self.network_policy.is_some()),
                 ("nodeport-addresses", self.nodeport_addresses.is_some()),
                 ("health-port", self.health_port.is_some()),
                 ("ready-file", self.ready_file.is_some()),
@@ -87,6 +91,7 @@ impl KubernetesArgs {
         Ok(Some(Config {
             access: self.access.into(),
             services_only: self.services_only,
+            policy: self.network_policy.unwrap_or_default(),
             vxlan,
             workloads: workloads.into_iter().map(Subnet::from).collect(),
             node_ports: self.nodeport_addresses.unwrap_or(NodePortAddresses::All),

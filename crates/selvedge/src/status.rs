@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::{Context, Result, bail};
-use selvedge_api::{Status, SwarmStatus};
+use selvedge_api::{PolicyStatus, Status, SwarmStatus};
 use selvedge_model::{
     Network, NodeName, Problem, Severity,
     words::{counted, some},
@@ -156,6 +156,19 @@ fn text(report: &Report<'_>) -> String {
             let (workloads, frontends) =
                 (counted(node.workloads, "workload"), counted(node.frontends, "frontend"));
             lines.push(("", format!("{}{direct}, {workloads}, {frontends}", counted(node.peers, "peer"))));
+        }
+        if let Some(PolicyStatus { policies, log_only, isolated_addresses, denied_ingress, denied_egress }) =
+            &node.policy
+        {
+            let (mode, verb) =
+                if *log_only { ("only logged", "would have dropped") } else { ("enforced", "dropped") };
+            let denied = counted((denied_ingress + denied_egress) as usize, "packet");
+            lines.push((
+                "Policies",
+                format!(
+                    "{policies} {mode}, on {isolated_addresses} of this node's addresses; {verb} {denied}"
+                ),
+            ));
         }
         lines.extend((!node.repairs.0.is_empty()).then(|| ("Repaired", node.repairs.to_string())));
     }

@@ -182,7 +182,7 @@ impl Source for StandaloneSource {
         };
         let changes = records.map(|records| self.mirror.update(records, &mut self.names.directory()));
         send_if_changed(&self.outbox.subnets, self.mirror.subnets.clone());
-        let sync = SyncState { is_complete: self.mirror.position.is_some(), stale };
+        let sync = SyncState { is_complete: self.mirror.position.is_some(), stale, not_ready: None };
         Update { changes: changes.unwrap_or_default(), sync: Some(sync), ..Update::default() }
     }
 

@@ -1,22 +1,24 @@
-//! Every chain and rule of the table, with its reason: the [`guards`], the [`forward`] path to a backend, and the
-//! [`return_path`].
+//! Every chain and rule of the table, with its reason: the [`guards`], the [`forward`] path to a backend, the
+//! [`return_path`], and network [`policy`].
 //!
 //! The rules depend on the node's addresses, the cluster's settings and the [`host`]'s firewall. Services and nodes are
-//! elements of the sets in [`schema`](crate::schema), with a chain for each affinity timeout and each list of
-//! [`source_ranges`]. No conntrack mark is read or written, and the packet mark is used only for the [`entry_node`].
+//! elements of the sets in [`schema`](crate::schema), with a chain for each affinity timeout, each list of
+//! [`source_ranges`] and each [`policy_class`]. No conntrack mark is read or written, and the packet mark is used only for the [`entry_node`].
 
 pub mod entry_node;
 mod forward;
 mod guards;
 pub mod host;
 mod loopback;
+pub mod policy;
+pub mod policy_class;
 mod return_path;
 pub mod source_ranges;
 
 use std::time::Duration;
 
 use ipnet::IpNet;
-use selvedge_model::{Capabilities, Family, Protocol, Subnet};
+use selvedge_model::{Capabilities, Family, Protocol, Subnet, policy::Direction};
 use selvedge_netlink::nftables::{
     BaseChain, ChainKind,
     Field::{self, Destination, OriginalDestination, OriginalPort, OriginalSource, TranslatedPort},
@@ -99,13 +101,24 @@ impl Ruleset {
         inner.extend(local.overlay.as_ref().map(|_| entry_node::marking_chain()));
         inner.extend(stacks.iter().flat_map(Stack::forward_chains));
         inner.extend(stacks.iter().flat_map(Stack::return_chains));
+        if local.has_policy {
+            inner.extend(policy::chains(local));
+        }
+        let judge = |rule, direction| local.has_policy.then(|| policy::enter(rule, direction));
 
         // Every base chain costs every packet some time, so unrelated rules share a chain where they can.
         let before_routing = any(Stack::hide_loopback_destination).chain(in_overlay(entry_node::mark_ours()));
-        let before_delivery = guards.input.into_iter().chain(any(Stack::restore_loopback_destination));
-        let forwarded = (guards.forward.into_iter()).chain(in_overlay(entry_node::unmark())).chain(
-            local.network.capabilities.overlay.then(|| Rule::default().then(Jump(host::FORWARD.into()))),
-        );
+        let before_delivery = guards
+            .input
+            .into_iter()
+            .chain(any(Stack::restore_loopback_destination))
+            .chain(judge(Rule::default().not_arrived_on("lo"), Direction::Egress));
+        let forwarded = (guards.forward.into_iter())
+            .chain(in_overlay(entry_node::unmark()))
+            .chain(
+                local.network.capabilities.overlay.then(|| Rule::default().then(Jump(host::FORWARD.into()))),
+            )
+            .chain(judge(Rule::default(), Direction::Egress));
         let leaving = any(Stack::restore_loopback_source).chain(each(Stack::untranslated));
         let mut hooks = vec![
             hooked("guard", Filter, Prerouting, RAW, guards.prerouting),
@@ -113,6 +126,7 @@ impl Ruleset {
             hooked("before_routing", Filter, Prerouting, BEFORE_ROUTING, before_routing),
             hooked("before_delivery", Filter, Input, BEFORE_DELIVERY, before_delivery),
             hooked("forwarded", Filter, Forward, FILTER, forwarded),
+            hooked("to_workloads", Filter, Forward, FILTER + 1, judge(Rule::default(), Direction::Ingress)),
             hooked("overlay_out", Filter, Output, RAW, guards.output),
             hooked("from_loopback", Filter, Output, BEFORE_NAT, any(Stack::hide_loopback_source_again)),
             hooked(DNAT_CHAINS[1], Nat, Output, DNAT, each(Stack::sent_by_host)),
@@ -159,7 +173,7 @@ impl PortMatch {
 
     /// The field that stands for `port` in a key or a value.
     fn field(self, port: Field) -> Field {
-        if self == Self::Any { Field::NoPort } else { port }
+        if self == Self::Any { Field::MaskedPort(0) } else { port }
     }
 }
 
@@ -198,6 +212,7 @@ struct Stack {
     attached: Vec<Subnet>,
     /// Whether other nodes send replies back to this one.
     gets_replies: bool,
+    has_policy: bool,
     loopback_routing: LoopbackRouting,
 }
 
@@ -222,6 +237,7 @@ impl Stack {
             subnet,
             attached,
             gets_replies,
+            has_policy: local.has_policy,
             loopback_routing,
         }
     }

@@ -20,8 +20,13 @@ impl Stack {
         let mut rules = vec![
             // Hairpin: a backend that receives its own request would reply to itself directly.
             self.rule().in_set(&[Source, Destination], &self.set(Set::Hairpin)).then(replace()),
-            self.rule().translated(true).then(Jump(self.name("masquerade"))),
         ];
+        // The backend's node judges a workload by its address. The reply passes through the workload's own node anyway.
+        if let Some(subnet) = self.subnet.filter(|_| self.has_policy) {
+            let from_here = self.rule().within(Source, subnet.net());
+            rules.push(from_here.in_set(&[Destination], &self.set(Set::Workloads)).then(Accept));
+        }
+        rules.push(self.rule().translated(true).then(Jump(self.name("masquerade"))));
         // Without an overlay, the remaining cases are left to the network that carries the workloads.
         rules.extend(self.subnet.into_iter().flat_map(|subnet| self.source_nat(subnet)));
         rules

@@ -4,7 +4,12 @@
 //! The data plane does this to start, to grow a full set, and to repair. Replacing a table within one transaction is
 //! not safe: a packet in flight can see the new table before it has rules, and the old one after it has lost them.
 
-use std::{collections::HashSet, hash::RandomState, sync::Arc, time::Instant};
+use std::{
+    collections::{HashMap, HashSet},
+    hash::RandomState,
+    sync::Arc,
+    time::Instant,
+};
 
 use anyhow::{Context, Result};
 use selvedge_model::{Family, Frontend};
@@ -14,7 +19,7 @@ use selvedge_netlink::{
 };
 use selvedge_plan::{Local, Plan};
 
-use super::{Contents, Table};
+use super::{Contents, Table, policy};
 use crate::{
     Options,
     ruleset::{Chain, LoopbackRouting, Ruleset, host::HostRules},
@@ -57,6 +62,7 @@ impl Table {
             chains: ruleset.chains().map(|chain| (chain.name.clone(), chain.rules.len())).collect(),
             contents: Contents::new(plan, local),
             host_rules: None,
+            policy_sets: HashMap::new(),
             hasher: RandomState::new(),
             lease: (None, false),
         };
@@ -76,6 +82,7 @@ impl Table {
 
         let mut dropped = HashSet::new();
         for old in &old_tables {
+            policy::retire(nftables, old).with_context(|| format!("cannot retire table {old}"))?;
             for family in table.families() {
                 let keys = elements(nftables, old, Set::Frontends, family)?.into_iter();
                 let frontends = keys.filter_map(|mut element| take_frontend(&mut element.key, family));
@@ -96,7 +103,13 @@ impl Table {
         let overlay = underlay.into_iter().flat_map(|family| [(Set::Peers, family), (Set::Zones, family)]);
         let is_leased = self.contents.local.network.capabilities.lease;
         let leased = self.families().filter(move |_| is_leased);
+        let has_policy = self.contents.local.has_policy;
+        let policy = self
+            .families()
+            .filter(move |_| has_policy)
+            .flat_map(|family| Set::FOR_POLICY.map(|set| (set, family)));
         services
+            .chain(policy)
             .chain(overlay)
             .chain(leased.flat_map(|family| [false, true].map(|turn| (Set::Lease(turn), family))))
     }
@@ -112,6 +125,7 @@ impl Table {
         for chain in &ruleset.inner {
             self.add_chains(nftables, std::slice::from_ref(chain))?;
         }
+        self.fill_policy(nftables, &plan.policy)?;
         self.contents.fill(InKernel { nftables, table: &self.name }, plan)
     }
 
@@ -179,7 +193,7 @@ pub fn delete(nftables: &mut Nftables, table: &str) -> selvedge_netlink::Result<
 fn refusal_with_hint(error: Error, what: &str) -> anyhow::Error {
     let hint = if error.is(libc::ENOENT) || error.is(libc::EOPNOTSUPP) {
         " (unless the ruleset was just flushed, it lacks one of NF_TABLES_INET, NFT_CT, NFT_NAT, NFT_MASQ, \
-         NFT_NUMGEN, NFT_FIB_INET and NFT_REJECT_INET)"
+         NFT_NUMGEN, NFT_FIB_INET and NFT_REJECT_INET, or NFT_LOG for log-only policy)"
     } else {
         ""
     };

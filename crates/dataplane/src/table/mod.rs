@@ -3,6 +3,7 @@
 pub mod contents;
 mod generation;
 mod host_rules;
+mod policy;
 mod verify;
 
 use std::{collections::HashMap, hash::RandomState, time::Instant};
@@ -22,6 +23,8 @@ pub struct Table {
     chains: HashMap<String, usize>,
     contents: Contents,
     host_rules: Option<host_rules::Written>,
+    /// The name of each set that policy uses, with a checksum of its elements.
+    policy_sets: HashMap<String, u64>,
     /// For the checksums of sets.
     hasher: RandomState,
     /// The end of the lease that was last written, and which of the two sets has it.
@@ -50,6 +53,8 @@ impl Table {
 
     /// Writes the changes in `delta`. After an error the table must be replaced.
     pub fn update(&mut self, nftables: &mut Nftables, plan: &Plan, delta: &Delta) -> Result<()> {
+        // Policy comes first, so that a new backend is restricted before it gets a connection.
+        self.update_policy(nftables, &plan.policy, &delta.policy)?;
         self.contents.update(InKernel { nftables, table: &self.name }, plan, delta)
     }
 }

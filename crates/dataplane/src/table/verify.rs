@@ -44,8 +44,11 @@ impl Table {
         if found != rules {
             return Ok(false);
         }
-        let of_cluster = sums.into_iter().map(|((set, family), sum)| (set.name(family), sum));
-        for (set, written) in of_cluster.chain(self.host_rules.iter().flat_map(|rules| rules.sets.clone())) {
+        let mut sums: HashMap<_, _> =
+            sums.into_iter().map(|((set, family), sum)| (set.name(family), sum)).collect();
+        sums.extend(self.host_rules.iter().flat_map(|rules| rules.sets.clone()));
+        sums.extend(self.policy_sets.clone());
+        for (set, written) in sums {
             let mut sum = 0u64;
             nftables
                 .elements(&self.name, &set, |element| sum = sum.wrapping_add(self.checksum([element])))?;

@@ -4,11 +4,15 @@ use std::path::PathBuf;
 
 use selvedge_model::{Subnet, Vxlan};
 
-use crate::{client::Access, settings::NodePortAddresses};
+use crate::{
+    client::Access,
+    settings::{NodePortAddresses, PolicyMode},
+};
 
 pub struct Config {
     pub access: Access,
     pub services_only: bool,
+    pub policy: PolicyMode,
     pub vxlan: Vxlan,
     /// The pod ranges, if the operator gave them. No two overlap.
     pub workloads: Vec<Subnet>,

@@ -4,6 +4,7 @@
 //! waits for the instance lock, so neither they nor the kernel see a gap.
 
 mod config;
+mod local_pods;
 mod quarantine;
 mod source;
 
@@ -50,6 +51,7 @@ pub async fn run(options: &Options, config: &Config, stop: impl Future<Output = 
     let settings = Settings {
         node: node.clone(),
         services_only: config.services_only,
+        policy: config.policy,
         vxlan: config.vxlan,
         workloads: config.workloads.clone(),
         address: options.address,

@@ -2,7 +2,8 @@
 //!
 //! Kubernetes does not say what other nodes' kernels hold. So an address is withheld while an EndpointSlice lists it, or
 //! may list it for all that this node knows. After that, a former backend's address is a last resort for an hour, which
-//! gives a node that lags time to catch up.
+//! gives a node that lags time to catch up. While the cluster has a network policy, every pod counts as a former backend,
+//! because a node that lags would give the next owner of its address its rights.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -52,7 +53,8 @@ impl Quarantine {
         let listed: HashSet<_> = endpoints.map(|backend| backend.address).filter(is_own).collect();
         self.backends.extend(&listed);
         workloads.quarantine_unknown(listed.iter().copied());
-        workloads.review_quarantine(|entry| self.judge(entry, &listed));
+        let has_policy = cluster.policy().has_policies();
+        workloads.review_quarantine(|entry| self.judge(entry, &listed, has_policy));
 
         let quarantined: HashSet<_> =
             workloads.quarantined().iter().flat_map(|entry| &entry.addresses).collect();
@@ -62,7 +64,7 @@ impl Quarantine {
         self.backends.retain(|address| quarantined.contains(address) || in_use.contains(address));
     }
 
-    fn judge(&mut self, entry: &Quarantined, listed: &HashSet<IpAddr>) -> Verdict {
+    fn judge(&mut self, entry: &Quarantined, listed: &HashSet<IpAddr>, has_policy: bool) -> Verdict {
         let key = entry.key();
         if entry.addresses.iter().any(|address| listed.contains(address)) {
             self.unlisted_since.remove(&key);
@@ -71,7 +73,8 @@ impl Quarantine {
         if let Some(since) = self.unlisted_since.get(&key) {
             return if since.elapsed() < COOLDOWN { Verdict::LastResort } else { Verdict::Release };
         }
-        let was_backend = entry.created <= self.started
+        let was_backend = has_policy
+            || entry.created <= self.started
             || entry.addresses.iter().any(|address| self.backends.contains(address));
         match self.stale_since {
             Some(since) if was_backend || (entry.created..=entry.removed).contains(&since) => {

@@ -1,6 +1,6 @@
 //! Passes the mirror's changes to the agent, and the node's readiness back.
 
-use std::path::PathBuf;
+use std::{collections::BTreeSet, path::PathBuf};
 
 use selvedge_agent::{Changes, Inquiry, Observation, Options, Outcome, Source, SyncState, Update};
 use selvedge_api::KubernetesStatus;
@@ -11,7 +11,7 @@ use selvedge_workloads::{
 };
 use tokio::sync::watch;
 
-use super::{config::Config, quarantine::Quarantine};
+use super::{config::Config, local_pods::LocalPods, quarantine::Quarantine};
 use crate::{
     feed::Feed,
     settings::{NodeState, Readiness},
@@ -32,6 +32,11 @@ pub struct KubernetesSource {
     status: KubernetesStatus,
     progress: watch::Sender<Progress>,
     quarantine: Quarantine,
+    local_pods: LocalPods,
+    /// Whether the cluster had a network policy at the last observation.
+    had_policy: bool,
+    /// Whether a new pod's addresses can be announced, so that its runtime should wait for that.
+    can_announce: bool,
     agent_socket: PathBuf,
     cni_conf_dir: PathBuf,
     /// Whether the CNI configuration could be installed. None until that was tried.
@@ -49,6 +54,9 @@ impl KubernetesSource {
     ) -> Self {
         Self {
             quarantine: Quarantine::new(node.clone()),
+            local_pods: LocalPods::new(node.clone()),
+            had_policy: false,
+            can_announce: false,
             node,
             feed,
             status: KubernetesStatus {
@@ -120,7 +128,13 @@ impl Source for KubernetesSource {
     fn handle(&mut self, (): ()) -> Update {
         let taken = self.feed.take();
         (self.status.nodes, self.status.services) = (taken.nodes, taken.services);
-        let sync = SyncState { is_complete: taken.changes.is_some(), stale: taken.stale };
+        let sync = SyncState {
+            is_complete: taken.changes.is_some(),
+            stale: taken.stale,
+            not_ready: taken.not_ready,
+        };
+        self.local_pods.set_pods(taken.local_pods);
+        self.can_announce = sync.stale.is_none() && !taken.cannot_announce;
         let changes = taken.changes.unwrap_or_default();
         for change in &changes {
             self.quarantine.note_change(change);
@@ -138,7 +152,18 @@ impl Source for KubernetesSource {
         if node.needs_address {
             self.quarantine.review(node.workloads, node.cluster);
         }
-        Update::default()
+        let mut update = Update::default();
+        let has_policy = node.cluster.policy().has_policies();
+        let is_dirty = self.local_pods.take_dirty() || node.workloads.has_changed();
+        if std::mem::replace(&mut self.had_policy, has_policy) != has_policy || has_policy && is_dirty {
+            let (changes, announcements) =
+                self.local_pods.refresh(node.workloads.iter().filter(|_| has_policy));
+            update.changes = Changes::Incremental(changes);
+            self.feed.set_announcements(announcements);
+        }
+        update.awaited =
+            Some(if self.can_announce { self.local_pods.awaited.clone() } else { BTreeSet::new() });
+        update
     }
 
     fn report(&mut self, outcome: &Outcome<'_>) {

@@ -3,20 +3,30 @@
 mod capacity;
 mod health;
 mod nodes;
+mod policies;
 mod services;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    sync::Arc,
+};
 
 use selvedge_agent::underlay::Interface;
 use selvedge_model::{Change, Problem, RecordKey, Subject, Subnet};
 
+pub use self::policies::Announcements;
 use crate::{
-    objects::{Item, Kind, Name, NetworkPolicy, NodeAddresses, NodeInfo, ServiceInfo},
+    objects::{
+        ClusterNetworkPolicy, EndpointSlice, Item, Kind, Name, NetworkPolicy, Node, NodeAddresses, NodeInfo,
+        PodInfo, Service, ServiceCidr, ServiceInfo,
+    },
     settings::{NodeState, Settings},
 };
 
-/// The number of object kinds that are watched.
-const KINDS: usize = 5;
+/// The kinds that must be listed before anything is planned.
+const SERVICE_KINDS: [&str; 4] = [Node::PLURAL, Service::PLURAL, EndpointSlice::PLURAL, ServiceCidr::PLURAL];
+/// Likewise, unless policy is left to another pod network.
+const POLICY_KINDS: [&str; 2] = [NetworkPolicy::PLURAL, ClusterNetworkPolicy::PLURAL];
 
 /// Identifies an object by the plural name of its kind and its own name.
 type Key = (&'static str, Name);
@@ -27,7 +37,10 @@ const DERIVED: &str = "";
 pub struct Mirror {
     pub settings: Settings,
     pub node_state: NodeState,
+    pub policies: policies::Policies,
     interfaces: Vec<Interface>,
+    /// Whether the agent has taken a complete cluster.
+    has_started: bool,
 
     /// The object names of each kind that has been listed, including objects that cannot be parsed.
     names: HashMap<&'static str, HashSet<Name>>,
@@ -53,6 +66,9 @@ pub struct Mirror {
 pub trait Mirrored: Kind {
     /// Stores the object, or removes it if `info` is None. Returns whether anything changed.
     fn mirror(into: &mut Mirror, name: Name, info: Option<Self::Info>) -> bool;
+
+    /// Called when the kind has been listed for the first time, or is no longer followed.
+    fn listing_changed(_: &mut Mirror) {}
 }
 
 #[derive(Default)]
@@ -62,6 +78,12 @@ pub struct Update {
     pub problems: Vec<Problem>,
     /// The reason why the mirror may be out of date, or None while every watch works.
     pub stale: Option<String>,
+    /// Why no pod may be attached, if none may.
+    pub not_ready: Option<String>,
+    /// The same `Arc` until one of them changes. Empty while pods are not followed.
+    pub local_pods: Arc<HashMap<Name, PodInfo>>,
+    /// Whether the last attempt to announce a pod's addresses failed.
+    pub cannot_announce: bool,
     pub nodes: usize,
     pub services: usize,
 }
@@ -71,7 +93,9 @@ impl Mirror {
         Self {
             settings,
             node_state,
+            policies: policies::Policies::default(),
             interfaces: Vec::new(),
+            has_started: false,
             names: HashMap::new(),
             watch_errors: BTreeMap::new(),
             nodes: HashMap::new(),
@@ -88,6 +112,7 @@ impl Mirror {
 
     /// Replaces all objects of one kind with the result of a list request.
     pub fn replace<K: Mirrored>(&mut self, items: Vec<Item<K>>) {
+        let is_first = !self.names.contains_key(K::PLURAL);
         let listed: HashSet<_> = items.iter().map(|(name, _)| name).collect();
         let known = self.names.entry(K::PLURAL).or_default().iter();
         let gone: Vec<_> = known.filter(|name| !listed.contains(name)).cloned().collect();
@@ -99,7 +124,17 @@ impl Mirror {
         }
         self.watch_errors.remove(K::PLURAL);
         self.warn(K::PLURAL, None);
+        if is_first {
+            K::listing_changed(self);
+        }
         self.recompute();
+    }
+
+    /// Removes all objects of a kind that is no longer followed.
+    pub fn forget<K: Mirrored>(&mut self) {
+        self.replace::<K>(Vec::new());
+        self.names.remove(K::PLURAL);
+        K::listing_changed(self);
     }
 
     /// Applies one watch event. Returns whether anything changed.
@@ -137,20 +172,36 @@ impl Mirror {
     }
 
     pub fn is_synced(&self) -> bool {
-        self.names.len() == KINDS
+        let of_policy = POLICY_KINDS.iter().filter(|_| !self.settings.services_only);
+        SERVICE_KINDS.iter().chain(of_policy).all(|kind| self.names.contains_key(kind))
+    }
+
+    /// An agent that starts must not replace the kernel's policies until it knows what they select.
+    fn is_complete(&self) -> bool {
+        self.has_started || self.is_synced() && !self.lacks_pods()
     }
 
     pub fn stale(&self) -> Option<String> {
-        let not_synced = || (!self.is_synced()).then(|| "it has not synced with the API server yet".into());
+        let not_synced = || (!self.is_complete()).then(|| "it has not synced with the API server yet".into());
         self.watch_errors.values().next().cloned().or_else(not_synced)
     }
 
     pub fn take(&mut self) -> Update {
-        let changes = self.is_synced().then(|| std::mem::take(&mut self.pending).into_values().collect());
-        let problems = self.problems.values().flatten().cloned();
+        self.has_started = self.is_complete();
+        let mut changes = None;
+        if self.has_started {
+            let policies = (!self.holds_policies_back()).then(|| std::mem::take(&mut self.policies.pending));
+            let all = std::mem::take(&mut self.pending).into_iter().chain(policies.into_iter().flatten());
+            changes = Some(all.map(|(_, change)| change).collect());
+        }
         Update {
             changes,
-            problems: problems.chain(self.unenforced_policies()).chain(self.unknown_pods()).collect(),
+            problems: self.problems.values().flatten().cloned().chain(self.unknown_pods()).collect(),
+            not_ready: self
+                .holds_policies_back()
+                .then(|| "it is listing the pods for the first network policy".into()),
+            local_pods: self.policies.local_pods.clone(),
+            cannot_announce: self.problems.contains_key(&(DERIVED, crate::announce::TOPIC.into())),
             stale: self.stale(),
             nodes: self.nodes.len(),
             services: self.services.len(),
@@ -187,24 +238,6 @@ impl Mirror {
 
     fn own_subject(&self) -> Subject {
         Subject::Node(self.settings.node.clone())
-    }
-
-    fn unenforced_policies(&self) -> Option<Problem> {
-        let count = Some(self.names.get(NetworkPolicy::PLURAL)?.len()).filter(|&count| count > 0)?;
-        let policies = if count == 1 { "a NetworkPolicy".into() } else { format!("{count} NetworkPolicies") };
-        let effect = if self.settings.services_only {
-            "that is up to the pod network"
-        } else {
-            "every pod can reach every other"
-        };
-        let message = format!("the cluster has {policies}, which Selvedge does not enforce: {effect}");
-        Some(Problem::warning(self.own_subject(), message))
-    }
-}
-
-impl Mirrored for NetworkPolicy {
-    fn mirror(_: &mut Mirror, _: Name, _: Option<()>) -> bool {
-        false
     }
 }
 

@@ -6,13 +6,17 @@ use selvedge_model::{
 };
 
 use super::{DERIVED, Mirror, Mirrored, put};
-use crate::objects::{ANNOTATION, Kind, Name, Node, NodeInfo, OverlayAnnotation, ServiceCidr};
+use crate::objects::{ANNOTATION, Kind, Name, Node, NodeInfo, OverlayAnnotation, Pod, ServiceCidr};
+use crate::settings::PolicyMode;
 
 impl Mirrored for Node {
     fn mirror(into: &mut Mirror, name: Name, info: Option<NodeInfo>) -> bool {
         let changed = put(&mut into.nodes, name.clone(), info);
         if changed {
             into.is_dirty = true;
+            if into.names.contains_key(Pod::PLURAL) {
+                into.translate_node_endpoint(name.clone());
+            }
             into.translate_node(name);
         }
         changed
@@ -74,6 +78,7 @@ impl Mirror {
                 overlay_is_optional: !self.settings.services_only,
                 coexists_with_pod_network: !self.settings.services_only,
                 enlarges_conntrack: true,
+                policy_only_logs: self.settings.policy == PolicyMode::LogOnly,
                 ..Capabilities::NONE
             },
         };

@@ -3,11 +3,15 @@
 //! The types from `k8s-openapi` are not used, because they keep every field in memory, and one object that does not fit
 //! them makes its whole list fail to parse.
 
+mod cluster_policy;
 mod node;
+mod pod;
+mod policy;
+mod selector;
 mod service;
 mod slice;
 
-use std::{net::IpAddr, sync::Arc};
+use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
 
 use anyhow::Result;
 use ipnet::IpNet;
@@ -19,7 +23,10 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::value::RawValue;
 
 pub use self::{
+    cluster_policy::{ClusterNetworkPolicy, ClusterPolicyDefinition},
     node::{ANNOTATION, CONDITION, Condition, Node, NodeInfo, OverlayAnnotation},
+    pod::{Announcement, Namespace, Pod, PodInfo},
+    policy::{NetworkPolicy, PolicyInfo},
     service::{NodeAddresses, Service, ServiceInfo},
     slice::{EndpointSlice, EndpointSliceInfo},
 };
@@ -34,9 +41,12 @@ pub trait Kind: DeserializeOwned {
     const PATH: &str;
     const PLURAL: &str;
     const SELECTOR: Option<&str> = None;
+    const FIELD_SELECTOR: Option<&str> = None;
     const METADATA_ONLY: bool = false;
     /// Whether the agent can work without access to this kind.
     const IS_OPTIONAL: bool = false;
+    /// Whether the kind exists only while its CustomResourceDefinition does.
+    const IS_CUSTOM: bool = false;
 
     /// The part of the object that is kept in memory.
     type Info;
@@ -58,6 +68,7 @@ pub struct Identity {
 struct Metadata<Labels = Ignored, Annotations = Ignored> {
     name: String,
     namespace: String,
+    uid: String,
     resource_version: String,
     creation_timestamp: Option<String>,
     deletion_timestamp: Option<String>,
@@ -67,6 +78,8 @@ struct Metadata<Labels = Ignored, Annotations = Ignored> {
 
 #[derive(Default, Deserialize)]
 struct Ignored {}
+
+type LabelMap = BTreeMap<String, String>;
 
 impl<L, A> Metadata<L, A> {
     fn created(&self) -> Timestamp {
@@ -119,24 +132,6 @@ impl Kind for ServiceCidr {
 
     fn into_info(self) -> (Identity, Vec<Subnet>) {
         (self.metadata.identity(), self.spec.cidrs.iter().filter_map(|text| parse_cidr(text)).collect())
-    }
-}
-
-/// A NetworkPolicy. Policies are only counted, for the warning that they are not enforced.
-#[derive(Deserialize)]
-pub struct NetworkPolicy {
-    metadata: Metadata,
-}
-
-impl Kind for NetworkPolicy {
-    const PATH: &str = "/apis/networking.k8s.io/v1/networkpolicies";
-    const PLURAL: &str = "NetworkPolicies";
-    const METADATA_ONLY: bool = true;
-    const IS_OPTIONAL: bool = true;
-    type Info = ();
-
-    fn into_info(self) -> (Identity, ()) {
-        (self.metadata.identity(), ())
     }
 }
 

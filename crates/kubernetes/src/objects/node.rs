@@ -3,30 +3,29 @@
 use std::{net::IpAddr, sync::Arc};
 
 use ipnet::IpNet;
-use selvedge_model::{Family, Subnet, Timestamp, Vxlan, unspecified};
+use selvedge_model::{
+    Family, NodeName, Subnet, Timestamp, Vxlan,
+    policy::{self, Endpoint, Labels},
+    unspecified,
+};
 use serde::{Deserialize, Serialize};
 
-use super::{Identity, Kind, Metadata, parse_cidr, parse_unicast};
+use super::{Identity, Kind, LabelMap, Metadata, parse_cidr, parse_unicast};
 
 /// An agent sets this annotation to say that it runs the overlay, and to publish settings that a Node has no field for.
 pub const ANNOTATION: &str = "selvedge/overlay";
 pub const CONDITION: &str = "NetworkUnavailable";
+const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 /// The taint that the cluster autoscaler sets before it deletes a node.
 const AUTOSCALER_DELETION_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 
 #[derive(Deserialize)]
 pub struct Node {
-    metadata: Metadata<Labels, Annotations>,
+    metadata: Metadata<LabelMap, Annotations>,
     #[serde(default)]
     spec: Spec,
     #[serde(default)]
     status: Status,
-}
-
-#[derive(Default, Deserialize)]
-struct Labels {
-    #[serde(rename = "topology.kubernetes.io/zone")]
-    zone: Option<Arc<str>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -100,6 +99,7 @@ pub struct NodeInfo {
     /// Every IP address in the Node's status.
     pub aliases: Vec<IpAddr>,
     pub zone: Option<Arc<str>>,
+    pub labels: Labels,
     /// None if the Node has no such annotation, and an error if the annotation cannot be parsed.
     pub overlay: Option<Result<OverlayAnnotation, String>>,
     pub condition: Option<Condition>,
@@ -133,7 +133,12 @@ impl Kind for Node {
                 .iter()
                 .filter_map(|listed| parse_unicast(&listed.address).ok())
                 .collect(),
-            zone: metadata.labels.zone.clone().filter(|zone| !zone.is_empty()),
+            zone: metadata
+                .labels
+                .get(ZONE_LABEL)
+                .filter(|zone| !zone.is_empty())
+                .map(|zone| zone.as_str().into()),
+            labels: metadata.labels.iter().collect(),
             overlay: metadata.annotations.overlay.as_ref().map(overlay),
             condition: status.conditions.into_iter().find(|condition| condition.kind == CONDITION),
             is_leaving: metadata.deletion_timestamp.is_some()
@@ -144,6 +149,18 @@ impl Kind for Node {
 }
 
 impl NodeInfo {
+    /// A node also has the gateway of each of its subnets, and under flannel the subnet's first address.
+    pub fn endpoint(&self, node: NodeName) -> Endpoint {
+        let in_subnets = self.subnets.iter().flat_map(|subnet| [subnet.net().network(), subnet.gateway()]);
+        Endpoint {
+            node,
+            addresses: self.aliases.iter().copied().chain(in_subnets).collect(),
+            is_attached: false,
+            since: self.created,
+            identity: policy::Identity::Node { labels: self.labels.clone() },
+        }
+    }
+
     pub fn node(&self, overlay: Option<OverlayAnnotation>) -> selvedge_model::Node {
         let address = overlay.and_then(|overlay| overlay.address).or(self.addresses.first().copied());
         let address = address.unwrap_or(unspecified(Family::V4));

@@ -34,7 +34,7 @@ impl Rule {
         let words = |field: &Field| match field {
             Source | Destination | Unspecified | OriginalSource | OriginalDestination | ReplySource
             | ReplyDestination => Type::Address(self.ip()).len() / 4,
-            Protocol | Port | SourcePort | NoPort | OriginalPort | TranslatedPort | Random { .. } => 1,
+            Protocol | Port | SourcePort | MaskedPort(_) | OriginalPort | TranslatedPort | Random { .. } => 1,
         };
         fields.iter().map(words).sum()
     }
@@ -55,7 +55,9 @@ impl Rule {
                 Field::Protocol => self.meta(libc::NFT_META_L4PROTO, register),
                 Field::Port => self.payload(TRANSPORT_HEADER, 2, 2, register),
                 Field::SourcePort => self.payload(TRANSPORT_HEADER, 0, 2, register),
-                Field::NoPort => self.load(&[Field::Port], register).mask(register, &[0; 2]),
+                Field::MaskedPort(mask) => {
+                    self.load(&[Field::Port], register).mask(register, &mask.to_be_bytes())
+                }
                 Field::OriginalSource => self.flow(ct_source, ORIGINAL, register),
                 Field::OriginalDestination => self.flow(ct_source + 1, ORIGINAL, register),
                 Field::OriginalPort => self.flow(libc::NFT_CT_PROTO_DST, ORIGINAL, register),
@@ -121,6 +123,12 @@ impl Rule {
             w.be32(2, key as u32);
             w.raw(3, &[direction]);
         })
+    }
+
+    pub(super) fn state(self, states: u32, is_among: bool) -> Self {
+        self.expression("ct", &[(1, FIRST), (2, libc::NFT_CT_STATE as u32)])
+            .mask(FIRST, &states.to_ne_bytes())
+            .compare(if is_among { NOT_EQUAL } else { EQUAL }, &[0; 4])
     }
 
     pub(super) fn mask(self, register: u32, mask: &[u8]) -> Self {

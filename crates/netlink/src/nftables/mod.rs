@@ -142,6 +142,28 @@ impl Nftables {
         self.list(libc::NFT_MSG_GETRULE, libc::NFPROTO_INET, Some(table), |_, rule| rule.string(CHAIN))
     }
 
+    /// The sum of the packet counters in one chain's rules.
+    pub fn packets(&mut self, table: &str, chain: &str) -> Result<u64> {
+        const CHAIN: u16 = 2;
+        const EXPRESSIONS: u16 = 4;
+        const EXPRESSION_NAME: u16 = 1;
+        const EXPRESSION_DATA: u16 = 2;
+        const PACKETS: u16 = 2;
+        let mut request = Writer::default();
+        message(&mut request, libc::NFT_MSG_GETRULE, libc::NLM_F_DUMP, libc::NFPROTO_INET, table, |w| {
+            w.string(CHAIN, chain)
+        });
+        let counts = self.socket.consistent_dump(&mut request.bytes, |reply, counts| {
+            for (_, expression) in reply.netfilter().nested(EXPRESSIONS).into_iter().flatten() {
+                let expression = Attributes(expression);
+                if expression.string(EXPRESSION_NAME).is_some_and(|name| name == "counter") {
+                    counts.extend(expression.nested(EXPRESSION_DATA).and_then(|data| data.be64(PACKETS)));
+                }
+            }
+        })?;
+        Ok(counts.into_iter().sum())
+    }
+
     /// Passes each element to `each`, with its remaining time as its timeout. If the kernel adds or removes an element
     /// during the dump, another may be repeated or missed.
     pub fn elements(&mut self, table: &str, set: &str, mut each: impl FnMut(Element)) -> Result<()> {

@@ -32,6 +32,7 @@ pub enum Verdict {
 }
 
 const DATA_VERDICT: u16 = 2;
+const ESTABLISHED_OR_RELATED: u32 = 1 << 1 | 1 << 2;
 
 impl Verdict {
     pub(super) fn write(&self, w: &mut Writer) {
@@ -78,8 +79,8 @@ pub enum Field {
     Port,
     /// `th sport`
     SourcePort,
-    /// `th dport & 0`
-    NoPort,
+    /// `th dport & MASK`
+    MaskedPort(u16),
     /// `ct original ip saddr`
     OriginalSource,
     /// `ct original ip daddr`
@@ -127,6 +128,16 @@ impl Rule {
     /// `@th,OFFSET,LEN BYTES`, with the offset in bytes.
     pub fn transport_bytes(self, offset: u32, bytes: &[u8]) -> Self {
         self.payload(TRANSPORT_HEADER, offset, bytes.len() as u32, FIRST).compare(EQUAL, bytes)
+    }
+
+    /// `@th,OFFSET,8 & MASK != VALUE`, with the offset in bytes.
+    pub fn transport_byte_differs(self, offset: u32, mask: u8, value: u8) -> Self {
+        self.payload(TRANSPORT_HEADER, offset, 1, FIRST).mask(FIRST, &[mask]).compare(NOT_EQUAL, &[value])
+    }
+
+    /// `ip6 hoplimit LIMIT`
+    pub fn hop_limit(self, limit: u8) -> Self {
+        self.payload(NETWORK_HEADER, 7, 1, FIRST).compare(EQUAL, &[limit])
     }
 
     pub fn within(self, address: Field, range: IpNet) -> Self {
@@ -238,10 +249,18 @@ impl Rule {
 
     /// `ct state established,related`
     pub fn established(self) -> Self {
-        const ESTABLISHED_OR_RELATED: u32 = 1 << 1 | 1 << 2;
-        self.expression("ct", &[(1, FIRST), (2, libc::NFT_CT_STATE as u32)])
-            .mask(FIRST, &ESTABLISHED_OR_RELATED.to_ne_bytes())
-            .compare(NOT_EQUAL, &[0; 4])
+        self.state(ESTABLISHED_OR_RELATED, true)
+    }
+
+    /// `ct state new,invalid,untracked`
+    pub fn not_established(self) -> Self {
+        self.state(ESTABLISHED_OR_RELATED, false)
+    }
+
+    /// `ct state new`
+    pub fn new_flow(self) -> Self {
+        const NEW: u32 = 1 << 3;
+        self.state(NEW, true)
     }
 
     /// `ct direction reply`, or `original`.
@@ -357,6 +376,16 @@ impl Rule {
                     w.be32(key, value);
                 }
             })
+    }
+
+    /// `counter`, which [`Nftables::packets`](super::Nftables::packets) reads.
+    pub fn count(self) -> Self {
+        self.expression("counter", &[])
+    }
+
+    /// `log group GROUP`, which a [`PacketLog`](crate::nflog::PacketLog) receives.
+    pub fn log(self, group: u16) -> Self {
+        self.with("log", |w| w.raw(1, &group.to_be_bytes()))
     }
 
     pub fn notrack(self) -> Self {

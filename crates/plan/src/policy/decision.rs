@@ -20,6 +20,8 @@ pub struct Decision {
     /// The workload whose policies these are, or its address.
     pub subject: String,
     pub allowed: bool,
+    /// Whether a denial is only logged.
+    pub log_only: bool,
     /// The policy of the deciding rule. Without such a rule, the policies that isolate the workload.
     pub policies: Vec<PolicyName>,
     /// The rule's place in its policy, as in `ingress[0]`, followed by its name if it has one.
@@ -31,11 +33,12 @@ impl fmt::Display for Decision {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { direction, subject, reason, .. } = self;
         let preposition = if *direction == Direction::Ingress { "to" } else { "from" };
-        write!(
-            f,
-            "{direction} {preposition} {subject} is {}: {reason}",
-            if self.allowed { "allowed" } else { "denied" }
-        )
+        let verdict = match (self.allowed, self.log_only) {
+            (true, _) => "is allowed",
+            (false, false) => "is denied",
+            (false, true) => "would be denied",
+        };
+        write!(f, "{direction} {preposition} {subject} {verdict}: {reason}")
     }
 }
 
@@ -54,6 +57,7 @@ impl Planner {
             direction,
             subject: owner.map_or_else(|| address.to_string(), |(id, _)| id.to_string()),
             allowed,
+            log_only: local.network.capabilities.policy_only_logs,
             policies: Vec::new(),
             rule: None,
             reason,

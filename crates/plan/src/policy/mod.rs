@@ -9,7 +9,12 @@ mod decision;
 mod planner;
 mod sets;
 
-use std::{collections::HashMap, net::IpAddr, sync::Arc};
+use std::{
+    collections::HashMap,
+    fmt,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
 
 use selvedge_model::{Protocol, policy::Direction};
 use serde::{Deserialize, Serialize};
@@ -28,6 +33,19 @@ pub struct Connection {
     pub destination: IpAddr,
     /// None for a protocol that has no ports, such as ICMP.
     pub port: Option<(Protocol, u16)>,
+}
+
+/// `10.32.0.2 to 10.32.1.2:80/tcp`
+impl fmt::Display for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { source, destination, port } = *self;
+        match port {
+            Some((protocol, port)) => {
+                write!(f, "{source} to {}/{protocol}", SocketAddr::new(destination, port))
+            }
+            None => write!(f, "{source} to {destination}"),
+        }
+    }
 }
 
 impl Connection {
@@ -56,6 +74,8 @@ pub struct PolicyPlan {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Subject {
     pub is_local: bool,
+    /// See [`Endpoint::is_attached`](selvedge_model::policy::Endpoint::is_attached).
+    pub is_attached: bool,
     /// None allows everything.
     pub ingress: Option<Arc<Class>>,
     pub egress: Option<Arc<Class>>,

@@ -242,7 +242,12 @@ impl PolicyPlanner {
                     class.clone()
                 };
                 let ingress = class(Direction::Ingress);
-                Subject { is_local, ingress, egress: is_local.then(|| class(Direction::Egress)).flatten() }
+                Subject {
+                    is_local,
+                    is_attached: state.owner(address).is_some_and(|(_, owner)| owner.is_attached),
+                    ingress,
+                    egress: is_local.then(|| class(Direction::Egress)).flatten(),
+                }
             });
             let previous = match subject.filter(|subject| subject.is_local || subject.ingress.is_some()) {
                 Some(subject) => plan.subjects.insert(address, subject),

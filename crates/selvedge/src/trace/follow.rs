@@ -2,6 +2,7 @@
 //! reads the kernel and connects by itself, so the result does not depend on the agent's view of either.
 
 use std::{
+    collections::BTreeSet,
     fs::File,
     io,
     net::{IpAddr, SocketAddr, TcpStream},
@@ -19,7 +20,7 @@ use selvedge_netlink::{
     namespace,
     route::{NextHop, Routing},
 };
-use selvedge_plan::{Candidate, Client, Explanation, Owner, Query, SourceAddress};
+use selvedge_plan::{Candidate, Client, Explanation, Owner, Query, SourceAddress, policy::Decision};
 use serde::Serialize;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(2500);
@@ -35,6 +36,8 @@ pub struct Trace {
     pub namespace: Option<PathBuf>,
     pub owner: Option<Owner>,
     pub backends: Vec<BackendPath>,
+    /// What network policy says, if no service translates the destination.
+    pub policy: Vec<Decision>,
     /// The nftables table that was compared with the plan.
     pub table: Option<String>,
     /// None if no connection was tried.
@@ -129,6 +132,7 @@ fn follow(query: Query, explanation: Explanation, connect: bool) -> Result<Trace
         namespace: None,
         owner: explanation.owner,
         backends: explanation.backends.into_iter().map(unchecked).collect(),
+        policy: explanation.policy,
         table: None,
         connection: None,
         problems: explanation.problems,
@@ -137,6 +141,7 @@ fn follow(query: Query, explanation: Explanation, connect: bool) -> Result<Trace
     if trace.breaks.is_empty() {
         trace.compare_with_kernel().context("cannot read the kernel's table")?;
         trace.find_routes()?;
+        trace.check_policy();
     }
     if connect {
         trace.try_connections();
@@ -176,6 +181,14 @@ impl Trace {
         self.breaks.extend(difference.map(|how| format!("table {} {how}; {ADVICE}", installed.table)));
         self.table = Some(installed.table);
         Ok(())
+    }
+
+    fn check_policy(&mut self) {
+        let of_backends = self.backends.iter().flat_map(|path| &path.backend.policy);
+        let denials =
+            self.policy.iter().chain(of_backends).filter(|decision| !decision.allowed && !decision.log_only);
+        let denials: BTreeSet<_> = denials.map(Decision::to_string).collect();
+        self.breaks.extend(denials);
     }
 
     /// The client is taken to arrive on the interface that leads back to it.
@@ -244,7 +257,10 @@ impl Trace {
             (connect_to(to), Vec::from_iter(calls.into_iter().filter_map(|call| call.join().ok()?)))
         });
         if had_no_errors && breaks.is_empty() && !matches!(attempt, Attempt::Connected { .. }) {
-            self.breaks.push(format!("the backends answer, but {to} does not: another program's rules are in the way; run `selvedge doctor`"));
+            self.breaks.push(match self.owner {
+                Some(_) => format!("the backends answer, but {to} does not: another program's rules are in the way; run `selvedge doctor`"),
+                None => format!("policy allows the connection, but {to} does not accept it"),
+            });
         }
         self.breaks.extend(breaks);
         self.connection = Some(attempt);

@@ -88,6 +88,7 @@ fn text(trace: &Trace) -> String {
             }),
         );
     }
+    text.extend(trace.policy.iter().map(|decision| labelled("Policy", decision.to_string())));
     text.extend(trace.table.iter().map(|table| labelled("Kernel", format!("checked against table {table}"))));
     text.extend(trace.connection.iter().map(|attempt| labelled("Connection", outcome(attempt))));
     text.extend(trace.problems.iter().map(|problem| labelled("Problem", problem)));
@@ -120,7 +121,12 @@ fn backend_text(
         [route.clone(), source.map(|source| format!("source {source}")), connection.as_ref().map(outcome)];
     let [identity, state, path] = [(identity, " "), (state, ", "), (path, "; ")]
         .map(|(parts, separator)| Vec::from_iter(parts.into_iter().flatten()).join(separator));
-    labelled(label, format!("{identity}: {state}")) + &if path.is_empty() { path } else { labelled("", path) }
+    let details = Some(path)
+        .filter(|path| !path.is_empty())
+        .into_iter()
+        .chain(backend.policy.iter().map(ToString::to_string));
+    labelled(label, format!("{identity}: {state}"))
+        + &details.map(|line| labelled("", line)).collect::<String>()
 }
 
 fn outcome(attempt: &Attempt) -> String {

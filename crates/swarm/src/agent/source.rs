@@ -175,6 +175,7 @@ impl SwarmSource {
             self.is_leased() && self.view.unconfirmed_gateways().any(|(_, was_probed)| !was_probed);
         let can_serve = self.is_serving || (self.view.has_subnet() && !is_probing);
         SyncState {
+            not_ready: None,
             is_complete: self.has_containers && self.firewall.is_some() && can_serve,
             stale: self.manager.clone().err(),
         }

@@ -371,18 +371,14 @@ fn an_object_that_cannot_be_used_is_reported_and_affects_no_other(env: TestEnv) 
     bad_port["ports"] = json!([{ "name": "http", "port": 70_000 }, { "name": "dns", "protocol": "UDP" }]);
     let everywhere =
         json!({ "spec": { "type": "LoadBalancer" }, "status": ingress([[0, 0, 0, 0].into()], "VIP") });
-    let policy = json!({ "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": { "name": "deny" }, "spec": { "podSelector": {} } });
     cluster
         .api
         .patch("nodes/node1", json!({ "metadata": { "annotations": { "selvedge/overlay": "{" } } }))?;
-    cluster.apply(slices("greedy", &[&young]).into_iter().chain([
-        bad_port,
-        service("greedy", 4, SINGLE, everywhere),
-        policy,
-    ]))?;
+    cluster.apply(
+        slices("greedy", &[&young]).into_iter().chain([bad_port, service("greedy", 4, SINGLE, everywhere)]),
+    )?;
     await_report(node, r#"EndpointSlice "default/victim-bad": 70000 is not a port"#)?;
     await_report(node, "its load balancer: 0.0.0.0 is not the address of one machine")?;
-    await_report(node, "the cluster has a NetworkPolicy, which Selvedge does not enforce")?;
     assert!(cluster.client.is_refused(Tcp, at(&node.addresses, 80)));
     assert_eq!(young.responders((cluster_ip(3, V4), 80))?, names(["old"]));
     assert_eq!(old.responders((cluster_ip(4, V4), 80))?, names(["young"]));
@@ -390,8 +386,7 @@ fn an_object_that_cannot_be_used_is_reported_and_affects_no_other(env: TestEnv) 
     cluster.api.delete("services/old")?;
     cluster.await_sync()?;
     assert_eq!(cluster.client.responders(shared)?, names(["young"]));
-    for object in ["services/athief", "services/greedy", "endpointslices/victim-bad", "networkpolicies/deny"]
-    {
+    for object in ["services/athief", "services/greedy", "endpointslices/victim-bad"] {
         cluster.api.delete(object)?;
     }
     await_report(node, "none reported")
