@@ -58,6 +58,8 @@ pub enum Set {
     Split,
     /// The frontends that have source ranges.
     Restricted,
+    /// The frontends that are [served for other nodes](selvedge_plan::FrontendPlan::serves_for_peers).
+    ForPeers,
     /// Frontend → the chain that checks its source ranges. Frontends with the same ranges share one.
     SourceChains,
     /// One long list of source ranges, named by its [id](selvedge_plan::SourceRanges::id). It is added and deleted with
@@ -95,13 +97,21 @@ pub enum Set {
     Subjects(Direction),
     /// This node's workloads that policy restricts in either direction.
     Isolated,
+    /// The subjects whose ingress policy restricts.
+    Protected,
+    /// The subnets of the peers that [route replies](selvedge_plan::Peer::routes_replies). Filled only for policy.
+    RoutingReplies,
 }
 
 impl Set {
-    pub const FOR_POLICY: [Self; 3] =
-        [Self::Subjects(Direction::Egress), Self::Subjects(Direction::Ingress), Self::Isolated];
+    pub const FOR_POLICY: [Self; 4] = [
+        Self::Subjects(Direction::Egress),
+        Self::Subjects(Direction::Ingress),
+        Self::Isolated,
+        Self::Protected,
+    ];
 
-    pub const FOR_SERVICES: [Self; 25] = [
+    pub const FOR_SERVICES: [Self; 27] = [
         Self::Frontends,
         Self::Backends(View::Inside, At::Exact),
         Self::Backends(View::Inside, At::Any),
@@ -113,6 +123,7 @@ impl Set {
         Self::Left,
         Self::Split,
         Self::Restricted,
+        Self::ForPeers,
         Self::SourceChains,
         Self::Delegated,
         Self::Closed,
@@ -125,6 +136,7 @@ impl Set {
         Self::Masquerading(Masquerade::Everybody),
         Self::Preserving,
         Self::Workloads,
+        Self::RoutingReplies,
         Self::Hairpin,
         Self::Nodes,
     ];
@@ -141,6 +153,7 @@ impl Set {
             Self::Left => "left_to_host",
             Self::Split => "split",
             Self::Restricted => "restricted",
+            Self::ForPeers => "for_peers",
             Self::SourceChains => "source_chains",
             Self::SourceRanges(id) => &format!("sources_{id:016x}_"),
             Self::Delegated => "delegated",
@@ -168,6 +181,8 @@ impl Set {
             Self::Zones => "zones",
             Self::Subjects(direction) => &format!("{direction}_subjects"),
             Self::Isolated => "isolated",
+            Self::Protected => "protected",
+            Self::RoutingReplies => "routing_replies",
         };
         in_family(name, family)
     }
@@ -185,6 +200,7 @@ impl Set {
             | Self::Left
             | Self::Split
             | Self::Restricted
+            | Self::ForPeers
             | Self::Delegated
             | Self::Closed
             | Self::Sticky
@@ -193,10 +209,14 @@ impl Set {
             Self::StickyBackends => (frontend(&backend), SetKind::Plain, None),
             Self::Timeouts | Self::SourceChains => (frontend(&[]), SetKind::VerdictMap, None),
             Self::Affinity => (frontend(&[address]), SetKind::DynamicMap(backend), Some(AFFINITY_SIZE)),
-            Self::Workloads | Self::SourceRanges(_) => (vec![address], SetKind::Intervals, None),
+            Self::Workloads | Self::RoutingReplies | Self::SourceRanges(_) => {
+                (vec![address], SetKind::Intervals, None)
+            }
             Self::Hairpin => (vec![address, address], SetKind::Plain, None),
             Self::Subjects(_) => (vec![address], SetKind::VerdictMap, None),
-            Self::Peers | Self::Nodes | Self::Isolated => (vec![address], SetKind::Plain, None),
+            Self::Peers | Self::Nodes | Self::Isolated | Self::Protected => {
+                (vec![address], SetKind::Plain, None)
+            }
             Self::Lease(_) => (vec![address], SetKind::Expiring, None),
             Self::Zones => (vec![PeerId::KEY_TYPE], SetKind::Map(vec![Type::Zone]), None),
         };

@@ -42,7 +42,7 @@ impl StalenessCheck<'_> {
             (flow.client.ip(), flow.translated_to.map(|to| SocketAddr::new(to.ip(), port(to))));
         // A flow that is only forwarded to another node is balanced there, but its source ranges are checked here.
         if self
-            .restricted_at_peer(requested, client)
+            .served_for_peer(requested, client)
             .is_some_and(|frontend_plan| !frontend_plan.allows_client(client))
         {
             return true;
@@ -83,13 +83,12 @@ impl StalenessCheck<'_> {
                 .get(&requested.at_any_address())
                 .filter(|any| own && !any.except.contains(&requested.address))
         };
-        let served_for_peer =
-            || self.restricted_at_peer(requested, client).filter(|_| self.is_inside(client));
-        exact.or_else(any).map(|frontend_plan| &**frontend_plan).or_else(served_for_peer)
+        let at_peer = || self.served_for_peer(requested, client).filter(|_| self.is_inside(client));
+        exact.or_else(any).map(|frontend_plan| &**frontend_plan).or_else(at_peer)
     }
 
-    /// The frontend with source ranges that a client is calling at another node's address, through this node.
-    fn restricted_at_peer(&self, requested: Frontend, client: IpAddr) -> Option<&FrontendPlan> {
+    /// The frontend that a client is calling at another node's address, if this node checks or serves such calls.
+    fn served_for_peer(&self, requested: Frontend, client: IpAddr) -> Option<&FrontendPlan> {
         if !self.peer_addresses.contains(&requested.address)
             || self.is_own(requested.address)
             || self.is_own(client)
@@ -98,7 +97,7 @@ impl StalenessCheck<'_> {
         }
         let frontend_plan =
             self.frontends.get(&requested).or_else(|| self.frontends.get(&requested.at_any_address()))?;
-        (frontend_plan.published && frontend_plan.sources.is_some()).then_some(frontend_plan)
+        frontend_plan.serves_for_peers.then_some(frontend_plan)
     }
 
     fn is_removed(&self, requested: Frontend) -> bool {

@@ -1,9 +1,13 @@
 //! Writes the [`Announcement`]s that this node's pods lack to their status.
 
-use std::{convert::Infallible, time::Duration};
+use std::{
+    collections::BTreeMap,
+    convert::Infallible,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result};
-use futures_util::future::join_all;
+use futures_util::{StreamExt, stream::FuturesUnordered};
 use kube::{
     Client,
     core::{
@@ -14,53 +18,69 @@ use kube::{
 use selvedge_agent::Backoff;
 use tokio::{
     sync::watch::Sender,
-    time::{sleep, timeout},
+    time::{sleep_until, timeout},
 };
 
 use crate::{
     client::error_message,
-    mirror::{Announcements, Mirror},
-    objects::Announcement,
+    mirror::{Mirror, set},
+    objects::{Announcement, Name},
 };
 
-/// The topic of the warning that the writes fail.
-pub const TOPIC: &str = "announcements";
-
-const BACKOFF: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(10));
+const BACKOFF: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(30));
 const TIMEOUT: Duration = Duration::from_secs(10);
-const MAX_CONCURRENT_WRITES: usize = 16;
 
+/// The writes of one announcement. It is forgotten once the watch has delivered it.
+struct Attempts {
+    wanted: (String, Announcement),
+    /// None while a write is under way, and after one has succeeded.
+    next: Option<Instant>,
+    backoff: Backoff,
+    error: Option<String>,
+}
+
+/// Each pod is retried by itself, so that one which an admission webhook refuses does not hold up the others.
 pub async fn announce_pods(client: &Client, mirror: &Sender<Mirror>) -> Infallible {
-    let (mut changes, mut backoff) = (mirror.subscribe(), BACKOFF);
-    // These wait for the watch to deliver them.
-    let mut written = Announcements::new();
+    let mut changes = mirror.subscribe();
+    let mut pods = BTreeMap::<Name, Attempts>::new();
+    let mut writes = FuturesUnordered::new();
     loop {
-        let mut wanted = changes.borrow_and_update().policies.announcements.clone();
-        written.retain(|pod, announcement| wanted.get(pod) == Some(announcement));
-        wanted.retain(|pod, _| !written.contains_key(pod));
-        let is_idle = wanted.is_empty();
-
-        let writes =
-            wanted.into_iter().take(MAX_CONCURRENT_WRITES).map(|(pod, (uid, announcement))| async move {
-                write(client, &pod, &uid, &announcement).await.map(|()| (pod, (uid, announcement)))
-            });
-        let mut failure = None;
-        for result in join_all(writes).await {
-            written.extend(result.map_err(|error| failure = Some(error_message(&error))));
+        let wanted = changes.borrow_and_update().policies.announcements.clone();
+        pods.retain(|pod, attempts| wanted.get(pod) == Some(&attempts.wanted));
+        for (pod, wanted) in wanted {
+            let new = Attempts { wanted, next: Some(Instant::now()), backoff: BACKOFF, error: None };
+            let attempts = pods.entry(pod.clone()).or_insert(new);
+            if attempts.next.take_if(|next| *next <= Instant::now()).is_some() {
+                let wanted = attempts.wanted.clone();
+                writes.push(async move { (write(client, &pod, &wanted.0, &wanted.1).await, pod, wanted) });
+            }
         }
-        let warning = failure.as_ref().map(|error| {
-            format!(
-                "cannot publish new pods' addresses, so policies may deny their first connections: {error}"
-            )
-        });
-        mirror.send_if_modified(|mirror| mirror.warn(TOPIC, warning));
-        if failure.is_some() {
-            sleep(backoff.next_delay_with_jitter()).await;
-        } else if is_idle {
-            backoff.reset();
-            _ = changes.changed().await;
+        mirror.send_if_modified(|mirror| report(&pods, mirror));
+
+        let next = pods.values().filter_map(|attempts| attempts.next).min();
+        tokio::select! {
+            _ = changes.changed() => {}
+            () = sleep_until(next.unwrap_or_else(Instant::now).into()), if next.is_some() => {}
+            Some((result, pod, wanted)) = writes.next() => {
+                if let Some(attempts) = pods.get_mut(&pod).filter(|attempts| attempts.wanted == wanted) {
+                    attempts.next = result.is_err().then(|| Instant::now() + attempts.backoff.next_delay_with_jitter());
+                    attempts.error = result.err().map(|error| error_message(&error));
+                }
+            }
         }
     }
+}
+
+/// Returns whether the mirror has changed.
+fn report(pods: &BTreeMap<Name, Attempts>, mirror: &mut Mirror) -> bool {
+    let failed = || pods.iter().filter_map(|(pod, attempts)| Some((pod, attempts.error.as_ref()?)));
+    let warning = failed().next().map(|(pod, error)| {
+        format!(
+            "cannot publish the addresses of pod {pod:?}, so policies may deny its first connections: {error}"
+        )
+    });
+    mirror.warn("announcements", warning)
+        | set(&mut mirror.policies.unannounced, failed().map(|(pod, _)| pod.clone()).collect())
 }
 
 async fn write(client: &Client, pod: &str, uid: &str, announcement: &Announcement) -> Result<()> {

@@ -32,7 +32,7 @@ use tokio::{
 
 use crate::{
     client::error_message,
-    mirror::{Mirror, Mirrored},
+    mirror::{Mirror, Mirrored, WatchError},
     objects::{self, Item},
 };
 
@@ -51,6 +51,8 @@ const MAX_DELAY_AFTER_LIST: Duration = Duration::from_secs(30);
 /// The limit for an optional kind that the server does not have, or denies access to.
 const MAX_DELAY_IF_DENIED: Duration = Duration::from_secs(300);
 
+/// How long requests must have failed for the error to count as lasting.
+const LASTING: Duration = Duration::from_secs(30);
 /// How long pods are still followed after the last policy is gone.
 const LINGER: Duration = Duration::from_secs(300);
 
@@ -79,13 +81,14 @@ struct Event<'a> {
 
 pub async fn follow<K: Mirrored>(client: &Client, mirror: &Sender<Mirror>) -> Infallible {
     let (mut backoff, mut was_served) = (Backoff::new(MIN_DELAY, MAX_DELAY), false);
+    let mut failing_since = None;
     loop {
         let started = Instant::now();
         let definition = mirror.borrow().policies.definition.clone();
         let (error, max_delay) = match list::<K>(client).await {
             Ok((items, version)) => {
                 mirror.send_modify(|mirror| mirror.replace::<K>(items));
-                was_served = true;
+                (was_served, failing_since) = (true, None);
                 let Err(error) = watch::<K>(client, mirror, version).await;
                 (error, MAX_DELAY_AFTER_LIST)
             }
@@ -115,7 +118,9 @@ pub async fn follow<K: Mirrored>(client: &Client, mirror: &Sender<Mirror>) -> In
             let is_lasting = code == 403 && (!was_served || delay > MAX_DELAY_AFTER_LIST);
             mirror.send_modify(|mirror| mirror.skip_optional::<K>(is_lasting.then_some(reason)));
         } else {
-            mirror.send_if_modified(|mirror| mirror.set_watch_error::<K>(reason));
+            let is_lasting =
+                code == 403 || failing_since.get_or_insert_with(Instant::now).elapsed() > LASTING;
+            mirror.send_if_modified(|mirror| mirror.set_watch_error::<K>(WatchError { reason, is_lasting }));
         }
         sleep(delay).await;
     }

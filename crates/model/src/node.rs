@@ -29,6 +29,10 @@ pub struct Node {
     /// The other source addresses that the node's own connections may have.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub aliases: Vec<IpAddr>,
+    /// Whether the node has announced that it sends replies back to the entry node for the sake of network policy, and not
+    /// only for the services that ask for it.
+    #[serde(skip)]
+    pub routes_replies: bool,
     /// Other software's networks on this node, whose containers send their replies through it. Only the node itself
     /// knows these.
     #[serde(skip)]
@@ -59,6 +63,7 @@ impl Node {
             zone: None,
             overlay_pending: false,
             aliases: Vec::new(),
+            routes_replies: false,
             attached: Vec::new(),
         }
     }

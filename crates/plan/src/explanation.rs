@@ -116,14 +116,12 @@ pub fn explain(
     };
     let port = local.network.capabilities.frontend_port(query.to.port());
     let exact = Frontend { address: query.to.ip(), protocol: query.protocol, port };
-    // When a workload connects to a port with source ranges on another node, its own node checks and serves the
-    // connection.
     let is_for_peer = is_inside
         && !client.is_own
         && plan.peers.values().flat_map(Peer::addresses).any(|address| address == exact.address);
-    let is_restricted = |frontend| plan.frontends.get(&frontend).map(|planned| planned.sources.is_some());
-    let is_here = query.to_is_own
-        || is_for_peer && is_restricted(exact).or(is_restricted(exact.at_any_address())) == Some(true);
+    let serves = |frontend| plan.frontends.get(&frontend).map(|planned| planned.serves_for_peers);
+    let is_here =
+        query.to_is_own || is_for_peer && serves(exact).or(serves(exact.at_any_address())) == Some(true);
     let frontends = [Some(exact), is_here.then(|| exact.at_any_address())].into_iter().flatten();
     let claimants = frontends.clone().flat_map(|frontend| {
         Vec::from_iter(planner.cluster().claims(&frontend).map(|(name, ..)| Subject::Service(name.clone())))
@@ -147,7 +145,9 @@ pub fn explain(
                 destination: exact.address,
                 port: Some((query.protocol, query.to.port())),
             };
-            let is_routed_here = !is_inside && !local.allocates(exact.address);
+            let is_tunnelled =
+                plan.peers.values().any(|peer| peer.routes_replies && peer.is_tunnelled_to(exact.address));
+            let is_routed_here = !is_inside && !local.allocates(exact.address) && !is_tunnelled;
             let seen = gateway(local, exact.address).filter(|_| client.is_own || is_routed_here);
             explanation.policy = decisions(planner, connection, client, seen);
         }
@@ -367,20 +367,23 @@ impl Trace<'_> {
         let Some((config, here)) = config.zip(subnet) else {
             return if is_masqueraded || client == backend { replaced } else { kept };
         };
-        let is_judged = self.local.has_policy && here.contains(client) && is_workload(backend);
-        if is_masqueraded && !is_judged || client == backend || client.is_loopback() {
+        let subject = self.planner.plan().policy.subjects.get(&backend);
+        let is_protected = subject.is_some_and(|subject| subject.ingress.is_some());
+        let is_kept_for_policy = self.local.has_policy
+            && !is_own
+            && is_workload(backend)
+            && (is_protected || self.frontend_plan.masquerade == Masquerade::NonWorkloads);
+        if is_masqueraded && !is_kept_for_policy || client == backend || client.is_loopback() {
             return replaced;
         }
         let is_attached = |address| config.attached.iter().any(|net| net.contains(address));
         let is_outside_client = !is_own && !is_workload(client) && !is_attached(client);
         let mut peers = self.planner.plan().peers.values();
         let is_node = peers.clone().flat_map(Peer::addresses).any(|address| address == client);
-        let is_encapsulated = peers.any(|peer| {
-            peer.subnets.iter().any(|subnet| subnet.contains(backend))
-                && !(peer.direct && Family::of(peer.address) == Family::of(backend))
-        });
-        let is_preserved =
-            self.frontend_plan.preserves_client_ip && config.has_node_number && !is_node && is_encapsulated;
+        let owner = peers.find(|peer| peer.is_tunnelled_to(backend));
+        let is_wanted =
+            |peer: &Peer| self.frontend_plan.preserves_client_ip || is_kept_for_policy && peer.routes_replies;
+        let is_preserved = owner.is_some_and(is_wanted) && config.has_node_number && !is_node;
         let stays = is_outside_client && (is_attached(backend) || is_preserved)
             || here.contains(backend)
             || here.contains(client) && is_workload(backend);

@@ -39,6 +39,9 @@ pub struct FrontendPlan {
     pub affinity: Option<Duration>,
     pub masquerade: Masquerade,
     pub preserves_client_ip: bool,
+    /// Whether this node also serves its own workloads at the same port of other nodes. Those would see only this node's
+    /// address, by which neither source ranges nor network policy can judge a workload.
+    pub serves_for_peers: bool,
     pub inside: Arc<BackendPool>,
     /// None if clients outside the cluster get the `inside` pool too.
     pub outside: Option<Arc<BackendPool>>,
@@ -113,6 +116,7 @@ impl<'a> FrontendPlanner<'a> {
                 .or_insert_with(|| SourceRanges::new(ranges, family))
                 .clone()
         });
+        let has_policy = self.local.has_policy;
         let mut pool = |locality| {
             let (pool, surplus) = self.pool(owner, service, port, locality);
             if surplus > 0 {
@@ -126,9 +130,14 @@ impl<'a> FrontendPlanner<'a> {
             }
             pool
         };
+        let published = !matches!(port.scope, Scope::Virtual | Scope::Foreign);
+        let is_same_on_all_nodes = frontend.is_any_address()
+            && !owner.is_of_host_ports()
+            && [port.inside, port.outside] == [Locality::Cluster; 2];
         Some(FrontendPlan {
+            serves_for_peers: published && (sources.is_some() || has_policy && is_same_on_all_nodes),
             service: owner.clone(),
-            published: !matches!(port.scope, Scope::Virtual | Scope::Foreign),
+            published,
             foreign: matches!(port.scope, Scope::Foreign | Scope::Delegated),
             closed: port.scope == Scope::Closed,
             except,

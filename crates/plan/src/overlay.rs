@@ -66,11 +66,19 @@ pub struct Peer {
     pub mtu: Option<u32>,
     /// See [`Node::overlay_pending`].
     pub overlay_pending: bool,
+    /// See [`Node::routes_replies`].
+    pub routes_replies: bool,
     pub number: Option<NodeNumber>,
     pub aliases: Vec<IpAddr>,
 }
 
 impl Peer {
+    /// Whether `address` is in one of the peer's subnets, and is reached through the tunnel.
+    pub fn is_tunnelled_to(&self, address: IpAddr) -> bool {
+        self.subnets.iter().any(|subnet| subnet.contains(address))
+            && !(self.direct && Family::of(self.address) == Family::of(address))
+    }
+
     /// Every known address of the peer.
     pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
         self.aliases.iter().copied().chain([self.address])
@@ -141,6 +149,7 @@ pub(crate) fn peer(
         direct: me.is_direct_to(node),
         mtu: Some(overlay_mtu(network, node)).filter(|&theirs| theirs < overlay_mtu(network, me)),
         overlay_pending: node.overlay_pending,
+        routes_replies: node.routes_replies,
         number: cluster.number_of(name),
         aliases: node.aliases.clone(),
     })

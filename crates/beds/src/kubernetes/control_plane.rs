@@ -126,16 +126,21 @@ impl ControlPlane {
 
     /// Creates or replaces an object. Its status is set too, if it has one.
     pub fn put(&self, object: &Value) -> Result<()> {
-        let (plural, resource) = names(object)?;
+        let (_, resource) = names(object)?;
         if self.get(&resource).is_ok() {
             self.replace(object)?;
         } else {
-            self.call("POST", &path(&plural), "application/json", object)?;
+            self.create(object)?;
         }
         match object.get("status") {
             Some(status) => self.patch(&format!("{resource}/status"), json!({ "status": status })),
             None => Ok(()),
         }
+    }
+
+    /// Returns the object as the server has stored it.
+    pub fn create(&self, object: &Value) -> Result<Value> {
+        Ok(serde_json::from_str(&self.call("POST", &path(&names(object)?.0), "application/json", object)?)?)
     }
 
     /// Replaces an object with a single request, so that benchmarks can time it.
@@ -166,7 +171,8 @@ impl ControlPlane {
         })
     }
 
-    /// `resource` has the form `nodes/node0`. Namespaced objects are in the default namespace.
+    /// `resource` has the form `nodes/node0`. A namespaced object is in the default namespace, unless it has the form
+    /// `namespaces/shop/pods/web`.
     pub fn get(&self, resource: &str) -> Result<Value> {
         Ok(serde_json::from_str(&self.call("GET", &path(resource), "", &Value::Null)?)?)
     }
@@ -214,18 +220,24 @@ pub fn repository() -> &'static Path {
 fn names(object: &Value) -> Result<(String, String)> {
     let kind = object["kind"].as_str().context("the object has no kind")?.to_lowercase();
     let plural = kind.strip_suffix('y').map_or(format!("{kind}s"), |stem| format!("{stem}ies"));
+    let namespace = object["metadata"]["namespace"].as_str();
+    let collection = namespace.map_or(plural.clone(), |namespace| format!("namespaces/{namespace}/{plural}"));
     let resource =
-        format!("{plural}/{}", object["metadata"]["name"].as_str().context("the object has no name")?);
-    Ok((plural, resource))
+        format!("{collection}/{}", object["metadata"]["name"].as_str().context("the object has no name")?);
+    Ok((collection, resource))
 }
 
 fn path(resource: &str) -> String {
+    let (namespace, resource) = (resource.strip_prefix("namespaces/").and_then(|rest| rest.split_once('/')))
+        .unwrap_or(("default", resource));
     let group = match resource.split('/').next().unwrap_or_default() {
-        "nodes" | "namespaces" => "api/v1",
-        "servicecidrs" => "apis/networking.k8s.io/v1",
-        "endpointslices" => "apis/discovery.k8s.io/v1/namespaces/default",
-        "networkpolicies" => "apis/networking.k8s.io/v1/namespaces/default",
-        _ => "api/v1/namespaces/default",
+        "nodes" | "namespaces" => "api/v1".into(),
+        "servicecidrs" => "apis/networking.k8s.io/v1".into(),
+        "customresourcedefinitions" => "apis/apiextensions.k8s.io/v1".into(),
+        "clusternetworkpolicies" => "apis/policy.networking.k8s.io/v1alpha2".into(),
+        "endpointslices" => format!("apis/discovery.k8s.io/v1/namespaces/{namespace}"),
+        "networkpolicies" => format!("apis/networking.k8s.io/v1/namespaces/{namespace}"),
+        _ => format!("api/v1/namespaces/{namespace}"),
     };
     format!("/{group}/{resource}")
 }

@@ -4,3 +4,4 @@ pub mod control_plane;
 pub mod flannel;
 pub mod kube_proxy;
 pub mod objects;
+pub mod policy;

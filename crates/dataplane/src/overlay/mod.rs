@@ -206,6 +206,7 @@ impl Overlay {
 
         let tables = self.routing.tables()?;
         let is_needed = self.reply_routes.is_wanted()
+            || local.has_policy
             || plan.frontends.values().any(|frontend_plan| frontend_plan.preserves_client_ip);
         self.reply_routes.read_back(&mut self.routing, &tables, config, tunnel, is_needed, repairs_found)?;
         let routes: Vec<_> =

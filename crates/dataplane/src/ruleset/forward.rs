@@ -137,11 +137,12 @@ impl Stack {
     ///
     /// When this node forwards a client's packets to another node, it masquerades them, so they would pass the other
     /// node's source ranges as this node. The ranges are therefore checked here. A workload's connection is also served
-    /// here, or the other node would drop it unless this node is in the ranges too.
+    /// here, or the other node would drop it unless this node is in the ranges too, and network policy could
+    /// judge neither its real source nor its real destination.
     fn elsewhere(&self, view: View, at: At) -> Chain {
         let nodes = self.set(Set::Nodes);
         let mut rules = vec![
-            self.rule().not_in_set(&self.key(at, &[]), &self.set(Set::Restricted)).then(Accept),
+            self.rule().not_in_set(&self.key(at, &[]), &self.set(Set::ForPeers)).then(Accept),
             self.rule().sent_by_this_host().then(Accept),
         ];
         if at == At::Any {
@@ -150,7 +151,8 @@ impl Stack {
         if view == View::Inside {
             rules.push(self.rule().in_set(&[Destination], &nodes).then(Return));
         }
-        rules.extend([Jump(self.sources_chain(at)), Accept].map(|verdict| Rule::default().then(verdict)));
+        rules.push(self.having(at, Set::Restricted).then(Jump(self.sources_chain(at))));
+        rules.push(Rule::default().then(Accept));
         chain(self.step(view, at, "_elsewhere"), rules)
     }
 

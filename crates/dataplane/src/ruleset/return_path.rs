@@ -21,11 +21,7 @@ impl Stack {
             // Hairpin: a backend that receives its own request would reply to itself directly.
             self.rule().in_set(&[Source, Destination], &self.set(Set::Hairpin)).then(replace()),
         ];
-        // The backend's node judges a workload by its address. The reply passes through the workload's own node anyway.
-        if let Some(subnet) = self.subnet.filter(|_| self.has_policy) {
-            let from_here = self.rule().within(Source, subnet.net());
-            rules.push(from_here.in_set(&[Destination], &self.set(Set::Workloads)).then(Accept));
-        }
+        rules.extend(self.keeping_source(self.rule().in_set(&[Destination], &self.set(Set::Protected))));
         rules.push(self.rule().translated(true).then(Jump(self.name("masquerade"))));
         // Without an overlay, the remaining cases are left to the network that carries the workloads.
         rules.extend(self.subnet.into_iter().flat_map(|subnet| self.source_nat(subnet)));
@@ -43,11 +39,15 @@ impl Stack {
             to_workload(self.rule().within(Source, here)).then(Accept),
             // Nobody outside the cluster has a route to a workload.
             self.rule().within(Source, here).masquerade(),
+        ];
+        // An outside client that routes the workloads' range to this node.
+        rules.extend(self.keeping_source(self.rule().translated(false)));
+        rules.extend([
             // A workload on another node would send its reply to an outside client from that node, not through this
             // one.
             self.workload(Destination).snat_to(gateway),
             self.rule().translated(false).then(Return),
-        ];
+        ]);
         // The remaining packets go to a backend outside the cluster. They are masqueraded if we translated them.
         rules.extend(
             At::BOTH.into_iter().flat_map(|at| self.was_for(at, Set::Frontends)).map(Rule::masquerade),
@@ -62,6 +62,8 @@ impl Stack {
             to_gateway.into_iter().chain([self.rule().masquerade()]),
         )];
 
+        chains.extend(self.subnet.filter(|_| self.has_policy).map(|subnet| self.keep_source(subnet)));
+
         let name = |at: At| self.name(&format!("masquerade_{}", at.word()));
         chains.extend(At::BOTH.map(|at| chain(name(at), self.masquerade_rules(at))));
         let find = |at| self.was_for(at, Set::Frontends).map(move |rule| rule.then(Goto(name(at))));
@@ -69,11 +71,39 @@ impl Stack {
         chains
     }
 
+    /// None unless the cluster has a network policy.
+    fn keeping_source(&self, rule: Rule) -> Option<Rule> {
+        (self.has_policy && self.subnet.is_some()).then(|| rule.then(Jump(self.name("keep_source"))))
+    }
+
+    /// A workload's node judges a client by the address that it sees. So this chain accepts a packet for a workload as it
+    /// is, wherever the reply can be brought back through this node.
+    fn keep_source(&self, subnet: Subnet) -> Chain {
+        let mut rules = vec![
+            self.rule().not_in_set(&[Destination], &self.set(Set::Workloads)).then(Return),
+            self.rule().sent_by_this_host().then(Return),
+            self.rule().within(Source, subnet.net()).then(Accept),
+            self.rule().within(Destination, subnet.net()).then(Accept),
+        ];
+        if self.gets_replies {
+            rules.extend([
+                self.workload(Source).then(Return),
+                self.rule().in_set(&[Source], &self.set(Set::Nodes)).then(Return),
+                self.rule()
+                    .leaving_by(self.tunnel.name())
+                    .in_set(&[Destination], &self.set(Set::RoutingReplies))
+                    .then(Accept),
+            ]);
+        }
+        chain(self.name("keep_source"), rules)
+    }
+
     fn masquerade_rules(&self, at: At) -> Vec<Rule> {
         let masquerading = |clients| self.was_for(at, Set::Masquerading(clients));
         let replace = |rule: Rule| rule.then(Goto(self.name("replace_source")));
         (masquerading(Masquerade::Everybody).map(replace))
             .chain([self.workload(Source).then(Return)])
+            .chain(masquerading(Masquerade::NonWorkloads).filter_map(|rule| self.keeping_source(rule)))
             .chain(masquerading(Masquerade::NonWorkloads).map(replace))
             .chain(masquerading(Masquerade::Host).map(Rule::sent_by_this_host).map(replace))
             .chain(self.preserve(at))

@@ -50,6 +50,7 @@ struct Room {
 enum Shared {
     Peer(IpAddr),
     Workloads(Subnet),
+    RoutingReplies(Subnet),
     Hairpin(IpAddr),
     Node(IpAddr),
     /// A peer's conntrack zone, in the map of this family.
@@ -66,6 +67,9 @@ impl Shared {
         };
         let only = match *self {
             Self::Workloads(range) => edit(Set::Workloads, range.family(), Element::interval(range.net())),
+            Self::RoutingReplies(range) => {
+                edit(Set::RoutingReplies, range.family(), Element::interval(range.net()))
+            }
             Self::Zone(family, peer, number) => {
                 let zone = Value::Data(Data::only_zone(allocations::entry_node_zone(number)));
                 edit(Set::Zones, family, Element::new(peer.key(), zone))
@@ -169,6 +173,10 @@ impl Contents {
         let subnets = self.local.workloads_of(peer).iter().copied();
         let served = subnets.filter(|subnet| self.local.families.contains(&subnet.family()));
         let mut needs: Vec<_> = served.map(Shared::Workloads).collect();
+        if peer.routes_replies && self.local.has_policy {
+            let served = peer.subnets.iter().filter(|subnet| self.local.families.contains(&subnet.family()));
+            needs.extend(served.copied().map(Shared::RoutingReplies));
+        }
         if let Some(config) = &self.local.overlay {
             let served =
                 peer.addresses().filter(|&address| self.local.families.contains(&Family::of(address)));

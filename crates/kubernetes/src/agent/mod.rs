@@ -60,7 +60,10 @@ pub async fn run(options: &Options, config: &Config, stop: impl Future<Output = 
         health_port: config.health_port,
     };
     let serving = selvedge_dataplane::is_installed().context("the agent needs root")?;
-    let feed = Feed::new(settings, NodeState { serving, failing_since: None, readiness: None });
+    let feed = Feed::new(
+        settings,
+        NodeState { serving, failing_since: None, routes_replies: false, readiness: None },
+    );
     let mut routing = Routing::open()?;
     feed.set_interfaces(underlay::interfaces(&mut routing)?);
 

@@ -14,6 +14,7 @@ use tokio::sync::watch;
 use super::{config::Config, local_pods::LocalPods, quarantine::Quarantine};
 use crate::{
     feed::Feed,
+    objects::Name,
     settings::{NodeState, Readiness},
 };
 
@@ -35,8 +36,10 @@ pub struct KubernetesSource {
     local_pods: LocalPods,
     /// Whether the cluster had a network policy at the last observation.
     had_policy: bool,
-    /// Whether a new pod's addresses can be announced, so that its runtime should wait for that.
-    can_announce: bool,
+    routes_replies: bool,
+    is_stale: bool,
+    /// The pods whose addresses could not be announced.
+    unannounced: BTreeSet<Name>,
     agent_socket: PathBuf,
     cni_conf_dir: PathBuf,
     /// Whether the CNI configuration could be installed. None until that was tried.
@@ -56,7 +59,9 @@ impl KubernetesSource {
             quarantine: Quarantine::new(node.clone()),
             local_pods: LocalPods::new(node.clone()),
             had_policy: false,
-            can_announce: false,
+            routes_replies: false,
+            is_stale: true,
+            unannounced: BTreeSet::new(),
             node,
             feed,
             status: KubernetesStatus {
@@ -134,7 +139,7 @@ impl Source for KubernetesSource {
             not_ready: taken.not_ready,
         };
         self.local_pods.set_pods(taken.local_pods);
-        self.can_announce = sync.stale.is_none() && !taken.cannot_announce;
+        (self.is_stale, self.unannounced) = (sync.stale.is_some(), taken.unannounced);
         let changes = taken.changes.unwrap_or_default();
         for change in &changes {
             self.quarantine.note_change(change);
@@ -156,13 +161,19 @@ impl Source for KubernetesSource {
         let has_policy = node.cluster.policy().has_policies();
         let is_dirty = self.local_pods.take_dirty() || node.workloads.has_changed();
         if std::mem::replace(&mut self.had_policy, has_policy) != has_policy || has_policy && is_dirty {
+            self.local_pods.adopt(node.workloads);
             let (changes, announcements) =
                 self.local_pods.refresh(node.workloads.iter().filter(|_| has_policy));
             update.changes = Changes::Incremental(changes);
             self.feed.set_announcements(announcements);
         }
-        update.awaited =
-            Some(if self.can_announce { self.local_pods.awaited.clone() } else { BTreeSet::new() });
+        // Waiting is of no use to a pod that cannot be announced.
+        let awaited = self
+            .local_pods
+            .awaited
+            .iter()
+            .filter(|(_, pod)| !self.is_stale && !self.unannounced.contains(*pod));
+        update.awaited = Some(awaited.map(|(id, _)| id.clone()).collect());
         update
     }
 
@@ -186,7 +197,9 @@ impl Source for KubernetesSource {
             }
         }
         let serving = is_complete && reached.max(before) == Progress::Complete;
-        self.feed.set_node_state(NodeState { serving, failing_since, readiness: self.readiness(outcome) });
+        self.routes_replies |= failing_since.is_none() && local.is_some_and(|local| local.has_policy);
+        let (routes_replies, readiness) = (self.routes_replies, self.readiness(outcome));
+        self.feed.set_node_state(NodeState { serving, failing_since, routes_replies, readiness });
     }
 
     fn inspect(&self, inquiry: Inquiry<'_>) {

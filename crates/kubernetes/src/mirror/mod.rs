@@ -7,7 +7,7 @@ mod policies;
 mod services;
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     sync::Arc,
 };
 
@@ -18,7 +18,7 @@ pub use self::policies::Announcements;
 use crate::{
     objects::{
         ClusterNetworkPolicy, EndpointSlice, Item, Kind, Name, NetworkPolicy, Node, NodeAddresses, NodeInfo,
-        PodInfo, Service, ServiceCidr, ServiceInfo,
+        Pod, PodInfo, Service, ServiceCidr, ServiceInfo,
     },
     settings::{NodeState, Settings},
 };
@@ -45,7 +45,7 @@ pub struct Mirror {
     /// The object names of each kind that has been listed, including objects that cannot be parsed.
     names: HashMap<&'static str, HashSet<Name>>,
     /// The error for each kind whose watch is currently broken.
-    watch_errors: BTreeMap<&'static str, String>,
+    watch_errors: BTreeMap<&'static str, WatchError>,
 
     nodes: HashMap<Name, NodeInfo>,
     ranges: HashMap<Name, Vec<Subnet>>,
@@ -60,6 +60,13 @@ pub struct Mirror {
     pending: HashMap<Key, Change>,
     /// Invariant: no list is empty.
     problems: HashMap<Key, Vec<Problem>>,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct WatchError {
+    pub reason: String,
+    /// Whether it is unlikely to pass by itself.
+    pub is_lasting: bool,
 }
 
 /// An object kind that the mirror can store.
@@ -80,10 +87,10 @@ pub struct Update {
     pub stale: Option<String>,
     /// Why no pod may be attached, if none may.
     pub not_ready: Option<String>,
-    /// The same `Arc` until one of them changes. Empty while pods are not followed.
-    pub local_pods: Arc<HashMap<Name, PodInfo>>,
-    /// Whether the last attempt to announce a pod's addresses failed.
-    pub cannot_announce: bool,
+    /// The same `Arc` until one of them changes. None until pods have been listed.
+    pub local_pods: Option<Arc<HashMap<Name, PodInfo>>>,
+    /// The pods whose addresses could not be announced.
+    pub unannounced: BTreeSet<Name>,
     pub nodes: usize,
     pub services: usize,
 }
@@ -146,8 +153,8 @@ impl Mirror {
 
     /// Records that the watch of a kind broke. Its objects are kept until the next list. Returns whether the reason
     /// changed.
-    pub fn set_watch_error<K: Mirrored>(&mut self, reason: String) -> bool {
-        self.watch_errors.insert(K::PLURAL, reason.clone()) != Some(reason)
+    pub fn set_watch_error<K: Mirrored>(&mut self, error: WatchError) -> bool {
+        self.watch_errors.insert(K::PLURAL, error.clone()) != Some(error)
     }
 
     /// Counts an optional kind as synced although the server does not have it or denies access to it.
@@ -183,7 +190,7 @@ impl Mirror {
 
     pub fn stale(&self) -> Option<String> {
         let not_synced = || (!self.is_complete()).then(|| "it has not synced with the API server yet".into());
-        self.watch_errors.values().next().cloned().or_else(not_synced)
+        self.watch_errors.values().next().map(|error| error.reason.clone()).or_else(not_synced)
     }
 
     pub fn take(&mut self) -> Update {
@@ -200,8 +207,8 @@ impl Mirror {
             not_ready: self
                 .holds_policies_back()
                 .then(|| "it is listing the pods for the first network policy".into()),
-            local_pods: self.policies.local_pods.clone(),
-            cannot_announce: self.problems.contains_key(&(DERIVED, crate::announce::TOPIC.into())),
+            local_pods: self.names.contains_key(Pod::PLURAL).then(|| self.policies.local_pods.clone()),
+            unannounced: self.policies.unannounced.clone(),
             stale: self.stale(),
             nodes: self.nodes.len(),
             services: self.services.len(),

@@ -46,6 +46,7 @@ impl Mirror {
             mtu: interface.mtu,
             address: self.settings.address,
             direct,
+            routes_replies: self.node_state.routes_replies,
         })
     }
 

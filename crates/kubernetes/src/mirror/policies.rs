@@ -4,7 +4,7 @@
 //! listed, since every pod would be closed for as long as it is unknown.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
 };
 
@@ -13,7 +13,7 @@ use selvedge_model::{
     policy::{Endpoint, Labels},
 };
 
-use super::{Key, Mirror, Mirrored, put};
+use super::{Key, Mirror, Mirrored, WatchError, put};
 use crate::objects::{
     Announcement, ClusterNetworkPolicy, ClusterPolicyDefinition, Kind, Name, Namespace, NetworkPolicy, Pod,
     PodInfo, PolicyInfo,
@@ -30,6 +30,8 @@ pub struct Policies {
     /// The resource version of ClusterNetworkPolicy's definition, if that is known to exist.
     pub definition: Option<String>,
     pub announcements: Announcements,
+    /// The pods whose announcement could not be written.
+    pub unannounced: BTreeSet<Name>,
     /// The changes to policies that the agent has not taken yet.
     pub(super) pending: HashMap<Key, Change>,
     /// Kept to recognise the many updates of a Pod that change nothing here.
@@ -107,10 +109,11 @@ impl Mirror {
             && [Pod::PLURAL, Namespace::PLURAL].iter().any(|kind| !self.names.contains_key(kind))
     }
 
-    /// If the pods cannot be listed, the policies take effect without them, and close all that they might select.
+    /// If the pods cannot be listed for long, the policies take effect without them, and close all that they might select.
     pub(super) fn holds_policies_back(&self) -> bool {
-        self.lacks_pods()
-            && [Pod::PLURAL, Namespace::PLURAL].iter().all(|kind| !self.watch_errors.contains_key(kind))
+        let has_failed =
+            |kind| self.watch_errors.get(kind).is_some_and(|error: &WatchError| error.is_lasting);
+        self.lacks_pods() && !has_failed(Pod::PLURAL) && !has_failed(Namespace::PLURAL)
     }
 
     pub(super) fn translate_node_endpoint(&mut self, name: Name) {

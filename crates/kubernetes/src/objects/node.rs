@@ -87,6 +87,9 @@ pub struct OverlayAnnotation {
     pub address: Option<IpAddr>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub direct: Option<IpNet>,
+    /// See [`Node::routes_replies`](selvedge_model::Node::routes_replies).
+    #[serde(default, rename = "routesReplies", skip_serializing_if = "std::ops::Not::not")]
+    pub routes_replies: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -171,6 +174,7 @@ impl NodeInfo {
             zone: self.zone.clone(),
             aliases: self.aliases.clone(),
             overlay_pending: overlay.is_none(),
+            routes_replies: overlay.is_some_and(|overlay| overlay.routes_replies),
             ..selvedge_model::Node::new(self.created, self.subnets.clone(), address, mtu)
         }
     }

@@ -67,6 +67,27 @@ impl PolicyState {
 
     /// The addresses that the workloads which match `selector` own.
     pub fn select<'a>(&'a self, selector: &'a EndpointSelector) -> impl Iterator<Item = IpAddr> {
+        let ids = self.candidates(selector).flatten();
+        ids.flat_map(move |id| {
+            let endpoint = &self.endpoints[id];
+            let is_selected = self.selects(selector, &endpoint.identity);
+            let is_owned = move |address: &IpAddr| self.owner(*address).is_some_and(|(owner, _)| owner == id);
+            endpoint.addresses.iter().copied().filter(move |address| is_selected && is_owned(address))
+        })
+    }
+
+    /// The number of namespaces and endpoints that [`select`](Self::select) looks at.
+    pub fn candidate_count(&self, selector: &EndpointSelector) -> usize {
+        let namespaces =
+            if matches!(selector.namespaces, Namespaces::Named(_)) { 1 } else { self.namespaces.len() };
+        namespaces + self.candidates(selector).map(HashSet::len).sum::<usize>()
+    }
+
+    /// The endpoints of each namespace that matches.
+    fn candidates<'a>(
+        &'a self,
+        selector: &'a EndpointSelector,
+    ) -> impl Iterator<Item = &'a HashSet<EndpointId>> {
         let namespaces = match &selector.namespaces {
             Namespaces::Named(name) => vec![name],
             Namespaces::Matching(wanted) => {
@@ -74,14 +95,7 @@ impl PolicyState {
                 matching.map(|(name, _)| name).collect()
             }
         };
-        let ids =
-            namespaces.into_iter().filter_map(|name| self.endpoints_in.get(&Some(name.clone()))).flatten();
-        ids.flat_map(move |id| {
-            let endpoint = &self.endpoints[id];
-            let is_selected = self.selects(selector, &endpoint.identity);
-            let is_owned = move |address: &IpAddr| self.owner(*address).is_some_and(|(owner, _)| owner == id);
-            endpoint.addresses.iter().copied().filter(move |address| is_selected && is_owned(address))
-        })
+        namespaces.into_iter().filter_map(|name| self.endpoints_in.get(&Some(name.clone())))
     }
 
     /// Whether every selector can be decided for this identity.

@@ -3,6 +3,7 @@
 //! Workloads to which the same rules apply share a [`Class`], and rules that name the same peers share an
 //! [`AddressSet`]. A workload that comes, goes or is relabelled elsewhere therefore changes only members of sets.
 
+mod budget;
 mod class;
 mod compile;
 mod decision;
@@ -70,7 +71,7 @@ pub struct PolicyPlan {
 }
 
 /// An address whose policies this node applies. That is every workload of its own, and each restricted backend on another
-/// node to which it sends outside clients. That node might see only this one's address in place of the client's.
+/// node to which it sends outside clients. That node may see only this one's address in place of the client's.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Subject {
     pub is_local: bool,

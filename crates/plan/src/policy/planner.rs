@@ -12,18 +12,20 @@ use selvedge_model::{
     policy::{Direction, DirtyPolicy, Identity, Policy, PolicyState},
 };
 
-use super::{Class, PolicyDelta, PolicyPlan, SetId, Subject, compile::Compiler, sets::Definition};
+use super::{
+    AddressSet, Class, PolicyDelta, PolicyPlan, SetId, Subject,
+    budget::{self, Demands, class_load},
+    compile::Compiler,
+    sets::Definition,
+};
 use crate::{FrontendPlan, content_id};
-
-/// What an empty set and a port block count for, in elements. The kernel finds sets by a linear search, and validates
-/// every rule when a verdict changes.
-const SET_COST: usize = 200;
-const PORT_BLOCK_COST: usize = 10;
 
 #[derive(Debug)]
 pub(crate) struct PolicyPlanner {
     node: NodeName,
     definitions: HashMap<SetId, Definition>,
+    /// The [fixed load](budget::set_load) of each set in the plan, as of its creation.
+    set_loads: HashMap<SetId, usize>,
     /// The backends to which this node sends outside clients, each with the number of pools that have it.
     exposed: HashMap<IpAddr, usize>,
     /// The addresses that have entered or left `exposed` since the last replan.
@@ -48,6 +50,7 @@ impl PolicyPlanner {
         Self {
             node,
             definitions: HashMap::new(),
+            set_loads: HashMap::new(),
             exposed: HashMap::new(),
             dirty_exposed: HashSet::new(),
             oversized: HashMap::new(),
@@ -82,20 +85,21 @@ impl PolicyPlanner {
             self.update_members(state, address, plan, &mut delta);
         }
         let mut subjects = self.dirty_subjects(state, dirty, plan);
-        if subjects.is_empty() && (delta.added_members.is_empty() || load(plan) <= BUDGET) {
+        if subjects.is_empty() && (delta.added_members.is_empty() || self.load(plan) <= BUDGET) {
             return delta;
         }
 
         let old_classes = plan.classes.clone();
         let old_sets: HashSet<_> = plan.sets.keys().copied().collect();
         let mut old_subjects = HashMap::new();
-        loop {
+        // Policies may need more together than apart, so each further attempt leaves them half as much.
+        for attempt in 0.. {
             let fits = self.replan_subjects(state, &subjects, plan, &mut old_subjects);
             if fits && self.replan_sets(state, plan, false) {
                 break;
             }
             subjects.extend(plan.subjects.keys());
-            if !self.close_largest(state, &subjects) {
+            if !self.close_largest(state, &subjects, BUDGET.unbounded_shr(attempt)) {
                 self.replan_sets(state, plan, true);
                 break;
             }
@@ -268,94 +272,65 @@ impl PolicyPlanner {
         let in_use: HashSet<_> = plan.classes.values().flat_map(|class| class.sets()).collect();
         plan.sets.retain(|id, _| in_use.contains(id));
         self.definitions.retain(|id, _| in_use.contains(id));
-        let mut load = load(plan);
+        self.set_loads.retain(|id, _| in_use.contains(id));
+        let mut load = self.load(plan);
         for id in in_use {
-            if load > BUDGET && !is_forced {
-                break;
-            }
             if let hash_map::Entry::Vacant(entry) = plan.sets.entry(id) {
-                load += SET_COST + entry.insert(self.definitions[&id].evaluate(state)).size();
+                let definition = &self.definitions[&id];
+                let fixed = budget::set_load(definition, state);
+                if load + fixed > BUDGET && !is_forced {
+                    return false;
+                }
+                load += fixed + entry.insert(definition.evaluate(state)).size();
+                self.set_loads.insert(id, fixed);
             }
         }
         load <= BUDGET
+    }
+
+    fn load(&self, plan: &PolicyPlan) -> usize {
+        let classes = plan.classes.values().map(|class| class_load(class));
+        classes.chain(self.set_loads.values().copied()).chain(plan.sets.values().map(AddressSet::size)).sum()
     }
 
     fn close(&mut self, name: &PolicyName, policy: &Policy, reason: &str) {
         self.oversized.insert(name.clone(), (policy.closed(), Problem::closed_policy(name, reason)));
     }
 
-    /// Closes the policies that need the most elements, until the others should fit. Returns false if none is left.
-    fn close_largest(&mut self, state: &PolicyState, subjects: &HashSet<IpAddr>) -> bool {
-        let mut definitions = HashMap::new();
-        let mut sizes = HashMap::new();
-        let mut classes = HashMap::<_, HashMap<_, _>>::new();
-        let mut seen = HashSet::new();
+    /// Closes policies until the others should need at most `allowance`. Returns false if none was left to close.
+    fn close_largest(&mut self, state: &PolicyState, subjects: &HashSet<IpAddr>, allowance: usize) -> bool {
+        let mut demands = Demands::default();
         for (identity, is_local) in subjects.iter().filter_map(|&address| self.candidate(state, address)) {
-            let ports = identity.named_ports();
             for direction in
                 Direction::BOTH.into_iter().filter(|&direction| is_local || direction == Direction::Ingress)
             {
-                for Selecting { name, policy, is_oversized, .. } in self.selecting(state, identity, direction)
+                for found in
+                    self.selecting(state, identity, direction).iter().filter(|found| !found.is_oversized)
                 {
-                    if !is_oversized
-                        && seen.insert(content_id((name, direction, ports)))
-                        && let Some(class) =
-                            (Compiler { definitions: &mut definitions, direction, ports }).class(&[policy])
-                    {
-                        classes.entry(name.clone()).or_default().insert(class.id(), class);
-                    }
+                    demands.add(found.name, found.policy, direction, identity.named_ports());
                 }
             }
         }
-        let mut loads = Vec::from_iter(classes.into_iter().map(|(name, classes)| {
-            let sets: HashSet<_> = classes.values().flat_map(Class::sets).collect();
-            let mut load: usize = classes.values().map(class_load).sum();
-            for id in &sets {
-                if load <= BUDGET {
-                    load += SET_COST
-                        + *sizes.entry(*id).or_insert_with(|| definitions[id].evaluate(state).size());
-                }
-            }
-            (load, name, sets)
-        }));
-        loads.sort_by(|(one, one_name, _), (other, other_name, _)| (one, one_name).cmp(&(other, other_name)));
-
-        // The smallest are kept while they fit, counting a set once however many of them share it. The largest never is.
-        let (mut total, mut counted, mut kept) = (0, HashSet::<SetId>::new(), 0);
-        for (load, _, sets) in &loads[..loads.len().saturating_sub(1)] {
-            let shared = sets.iter().filter(|&&id| !counted.insert(id)).filter_map(|id| sizes.get(id));
-            total += load.saturating_sub(shared.map(|size| SET_COST + size).sum());
-            if total > BUDGET {
-                break;
-            }
-            kept += 1;
-        }
+        let surplus = demands.surplus(state, allowance);
         let reason = format!(
-            "it is among the largest policies, which together need more than {BUDGET} elements on this node"
+            "the policies need more than {BUDGET} elements on this node, and it is among the largest"
         );
-        for (_, name, _) in &loads[kept..] {
+        for name in &surplus {
             if let Some(policy) = state.policy(name) {
                 self.close(name, policy, &reason);
             }
         }
         self.size_at_overflow = Some(state.endpoint_count() + state.policies().len());
-        kept < loads.len()
+        !surplus.is_empty()
     }
 }
 
 fn exposed_backends(frontend_plan: &FrontendPlan) -> impl Iterator<Item = IpAddr> {
-    let is_exposed = frontend_plan.published || frontend_plan.masquerade == Masquerade::Everybody;
+    let is_exposed = frontend_plan.published
+        || frontend_plan.preserves_client_ip
+        || frontend_plan.masquerade == Masquerade::Everybody;
     let pools = frontend_plan.pools().filter(move |_| is_exposed);
     pools
         .flat_map(|pool| pool.members.iter().map(|member| &member.address).chain(&pool.draining))
         .map(|backend| backend.ip())
-}
-
-fn class_load(class: &Class) -> usize {
-    PORT_BLOCK_COST * class.stages().map(|stage| stage.by_port.len()).sum::<usize>()
-}
-
-fn load(plan: &PolicyPlan) -> usize {
-    let sets = plan.sets.values().map(|set| SET_COST + set.size());
-    sets.chain(plan.classes.values().map(|class| class_load(class))).sum()
 }

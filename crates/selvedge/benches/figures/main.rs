@@ -10,6 +10,7 @@ mod floor;
 mod kubernetes;
 mod load;
 mod paths;
+mod policy;
 mod proxies;
 mod report;
 mod standalone;
@@ -35,8 +36,13 @@ const STANDALONE: [Part<Standalone>; 6] = [
     ("services", Standalone::by_services),
 ];
 /// The order matters, because each part adds objects to the API server.
-const KUBERNETES: [Part<Kubernetes>; 4] =
-    [("paths", paths::compare), ("wide", proxies::wide), ("many", proxies::many), ("large", proxies::large)];
+const KUBERNETES: [Part<Kubernetes>; 5] = [
+    ("paths", paths::compare),
+    ("policy", policy::scale),
+    ("wide", proxies::wide),
+    ("many", proxies::many),
+    ("large", proxies::large),
+];
 
 fn main() -> Result<()> {
     let named: Vec<_> = env::args().skip(1).filter(|word| word != "--bench").collect();

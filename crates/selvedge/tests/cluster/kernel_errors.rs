@@ -54,6 +54,7 @@ fn a_rejected_service_gets_its_own_error_and_the_others_are_served(env: TestEnv)
             closed: false,
             masquerade: Masquerade::Nobody,
             preserves_client_ip: false,
+            serves_for_peers: false,
             except: vec![],
             sources: None,
             affinity: None,

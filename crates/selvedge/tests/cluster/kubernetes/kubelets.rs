@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, io, net::SocketAddr};
 
 use anyhow::{Context, Result, ensure};
 use selvedge_lab::{Daemon, Host, Lab, Namespace, eventually};
-use selvedge_model::Family::V4;
+use selvedge_model::{Family::V4, Protocol::Tcp};
 
 use super::bed::{
     control_plane::ControlPlane,
@@ -68,6 +68,14 @@ fn the_manifest_gives_a_cluster_its_network_and_rolls_under_load(env: TestEnv) -
     }
     assert_eq!(get(&client.namespace, at(&nodes[0].addresses, 8080), "/")?, "caller");
     assert_eq!(kubectl("exec caller -- busybox wget -q -O - http://127.0.0.1")?, "caller\n");
+
+    let caller = api.get("pods/caller")?["status"].take();
+    assert!(
+        caller["conditions"].to_string().contains("selvedge/addresses"),
+        "the kubelet has removed the announcement"
+    );
+    let caller: SocketAddr = format!("{}:80", caller["podIP"].as_str().unwrap_or_default()).parse()?;
+    assert!(nodes[1].times_out(Tcp, caller), "default-deny does not hold");
 
     kubectl("exec caller -- busybox touch /start")?;
     let mut load = Load::default();

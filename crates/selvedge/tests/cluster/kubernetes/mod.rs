@@ -7,6 +7,7 @@ mod kubelets;
 mod migration;
 mod nodes;
 pub mod outages;
+mod policy;
 mod scale;
 mod services;
 
@@ -25,6 +26,7 @@ pub fn tests() -> Vec<Test> {
         kubelets::tests(),
         differential::tests(),
         migration::tests(),
+        policy::tests(),
         scale::tests(),
         services::tests(),
         endpoints::tests(),

@@ -1,4 +1,32 @@
 # A Deployment behind a load balancer's two kinds of Service, and a pod that keeps calling it.
+# The kubelets' probes and the rollouts must work under default-deny.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {name: default-deny}
+spec: {podSelector: {}, policyTypes: [Ingress, Egress]}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {name: web}
+spec:
+  podSelector: {matchLabels: {app: web}}
+  ingress:
+    - from:
+        - podSelector: {matchLabels: {app: caller}}
+        - ipBlock: {cidr: 198.18.0.0/16}
+        # The nodes' own addresses in the overlay
+        - ipBlock: {cidr: 10.244.0.1/32}
+        - ipBlock: {cidr: 10.244.1.1/32}
+      ports: [{port: http}]
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {name: caller}
+spec:
+  podSelector: {matchLabels: {app: caller}}
+  ingress: [{from: [{ipBlock: {cidr: 198.18.0.0/16}}]}]
+  egress: [{to: [{podSelector: {matchLabels: {app: web}}}]}]
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: web}
@@ -55,7 +83,7 @@ spec:
 ---
 apiVersion: v1
 kind: Pod
-metadata: {name: caller}
+metadata: {name: caller, labels: {app: caller}}
 spec:
   nodeName: node0
   terminationGracePeriodSeconds: 0
