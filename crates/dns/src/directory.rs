@@ -159,7 +159,11 @@ impl Directory {
         self.network.iter().flat_map(|network| &network.workloads).any(|range| range.contains(address))
     }
 
-    pub(crate) fn member(&self, node: &NodeName, id: &WorkloadId) -> Option<&Member> {
+    pub fn members(&self) -> impl Iterator<Item = (&NodeName, &WorkloadId)> {
+        self.members.keys().map(|(node, id)| (node, id))
+    }
+
+    pub fn member(&self, node: &NodeName, id: &WorkloadId) -> Option<&Member> {
         self.members.get(&(node.clone(), id.clone()))
     }
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use selvedge_model::{Health, ServiceName, ServiceSpec};
 
-use crate::Role;
+use crate::{Access, Role};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Container {
@@ -24,6 +24,7 @@ pub struct Container {
     /// The service that the labels declare. If the labels are invalid, only the restrictions that could be recovered
     /// from them.
     pub declarations: Vec<(ServiceName, ServiceSpec)>,
+    pub access: Access,
     /// The path of the container's network namespace, if the container is also on other networks.
     pub shared_namespace: Option<PathBuf>,
     /// Whether the container's resolver queries `NAME` without the cluster's search domain. Docker's embedded DNS
@@ -34,4 +35,12 @@ pub struct Container {
     pub(crate) stop_signal: String,
     /// Whether the restart policy says that the container should run, but its start failed because no agent was ready.
     pub(crate) needs_restart: bool,
+}
+
+/// What is known of a container while its runtime starts it, and it cannot be inspected.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Starting {
+    pub name: String,
+    pub project: Option<String>,
+    pub access: Access,
 }

@@ -8,12 +8,12 @@ use std::{
 use anyhow::Result;
 use selvedge_model::{DOMAIN, Health, short_id};
 use serde::{Deserialize, de::DeserializeOwned};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::sync::{Mutex, Semaphore};
 
 use crate::{
-    Container, DRIVER, Engine, Role,
-    engine::has_status,
+    Access, Container, DRIVER, Engine, Role, Starting,
+    engine::{filtered, has_status},
     images::{Images, digest},
     labels::{self, Labels},
 };
@@ -40,6 +40,16 @@ struct Inspected {
     config: Config,
     host_config: HostConfig,
     network_settings: NetworkSettings,
+}
+
+/// An item of `/containers/json`.
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Listed {
+    names: Vec<String>,
+    #[serde(rename = "ImageID")]
+    image: String,
+    labels: Option<Labels>,
 }
 
 #[derive(Default, Deserialize)]
@@ -104,12 +114,13 @@ impl Network {
 }
 
 impl Inspector {
-    pub fn new(engine: Engine, images: Images) -> Self {
+    /// Image labels are cached in the file `images`.
+    pub fn new(engine: Engine, images: PathBuf) -> Self {
         Self {
             engine,
             calls: Semaphore::new(MAX_CONCURRENT_CALLS),
             networks: Mutex::default(),
-            images: images.into(),
+            images: Images::open(images).into(),
         }
     }
 
@@ -155,18 +166,13 @@ impl Inspector {
         let health = state.health(&config);
         let labels = config.labels.unwrap_or_default();
         let image_labels = self.image_labels(&image).await?;
-        let (project, role) = match &image_labels {
-            Some(image) => {
-                (labels::compose(&labels, image).map(|compose| compose.project), labels::role(&labels, image))
+        let (project, access) = identify(&labels, image_labels.as_ref());
+        let role = match &image_labels {
+            Some(image) => labels::role(&labels, image),
+            None if labels::has_selvedge_label(&labels) => {
+                Err("its image is gone, so it is not known which labels are its own".into())
             }
-            None => {
-                let role = if labels::has_selvedge_label(&labels) {
-                    Err("its image is gone, so it is not known which labels are its own".into())
-                } else {
-                    Ok(None)
-                };
-                (labels::compose_without_image(&labels).map(|compose| compose.project), role)
-            }
+            None => access.error.clone().map_or(Ok(None), Err),
         };
         let declarations = match &role {
             Ok(Some(Role { services, spec: Some(spec), .. })) => {
@@ -199,12 +205,43 @@ impl Inspector {
             aliases,
             role,
             declarations,
+            access,
             shared_namespace: Some(network_settings.sandbox_key).filter(|_| is_running && networks.len() > 1),
             queries_bare_names: host_config.queries_bare_names(),
             pid: Some(state.pid).filter(|_| is_running),
             stop_signal: config.stop_signal,
             needs_restart: restarts && !is_running && ours.is_some() && is_driver_unavailable(&state.error),
         }))
+    }
+
+    /// Describes the container that has just joined an endpoint. Unlike an inspection, neither of these calls waits for
+    /// the container's start to finish.
+    pub async fn starting(&self, network: &str, endpoint: &str) -> Result<Option<Starting>> {
+        let network: Network = self.engine.get(&format!("/networks/{network}")).await?;
+        let mut attached = network.containers.into_iter().flatten();
+        let Some((id, _)) = attached.find(|(_, attachment)| attachment.endpoint == endpoint) else {
+            return Ok(None);
+        };
+        let path = filtered("/containers/json", json!({ "id": [id] })) + "&all=1";
+        let Some(Listed { names, image, labels }) = self.engine.get::<Vec<_>>(&path).await?.pop() else {
+            return Ok(None);
+        };
+        let (project, access) =
+            identify(&labels.unwrap_or_default(), self.image_labels(&image).await?.as_ref());
+        // A legacy link adds a name with a second slash.
+        let name = names.iter().map(|name| name.trim_start_matches('/')).find(|name| !name.contains('/'));
+        Ok(Some(Starting { name: name.unwrap_or(short_id(&id)).into(), project, access }))
+    }
+
+    /// Describes a container by the attributes of its `create` event, which are its labels, its name and its image's name.
+    pub async fn created(&self, attributes: &Value) -> Result<Starting> {
+        let labels = Labels::deserialize(attributes)?;
+        let image = match labels.get("image").filter(|name| !name.is_empty()) {
+            Some(name) => self.read_image_labels(name).await?,
+            None => Some(Labels::new()),
+        };
+        let (project, access) = identify(&labels, image.as_ref());
+        Ok(Starting { name: labels.get("name").cloned().unwrap_or_default(), project, access })
     }
 
     async fn find<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>> {
@@ -234,15 +271,28 @@ impl Inspector {
         }
         let mut known = self.images.lock().await;
         if known.get(image).is_none()
-            && let Some(found) = self.find::<Value>(&format!("/images/{image}/json")).await?
+            && let Some(labels) = self.read_image_labels(image).await?
         {
-            known.insert(
-                image,
-                Option::<Labels>::deserialize(&found["Config"]["Labels"])?.unwrap_or_default(),
-            );
+            known.insert(image, labels);
         }
         Ok(known.get(image))
     }
+
+    async fn read_image_labels(&self, image: &str) -> Result<Option<Labels>> {
+        let Some(found) = self.find::<Value>(&format!("/images/{image}/json")).await? else {
+            return Ok(None);
+        };
+        Ok(Some(Option::<Labels>::deserialize(&found["Config"]["Labels"])?.unwrap_or_default()))
+    }
+}
+
+/// A container's Compose project, and what its labels allow. `image` is None if the image's labels are unknown.
+fn identify(labels: &Labels, image: Option<&Labels>) -> (Option<String>, Access) {
+    let compose = match image {
+        Some(image) => labels::compose(labels, image),
+        None => labels::compose_without_image(labels),
+    };
+    (compose.map(|compose| compose.project), labels::access(labels, image.unwrap_or(&Labels::new())))
 }
 
 impl State {

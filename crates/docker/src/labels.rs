@@ -1,16 +1,20 @@
 //! Parses a container's `selvedge.*` labels.
 
+mod access;
+
 use std::{collections::BTreeMap, fmt::Display, str::FromStr};
 
 use selvedge_model::{
     Locality, PortMapping, ServiceName, ServiceSpec, Subnet, Weight, check_name, words::quoted,
 };
 
+pub use self::access::{Access, access};
+
 pub type Labels = BTreeMap<String, String>;
 
 const PREFIX: &str = "selvedge.";
-const KEYS: &str =
-    "service, weight, ports, address, check, affinity, inside, outside, source-ranges and client-ip";
+const KEYS: &str = "service, weight, ports, address, check, affinity, inside, outside, source-ranges, \
+     allow-from, allow-to and client-ip";
 /// Labels that restrict no access, so an error in one of them is no reason to close the service.
 const HARMLESS_KEYS: [&str; 8] =
     ["service", "weight", "address", "check", "affinity", "inside", "outside", "client-ip"];
@@ -117,12 +121,16 @@ fn selvedge_labels<'a>(labels: &'a Labels, image: &Labels) -> Vec<(&'a str, &'a 
     own(labels, &ignored(labels, image), PREFIX)
 }
 
-/// Returns None if the container has no `selvedge.*` labels of its own, or is a one-off. One invalid label invalidates
+/// Returns None if the container's own labels put it in no service, or it is a one-off. One invalid label invalidates
 /// them all, and then only their [`restrictions`] apply.
 pub fn role(labels: &Labels, image: &Labels) -> Result<Option<Role>, String> {
     let own = selvedge_labels(labels, image);
     let compose = compose(labels, image);
-    if own.is_empty() || compose.as_ref().is_some_and(|compose| compose.is_one_off) {
+    if let Some(error) = access(labels, image).error {
+        return Err(error);
+    }
+    let only_restricts = compose.is_none() && own.iter().all(|(key, _)| access::KEYS.contains(key));
+    if own.is_empty() || only_restricts || compose.as_ref().is_some_and(|compose| compose.is_one_off) {
         return Ok(None);
     }
     if let Some((key, intended)) = misspelt(labels, image) {
@@ -148,6 +156,7 @@ pub fn role(labels: &Labels, image: &Labels) -> Result<Option<Role>, String> {
             "outside" => locality(value).map(|outside| spec.outside = outside),
             "source-ranges" => parse_list(value).map(|ranges| spec.source_ranges = Some(ranges)),
             "client-ip" => parse_one(value).map(|client_ip| spec.client_ip = client_ip),
+            _ if access::KEYS.contains(&key) => Ok(()),
             _ => Err(format!("there is no such label; there are {KEYS}")),
         };
         read.map_err(|reason| format!("label {}: {reason}", quoted(&format!("{PREFIX}{key}"))))?;
@@ -188,7 +197,7 @@ pub fn restrictions(labels: &Labels, image: &Labels) -> Vec<(ServiceName, Servic
             "service" => names = parse_list::<String>(value).ok(),
             "source-ranges" => ranges = Some(parse_list::<Subnet>(value).unwrap_or_default()),
             "ports" => must_close |= may_bind_address(value),
-            _ => must_close |= !HARMLESS_KEYS.contains(&key),
+            _ => must_close |= !HARMLESS_KEYS.contains(&key) && !access::KEYS.contains(&key),
         }
     }
     let Some(ranges) = (if must_close { Some(Vec::new()) } else { ranges }) else { return Vec::new() };
@@ -235,7 +244,7 @@ fn locality(text: &str) -> Result<Locality, String> {
 mod tests {
     use super::*;
 
-    fn labels(text: &str) -> Labels {
+    pub(super) fn labels(text: &str) -> Labels {
         let pairs = text.split(';').filter_map(|pair| pair.split_once('='));
         pairs.map(|(key, value)| (key.replace("s.", PREFIX).replace("c.", COMPOSE), value.into())).collect()
     }

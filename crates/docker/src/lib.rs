@@ -1,6 +1,6 @@
 //! Integrates with Docker on one host, and with Podman through its Docker-compatible API.
 //!
-//! The [`driver`] gives containers their network interfaces. It does not call the [`Engine`] API for that, because
+//! The [`driver`] gives containers their network interfaces. It does not depend on the [`Engine`] API for that, because
 //! dockerd calls its drivers during startup, before it serves the API. The [`watcher`] tracks the labels and health of
 //! each [`Container`]. The [`firewall`] module lets the cluster's traffic through Docker's iptables rules.
 
@@ -14,7 +14,12 @@ mod labels;
 pub mod sandbox;
 pub mod watcher;
 
-pub use crate::{container::Container, engine::Engine, labels::Role};
+pub use crate::{
+    container::{Container, Starting},
+    engine::Engine,
+    inspector::Inspector,
+    labels::{Access, Role},
+};
 
 /// The name of both the network driver and the IPAM driver.
 pub const DRIVER: &str = "selvedge";

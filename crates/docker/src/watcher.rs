@@ -6,7 +6,6 @@ use std::{
     collections::{BTreeMap, HashMap, HashSet},
     convert::Infallible,
     fs,
-    path::PathBuf,
     sync::Arc,
     time::{Duration, Instant, SystemTime},
 };
@@ -21,7 +20,7 @@ use tokio::{
     time::sleep,
 };
 
-use crate::{Container, Engine, images::Images, inspector::Inspector};
+use crate::{Container, Inspector, Starting};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 /// After this many failed inspections, a container no longer delays `is_complete`, and is retried less often.
@@ -38,6 +37,8 @@ const MISSING_SOCKET_TIMEOUT: Duration = Duration::from_secs(300);
 pub struct Inventory {
     /// By id.
     pub containers: BTreeMap<String, Arc<Container>>,
+    /// Podman's new containers, by id, until their first inspection. That may have to wait until they have started.
+    pub created: BTreeMap<String, Starting>,
     /// Whether every container has been inspected at least once.
     pub is_complete: bool,
     /// Whether the runtime currently responds.
@@ -62,6 +63,7 @@ enum Message {
         id: String,
         signal: Option<String>,
     },
+    Created(String, Box<Starting>),
     Inspected(String, Box<Result<Option<Container>>>),
     Exited(String, i32),
     StartFailed(String),
@@ -87,14 +89,11 @@ struct Watcher {
 }
 
 /// Calls `on_change` whenever the inventory changes. `has_endpoints` is true for Docker, where Selvedge is a network driver.
-/// Image labels are cached in the file `images`.
 pub async fn watch_containers(
-    engine: Engine,
+    inspector: Arc<Inspector>,
     has_endpoints: bool,
-    images: PathBuf,
     on_change: impl Fn(Inventory),
 ) -> Infallible {
-    let inspector = Arc::new(Inspector::new(engine, Images::open(images)));
     let (messages, mut inbox) = mpsc::unbounded_channel();
     let mut watcher = Watcher {
         inspector: inspector.clone(),
@@ -150,6 +149,12 @@ async fn listen(
             };
             let signal = actor["Attributes"]["signal"].as_str().filter(|_| action == "kill").map(Into::into);
             let Some(id) = id.as_str() else { continue };
+            if action == "create"
+                && !has_endpoints
+                && let Ok(container) = inspector.created(&actor["Attributes"]).await
+            {
+                _ = messages.send(Message::Created(id.into(), container.into()));
+            }
             _ = messages.send(Message::Event { id: id.into(), signal });
             // Only Podman matches here, because Docker appends the result to the action's name.
             if action == "health_status" {
@@ -213,6 +218,7 @@ impl Watcher {
                 }
                 self.inspect(&id, Duration::ZERO);
             }
+            Message::Created(id, container) => _ = self.inventory.created.insert(id, *container),
             Message::Inspected(id, found) => self.handle_inspected(&id, *found),
             Message::Exited(id, pid) if self.processes.get(&id).is_some_and(|&(known, _)| known == pid) => {
                 self.degrade_health(&id, Health::Unhealthy);
@@ -261,6 +267,7 @@ impl Watcher {
         let has_changed = self.inspecting.remove(id) == Some(true);
         let failures = self.failures.remove(id).unwrap_or(0) + 1;
         self.inventory.unreadable.remove(id);
+        self.inventory.created.remove(id);
         if (found.is_ok() || failures >= MAX_FAST_RETRIES)
             && let Some(uninspected) = &mut self.uninspected
         {

@@ -123,6 +123,12 @@ impl From<IpNet> for Subnet {
     }
 }
 
+impl From<IpAddr> for Subnet {
+    fn from(address: IpAddr) -> Self {
+        Self(address.into())
+    }
+}
+
 impl std::str::FromStr for Subnet {
     type Err = crate::Invalid;
 

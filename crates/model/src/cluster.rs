@@ -214,6 +214,10 @@ impl Cluster {
         self.services.get(name)
     }
 
+    pub fn group(&self, id: &GroupId) -> Option<&BackendGroup> {
+        self.groups.get(id)
+    }
+
     pub fn groups_of(&self, service: &ServiceName) -> impl Iterator<Item = &BackendGroup> {
         self.groups_of.get(service).into_iter().flatten().map(|id| &self.groups[id])
     }

@@ -5,6 +5,7 @@
 //! socket.
 
 mod address;
+mod allow_list;
 mod backend;
 mod capabilities;
 mod check;
@@ -32,6 +33,7 @@ pub mod words;
 mod workload;
 
 pub use address::{Family, Subnet, overlap, unspecified};
+pub use allow_list::{AllowLists, AllowedPeer, PeerName};
 pub use backend::{Backend, BackendGroup, BackendState, Hints, Weight};
 pub use capabilities::Capabilities;
 pub use check::Check;

@@ -24,6 +24,12 @@ pub const PATHS_PER_SERVICE: usize = 2_000_000;
 pub const SOURCE_RANGES: usize = 1_000_000;
 pub const SOURCE_RANGES_PER_SERVICE: usize = 65_535;
 
+/// The items of `allow_from` and `allow_to`, of all services together.
+pub const ALLOWED_PEERS: usize = 1_000_000;
+pub const ALLOWED_PEERS_PER_SERVICE: usize = 4_096;
+/// The items of one container's label. Every replica's record has a copy, and is sent to every node.
+pub const ALLOWED_PEERS_PER_LABEL: usize = 256;
+
 /// Host ports of one workload, counted once for each protocol and address. Each is a frontend in up to two families.
 pub const HOST_PORTS_PER_WORKLOAD: usize = FRONTENDS_PER_DECLARATION / 2;
 /// Host ports of all workloads on one node. This is enough for every port number in every protocol.

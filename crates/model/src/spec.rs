@@ -13,9 +13,9 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
 use crate::{
-    Backend, BackendGroup, Check, Family, FixedBackend, Frontend, HostPort, Invalid, Locality, Network,
-    Origin, Port, PortMapping, Protocol, Scope, Service, ServiceName, Subnet, Target, Timestamp, check_name,
-    limits, user_input, words::quoted,
+    AllowLists, AllowedPeer, Backend, BackendGroup, Check, Family, FixedBackend, Frontend, HostPort, Invalid,
+    Locality, Network, Origin, Port, PortMapping, Protocol, Scope, Service, ServiceName, Subnet, Target,
+    Timestamp, check_name, limits, user_input, words::quoted,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,6 +35,12 @@ pub struct ServiceSpec {
     /// The only clients that may connect to the published ports.
     #[serde(skip_serializing_if = "is_default")]
     pub source_ranges: Option<Vec<Subnet>>,
+    /// The only peers that may connect to the service's workloads.
+    #[serde(skip_serializing_if = "is_default")]
+    pub allow_from: Option<Vec<AllowedPeer>>,
+    /// The only peers that the service's workloads may connect to.
+    #[serde(skip_serializing_if = "is_default")]
+    pub allow_to: Option<Vec<AllowedPeer>>,
     #[serde(skip_serializing_if = "is_default")]
     pub affinity: Option<Affinity>,
     #[serde(skip_serializing_if = "is_default")]
@@ -101,6 +107,18 @@ impl ServiceSpec {
     /// Whether any of the service's ports is published on the nodes.
     pub fn publishes(&self) -> bool {
         self.ports.iter().any(|mapping| mapping.published.is_some())
+    }
+
+    pub fn allow_lists(&self) -> AllowLists {
+        AllowLists { from: self.allow_from.clone(), to: self.allow_to.clone() }
+    }
+
+    pub fn has_allow_list(&self) -> bool {
+        self.allow_from.is_some() || self.allow_to.is_some()
+    }
+
+    pub(crate) fn allowed_peer_count(&self) -> usize {
+        self.allow_from.iter().chain(&self.allow_to).map(Vec::len).sum()
     }
 
     pub fn service(&self, created: Timestamp) -> Service {
@@ -170,6 +188,8 @@ impl ServiceSpec {
             inside,
             outside,
             source_ranges,
+            allow_from,
+            allow_to,
             affinity,
             take_over_host_ports,
             client_ip,
@@ -184,6 +204,8 @@ impl ServiceSpec {
             && agree(&self.inside, inside)
             && agree(&self.outside, outside)
             && agree(&self.source_ranges, source_ranges)
+            && agree(&self.allow_from, allow_from)
+            && agree(&self.allow_to, allow_to)
             && agree(&self.affinity, affinity)
             && agree(&self.take_over_host_ports, take_over_host_ports)
             && agree(&self.client_ip, client_ip)
@@ -196,6 +218,7 @@ impl ServiceSpec {
         self.check_addresses(network)?;
         self.check_ports(network, &families)?;
         self.check_source_ranges().map_err(|reason| (Part::Whole, reason))?;
+        self.check_allow_lists().map_err(|reason| (Part::Whole, reason))?;
         self.check_probe().map_err(|reason| (Part::Whole, reason.into()))?;
         self.check_backends(network, &families)
     }
@@ -242,6 +265,19 @@ impl ServiceSpec {
         ))
     }
 
+    fn check_allow_lists(&self) -> Result<(), String> {
+        let (count, limit) = (self.allowed_peer_count(), limits::ALLOWED_PEERS_PER_SERVICE);
+        if count > limit {
+            Err(format!("allow_from and allow_to have {count} items, and the limit is {limit}"))
+        } else if self.has_allow_list() && !self.backends.is_empty() {
+            Err("allow_from and allow_to are enforced by each workload's own node, so they cannot go with fixed \
+                 backends; use source_ranges, or the backends' own firewall"
+                .into())
+        } else {
+            Ok(())
+        }
+    }
+
     fn check_probe(&self) -> Result<(), &'static str> {
         match self.check {
             Some(_) if self.probe().is_none() => Err("it has no TCP port, so its check must name one"),
@@ -273,7 +309,7 @@ impl ServiceSpec {
     }
 
     fn check_ports(&self, network: &Network, families: &[Family]) -> Result<(), (Part, String)> {
-        if self.ports.is_empty() {
+        if self.ports.is_empty() && !self.has_allow_list() {
             return Err((Part::Whole, "it has no ports; add one, such as ports: [\"8000:80\"]".into()));
         }
         let mut frontends = 0;

@@ -4,7 +4,7 @@ use std::ops::{AddAssign, SubAssign};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Network, ServiceSpec};
+use crate::{Network, ServiceSpec, spec::is_default};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Usage {
@@ -13,6 +13,8 @@ pub struct Usage {
     /// Frontends times fixed backends.
     pub paths: usize,
     pub source_ranges: usize,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub allowed_peers: usize,
 }
 
 impl ServiceSpec {
@@ -24,6 +26,7 @@ impl ServiceSpec {
             frontends,
             paths: frontends.saturating_mul(self.backends.len()),
             source_ranges: self.source_ranges.as_ref().map_or(0, Vec::len),
+            allowed_peers: self.allowed_peer_count(),
         }
     }
 }
@@ -33,6 +36,7 @@ impl AddAssign for Usage {
         self.frontends = self.frontends.saturating_add(other.frontends);
         self.paths = self.paths.saturating_add(other.paths);
         self.source_ranges = self.source_ranges.saturating_add(other.source_ranges);
+        self.allowed_peers = self.allowed_peers.saturating_add(other.allowed_peers);
     }
 }
 
@@ -41,5 +45,6 @@ impl SubAssign for Usage {
         self.frontends = self.frontends.saturating_sub(other.frontends);
         self.paths = self.paths.saturating_sub(other.paths);
         self.source_ranges = self.source_ranges.saturating_sub(other.source_ranges);
+        self.allowed_peers = self.allowed_peers.saturating_sub(other.allowed_peers);
     }
 }

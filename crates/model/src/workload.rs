@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Backend, BackendGroup, BackendState, Family, Frontend, NodeName, Origin, Port, Protocol, Scope, Service,
-    ServiceName, Target, Timestamp, Weight, policy::Pod, spec::is_default, unspecified,
+    AllowLists, Backend, BackendGroup, BackendState, Family, Frontend, NodeName, Origin, Port, Protocol,
+    Scope, Service, ServiceName, Target, Timestamp, Weight, policy::Pod, spec::is_default, unspecified,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,6 +38,15 @@ pub struct Workload {
     pub ports_are_held: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub pod: Option<Pod>,
+    /// Further services that allow lists count the workload among, although it is not their backend.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub counts_as: Vec<ServiceName>,
+    /// The allow lists in the container's own labels.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub allowed: AllowLists,
+    /// Whether the container has labels that its runtime has not reported yet.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub labels_pending: bool,
 }
 
 /// A workload's health according to its runtime, ordered from best to worst.

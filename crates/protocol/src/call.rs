@@ -61,6 +61,7 @@ calls! {
     GetDrainReport -> Option<DrainReport>,
     // For administrators.
     Apply -> Applied,
+    ApplyWithAllowLists -> Applied,
     DeleteServices -> Position,
     DeleteNodes -> Position,
     ShowToken -> JoinToken,
@@ -140,6 +141,9 @@ pub struct Announce {
     /// As in [`Node`].
     #[serde(default)]
     pub aliases: Vec<IpAddr>,
+    /// False for an agent of a release that ignores allow lists.
+    #[serde(default)]
+    pub enforces_policy: bool,
 }
 
 /// All of a node's workloads. The server deletes any other workload that it has stored for the node.
@@ -240,6 +244,10 @@ pub struct Apply {
     pub dry_run: bool,
 }
 
+/// An [`Apply`] under another name, so that a server that would silently drop the allow lists refuses the call.
+#[derive(Serialize, Deserialize)]
+pub struct ApplyWithAllowLists(pub Apply);
+
 #[derive(Serialize, Deserialize)]
 pub struct Applied {
     pub position: Position,
@@ -253,9 +261,9 @@ pub struct AppliedService {
     pub addresses: Vec<IpAddr>,
     /// In a dry run, the spec that would have been replaced.
     pub before: Option<ServiceSpec>,
-    /// What this service overrides in containers' labels, as sentences for the administrator.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub overridden: Vec<String>,
+    /// Sentences for the administrator, such as what this service overrides in containers' labels.
+    #[serde(rename = "overridden", default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -59,6 +59,9 @@ pub struct NodeRecord {
     /// The last [`CountConnections`](crate::call::CountConnections) request for this node.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub count: Option<CountRecord>,
+    /// False if the node's agent last connected as a release that ignores allow lists.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub enforces_policy: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -2,11 +2,11 @@
 
 use std::{collections::HashSet, net::IpAddr, path::PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use selvedge_model::{ServiceName, ServiceSpec};
 use selvedge_protocol::{
     Error,
-    call::{AppliedService, Apply, Outcome, Refusal},
+    call::{AppliedService, Apply, ApplyWithAllowLists, Outcome, Refusal},
 };
 use serde::Serialize;
 use serde_json::json;
@@ -46,7 +46,14 @@ struct Row<'a> {
 pub async fn run(args: Args) -> Result<()> {
     let file = ServicesFile::read(&args.file)?;
     let client = args.connection.connect().await?;
-    let applied = match client.call(Apply { services: file.services.clone(), dry_run: args.dry_run }).await {
+    let call = Apply { services: file.services.clone(), dry_run: args.dry_run };
+    let has_allow_list = file.services.iter().any(|(_, spec)| spec.has_allow_list());
+    let result =
+        if has_allow_list { client.call(ApplyWithAllowLists(call)).await } else { client.call(call).await };
+    let applied = match result {
+        Err(Error::Refused(Refusal::Denied(reason))) if reason.contains("`apply_with_allow_lists`") => {
+            bail!("the server is too old for allow_from and allow_to; upgrade it, and then the nodes")
+        }
         Err(Error::Refused(Refusal::Service { service, part, message })) => {
             return Err(file.error_at(&service, part, &message));
         }
@@ -55,7 +62,7 @@ pub async fn run(args: Args) -> Result<()> {
 
     let mut rows = Vec::new();
     for ((name, spec), service) in file.services.iter().zip(&applied.services) {
-        for what in &service.overridden {
+        for what in &service.warnings {
             eprintln!("warning: service {:?} {what}", name.as_str());
         }
         let differs = args.dry_run && service.outcome != Outcome::Unchanged;

@@ -7,8 +7,8 @@ use std::{
 
 use anyhow::{Result, ensure};
 use selvedge_model::{
-    BackendState, Health, HostPort, NodeName, Problem, ServiceName, ServiceSpec, Severity, Subject, Subnet,
-    Weight, WorkloadId,
+    AllowedPeer, BackendState, Health, HostPort, NodeName, Problem, ServiceName, ServiceSpec, Severity,
+    Subject, Subnet, Weight, WorkloadId,
     words::{quoted, some},
 };
 use selvedge_protocol::{
@@ -261,6 +261,11 @@ struct WorkloadRow<'a> {
     health: Health,
     /// The services whose health check the workload fails.
     failing: &'a [ServiceName],
+    /// The lists in the container's own labels.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    allow_from: Option<&'a [AllowedPeer]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    allow_to: Option<&'a [AllowedPeer]>,
 }
 
 fn workloads_of(view: &View) -> Vec<WorkloadRow<'_>> {
@@ -278,6 +283,8 @@ fn workloads_of(view: &View) -> Vec<WorkloadRow<'_>> {
             aliases: &workload.aliases,
             health: workload.health,
             failing: &workload.failing,
+            allow_from: workload.allowed.from.as_deref(),
+            allow_to: workload.allowed.to.as_deref(),
         });
     let mut rows: Vec<_> = rows.collect();
     rows.sort_by_key(|row| row.name);

@@ -14,8 +14,8 @@ use std::{
 use anyhow::{Context, Error, Result, anyhow, ensure};
 
 use selvedge_model::{
-    Affinity, Check, ClientIp, FixedBackend, Locality, Part, PortMapping, ServiceName, ServiceSpec, Subnet,
-    check_name, limits,
+    Affinity, AllowedPeer, Check, ClientIp, FixedBackend, Locality, Part, PortMapping, ServiceName,
+    ServiceSpec, Subnet, check_name, limits,
     words::{abridged, quoted},
 };
 use serde::{
@@ -24,7 +24,7 @@ use serde::{
 };
 use serde_saphyr::Spanned;
 
-use self::lists::List;
+use self::lists::{Item, List};
 
 pub struct ServicesFile {
     name: String,
@@ -58,8 +58,12 @@ struct ServiceEntry {
     backends: Option<List<FixedBackend>>,
     inside: Locality,
     outside: Locality,
-    #[serde(deserialize_with = "not_null")]
+    #[serde(deserialize_with = "source_ranges")]
     source_ranges: Option<Vec<Subnet>>,
+    #[serde(deserialize_with = "allow_from")]
+    allow_from: Option<Vec<AllowedPeer>>,
+    #[serde(deserialize_with = "allow_to")]
+    allow_to: Option<Vec<AllowedPeer>>,
     affinity: Option<Affinity>,
     check: Option<Check>,
     take_over_host_ports: bool,
@@ -69,13 +73,15 @@ struct ServiceEntry {
     _status: Option<Status>,
 }
 
-/// The `status` that `selvedge get` prints is ignored. It is the last key, so `source_ranges` appended with too much
+/// The `status` that `selvedge get` prints is ignored. It is the last key, so a restriction appended with too much
 /// indentation would land here and silently have no effect.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Status {
     #[serde(rename = "source_ranges", deserialize_with = "misplaced")]
     _source_ranges: (),
+    #[serde(rename = "allow_from", alias = "allow_to", deserialize_with = "misplaced_allow_list")]
+    _allow_list: (),
 }
 
 impl ServicesFile {
@@ -141,6 +147,8 @@ impl ServiceEntry {
                 inside,
                 outside,
                 source_ranges,
+                allow_from: self.allow_from,
+                allow_to: self.allow_to,
                 affinity,
                 check: self.check,
                 take_over_host_ports,
@@ -241,11 +249,31 @@ fn unknown(kind: &str, word: &str, known: &[&str]) -> String {
 }
 
 /// A list whose entries were all commented out must not open a service to everyone.
-fn not_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<Subnet>>, D::Error> {
+fn not_null<'de, D, T>(deserializer: D, key: &str, peers: &str) -> Result<Option<Vec<T>>, D::Error>
+where
+    D: Deserializer<'de>,
+    T: Item + Deserialize<'de>,
+{
     let empty = || {
-        de::Error::custom("source_ranges is empty; remove it to allow all clients, or write [] to deny all")
+        de::Error::custom(format!("{key} is empty; remove it to allow all {peers}, or write [] to deny all"))
     };
-    Option::<List<Subnet>>::deserialize(deserializer)?.ok_or_else(empty).map(|list| Some(list.values))
+    Option::<List<T>>::deserialize(deserializer)?.ok_or_else(empty).map(|list| Some(list.values))
+}
+
+fn source_ranges<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<Subnet>>, D::Error> {
+    not_null(deserializer, "source_ranges", "clients")
+}
+
+fn allow_from<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<AllowedPeer>>, D::Error> {
+    not_null(deserializer, "allow_from", "clients")
+}
+
+fn allow_to<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<AllowedPeer>>, D::Error> {
+    not_null(deserializer, "allow_to", "destinations")
+}
+
+fn misplaced_allow_list<'de, D: Deserializer<'de>>(_: D) -> Result<(), D::Error> {
+    Err(de::Error::custom("allow_from and allow_to have no effect under status; indent them as far as ports"))
 }
 
 fn misplaced<'de, D: Deserializer<'de>>(_: D) -> Result<(), D::Error> {

@@ -9,7 +9,7 @@ use selvedge_protocol::{
     record::Key,
 };
 
-use crate::{candidates, claims::Totals, labels, services, state::State, transaction::Result};
+use crate::{allow_lists, candidates, claims::Totals, labels, services, state::State, transaction::Result};
 
 pub fn apply(state: &State, Apply { services, dry_run }: Apply) -> Result<Applied> {
     // Checking a service expands its port ranges, so too many of them are refused first.
@@ -30,10 +30,13 @@ pub fn apply(state: &State, Apply { services, dry_run }: Apply) -> Result<Applie
     }
     let (services, position) = state.store.transact(|transaction| {
         labels::migrate(transaction, state)?;
-        let (applied, displaced) = services::write(transaction, &state.network, &services, dry_run, false)?;
+        allow_lists::check_nodes(transaction, &services)?;
+        let (mut applied, displaced) =
+            services::write(transaction, &state.network, &services, dry_run, false)?;
         let changed =
             services.iter().zip(&applied).filter(|(_, applied)| applied.outcome != Outcome::Unchanged);
         labels::reevaluate(transaction, state, changed.map(|((name, _), _)| name).chain(&displaced))?;
+        allow_lists::warn_of_unknown_names(transaction, &services, &mut applied)?;
         if dry_run {
             transaction.discard_writes();
         }

@@ -5,7 +5,10 @@ use std::sync::Arc;
 use selvedge_model::{NodeName, ServiceName, words::abridged};
 use selvedge_protocol::{
     ChunkResponse, ControlService, Position, Role,
-    call::{Await, Barrier, ConnectedNodes, GetDrainReport, NodeView, Read, Refusal, Request, View},
+    call::{
+        ApplyWithAllowLists, Await, Barrier, ConnectedNodes, GetDrainReport, NodeView, Read, Refusal,
+        Request, View,
+    },
     chunk, feed, listener,
     record::{Key, NODES, NodeRecord, SERVICES, ServiceRecord},
     wire::{Chunk, WatchRequest},
@@ -137,7 +140,9 @@ impl Control {
             (Request::Read(call), _) if known => self.run(|state| read(state, call)).await,
             (Request::Await(Await { position }), _) if known => encode(self.barrier(position).await),
 
-            (Request::Apply(call), _) if admin => self.run(|state| apply::apply(state, call)).await,
+            (Request::Apply(call) | Request::ApplyWithAllowLists(ApplyWithAllowLists(call)), _) if admin => {
+                self.run(|state| apply::apply(state, call)).await
+            }
             (Request::DeleteServices(call), _) if admin => self.run(|state| apply::delete(state, call)).await,
             (Request::DeleteNodes(call), _) if admin => self.revoke(|state| nodes::delete(state, call)).await,
             (Request::ShowToken(call), _) if admin => self.revoke(|state| tokens::show(state, call)).await,

@@ -2,6 +2,7 @@
 //! nodes report, and sends every node the same records. No workload traffic passes through it.
 
 mod admin;
+mod allow_lists;
 mod apply;
 mod authority;
 mod backups;

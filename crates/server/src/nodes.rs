@@ -87,10 +87,15 @@ fn admit(transaction: &mut Transaction, network: &Network, caller: &Caller, join
     let subnets = network.workloads.iter().map(|&range| take_subnet(transaction, range, &join.subnets, name));
     let node =
         Node { direct, ..Node::new(SystemTime::now().into(), subnets.collect::<Result<_>>()?, address, mtu) };
-    transaction.put(
-        Key::Node(caller.name.clone()),
-        &NodeRecord { node: node.clone(), key: caller.key, draining: false, count: None },
-    )?;
+    // The node announces its release before it takes any workload.
+    let record = NodeRecord {
+        node: node.clone(),
+        key: caller.key,
+        draining: false,
+        count: None,
+        enforces_policy: true,
+    };
+    transaction.put(Key::Node(caller.name.clone()), &record)?;
     Ok(node)
 }
 
@@ -134,7 +139,8 @@ fn check_underlay(network: &Network, Underlay { address, .. }: Underlay) -> Resu
 
 /// Updates a member's underlay. The member takes over the address from any previous owner, because the underlay
 /// network assigns these addresses and Selvedge does not.
-pub fn announce(state: &State, caller: &Caller, Announce { underlay, mut aliases }: Announce) -> Result<()> {
+pub fn announce(state: &State, caller: &Caller, announced: Announce) -> Result<()> {
+    let Announce { underlay, mut aliases, enforces_policy } = announced;
     aliases.truncate(limits::ALIASES);
     check_underlay(&state.network, underlay)?;
     let name = caller.name.as_str();
@@ -158,7 +164,11 @@ pub fn announce(state: &State, caller: &Caller, Announce { underlay, mut aliases
         transaction.put(Claim::Underlay(address), &name)?;
         transaction.put(
             Key::Node(caller.name.clone()),
-            &NodeRecord { node: Node { address, mtu, direct, aliases: aliases.clone(), ..node }, ..record },
+            &NodeRecord {
+                node: Node { address, mtu, direct, aliases: aliases.clone(), ..node },
+                enforces_policy,
+                ..record
+            },
         )
     });
     moved.map(drop)

@@ -158,7 +158,7 @@ pub fn write(
     let describe = |(Pending { old, mut spec, overridden, .. }, outcome)| {
         spec.addresses.sort();
         let before = old.filter(|_| dry_run && outcome == Outcome::Changed).map(|old| old.spec);
-        AppliedService { outcome, addresses: spec.addresses, before, overridden }
+        AppliedService { outcome, addresses: spec.addresses, before, warnings: overridden }
     };
     Ok((all.into_iter().zip(outcomes).map(describe).collect(), displaced))
 }

@@ -1,14 +1,15 @@
-//! Gives each workload what its runtime says of its container: a name, services, and health.
+//! Gives each workload what its runtime says of its container: a name, services, allow lists and health.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
     fs::File,
     os::fd::AsFd,
+    path::PathBuf,
     time::{Duration, SystemTime},
 };
 
 use selvedge_dns::Directory;
-use selvedge_docker::{Container, watcher::Inventory};
+use selvedge_docker::{Access, Container, Starting, watcher::Inventory};
 use selvedge_model::{
     DOMAIN, Health, NodeName, Problem, ServiceName, ServiceSpec, Subject, Timestamp, Workload, WorkloadId,
     short_id,
@@ -16,7 +17,7 @@ use selvedge_model::{
 use selvedge_protocol::call::Declaration;
 use selvedge_workloads::{Endpoint, Workloads, route_by_source};
 
-use crate::{health_checks::PortCheck, runtimes::RuntimeState};
+use crate::{health_checks::PortCheck, policy::Directions, runtimes::RuntimeState};
 
 /// How long Docker may take to list a new endpoint.
 const LISTING_DELAY: Duration = Duration::from_secs(60);
@@ -24,6 +25,7 @@ const LISTING_DELAY: Duration = Duration::from_secs(60);
 pub struct Containers {
     node: NodeName,
     runtimes: RuntimeState,
+    podman_socket: PathBuf,
     started: SystemTime,
     pub declarations: BTreeMap<String, Vec<Declaration>>,
     /// The workloads that a runtime is about to describe.
@@ -34,10 +36,11 @@ pub struct Containers {
 }
 
 impl Containers {
-    pub fn new(node: NodeName, runtimes: RuntimeState) -> Self {
+    pub fn new(node: NodeName, runtimes: RuntimeState, podman_socket: PathBuf) -> Self {
         Self {
             node,
             runtimes,
+            podman_socket,
             started: SystemTime::now(),
             declarations: BTreeMap::new(),
             awaited: HashSet::new(),
@@ -62,6 +65,10 @@ impl Containers {
         let [(_, docker), (_, podman)] = &inventories;
         self.remove_forgotten_endpoints(workloads, docker);
 
+        for (id, container) in self.runtimes.starting.send_replace(HashMap::new()) {
+            workloads.update(&id, |workload| identify(workload, &container));
+        }
+
         // A Docker workload is known by its endpoint's id, and a Podman workload by its container's.
         let mut by_holder = HashMap::new();
         for (id, container) in &docker.containers {
@@ -80,13 +87,23 @@ impl Containers {
                             workload.services.retain(|joined| joined != service);
                         }
                     }
+                    set_access(workload, &container.access);
                 }
                 None if Endpoint::is_endpoint(&id) && docker.is_reachable => {
                     workload.health = if docker.is_complete { Health::Unhealthy } else { workload.health };
                     self.awaited.insert(id.clone());
                 }
                 // Only Podman holds ports.
-                None if workload.ports_are_held && podman.is_reachable => _ = self.awaited.insert(id.clone()),
+                None if workload.ports_are_held && podman.is_reachable => {
+                    if let Some(container) = podman.created.get(id.container_id()) {
+                        identify(workload, container);
+                    }
+                    self.awaited.insert(id.clone());
+                }
+                // Without Podman's API, no labels will ever be known.
+                None if workload.ports_are_held && workload.labels_pending => {
+                    workload.labels_pending = self.podman_socket.exists();
+                }
                 None => {}
             });
         }
@@ -130,6 +147,21 @@ impl Containers {
                 tracing::warn!("{error:#}");
             }
         }
+    }
+
+    /// The directions that the labels of any container restrict, whether it runs or not. The second value says whether
+    /// every runtime has listed its containers.
+    pub fn restricted_directions(&self) -> (Directions, bool) {
+        let mut directions = Directions::default();
+        let mut is_complete = true;
+        for (_, inventory) in self.inventories() {
+            // A runtime that is not installed counts as complete after some minutes.
+            is_complete &= inventory.is_complete;
+            for container in inventory.containers.values() {
+                directions.add(Directions::of(&container.access.allowed));
+            }
+        }
+        (directions, is_complete)
     }
 
     pub fn is_awaited(&self, id: &WorkloadId) -> bool {
@@ -180,6 +212,19 @@ impl Containers {
     }
 }
 
+fn identify(workload: &mut Workload, container: &Starting) {
+    (workload.name, workload.project) = (container.name.clone(), container.project.clone());
+    set_access(workload, &container.access);
+}
+
+/// Call this after the workload has been given its services.
+fn set_access(workload: &mut Workload, access: &Access) {
+    let others = access.services.iter().filter(|service| !workload.services.contains(service));
+    workload.counts_as = others.cloned().collect();
+    workload.allowed = access.allowed.clone();
+    workload.labels_pending = false;
+}
+
 /// A container that is stopped still declares, so that its service keeps its address and ports through a restart.
 fn declared(inventory: &Inventory) -> Vec<Declaration> {
     let mut ours: Vec<_> = inventory.containers.values().filter(|container| container.is_ours).collect();
@@ -194,13 +239,18 @@ fn declared(inventory: &Inventory) -> Vec<Declaration> {
 }
 
 fn label_warning(container: &Container, directory: &Directory) -> Option<String> {
+    let is_restricted = container.access.allowed.restricts();
     let role = match &container.role {
         Err(reason) => return Some(format!("is in no service: {reason}")),
-        Ok(role) => role.as_ref()?,
+        Ok(role) => role.as_ref(),
     };
-    if !container.is_ours {
+    if !container.is_ours && (is_restricted || role.is_some()) {
         return Some("has Selvedge's labels, but is not on its network".into());
     }
+    if is_restricted && container.shared_namespace.is_some() {
+        return Some("is also on another network, where its allow lists do not apply".into());
+    }
+    let role = role?;
     let suffix = format!(".{}", container.project.as_ref().filter(|_| role.spec.is_none())?);
     role.services.iter().filter(|name| !directory.has_service(name)).find_map(|name| {
         let bare = name

@@ -13,6 +13,7 @@ mod identity;
 mod mirror;
 mod name_service;
 mod outbox;
+mod policy;
 mod quarantine;
 mod runtimes;
 mod session;
@@ -97,6 +98,7 @@ pub fn files(state_dir: &Path, run_dir: &Path, plugin_dirs: &PluginDirs) -> Vec<
     let mut files = vec![
         Cache::stale_marker(run_dir),
         Credentials::node_path(state_dir),
+        policy::StartGuard::path(state_dir),
         selvedge_docker::driver::path(&plugin_dirs.docker),
         netavark::path(&plugin_dirs.netavark),
     ];

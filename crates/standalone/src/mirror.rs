@@ -1,7 +1,7 @@
 //! Translates the server's records into the model and the name server's directory.
 //!
 //! The node knows its own workloads better than the server does. From their records it takes only whether an operator has
-//! drained them, and which addresses other nodes know of.
+//! drained them, and what other nodes know of them.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
@@ -11,8 +11,8 @@ use std::{
 use selvedge_agent::Changes;
 use selvedge_dns::{Directory, Member};
 use selvedge_model::{
-    Change, Cluster, GroupId, Network, NodeName, Problem, RecordKey, ServiceName, ServiceSpec, Subject,
-    Subnet, Timestamp, Workload, WorkloadId,
+    AllowLists, Change, Cluster, GroupId, Network, NodeName, Problem, RecordKey, ServiceName, ServiceSpec,
+    Subject, Subnet, Timestamp, Workload, WorkloadId,
 };
 use selvedge_protocol::{
     Position, Record, Update,
@@ -20,7 +20,10 @@ use selvedge_protocol::{
 };
 use serde::de::DeserializeOwned;
 
-use crate::health_checks::PortCheck;
+use crate::{
+    health_checks::PortCheck,
+    policy::{PolicyInputs, Published},
+};
 
 #[derive(Default)]
 pub struct Mirror {
@@ -43,6 +46,11 @@ pub struct Mirror {
     unreadable: BTreeMap<String, String>,
     /// The addresses in the records of this node's workloads that have arrived since they were last taken.
     own_addresses: HashSet<IpAddr>,
+    /// How other nodes know this node's workloads, and the position of each one's record.
+    published: HashMap<WorkloadId, (Published, Option<Position>)>,
+    /// The nodes whose agents ignore allow lists.
+    outdated_nodes: BTreeSet<NodeName>,
+    pub policy_inputs: PolicyInputs,
     is_dirty: bool,
 }
 
@@ -61,6 +69,9 @@ impl Mirror {
         self.drained.clear();
         self.objections.clear();
         self.unreadable.clear();
+        self.published.clear();
+        self.outdated_nodes.clear();
+        self.policy_inputs = PolicyInputs { is_snapshot: true, ..PolicyInputs::default() };
         self.is_dirty = true;
         let snapshot = self.translate_all(&update.records, directory);
         let keys: HashSet<_> = update.records.iter().map(|record| record.key.as_str()).collect();
@@ -89,6 +100,22 @@ impl Mirror {
     pub fn is_more_open(&self, cluster: &Cluster, service: &ServiceName, declared: &ServiceSpec) -> bool {
         let served = self.labelled.get(service).zip(cluster.network());
         served.is_some_and(|(served, network)| served.restricted_by(declared, network) != *served)
+    }
+
+    /// The position of a local workload's record, if that says all that other nodes' policies need to know of it.
+    pub fn published_at(&self, id: &WorkloadId, workload: &Workload) -> Option<Position> {
+        self.published.get(id).filter(|(published, _)| *published == Published::of(workload))?.1
+    }
+
+    /// To be reported while the cluster has an allow list.
+    pub fn outdated_node_warnings(&self) -> impl Iterator<Item = Problem> {
+        // This node is listed too if the server is the one that is too old.
+        let is_known = !self.outdated_nodes.contains(&self.node);
+        self.outdated_nodes.iter().filter(move |_| is_known).map(|node| {
+            let message =
+                "its agent is too old to enforce allow lists, so its workloads are open; upgrade it";
+            Problem::warning(Subject::Node(node.clone()), message)
+        })
     }
 
     pub fn take_own_addresses(&mut self) -> Vec<IpAddr> {
@@ -135,10 +162,24 @@ impl Mirror {
                     self.subnets = record.node.subnets.clone();
                     self.count = record.count.clone().unwrap_or_default();
                 }
+                if record.as_ref().is_some_and(|record| !record.enforces_policy) {
+                    self.outdated_nodes.insert(name.clone());
+                } else {
+                    self.outdated_nodes.remove(&name);
+                }
+                self.policy_inputs.nodes.insert(name.clone());
                 vec![Change::Node(name, record.map(|record| record.node))]
             }
             Some(Key::Service(name)) => {
+                let stored = record.value.as_deref().unwrap_or_default();
                 let record: Option<ServiceRecord> = self.read(record);
+                let lists =
+                    record.as_ref().map_or_else(|| closed_lists(stored), |record| record.spec.allow_lists());
+                if lists.restricts() || !self.policy_inputs.is_snapshot {
+                    self.policy_inputs.services.insert(name.clone(), lists);
+                } else {
+                    self.policy_inputs.services.remove(&name);
+                }
                 let by_labels = record.as_ref().is_some_and(|record| record.by_labels);
                 directory.set_service(&name, record.as_ref().map(|record| &record.spec), by_labels);
                 match &record {
@@ -156,6 +197,12 @@ impl Mirror {
             Some(Key::Workload(node, id)) if node == self.node => {
                 let record: Option<WorkloadRecord> = self.read(record);
                 self.own_addresses.extend(record.iter().flat_map(|record| &record.workload.addresses));
+                match &record {
+                    Some(record) => {
+                        self.published.insert(id.clone(), (Published::of(&record.workload), self.position))
+                    }
+                    None => self.published.remove(&id),
+                };
                 match record.filter(WorkloadRecord::is_drained_itself) {
                     Some(record) => self.drained.insert(id, record.workload.created),
                     None => self.drained.remove(&id),
@@ -171,6 +218,7 @@ impl Mirror {
                     is_awaited: false,
                 });
                 directory.set_member(&node, &id, member);
+                self.policy_inputs.workloads.insert((node, id));
                 vec![Change::Group(group(), backends)]
             }
         }
@@ -193,4 +241,11 @@ impl Mirror {
             .map_err(|reason| self.unreadable.insert(key.clone(), reason.to_string()))
             .ok()
     }
+}
+
+/// Closes each direction that a service's unreadable record mentions.
+fn closed_lists(record: &[u8]) -> AllowLists {
+    let text = String::from_utf8_lossy(record);
+    let [from, to] = ["\"allow_from\"", "\"allow_to\""].map(|key| text.contains(key).then(Vec::new));
+    AllowLists { from, to }
 }

@@ -95,15 +95,17 @@ impl NameService {
         self.server.directory()
     }
 
+    /// Returns the workloads that were added, changed or removed.
     pub fn set_local_workloads(
         &mut self,
         workloads: &Workloads,
         drained: &BTreeSet<WorkloadId>,
         is_awaited: impl Fn(&WorkloadId) -> bool,
-    ) {
+    ) -> Vec<WorkloadId> {
         let mut directory = self.server.directory();
-        for gone in self.listed.extract_if(|id| workloads.get(id).is_none()) {
-            directory.set_member(&self.node, &gone, None);
+        let mut changed = Vec::from_iter(self.listed.extract_if(|id| workloads.get(id).is_none()));
+        for gone in &changed {
+            directory.set_member(&self.node, gone, None);
         }
         for (id, workload) in workloads.iter() {
             let member = Member {
@@ -111,9 +113,13 @@ impl NameService {
                 is_drained: drained.contains(id),
                 is_awaited: is_awaited(id),
             };
-            directory.set_member(&self.node, id, Some(member));
+            if directory.member(&self.node, id) != Some(&member) {
+                directory.set_member(&self.node, id, Some(member));
+                changed.push(id.clone());
+            }
             self.listed.insert(id.clone());
         }
+        changed
     }
 
     fn listen(&mut self, addresses: Vec<IpAddr>) {

@@ -4,7 +4,7 @@ use selvedge_model::Subnet;
 use selvedge_protocol::call::{Progress, Report};
 use tokio::sync::watch;
 
-use crate::{quarantine::Quarantine, waker::Waker};
+use crate::{policy::Rollout, quarantine::Quarantine, waker::Waker};
 
 #[derive(Clone)]
 pub struct Outbox {
@@ -15,6 +15,7 @@ pub struct Outbox {
     /// Marked as changed when the host's links or addresses change.
     pub interfaces: watch::Sender<()>,
     pub quarantine: Quarantine,
+    pub rollout: Rollout,
 }
 
 impl Outbox {
@@ -22,6 +23,7 @@ impl Outbox {
         let report = watch::Sender::default();
         Self {
             quarantine: Quarantine::new(report.clone(), waker.clone()),
+            rollout: Rollout::new(waker.clone()),
             report,
             progress: watch::Sender::default(),
             subnets: watch::Sender::default(),

@@ -1,7 +1,9 @@
 //! Connects the agent to this host's Docker and Podman. Neither has to be installed, and either may start later.
 
 use std::{
+    collections::HashMap,
     path::{Path, PathBuf},
+    sync::Arc,
     thread,
     time::{Duration, Instant},
 };
@@ -9,13 +11,13 @@ use std::{
 use anyhow::Result;
 use selvedge_agent::EventSender;
 use selvedge_docker::{
-    Engine,
+    Engine, Inspector, Starting,
     driver::{Driver, NodeNetwork, RequestHandler},
     firewall::{Firewall, OWN_CHAIN, USER_CHAIN, for_workloads},
     watcher::{Inventory, watch_containers},
 };
 use selvedge_firewall::Ruleset;
-use selvedge_model::{Family, Subnet};
+use selvedge_model::{Family, Subnet, WorkloadId};
 use selvedge_netlink::nftables::Ip;
 use selvedge_workloads::Failure;
 use tokio::{runtime::Handle, sync::watch, task::spawn_blocking};
@@ -32,6 +34,8 @@ const ALLOCATION_RETRY_INTERVAL: Duration = Duration::from_millis(50);
 pub struct RuntimeState {
     pub docker: watch::Sender<Inventory>,
     pub podman: watch::Sender<Inventory>,
+    /// The containers that the network driver has identified, until the source takes them.
+    pub starting: watch::Sender<HashMap<WorkloadId, Starting>>,
     pub firewall_error: watch::Sender<Option<String>>,
     /// Written by the source. An error says why the node takes no workloads.
     pub network: watch::Sender<Result<NodeNetwork, String>>,
@@ -42,6 +46,7 @@ impl Default for RuntimeState {
         Self {
             docker: watch::Sender::default(),
             podman: watch::Sender::default(),
+            starting: watch::Sender::default(),
             firewall_error: watch::Sender::default(),
             network: watch::Sender::new(Err("it is starting".into())),
         }
@@ -60,16 +65,27 @@ pub fn start(
     waker: &Waker,
     events: &EventSender<Event>,
 ) -> Result<()> {
-    let docker = Engine::new(config.docker_socket.clone());
-    let driver = Driver::new(docker.clone(), request_handler(events.clone()), state.network.subscribe());
+    let [docker_images, podman_images] = image_files(state_dir);
+    let [docker, podman] = [(&config.docker_socket, docker_images), (&config.podman_socket, podman_images)]
+        .map(|(socket, images)| Arc::new(Inspector::new(Engine::new(socket.clone()), images)));
+    let (starting, start_waker) = (state.starting.clone(), waker.clone());
+    let on_start = Box::new(move |id, container| {
+        starting.send_modify(|starting| _ = starting.insert(id, container));
+        start_waker.wake();
+    });
+    let driver = Driver::new(
+        docker.clone(),
+        state.docker.subscribe(),
+        on_start,
+        request_handler(events.clone()),
+        state.network.subscribe(),
+    );
     if let Err(error) = driver.start(&config.plugin_dirs.docker) {
         tracing::warn!("Docker will not find the network driver; see --docker-plugin-dir: {error:#}");
     }
-    let runtimes =
-        [(docker, true, &state.docker), (Engine::new(config.podman_socket.clone()), false, &state.podman)];
-    for ((engine, is_docker, latest), images) in runtimes.into_iter().zip(image_files(state_dir)) {
+    for (inspector, is_docker, latest) in [(docker, true, &state.docker), (podman, false, &state.podman)] {
         let (latest, waker) = (latest.clone(), waker.clone());
-        tokio::spawn(watch_containers(engine, is_docker, images, move |inventory| {
+        tokio::spawn(watch_containers(inspector, is_docker, move |inventory| {
             latest.send_replace(inventory);
             waker.wake();
         }));

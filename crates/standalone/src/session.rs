@@ -135,7 +135,7 @@ impl Session {
                 }
                 let now = underlay::aliases(underlay.address).map_err(local_error)?;
                 if std::mem::replace(&mut aliases, now.clone()) != now {
-                    client.call(Announce { underlay, aliases: now }).await?;
+                    client.call(Announce { underlay, aliases: now, enforces_policy: true }).await?;
                 }
             }
         };
@@ -144,6 +144,7 @@ impl Session {
             end = follow => end,
             end = report(&client, outbox) => end,
             end = expire => end,
+            never = outbox.rollout.confirm(&client) => match never {},
             never = outbox.quarantine.confirm(&client, &outbox.progress) => match never {},
         }
     }
@@ -180,7 +181,7 @@ impl Session {
         let underlay =
             underlay::detect(client.server().ip(), self.address, self.direct_routing).map_err(local_error)?;
         let aliases = underlay::aliases(underlay.address).map_err(local_error)?;
-        client.call(Announce { underlay, aliases: aliases.clone() }).await?;
+        client.call(Announce { underlay, aliases: aliases.clone(), enforces_policy: true }).await?;
         Ok((client, underlay, aliases))
     }
 }

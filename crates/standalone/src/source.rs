@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeSet, VecDeque},
     path::PathBuf,
-    time::Instant,
+    time::{Duration, Instant, SystemTime},
 };
 
 use anyhow::Result;
@@ -14,10 +14,12 @@ use selvedge_agent::{
 use selvedge_dataplane::Ticket;
 use selvedge_docker::driver::NodeNetwork;
 use selvedge_files::deferred;
-use selvedge_model::{Backend, BackendState, Cluster, NodeName, Problem, ServiceName, Subject};
+use selvedge_model::{
+    Backend, BackendState, Cluster, NodeName, Problem, ServiceName, Subject, Timestamp, WorkloadId,
+};
 use selvedge_protocol::{Position, call::Report};
 use selvedge_workloads::{
-    Workloads,
+    Endpoint, Workloads,
     cni::{self, Precedence},
     netavark, socket,
 };
@@ -32,9 +34,13 @@ use crate::{
     mirror::Mirror,
     name_service::NameService,
     outbox::Outbox,
+    policy::{Policies, StartGuard},
     runtimes::RuntimeState,
     waker::Waker,
 };
+
+/// A workload that is older than this has started, so there is no point in awaiting it.
+const START_TIME: Duration = Duration::from_secs(10);
 
 pub struct StandaloneSource {
     node: NodeName,
@@ -43,6 +49,9 @@ pub struct StandaloneSource {
     containers: Containers,
     checks: HealthChecks,
     names: NameService,
+    policies: Policies,
+    start_guard: StartGuard,
+    is_connected: bool,
     counter: ConnectionCounter,
     waker: Waker,
     outbox: Outbox,
@@ -72,9 +81,12 @@ impl StandaloneSource {
         Ok(Self {
             cache,
             mirror: Mirror::new(node.clone()),
-            containers: Containers::new(node.clone(), runtimes.clone()),
+            containers: Containers::new(node.clone(), runtimes.clone(), config.podman_socket.clone()),
             checks: HealthChecks::new(waker.clone()),
             names: NameService::start(node.clone(), config.resolv_conf.clone(), waker.clone())?,
+            policies: Policies::new(node.clone()),
+            start_guard: StartGuard::open(&options.state_dir)?,
+            is_connected: false,
             counter: ConnectionCounter::start(node.clone(), outbox.progress.clone()),
             waker: waker.clone(),
             outbox,
@@ -105,12 +117,46 @@ impl StandaloneSource {
         checks.refresh(workloads, cluster, check_of);
 
         let drained = mirror.drained(workloads.iter());
-        names.set_local_workloads(workloads, &drained, |id| containers.is_awaited(id));
+        let changed = names.set_local_workloads(workloads, &drained, |id| containers.is_awaited(id));
+        mirror.policy_inputs.workloads.extend(changed.into_iter().map(|id| (self.node.clone(), id)));
+        let (restricted, is_complete) = containers.restricted_directions();
+        self.start_guard.update(restricted, is_complete);
         containers.refresh_warnings(&names.directory());
         counter.set_drained(&mirror.count, workloads, &drained);
         update.changes = Changes::Incremental(names.refresh(cluster));
         update.drained = Some(drained);
         has_new_declarations
+    }
+
+    /// Call this after the directory has the node's own workloads.
+    fn refresh_policies(&mut self, cluster: &Cluster, update: &mut Update) {
+        let inputs = std::mem::take(&mut self.mirror.policy_inputs);
+        let mut changes =
+            self.policies.refresh(inputs, self.start_guard.directions, &self.names.directory(), cluster);
+        if let Changes::Incremental(others) = &mut update.changes {
+            others.append(&mut changes);
+        }
+    }
+
+    /// The workloads that should not start yet: Podman is about to report their labels, or another node would deny their
+    /// first connection because it does not know them.
+    fn awaited(&self, workloads: &Workloads) -> BTreeSet<WorkloadId> {
+        let must_publish = self.is_connected && self.policies.is_active();
+        let oldest = Timestamp::from(SystemTime::now() - START_TIME);
+        let awaited = workloads.iter().filter(|(id, workload)| {
+            if workload.labels_pending {
+                // Docker's containers are identified only in a later call.
+                !Endpoint::is_endpoint(id) && self.containers.is_awaited(id)
+            } else {
+                must_publish
+                    && workload.created > oldest
+                    && !self
+                        .mirror
+                        .published_at(id, workload)
+                        .is_some_and(|at| self.outbox.rollout.has_reached(at))
+            }
+        });
+        awaited.map(|(id, _)| id.clone()).collect()
     }
 
     fn problems(&self) -> Vec<Problem> {
@@ -121,6 +167,10 @@ impl StandaloneSource {
             .problems()
             .chain(self.containers.problems())
             .chain(self.names.problems())
+            .chain(
+                self.policies.is_active().then(|| self.mirror.outdated_node_warnings()).into_iter().flatten(),
+            )
+            .chain(self.policies.problems())
             .chain(cache)
             .collect()
     }
@@ -180,6 +230,9 @@ impl Source for StandaloneSource {
             Event::Offline(reason) => (None, Some(reason)),
             Event::Cached(snapshot) => (snapshot, Some("it has not connected to a server yet".into())),
         };
+        if std::mem::replace(&mut self.is_connected, stale.is_none()) != self.is_connected {
+            self.waker.wake();
+        }
         let changes = records.map(|records| self.mirror.update(records, &mut self.names.directory()));
         send_if_changed(&self.outbox.subnets, self.mirror.subnets.clone());
         let sync = SyncState { is_complete: self.mirror.position.is_some(), stale, not_ready: None };
@@ -201,6 +254,10 @@ impl Source for StandaloneSource {
         let is_dirty = self.mirror.position.is_some()
             && (self.waker.take() | self.mirror.take_dirty() | workloads.has_changed());
         let has_new_declarations = is_dirty && self.refresh_workloads(workloads, cluster, &mut update);
+        if self.mirror.position.is_some() {
+            self.refresh_policies(cluster, &mut update);
+        }
+        update.awaited = is_dirty.then(|| self.awaited(workloads));
         if has_new_declarations || workloads.has_changed() {
             let workloads = workloads.iter().map(|(id, workload)| (id.clone(), workload.clone())).collect();
             send_if_changed(

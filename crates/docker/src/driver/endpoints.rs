@@ -20,6 +20,10 @@ use crate::inspector::Network;
 const DYNAMIC_HOST_PORTS: RangeInclusive<u16> = 61_000..=65_535;
 /// The timeout for listing Docker's networks, and also how long a new network may take to appear in that list.
 const LIST_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a start waits for Docker to say which container it is.
+const IDENTIFY_TIMEOUT: Duration = Duration::from_secs(5);
+/// The same while Docker is not known to respond. A starting dockerd answers only after it has started its containers.
+const IDENTIFY_TIMEOUT_IF_UNREACHABLE: Duration = Duration::from_millis(300);
 const ROUTE_VIA_GATEWAY: u8 = 0;
 const ROUTE_ON_LINK: u8 = 1;
 
@@ -61,7 +65,8 @@ impl Driver {
                     Option::<Vec<PortBinding>>::deserialize(&call["Options"]["com.docker.network.portmap"])?;
                 let choices =
                     bindings.iter().flatten().map(PortBinding::choice).collect::<Result<Vec<_>>>()?;
-                if !choices.is_empty() {
+                // Docker starts the container's process after this call, so its policies must be in place by then.
+                if self.identify(call).await || !choices.is_empty() {
                     self.node_network().await?;
                     self.call_agent(Request::Publish(interface, choices)).await?;
                 }
@@ -76,11 +81,26 @@ impl Driver {
         Ok(Some(json!({})))
     }
 
+    /// Finds out which container has joined the call's endpoint, and tells the agent. Returns whether it could.
+    async fn identify(&self, call: &Value) -> bool {
+        let endpoint = text(call, "EndpointID");
+        let limit = if self.inventory.borrow().is_reachable {
+            IDENTIFY_TIMEOUT
+        } else {
+            IDENTIFY_TIMEOUT_IF_UNREACHABLE
+        };
+        let found = timeout(limit, self.inspector.starting(text(call, "NetworkID"), endpoint)).await;
+        let Ok(Ok(Some(container))) = found else { return false };
+        (self.on_start)(Endpoint::interface(endpoint).id(), container);
+        true
+    }
+
     /// Refuses a second Selvedge network, and options that the cluster cannot honour.
     async fn create_network(&self, call: &Value) -> Result<()> {
         let node = self.node_network().await?;
         let mut last_created = self.last_created.lock().await;
-        let listed = timeout(LIST_TIMEOUT, Network::all(&self.engine)).await.ok().and_then(Result::ok);
+        let listed =
+            timeout(LIST_TIMEOUT, Network::all(&self.inspector.engine)).await.ok().and_then(Result::ok);
         let unlisted = last_created.as_ref().filter(|(id, created)| {
             id != text(call, "NetworkID") && (listed.is_none() || created.elapsed() < LIST_TIMEOUT)
         });

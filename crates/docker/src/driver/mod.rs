@@ -22,7 +22,7 @@ use http_body_util::{BodyExt, Full, Limited};
 use hyper::{Response, StatusCode, body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use selvedge_listener::{Handlers, Slot, descriptors};
-use selvedge_model::{Network, Subnet};
+use selvedge_model::{Network, Subnet, WorkloadId};
 use selvedge_workloads::{Attached, Failure, Reply, Request, socket};
 use serde_json::{Value, json};
 use tokio::{
@@ -31,7 +31,7 @@ use tokio::{
     time::timeout,
 };
 
-use crate::{DRIVER, Engine};
+use crate::{DRIVER, Inspector, Starting, watcher::Inventory};
 
 /// How long a call waits for the node to become ready. dockerd gives up after 30 seconds.
 const READY_TIMEOUT: Duration = Duration::from_secs(20);
@@ -50,8 +50,13 @@ pub struct NodeNetwork {
 pub type RequestHandler =
     Box<dyn Fn(Request) -> Pin<Box<dyn Future<Output = Option<Reply>> + Send>> + Send + Sync>;
 
+/// Tells the agent which container a workload belongs to. The agent must know that before it handles its next request.
+pub type StartHandler = Box<dyn Fn(WorkloadId, Starting) + Send + Sync>;
+
 pub struct Driver {
-    engine: Engine,
+    inspector: Arc<Inspector>,
+    inventory: watch::Receiver<Inventory>,
+    on_start: StartHandler,
     handler: RequestHandler,
     /// An error gives the reason why the node does not accept workloads.
     node_network: watch::Receiver<Result<NodeNetwork, String>>,
@@ -67,11 +72,21 @@ pub fn path(plugin_dir: &Path) -> PathBuf {
 
 impl Driver {
     pub fn new(
-        engine: Engine,
+        inspector: Arc<Inspector>,
+        inventory: watch::Receiver<Inventory>,
+        on_start: StartHandler,
         handler: RequestHandler,
         node_network: watch::Receiver<Result<NodeNetwork, String>>,
     ) -> Self {
-        Self { engine, handler, node_network, pending_ipv6: Mutex::default(), last_created: Mutex::default() }
+        Self {
+            inspector,
+            inventory,
+            on_start,
+            handler,
+            node_network,
+            pending_ipv6: Mutex::default(),
+            last_created: Mutex::default(),
+        }
     }
 
     /// Binds the socket, and serves it in a background task.

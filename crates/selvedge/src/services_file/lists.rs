@@ -3,7 +3,7 @@
 
 use std::{cell::Cell, fmt, marker::PhantomData, net::IpAddr};
 
-use selvedge_model::{FixedBackend, PortMapping, Subnet, limits};
+use selvedge_model::{AllowedPeer, FixedBackend, PortMapping, Subnet, limits};
 use serde::{
     Deserialize, Deserializer,
     de::{self, SeqAccess, Visitor},
@@ -17,12 +17,13 @@ pub enum Kind {
     Port,
     Backend,
     SourceRange,
+    AllowedPeer,
 }
 
 thread_local! {
     /// How many items of each kind the file has had so far, across its documents. This is a thread-local because
     /// serde's derived code cannot pass state along.
-    static COUNTS: Cell<[usize; 5]> = const { Cell::new([0; 5]) };
+    static COUNTS: Cell<[usize; 6]> = const { Cell::new([0; 6]) };
 }
 
 pub fn start_file() {
@@ -37,6 +38,7 @@ pub fn count<E: de::Error>(kind: Kind) -> Result<(), E> {
         Kind::Port => (limits::FRONTENDS, "ports"),
         Kind::Backend => (limits::BACKENDS, "backends"),
         Kind::SourceRange => (limits::SOURCE_RANGES, "source ranges"),
+        Kind::AllowedPeer => (limits::ALLOWED_PEERS, "allowed peers"),
     };
     let mut counts = COUNTS.get();
     counts[kind as usize] += 1;
@@ -67,6 +69,10 @@ impl Item for FixedBackend {
 
 impl Item for Subnet {
     const KIND: Kind = Kind::SourceRange;
+}
+
+impl Item for AllowedPeer {
+    const KIND: Kind = Kind::AllowedPeer;
 }
 
 pub struct List<T> {

@@ -4,6 +4,7 @@
 //! `cargo test --test cluster -- NAME…` runs some of them. Those under `long`, `stock_kernel` and `upgrade` are
 //! left to `scripts/test --full`.
 
+mod allow_lists;
 mod backend_coverage;
 mod backups;
 mod bed;
@@ -133,6 +134,7 @@ fn all() -> impl Iterator<Item = Test> {
         exposure::tests(),
         leftovers::tests(),
         source_ranges::tests(),
+        allow_lists::tests(),
         released_formats::tests(),
         upgrade::tests(),
         package::tests(),

@@ -4,14 +4,17 @@ use std::{env, fs, os::unix::fs::symlink, path::Path};
 
 use anyhow::{Context, Result};
 use rustix::process::Signal;
-use selvedge_lab::Host;
+use selvedge_lab::{Host, eventually};
 use selvedge_model::{Family::V4, Protocol::Tcp};
 
 use crate::{
     PROGRAM, Test, TestEnv,
-    bed::{Bed, Caller, PLAIN, at, names},
+    bed::{Bed, Caller, PLAIN, at, fails_with, names},
     load::Load,
 };
+
+/// The previous release would not enforce this.
+const RESTRICTED: &str = "worker: {allow_to: []}";
 
 pub fn tests() -> Vec<Test> {
     crate::list![the_server_first, the_agents_first]
@@ -45,6 +48,7 @@ fn upgrade(env: TestEnv, order: fn(&Bed) -> [&Host; 3]) -> Result<()> {
     let mut ports = 9000..;
     for host in order(&bed).map(Host::clone) {
         install(&bed, releases[1])?;
+        fails_with(bed.apply(RESTRICTED), "too old")?;
         bed.restart(&host, Signal::TERM)?;
         for (release, port) in releases.into_iter().zip(&mut ports) {
             install(&bed, release)?;
@@ -53,6 +57,7 @@ fn upgrade(env: TestEnv, order: fn(&Bed) -> [&Host; 3]) -> Result<()> {
             load.await_calls(20)?;
         }
     }
+    eventually(|| bed.apply(RESTRICTED))?;
     load.finish()
 }
 

@@ -31,7 +31,7 @@ impl Totals {
     }
 
     /// Each total, with its limit and its name in messages.
-    fn measures(&self) -> [(usize, usize, &'static str); 5] {
+    fn measures(&self) -> [(usize, usize, &'static str); 6] {
         let usage = self.usage.unwrap_or_default();
         [
             (self.services, limits::SERVICES, "services"),
@@ -39,6 +39,7 @@ impl Totals {
             (usage.frontends, limits::FRONTENDS, "frontends"),
             (usage.paths, limits::PATHS, "frontends times backends"),
             (usage.source_ranges, limits::SOURCE_RANGES, "source ranges"),
+            (usage.allowed_peers, limits::ALLOWED_PEERS, "allowed peers"),
         ]
     }
 

@@ -68,6 +68,7 @@ impl Workloads {
             created,
             addresses: addresses.clone(),
             health: Health::Unhealthy,
+            labels_pending: true,
             ..Workload::default()
         };
         self.record(&id, Entry { workload, slot, network: Endpoint::NETWORK.into() }, pool)?;

@@ -172,6 +172,8 @@ impl Workloads {
             host_ports,
             aliases,
             ports_are_held,
+            // Only Podman holds ports.
+            labels_pending: ports_are_held,
             pod,
             ..Workload::default()
         };

@@ -1,5 +1,6 @@
 //! A standalone cluster with real dockerds and real Podmans.
 
+mod allow_lists;
 mod example;
 mod labels;
 mod names;
@@ -38,6 +39,7 @@ pub fn tests() -> Vec<Test> {
         example::tests,
         network::tests,
         labels::tests,
+        allow_lists::tests,
         names::tests,
         readiness::tests,
         restarts::tests,
