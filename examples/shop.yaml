@@ -21,3 +21,9 @@ services:
   metrics:
     ports: ["8125:8125/udp"]
     source_ranges: [198.18.0.0/16]
+
+  # Only catalog's workloads can connect to db's, which can open no connection themselves.
+  db:
+    ports: ["5432"]
+    allow_from: [catalog]
+    allow_to: []

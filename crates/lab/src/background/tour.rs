@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use selvedge_model::{Family, PortMapping, Protocol, ServiceName, ServiceSpec, Subnet};
+use selvedge_model::{Family, PeerName, PortMapping, Protocol, ServiceName, ServiceSpec, Subnet};
 
 use crate::{Host, Workload, call, has_sctp};
 
@@ -28,6 +28,14 @@ pub struct Table {
     pub rows: Vec<Vec<String>>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Caller<'a> {
+    Client,
+    Node,
+    /// The workload of this service that is on the node under test.
+    Workload(&'a ServiceName),
+}
+
 /// An address and port to test. Each is one row of the table.
 struct Target<'a> {
     service: &'a ServiceName,
@@ -36,7 +44,9 @@ struct Target<'a> {
     address: Option<IpAddr>,
     family: Family,
     port: u16,
-    from_client: bool,
+    caller: Caller<'a>,
+    /// Whether the service has `allow_from`.
+    is_restricted: bool,
     /// The service's source ranges, if they apply to this target.
     sources: Option<&'a [Subnet]>,
 }
@@ -63,7 +73,29 @@ impl Tour {
     }
 
     fn targets(&self) -> impl Iterator<Item = Target<'_>> {
-        self.services.iter().flat_map(|(name, spec)| targets(name, spec))
+        self.services.iter().flat_map(|(name, spec)| targets(name, spec, &self.inside_callers(name, spec)))
+    }
+
+    /// Who tests a virtual address. With `allow_from`, it is one service that the list names and one that it does not,
+    /// because a node always reaches its own workloads.
+    fn inside_callers(&self, service: &ServiceName, spec: &ServiceSpec) -> Vec<Caller<'_>> {
+        let Some(peers) = &spec.allow_from else { return vec![Caller::Node] };
+        let is_named =
+            |name: &ServiceName| peers.iter().any(|peer| peer.name == PeerName::Service(name.clone()));
+        let others = || {
+            let with_workloads = self.services.iter().filter(|(_, spec)| spec.backends.is_empty());
+            with_workloads.map(|(name, _)| name).filter(|name| *name != service)
+        };
+        let callers = [true, false].map(|named| others().find(|name| is_named(name) == named));
+        let callers = Vec::from_iter(callers.into_iter().flatten().map(Caller::Workload));
+        if callers.is_empty() { vec![Caller::Node] } else { callers }
+    }
+
+    fn workload_of(&self, service: &ServiceName, node: &Host) -> Option<&Workload> {
+        self.workloads.iter().find(|workload| {
+            workload.plugin.node.name == node.name
+                && workload.name().rsplit_once('-').is_some_and(|(name, _)| name == service.as_str())
+        })
     }
 
     fn row(&self, target: &Target<'_>) -> Vec<String> {
@@ -72,7 +104,11 @@ impl Tour {
             |address| SocketAddr::new(address, target.port).to_string(),
         );
         let family = if target.address.is_none() && target.family == Family::V6 { " (IPv6)" } else { "" };
-        let from = if target.from_client { "client" } else { "node" };
+        let from = match target.caller {
+            Caller::Client => "client",
+            Caller::Node => "node",
+            Caller::Workload(service) => service.as_str(),
+        };
         let mut row =
             vec![target.service.to_string(), format!("{at}/{}{family}", target.protocol), from.into()];
         // The nodes are tested in parallel, because an unanswered request takes the full timeout.
@@ -86,7 +122,8 @@ impl Tour {
 
     fn cell(&self, target: &Target<'_>, node: &Host) -> String {
         let address = target.address.or(node.address(target.family));
-        let Some(address) = address.filter(|address| !target.from_client || node.addresses.contains(address))
+        let Some(address) =
+            address.filter(|address| target.caller != Caller::Client || node.addresses.contains(address))
         else {
             return "-".into();
         };
@@ -95,18 +132,31 @@ impl Tour {
                 call(target.protocol, (address, target.port).into(), TIMEOUT).map(|response| response.name)
             })
         };
-        let caller = if target.from_client { &self.client } else { node };
-        let source = if address.is_loopback() { Some(address) } else { caller.address(target.family) };
+        let (namespace, source) = match target.caller {
+            Caller::Client => (&self.client.namespace, self.client.address(target.family)),
+            Caller::Node => (&node.namespace, node.address(target.family)),
+            Caller::Workload(service) => match self.workload_of(service, node) {
+                Some(workload) => (workload.namespace(), workload.address(target.family)),
+                None => return "-".into(),
+            },
+        };
+        let source = if address.is_loopback() { Some(address) } else { source };
+        let has_policy = target.is_restricted
+            || self
+                .services
+                .iter()
+                .any(|(name, spec)| target.caller == Caller::Workload(name) && spec.allow_to.is_some());
         let is_denied = target
             .sources
             .zip(source)
             .is_some_and(|(ranges, source)| !ranges.iter().any(|range| range.contains(source)));
-        match caller.namespace.enter(|| calls().collect::<io::Result<BTreeSet<_>>>()) {
+        match namespace.enter(|| calls().collect::<io::Result<BTreeSet<_>>>()) {
             Ok(names) => list(names),
             Err(_) if target.protocol == Protocol::Sctp && !has_sctp() => "(no SCTP in this kernel)".into(),
             Err(error) => match error.kind() {
                 _ if is_denied => "(not in source_ranges)".into(),
                 ErrorKind::ConnectionRefused => "(refused)".into(),
+                ErrorKind::TimedOut | ErrorKind::WouldBlock if has_policy => "(not allowed)".into(),
                 ErrorKind::TimedOut | ErrorKind::WouldBlock => "(timed out)".into(),
                 kind => format!("({kind})"),
             },
@@ -149,36 +199,37 @@ fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
 }
 
 /// The first port of each mapping, both at its published address and at the virtual address.
-fn targets<'a>(service: &'a ServiceName, spec: &'a ServiceSpec) -> Vec<Target<'a>> {
+fn targets<'a>(service: &'a ServiceName, spec: &'a ServiceSpec, inside: &[Caller<'a>]) -> Vec<Target<'a>> {
     let mut targets = Vec::new();
     let mut seen = BTreeSet::new();
     for &PortMapping { published, target, protocol } in &spec.ports {
         for &virtual_address in &spec.addresses {
             let family = Family::of(virtual_address);
-            let target_at = |address, port, from_client| Target {
+            let target_at = |address, port, caller| Target {
                 service,
                 protocol,
                 address,
                 family,
                 port,
-                from_client,
+                caller,
+                is_restricted: spec.allow_from.is_some(),
                 sources: None,
             };
             if let Some(published) =
                 published.filter(|published| published.address.is_none_or(|at| Family::of(at) == family))
             {
                 let address = published.address.filter(|address| !address.is_unspecified());
-                let from_client = address.is_none_or(|at| !at.is_loopback());
+                let caller =
+                    if address.is_some_and(|at| at.is_loopback()) { Caller::Node } else { Caller::Client };
                 targets.push(Target {
                     sources: spec.source_ranges.as_deref(),
-                    ..target_at(address, *published.ports.ports().start(), from_client)
+                    ..target_at(address, *published.ports.ports().start(), caller)
                 });
             }
             let port = *target.ports().start();
-            targets.extend(
-                seen.insert((virtual_address, protocol, port))
-                    .then(|| target_at(Some(virtual_address), port, false)),
-            );
+            if seen.insert((virtual_address, protocol, port)) {
+                targets.extend(inside.iter().map(|&caller| target_at(Some(virtual_address), port, caller)));
+            }
         }
     }
     targets

@@ -111,6 +111,9 @@ fn up_exec_down() -> Result<()> {
             "{shown}"
         );
     }
+    let db_row = |from: &str| shown.lines().find(|line| line.starts_with("db ") && line.contains(from));
+    ensure!(db_row(" catalog ").is_some_and(|row| row.matches("db-1, db-2").count() == 2), "{shown}");
+    ensure!(db_row(" web ").is_some_and(|row| row.matches("(not allowed)").count() == 2), "{shown}");
     fails_with(user.lab("up -f shop.yaml"), "already up")?;
 
     let suggested = shown
