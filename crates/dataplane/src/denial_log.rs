@@ -31,7 +31,7 @@ pub fn watch(notify: Notify) -> Result<()> {
             (reported, since) = (HashSet::new(), Instant::now());
         }
         let port = Protocol::from_number(protocol).map(|protocol| (protocol, destination_port));
-        let connection = Connection { source, destination, port };
+        let connection = Connection { source, destination, port, is_published: false };
         if reported.len() < MAX_REPORTS && reported.insert(connection) {
             notify(Event::WouldDeny(connection));
             if reported.len() == MAX_REPORTS {

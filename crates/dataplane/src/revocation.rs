@@ -170,7 +170,7 @@ impl Worker {
             self.routing.addresses()?.iter().map(|address| address.net.addr()).collect();
         let (mut orphaned, mut denied) = (Vec::new(), Vec::new());
         let dumped = self.conntrack.for_each(|flow| {
-            let Connection { source, destination, .. } = connection_of(&flow);
+            let Connection { source, destination, .. } = self.judge.connection_of(&flow);
             match [source, destination].into_iter().find(|address| released.contains(address)) {
                 // The address may already have a new owner, with flows of its own.
                 Some(address) if !self.judge.is_attached(address) || !self.judge.allows(&flow) => {
@@ -204,7 +204,7 @@ struct Judge {
 impl Judge {
     /// Mirrors the [fixed rules](crate::ruleset::policy).
     fn allows(&self, flow: &Flow) -> bool {
-        let connection = connection_of(flow);
+        let connection = self.connection_of(flow);
         let is_own = |address: IpAddr| address.is_loopback() || self.own_addresses.contains(&address);
         if is_own(connection.source)
             || self.local.network.name_servers().any(|server| server == flow.destination.ip())
@@ -224,14 +224,17 @@ impl Judge {
             .as_ref()
             .is_none_or(|plan| plan.subjects.get(&address).is_some_and(|subject| subject.is_attached))
     }
-}
 
-fn connection_of(flow: &Flow) -> Connection {
-    let destination = flow.translated_to.unwrap_or(flow.destination);
-    Connection {
-        source: flow.client.ip(),
-        destination: destination.ip(),
-        port: Protocol::from_number(flow.protocol).map(|protocol| (protocol, destination.port())),
+    fn connection_of(&self, flow: &Flow) -> Connection {
+        let is_virtual =
+            self.local.network.services.iter().any(|range| range.contains(flow.destination.ip()));
+        let destination = flow.translated_to.unwrap_or(flow.destination);
+        Connection {
+            source: flow.client.ip(),
+            destination: destination.ip(),
+            port: Protocol::from_number(flow.protocol).map(|protocol| (protocol, destination.port())),
+            is_published: flow.translated_to.is_some() && !is_virtual,
+        }
     }
 }
 

@@ -99,16 +99,19 @@ pub enum Set {
     Isolated,
     /// The subjects whose ingress policy restricts.
     Protected,
+    /// See [`Subject::is_behind_networks`](selvedge_plan::policy::Subject::is_behind_networks).
+    BehindNetworks,
     /// The subnets of the peers that [route replies](selvedge_plan::Peer::routes_replies). Filled only for policy.
     RoutingReplies,
 }
 
 impl Set {
-    pub const FOR_POLICY: [Self; 4] = [
+    pub const FOR_POLICY: [Self; 5] = [
         Self::Subjects(Direction::Egress),
         Self::Subjects(Direction::Ingress),
         Self::Isolated,
         Self::Protected,
+        Self::BehindNetworks,
     ];
 
     pub const FOR_SERVICES: [Self; 27] = [
@@ -182,6 +185,7 @@ impl Set {
             Self::Subjects(direction) => &format!("{direction}_subjects"),
             Self::Isolated => "isolated",
             Self::Protected => "protected",
+            Self::BehindNetworks => "behind_networks",
             Self::RoutingReplies => "routing_replies",
         };
         in_family(name, family)
@@ -214,7 +218,7 @@ impl Set {
             }
             Self::Hairpin => (vec![address, address], SetKind::Plain, None),
             Self::Subjects(_) => (vec![address], SetKind::VerdictMap, None),
-            Self::Peers | Self::Nodes | Self::Isolated | Self::Protected => {
+            Self::Peers | Self::Nodes | Self::Isolated | Self::Protected | Self::BehindNetworks => {
                 (vec![address], SetKind::Plain, None)
             }
             Self::Lease(_) => (vec![address], SetKind::Expiring, None),

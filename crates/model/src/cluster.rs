@@ -57,7 +57,7 @@ impl Change {
 /// The objects that must be replanned because of the changes since the last [`Cluster::take_dirty`].
 #[derive(Debug, Default)]
 pub struct Dirty {
-    /// Whether the network has changed, or the cluster has got its first policy or lost its last.
+    /// Whether the network has changed, or whether policy [restricts](PolicyState::restricts) anything.
     pub network: bool,
     pub nodes: HashSet<NodeName>,
     pub frontends: HashSet<Frontend>,
@@ -101,6 +101,7 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn apply(&mut self, change: Change) {
+        let restricted = self.policy.restricts();
         match change {
             Change::Network(network) => {
                 self.dirty.network |= self.network != network;
@@ -111,15 +112,12 @@ impl Cluster {
                 self.set_service(name, service);
             }
             Change::Group(id, group) if self.groups.get(&id) != group.as_ref() => self.set_group(id, group),
-            Change::Policy(name, policy) => {
-                let had_policies = self.policy.has_policies();
-                self.policy.set_policy(name, policy);
-                self.dirty.network |= had_policies != self.policy.has_policies();
-            }
+            Change::Policy(name, policy) => self.policy.set_policy(name, policy),
             Change::Namespace(name, labels) => self.policy.set_namespace(name, labels),
             Change::Endpoint(id, endpoint) => self.policy.set_endpoint(id, endpoint),
             _ => {}
         }
+        self.dirty.network |= restricted != self.policy.restricts();
     }
 
     /// Applies a snapshot: these changes, and the removal of every object that they do not mention.

@@ -14,6 +14,7 @@ mod fixed_backend;
 mod frontend;
 mod input_filter;
 pub mod limits;
+mod membership;
 mod name;
 mod network;
 mod node;
@@ -41,6 +42,7 @@ pub use cluster::{Change, Cluster, Dirty};
 pub use fixed_backend::FixedBackend;
 pub use frontend::{Frontend, Protocol};
 pub use input_filter::{FlowMatch, InputFilter, InterfaceName};
+pub use membership::{Membership, NetworkName, Networks};
 pub use name::{
     EndpointId, GroupId, NamespaceName, NodeName, PolicyName, RecordKey, ServiceKind, ServiceName,
     WorkloadId, check_name, short_id,

@@ -5,8 +5,9 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    AllowLists, Backend, BackendGroup, BackendState, Family, Frontend, NodeName, Origin, Port, Protocol,
-    Scope, Service, ServiceName, Target, Timestamp, Weight, policy::Pod, spec::is_default, unspecified,
+    AllowLists, Backend, BackendGroup, BackendState, Family, Frontend, Membership, Networks, NodeName,
+    Origin, Port, Protocol, Scope, Service, ServiceName, Target, Timestamp, Weight, policy::Pod,
+    spec::is_default, unspecified,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -47,6 +48,12 @@ pub struct Workload {
     /// Whether the container has labels that its runtime has not reported yet.
     #[serde(default, skip_serializing_if = "is_default")]
     pub labels_pending: bool,
+    /// The network that this attachment is on.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub network: Membership,
+    /// The networks of the same container's other attachments.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub other_networks: Vec<Membership>,
 }
 
 /// A workload's health according to its runtime, ordered from best to worst.
@@ -88,6 +95,11 @@ impl HostPort {
 }
 
 impl Workload {
+    /// A container's routes choose among its addresses without regard to networks, so each address is on all of them.
+    pub fn networks(&self) -> Networks {
+        self.other_networks.iter().chain([&self.network]).collect()
+    }
+
     /// The workload's state in `service`, or with None its worst state in any service.
     pub fn state(&self, service: Option<&ServiceName>, is_drained: bool) -> BackendState {
         let fails = service.map_or(!self.failing.is_empty(), |service| self.failing.contains(service));

@@ -144,6 +144,7 @@ pub fn explain(
                 source: client.address,
                 destination: exact.address,
                 port: Some((query.protocol, query.to.port())),
+                is_published: false,
             };
             let is_tunnelled =
                 plan.peers.values().any(|peer| peer.routes_replies && peer.is_tunnelled_to(exact.address));
@@ -205,8 +206,9 @@ fn decisions(
 ) -> Vec<Decision> {
     let owner = |address| planner.cluster().policy().owner(address).map(|(_, endpoint)| endpoint);
     let is_remote = owner(connection.destination).is_some_and(|endpoint| endpoint.node != *planner.node());
-    let is_workload = owner(client.address).is_some_and(|endpoint| !endpoint.identity.is_node());
-    let Some(source) = seen.filter(|_| client.is_own || is_remote && !is_workload) else {
+    let is_visitor = owner(client.address)
+        .is_some_and(|endpoint| !endpoint.identity.is_node() && endpoint.node != *planner.node());
+    let Some(source) = seen.filter(|_| client.is_own || is_remote && !is_visitor) else {
         return planner.decisions(&connection);
     };
     let mut decisions = if client.is_own { Vec::new() } else { planner.decisions(&connection) };
@@ -329,6 +331,7 @@ impl Trace<'_> {
             source: self.client.address,
             destination: backend.address,
             port: Some((self.port.frontend.protocol, address.port())),
+            is_published: self.frontend_plan.published,
         };
         let is_replaced = self.client.is_own || source != SourceAddress::Address(self.client.address);
         let seen = gateway(self.local, backend.address).filter(|_| is_replaced);
@@ -373,7 +376,14 @@ impl Trace<'_> {
             && !is_own
             && is_workload(backend)
             && (is_protected || self.frontend_plan.masquerade == Masquerade::NonWorkloads);
-        if is_masqueraded && !is_kept_for_policy || client == backend || client.is_loopback() {
+        let crosses_networks = subject.is_some_and(|subject| subject.is_behind_networks())
+            && self.frontend_plan.published
+            && here.contains(client);
+        if crosses_networks
+            || is_masqueraded && !is_kept_for_policy
+            || client == backend
+            || client.is_loopback()
+        {
             return replaced;
         }
         let is_attached = |address| config.attached.iter().any(|net| net.contains(address));

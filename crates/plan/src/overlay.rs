@@ -17,7 +17,7 @@ pub struct Local {
     pub zone: Option<Arc<str>>,
     /// None if the node only serves services.
     pub overlay: Option<OverlayConfig>,
-    /// Whether the cluster has any network policy. Without one, no packet meets a rule for it.
+    /// Whether the cluster has any network policy or isolated network. Without them, no packet meets a rule for it.
     pub has_policy: bool,
 }
 
@@ -114,7 +114,7 @@ pub(crate) fn local(cluster: &Cluster, name: &NodeName) -> (Option<Local>, Optio
         families,
         workloads: if network.workloads.is_empty() { subnets.clone() } else { network.workloads.clone() },
         zone: node.zone.clone(),
-        has_policy: cluster.policy().has_policies(),
+        has_policy: cluster.policy().restricts(),
         overlay: (error.is_none() && network.capabilities.overlay).then(|| OverlayConfig {
             subnets,
             address: node.address,

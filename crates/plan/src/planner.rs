@@ -66,7 +66,7 @@ pub struct Planner {
 impl Planner {
     pub fn new(node: NodeName) -> Self {
         Self {
-            policy: PolicyPlanner::new(node.clone()),
+            policy: PolicyPlanner::new(node.clone(), Vec::new()),
             node,
             cluster: Cluster::default(),
             listeners: Listeners::default(),
@@ -162,7 +162,8 @@ impl Planner {
     }
 
     fn restart_policy(&mut self) {
-        self.policy = PolicyPlanner::new(self.node.clone());
+        let workloads = self.plan.local.iter().flat_map(|local| local.workloads.clone()).collect();
+        self.policy = PolicyPlanner::new(self.node.clone(), workloads);
         self.plan.policy = PolicyPlan::default();
         if self.has_policy() {
             for frontend_plan in self.plan.frontends.values() {

@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
 
 use proptest::{collection::vec, option, prelude::*, sample::select, test_runner::RngSeed};
 use selvedge_model::{
-    Capabilities, Change, EndpointId, NamespaceName, Network, Node, NodeName, PolicyName, Problem, Protocol,
-    Subject, Subnet, Timestamp, Vxlan, limits,
+    Capabilities, Change, EndpointId, Membership, NamespaceName, Network, NetworkName, Networks, Node,
+    NodeName, PolicyName, Problem, Protocol, Subject, Subnet, Timestamp, Vxlan, limits,
     policy::{
         Action, Direction, Endpoint, EndpointSelector, Identity, Labels, NamedPort, Namespaces, Operator,
         Peer, Policy, Ports, Requirement, Rule, Selector, Tier,
@@ -114,6 +114,12 @@ prop_compose! {
     }
 }
 
+fn networks() -> impl Strategy<Value = Networks> {
+    let membership = among(&["selvedge", "front", "back"])
+        .prop_map(|name| Membership { is_internal: name == "back", name: NetworkName::new(name) });
+    prop_oneof![2 => Just(Vec::new()), 1 => vec(membership, 1..3)].prop_map(|all| all.iter().collect())
+}
+
 fn endpoint() -> impl Strategy<Value = Endpoint> {
     let port = (among(&["web", "dns"]), protocol(), select(&NUMBERS[..]))
         .prop_map(|(name, protocol, number)| NamedPort { name: name.into(), protocol, number });
@@ -122,14 +128,15 @@ fn endpoint() -> impl Strategy<Value = Endpoint> {
         1 => namespace().prop_map(|namespace| Identity::Pending { namespace }),
         1 => Just(Identity::Unmanaged),
     ];
-    let on = |node: &str, addresses, identity| {
+    let on = |node: &str, addresses, identity: BoxedStrategy<Identity>| {
         let node = NodeName::new(node);
-        (vec(among(addresses), 1..3), any::<bool>(), 0..3u64, identity).prop_map(
-            move |(addresses, is_attached, since, identity)| Endpoint {
+        (vec(among(addresses), 1..3), any::<bool>(), 0..3u64, identity, networks()).prop_map(
+            move |(addresses, is_attached, since, identity, networks)| Endpoint {
                 is_attached: is_attached && node.as_str() == "me",
                 node: node.clone(),
                 addresses: addresses.iter().map(|text| text.parse().unwrap()).collect(),
                 since: Timestamp(since),
+                networks: if identity.is_node() { Networks::default() } else { networks },
                 identity,
             },
         )
@@ -186,12 +193,26 @@ impl Evaluator {
             .chain(self.namespaces.clone().into_iter().map(|(name, labels)| Change::Namespace(name, labels)))
     }
 
-    fn identity(&self, address: IpAddr) -> Option<&Identity> {
+    fn owner(&self, address: IpAddr) -> Option<&Endpoint> {
         let claims =
             self.endpoints.values().rev().flatten().filter(|endpoint| endpoint.addresses.contains(&address));
-        claims
-            .max_by_key(|endpoint| (endpoint.is_attached, endpoint.since))
-            .map(|endpoint| &endpoint.identity)
+        claims.max_by_key(|endpoint| (endpoint.is_attached, endpoint.since)).map(|endpoint| &**endpoint)
+    }
+
+    fn identity(&self, address: IpAddr) -> Option<&Identity> {
+        self.owner(address).map(|endpoint| &endpoint.identity)
+    }
+
+    fn networks_allow(&self, direction: Direction, connection: &Connection) -> bool {
+        let (subject, peer) = connection.subject_and_peer(direction);
+        let own = &self.owner(subject).unwrap().networks;
+        let is_shared = self.owner(peer).is_some_and(|peer| {
+            !peer.identity.is_node() && own.names().iter().any(|name| peer.networks.contains(name))
+        });
+        let may_leave = direction == Direction::Ingress || !own.is_internal();
+        own.is_default()
+            || is_shared
+            || may_leave && (connection.is_published || OUTSIDE.contains(&peer.to_string().as_str()))
     }
 
     /// `unknown` stands in for a match against labels that are not known.
@@ -242,6 +263,9 @@ impl Evaluator {
     fn allows(&self, direction: Direction, connection: &Connection) -> Option<bool> {
         let (subject, peer) = connection.subject_and_peer(direction);
         let subject = self.identity(subject).filter(|identity| !identity.is_node())?;
+        if !self.networks_allow(direction, connection) {
+            return Some(false);
+        }
         let mut policies = Vec::from_iter(self.policies.values().flatten());
         policies.retain(|policy| {
             policy.rules(direction).is_some() && self.selects(&policy.subject, subject, true)
@@ -310,9 +334,10 @@ fn connections(own: &str) -> impl Iterator<Item = (Direction, Connection)> {
             .into_iter()
             .chain([Some((Protocol::Udp, 80)), None]);
         ports.flat_map(move |port| {
+            let is_published = port == Some((Protocol::Udp, 80));
             [
-                (Direction::Ingress, Connection { source: peer, destination: own, port }),
-                (Direction::Egress, Connection { source: own, destination: peer, port }),
+                (Direction::Ingress, Connection { source: peer, destination: own, port, is_published }),
+                (Direction::Egress, Connection { source: own, destination: peer, port, is_published }),
             ]
         })
     })
@@ -356,7 +381,8 @@ proptest! {
         fresh.replan();
         prop_assert_eq!(fresh.plan(), incremental.plan());
 
-        if evaluator.policies.values().all(Option::is_none) {
+        let is_flat = evaluator.endpoints.values().flatten().all(|endpoint| endpoint.networks.is_default());
+        if is_flat && evaluator.policies.values().all(Option::is_none) {
             prop_assert_eq!(followed, PolicyPlan::default());
             return Ok(());
         }
@@ -390,6 +416,7 @@ fn populated(count: u32) -> Planner {
             addresses: vec![address],
             is_attached: false,
             since: Timestamp(0),
+            networks: Networks::default(),
             identity,
         };
         planner.cluster_mut().apply(Change::Namespace(namespace, Some(Labels::default())));
@@ -435,6 +462,7 @@ fn reaches(planner: &Planner, last_byte: u8, port: u16) -> bool {
         source: [10, 33, 0, 0].into(),
         destination: [10, 32, 0, last_byte].into(),
         port: Some((Protocol::Tcp, port)),
+        is_published: false,
     };
     planner.plan().policy.allows(Direction::Ingress, &connection).unwrap()
 }

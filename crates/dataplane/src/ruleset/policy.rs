@@ -7,7 +7,7 @@
 //! The two directions are in separate base chains, so that `accept` ends only one of them. If egress jumped to ingress
 //! instead, the kernel would validate all ingress rules once for each egress rule.
 
-use selvedge_model::{Family, Protocol, policy::Direction};
+use selvedge_model::{Family, Protocol, Subnet, policy::Direction};
 use selvedge_netlink::nftables::{
     Field::{self, Destination, OriginalDestination, Source},
     Ip, Rule,
@@ -40,6 +40,12 @@ pub(super) fn subject_and_peer(direction: Direction) -> (Field, Field) {
         Direction::Ingress => (Destination, Source),
         Direction::Egress => (Source, Destination),
     }
+}
+
+/// Adds the condition that this node has translated the connection from an address that is not a virtual one.
+pub(super) fn published(rule: Rule, family: Family, services: &[Subnet]) -> Rule {
+    let ranges = services.iter().filter(|range| range.family() == family);
+    ranges.fold(rule.translated(true), |rule, range| rule.not_within(OriginalDestination, range.net()))
 }
 
 /// Must be the last rule of its base chain. Invalid and untracked packets are judged too, each by itself.

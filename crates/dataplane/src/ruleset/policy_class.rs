@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use selvedge_model::{Family, policy::Action};
+use selvedge_model::{Family, Subnet, policy::Action};
 use selvedge_netlink::nftables::{
     self, Data, Element,
     Field::{self, Destination},
@@ -14,7 +14,7 @@ use selvedge_plan::policy::{self, AddressSet, Class, Member, PortBlock, SetId, S
 
 use super::{
     Chain, chain,
-    policy::{denied_chain, subject_and_peer},
+    policy::{denied_chain, published, subject_and_peer},
 };
 use crate::schema::{Set, in_family, ip};
 
@@ -54,6 +54,7 @@ pub fn element(Member { address, port }: Member) -> Element {
 pub struct ClassRules<'a> {
     class: &'a Class,
     family: Family,
+    services: &'a [Subnet],
     /// The verdict maps from a protocol and port to one of `by_port`.
     pub maps: Vec<(nftables::Set, Vec<Element>)>,
     /// The chains that those maps lead to.
@@ -63,8 +64,10 @@ pub struct ClassRules<'a> {
 }
 
 impl<'a> ClassRules<'a> {
-    pub fn new(class: &'a Class, family: Family) -> Self {
-        let mut this = Self { class, family, maps: Vec::new(), by_port: Vec::new(), chains: Vec::new() };
+    /// `services` are the ranges of virtual addresses.
+    pub fn new(class: &'a Class, family: Family, services: &'a [Subnet]) -> Self {
+        let mut this =
+            Self { class, family, services, maps: Vec::new(), by_port: Vec::new(), chains: Vec::new() };
         let name = class_chain(class, family);
         let mut rules = Vec::new();
         if let Some(identified) = class.identified {
@@ -72,10 +75,12 @@ impl<'a> ClassRules<'a> {
             let workload = this.rule().not_in_set(&[peer], &set_name(identified, family));
             rules.push(workload.in_set(&[peer], &Set::Workloads.name(family)).then(this.deny()));
         }
-        if !class.admin.is_empty() {
-            let admin = chain(format!("{name}_admin"), this.stages(&class.admin, &Return));
-            rules.push(Rule::default().then(Jump(admin.name.clone())));
-            this.chains.push(admin);
+        for (tier, stages) in [("networks", &class.networks), ("admin", &class.admin)] {
+            if !stages.is_empty() {
+                let tier = chain(format!("{name}_{tier}"), this.stages(stages, &Return));
+                rules.push(Rule::default().then(Jump(tier.name.clone())));
+                this.chains.push(tier);
+            }
         }
         rules.extend(this.stages(&class.rest, &Accept));
         rules.push(Rule::default().then(if class.allows_by_default { Accept } else { this.deny() }));
@@ -156,7 +161,11 @@ impl<'a> ClassRules<'a> {
     }
 
     fn with_peer(&self, rule: Rule, who: Who) -> Rule {
-        let Who::Set(id) = who else { return rule };
+        let id = match who {
+            Who::Everyone => return rule,
+            Who::Published => return published(rule, self.family, self.services),
+            Who::Set(id) => id,
+        };
         let (_, peer) = subject_and_peer(self.class.direction);
         let key: &[_] = if id.kind == policy::SetKind::NamedPorts {
             &[Destination, Field::Protocol, Field::Port]

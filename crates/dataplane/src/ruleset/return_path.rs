@@ -11,7 +11,7 @@ use selvedge_netlink::nftables::{
     Verdict::{Accept, Goto, Jump, Return},
 };
 
-use super::{Chain, Stack, chain, loopback, per_protocol};
+use super::{Chain, Stack, chain, loopback, per_protocol, policy::published};
 use crate::schema::{At, Set};
 
 impl Stack {
@@ -21,6 +21,13 @@ impl Stack {
             // Hairpin: a backend that receives its own request would reply to itself directly.
             self.rule().in_set(&[Source, Destination], &self.set(Set::Hairpin)).then(replace()),
         ];
+        if let Some(subnet) = self.subnet.filter(|_| self.has_policy) {
+            let crossing = self
+                .rule()
+                .in_set(&[Destination], &self.set(Set::BehindNetworks))
+                .within(Source, subnet.net());
+            rules.push(published(crossing, self.family, &self.services).then(replace()));
+        }
         rules.extend(self.keeping_source(self.rule().in_set(&[Destination], &self.set(Set::Protected))));
         rules.push(self.rule().translated(true).then(Jump(self.name("masquerade"))));
         // Without an overlay, the remaining cases are left to the network that carries the workloads.

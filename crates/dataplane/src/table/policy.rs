@@ -115,7 +115,8 @@ impl<'a> PolicyWriter<'a> {
     }
 
     fn add_class(&mut self, class: &Class, family: Family) -> Result<()> {
-        let ClassRules { maps, by_port, chains, .. } = ClassRules::new(class, family);
+        let services = self.table.contents.local.network.services.clone();
+        let ClassRules { maps, by_port, chains, .. } = ClassRules::new(class, family, &services);
         for (map, _) in &maps {
             self.add_set(map)?;
         }
@@ -133,7 +134,8 @@ impl<'a> PolicyWriter<'a> {
     }
 
     fn delete_class(&mut self, class: &Class, family: Family) -> Result<()> {
-        let ClassRules { maps, by_port, chains, .. } = ClassRules::new(class, family);
+        let services = self.table.contents.local.network.services.clone();
+        let ClassRules { maps, by_port, chains, .. } = ClassRules::new(class, family, &services);
         for chain in chains.iter().rev() {
             self.delete_chain(&chain.name)?;
         }
@@ -242,6 +244,7 @@ fn subject_element(set: Set, address: IpAddr, subject: &Subject) -> Option<Eleme
             Some(class) => Value::Verdict(Goto(class_chain(class, Family::of(address)))),
             None => subject.is_local.then_some(Value::Verdict(Accept))?,
         },
+        Set::BehindNetworks => subject.is_behind_networks().then_some(Value::None)?,
         Set::Protected => subject.ingress.as_ref().map(|_| Value::None)?,
         _ => subject.is_isolated().then_some(Value::None)?,
     };

@@ -9,7 +9,7 @@ use std::{
 };
 
 use selvedge_model::{
-    Change, EndpointId, NamespaceName, NodeName, Workload, WorkloadId,
+    Change, EndpointId, NamespaceName, Networks, NodeName, Workload, WorkloadId,
     policy::{Endpoint, Identity, Pod},
 };
 use selvedge_workloads::Workloads;
@@ -104,6 +104,7 @@ impl LocalPods {
                 addresses: workload.addresses.clone(),
                 is_attached: true,
                 since: workload.created,
+                networks: Networks::default(),
                 identity,
             };
             self.endpoints.insert(endpoint_id.clone());

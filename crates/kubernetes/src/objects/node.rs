@@ -4,7 +4,7 @@ use std::{net::IpAddr, sync::Arc};
 
 use ipnet::IpNet;
 use selvedge_model::{
-    Family, NodeName, Subnet, Timestamp, Vxlan,
+    Family, Networks, NodeName, Subnet, Timestamp, Vxlan,
     policy::{self, Endpoint, Labels},
     unspecified,
 };
@@ -160,6 +160,7 @@ impl NodeInfo {
             addresses: self.aliases.iter().copied().chain(in_subnets).collect(),
             is_attached: false,
             since: self.created,
+            networks: Networks::default(),
             identity: policy::Identity::Node { labels: self.labels.clone() },
         }
     }

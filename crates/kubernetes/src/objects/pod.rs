@@ -3,7 +3,7 @@
 use std::{net::IpAddr, sync::Arc};
 
 use selvedge_model::{
-    NamespaceName, NodeName, Protocol, Timestamp,
+    NamespaceName, Networks, NodeName, Protocol, Timestamp,
     policy::{self, Endpoint, Labels, NamedPort},
 };
 use serde::{Deserialize, Serialize};
@@ -144,7 +144,14 @@ impl Kind for Pod {
             uid: metadata.uid.clone(),
             static_uid: metadata.annotations.static_uid.clone(),
             reported,
-            endpoint: Arc::new(Endpoint { node, addresses, is_attached: false, since, identity }),
+            endpoint: Arc::new(Endpoint {
+                node,
+                addresses,
+                is_attached: false,
+                since,
+                identity,
+                networks: Networks::default(),
+            }),
         };
         (metadata.identity(), Some(info))
     }

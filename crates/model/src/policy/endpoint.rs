@@ -5,7 +5,7 @@ use std::{net::IpAddr, sync::Arc};
 use serde::{Deserialize, Serialize};
 
 use super::Labels;
-use crate::{NamespaceName, NodeName, Protocol, Timestamp};
+use crate::{NamespaceName, Networks, NodeName, Protocol, Timestamp};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Endpoint {
@@ -16,6 +16,8 @@ pub struct Endpoint {
     /// When the endpoint got its addresses, or else was created. Of two that claim an address, the newer owns it.
     pub since: Timestamp,
     pub identity: Identity,
+    /// Two workloads reach each other only if they share a network, or through a published port.
+    pub networks: Networks,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -9,7 +9,7 @@ use std::{
 };
 
 use super::{Endpoint, EndpointSelector, Identity, Labels, Namespaces, Peer, Policy};
-use crate::{Change, EndpointId, NamespaceName, PolicyName, Timestamp, owners::Owners};
+use crate::{Change, EndpointId, NamespaceName, NetworkName, PolicyName, Timestamp, owners::Owners};
 
 #[derive(Debug, Default)]
 pub struct PolicyState {
@@ -21,6 +21,8 @@ pub struct PolicyState {
     policies_in: HashMap<Option<NamespaceName>, HashSet<PolicyName>>,
     /// Under None are the endpoints that have no namespace.
     endpoints_in: HashMap<Option<NamespaceName>, HashSet<EndpointId>>,
+    /// Without the workloads that are only on the default network.
+    endpoints_on: HashMap<NetworkName, HashSet<EndpointId>>,
     owners: Owners<IpAddr, Claim>,
     pub(crate) dirty: DirtyPolicy,
 }
@@ -40,6 +42,21 @@ pub struct DirtyPolicy {
 impl PolicyState {
     pub fn has_policies(&self) -> bool {
         !self.policies.is_empty()
+    }
+
+    /// Whether anything may be denied: there is a policy, or a network other than the default.
+    pub fn restricts(&self) -> bool {
+        self.has_policies() || !self.endpoints_on.is_empty()
+    }
+
+    /// The addresses of the endpoints that claim to be on a network other than the default.
+    pub fn addresses_on(&self, network: &NetworkName) -> impl Iterator<Item = IpAddr> {
+        self.endpoints_on
+            .get(network)
+            .into_iter()
+            .flatten()
+            .flat_map(|id| &self.endpoints[id].addresses)
+            .copied()
     }
 
     pub fn policies(&self) -> impl ExactSizeIterator<Item = (&PolicyName, &Arc<Policy>)> {
@@ -205,6 +222,9 @@ impl PolicyState {
                 self.owners.release(address, &claim(&old));
             }
             self.dirty.addresses.extend(&old.addresses);
+            for network in old.networks.names() {
+                unindex(&mut self.endpoints_on, network, &id);
+            }
             unindex(&mut self.endpoints_in, &old.identity.namespace().cloned(), &id);
         }
         if let Some(new) = endpoint {
@@ -212,6 +232,9 @@ impl PolicyState {
                 self.owners.claim(address, claim(&new));
             }
             self.dirty.addresses.extend(&new.addresses);
+            for network in new.networks.names() {
+                self.endpoints_on.entry(network.clone()).or_default().insert(id.clone());
+            }
             self.endpoints_in.entry(new.identity.namespace().cloned()).or_default().insert(id.clone());
             self.endpoints.insert(id, new);
         }

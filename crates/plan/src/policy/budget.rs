@@ -39,7 +39,7 @@ pub(super) fn set_load(definition: &Definition, state: &PolicyState) -> usize {
                     clauses.iter().map(|clause| clause.ports.len() + clause.peers.iter().flatten().count());
                 parts.sum::<usize>() * of_selector(state.endpoint_count())
             }
-            Definition::Identified | Definition::Ranges(_) => 0,
+            Definition::Identified | Definition::Network(_) | Definition::Ranges(_) => 0,
         }
 }
 

@@ -10,7 +10,7 @@ use selvedge_model::{
 use super::SetId;
 use crate::content_id;
 
-/// The stages of `admin` are tried in order, and then those of `rest`. The first that matches decides, except that
+/// The stages of `networks` are tried in order, then those of `admin`, and then those of `rest`. The first that matches decides, except that
 /// [`Action::Pass`] skips the remaining stages of its list.
 #[derive(Debug)]
 pub struct Class {
@@ -19,6 +19,8 @@ pub struct Class {
     /// If this is set, a peer that has a workload's address and is not in this set is denied before any stage. It might
     /// be a new workload that a rule denies.
     pub identified: Option<SetId>,
+    /// These keep the subject to its networks, and never accept. Empty for the default network alone.
+    pub networks: Vec<Stage>,
     pub admin: Vec<Stage>,
     pub rest: Vec<Stage>,
     /// Whether a connection is allowed if no stage decides.
@@ -37,6 +39,8 @@ pub struct Stage {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Who {
     Everyone,
+    /// Anyone, if this node has translated the connection from a published port.
+    Published,
     Set(SetId),
 }
 
@@ -75,7 +79,16 @@ impl Class {
         allows_by_default: bool,
     ) -> Self {
         let id = content_id((direction, identified, &admin, &rest, allows_by_default));
-        Self { id, direction, identified, admin, rest, allows_by_default }
+        Self { id, direction, identified, networks: Vec::new(), admin, rest, allows_by_default }
+    }
+
+    /// A class without rules.
+    pub(super) fn uniform(direction: Direction, allows: bool) -> Self {
+        Self::new(direction, None, Vec::new(), Vec::new(), allows)
+    }
+
+    pub(super) fn within(self, networks: Vec<Stage>) -> Self {
+        Self { id: content_id((self.id, &networks)), networks, ..self }
     }
 
     pub fn id(&self) -> u64 {
@@ -83,7 +96,7 @@ impl Class {
     }
 
     pub fn stages(&self) -> impl Iterator<Item = &Stage> {
-        self.admin.iter().chain(&self.rest)
+        self.networks.iter().chain(&self.admin).chain(&self.rest)
     }
 
     /// May repeat a set.
@@ -97,7 +110,10 @@ impl Class {
             let stage = stages.iter().find(|stage| stage.peers_at(port).any(&matches))?;
             (stage.action != Action::Pass).then_some(stage.action == Action::Accept)
         };
-        decide(&self.admin).or_else(|| decide(&self.rest)).unwrap_or(self.allows_by_default)
+        [&self.networks, &self.admin, &self.rest]
+            .into_iter()
+            .find_map(|stages| decide(stages))
+            .unwrap_or(self.allows_by_default)
     }
 }
 

@@ -5,7 +5,10 @@ use std::{
     sync::Arc,
 };
 
-use selvedge_model::policy::{Direction, NamedPort, Namespaces, Peer, Policy, Ports, Rule, Tier};
+use selvedge_model::{
+    Networks, Subnet,
+    policy::{Action, Direction, NamedPort, Namespaces, Peer, Policy, Ports, Rule, Selector, Tier},
+};
 
 use super::{
     Class, PortBlock, SetId, Stage, Who,
@@ -45,6 +48,27 @@ impl Compiler<'_> {
         let requires_identity = admin.iter().chain(&rest).any(|rule| rule.requires_identity());
         let identified = requires_identity.then(|| self.define(Definition::Identified));
         Some(Class::new(direction, identified, self.stages(&admin), self.stages(&rest), !is_isolated))
+    }
+
+    /// The stages that keep a workload to its networks. `ranges` are those of the cluster's workloads.
+    ///
+    /// Each end of a connection is checked by its own node. A workload that is only on the default network therefore needs
+    /// no stage: any connection that it must not have is denied at the other end.
+    pub fn networks(&mut self, networks: &Networks, ranges: &[Subnet]) -> Vec<Stage> {
+        let stage = |action, any_port| Stage { action, any_port, by_port: BTreeMap::new() };
+        let mut set = |definition| Who::Set(self.define(definition));
+        let mut allowed =
+            Vec::from_iter(networks.names().iter().map(|name| set(Definition::Network(name.clone()))));
+        if networks.is_internal() && self.direction == Direction::Egress {
+            return vec![stage(Action::Pass, allowed), stage(Action::Deny, vec![Who::Everyone])];
+        }
+        let blocks = Vec::from_iter(ranges.iter().map(|&range| Peer::Block { range, except: Vec::new() }));
+        // The nodes' gateways are in the workloads' ranges too.
+        let [nodes, workloads] =
+            [Definition::Endpoints(vec![Peer::Nodes(Selector::default())]), Definition::of_blocks(&blocks)]
+                .map(|definition| Who::Set(self.define(definition)));
+        allowed.extend([Who::Published, nodes]);
+        vec![stage(Action::Pass, allowed), stage(Action::Deny, vec![workloads])]
     }
 
     fn stages(&mut self, rules: &[&Rule]) -> Vec<Stage> {

@@ -4,8 +4,8 @@
 use std::fmt;
 
 use selvedge_model::{
-    PolicyName,
-    policy::{Action, Direction, Identity, Ports, Rule, Tier},
+    NetworkName, PolicyName,
+    policy::{Action, Direction, Endpoint, Identity, Ports, Rule, Tier},
     words,
 };
 use serde::{Deserialize, Serialize};
@@ -76,6 +76,11 @@ impl Planner {
         {
             return Some(decision(true, "a workload's own node always reaches it".into()));
         }
+        let is_in_range = self.plan().workloads().any(|range| range.contains(peer));
+        let shared = match check_networks(subject, other, is_in_range, direction, connection) {
+            Ok(shared) => shared,
+            Err(reason) => return Some(decision(false, reason)),
+        };
         let selecting = self.policy_planner().selecting(state, &subject.identity, direction);
         if selecting.iter().any(|found| !found.is_certain) {
             return Some(decision(false, "its labels or its namespace are not known yet".into()));
@@ -102,7 +107,7 @@ impl Planner {
 
         let other = other.map(|endpoint| &endpoint.identity);
         if !other.is_some_and(|identity| state.is_known(identity))
-            && self.plan().workloads().any(|range| range.contains(peer))
+            && is_in_range
             && let Some(found) =
                 tiers.into_iter().flat_map(rules_of).find(|(.., rule)| rule.requires_identity())
         {
@@ -131,11 +136,40 @@ impl Planner {
             }
         }
         if isolating.is_empty() {
-            return Some(decision(true, "no policy restricts it".into()));
+            let reason = shared
+                .map_or("no policy restricts it".into(), |name| format!("both ends are on network {name}"));
+            return Some(decision(true, reason));
         }
         let policies = Vec::from_iter(isolating.iter().map(|found| found.name.clone()));
         let reason = format!("it is isolated by {}, and no rule matches", words::some(&policies));
         Some(Decision { policies, ..decision(false, reason) })
+    }
+}
+
+/// Mirrors a class's stages for networks. Returns the network that the two ends share, if that is why the connection passes.
+fn check_networks(
+    subject: &Endpoint,
+    peer: Option<&Endpoint>,
+    is_in_range: bool,
+    direction: Direction,
+    connection: &Connection,
+) -> Result<Option<NetworkName>, String> {
+    let networks = &subject.networks;
+    let workload = peer.filter(|peer| !peer.identity.is_node());
+    let shared = workload.and_then(|peer| networks.shared_with(&peer.networks));
+    if networks.is_default() || shared.is_some() {
+        return Ok(shared.filter(|_| !networks.is_default()));
+    }
+    let is_exempt = connection.is_published || !is_in_range || peer.is_some() && workload.is_none();
+    let is_internal = networks.is_internal() && direction == Direction::Egress;
+    match workload {
+        _ if is_exempt && !is_internal => Ok(None),
+        Some(peer) if !is_exempt => Err(format!(
+            "the two ends share no network; it is on {networks}, and the other on {}",
+            peer.networks
+        )),
+        _ if is_internal => Err(format!("it is only on internal networks: {networks}")),
+        _ => Err("the other end is no known workload, and so on none of its networks".into()),
     }
 }
 

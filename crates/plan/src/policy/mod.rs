@@ -34,12 +34,14 @@ pub struct Connection {
     pub destination: IpAddr,
     /// None for a protocol that has no ports, such as ICMP.
     pub port: Option<(Protocol, u16)>,
+    /// Whether the client asked for a published port, and this node chose the destination.
+    pub is_published: bool,
 }
 
 /// `10.32.0.2 to 10.32.1.2:80/tcp`
 impl fmt::Display for Connection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { source, destination, port } = *self;
+        let Self { source, destination, port, .. } = *self;
         match port {
             Some((protocol, port)) => {
                 write!(f, "{source} to {}/{protocol}", SocketAddr::new(destination, port))
@@ -87,6 +89,12 @@ impl Subject {
         if direction == Direction::Ingress { self.ingress.as_ref() } else { self.egress.as_ref() }
     }
 
+    /// Whether this is a backend on another node that accepts only the workloads of its networks. That node cannot tell
+    /// that a workload asked for a published port, so such a client must be masqueraded.
+    pub fn is_behind_networks(&self) -> bool {
+        !self.is_local && self.ingress.as_ref().is_some_and(|class| !class.networks.is_empty())
+    }
+
     /// Whether this is a workload of the node that is restricted in either direction.
     pub fn is_isolated(&self) -> bool {
         self.is_local && (self.ingress.is_some() || self.egress.is_some())
@@ -115,6 +123,7 @@ impl PolicyPlan {
         let (subject, peer) = connection.subject_and_peer(direction);
         let matches = |who: &Who| match who {
             Who::Everyone => true,
+            Who::Published => connection.is_published,
             Who::Set(id) => {
                 self.sets[id].contains(peer, connection.port.filter(|_| id.kind == SetKind::NamedPorts))
             }

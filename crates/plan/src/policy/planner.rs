@@ -7,9 +7,9 @@ use std::{
 };
 
 use selvedge_model::{
-    Masquerade, NodeName, PolicyName, Problem,
+    Masquerade, Networks, NodeName, PolicyName, Problem, Subnet,
     limits::POLICY_ELEMENTS_PER_NODE as BUDGET,
-    policy::{Direction, DirtyPolicy, Identity, Policy, PolicyState},
+    policy::{Direction, DirtyPolicy, Endpoint, Identity, Policy, PolicyState},
 };
 
 use super::{
@@ -23,6 +23,8 @@ use crate::{FrontendPlan, content_id};
 #[derive(Debug)]
 pub(crate) struct PolicyPlanner {
     node: NodeName,
+    /// The ranges of the cluster's workloads.
+    workloads: Vec<Subnet>,
     definitions: HashMap<SetId, Definition>,
     /// The [fixed load](budget::set_load) of each set in the plan, as of its creation.
     set_loads: HashMap<SetId, usize>,
@@ -46,9 +48,10 @@ pub(super) struct Selecting<'a> {
 }
 
 impl PolicyPlanner {
-    pub fn new(node: NodeName) -> Self {
+    pub fn new(node: NodeName, workloads: Vec<Subnet>) -> Self {
         Self {
             node,
+            workloads,
             definitions: HashMap::new(),
             set_loads: HashMap::new(),
             exposed: HashMap::new(),
@@ -203,18 +206,18 @@ impl PolicyPlanner {
             };
             let candidates = plan.subjects.keys().chain(self.exposed.keys()).copied();
             subjects.extend(candidates.filter(|&address| {
-                self.candidate(state, address).is_some_and(|(identity, _)| is_affected(identity))
+                self.candidate(state, address).is_some_and(|(endpoint, _)| is_affected(&endpoint.identity))
             }));
         }
         subjects
     }
 
     /// The workload at an address, and whether it is on this node. None if this node does not apply its policies.
-    fn candidate<'a>(&self, state: &'a PolicyState, address: IpAddr) -> Option<(&'a Identity, bool)> {
+    fn candidate<'a>(&self, state: &'a PolicyState, address: IpAddr) -> Option<(&'a Endpoint, bool)> {
         let (_, endpoint) = state.owner(address)?;
         let is_local = endpoint.node == self.node;
         let applies = !endpoint.identity.is_node() && (is_local || self.exposed.contains_key(&address));
-        applies.then_some((&endpoint.identity, is_local))
+        applies.then_some((endpoint, is_local))
     }
 
     /// Records the first previous value of each subject in `old`. Returns whether the classes alone fit the budget.
@@ -229,29 +232,24 @@ impl PolicyPlanner {
         // Keyed by all that a class depends on, so that replicas are compiled once.
         let mut compiled = HashMap::new();
         for &address in addresses {
-            let subject = self.candidate(state, address).map(|(identity, is_local)| {
+            let subject = self.candidate(state, address).map(|(endpoint, is_local)| {
+                let Endpoint { identity, networks, is_attached, .. } = endpoint;
                 let mut class = |direction| {
                     let selecting = self.selecting(state, identity, direction);
                     let ports = identity.named_ports();
                     let names = Vec::from_iter(selecting.iter().map(|found| (found.name, found.is_certain)));
-                    let class = compiled.entry(content_id((direction, names, ports))).or_insert_with(|| {
-                        let class = if selecting.iter().all(|found| found.is_certain) {
-                            let policies = Vec::from_iter(selecting.iter().map(|found| found.policy));
-                            Compiler { definitions: &mut definitions, direction, ports }.class(&policies)?
-                        } else {
-                            Class::new(direction, None, Vec::new(), Vec::new(), false)
-                        };
-                        Some(plan.classes.entry(class.id()).or_insert_with(|| Arc::new(class)).clone())
-                    });
+                    let class = compiled
+                        .entry(content_id((direction, names, ports, networks)))
+                        .or_insert_with(|| {
+                            let compiler = Compiler { definitions: &mut definitions, direction, ports };
+                            let class = self.class(compiler, &selecting, networks)?;
+                            Some(plan.classes.entry(class.id()).or_insert_with(|| Arc::new(class)).clone())
+                        });
                     class.clone()
                 };
                 let ingress = class(Direction::Ingress);
-                Subject {
-                    is_local,
-                    is_attached: state.owner(address).is_some_and(|(_, owner)| owner.is_attached),
-                    ingress,
-                    egress: is_local.then(|| class(Direction::Egress)).flatten(),
-                }
+                let egress = is_local.then(|| class(Direction::Egress)).flatten();
+                Subject { is_local, is_attached: *is_attached, ingress, egress }
             });
             let previous = match subject.filter(|subject| subject.is_local || subject.ingress.is_some()) {
                 Some(subject) => plan.subjects.insert(address, subject),
@@ -264,6 +262,24 @@ impl PolicyPlanner {
         let in_use: HashSet<_> = in_use.map(|class| class.id()).collect();
         plan.classes.retain(|id, _| in_use.contains(id));
         plan.classes.values().map(|class| class_load(class)).sum::<usize>() <= BUDGET
+    }
+
+    /// None allows everything.
+    fn class(
+        &self,
+        mut compiler: Compiler<'_>,
+        selecting: &[Selecting<'_>],
+        networks: &Networks,
+    ) -> Option<Class> {
+        if selecting.iter().any(|found| !found.is_certain) {
+            return Some(Class::uniform(compiler.direction, false));
+        }
+        let class = compiler.class(&Vec::from_iter(selecting.iter().map(|found| found.policy)));
+        if networks.is_default() {
+            return class;
+        }
+        let class = class.unwrap_or_else(|| Class::uniform(compiler.direction, true));
+        Some(class.within(compiler.networks(networks, &self.workloads)))
     }
 
     /// Gives the plan the sets that its classes use. Unless `is_forced`, it stops and returns false when they exceed the
@@ -300,7 +316,9 @@ impl PolicyPlanner {
     /// Closes policies until the others should need at most `allowance`. Returns false if none was left to close.
     fn close_largest(&mut self, state: &PolicyState, subjects: &HashSet<IpAddr>, allowance: usize) -> bool {
         let mut demands = Demands::default();
-        for (identity, is_local) in subjects.iter().filter_map(|&address| self.candidate(state, address)) {
+        for (Endpoint { identity, .. }, is_local) in
+            subjects.iter().filter_map(|&address| self.candidate(state, address))
+        {
             for direction in
                 Direction::BOTH.into_iter().filter(|&direction| is_local || direction == Direction::Ingress)
             {

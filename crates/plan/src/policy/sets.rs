@@ -8,7 +8,7 @@ use std::{
 };
 
 use selvedge_model::{
-    Protocol, Subnet,
+    NetworkName, Protocol, Subnet,
     policy::{NamedPort, Peer, PolicyState, Ports},
 };
 
@@ -106,6 +106,8 @@ pub(super) enum Definition {
     Endpoints(Vec<Peer>),
     /// The endpoints for which every selector can be decided.
     Identified,
+    /// The workloads on a network.
+    Network(NetworkName),
     /// The workloads' ports that match any of these clauses.
     NamedPorts(Vec<Arc<NamedPortClause>>),
     Ranges(Arc<[RangeInclusive<IpAddr>]>),
@@ -126,7 +128,7 @@ pub(super) fn has_name(port: &NamedPort, wanted: &Ports) -> bool {
 impl Definition {
     pub fn id(&self) -> SetId {
         let kind = match self {
-            Self::Endpoints(_) | Self::Identified => SetKind::Addresses,
+            Self::Endpoints(_) | Self::Identified | Self::Network(_) => SetKind::Addresses,
             Self::NamedPorts(_) => SetKind::NamedPorts,
             Self::Ranges(_) => SetKind::Ranges,
         };
@@ -137,7 +139,7 @@ impl Definition {
     pub fn parts(&self) -> usize {
         match self {
             Self::Endpoints(peers) => peers.len(),
-            Self::Identified => 1,
+            Self::Identified | Self::Network(_) => 1,
             Self::NamedPorts(clauses) => clauses.len(),
             Self::Ranges(ranges) => ranges.len(),
         }
@@ -151,7 +153,7 @@ impl Definition {
                 Self::Endpoints(more) => peers.extend_from_slice(more),
                 Self::NamedPorts(more) => clauses.extend_from_slice(more),
                 Self::Ranges(more) => ranges.extend_from_slice(more),
-                Self::Identified => return Self::Identified,
+                Self::Identified | Self::Network(_) => unreachable!("no rule has such a peer"),
             }
         }
         if !clauses.is_empty() {
@@ -192,9 +194,9 @@ impl Definition {
         let mut set = match self {
             Self::Ranges(ranges) => return AddressSet::Ranges(ranges.clone()),
             Self::NamedPorts(_) => AddressSet::NamedPorts(HashMap::new()),
-            Self::Endpoints(_) | Self::Identified => AddressSet::Addresses(HashSet::new()),
+            Self::Endpoints(_) | Self::Identified | Self::Network(_) => AddressSet::Addresses(HashSet::new()),
         };
-        // Workload selectors have an index. Anything else takes a pass over all endpoints.
+        // Workload selectors and named networks have an index. Anything else takes a pass over all endpoints.
         if let Self::Endpoints(peers) = self
             && let Some(selectors) = (peers.iter())
                 .map(|peer| if let Peer::Workloads(selector) = peer { Some(selector) } else { None })
@@ -204,7 +206,11 @@ impl Definition {
                 selectors.into_iter().flat_map(|selector| state.select(selector)).collect(),
             );
         }
-        for address in state.addresses() {
+        let candidates = match self {
+            Self::Network(name) if !name.is_default() => Vec::from_iter(state.addresses_on(name)),
+            _ => state.addresses().collect(),
+        };
+        for address in candidates {
             set.replace(address, self.members_at(state, address));
         }
         set
@@ -218,6 +224,7 @@ impl Definition {
         let is_member = match self {
             Self::Endpoints(peers) => is_among(peers),
             Self::Identified => state.is_known(identity),
+            Self::Network(name) => !identity.is_node() && endpoint.networks.contains(name),
             Self::Ranges(_) => false,
             Self::NamedPorts(clauses) => {
                 let ports = identity.named_ports().iter().filter(|port| {

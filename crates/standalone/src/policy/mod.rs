@@ -16,8 +16,8 @@ use std::{
 
 use selvedge_dns::Directory;
 use selvedge_model::{
-    AllowLists, Change, Cluster, EndpointId, NodeName, PolicyName, Problem, ServiceName, Timestamp, Workload,
-    WorkloadId,
+    AllowLists, Change, Cluster, EndpointId, Networks, NodeName, PolicyName, Problem, ServiceName, Timestamp,
+    Workload, WorkloadId,
     policy::{Direction, Endpoint, Identity, Labels},
 };
 
@@ -255,6 +255,7 @@ impl Policies {
             addresses: workload.addresses.clone(),
             is_attached: *node == self.node,
             since: workload.created,
+            networks: workload.networks(),
             identity,
         })
     }
@@ -270,6 +271,7 @@ impl Policies {
             // Several nodes may have the same alias, such as the address of Docker's bridge.
             is_attached: *name == self.node,
             since: Timestamp::default(),
+            networks: Networks::default(),
             identity: Identity::Node { labels: Labels::default() },
         }))
     }

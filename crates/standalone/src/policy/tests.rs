@@ -94,7 +94,8 @@ impl Agent {
     }
 
     fn allows(&self, source: IpAddr, destination: IpAddr, port: u16) -> bool {
-        let connection = Connection { source, destination, port: Some((Protocol::Tcp, port)) };
+        let connection =
+            Connection { source, destination, port: Some((Protocol::Tcp, port)), is_published: false };
         self.planner.decisions(&connection).iter().all(|decision| decision.allowed)
     }
 
