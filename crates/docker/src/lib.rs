@@ -12,6 +12,7 @@ mod images;
 mod inspector;
 mod labels;
 pub mod sandbox;
+pub mod sandbox_hook;
 pub mod watcher;
 
 pub use crate::{
