@@ -97,8 +97,8 @@ pub enum Set {
     Subjects(Direction),
     /// This node's workloads that policy restricts in either direction.
     Isolated,
-    /// The subjects whose ingress policy restricts.
-    Protected,
+    /// The subjects that [judge their clients](selvedge_plan::policy::Subject::judges_clients).
+    JudgingClients,
     /// The subnets of the peers that [route replies](selvedge_plan::Peer::routes_replies). Filled only for policy.
     RoutingReplies,
 }
@@ -108,7 +108,7 @@ impl Set {
         Self::Subjects(Direction::Egress),
         Self::Subjects(Direction::Ingress),
         Self::Isolated,
-        Self::Protected,
+        Self::JudgingClients,
     ];
 
     pub const FOR_SERVICES: [Self; 27] = [
@@ -181,7 +181,7 @@ impl Set {
             Self::Zones => "zones",
             Self::Subjects(direction) => &format!("{direction}_subjects"),
             Self::Isolated => "isolated",
-            Self::Protected => "protected",
+            Self::JudgingClients => "judging_clients",
             Self::RoutingReplies => "routing_replies",
         };
         in_family(name, family)
@@ -214,7 +214,7 @@ impl Set {
             }
             Self::Hairpin => (vec![address, address], SetKind::Plain, None),
             Self::Subjects(_) => (vec![address], SetKind::VerdictMap, None),
-            Self::Peers | Self::Nodes | Self::Isolated | Self::Protected => {
+            Self::Peers | Self::Nodes | Self::Isolated | Self::JudgingClients => {
                 (vec![address], SetKind::Plain, None)
             }
             Self::Lease(_) => (vec![address], SetKind::Expiring, None),

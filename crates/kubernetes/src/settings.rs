@@ -73,7 +73,7 @@ pub struct NodeState {
     pub serving: bool,
     /// When kernel updates began to fail. None while they succeed.
     pub failing_since: Option<Instant>,
-    /// Whether the kernel has had a network policy since the agent started, and so has the routes for replies.
+    /// Whether a policy has needed clients' addresses since the agent started. The kernel then has the routes for replies.
     pub routes_replies: bool,
     /// None while there is nothing to report in the Node's condition.
     pub readiness: Option<Readiness>,

@@ -368,11 +368,13 @@ impl Trace<'_> {
             return if is_masqueraded || client == backend { replaced } else { kept };
         };
         let subject = self.planner.plan().policy.subjects.get(&backend);
-        let is_protected = subject.is_some_and(|subject| subject.ingress.is_some());
+        let judges_clients = subject.is_some_and(|subject| subject.judges_clients());
         let is_kept_for_policy = self.local.has_policy
             && !is_own
             && is_workload(backend)
-            && (is_protected || self.frontend_plan.masquerade == Masquerade::NonWorkloads);
+            && (here.contains(client)
+                || judges_clients
+                || self.frontend_plan.masquerade == Masquerade::NonWorkloads);
         if is_masqueraded && !is_kept_for_policy || client == backend || client.is_loopback() {
             return replaced;
         }

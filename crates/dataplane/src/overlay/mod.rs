@@ -119,6 +119,9 @@ impl Overlay {
         if self.due().is_some_and(|due| due <= Instant::now())
             || (self.handover.is_some() && delta.peers.iter().any(is_new))
             || (!self.reply_routes.is_wanted() && delta.frontends.iter().any(preserves_client_ip))
+            || (!self.reply_routes.is_wanted()
+                && !delta.policy.subjects.is_empty()
+                && plan.policy.judges_clients())
         {
             self.invalidate();
         }
@@ -206,7 +209,7 @@ impl Overlay {
 
         let tables = self.routing.tables()?;
         let is_needed = self.reply_routes.is_wanted()
-            || local.has_policy
+            || plan.policy.judges_clients()
             || plan.frontends.values().any(|frontend_plan| frontend_plan.preserves_client_ip);
         self.reply_routes.read_back(&mut self.routing, &tables, config, tunnel, is_needed, repairs_found)?;
         let routes: Vec<_> =

@@ -2,7 +2,7 @@
 //! address.
 //!
 //! Each peer has a routing table with one route, which the [mark](crate::ruleset::entry_node) of its connections
-//! selects. Routing rules slow every route lookup a little, so none are added until a frontend or network policy needs them. After that
+//! selects. Routing rules slow every route lookup, so none are added until a frontend or network policy needs them. After that
 //! they stay, because connections outlive their frontend.
 
 use std::collections::HashMap;

@@ -21,7 +21,13 @@ impl Stack {
             // Hairpin: a backend that receives its own request would reply to itself directly.
             self.rule().in_set(&[Source, Destination], &self.set(Set::Hairpin)).then(replace()),
         ];
-        rules.extend(self.keeping_source(self.rule().in_set(&[Destination], &self.set(Set::Protected))));
+        if let Some(subnet) = self.subnet.filter(|_| self.has_policy) {
+            // A workload is judged by its address. Its replies pass through its own node anyway.
+            let from_here =
+                self.rule().within(Source, subnet.net()).in_set(&[Destination], &self.set(Set::Workloads));
+            rules.push(from_here.then(Accept));
+        }
+        rules.extend(self.keeping_source(self.rule().in_set(&[Destination], &self.set(Set::JudgingClients))));
         rules.push(self.rule().translated(true).then(Jump(self.name("masquerade"))));
         // Without an overlay, the remaining cases are left to the network that carries the workloads.
         rules.extend(self.subnet.into_iter().flat_map(|subnet| self.source_nat(subnet)));
@@ -82,7 +88,6 @@ impl Stack {
         let mut rules = vec![
             self.rule().not_in_set(&[Destination], &self.set(Set::Workloads)).then(Return),
             self.rule().sent_by_this_host().then(Return),
-            self.rule().within(Source, subnet.net()).then(Accept),
             self.rule().within(Destination, subnet.net()).then(Accept),
         ];
         if self.gets_replies {

@@ -242,7 +242,7 @@ fn subject_element(set: Set, address: IpAddr, subject: &Subject) -> Option<Eleme
             Some(class) => Value::Verdict(Goto(class_chain(class, Family::of(address)))),
             None => subject.is_local.then_some(Value::Verdict(Accept))?,
         },
-        Set::Protected => subject.ingress.as_ref().map(|_| Value::None)?,
+        Set::JudgingClients => subject.judges_clients().then_some(Value::None)?,
         _ => subject.is_isolated().then_some(Value::None)?,
     };
     Some(Element::new(Data::default().address(address), value))

@@ -197,7 +197,8 @@ impl Source for KubernetesSource {
             }
         }
         let serving = is_complete && reached.max(before) == Progress::Complete;
-        self.routes_replies |= failing_since.is_none() && local.is_some_and(|local| local.has_policy);
+        self.routes_replies =
+            self.routes_replies || failing_since.is_none() && outcome.plan.policy.judges_clients();
         let (routes_replies, readiness) = (self.routes_replies, self.readiness(outcome));
         self.feed.set_node_state(NodeState { serving, failing_since, routes_replies, readiness });
     }

@@ -67,6 +67,13 @@ impl Rule {
         self.peers.as_deref().unwrap_or_default()
     }
 
+    /// Whether the rule can tell one client outside the cluster from another.
+    pub fn has_partial_block(&self) -> bool {
+        self.peers().iter().any(|peer| {
+            matches!(peer, Peer::Block { range, except } if range.net().prefix_len() > 0 || !except.is_empty())
+        })
+    }
+
     /// Whether a workload could escape the rule by being unknown to the node that applies it.
     pub fn requires_identity(&self) -> bool {
         self.action != Action::Accept && self.peers().iter().any(|peer| matches!(peer, Peer::Workloads(_)))

@@ -23,6 +23,8 @@ pub struct Class {
     pub rest: Vec<Stage>,
     /// Whether a connection is allowed if no stage decides.
     pub allows_by_default: bool,
+    /// Whether an outside client and the node that masquerades it can get different verdicts.
+    pub judges_clients: bool,
 }
 
 /// Consecutive rules with the same action, whose order therefore does not matter.
@@ -73,9 +75,10 @@ impl Class {
         admin: Vec<Stage>,
         rest: Vec<Stage>,
         allows_by_default: bool,
+        judges_clients: bool,
     ) -> Self {
-        let id = content_id((direction, identified, &admin, &rest, allows_by_default));
-        Self { id, direction, identified, admin, rest, allows_by_default }
+        let id = content_id((direction, identified, &admin, &rest, allows_by_default, judges_clients));
+        Self { id, direction, identified, admin, rest, allows_by_default, judges_clients }
     }
 
     pub fn id(&self) -> u64 {

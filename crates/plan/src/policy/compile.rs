@@ -44,7 +44,16 @@ impl Compiler<'_> {
         }
         let requires_identity = admin.iter().chain(&rest).any(|rule| rule.requires_identity());
         let identified = requires_identity.then(|| self.define(Definition::Identified));
-        Some(Class::new(direction, identified, self.stages(&admin), self.stages(&rest), !is_isolated))
+        let judges_clients =
+            direction == Direction::Ingress && admin.iter().chain(&rest).any(|rule| rule.has_partial_block());
+        Some(Class::new(
+            direction,
+            identified,
+            self.stages(&admin),
+            self.stages(&rest),
+            !is_isolated,
+            judges_clients,
+        ))
     }
 
     fn stages(&mut self, rules: &[&Rule]) -> Vec<Stage> {

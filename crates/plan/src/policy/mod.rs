@@ -87,6 +87,11 @@ impl Subject {
         if direction == Direction::Ingress { self.ingress.as_ref() } else { self.egress.as_ref() }
     }
 
+    /// Whether the subject's node must see the real addresses of outside clients.
+    pub fn judges_clients(&self) -> bool {
+        self.ingress.as_ref().is_some_and(|class| class.judges_clients)
+    }
+
     /// Whether this is a workload of the node that is restricted in either direction.
     pub fn is_isolated(&self) -> bool {
         self.is_local && (self.ingress.is_some() || self.egress.is_some())
@@ -108,6 +113,11 @@ pub struct PolicyDelta {
 }
 
 impl PolicyPlan {
+    /// Whether any workload of this node [judges its clients](Subject::judges_clients).
+    pub fn judges_clients(&self) -> bool {
+        self.subjects.values().any(|subject| subject.is_local && subject.judges_clients())
+    }
+
     /// Whether the subject's class allows a connection. None if the address is no subject.
     ///
     /// [`Class::identified`] is ignored. It only delays new connections until their peer is known.

@@ -239,7 +239,7 @@ impl PolicyPlanner {
                             let policies = Vec::from_iter(selecting.iter().map(|found| found.policy));
                             Compiler { definitions: &mut definitions, direction, ports }.class(&policies)?
                         } else {
-                            Class::new(direction, None, Vec::new(), Vec::new(), false)
+                            Class::new(direction, None, Vec::new(), Vec::new(), false, false)
                         };
                         Some(plan.classes.entry(class.id()).or_insert_with(|| Arc::new(class)).clone())
                     });

@@ -241,7 +241,7 @@ impl Pair {
     /// The time of a new connection from each client, as a multiple of the baseline's.
     fn connection_cost(&self, baseline: &Self) -> Result<[f64; 2]> {
         let subjects = [(self, 0), (baseline, 0), (self, 1), (baseline, 1)];
-        let times = Sample::take_in_turn(201, &subjects, |&(pair, client)| {
+        let times = Sample::take_in_turn(101, &subjects, |&(pair, client)| {
             pair.clients[client].namespace().enter(|| time_connection(&pair.listener, pair.address()))
         })?;
         Ok([0, 2].map(|index| times[index].median() / times[index + 1].median()))

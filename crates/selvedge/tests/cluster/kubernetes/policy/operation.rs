@@ -55,6 +55,10 @@ fn policy_is_rehearsed_enforced_and_fails_closed(env: TestEnv) -> Result<()> {
         cluster.start_agent(node, &METRICS)?;
     }
     check(shop.calls())?;
+    assert!(
+        !nodes[1].shell("ip rule")?.contains("740:"),
+        "selectors need no routing rules, which slow every connection"
+    );
     ensure!(denied_packets(&nodes[1])? >= 2, "denials are not counted");
     eventually(|| open.round_trip().err().context("a connection from the rehearsal goes on"))?;
 

@@ -108,6 +108,7 @@ fn policy_holds_by_every_way_in(env: TestEnv) -> Result<()> {
     cluster.restrict("db", all_but_clients.clone())?;
     await_allowed(near, shop.db())?;
     await_allowed(&nodes[0], shop.db())?;
+    eventually(|| nodes[0].shell("nft list ruleset | grep -A3 'set routing_replies4' | grep 10.244.1.0"))?;
     let from_client = published.iter().chain(&routed).map(|&to| denied(&client, to));
     check(from_client.chain([
         denied(other, shop.db()),
