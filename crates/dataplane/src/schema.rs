@@ -97,8 +97,8 @@ pub enum Set {
     Subjects(Direction),
     /// This node's workloads that policy restricts in either direction.
     Isolated,
-    /// The subjects whose ingress policy restricts.
-    Protected,
+    /// The subjects that [judge their clients](selvedge_plan::policy::Subject::judges_clients).
+    JudgingClients,
     /// See [`Subject::is_behind_networks`](selvedge_plan::policy::Subject::is_behind_networks).
     BehindNetworks,
     /// The subnets of the peers that [route replies](selvedge_plan::Peer::routes_replies). Filled only for policy.
@@ -110,7 +110,7 @@ impl Set {
         Self::Subjects(Direction::Egress),
         Self::Subjects(Direction::Ingress),
         Self::Isolated,
-        Self::Protected,
+        Self::JudgingClients,
         Self::BehindNetworks,
     ];
 
@@ -184,7 +184,7 @@ impl Set {
             Self::Zones => "zones",
             Self::Subjects(direction) => &format!("{direction}_subjects"),
             Self::Isolated => "isolated",
-            Self::Protected => "protected",
+            Self::JudgingClients => "judging_clients",
             Self::BehindNetworks => "behind_networks",
             Self::RoutingReplies => "routing_replies",
         };
@@ -218,7 +218,7 @@ impl Set {
             }
             Self::Hairpin => (vec![address, address], SetKind::Plain, None),
             Self::Subjects(_) => (vec![address], SetKind::VerdictMap, None),
-            Self::Peers | Self::Nodes | Self::Isolated | Self::Protected | Self::BehindNetworks => {
+            Self::Peers | Self::Nodes | Self::Isolated | Self::JudgingClients | Self::BehindNetworks => {
                 (vec![address], SetKind::Plain, None)
             }
             Self::Lease(_) => (vec![address], SetKind::Expiring, None),

@@ -25,6 +25,8 @@ pub struct Class {
     pub rest: Vec<Stage>,
     /// Whether a connection is allowed if no stage decides.
     pub allows_by_default: bool,
+    /// Whether an outside client and the node that masquerades it can get different verdicts.
+    pub judges_clients: bool,
 }
 
 /// Consecutive rules with the same action, whose order therefore does not matter.
@@ -77,14 +79,24 @@ impl Class {
         admin: Vec<Stage>,
         rest: Vec<Stage>,
         allows_by_default: bool,
+        judges_clients: bool,
     ) -> Self {
-        let id = content_id((direction, identified, &admin, &rest, allows_by_default));
-        Self { id, direction, identified, networks: Vec::new(), admin, rest, allows_by_default }
+        let id = content_id((direction, identified, &admin, &rest, allows_by_default, judges_clients));
+        Self {
+            id,
+            direction,
+            identified,
+            networks: Vec::new(),
+            admin,
+            rest,
+            allows_by_default,
+            judges_clients,
+        }
     }
 
     /// A class without rules.
     pub(super) fn uniform(direction: Direction, allows: bool) -> Self {
-        Self::new(direction, None, Vec::new(), Vec::new(), allows)
+        Self::new(direction, None, Vec::new(), Vec::new(), allows, false)
     }
 
     pub(super) fn within(self, networks: Vec<Stage>) -> Self {

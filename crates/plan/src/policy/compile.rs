@@ -47,7 +47,16 @@ impl Compiler<'_> {
         }
         let requires_identity = admin.iter().chain(&rest).any(|rule| rule.requires_identity());
         let identified = requires_identity.then(|| self.define(Definition::Identified));
-        Some(Class::new(direction, identified, self.stages(&admin), self.stages(&rest), !is_isolated))
+        let judges_clients =
+            direction == Direction::Ingress && admin.iter().chain(&rest).any(|rule| rule.has_partial_block());
+        Some(Class::new(
+            direction,
+            identified,
+            self.stages(&admin),
+            self.stages(&rest),
+            !is_isolated,
+            judges_clients,
+        ))
     }
 
     /// The stages that keep a workload to its networks. `ranges` are those of the cluster's workloads.
