@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fs::File, path::PathBuf, time::Instant};
 
 use selvedge_api::{Status, TraceResponse, mesh::Members};
 use selvedge_dataplane::Ticket;
-use selvedge_model::{Change, Cluster, Problem, WorkloadId};
+use selvedge_model::{Change, Cluster, NetworkName, Problem, WorkloadId};
 use selvedge_plan::{Plan, Planner, Query};
 use selvedge_workloads::Workloads;
 use tokio::sync::watch;
@@ -26,6 +26,11 @@ pub trait Source: Send + 'static {
 
     /// Adds what only this source knows to the answer for an operator.
     fn inspect(&self, inquiry: Inquiry<'_>);
+
+    /// Why a workload cannot be put on a network other than the default, if it cannot.
+    fn network_refusal(&self, _: &NetworkName) -> Option<String> {
+        Some("only a standalone cluster has such networks".into())
+    }
 
     /// Returns the next step of a graceful shutdown. The agent programs each step, and asks again until there is none.
     fn shut_down(&mut self, _: &Cluster) -> Option<Update> {

@@ -12,21 +12,19 @@ pub struct Container {
     /// The creation time in the runtime's own format, which sorts chronologically.
     pub created: String,
     pub health: Health,
-    /// Whether the container is on the Selvedge network, or will be when it starts.
-    pub is_ours: bool,
-    /// Docker's endpoint id for the container on the Selvedge network.
-    pub endpoint: Option<String>,
+    /// The Selvedge networks that the container is on, or will be on when it starts.
+    pub attachments: Vec<Attachment>,
+    /// Whether it is also on a network of another driver.
+    pub has_foreign_network: bool,
     pub project: Option<String>,
-    /// Network aliases, each followed by `.PROJECT` if the container belongs to a Compose project.
-    pub aliases: Vec<String>,
     /// The parsed `selvedge.*` labels, or the error in them.
     pub role: Result<Option<Role>, String>,
     /// The service that the labels declare. If the labels are invalid, only the restrictions that could be recovered
     /// from them.
     pub declarations: Vec<(ServiceName, ServiceSpec)>,
     pub access: Access,
-    /// The path of the container's network namespace, if the container is also on other networks.
-    pub shared_namespace: Option<PathBuf>,
+    /// The path of the container's network namespace, while it runs.
+    pub namespace: Option<PathBuf>,
     /// Whether the container's resolver queries `NAME` without the cluster's search domain. Docker's embedded DNS
     /// server answers such a query itself, with any container on the host that has that alias.
     pub queries_bare_names: bool,
@@ -35,6 +33,22 @@ pub struct Container {
     pub(crate) stop_signal: String,
     /// Whether the restart policy says that the container should run, but its start failed because no agent was ready.
     pub(crate) needs_restart: bool,
+}
+
+impl Container {
+    pub fn is_ours(&self) -> bool {
+        !self.attachments.is_empty()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Attachment {
+    /// The runtime's name for the network.
+    pub network: String,
+    /// Docker's id for the endpoint. Empty if the container is not running.
+    pub endpoint: String,
+    /// The container's aliases on this network, each followed by `.PROJECT` if it belongs to a Compose project.
+    pub aliases: Vec<String>,
 }
 
 /// What is known of a container while its runtime starts it, and it cannot be inspected.

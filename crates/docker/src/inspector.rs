@@ -1,7 +1,7 @@
 //! Reads containers and networks from Docker's API.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     path::PathBuf,
 };
 
@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use tokio::sync::{Mutex, Semaphore};
 
 use crate::{
-    Access, Container, DRIVER, Engine, Role, Starting,
+    Access, Attachment, Container, DRIVER, Engine, Role, Starting,
     engine::{filtered, has_status},
     images::{Images, digest},
     labels::{self, Labels},
@@ -50,6 +50,7 @@ struct Listed {
     #[serde(rename = "ImageID")]
     image: String,
     labels: Option<Labels>,
+    network_settings: Option<NetworkSettings>,
 }
 
 #[derive(Default, Deserialize)]
@@ -83,14 +84,16 @@ struct HostConfig {
 #[serde(default, rename_all = "PascalCase")]
 struct NetworkSettings {
     sandbox_key: PathBuf,
-    networks: Option<BTreeMap<String, Attachment>>,
+    networks: Option<BTreeMap<String, Endpoint>>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
-struct Attachment {
+struct Endpoint {
     #[serde(rename = "EndpointID")]
     endpoint: String,
+    /// The container's name. Only a network's own list has it.
+    name: String,
     aliases: Option<Vec<String>>,
 }
 
@@ -99,13 +102,18 @@ struct Attachment {
 pub struct Network {
     pub id: String,
     pub name: String,
+    pub internal: bool,
     driver: String,
-    containers: Option<HashMap<String, Attachment>>,
+    containers: Option<HashMap<String, Endpoint>>,
 }
 
 impl Network {
     pub async fn all(engine: &Engine) -> Result<Vec<Self>> {
         engine.get("/networks").await
+    }
+
+    pub async fn find(engine: &Engine, id: &str) -> Result<Self> {
+        engine.get(&format!("/networks/{id}")).await
     }
 
     pub fn is_ours(&self) -> bool {
@@ -138,11 +146,12 @@ impl Inspector {
         Ok(all.iter().filter_map(|container| container["Id"].as_str().map(Into::into)).collect())
     }
 
-    /// Lists the ids of all endpoints on the Selvedge network.
+    /// Lists the ids of all endpoints on Selvedge's networks.
     pub async fn endpoints(&self) -> Result<HashSet<String>> {
         let mut endpoints = HashSet::new();
         for Network { id, .. } in Network::all(&self.engine).await?.into_iter().filter(Network::is_ours) {
-            let network: Network = self.engine.get(&format!("/networks/{id}")).await?;
+            // A network may be removed meanwhile.
+            let network = self.find::<Network>(&format!("/networks/{id}")).await?.unwrap_or_default();
             endpoints
                 .extend(network.containers.into_iter().flatten().map(|(_, attachment)| attachment.endpoint));
         }
@@ -158,9 +167,9 @@ impl Inspector {
         let Inspected { name, created, image, state, config, host_config, network_settings } = found;
         let name = name.trim_start_matches('/');
         let networks = network_settings.networks.unwrap_or_default();
-        let mut ours = None;
-        for (network, attachment) in &networks {
-            ours = ours.or(self.is_ours(network).await?.then_some(attachment));
+        let mut ours = Vec::new();
+        for (network, endpoint) in &networks {
+            ours.extend(self.is_ours(network).await?.then_some((network, endpoint)));
         }
 
         let health = state.health(&config);
@@ -181,16 +190,19 @@ impl Inspector {
             Ok(_) => Vec::new(),
             Err(_) => labels::restrictions(&labels, &image_labels.unwrap_or_default()),
         };
-        let aliases = ours
-            .iter()
-            .flat_map(|attachment| attachment.aliases.iter().flatten())
-            .filter(|alias| ![name, short_id(id)].contains(&alias.as_str()));
         let in_project = |alias: &String| {
             project.as_ref().map_or(alias.clone(), |project| format!("{alias}.{project}")).to_lowercase()
         };
-        let mut aliases: Vec<_> = aliases.map(in_project).collect();
-        aliases.sort();
-        aliases.dedup();
+        let attachment = |(network, endpoint): (&String, &Endpoint)| {
+            let aliases = endpoint
+                .aliases
+                .iter()
+                .flatten()
+                .filter(|alias| ![name, short_id(id)].contains(&alias.as_str()));
+            let aliases = BTreeSet::from_iter(aliases.map(in_project)).into_iter().collect();
+            Attachment { network: network.clone(), endpoint: endpoint.endpoint.clone(), aliases }
+        };
+        let attachments = Vec::from_iter(ours.into_iter().map(attachment));
 
         let restarts =
             ["always", "unless-stopped"].iter().any(|policy| host_config.restart_policy["Name"] == *policy);
@@ -199,38 +211,46 @@ impl Inspector {
             name: name.into(),
             created,
             health,
-            is_ours: ours.is_some(),
-            endpoint: ours.map(|attachment| attachment.endpoint.clone()).filter(|id| !id.is_empty()),
+            has_foreign_network: attachments.len() < networks.len(),
             project,
-            aliases,
             role,
             declarations,
             access,
-            shared_namespace: Some(network_settings.sandbox_key).filter(|_| is_running && networks.len() > 1),
+            namespace: Some(network_settings.sandbox_key).filter(|_| is_running),
             queries_bare_names: host_config.queries_bare_names(),
             pid: Some(state.pid).filter(|_| is_running),
             stop_signal: config.stop_signal,
-            needs_restart: restarts && !is_running && ours.is_some() && is_driver_unavailable(&state.error),
+            needs_restart: restarts
+                && !is_running
+                && !attachments.is_empty()
+                && is_driver_unavailable(&state.error),
+            attachments,
         }))
     }
 
-    /// Describes the container that has just joined an endpoint. Unlike an inspection, neither of these calls waits for
-    /// the container's start to finish.
-    pub async fn starting(&self, network: &str, endpoint: &str) -> Result<Option<Starting>> {
-        let network: Network = self.engine.get(&format!("/networks/{network}")).await?;
-        let mut attached = network.containers.into_iter().flatten();
-        let Some((id, _)) = attached.find(|(_, attachment)| attachment.endpoint == endpoint) else {
+    /// Describes the container that is joining an endpoint, and counts its Selvedge networks. Unlike an inspection, none
+    /// of these calls waits for the container's start to finish.
+    pub async fn starting(&self, network: &str, endpoint: &str) -> Result<Option<(Starting, usize)>> {
+        let mut attached = Network::find(&self.engine, network).await?.containers.into_iter().flatten();
+        let Some((_, Endpoint { name, .. })) = attached.find(|(_, listed)| listed.endpoint == endpoint)
+        else {
             return Ok(None);
         };
-        let path = filtered("/containers/json", json!({ "id": [id] })) + "&all=1";
-        let Some(Listed { names, image, labels }) = self.engine.get::<Vec<_>>(&path).await?.pop() else {
+        // The filter is a regular expression, in which a name's dot matches any character.
+        let path = filtered("/containers/json", json!({ "name": [format!("^/?{name}$")] })) + "&all=1";
+        let mut listed = self.engine.get::<Vec<Listed>>(&path).await?.into_iter();
+        let Some(Listed { image, labels, network_settings, .. }) =
+            listed.find(|listed| listed.names.contains(&format!("/{name}")))
+        else {
             return Ok(None);
         };
         let (project, access) =
             identify(&labels.unwrap_or_default(), self.image_labels(&image).await?.as_ref());
-        // A legacy link adds a name with a second slash.
-        let name = names.iter().map(|name| name.trim_start_matches('/')).find(|name| !name.contains('/'));
-        Ok(Some(Starting { name: name.unwrap_or(short_id(&id)).into(), project, access }))
+        let mut ours = 0;
+        for network in network_settings.and_then(|settings| settings.networks).unwrap_or_default().keys() {
+            ours += usize::from(self.is_ours(network).await?);
+        }
+        Ok(Some((Starting { name, project, access }, ours)))
     }
 
     /// Describes a container by the attributes of its `create` event, which are its labels, its name and its image's name.

@@ -16,7 +16,7 @@ pub mod sandbox_hook;
 pub mod watcher;
 
 pub use crate::{
-    container::{Container, Starting},
+    container::{Attachment, Container, Starting},
     engine::Engine,
     inspector::Inspector,
     labels::{Access, Role},

@@ -48,7 +48,7 @@ pub struct Inventory {
     pub error: Option<String>,
     /// The error for each container whose inspection keeps failing, by id.
     pub unreadable: BTreeMap<String, String>,
-    /// The endpoints on the Selvedge network, with the time just before Docker was asked for them.
+    /// The endpoints on Selvedge's networks, with the time just before Docker was asked for them.
     pub endpoints: Option<(SystemTime, Arc<HashSet<String>>)>,
 }
 
@@ -298,7 +298,7 @@ impl Watcher {
     }
 
     fn store(&mut self, id: &str, mut container: Container) {
-        match (container.pid.filter(|_| container.is_ours), self.processes.get(id)) {
+        match (container.pid.filter(|_| container.is_ours()), self.processes.get(id)) {
             (Some(pid), Some(&(known, best))) if pid == known => {
                 container.health = container.health.max(best)
             }

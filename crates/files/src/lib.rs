@@ -37,6 +37,11 @@ pub trait Stored: Serialize + DeserializeOwned {
     /// A larger file is neither read nor written.
     const MAX_BYTES: u64 = 256 << 20;
 
+    /// The version that is written. It may be lower than `FORMAT` while an older release would read this value correctly.
+    fn format(&self) -> u32 {
+        Self::FORMAT
+    }
+
     /// Returns None if the file does not exist.
     fn load(path: &Path) -> Result<Option<Self>> {
         open(path)?.map(|file| decode(&file, path)).transpose()
@@ -97,7 +102,7 @@ fn encode<T: Stored>(content: &T) -> Result<Vec<u8>> {
         content: &'a T,
     }
 
-    let bytes = serde_json::to_vec_pretty(&Versioned { format: T::FORMAT, content })?;
+    let bytes = serde_json::to_vec_pretty(&Versioned { format: content.format(), content })?;
     ensure!(bytes.len() as u64 <= T::MAX_BYTES, "it would be over the limit of {} MiB", T::MAX_BYTES >> 20);
     Ok(bytes)
 }

@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use crate::spec::is_default;
+use crate::{Invalid, spec::is_default, words::quoted};
 
 const DEFAULT: &str = "selvedge";
 
@@ -16,6 +16,17 @@ pub struct NetworkName(Arc<str>);
 impl NetworkName {
     pub fn new(name: impl Into<Arc<str>>) -> Self {
         Self(name.into())
+    }
+
+    /// For a name that a user has written. Docker accepts more characters than Podman does.
+    pub fn parse(name: &str) -> Result<Self, Invalid> {
+        if name.is_empty() || name.len() > 253 || name.contains(char::is_control) {
+            return Err(Invalid(format!(
+                "network name {} must have 1 to 253 printable characters",
+                quoted(name)
+            )));
+        }
+        Ok(Self::new(name))
     }
 
     pub fn as_str(&self) -> &str {
@@ -46,6 +57,17 @@ pub struct Membership {
     /// Whether the network gives no way out of itself.
     #[serde(rename = "internal", default, skip_serializing_if = "is_default")]
     pub is_internal: bool,
+}
+
+impl Membership {
+    pub fn new(name: NetworkName, is_internal: bool) -> Result<Self, Invalid> {
+        if is_internal && name.is_default() {
+            return Err(Invalid(format!(
+                "{DEFAULT:?} is the default network, and cannot be internal; choose another name"
+            )));
+        }
+        Ok(Self { name, is_internal })
+    }
 }
 
 /// All the networks of one container. The default is the default network alone, and takes no memory.

@@ -144,6 +144,9 @@ pub struct Announce {
     /// False for an agent of a release that ignores allow lists.
     #[serde(default)]
     pub enforces_policy: bool,
+    /// False for an agent of a release that ignores workloads' networks.
+    #[serde(default)]
+    pub isolates_networks: bool,
 }
 
 /// All of a node's workloads. The server deletes any other workload that it has stored for the node.

@@ -62,6 +62,9 @@ pub struct NodeRecord {
     /// False if the node's agent last connected as a release that ignores allow lists.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub enforces_policy: bool,
+    /// False if the node's agent last connected as a release that ignores workloads' networks, or to such a server.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub isolates_networks: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

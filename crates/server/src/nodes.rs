@@ -94,6 +94,7 @@ fn admit(transaction: &mut Transaction, network: &Network, caller: &Caller, join
         draining: false,
         count: None,
         enforces_policy: true,
+        isolates_networks: true,
     };
     transaction.put(Key::Node(caller.name.clone()), &record)?;
     Ok(node)
@@ -140,7 +141,7 @@ fn check_underlay(network: &Network, Underlay { address, .. }: Underlay) -> Resu
 /// Updates a member's underlay. The member takes over the address from any previous owner, because the underlay
 /// network assigns these addresses and Selvedge does not.
 pub fn announce(state: &State, caller: &Caller, announced: Announce) -> Result<()> {
-    let Announce { underlay, mut aliases, enforces_policy } = announced;
+    let Announce { underlay, mut aliases, enforces_policy, isolates_networks } = announced;
     aliases.truncate(limits::ALIASES);
     check_underlay(&state.network, underlay)?;
     let name = caller.name.as_str();
@@ -167,6 +168,7 @@ pub fn announce(state: &State, caller: &Caller, announced: Announce) -> Result<(
             &NodeRecord {
                 node: Node { address, mtu, direct, aliases: aliases.clone(), ..node },
                 enforces_policy,
+                isolates_networks,
                 ..record
             },
         )

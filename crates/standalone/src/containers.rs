@@ -1,21 +1,22 @@
 //! Gives each workload what its runtime says of its container: a name, services, allow lists and health.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     fs::File,
-    os::fd::AsFd,
     path::PathBuf,
     time::{Duration, SystemTime},
 };
 
+use anyhow::Result;
 use selvedge_dns::Directory;
-use selvedge_docker::{Access, Container, Starting, watcher::Inventory};
+use selvedge_docker::{Access, Attachment, Container, Starting, driver::NodeNetwork, watcher::Inventory};
 use selvedge_model::{
-    DOMAIN, Health, NodeName, Problem, ServiceName, ServiceSpec, Subject, Timestamp, Workload, WorkloadId,
-    short_id,
+    DOMAIN, Health, NetworkName, NodeName, Problem, ServiceName, ServiceSpec, Subject, Timestamp, Workload,
+    WorkloadId, short_id,
 };
+use selvedge_netlink::{namespace, route::Routing};
 use selvedge_protocol::call::Declaration;
-use selvedge_workloads::{Endpoint, Workloads, route_by_source};
+use selvedge_workloads::{Endpoint, Workloads, route_endpoint};
 
 use crate::{health_checks::PortCheck, policy::Directions, runtimes::RuntimeState};
 
@@ -30,8 +31,10 @@ pub struct Containers {
     pub declarations: BTreeMap<String, Vec<Declaration>>,
     /// The workloads that a runtime is about to describe.
     awaited: HashSet<WorkloadId>,
-    /// The workloads that are on other networks too, and have been given a source-based route for their replies.
+    /// The workloads that have been given the routes which Docker cannot add.
     routed: HashSet<(WorkloadId, Timestamp)>,
+    /// The runtimes' networks that have a name of their own, and yet are the default network.
+    pub flat_networks: BTreeSet<NetworkName>,
     warnings: Vec<String>,
 }
 
@@ -45,6 +48,7 @@ impl Containers {
             declarations: BTreeMap::new(),
             awaited: HashSet::new(),
             routed: HashSet::new(),
+            flat_networks: BTreeSet::new(),
             warnings: Vec::new(),
         }
     }
@@ -59,6 +63,7 @@ impl Containers {
     pub fn annotate(
         &mut self,
         workloads: &mut Workloads,
+        node: Option<&NodeNetwork>,
         is_more_open: impl Fn(&ServiceName, &ServiceSpec) -> bool,
     ) -> bool {
         let inventories = self.inventories();
@@ -71,17 +76,48 @@ impl Containers {
 
         // A Docker workload is known by its endpoint's id, and a Podman workload by its container's.
         let mut by_holder = HashMap::new();
-        for (id, container) in &docker.containers {
-            by_holder.insert(container.endpoint.as_ref().unwrap_or(id).as_str(), container);
+        for container in docker.containers.values() {
+            for attachment in &container.attachments {
+                by_holder.insert(attachment.endpoint.as_str(), container);
+            }
         }
-        by_holder.extend(podman.containers.iter().map(|(id, container)| (id.as_str(), container)));
+        by_holder.extend(
+            docker
+                .containers
+                .iter()
+                .chain(&podman.containers)
+                .map(|(id, container)| (id.as_str(), container)),
+        );
         let ids: Vec<_> = workloads.iter().map(|(id, _)| id.clone()).collect();
         self.awaited.clear();
+        self.flat_networks.clear();
         self.routed.retain(|(id, _)| workloads.get(id).is_some());
+        for id in ids.iter().filter(|id| Endpoint::is_endpoint(id)) {
+            if let Some((container, node)) = by_holder.get(id.container_id()).zip(node) {
+                self.complete_endpoint(id, workloads, container, node);
+            }
+        }
+        // A container is one backend of each of its services, through its oldest workload.
+        let younger: HashSet<_> =
+            workloads.siblings().into_iter().flat_map(|group| group.into_iter().skip(1)).collect();
         for id in ids {
+            let runtime_network = workloads.runtime_network(&id).unwrap_or_default().to_owned();
             workloads.update(&id, |workload| match by_holder.get(id.container_id()) {
                 Some(container) => {
-                    self.apply(&id, workload, container);
+                    let is_own = |attachment: &&Attachment| {
+                        attachment.endpoint == id.container_id() && Endpoint::is_endpoint(&id)
+                            || attachment.network == runtime_network
+                    };
+                    let attachment = container.attachments.iter().find(is_own);
+                    if let Some(Attachment { network, .. }) =
+                        attachment.filter(|own| own.network != workload.network.name.as_str())
+                    {
+                        self.flat_networks.insert(NetworkName::new(network.as_str()));
+                    }
+                    describe(workload, container, attachment);
+                    if younger.contains(&id) {
+                        workload.services.retain(|service| !container.access.services.contains(service));
+                    }
                     for (service, spec) in &container.declarations {
                         if is_more_open(service, spec) {
                             workload.services.retain(|joined| joined != service);
@@ -114,22 +150,28 @@ impl Containers {
         std::mem::replace(&mut self.declarations, declarations) != self.declarations
     }
 
-    fn apply(&mut self, id: &WorkloadId, workload: &mut Workload, container: &Container) {
-        (workload.name, workload.health) = (container.name.clone(), container.health);
-        (workload.project, workload.aliases) = (container.project.clone(), container.aliases.clone());
-        if let Ok(Some(role)) = &container.role {
-            (workload.services, workload.weight) = (role.services.clone(), role.weight);
+    fn complete_endpoint(
+        &mut self,
+        id: &WorkloadId,
+        workloads: &mut Workloads,
+        container: &Container,
+        node: &NodeNetwork,
+    ) {
+        let Some(path) = &container.namespace else { return };
+        // An earlier release did not note it.
+        if workloads.sandbox(id).is_none() {
+            workloads.set_sandbox(id, path.clone());
         }
-        if let Some(path) = &container.shared_namespace
+        let Some(workload) = workloads.get(id) else { return };
+        let route = || -> Result<()> {
+            let mut container = namespace::within(&File::open(path)?, Routing::open)??;
+            route_endpoint(&mut container, &workload.addresses, &node.network, &node.subnets)
+        };
+        if (container.has_foreign_network || !workload.other_networks.is_empty())
             && self.routed.insert((id.clone(), workload.created))
-            && let Err(error) = File::open(path)
-                .map_err(Into::into)
-                .and_then(|namespace| route_by_source(namespace.as_fd(), &workload.addresses))
+            && let Err(error) = route()
         {
-            tracing::warn!(
-                "container {:?} may answer outside clients by another network: {error:#}",
-                container.name
-            );
+            tracing::warn!("container {:?} may answer clients by another network: {error:#}", container.name);
         }
     }
 
@@ -195,7 +237,7 @@ impl Containers {
                     self.warnings.push(format!("container {:?} {warning}", container.name));
                 }
             }
-            running.retain(|container| container.is_ours);
+            running.retain(|container| container.is_ours());
             self.warnings.extend(alias_warnings(running, directory));
         }
     }
@@ -209,6 +251,17 @@ impl Containers {
             .cloned()
             .chain(firewall)
             .map(|reason| Problem::warning(Subject::Node(self.node.clone()), reason))
+    }
+}
+
+fn describe(workload: &mut Workload, container: &Container, attachment: Option<&Attachment>) {
+    (workload.name, workload.health) = (container.name.clone(), container.health);
+    workload.project = container.project.clone();
+    if let Some(attachment) = attachment {
+        workload.aliases = attachment.aliases.clone();
+    }
+    if let Ok(Some(role)) = &container.role {
+        (workload.services, workload.weight) = (role.services.clone(), role.weight);
     }
 }
 
@@ -227,7 +280,7 @@ fn set_access(workload: &mut Workload, access: &Access) {
 
 /// A container that is stopped still declares, so that its service keeps its address and ports through a restart.
 fn declared(inventory: &Inventory) -> Vec<Declaration> {
-    let mut ours: Vec<_> = inventory.containers.values().filter(|container| container.is_ours).collect();
+    let mut ours: Vec<_> = inventory.containers.values().filter(|container| container.is_ours()).collect();
     ours.sort_by_key(|container| &container.created);
     let mut declarations = Vec::new();
     for container in ours {
@@ -244,10 +297,10 @@ fn label_warning(container: &Container, directory: &Directory) -> Option<String>
         Err(reason) => return Some(format!("is in no service: {reason}")),
         Ok(role) => role.as_ref(),
     };
-    if !container.is_ours && (is_restricted || role.is_some()) {
+    if !container.is_ours() && (is_restricted || role.is_some()) {
         return Some("has Selvedge's labels, but is not on its network".into());
     }
-    if is_restricted && container.shared_namespace.is_some() {
+    if is_restricted && container.has_foreign_network {
         return Some("is also on another network, where its allow lists do not apply".into());
     }
     let role = role?;
@@ -276,8 +329,9 @@ fn alias_warnings(containers: Vec<&Container>, directory: &Directory) -> HashSet
         containers.iter().filter_map(|container| Some((container, container.project.as_ref()?)))
     {
         for alias in container
-            .aliases
+            .attachments
             .iter()
+            .flat_map(|attachment| &attachment.aliases)
             .filter_map(|alias| alias.strip_suffix(project.as_str())?.strip_suffix('.'))
         {
             let misled = projects

@@ -103,5 +103,6 @@ pub fn files(state_dir: &Path, run_dir: &Path, plugin_dirs: &PluginDirs) -> Vec<
         netavark::path(&plugin_dirs.netavark),
     ];
     files.extend(runtimes::image_files(state_dir));
+    files.push(runtimes::network_file(state_dir));
     files
 }

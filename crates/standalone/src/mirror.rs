@@ -12,7 +12,7 @@ use selvedge_agent::Changes;
 use selvedge_dns::{Directory, Member};
 use selvedge_model::{
     AllowLists, Change, Cluster, GroupId, Network, NodeName, Problem, RecordKey, ServiceName, ServiceSpec,
-    Subject, Subnet, Timestamp, Workload, WorkloadId,
+    Subject, Subnet, Timestamp, Workload, WorkloadId, words::some,
 };
 use selvedge_protocol::{
     Position, Record, Update,
@@ -50,6 +50,8 @@ pub struct Mirror {
     published: HashMap<WorkloadId, (Published, Option<Position>)>,
     /// The nodes whose agents ignore allow lists.
     outdated_nodes: BTreeSet<NodeName>,
+    /// The nodes whose agents ignore workloads' networks. It has all of them if the server does.
+    flat_nodes: BTreeSet<NodeName>,
     pub policy_inputs: PolicyInputs,
     is_dirty: bool,
 }
@@ -71,6 +73,7 @@ impl Mirror {
         self.unreadable.clear();
         self.published.clear();
         self.outdated_nodes.clear();
+        self.flat_nodes.clear();
         self.policy_inputs = PolicyInputs { is_snapshot: true, ..PolicyInputs::default() };
         self.is_dirty = true;
         let snapshot = self.translate_all(&update.records, directory);
@@ -116,6 +119,33 @@ impl Mirror {
                 "its agent is too old to enforce allow lists, so its workloads are open; upgrade it";
             Problem::warning(Subject::Node(node.clone()), message)
         })
+    }
+
+    /// Why a workload cannot join a network other than the default. An old agent cannot open one that `is_in_use`, since
+    /// each member's own node guards it, so it does not keep such a network's containers from restarting.
+    pub fn network_refusal(&self, is_in_use: bool) -> Option<String> {
+        if self.flat_nodes.contains(&self.node) {
+            return Some("the server is too old, or this node has not reached it since the upgrade".into());
+        }
+        (!is_in_use && !self.flat_nodes.is_empty()).then(|| {
+            format!(
+                "the agent on {} is too old, or has not connected since it was upgraded; upgrade it, or delete the node",
+                some(&self.flat_nodes)
+            )
+        })
+    }
+
+    /// To be reported while a workload is on a network other than the default.
+    pub fn flat_node_warnings(&self) -> Vec<Problem> {
+        let warning = |node: &NodeName, message| Problem::warning(Subject::Node(node.clone()), message);
+        if self.flat_nodes.contains(&self.node) {
+            return vec![warning(
+                &self.node,
+                "the server is too old for networks, so they do not span nodes; upgrade it",
+            )];
+        }
+        let message = "its agent is too old for networks, so it tells its workloads the names on all of them; upgrade it";
+        self.flat_nodes.iter().map(|node| warning(node, message)).collect()
     }
 
     pub fn take_own_addresses(&mut self) -> Vec<IpAddr> {
@@ -166,6 +196,11 @@ impl Mirror {
                     self.outdated_nodes.insert(name.clone());
                 } else {
                     self.outdated_nodes.remove(&name);
+                }
+                if record.as_ref().is_some_and(|record| !record.isolates_networks) {
+                    self.flat_nodes.insert(name.clone());
+                } else {
+                    self.flat_nodes.remove(&name);
                 }
                 self.policy_inputs.nodes.insert(name.clone());
                 vec![Change::Node(name, record.map(|record| record.node))]

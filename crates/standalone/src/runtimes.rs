@@ -58,6 +58,11 @@ pub fn image_files(state_dir: &Path) -> [PathBuf; 2] {
     ["docker-images.json", "podman-images.json"].map(|name| state_dir.join(name))
 }
 
+/// Where the names of Docker's networks are kept.
+pub fn network_file(state_dir: &Path) -> PathBuf {
+    state_dir.join("docker-networks.json")
+}
+
 pub fn start(
     config: &Config,
     state_dir: &Path,
@@ -74,6 +79,7 @@ pub fn start(
         start_waker.wake();
     });
     let driver = Driver::new(
+        network_file(state_dir),
         docker.clone(),
         state.docker.subscribe(),
         on_start,

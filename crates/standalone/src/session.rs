@@ -135,7 +135,14 @@ impl Session {
                 }
                 let now = underlay::aliases(underlay.address).map_err(local_error)?;
                 if std::mem::replace(&mut aliases, now.clone()) != now {
-                    client.call(Announce { underlay, aliases: now, enforces_policy: true }).await?;
+                    client
+                        .call(Announce {
+                            underlay,
+                            aliases: now,
+                            enforces_policy: true,
+                            isolates_networks: true,
+                        })
+                        .await?;
                 }
             }
         };
@@ -181,7 +188,14 @@ impl Session {
         let underlay =
             underlay::detect(client.server().ip(), self.address, self.direct_routing).map_err(local_error)?;
         let aliases = underlay::aliases(underlay.address).map_err(local_error)?;
-        client.call(Announce { underlay, aliases: aliases.clone(), enforces_policy: true }).await?;
+        client
+            .call(Announce {
+                underlay,
+                aliases: aliases.clone(),
+                enforces_policy: true,
+                isolates_networks: true,
+            })
+            .await?;
         Ok((client, underlay, aliases))
     }
 }

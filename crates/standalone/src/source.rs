@@ -15,7 +15,8 @@ use selvedge_dataplane::Ticket;
 use selvedge_docker::driver::NodeNetwork;
 use selvedge_files::deferred;
 use selvedge_model::{
-    Backend, BackendState, Cluster, NodeName, Problem, ServiceName, Subject, Timestamp, WorkloadId,
+    Backend, BackendState, Cluster, NetworkName, NodeName, Problem, ServiceName, Subject, Timestamp,
+    WorkloadId,
 };
 use selvedge_protocol::{Position, call::Report};
 use selvedge_workloads::{
@@ -109,8 +110,11 @@ impl StandaloneSource {
         update: &mut Update,
     ) -> bool {
         let Self { mirror, containers, checks, names, counter, .. } = self;
-        let has_new_declarations =
-            containers.annotate(workloads, |name, spec| mirror.is_more_open(cluster, name, spec));
+        let node = cluster
+            .network()
+            .map(|network| NodeNetwork { network: network.clone(), subnets: mirror.subnets.clone() });
+        let has_new_declarations = containers
+            .annotate(workloads, node.as_ref(), |name, spec| mirror.is_more_open(cluster, name, spec));
         // A service that labels declare may not have come back from the server yet.
         let check_of =
             |name: &_| mirror.services.get(name).cloned().unwrap_or_else(|| containers.check_of(name));
@@ -144,17 +148,16 @@ impl StandaloneSource {
         let must_publish = self.is_connected && self.policies.is_active();
         let oldest = Timestamp::from(SystemTime::now() - START_TIME);
         let awaited = workloads.iter().filter(|(id, workload)| {
-            if workload.labels_pending {
-                // Docker's containers are identified only in a later call.
-                !Endpoint::is_endpoint(id) && self.containers.is_awaited(id)
-            } else {
-                must_publish
-                    && workload.created > oldest
-                    && !self
-                        .mirror
-                        .published_at(id, workload)
-                        .is_some_and(|at| self.outbox.rollout.has_reached(at))
+            let is_endpoint = Endpoint::is_endpoint(id);
+            // Docker makes another call before it starts the container.
+            if is_endpoint && workloads.sandbox(id).is_none() {
+                return false;
             }
+            let is_published = || {
+                self.mirror.published_at(id, workload).is_some_and(|at| self.outbox.rollout.has_reached(at))
+            };
+            workload.labels_pending && !is_endpoint && self.containers.is_awaited(id)
+                || must_publish && workload.created > oldest && !is_published()
         });
         awaited.map(|(id, _)| id.clone()).collect()
     }
@@ -168,11 +171,39 @@ impl StandaloneSource {
             .chain(self.containers.problems())
             .chain(self.names.problems())
             .chain(
-                self.policies.is_active().then(|| self.mirror.outdated_node_warnings()).into_iter().flatten(),
+                self.policies
+                    .has_allow_lists()
+                    .then(|| self.mirror.outdated_node_warnings())
+                    .into_iter()
+                    .flatten(),
             )
             .chain(self.policies.problems())
+            .chain(self.network_warnings())
             .chain(cache)
             .collect()
+    }
+
+    fn network_warnings(&self) -> Vec<Problem> {
+        let networks = &self.policies.networks;
+        if networks.is_empty() {
+            return Vec::new();
+        }
+        let flat = self.containers.flat_networks.iter().filter(|name| networks.contains(name)).map(|name| {
+            format!(
+                "its network {:?} is the default network, and not the isolated one of that name; create it again, or with CNI add the key \"network\"",
+                name.as_str()
+            )
+        });
+        let partly_internal = networks.partly_internal.iter().map(|name| {
+            format!(
+                "network {:?} is internal on some nodes only, so its containers on the others have a way out",
+                name.as_str()
+            )
+        });
+        let own = flat
+            .chain(partly_internal)
+            .map(|message| Problem::warning(Subject::Node(self.node.clone()), message));
+        own.chain(self.mirror.flat_node_warnings()).collect()
     }
 
     fn report_progress(&mut self, outcome: &Outcome<'_>) {
@@ -308,6 +339,10 @@ impl Source for StandaloneSource {
             }
             Inquiry::Members(_) => {}
         }
+    }
+
+    fn network_refusal(&self, network: &NetworkName) -> Option<String> {
+        self.mirror.network_refusal(self.policies.networks.contains(network))
     }
 
     /// Before shutdown, redirects DNS to other nodes.

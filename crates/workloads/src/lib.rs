@@ -5,6 +5,7 @@
 
 mod announce;
 pub mod cni;
+mod container_routes;
 mod host_port_limits;
 mod link;
 pub mod netavark;
@@ -15,8 +16,9 @@ mod registry;
 mod request;
 pub mod socket;
 
-pub use link::{
-    LINK_PREFIX, ROUTE_PROTOCOL, container_end_name, count_links, remove_all_links, route_by_source,
-};
+pub use container_routes::route_endpoint;
+pub use link::{LINK_PREFIX, ROUTE_PROTOCOL, container_end_name, count_links, remove_all_links};
 pub use registry::{NodeContext, QuarantineKey, Quarantined, Verdict, Workloads};
-pub use request::{Attach, Attached, Endpoint, Failure, Interface, PortChoice, Reply, Request};
+pub use request::{
+    Attach, Attached, Endpoint, Failure, Interface, Join, Placement, PortChoice, Reply, Request,
+};

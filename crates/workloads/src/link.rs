@@ -2,7 +2,7 @@
 //! the workload never sends or receives ARP or neighbour discovery.
 
 use std::{
-    net::{IpAddr, Ipv6Addr},
+    net::IpAddr,
     os::fd::BorrowedFd,
     thread,
     time::{Duration, Instant},
@@ -11,14 +11,18 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
 use ring::digest::{SHA256, digest};
-use selvedge_model::{Family, WorkloadId};
+use selvedge_model::WorkloadId;
 use selvedge_netlink::{
     namespace,
     route::{Address, Link, LinkKind, Mac, NextHop, Route, Routing, VethEnd},
     sysctl,
 };
 
-use crate::{Attached, Interface, NodeContext, previous_network};
+use crate::{
+    Attached, Interface, NodeContext,
+    container_routes::{route_interface, source_table},
+    previous_network,
+};
 
 /// The prefix of the host-side name of every workload's veth.
 pub const LINK_PREFIX: &str = "slv-";
@@ -30,10 +34,8 @@ pub const ROUTE_PROTOCOL: u8 = 75;
 pub const LOOPBACK: u32 = 1;
 
 // Each pair is a separate point-to-point link, so all pairs can use the same MAC addresses.
-const HOST_MAC: Mac = Mac([0x0e, 0xff, 0, 0, 0, 1]);
+pub const HOST_MAC: Mac = Mac([0x0e, 0xff, 0, 0, 0, 1]);
 pub const WORKLOAD_MAC: Mac = Mac([0x0e, 0xff, 0, 0, 0, 2]);
-
-const LINK_LOCAL_GATEWAY: IpAddr = IpAddr::V6(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 1));
 
 /// The name is derived from the id, so that the plugin can find the link while the agent is down.
 pub fn host_link(id: &WorkloadId) -> String {
@@ -61,19 +63,6 @@ pub fn prepare(host: &mut Routing, id: &WorkloadId, mac: Mac, addresses: &[IpAdd
     host.set_up(host_end.index)?;
     for &address in addresses {
         host.set_route(&route(address.into(), NextHop::Link(host_end.index)))?;
-    }
-    Ok(())
-}
-
-/// Adds source-based routing in an [`Endpoint`](crate::Endpoint)'s container, so that replies leave by the interface on
-/// which the request arrived, even if another network provides the default route.
-pub fn route_by_source(namespace: BorrowedFd<'_>, addresses: &[IpAddr]) -> Result<()> {
-    let mut container = namespace::within(namespace, Routing::open)??;
-    for Address { link, net } in
-        container.addresses()?.into_iter().filter(|own| addresses.contains(&own.net.addr()))
-    {
-        let default = route(Family::of(net.addr()).everything(), NextHop::Link(link));
-        container.set_source_route(net.addr(), source_table(link), &default)?;
     }
     Ok(())
 }
@@ -127,6 +116,7 @@ impl<'a> ContainerSide<'a> {
         &mut self,
         host: &mut Routing,
         addresses: &[IpAddr],
+        is_internal: bool,
         context: &NodeContext<'_>,
     ) -> Result<Attached> {
         let name = self.interface.name.as_str();
@@ -141,53 +131,17 @@ impl<'a> ContainerSide<'a> {
         host.set_up(host_end.index)?;
         self.routing.set_up(container_end.index)?;
 
-        let existing = self.routing.routes()?;
         for (&address, subnet) in addresses.iter().zip(context.subnets) {
-            self.routing.add_address(Address { link: container_end.index, net: address.into() })?;
+            let own = Address { link: container_end.index, net: address.into() };
+            self.routing.add_address(own)?;
             self.routing.set_neighbour(container_end.index, subnet.gateway(), HOST_MAC)?;
-            self.add_routes(
-                address,
-                NextHop::Gateway(container_end.index, subnet.gateway()),
-                &existing,
-                context,
-            )?;
+            route_interface(&mut self.routing, own, subnet.gateway(), is_internal, context.network)?;
             previous_network::add_neighbour_proxy(host, address)?;
             host.set_neighbour(host_end.index, address, WORKLOAD_MAC)?;
             host.set_route(&route(address.into(), NextHop::Link(host_end.index)))?;
         }
         self.await_carrier(host, &host_end, addresses)?;
         self.describe(host, addresses, context)
-    }
-
-    /// Adds the default route. If another interface already has one, adds it only for packets sent from `address`,
-    /// because clients may be anywhere, and adds explicit routes to the cluster's ranges.
-    fn add_routes(
-        &mut self,
-        address: IpAddr,
-        via: NextHop,
-        existing: &[Route],
-        context: &NodeContext<'_>,
-    ) -> Result<()> {
-        let default = route(Family::of(address).everything(), via);
-        let find = |destination| existing.iter().find(|route| route.destination == destination);
-        let Some(other) = find(default.destination) else { return Ok(self.routing.set_route(&default)?) };
-        let link = via.link().unwrap_or(0);
-        let by_source = if address.is_ipv6() {
-            // Linux 6.1 rejects an IPv6 gateway that is routed through another interface, as the subnet's gateway may
-            // be by now.
-            self.routing.set_neighbour(link, LINK_LOCAL_GATEWAY, HOST_MAC)?;
-            route(default.destination, NextHop::Gateway(link, LINK_LOCAL_GATEWAY))
-        } else {
-            default
-        };
-        self.routing.set_source_route(address, source_table(link), &by_source)?;
-        let ranges = context.network.ranges().map(|(_, range)| range.net());
-        for range in ranges.filter(|range| default.destination.contains(range)) {
-            if other.protocol != ROUTE_PROTOCOL && find(range).is_none() {
-                self.routing.set_route(&route(range, via))?;
-            }
-        }
-        Ok(())
     }
 
     /// Fails if anything that [`connect`](Self::connect) set up is missing.
@@ -271,12 +225,6 @@ pub fn link_to(routing: &mut Routing, address: IpAddr) -> Option<u32> {
         NextHop::Link(link) => Some(link),
         _ => None,
     }
-}
-
-/// The number of the routing table for one of a container's interfaces, far above the numbers that people choose by
-/// hand.
-fn source_table(link: u32) -> u32 {
-    link.wrapping_add(747_000)
 }
 
 pub fn route(destination: IpNet, next_hop: NextHop) -> Route {

@@ -12,21 +12,28 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use ipnet::IpNet;
 use selvedge_model::{
-    DOMAIN, HostPort, Weight,
+    DOMAIN, HostPort, Membership, NetworkName, Weight,
     words::{abridged, quoted},
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::{
-    Attach, Attached, Interface,
+    Attach, Attached, Interface, Placement,
     cni::install::PLUGIN,
     host_port_limits,
+    link::WORKLOAD_MAC,
     plugin::{self, MAX_INPUT_BYTES},
     socket,
 };
 
 const COMMANDS: [&str; 4] = ["info", "create", "setup", "teardown"];
+
+/// Keeps the networks of netavark apart from those of CNI, whose garbage collection goes by name.
+pub(crate) const NETWORK_PREFIX: &str = "netavark:";
+/// Precedes the `socket` option of a network other than the default. A release that would ignore the network's name then
+/// finds no agent, and attaches nothing.
+const ISOLATED: &str = "isolated:";
 
 /// The input of `setup` and `teardown`. Go encodes an empty list as `null`.
 #[derive(Deserialize)]
@@ -95,45 +102,64 @@ fn run() -> Result<Option<Value>> {
     })?;
     let interface =
         Interface { container: call.container_id.clone(), name: call.network_options.interface_name.clone() };
-    let agent = call.network["options"]["socket"]
-        .as_str()
-        .map_or_else(|| socket::path(selvedge_files::RUN_DIR.as_ref()), PathBuf::from);
+    let agent = agent_socket(&call.network);
     if command == "teardown" {
         return Ok(plugin::detach(&agent, &interface).map(|()| None)?);
     }
     let path = arguments.next().context("setup needs the path of a network namespace")?;
     let namespace = File::open(&path).with_context(|| format!("cannot open {}", path.display()))?;
-    let attached = plugin::attach(&agent, call.attach(interface.clone())?, &namespace)?;
+    let placement = call.placement()?;
+    let attached = plugin::attach(&agent, call.attach(interface.clone())?, placement, &namespace)?;
     Ok(Some(status(&interface, &attached)))
 }
 
-/// Network names are unique in Podman, so requiring one fixed name prevents a second Selvedge network.
+fn agent_socket(network: &Value) -> PathBuf {
+    match network["options"]["socket"].as_str() {
+        Some(path) => path.trim_start_matches(ISOLATED).into(),
+        None => socket::path(selvedge_files::RUN_DIR.as_ref()),
+    }
+}
+
+fn membership(network: &Value) -> Result<Membership> {
+    let name = NetworkName::parse(network["name"].as_str().unwrap_or_default())?;
+    Ok(Membership::new(name, network["internal"] == true)?)
+}
+
 fn create(mut network: Value) -> Result<Value> {
-    ensure!(
-        network["name"] == PLUGIN,
-        "the cluster is one flat network, so a host has only one for it, and its name is {PLUGIN}"
-    );
+    let membership = membership(&network)?;
     ensure!(
         network["subnets"].as_array().is_none_or(Vec::is_empty),
-        "leave --subnet out: the cluster gives each node its own"
+        "leave --subnet out: the cluster gives each node its own, and --ip works without it"
     );
-    ensure!(network["internal"] != true, "leave --internal out: every container reaches what its host does");
     if let Some(other) =
         network["options"].as_object().into_iter().flat_map(|all| all.keys()).find(|key| *key != "socket")
     {
         bail!("unknown option {}; the only one is \"socket\"", quoted(other));
+    }
+    if !membership.name.is_default() {
+        let socket = format!("{ISOLATED}{}", agent_socket(&network).display());
+        network["options"] = json!({ "socket": socket });
     }
     (network["ipam_options"], network["dns_enabled"]) = (json!({ "driver": "none" }), false.into());
     Ok(network)
 }
 
 impl Call {
-    fn attach(self, interface: Interface) -> Result<Attach> {
-        let Options { aliases, static_ips, static_mac, .. } = self.network_options;
+    /// `podman network reload` asks for the addresses and the MAC that the interface had.
+    fn placement(&self) -> Result<Placement> {
+        let Options { static_ips, static_mac, .. } = &self.network_options;
         ensure!(
-            static_ips.is_none_or(|all| all.is_empty()) && static_mac.is_none(),
-            "a container cannot choose its addresses; give its service one"
+            static_mac.as_ref().is_none_or(|mac| mac.eq_ignore_ascii_case(&WORKLOAD_MAC.to_string())),
+            "leave --mac-address out: the container's link is routed, so nobody else would see that address"
         );
+        Ok(Placement {
+            network: membership(&self.network)?,
+            addresses: static_ips.clone().unwrap_or_default(),
+        })
+    }
+
+    fn attach(self, interface: Interface) -> Result<Attach> {
+        let aliases = self.network_options.aliases;
         let mappings = self.port_mappings.unwrap_or_default();
         host_port_limits::check_workload(
             mappings.iter().map(PortMapping::count).fold(0, usize::saturating_add),
@@ -157,7 +183,7 @@ impl Call {
         Ok(Attach {
             aliases: interface.aliases(aliases.iter().flatten().map(String::as_str)),
             interface,
-            network: format!("netavark:{PLUGIN}"),
+            network: format!("{NETWORK_PREFIX}{}", self.network["name"].as_str().unwrap_or_default()),
             name: self.container_name,
             services: Vec::new(),
             weight: Weight::default(),

@@ -11,7 +11,7 @@ use std::{
 
 use selvedge_netlink::route::Routing;
 
-use crate::{Attach, Attached, Failure, Interface, Reply, Request, link, socket};
+use crate::{Attach, Attached, Failure, Interface, Placement, Reply, Request, link, socket};
 
 /// How long an attachment waits for an agent that is being restarted.
 const ATTACH_TIMEOUT: Duration = Duration::from_secs(5);
@@ -41,9 +41,18 @@ impl CallError {
     }
 }
 
-pub fn attach(agent: &Path, attach: Attach, namespace: &File) -> Result<Attached, CallError> {
+pub fn attach(
+    agent: &Path,
+    attach: Attach,
+    placement: Placement,
+    namespace: &File,
+) -> Result<Attached, CallError> {
     let interface = attach.interface.clone();
-    let request = Request::Attach(attach);
+    let request = if placement == Placement::default() {
+        Request::Attach(attach)
+    } else {
+        Request::AttachAt(attach, placement.into())
+    };
     let deadline = Instant::now() + ATTACH_TIMEOUT;
     loop {
         match call_agent(agent, &request, Some(namespace)) {

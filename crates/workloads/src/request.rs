@@ -1,9 +1,9 @@
 //! The requests that a container runtime can make of the agent, and their responses.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, path::PathBuf};
 
 use ipnet::IpNet;
-use selvedge_model::{HostPort, ServiceName, Weight, WorkloadId, policy::Pod, short_id};
+use selvedge_model::{HostPort, Membership, ServiceName, Weight, WorkloadId, policy::Pod, short_id};
 use serde::{Deserialize, Serialize};
 
 /// One interface of one container.
@@ -25,11 +25,13 @@ impl Interface {
     }
 }
 
-/// `Attach` and `Check` come with the container's network namespace.
+/// `Attach`, `AttachAt` and `Check` come with the container's network namespace.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
     Attach(Attach),
+    /// A request of its own, so that an agent that is too old to honour the placement rejects it.
+    AttachAt(Attach, Box<Placement>),
     Detach(Interface),
     Check(Interface),
     /// Detaches every interface that was attached through `network` and is not in `keep`.
@@ -41,9 +43,13 @@ pub enum Request {
     Ready,
     /// Reserves addresses for an [`Endpoint`]. Only `addresses` is set in the response.
     Reserve,
+    /// Like `Reserve`, for an address that the user has chosen.
+    ReserveAddress(IpAddr),
     /// Cancels the reservation that has this address.
     Release(IpAddr),
     Prepare(Endpoint),
+    /// Only `addresses` and `routes` are set in the response.
+    Join(Join),
     /// Replaces a workload's host ports.
     Publish(Interface, Vec<PortChoice>),
 }
@@ -65,12 +71,21 @@ pub struct Attach {
     pub pod: Option<Pod>,
 }
 
+/// The network and the addresses that the user has chosen for an interface.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Placement {
+    pub network: Membership,
+    /// Empty for any. One address determines that of the other family.
+    pub addresses: Vec<IpAddr>,
+}
+
 /// A Docker endpoint: an interface that the agent creates, and that Docker itself moves into the container.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Endpoint {
     pub id: String,
     pub mac: String,
     pub addresses: Vec<IpAddr>,
+    pub network: Membership,
 }
 
 impl Endpoint {
@@ -87,6 +102,16 @@ impl Endpoint {
     }
 }
 
+/// Docker is about to move an [`Endpoint`] into a container.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Join {
+    pub interface: Interface,
+    /// The path of the container's network namespace, which may not exist yet.
+    pub sandbox: PathBuf,
+    /// False if the container has another Selvedge network, or may have.
+    pub is_only_network: bool,
+}
+
 /// A request for the first free host port in the range from `first.port` to `last`.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct PortChoice {
@@ -96,13 +121,26 @@ pub struct PortChoice {
 
 impl Request {
     pub fn needs_address(&self) -> bool {
-        matches!(self, Self::Attach(_) | Self::Reserve)
+        matches!(self, Self::Attach(_) | Self::AttachAt(..) | Self::Reserve | Self::ReserveAddress(_))
+    }
+
+    /// The network to which this request adds a workload, unless that is the default network.
+    pub fn named_network(&self) -> Option<&Membership> {
+        let network = match self {
+            Self::AttachAt(_, placement) => &placement.network,
+            Self::Prepare(endpoint) => &endpoint.network,
+            _ => return None,
+        };
+        Some(network).filter(|network| !network.name.is_default())
     }
 
     /// The workload to which this request assigns addresses or ports.
     pub fn target_workload(&self) -> Option<WorkloadId> {
         match self {
-            Self::Attach(Attach { interface, .. }) | Self::Publish(interface, _) => Some(interface.id()),
+            Self::Attach(Attach { interface, .. })
+            | Self::AttachAt(Attach { interface, .. }, _)
+            | Self::Join(Join { interface, .. })
+            | Self::Publish(interface, _) => Some(interface.id()),
             Self::Prepare(endpoint) => Some(Endpoint::interface(&endpoint.id).id()),
             _ => None,
         }

@@ -1,5 +1,7 @@
 //! Handles Docker's calls to the IPAM driver.
 
+use std::net::IpAddr;
+
 use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
 use selvedge_model::Family;
@@ -10,6 +12,24 @@ use super::{Driver, text};
 use crate::DRIVER;
 
 pub const ADDRESS_SPACE: &str = DRIVER;
+
+/// Ends the id of each pool that this release creates.
+const NAMED_SUFFIX: &str = "/named";
+
+/// Which release created a network. Docker keeps the id of its pool, so this survives the loss of the agent's files.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Generation {
+    /// It dates from when the cluster had one network, and is the default network whatever its name.
+    Flat,
+    Named,
+}
+
+/// An endpoint whose addresses are reserved, and that Docker has not created yet.
+pub struct Reserved {
+    pub generation: Generation,
+    /// IPv4 first.
+    pub addresses: Vec<IpAddr>,
+}
 
 impl Driver {
     pub(super) async fn handle_ipam_call(&self, method: &str, call: &Value) -> Result<Option<Value>> {
@@ -23,7 +43,7 @@ impl Driver {
             "RequestAddress" => json!({ "Address": self.address(call).await? }),
             "ReleaseAddress" => {
                 let address = text(call, "Address").parse()?;
-                self.pending_ipv6.lock().await.retain(|_, (ipv4, _)| *ipv4 != address);
+                self.reserved.lock().await.retain(|_, reserved| reserved.addresses[0] != address);
                 self.call_agent(Request::Release(address)).await.map(|_| json!({}))?
             }
             "ReleasePool" => json!({}),
@@ -31,44 +51,68 @@ impl Driver {
         }))
     }
 
-    /// The pool does not mention the node's subnet, so the Docker network stays valid when that subnet changes.
+    /// Unless the user asks for a subnet, the pool does not mention the node's, so the network stays valid when that changes.
     async fn pool(&self, call: &Value) -> Result<Value> {
-        ensure!(text(call, "Pool").is_empty(), "leave --subnet out: the cluster gives each node its own");
+        ensure!(
+            text(call, "SubPool").is_empty(),
+            "leave --ip-range out: all networks of a node share its subnet"
+        );
         let family = if call["V6"] == true { Family::V6 } else { Family::V4 };
-        let range =
-            self.node_network().await?.network.workloads.into_iter().find(|range| range.family() == family);
+        let node = self.node_network().await?;
+        let range = node.network.workloads.iter().find(|range| range.family() == family);
         let remedy = if family == Family::V4 {
             "give --ipv4=false, which came with Docker 28"
         } else {
             "leave --ipv6 out"
         };
         let range = range.with_context(|| format!("the cluster has no {family}; {remedy}"))?;
-        // dockerd rejects an IPv4 pool that overlaps a host route and requests another, forever. It accepts 0.0.0.0/0.
-        let pool = if family == Family::V4 { family.everything() } else { range.net() };
-        Ok(
-            json!({ "PoolID": family.to_string(), "Pool": pool, "Data": { "com.docker.network.gateway": pool } }),
-        )
+        let pool = match text(call, "Pool") {
+            // dockerd rejects an IPv4 pool that overlaps a host route and requests another, forever. It accepts 0.0.0.0/0.
+            "" if family == Family::V4 => family.everything(),
+            "" => range.net(),
+            // Docker accepts `--ip` only on a network that was created with `--subnet`.
+            given => {
+                let pool: IpNet = given.parse()?;
+                ensure!(
+                    node.subnets.iter().any(|subnet| pool.contains(&subnet.net())),
+                    "subnet {pool} does not contain this node's addresses; leave it out, or give the cluster's range, {range}"
+                );
+                pool
+            }
+        };
+        let id = format!("{family}{NAMED_SUFFIX}");
+        Ok(json!({ "PoolID": id, "Pool": pool, "Data": { "com.docker.network.gateway": pool } }))
     }
 
     async fn address(&self, call: &Value) -> Result<IpNet> {
-        ensure!(
-            text(call, "Address").is_empty(),
-            "a container cannot choose its address; give its service one"
-        );
         let mac = text(&call["Options"], "com.docker.network.endpoint.macaddress");
-        if text(call, "PoolID") == Family::V6.to_string()
-            && let Some((_, ipv6)) = self.pending_ipv6.lock().await.remove(mac)
+        ensure!(
+            !mac.is_empty(),
+            "leave --gateway and --aux-address out: each node is its containers' gateway"
+        );
+        let chosen = Some(text(call, "Address")).filter(|given| !given.is_empty());
+        let chosen: Option<IpAddr> = chosen.map(str::parse).transpose()?;
+        let (family, generation) = match text(call, "PoolID").strip_suffix(NAMED_SUFFIX) {
+            Some(family) => (family, Generation::Named),
+            None => (text(call, "PoolID"), Generation::Flat),
+        };
+        if family == Family::V6.to_string()
+            && let Some(Reserved { addresses, .. }) = self.reserved.lock().await.get(mac)
+            && let [ipv4, ipv6] = addresses[..]
         {
+            ensure!(
+                chosen.is_none_or(|chosen| chosen == ipv6),
+                "a container's IPv6 address follows from its IPv4 address, as {ipv6} does from {ipv4}; choose that one instead"
+            );
             return Ok(ipv6.into());
         }
         self.node_network().await?;
-        let addresses = self.call_agent(Request::Reserve).await?.unwrap_or_default().addresses;
-        if let [(ipv4, _), (ipv6, _)] = addresses[..] {
-            self.pending_ipv6.lock().await.insert(mac.into(), (ipv4, ipv6));
-        }
-        let wanted = addresses
-            .into_iter()
-            .find(|&(address, _)| Family::of(address).to_string() == text(call, "PoolID"));
-        Ok(wanted.context("the network was made for another cluster; create it again")?.0.into())
+        let reply = self.call_agent(chosen.map_or(Request::Reserve, Request::ReserveAddress)).await?;
+        let addresses =
+            Vec::from_iter(reply.unwrap_or_default().addresses.into_iter().map(|(address, _)| address));
+        let wanted = addresses.iter().find(|&&address| Family::of(address).to_string() == family);
+        let wanted = *wanted.context("the network was made for another cluster; create it again")?;
+        self.reserved.lock().await.insert(mac.into(), Reserved { generation, addresses });
+        Ok(wanted.into())
     }
 }

@@ -5,15 +5,15 @@
 
 mod addresses;
 mod endpoints;
+mod networks;
 
 use std::{
     collections::HashMap,
     convert::Infallible,
-    net::IpAddr,
     path::{Path, PathBuf},
     pin::Pin,
     sync::Arc,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -31,6 +31,7 @@ use tokio::{
     time::timeout,
 };
 
+use self::{addresses::Reserved, networks::KnownNetworks};
 use crate::{DRIVER, Inspector, Starting, watcher::Inventory};
 
 /// How long a call waits for the node to become ready. dockerd gives up after 30 seconds.
@@ -60,10 +61,9 @@ pub struct Driver {
     handler: RequestHandler,
     /// An error gives the reason why the node does not accept workloads.
     node_network: watch::Receiver<Result<NodeNetwork, String>>,
-    /// IPv4 and IPv6 addresses that were reserved together, by endpoint MAC, until Docker requests the IPv6 one.
-    pending_ipv6: Mutex<HashMap<String, (IpAddr, IpAddr)>>,
-    /// The id and creation time of the last network that was accepted. Docker may not list that network yet.
-    last_created: Mutex<Option<(String, Instant)>>,
+    /// By the endpoint's MAC, which is all that links Docker's calls for it.
+    reserved: Mutex<HashMap<String, Reserved>>,
+    networks: Mutex<KnownNetworks>,
 }
 
 pub fn path(plugin_dir: &Path) -> PathBuf {
@@ -71,7 +71,9 @@ pub fn path(plugin_dir: &Path) -> PathBuf {
 }
 
 impl Driver {
+    /// The names of Docker's networks are kept in the file `networks`.
     pub fn new(
+        networks: PathBuf,
         inspector: Arc<Inspector>,
         inventory: watch::Receiver<Inventory>,
         on_start: StartHandler,
@@ -84,8 +86,8 @@ impl Driver {
             on_start,
             handler,
             node_network,
-            pending_ipv6: Mutex::default(),
-            last_created: Mutex::default(),
+            reserved: Mutex::default(),
+            networks: KnownNetworks::open(networks).into(),
         }
     }
 

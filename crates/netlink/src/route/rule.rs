@@ -24,6 +24,7 @@ pub enum Condition {
     Marked { mark: u32, mask: u32 },
     NotMarked { mark: u32, mask: u32 },
     ArrivedOn(String),
+    From(IpNet),
     To(IpNet),
 }
 
@@ -65,6 +66,10 @@ fn message(rule: &RoutingRule, protocol: u8) -> RuleMessage {
         Condition::Marked { mark, mask } | Condition::NotMarked { mark, mask } => {
             message.attributes.extend([RuleAttribute::FwMark(mark), RuleAttribute::FwMask(mask)]);
         }
+        Condition::From(net) => {
+            message.header.src_len = net.prefix_len();
+            message.attributes.push(RuleAttribute::Source(net.addr()));
+        }
         Condition::To(net) => {
             message.header.dst_len = net.prefix_len();
             message.attributes.push(RuleAttribute::Destination(net.addr()));
@@ -99,6 +104,9 @@ fn read(message: RuleMessage) -> Option<RoutingRule> {
             RuleAttribute::FwMark(value) => mark = Some(value),
             RuleAttribute::FwMask(value) => mask = value,
             RuleAttribute::Iifname(name) => other = Condition::ArrivedOn(name),
+            RuleAttribute::Source(from) => {
+                other = Condition::From(IpNet::new(from, message.header.src_len).ok()?)
+            }
             RuleAttribute::Destination(to) => {
                 other = Condition::To(IpNet::new(to, message.header.dst_len).ok()?)
             }

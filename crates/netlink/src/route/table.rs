@@ -5,12 +5,11 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use ipnet::IpNet;
 use netlink_packet_route::{
     AddressFamily,
-    RouteNetlinkMessage::{DelRoute, GetRoute, NewRoute, NewRule},
+    RouteNetlinkMessage::{DelRoute, GetRoute, NewRoute},
     route::{
         RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteMetric, RouteScope,
         RouteType,
     },
-    rule::{RuleAction, RuleAttribute, RuleMessage},
 };
 
 use super::{REPLACE, Routing, decode, family, unexpected};
@@ -91,17 +90,6 @@ impl Routing {
     /// Adds the route, or atomically replaces the one with the same destination and metric.
     pub fn set_route(&mut self, route: &Route) -> Result<()> {
         self.set_route_in(MAIN_TABLE, route)
-    }
-
-    /// Adds `route` to `table`, with a rule that makes packets from `source` use that table first.
-    pub fn set_source_route(&mut self, source: IpAddr, table: u32, route: &Route) -> Result<()> {
-        self.set_route_in(table, route)?;
-        let mut rule = RuleMessage::default();
-        rule.header.family = family(source);
-        rule.header.src_len = IpNet::from(source).prefix_len();
-        rule.header.action = RuleAction::ToTable;
-        rule.attributes = vec![RuleAttribute::Source(source), RuleAttribute::Table(table)];
-        self.change(NewRule(rule), libc::NLM_F_CREATE)
     }
 
     pub fn set_route_in(&mut self, table: u32, route: &Route) -> Result<()> {

@@ -1,9 +1,11 @@
 //! Keeps the model's policies and endpoints up to date with the allow lists of services and of containers' labels.
 //!
-//! The endpoints are derived from the name server's directory, and only while the cluster has a policy.
+//! The endpoints are derived from the name server's directory, and only while the cluster has a policy or a network other
+//! than the default.
 
 mod compile;
 mod coverage;
+mod networks;
 mod rollout;
 mod start_guard;
 #[cfg(test)]
@@ -16,14 +18,15 @@ use std::{
 
 use selvedge_dns::Directory;
 use selvedge_model::{
-    AllowLists, Change, Cluster, EndpointId, Networks, NodeName, PolicyName, Problem, ServiceName, Timestamp,
-    Workload, WorkloadId,
+    AllowLists, Change, Cluster, EndpointId, Membership, Networks, NodeName, PolicyName, Problem,
+    ServiceName, Timestamp, Workload, WorkloadId,
     policy::{Direction, Endpoint, Identity, Labels},
 };
 
 use self::{
     compile::{Declared, labels, namespace, service_policy_name, services_of},
     coverage::Coverage,
+    networks::NetworkUse,
 };
 pub use self::{
     rollout::Rollout,
@@ -45,11 +48,11 @@ pub struct PolicyInputs {
 
 /// What other nodes' policies need to know of a workload.
 #[derive(PartialEq)]
-pub struct Published(Timestamp, Labels, bool);
+pub struct Published(Timestamp, Labels, bool, Networks);
 
 impl Published {
     pub fn of(workload: &Workload) -> Self {
-        Self(workload.created, labels(workload, &[]), workload.labels_pending)
+        Self(workload.created, labels(workload, &[]), workload.labels_pending, workload.networks())
     }
 }
 
@@ -61,6 +64,7 @@ struct Listed {
     /// What it was counted as in the [`Coverage`].
     services: Vec<ServiceName>,
     directions: Directions,
+    network: Membership,
 }
 
 #[derive(Default)]
@@ -79,6 +83,9 @@ pub struct Policies {
     listed: HashMap<WorkloadKey, Listed>,
     ids: HashSet<EndpointId>,
     coverage: Coverage,
+    pub networks: NetworkUse,
+    /// Whether the model has a policy without rules, which keeps the kernel's tables as they are.
+    has_placeholder: bool,
 }
 
 impl Policies {
@@ -88,6 +95,10 @@ impl Policies {
 
     pub fn is_active(&self) -> bool {
         self.is_active
+    }
+
+    pub fn has_allow_lists(&self) -> bool {
+        !self.declared.is_empty()
     }
 
     pub fn problems(&self) -> impl Iterator<Item = Problem> {
@@ -116,10 +127,12 @@ impl Policies {
         self.declare(name, Some(Declared::for_pending(AllowLists { from, to })));
 
         let mut changes = Vec::new();
-        let has_list = |(node, id): &WorkloadKey| {
-            directory.member(node, id).is_some_and(|member| member.workload.allowed.restricts())
+        let is_restricted = |(node, id): &WorkloadKey| {
+            directory.member(node, id).is_some_and(|member| {
+                member.workload.allowed.restricts() || !member.workload.network.name.is_default()
+            })
         };
-        if !self.is_active && (!self.declared.is_empty() || workloads.iter().any(has_list)) {
+        if !self.is_active && (!self.declared.is_empty() || workloads.iter().any(is_restricted)) {
             self.is_active = true;
             changes.push(Change::Namespace(namespace(), Some(Labels::default())));
             workloads = every_workload(directory);
@@ -140,7 +153,17 @@ impl Policies {
             let policy = self.declared.get(&name).map(|declared| Arc::new(declared.policy(cluster)));
             changes.push(Change::Policy(name, policy));
         }
-        if self.declared.is_empty() {
+        let is_lingering = self.networks.is_lingering();
+        if std::mem::replace(&mut self.has_placeholder, is_lingering) != is_lingering {
+            let placeholder = Declared::for_pending(AllowLists::default()).policy(cluster);
+            // It must come first, and go last, so that the model never stops restricting in between.
+            let index = if is_lingering { 0 } else { changes.len() };
+            changes.insert(
+                index,
+                Change::Policy(PolicyName::new("recent networks"), is_lingering.then(|| placeholder.into())),
+            );
+        }
+        if self.declared.is_empty() && self.networks.is_empty() && !is_lingering {
             let ids = std::mem::replace(self, Self::new(self.node.clone())).ids;
             let ids = ids.into_iter().chain(cluster.nodes().map(|(name, _)| node_id(name)));
             changes.extend(ids.map(|id| Change::Endpoint(id, None)));
@@ -189,6 +212,7 @@ impl Policies {
         if let Some(old) = &old {
             self.ids.remove(&old.id);
             self.coverage.count(&old.services, old.directions, -1);
+            self.networks.count(&old.network, -1);
         }
         let new = workload.map(|workload| {
             let listed = Listed {
@@ -196,8 +220,10 @@ impl Policies {
                 policies: self.acquire_policies(workload),
                 services: workload.services.clone(),
                 directions: Directions::of(&workload.allowed),
+                network: workload.network.clone(),
             };
             self.coverage.count(&listed.services, listed.directions, 1);
+            self.networks.count(&listed.network, 1);
             let endpoint = self.workload_endpoint(&key.0, workload, &listed.policies);
             changes.push(Change::Endpoint(listed.id.clone(), Some(endpoint)));
             listed

@@ -65,7 +65,14 @@ impl Agent {
             let subnets = vec![format!("10.32.{index}.0/24").parse().unwrap()];
             let node = Node::new(Timestamp(1), subnets, [198, 18, 0, 1 + index].into(), 1500);
             let key = Fingerprint::of(name.as_bytes());
-            let record = NodeRecord { node, key, draining: false, count: None, enforces_policy: true };
+            let record = NodeRecord {
+                node,
+                key,
+                draining: false,
+                count: None,
+                enforces_policy: true,
+                isolates_networks: true,
+            };
             records.push((format!("node/{name}"), json!(record)));
         }
         self.receive(None, records);

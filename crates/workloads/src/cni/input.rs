@@ -3,7 +3,7 @@
 use std::{collections::HashMap, fs::File, net::IpAddr, num::NonZeroU16, path::PathBuf};
 
 use selvedge_model::{
-    HostPort, Invalid, NamespaceName, Protocol, ServiceName, Weight, check_name,
+    HostPort, Invalid, Membership, NamespaceName, NetworkName, Protocol, ServiceName, Weight, check_name,
     policy::Pod,
     short_id,
     words::{abridged, quoted},
@@ -12,7 +12,7 @@ use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
 
 use super::output::{Code, Error};
-use crate::{Attach, Interface, Request, host_port_limits, socket};
+use crate::{Attach, Interface, Placement, Request, host_port_limits, socket};
 
 /// Only the fields that every command needs are parsed up front, so that an error in another field cannot make DEL
 /// fail.
@@ -30,6 +30,11 @@ pub struct Configuration {
     runtime_config: Value,
     #[serde(default)]
     args: Value,
+    /// The Selvedge network. `name` does not choose it, because any name has always meant the default network.
+    #[serde(default)]
+    network: Value,
+    #[serde(default)]
+    internal: Value,
     #[serde(rename = "cni.dev/valid-attachments", default, deserialize_with = "null_as_empty")]
     valid_attachments: Option<Vec<Attachment>>,
 }
@@ -158,6 +163,30 @@ impl Configuration {
         })
     }
 
+    pub fn placement(&self) -> Result<Placement, Error> {
+        let arguments = self.arguments(&std::env::var("CNI_ARGS").unwrap_or_default());
+        self.read_placement(&arguments).map_err(|Invalid(reason)| Code::Configuration.error(reason))
+    }
+
+    fn read_placement(&self, arguments: &HashMap<String, String>) -> Result<Placement, Invalid> {
+        let name = match &self.network {
+            Value::Null => NetworkName::default(),
+            Value::String(name) => NetworkName::parse(name)?,
+            _ => return Err(Invalid("\"network\" must be a string".into())),
+        };
+        let is_internal = Option::deserialize(&self.internal)
+            .map_err(|_| Invalid("\"internal\" must be true or false".into()))?;
+        // Podman passes one address as an argument, and several through the capability `ips`.
+        let listed = self.runtime_config["ips"].as_array().into_iter().flatten().filter_map(Value::as_str);
+        let argument = arguments.get("IP").into_iter().flat_map(|list| list.split(','));
+        let mut addresses = Vec::new();
+        for text in listed.chain(argument).filter(|text| !text.is_empty()) {
+            let address = text.split_once('/').map_or(text, |(address, _)| address).parse();
+            addresses.push(address.map_err(|_| Invalid(format!("{} is not an IP address", quoted(text))))?);
+        }
+        Ok(Placement { network: Membership::new(name, is_internal == Some(true))?, addresses })
+    }
+
     /// Builds the request for CNI GC. Returns None if the runtime did not list the attachments that are still valid.
     pub fn collect(&self) -> Option<Request> {
         let interface =
@@ -281,6 +310,25 @@ mod tests {
         assert_eq!(address(r#""hostIP": "", "name": "http""#), Ok(None));
         assert!(address(r#""host_ip": "127.0.0.1""#).unwrap_err().contains("unknown key \"host_ip\""));
         assert!(address(r#""hostIP": " ""#).unwrap_err().contains("is not an IP address"));
+    }
+
+    #[test]
+    fn only_the_network_key_leaves_the_default_network() {
+        let network =
+            |rest| configuration(rest).read_placement(&HashMap::new()).map(|placement| placement.network);
+        assert_eq!(network(""), Ok(Membership::default()));
+        assert_eq!(
+            network(r#", "network": "back", "internal": true"#),
+            Membership::new(NetworkName::new("back"), true)
+        );
+        for invalid in [
+            r#", "network": """#,
+            r#", "network": 1"#,
+            r#", "internal": true"#,
+            r#", "network": "a", "internal": "yes""#,
+        ] {
+            assert!(network(invalid).is_err(), "{invalid}");
+        }
     }
 
     #[test]

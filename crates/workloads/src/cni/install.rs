@@ -89,6 +89,7 @@ pub fn install_configuration(conf_dir: &Path, socket: &Path, precedence: Precede
     let mut capabilities = json!({ "portMappings": true });
     if precedence == Precedence::Usual {
         capabilities["aliases"] = true.into();
+        capabilities["ips"] = true.into();
     }
     let content = serde_json::to_vec_pretty(&json!({
         // A runtime that supports CNI 1.1.0 picks the newest version from `cniVersions` instead.

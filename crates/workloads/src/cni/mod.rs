@@ -97,8 +97,9 @@ fn check_supported(version: &str) -> Result<(), Error> {
 fn add(configuration: &Configuration, version: &str) -> Result<Value, Error> {
     let interface = input::interface()?;
     let attach = configuration.attach(interface.clone())?;
+    let placement = configuration.placement()?;
     let (path, namespace) = input::namespace()?;
-    let attached = plugin::attach(&configuration.socket, attach, &namespace)?;
+    let attached = plugin::attach(&configuration.socket, attach, placement, &namespace)?;
     Ok(output::result(version, configuration.prev_result.as_ref(), &interface.name, &path, &attached))
 }
 

@@ -20,6 +20,9 @@ impl Workloads {
     ) -> Result<()> {
         self.update(id, |workload| workload.host_ports.clear());
         let mut workload = self.get(id).context("its link is gone")?.clone();
+        if workload.network.is_internal {
+            return Ok(());
+        }
         self.check_host_port_count(choices.len())?;
         let fixed =
             choices.iter().filter(|choice| choice.first.port >= choice.last).map(|choice| &choice.first);

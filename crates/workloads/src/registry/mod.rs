@@ -5,15 +5,18 @@
 //! exactly if its link exists. No link survives a power cut, so an unsynced [draft](Stored::draft) is enough and no
 //! request waits for the disk.
 
+mod chosen_addresses;
 mod endpoints;
 mod host_ports;
 mod quarantine;
 mod repair;
+mod siblings;
 mod storage;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     net::IpAddr,
+    ops::Not,
     os::fd::BorrowedFd,
     path::{Path, PathBuf},
     time::{Instant, SystemTime},
@@ -28,8 +31,9 @@ use serde::{Deserialize, Serialize};
 pub use self::quarantine::{QuarantineKey, Quarantined, Verdict};
 use self::storage::Storage;
 use crate::{
-    Attach, Attached, Failure, Interface,
+    Attach, Attached, Failure, Interface, Placement,
     link::{self, ContainerSide},
+    netavark,
     pool::Pool,
     previous_network::{self, PreviousNetwork},
 };
@@ -53,7 +57,16 @@ struct State {
 }
 
 impl Stored for State {
-    const FORMAT: u32 = 1;
+    const FORMAT: u32 = 2;
+
+    /// A release that knows only format 1 would put every workload on the default network, so it must not start.
+    fn format(&self) -> u32 {
+        if self.workloads.values().all(|entry| entry.workload.networks().is_default()) {
+            1
+        } else {
+            Self::FORMAT
+        }
+    }
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -64,6 +77,18 @@ struct Entry {
     slot: u64,
     /// The runtime's name for the network.
     network: String,
+    /// The path of the network namespace that a Docker endpoint has joined.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    sandbox: Option<PathBuf>,
+    /// Whether the user chose the addresses.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    is_chosen: bool,
+}
+
+/// Addresses that Docker has requested for an endpoint that it has not created yet.
+struct Reservation {
+    expires: Instant,
+    is_chosen: bool,
 }
 
 pub struct Workloads {
@@ -74,8 +99,8 @@ pub struct Workloads {
     /// Workload links that existed at startup but were not in the file, as happens when the file is lost.
     unknown_links: Vec<String>,
     previous_network: PreviousNetwork,
-    /// When each of Docker's reservations expires, by the first address of its slot.
-    reserved: HashMap<IpAddr, Instant>,
+    /// By the first address of the slot.
+    reserved: HashMap<IpAddr, Reservation>,
 }
 
 impl Workloads {
@@ -103,6 +128,11 @@ impl Workloads {
 
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&WorkloadId, &Workload)> {
         self.state.workloads.iter().map(|(id, entry)| (id, &entry.workload))
+    }
+
+    /// The runtime's name for the network of a workload that a plugin has attached.
+    pub fn runtime_network(&self, id: &WorkloadId) -> Option<&str> {
+        self.state.workloads.get(id).map(|entry| entry.network.trim_start_matches(netavark::NETWORK_PREFIX))
     }
 
     pub fn unknown_links(&self) -> &[String] {
@@ -145,28 +175,34 @@ impl Workloads {
         std::mem::take(&mut self.changed)
     }
 
-    pub fn attach(
+    /// Gives an interface its addresses and ports. It has no link until it is [connected](Self::connect).
+    pub fn register(
         &mut self,
         request: Attach,
+        placement: Placement,
         namespace: BorrowedFd<'_>,
         context: &NodeContext<'_>,
-    ) -> Result<Attached> {
+    ) -> Result<()> {
         let Attach { interface, network, name, services, weight, host_ports, aliases, ports_are_held, pod } =
             request;
         let id = interface.id();
-        let mut container = ContainerSide::open(namespace, &interface)?;
-        container.check_name_is_free()?;
+        ContainerSide::open(namespace, &interface)?.check_name_is_free()?;
         // A restarted container may come back before the kernel has finished with its old namespace.
         self.detach(&id)?;
 
         let mut pool = self.pool(context);
-        let slot = self.take_slot(&mut pool, context)?;
+        let is_chosen = !placement.addresses.is_empty();
+        let slot = if is_chosen {
+            self.take_chosen_slot(&mut pool, &placement.addresses, Some(&id), context)?
+        } else {
+            self.take_slot(&mut pool, context)?
+        };
         let created = SystemTime::now().into();
-        let addresses = pool.addresses(slot);
+        let host_ports = self.ports_to_map(&id, host_ports, &placement.network);
         let workload = Workload {
             name,
             created,
-            addresses: addresses.clone(),
+            addresses: pool.addresses(slot),
             services,
             weight,
             host_ports,
@@ -175,14 +211,24 @@ impl Workloads {
             // Only Podman holds ports.
             labels_pending: ports_are_held,
             pod,
+            network: placement.network,
             ..Workload::default()
         };
         self.check_host_ports(&workload, context)?;
-        self.record(&id, Entry { workload, slot, network }, pool)?;
+        self.record(&id, Entry { workload, slot, network, sandbox: None, is_chosen }, pool)
+    }
 
-        container
-            .connect(&mut self.host, &addresses, context)
-            .or_else(|error| self.detach(&id).and(Err(error)))
+    /// Creates the link of a registered interface. The caller detaches the workload if this fails.
+    pub fn connect(
+        &mut self,
+        interface: &Interface,
+        namespace: BorrowedFd<'_>,
+        context: &NodeContext<'_>,
+    ) -> Result<Attached> {
+        let Entry { workload, .. } =
+            self.state.workloads.get(&interface.id()).context("it is not registered")?;
+        let mut container = ContainerSide::open(namespace, interface)?;
+        container.connect(&mut self.host, &workload.addresses, workload.network.is_internal, context)
     }
 
     /// Returns a copy of the pool, which the caller stores only if the allocation succeeds.
@@ -206,11 +252,12 @@ impl Workloads {
             return Err(error);
         }
         self.changed.insert(id.clone());
+        self.share_networks();
         Ok(())
     }
 
     fn take_slot(&mut self, pool: &mut Pool, context: &NodeContext<'_>) -> Result<u64> {
-        self.reserved.retain(|_, until| *until > Instant::now());
+        self.reserved.retain(|_, reservation| reservation.expires > Instant::now());
         let listed = self.iter().flat_map(|(_, workload)| &workload.addresses);
         let listed: HashSet<_> = listed.chain(self.reserved.keys()).copied().collect();
         let quarantined = self.quarantined_addresses(|_| true);
@@ -289,16 +336,21 @@ impl Workloads {
 
     fn forget(&mut self, ids: &[WorkloadId]) {
         for id in ids {
-            let Some(Entry { workload, slot, .. }) = self.state.workloads.remove(id) else { continue };
+            self.hand_over_ports(id);
+            let Some(Entry { workload, slot, is_chosen, .. }) = self.state.workloads.remove(id) else {
+                continue;
+            };
             tracing::info!("workload {:?} is gone", workload.name);
             self.state.pool.free(slot, &workload.addresses);
             for &address in &workload.addresses {
                 _ = previous_network::remove_neighbour_proxy(&mut self.host, address);
             }
-            self.state.quarantine.push(Quarantined::new(workload.addresses, workload.created));
+            let entry = Quarantined::new(workload.addresses, workload.created);
+            self.state.quarantine.push(entry.owned_by(id.clone(), is_chosen));
             self.changed.insert(id.clone());
             self.storage.mark_changed();
         }
+        self.share_networks();
     }
 }
 
@@ -308,5 +360,6 @@ mod tests {
     fn a_released_file_loads_without_loss() {
         selvedge_files::samples::assert_loads_without_loss::<super::State>("1/workloads.json");
         selvedge_files::samples::assert_loads_without_loss::<super::State>("1/workloads-of-docker.json");
+        selvedge_files::samples::assert_loads_without_loss::<super::State>("2/workloads.json");
     }
 }

@@ -3,9 +3,9 @@
 //! Only the agent knows when that risk has ended, so it [reviews](Workloads::review_quarantine) the quarantine before
 //! each allocation.
 
-use std::{collections::HashSet, net::IpAddr, time::SystemTime};
+use std::{collections::HashSet, net::IpAddr, ops::Not, time::SystemTime};
 
-use selvedge_model::Timestamp;
+use selvedge_model::{Timestamp, WorkloadId};
 use serde::{Deserialize, Serialize};
 
 use super::{NodeContext, Workloads};
@@ -22,6 +22,11 @@ pub struct Quarantined {
     /// When the workload was attached.
     pub created: Timestamp,
     pub removed: Timestamp,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    owner: Option<WorkloadId>,
+    /// Whether the user had chosen the addresses.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    was_chosen: bool,
     /// None until the entry is first reviewed.
     #[serde(skip)]
     verdict: Option<Verdict>,
@@ -47,7 +52,32 @@ impl Quarantined {
 
     /// For a workload that was removed just now.
     pub fn new(addresses: Vec<IpAddr>, created: Timestamp) -> Self {
-        Self { addresses, created, removed: SystemTime::now().into(), verdict: None }
+        Self {
+            addresses,
+            created,
+            removed: SystemTime::now().into(),
+            owner: None,
+            was_chosen: false,
+            verdict: None,
+        }
+    }
+
+    pub(super) fn owned_by(self, owner: WorkloadId, was_chosen: bool) -> Self {
+        Self { owner: Some(owner), was_chosen, ..self }
+    }
+
+    /// Whether a workload that asks for these very addresses is the successor of their last owner.
+    pub(super) fn passes_to(&self, id: Option<&WorkloadId>) -> bool {
+        self.was_chosen || id.is_some() && self.owner.as_ref() == id
+    }
+
+    /// Why the addresses must not be allocated, if they must not.
+    pub(super) fn hold_reason(&self) -> Option<String> {
+        match &self.verdict {
+            Some(Verdict::Hold(reason)) => Some(reason.clone()),
+            Some(_) => None,
+            None => Some("that workload was removed only just now; try again".into()),
+        }
     }
 }
 
@@ -99,15 +129,10 @@ impl Workloads {
     /// The error for a subnet of `size` addresses of which none can be given out.
     pub(super) fn exhaustion_error(&self, size: u64, context: &NodeContext<'_>) -> Failure {
         let full = format!("all {size} addresses of this node's subnet {} are in use", context.subnets[0]);
-        let hold_reason = |entry: &Quarantined| match &entry.verdict {
-            Some(Verdict::Hold(reason)) => Some(reason.clone()),
-            Some(_) => None,
-            None => Some("that workload was removed only just now; try again".into()),
-        };
         match self
             .quarantined()
             .iter()
-            .find_map(|entry| Some((entry.addresses.first()?, hold_reason(entry)?)))
+            .find_map(|entry| Some((entry.addresses.first()?, entry.hold_reason()?)))
         {
             Some((address, reason)) => Failure::NotReady(format!(
                 "{full} or in quarantine. Other nodes may still send the traffic of its last owner to {address}: {reason}"
