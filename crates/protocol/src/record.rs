@@ -134,6 +134,16 @@ impl WorkloadRecord {
         self.draining && !self.with_node
     }
 
+    /// Whether two records of one node are the same, or those of one container on several isolated networks.
+    pub fn is_same_container(&self, other: &Self) -> bool {
+        let (own, other) = (&self.workload, &other.workload);
+        own.addresses == other.addresses
+            || own.name == other.name
+                && own.other_networks.contains(&other.network)
+                && other.other_networks.contains(&own.network)
+                && !own.networks().is_default()
+    }
+
     /// Whether `word` is the workload's name, its id or one of its addresses.
     pub fn is_called(&self, id: &WorkloadId, word: &str) -> bool {
         self.workload.name == word

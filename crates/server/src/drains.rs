@@ -1,5 +1,7 @@
 //! Takes workloads and nodes out of rotation, and asks nodes to count the remaining connections.
 
+use std::collections::BTreeMap;
+
 use selvedge_model::{NodeName, words::quoted};
 use selvedge_protocol::{
     Position,
@@ -29,11 +31,10 @@ pub fn drain(
     let (mut found, _) = state.store.transact(workloads::all)?;
     found.retain(|(_, id, record)| record.is_called(id, &wanted));
     let missing = || Refusal::Denied(format!("there is no workload {}", quoted(&wanted)));
-    let (node, id) = match &found[..] {
-        [] => return Err(missing()),
-        [(node, id, _)] => (node, id),
-        several => return Err(Refusal::ambiguous(&wanted, several.iter().map(|(.., record)| record))),
-    };
+    let ((node, id, first), others) = found.split_first().ok_or_else(missing)?;
+    if !others.iter().all(|(other_node, _, other)| other_node == node && other.is_same_container(first)) {
+        return Err(Refusal::ambiguous(&wanted, found.iter().map(|(.., record)| record)));
+    }
     authorize(caller, node)?;
     let key = Key::Workload(node.clone(), id.clone());
     let drained = state.store.transact(|transaction| {
@@ -43,7 +44,19 @@ pub fn drain(
                 "its whole node is drained; run `selvedge drain node/{node} --undo`"
             )));
         }
-        transaction.put(&key, &WorkloadRecord { draining, with_node: false, ..record })
+        let mut records = if record.workload.other_networks.is_empty() {
+            BTreeMap::from([(id.clone(), record.clone())])
+        } else {
+            workloads::of_node(transaction, node)?
+        };
+        records.retain(|_, other| other.is_same_container(&record));
+        for (id, old) in records {
+            transaction.put(
+                Key::Workload(node.clone(), id),
+                &WorkloadRecord { draining, with_node: false, ..old },
+            )?;
+        }
+        Ok(())
     });
     drained.map(|((), position)| position)
 }

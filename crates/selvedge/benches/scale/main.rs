@@ -1,7 +1,9 @@
 //! Measures the figures of `docs/performance.md` for many nodes: real agents in namespaces, and then simulated ones.
 //!
 //!     cargo bench --bench scale -- [real|simulated] [NODES]
+//!     cargo bench --bench scale -- networks [WORKLOADS]
 
+mod networks;
 mod real;
 mod simulated;
 
@@ -37,7 +39,8 @@ fn main() -> Result<()> {
     match words.first().map(String::as_str) {
         Some("simulated") => simulated::run(&lab, &admin, size.unwrap_or(5000)),
         Some("real") | None => real::run(&mut lab, &admin, size.unwrap_or(600)),
-        Some(other) => anyhow::bail!("{other:?} is neither real nor simulated"),
+        Some("networks") => networks::run(&mut lab, &admin, size.unwrap_or(10_000)),
+        Some(other) => anyhow::bail!("{other:?} is not real, simulated or networks"),
     }
 }
 

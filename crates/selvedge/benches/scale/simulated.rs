@@ -17,7 +17,6 @@ use crate::{Admin, SERVICES, growing, memory, service};
 const WAVE: usize = 250;
 
 pub fn run(lab: &Lab, admin: &Admin, size: usize) -> Result<()> {
-    let token: Token = fs::read_to_string(lab.server().path("state/token"))?.parse()?;
     admin.apply(
         (0..SERVICES)
             .map(|number| service(&format!("s{number}"), "80", ["198.19.0.1".into()]))
@@ -25,6 +24,26 @@ pub fn run(lab: &Lab, admin: &Admin, size: usize) -> Result<()> {
     )?;
 
     let start = Instant::now();
+    let members = join(lab, admin, size)?;
+    println!("{size} simulated agents joined, one after the other: {:.1?}", start.elapsed());
+
+    let start = Instant::now();
+    let position = admin.apply(Vec::new())?;
+    let mut agents = JoinSet::new();
+    for wave in members.chunks(WAVE) {
+        for member in wave {
+            agents.spawn_on(follow(member.clone()), admin.runtime.handle());
+        }
+        admin.await_nodes(position, agents.len())?;
+    }
+    println!("all have a snapshot with {SERVICES} services: {:.1?}", start.elapsed());
+    admin.time_changes("a change acknowledged by all", 100, size, |round| growing(0, 1 + round))?;
+    println!("the server's peak memory: {:.0} MiB", memory("server", "status", "VmHWM:")?[0]);
+    Ok(())
+}
+
+pub fn join(lab: &Lab, admin: &Admin, size: usize) -> Result<Vec<Credentials>> {
+    let token: Token = fs::read_to_string(lab.server().path("state/token"))?.parse()?;
     let mut members = Vec::new();
     for number in 0..size {
         let credentials = Credentials::generate(admin.credentials.servers.clone(), token.authority)?;
@@ -41,21 +60,7 @@ pub fn run(lab: &Lab, admin: &Admin, size: usize) -> Result<()> {
         };
         members.push(Credentials { certificate: Some(admin.call(join)?), ..credentials });
     }
-    println!("{size} simulated agents joined, one after the other: {:.1?}", start.elapsed());
-
-    let start = Instant::now();
-    let position = admin.apply(Vec::new())?;
-    let mut agents = JoinSet::new();
-    for wave in members.chunks(WAVE) {
-        for member in wave {
-            agents.spawn_on(follow(member.clone()), admin.runtime.handle());
-        }
-        admin.await_nodes(position, agents.len())?;
-    }
-    println!("all have a snapshot with {SERVICES} services: {:.1?}", start.elapsed());
-    admin.time_changes("a change acknowledged by all", 100, size, |round| growing(0, 1 + round))?;
-    println!("the server's peak memory: {:.0} MiB", memory("server", "status", "VmHWM:")?[0]);
-    Ok(())
+    Ok(members)
 }
 
 async fn follow(credentials: Credentials) {

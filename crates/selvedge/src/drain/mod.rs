@@ -36,8 +36,8 @@ pub struct Args {
 
 struct Target {
     node: NodeName,
-    /// None if the whole node is drained.
-    workload: Option<(WorkloadId, IpAddr)>,
+    /// A container's workload on each of its networks, and the address of one. None if the whole node is drained.
+    workload: Option<(Vec<WorkloadId>, IpAddr)>,
     /// As the user wrote it.
     name: String,
 }
@@ -84,9 +84,18 @@ impl Target {
             found.retain(|(node, ..)| Some(node) == local_node);
         }
         match &found[..] {
-            [(node, id, record)] => {
+            [(node, _, record), others @ ..]
+                if others
+                    .iter()
+                    .all(|(other_node, _, other)| other_node == node && other.is_same_container(record)) =>
+            {
+                let siblings = view
+                    .workloads
+                    .iter()
+                    .filter(|(other_node, _, other)| other_node == node && other.is_same_container(record));
+                let ids = siblings.map(|(_, id, _)| id.clone()).collect();
                 let address = *record.workload.addresses.first().context("the workload has no address")?;
-                Ok(Self { node: node.clone(), workload: Some((id.clone(), address)), name: argument.into() })
+                Ok(Self { node: node.clone(), workload: Some((ids, address)), name: argument.into() })
             }
             [] => {
                 let name = argument.strip_prefix("node/").unwrap_or(argument);
@@ -100,7 +109,7 @@ impl Target {
     }
 
     fn covers(&self, workload: &WorkloadId) -> bool {
-        self.workload.as_ref().is_none_or(|(id, _)| id == workload)
+        self.workload.as_ref().is_none_or(|(ids, _)| ids.contains(workload))
     }
 
     fn records<'a>(&self, view: &'a View) -> impl Iterator<Item = &'a WorkloadRecord> {

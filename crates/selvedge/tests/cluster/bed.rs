@@ -149,6 +149,13 @@ impl Bed {
         self.attach(self.plugin(node, name, &format!("SELVEDGE_SERVICE={service}"))?)
     }
 
+    /// Like [`plugin`](Self::plugin), for a backend of the service `name` on a network other than the default.
+    pub fn plugin_on(&self, network: &str, node: usize, name: &str) -> Result<Plugin> {
+        let mut plugin = self.plugin(node, name, &format!("SELVEDGE_SERVICE={name}"))?;
+        plugin.configuration["network"] = network.into();
+        Ok(plugin)
+    }
+
     pub fn attach(&self, plugin: Plugin) -> Result<Workload> {
         self.await_known(Workload::start(plugin, &PORTS)?)
     }

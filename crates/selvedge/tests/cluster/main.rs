@@ -34,6 +34,7 @@ mod load;
 mod long;
 mod membership;
 mod names;
+mod networks;
 mod overlay;
 mod ownership;
 mod package;
@@ -135,6 +136,7 @@ fn all() -> impl Iterator<Item = Test> {
         leftovers::tests(),
         source_ranges::tests(),
         allow_lists::tests(),
+        networks::tests(),
         released_formats::tests(),
         upgrade::tests(),
         package::tests(),

@@ -2,6 +2,7 @@
 
 mod allow_lists;
 mod example;
+pub mod isolation;
 mod labels;
 mod names;
 mod network;
@@ -38,6 +39,7 @@ pub fn tests() -> Vec<Test> {
     let modules = [
         example::tests,
         network::tests,
+        isolation::tests,
         labels::tests,
         allow_lists::tests,
         names::tests,

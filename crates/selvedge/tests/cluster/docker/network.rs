@@ -18,18 +18,15 @@ use crate::{
 
 pub fn tests() -> Vec<Test> {
     crate::list![with super::NEEDS;
-        containers_share_one_flat_network_and_publish_ports,
+        containers_share_the_default_network_and_publish_ports,
         a_container_gets_both_families,
         two_hundred_containers_share_no_address_and_leak_none
     ]
 }
 
-fn containers_share_one_flat_network_and_publish_ports(env: TestEnv) -> Result<()> {
+fn containers_share_the_default_network_and_publish_ports(env: TestEnv) -> Result<()> {
     let mut hosts = hosts(env, &["docker", "docker"])?;
     let [one, two] = &hosts.nodes[..] else { unreachable!() };
-    fails_with(one.run(&format!("{CREATE_NETWORK} second")), "one flat network")?;
-    fails_with(one.run("docker run --rm --network selvedge --ip 10.32.0.77 busybox hostname"), "ddress")?;
-
     serve(one, "first", "-p 8000:80 -p 80")?;
     serve(two, "second", "")?;
     let [first, second] = ["first", "second"].map(|name| await_state(&hosts, name, "ready"));
@@ -92,6 +89,25 @@ fn a_container_gets_both_families(env: TestEnv) -> Result<()> {
     for address in addresses {
         assert_eq!(request(&hosts.nodes[1].namespace_of("second")?, (address, 80).into())?.0, "first");
     }
+
+    // The gateway and the routes of a second interface outlive the first.
+    for (node, name) in hosts.nodes.iter().zip(["first", "second"]) {
+        node.run(&format!("{CREATE_NETWORK} --ipv6 other && docker network connect other {name}"))?;
+    }
+    hosts.nodes[0].run("docker network disconnect selvedge first")?;
+    let addresses = hosts.nodes[0].run("docker inspect -f '{{with .NetworkSettings.Networks.other}}{{.IPAddress}} {{.GlobalIPv6Address}}{{end}}' first")?;
+    let first = hosts.nodes[0].namespace_of("first")?;
+    for address in addresses.split(' ') {
+        assert_eq!(
+            request(
+                &hosts.nodes[1].namespace_of("second")?,
+                (address.parse::<std::net::IpAddr>()?, 80).into()
+            )?
+            .0,
+            "first"
+        );
+    }
+    assert_eq!(first.shell("ip -4 route show default; ip -6 route show default")?.matches("eth1").count(), 2);
     Ok(())
 }
 

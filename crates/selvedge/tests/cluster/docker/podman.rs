@@ -3,9 +3,13 @@
 use anyhow::Result;
 use selvedge_beds::swarm::{await_port, request};
 use selvedge_lab::eventually;
+use selvedge_model::Protocol::Tcp;
 
-use super::{await_state, get, hosts, serve};
-use crate::{Test, TestEnv, bed::fails_with};
+use super::{await_state, get, hosts, isolation::server_on, serve};
+use crate::{
+    Test, TestEnv,
+    bed::{Caller, fails_with},
+};
 
 pub fn tests() -> Vec<Test> {
     crate::list![with super::NEEDS; podman_works_with_cni_and_with_netavark]
@@ -13,7 +17,6 @@ pub fn tests() -> Vec<Test> {
 
 fn podman_works_with_cni_and_with_netavark(env: TestEnv) -> Result<()> {
     let hosts = hosts(env, &["podman-cni", "podman-netavark"])?;
-    fails_with(hosts.nodes[1].run("podman network create -d selvedge second"), "one flat network")?;
     let client = &hosts.client;
     let names = ["cni", "netavark"];
     for (node, name) in hosts.nodes.iter().zip(names) {
@@ -31,6 +34,40 @@ fn podman_works_with_cni_and_with_netavark(env: TestEnv) -> Result<()> {
             assert_eq!(node.request_from(own, &name)?, other);
         }
     }
+    for (node, name) in hosts.nodes.iter().zip(names) {
+        let before = server_on(node, name, "selvedge")?;
+        node.run(&format!("podman network reload {name}"))?;
+        assert_eq!(server_on(node, name, "selvedge")?, before);
+        await_port(client, node.port(9000), &[name])?;
+    }
+    await_port(client, hosts.nodes[0].port(8000), &names)?;
+
+    let [cni, netavark] = &hosts.nodes[..] else { unreachable!() };
+    cni.run(r#"cd /etc/cni/net.d; sed -e '/"name"/s/selvedge/back/' -e '/"type"/i "network": "back", "internal": true,' 10-selvedge.conflist >back.conflist"#)?;
+    netavark
+        .run("podman network create -d selvedge --internal back; podman network create -d selvedge front")?;
+    let chosen = server_on(cni, "cni", "selvedge")?
+        .ip()
+        .to_string()
+        .rsplit_once('.')
+        .map(|(subnet, _)| format!("{subnet}.77"))
+        .unwrap_or_default();
+    cni.run(&format!("podman run -d --network back --ip {chosen} --name db --hostname db busybox serve"))?;
+    netavark.run(
+        "podman run -d --network back,front,selvedge -p 9001:80 --name app --hostname app busybox serve",
+    )?;
+    let db = server_on(cni, "db", "back")?;
+    assert_eq!(db.ip().to_string(), chosen);
+    for leaving in ["selvedge", "front"] {
+        await_port(client, netavark.port(9001), &["app"])?;
+        netavark.run(&format!("podman network disconnect {leaving} app"))?;
+        assert_eq!(request(&netavark.namespace_of("app")?, db)?.0, "db");
+    }
+    assert!(netavark.namespace_of("netavark")?.times_out(Tcp, db));
+    assert!(request(&cni.namespace_of("db")?, netavark.port(9000)).is_err());
+    cni.run("podman rm -f -t 0 db")?;
+    netavark.run("podman rm -f -t 0 app")?;
+
     for (node, name) in hosts.nodes.iter().zip(names) {
         node.run(&format!("podman rm -f -t 0 {name}"))?;
         assert_eq!(node.status()?["workloads"], 0);

@@ -7,9 +7,14 @@ use selvedge_beds::{
     swarm::{await_port, request},
 };
 use selvedge_lab::eventually;
+use selvedge_model::Protocol::Tcp;
 
-use super::{await_state, get, hosts, serve};
-use crate::{Test, TestEnv, load::Load};
+use super::{
+    CREATE_NETWORK, await_state, get, hosts,
+    isolation::{server_on, start},
+    serve,
+};
+use crate::{Test, TestEnv, bed::Caller, load::Load};
 
 const WEB: &str =
     "--restart always -p 9000:80 -l selvedge.service=web -l selvedge.ports=8000:80 -l selvedge.check=tcp";
@@ -85,10 +90,15 @@ fn containers_recover_from_a_reboot_in_either_start_order(env: TestEnv) -> Resul
     let mut hosts = hosts(env, &["docker"])?;
     serve(&hosts.nodes[0], "web", WEB)?;
     await_state(&hosts, "web", "ready")?;
+    hosts.nodes[0].run(&format!("{CREATE_NETWORK} front; {CREATE_NETWORK} --internal back"))?;
+    start(&hosts.nodes[0], "app", &["front", "back"], "--restart always -p 9001:80 busybox serve")?;
 
-    for agent_is_first in [true, false] {
+    for (agent_is_first, loses_names) in [(true, false), (false, false), (true, true)] {
         let node = &mut hosts.nodes[0];
         cut_power(node)?;
+        if loses_names {
+            node.run("rm /var/lib/selvedge/docker-networks.json")?;
+        }
         if agent_is_first {
             node.start_agent("")?;
             await_agent(node)?;
@@ -102,7 +112,9 @@ fn containers_recover_from_a_reboot_in_either_start_order(env: TestEnv) -> Resul
         for port in [8000, 9000] {
             await_port(&hosts.client, node.port(port), &["web"])?;
         }
-        assert_eq!(node.status()?["workloads"], 1);
+        await_port(&hosts.client, node.port(9001), &["app"])?;
+        assert!(node.namespace_of("web")?.times_out(Tcp, server_on(node, "app", "front")?));
+        assert_eq!(node.status()?["workloads"], 3);
     }
     Ok(())
 }
