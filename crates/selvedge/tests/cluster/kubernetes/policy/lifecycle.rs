@@ -57,6 +57,16 @@ fn a_pod_has_its_own_rights_from_its_first_packet_to_its_last(env: TestEnv) -> R
     let unknown = Workload::start(Plugin { arguments, ..cluster.plugin(0, "unknown")? }, &PORTS)?;
     check([denied(&unknown, db), denied(&unknown, outside), allowed(&shop.web, db)])?;
 
+    // A workload that was stored without its Pod is closed until the kubelet reports its address, and from then on it is
+    // that Pod's.
+    let stored = Plugin { arguments: "K8S_POD_NAME=stored".into(), ..cluster.scheduled(0, "stored", "web")? };
+    let stored = Workload::start(stored, &PORTS)?;
+    eventually(|| check([denied(&stored, outside)]))?;
+    cluster.api.report_pod("default", "stored", "Running", &stored.addresses)?;
+    await_allowed(&stored, db)?;
+    cluster.api.delete("pods/stored")?;
+    eventually(|| check([denied(&stored, outside), denied(&shop.other, at(&stored.addresses, 80))]))?;
+
     let mut kept = shop.web.connect(Tcp, None, db)?;
     let leaver = cluster.run(cluster.scheduled(0, "leaver", "web")?)?;
     await_allowed(&leaver, db)?;
