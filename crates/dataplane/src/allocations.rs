@@ -6,6 +6,7 @@
 //! | packet mark, bits 16 to 28 | a node's number | the entry node of a connection, during a route lookup |
 //! | packet mark, bits 0 to 15 | none | left to other programs, such as kube-proxy (`0x4000`, `0x8000`) |
 //! | conntrack zone, original direction | `0x6000` to `0x7fff` | the entry node of a connection |
+//! | conntrack zone, original direction | `0x5fff` | DNS queries while the agent is not running |
 //! | conntrack mark and labels | none | |
 //! | routing table | 7,470,000 to 7,478,191 | the route back to each entry node |
 //! | routing rule priority | 740 to 743 | the rules that choose those tables |
@@ -27,6 +28,8 @@ pub struct Masked<T> {
 
 /// The conntrack zones that name an entry node. The bits outside the mask are the node's number.
 pub const ENTRY_NODE_ZONES: Masked<u16> = Masked { value: 0x6000, mask: 0xe000 };
+
+pub const NAME_SERVER_ZONE: u16 = 0x5fff;
 
 /// An entry node's packet mark is its zone, shifted left by this many bits.
 pub const ENTRY_NODE_MARK_SHIFT: u32 = 16;
@@ -92,6 +95,7 @@ mod tests {
     fn our_zones_exclude_the_default_zone_and_have_room_for_every_node() {
         let Masked { value, mask } = ENTRY_NODE_ZONES;
         assert!(value != 0 && value & !mask == 0);
+        assert!(NAME_SERVER_ZONE != 0 && NAME_SERVER_ZONE & mask != value);
         assert_eq!(!mask, (1 << NodeNumber::BITS) - 1);
     }
 

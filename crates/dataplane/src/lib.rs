@@ -8,6 +8,7 @@
 mod allocations;
 mod conntrack_gc;
 mod denial_log;
+mod dns_hold;
 mod drift;
 mod entry;
 mod event;
@@ -36,6 +37,7 @@ mod uninstall;
 
 pub use crate::{
     allocations::ROUTE_PROTOCOL,
+    dns_hold::hold_dns_queries,
     event::{Event, Ticket},
     interface::{Dataplane, Desired, Dirty, Status},
     kernel::{KernelDataplane, is_installed, lease_left},

@@ -89,6 +89,10 @@ pub enum Set {
     Nodes,
     /// One of the two sets that hold the unspecified address while the [`lease`](crate::lease) lasts.
     Lease(bool),
+    /// Holds the unspecified address for a while after the kernel has refused a query to this node's name server.
+    NameServerDown,
+    /// Holds the unspecified address while the name server is [restarting](crate::hold_dns_queries).
+    NameServerRestarting,
     /// The other nodes' underlay addresses.
     Peers,
     /// A peer's identity on the tunnel → the conntrack zone of the connections that enter through that peer.
@@ -113,6 +117,8 @@ impl Set {
         Self::JudgingClients,
         Self::BehindNetworks,
     ];
+
+    pub const FOR_NAME_SERVER: [Self; 2] = [Self::NameServerDown, Self::NameServerRestarting];
 
     pub const FOR_SERVICES: [Self; 27] = [
         Self::Frontends,
@@ -181,6 +187,8 @@ impl Set {
                     "lease_even"
                 }
             }
+            Self::NameServerDown => "dns_down",
+            Self::NameServerRestarting => "dns_restarting",
             Self::Zones => "zones",
             Self::Subjects(direction) => &format!("{direction}_subjects"),
             Self::Isolated => "isolated",
@@ -221,7 +229,8 @@ impl Set {
             Self::Peers | Self::Nodes | Self::Isolated | Self::JudgingClients | Self::BehindNetworks => {
                 (vec![address], SetKind::Plain, None)
             }
-            Self::Lease(_) => (vec![address], SetKind::Expiring, None),
+            Self::Lease(_) | Self::NameServerRestarting => (vec![address], SetKind::Expiring, None),
+            Self::NameServerDown => (vec![address], SetKind::Dynamic, Some(16)),
             Self::Zones => (vec![PeerId::KEY_TYPE], SetKind::Map(vec![Type::Zone]), None),
         };
         nftables::Set { name: self.name(family), key, kind, size }

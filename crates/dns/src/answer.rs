@@ -13,12 +13,13 @@ use hickory_proto::{
     },
     serialize::binary::{BinEncodable, BinEncoder},
 };
-use selvedge_model::{DOMAIN, Protocol};
+use selvedge_model::{DOMAIN, Networks, Protocol};
 
 use crate::{
     directory::Directory,
-    lookup::{Target, View},
+    lookup::Target,
     reserved::{self, address_name, named_address},
+    visibility::View,
 };
 
 /// In seconds. It also applies to negative responses.
@@ -30,6 +31,9 @@ pub enum Verdict {
     Reply(Message),
     /// The name does not belong to the cluster.
     Forward,
+    /// The client may not learn about the name from the cluster or through it. The name may still exist on one of the
+    /// client's other networks.
+    Withhold,
 }
 
 /// Returns None for a message that must get no response: one that is too short, or is itself a response.
@@ -86,11 +90,23 @@ pub fn answer(directory: &Directory, host_domains: &[String], client: IpAddr, re
         [query] => query,
         _ => return refuse(ResponseCode::FormErr),
     };
-    let project = directory.member_at(client).and_then(|member| member.workload.project.as_deref());
-    let (is_ours, found) = look_up(&View { directory, host_domains, project }, query);
+    let workload = directory.member_at(client).map(|member| &member.workload);
+    if workload.is_none() && !directory.is_gateway(client) {
+        return refuse(ResponseCode::ServFail);
+    }
+    let networks = workload.map(|workload| workload.networks());
+    let project = workload.and_then(|workload| workload.project.as_deref());
+    let view = View { directory, host_domains, project, networks: networks.as_ref() };
+    let labels: Vec<_> = query.name().iter().map(String::from_utf8_lossy).collect();
+    let name = labels.join(".").to_lowercase();
+    let linked = directory.local.clients.get(&client).and_then(|client| client.links.get(&name));
+    let name = linked.or(directory.local.names_by_id.get(&name)).unwrap_or(&name);
+    let (is_ours, found) = look_up(&view, query, name);
     let mut reply = match found {
         Some(_) => reply(request, ResponseCode::NoError),
         None if is_ours => reply(request, ResponseCode::NXDomain),
+        None if view.networks.is_some_and(Networks::is_internal) => return Verdict::Withhold,
+        None if !asks_about_a_zone(query) && view.is_hidden(name) => return Verdict::Withhold,
         None => return Verdict::Forward,
     };
     let mut found = found.unwrap_or_default();
@@ -111,7 +127,7 @@ pub fn answer(directory: &Directory, host_domains: &[String], client: IpAddr, re
 }
 
 /// Returns whether only the cluster can be authoritative for the name, and all of its records if it exists.
-fn look_up(view: &View<'_>, query: &Query) -> (bool, Option<Vec<RData>>) {
+fn look_up(view: &View<'_>, query: &Query, name: &str) -> (bool, Option<Vec<RData>>) {
     if let Ok(net) = query.name().parse_arpa_name() {
         let mut ranges = view.directory.network.iter().flat_map(|network| network.ranges());
         if !ranges.any(|(_, range)| range.net().contains(&net)) {
@@ -123,22 +139,23 @@ fn look_up(view: &View<'_>, query: &Query) -> (bool, Option<Vec<RData>>) {
         let name = view.name_at(net.addr()).and_then(|name| in_domain(&name));
         return (true, name.map(|name| vec![RData::PTR(PTR(name))]));
     }
-    let labels: Vec<_> = query.name().iter().map(String::from_utf8_lossy).collect();
-    let name = labels.join(".").to_lowercase();
-    let asks_about_a_zone =
-        matches!(query.query_type(), RecordType::NS | RecordType::SOA | RecordType::DS | RecordType::DNSKEY);
     match name.strip_suffix(DOMAIN).map(|rest| (rest, rest.strip_suffix('.'))) {
         Some(("", _)) => (true, Some(Vec::from_iter(soa_record()))),
         Some((_, Some(name))) => {
             (true, named_address(name).map(|address| vec![address.into()]).or_else(|| records(view, name)))
         }
-        // A container called `com` must not hide that zone from a workload that runs a resolver of its own.
-        _ if asks_about_a_zone && labels.len() == 1 => (false, None),
+        _ if asks_about_a_zone(query) => (false, None),
         _ => {
             let loopback = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()].map(RData::from);
-            (false, records(view, &name).or_else(|| reserved::is_localhost(&name).then(|| loopback.into())))
+            (false, records(view, name).or_else(|| reserved::is_localhost(name).then(|| loopback.into())))
         }
     }
+}
+
+/// A container called `com` must not hide that zone from a workload that runs a resolver of its own.
+fn asks_about_a_zone(query: &Query) -> bool {
+    matches!(query.query_type(), RecordType::NS | RecordType::SOA | RecordType::DS | RecordType::DNSKEY)
+        && query.name().iter().count() == 1
 }
 
 /// `name` is `[_PORT._PROTOCOL.][tasks.]NAME`.
@@ -146,30 +163,29 @@ fn records(view: &View<'_>, name: &str) -> Option<Vec<RData>> {
     if let Some((port, rest)) = name.strip_prefix('_').and_then(|rest| rest.split_once("._")) {
         let (protocol, name) = rest.split_once('.')?;
         let wanted = (protocol.parse().ok()?, port.parse().ok()?);
-        let mut found =
-            view.targets(name).map(|target| ports(view.directory, &target, |port| port == wanted));
+        let mut found = view.targets(name).map(|target| ports(view, &target, |port| port == wanted));
         return found.find(|records| !records.is_empty());
     }
     let target = view.targets(name).next()?;
     let addresses = match &target {
-        Target::Name(name) => view.directory.addresses(name),
-        Target::Tasks(name) => view.directory.backends(name).iter().map(|backend| backend.address).collect(),
+        Target::Name(name) => view.addresses(name),
+        Target::Tasks(name) => view.backends(name).iter().map(|backend| backend.address).collect(),
     };
-    Some(addresses.into_iter().map(RData::from).chain(ports(view.directory, &target, |_| true)).collect())
+    Some(addresses.into_iter().map(RData::from).chain(ports(view, &target, |_| true)).collect())
 }
 
 /// The SRV records of a service, or of its tasks. Of a port range, only the first port is listed unless the query
 /// names another.
-fn ports(directory: &Directory, target: &Target, is_wanted: impl Fn((Protocol, u16)) -> bool) -> Vec<RData> {
+fn ports(view: &View<'_>, target: &Target, is_wanted: impl Fn((Protocol, u16)) -> bool) -> Vec<RData> {
     let (Target::Name(name) | Target::Tasks(name)) = target;
-    let mappings = directory.service(name).into_iter().flat_map(|service| &service.ports);
+    let mappings = view.service(name).into_iter().flat_map(|service| &service.ports);
     let ports = mappings
         .filter_map(|mapping| mapping.target.ports().find(|&port| is_wanted((mapping.protocol, port))));
     let record = |weight, port, host: &str| Some(RData::SRV(SRV::new(0, weight, port, in_domain(host)?)));
     if let Target::Name(_) = target {
         return ports.filter_map(|port| record(1, port, name)).collect();
     }
-    let backends = directory.backends(name);
+    let backends = view.backends(name);
     let pairs = ports.flat_map(|port| backends.iter().map(move |backend| (port, backend)));
     (pairs.take(MAX_RECORDS))
         .filter_map(|(port, backend)| {

@@ -8,10 +8,27 @@ use std::{
 };
 
 use selvedge_model::{
-    BackendState, Network, NodeName, PortMapping, ServiceName, ServiceSpec, Workload, WorkloadId,
+    BackendState, Family, Network, NetworkName, NodeName, PortMapping, ServiceName, ServiceSpec, Workload,
+    WorkloadId,
 };
 
+use crate::{docker_resolver::DockerClient, project_names::ProjectNames};
+
 type Key = (NodeName, WorkloadId);
+
+/// A workload and its node.
+pub(crate) type Located<'a> = (&'a NodeName, &'a Member);
+
+/// What only this node's runtimes know.
+#[derive(Default)]
+pub struct LocalContainers {
+    /// Docker's containers, by each of their addresses.
+    pub clients: HashMap<IpAddr, Arc<DockerClient>>,
+    /// The name of each container, by its short id.
+    pub names_by_id: HashMap<String, String>,
+    /// Each `NAME.PROJECT` that a Compose container has, whether it runs or not.
+    pub project_names: HashSet<String>,
+}
 
 #[derive(Debug, PartialEq)]
 pub struct Member {
@@ -25,9 +42,9 @@ pub(crate) struct Service {
     pub addresses: Vec<IpAddr>,
     pub ports: Vec<PortMapping>,
     /// The fixed backends that are ready.
-    fixed_backends: Vec<Backend>,
+    pub fixed_backends: Vec<Backend>,
     /// Whether the service comes from containers' labels, and not from a services file.
-    by_labels: bool,
+    pub by_labels: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -44,11 +61,15 @@ pub struct Directory {
     services: HashMap<ServiceName, Service>,
     service_at: HashMap<IpAddr, ServiceName>,
     members: HashMap<Key, Member>,
-    unreachable: BTreeSet<NodeName>,
+    pub(crate) unreachable: BTreeSet<NodeName>,
     member_at: Index<IpAddr>,
     named: Index<Arc<str>>,
     /// The workloads that serve each service, including services that nobody has declared.
     serving: Index<Arc<str>>,
+    /// The workloads of each network but the default, by their names and by their aliases without the project.
+    on_network: Index<(NetworkName, String)>,
+    project_names: ProjectNames,
+    pub(crate) local: LocalContainers,
 }
 
 /// Maps a name or an address to workloads. No set is empty.
@@ -73,8 +94,11 @@ impl<K: Hash + Eq> Index<K> {
 impl Directory {
     /// The workloads that want to serve `service`, whatever their health.
     pub fn members_of(&self, service: &ServiceName) -> impl Iterator<Item = (&NodeName, &Member)> {
-        let keys = self.serving.0.get(service.as_str()).into_iter().flatten();
-        keys.filter_map(|key| Some((&key.0, self.members.get(key)?)))
+        self.serving(service.as_str())
+    }
+
+    pub fn set_local_containers(&mut self, local: LocalContainers) {
+        self.local = local;
     }
 
     pub fn set_network(&mut self, network: Option<Network>) {
@@ -109,18 +133,18 @@ impl Directory {
         if self.members.get(&key) == member.as_ref() {
             return;
         }
+        // This comes first, so that a project does not lose its names while its only workload changes.
+        if let Some(new) = &member {
+            self.project_names.add(&new.workload);
+        }
         if let Some(old) = self.members.remove(&key) {
+            self.project_names.remove(&old.workload);
             self.index(&key, &old.workload, false);
         }
         if let Some(new) = member {
             self.index(&key, &new.workload, true);
             self.members.insert(key, new);
         }
-    }
-
-    /// Whether a service or a workload has this name.
-    pub fn has(&self, name: &str) -> bool {
-        self.named.0.contains_key(name) || self.has_service(&ServiceName::new(name))
     }
 
     pub fn has_service(&self, name: &ServiceName) -> bool {
@@ -150,8 +174,27 @@ impl Directory {
         for name in &workload.services {
             self.serving.mark(name.as_str().into(), key, is_present);
         }
-        for name in workload.aliases.iter().chain([&workload.name]) {
-            self.named.mark(name.to_lowercase().into(), key, is_present);
+        let name = workload.name.to_lowercase();
+        let aliases = Vec::from_iter(workload.aliases.iter().map(|alias| alias.to_lowercase()));
+        // Podman passes a container's aliases before it is known which project they belong to.
+        let aliases = aliases.iter().filter_map(|alias| match &workload.project {
+            Some(project) => Some((alias.strip_suffix(project.as_str())?.strip_suffix('.')?, alias.as_str())),
+            None => Some((alias.as_str(), alias.as_str())),
+        });
+        for (short, full) in aliases.chain([(name.as_str(), name.as_str())]) {
+            self.named.mark(full.into(), key, is_present);
+            if !workload.network.name.is_default() {
+                self.on_network.mark((workload.network.name.clone(), short.into()), key, is_present);
+            }
+        }
+    }
+
+    /// Whether `address` is a node's own address in its workload subnet.
+    pub(crate) fn is_gateway(&self, address: IpAddr) -> bool {
+        let prefix = Network::node_prefix(Family::of(address));
+        match address {
+            IpAddr::V4(address) => address.to_bits() & (u32::MAX >> prefix) == 1,
+            IpAddr::V6(address) => address.to_bits() & (u128::MAX >> prefix) == 1,
         }
     }
 
@@ -180,80 +223,33 @@ impl Directory {
         self.service_at.get(&address).map(ServiceName::as_str)
     }
 
-    /// Whether the administrator declares a service of this name, in a services file.
-    pub(crate) fn is_from_file(&self, name: &str) -> bool {
-        self.service(name).is_some_and(|service| !service.by_labels)
-    }
-
-    /// Whether a service of this name is declared, or named by a workload.
-    pub(crate) fn is_service(&self, name: &str) -> bool {
-        self.serving.0.contains_key(name) || self.service(name).is_some()
-    }
-
-    /// Whether a container of `project` is named `name`, or serves a service of that name.
-    pub(crate) fn is_in_project(&self, name: &str, project: &str) -> bool {
-        let mut keys =
-            [&self.named, &self.serving].into_iter().filter_map(|index| index.0.get(name)).flatten();
-        keys.any(|key| self.members[key].workload.project.as_deref() == Some(project))
-    }
-
-    pub(crate) fn is_container(&self, name: &str) -> bool {
-        self.named.0.contains_key(name)
-    }
-
     pub(crate) fn service(&self, name: &str) -> Option<&Service> {
         self.services.get(&ServiceName::new(name))
     }
 
-    /// The workloads that a name resolves to. For a service, they are the workloads that serve it, and otherwise the
-    /// workloads with that name. `db.shop` resolves only to the containers of project `shop` if any of them has that
-    /// name.
-    fn workloads_of(&self, name: &str) -> Vec<&Key> {
-        if self.is_service(name) {
-            return self.serving.0.get(name).into_iter().flatten().collect();
-        }
-        let mut keys = Vec::from_iter(self.named.0.get(name).into_iter().flatten());
-        if let Some((_, project)) = name.rsplit_once('.')
-            && self.is_in_project(name, project)
-        {
-            keys.retain(|key| self.members[*key].workload.project.as_deref() == Some(project));
-        }
-        keys
+    /// Whether a container of `project` is called `name`, or was until it stopped.
+    pub(crate) fn project_has(&self, project: &str, name: &str) -> bool {
+        let full = format!("{name}.{project}");
+        self.project_names.contains(project, &full) || self.local.project_names.contains(&full)
     }
 
-    /// The workloads of a name that have the best `state`. As in a backend pool, among workloads that are not down,
-    /// those on reachable nodes are preferred.
-    fn best(&self, name: &str, state: impl Fn(&Member) -> BackendState) -> Vec<&Member> {
-        let rank = |key: &Key| {
-            let state = state(&self.members[key]);
-            (state == BackendState::Down, self.unreachable.contains(&key.0), state)
-        };
-        let keys = self.workloads_of(name);
-        let best = keys.iter().map(|key| rank(key)).min();
-        keys.into_iter().filter(|key| Some(rank(key)) == best).map(|key| &self.members[key]).collect()
+    pub(crate) fn named(&self, name: &str) -> impl Iterator<Item = Located<'_>> + use<'_> {
+        self.locate(self.named.0.get(name))
     }
 
-    /// What `NAME` resolves to: a declared service's virtual addresses, or else the addresses of its workloads.
-    pub(crate) fn addresses(&self, name: &str) -> Vec<IpAddr> {
-        if let Some(service) = self.service(name) {
-            return service.addresses.clone();
-        }
-        // Readiness is not required, because a workload that is starting must be able to resolve itself, and so must
-        // its peers.
-        let members = self.best(name, |member| member.workload.state(None, member.is_drained));
-        members.iter().flat_map(|member| member.workload.addresses.clone()).collect()
+    pub(crate) fn serving(&self, name: &str) -> impl Iterator<Item = Located<'_>> + use<'_> {
+        self.locate(self.serving.0.get(name))
     }
 
-    /// What `tasks.NAME` resolves to: the backends that are ready.
-    pub(crate) fn backends(&self, name: &str) -> Vec<Backend> {
-        let service_name = ServiceName::new(name);
-        let state = |member: &Member| member.workload.state(Some(&service_name), member.is_drained);
-        let ready = self.best(name, state).into_iter().filter(|member| state(member) == BackendState::Ready);
-        let backends = ready.flat_map(|Member { workload, .. }| {
-            let weight = workload.weight.get();
-            workload.addresses.iter().map(move |&address| Backend { address, port: None, weight })
-        });
-        let fixed = self.service(name).into_iter().flat_map(|service| &service.fixed_backends);
-        backends.chain(fixed.copied()).collect()
+    pub(crate) fn on_network(
+        &self,
+        network: &NetworkName,
+        name: &str,
+    ) -> impl Iterator<Item = Located<'_>> + use<'_> {
+        self.locate(self.on_network.0.get(&(network.clone(), name.to_owned())))
+    }
+
+    fn locate<'a>(&'a self, keys: Option<&'a BTreeSet<Key>>) -> impl Iterator<Item = Located<'a>> {
+        keys.into_iter().flatten().map(|key| (&key.0, &self.members[key]))
     }
 }

@@ -20,7 +20,7 @@ use tokio::{sync::watch, time::timeout};
 use crate::{answer::MAX_DATAGRAM_BYTES, cache::Cache, resolv_conf::MAX_RESOLVERS, upstream, wire};
 
 /// Less than the 5 seconds after which a client's resolver gives up on this server.
-const DEADLINE: Duration = Duration::from_secs(4);
+pub const DEADLINE: Duration = Duration::from_secs(4);
 const CACHE_BYTES: usize = 8 << 20;
 
 pub struct Forwarder {

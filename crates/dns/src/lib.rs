@@ -4,15 +4,20 @@
 mod answer;
 mod cache;
 mod directory;
+mod docker_resolver;
 mod forwarder;
 mod lookup;
+mod project_names;
+pub mod redirect;
 mod reserved;
 mod resolv_conf;
 mod server;
 mod upstream;
+mod visibility;
 mod wire;
 
 pub use crate::{
-    directory::{Directory, Member},
+    directory::{Directory, LocalContainers, Member},
+    docker_resolver::DockerClient,
     server::{Listening, Server},
 };

@@ -21,9 +21,10 @@ use tokio::{
 use crate::{
     answer::{self, Verdict},
     directory::{Directory, Member},
+    docker_resolver::{DockerResolver, Lookup},
     forwarder::Forwarder,
-    lookup::View,
     resolv_conf::ResolvConf,
+    visibility::View,
     wire::{read_frame, write_frame},
 };
 
@@ -67,6 +68,7 @@ struct Shared {
     directory: RwLock<Directory>,
     resolv_conf: ResolvConf,
     forwarder: Forwarder,
+    docker: DockerResolver,
     datagrams: Handlers<IpAddr>,
     connections: Handlers<IpAddr>,
 }
@@ -78,6 +80,7 @@ impl Server {
             directory: RwLock::default(),
             resolv_conf: ResolvConf::new(resolv_conf),
             forwarder: Forwarder::new(),
+            docker: DockerResolver::new(),
             datagrams: Handlers::new(MAX_DATAGRAMS, STEP_DEADLINE),
             connections: Handlers::new(descriptors::budget(6, 1024), CONNECTION_LIFETIME + 3 * STEP_DEADLINE),
         };
@@ -98,7 +101,8 @@ impl Server {
     ) -> Vec<String> {
         let settings = self.shared.resolv_conf.settings();
         let directory = self.shared.directory();
-        let view = View { directory: &directory, host_domains: &settings.domains, project: None };
+        let view =
+            View { directory: &directory, host_domains: &settings.domains, project: None, networks: None };
         (ids.into_iter().filter_map(|id| directory.member(node, id)))
             .filter(|member| !member.is_awaited && member.workload.health != Health::Unhealthy)
             .flat_map(|member| view.withheld(&member.workload))
@@ -179,8 +183,18 @@ impl Shared {
         }
         let settings = self.resolv_conf.settings();
         let verdict = answer::answer(&self.directory(), &settings.domains, client, &request);
+        let container = self.directory().local.clients.get(&client).cloned();
+        if let Some(container) = &container.filter(|_| !matches!(verdict, Verdict::Reply(_))) {
+            let ranges = self.directory().network.as_ref().map(|network| network.workloads.clone());
+            let workload_ranges = &ranges.unwrap_or_default();
+            let lookup = Lookup { client, container, question, request: &request, over_tcp, workload_ranges };
+            if let Some(response) = self.docker.resolve(lookup).await {
+                return Some(response);
+            }
+        }
         let reply = match verdict {
             Verdict::Reply(reply) => reply,
+            Verdict::Withhold => answer::reply(&request, ResponseCode::NXDomain),
             Verdict::Forward => {
                 // The host's resolv.conf may list the cluster's own name servers, and forwarding to them would loop.
                 let mut resolvers = settings.resolvers.clone();

@@ -60,24 +60,28 @@ fn is_response_to(question: &[u8], answer: &[u8]) -> bool {
 /// Each query uses its own source port, which a spoofer would have to guess.
 async fn ask_one(resolver: SocketAddr, question: Arc<[u8]>, over_tcp: bool) -> io::Result<Vec<u8>> {
     if over_tcp {
-        let mut stream = TcpStream::connect(resolver).await?;
-        write_frame(&mut stream, &question).await?;
-        let answer = read_frame(&mut stream).await?;
-        return if is_response_to(&question, &answer) {
-            Ok(answer)
-        } else {
-            Err(io::ErrorKind::InvalidData.into())
-        };
+        return ask_over_tcp(TcpStream::connect(resolver).await?, &question).await;
     }
     let socket = UdpSocket::bind((unspecified(Family::of(resolver.ip())), 0)).await?;
     socket.connect(resolver).await?;
+    ask_over_udp(socket, &question).await
+}
+
+pub async fn ask_over_tcp(mut stream: TcpStream, question: &[u8]) -> io::Result<Vec<u8>> {
+    write_frame(&mut stream, question).await?;
+    let answer = read_frame(&mut stream).await?;
+    if is_response_to(question, &answer) { Ok(answer) } else { Err(io::ErrorKind::InvalidData.into()) }
+}
+
+/// `socket` is connected to the resolver.
+pub async fn ask_over_udp(socket: UdpSocket, question: &[u8]) -> io::Result<Vec<u8>> {
     let mut answer = Vec::with_capacity(u16::MAX.into());
     loop {
-        socket.send(&question).await?;
+        socket.send(question).await?;
         let again = Instant::now() + RETRANSMIT_INTERVAL;
         while let Ok(received) = timeout_at(again, socket.recv_buf(&mut answer)).await {
             received?;
-            if is_response_to(&question, &answer) {
+            if is_response_to(question, &answer) {
                 return Ok(answer);
             }
             answer.clear();

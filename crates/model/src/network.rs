@@ -16,6 +16,9 @@ pub const AGENT_PORT: u16 = 7471;
 /// The port at the node's gateway address where the agent answers queries sent to the cluster's [name
 /// servers](Network::name_servers). It is not 53, because a host process may have bound that on every address.
 pub const DNS_PORT: u16 = 7472;
+/// The port of the name server's second frontend, whose backends get its queries while the node's agent is dead. No
+/// client calls it.
+pub const DNS_STANDBY_PORT: u16 = 0;
 
 /// The UDP port at each node's gateway address where agents tell each other which node to probe.
 pub const HINT_PORT: u16 = 7473;

@@ -1,7 +1,8 @@
 //! Serves the cluster's names.
 //!
 //! The name server's address is a service like any other, and its one backend is this agent. Before the agent exits, it
-//! makes other nodes' agents the backends, so that no lookup fails during a restart.
+//! makes other nodes' agents the backends, so that no lookup fails during a restart. They are always the backends of a
+//! standby frontend, to which the kernel turns if the agent is killed.
 
 use std::{
     collections::{BTreeSet, HashSet},
@@ -14,10 +15,12 @@ use std::{
 };
 
 use anyhow::Result;
+use selvedge_dataplane::hold_dns_queries;
 use selvedge_dns::{Directory, Listening, Member, Server};
 use selvedge_model::{
-    Backend, BackendGroup, BackendState, Change, Cluster, DNS_PORT, Frontend, GroupId, NodeName, Origin,
-    Port, Problem, Protocol, Scope, Service, ServiceName, Subject, Target, Timestamp, WorkloadId,
+    Backend, BackendGroup, BackendState, Change, Cluster, DNS_PORT, DNS_STANDBY_PORT, Frontend, GroupId,
+    NodeName, Origin, Port, Problem, Protocol, Scope, Service, ServiceName, Subject, Target, Timestamp,
+    WorkloadId,
 };
 use selvedge_workloads::Workloads;
 use tokio::{runtime::Handle, task::JoinHandle};
@@ -33,11 +36,16 @@ const OVERLAP: Duration = Duration::from_secs(5);
 /// Any user can take [`DNS_PORT`] while the agent is stopped, but only root can take one of these.
 const SPARE_PORTS: Range<u16> = 740..750;
 const BIND_RETRY_INTERVAL: Duration = Duration::from_secs(1);
+/// The named target ports, which keep the backends of the two frontends apart.
+const ACTIVE: &str = "active";
+const STANDBY: &str = "standby";
 
 pub struct NameService {
     node: NodeName,
     server: Server,
     phase: Phase,
+    /// The nodes whose agents would answer without regard to networks, and so must not answer for this one.
+    pub flat_nodes: BTreeSet<NodeName>,
     /// This node's workloads that are in the directory.
     listed: HashSet<WorkloadId>,
     /// The gateway addresses that the sockets are bound to.
@@ -70,6 +78,7 @@ impl NameService {
             node,
             server: Server::start(resolv_conf)?,
             phase: Phase::Serving { since: Instant::now() },
+            flat_nodes: BTreeSet::new(),
             listed: HashSet::new(),
             addresses: Vec::new(),
             listening: None,
@@ -167,23 +176,31 @@ impl NameService {
         let spare_port = self.spare.as_ref().map(|&(port, _)| port);
         let nodes =
             fallbacks.iter().map(|node| (node, fallback_state, None)).chain([(&self.node, own, spare_port)]);
-        let backends = nodes.flat_map(|(node, state, port)| {
-            let backend = move |address| Backend { port, ..Backend::new(address, Some(node.clone()), state) };
-            gateways(cluster, node).into_iter().map(backend)
-        });
-        let name = ServiceName::of_name_servers();
-        let group =
-            BackendGroup { services: vec![name.clone()], backends: backends.collect(), ..Default::default() };
-        vec![Change::Group(GroupId::new(name.as_str()), Some(group)), Change::Service(name, service(cluster))]
+        let standby = match &self.phase {
+            Phase::Serving { .. } => self.candidates(cluster),
+            Phase::Leaving { fallbacks, .. } => fallbacks.clone(),
+        };
+        let standby = standby.iter().map(|node| (node, BackendState::Ready, None));
+        vec![
+            group(cluster, ACTIVE, nodes),
+            group(cluster, STANDBY, standby),
+            Change::Service(ServiceName::of_name_servers(), service(cluster)),
+        ]
     }
 
     /// Returns the next step of a shutdown. The first sends new queries to other nodes, if any can answer. The second takes
     /// this agent out altogether: a draining backend keeps its UDP flows, so a resolver that reuses its port would still
-    /// be sent here.
+    /// be sent here. If no other node can answer, queries are held for the next agent instead.
     pub fn shut_down(&mut self, cluster: &Cluster) -> Option<Vec<Change>> {
         match &mut self.phase {
             Phase::Serving { .. } => {
-                let fallbacks = Some(self.live_candidates(cluster)).filter(|live| !live.is_empty())?;
+                let fallbacks = self.live_candidates(cluster);
+                if fallbacks.is_empty() {
+                    if let Err(error) = hold_dns_queries(cluster.network()?.families()) {
+                        tracing::warn!("lookups will fail until the agent is back: {error:#}");
+                    }
+                    return None;
+                }
                 self.phase = Phase::Leaving { fallbacks, own: BackendState::Draining };
             }
             Phase::Leaving { own: BackendState::Down, .. } => return None,
@@ -206,8 +223,8 @@ impl NameService {
 
     /// The nodes that follow this one by name. That spreads the load, and gives this node's next agent the same ones.
     fn candidates(&self, cluster: &Cluster) -> Vec<NodeName> {
-        let mut others: Vec<_> =
-            cluster.nodes().map(|(name, _)| name).filter(|name| **name != self.node).collect();
+        let mut others: Vec<_> = cluster.nodes().map(|(name, _)| name).collect();
+        others.retain(|&name| *name != self.node && !self.flat_nodes.contains(name));
         others.sort_by_key(|&name| (*name < self.node, name));
         others.into_iter().take(MAX_FALLBACKS).cloned().collect()
     }
@@ -224,17 +241,37 @@ pub fn gateways(cluster: &Cluster, node: &NodeName) -> Vec<IpAddr> {
     cluster.node(node).iter().flat_map(|node| &node.subnets).map(|subnet| subnet.gateway()).collect()
 }
 
+/// The backends of the frontend whose target port is named `target`. Each node has a state, and may have its own port.
+fn group<'a>(
+    cluster: &Cluster,
+    target: &str,
+    nodes: impl Iterator<Item = (&'a NodeName, BackendState, Option<u16>)>,
+) -> Change {
+    let backends = nodes.flat_map(|(node, state, port)| {
+        let backend = move |address| Backend { port, ..Backend::new(address, Some(node.clone()), state) };
+        gateways(cluster, node).into_iter().map(backend)
+    });
+    let name = ServiceName::of_name_servers();
+    let id = GroupId::new(format!("{name}/{target}"));
+    let named_ports = [(target.into(), DNS_PORT)].into();
+    Change::Group(id, Some(BackendGroup { services: vec![name], named_ports, backends: backends.collect() }))
+}
+
 /// It counts as the youngest service, so it loses any conflict over its address and port.
 fn service(cluster: &Cluster) -> Option<Service> {
-    let ports = cluster.network()?.name_servers().flat_map(|address| {
-        [Protocol::Udp, Protocol::Tcp].map(|protocol| {
-            Port::new(
-                Frontend { address, protocol, port: 53 },
-                Origin::Allocated,
-                Scope::Virtual,
-                Target::Number(DNS_PORT),
-            )
-        })
-    });
-    Some(Service { created: Timestamp(u64::MAX), ports: ports.collect() })
+    let mut ports = Vec::new();
+    for address in cluster.network()?.name_servers() {
+        for protocol in [Protocol::Udp, Protocol::Tcp] {
+            for (port, target) in [(53, ACTIVE), (DNS_STANDBY_PORT, STANDBY)] {
+                let frontend = Frontend { address, protocol, port };
+                ports.push(Port::new(
+                    frontend,
+                    Origin::Allocated,
+                    Scope::Virtual,
+                    Target::Named(target.into()),
+                ));
+            }
+        }
+    }
+    Some(Service { created: Timestamp(u64::MAX), ports })
 }

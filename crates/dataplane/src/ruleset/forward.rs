@@ -113,10 +113,11 @@ impl Stack {
 
     /// Looks up the frontend. One at the exact address wins over one at any address.
     fn find(&self, view: View) -> Chain {
-        let mut rules = vec![
+        let mut rules = Vec::from_iter(self.divert_to_standby().filter(|_| view == View::Inside));
+        rules.extend([
             self.having(At::Exact, Set::Frontends).then(Jump(self.step(view, At::Exact, ""))),
             self.having(At::Exact, Set::Left).then(Return),
-        ];
+        ]);
         // Refusing unused service addresses keeps a deleted service from being served by rules that another proxy left
         // behind.
         rules.extend(self.to_services().map(|rule| rule.then(Goto(self.name("refuse")))));

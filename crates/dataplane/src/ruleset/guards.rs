@@ -48,6 +48,7 @@ impl Guards {
             .map(|own| Rule::on(ip(own.family())).within(Source, own.net()).then(Accept));
         let from_workload = [Rule::default().fails_reverse_path().then(Drop), to_loopback().then(Drop)]
             .into_iter()
+            .chain(dns_zones())
             .chain(own)
             .chain([Rule::default().then(Drop)]);
         // Hints are not tracked, so that a service that publishes the same port does not translate them.
@@ -69,14 +70,18 @@ impl Guards {
             Rule::on(ip(own.family())).within(Source, own.gateway().into()).then(Goto("from_gateway".into()))
         });
         let mut agent_ports = vec![(Protocol::Udp, HINT_PORT), (Protocol::Tcp, MESH_PORT)];
-        let mut from_gateway = Vec::new();
+        let mut from_gateway = Vec::from_iter(stacks.iter().flat_map(Stack::notice_name_server_refusals));
         if local.network.capabilities.name_servers {
             agent_ports.extend([(Protocol::Udp, DNS_PORT), (Protocol::Tcp, DNS_PORT)]);
-            from_gateway.extend(local.families.iter().copied().flat_map(name_server_refusals));
         }
+        let dns_zones = || stacks.iter().filter_map(Stack::forget_name_server_flows);
         // While the agent is not running, any user could bind its ports and answer in its name.
         from_gateway.extend(agent_ports.into_iter().map(|(protocol, port)| {
-            Rule::default().protocol(protocol.number()).source_port(port).not_from_user(geteuid().as_raw())
+            Rule::default()
+                .protocol(protocol.number())
+                .source_port(port)
+                .not_from_user(geteuid().as_raw())
+                .then(Drop)
         }));
         Self {
             prerouting: guard.collect(),
@@ -84,27 +89,10 @@ impl Guards {
             input: Some(outer().not_in_set(&[Source], &peers).then(Drop)),
             // A tunnel datagram forged by a workload would be masqueraded to this node's address, which peers trust.
             forward: Some(tunnel.match_outer_packets(Rule::default()).then(Drop)),
-            output: untracked(outer()).into_iter().chain(from_gateways).collect(),
-            inner: vec![
-                chain("from_workload", from_workload),
-                chain("from_gateway", from_gateway.into_iter().map(|rule| rule.then(Drop))),
-            ],
+            output: untracked(outer()).into_iter().chain(dns_zones()).chain(from_gateways).collect(),
+            inner: vec![chain("from_workload", from_workload), chain("from_gateway", from_gateway)],
         }
     }
-}
-
-/// Matches the kernel's refusals for a name server that is not running. A resolver gives up after a refusal, but
-/// retries after a timeout, and by then the agent is back.
-fn name_server_refusals(family: Family) -> [Rule; 2] {
-    let (from, port) = (|| Rule::on(ip(family)), DNS_PORT.to_be_bytes());
-    // The ICMP protocol number, the type and code of "port unreachable", and the offset of the quoted port.
-    let (icmp, unreachable, quoted) = if family == Family::V4 { (1, [3, 3], 30) } else { (58, [1, 4], 50) };
-    // Only a reset that answers a SYN has the sequence number 0.
-    let reset = from().protocol(Protocol::Tcp.number()).transport_bytes(0, &port).transport_bytes(4, &[0; 4]);
-    [
-        from().protocol(icmp).transport_bytes(0, &unreachable).transport_bytes(quoted, &port),
-        reset.transport_bytes(13, &[0x14]),
-    ]
 }
 
 fn to_loopback() -> Rule {

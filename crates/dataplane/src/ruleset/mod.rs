@@ -1,5 +1,5 @@
 //! Every chain and rule of the table, with its reason: the [`guards`], the [`forward`] path to a backend, the
-//! [`return_path`], and network [`policy`].
+//! [`return_path`], the [`name_server`]'s standby, and network [`policy`].
 //!
 //! The rules depend on the node's addresses, the cluster's settings and the [`host`]'s firewall. Services and nodes are
 //! elements of the sets in [`schema`](crate::schema), with a chain for each affinity timeout, each list of
@@ -10,6 +10,7 @@ mod forward;
 mod guards;
 pub mod host;
 mod loopback;
+mod name_server;
 pub mod policy;
 pub mod policy_class;
 mod return_path;
@@ -97,6 +98,7 @@ impl Ruleset {
         let in_overlay = |rule: Rule| local.overlay.as_ref().map(|_| rule);
 
         let mut inner = Vec::from(host::ENTRIES.map(|entry| chain(entry, [])));
+        inner.extend(stacks.iter().flat_map(Stack::name_server_chains));
         inner.extend(guards.inner);
         inner.extend(local.overlay.as_ref().map(|_| entry_node::marking_chain()));
         inner.extend(stacks.iter().flat_map(Stack::forward_chains));
@@ -132,6 +134,7 @@ impl Ruleset {
             hooked(DNAT_CHAINS[1], Nat, Output, DNAT, each(Stack::sent_by_host)),
             hooked("leaving", Filter, Postrouting, FILTER, leaving),
             hooked("return_path", Nat, Postrouting, SNAT, each(Stack::return_path)),
+            hooked("to_closed_dns", Nat, Input, SNAT, any(Stack::lift_refusal_limit)),
         ];
         hooks.retain(|chain| !chain.rules.is_empty());
         let remember =

@@ -108,7 +108,13 @@ impl Table {
             .families()
             .filter(move |_| has_policy)
             .flat_map(|family| Set::FOR_POLICY.map(|set| (set, family)));
+        let has_name_server = self.contents.local.network.capabilities.name_servers;
+        let name_server = self
+            .families()
+            .filter(move |_| has_name_server)
+            .flat_map(|family| Set::FOR_NAME_SERVER.map(|set| (set, family)));
         services
+            .chain(name_server)
             .chain(policy)
             .chain(overlay)
             .chain(leased.flat_map(|family| [false, true].map(|turn| (Set::Lease(turn), family))))

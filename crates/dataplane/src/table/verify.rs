@@ -19,7 +19,9 @@ impl Table {
         if !self.refused().is_empty() || own_tables(nftables)? != [self.name.as_str()] {
             return Ok(false);
         }
-        let is_fixed = |(set, _): &(Set, _)| !matches!(set, Set::Affinity | Set::Lease(_));
+        let is_fixed = |(set, _): &(Set, _)| {
+            !matches!(set, Set::Affinity | Set::Lease(_) | Set::NameServerDown | Set::NameServerRestarting)
+        };
         let mut sums: HashMap<_, u64> = self.sets().filter(is_fixed).map(|set| (set, 0)).collect();
         let mut rules = self.chains.clone();
         for edit in self.contents.written() {

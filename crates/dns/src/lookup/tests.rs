@@ -1,7 +1,7 @@
-use selvedge_model::{NodeName, ServiceName, ServiceSpec, WorkloadId};
+use selvedge_model::{Membership, NetworkName, NodeName, ServiceName, ServiceSpec, WorkloadId};
 
 use super::*;
-use crate::directory::Member;
+use crate::directory::{Directory, Member};
 
 /// Each container is `name[/project][:service]`, and the first has the address 10.32.0.1.
 fn directory(containers: &[&str]) -> Directory {
@@ -28,15 +28,15 @@ fn address(number: u8) -> IpAddr {
 }
 
 fn view<'a>(directory: &'a Directory, project: Option<&'a str>) -> View<'a> {
-    View { directory, host_domains: &[], project }
+    View { directory, host_domains: &[], project, networks: None }
 }
 
 #[track_caller]
 fn assert_finds(view: View<'_>, name: &str, numbers: &[u8]) {
     let found = match view.targets(name).next() {
         None => Vec::new(),
-        Some(Target::Name(name)) => view.directory.addresses(&name),
-        Some(Target::Tasks(name)) => view.directory.backends(&name).iter().map(|task| task.address).collect(),
+        Some(Target::Name(name)) => view.addresses(&name),
+        Some(Target::Tasks(name)) => view.backends(&name).iter().map(|task| task.address).collect(),
     };
     assert_eq!(found, Vec::from_iter(numbers.iter().copied().map(address)), "{name}");
 }
@@ -113,4 +113,111 @@ fn a_container_does_not_answer_for_a_service_or_another_project() {
         assert!(explanation(&directory, number).contains(words), "{number}");
     }
     assert_eq!(view(&directory, None).name_at(address(3)).unwrap(), "ip-10-32-0-3");
+}
+
+/// Attaches a container `PROJECT-SERVICE-1` to each network, with consecutive addresses from `first`.
+fn compose(directory: &mut Directory, first: u8, project: &str, service: &str, networks: &[&str]) {
+    let membership = |name: &&str| Membership { name: NetworkName::new(*name), is_internal: false };
+    let full = format!("{service}.{project}");
+    for (network, number) in networks.iter().zip(first..) {
+        let workload = Workload {
+            name: format!("{project}-{service}-1"),
+            aliases: vec![full.clone(), format!("on-{network}.{project}")],
+            project: Some(project.into()),
+            services: Vec::from_iter((number == first).then(|| ServiceName::new(full.as_str()))),
+            counts_as: Vec::from_iter((number != first).then(|| ServiceName::new(full.as_str()))),
+            addresses: vec![address(number)],
+            network: membership(network),
+            other_networks: networks.iter().filter(|other| *other != network).map(membership).collect(),
+            ..Workload::default()
+        };
+        set(directory, number, Some(workload));
+    }
+}
+
+fn set(directory: &mut Directory, number: u8, workload: Option<Workload>) {
+    let member = workload.map(|workload| Member { workload, is_drained: false, is_awaited: false });
+    directory.set_member(&NodeName::new("node"), &WorkloadId::new(number.to_string()), member);
+}
+
+fn change(directory: &mut Directory, number: u8, change: impl FnOnce(&mut Workload)) {
+    let mut workload = directory.member_at(address(number)).unwrap().workload.clone();
+    change(&mut workload);
+    set(directory, number, Some(workload));
+}
+
+fn seen_by<T>(directory: &Directory, client: u8, look: impl FnOnce(View<'_>) -> T) -> T {
+    let workload = &directory.member_at(address(client)).unwrap().workload;
+    look(View { networks: Some(&workload.networks()), ..view(directory, workload.project.as_deref()) })
+}
+
+#[track_caller]
+fn assert_sees(directory: &Directory, client: u8, expected: &[(&str, &[u8])]) {
+    for (name, numbers) in expected {
+        seen_by(directory, client, |view| assert_finds(view, name, numbers));
+    }
+}
+
+#[test]
+fn a_name_resolves_only_on_a_shared_network_and_to_the_address_there() {
+    let mut directory = Directory::default();
+    compose(&mut directory, 1, "shop", "proxy", &["front"]);
+    compose(&mut directory, 2, "shop", "app", &["front", "back"]);
+    compose(&mut directory, 4, "shop", "db", &["back"]);
+    for name in ["app", "app.shop", "tasks.app", "shop-app-1"] {
+        assert_sees(&directory, 1, &[(name, &[2])]);
+        assert_sees(&directory, 4, &[(name, &[3])]);
+        assert_sees(&directory, 3, &[(name, &[2])]);
+    }
+    for name in ["db", "db.shop", "tasks.db", "tasks.db.shop", "shop-db-1", "db.back"] {
+        assert_sees(&directory, 1, &[(name, &[])]);
+        assert_sees(&directory, 2, &[(name, &[4])]);
+    }
+    assert_sees(&directory, 1, &[("on-back", &[]), ("on-front", &[1, 2])]);
+    assert!(seen_by(&directory, 1, |view| view.is_hidden("db") && view.is_hidden("db.shop")));
+    assert_eq!(seen_by(&directory, 1, |view| view.name_at(address(4))), None);
+    assert_eq!(seen_by(&directory, 2, |view| view.name_at(address(4))).unwrap(), "shop-db-1");
+    assert_finds(view(&directory, None), "db.shop", &[4]);
+    assert_eq!([1, 2, 3, 4].map(|number| explanation(&directory, number)).concat(), "");
+
+    let spec = ServiceSpec { addresses: vec![address(80)], ..ServiceSpec::default() };
+    directory.set_service(&ServiceName::new("db.shop"), Some(&spec), true);
+    assert_sees(&directory, 1, &[("db", &[]), ("db.shop", &[])]);
+    assert_sees(&directory, 2, &[("db", &[80])]);
+    assert_eq!(seen_by(&directory, 1, |view| view.name_at(address(80))), None);
+    directory.set_service(&ServiceName::new("mail"), Some(&spec), false);
+    assert_sees(&directory, 1, &[("mail", &[80])]);
+}
+
+#[test]
+fn a_short_name_reaches_another_project_only_on_a_named_network_and_never_in_place_of_its_own() {
+    for (network, cache) in [("selvedge", &[][..]), ("shared", &[4])] {
+        let mut directory = Directory::default();
+        compose(&mut directory, 1, "blog", "web", &[network]);
+        compose(&mut directory, 2, "blog", "db", &[network]);
+        compose(&mut directory, 3, "shop", "db", &[network]);
+        compose(&mut directory, 4, "shop", "cache", &[network]);
+        assert_sees(&directory, 1, &[("db", &[2]), ("db.shop", &[3]), ("cache", cache)]);
+        set(&mut directory, 2, None);
+        assert_sees(&directory, 1, &[("db", &[]), ("tasks.db", &[]), ("db.shop", &[3])]);
+        for (number, name) in [(3, "db"), (4, "cache")] {
+            change(&mut directory, number, |workload| workload.name = name.into());
+        }
+        assert_sees(&directory, 1, &[("db", &[]), ("cache", cache), ("cache.shop", &[4])]);
+    }
+}
+
+#[test]
+fn an_alias_may_be_an_external_name_only_on_a_named_network() {
+    for (network, numbers) in [("selvedge", &[][..]), ("front", &[2])] {
+        let mut directory = Directory::default();
+        compose(&mut directory, 1, "shop", "web", &[network]);
+        compose(&mut directory, 2, "shop", "api.example.com", &[network]);
+        compose(&mut directory, 3, "shop", "localhost", &[network]);
+        compose(&mut directory, 4, "blog", "web", &["other"]);
+        assert_sees(&directory, 1, &[("api.example.com", numbers), ("localhost", &[])]);
+        assert_sees(&directory, 4, &[("api.example.com", &[])]);
+        assert!(!seen_by(&directory, 4, |view| view.is_hidden("api.example.com")));
+        assert_eq!(explanation(&directory, 2).is_empty(), !numbers.is_empty());
+    }
 }

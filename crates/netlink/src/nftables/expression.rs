@@ -91,6 +91,15 @@ impl Rule {
         self.expression("payload", &[&destination[..], &checksum].concat())
     }
 
+    /// Makes the first register the conntrack zone of the flow's original direction.
+    pub(super) fn store_zone(self) -> Self {
+        self.with("ct", |w| {
+            w.be32(2, CT_ZONE as u32);
+            w.raw(3, &[ORIGINAL]);
+            w.be32(4, FIRST);
+        })
+    }
+
     pub(super) fn link_name(self, key: i32, operator: u32, name: &str) -> Self {
         let mut padded = name.as_bytes().to_vec();
         padded.resize(libc::IFNAMSIZ, 0);

@@ -329,14 +329,17 @@ impl Rule {
         self.expression("masq", &[])
     }
 
-    /// `update @MAP { KEY timeout T : VALUE }`. An existing element keeps its value, and its timeout restarts.
+    /// `update @MAP { KEY timeout T : VALUE }`. An existing element keeps its value, and its timeout restarts. For a
+    /// set, `value` is empty.
     pub fn update(self, map: &str, key: &[Field], value: &[Field], timeout: Duration) -> Self {
         let second = FIRST + self.words(key);
         self.load(key, FIRST).load(value, second).with("dynset", |w| {
             w.string(1, map);
             w.be32(3, libc::NFT_DYNSET_OP_UPDATE as u32);
             w.be32(4, FIRST);
-            w.be32(5, second);
+            if !value.is_empty() {
+                w.be32(5, second);
+            }
             w.be64(6, milliseconds(timeout));
         })
     }
@@ -348,15 +351,16 @@ impl Rule {
         changed.expression("meta", &[(2, libc::NFT_META_MARK as u32), (3, FIRST)])
     }
 
+    /// `ct original zone set ZONE`
+    pub fn set_zone(self, zone: u16) -> Self {
+        self.constant(FIRST, &zone.to_ne_bytes()).store_zone()
+    }
+
     /// `ct original zone set ether saddr map @MAP`. Without an element, the next rule follows.
     pub fn zone_by_mac(self, map: &str) -> Self {
         let on_ethernet =
             self.meta(libc::NFT_META_IIFTYPE, FIRST).compare(EQUAL, &libc::ARPHRD_ETHER.to_ne_bytes());
-        on_ethernet.payload(LINK_HEADER, 6, 6, FIRST).lookup(map, Some(FIRST), false).with("ct", |w| {
-            w.be32(2, CT_ZONE as u32);
-            w.raw(3, &[ORIGINAL]);
-            w.be32(4, FIRST);
-        })
+        on_ethernet.payload(LINK_HEADER, 6, 6, FIRST).lookup(map, Some(FIRST), false).store_zone()
     }
 
     /// `tcp flags syn tcp option maxseg size set rt mtu`. The kernel only ever lowers the MSS.

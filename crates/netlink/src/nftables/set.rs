@@ -82,6 +82,8 @@ pub enum SetKind {
     Intervals,
     /// A set of keys that expire.
     Expiring,
+    /// A set that rules fill, and whose keys expire.
+    Dynamic,
     Map(Vec<Type>),
     /// A map that rules fill, and whose elements expire.
     DynamicMap(Vec<Type>),
@@ -116,6 +118,7 @@ impl Set {
         let (flags, value) = match &self.kind {
             SetKind::Plain => (0, None),
             SetKind::Expiring => (libc::NFT_SET_TIMEOUT, None),
+            SetKind::Dynamic => (libc::NFT_SET_EVAL | libc::NFT_SET_TIMEOUT, None),
             SetKind::Intervals => (libc::NFT_SET_INTERVAL, None),
             SetKind::Map(value) => (libc::NFT_SET_MAP, Some(value)),
             SetKind::DynamicMap(value) => {
@@ -231,7 +234,7 @@ impl Data {
         array(self.take(Type::Port)?.bytes(), 0).map(u16::from_be_bytes)
     }
 
-    pub(super) fn bytes(&self) -> &[u8] {
+    pub fn bytes(&self) -> &[u8] {
         &self.bytes[..self.len.into()]
     }
 
