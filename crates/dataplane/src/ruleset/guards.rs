@@ -38,6 +38,7 @@ impl Guards {
         let peers = Set::Peers.name(underlay);
         let tunnel = Tunnel::of(&local.network);
         let outer = || tunnel.match_outer_packets(Rule::on(ip(underlay)));
+        let dns_zones = || stacks.iter().filter_map(Stack::forget_name_server_flows);
         let untracked = |rule: Rule| (!options.track_overlay).then(|| rule.notrack().then(Accept));
 
         // A workload may send only from the address that is routed to its link. Its neighbour entries are permanent, so
@@ -74,7 +75,6 @@ impl Guards {
         if local.network.capabilities.name_servers {
             agent_ports.extend([(Protocol::Udp, DNS_PORT), (Protocol::Tcp, DNS_PORT)]);
         }
-        let dns_zones = || stacks.iter().filter_map(Stack::forget_name_server_flows);
         // While the agent is not running, any user could bind its ports and answer in its name.
         from_gateway.extend(agent_ports.into_iter().map(|(protocol, port)| {
             Rule::default()

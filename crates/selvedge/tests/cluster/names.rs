@@ -5,7 +5,7 @@ pub mod resolver;
 use std::{
     io,
     net::{SocketAddr, UdpSocket},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -27,7 +27,8 @@ pub fn tests() -> Vec<Test> {
         only_clients_in_the_cluster_are_answered["dig"],
         a_container_cannot_shadow_an_external_name_or_another_service["dig"],
         upstream_responses_are_cached_and_identical_queries_merged["dig"],
-        a_restart_of_the_agent_fails_no_lookup
+        a_restart_of_the_agent_fails_no_lookup,
+        a_single_node_holds_queries_for_a_restart_and_otherwise_refuses_them
     ]
 }
 
@@ -191,11 +192,12 @@ fn upstream_responses_are_cached_and_identical_queries_merged(env: TestEnv) -> R
     Ok(())
 }
 
-/// Queries `web` up to `tries` times. Like a stub resolver, it gives up when the query is refused.
+/// Queries `web` up to `tries` times. Like a stub resolver, it gives up when a second query is refused.
 fn look_up(from: &Namespace, port: u16, tries: u32, timeout: Duration) -> io::Result<()> {
     let socket = from.enter(|| UdpSocket::bind(("0.0.0.0", port)))?;
     socket.connect("10.48.0.1:53")?;
     socket.set_read_timeout(Some(timeout))?;
+    let mut was_refused = false;
     for _ in 0..tries {
         socket.send(&question(1, "web"))?;
         let mut answer = [0; 512];
@@ -203,6 +205,9 @@ fn look_up(from: &Namespace, port: u16, tries: u32, timeout: Duration) -> io::Re
             Ok(_) if answer[3] & 15 == 0 && answer[7] == 1 => return Ok(()),
             Ok(_) => return Err(io::Error::other("the answer has no address")),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused && !was_refused => {
+                was_refused = true
+            }
             Err(error) => return Err(error),
         }
     }
@@ -235,6 +240,34 @@ fn a_restart_of_the_agent_fails_no_lookup(env: TestEnv) -> Result<()> {
 
     let mut load = asking(100, Duration::from_millis(300));
     load.await_calls(20)?;
-    bed.restart(&node, Signal::KILL)?;
+    look_up(asker.netns(), 5003, 1, IO_TIMEOUT)?;
+    bed.stop(&node, Signal::KILL)?;
+    look_up(asker.netns(), 5003, 2, IO_TIMEOUT).context("from a port that has asked before")?;
+    look_up(node.netns(), 0, 1, IO_TIMEOUT).context("from the node")?;
+    load.await_calls(20)?;
+    bed.start(&node)?;
+    load.await_calls(20)?;
     load.finish()
+}
+
+fn a_single_node_holds_queries_for_a_restart_and_otherwise_refuses_them(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { nodes: 1, ..PLAIN })?;
+    bed.apply("web: {ports: [80]}")?;
+    let (asker, node) = (bed.workload(0, "asker")?, bed.nodes[0].clone());
+    let failure = |timeout| look_up(asker.netns(), 0, 2, timeout).err().map(|error| error.kind());
+
+    let stopping = Instant::now();
+    bed.stop(&node, Signal::TERM)?;
+    let held = failure(Duration::from_millis(100));
+    assert!(held == Some(io::ErrorKind::TimedOut) || stopping.elapsed() > Duration::from_secs(4), "{held:?}");
+    bed.start(&node)?;
+    look_up(asker.netns(), 0, 1, IO_TIMEOUT)?;
+
+    // These are more refusals than the kernel's rate limit for ICMP allows.
+    bed.stop(&node, Signal::KILL)?;
+    for _ in 0..20 {
+        assert_eq!(failure(IO_TIMEOUT), Some(io::ErrorKind::ConnectionRefused));
+    }
+    bed.start(&node)?;
+    Ok(look_up(asker.netns(), 0, 1, IO_TIMEOUT)?)
 }

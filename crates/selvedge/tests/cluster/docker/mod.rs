@@ -30,6 +30,7 @@ const NEEDS: &[&str] = &[
     "podman",
     "musl-gcc",
     "dnsmasq",
+    "dig",
     "nsenter",
 ];
 const CREATE_NETWORK: &str = "docker network create -d selvedge --ipam-driver selvedge";

@@ -1,16 +1,19 @@
 //! DNS names, as resolved by the C libraries of real containers.
 
-use std::fs;
+use std::{
+    fs,
+    time::{Duration, Instant},
+};
 
-use anyhow::Result;
-use selvedge_beds::Node;
+use anyhow::{Result, ensure};
+use selvedge_beds::{Node, shell, standalone::await_agent};
 use selvedge_lab::eventually;
 
-use super::{NAME_SERVER, apply, await_state, hosts, serve};
+use super::{CREATE_NETWORK, NAME_SERVER, apply, await_state, hosts, serve};
 use crate::{Test, TestEnv, bed::fails_with};
 
 pub fn tests() -> Vec<Test> {
-    crate::list![with super::NEEDS; glibc_and_musl_resolve_cluster_names, two_projects_each_have_a_db, labels_cannot_shadow_an_external_name]
+    crate::list![with super::NEEDS; glibc_and_musl_resolve_cluster_names, two_projects_each_have_a_db, names_follow_the_containers_networks, labels_cannot_shadow_an_external_name]
 }
 
 fn look_up(node: &Node, container: &str, library: &str, name: &str) -> Result<String> {
@@ -26,7 +29,7 @@ fn glibc_and_musl_resolve_cluster_names(env: TestEnv) -> Result<()> {
             "web: {{addresses: [10.48.0.80], ports: [80]}}\n  many: {{ports: [80], backends: [{many}]}}"
         ),
     )?;
-    serve(&hosts.nodes[0], "first", &format!("{NAME_SERVER} -l selvedge.service=web"))?;
+    serve(&hosts.nodes[0], "first", "-l selvedge.service=web")?;
     serve(&hosts.nodes[1], "second", "")?;
     let [first, second] = ["first", "second"].map(|name| await_state(&hosts, name, "ready"));
     let first = first?.to_string();
@@ -66,24 +69,23 @@ fn glibc_and_musl_resolve_cluster_names(env: TestEnv) -> Result<()> {
 }
 
 fn two_projects_each_have_a_db(env: TestEnv) -> Result<()> {
-    let hosts = hosts(env, &["docker", "docker"])?;
+    let mut hosts = hosts(env, &["docker", "docker"])?;
     let up = |node: &Node, project: &str, service: &str, more: &str| {
         let file = format!(
             "services:
-  {service}: {{image: busybox, command: serve, dns: 10.48.0.1, {more}}}
+  {service}: {{image: busybox, command: serve, {more}}}
 networks: {{default: {{name: selvedge, external: true}}}}"
         );
         fs::write(node.file("/opt/compose.yaml")?, file)?;
         node.run(&format!("docker compose -f /opt/compose.yaml -p {project} up -d"))?;
         await_state(&hosts, &format!("{project}-{service}-1"), "ready").map(|address| address.to_string())
     };
-    let ([one, two], search) = (&hosts.nodes[..], "dns_search: selvedge.internal, dns_opt: [ndots:1]") else {
-        unreachable!()
-    };
+    let [one, two] = &hosts.nodes[..] else { unreachable!() };
     // Each project's web runs on the host of the other project's db.
-    let (shop, blog) = (up(two, "shop", "db", search)?, up(one, "blog", "db", search)?);
-    for (node, project, own) in [(one, "shop", &shop), (two, "blog", &blog)] {
-        up(node, project, "web", search)?;
+    let (shop, blog) = (up(two, "shop", "db", "")?, up(one, "blog", "db", "")?);
+    let settings = "dns: 10.48.0.1, dns_search: selvedge.internal, dns_opt: [ndots:1]";
+    for (node, project, own, more) in [(one, "shop", &shop, settings), (two, "blog", &blog, "")] {
+        up(node, project, "web", more)?;
         for library in ["glibc", "musl"] {
             let container = format!("{project}-web-1");
             assert_eq!(look_up(node, &container, library, "db")?, *own);
@@ -95,14 +97,110 @@ networks: {{default: {{name: selvedge, external: true}}}}"
     // Even a container's very first query is resolved within its project.
     let labels = "-l com.docker.compose.project=blog -l com.docker.compose.service=job";
     assert_eq!(
-        two.run(&format!(
-            "docker run --rm --network selvedge {NAME_SERVER} {labels} busybox lookup-musl db"
-        ))?,
+        two.run(&format!("docker run --rm --network selvedge {labels} busybox lookup-musl db"))?,
         blog
     );
 
-    up(one, "shop", "careless", "")?;
-    one.await_status("project \"shop\" may get project \"blog\"'s \"db\" from Docker's resolver")
+    // A second network does not make the container fall back to Docker's resolver, which would answer with shop's db.
+    two.run("docker network create side && docker network connect side blog-web-1")?;
+    fails_with(look_up(two, "blog-web-1", "glibc", "nobody.selvedge.internal"), "no such name")?;
+    hosts.nodes[1].stop_agent("KILL")?;
+    for library in ["musl", "glibc"] {
+        let started = Instant::now();
+        assert_eq!(look_up(&hosts.nodes[1], "blog-web-1", library, "db")?, blog);
+        assert!(started.elapsed() < Duration::from_secs(5), "{library} took {:?}", started.elapsed());
+    }
+    hosts.nodes[1].start_agent("")?;
+    await_agent(&hosts.nodes[1])?;
+
+    hosts.nodes[0].run("docker kill blog-db-1")?;
+    eventually(|| fails_with(look_up(&hosts.nodes[1], "blog-web-1", "glibc", "db"), "no such name"))?;
+    fails_with(look_up(&hosts.nodes[1], "blog-web-1", "musl", "db"), "no such name")
+}
+
+fn names_follow_the_containers_networks(env: TestEnv) -> Result<()> {
+    let mut hosts = hosts(env, &["docker"])?;
+    let node = &hosts.nodes[0];
+    let own_server = node.port(53).ip();
+    for (address, record) in [("127.0.0.53".into(), "203.0.113.9"), (own_server.to_string(), "203.0.113.7")] {
+        node.run(&format!(
+            "dnsmasq -C /dev/null -x '' -R -z -a {address} --local=/#/ --host-record=outside.example,{record}"
+        ))?;
+    }
+    node.run(&format!(
+        "{CREATE_NETWORK} front && {CREATE_NETWORK} --internal back && docker network create side"
+    ))?;
+    let run =
+        |name: &str, flags: &str| node.run(&format!("docker run -d --name {name} {flags} busybox serve"));
+    let id = run("db", "--network back")?;
+    run("app", "--network front --dns 10.48.0.1")?;
+    node.run("docker network connect --alias api --link db:store back app")?;
+    run("proxy", &format!("--network front --dns {own_server}"))?;
+    run("legacy", "--network side")?;
+    let address = |name: &str, network: &str| {
+        node.run(&format!("docker inspect -f '{{{{.NetworkSettings.Networks.{network}.IPAddress}}}}' {name}"))
+    };
+    let (db, legacy) = (address("db", "back")?, address("legacy", "side")?);
+    let resolves = |node: &Node, container: &str, name: &str, address: &str| {
+        eventually(|| {
+            let found = look_up(node, container, "glibc", name)?;
+            ensure!(found == address, "{container} resolves {name} to {found}, not {address}");
+            Ok(())
+        })
+    };
+    node.run("docker network connect side app")?;
+    for (container, name, address) in [
+        ("proxy", "app", &*address("app", "front")?),
+        ("db", "app", &address("app", "back")?),
+        ("db", "api", &address("app", "back")?),
+        ("app", "db", &db),
+        ("app", "store", &db),
+        ("app", &id[..12], &db),
+        ("app", "legacy", &legacy),
+        ("app", "outside.example", "203.0.113.9"),
+        ("proxy", "outside.example", "203.0.113.7"),
+    ] {
+        resolves(node, container, name, address)?;
+    }
+    for (container, name) in [
+        ("proxy", "db"),
+        ("proxy", "api"),
+        ("proxy", "tasks.db.selvedge.internal"),
+        ("db", "outside.example"),
+    ] {
+        fails_with(look_up(node, container, "musl", name), "no such name")?;
+    }
+    let app = node.namespace_of("app")?;
+    for (name, address) in [("db.selvedge.internal", &db), ("legacy", &legacy)] {
+        assert_eq!(shell(&app, &format!("dig @127.0.0.11 +tcp +short {name}"))?.trim(), address);
+    }
+
+    // The table comes with a container's first Selvedge network, and goes with its last.
+    let has_table = |node: &Node, container| -> Result<bool> {
+        Ok(shell(&node.namespace_of(container)?, "nft list tables")?.contains("selvedge_dns"))
+    };
+    node.run("docker network connect back legacy")?;
+    resolves(node, "legacy", "db.selvedge.internal", &db)?;
+    node.run("docker network disconnect back legacy")?;
+    eventually(|| {
+        ensure!(!has_table(node, "legacy")?, "it still has the table");
+        Ok(())
+    })?;
+    resolves(node, "legacy", "app", &address("app", "side")?)?;
+
+    let node = &mut hosts.nodes[0];
+    node.stop_agent("KILL")?;
+    assert_eq!(look_up(node, "app", "musl", "legacy")?, legacy);
+    let started = Instant::now();
+    assert!(look_up(node, "proxy", "glibc", "app").is_err());
+    assert!(started.elapsed() < Duration::from_secs(5), "it took {:?}", started.elapsed());
+    node.start_agent("")?;
+    resolves(node, "app", "db.selvedge.internal", &db)?;
+
+    node.stop_agent("TERM")?;
+    node.run("selvedge uninstall")?;
+    assert!(!has_table(node, "proxy")? && !has_table(node, "app")?);
+    Ok(())
 }
 
 fn labels_cannot_shadow_an_external_name(env: TestEnv) -> Result<()> {
