@@ -1,6 +1,6 @@
 //! The facts about a container that matter to the network.
 
-use std::path::PathBuf;
+use std::{collections::HashMap, net::IpAddr, path::PathBuf};
 
 use selvedge_model::{Health, ServiceName, ServiceSpec};
 
@@ -25,9 +25,7 @@ pub struct Container {
     pub access: Access,
     /// The path of the container's network namespace, while it runs.
     pub namespace: Option<PathBuf>,
-    /// Whether the container's resolver queries `NAME` without the cluster's search domain. Docker's embedded DNS
-    /// server answers such a query itself, with any container on the host that has that alias.
-    pub queries_bare_names: bool,
+    pub dns: DnsSettings,
     /// The container's init process, while it runs.
     pub(crate) pid: Option<i32>,
     pub(crate) stop_signal: String,
@@ -49,6 +47,17 @@ pub struct Attachment {
     pub endpoint: String,
     /// The container's aliases on this network, each followed by `.PROJECT` if it belongs to a Compose project.
     pub aliases: Vec<String>,
+}
+
+/// What Docker's own resolver takes into account for a container.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct DnsSettings {
+    /// From `--dns`. Those in dockerd's own configuration are not visible.
+    pub servers: Vec<IpAddr>,
+    /// The container's networks that belong to other drivers.
+    pub foreign_networks: Vec<String>,
+    /// The name of the container that each `--link` alias on a Selvedge network stands for, in lower case.
+    pub links: HashMap<String, String>,
 }
 
 /// What is known of a container while its runtime starts it, and it cannot be inspected.

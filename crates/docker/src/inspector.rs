@@ -6,13 +6,13 @@ use std::{
 };
 
 use anyhow::Result;
-use selvedge_model::{DOMAIN, Health, short_id};
+use selvedge_model::{Health, short_id};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use tokio::sync::{Mutex, Semaphore};
 
 use crate::{
-    Access, Attachment, Container, DRIVER, Engine, Role, Starting,
+    Access, Attachment, Container, DRIVER, DnsSettings, Engine, Role, Starting,
     engine::{filtered, has_status},
     images::{Images, digest},
     labels::{self, Labels},
@@ -76,8 +76,6 @@ struct Config {
 struct HostConfig {
     restart_policy: Value,
     dns: Option<Vec<String>>,
-    dns_search: Option<Vec<String>>,
-    dns_options: Option<Vec<String>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -95,6 +93,7 @@ struct Endpoint {
     /// The container's name. Only a network's own list has it.
     name: String,
     aliases: Option<Vec<String>>,
+    links: Option<Vec<String>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -172,6 +171,14 @@ impl Inspector {
             ours.extend(self.is_ours(network).await?.then_some((network, endpoint)));
         }
 
+        let is_foreign = |network: &&String| ours.iter().all(|(own, _)| own != network);
+        let links = ours.iter().flat_map(|(_, endpoint)| endpoint.links.iter().flatten());
+        let dns = DnsSettings {
+            servers: host_config.dns.iter().flatten().filter_map(|server| server.parse().ok()).collect(),
+            foreign_networks: networks.keys().filter(is_foreign).cloned().collect(),
+            links: links.filter_map(|link| parse_link(link)).collect(),
+        };
+
         let health = state.health(&config);
         let labels = config.labels.unwrap_or_default();
         let image_labels = self.image_labels(&image).await?;
@@ -217,7 +224,7 @@ impl Inspector {
             declarations,
             access,
             namespace: Some(network_settings.sandbox_key).filter(|_| is_running),
-            queries_bare_names: host_config.queries_bare_names(),
+            dns,
             pid: Some(state.pid).filter(|_| is_running),
             stop_signal: config.stop_signal,
             needs_restart: restarts
@@ -328,17 +335,11 @@ impl State {
     }
 }
 
-impl HostConfig {
-    /// DNS settings from dockerd's own configuration are not visible here, so this is false for a container that sets
-    /// no DNS server itself.
-    fn queries_bare_names(&self) -> bool {
-        let has = |list: &Option<Vec<String>>, predicate: fn(&str) -> bool| {
-            list.iter().flatten().any(|entry| predicate(entry))
-        };
-        let searches = has(&self.dns_search, |domain| domain.trim_end_matches('.') == DOMAIN)
-            && has(&self.dns_options, |option| option.starts_with("ndots:") && option != "ndots:0");
-        has(&self.dns, |_| true) && !searches
-    }
+/// Parses `CONTAINER:ALIAS` into the alias and the container's name. Either may be given as a path.
+fn parse_link(link: &str) -> Option<(String, String)> {
+    let (container, alias) = link.split_once(':')?;
+    let last = |path: &str| path.rsplit('/').next().unwrap_or(path).to_lowercase();
+    Some((last(alias), last(container)))
 }
 
 /// Whether Docker's error for a failed start says that the Selvedge driver was missing or not ready.

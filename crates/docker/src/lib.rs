@@ -16,7 +16,7 @@ pub mod sandbox_hook;
 pub mod watcher;
 
 pub use crate::{
-    container::{Attachment, Container, Starting},
+    container::{Attachment, Container, DnsSettings, Starting},
     engine::Engine,
     inspector::Inspector,
     labels::{Access, Role},

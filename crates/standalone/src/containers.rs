@@ -11,7 +11,7 @@ use anyhow::Result;
 use selvedge_dns::Directory;
 use selvedge_docker::{Access, Attachment, Container, Starting, driver::NodeNetwork, watcher::Inventory};
 use selvedge_model::{
-    DOMAIN, Health, NetworkName, NodeName, Problem, ServiceName, ServiceSpec, Subject, Timestamp, Workload,
+    Health, NetworkName, NodeName, Problem, ServiceName, ServiceSpec, Subject, Timestamp, Workload,
     WorkloadId, short_id,
 };
 use selvedge_netlink::{namespace, route::Routing};
@@ -230,15 +230,13 @@ impl Containers {
                 self.warnings.push(format!("container {} cannot be inspected: {error}", short_id(id)));
             }
             let containers = inventory.containers.values().map(|container| &**container);
-            let mut running =
+            let running =
                 Vec::from_iter(containers.filter(|container| container.health != Health::Unhealthy));
             for container in &running {
                 if let Some(warning) = label_warning(container, directory) {
                     self.warnings.push(format!("container {:?} {warning}", container.name));
                 }
             }
-            running.retain(|container| container.is_ours());
-            self.warnings.extend(alias_warnings(running, directory));
         }
     }
 
@@ -315,35 +313,4 @@ fn label_warning(container: &Container, directory: &Directory) -> Option<String>
             name.as_str()
         ))
     })
-}
-
-/// The runtime's own resolver answers for every alias on its host, whichever project the alias belongs to.
-fn alias_warnings(containers: Vec<&Container>, directory: &Directory) -> HashSet<String> {
-    let projects: HashSet<_> = containers
-        .iter()
-        .filter(|container| container.queries_bare_names)
-        .filter_map(|container| container.project.as_ref())
-        .collect();
-    let mut warnings = HashSet::new();
-    for (container, project) in
-        containers.iter().filter_map(|container| Some((container, container.project.as_ref()?)))
-    {
-        for alias in container
-            .attachments
-            .iter()
-            .flat_map(|attachment| &attachment.aliases)
-            .filter_map(|alias| alias.strip_suffix(project.as_str())?.strip_suffix('.'))
-        {
-            let misled = projects
-                .iter()
-                .filter(|other| **other != project && directory.has(&format!("{alias}.{other}")));
-            warnings.extend(misled.map(|other| {
-                format!(
-                    "project {other:?} may get project {project:?}'s {alias:?} from Docker's resolver; \
-                     give its containers `dns_search: {DOMAIN}` and `dns_opt: [ndots:1]`"
-                )
-            }));
-        }
-    }
-    warnings
 }

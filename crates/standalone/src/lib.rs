@@ -6,6 +6,7 @@
 mod cache;
 mod config;
 mod connection_counter;
+mod container_dns;
 mod containers;
 mod event;
 mod health_checks;
@@ -90,6 +91,7 @@ pub async fn run(options: &Options, config: &Config, stop: impl Future<Output = 
 pub fn leave(state_dir: &Path, run_dir: &Path) -> Result<Vec<String>> {
     let mut done = uninstall::remove_files([Cache::path(state_dir)])?;
     done.extend(uninstall::clear_kernel(run_dir)?);
+    done.extend(container_dns::remove_all_redirects()?);
     Ok(done)
 }
 

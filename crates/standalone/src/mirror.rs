@@ -51,7 +51,7 @@ pub struct Mirror {
     /// The nodes whose agents ignore allow lists.
     outdated_nodes: BTreeSet<NodeName>,
     /// The nodes whose agents ignore workloads' networks. It has all of them if the server does.
-    flat_nodes: BTreeSet<NodeName>,
+    pub flat_nodes: BTreeSet<NodeName>,
     pub policy_inputs: PolicyInputs,
     is_dirty: bool,
 }

@@ -29,6 +29,7 @@ use crate::{
     cache::Cache,
     config::{Config, PluginDirs},
     connection_counter::ConnectionCounter,
+    container_dns::ContainerDns,
     containers::Containers,
     event::Event,
     health_checks::HealthChecks,
@@ -50,6 +51,7 @@ pub struct StandaloneSource {
     containers: Containers,
     checks: HealthChecks,
     names: NameService,
+    container_dns: ContainerDns,
     policies: Policies,
     start_guard: StartGuard,
     is_connected: bool,
@@ -85,6 +87,7 @@ impl StandaloneSource {
             containers: Containers::new(node.clone(), runtimes.clone(), config.podman_socket.clone()),
             checks: HealthChecks::new(waker.clone()),
             names: NameService::start(node.clone(), config.resolv_conf.clone(), waker.clone())?,
+            container_dns: ContainerDns::start(node.clone(), runtimes.clone())?,
             policies: Policies::new(node.clone()),
             start_guard: StartGuard::open(&options.state_dir)?,
             is_connected: false,
@@ -120,6 +123,10 @@ impl StandaloneSource {
             |name: &_| mirror.services.get(name).cloned().unwrap_or_else(|| containers.check_of(name));
         checks.refresh(workloads, cluster, check_of);
 
+        // This comes before the workloads, whose first queries wait until they are described.
+        let local = self.container_dns.refresh(workloads, cluster.network());
+        names.directory().set_local_containers(local);
+        names.flat_nodes.clone_from(&mirror.flat_nodes);
         let drained = mirror.drained(workloads.iter());
         let changed = names.set_local_workloads(workloads, &drained, |id| containers.is_awaited(id));
         mirror.policy_inputs.workloads.extend(changed.into_iter().map(|id| (self.node.clone(), id)));
@@ -170,6 +177,7 @@ impl StandaloneSource {
             .problems()
             .chain(self.containers.problems())
             .chain(self.names.problems())
+            .chain(self.container_dns.problems())
             .chain(
                 self.policies
                     .has_allow_lists()
