@@ -11,7 +11,7 @@ use std::{
 
 use hickory_proto::{
     op::{Message, Query, ResponseCode},
-    rr::Name,
+    rr::{Name, RecordType},
 };
 use selvedge_listener::{Slots, descriptors};
 use selvedge_model::Subnet;
@@ -106,18 +106,24 @@ impl DockerResolver {
                 .any(|address| workload_ranges.iter().any(|range| range.contains(address.to_canonical())))
         };
         let response = self.ask(container, question.to_vec(), over_tcp).await?;
-        if !names_workload(&Message::from_vec(&response).ok()?) {
+        let query = request.queries.first()?;
+        let ask_about = async |name: Name, kind| {
+            let mut changed = request.clone();
+            changed.queries = vec![Query::query(name, kind)];
+            Message::from_vec(&self.ask(container, changed.to_vec().ok()?, over_tcp).await?).ok()
+        };
+        let mut parsed = Message::from_vec(&response).ok()?;
+        if is_own_empty_answer(&parsed) && query.query_type() != RecordType::A {
+            parsed = ask_about(query.name().clone(), RecordType::A).await?;
+        }
+        if !names_workload(&parsed) {
             return Some(response);
         }
-        let query = request.queries.first()?;
         for network in &container.foreign_networks {
             let labels = query.name().iter().chain(network.split('.').map(str::as_bytes));
             let Ok(name) = Name::from_labels(labels) else { continue };
-            let mut qualified = request.clone();
-            qualified.queries = vec![Query::query(name, query.query_type())];
-            let found =
-                Message::from_vec(&self.ask(container, qualified.to_vec().ok()?, over_tcp).await?).ok()?;
-            if !found.answers.is_empty() && !names_workload(&found) {
+            let found = ask_about(name, query.query_type()).await?;
+            if is_own_empty_answer(&found) || !found.answers.is_empty() && !names_workload(&found) {
                 let mut reply = answer::reply(request, ResponseCode::NoError);
                 reply.answers = found.answers;
                 for record in &mut reply.answers {
@@ -147,6 +153,11 @@ impl DockerResolver {
     fn in_flight(&self) -> MutexGuard<'_, HashSet<Key>> {
         self.in_flight.lock().expect("a panic ends the process")
     }
+}
+
+/// Whether Docker knows the name, but has no record of that type. Another server would have added its SOA record.
+fn is_own_empty_answer(response: &Message) -> bool {
+    response.metadata.response_code == ResponseCode::NoError && response.all_sections().next().is_none()
 }
 
 async fn exchange(sandbox: &Path, question: &[u8], over_tcp: bool) -> io::Result<Vec<u8>> {

@@ -115,7 +115,14 @@ networks: {{default: {{name: selvedge, external: true}}}}"
 
     hosts.nodes[0].run("docker kill blog-db-1")?;
     eventually(|| fails_with(look_up(&hosts.nodes[1], "blog-web-1", "glibc", "db"), "no such name"))?;
-    fails_with(look_up(&hosts.nodes[1], "blog-web-1", "musl", "db"), "no such name")
+    let two = &hosts.nodes[1];
+    fails_with(look_up(two, "blog-web-1", "musl", "db"), "no such name")?;
+
+    // Docker prefers the first network by name, so shop's db hides this one from it.
+    two.run("docker run -d --name local --network side --network-alias db busybox serve")?;
+    let local = two.run("docker inspect -f '{{.NetworkSettings.Networks.side.IPAddress}}' local")?;
+    assert_eq!(look_up(two, "blog-web-1", "musl", "db")?, local);
+    Ok(())
 }
 
 fn names_follow_the_containers_networks(env: TestEnv) -> Result<()> {
