@@ -93,6 +93,7 @@ fn policy_status(Reconciler { planner, dataplane, .. }: &mut Reconciler) -> Opti
     let mut denied = |direction| dataplane.denied(direction).unwrap_or(0);
     Some(PolicyStatus {
         policies: planner.cluster().policy().policies().len(),
+        networks: planner.cluster().policy().named_network_count(),
         log_only: local.network.capabilities.policy_only_logs,
         isolated_addresses: plan.policy.subjects.values().filter(|subject| subject.is_isolated()).count(),
         denied_ingress: denied(Direction::Ingress),

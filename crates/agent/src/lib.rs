@@ -35,6 +35,7 @@ pub use crate::{
     agent::{Agent, RunningAgent},
     backoff::Backoff,
     event::{EventQueue, EventSender},
+    host_firewall::OWN_LINKS,
     local_workloads::LocalWorkloads,
     options::{Options, host_name},
     problems::truncate_problems,

@@ -35,7 +35,7 @@ pub struct Status {
     pub repairs: Repairs,
     /// The peers that do not answer probes.
     pub unreachable: BTreeSet<NodeName>,
-    /// None while the cluster has no network policy.
+    /// None while the cluster has no network policy, and no network but the default.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub policy: Option<PolicyStatus>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -48,9 +48,12 @@ pub struct Status {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct PolicyStatus {
     pub policies: usize,
+    /// The cluster's networks, not counting the default.
+    #[serde(default)]
+    pub networks: usize,
     /// Whether denied connections are let through, and only logged.
     pub log_only: bool,
-    /// The addresses of this node's workloads that a policy restricts.
+    /// The addresses of this node's workloads that a policy or a network restricts.
     pub isolated_addresses: usize,
     /// The packets that were denied since the node's table was last built.
     pub denied_ingress: u64,

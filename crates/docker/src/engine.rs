@@ -78,6 +78,17 @@ impl Engine {
         Ok(Lines { body: opened.ok().context("Docker does not answer")??, buffer: Vec::new() })
     }
 
+    /// Logs an error for the releases that crash when a container leaves a plugin's network.
+    pub async fn warn_of_plugin_crash(&self) {
+        let found = self.get::<Value>("/version").await.unwrap_or_default();
+        let release = found["Version"].as_str().and_then(|version| version.split(['+', '-']).next());
+        if let Some(release @ ("29.0.0" | "29.0.1" | "29.0.2")) = release {
+            tracing::error!(
+                "Docker {release} crashes when used with a network plugin; upgrade to 29.0.3 or later"
+            );
+        }
+    }
+
     async fn call(&self, method: Method, path: &str, body: Bytes) -> Result<Bytes> {
         let call = async { Ok(self.open(method, path, body).await?.collect().await?.to_bytes()) };
         timeout(TIMEOUT, call).await.ok().context("Docker does not answer")?

@@ -133,6 +133,9 @@ async fn listen(
     messages: &UnboundedSender<Message>,
 ) -> Result<Infallible> {
     let mut events = inspector.engine.stream("/events").await?;
+    if has_endpoints {
+        inspector.engine.warn_of_plugin_crash().await;
+    }
     let read_events = async {
         loop {
             let event: Value = events.next().await?;

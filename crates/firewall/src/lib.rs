@@ -3,10 +3,12 @@
 //! The [`Reader`] loads the rules into one [`Ruleset`], without taking a lock or starting a process. Evaluating a
 //! ruleset does no I/O. An [`InputPolicy`] says which new connections the host accepts, [`cluster_traffic`] finds the
 //! chains that drop the cluster's packets, and a [`Path`] says which rule decides on one packet and how to change that.
+//! [`bridge_rules`] finds the rules for a bridge's containers that miss the cluster's.
 //!
 //! For a match that cannot be evaluated, such as a rate limit, both results are considered. A packet counts as dropped
 //! only if it is dropped in both cases.
 
+pub mod bridge_rules;
 pub mod cluster_traffic;
 mod commands;
 mod diagram;

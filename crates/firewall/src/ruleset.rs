@@ -58,6 +58,8 @@ pub struct Rule {
     pub matches: Vec<Match>,
     pub action: Action,
     pub sets_mark: bool,
+    /// Whether [`Action::Drop`] also tells the sender.
+    pub rejects: bool,
     /// The text of iptables' `comment` match.
     pub comment: Option<String>,
 }

@@ -42,6 +42,7 @@ impl Rule {
         words.extend(match &self.action {
             Action::Continue => None,
             Action::Accept => Some("-j ACCEPT".into()),
+            Action::Drop if self.rejects => Some("-j REJECT".into()),
             Action::Drop => Some("-j DROP".into()),
             Action::Return => Some("-j RETURN".into()),
             Action::Jump(name) | Action::Unknown(name) => Some(format!("-j {name}")),
@@ -64,6 +65,8 @@ fn values_text(values: &Values, family: Family) -> String {
         Field::InInterface => ("", "-i"),
         Field::OutInterface => ("", "-o"),
         Field::Protocol => ("", "-p"),
+        Field::SourcePort if values.rows.len() > 1 => ("-m multiport ", "--sports"),
+        Field::Port if values.rows.len() > 1 => ("-m multiport ", "--dports"),
         Field::SourcePort => ("", "--sport"),
         Field::Port => ("", "--dport"),
         Field::OriginalDestination => ("-m conntrack ", "--ctorigdst"),

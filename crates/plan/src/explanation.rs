@@ -175,6 +175,10 @@ pub fn explain(
             "only workloads and nodes themselves reach a virtual address, so it is dropped; publish a port"
                 .into(),
         ),
+        () if !is_virtual && is_internal(planner, client.address) => Some(format!(
+            "{} is only on internal networks, so it has no route to {}; use the service's virtual address",
+            client.address, exact.address
+        )),
         () if frontend_plan.except.contains(&exact.address) => {
             Some("at this address, the port is left to a process of the host".into())
         }
@@ -190,6 +194,10 @@ pub fn explain(
         () => None,
     };
     explanation
+}
+
+fn is_internal(planner: &Planner, address: IpAddr) -> bool {
+    planner.cluster().policy().owner(address).is_some_and(|(_, endpoint)| endpoint.networks.is_internal())
 }
 
 fn gateway(local: &Local, destination: IpAddr) -> Option<IpAddr> {

@@ -62,6 +62,7 @@ calls! {
     // For administrators.
     Apply -> Applied,
     ApplyWithAllowLists -> Applied,
+    ApplyAndPrune -> Applied,
     DeleteServices -> Position,
     DeleteNodes -> Position,
     ShowToken -> JoinToken,
@@ -251,11 +252,33 @@ pub struct Apply {
 #[derive(Serialize, Deserialize)]
 pub struct ApplyWithAllowLists(pub Apply);
 
+/// An [`Apply`] that also deletes every other service that came from a services file, in the same transaction.
+#[derive(Serialize, Deserialize)]
+pub struct ApplyAndPrune {
+    pub apply: Apply,
+    /// The call is refused if it would delete more services than this. None means as many as it keeps.
+    pub limit: Option<usize>,
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct Applied {
     pub position: Position,
     /// In the order of the request.
     pub services: Vec<AppliedService>,
+    /// In the order of their names.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pruned: Vec<PrunedService>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct PrunedService {
+    pub name: ServiceName,
+    /// In a dry run, the spec that would have been deleted.
+    pub before: Option<ServiceSpec>,
+    /// Whether containers' labels declare the service too, and define it from now on.
+    pub is_left_to_labels: bool,
+    /// As in [`AppliedService`].
+    pub warnings: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -27,7 +27,7 @@ use serde_saphyr::Spanned;
 use self::lists::{Item, List};
 
 pub struct ServicesFile {
-    name: String,
+    pub name: String,
     /// In the order of the file.
     pub services: Vec<(ServiceName, ServiceSpec)>,
     lines: HashMap<ServiceName, Lines>,
@@ -115,6 +115,10 @@ impl ServicesFile {
             file.services.push((name, spec));
         }
         Ok(file)
+    }
+
+    pub fn declares(&self, service: &ServiceName) -> bool {
+        self.lines.contains_key(service)
     }
 
     /// Builds an error that points at the line of one `part` of a service.

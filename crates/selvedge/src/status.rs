@@ -157,19 +157,7 @@ fn text(report: &Report<'_>) -> String {
                 (counted(node.workloads, "workload"), counted(node.frontends, "frontend"));
             lines.push(("", format!("{}{direct}, {workloads}, {frontends}", counted(node.peers, "peer"))));
         }
-        if let Some(PolicyStatus { policies, log_only, isolated_addresses, denied_ingress, denied_egress }) =
-            &node.policy
-        {
-            let (mode, verb) =
-                if *log_only { ("only logged", "would have dropped") } else { ("enforced", "dropped") };
-            let denied = counted((denied_ingress + denied_egress) as usize, "packet");
-            lines.push((
-                "Policies",
-                format!(
-                    "{policies} {mode}, on {isolated_addresses} of this node's addresses; {verb} {denied}"
-                ),
-            ));
-        }
+        lines.extend(node.policy.as_ref().map(policy_line));
         lines.extend((!node.repairs.0.is_empty()).then(|| ("Repaired", node.repairs.to_string())));
     }
     if let Some(cluster) = report.node.and_then(|node| node.kubernetes.as_ref()) {
@@ -203,4 +191,18 @@ fn text(report: &Report<'_>) -> String {
         .iter()
         .map(|(label, text)| output::paragraph(label, 10, text, output::width().unwrap_or(1 << 30)))
         .collect()
+}
+
+/// Networks and policies share their rules and their counters, so they share a line.
+fn policy_line(status: &PolicyStatus) -> (&'static str, String) {
+    let PolicyStatus { policies, networks, isolated_addresses, .. } = *status;
+    let (mode, verb) =
+        if status.log_only { ("only logged", "would have dropped") } else { ("enforced", "dropped") };
+    let (label, what) = match (policies, networks) {
+        (_, 0) => ("Policies", format!("{policies} {mode}")),
+        (0, _) => ("Networks", format!("{networks} isolated")),
+        _ => ("Policies", format!("{policies} {mode} and {}", counted(networks, "isolated network"))),
+    };
+    let denied = counted((status.denied_ingress + status.denied_egress) as usize, "packet");
+    (label, format!("{what}, on {isolated_addresses} of this node's addresses; {verb} {denied}"))
 }

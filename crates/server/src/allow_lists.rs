@@ -33,6 +33,21 @@ pub fn check_nodes(transaction: &mut Transaction, services: &[(ServiceName, Serv
     Err(Refusal::service(service, Part::Whole, reason))
 }
 
+/// Warns of each list that `old` has and `new` lacks.
+pub fn warn_of_removal(old: &ServiceSpec, new: &ServiceSpec) -> Vec<String> {
+    let lists = [
+        (&old.allow_from, &new.allow_from, "allow_from", "accept connections from anyone"),
+        (&old.allow_to, &new.allow_to, "allow_to", "can connect anywhere"),
+    ];
+    let removed = lists.into_iter().filter(|(old, new, ..)| old.is_some() && new.is_none());
+    let describe = |(_, _, key, effect)| {
+        format!(
+            "loses its {key}, which opens its workloads: they {effect}, unless something else restricts them"
+        )
+    };
+    removed.map(describe).collect()
+}
+
 /// Warns of names that match nothing. That is no error, because the service may be declared later.
 pub fn warn_of_unknown_names(
     transaction: &mut Transaction,

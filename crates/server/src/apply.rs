@@ -9,9 +9,17 @@ use selvedge_protocol::{
     record::Key,
 };
 
-use crate::{allow_lists, candidates, claims::Totals, labels, services, state::State, transaction::Result};
+use crate::{
+    allow_lists, candidates,
+    claims::Totals,
+    labels,
+    prune::{self, Prune},
+    services,
+    state::State,
+    transaction::Result,
+};
 
-pub fn apply(state: &State, Apply { services, dry_run }: Apply) -> Result<Applied> {
+pub fn apply(state: &State, Apply { services, dry_run }: Apply, prune: Option<Prune>) -> Result<Applied> {
     // Checking a service expands its port ranges, so too many of them are refused first.
     if !Totals::fit_alone(&services, &state.network) {
         state.store.transact(|transaction| {
@@ -28,11 +36,17 @@ pub fn apply(state: &State, Apply { services, dry_run }: Apply) -> Result<Applie
             return Err(Refusal::service(name, Part::Whole, "it is declared twice".into()));
         }
     }
-    let (services, position) = state.store.transact(|transaction| {
+    let ((services, pruned), position) = state.store.transact(|transaction| {
         labels::migrate(transaction, state)?;
         allow_lists::check_nodes(transaction, &services)?;
+        // Pruning comes first, so that a renamed service can have its old ports and addresses.
+        let removed = match prune {
+            Some(prune) => prune.remove_unlisted(transaction, state, &names)?,
+            None => Vec::new(),
+        };
         let (mut applied, displaced) =
             services::write(transaction, &state.network, &services, dry_run, false)?;
+        let pruned = prune::hand_over_to_labels(transaction, state, removed, dry_run)?;
         let changed =
             services.iter().zip(&applied).filter(|(_, applied)| applied.outcome != Outcome::Unchanged);
         labels::reevaluate(transaction, state, changed.map(|((name, _), _)| name).chain(&displaced))?;
@@ -40,9 +54,9 @@ pub fn apply(state: &State, Apply { services, dry_run }: Apply) -> Result<Applie
         if dry_run {
             transaction.discard_writes();
         }
-        Ok(applied)
+        Ok((applied, pruned))
     })?;
-    Ok(Applied { position, services })
+    Ok(Applied { position, services, pruned })
 }
 
 /// Deletes services. Containers whose labels currently declare one of them do not recreate it.

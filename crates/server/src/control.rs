@@ -6,8 +6,8 @@ use selvedge_model::{NodeName, ServiceName, words::abridged};
 use selvedge_protocol::{
     ChunkResponse, ControlService, Position, Role,
     call::{
-        ApplyWithAllowLists, Await, Barrier, ConnectedNodes, GetDrainReport, NodeView, Read, Refusal,
-        Request, View,
+        ApplyAndPrune, ApplyWithAllowLists, Await, Barrier, ConnectedNodes, GetDrainReport, NodeView, Read,
+        Refusal, Request, View,
     },
     chunk, feed, listener,
     record::{Key, NODES, NodeRecord, SERVICES, ServiceRecord},
@@ -24,6 +24,7 @@ use crate::{
     clients::{Peer, request_limits},
     drains, nodes,
     options::Options,
+    prune::Prune,
     state::{State, blocking},
     state_files::{self, SavedFiles},
     store::Store,
@@ -141,7 +142,10 @@ impl Control {
             (Request::Await(Await { position }), _) if known => encode(self.barrier(position).await),
 
             (Request::Apply(call) | Request::ApplyWithAllowLists(ApplyWithAllowLists(call)), _) if admin => {
-                self.run(|state| apply::apply(state, call)).await
+                self.run(|state| apply::apply(state, call, None)).await
+            }
+            (Request::ApplyAndPrune(ApplyAndPrune { apply, limit }), _) if admin => {
+                self.run(move |state| apply::apply(state, apply, Some(Prune { limit }))).await
             }
             (Request::DeleteServices(call), _) if admin => self.run(|state| apply::delete(state, call)).await,
             (Request::DeleteNodes(call), _) if admin => self.revoke(|state| nodes::delete(state, call)).await,

@@ -21,6 +21,7 @@ mod nodes;
 mod options;
 mod peer_servers;
 mod presence;
+mod prune;
 mod revocations;
 mod rollback;
 mod services;

@@ -14,7 +14,7 @@ use selvedge_protocol::{
 use self::precedence::Displaced;
 pub use self::totals::recount;
 use crate::{
-    candidates,
+    allow_lists, candidates,
     claims::{self, Claim, Totals},
     state::State,
     transaction::{Result, Transaction},
@@ -28,8 +28,8 @@ struct Pending<'a> {
     /// How many of the spec's addresses the operator specified. They come first in the list.
     specified_addresses: usize,
     by_labels: bool,
-    /// What this service overrides in containers' labels, as sentences for the administrator.
-    overridden: Vec<String>,
+    /// Sentences for the administrator, such as what this service overrides in containers' labels.
+    warnings: Vec<String>,
 }
 
 /// Refuses a declaration from labels, unless it is valid or the store already serves the same spec.
@@ -136,6 +136,7 @@ pub fn write(
     let mut displaced = Vec::new();
     for pending in changed.iter_mut().filter(|_| !by_labels) {
         pending.report_takeover(transaction, network)?;
+        pending.report_lifted_restrictions();
         if totals.labelled_services > 0 {
             displaced.extend(pending.displace_labels(transaction, network)?);
         }
@@ -155,10 +156,10 @@ pub fn write(
         };
         transaction.put(Key::Service(pending.name.clone()), &record)?;
     }
-    let describe = |(Pending { old, mut spec, overridden, .. }, outcome)| {
+    let describe = |(Pending { old, mut spec, warnings, .. }, outcome)| {
         spec.addresses.sort();
         let before = old.filter(|_| dry_run && outcome == Outcome::Changed).map(|old| old.spec);
-        AppliedService { outcome, addresses: spec.addresses, before, warnings: overridden }
+        AppliedService { outcome, addresses: spec.addresses, before, warnings }
     };
     Ok((all.into_iter().zip(outcomes).map(describe).collect(), displaced))
 }
@@ -179,7 +180,7 @@ impl<'a> Pending<'a> {
         let addresses = spec.addresses.iter().chain(kept).copied().collect();
         let specified_addresses = spec.addresses.len();
         let spec = ServiceSpec { addresses, ..spec.clone() };
-        Ok(Self { name, old, specified_addresses, spec, by_labels, overridden: Vec::new() })
+        Ok(Self { name, old, specified_addresses, spec, by_labels, warnings: Vec::new() })
     }
 
     fn all(
@@ -197,9 +198,19 @@ impl<'a> Pending<'a> {
         if is_more_open || !self.spec.includes(&old.spec) {
             let owner = candidates::owner(transaction, self.name)?;
             let effect = if is_more_open { ", and is open to clients that they kept out" } else { "" };
-            self.overridden.push(format!("overrides {owner}{effect}"));
+            self.warnings.push(format!("overrides {owner}{effect}"));
         }
         Ok(())
+    }
+
+    /// Tells the administrator if a file drops a restriction that it had, as a file that was cut short does.
+    fn report_lifted_restrictions(&mut self) {
+        let Some(old) = self.old.as_ref().filter(|old| !old.by_labels) else { return };
+        self.warnings.extend(allow_lists::warn_of_removal(&old.spec, &self.spec));
+        if old.spec.source_ranges.is_some() && self.spec.source_ranges.is_none() && self.spec.publishes() {
+            self.warnings
+                .push("loses its source_ranges, which opens its published ports to all clients".into());
+        }
     }
 
     /// Removes the services from labels that own a port or an address that this service wants, and returns their
@@ -214,7 +225,7 @@ impl<'a> Pending<'a> {
             precedence::displaced_by(transaction, network, &self.spec)?
         {
             let owner = candidates::owner(transaction, &name)?;
-            self.overridden
+            self.warnings
                 .push(format!("takes {contested} from service {:?}, which {owner} declare", name.as_str()));
             remove(transaction, network, &name, &record)?;
             names.push(name);

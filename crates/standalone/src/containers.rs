@@ -244,10 +244,18 @@ impl Containers {
         let firewall = self.runtimes.firewall_error.borrow().clone();
         let firewall =
             firewall.map(|reason| format!("cannot open Docker's firewall to the cluster: {reason}"));
+        let mut bridge_rules =
+            Vec::from_iter(self.runtimes.bridge_rules.borrow().values().flatten().cloned());
+        let has_moved =
+            || self.runtimes.docker.borrow().containers.values().any(|container| container.is_ours());
+        if !bridge_rules.is_empty() && !has_moved() {
+            bridge_rules.clear();
+        }
         self.warnings
             .iter()
             .cloned()
             .chain(firewall)
+            .chain(bridge_rules)
             .map(|reason| Problem::warning(Subject::Node(self.node.clone()), reason))
     }
 }

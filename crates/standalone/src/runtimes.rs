@@ -1,7 +1,7 @@
 //! Connects the agent to this host's Docker and Podman. Neither has to be installed, and either may start later.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     path::{Path, PathBuf},
     sync::Arc,
     thread,
@@ -9,15 +9,15 @@ use std::{
 };
 
 use anyhow::Result;
-use selvedge_agent::EventSender;
+use selvedge_agent::{EventSender, OWN_LINKS};
 use selvedge_docker::{
     Engine, Inspector, Starting,
     driver::{Driver, NodeNetwork, RequestHandler},
-    firewall::{Firewall, OWN_CHAIN, USER_CHAIN, for_workloads},
+    firewall::{Firewall, OWN_CHAIN, USER_CHAIN, UserRules, for_workloads},
     watcher::{Inventory, watch_containers},
 };
-use selvedge_firewall::Ruleset;
-use selvedge_model::{Family, Subnet, WorkloadId};
+use selvedge_firewall::{Ruleset, bridge_rules::Workloads};
+use selvedge_model::{Family, WorkloadId};
 use selvedge_netlink::nftables::Ip;
 use selvedge_workloads::Failure;
 use tokio::{runtime::Handle, sync::watch, task::spawn_blocking};
@@ -37,6 +37,8 @@ pub struct RuntimeState {
     /// The containers that the network driver has identified, until the source takes them.
     pub starting: watch::Sender<HashMap<WorkloadId, Starting>>,
     pub firewall_error: watch::Sender<Option<String>>,
+    /// Warnings about the operator's rules for Docker's bridges, which matter once a container is on Selvedge.
+    pub bridge_rules: watch::Sender<BTreeMap<Family, Vec<String>>>,
     /// Written by the source. An error says why the node takes no workloads.
     pub network: watch::Sender<Result<NodeNetwork, String>>,
 }
@@ -48,6 +50,7 @@ impl Default for RuntimeState {
             podman: watch::Sender::default(),
             starting: watch::Sender::default(),
             firewall_error: watch::Sender::default(),
+            bridge_rules: watch::Sender::default(),
             network: watch::Sender::new(Err("it is starting".into())),
         }
     }
@@ -112,13 +115,20 @@ fn keep_docker_firewall_open(
     state: &RuntimeState,
     events: EventSender<Event>,
 ) -> Result<()> {
-    let mut firewalls = [(Family::V4, Firewall::open(Ip::V4)?), (Family::V6, Firewall::open(Ip::V6)?)];
-    let (mut network, last_error, runtime) =
-        (state.network.subscribe(), state.firewall_error.clone(), Handle::current());
+    let open =
+        |family, ip| anyhow::Ok((family, Firewall::open(ip)?, UserRules::new(Engine::new(socket.clone()))));
+    let mut firewalls = [open(Family::V4, Ip::V4)?, open(Family::V6, Ip::V6)?];
+    let (mut network, last_error, warnings) =
+        (state.network.subscribe(), state.firewall_error.clone(), state.bridge_rules.clone());
+    let runtime = Handle::current();
     thread::Builder::new().name("firewall".into()).spawn(move || {
         let mut is_first = true;
-        while let Some(ranges) = runtime.block_on(workload_ranges(&mut network)) {
-            let result = if socket.exists() { open_firewalls(&mut firewalls, &ranges) } else { Ok(false) };
+        while let Some(network) = runtime.block_on(ready(&mut network)) {
+            let result = if socket.exists() {
+                runtime.block_on(open_firewalls(&mut firewalls, &network, &warnings))
+            } else {
+                Ok(false)
+            };
             let error = result.as_ref().err().map(|error| format!("{error:#}"));
             let has_changed = last_error.send_replace(error.clone()) != error || matches!(result, Ok(true));
             if (std::mem::take(&mut is_first) || has_changed) && !events.firewall_configured() {
@@ -131,20 +141,29 @@ fn keep_docker_firewall_open(
 }
 
 /// Returns whether any rules have changed since the last call.
-fn open_firewalls(firewalls: &mut [(Family, Firewall)], ranges: &[Subnet]) -> Result<bool> {
+async fn open_firewalls(
+    firewalls: &mut [(Family, Firewall, UserRules)],
+    node: &NodeNetwork,
+    warnings: &watch::Sender<BTreeMap<Family, Vec<String>>>,
+) -> Result<bool> {
     let mut has_changed = false;
-    for (family, firewall) in firewalls {
-        if let Some(&range) = ranges.iter().find(|range| range.family() == *family) {
-            has_changed |= firewall.reconcile(|listing| for_workloads(listing, range))?.is_some();
+    for (family, firewall, user_rules) in firewalls {
+        let [range, subnet] = [&node.network.workloads, &node.subnets]
+            .map(|subnets| subnets.iter().copied().find(|subnet| subnet.family() == *family));
+        if let Some((range, subnet)) = range.zip(subnet)
+            && let Some(rules) = firewall.reconcile(|rules| for_workloads(rules, range))?
+        {
+            let found = user_rules.warnings(&rules, Workloads { links: OWN_LINKS, range, subnet }).await;
+            warnings.send_modify(|all| _ = all.insert(*family, found));
+            has_changed = true;
         }
     }
     Ok(has_changed)
 }
 
 /// Waits until the node takes workloads. None if the agent stops first.
-async fn workload_ranges(network: &mut watch::Receiver<Result<NodeNetwork, String>>) -> Option<Vec<Subnet>> {
-    let ready = network.wait_for(Result::is_ok).await.ok()?;
-    Some(ready.as_ref().ok()?.network.workloads.clone())
+async fn ready(network: &mut watch::Receiver<Result<NodeNetwork, String>>) -> Option<NodeNetwork> {
+    network.wait_for(Result::is_ok).await.ok()?.clone().ok()
 }
 
 fn request_handler(events: EventSender<Event>) -> RequestHandler {

@@ -12,8 +12,9 @@ use selvedge_firewall::{
 use selvedge_model::{InputFilter, NodeName, Problem, Subject};
 use selvedge_plan::{Delta, Local, Plan};
 
+pub use self::port_warnings::OWN_LINKS;
 use self::{
-    port_warnings::{OWN_LINKS, PortWarnings},
+    port_warnings::PortWarnings,
     watcher::{Reading, Watcher},
 };
 

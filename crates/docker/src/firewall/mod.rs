@@ -4,6 +4,10 @@
 //! The chain `SELVEDGE-FORWARD` accepts the traffic, after all of the operator's rules in `DOCKER-USER`. It is written
 //! with the same `iptables` variant that Docker uses, and only when it is missing or misplaced. Reading the rules takes
 //! no xtables lock and starts no process.
+//!
+//! Docker's nftables backend drops only packets of its own bridges, so it needs no exception.
+
+mod user_rules;
 
 use std::{
     collections::BTreeSet,
@@ -13,10 +17,14 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use selvedge_firewall::{Action, Backend, Field, Reader, Rule, Ruleset, Summary, Table};
+use selvedge_firewall::{Action, Backend, Field, Interval, Reader, Rule, Ruleset, Summary, Table};
 use selvedge_model::{Family, InterfaceName, Subnet};
 use selvedge_netlink::nftables::Ip;
 
+pub use self::user_rules::UserRules;
+
+/// The table of Docker's nftables backend.
+pub const NFTABLES_TABLE: &str = "docker-bridges";
 pub const USER_CHAIN: &str = "DOCKER-USER";
 pub const OWN_CHAIN: &str = "SELVEDGE-FORWARD";
 /// Replacing a rule in place may not change the ruleset's summary, so the rules are also read again at this interval.
@@ -45,26 +53,48 @@ fn is_filter(table: &Table) -> bool {
 
 /// Returns the rules for [`OWN_CHAIN`] on a host whose containers are in `range`. Traffic on Docker's own bridges
 /// returns early, so Docker's rules still apply to it.
-pub fn for_workloads(table: &Table, range: Subnet) -> Vec<String> {
-    let docker_chains =
-        table.chains.iter().filter(|(name, _)| name.starts_with("DOCKER") && *name != USER_CHAIN);
-    let mut bridges = BTreeSet::new();
-    for rule in docker_chains.flat_map(|(_, chain)| &chain.rules) {
-        for field in [Field::InInterface, Field::OutInterface] {
-            for link in rule.values_of(field).flat_map(|values| values.column(field)) {
-                if let InterfaceName::Exact(name) = link.to_name()
-                    && name.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
-                {
-                    bridges.insert(name);
-                }
-            }
-        }
-    }
-    let returns = bridges
+pub fn for_workloads(rules: &Rules, range: Subnet) -> Vec<String> {
+    let returns = bridges(rules)
         .into_iter()
         .flat_map(|bridge| ["-i", "-o"].map(|direction| format!("{direction} {bridge} -j RETURN")));
     let accepts = [format!("-s {range}"), format!("-d {range}"), "-m conntrack --ctstate DNAT".into()];
     returns.chain(accepts.map(|packets| format!("{packets} -j ACCEPT"))).collect()
+}
+
+/// The bridges for which Docker has rules, in either of its backends.
+fn bridges(rules: &Rules) -> BTreeSet<String> {
+    let mut bridges = BTreeSet::new();
+    for table in &rules.tables {
+        for (name, chain) in &table.chains {
+            if table.name == NFTABLES_TABLE {
+                bridges.extend(name.strip_prefix("filter-forward-in__").map(String::from));
+            } else if is_dockers(table) && is_written_by_docker(name) {
+                for link in chain.rules.iter().flat_map(links) {
+                    if let InterfaceName::Exact(name) = link {
+                        bridges.insert(name);
+                    }
+                }
+            }
+        }
+    }
+    bridges
+        .retain(|name| name.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter)));
+    bridges
+}
+
+/// Operators name their own chains `DOCKER-…` too, so Docker's are listed.
+fn is_written_by_docker(chain: &str) -> bool {
+    let suffixes = ["", "-BRIDGE", "-CT", "-FORWARD", "-INGRESS", "-INTERNAL"];
+    chain
+        .strip_prefix("DOCKER")
+        .is_some_and(|rest| suffixes.contains(&rest) || rest.starts_with("-ISOLATION"))
+}
+
+/// The links that a rule names.
+fn links(rule: &Rule) -> impl Iterator<Item = InterfaceName> {
+    [Field::InInterface, Field::OutInterface].into_iter().flat_map(move |field| {
+        rule.values_of(field).flat_map(move |values| values.column(field)).map(Interval::to_name)
+    })
 }
 
 impl Firewall {
@@ -75,7 +105,7 @@ impl Firewall {
 
     /// Makes [`OWN_CHAIN`] hold the `wanted` rules, which are in the format of [`Rule::text`]. Returns all forwarding
     /// rules, or None if they have not changed since the last call.
-    pub fn reconcile(&mut self, wanted: impl Fn(&Table) -> Vec<String>) -> Result<Option<Rules>> {
+    pub fn reconcile(&mut self, wanted: impl Fn(&Rules) -> Vec<String>) -> Result<Option<Rules>> {
         let last_read = self.last_read.take();
         let summary = self.reader.forwarding_summary(self.family)?;
         self.last_read =
@@ -85,7 +115,7 @@ impl Firewall {
         }
         let rules = self.reader.read_forwarding(self.family)?;
         for table in rules.tables.iter().filter(|table| is_dockers(table)) {
-            write(table.iptables(), &repairs(table, &wanted(table)))?;
+            write(table.iptables(), &repairs(table, &wanted(&rules)))?;
         }
         self.last_read = Some((summary, Instant::now()));
         Ok(Some(rules))

@@ -169,7 +169,7 @@ pub fn add_match(
 pub fn set_target(rule: &mut Rule, extension: &Extension) {
     let data = Data(&extension.data);
     match extension.name.as_str() {
-        "REJECT" | "TARPIT" => rule.action = Action::Drop,
+        "REJECT" | "TARPIT" => (rule.action, rule.rejects) = (Action::Drop, true),
         "MARK" | "HMARK" => rule.sets_mark = true,
         // The other modes of CONNMARK only copy an existing mark.
         "CONNMARK" => rule.sets_mark = data.u8(if extension.revision < 2 { 12 } else { 14 }) == 0,

@@ -137,7 +137,7 @@ impl Translation<'_> {
                 Expression::XtTarget(target) => extensions::set_target(&mut rule, target),
                 Expression::Other(name) => match name.as_str() {
                     "counter" | "log" | "last" | "notrack" | "dup" | "flow_offload" => {}
-                    "reject" => rule.action = Action::Drop,
+                    "reject" => (rule.action, rule.rejects) = (Action::Drop, true),
                     "nat" | "masq" | "redir" => rule.action = Action::Accept,
                     "queue" | "synproxy" | "tproxy" => rule.action = Action::Unknown(name.clone()),
                     "limit" | "connlimit" => rule.matches.push(Match::Unknown(LIMIT.into())),

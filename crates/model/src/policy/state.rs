@@ -49,6 +49,11 @@ impl PolicyState {
         self.has_policies() || !self.endpoints_on.is_empty()
     }
 
+    /// How many networks other than the default have an endpoint.
+    pub fn named_network_count(&self) -> usize {
+        self.endpoints_on.keys().filter(|name| !name.is_default()).count()
+    }
+
     /// The addresses of the endpoints that claim to be on a network other than the default.
     pub fn addresses_on(&self, network: &NetworkName) -> impl Iterator<Item = IpAddr> {
         self.endpoints_on

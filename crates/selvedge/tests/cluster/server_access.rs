@@ -12,8 +12,8 @@ use selvedge_model::{NodeName, ServiceName, Underlay, Workload, WorkloadId};
 use selvedge_protocol::{
     Client, Credentials,
     call::{
-        Apply, Backup, ConnectedNodes, CountConnections, DeleteNodes, DeleteServices, Drain, Join, Preview,
-        Read, Report, RotateAdmin, ShowToken,
+        Apply, ApplyAndPrune, Backup, ConnectedNodes, CountConnections, DeleteNodes, DeleteServices, Drain,
+        Join, Preview, Read, Report, RotateAdmin, ShowToken,
     },
     wire::Chunk,
 };
@@ -118,6 +118,10 @@ fn a_node_can_write_only_its_own_records_and_only_while_it_is_a_member(env: Test
         refused(client.call(join("node1", token.clone())).await.map(drop), "is already named")?;
         for result in [
             client.call(Apply { services: Vec::new(), dry_run: false }).await.map(drop),
+            client
+                .call(ApplyAndPrune { apply: Apply { services: Vec::new(), dry_run: false }, limit: Some(9) })
+                .await
+                .map(drop),
             client.call(DeleteServices { names: vec![ServiceName::new("web")] }).await.map(drop),
             client.call(DeleteNodes { names: vec![other.clone()] }).await.map(drop),
             client.call(ShowToken::default()).await.map(drop),

@@ -66,6 +66,9 @@ fn upgrade(env: TestEnv, order: fn(&Bed) -> [&Host; 3]) -> Result<()> {
         if step == 2 {
             fails_with(bed.plugin_on("back", 0, "db")?.run("ADD"), "too old")?;
         }
+        if host.name == bed.server.name {
+            fails_with(bed.apply_with("web: {ports: [80]}", "--prune"), "too old for --prune")?;
+        }
         bed.restart(&host, Signal::TERM)?;
         for (release, port) in releases.into_iter().zip(&mut ports) {
             install(&bed.lab, release)?;

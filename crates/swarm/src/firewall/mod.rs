@@ -3,7 +3,7 @@
 
 mod rule_conflicts;
 
-use selvedge_docker::firewall::{Rules, is_dockers};
+use selvedge_docker::firewall::{NFTABLES_TABLE, Rules, is_dockers};
 use selvedge_firewall::{
     ChainRef, OwnLinks,
     cluster_traffic::{Traffic, conflicts},
@@ -36,7 +36,7 @@ pub fn find_conflicts(
     };
     // Docker's nftables backend drops packets to any container port that Docker has not published itself.
     let drops_ours = |base: ChainRef<'_>| {
-        base.table.name == "docker-bridges"
+        base.table.name == NFTABLES_TABLE
             || base.chain.base.is_some_and(|base| base.drops_by_default)
             || dropping.iter().any(|conflict| std::ptr::eq(conflict.path.base.chain, base.chain))
     };

@@ -77,7 +77,7 @@ impl Labelled {
     }
 
     /// The backend that answers the client at each of the node's addresses, IPv4 first. `-` means no reply.
-    fn responders(&self, port: u16) -> String {
+    pub fn responders(&self, port: u16) -> String {
         let ask = |&address| {
             let call = || selvedge_lab::call(Tcp, (address, port).into(), crate::bed::NO_REPLY_TIMEOUT);
             self.bed.client.namespace.enter(call).map_or("-".into(), |answer| answer.name)

@@ -2,6 +2,7 @@
 
 mod labels;
 mod limits;
+mod prune;
 
 use anyhow::Result;
 use selvedge_model::Protocol::Tcp;
@@ -17,7 +18,7 @@ pub fn tests() -> Vec<Test> {
         a_blank_or_ineffective_restriction_is_refused,
         a_host_port_keeps_only_the_address_that_it_had_first
     ];
-    [own, labels::tests(), limits::tests()].into_iter().flatten().collect()
+    [own, labels::tests(), limits::tests(), prune::tests()].into_iter().flatten().collect()
 }
 
 fn a_blank_or_ineffective_restriction_is_refused(env: TestEnv) -> Result<()> {

@@ -3,6 +3,7 @@
 mod doctor;
 mod mesh;
 mod metrics;
+mod networks;
 mod trace;
 
 use anyhow::{Context, Result, ensure};
@@ -12,7 +13,10 @@ use serde_json::Value;
 use crate::Test;
 
 pub fn tests() -> Vec<Test> {
-    [mesh::tests(), trace::tests(), doctor::tests(), metrics::tests()].into_iter().flatten().collect()
+    [mesh::tests(), trace::tests(), networks::tests(), doctor::tests(), metrics::tests()]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 /// A command's output and exit status.

@@ -2,6 +2,7 @@
 
 mod allow_lists;
 mod example;
+mod firewall;
 pub mod isolation;
 mod labels;
 mod names;
@@ -42,6 +43,7 @@ pub fn tests() -> Vec<Test> {
         network::tests,
         isolation::tests,
         labels::tests,
+        firewall::tests,
         allow_lists::tests,
         names::tests,
         readiness::tests,

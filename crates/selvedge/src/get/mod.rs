@@ -1,5 +1,7 @@
 //! `selvedge get`.
 
+mod networks;
+
 use std::{
     collections::{BTreeMap, HashMap},
     net::IpAddr,
@@ -7,8 +9,8 @@ use std::{
 
 use anyhow::{Result, ensure};
 use selvedge_model::{
-    AllowedPeer, BackendState, Health, HostPort, NodeName, Problem, ServiceName, ServiceSpec, Severity,
-    Subject, Subnet, Weight, WorkloadId,
+    AllowedPeer, BackendState, Health, HostPort, NetworkName, NodeName, Problem, ServiceName, ServiceSpec,
+    Severity, Subject, Subnet, Weight, WorkloadId,
     words::{quoted, some},
 };
 use selvedge_protocol::{
@@ -44,6 +46,9 @@ enum Kind {
     Nodes,
     #[value(alias = "workload")]
     Workloads,
+    /// The networks that have a workload
+    #[value(alias = "network")]
+    Networks,
 }
 
 pub async fn run(args: Args) -> Result<()> {
@@ -75,6 +80,12 @@ pub async fn run(args: Args) -> Result<()> {
             rows.retain(|row| name.is_none_or(|name| name == row.name));
             found("workload", rows.len())?;
             args.output.show(&HashMap::from([("workloads", &rows)]), || Ok(workload_table(&rows)))
+        }
+        Kind::Networks => {
+            let mut rows = networks::rows(&view);
+            rows.retain(|network, _| name.is_none_or(|name| name == network.as_str()));
+            found("workload on a network named", rows.len())?;
+            args.output.show(&HashMap::from([("networks", &rows)]), || Ok(networks::text(&rows)))
         }
     }
 }
@@ -253,6 +264,8 @@ struct WorkloadRow<'a> {
     node: &'a NodeName,
     state: BackendState,
     addresses: &'a [IpAddr],
+    /// The network of these addresses, and then the container's other networks.
+    networks: Vec<&'a NetworkName>,
     services: &'a [ServiceName],
     weight: Weight,
     host_ports: &'a [HostPort],
@@ -276,6 +289,11 @@ fn workloads_of(view: &View) -> Vec<WorkloadRow<'_>> {
             node,
             state: workload.state(None, record.draining),
             addresses: &workload.addresses,
+            networks: [&workload.network]
+                .into_iter()
+                .chain(&workload.other_networks)
+                .map(|network| &network.name)
+                .collect(),
             services: &workload.services,
             weight: workload.weight,
             host_ports: &workload.host_ports,
@@ -299,7 +317,8 @@ fn workload_table(rows: &[WorkloadRow<'_>]) -> String {
             row.node.to_string(),
             list(row.addresses),
             list(row.services),
+            list(&row.networks),
         ]
     };
-    table(["NAME", "STATE", "NODE", "ADDRESSES", "SERVICES"], rows.iter().map(row))
+    table(["NAME", "STATE", "NODE", "ADDRESSES", "SERVICES", "NETWORKS"], rows.iter().map(row))
 }
