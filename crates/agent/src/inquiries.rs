@@ -92,7 +92,12 @@ fn policy_status(Reconciler { planner, dataplane, .. }: &mut Reconciler) -> Opti
     // A table that cannot be read is being rebuilt, which resets its counters.
     let mut denied = |direction| dataplane.denied(direction).unwrap_or(0);
     Some(PolicyStatus {
-        policies: planner.cluster().policy().policies().len(),
+        policies: planner
+            .cluster()
+            .policy()
+            .policies()
+            .filter(|(_, policy)| policy.ingress.is_some() || policy.egress.is_some())
+            .count(),
         networks: planner.cluster().policy().named_network_count(),
         log_only: local.network.capabilities.policy_only_logs,
         isolated_addresses: plan.policy.subjects.values().filter(|subject| subject.is_isolated()).count(),

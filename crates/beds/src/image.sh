@@ -10,7 +10,7 @@ root=$(mktemp -d)
 trap 'rm -r "$root"' EXIT
 mkdir -p "$root"/{bin,tmp,www/cgi-bin}
 cp /bin/busybox "$root/bin"
-for name in chmod hostname httpd mkdir sh sleep wget; do
+for name in chmod hostname httpd mkdir nc sh sleep wget; do
     ln -s busybox "$root/bin/$name"
 done
 

@@ -52,6 +52,8 @@ pub struct Mirror {
     outdated_nodes: BTreeSet<NodeName>,
     /// The nodes whose agents ignore workloads' networks. It has all of them if the server does.
     pub flat_nodes: BTreeSet<NodeName>,
+    /// Whether any record has shown a workload of this node on a network other than the default.
+    pub had_isolated_workload: bool,
     pub policy_inputs: PolicyInputs,
     is_dirty: bool,
 }
@@ -231,6 +233,8 @@ impl Mirror {
             }
             Some(Key::Workload(node, id)) if node == self.node => {
                 let record: Option<WorkloadRecord> = self.read(record);
+                self.had_isolated_workload |=
+                    record.as_ref().is_some_and(|record| !record.workload.networks().is_default());
                 self.own_addresses.extend(record.iter().flat_map(|record| &record.workload.addresses));
                 match &record {
                     Some(record) => {

@@ -294,6 +294,8 @@ impl Source for StandaloneSource {
             && (self.waker.take() | self.mirror.take_dirty() | workloads.has_changed());
         let has_new_declarations = is_dirty && self.refresh_workloads(workloads, cluster, &mut update);
         if self.mirror.position.is_some() {
+            self.mirror.policy_inputs.has_unknown_links =
+                self.mirror.had_isolated_workload && !workloads.unknown_links().is_empty();
             self.refresh_policies(cluster, &mut update);
         }
         update.awaited = is_dirty.then(|| self.awaited(workloads));

@@ -121,7 +121,10 @@ pub struct PortChoice {
 
 impl Request {
     pub fn needs_address(&self) -> bool {
-        matches!(self, Self::Attach(_) | Self::AttachAt(..) | Self::Reserve | Self::ReserveAddress(_))
+        matches!(
+            self,
+            Self::Attach(_) | Self::AttachAt(..) | Self::Reserve | Self::ReserveAddress(_) | Self::Prepare(_)
+        )
     }
 
     /// The network to which this request adds a workload, unless that is the default network.

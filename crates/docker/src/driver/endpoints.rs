@@ -47,9 +47,16 @@ impl Driver {
             "CreateEndpoint" => {
                 let given =
                     ["Address", "AddressIPv6"].map(|key| text(&call["Interface"], key).parse::<IpNet>());
-                let addresses = given.iter().flatten().map(IpNet::addr).collect();
+                let addresses = Vec::from_iter(given.iter().flatten().map(IpNet::addr));
                 let mac = text(&call["Interface"], "MacAddress").to_owned();
-                let generation = self.reserved.lock().await.remove(&mac).map(|reserved| reserved.generation);
+                // Containers on different networks may have been given the same MAC.
+                let reserved = self
+                    .reserved
+                    .lock()
+                    .await
+                    .remove(&mac)
+                    .filter(|reserved| reserved.addresses == addresses);
+                let generation = reserved.map(|reserved| reserved.generation);
                 let network = self.membership(text(call, "NetworkID"), generation).await?;
                 self.node_network().await?;
                 self.call_agent(Request::Prepare(Endpoint {

@@ -12,13 +12,14 @@ use selvedge_model::{
 
 use crate::{
     Test, TestEnv,
-    bed::{Bed, Caller, DUAL, NO_REPLY_TIMEOUT, PORTS, at, fails_with},
+    bed::{Bed, Caller, DUAL, NO_REPLY_TIMEOUT, PLAIN, PORTS, Setup, at, fails_with},
 };
 
 pub fn tests() -> Vec<Test> {
     crate::list![
         only_a_shared_network_or_a_published_port_connects_workloads["ip"],
-        a_workload_gets_the_address_that_it_chooses
+        a_workload_gets_the_address_that_it_chooses,
+        the_only_isolated_workload_stays_closed_when_its_node_forgets_it
     ]
 }
 
@@ -166,12 +167,30 @@ fn a_workload_gets_the_address_that_it_chooses(env: TestEnv) -> Result<()> {
         fails_with(start(&bed, "rival", addresses).map(drop), error)?;
     }
 
+    let isolated =
+        bed.attach(Plugin { arguments: "IP=10.32.0.88".into(), ..bed.plugin_on("back", 0, "isolated")? })?;
+
     // Neither a successor nor the same container has to wait for the server to end the quarantine.
     bed.stop(&bed.server.clone(), Signal::TERM)?;
     fixed.stop()?;
     start(&bed, "successor", "10.32.0.77")?;
+    isolated.stop()?;
+    fails_with(start(&bed, "stranger", "10.32.0.88").map(drop), "the traffic of its last owner")?;
     any.plugin.run("DEL")?;
     let again = Plugin { arguments: format!("IP={}", any.addresses[1]), ..any.plugin.clone() };
     assert_eq!(Workload::start(again, &[])?.addresses, any.addresses);
+    Ok(())
+}
+
+fn the_only_isolated_workload_stays_closed_when_its_node_forgets_it(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { nodes: 1, ..PLAIN })?;
+    let (db, node) = (bed.attach(bed.plugin_on("back", 0, "db")?)?, bed.nodes[0].clone());
+    bed.stop(&node, Signal::TERM)?;
+    std::fs::remove_file(node.path("state/workloads.json"))?;
+    bed.start(&node)?;
+    bed.await_removed("db")?;
+    let caller = bed.workload(0, "caller")?;
+    node.tcp(at(&db.addresses, 80))?;
+    assert_closed(&[(&caller, &ways(&db))]);
     Ok(())
 }

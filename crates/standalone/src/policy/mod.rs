@@ -44,6 +44,8 @@ pub struct PolicyInputs {
     pub services: HashMap<ServiceName, AllowLists>,
     pub workloads: HashSet<WorkloadKey>,
     pub nodes: HashSet<NodeName>,
+    /// Whether this node has links of no known workload that may be isolated. Policy's rules close unknown addresses.
+    pub has_unknown_links: bool,
 }
 
 /// What other nodes' policies need to know of a workload.
@@ -84,7 +86,7 @@ pub struct Policies {
     ids: HashSet<EndpointId>,
     coverage: Coverage,
     pub networks: NetworkUse,
-    /// Whether the model has a policy without rules, which keeps the kernel's tables as they are.
+    /// Whether the model has a policy without rules, which keeps policy's fixed rules in the kernel.
     has_placeholder: bool,
 }
 
@@ -113,7 +115,7 @@ impl Policies {
         directory: &Directory,
         cluster: &Cluster,
     ) -> Vec<Change> {
-        let PolicyInputs { is_snapshot, services, mut workloads, mut nodes } = inputs;
+        let PolicyInputs { is_snapshot, services, mut workloads, mut nodes, has_unknown_links } = inputs;
         if is_snapshot {
             *self = Self::new(self.node.clone());
             workloads = every_workload(directory);
@@ -132,7 +134,9 @@ impl Policies {
                 member.workload.allowed.restricts() || !member.workload.network.name.is_default()
             })
         };
-        if !self.is_active && (!self.declared.is_empty() || workloads.iter().any(is_restricted)) {
+        if !self.is_active
+            && (has_unknown_links || !self.declared.is_empty() || workloads.iter().any(is_restricted))
+        {
             self.is_active = true;
             changes.push(Change::Namespace(namespace(), Some(Labels::default())));
             workloads = every_workload(directory);
@@ -153,17 +157,20 @@ impl Policies {
             let policy = self.declared.get(&name).map(|declared| Arc::new(declared.policy(cluster)));
             changes.push(Change::Policy(name, policy));
         }
-        let is_lingering = self.networks.is_lingering();
-        if std::mem::replace(&mut self.has_placeholder, is_lingering) != is_lingering {
+        let needs_placeholder = has_unknown_links || self.networks.is_lingering();
+        if std::mem::replace(&mut self.has_placeholder, needs_placeholder) != needs_placeholder {
             let placeholder = Declared::for_pending(AllowLists::default()).policy(cluster);
             // It must come first, and go last, so that the model never stops restricting in between.
-            let index = if is_lingering { 0 } else { changes.len() };
+            let index = if needs_placeholder { 0 } else { changes.len() };
             changes.insert(
                 index,
-                Change::Policy(PolicyName::new("recent networks"), is_lingering.then(|| placeholder.into())),
+                Change::Policy(
+                    PolicyName::new("recent networks"),
+                    needs_placeholder.then(|| placeholder.into()),
+                ),
             );
         }
-        if self.declared.is_empty() && self.networks.is_empty() && !is_lingering {
+        if self.declared.is_empty() && self.networks.is_empty() && !needs_placeholder {
             let ids = std::mem::replace(self, Self::new(self.node.clone())).ids;
             let ids = ids.into_iter().chain(cluster.nodes().map(|(name, _)| node_id(name)));
             changes.extend(ids.map(|id| Change::Endpoint(id, None)));

@@ -3,18 +3,17 @@
 use std::{net::IpAddr, time::Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use selvedge_model::{WorkloadId, words::some};
+use selvedge_model::{NetworkName, WorkloadId, words::some};
 
 use super::{NodeContext, Workloads};
 use crate::{Failure, link, pool::Pool};
 
 impl Workloads {
-    /// `id` is None for Docker, which does not say whom an address is for.
+    /// The addresses may still be in quarantine; see [`check_succession`](Self::check_succession).
     pub(super) fn take_chosen_slot(
         &mut self,
         pool: &mut Pool,
         chosen: &[IpAddr],
-        id: Option<&WorkloadId>,
         context: &NodeContext<'_>,
     ) -> Result<u64> {
         let mut slots = Vec::new();
@@ -43,15 +42,25 @@ impl Workloads {
         let is_reserved =
             self.reserved.get(&addresses[0]).is_some_and(|reservation| reservation.expires > Instant::now());
         ensure!(!is_reserved && link::link_to(&mut self.host, address).is_none(), "{address} is in use");
-        let mut held = self
-            .quarantined()
-            .iter()
-            .filter(|entry| entry.addresses.contains(&address) && !entry.passes_to(id));
-        if let Some(reason) = held.find_map(|entry| entry.hold_reason()) {
-            bail!(Failure::NotReady(format!(
-                "other nodes may still send the traffic of its last owner to {address}: {reason}"
-            )));
-        }
         pool.claim(&addresses).context("the node's subnet has changed")
+    }
+
+    /// Fails while the quarantine of chosen addresses keeps them from this workload.
+    pub(super) fn check_succession(
+        &self,
+        addresses: &[IpAddr],
+        id: &WorkloadId,
+        network: &NetworkName,
+    ) -> Result<()> {
+        for entry in self.quarantined().iter().filter(|entry| !entry.passes_to(id, network)) {
+            if let Some(address) = addresses.iter().find(|address| entry.addresses.contains(address))
+                && let Some(reason) = entry.hold_reason()
+            {
+                bail!(Failure::NotReady(format!(
+                    "other nodes may still send the traffic of its last owner to {address}: {reason}"
+                )));
+            }
+        }
+        Ok(())
     }
 }

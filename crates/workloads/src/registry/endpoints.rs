@@ -24,13 +24,15 @@ impl Workloads {
     pub fn reserve(&mut self, chosen: Option<IpAddr>, context: &NodeContext<'_>) -> Result<Vec<IpAddr>> {
         let mut pool = self.pool(context);
         let slot = match chosen {
-            Some(address) => self.take_chosen_slot(&mut pool, &[address], None, context)?,
+            Some(address) => self.take_chosen_slot(&mut pool, &[address], context)?,
             None => self.take_slot(&mut pool, context)?,
         };
         let addresses = pool.addresses(slot);
         pool.free(slot, &addresses);
         self.state.pool = pool;
-        self.end_quarantine(&addresses);
+        if chosen.is_none() {
+            self.end_quarantine(&addresses);
+        }
         let expires = Instant::now() + RESERVATION_TIMEOUT;
         self.reserved.insert(addresses[0], Reservation { expires, is_chosen: chosen.is_some() });
         Ok(addresses)
@@ -55,8 +57,13 @@ impl Workloads {
         let name = short_id(&id).into();
         let id = Endpoint::interface(&id).id();
         let mac = Mac::parse(&mac).with_context(|| format!("{} is not a MAC address", quoted(&mac)))?;
+        let reservation = addresses.first().and_then(|address| self.reserved.get(address));
+        let is_chosen = reservation.is_some_and(|reservation| reservation.is_chosen);
+        if is_chosen {
+            self.check_succession(&addresses, &id, &network.name)?;
+        }
         // Another workload may have used and released the address since it was reserved.
-        let was_used = self.quarantined().iter().any(|entry| entry.addresses == addresses);
+        let was_used = !is_chosen && self.quarantined().iter().any(|entry| entry.addresses == addresses);
         self.detach(&id)?;
         let mut pool = self.pool(context);
         let slot = pool.claim(&addresses).with_context(|| {
@@ -68,7 +75,7 @@ impl Workloads {
             || link::link_to(&mut self.host, addresses[0]).is_some()
             || self.iter().any(|(_, other)| other.addresses == addresses);
         ensure!(!is_taken, "{} is in use by now; start the container again", addresses[0]);
-        let is_chosen = self.reserved.remove(&addresses[0]).is_some_and(|reservation| reservation.is_chosen);
+        self.release(addresses[0]);
         let created = SystemTime::now().into();
         let workload = Workload {
             name,

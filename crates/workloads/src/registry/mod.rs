@@ -193,7 +193,9 @@ impl Workloads {
         let mut pool = self.pool(context);
         let is_chosen = !placement.addresses.is_empty();
         let slot = if is_chosen {
-            self.take_chosen_slot(&mut pool, &placement.addresses, Some(&id), context)?
+            let slot = self.take_chosen_slot(&mut pool, &placement.addresses, context)?;
+            self.check_succession(&pool.addresses(slot), &id, &placement.network.name)?;
+            slot
         } else {
             self.take_slot(&mut pool, context)?
         };
@@ -337,16 +339,14 @@ impl Workloads {
     fn forget(&mut self, ids: &[WorkloadId]) {
         for id in ids {
             self.hand_over_ports(id);
-            let Some(Entry { workload, slot, is_chosen, .. }) = self.state.workloads.remove(id) else {
-                continue;
-            };
+            let Some(entry) = self.state.workloads.remove(id) else { continue };
+            let workload = &entry.workload;
             tracing::info!("workload {:?} is gone", workload.name);
-            self.state.pool.free(slot, &workload.addresses);
+            self.state.pool.free(entry.slot, &workload.addresses);
             for &address in &workload.addresses {
                 _ = previous_network::remove_neighbour_proxy(&mut self.host, address);
             }
-            let entry = Quarantined::new(workload.addresses, workload.created);
-            self.state.quarantine.push(entry.owned_by(id.clone(), is_chosen));
+            self.state.quarantine.push(Quarantined::of(id.clone(), entry));
             self.changed.insert(id.clone());
             self.storage.mark_changed();
         }

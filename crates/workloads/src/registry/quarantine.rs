@@ -5,10 +5,10 @@
 
 use std::{collections::HashSet, net::IpAddr, ops::Not, time::SystemTime};
 
-use selvedge_model::{Timestamp, WorkloadId};
+use selvedge_model::{NetworkName, Timestamp, WorkloadId};
 use serde::{Deserialize, Serialize};
 
-use super::{NodeContext, Workloads};
+use super::{Entry, NodeContext, Workloads};
 use crate::Failure;
 
 /// The limit on entries with [`Verdict::LastResort`]. An IPv6 subnet never runs out, so they would otherwise accumulate
@@ -27,6 +27,9 @@ pub struct Quarantined {
     /// Whether the user had chosen the addresses.
     #[serde(default, skip_serializing_if = "Not::not")]
     was_chosen: bool,
+    /// Whether the workload was on a network other than the default.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    was_isolated: bool,
     /// None until the entry is first reviewed.
     #[serde(skip)]
     verdict: Option<Verdict>,
@@ -58,17 +61,26 @@ impl Quarantined {
             removed: SystemTime::now().into(),
             owner: None,
             was_chosen: false,
+            was_isolated: false,
             verdict: None,
         }
     }
 
-    pub(super) fn owned_by(self, owner: WorkloadId, was_chosen: bool) -> Self {
-        Self { owner: Some(owner), was_chosen, ..self }
+    pub(super) fn of(owner: WorkloadId, Entry { workload, is_chosen, .. }: Entry) -> Self {
+        let was_isolated = !workload.networks().is_default();
+        Self {
+            owner: Some(owner),
+            was_chosen: is_chosen,
+            was_isolated,
+            ..Self::new(workload.addresses, workload.created)
+        }
     }
 
-    /// Whether a workload that asks for these very addresses is the successor of their last owner.
-    pub(super) fn passes_to(&self, id: Option<&WorkloadId>) -> bool {
-        self.was_chosen || id.is_some() && self.owner.as_ref() == id
+    /// Whether a workload that asks for these very addresses may have them at once, as their last owner's successor.
+    ///
+    /// Other nodes may still take it for that owner. Its own node keeps it to its networks, except on the default network.
+    pub(super) fn passes_to(&self, id: &WorkloadId, network: &NetworkName) -> bool {
+        self.owner.as_ref() == Some(id) || self.was_chosen && !(self.was_isolated && network.is_default())
     }
 
     /// Why the addresses must not be allocated, if they must not.

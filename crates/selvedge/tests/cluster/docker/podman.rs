@@ -5,11 +5,13 @@ use selvedge_beds::swarm::{await_port, request};
 use selvedge_lab::eventually;
 use selvedge_model::Protocol::Tcp;
 
-use super::{await_state, get, hosts, isolation::server_on, serve};
+use super::{await_state, example::first_block, get, hosts, isolation::server_on, serve};
 use crate::{
     Test, TestEnv,
     bed::{Caller, fails_with},
 };
+
+const MANUAL: &str = include_str!("../../../../../docs/networks.md");
 
 pub fn tests() -> Vec<Test> {
     crate::list![with super::NEEDS; podman_works_with_cni_and_with_netavark]
@@ -43,15 +45,10 @@ fn podman_works_with_cni_and_with_netavark(env: TestEnv) -> Result<()> {
     await_port(client, hosts.nodes[0].port(8000), &names)?;
 
     let [cni, netavark] = &hosts.nodes[..] else { unreachable!() };
-    cni.run(r#"cd /etc/cni/net.d; sed -e '/"name"/s/selvedge/back/' -e '/"type"/i "network": "back", "internal": true,' 10-selvedge.conflist >back.conflist"#)?;
+    std::fs::write(cni.file("/etc/cni/net.d/back.conflist")?, first_block(MANUAL, "json")?)?;
     netavark
         .run("podman network create -d selvedge --internal back; podman network create -d selvedge front")?;
-    let chosen = server_on(cni, "cni", "selvedge")?
-        .ip()
-        .to_string()
-        .rsplit_once('.')
-        .map(|(subnet, _)| format!("{subnet}.77"))
-        .unwrap_or_default();
+    let chosen = cni.status()?["subnets"][0].as_str().unwrap_or_default().replace("0/24", "77");
     cni.run(&format!("podman run -d --network back --ip {chosen} --name db --hostname db busybox serve"))?;
     netavark.run(
         "podman run -d --network back,front,selvedge -p 9001:80 --name app --hostname app busybox serve",
