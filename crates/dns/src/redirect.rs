@@ -2,12 +2,14 @@
 //!
 //! Docker's containers ask 127.0.0.11. The resolver there knows only its own host, ignores Compose projects, and cannot
 //! be configured by a network driver. So this table translates that address before Docker's own rules do.
+//! Queries for names on the container's other networks are [left to Docker](Redirect::leave_to_docker).
 //!
 //! The kernel routes no packet from or to 127.0.0.0/8 by another link than `lo`. As on the host, a translated packet
 //! therefore shows another address during each route lookup. A user namespace may not rewrite headers, and uses
 //! `route_localnet` instead.
 
 use std::{
+    collections::BTreeSet,
     fs::File,
     io::ErrorKind,
     net::{IpAddr, Ipv4Addr, SocketAddr},
@@ -31,7 +33,7 @@ use selvedge_netlink::{
     sysctl,
 };
 
-pub const TABLE: &str = "selvedge_dns";
+const TABLE: &str = "selvedge_dns";
 pub(crate) const DOCKER_RESOLVER: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(127, 0, 0, 11)), 53);
 /// Queries from this address still reach Docker's resolver.
 pub(crate) const BYPASS_SOURCE: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 0, 74, 72));
@@ -39,6 +41,12 @@ pub(crate) const BYPASS_SOURCE: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 0, 74, 72
 const ROUTE_LOCALNET: &str = "ipv4/conf/all/route_localnet";
 /// The chain that only a table which relies on [`ROUTE_LOCALNET`] has.
 const GUARD: &str = "guard";
+const TO_DOCKER: &str = "to_docker";
+/// The conntrack zone of the queries that are left to Docker. A client that keeps its port, as nginx does, then has a
+/// separate flow to each resolver.
+const DOCKER_ZONE: u16 = 7472;
+/// Each name is a rule that every query passes.
+const MAX_DOCKER_NAMES: usize = 256;
 
 /// The table of one container. This value keeps the container's namespace alive.
 pub struct Redirect {
@@ -56,7 +64,11 @@ impl Redirect {
         Ok(self.nftables.tables()?.iter().any(|table| table == TABLE))
     }
 
-    /// Adds a table that outlives the agent, unless there is one.
+    fn has_chain(&mut self, name: &str) -> Result<bool> {
+        Ok(self.nftables.chains()?.iter().any(|chain| chain.table == TABLE && chain.name == name))
+    }
+
+    /// Adds the table, unless there is one.
     pub fn add(&mut self, name_server: IpAddr) -> Result<()> {
         if self.exists()? {
             return Ok(());
@@ -74,20 +86,24 @@ impl Redirect {
             }
             result => result,
         };
-        result.or_else(|error| if has_kind(&error, ErrorKind::AlreadyExists) { Ok(()) } else { Err(error) })
+        match result {
+            Err(error) if has_kind(&error, ErrorKind::AlreadyExists) => Ok(()),
+            result => result.and_then(|()| self.forget_flows()),
+        }
     }
 
-    /// Replaces the table with one that vanishes when this value is dropped or the agent is killed, or with one that
-    /// does not. That fails before Linux 5.12, and in a user namespace.
-    pub fn replace(&mut self, name_server: IpAddr, is_owned: bool) -> Result<()> {
+    /// Lets UDP queries for exactly these names through to Docker's resolver, so that they do not depend on the agent.
+    pub fn leave_to_docker(&mut self, names: &BTreeSet<String>) -> Result<()> {
         let mut batch = Batch::new(TABLE);
-        batch.delete_table();
-        if is_owned {
-            batch.add_owned_table();
-        } else {
-            batch.add_table();
+        if self.has_chain(TO_DOCKER)? {
+            batch.flush_chain(TO_DOCKER);
+            batch.delete_chain(TO_DOCKER);
         }
-        self.nftables.commit(with_chains(batch, rewriting_chains(name_server)))
+        let others = ipv4().not_within(Destination, DOCKER_RESOLVER.ip().into()).then(Verdict::Accept);
+        let queries = names.iter().filter_map(|name| query_for(name)).take(MAX_DOCKER_NAMES);
+        let rules = [others].into_iter().chain(queries.map(|query| query.set_zone(DOCKER_ZONE)));
+        let chains = (!names.is_empty()).then(|| chain(TO_DOCKER, Filter, Output, -300, rules));
+        self.nftables.commit(with_chains(batch, Vec::from_iter(chains)))
     }
 
     /// Returns whether there was a table.
@@ -95,29 +111,51 @@ impl Redirect {
         if !self.exists()? {
             return Ok(false);
         }
-        if self.nftables.chains()?.iter().any(|chain| chain.table == TABLE && chain.name == GUARD) {
+        if self.has_chain(GUARD)? {
             namespace::within(&self.namespace, || sysctl::set(ROUTE_LOCALNET, 0))??;
         }
         let mut batch = Batch::new(TABLE);
         batch.delete_table();
-        self.nftables.commit(batch).map(|()| true)
+        self.nftables.commit(batch)?;
+        self.forget_flows().map(|()| true)
     }
 
-    /// Deletes the UDP flows to Docker's resolver, or those to the cluster's. A client that keeps its port, as nginx
-    /// does, would otherwise stay with the resolver that it asked first.
-    pub fn forget_flows(&self, to_docker: bool) -> Result<()> {
+    /// Deletes the UDP flows of queries. A client that keeps its port would otherwise stay with the resolver that it
+    /// asked first.
+    fn forget_flows(&self) -> Result<()> {
+        // Even an empty dump takes milliseconds, which a container's start should not wait for.
+        if let Ok(0) = namespace::within(&self.namespace, || sysctl::get("netfilter/nf_conntrack_count"))? {
+            return Ok(());
+        }
         let mut conntrack = namespace::within(&self.namespace, Conntrack::open)??;
         let mut stale = Vec::new();
         conntrack.for_each(|flow| {
-            let is_query = flow.protocol == Protocol::Udp.number()
-                && flow.destination == DOCKER_RESOLVER
-                && flow.client.ip() != BYPASS_SOURCE;
-            if is_query && flow.translated_to.is_none_or(|to| to.ip().is_loopback()) == to_docker {
+            if flow.protocol == Protocol::Udp.number() && flow.destination == DOCKER_RESOLVER {
                 stale.push(flow);
             }
         })?;
         stale.iter().try_for_each(|flow| conntrack.delete(flow))
     }
+}
+
+/// Matches a UDP query for `name`. None if a rule cannot express the name.
+fn query_for(name: &str) -> Option<Rule> {
+    /// After the UDP header and the DNS header.
+    const NAME_AT: u32 = 8 + 12;
+    /// The most that the kernel compares at once.
+    const CHUNK: usize = 16;
+    /// Older kernels read at offsets up to 255.
+    const MAX_BYTES: usize = 224;
+    let mut encoded = Vec::new();
+    for label in name.split('.') {
+        encoded.push(u8::try_from(label.len()).ok().filter(|len| (1..64).contains(len))?);
+        encoded.extend(label.bytes());
+    }
+    encoded.push(0);
+    let query = ipv4().protocol(Protocol::Udp.number()).port(DOCKER_RESOLVER.port());
+    let chunks = (NAME_AT..).step_by(CHUNK).zip(encoded.chunks(CHUNK));
+    (encoded.len() <= MAX_BYTES)
+        .then(|| chunks.fold(query, |rule, (at, bytes)| rule.transport_bytes(at, bytes)))
 }
 
 fn has_kind(error: &Error, kind: ErrorKind) -> bool {
@@ -172,8 +210,9 @@ fn nat_chains(name_server: IpAddr, prepare: fn(Rule) -> Rule) -> Vec<Chain> {
             .port(DOCKER_RESOLVER.port());
         prepare(query).dnat_to((name_server, 53).into())
     });
+    let left = ipv4().in_zone(DOCKER_ZONE, u16::MAX).then(Verdict::Accept);
     vec![
-        chain("to_name_server", Nat, Output, -110, translate),
+        chain("to_name_server", Nat, Output, -110, [left].into_iter().chain(translate)),
         chain("from_container", Nat, Postrouting, 90, [redirected(ipv4(), name_server).masquerade()]),
     ]
 }

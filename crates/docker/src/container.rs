@@ -1,6 +1,10 @@
 //! The facts about a container that matter to the network.
 
-use std::{collections::HashMap, net::IpAddr, path::PathBuf};
+use std::{
+    collections::{BTreeMap, HashMap},
+    net::IpAddr,
+    path::PathBuf,
+};
 
 use selvedge_model::{Health, ServiceName, ServiceSpec};
 
@@ -54,8 +58,8 @@ pub struct Attachment {
 pub struct DnsSettings {
     /// From `--dns`. Those in dockerd's own configuration are not visible.
     pub servers: Vec<IpAddr>,
-    /// The container's networks that belong to other drivers.
-    pub foreign_networks: Vec<String>,
+    /// The container's networks that belong to other drivers, each with its aliases there.
+    pub foreign_networks: BTreeMap<String, Vec<String>>,
     /// The name of the container that each `--link` alias on a Selvedge network stands for, in lower case.
     pub links: HashMap<String, String>,
 }

@@ -171,11 +171,13 @@ impl Inspector {
             ours.extend(self.is_ours(network).await?.then_some((network, endpoint)));
         }
 
-        let is_foreign = |network: &&String| ours.iter().all(|(own, _)| own != network);
+        let foreign = networks.iter().filter(|(network, _)| ours.iter().all(|(own, _)| own != network));
         let links = ours.iter().flat_map(|(_, endpoint)| endpoint.links.iter().flatten());
         let dns = DnsSettings {
             servers: host_config.dns.iter().flatten().filter_map(|server| server.parse().ok()).collect(),
-            foreign_networks: networks.keys().filter(is_foreign).cloned().collect(),
+            foreign_networks: foreign
+                .map(|(network, endpoint)| (network.clone(), endpoint.aliases.clone().unwrap_or_default()))
+                .collect(),
             links: links.filter_map(|link| parse_link(link)).collect(),
         };
 

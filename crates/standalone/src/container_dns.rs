@@ -2,7 +2,7 @@
 //! node's containers.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     fs,
     net::IpAddr,
     path::{Path, PathBuf},
@@ -12,8 +12,8 @@ use std::{
 
 use anyhow::{Context, Result};
 use selvedge_dns::{DockerClient, LocalContainers, redirect::Redirect};
-use selvedge_docker::{Container, sandbox_hook};
-use selvedge_model::{Network, NodeName, Problem, Subject, Workload, short_id};
+use selvedge_docker::{Container, sandbox_hook, watcher::Inventory};
+use selvedge_model::{Network, NodeName, Problem, Subject, short_id};
 use selvedge_netlink::namespace;
 use selvedge_workloads::Workloads;
 
@@ -24,7 +24,7 @@ pub struct ContainerDns {
     runtimes: RuntimeState,
     /// Each namespace that has an endpoint. The value is None until Docker has described the container.
     sandboxes: HashMap<PathBuf, Option<Wanted>>,
-    /// Replacing or deleting a table takes the kernel many milliseconds, so a thread does that. None removes the table.
+    /// Deleting a chain or a table takes the kernel many milliseconds, so a thread does that. None removes the table.
     changes: mpsc::Sender<(PathBuf, Option<Wanted>)>,
     failures: Failures,
 }
@@ -33,8 +33,8 @@ pub struct ContainerDns {
 struct Wanted {
     container: String,
     name_server: IpAddr,
-    /// Whether the table vanishes with the agent, so that Docker's resolver takes over.
-    is_owned: bool,
+    /// The names that are left to Docker's resolver.
+    docker_names: BTreeSet<String>,
 }
 
 /// Why a container's table is not as wanted, by its namespace.
@@ -51,10 +51,10 @@ impl ContainerDns {
     pub fn start(node: NodeName, runtimes: RuntimeState) -> Result<Self> {
         let (changes, receiver) = mpsc::channel();
         let failures = Failures::default();
-        let mut writer = Writer { owners: HashMap::new(), failures: failures.clone() };
+        let reported = failures.clone();
         thread::Builder::new().name("container-dns".into()).spawn(move || {
             for (sandbox, wanted) in receiver {
-                writer.handle(sandbox, wanted);
+                apply(sandbox, wanted, &reported);
             }
         })?;
         Ok(Self { node, runtimes, sandboxes: HashMap::new(), changes, failures })
@@ -93,8 +93,8 @@ impl ContainerDns {
                 None
             });
             let Some(container) = running.get(sandbox) else { continue };
-            let is_owned = may_fall_back_to_docker(container, &members);
-            let wanted = Some(Wanted { container: container.name.clone(), name_server, is_owned });
+            let docker_names = foreign_names(container, &docker);
+            let wanted = Some(Wanted { container: container.name.clone(), name_server, docker_names });
             if *written != wanted {
                 written.clone_from(&wanted);
                 _ = self.changes.send((sandbox.into(), wanted));
@@ -102,7 +102,7 @@ impl ContainerDns {
             let has_way_out = members.iter().any(|workload| !workload.network.is_internal);
             let client = Arc::new(DockerClient {
                 sandbox: sandbox.into(),
-                foreign_networks: container.dns.foreign_networks.clone(),
+                foreign_networks: container.dns.foreign_networks.keys().cloned().collect(),
                 has_own_servers: has_way_out
                     && container.dns.servers.iter().any(|server| !name_servers.contains(server)),
                 links: container.dns.links.clone(),
@@ -119,75 +119,61 @@ impl ContainerDns {
     }
 }
 
-/// Only Docker's resolver knows the names on other drivers' networks. But it ignores projects, so a Compose container
-/// must not use it on a network that other projects may share. Compose names a project's own networks after it.
-fn may_fall_back_to_docker(container: &Container, members: &[&Workload]) -> bool {
-    let owns_networks = |project: &String| {
-        let prefix = format!("{project}_");
-        members.iter().all(|workload| workload.network.name.as_str().starts_with(&prefix))
-    };
-    !container.dns.foreign_networks.is_empty() && container.project.as_ref().is_none_or(owns_networks)
-}
-
-struct Writer {
-    /// The sockets that own tables.
-    owners: HashMap<PathBuf, Redirect>,
-    failures: Failures,
-}
-
-impl Writer {
-    fn handle(&mut self, sandbox: PathBuf, wanted: Option<Wanted>) {
-        self.failures.lock().remove(&sandbox);
-        match wanted {
-            Some(wanted) => {
-                if let Err(error) = self.write(&sandbox, &wanted) {
-                    let message = format!(
-                        "container {:?} uses Docker's resolver, which ignores projects and other nodes: {error:#}",
-                        wanted.container
-                    );
-                    self.failures.lock().insert(sandbox, message);
-                }
+/// The names on a container's other networks for which Docker's answer is certainly right. Docker ignores projects, so
+/// that excludes another project's names, and any that it also knows on one of the container's Selvedge networks.
+fn foreign_names(container: &Container, docker: &Inventory) -> BTreeSet<String> {
+    let mut names = BTreeSet::new();
+    if container.dns.foreign_networks.is_empty() {
+        return names;
+    }
+    let mut ambiguous = BTreeSet::from_iter(container.dns.links.keys().cloned());
+    for other in docker.containers.values() {
+        let is_trusted = container.project.is_none() || container.project == other.project;
+        for (network, aliases) in &other.dns.foreign_networks {
+            if is_trusted && other.namespace.is_some() && container.dns.foreign_networks.contains_key(network)
+            {
+                names.extend(aliases.iter().chain([&other.name]).map(|name| name.to_lowercase()));
             }
-            None => {
-                if let Err(error) = self.remove(&sandbox) {
-                    tracing::warn!("cannot restore Docker's resolver in {}: {error:#}", sandbox.display());
-                }
+        }
+        let suffix = other.project.as_ref().map(|project| format!(".{project}")).unwrap_or_default();
+        for attachment in &other.attachments {
+            if container.attachments.iter().any(|own| own.network == attachment.network) {
+                let aliases = attachment.aliases.iter().filter_map(|alias| alias.strip_suffix(&suffix));
+                ambiguous.extend(aliases.chain([other.name.as_str()]).map(str::to_lowercase));
             }
         }
     }
+    &names - &ambiguous
+}
 
-    fn write(&mut self, sandbox: &Path, &Wanted { name_server, is_owned, .. }: &Wanted) -> Result<()> {
-        let was_owned = self.owners.contains_key(sandbox);
-        let mut redirect = self
-            .open(sandbox)?
-            .with_context(|| format!("the agent cannot see its network namespace {}", sandbox.display()))?;
-        redirect.add(name_server).context("cannot add an nftables table to it")?;
-        if was_owned && !is_owned {
-            redirect.replace(name_server, false)?;
+fn apply(sandbox: PathBuf, wanted: Option<Wanted>, failures: &Failures) {
+    failures.lock().remove(&sandbox);
+    match wanted {
+        Some(wanted) => {
+            if let Err(error) = write(&sandbox, &wanted) {
+                let message = format!(
+                    "container {:?} may use Docker's resolver, which ignores projects and other nodes: {error:#}",
+                    wanted.container
+                );
+                failures.lock().insert(sandbox, message);
+            }
         }
-        let flushed = redirect.forget_flows(true);
-        // Where the kernel refuses an owned table, the lasting one stays.
-        if is_owned && (was_owned || redirect.replace(name_server, true).is_ok()) {
-            self.owners.insert(sandbox.into(), redirect);
-        }
-        Ok(flushed?)
-    }
-
-    fn remove(&mut self, sandbox: &Path) -> Result<()> {
-        if let Some(mut redirect) = self.open(sandbox)? {
-            redirect.remove()?;
-            redirect.forget_flows(false)?;
-        }
-        Ok(())
-    }
-
-    /// None if the namespace is gone.
-    fn open(&mut self, sandbox: &Path) -> Result<Option<Redirect>> {
-        match self.owners.remove(sandbox) {
-            None => Ok(namespace::open(sandbox).map(Redirect::open).transpose()?),
-            owner => Ok(owner),
+        None => {
+            if let Some(namespace) = namespace::open(&sandbox)
+                && let Err(error) = Redirect::open(namespace).and_then(|mut redirect| redirect.remove())
+            {
+                tracing::warn!("cannot restore Docker's resolver in {}: {error}", sandbox.display());
+            }
         }
     }
+}
+
+fn write(sandbox: &Path, wanted: &Wanted) -> Result<()> {
+    let namespace = namespace::open(sandbox)
+        .with_context(|| format!("the agent cannot see its network namespace {}", sandbox.display()))?;
+    let mut redirect = Redirect::open(namespace)?;
+    (redirect.add(wanted.name_server).and_then(|()| redirect.leave_to_docker(&wanted.docker_names)))
+        .context("cannot write its nftables table")
 }
 
 /// Gives every container back to Docker's resolver, and returns a line if there was any. It goes by the mounted
@@ -203,11 +189,7 @@ pub fn remove_all_redirects() -> Result<Option<String>> {
             continue;
         };
         match redirect.remove() {
-            Ok(false) => {}
-            Ok(true) => {
-                count += 1;
-                redirect.forget_flows(false)?;
-            }
+            Ok(was_there) => count += usize::from(was_there),
             Err(error) => tracing::warn!("cannot restore Docker's resolver in {path}: {error}"),
         }
     }

@@ -74,14 +74,6 @@ impl<'a> Batch<'a> {
         self.push(libc::NFT_MSG_NEWTABLE, CREATE, |_| {});
     }
 
-    /// Adds a table that only the committing socket can change, and that the kernel deletes when that socket closes.
-    /// This needs Linux 5.12.
-    pub fn add_owned_table(&mut self) {
-        const FLAGS: u16 = 2;
-        const OWNER: u32 = 2;
-        self.push(libc::NFT_MSG_NEWTABLE, CREATE, |w| w.be32(FLAGS, OWNER));
-    }
-
     /// Deletes the table and everything in it.
     pub fn delete_table(&mut self) {
         self.push(libc::NFT_MSG_DELTABLE, 0, |_| {});

@@ -101,14 +101,27 @@ networks: {{default: {{name: selvedge, external: true}}}}"
         blog
     );
 
-    // A second network does not make the container fall back to Docker's resolver, which would answer with shop's db.
+    // With the agent killed, Docker still answers for the other network, but not with shop's db.
     two.run("docker network create side && docker network connect side blog-web-1")?;
-    fails_with(look_up(two, "blog-web-1", "glibc", "nobody.selvedge.internal"), "no such name")?;
+    let on_side = |node: &Node, name: &str| {
+        let labels = format!("-l com.docker.compose.project=blog -l com.docker.compose.service={name}");
+        node.run(&format!(
+            "docker run -d --name side-{name} --network side --network-alias {name} {labels} busybox serve"
+        ))?;
+        node.run(&format!("docker inspect -f '{{{{.NetworkSettings.Networks.side.IPAddress}}}}' side-{name}"))
+    };
+    let cache = on_side(two, "cache-with-a-long-name")?;
+    let web = two.namespace_of("blog-web-1")?;
+    // The rule ends with the name's last letters.
+    eventually(|| shell(&web, "nft list chain inet selvedge_dns to_docker | grep 0x672d6e616d6500"))?;
     hosts.nodes[1].stop_agent("KILL")?;
     for library in ["musl", "glibc"] {
         let started = Instant::now();
         assert_eq!(look_up(&hosts.nodes[1], "blog-web-1", library, "db")?, blog);
         assert!(started.elapsed() < Duration::from_secs(5), "{library} took {:?}", started.elapsed());
+    }
+    for (name, address) in [("cache-with-a-long-name", &cache), ("db", &blog)] {
+        assert_eq!(shell(&web, &format!("dig @127.0.0.11 -b 127.0.0.1#5300 +short {name}"))?.trim(), address);
     }
     hosts.nodes[1].start_agent("")?;
     await_agent(&hosts.nodes[1])?;
@@ -119,8 +132,7 @@ networks: {{default: {{name: selvedge, external: true}}}}"
     fails_with(look_up(two, "blog-web-1", "musl", "db"), "no such name")?;
 
     // Docker prefers the first network by name, so shop's db hides this one from it.
-    two.run("docker run -d --name local --network side --network-alias db busybox serve")?;
-    let local = two.run("docker inspect -f '{{.NetworkSettings.Networks.side.IPAddress}}' local")?;
+    let local = on_side(two, "db")?;
     assert_eq!(look_up(two, "blog-web-1", "musl", "db")?, local);
     Ok(())
 }
@@ -164,6 +176,7 @@ fn names_follow_the_containers_networks(env: TestEnv) -> Result<()> {
         ("app", "store", &db),
         ("app", &id[..12], &db),
         ("app", "legacy", &legacy),
+        ("app", "legacy.side", &legacy),
         ("app", "outside.example", "203.0.113.9"),
         ("proxy", "outside.example", "203.0.113.7"),
     ] {
