@@ -47,9 +47,7 @@ pub use name::{
     EndpointId, GroupId, NamespaceName, NodeName, PolicyName, RecordKey, ServiceKind, ServiceName,
     WorkloadId, check_name, short_id,
 };
-pub use network::{
-    AGENT_PORT, DNS_PORT, DNS_STANDBY_PORT, DOMAIN, HINT_PORT, MESH_PORT, Network, SERVER_PORT, Vxlan,
-};
+pub use network::{AGENT_PORT, DNS_PORT, DOMAIN, HINT_PORT, MESH_PORT, Network, SERVER_PORT, Vxlan};
 pub use node::{Node, NodeNumber, Underlay};
 pub use owners::Timestamp;
 pub use ports::{PortMapping, PortRange, Published};

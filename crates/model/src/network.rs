@@ -16,9 +16,6 @@ pub const AGENT_PORT: u16 = 7471;
 /// The port at the node's gateway address where the agent answers queries sent to the cluster's [name
 /// servers](Network::name_servers). It is not 53, because a host process may have bound that on every address.
 pub const DNS_PORT: u16 = 7472;
-/// The port of the name server's second frontend, whose backends get its queries while the node's agent is dead. No
-/// client calls it.
-pub const DNS_STANDBY_PORT: u16 = 0;
 
 /// The UDP port at each node's gateway address where agents tell each other which node to probe.
 pub const HINT_PORT: u16 = 7473;
@@ -81,6 +78,12 @@ impl Network {
     /// One address for each family: the first of the service range, which is never allocated to a service.
     pub fn name_servers(&self) -> impl Iterator<Item = IpAddr> + '_ {
         self.services.iter().filter(|_| self.capabilities.name_servers).map(|range| range.gateway())
+    }
+
+    /// The address before each name server's, which is never allocated either. Its backends get the queries of a node
+    /// whose agent is dead.
+    pub fn standby_name_servers(&self) -> impl Iterator<Item = IpAddr> + '_ {
+        self.services.iter().filter(|_| self.capabilities.name_servers).map(|range| range.net().addr())
     }
 
     /// The prefix length of a node's subnet.

@@ -18,9 +18,8 @@ use anyhow::Result;
 use selvedge_dataplane::hold_dns_queries;
 use selvedge_dns::{Directory, Listening, Member, Server};
 use selvedge_model::{
-    Backend, BackendGroup, BackendState, Change, Cluster, DNS_PORT, DNS_STANDBY_PORT, Frontend, GroupId,
-    NodeName, Origin, Port, Problem, Protocol, Scope, Service, ServiceName, Subject, Target, Timestamp,
-    WorkloadId,
+    Backend, BackendGroup, BackendState, Change, Cluster, DNS_PORT, Frontend, GroupId, NodeName, Origin,
+    Port, Problem, Protocol, Scope, Service, ServiceName, Subject, Target, Timestamp, WorkloadId,
 };
 use selvedge_workloads::Workloads;
 use tokio::{runtime::Handle, task::JoinHandle};
@@ -259,18 +258,14 @@ fn group<'a>(
 
 /// It counts as the youngest service, so it loses any conflict over its address and port.
 fn service(cluster: &Cluster) -> Option<Service> {
+    let network = cluster.network()?;
+    let active = network.name_servers().map(|address| (address, ACTIVE));
+    let standby = network.standby_name_servers().map(|address| (address, STANDBY));
     let mut ports = Vec::new();
-    for address in cluster.network()?.name_servers() {
+    for (address, target) in active.chain(standby) {
         for protocol in [Protocol::Udp, Protocol::Tcp] {
-            for (port, target) in [(53, ACTIVE), (DNS_STANDBY_PORT, STANDBY)] {
-                let frontend = Frontend { address, protocol, port };
-                ports.push(Port::new(
-                    frontend,
-                    Origin::Allocated,
-                    Scope::Virtual,
-                    Target::Named(target.into()),
-                ));
-            }
+            let frontend = Frontend { address, protocol, port: 53 };
+            ports.push(Port::new(frontend, Origin::Allocated, Scope::Virtual, Target::Named(target.into())));
         }
     }
     Some(Service { created: Timestamp(u64::MAX), ports })

@@ -1,8 +1,8 @@
 //! What becomes of DNS queries when the agent has been killed, and so could not redirect them.
 //!
 //! The first query finds the port closed. The kernel's refusal marks the name server as down, and later queries go to
-//! the backends of [`DNS_STANDBY_PORT`], which are other nodes' agents. If there is none, they are refused too. The
-//! next agent's table starts without the mark.
+//! the backends of the [standby address](selvedge_model::Network::standby_name_servers), which are other nodes' agents.
+//! If there is none, they are refused too. The next agent's table starts without the mark.
 //!
 //! A table that the agent's socket owns would vanish with the agent and lose no query. But while it exists, a saved
 //! ruleset that lists it cannot be loaded, and that would break the host's firewall reloads.
@@ -12,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use selvedge_model::{DNS_PORT, DNS_STANDBY_PORT, Family, Protocol};
+use selvedge_model::{DNS_PORT, Family, Protocol};
 use selvedge_netlink::nftables::{
     Data,
     Field::{self, Destination, Unspecified},
@@ -91,10 +91,9 @@ impl Stack {
             self.rule().in_set(&[Unspecified], &self.set(Set::NameServerRestarting)).then(Drop),
             self.rule().update(&self.set(Set::NameServerDown), &[Unspecified], &[], DOWN_TIME),
         ];
-        // A key cannot contain a constant. The standby port is 0, so masking any port with it gives that port.
+        // A key cannot contain a constant, so the standby address is computed from the name server's.
         let draw = |modulus| {
-            let port = Field::MaskedPort(DNS_STANDBY_PORT);
-            let key = [Destination, Field::Protocol, port, Field::Random { modulus }];
+            let key = [Field::EvenDestination, Field::Protocol, Field::Port, Field::Random { modulus }];
             self.rule().dnat_from(&key, &self.set(Set::Backends(View::Inside, At::Exact)))
         };
         vec![

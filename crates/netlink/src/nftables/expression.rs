@@ -32,8 +32,8 @@ impl Rule {
     pub(super) fn words(&self, fields: &[Field]) -> u32 {
         use Field::*;
         let words = |field: &Field| match field {
-            Source | Destination | Unspecified | OriginalSource | OriginalDestination | ReplySource
-            | ReplyDestination => Type::Address(self.ip()).len() / 4,
+            Source | Destination | Unspecified | EvenDestination | OriginalSource | OriginalDestination
+            | ReplySource | ReplyDestination => Type::Address(self.ip()).len() / 4,
             Protocol | Port | SourcePort | MaskedPort(_) | OriginalPort | TranslatedPort | Random { .. } => 1,
         };
         fields.iter().map(words).sum()
@@ -51,6 +51,10 @@ impl Rule {
                 Field::Destination => self.payload(NETWORK_HEADER, source + len, len, register),
                 Field::Unspecified => {
                     self.load(&[Field::Destination], register).mask(register, &[0; 16][..len as usize])
+                }
+                Field::EvenDestination => {
+                    let mask = (!1u128).to_be_bytes();
+                    self.load(&[Field::Destination], register).mask(register, &mask[16 - len as usize..])
                 }
                 Field::Protocol => self.meta(libc::NFT_META_L4PROTO, register),
                 Field::Port => self.payload(TRANSPORT_HEADER, 2, 2, register),

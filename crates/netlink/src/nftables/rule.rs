@@ -73,6 +73,8 @@ pub enum Field {
     Destination,
     /// `ip daddr & 0.0.0.0`: the unspecified address, computed this way because a key cannot contain constants.
     Unspecified,
+    /// `ip daddr & 255.255.255.254`
+    EvenDestination,
     /// `meta l4proto`
     Protocol,
     /// `th dport`

@@ -113,7 +113,7 @@ networks: {{default: {{name: selvedge, external: true}}}}"
     let cache = on_side(two, "cache-with-a-long-name")?;
     let web = two.namespace_of("blog-web-1")?;
     // The rule ends with the name's last letters.
-    eventually(|| shell(&web, "nft list chain inet selvedge_dns to_docker | grep 0x672d6e616d6500"))?;
+    eventually(|| shell(&web, "nft list chain inet selvedge_dns to_docker | grep 2d6e616d6500"))?;
     hosts.nodes[1].stop_agent("KILL")?;
     for library in ["musl", "glibc"] {
         let started = Instant::now();
