@@ -34,8 +34,10 @@ use crate::{
 pub struct DockerClient {
     /// The path of its network namespace.
     pub sandbox: PathBuf,
-    /// Its networks that belong to other drivers.
-    pub foreign_networks: Vec<String>,
+    /// Whether it is also on a network of another driver.
+    pub has_foreign_network: bool,
+    /// The names on such networks that Docker also knows on a Selvedge network, each with the other driver's network.
+    pub ambiguous_names: HashMap<String, String>,
     /// Whether it has DNS servers other than the cluster's, and a route to them.
     pub has_own_servers: bool,
     /// The name of the container that each of its `--link` aliases stands for.
@@ -84,7 +86,7 @@ impl DockerResolver {
         let Lookup { client, container, question, request, over_tcp, .. } = lookup;
         // If the container's DNS server is the cluster's, Docker forwards our query back to us with the same id.
         let has_come_back = self.in_flight().contains(&key(container, question)?);
-        if has_come_back || container.foreign_networks.is_empty() && !container.has_own_servers {
+        if has_come_back || !container.has_foreign_network && !container.has_own_servers {
             return None;
         }
         let ask = async { self.slots.acquire(client).await.run(self.ask_for_foreign_name(lookup)).await };
@@ -119,20 +121,19 @@ impl DockerResolver {
         if !names_workload(&parsed) {
             return Some(response);
         }
-        for network in &container.foreign_networks {
-            let labels = query.name().iter().chain(network.split('.').map(str::as_bytes));
-            let Ok(name) = Name::from_labels(labels) else { continue };
-            let found = ask_about(name, query.query_type()).await?;
-            if is_own_empty_answer(&found) || !found.answers.is_empty() && !names_workload(&found) {
-                let mut reply = answer::reply(request, ResponseCode::NoError);
-                reply.answers = found.answers;
-                for record in &mut reply.answers {
-                    record.name = query.name().clone();
-                }
-                return answer::encode(&reply, request, over_tcp);
-            }
+        let name = query.name().to_lowercase().to_ascii();
+        let network = container.ambiguous_names.get(name.trim_end_matches('.'))?;
+        let labels = query.name().iter().chain(network.split('.').map(str::as_bytes));
+        let found = ask_about(Name::from_labels(labels).ok()?, query.query_type()).await?;
+        if found.metadata.response_code != ResponseCode::NoError || names_workload(&found) {
+            return None;
         }
-        None
+        let mut reply = answer::reply(request, ResponseCode::NoError);
+        reply.answers = found.answers;
+        for record in &mut reply.answers {
+            record.name = query.name().clone();
+        }
+        answer::encode(&reply, request, over_tcp)
     }
 
     /// The query gets a new id, so that the client's own retry is not taken for one that has come back.

@@ -93,7 +93,7 @@ impl ContainerDns {
                 None
             });
             let Some(container) = running.get(sandbox) else { continue };
-            let docker_names = foreign_names(container, &docker);
+            let ForeignNames { certain: docker_names, ambiguous } = ForeignNames::of(container, &docker);
             let wanted = Some(Wanted { container: container.name.clone(), name_server, docker_names });
             if *written != wanted {
                 written.clone_from(&wanted);
@@ -102,7 +102,8 @@ impl ContainerDns {
             let has_way_out = members.iter().any(|workload| !workload.network.is_internal);
             let client = Arc::new(DockerClient {
                 sandbox: sandbox.into(),
-                foreign_networks: container.dns.foreign_networks.keys().cloned().collect(),
+                has_foreign_network: container.has_foreign_network,
+                ambiguous_names: ambiguous,
                 has_own_servers: has_way_out
                     && container.dns.servers.iter().any(|server| !name_servers.contains(server)),
                 links: container.dns.links.clone(),
@@ -119,31 +120,44 @@ impl ContainerDns {
     }
 }
 
-/// The names on a container's other networks for which Docker's answer is certainly right. Docker ignores projects, so
-/// that excludes another project's names, and any that it also knows on one of the container's Selvedge networks.
-fn foreign_names(container: &Container, docker: &Inventory) -> BTreeSet<String> {
-    let mut names = BTreeSet::new();
-    if container.dns.foreign_networks.is_empty() {
-        return names;
-    }
-    let mut ambiguous = BTreeSet::from_iter(container.dns.links.keys().cloned());
-    for other in docker.containers.values() {
-        let is_trusted = container.project.is_none() || container.project == other.project;
-        for (network, aliases) in &other.dns.foreign_networks {
-            if is_trusted && other.namespace.is_some() && container.dns.foreign_networks.contains_key(network)
-            {
-                names.extend(aliases.iter().chain([&other.name]).map(|name| name.to_lowercase()));
+/// The names of the running containers on a container's other networks, except those of other Compose projects.
+#[derive(Default)]
+struct ForeignNames {
+    /// Docker's answer for these is certainly right.
+    certain: BTreeSet<String>,
+    /// Docker also knows these on one of the container's Selvedge networks. Each has its other network.
+    ambiguous: HashMap<String, String>,
+}
+
+impl ForeignNames {
+    fn of(container: &Container, docker: &Inventory) -> Self {
+        if !container.has_foreign_network {
+            return Self::default();
+        }
+        let mut foreign = HashMap::new();
+        let mut on_selvedge = BTreeSet::from_iter(container.dns.links.keys().cloned());
+        for other in docker.containers.values() {
+            let is_trusted = container.project.is_none() || container.project == other.project;
+            for (network, aliases) in &other.dns.foreign_networks {
+                if is_trusted
+                    && other.namespace.is_some()
+                    && container.dns.foreign_networks.contains_key(network)
+                {
+                    let names = aliases.iter().chain([&other.name]);
+                    foreign.extend(names.map(|name| (name.to_lowercase(), network.clone())));
+                }
+            }
+            let suffix = other.project.as_ref().map(|project| format!(".{project}")).unwrap_or_default();
+            for attachment in &other.attachments {
+                if container.attachments.iter().any(|own| own.network == attachment.network) {
+                    let aliases = attachment.aliases.iter().filter_map(|alias| alias.strip_suffix(&suffix));
+                    on_selvedge.extend(aliases.chain([other.name.as_str()]).map(str::to_lowercase));
+                }
             }
         }
-        let suffix = other.project.as_ref().map(|project| format!(".{project}")).unwrap_or_default();
-        for attachment in &other.attachments {
-            if container.attachments.iter().any(|own| own.network == attachment.network) {
-                let aliases = attachment.aliases.iter().filter_map(|alias| alias.strip_suffix(&suffix));
-                ambiguous.extend(aliases.chain([other.name.as_str()]).map(str::to_lowercase));
-            }
-        }
+        let ambiguous = foreign.extract_if(|name, _| on_selvedge.contains(name)).collect();
+        Self { certain: foreign.into_keys().collect(), ambiguous }
     }
-    &names - &ambiguous
 }
 
 fn apply(sandbox: PathBuf, wanted: Option<Wanted>, failures: &Failures) {

@@ -133,7 +133,7 @@ networks: {{default: {{name: selvedge, external: true}}}}"
 
     // Docker prefers the first network by name, so shop's db hides this one from it.
     let local = on_side(two, "db")?;
-    assert_eq!(look_up(two, "blog-web-1", "musl", "db")?, local);
+    assert_eq!(eventually(|| look_up(two, "blog-web-1", "musl", "db"))?, local);
     Ok(())
 }
 
