@@ -214,6 +214,8 @@ fn names_follow_the_containers_networks(env: TestEnv) -> Result<()> {
     let started = Instant::now();
     assert!(look_up(node, "proxy", "glibc", "app").is_err());
     assert!(started.elapsed() < Duration::from_secs(5), "it took {:?}", started.elapsed());
+    // A container that an earlier release started has no table.
+    shell(&app, "nft delete table inet selvedge_dns")?;
     node.start_agent("")?;
     resolves(node, "app", "db.selvedge.internal", &db)?;
 

@@ -55,6 +55,12 @@ fn podman_works_with_cni_and_with_netavark(env: TestEnv) -> Result<()> {
     )?;
     let db = server_on(cni, "db", "back")?;
     assert_eq!(db.ip().to_string(), chosen);
+    assert_eq!(eventually(|| netavark.run("podman exec app lookup-musl db"))?, chosen);
+    let on_back = server_on(netavark, "app", "back")?.ip().to_string();
+    assert_eq!(eventually(|| cni.run("podman exec db lookup-musl app"))?, on_back);
+    for (node, command) in [(netavark, "netavark lookup-musl db"), (cni, "db lookup-musl cni")] {
+        fails_with(node.run(&format!("podman exec {command}.selvedge.internal.")), "no such name")?;
+    }
     for leaving in ["selvedge", "front"] {
         await_port(client, netavark.port(9001), &["app"])?;
         netavark.run(&format!("podman network disconnect {leaving} app"))?;
