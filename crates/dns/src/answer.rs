@@ -31,8 +31,8 @@ pub enum Verdict {
     Reply(Message),
     /// The name does not belong to the cluster.
     Forward,
-    /// The client may not learn about the name from the cluster or through it. The name may still exist on one of the
-    /// client's other networks.
+    /// The client may not learn about the name from the cluster or through it. A container on one of the client's other
+    /// networks may still have the name.
     Withhold,
 }
 
@@ -99,13 +99,18 @@ pub fn answer(directory: &Directory, host_domains: &[String], client: IpAddr, re
     let view = View { directory, host_domains, project, networks: networks.as_ref() };
     let labels: Vec<_> = query.name().iter().map(String::from_utf8_lossy).collect();
     let name = labels.join(".").to_lowercase();
-    let linked = directory.local.clients.get(&client).and_then(|client| client.links.get(&name));
+    let client = directory.local.clients.get(&client);
+    let linked = client.and_then(|client| client.links.get(&name));
     let name = linked.or(directory.local.names_by_id.get(&name)).unwrap_or(&name);
     let (is_ours, found) = look_up(&view, query, name);
     let mut reply = match found {
         Some(_) => reply(request, ResponseCode::NoError),
         None if is_ours => reply(request, ResponseCode::NXDomain),
-        None if view.networks.is_some_and(Networks::is_internal) => return Verdict::Withhold,
+        None if view.networks.is_some_and(Networks::is_internal)
+            && !client.is_some_and(|client| client.has_foreign_way_out) =>
+        {
+            return Verdict::Withhold;
+        }
         None if !asks_about_a_zone(query) && view.is_hidden(name) => return Verdict::Withhold,
         None => return Verdict::Forward,
     };

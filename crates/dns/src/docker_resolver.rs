@@ -7,6 +7,7 @@ use std::{
     net::IpAddr,
     path::{Path, PathBuf},
     sync::{Mutex, MutexGuard},
+    time::Duration,
 };
 
 use hickory_proto::{
@@ -24,10 +25,12 @@ use tokio::{
 
 use crate::{
     answer,
-    forwarder::DEADLINE,
     redirect::{BYPASS_SOURCE, DOCKER_RESOLVER},
     upstream, wire,
 };
+
+/// Docker gives each of a container's own DNS servers 4 seconds, so this lets it try a second and a third.
+const DEADLINE: Duration = Duration::from_secs(9);
 
 /// The DNS settings of one of this node's Docker containers.
 #[derive(Debug, Default)]
@@ -36,12 +39,34 @@ pub struct DockerClient {
     pub sandbox: PathBuf,
     /// Whether it is also on a network of another driver.
     pub has_foreign_network: bool,
-    /// The names on such networks that Docker also knows on a Selvedge network, each with the other driver's network.
-    pub ambiguous_names: HashMap<String, String>,
+    /// Whether any such network is not internal.
+    pub has_foreign_way_out: bool,
+    /// The running containers' names on such networks, each with its network. Other Compose projects are left out.
+    pub foreign_names: HashMap<String, String>,
+    /// The names that Docker knows on its Selvedge networks.
+    pub selvedge_names: HashSet<String>,
     /// Whether it has DNS servers other than the cluster's, and a route to them.
     pub has_own_servers: bool,
     /// The name of the container that each of its `--link` aliases stands for.
     pub links: HashMap<String, String>,
+}
+
+impl DockerClient {
+    /// Whether `NAME[.NETWORK]` is one of the [`foreign_names`](Self::foreign_names).
+    pub(crate) fn has_foreign_name(&self, name: &Name) -> bool {
+        let name = plain(name);
+        let is_qualified = |(dot, _)| {
+            self.foreign_names
+                .get(&name[..dot])
+                .is_some_and(|network| network.eq_ignore_ascii_case(&name[dot + 1..]))
+        };
+        self.foreign_names.contains_key(&name) || name.match_indices('.').any(is_qualified)
+    }
+}
+
+/// In lower case, and without the final dot.
+fn plain(name: &Name) -> String {
+    name.to_lowercase().to_ascii().trim_end_matches('.').into()
 }
 
 pub struct DockerResolver {
@@ -118,11 +143,13 @@ impl DockerResolver {
         if is_own_empty_answer(&parsed) && query.query_type() != RecordType::A {
             parsed = ask_about(query.name().clone(), RecordType::A).await?;
         }
-        if !names_workload(&parsed) {
+        let name = plain(query.name());
+        // The container's own servers may have a name of their own for a workload.
+        let is_from_own_server = container.has_own_servers && !container.selvedge_names.contains(&name);
+        if is_from_own_server || !names_workload(&parsed) {
             return Some(response);
         }
-        let name = query.name().to_lowercase().to_ascii();
-        let network = container.ambiguous_names.get(name.trim_end_matches('.'))?;
+        let network = container.foreign_names.get(&name)?;
         let labels = query.name().iter().chain(network.split('.').map(str::as_bytes));
         let found = ask_about(Name::from_labels(labels).ok()?, query.query_type()).await?;
         if found.metadata.response_code != ResponseCode::NoError || names_workload(&found) {

@@ -21,7 +21,7 @@ use tokio::{
 use crate::{
     answer::{self, Verdict},
     directory::{Directory, Member},
-    docker_resolver::{DockerResolver, Lookup},
+    docker_resolver::{DockerClient, DockerResolver, Lookup},
     forwarder::Forwarder,
     resolv_conf::ResolvConf,
     visibility::View,
@@ -184,7 +184,13 @@ impl Shared {
         let settings = self.resolv_conf.settings();
         let verdict = answer::answer(&self.directory(), &settings.domains, client, &request);
         let container = self.directory().local.clients.get(&client).cloned();
-        if let Some(container) = &container.filter(|_| !matches!(verdict, Verdict::Reply(_))) {
+        let may_ask_docker = |container: &Arc<DockerClient>| match verdict {
+            Verdict::Reply(_) => false,
+            // Docker would answer with another project's container, or pass the query on to the outside.
+            Verdict::Withhold => request.queries.iter().all(|query| container.has_foreign_name(query.name())),
+            Verdict::Forward => true,
+        };
+        if let Some(container) = &container.filter(may_ask_docker) {
             let ranges = self.directory().network.as_ref().map(|network| network.workloads.clone());
             let workload_ranges = &ranges.unwrap_or_default();
             let lookup = Lookup { client, container, question, request: &request, over_tcp, workload_ranges };

@@ -60,6 +60,8 @@ pub struct DnsSettings {
     pub servers: Vec<IpAddr>,
     /// The container's networks that belong to other drivers, each with its aliases there.
     pub foreign_networks: BTreeMap<String, Vec<String>>,
+    /// Whether any of those networks is not internal.
+    pub has_foreign_way_out: bool,
     /// The name of the container that each `--link` alias on a Selvedge network stands for, in lower case.
     pub links: HashMap<String, String>,
 }

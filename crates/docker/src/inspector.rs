@@ -24,9 +24,16 @@ const MAX_CONCURRENT_CALLS: usize = 32;
 pub struct Inspector {
     pub engine: Engine,
     calls: Semaphore,
-    /// Whether each network uses the Selvedge driver, by both name and id.
-    networks: Mutex<HashMap<String, bool>>,
+    /// By both name and id.
+    networks: Mutex<HashMap<String, NetworkKind>>,
     images: Mutex<Images>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum NetworkKind {
+    Ours,
+    Foreign,
+    ForeignInternal,
 }
 
 /// The response of `/containers/{id}/json`. Go encodes empty lists and maps as `null`.
@@ -93,6 +100,9 @@ struct Endpoint {
     /// The container's name. Only a network's own list has it.
     name: String,
     aliases: Option<Vec<String>>,
+    /// Since Docker 26, the container's host name is only here.
+    #[serde(rename = "DNSNames")]
+    dns_names: Option<Vec<String>>,
     links: Option<Vec<String>>,
 }
 
@@ -106,6 +116,12 @@ pub struct Network {
     containers: Option<HashMap<String, Endpoint>>,
 }
 
+impl Endpoint {
+    fn names(&self) -> impl Iterator<Item = &String> {
+        self.aliases.iter().chain(&self.dns_names).flatten()
+    }
+}
+
 impl Network {
     pub async fn all(engine: &Engine) -> Result<Vec<Self>> {
         engine.get("/networks").await
@@ -117,6 +133,14 @@ impl Network {
 
     pub fn is_ours(&self) -> bool {
         self.driver == DRIVER
+    }
+
+    fn kind(&self) -> NetworkKind {
+        match (self.is_ours(), self.internal) {
+            (true, _) => NetworkKind::Ours,
+            (false, false) => NetworkKind::Foreign,
+            (false, true) => NetworkKind::ForeignInternal,
+        }
     }
 }
 
@@ -167,8 +191,11 @@ impl Inspector {
         let name = name.trim_start_matches('/');
         let networks = network_settings.networks.unwrap_or_default();
         let mut ours = Vec::new();
+        let mut has_foreign_way_out = false;
         for (network, endpoint) in &networks {
-            ours.extend(self.is_ours(network).await?.then_some((network, endpoint)));
+            let kind = self.kind_of(network).await?;
+            ours.extend((kind == Some(NetworkKind::Ours)).then_some((network, endpoint)));
+            has_foreign_way_out |= kind == Some(NetworkKind::Foreign);
         }
 
         let foreign = networks.iter().filter(|(network, _)| ours.iter().all(|(own, _)| own != network));
@@ -176,8 +203,9 @@ impl Inspector {
         let dns = DnsSettings {
             servers: host_config.dns.iter().flatten().filter_map(|server| server.parse().ok()).collect(),
             foreign_networks: foreign
-                .map(|(network, endpoint)| (network.clone(), endpoint.aliases.clone().unwrap_or_default()))
+                .map(|(network, endpoint)| (network.clone(), endpoint.names().cloned().collect()))
                 .collect(),
+            has_foreign_way_out,
             links: links.filter_map(|link| parse_link(link)).collect(),
         };
 
@@ -203,11 +231,7 @@ impl Inspector {
             project.as_ref().map_or(alias.clone(), |project| format!("{alias}.{project}")).to_lowercase()
         };
         let attachment = |(network, endpoint): (&String, &Endpoint)| {
-            let aliases = endpoint
-                .aliases
-                .iter()
-                .flatten()
-                .filter(|alias| ![name, short_id(id)].contains(&alias.as_str()));
+            let aliases = endpoint.names().filter(|alias| ![name, short_id(id)].contains(&alias.as_str()));
             let aliases = BTreeSet::from_iter(aliases.map(in_project)).into_iter().collect();
             Attachment { network: network.clone(), endpoint: endpoint.endpoint.clone(), aliases }
         };
@@ -257,7 +281,7 @@ impl Inspector {
             identify(&labels.unwrap_or_default(), self.image_labels(&image).await?.as_ref());
         let mut ours = 0;
         for network in network_settings.and_then(|settings| settings.networks).unwrap_or_default().keys() {
-            ours += usize::from(self.is_ours(network).await?);
+            ours += usize::from(self.kind_of(network).await? == Some(NetworkKind::Ours));
         }
         Ok(Some((Starting { name, project, access }, ours)))
     }
@@ -280,16 +304,16 @@ impl Inspector {
         }
     }
 
-    async fn is_ours(&self, network: &str) -> Result<bool> {
+    async fn kind_of(&self, network: &str) -> Result<Option<NetworkKind>> {
         let mut known = self.networks.lock().await;
         if !known.contains_key(network) {
             let all = Network::all(&self.engine).await?;
-            known
-                .extend(all.iter().flat_map(|listed| {
-                    [&listed.id, &listed.name].map(|key| (key.clone(), listed.is_ours()))
-                }));
+            known.extend(
+                all.iter()
+                    .flat_map(|listed| [&listed.id, &listed.name].map(|key| (key.clone(), listed.kind()))),
+            );
         }
-        Ok(known.get(network) == Some(&true))
+        Ok(known.get(network).copied())
     }
 
     /// Returns None if the image was removed before its labels could be cached.

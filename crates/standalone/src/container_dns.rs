@@ -2,7 +2,7 @@
 //! node's containers.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     fs,
     net::IpAddr,
     path::{Path, PathBuf},
@@ -68,7 +68,12 @@ impl ContainerDns {
             if container.is_ours() {
                 local.names_by_id.insert(short_id(id).into(), container.name.to_lowercase());
                 let aliases = container.attachments.iter().flat_map(|attachment| &attachment.aliases);
-                local.project_names.extend(aliases.filter(|_| container.project.is_some()).cloned());
+                if let Some(project) = &container.project {
+                    // An alias that equals the container's name, as with `container_name: db`, is not among the aliases.
+                    let own = format!("{}.{project}", container.name).to_lowercase();
+                    let is_service = container.access.services.iter().any(|service| service.as_str() == own);
+                    local.project_names.extend(aliases.cloned().chain(is_service.then_some(own)));
+                }
             }
         }
         let name_servers = Vec::from_iter(network.into_iter().flat_map(Network::name_servers));
@@ -93,7 +98,9 @@ impl ContainerDns {
                 None
             });
             let Some(container) = running.get(sandbox) else { continue };
-            let ForeignNames { certain: docker_names, ambiguous } = ForeignNames::of(container, &docker);
+            let KnownNames { foreign, on_selvedge } = KnownNames::of(container, &docker, &name_servers);
+            // Docker's answer for these is certainly right.
+            let docker_names = foreign.keys().filter(|name| !on_selvedge.contains(*name)).cloned().collect();
             let wanted = Some(Wanted { container: container.name.clone(), name_server, docker_names });
             if *written != wanted {
                 written.clone_from(&wanted);
@@ -103,9 +110,11 @@ impl ContainerDns {
             let client = Arc::new(DockerClient {
                 sandbox: sandbox.into(),
                 has_foreign_network: container.has_foreign_network,
-                ambiguous_names: ambiguous,
-                has_own_servers: has_way_out
-                    && container.dns.servers.iter().any(|server| !name_servers.contains(server)),
+                has_foreign_way_out: container.dns.has_foreign_way_out,
+                foreign_names: foreign,
+                selvedge_names: on_selvedge,
+                has_own_servers: (has_way_out || container.dns.has_foreign_way_out)
+                    && has_own_servers(container, &name_servers),
                 links: container.dns.links.clone(),
             });
             let addresses = members.iter().flat_map(|workload| &workload.addresses);
@@ -120,22 +129,25 @@ impl ContainerDns {
     }
 }
 
-/// The names of the running containers on a container's other networks, except those of other Compose projects.
-#[derive(Default)]
-struct ForeignNames {
-    /// Docker's answer for these is certainly right.
-    certain: BTreeSet<String>,
-    /// Docker also knows these on one of the container's Selvedge networks. Each has its other network.
-    ambiguous: HashMap<String, String>,
+fn has_own_servers(container: &Container, name_servers: &[IpAddr]) -> bool {
+    container.dns.servers.iter().any(|server| !name_servers.contains(server))
 }
 
-impl ForeignNames {
-    fn of(container: &Container, docker: &Inventory) -> Self {
-        if !container.has_foreign_network {
+/// What Docker's resolver knows for one container. It is empty if that resolver is never asked.
+#[derive(Default)]
+struct KnownNames {
+    /// See [`DockerClient::foreign_names`].
+    foreign: HashMap<String, String>,
+    on_selvedge: HashSet<String>,
+}
+
+impl KnownNames {
+    fn of(container: &Container, docker: &Inventory, name_servers: &[IpAddr]) -> Self {
+        if !container.has_foreign_network && !has_own_servers(container, name_servers) {
             return Self::default();
         }
         let mut foreign = HashMap::new();
-        let mut on_selvedge = BTreeSet::from_iter(container.dns.links.keys().cloned());
+        let mut on_selvedge = HashSet::from_iter(container.dns.links.keys().cloned());
         for other in docker.containers.values() {
             let is_trusted = container.project.is_none() || container.project == other.project;
             for (network, aliases) in &other.dns.foreign_networks {
@@ -151,12 +163,14 @@ impl ForeignNames {
             for attachment in &other.attachments {
                 if container.attachments.iter().any(|own| own.network == attachment.network) {
                     let aliases = attachment.aliases.iter().filter_map(|alias| alias.strip_suffix(&suffix));
-                    on_selvedge.extend(aliases.chain([other.name.as_str()]).map(str::to_lowercase));
+                    for name in aliases.chain([other.name.as_str()]) {
+                        on_selvedge.insert(format!("{name}.{}", attachment.network).to_lowercase());
+                        on_selvedge.insert(name.to_lowercase());
+                    }
                 }
             }
         }
-        let ambiguous = foreign.extract_if(|name, _| on_selvedge.contains(name)).collect();
-        Self { certain: foreign.into_keys().collect(), ambiguous }
+        Self { foreign, on_selvedge }
     }
 }
 

@@ -6,6 +6,7 @@
 
 use std::{
     collections::{BTreeSet, HashSet},
+    iter,
     net::{IpAddr, SocketAddr, TcpStream},
     ops::Range,
     path::PathBuf,
@@ -69,6 +70,8 @@ enum Phase {
         fallbacks: Vec<NodeName>,
         own: BackendState,
     },
+    /// The agent is about to exit, and no other node can answer.
+    Holding,
 }
 
 impl NameService {
@@ -170,7 +173,7 @@ impl NameService {
             Phase::Serving { since } if since.elapsed() < OVERLAP => {
                 (BackendState::Ready, self.candidates(cluster), BackendState::Draining)
             }
-            Phase::Serving { .. } => (BackendState::Ready, Vec::new(), BackendState::Down),
+            Phase::Serving { .. } | Phase::Holding => (BackendState::Ready, Vec::new(), BackendState::Down),
         };
         let spare_port = self.spare.as_ref().map(|&(port, _)| port);
         let nodes =
@@ -178,6 +181,7 @@ impl NameService {
         let standby = match &self.phase {
             Phase::Serving { .. } => self.candidates(cluster),
             Phase::Leaving { fallbacks, .. } => fallbacks.clone(),
+            Phase::Holding => Vec::new(),
         };
         let standby = standby.iter().map(|node| (node, BackendState::Ready, None));
         vec![
@@ -195,12 +199,16 @@ impl NameService {
             Phase::Serving { .. } => {
                 let fallbacks = self.live_candidates(cluster);
                 if fallbacks.is_empty() {
-                    if let Err(error) = hold_dns_queries(cluster.network()?.families()) {
-                        tracing::warn!("lookups will fail until the agent is back: {error:#}");
-                    }
-                    return None;
+                    self.phase = Phase::Holding;
+                    return Some(vec![group(cluster, STANDBY, iter::empty())]);
                 }
                 self.phase = Phase::Leaving { fallbacks, own: BackendState::Draining };
+            }
+            Phase::Holding => {
+                if let Err(error) = hold_dns_queries(cluster.network()?.families()) {
+                    tracing::warn!("lookups will fail until the agent is back: {error:#}");
+                }
+                return None;
             }
             Phase::Leaving { own: BackendState::Down, .. } => return None,
             Phase::Leaving { own, .. } => *own = BackendState::Down,
@@ -224,6 +232,7 @@ impl NameService {
     fn candidates(&self, cluster: &Cluster) -> Vec<NodeName> {
         let mut others: Vec<_> = cluster.nodes().map(|(name, _)| name).collect();
         others.retain(|&name| *name != self.node && !self.flat_nodes.contains(name));
+        others.retain(|&name| !cluster.unreachable().contains(name));
         others.sort_by_key(|&name| (*name < self.node, name));
         others.into_iter().take(MAX_FALLBACKS).cloned().collect()
     }

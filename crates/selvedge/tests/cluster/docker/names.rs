@@ -131,6 +131,15 @@ networks: {{default: {{name: selvedge, external: true}}}}"
     let two = &hosts.nodes[1];
     fails_with(look_up(two, "blog-web-1", "musl", "db"), "no such name")?;
 
+    // Nor does another project's db on the other network answer for it.
+    let labels = "-l com.docker.compose.project=wiki -l com.docker.compose.service=db";
+    two.run(&format!(
+        "docker run -d --name wiki-db --network side --network-alias db {labels} busybox serve"
+    ))?;
+    two.run("docker kill shop-db-1")?;
+    fails_with(look_up(two, "blog-web-1", "musl", "db"), "no such name")?;
+    two.run("docker rm -f wiki-db && docker start shop-db-1")?;
+
     // Docker prefers the first network by name, so shop's db hides this one from it.
     let local = on_side(two, "db")?;
     assert_eq!(eventually(|| look_up(two, "blog-web-1", "musl", "db"))?, local);
@@ -143,7 +152,7 @@ fn names_follow_the_containers_networks(env: TestEnv) -> Result<()> {
     let own_server = node.port(53).ip();
     for (address, record) in [("127.0.0.53".into(), "203.0.113.9"), (own_server.to_string(), "203.0.113.7")] {
         node.run(&format!(
-            "dnsmasq -C /dev/null -x '' -R -z -a {address} --local=/#/ --host-record=outside.example,{record}"
+            "dnsmasq -C /dev/null -x '' -R -z -a {address} --local=/#/ --host-record=outside.example,{record} --host-record=inside.example,10.32.0.200"
         ))?;
     }
     node.run(&format!(
@@ -151,7 +160,7 @@ fn names_follow_the_containers_networks(env: TestEnv) -> Result<()> {
     ))?;
     let run =
         |name: &str, flags: &str| node.run(&format!("docker run -d --name {name} {flags} busybox serve"));
-    let id = run("db", "--network back")?;
+    let id = run("db", "--network back --hostname primary")?;
     run("app", "--network front --dns 10.48.0.1")?;
     node.run("docker network connect --alias api --link db:store back app")?;
     run("proxy", &format!("--network front --dns {own_server}"))?;
@@ -174,11 +183,13 @@ fn names_follow_the_containers_networks(env: TestEnv) -> Result<()> {
         ("db", "api", &address("app", "back")?),
         ("app", "db", &db),
         ("app", "store", &db),
+        ("app", "primary", &db),
         ("app", &id[..12], &db),
         ("app", "legacy", &legacy),
         ("app", "legacy.side", &legacy),
         ("app", "outside.example", "203.0.113.9"),
         ("proxy", "outside.example", "203.0.113.7"),
+        ("proxy", "inside.example", "10.32.0.200"),
     ] {
         resolves(node, container, name, address)?;
     }
