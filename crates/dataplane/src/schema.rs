@@ -105,17 +105,20 @@ pub enum Set {
     JudgingClients,
     /// See [`Subject::is_behind_networks`](selvedge_plan::policy::Subject::is_behind_networks).
     BehindNetworks,
+    /// Pairs of addresses that belong to one container.
+    Siblings,
     /// The subnets of the peers that [route replies](selvedge_plan::Peer::routes_replies). Filled only for policy.
     RoutingReplies,
 }
 
 impl Set {
-    pub const FOR_POLICY: [Self; 5] = [
+    pub const FOR_POLICY: [Self; 6] = [
         Self::Subjects(Direction::Egress),
         Self::Subjects(Direction::Ingress),
         Self::Isolated,
         Self::JudgingClients,
         Self::BehindNetworks,
+        Self::Siblings,
     ];
 
     pub const FOR_NAME_SERVER: [Self; 2] = [Self::NameServerDown, Self::NameServerRestarting];
@@ -194,6 +197,7 @@ impl Set {
             Self::Isolated => "isolated",
             Self::JudgingClients => "judging_clients",
             Self::BehindNetworks => "behind_networks",
+            Self::Siblings => "siblings",
             Self::RoutingReplies => "routing_replies",
         };
         in_family(name, family)
@@ -224,9 +228,9 @@ impl Set {
             Self::Workloads | Self::RoutingReplies | Self::SourceRanges(_) => {
                 (vec![address], SetKind::Intervals, None)
             }
-            Self::Hairpin => (vec![address, address], SetKind::Plain, None),
-            Self::Subjects(_) => (vec![address], SetKind::VerdictMap, None),
-            Self::Peers | Self::Nodes | Self::Isolated | Self::JudgingClients | Self::BehindNetworks => {
+            Self::Hairpin | Self::Siblings => (vec![address, address], SetKind::Plain, None),
+            Self::Subjects(_) | Self::BehindNetworks => (vec![address], SetKind::VerdictMap, None),
+            Self::Peers | Self::Nodes | Self::Isolated | Self::JudgingClients => {
                 (vec![address], SetKind::Plain, None)
             }
             Self::Lease(_) | Self::NameServerRestarting => (vec![address], SetKind::Expiring, None),

@@ -54,6 +54,9 @@ pub struct Workload {
     /// The networks of the same container's other attachments.
     #[serde(default, skip_serializing_if = "is_default")]
     pub other_networks: Vec<Membership>,
+    /// The addresses of those workloads.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub other_addresses: Vec<IpAddr>,
 }
 
 /// A workload's health according to its runtime, ordered from best to worst.

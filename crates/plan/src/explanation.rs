@@ -386,12 +386,14 @@ impl Trace<'_> {
             && (here.contains(client)
                 || judges_clients
                 || self.frontend_plan.masquerade == Masquerade::NonWorkloads);
-        let crosses_networks = subject.is_some_and(|subject| subject.is_behind_networks())
-            && self.frontend_plan.published
+        let crosses_networks = subject.is_some_and(|subject| {
+            subject.is_behind_networks() && !self.planner.plan().policy.shares_network(subject, client)
+        }) && self.frontend_plan.published
             && here.contains(client);
         if crosses_networks
             || is_masqueraded && !is_kept_for_policy
             || client == backend
+            || subject.is_some_and(|subject| subject.siblings.contains(&client))
             || client.is_loopback()
         {
             return replaced;

@@ -133,6 +133,7 @@ fn endpoint() -> impl Strategy<Value = Endpoint> {
         (vec(among(addresses), 1..3), any::<bool>(), 0..3u64, identity, networks()).prop_map(
             move |(addresses, is_attached, since, identity, networks)| Endpoint {
                 is_attached: is_attached && node.as_str() == "me",
+                siblings: Vec::new(),
                 node: node.clone(),
                 addresses: addresses.iter().map(|text| text.parse().unwrap()).collect(),
                 since: Timestamp(since),
@@ -415,6 +416,7 @@ fn populated(count: u32) -> Planner {
             node: NodeName::new(node),
             addresses: vec![address],
             is_attached: false,
+            siblings: Vec::new(),
             since: Timestamp(0),
             networks: Networks::default(),
             identity,

@@ -98,8 +98,9 @@ impl Containers {
             }
         }
         // A container is one backend of each of its services, through its oldest workload.
-        let younger: HashSet<_> =
-            workloads.siblings().into_iter().flat_map(|group| group.into_iter().skip(1)).collect();
+        let groups = workloads.siblings();
+        let younger: HashSet<_> = groups.iter().flat_map(|group| group.iter().skip(1)).collect();
+        let joined = services_of_siblings(&groups, workloads);
         for id in ids {
             let runtime_network = workloads.runtime_network(&id).unwrap_or_default().to_owned();
             workloads.update(&id, |workload| match by_holder.get(id.container_id()) {
@@ -139,6 +140,12 @@ impl Containers {
                 // Without Podman's API, no labels will ever be known.
                 None if workload.ports_are_held && workload.labels_pending => {
                     workload.labels_pending = self.podman_socket.exists();
+                }
+                // No runtime describes it. The allow lists of its siblings' services must cover it too.
+                None if !Endpoint::is_endpoint(&id) && !workload.ports_are_held => {
+                    let services = joined.get(&id).into_iter().flatten();
+                    workload.counts_as =
+                        services.filter(|service| !workload.services.contains(service)).cloned().collect();
                 }
                 None => {}
             });
@@ -258,6 +265,20 @@ impl Containers {
             .chain(bridge_rules)
             .map(|reason| Problem::warning(Subject::Node(self.node.clone()), reason))
     }
+}
+
+/// For each workload that has siblings, the services that any of them is in.
+fn services_of_siblings(
+    groups: &[Vec<WorkloadId>],
+    workloads: &Workloads,
+) -> HashMap<WorkloadId, BTreeSet<ServiceName>> {
+    let mut joined = HashMap::new();
+    for group in groups {
+        let members = group.iter().filter_map(|id| workloads.get(id));
+        let services = BTreeSet::from_iter(members.flat_map(|workload| &workload.services).cloned());
+        joined.extend(group.iter().map(|id| (id.clone(), services.clone())));
+    }
+    joined
 }
 
 fn describe(workload: &mut Workload, container: &Container, attachment: Option<&Attachment>) {

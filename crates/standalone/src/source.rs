@@ -131,7 +131,7 @@ impl StandaloneSource {
         let changed = names.set_local_workloads(workloads, &drained, |id| containers.is_awaited(id));
         mirror.policy_inputs.workloads.extend(changed.into_iter().map(|id| (self.node.clone(), id)));
         let (restricted, is_complete) = containers.restricted_directions();
-        self.start_guard.update(restricted, is_complete);
+        self.start_guard.set_directions(restricted, is_complete);
         containers.refresh_warnings(&names.directory());
         counter.set_drained(&mirror.count, workloads, &drained);
         update.changes = Changes::Incremental(names.refresh(cluster));
@@ -142,8 +142,12 @@ impl StandaloneSource {
     /// Call this after the directory has the node's own workloads.
     fn refresh_policies(&mut self, cluster: &Cluster, update: &mut Update) {
         let inputs = std::mem::take(&mut self.mirror.policy_inputs);
-        let mut changes =
-            self.policies.refresh(inputs, self.start_guard.directions, &self.names.directory(), cluster);
+        let mut changes = self.policies.refresh(
+            inputs,
+            self.start_guard.guarded.directions,
+            &self.names.directory(),
+            cluster,
+        );
         if let Changes::Incremental(others) = &mut update.changes {
             others.append(&mut changes);
         }
@@ -294,8 +298,9 @@ impl Source for StandaloneSource {
             && (self.waker.take() | self.mirror.take_dirty() | workloads.has_changed());
         let has_new_declarations = is_dirty && self.refresh_workloads(workloads, cluster, &mut update);
         if self.mirror.position.is_some() {
-            self.mirror.policy_inputs.has_unknown_links =
-                self.mirror.had_isolated_workload && !workloads.unknown_links().is_empty();
+            self.start_guard
+                .set_unknown_links(!workloads.unknown_links().is_empty(), self.mirror.had_isolated_workload);
+            self.mirror.policy_inputs.has_unknown_links = self.start_guard.guarded.has_unknown_links;
             self.refresh_policies(cluster, &mut update);
         }
         update.awaited = is_dirty.then(|| self.awaited(workloads));

@@ -3,7 +3,10 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use selvedge_model::{Family, Subnet, policy::Action};
+use selvedge_model::{
+    Family, Subnet,
+    policy::{Action, Direction},
+};
 use selvedge_netlink::nftables::{
     self, Data, Element,
     Field::{self, Destination},
@@ -15,6 +18,7 @@ use selvedge_plan::policy::{self, AddressSet, Class, Member, PortBlock, SetId, S
 use super::{
     Chain, chain,
     policy::{denied_chain, published, subject_and_peer},
+    return_path::REPLACE_SOURCE,
 };
 use crate::schema::{Set, in_family, ip};
 
@@ -23,6 +27,11 @@ const MAX_INLINE_BLOCKS: usize = 8;
 
 pub fn class_chain(class: &Class, family: Family) -> String {
     in_family(&format!("{}_{:016x}_", class.direction, class.id()), family)
+}
+
+/// The chain that decides on the source address of a workload that calls a published port of the class's subject.
+pub fn crossing_chain(class: &Class, family: Family) -> String {
+    format!("{}_crossing", class_chain(class, family))
 }
 
 pub fn set_name(id: SetId, family: Family) -> String {
@@ -85,6 +94,11 @@ impl<'a> ClassRules<'a> {
         rules.extend(this.stages(&class.rest, &Accept));
         rules.push(Rule::default().then(if class.allows_by_default { Accept } else { this.deny() }));
         this.chains.push(chain(name, rules));
+        if class.direction == Direction::Ingress && !class.networks.is_empty() {
+            let keep = class.network_peers().map(|id| this.with_peer(this.rule(), Who::Set(id)).then(Accept));
+            let replace = Rule::default().then(Goto(in_family(REPLACE_SOURCE, family)));
+            this.chains.push(chain(crossing_chain(class, family), keep.chain([replace])));
+        }
         this
     }
 

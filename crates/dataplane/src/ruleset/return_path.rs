@@ -14,19 +14,19 @@ use selvedge_netlink::nftables::{
 use super::{Chain, Stack, chain, loopback, per_protocol, policy::published};
 use crate::schema::{At, Set};
 
+pub(super) const REPLACE_SOURCE: &str = "replace_source";
+
 impl Stack {
     pub(super) fn return_path(&self) -> Vec<Rule> {
-        let replace = || Goto(self.name("replace_source"));
+        let replace = || Goto(self.name(REPLACE_SOURCE));
         let mut rules = vec![
             // Hairpin: a backend that receives its own request would reply to itself directly.
             self.rule().in_set(&[Source, Destination], &self.set(Set::Hairpin)).then(replace()),
         ];
         if let Some(subnet) = self.subnet.filter(|_| self.has_policy) {
-            let crossing = self
-                .rule()
-                .in_set(&[Destination], &self.set(Set::BehindNetworks))
-                .within(Source, subnet.net());
-            rules.push(published(crossing, self.family, &self.services).then(replace()));
+            rules.push(self.rule().in_set(&[Source, Destination], &self.set(Set::Siblings)).then(replace()));
+            let crossing = published(self.rule().within(Source, subnet.net()), self.family, &self.services);
+            rules.push(crossing.verdict_from(&[Destination], &self.set(Set::BehindNetworks)));
             // A workload is judged by its address. Its replies pass through its own node anyway.
             let from_here =
                 self.rule().within(Source, subnet.net()).in_set(&[Destination], &self.set(Set::Workloads));
@@ -68,10 +68,8 @@ impl Stack {
 
     pub(super) fn return_chains(&self) -> Vec<Chain> {
         let to_gateway = self.subnet.map(|subnet| self.workload(Destination).snat_to(subnet.gateway()));
-        let mut chains = vec![chain(
-            self.name("replace_source"),
-            to_gateway.into_iter().chain([self.rule().masquerade()]),
-        )];
+        let mut chains =
+            vec![chain(self.name(REPLACE_SOURCE), to_gateway.into_iter().chain([self.rule().masquerade()]))];
 
         chains.extend(self.subnet.filter(|_| self.has_policy).map(|subnet| self.keep_source(subnet)));
 
@@ -110,7 +108,7 @@ impl Stack {
 
     fn masquerade_rules(&self, at: At) -> Vec<Rule> {
         let masquerading = |clients| self.was_for(at, Set::Masquerading(clients));
-        let replace = |rule: Rule| rule.then(Goto(self.name("replace_source")));
+        let replace = |rule: Rule| rule.then(Goto(self.name(REPLACE_SOURCE)));
         (masquerading(Masquerade::Everybody).map(replace))
             .chain([self.workload(Source).then(Return)])
             .chain(masquerading(Masquerade::NonWorkloads).filter_map(|rule| self.keeping_source(rule)))

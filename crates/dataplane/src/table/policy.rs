@@ -18,7 +18,7 @@ use crate::{
     ruleset::{
         Chain,
         policy::{denied_chain, entry_chain},
-        policy_class::{self, ClassRules, class_chain},
+        policy_class::{self, ClassRules, class_chain, crossing_chain},
     },
     schema::Set,
 };
@@ -173,10 +173,12 @@ impl<'a> PolicyWriter<'a> {
         }
         self.batch()?;
         for set in Set::FOR_POLICY {
-            let [old, new] = [old, new].map(|subject| subject_element(set, address, subject?));
+            let [old, new] = [old, new].map(|subject| {
+                subject.map(|subject| subject_elements(set, address, subject)).unwrap_or_default()
+            });
             if old != new {
-                self.push_elements(&set.name(family), false, old.as_slice());
-                self.push_elements(&set.name(family), true, new.as_slice());
+                self.push_elements(&set.name(family), false, &old);
+                self.push_elements(&set.name(family), true, &new);
             }
         }
         Ok(())
@@ -238,15 +240,26 @@ impl<'a> PolicyWriter<'a> {
     }
 }
 
-fn subject_element(set: Set, address: IpAddr, subject: &Subject) -> Option<Element> {
+fn subject_elements(set: Set, address: IpAddr, subject: &Subject) -> Vec<Element> {
+    let family = Family::of(address);
+    let goto = |chain| Value::Verdict(Goto(chain));
     let value = match set {
+        Set::Siblings => {
+            let siblings = subject.siblings.iter().filter(|&&sibling| Family::of(sibling) == family);
+            let pair =
+                |&sibling| Element::new(Data::default().address(sibling).address(address), Value::None);
+            return siblings.map(pair).collect();
+        }
         Set::Subjects(direction) => match subject.class(direction) {
-            Some(class) => Value::Verdict(Goto(class_chain(class, Family::of(address)))),
-            None => subject.is_local.then_some(Value::Verdict(Accept))?,
+            Some(class) => Some(goto(class_chain(class, family))),
+            None => subject.is_local.then_some(Value::Verdict(Accept)),
         },
-        Set::BehindNetworks => subject.is_behind_networks().then_some(Value::None)?,
-        Set::JudgingClients => subject.judges_clients().then_some(Value::None)?,
-        _ => subject.is_isolated().then_some(Value::None)?,
+        Set::BehindNetworks => {
+            let class = subject.ingress.as_ref().filter(|_| subject.is_behind_networks());
+            class.map(|class| goto(crossing_chain(class, family)))
+        }
+        Set::JudgingClients => subject.judges_clients().then_some(Value::None),
+        _ => subject.is_isolated().then_some(Value::None),
     };
-    Some(Element::new(Data::default().address(address), value))
+    Vec::from_iter(value.map(|value| Element::new(Data::default().address(address), value)))
 }

@@ -103,6 +103,7 @@ impl LocalPods {
                 node: self.node.clone(),
                 addresses: workload.addresses.clone(),
                 is_attached: true,
+                siblings: Vec::new(),
                 since: workload.created,
                 networks: Networks::default(),
                 identity,

@@ -159,6 +159,7 @@ impl NodeInfo {
             node,
             addresses: self.aliases.iter().copied().chain(in_subnets).collect(),
             is_attached: false,
+            siblings: Vec::new(),
             since: self.created,
             networks: Networks::default(),
             identity: policy::Identity::Node { labels: self.labels.clone() },

@@ -148,6 +148,7 @@ impl Kind for Pod {
                 node,
                 addresses,
                 is_attached: false,
+                siblings: Vec::new(),
                 since,
                 identity,
                 networks: Networks::default(),

@@ -18,6 +18,8 @@ pub struct Endpoint {
     pub identity: Identity,
     /// Two workloads reach each other only if they share a network, or through a published port.
     pub networks: Networks,
+    /// The addresses of its container's other interfaces.
+    pub siblings: Vec<IpAddr>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -73,6 +73,14 @@ impl PortBlock {
 }
 
 impl Class {
+    /// The sets of the peers that the subject's networks let through.
+    pub fn network_peers(&self) -> impl Iterator<Item = SetId> {
+        let passed = self.networks.iter().filter(|stage| stage.action == Action::Pass);
+        passed
+            .flat_map(|stage| &stage.any_port)
+            .filter_map(|who| if let Who::Set(id) = who { Some(*id) } else { None })
+    }
+
     pub(super) fn new(
         direction: Direction,
         identified: Option<SetId>,

@@ -82,6 +82,8 @@ pub struct Subject {
     /// None allows everything.
     pub ingress: Option<Arc<Class>>,
     pub egress: Option<Arc<Class>>,
+    /// The other addresses of a local workload's container. A connection from those is a hairpin too.
+    pub siblings: Vec<IpAddr>,
 }
 
 impl Subject {
@@ -90,7 +92,7 @@ impl Subject {
     }
 
     /// Whether this is a backend on another node that accepts only the workloads of its networks. That node cannot tell
-    /// that a workload asked for a published port, so such a client must be masqueraded.
+    /// that a workload asked for a published port, so a client on another network must be masqueraded.
     pub fn is_behind_networks(&self) -> bool {
         !self.is_local && self.ingress.as_ref().is_some_and(|class| !class.networks.is_empty())
     }
@@ -124,6 +126,12 @@ impl PolicyPlan {
     /// Whether any workload of this node [judges its clients](Subject::judges_clients).
     pub fn judges_clients(&self) -> bool {
         self.subjects.values().any(|subject| subject.is_local && subject.judges_clients())
+    }
+
+    /// Whether a workload is on one of the networks to which the subject is kept.
+    pub fn shares_network(&self, subject: &Subject, workload: IpAddr) -> bool {
+        let mut peers = subject.ingress.iter().flat_map(|class| class.network_peers());
+        peers.any(|id| self.sets[&id].contains(workload, None))
     }
 
     /// Whether the subject's class allows a connection. None if the address is no subject.

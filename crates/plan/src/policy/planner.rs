@@ -233,7 +233,7 @@ impl PolicyPlanner {
         let mut compiled = HashMap::new();
         for &address in addresses {
             let subject = self.candidate(state, address).map(|(endpoint, is_local)| {
-                let Endpoint { identity, networks, is_attached, .. } = endpoint;
+                let Endpoint { identity, networks, is_attached, siblings, .. } = endpoint;
                 let mut class = |direction| {
                     let selecting = self.selecting(state, identity, direction);
                     let ports = identity.named_ports();
@@ -249,7 +249,8 @@ impl PolicyPlanner {
                 };
                 let ingress = class(Direction::Ingress);
                 let egress = is_local.then(|| class(Direction::Egress)).flatten();
-                Subject { is_local, is_attached: *is_attached, ingress, egress }
+                let siblings = if is_local { siblings.clone() } else { Vec::new() };
+                Subject { is_local, is_attached: *is_attached, ingress, egress, siblings }
             });
             let previous = match subject.filter(|subject| subject.is_local || subject.ingress.is_some()) {
                 Some(subject) => plan.subjects.insert(address, subject),

@@ -361,16 +361,17 @@ fn files_of_a_newer_release_are_refused_untouched(env: TestEnv) -> Result<()> {
     let _web = bed.workload(0, "web")?;
     bed.stop(&node, Signal::TERM)?;
     let look = || node.shell(&format!("cd {}; cksum *; stat -c %y *", node.path("state").display()));
-    for (name, newer) in [
-        ("node.json", r#"{"format": 2}"#),
-        ("workloads.json", r#"{"format": 2}"#),
-        ("cluster.cache", "selvedge cache 2\n"),
-    ] {
+    for (name, version) in [("node.json", 2), ("workloads.json", 3), ("cluster.cache", 2)] {
+        let newer = if name.ends_with(".json") {
+            format!(r#"{{"format": {version}}}"#)
+        } else {
+            format!("selvedge cache {version}\n")
+        };
         let path = node.path("state").join(name);
         let own = fs::read(&path)?;
         fs::write(&path, newer)?;
         let before = look()?;
-        fails_with(node.selvedge(["agent"], b""), &format!("{name} has format version 2"))?;
+        fails_with(node.selvedge(["agent"], b""), &format!("{name} has format version {version}"))?;
         assert_eq!(look()?, before);
         fs::write(&path, own)?;
     }

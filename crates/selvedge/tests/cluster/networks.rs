@@ -19,6 +19,7 @@ pub fn tests() -> Vec<Test> {
     crate::list![
         only_a_shared_network_or_a_published_port_connects_workloads["ip"],
         a_workload_gets_the_address_that_it_chooses,
+        services_treat_a_container_on_two_networks_as_one,
         the_only_isolated_workload_stays_closed_when_its_node_forgets_it
     ]
 }
@@ -26,6 +27,12 @@ pub fn tests() -> Vec<Test> {
 fn internal(mut plugin: Plugin) -> Plugin {
     plugin.configuration["internal"] = true.into();
     plugin
+}
+
+fn add_interface(workload: &Workload, network: &str) -> Result<Workload> {
+    let mut plugin = Plugin { interface: "eth1".into(), arguments: String::new(), ..workload.plugin.clone() };
+    plugin.configuration["network"] = network.into();
+    Workload::start(plugin, &[])
 }
 
 fn ways(workload: &Workload) -> Vec<SocketAddr> {
@@ -148,6 +155,24 @@ fn only_a_shared_network_or_a_published_port_connects_workloads(env: TestEnv) ->
     Ok(())
 }
 
+fn services_treat_a_container_on_two_networks_as_one(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, PLAIN)?;
+    let app = bed.attach(bed.plugin_on("front", 0, "app")?)?;
+    let second = add_interface(&app, "back")?;
+    let friend = bed.attach(bed.plugin_on("front", 1, "friend")?)?;
+    let stranger = bed.attach(bed.plugin_on("back", 1, "stranger")?)?;
+    bed.apply("app: {ports: [\"8000:80\"], allow_from: [app, friend]}\n  friend: {ports: [80]}")?;
+
+    let virtual_address = SocketAddr::new(bed.virtual_address("app", V4)?, 80);
+    for source in [app.addresses[0], second.addresses[0]] {
+        app.connect(Tcp, Some((source, 0).into()), virtual_address)?.round_trip()?;
+    }
+    let published = Vec::from_iter(bed.nodes.iter().map(|node| at(&node.addresses, 8000)));
+    assert_reaches(&friend, &published, "app")?;
+    assert_closed(&[(&stranger, &[ways(&app), ways(&second), published].concat())]);
+    Ok(())
+}
+
 fn a_workload_gets_the_address_that_it_chooses(env: TestEnv) -> Result<()> {
     let mut bed = Bed::new(env, DUAL)?;
     let start = |bed: &Bed, name: &str, addresses: &str| {
@@ -169,6 +194,8 @@ fn a_workload_gets_the_address_that_it_chooses(env: TestEnv) -> Result<()> {
 
     let isolated =
         bed.attach(Plugin { arguments: "IP=10.32.0.88".into(), ..bed.plugin_on("back", 0, "isolated")? })?;
+    let moved = bed.await_known(start(&bed, "moved", "10.32.0.99")?)?;
+    let back = add_interface(&moved, "back")?.plugin;
 
     // Neither a successor nor the same container has to wait for the server to end the quarantine.
     bed.stop(&bed.server.clone(), Signal::TERM)?;
@@ -176,6 +203,10 @@ fn a_workload_gets_the_address_that_it_chooses(env: TestEnv) -> Result<()> {
     start(&bed, "successor", "10.32.0.77")?;
     isolated.stop()?;
     fails_with(start(&bed, "stranger", "10.32.0.88").map(drop), "the traffic of its last owner")?;
+    // Other nodes have not heard that this one has left its isolated network.
+    back.run("DEL")?;
+    moved.stop()?;
+    fails_with(start(&bed, "stranger", "10.32.0.99").map(drop), "the traffic of its last owner")?;
     any.plugin.run("DEL")?;
     let again = Plugin { arguments: format!("IP={}", any.addresses[1]), ..any.plugin.clone() };
     assert_eq!(Workload::start(again, &[])?.addresses, any.addresses);
@@ -189,6 +220,9 @@ fn the_only_isolated_workload_stays_closed_when_its_node_forgets_it(env: TestEnv
     std::fs::remove_file(node.path("state/workloads.json"))?;
     bed.start(&node)?;
     bed.await_removed("db")?;
+    // Not even the server knows of the workload now.
+    bed.stop(&node, Signal::TERM)?;
+    bed.start(&node)?;
     let caller = bed.workload(0, "caller")?;
     node.tcp(at(&db.addresses, 80))?;
     assert_closed(&[(&caller, &ways(&db))]);

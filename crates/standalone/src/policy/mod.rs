@@ -289,6 +289,7 @@ impl Policies {
             is_attached: *node == self.node,
             since: workload.created,
             networks: workload.networks(),
+            siblings: workload.other_addresses.clone(),
             identity,
         })
     }
@@ -303,6 +304,7 @@ impl Policies {
             addresses,
             // Several nodes may have the same alias, such as the address of Docker's bridge.
             is_attached: *name == self.node,
+            siblings: Vec::new(),
             since: Timestamp::default(),
             networks: Networks::default(),
             identity: Identity::Node { labels: Labels::default() },

@@ -1,7 +1,8 @@
-//! Keeps a container closed until its labels are known, even if they are the only allow lists in the cluster.
+//! What a node must remember to keep its containers closed when the agent starts, even if they are the only restricted
+//! ones in the cluster.
 //!
-//! After a reboot, dockerd starts its containers before it says anything about them. The node therefore remembers on
-//! disk in which directions any of its containers was restricted.
+//! After a reboot, dockerd starts its containers before it says anything about them. And after the loss of
+//! `workloads.json`, nothing else says that a link belongs to a container on an isolated network.
 
 use std::path::{Path, PathBuf};
 
@@ -14,10 +15,6 @@ use serde::{Deserialize, Serialize};
 pub struct Directions {
     ingress: bool,
     egress: bool,
-}
-
-impl Stored for Directions {
-    const FORMAT: u32 = 1;
 }
 
 impl Directions {
@@ -35,29 +32,51 @@ impl Directions {
     }
 }
 
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Guarded {
+    /// The directions in which the labels of any container restrict it.
+    pub directions: Directions,
+    /// Whether the node has links of no known workload, which may be isolated.
+    pub has_unknown_links: bool,
+}
+
+impl Stored for Guarded {
+    const FORMAT: u32 = 1;
+}
+
 pub struct StartGuard {
     path: PathBuf,
-    pub directions: Directions,
+    pub guarded: Guarded,
 }
 
 impl StartGuard {
     pub fn path(state_dir: &Path) -> PathBuf {
-        state_dir.join("allow-labels.json")
+        state_dir.join("start-guard.json")
     }
 
     pub fn open(state_dir: &Path) -> Result<Self> {
         let path = Self::path(state_dir);
-        Ok(Self { directions: Directions::load(&path)?.unwrap_or_default(), path })
+        Ok(Self { guarded: Guarded::load(&path)?.unwrap_or_default(), path })
     }
 
     /// A direction is given up only if `is_complete` says that no container is missing from `found`.
-    pub fn update(&mut self, mut found: Directions, is_complete: bool) {
+    pub fn set_directions(&mut self, mut found: Directions, is_complete: bool) {
         if !is_complete {
-            found.add(self.directions);
+            found.add(self.guarded.directions);
         }
-        if std::mem::replace(&mut self.directions, found) != found {
+        self.set(Guarded { directions: found, ..self.guarded });
+    }
+
+    /// Once they may be isolated, unknown links stay guarded until the last one is gone.
+    pub fn set_unknown_links(&mut self, has_any: bool, may_be_isolated: bool) {
+        let has_unknown_links = has_any && (may_be_isolated || self.guarded.has_unknown_links);
+        self.set(Guarded { has_unknown_links, ..self.guarded });
+    }
+
+    fn set(&mut self, guarded: Guarded) {
+        if std::mem::replace(&mut self.guarded, guarded) != guarded {
             let path = self.path.clone();
-            deferred::write(&self.path, move || found.save(&path));
+            deferred::write(&self.path, move || guarded.save(&path));
         }
     }
 }

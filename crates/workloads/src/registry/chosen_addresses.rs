@@ -56,7 +56,7 @@ impl Workloads {
             if let Some(address) = addresses.iter().find(|address| entry.addresses.contains(address))
                 && let Some(reason) = entry.hold_reason()
             {
-                bail!(Failure::NotReady(format!(
+                bail!(Failure::not_ready(&format!(
                     "other nodes may still send the traffic of its last owner to {address}: {reason}"
                 )));
             }

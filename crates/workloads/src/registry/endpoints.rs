@@ -14,7 +14,7 @@ use selvedge_netlink::{
     route::{Mac, Routing},
 };
 
-use super::{Entry, NodeContext, Reservation, Workloads};
+use super::{Entry, NodeContext, Past, Reservation, Workloads};
 use crate::{Attached, Endpoint, Join, link, route_endpoint};
 
 /// Longer than Docker keeps retrying one call.
@@ -88,7 +88,14 @@ impl Workloads {
         };
         self.record(
             &id,
-            Entry { workload, slot, network: Endpoint::NETWORK.into(), sandbox: None, is_chosen },
+            Entry {
+                workload,
+                slot,
+                network: Endpoint::NETWORK.into(),
+                sandbox: None,
+                is_chosen,
+                past: Past::default(),
+            },
             pool,
         )?;
         link::prepare(&mut self.host, &id, mac, &addresses, context.mtu)

@@ -29,7 +29,7 @@ use selvedge_netlink::route::Routing;
 use serde::{Deserialize, Serialize};
 
 pub use self::quarantine::{QuarantineKey, Quarantined, Verdict};
-use self::storage::Storage;
+use self::{quarantine::Past, storage::Storage};
 use crate::{
     Attach, Attached, Failure, Interface, Placement,
     link::{self, ContainerSide},
@@ -83,6 +83,8 @@ struct Entry {
     /// Whether the user chose the addresses.
     #[serde(default, skip_serializing_if = "Not::not")]
     is_chosen: bool,
+    #[serde(flatten)]
+    past: Past,
 }
 
 /// Addresses that Docker has requested for an endpoint that it has not created yet.
@@ -217,7 +219,11 @@ impl Workloads {
             ..Workload::default()
         };
         self.check_host_ports(&workload, context)?;
-        self.record(&id, Entry { workload, slot, network, sandbox: None, is_chosen }, pool)
+        self.record(
+            &id,
+            Entry { workload, slot, network, sandbox: None, is_chosen, past: Past::default() },
+            pool,
+        )
     }
 
     /// Creates the link of a registered interface. The caller detaches the workload if this fails.
@@ -243,9 +249,9 @@ impl Workloads {
     }
 
     /// Adds a workload and writes the file, or rolls back if the write fails. `id` must not be registered yet.
-    fn record(&mut self, id: &WorkloadId, entry: Entry, pool: Pool) -> Result<()> {
+    fn record(&mut self, id: &WorkloadId, mut entry: Entry, pool: Pool) -> Result<()> {
         let before = (std::mem::replace(&mut self.state.pool, pool), self.state.quarantine.clone());
-        self.end_quarantine(&entry.workload.addresses);
+        entry.past = self.end_quarantine(&entry.workload.addresses);
         self.state.workloads.insert(id.clone(), entry);
         if let Err(error) = self.storage.draft(&self.state) {
             (self.state.pool, self.state.quarantine) = before;

@@ -19,7 +19,7 @@ const MAX_LAST_RESORTS: usize = 512;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Quarantined {
     pub addresses: Vec<IpAddr>,
-    /// When the workload was attached.
+    /// When the workload was attached, or else the predecessor that it took the addresses from.
     pub created: Timestamp,
     pub removed: Timestamp,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -33,6 +33,17 @@ pub struct Quarantined {
     /// None until the entry is first reviewed.
     #[serde(skip)]
     verdict: Option<Verdict>,
+}
+
+/// What other nodes may still believe about the addresses of a living workload.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(super) struct Past {
+    /// When an earlier owner was attached, if the addresses were taken out of its quarantine.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    in_use_since: Option<Timestamp>,
+    /// Whether that owner was on a network other than the default, or this one has left such a network.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub was_isolated: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -66,13 +77,13 @@ impl Quarantined {
         }
     }
 
-    pub(super) fn of(owner: WorkloadId, Entry { workload, is_chosen, .. }: Entry) -> Self {
-        let was_isolated = !workload.networks().is_default();
+    pub(super) fn of(owner: WorkloadId, Entry { workload, is_chosen, past, .. }: Entry) -> Self {
+        let was_isolated = past.was_isolated || !workload.networks().is_default();
         Self {
             owner: Some(owner),
             was_chosen: is_chosen,
             was_isolated,
-            ..Self::new(workload.addresses, workload.created)
+            ..Self::new(workload.addresses, past.in_use_since.unwrap_or(workload.created))
         }
     }
 
@@ -134,8 +145,13 @@ impl Workloads {
     }
 
     /// Call this when the addresses are given out.
-    pub(super) fn end_quarantine(&mut self, addresses: &[IpAddr]) {
-        self.state.quarantine.retain(|entry| !entry.addresses.iter().any(|own| addresses.contains(own)));
+    pub(super) fn end_quarantine(&mut self, addresses: &[IpAddr]) -> Past {
+        let has_any = |entry: &mut Quarantined| entry.addresses.iter().any(|own| addresses.contains(own));
+        let ended = Vec::from_iter(self.state.quarantine.extract_if(.., has_any));
+        Past {
+            in_use_since: ended.iter().map(|entry| entry.created).min(),
+            was_isolated: ended.iter().any(|entry| entry.was_isolated),
+        }
     }
 
     /// The error for a subnet of `size` addresses of which none can be given out.

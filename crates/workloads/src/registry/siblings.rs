@@ -49,18 +49,23 @@ impl Workloads {
         self.share_networks();
     }
 
-    /// Tells each workload its siblings' networks.
+    /// Tells each workload its siblings' networks and addresses.
     pub(super) fn share_networks(&mut self) {
         let listing = self.iter().filter(|(_, workload)| !workload.other_networks.is_empty());
-        let mut wanted: HashMap<_, _> = listing.map(|(id, _)| (id.clone(), Vec::new())).collect();
+        let mut wanted: HashMap<_, _> = listing.map(|(id, _)| (id.clone(), Default::default())).collect();
         for group in self.siblings() {
             for id in &group {
                 let others = group.iter().filter(|other| *other != id).filter_map(|other| self.get(other));
-                wanted.insert(id.clone(), others.map(|other| other.network.clone()).collect());
+                let networks = Vec::from_iter(others.clone().map(|other| other.network.clone()));
+                let addresses = Vec::from_iter(others.flat_map(|other| &other.addresses).copied());
+                wanted.insert(id.clone(), (networks, addresses));
             }
         }
-        for (id, networks) in wanted {
-            self.update(&id, |workload| workload.other_networks = networks);
+        for (id, others) in wanted {
+            if let Some(entry) = self.state.workloads.get_mut(&id) {
+                entry.past.was_isolated |= !entry.workload.networks().is_default();
+            }
+            self.update(&id, |workload| (workload.other_networks, workload.other_addresses) = others);
         }
     }
 
