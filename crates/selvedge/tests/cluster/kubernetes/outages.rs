@@ -170,12 +170,8 @@ fn an_agent_reports_why_it_cannot_use_the_api_server(env: TestEnv) -> Result<()>
     )?;
 
     // The agent works without the permissions that are only used for warnings, and without write permission.
-    let without = |index: usize| {
-        let patch = format!(r#"[{{"op":"remove","path":"/rules/{index}"}}]"#);
-        cluster.api.kubectl(&format!("patch clusterrole selvedge --type json -p {patch}"), "")
-    };
-    for index in [3, 2, 1] {
-        without(index)?;
+    for resource in ["nodes/status", "servicecidrs", "endpointslices"] {
+        cluster.revoke(resource)?;
     }
     let _denied = cluster.api.spawn_agent(&nodes[0], &[])?;
     await_report(&nodes[0], r#"cannot list resource "endpointslices""#)?;

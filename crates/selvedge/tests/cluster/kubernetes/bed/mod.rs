@@ -161,6 +161,16 @@ impl Cluster {
         }
         Ok(())
     }
+
+    /// Removes the rule of the agents' role that starts with `resource`.
+    pub fn revoke(&self, resource: &str) -> Result<()> {
+        let role: Value = serde_json::from_str(&self.api.kubectl("get clusterrole selvedge -o json", "")?)?;
+        let index =
+            role["rules"].as_array().into_iter().flatten().position(|rule| rule["resources"][0] == resource);
+        let path = format!("/rules/{}", index.with_context(|| format!("no rule allows {resource}"))?);
+        let patch = json!([{ "op": "remove", "path": path }]).to_string();
+        self.api.kubectl("patch clusterrole selvedge --type json --patch-file /dev/stdin", &patch).map(drop)
+    }
 }
 
 /// Waits until `path` is answered with `code`, and returns the body.

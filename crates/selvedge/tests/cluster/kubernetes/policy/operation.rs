@@ -95,10 +95,7 @@ fn policy_is_rehearsed_enforced_and_fails_closed(env: TestEnv) -> Result<()> {
     check([denied(web, to_near), denied(web, outside), allowed(web, shop.db()), allowed(other, outside)])?;
 
     // An agent that may not read pods leaves the kernel as it is.
-    cluster.api.kubectl(
-        "patch clusterrole selvedge --type json --patch-file /dev/stdin",
-        &without_pods(&cluster)?,
-    )?;
+    cluster.revoke("pods")?;
     eventually(|| {
         let answer =
             cluster.api.kubectl("auth can-i list pods --as system:serviceaccount:kube-system:selvedge", "");
@@ -121,15 +118,4 @@ fn policy_is_rehearsed_enforced_and_fails_closed(env: TestEnv) -> Result<()> {
         await_report(node, "none reported")?;
     }
     Ok(())
-}
-
-/// A JSON patch that takes the right to read pods from the agents.
-fn without_pods(cluster: &Cluster) -> Result<String> {
-    let role: serde_json::Value =
-        serde_json::from_str(&cluster.api.kubectl("get clusterrole selvedge -o json", "")?)?;
-    let index = role["rules"]
-        .as_array()
-        .and_then(|rules| rules.iter().position(|rule| rule["resources"][0] == "pods"));
-    Ok(json!([{ "op": "remove", "path": format!("/rules/{}", index.context("no rule allows pods")?) }])
-        .to_string())
 }
