@@ -204,7 +204,7 @@ impl Confirmation {
         }
         let long_ago = Timestamp::from(now - PRESUMED_DEAD);
         let mut verdict = Verdict::Release;
-        for node in self.lagging.iter().filter(|node| entry.created <= node.stopped) {
+        for node in self.lagging.iter().filter(|node| entry.in_use_since() <= node.stopped) {
             let name = node.name.as_str();
             if node.is_connected {
                 return Verdict::Hold(format!(
@@ -250,6 +250,18 @@ mod tests {
         );
         assert!(matches!(judge(absent(), 500, 600, false), Verdict::Hold(_)), "its kernel still answers");
         assert_eq!(judge(absent(), 11, 600, true), Verdict::LastResort);
+    }
+
+    #[test]
+    fn a_successor_is_held_for_a_node_that_knows_only_its_predecessor() {
+        let (now, node) = (SystemTime::now(), NodeName::new("n"));
+        let mut barrier = Barrier { absent: vec![node.clone()], ..Barrier::default() };
+        barrier.unchanged_for.insert(node, 5 * MINUTE);
+        let mut entry = Quarantined::new(vec![[10, 32, 0, 2].into()], (now - MINUTE).into());
+        entry.inherited = Some((now - 6 * MINUTE).into());
+        let confirmation =
+            Confirmation { removed: [entry.key()].into(), lagging: lagging_nodes(&barrier, now) };
+        assert!(matches!(confirmation.judge(&entry, &BTreeSet::new(), now), Verdict::Hold(_)));
     }
 
     #[test]

@@ -19,8 +19,11 @@ const MAX_LAST_RESORTS: usize = 512;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Quarantined {
     pub addresses: Vec<IpAddr>,
-    /// When the workload was attached, or else the predecessor that it took the addresses from.
+    /// When the workload was attached.
     pub created: Timestamp,
+    /// See [`Past::inherited`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub inherited: Option<Timestamp>,
     pub removed: Timestamp,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     owner: Option<WorkloadId>,
@@ -40,7 +43,7 @@ pub struct Quarantined {
 pub(super) struct Past {
     /// When an earlier owner was attached, if the addresses were taken out of its quarantine.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    in_use_since: Option<Timestamp>,
+    inherited: Option<Timestamp>,
     /// Whether that owner was on a network other than the default, or this one has left such a network.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub was_isolated: bool,
@@ -64,12 +67,18 @@ impl Quarantined {
         (self.addresses.clone(), self.created)
     }
 
+    /// A node that stopped following the cluster before this time knows of no owner of the addresses.
+    pub fn in_use_since(&self) -> Timestamp {
+        self.inherited.unwrap_or(self.created)
+    }
+
     /// For a workload that was removed just now.
     pub fn new(addresses: Vec<IpAddr>, created: Timestamp) -> Self {
         Self {
             addresses,
             created,
             removed: SystemTime::now().into(),
+            inherited: None,
             owner: None,
             was_chosen: false,
             was_isolated: false,
@@ -83,7 +92,8 @@ impl Quarantined {
             owner: Some(owner),
             was_chosen: is_chosen,
             was_isolated,
-            ..Self::new(workload.addresses, past.in_use_since.unwrap_or(workload.created))
+            inherited: past.inherited,
+            ..Self::new(workload.addresses, workload.created)
         }
     }
 
@@ -149,7 +159,7 @@ impl Workloads {
         let has_any = |entry: &mut Quarantined| entry.addresses.iter().any(|own| addresses.contains(own));
         let ended = Vec::from_iter(self.state.quarantine.extract_if(.., has_any));
         Past {
-            in_use_since: ended.iter().map(|entry| entry.created).min(),
+            inherited: ended.iter().map(Quarantined::in_use_since).min(),
             was_isolated: ended.iter().any(|entry| entry.was_isolated),
         }
     }
