@@ -79,6 +79,7 @@ fn status<S: Source>(host: &mut Host<S>) -> Status {
         repairs: repair.total.clone(),
         unreachable: planner.cluster().unreachable().clone(),
         policy,
+        fast_path: host.reconciler.dataplane.fast_path(),
         problems: truncate_problems(problems, host.node()),
         ..Status::default()
     };

@@ -27,6 +27,7 @@ pub fn page(
     let empty =
         plan.frontends.values().filter(|planned| !planned.foreign && planned.inside.members.is_empty());
     let policy = status.policy.clone().unwrap_or_default();
+    let fast_path = &status.fast_path;
     Page::default()
         .by("build_info", "The agent's release.", "version", [(&status.version, 1.0)])
         .timer(programming)
@@ -67,6 +68,31 @@ pub fn page(
             "Packets that network policy dropped, or would have dropped in log-only mode.",
             "direction",
             [("ingress", policy.denied_ingress as f64), ("egress", policy.denied_egress as f64)],
+        )
+        .value("fast_path_enabled", "1 while the fast path is on.", f64::from(fast_path.on))
+        .value(
+            "fast_path_slow_links",
+            "Links that should have the fast path and cannot.",
+            fast_path.slow_links.len() as f64,
+        )
+        .value(
+            "fast_path_packets_total",
+            "Packets that took the fast path.",
+            fast_path.counters.packets as f64,
+        )
+        .value(
+            "fast_path_bytes_total",
+            "Bytes of IP packets that took the fast path.",
+            fast_path.counters.bytes as f64,
+        )
+        .by(
+            "fast_path_paths_total",
+            "Paths that the fast path learnt from the slow path, and those that it had no room for.",
+            "outcome",
+            [
+                ("learnt", fast_path.counters.paths_learnt as f64),
+                ("no_room", fast_path.counters.paths_without_room as f64),
+            ],
         )
         .by(
             "problems",

@@ -15,6 +15,7 @@ pub struct Options {
     pub direct_routing: bool,
     /// Whether conntrack sees the overlay's outer packets.
     pub track_overlay: bool,
+    pub fast_path: bool,
     /// How often everything is read back from the kernel. None for never.
     pub check_interval: Option<Duration>,
     /// Probes per second to other nodes. 0 turns failure detection off.
@@ -28,6 +29,7 @@ impl Options {
         selvedge_dataplane::Options {
             workload_links: selvedge_workloads::LINK_PREFIX,
             track_overlay: self.track_overlay,
+            fast_path: self.fast_path,
             run_dir: self.run_dir.clone(),
         }
     }

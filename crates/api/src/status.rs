@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, net::IpAddr};
 
-use selvedge_model::{NodeName, Problem, Repairs, Subnet};
+use selvedge_model::{FastPathStatus, NodeName, Problem, Repairs, Subnet};
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -35,6 +35,8 @@ pub struct Status {
     pub repairs: Repairs,
     /// The peers that do not answer probes.
     pub unreachable: BTreeSet<NodeName>,
+    #[serde(default)]
+    pub fast_path: FastPathStatus,
     /// None while the cluster has no network policy, and no network but the default.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub policy: Option<PolicyStatus>,

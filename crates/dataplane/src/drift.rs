@@ -15,6 +15,7 @@ use selvedge_netlink::{
 
 use crate::{
     event::{Event, Notify},
+    fast_path::Flusher,
     schema::table_number,
     sysctls::SysctlMinimums,
 };
@@ -22,8 +23,9 @@ use crate::{
 /// Sysctls are polled, because the kernel sends no notification for most of them.
 const SYSCTL_POLL_INTERVAL: Duration = Duration::from_millis(750);
 
-/// Starts a thread that reports changes to nftables, except those made by the netlink sockets with the `own` ports.
-pub fn watch(own: &[u32], notify: Notify) -> Result<Subscription> {
+/// Starts a thread that reports changes to nftables, except those made by the netlink sockets with the `own` ports. It
+/// flushes the fast path itself, so that a new rule does not wait for the agent's loop.
+pub fn watch(own: &[u32], fast_path: Flusher, notify: Notify) -> Result<Subscription> {
     let (mut monitor, subscription) = Monitor::open(own).context("cannot listen for changes to nftables")?;
     thread::Builder::new().name("drift".into()).spawn(move || {
         loop {
@@ -38,6 +40,7 @@ pub fn watch(own: &[u32], notify: Notify) -> Result<Subscription> {
                 Notification::Lost => lost = true,
             });
             if others || lost {
+                fast_path.flush();
                 notify(Event::FirewallChanged);
             }
             match is_subscribed {

@@ -15,6 +15,8 @@ pub enum Event {
     NotificationsLost,
     /// Another program lowered a sysctl that we need.
     SysctlLowered,
+    /// Another program detached one of the fast path's programs.
+    ProgramRemoved,
     /// Another program changed links, addresses, routes or neighbours. These come from the owner's own monitor.
     Rtnetlink(Vec<RtnetlinkEvent>),
     /// Another pod network added a route to this destination.

@@ -44,6 +44,8 @@ pub struct Dirty {
     /// The tunnel, routes and neighbours are read back.
     pub routes: bool,
     pub sysctls: bool,
+    /// The fast path's programs are attached again.
+    pub programs: bool,
     /// Everything is read back, and what differs is repaired.
     pub everything: bool,
     /// Frontends that the kernel refused are tried again, which rebuilds the table.
@@ -55,6 +57,7 @@ impl BitOrAssign for Dirty {
         self.table |= other.table;
         self.routes |= other.routes;
         self.sysctls |= other.sysctls;
+        self.programs |= other.programs;
         self.everything |= other.everything;
         self.refused |= other.refused;
     }

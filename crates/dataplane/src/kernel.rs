@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use selvedge_model::{Problem, Repaired, Repairs, Subject, policy::Direction};
+use selvedge_model::{FastPathStatus, Problem, Repaired, Repairs, Subject, policy::Direction};
 use selvedge_netlink::{
     nftables::{Nftables, Subscription},
     route::RtnetlinkEvent,
@@ -18,6 +18,7 @@ use crate::{
     denial_log,
     drift::{self, SysctlWatcher},
     event::{Event, Notify, Ticket},
+    fast_path::FastPath,
     forwarding::ForwardingGuard,
     frontend_addresses::FrontendAddresses,
     interface::{Dataplane, Desired, Dirty, Status},
@@ -48,6 +49,7 @@ pub struct KernelDataplane {
     /// None while the kernel's table is unknown or uncertain.
     table: Option<Table>,
     overlay: Overlay,
+    fast_path: FastPath,
     conntrack_gc: ConntrackGc,
     collected: Ticket,
     /// Only while the cluster has a policy that is enforced.
@@ -104,7 +106,8 @@ impl Dataplane for KernelDataplane {
         if let Some(revocation) = self.revocation.as_mut().filter(|_| self.table.is_some()) {
             revocation.request();
         }
-        routed.and(served).and(assigned).and(watched).map(|()| ticket)
+        let accelerated = self.fast_path.apply(plan, local, delta);
+        routed.and(served).and(assigned).and(watched).and(accelerated).map(|()| ticket)
     }
 
     fn handle(&mut self, event: Event, plan: &Plan) -> Dirty {
@@ -112,6 +115,7 @@ impl Dataplane for KernelDataplane {
         match event {
             Event::TableChanged => dirty.table = true,
             Event::SysctlLowered => dirty.sysctls = true,
+            Event::ProgramRemoved => dirty.programs = true,
             // A full check may have to wait, so a flush is looked for at once.
             Event::NotificationsLost => {
                 (dirty.everything, dirty.table) = (true, !self.has_table().unwrap_or(true))
@@ -128,6 +132,7 @@ impl Dataplane for KernelDataplane {
     }
 
     fn status(&mut self, plan: &Plan) -> Status {
+        self.fast_path.take_repairs(&mut self.repairs);
         let refused = self.table.iter().flat_map(Table::refused).filter_map(|(frontend, error)| {
             let service = Subject::Service(plan.frontends.get(frontend)?.service.clone());
             Some(Problem::error(service, format!("the kernel refused {frontend}: {error}")))
@@ -156,7 +161,8 @@ impl KernelDataplane {
             Nftables::open().context("this kernel has no netfilter netlink (CONFIG_NF_TABLES)")?;
         nftables.tables().context("cannot use nftables, which takes CAP_NET_ADMIN and CONFIG_NF_TABLES")?;
         let (conntrack_gc, gc_port) = ConntrackGc::start(notify.clone())?;
-        let subscription = drift::watch(&[nftables.port()?, gc_port], notify.clone())?;
+        let fast_path = FastPath::new(options.clone(), notify.clone())?;
+        let subscription = drift::watch(&[nftables.port()?, gc_port], fast_path.flusher(), notify.clone())?;
         Ok(Self {
             options,
             nftables,
@@ -166,6 +172,7 @@ impl KernelDataplane {
             sysctl_watcher: SysctlWatcher::watch(notify.clone())?,
             repairs: Repairs::default(),
             overlay: Overlay::open(notify.clone())?,
+            fast_path,
             conntrack_gc,
             collected: Ticket::default(),
             revocation: None,
@@ -187,6 +194,10 @@ impl KernelDataplane {
     /// The netlink port of the socket that writes routes, by which a monitor can filter out our own changes.
     pub fn routing_port(&self) -> Result<u32> {
         self.overlay.port()
+    }
+
+    pub fn fast_path(&self) -> FastPathStatus {
+        self.fast_path.status()
     }
 
     /// The packets that policy has denied since the table was last built.
@@ -221,6 +232,9 @@ impl KernelDataplane {
         if dirty.routes || dirty.sysctls || dirty.everything {
             self.overlay.invalidate();
             self.knows_forwarding = false;
+        }
+        if dirty.programs || dirty.everything {
+            self.fast_path.repair();
         }
         if dirty.sysctls || dirty.everything {
             self.sysctls = None;
@@ -290,6 +304,7 @@ impl KernelDataplane {
         let (table, dropped) = Table::next_generation(&mut self.nftables, &self.subscription, spec)?;
         self.conntrack_gc.invalidate_all(dropped);
         // Anything may have passed while the old table was damaged.
+        self.fast_path.flusher().flush();
         if let Some(revocation) = &mut self.revocation {
             revocation.invalidate();
         }
@@ -300,8 +315,7 @@ impl KernelDataplane {
     fn apply_sysctls(&mut self, local: &Local) -> Result<()> {
         let of_overlay = local.overlay.as_ref().and_then(|config| self.overlay.sysctl(config));
         if self.sysctls.as_ref() != Some(&of_overlay) {
-            let (mut minimums, raised) =
-                sysctls::apply(local, self.loopback_routing()?, &self.options.run_dir)?;
+            let (mut minimums, raised) = sysctls::apply(local, self.loopback_routing()?, &self.options)?;
             minimums.extend(of_overlay.clone().map(|name| (name, 1)));
             let were_watched = self.sysctl_watcher.replace(minimums);
             self.repairs.note(Repaired::Sysctl, if were_watched { raised } else { 0 });

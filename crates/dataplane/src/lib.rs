@@ -1,5 +1,5 @@
 //! Makes one network namespace match a [`Plan`](selvedge_plan::Plan): the nftables table, the tunnel and its routes, a few
-//! sysctls, and conntrack's entries.
+//! sysctls, conntrack's entries, and the fast path's programs.
 //!
 //! A change is written as a difference. Whenever the kernel's state is uncertain (at a start, after an error, after another
 //! program's change), the next generation of the table is built beside the old one and the routes are read back. Packets
@@ -12,6 +12,7 @@ mod dns_hold;
 mod drift;
 mod entry;
 mod event;
+mod fast_path;
 mod forwarding;
 mod frontend_addresses;
 pub mod inspect;

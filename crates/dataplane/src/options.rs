@@ -8,6 +8,7 @@ pub struct Options {
     pub workload_links: &'static str,
     /// Whether conntrack sees the overlay's outer packets.
     pub track_overlay: bool,
+    pub fast_path: bool,
     /// Where the sysctls' original values are saved, for [`uninstall`](crate::uninstall).
     pub run_dir: PathBuf,
 }

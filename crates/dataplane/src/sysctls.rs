@@ -14,10 +14,11 @@ use selvedge_netlink::sysctl;
 use selvedge_plan::Local;
 use serde::{Deserialize, Serialize};
 
-use crate::ruleset::LoopbackRouting;
+use crate::{Options, ruleset::LoopbackRouting};
 
 const IPV4_FORWARDING: &str = "ipv4/ip_forward";
 const IPV6_FORWARDING: &str = "ipv6/conf/all/forwarding";
+const IGNORE_INVALID_RST: &str = "netfilter/nf_conntrack_tcp_ignore_invalid_rst";
 const ROUTE_LOCALNET: &str = "ipv4/conf/all/route_localnet";
 
 #[derive(Default, Serialize, Deserialize)]
@@ -40,7 +41,7 @@ pub type SysctlMinimums = Vec<(String, i64)>;
 pub fn apply(
     local: &Local,
     loopback_routing: LoopbackRouting,
-    run_dir: &Path,
+    Options { run_dir, fast_path, .. }: &Options,
 ) -> Result<(SysctlMinimums, usize)> {
     let mut minimums: SysctlMinimums = vec![
         // A segment outside the window would otherwise go untranslated, and be answered with a reset.
@@ -68,6 +69,10 @@ pub fn apply(
             Family::V6 => minimums
                 .extend(keep_router_advertisements()?.into_iter().chain([(IPV6_FORWARDING.into(), 1)])),
         }
+    }
+    // After 2 GiB on the fast path, a reset's sequence number looks older to conntrack than the last that it saw.
+    if *fast_path && local.overlay.is_some() && sysctl::is_writable(IGNORE_INVALID_RST) {
+        minimums.push((IGNORE_INVALID_RST.into(), 1));
     }
     // kube-proxy raises these limits, and operators who migrate from it may depend on that without knowing.
     if local.network.capabilities.enlarges_conntrack {

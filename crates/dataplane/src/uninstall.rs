@@ -11,6 +11,7 @@ use selvedge_netlink::{
 };
 
 use crate::{
+    fast_path,
     forwarding::{self, Bridge},
     lease, overlay,
     ruleset::DNAT_CHAINS,
@@ -35,6 +36,7 @@ pub fn uninstall(run_dir: &Path) -> Result<Vec<String>> {
         )
     }));
 
+    done.extend(fast_path::remove(&mut routing)?);
     done.extend(remove_tables()?);
     done.extend(overlay::remove(&mut routing)?);
     Ok(done)

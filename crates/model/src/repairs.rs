@@ -16,10 +16,12 @@ pub enum Repaired {
     /// A neighbour entry or an FDB entry.
     Neighbour,
     Sysctl,
+    /// One of the fast path's programs on one link.
+    BpfProgram,
 }
 
 impl Repaired {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Table,
         Self::Link,
         Self::Address,
@@ -27,6 +29,7 @@ impl Repaired {
         Self::RoutingRule,
         Self::Neighbour,
         Self::Sysctl,
+        Self::BpfProgram,
     ];
 
     /// The kind's name in JSON.
@@ -39,6 +42,7 @@ impl Repaired {
             Self::RoutingRule => "routing_rule",
             Self::Neighbour => "neighbour",
             Self::Sysctl => "sysctl",
+            Self::BpfProgram => "bpf_program",
         }
     }
 
@@ -46,6 +50,7 @@ impl Repaired {
         match self {
             Self::Table => "nftables table",
             Self::RoutingRule => "routing rule",
+            Self::BpfProgram => "BPF program",
             _ => self.word(),
         }
     }

@@ -3,6 +3,7 @@
 use std::{net::IpAddr, path::PathBuf, time::Duration};
 
 use anyhow::{Result, bail, ensure};
+use clap::{ArgAction, builder::BoolishValueParser};
 use selvedge_agent::Options;
 use selvedge_listener::{bind::Sharing, descriptors};
 use selvedge_model::NodeName;
@@ -37,6 +38,10 @@ pub struct Args {
     /// Track the overlay's outer packets in conntrack, for firewalls that accept only tracked packets
     #[arg(long)]
     track_overlay: bool,
+    /// Whether eBPF forwards the packets of established connections, where the kernel allows it
+    #[arg(long, default_value = "on", value_name = "on|off", action = ArgAction::Set)]
+    #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    fast_path: bool,
     /// Interval between full checks and repairs of the kernel's state, or "off"
     #[arg(long, default_value = "5m", value_name = "TIME", value_parser = parse_interval)]
     check_period: Duration,
@@ -165,6 +170,7 @@ pub fn run(args: Args) -> Result<()> {
         address: args.address,
         direct_routing: args.routing == Routing::Direct,
         track_overlay: args.track_overlay,
+        fast_path: args.fast_path,
         check_interval: Some(args.check_period).filter(|interval| !interval.is_zero()),
         probe_rate: args.probe_rate,
         state_dir: args.directories.state_dir,

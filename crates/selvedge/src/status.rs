@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 use anyhow::{Context, Result, bail};
 use selvedge_api::{PolicyStatus, Status, SwarmStatus};
 use selvedge_model::{
-    Network, NodeName, Problem, Severity,
+    FastPathStatus, Network, NodeName, Problem, Severity,
     words::{counted, some},
 };
 use selvedge_protocol::call::{Read, View};
@@ -157,6 +157,7 @@ fn text(report: &Report<'_>) -> String {
                 (counted(node.workloads, "workload"), counted(node.frontends, "frontend"));
             lines.push(("", format!("{}{direct}, {workloads}, {frontends}", counted(node.peers, "peer"))));
         }
+        lines.extend(fast_path_lines(&node.fast_path));
         lines.extend(node.policy.as_ref().map(policy_line));
         lines.extend((!node.repairs.0.is_empty()).then(|| ("Repaired", node.repairs.to_string())));
     }
@@ -190,6 +191,26 @@ fn text(report: &Report<'_>) -> String {
     lines
         .iter()
         .map(|(label, text)| output::paragraph(label, 10, text, output::width().unwrap_or(1 << 30)))
+        .collect()
+}
+
+fn fast_path_lines(status: &FastPathStatus) -> Vec<(&'static str, String)> {
+    const LABEL: &str = "Fast path";
+    if !status.on {
+        let off = |reason| (LABEL, format!("off, so nftables forwards every packet: {reason}"));
+        return status.off_because.iter().map(off).collect();
+    }
+    let links = list(status.links.iter().cloned().chain([counted(status.workload_links, "workload link")]));
+    let packets = counted(status.counters.packets as usize, "packet");
+    let mut by_reason = BTreeMap::<_, Vec<_>>::new();
+    for (link, reason) in &status.slow_links {
+        by_reason.entry(reason).or_default().push(link);
+    }
+    let slow =
+        by_reason.into_iter().map(|(reason, links)| ("", format!("not on {}: {reason}", some(&links))));
+    [(LABEL, format!("on, with eBPF on {links}; it has forwarded {packets}"))]
+        .into_iter()
+        .chain(slow)
         .collect()
 }
 

@@ -9,7 +9,7 @@ use netlink_packet_route::{
     RouteNetlinkMessage::{DelLink, GetLink, NewLink, SetLink},
     link::{
         InfoBridgePort, InfoData, InfoKind, InfoPortData, InfoPortKind, InfoVeth, InfoVxlan, LinkAttribute,
-        LinkExtentMask, LinkFlags, LinkInfo, LinkMessage,
+        LinkExtentMask, LinkFlags, LinkInfo, LinkLayerType, LinkMessage,
     },
 };
 
@@ -26,6 +26,7 @@ pub struct Link {
     /// Whether the link passes packets, which starts a moment after it gets a carrier.
     pub running: bool,
     pub kind: LinkKind,
+    pub layer: LinkLayer,
     /// The link's master: the bridge, bond or similar device that it is a port of.
     pub bridge: Option<u32>,
     /// The id of the namespace that holds the link's other end, if that is not this namespace.
@@ -39,6 +40,15 @@ pub enum LinkKind {
     Vxlan(VxlanSettings),
     /// A tun, tap or dummy device, which leads to no other machine.
     Local,
+    Other,
+}
+
+/// What comes before the IP header in a link's packets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LinkLayer {
+    Ethernet,
+    /// As on a tun or WireGuard device.
+    None,
     Other,
 }
 
@@ -180,6 +190,11 @@ pub(super) fn read(message: LinkMessage) -> Link {
         up,
         running,
         kind: LinkKind::Other,
+        layer: match message.header.link_layer_type {
+            LinkLayerType::Ether => LinkLayer::Ethernet,
+            LinkLayerType::None | LinkLayerType::Rawip => LinkLayer::None,
+            _ => LinkLayer::Other,
+        },
         bridge: None,
         peer_namespace: None,
     };

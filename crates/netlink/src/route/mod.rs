@@ -1,11 +1,13 @@
-//! Links, addresses, routes and neighbours.
+//! Links, addresses, routes, neighbours and traffic control.
 
 mod address;
 mod link;
 mod monitor;
 mod neighbour;
+mod path_monitor;
 mod rule;
 mod table;
+mod tc;
 
 use std::{fmt, io, net::IpAddr};
 
@@ -14,10 +16,12 @@ use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 
 pub use self::{
     address::Address,
-    link::{Link, LinkKind, VethEnd, VxlanSettings},
+    link::{Link, LinkKind, LinkLayer, VethEnd, VxlanSettings},
     monitor::{Monitor, RtnetlinkEvent},
+    path_monitor::{PathEvent, PathMonitor},
     rule::{Action, Condition, RoutingRule},
     table::{MAIN_TABLE, NewRoutes, NextHop, Route},
+    tc::{Filter, FilterPosition, Qdisc, TcHook},
 };
 use crate::{Result, attribute::Message, socket::Socket};
 

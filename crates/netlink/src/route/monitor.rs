@@ -19,6 +19,17 @@ use crate::{Result, attribute::Message, socket::Socket};
 /// A burst of more events than this is reported as [`RtnetlinkEvent::Lost`].
 const MAX_EVENTS: usize = 4096;
 
+pub(super) const GROUPS: [u32; 8] = [
+    libc::RTNLGRP_LINK,
+    libc::RTNLGRP_NEIGH,
+    libc::RTNLGRP_IPV4_IFADDR,
+    libc::RTNLGRP_IPV6_IFADDR,
+    libc::RTNLGRP_IPV4_ROUTE,
+    libc::RTNLGRP_IPV6_ROUTE,
+    libc::RTNLGRP_IPV4_RULE,
+    libc::RTNLGRP_IPV6_RULE,
+];
+
 #[derive(Debug)]
 pub enum RtnetlinkEvent {
     /// A link changed. `is_toggled` is set if it was brought up or down, or deleted.
@@ -65,17 +76,7 @@ impl Monitor {
         let socket = Socket::open(None)?;
         SockRef::from(&socket.fd).attach_filter(&filter(own, protocols))?;
         socket.make_room_for_notifications();
-        let groups = [
-            libc::RTNLGRP_LINK,
-            libc::RTNLGRP_NEIGH,
-            libc::RTNLGRP_IPV4_IFADDR,
-            libc::RTNLGRP_IPV6_IFADDR,
-            libc::RTNLGRP_IPV4_ROUTE,
-            libc::RTNLGRP_IPV6_ROUTE,
-            libc::RTNLGRP_IPV4_RULE,
-            libc::RTNLGRP_IPV6_RULE,
-        ];
-        for group in groups {
+        for group in GROUPS {
             socket.set_option(libc::NETLINK_ADD_MEMBERSHIP, group as i32)?;
         }
         Ok(Self { socket, protocols: protocols.into() })

@@ -65,7 +65,12 @@ fn a_rejected_service_gets_its_own_error_and_the_others_are_served(env: TestEnv)
     let (valid, wrong_family) = ("10.32.0.1:80", "[fd00::1]:80");
 
     node.enter(|| {
-        let options = Options { workload_links: "none", track_overlay: false, run_dir: env.layout.0.clone() };
+        let options = Options {
+            workload_links: "none",
+            track_overlay: false,
+            fast_path: false,
+            run_dir: env.layout.0.clone(),
+        };
         let mut dataplane = KernelDataplane::open(options, drop)?;
         let mut plan = Plan { local: Some(local), ..Plan::default() };
         for (round, bad) in [Some(3), Some(7), None].into_iter().enumerate() {

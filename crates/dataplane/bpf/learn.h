@@ -1,0 +1,127 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0-only
+// Compares a packet that comes out of the slow path with its sighting, and caches the difference.
+#pragma once
+
+#include "cache.h"
+#include "conntrack.h"
+#include "sighting.h"
+
+// Every path takes packets of these lengths: Linux's `min_pmtu` less our headers, and IPv6's minimum MTU.
+#define SAFE_IPV4_LENGTH 480
+#define SAFE_IPV6_LENGTH 1280
+
+// Whether the slow path did nothing to the packet that `replay` cannot repeat.
+static __always_inline bool is_repeatable(const struct sighting *before, const struct packet *after)
+{
+    return after->flow.protocol == before->flow.protocol && after->flow.is_ipv6 == before->flow.is_ipv6 &&
+           after->flow.dscp == before->flow.dscp && after->ttl + 1 == before->ttl &&
+           !(after->flow.is_tunnelled && before->flow.is_tunnelled);
+}
+
+__noinline int describe_path(struct __sk_buff *skb, const struct sighting *before, const struct packet *after,
+                             struct path *path)
+{
+    if (!before || !after || !path)
+        return false;
+    const struct tuple *old = &before->flow.tuple, *new = &after->flow.tuple;
+    const int addresses = 2 * sizeof(struct address);
+    __u16 safe_length = before->flow.is_ipv6 ? SAFE_IPV6_LENGTH : SAFE_IPV4_LENGTH;
+
+    path->answer = (struct tuple){new->destination, new->source, new->destination_port, new->source_port};
+    if (!equal(old, new, addresses))
+        path->address_change = fold(sum_of(new, addresses) + negated(sum_of(old, addresses)));
+    if (!equal(&old->source_port, &new->source_port, 4))
+        path->port_change = fold(sum_of(&new->source_port, 4) + negated(sum_of(&old->source_port, 4)));
+    path->link = skb->ifindex;
+    path->mark = skb->mark;
+    path->priority = skb->priority;
+    path->max_length = before->segment_length > safe_length ? before->segment_length : safe_length;
+    path->is_tunnelled = after->flow.is_tunnelled;
+
+    if (after->link_header && bpf_skb_load_bytes(skb, 0, path->macs, sizeof path->macs))
+        return false;
+    __u32 size = after->tunnel_header;
+    return !size || (size <= sizeof path->tunnel && !bpf_skb_load_bytes(skb, after->link_header, path->tunnel, size));
+}
+
+// Whether conntrack has a connection with this translation, that is open or about to be.
+__noinline int confirm(struct __sk_buff *skb, const struct settings *settings, const struct flow *flow,
+                       struct path *path, bool awaits_ack)
+{
+    if (!settings || !flow || !path)
+        return false;
+    struct nf_conn *entry = find_connection(skb, flow, &path->answer, false);
+    if (!entry) {
+        path->is_found_by_answer = true;
+        entry = find_connection(skb, flow, &path->answer, true);
+    }
+    if (!entry)
+        return false;
+    bool is_open = true;
+    if (flow->protocol == IPPROTO_TCP) {
+        is_open = is_established(entry) || entry->proto.tcp.state == TCP_CONNTRACK_SYN_RECV;
+        set_tcp_timeout(entry, settings, awaits_ack);
+    }
+    bpf_ct_release(entry);
+    return is_open;
+}
+
+// TCP goes fast only if both directions pass these programs, because only then can they keep its timeout right.
+static __always_inline bool meet_answers(const struct flow *flow, const struct path *path,
+                                         const struct settings *settings, __u64 now)
+{
+    if (flow->protocol != IPPROTO_TCP)
+        return true;
+    struct slot *answers = find_slot(hash_of(&path->answer, flow->protocol, settings), settings);
+    if (!answers || now > answers->learnt_at + 2 * LIFETIME)
+        return false;
+    answers->is_two_way = true;
+    return true;
+}
+
+// Fails if both of the flow's slots are taken.
+__noinline int store(const struct settings *settings, const struct sighting *sighting, const struct path *path,
+                     bool is_probe)
+{
+    if (!settings || !sighting || !path)
+        return false;
+    const struct flow *flow = &sighting->flow;
+    __u64 now = bpf_ktime_get_coarse_ns();
+    __u32 hash = hash_of(&flow->tuple, flow->protocol, settings);
+    bool is_two_way = meet_answers(flow, path, settings, now);
+    struct slot *slot = find_room(hash, settings, now);
+    if (!slot)
+        return false;
+    bpf_spin_lock(&slot->lock);
+    slot->hash = hash;
+    slot->epoch = sighting->epoch;
+    slot->is_two_way = is_two_way;
+    slot->is_probed = false;
+    slot->follows_slow_packet = !is_probe;
+    slot->learnt_at = now;
+    slot->flow = *flow;
+    slot->path = *path;
+    bpf_spin_unlock(&slot->lock);
+    return true;
+}
+
+static __always_inline void learn(struct __sk_buff *skb, const struct settings *settings, bool is_probe)
+{
+    struct counters *counters = lookup(&slv_counters, 0);
+    const struct link *link = lookup(&slv_links, skb->ifindex);
+    struct sighting before = {};
+    if (!counters || !link || skb->vlan_present || !take_sighting(address_of(skb, counters), &before, settings))
+        return;
+
+    struct packet after = {.link_header = link->is_ethernet ? ETH_HLEN : 0};
+    struct path path = {.kind = *link};
+    if (!parse(skb, settings, &after) || !is_repeatable(&before, &after) || !describe_path(skb, &before, &after, &path))
+        return;
+    // A probe may come after the acknowledgement of the packet that it copies.
+    if (!confirm(skb, settings, &before.flow, &path, after.has_payload && !is_probe))
+        return;
+    if (store(settings, &before, &path, is_probe))
+        counters->learnt++;
+    else
+        counters->no_room++;
+}

@@ -1,0 +1,143 @@
+//! Finds the links that the programs belong on, and what else is on them.
+
+use std::collections::{HashMap, HashSet};
+
+use anyhow::{Context, Result, ensure};
+use selvedge_netlink::route::{Link, LinkKind, LinkLayer, Qdisc, Routing, TcHook};
+
+use super::{
+    Config,
+    hooks::Hook,
+    programs::{LinkTraits, Programs},
+};
+use crate::tunnel;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Workload,
+    /// Another program's bridge with backends on it.
+    Bridge,
+    Uplink,
+}
+
+/// A link with its qdiscs and programs.
+pub struct TcLink {
+    pub link: Link,
+    qdiscs: Vec<Qdisc>,
+    hooks: [Hook; 2],
+}
+
+pub fn read(routing: &mut Routing) -> Result<Vec<TcLink>> {
+    let mut qdiscs = HashMap::<_, Vec<_>>::new();
+    for (index, qdisc) in routing.qdiscs().context("cannot read the qdiscs")? {
+        qdiscs.entry(index).or_default().push(qdisc);
+    }
+    let mut links = Vec::new();
+    for link in routing.links()? {
+        let (index, qdiscs) = (link.index, qdiscs.remove(&link.index).unwrap_or_default());
+        match TcHook::BOTH.map(|side| Hook::read(routing, index, side, &qdiscs)) {
+            [Ok(ingress), Ok(egress)] => links.push(TcLink { link, qdiscs, hooks: [ingress, egress] }),
+            [Err(error), _] | [_, Err(error)] if routing.link_at(index).is_ok() => {
+                return Err(error.context(format!("cannot read the programs on {}", link.name)));
+            }
+            // The link has just been deleted.
+            _ => {}
+        }
+    }
+    Ok(links)
+}
+
+/// The role of each link that has one, by its index.
+pub fn roles(routing: &mut Routing, links: &[TcLink], config: &Config) -> Result<HashMap<u32, Role>> {
+    let addresses = routing.addresses()?;
+    let of_node = addresses.iter().filter(|own| own.net.addr() == config.address).map(|own| own.link);
+    let to_peers = config.peers.iter().filter_map(|&peer| routing.route_to(peer).ok()?.next_hop.link());
+    let uplinks: HashSet<_> = of_node.chain(to_peers).collect();
+    let is_attached = |index| {
+        let mut own = addresses.iter().filter(|own| own.link == index);
+        own.any(|own| config.attached.iter().any(|net| net.contains(own.net.addr())))
+    };
+    let role = |link: &Link| match link.kind {
+        LinkKind::Veth if link.name.starts_with(config.workload_links) => Some(Role::Workload),
+        _ if link.name == "lo" || tunnel::is_ours(&link.name) => None,
+        _ if uplinks.contains(&link.index) => Some(Role::Uplink),
+        LinkKind::Bridge if is_attached(link.index) => Some(Role::Bridge),
+        _ => None,
+    };
+    Ok(links.iter().filter_map(|TcLink { link, .. }| Some((link.index, role(link)?))).collect())
+}
+
+impl TcLink {
+    /// Whether the programs need a new qdisc here, which a kernel without tcx does.
+    pub fn lacks_hooks(&self) -> bool {
+        !self.hooks.iter().any(Hook::exists)
+    }
+
+    pub fn is_outdated(&self) -> bool {
+        self.hooks.iter().any(Hook::is_outdated)
+    }
+
+    /// How many of the two programs are not attached.
+    pub fn missing(&self, programs: &Programs) -> usize {
+        self.hooks.iter().filter(|hook| !hook.has(programs.on(hook.side))).count()
+    }
+
+    /// Whether anything besides our programs acts on the link's packets.
+    pub fn is_shaped_or_filtered(&self, programs: &Programs) -> bool {
+        self.qdiscs.contains(&Qdisc::Queue)
+            || self.hooks.iter().any(|hook| hook.has_others(programs.on(hook.side)))
+    }
+
+    pub fn traits(&self, role: Role, programs: &Programs) -> LinkTraits {
+        let is_veth_to_workload = role == Role::Workload && self.link.peer_namespace.is_some();
+        LinkTraits {
+            is_ethernet: self.link.layer == LinkLayer::Ethernet,
+            is_local: role != Role::Uplink,
+            may_skip_queue: is_veth_to_workload
+                && counts_skipped_packets()
+                && !self.is_shaped_or_filtered(programs),
+        }
+    }
+
+    pub fn attach(&mut self, routing: &mut Routing, programs: &Programs) -> Result<()> {
+        let index = self.link.index;
+        ensure!(self.link.layer != LinkLayer::Other, "its link layer is neither Ethernet nor bare IP");
+        if self.lacks_hooks() {
+            routing
+                .add_clsact(index)
+                .context("cannot add a clsact qdisc, which takes CONFIG_NET_SCH_INGRESS")?;
+            self.qdiscs.push(Qdisc::Clsact);
+            for hook in &mut self.hooks {
+                *hook = Hook::read(routing, index, hook.side, &self.qdiscs)?;
+            }
+        }
+        ensure!(
+            self.hooks.iter().all(Hook::exists),
+            "it has an ingress qdisc, so this kernel cannot attach a program to its egress"
+        );
+        self.hooks.iter_mut().try_for_each(|hook| hook.attach(routing, programs.on(hook.side)))
+    }
+
+    /// Removes the programs of any agent, and returns whether there were any.
+    pub fn detach(&mut self, routing: &mut Routing) -> Result<bool> {
+        let mut had_programs = false;
+        for hook in &mut self.hooks {
+            had_programs |= hook.detach(routing).with_context(|| format!("on {}", self.link.name))?;
+        }
+        // With tcx, the qdisc is never ours.
+        let is_used = self.hooks.iter().any(|hook| hook.has_tcx() || hook.has_other_filters());
+        if had_programs && !is_used && self.qdiscs.contains(&Qdisc::Clsact) {
+            routing.delete_clsact(self.link.index).context("cannot delete a qdisc")?;
+        }
+        Ok(had_programs)
+    }
+}
+
+/// Before Linux 6.7, a packet that is handed straight to a veth's peer is missing from the workload's counters, which
+/// are what the kubelet and `docker stats` report.
+fn counts_skipped_packets() -> bool {
+    let system = rustix::system::uname();
+    let release = system.release().to_string_lossy();
+    let mut numbers = release.split(['.', '-']).map(|part| part.parse().unwrap_or(0));
+    (numbers.next(), numbers.next()) >= (Some(6), Some(7))
+}
