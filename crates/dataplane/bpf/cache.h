@@ -6,6 +6,7 @@
 #pragma once
 
 #include "packet.h"
+#include "seqlock.h"
 
 #define MILLISECOND 1000000ULL
 #define LIFETIME (1000 * MILLISECOND)
@@ -31,20 +32,23 @@ struct path {
 } __attribute__((aligned(8)));
 
 struct slot {
-    struct bpf_spin_lock lock;
-    // `hash`, `epoch` and `learnt_at` are also read without the lock, to choose a slot.
+    // It guards `epoch`, `learnt_at`, `flow` and `path`. The other fields are hints, which anyone may change.
+    __u32 sequence;
     __u32 hash;
     __u32 epoch;
     // Whether a packet has been seen in the other direction too.
     bool is_two_way;
     bool is_probed;
-    // Whether this was learnt from a packet that went on, and may still be in a queue.
-    bool follows_slow_packet;
+    // By the coarse clock, which ticks every 1 to 10 ms.
     __u64 learnt_at;
+    // When conntrack was last asked about the connection.
+    __u64 checked_at;
+    // Until then, by the precise clock, packets queue behind the slow one that this was learnt from. 0 afterwards.
+    __u64 queue_until;
     struct flow flow;
     struct path path;
 };
-_Static_assert(sizeof(struct slot) == 240, "the manual gives the cache's size");
+_Static_assert(sizeof(struct slot) == 256, "the manual gives the cache's size");
 
 struct {
     __uint(type, BPF_MAP_TYPE_ARRAY);
@@ -104,8 +108,9 @@ static __always_inline bool is_same_flow(const struct flow *first, const struct 
     return !difference;
 }
 
-// Epochs start at 1.
+// Frees a slot, if there is one. Epochs start at 1.
 static __always_inline void release(struct slot *slot)
 {
-    slot->epoch = 0;
+    if (slot)
+        slot->epoch = 0;
 }

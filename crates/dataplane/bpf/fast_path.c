@@ -40,6 +40,10 @@ int selvedge_in(struct __sk_buff *skb)
     if (!parse(skb, settings, &packet) || (packet.flow.is_tunnelled && !packet.is_for_node))
         return unrecognised;
     if ((packet.tcp_flags & (SYN | ACK)) == SYN) {
+        // Conntrack must see the end of the handshake, even if an earlier connection had these ports.
+        struct slot *slot = find_slot(hash_of(&packet.flow.tuple, IPPROTO_TCP, settings), settings);
+        if (slot && is_same_flow(&slot->flow, &packet.flow))
+            release(slot);
         expire_if_reset(skb, &packet.flow);
         return unrecognised;
     }
@@ -48,9 +52,8 @@ int selvedge_in(struct __sk_buff *skb)
         return verdict;
 
     // A path that was learnt from IPsec's packets would admit cleartext ones too.
-    if (packet.tcp_flags & (FIN | RST) || is_decrypted(skb))
+    if (is_decrypted(skb) || !record_sighting(address_of(skb, counters), &packet, settings))
         return unrecognised;
-    record_sighting(address_of(skb, counters), &packet, settings);
     skb->tc_index = is_probe ? settings->probe_tag : settings->sighted_tag;
     return TC_ACT_UNSPEC;
 }

@@ -27,7 +27,7 @@ __noinline int describe_path(struct __sk_buff *skb, const struct sighting *befor
     const int addresses = 2 * sizeof(struct address);
     __u16 safe_length = before->flow.is_ipv6 ? SAFE_IPV6_LENGTH : SAFE_IPV4_LENGTH;
 
-    path->answer = (struct tuple){new->destination, new->source, new->destination_port, new->source_port};
+    path->answer = reversed(new);
     if (!equal(old, new, addresses))
         path->address_change = fold(sum_of(new, addresses) + negated(sum_of(old, addresses)));
     if (!equal(&old->source_port, &new->source_port, 4))
@@ -76,6 +76,8 @@ static __always_inline bool meet_answers(const struct flow *flow, const struct p
     if (!answers || now > answers->learnt_at + 2 * LIFETIME)
         return false;
     answers->is_two_way = true;
+    // The acknowledgement of this packet must restore the timeout.
+    answers->checked_at = 0;
     return true;
 }
 
@@ -89,19 +91,30 @@ __noinline int store(const struct settings *settings, const struct sighting *sig
     __u64 now = bpf_ktime_get_coarse_ns();
     __u32 hash = hash_of(&flow->tuple, flow->protocol, settings);
     bool is_two_way = meet_answers(flow, path, settings, now);
+    __u64 queue_until = path->kind.may_skip_queue && !is_probe ? bpf_ktime_get_ns() + MILLISECOND : 0;
     struct slot *slot = find_room(hash, settings, now);
-    if (!slot)
+    if (!slot || !begin_write(&slot->sequence))
         return false;
-    bpf_spin_lock(&slot->lock);
     slot->hash = hash;
     slot->epoch = sighting->epoch;
     slot->is_two_way = is_two_way;
     slot->is_probed = false;
-    slot->follows_slow_packet = !is_probe;
+    slot->queue_until = queue_until;
     slot->learnt_at = now;
+    slot->checked_at = 0;
     slot->flow = *flow;
     slot->path = *path;
-    bpf_spin_unlock(&slot->lock);
+    end_write(&slot->sequence);
+    return true;
+}
+
+// Conntrack must see the rest of a connection that is closing, in both directions.
+__noinline int release_answers(const struct settings *settings, const struct flow *translated)
+{
+    if (!settings || !translated)
+        return false;
+    struct tuple answer = reversed(&translated->tuple);
+    release(find_slot(hash_of(&answer, translated->protocol, settings), settings));
     return true;
 }
 
@@ -109,13 +122,20 @@ static __always_inline void learn(struct __sk_buff *skb, const struct settings *
 {
     struct counters *counters = lookup(&slv_counters, 0);
     const struct link *link = lookup(&slv_links, skb->ifindex);
-    struct sighting before = {};
-    if (!counters || !link || skb->vlan_present || !take_sighting(address_of(skb, counters), &before, settings))
+    if (!counters || !link || skb->vlan_present)
         return;
-
     struct packet after = {.link_header = link->is_ethernet ? ETH_HLEN : 0};
+    if (!parse(skb, settings, &after))
+        return;
+    if (after.tcp_flags & (FIN | RST)) {
+        release_answers(settings, &after.flow);
+        return;
+    }
+
+    struct sighting before = {};
     struct path path = {.kind = *link};
-    if (!parse(skb, settings, &after) || !is_repeatable(&before, &after) || !describe_path(skb, &before, &after, &path))
+    if (!find_sighting(address_of(skb, counters), &before, settings) || !is_repeatable(&before, &after) ||
+        !describe_path(skb, &before, &after, &path))
         return;
     // A probe may come after the acknowledgement of the packet that it copies.
     if (!confirm(skb, settings, &before.flow, &path, after.has_payload && !is_probe))

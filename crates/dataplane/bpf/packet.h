@@ -86,6 +86,11 @@ static __always_inline __u32 ip_header_size(bool is_ipv6)
     return is_ipv6 ? sizeof(struct ipv6hdr) : sizeof(struct iphdr);
 }
 
+static __always_inline struct tuple reversed(const struct tuple *tuple)
+{
+    return (struct tuple){tuple->destination, tuple->source, tuple->destination_port, tuple->source_port};
+}
+
 // `size` must be a constant and a multiple of 4.
 static __always_inline bool equal(const void *first, const void *second, int size)
 {
@@ -210,9 +215,9 @@ __noinline int parse_tunnel(struct __sk_buff *skb, const struct settings *settin
 }
 
 // `packet` must be zeroed, but for `link_header`. It fails for the packets of other overlays on the tunnel's port.
-__noinline int parse(struct __sk_buff *skb, const struct settings *settings, struct packet *packet)
+static __always_inline bool parse(struct __sk_buff *skb, const struct settings *settings, struct packet *packet)
 {
-    if (!settings || !packet || !parse_ip(skb, packet->link_header, skb->protocol, packet))
+    if (!parse_ip(skb, packet->link_header, skb->protocol, packet))
         return false;
     if (packet->flow.protocol == IPPROTO_UDP) {
         struct udphdr *udp = header_at(skb, packet->link_header + ip_header_size(packet->flow.is_ipv6), sizeof *udp);

@@ -10,8 +10,6 @@
 // From this age a packet of the path's full length is copied as a probe, and from the next any packet is.
 #define PROBE_FULL_LENGTH (LIFETIME - 250 * MILLISECOND)
 #define PROBE_ANY_LENGTH (LIFETIME - 125 * MILLISECOND)
-// For this long after a slow packet, fast ones queue behind it. It is two ticks of the coarse clock or more.
-#define QUEUEING_TIME (20 * MILLISECOND)
 
 static __always_inline bool is_ordinary_tcp(const struct packet *packet)
 {
@@ -95,18 +93,18 @@ static __always_inline int replay(struct __sk_buff *skb, const struct settings *
     if (!slot)
         return TC_ACT_UNSPEC;
     __u64 now = bpf_ktime_get_coarse_ns();
-    bpf_spin_lock(&slot->lock);
+    __u32 sequence = begin_read(&slot->sequence);
     bool is_usable = is_live(slot, settings, now) && slot->is_two_way && is_same_flow(&slot->flow, &packet->flow);
     __u64 age = now - slot->learnt_at;
     struct path path = slot->path;
-    bpf_spin_unlock(&slot->lock);
-    if (!is_usable)
+    if (!end_read(&slot->sequence, sequence) || !is_usable)
         return TC_ACT_UNSPEC;
-    if (!fits(skb, packet, &path) || !is_tracked(skb, settings, packet, &path)) {
+    if (!fits(skb, packet, &path) || (slot->checked_at != now && !is_tracked(skb, settings, packet, &path))) {
         // The flow's next packets follow this one, until one of them comes out.
         release(slot);
         return TC_ACT_UNSPEC;
     }
+    slot->checked_at = now;
 
     probe_if_due(skb, settings, packet, &path, slot, age);
     if (path.is_tunnelled && settings->node_is_ipv6 && (skb->gso_size || !packet->has_checksum))
@@ -117,7 +115,9 @@ static __always_inline int replay(struct __sk_buff *skb, const struct settings *
 
     counters->packets++;
     counters->bytes += packet->length;
-    if (path.kind.may_skip_queue && (age >= QUEUEING_TIME || !slot->follows_slow_packet))
+    if (slot->queue_until && bpf_ktime_get_ns() > slot->queue_until)
+        slot->queue_until = 0;
+    if (path.kind.may_skip_queue && !slot->queue_until)
         return bpf_redirect_peer(path.link, 0);
     skb->mark = path.mark;
     skb->priority = path.priority;

@@ -107,6 +107,23 @@ static __always_inline __u64 sum_of_packet(const struct packet *packet, const st
     return negated(pseudo_header + path->answer.source.words[0] + path->answer.destination.words[0]);
 }
 
+// Writes what `make_room_for_tunnel` has zeroed. `size` must be a constant, and 2 more than a multiple of 4.
+static __always_inline bool fill_room(struct __sk_buff *skb, __u32 *headers, const int size)
+{
+    __u32 *room = start_of(skb) + ETH_HLEN;
+    if ((void *)room + size > end_of(skb))
+        return false;
+    __u16 last = headers[size / 4];
+#pragma unroll
+    for (int i = 0; i < size / 4; i++)
+        room[i] = headers[i];
+    *(__u16 *)&room[size / 4] = last;
+    // This fails at once unless a device has summed the whole packet.
+    if (bpf_csum_update(skb, 0) >= 0)
+        bpf_csum_update(skb, fold(sum_of(headers, size - 2) + last));
+    return true;
+}
+
 static __always_inline bool write_tunnel_headers(struct __sk_buff *skb, const struct settings *settings,
                                                  const struct packet *packet, struct path *path, __u16 from_header)
 {
@@ -122,7 +139,7 @@ static __always_inline bool write_tunnel_headers(struct __sk_buff *skb, const st
                     sum_of(vxlan, offsetof(struct vxlan, protocol)) + vxlan->protocol +
                     sum_of_packet(packet, path, from_header);
         vxlan->udp.check = negated(sum) ?: 0xffff;
-        return !bpf_skb_store_bytes(skb, ETH_HLEN, ip, sizeof *ip + sizeof *vxlan, BPF_F_RECOMPUTE_CSUM);
+        return fill_room(skb, path->tunnel, sizeof *ip + sizeof *vxlan);
     }
     struct iphdr *ip = (void *)path->tunnel;
     struct vxlan *vxlan = (void *)(ip + 1);
@@ -135,7 +152,7 @@ static __always_inline bool write_tunnel_headers(struct __sk_buff *skb, const st
     vxlan->udp.len = udp_length;
     // As RFC 7348 recommends.
     vxlan->udp.check = 0;
-    return !bpf_skb_store_bytes(skb, ETH_HLEN, ip, sizeof *ip + sizeof *vxlan, BPF_F_RECOMPUTE_CSUM);
+    return fill_room(skb, path->tunnel, sizeof *ip + sizeof *vxlan);
 }
 
 static __always_inline bool write_ethernet(struct __sk_buff *skb, const __u32 macs[3], __be16 ethertype)

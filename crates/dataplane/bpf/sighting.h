@@ -7,6 +7,7 @@
 #pragma once
 
 #include "packet.h"
+#include "seqlock.h"
 
 #define SIGHTING_BITS 10
 
@@ -18,7 +19,7 @@ struct sighting {
 };
 
 struct sighting_slot {
-    struct bpf_spin_lock lock;
+    __u32 sequence;
     __u64 buffer;
     struct sighting sighting;
 };
@@ -43,32 +44,27 @@ static __always_inline struct sighting_slot *sighting_slot_of(__u64 buffer, cons
     return lookup(&slv_sightings, buffer * settings->multipliers[0] >> (64 - SIGHTING_BITS));
 }
 
-static __always_inline void record_sighting(__u64 buffer, const struct packet *packet, const struct settings *settings)
+static __always_inline bool record_sighting(__u64 buffer, const struct packet *packet, const struct settings *settings)
 {
     struct sighting_slot *slot = sighting_slot_of(buffer, settings);
-    if (!slot)
-        return;
-    bpf_spin_lock(&slot->lock);
+    if (!slot || !begin_write(&slot->sequence))
+        return false;
     slot->buffer = buffer;
     slot->sighting.flow = packet->flow;
     slot->sighting.epoch = settings->epoch;
     slot->sighting.segment_length = packet->segment_length;
     slot->sighting.ttl = packet->ttl;
-    bpf_spin_unlock(&slot->lock);
+    end_write(&slot->sequence);
+    return true;
 }
 
-__noinline int take_sighting(__u64 buffer, struct sighting *sighting, const struct settings *settings)
+__noinline int find_sighting(__u64 buffer, struct sighting *sighting, const struct settings *settings)
 {
-    if (!sighting || !settings)
+    struct sighting_slot *slot = settings ? sighting_slot_of(buffer, settings) : NULL;
+    if (!slot || !sighting)
         return false;
-    struct sighting_slot *slot = sighting_slot_of(buffer, settings);
-    if (!slot)
-        return false;
-    bpf_spin_lock(&slot->lock);
+    __u32 sequence = begin_read(&slot->sequence);
     bool is_own = slot->buffer == buffer;
     *sighting = slot->sighting;
-    if (is_own)
-        slot->buffer = 0;
-    bpf_spin_unlock(&slot->lock);
-    return is_own;
+    return end_read(&slot->sequence, sequence) && is_own;
 }
