@@ -101,7 +101,7 @@ impl<S: Source> Host<S> {
             reconciler: Reconciler::new(node.clone(), dataplane, options.check_interval, Instant::now()),
             namespaces: Namespaces::new(node.clone(), options.clone()),
             workloads,
-            firewall: HostFirewall::new(node.clone(), move || _ = sender.wake()),
+            firewall: HostFirewall::new(node.clone(), options, move || _ = sender.wake()),
             mesh: Endpoint::new(node.clone()),
             local_workloads: LocalWorkloads::new(node),
             listeners,
@@ -276,6 +276,7 @@ impl<S: Source> Host<S> {
             self.firewall.update(plan, &pass.delta)
         });
 
+        self.reconciler.dataplane.run_fast_path(self.firewall.per_packet_rule());
         self.workloads_dirty |= pass.dirty.everything;
         if self.reconciler.repair.paused_until().is_none() && std::mem::take(&mut self.workloads_dirty) {
             self.reconciler.repair.record_repairs(&self.workloads.repair(), Instant::now());

@@ -76,6 +76,7 @@ fn status<S: Source>(host: &mut Host<S>) -> Status {
             .count(),
         workloads: host.workloads.iter().len(),
         full_checks: repair.full_checks,
+        conntrack_scans: host.reconciler.dataplane.conntrack_scans(),
         repairs: repair.total.clone(),
         unreachable: planner.cluster().unreachable().clone(),
         policy,

@@ -106,5 +106,10 @@ pub fn page(
             "How often everything was read back from the kernel.",
             status.full_checks as f64,
         )
+        .value(
+            "conntrack_scans_total",
+            "How often conntrack was searched for stale flows.",
+            status.conntrack_scans as f64,
+        )
         .finish()
 }

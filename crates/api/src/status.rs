@@ -31,6 +31,9 @@ pub struct Status {
     pub workloads: usize,
     /// How often the agent has read everything back from the kernel since it started.
     pub full_checks: u64,
+    /// How often it has searched conntrack for stale flows.
+    #[serde(default)]
+    pub conntrack_scans: u64,
     /// What the agent has repaired since it started, after other programs changed it.
     pub repairs: Repairs,
     /// The peers that do not answer probes.

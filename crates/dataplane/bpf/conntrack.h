@@ -120,6 +120,13 @@ static __always_inline bool is_established(const struct nf_conn *entry)
     return entry->proto.tcp.state == TCP_CONNTRACK_ESTABLISHED && entry->proto.tcp.last_index != TCP_RST_SET;
 }
 
+// Conntrack closes an entry only on a reset with the sequence number that it expects, which it no longer knows after
+// packets have gone fast. It would keep such an entry for minutes.
+static __always_inline bool is_reset_but_open(const struct nf_conn *entry)
+{
+    return entry->proto.tcp.state == TCP_CONNTRACK_ESTABLISHED && entry->proto.tcp.last_index == TCP_RST_SET;
+}
+
 // Conntrack shortens the timeout while it believes that data is unacknowledged, and it misses the acknowledgements that
 // go fast. A connection that falls idle ends with a bare acknowledgement, and one whose peer has vanished ends with
 // data. So the last packet tells the two apart.
@@ -128,7 +135,9 @@ static __always_inline void set_tcp_timeout(struct nf_conn *entry, const struct 
     __u32 timeout;
     if (is_established(entry))
         timeout = settings->established_timeout;
-    else if (entry->proto.tcp.state == TCP_CONNTRACK_CLOSE_WAIT && entry->proto.tcp.last_index != TCP_RST_SET)
+    else if (is_reset_but_open(entry))
+        timeout = settings->close_timeout;
+    else if (entry->proto.tcp.state == TCP_CONNTRACK_CLOSE_WAIT)
         timeout = settings->close_wait_timeout;
     else
         return;
@@ -137,16 +146,14 @@ static __always_inline void set_tcp_timeout(struct nf_conn *entry, const struct 
     bpf_ct_change_timeout(entry, timeout);
 }
 
-// Conntrack closes an entry only on a reset with the sequence number that it expects, which it no longer knows after
-// packets have gone fast. It would then take a new connection from the same port for the old one, and neither judge
-// nor balance it.
+// Conntrack would take a new connection from the same port for the old one, and neither judge nor balance it.
 static __always_inline void expire_if_reset(struct __sk_buff *skb, const struct flow *flow)
 {
     bool is_reply;
     struct nf_conn *entry = find_entry(skb, flow, &flow->tuple, &is_reply);
     if (!entry)
         return;
-    if (entry->proto.tcp.state == TCP_CONNTRACK_ESTABLISHED && entry->proto.tcp.last_index == TCP_RST_SET)
+    if (is_reset_but_open(entry))
         bpf_ct_change_timeout(entry, 0);
     bpf_ct_release(entry);
 }

@@ -10,6 +10,9 @@
 #define SAFE_IPV4_LENGTH 480
 #define SAFE_IPV6_LENGTH 1280
 
+// The priority that a rule gives to a packet that conntrack did not count to any flow.
+#define UNTRACKED_PRIORITY 0x74707470
+
 // Whether the slow path did nothing to the packet that `replay` cannot repeat.
 static __always_inline bool is_repeatable(const struct sighting *before, const struct packet *after)
 {
@@ -122,15 +125,13 @@ static __always_inline void learn(struct __sk_buff *skb, const struct settings *
 {
     struct counters *counters = lookup(&slv_counters, 0);
     const struct link *link = lookup(&slv_links, skb->ifindex);
-    if (!counters || !link || skb->vlan_present)
+    if (!counters || !link || skb->vlan_present || skb->priority == UNTRACKED_PRIORITY)
         return;
     struct packet after = {.link_header = link->is_ethernet ? ETH_HLEN : 0};
     if (!parse(skb, settings, &after))
         return;
-    if (after.tcp_flags & (FIN | RST)) {
+    if (after.tcp_flags & (FIN | RST))
         release_answers(settings, &after.flow);
-        return;
-    }
 
     struct sighting before = {};
     struct path path = {.kind = *link};
@@ -138,7 +139,7 @@ static __always_inline void learn(struct __sk_buff *skb, const struct settings *
         !describe_path(skb, &before, &after, &path))
         return;
     // A probe may come after the acknowledgement of the packet that it copies.
-    if (!confirm(skb, settings, &before.flow, &path, after.has_payload && !is_probe))
+    if (!confirm(skb, settings, &before.flow, &path, after.has_payload && !is_probe) || after.tcp_flags & (FIN | RST))
         return;
     if (store(settings, &before, &path, is_probe))
         counters->learnt++;

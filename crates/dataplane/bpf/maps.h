@@ -22,6 +22,7 @@ struct settings {
     // Conntrack's timeouts for TCP, in milliseconds.
     __u32 established_timeout;
     __u32 close_wait_timeout;
+    __u32 close_timeout;
     __u32 unacknowledged_timeout;
     // The VXLAN device, or 0 if its packets must take the slow path.
     __u32 tunnel;
@@ -35,7 +36,7 @@ struct settings {
     bool node_is_ipv6;
     // Saves a lookup in `links` for each packet.
     bool all_links_are_ethernet;
-    __u8 padding[6];
+    __u8 padding[2];
 };
 _Static_assert(sizeof(struct settings) == 104, "the agent writes this");
 

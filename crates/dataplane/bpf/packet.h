@@ -39,18 +39,18 @@ struct tuple {
 };
 
 // One direction of a connection, as it arrives. Packets share a path only if they agree in all of this. So a packet
-// with a forged source finds none, because it comes by another link or from another peer.
+// with a forged source finds none, because it comes by another link, neighbour or peer.
 struct flow {
     struct tuple tuple;
     __u32 link;
+    __u16 neighbour_mac[3];
     // The sender of a tunnel packet.
-    struct address peer;
     __u16 peer_mac[3];
+    struct address peer;
     __u8 protocol;
     __u8 dscp;
     bool is_ipv6;
     bool is_tunnelled;
-    __u8 padding[6];
 } __attribute__((aligned(8)));
 
 struct packet {
@@ -219,6 +219,12 @@ static __always_inline bool parse(struct __sk_buff *skb, const struct settings *
 {
     if (!parse_ip(skb, packet->link_header, skb->protocol, packet))
         return false;
+    struct ethhdr *ethernet = start_of(skb);
+    if (packet->link_header && (void *)(ethernet + 1) <= end_of(skb)) {
+#pragma unroll
+        for (int i = 0; i < 3; i++)
+            packet->flow.neighbour_mac[i] = ((__u16 *)ethernet->h_source)[i];
+    }
     if (packet->flow.protocol == IPPROTO_UDP) {
         struct udphdr *udp = header_at(skb, packet->link_header + ip_header_size(packet->flow.is_ipv6), sizeof *udp);
         if (!udp || (udp->dest == settings->port && !parse_tunnel(skb, settings, packet)))

@@ -8,6 +8,8 @@
 //! | conntrack zone, original direction | `0x6000` to `0x7fff` | the entry node of a connection |
 //! | conntrack zone, original direction | `0x5fff` | DNS queries while the agent is not running |
 //! | conntrack mark and labels | none | |
+//! | packet priority | `7470:7470` | a forwarded packet that has no conntrack entry |
+//! | tc filter priority and handle | 65535 and 7470 | the fast path's programs, on a link that has a qdisc for filters |
 //! | routing table | 7,470,000 to 7,478,191 | the route back to each entry node |
 //! | routing rule priority | 740 to 743 | the rules that choose those tables |
 //! | route protocol | 74 | the overlay's routes and routing rules |
@@ -18,6 +20,7 @@
 use std::ops::Range;
 
 use selvedge_model::NodeNumber;
+use selvedge_netlink::route::FilterPosition;
 
 /// Matches the numbers whose bits under `mask` equal `value`.
 #[derive(Clone, Copy, Debug)]
@@ -68,6 +71,11 @@ pub mod rule_priority {
 
 /// Identifies the overlay's routes and routing rules: `ip route show proto 74`.
 pub const ROUTE_PROTOCOL: u8 = 74;
+
+/// Keeps the fast path from learning from a packet. `bpf/learn.h` has the same number.
+pub const UNTRACKED_PRIORITY: u32 = 0x7470_7470;
+
+pub const FAST_PATH_FILTER: FilterPosition = FilterPosition { priority: u16::MAX, handle: 7470 };
 
 pub const POLICY_LOG_GROUP: u16 = 7470;
 

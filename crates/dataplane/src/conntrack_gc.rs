@@ -1,7 +1,7 @@
 //! Deletes the conntrack flows and affinity entries that a change has made [`stale`](crate::stale).
 //!
 //! Dumping conntrack takes milliseconds even when it is empty, so a separate thread does that, once for any number of
-//! changes. Updates never wait for the thread.
+//! changes. Updates never wait for the thread. It skips the dump when TCP backends leave that have answered every SYN.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -15,7 +15,7 @@ use anyhow::{Context, Result};
 use selvedge_model::{Family, Frontend, Protocol, Subnet};
 use selvedge_netlink::{
     conntrack::{Conntrack, Flow},
-    nftables::{Batch, Element, Nftables},
+    nftables::{Batch, Data, Element, Nftables},
     route::Routing,
 };
 use selvedge_plan::{Delta, FrontendPlan, Local, Peer, Plan};
@@ -23,12 +23,15 @@ use selvedge_plan::{Delta, FrontendPlan, Local, Peer, Plan};
 use crate::{
     event::{Event, Notify, Ticket},
     schema::{Set, backend_of, ip, take_frontend},
-    stale::{StalenessCheck, can_make_stale},
+    stale::{AtRisk, StalenessCheck, at_risk},
 };
 
 /// How long an unanswered connection attempt is kept before it is deleted. A backend that has left the rotation may
 /// still be alive and about to answer, and the client does not retransmit for a second.
 const GRACE_PERIOD: Duration = Duration::from_millis(300);
+
+/// Beyond this many backends, one dump costs less than reading their counters.
+const MAX_LOST_BACKENDS: usize = 1000;
 
 pub struct ConntrackGc {
     shared: Arc<Shared>,
@@ -53,19 +56,28 @@ struct State {
     table: String,
     ticket: Ticket,
     work: Work,
+    dumps: u64,
     is_dropped: bool,
 }
 
 #[derive(Default)]
 struct Work {
+    /// Whether any flow may be stale.
     flows: bool,
+    /// The backends whose TCP flows may be.
+    lost: HashSet<IpAddr>,
     affinity: bool,
     removed: HashSet<Frontend>,
 }
 
 impl Work {
+    fn is_empty(&self) -> bool {
+        !self.flows && self.lost.is_empty()
+    }
+
     fn add(&mut self, other: Self) {
         self.flows |= other.flows;
+        self.lost.extend(other.lost);
         self.affinity |= other.affinity;
         self.removed.extend(other.removed);
     }
@@ -88,6 +100,7 @@ impl ConntrackGc {
             routing: Routing::open()?,
             own_addresses: HashSet::new(),
             attempts: Vec::new(),
+            unsettled: HashSet::new(),
         };
         let port = worker.nftables.port()?;
         thread::Builder::new().name("conntrack-gc".into()).spawn(move || worker.run(&notify))?;
@@ -114,26 +127,32 @@ impl ConntrackGc {
             let old = state.frontends.remove(frontend);
             let new = plan.frontends.get(frontend);
             state.frontends.extend(new.map(|new| (*frontend, new.clone())));
-            if can_make_stale(old.as_deref(), new.map(|new| &**new)) {
-                self.work.flows = true;
-                self.work.affinity |=
-                    old.iter().chain(new).any(|frontend_plan| frontend_plan.affinity.is_some());
-                let was_served = old.is_some_and(|old| !old.foreign);
-                let is_left = new.is_none_or(|new| new.foreign && was_served);
-                self.work.removed.extend(is_left.then_some(frontend));
+            match at_risk(old.as_deref(), new.map(|new| &**new)) {
+                AtRisk::OfBackends(lost) if lost.is_empty() => continue,
+                AtRisk::OfBackends(lost) if frontend.protocol == Protocol::Tcp => self.work.lost.extend(lost),
+                _ => self.work.flows = true,
             }
+            self.work.affinity |= old.iter().chain(new).any(|frontend_plan| frontend_plan.affinity.is_some());
+            let was_served = old.is_some_and(|old| !old.foreign);
+            let is_left = new.is_none_or(|new| new.foreign && was_served);
+            self.work.removed.extend(is_left.then_some(frontend));
         }
     }
 
+    /// How often the whole conntrack table has been read.
+    pub fn dumps(&self) -> u64 {
+        self.shared.state().dumps
+    }
+
     pub fn invalidate_all(&mut self, removed: HashSet<Frontend>) {
-        self.work.add(Work { flows: true, affinity: true, removed });
+        self.work.add(Work { flows: true, affinity: true, removed, ..Work::default() });
     }
 
     /// Starts the collection for the recorded changes, after they were written to `table`. Without a table, the work is
     /// kept for a later request.
     pub fn request(&mut self, table: Option<&str>) -> Ticket {
         let mut state = self.shared.state();
-        if let Some(table) = table.filter(|_| self.work.flows) {
+        if let Some(table) = table.filter(|_| !self.work.is_empty()) {
             table.clone_into(&mut state.table);
             state.work.add(std::mem::take(&mut self.work));
             state.ticket.0 += 1;
@@ -158,6 +177,8 @@ struct Worker {
     own_addresses: HashSet<IpAddr>,
     /// Stale connection attempts, with the end of their grace period, earliest first.
     attempts: Vec<(Instant, HashSet<Frontend>, Vec<Flow>)>,
+    /// The backends that had an unanswered or reset flow in the last dump. A new table's counters know nothing of those.
+    unsettled: HashSet<IpAddr>,
 }
 
 impl Worker {
@@ -165,7 +186,7 @@ impl Worker {
         while let Some((ticket, work)) = self.wait() {
             let started = Instant::now();
             match self.end_attempts().and_then(|()| self.collect_stale(&work)) {
-                Ok(()) if work.flows => notify(Event::Collected(ticket)),
+                Ok(()) if !work.is_empty() => notify(Event::Collected(ticket)),
                 Ok(()) => {}
                 Err(error) => {
                     tracing::error!("cannot clear stale flows, and will try again: {error:#}");
@@ -184,19 +205,18 @@ impl Worker {
             .attempts
             .first()
             .map_or(Duration::MAX, |(due, ..)| due.saturating_duration_since(Instant::now()));
-        let waited = self
-            .shared
-            .requested
-            .wait_timeout_while(self.shared.state(), timeout, |state| !state.work.flows && !state.is_dropped);
+        let waited = self.shared.requested.wait_timeout_while(self.shared.state(), timeout, |state| {
+            state.work.is_empty() && !state.is_dropped
+        });
         let (mut state, _) = waited.expect("a panic ends the process");
         (!state.is_dropped).then(|| (state.ticket, std::mem::take(&mut state.work)))
     }
 
     fn collect_stale(&mut self, work: &Work) -> Result<()> {
-        if !work.flows {
-            return Ok(());
+        let must_dump = work.flows || self.may_have_stale_flows(&work.lost)?;
+        if must_dump || work.affinity {
+            self.own_addresses = self.routing.addresses()?.iter().map(|address| address.net.addr()).collect();
         }
-        self.own_addresses = self.routing.addresses()?.iter().map(|address| address.net.addr()).collect();
         // Affinity first: a flow that was deleted would otherwise be sent straight back to its old backend.
         if work.affinity {
             let families: Vec<_> =
@@ -205,16 +225,39 @@ impl Worker {
                 self.collect_affinity(family)?;
             }
         }
+        if must_dump { self.collect_flows(work) } else { Ok(()) }
+    }
 
-        let mut stale = Vec::new();
+    fn may_have_stale_flows(&mut self, backends: &HashSet<IpAddr>) -> Result<bool> {
+        if backends.len() > MAX_LOST_BACKENDS || !backends.is_disjoint(&self.unsettled) {
+            return Ok(true);
+        }
+        let table = self.shared.state().table.clone();
+        for &backend in backends {
+            let (family, key) = (Family::of(backend), Data::default().address(backend));
+            let mut count = |set: Set| self.nftables.packets_of(&table, &set.name(family), key);
+            // In this order, a handshake that is under way can only make them differ.
+            if count(Set::Answers)? != count(Set::Attempts)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn collect_flows(&mut self, work: &Work) -> Result<()> {
+        let (mut stale, mut unsettled) = (Vec::new(), HashSet::new());
         let shared = &self.shared;
         let own = &self.own_addresses;
         let dumped = self.conntrack.for_each(|flow| {
             if check_staleness(shared, &work.removed, own, |check| check.flow_is_stale(&flow)) {
                 stale.push(flow);
+            } else if flow.protocol == Protocol::Tcp.number() && (!flow.answered || flow.reset) {
+                unsettled.extend(flow.translated_to.map(|backend| backend.ip()));
             }
         });
         dumped.context("cannot read conntrack, which takes CONFIG_NF_CT_NETLINK")?;
+        self.unsettled = unsettled;
+        self.shared.state().dumps += 1;
 
         let is_attempt = |flow: &Flow| flow.protocol != Protocol::Udp.number() && !flow.reset;
         let attempts: Vec<_> = stale.extract_if(.., |flow| is_attempt(flow)).collect();

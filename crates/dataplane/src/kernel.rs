@@ -196,6 +196,16 @@ impl KernelDataplane {
         self.overlay.port()
     }
 
+    /// Brings the fast path to the last plan that was applied, or keeps it off if there is an `objection`.
+    pub fn run_fast_path(&mut self, objection: Option<&str>) {
+        self.fast_path.request(objection);
+    }
+
+    /// How often conntrack has been searched for stale flows.
+    pub fn conntrack_scans(&self) -> u64 {
+        self.conntrack_gc.dumps()
+    }
+
     pub fn fast_path(&self) -> FastPathStatus {
         self.fast_path.status()
     }

@@ -77,6 +77,10 @@ pub enum Set {
     Timeouts,
     /// Original destination and client → backend. Rules add the entries as packets pass.
     Affinity,
+    /// A backend's address, with a counter of the SYNs that it was sent and the resets that it sent. Rules add these.
+    Attempts,
+    /// A backend's address, with a counter of the SYN-ACKs that it sent. Rules add these.
+    Answers,
     /// The frontends that masquerade this class of clients.
     Masquerading(Masquerade),
     /// The frontends whose clients keep their address on the way to another node.
@@ -123,7 +127,7 @@ impl Set {
 
     pub const FOR_NAME_SERVER: [Self; 2] = [Self::NameServerDown, Self::NameServerRestarting];
 
-    pub const FOR_SERVICES: [Self; 27] = [
+    pub const FOR_SERVICES: [Self; 29] = [
         Self::Frontends,
         Self::Backends(View::Inside, At::Exact),
         Self::Backends(View::Inside, At::Any),
@@ -143,6 +147,8 @@ impl Set {
         Self::StickyBackends,
         Self::Timeouts,
         Self::Affinity,
+        Self::Attempts,
+        Self::Answers,
         Self::Masquerading(Masquerade::Host),
         Self::Masquerading(Masquerade::NonWorkloads),
         Self::Masquerading(Masquerade::Everybody),
@@ -152,6 +158,12 @@ impl Set {
         Self::Hairpin,
         Self::Nodes,
     ];
+
+    /// Whether the set's elements come or go without a write of ours.
+    pub fn is_volatile(self) -> bool {
+        use Set::*;
+        matches!(self, Affinity | Attempts | Answers | Lease(_) | NameServerDown | NameServerRestarting)
+    }
 
     pub fn name(self, family: Family) -> String {
         let name = match self {
@@ -174,6 +186,8 @@ impl Set {
             Self::StickyBackends => "sticky_backends",
             Self::Timeouts => "timeouts",
             Self::Affinity => "affinity",
+            Self::Attempts => "attempts",
+            Self::Answers => "answers",
             Self::Masquerading(Masquerade::Nobody) => "masquerading_nobody",
             Self::Masquerading(Masquerade::Host) => "masquerading_host",
             Self::Masquerading(Masquerade::NonWorkloads) => "masquerading_non_workloads",
@@ -234,6 +248,7 @@ impl Set {
                 (vec![address], SetKind::Plain, None)
             }
             Self::Lease(_) | Self::NameServerRestarting => (vec![address], SetKind::Expiring, None),
+            Self::Attempts | Self::Answers => (vec![address], SetKind::Dynamic, None),
             Self::NameServerDown => (vec![address], SetKind::Dynamic, Some(16)),
             Self::Zones => (vec![PeerId::KEY_TYPE], SetKind::Map(vec![Type::Zone]), None),
         };

@@ -135,22 +135,40 @@ impl StalenessCheck<'_> {
     }
 }
 
-/// Whether changing a frontend from `old` to `new` can make any flow or affinity entry stale. Adding backends to a pool
-/// that already has some cannot.
-pub fn can_make_stale(old: Option<&FrontendPlan>, new: Option<&FrontendPlan>) -> bool {
-    let (Some(old), Some(new)) = (old, new) else { return old.is_some() || new.is_some() };
-    let loses = |view| {
-        let old = old.pool(view);
-        let new = new.pool(view);
-        old.members.is_empty()
-            || old.members.iter().any(|member| !new.accepts_new_flows(member.address))
-            || old.draining.iter().any(|&backend| !new.keeps_existing_flows(backend))
+/// The flows and affinity entries that a change to one frontend can make stale.
+pub enum AtRisk {
+    Any,
+    /// Those of these backends, which may be none.
+    OfBackends(Vec<IpAddr>),
+}
+
+/// Adding backends to a pool that already has some puts nothing at risk.
+pub fn at_risk(old: Option<&FrontendPlan>, new: Option<&FrontendPlan>) -> AtRisk {
+    let (old, new) = match (old, new) {
+        (None, None) => return AtRisk::OfBackends(Vec::new()),
+        (Some(old), Some(new)) => (old, new),
+        _ => return AtRisk::Any,
     };
     let settings = |frontend_plan: &'_ FrontendPlan| {
         (frontend_plan.published, frontend_plan.foreign, frontend_plan.affinity)
     };
-    settings(old) != settings(new)
-        || (&old.except, &old.sources) != (&new.except, &new.sources)
-        || loses(View::Inside)
-        || (old.outside.is_some() || new.outside.is_some()) && loses(View::Outside)
+    if settings(old) != settings(new) || (&old.except, &old.sources) != (&new.except, &new.sources) {
+        return AtRisk::Any;
+    }
+    let is_split = old.outside.is_some() || new.outside.is_some();
+    let mut lost = Vec::new();
+    for view in View::BOTH.into_iter().filter(|&view| view == View::Inside || is_split) {
+        let (old, new) = (old.pool(view), new.pool(view));
+        if old.members.is_empty() {
+            return AtRisk::Any;
+        }
+        let out_of_rotation = old
+            .members
+            .iter()
+            .map(|member| member.address)
+            .filter(|&backend| !new.accepts_new_flows(backend));
+        let gone = old.draining.iter().copied().filter(|&backend| !new.keeps_existing_flows(backend));
+        lost.extend(out_of_rotation.chain(gone).map(|backend| backend.ip()));
+    }
+    AtRisk::OfBackends(lost)
 }

@@ -3,7 +3,8 @@
 //! The [`Reader`] loads the rules into one [`Ruleset`], without taking a lock or starting a process. Evaluating a
 //! ruleset does no I/O. An [`InputPolicy`] says which new connections the host accepts, [`cluster_traffic`] finds the
 //! chains that drop the cluster's packets, and a [`Path`] says which rule decides on one packet and how to change that.
-//! [`bridge_rules`] finds the rules for a bridge's containers that miss the cluster's.
+//! [`bridge_rules`] finds the rules for a bridge's containers that miss the cluster's, and [`per_packet`] those
+//! that the fast path would go round.
 //!
 //! For a match that cannot be evaluated, such as a rate limit, both results are considered. A packet counts as dropped
 //! only if it is dropped in both cases.
@@ -19,6 +20,7 @@ pub mod kube_proxy;
 pub mod nat;
 mod outcome;
 mod path;
+pub mod per_packet;
 mod port_access;
 mod read;
 mod ruleset;
@@ -32,7 +34,7 @@ pub use crate::{
     path::{Packet, Path},
     port_access::{Access, Clients, Entrance},
     read::{Reader, Summary},
-    ruleset::{Action, Backend, Base, Chain, ChainRef, Match, Rule, Ruleset, Table, Values},
+    ruleset::{Action, Backend, Base, Chain, ChainRef, Match, PerPacket, Rule, Ruleset, Table, Values},
 };
 
 /// The links that Selvedge creates.

@@ -58,10 +58,23 @@ pub struct Rule {
     pub matches: Vec<Match>,
     pub action: Action,
     pub sets_mark: bool,
+    /// What can make the rule treat two packets of one connection differently, such as a rate limit.
+    pub per_packet: Option<PerPacket>,
+    pub tests_tcp_flags: bool,
     /// Whether [`Action::Drop`] also tells the sender.
     pub rejects: bool,
     /// The text of iptables' `comment` match.
     pub comment: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PerPacket {
+    /// A rate limit, a quota or a random choice.
+    Limit,
+    /// A packet's length or payload.
+    Contents,
+    /// A program that inspects packets, such as an intrusion prevention system.
+    Queue,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

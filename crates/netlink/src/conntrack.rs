@@ -17,6 +17,7 @@ const CTA_TUPLE_ORIG: u16 = 1;
 const CTA_TUPLE_REPLY: u16 = 2;
 const CTA_STATUS: u16 = 3;
 const CTA_PROTOINFO: u16 = 4;
+const CTA_TIMEOUT: u16 = 7;
 const CTA_ID: u16 = 12;
 const CTA_ZONE: u16 = 18;
 const CTA_TUPLE_IP: u16 = 1;
@@ -29,12 +30,16 @@ const CTA_PROTOINFO_SCTP_STATE: u16 = 1;
 const IPS_SEEN_REPLY: u32 = 1 << 1;
 const IPS_DST_NAT: u32 = 1 << 5;
 const TCP_CONNTRACK_SYN_SENT: u8 = 1;
+const TCP_CONNTRACK_ESTABLISHED: u8 = 3;
 const TCP_CONNTRACK_FIN_WAIT: u8 = 4;
 const TCP_CONNTRACK_CLOSE_WAIT: u8 = 5;
 const TCP_CONNTRACK_CLOSE: u8 = 8;
 const IP_CT_TCP_FLAG_CLOSE_INIT: u8 = 4;
 const SCTP_CONNTRACK_COOKIE_WAIT: u8 = 2;
 const SCTP_CONNTRACK_SHUTDOWN_RECD: u8 = 6;
+
+/// The default of `nf_conntrack_tcp_timeout_close`.
+const CLOSE_TIMEOUT_SECONDS: u32 = 10;
 
 /// A tracked flow. If its protocol has no ports, they are 0.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -108,14 +113,21 @@ pub(crate) fn parse(attributes: Attributes<'_>) -> Option<Flow> {
     let (_, responder, _) = tuple(attributes.nested(CTA_TUPLE_REPLY)?)?;
     let status = attributes.be32(CTA_STATUS)?;
     let tcp = attributes.nested(CTA_PROTOINFO).and_then(|info| info.nested(CTA_PROTOINFO_TCP));
+    let reset = match tcp.and_then(|tcp| tcp.u8(CTA_PROTOINFO_TCP_STATE)) {
+        // A reset whose sequence number conntrack did not expect leaves the state, and only shortens the timeout.
+        Some(TCP_CONNTRACK_ESTABLISHED) => {
+            attributes.be32(CTA_TIMEOUT).is_some_and(|left| left <= CLOSE_TIMEOUT_SECONDS)
+        }
+        state => state == Some(TCP_CONNTRACK_CLOSE),
+    };
     Some(Flow {
         protocol,
         client,
         destination,
         translated_to: (status & IPS_DST_NAT != 0).then_some(responder),
         answered: status & IPS_SEEN_REPLY != 0,
-        reset: tcp.and_then(|tcp| tcp.u8(CTA_PROTOINFO_TCP_STATE)) == Some(TCP_CONNTRACK_CLOSE),
-        open: attributes.nested(CTA_PROTOINFO).and_then(is_open).unwrap_or(false),
+        reset,
+        open: !reset && attributes.nested(CTA_PROTOINFO).and_then(is_open).unwrap_or(false),
         id: attributes.be32(CTA_ID)?,
         original_tuple: original.0.to_vec(),
         zone: attributes.be16(CTA_ZONE),

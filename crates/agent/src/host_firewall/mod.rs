@@ -1,4 +1,5 @@
-//! Follows the host's own firewall: derives the filter for published ports, and warns where it drops the cluster's traffic.
+//! Follows the host's own firewall: derives the filter for published ports, warns where it drops the cluster's traffic, and
+//! keeps the fast path off while a rule must see every packet.
 
 mod port_warnings;
 mod watcher;
@@ -6,8 +7,9 @@ mod watcher;
 use std::sync::Arc;
 
 use selvedge_firewall::{
-    Ruleset,
+    Ruleset, State,
     cluster_traffic::{Conflict, Traffic, conflicts},
+    per_packet,
 };
 use selvedge_model::{InputFilter, NodeName, Problem, Subject};
 use selvedge_plan::{Delta, Local, Plan};
@@ -17,6 +19,7 @@ use self::{
     port_warnings::PortWarnings,
     watcher::{Reading, Watcher},
 };
+use crate::options::Options;
 
 /// At most this many chains that drop the cluster's packets are reported.
 const MAX_CONFLICTS: usize = 8;
@@ -33,11 +36,14 @@ pub struct HostFirewall {
     is_setup_pending: fn(&Ruleset) -> bool,
     conflicts: Vec<String>,
     ports: PortWarnings,
+    options: Options,
+    /// The rule that must see every packet, if there is one.
+    per_packet_rule: Option<String>,
 }
 
 impl HostFirewall {
     /// `wake` is called when there is something for [`update`](Self::update) to do.
-    pub fn new(node: NodeName, wake: impl Fn() + Send + Sync + 'static) -> Self {
+    pub fn new(node: NodeName, options: &Options, wake: impl Fn() + Send + Sync + 'static) -> Self {
         Self {
             node,
             watcher: Watcher::new(Arc::new(wake)),
@@ -47,6 +53,8 @@ impl HostFirewall {
             is_setup_pending: |_| false,
             conflicts: Vec::new(),
             ports: PortWarnings::default(),
+            options: options.clone(),
+            per_packet_rule: None,
         }
     }
 
@@ -70,20 +78,35 @@ impl HostFirewall {
 
     /// Returns what published ports must drop, if that may have changed.
     pub fn update(&mut self, plan: &Plan, delta: &Delta) -> Option<InputFilter> {
+        let local = plan.local.as_ref()?;
+        let has_fast_path = self.options.fast_path && local.overlay.is_some();
         // With a lease there is a fallback. The source leaves the ports that a rule would affect to that, and reports them.
-        let local = plan.local.as_ref().filter(|local| !local.network.capabilities.lease)?;
-        let filters_input = local.network.capabilities.obeys_input_firewall;
+        let has_fallback = local.network.capabilities.lease;
+        if has_fallback && !has_fast_path {
+            return None;
+        }
+        let filters_input = local.network.capabilities.obeys_input_firewall && !has_fallback;
         let is_invalid = std::mem::take(&mut self.is_invalid) || delta.local;
         if is_invalid {
             self.watcher.read_now(filters_input);
+            if filters_input || has_fast_path {
+                self.watcher.follow();
+            }
         }
         let mut has_changed = false;
         if let Some(reading) = self.watcher.take() {
             has_changed = !Arc::ptr_eq(&reading.snapshot, &self.reading.snapshot);
             self.reading = reading;
         }
+        if has_fast_path && (has_changed || is_invalid) {
+            let outer_state = if self.options.track_overlay { State::New } else { State::Untracked };
+            let found =
+                per_packet::find(&self.reading.snapshot.ruleset, (local.network.vxlan.port, outer_state));
+            self.per_packet_rule = found.map(|rule| rule.to_string());
+        }
         // The other program sets its DROP policy a moment before the source adds its exception, which invalidates again.
         if !self.awaits_setup
+            && !has_fallback
             && (is_invalid || (has_changed && !(self.is_setup_pending)(&self.reading.snapshot.ruleset)))
         {
             self.find_conflicts(local);
@@ -92,6 +115,11 @@ impl HostFirewall {
             self.ports.update(&self.reading.snapshot, plan, delta, is_invalid, has_changed || delta.local);
         }
         (filters_input && has_changed).then(|| self.reading.snapshot.input.filter().clone())
+    }
+
+    /// Why the fast path must be off, if it must.
+    pub fn per_packet_rule(&self) -> Option<&str> {
+        self.per_packet_rule.as_deref()
     }
 
     pub fn problems(&self) -> impl Iterator<Item = Problem> {

@@ -1,4 +1,4 @@
-//! Reads the host's firewall on request. Where published ports obey its input rules, a thread also follows its changes.
+//! Reads the host's firewall on request. A thread can also follow its changes.
 
 use std::{
     sync::{
@@ -18,6 +18,9 @@ const POLL_INTERVAL: Duration = Duration::from_millis(750);
 const DEBOUNCE: Duration = Duration::from_millis(100);
 /// Rules that show no sign of a change are read again after this multiple of the time that reading them took.
 const IDLE_FACTOR: u32 = 100;
+
+/// Where published ports do not depend on the rules, the thread rests for this multiple of the time that a read took.
+const LEISURELY_FACTOR: u32 = 20;
 
 pub type Waker = Arc<dyn Fn() + Send + Sync>;
 
@@ -81,7 +84,7 @@ impl Watcher {
         lock(&self.shared.result).take()
     }
 
-    /// Afterwards, [`take`](Self::take) has any change up to now. `filters_input` also starts the thread.
+    /// Afterwards, [`take`](Self::take) has any change up to now.
     pub fn read_now(&mut self, filters_input: bool) {
         let mut state = lock(&self.shared.state);
         state.evaluates_input = filters_input;
@@ -93,7 +96,11 @@ impl Watcher {
         {
             self.shared.read(&mut state);
         }
-        if filters_input && self.changes.is_none() {
+    }
+
+    /// Starts the thread, unless it is running.
+    pub fn follow(&mut self) {
+        if self.changes.is_none() {
             let (changes, inbox) = mpsc::sync_channel(1);
             let (shared, waker) = (self.shared.clone(), self.waker.clone());
             match thread::Builder::new()
@@ -125,10 +132,11 @@ impl Shared {
             if is_due && self.read(&mut state) {
                 wake();
             }
+            let rest = if state.evaluates_input { 1 } else { LEISURELY_FACTOR };
             drop(state);
             // A program that never stops changing a large ruleset must not keep this thread busy all the time.
             if is_announced {
-                thread::sleep(began.elapsed());
+                thread::sleep(rest * began.elapsed());
             }
         }
     }

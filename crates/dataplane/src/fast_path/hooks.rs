@@ -7,11 +7,10 @@ use std::os::fd::AsFd;
 
 use anyhow::{Context, Result};
 use selvedge_bpf::{Program, tcx};
-use selvedge_netlink::route::{FilterPosition, Qdisc, Routing, TcHook};
+use selvedge_netlink::route::{Qdisc, Routing, TcHook};
 
 use super::programs::NAME_PREFIX;
-
-const LAST_FILTER: FilterPosition = FilterPosition { priority: u16::MAX, handle: 7470 };
+use crate::allocations::FAST_PATH_FILTER;
 
 /// What is attached to one hook of one link.
 pub struct Hook {
@@ -36,9 +35,9 @@ impl Hook {
         let filters = has_filters.then(|| routing.filters(link, side)).transpose()?.map(|filters| Filters {
             own: filters
                 .iter()
-                .find(|filter| filter.position == LAST_FILTER)
+                .find(|filter| filter.position == FAST_PATH_FILTER)
                 .and_then(|filter| filter.program),
-            has_others: filters.iter().any(|filter| filter.position != LAST_FILTER),
+            has_others: filters.iter().any(|filter| filter.position != FAST_PATH_FILTER),
         });
         Ok(Self { link, side, tcx: tcx::programs(link, tcx_hook(side))?, filters })
     }
@@ -76,7 +75,7 @@ impl Hook {
         if self.filters.is_some() {
             self.detach_from_tcx(None)?;
             if self.own_filter() != Some(program.id) {
-                (routing.set_bpf_filter(link, self.side, LAST_FILTER, program.as_fd()))
+                (routing.set_bpf_filter(link, self.side, FAST_PATH_FILTER, program.as_fd()))
                     .context("cannot add a filter, which takes CONFIG_NET_CLS_BPF")?;
                 self.filters = Some(Filters { own: Some(program.id), has_others: self.has_other_filters() });
             }
@@ -100,7 +99,9 @@ impl Hook {
     pub fn detach(&mut self, routing: &mut Routing) -> Result<bool> {
         let had_filter = self.filters.as_mut().and_then(|filters| filters.own.take()).is_some();
         if had_filter {
-            routing.delete_bpf_filter(self.link, self.side, LAST_FILTER).context("cannot delete a filter")?;
+            routing
+                .delete_bpf_filter(self.link, self.side, FAST_PATH_FILTER)
+                .context("cannot delete a filter")?;
         }
         Ok(self.detach_from_tcx(None)? | had_filter)
     }

@@ -33,8 +33,10 @@ pub struct FastPath {
     shared: Arc<Shared>,
     options: Options,
     notify: Notify,
-    /// None until the thread has been started.
-    wanted: Option<Wanted>,
+    /// What the plan wants. None until the thread has been started.
+    planned: Option<Wanted>,
+    /// What the thread was last asked for.
+    requested: Option<Wanted>,
 }
 
 /// What the thread is to set up, or why it must remove the programs.
@@ -105,7 +107,8 @@ impl FastPath {
             shared: Arc::new(Shared { state: Mutex::new(state), waker }),
             options,
             notify,
-            wanted: None,
+            planned: None,
+            requested: None,
         })
     }
 
@@ -119,19 +122,27 @@ impl FastPath {
         if local.network.capabilities.dedicated_namespace {
             return Ok(());
         }
-        if self.wanted.is_none() {
+        if self.planned.is_none() {
             Worker::start(self.shared.clone(), self.notify.clone())?;
         } else if !delta.local && delta.peers.is_empty() {
             return Ok(());
         }
         // A peer may have left.
         self.shared.flush();
-        let wanted = Some(self.wanted(plan, local));
-        if wanted != self.wanted {
-            self.wanted.clone_from(&wanted);
-            self.shared.request(|requests| requests.wanted = wanted);
-        }
+        self.planned = Some(self.wanted(plan, local));
         Ok(())
+    }
+
+    /// Passes what the plan wants to the thread, unless there is a `reason` against it.
+    pub fn request(&mut self, reason: Option<&str>) {
+        let wanted = match (&self.planned, reason) {
+            (Some(Ok(_)), Some(reason)) => &Some(Err(reason.into())),
+            (planned, _) => planned,
+        };
+        if *wanted != self.requested {
+            self.requested.clone_from(wanted);
+            self.shared.request(|requests| requests.wanted = wanted.clone());
+        }
     }
 
     /// Has the thread attach the programs again wherever another program removed them.

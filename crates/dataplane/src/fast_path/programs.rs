@@ -40,7 +40,7 @@ struct Settings {
     probe_tag: u16,
     node_is_ipv6: u8,
     all_links_are_ethernet: u8,
-    padding: [u8; 6],
+    padding: [u8; 2],
 }
 
 /// Conntrack's timeouts, in milliseconds.
@@ -49,6 +49,7 @@ struct Settings {
 pub struct TcpTimeouts {
     pub established: u32,
     pub close_wait: u32,
+    pub close: u32,
     pub unacknowledged: u32,
 }
 

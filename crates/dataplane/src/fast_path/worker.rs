@@ -33,7 +33,7 @@ pub struct Worker {
     notify: Notify,
     routing: Routing,
     monitor: PathMonitor,
-    timeouts: [sysctl::Reader; 3],
+    timeouts: [sysctl::Reader; 4],
     wanted: Option<Wanted>,
     /// None while the fast path is off.
     attachments: Option<Attachments>,
@@ -52,7 +52,7 @@ impl Worker {
             notify,
             routing: Routing::open()?,
             monitor: PathMonitor::open()?,
-            timeouts: ["established", "close_wait", "unacknowledged"].map(timeout),
+            timeouts: ["established", "close_wait", "close", "unacknowledged"].map(timeout),
             wanted: None,
             attachments: None,
             neighbours: HashMap::new(),
@@ -73,7 +73,7 @@ impl Worker {
             if exit {
                 return;
             }
-            if wanted.is_some() || repair && self.attachments.is_some() {
+            if wanted.is_some() || repair {
                 self.wanted = wanted.or(self.wanted.take());
                 self.may_repair |= repair;
                 self.reconcile_by(now);
@@ -203,9 +203,9 @@ impl Worker {
     }
 
     fn read_timeouts(&mut self) -> TcpTimeouts {
-        let [established, close_wait, unacknowledged] = self.timeouts.each_mut().map(|sysctl| {
+        let [established, close_wait, close, unacknowledged] = self.timeouts.each_mut().map(|sysctl| {
             sysctl.read().and_then(|seconds| i32::try_from(seconds * 1000).ok()).unwrap_or(i32::MAX) as u32
         });
-        TcpTimeouts { established, close_wait, unacknowledged }
+        TcpTimeouts { established, close_wait, close, unacknowledged }
     }
 }

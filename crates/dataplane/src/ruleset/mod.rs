@@ -1,5 +1,5 @@
 //! Every chain and rule of the table, with its reason: the [`guards`], the [`forward`] path to a backend, the
-//! [`return_path`], the [`name_server`]'s standby, and network [`policy`].
+//! [`return_path`], the [`name_server`]'s standby, the count of [`handshakes`], and network [`policy`].
 //!
 //! The rules depend on the node's addresses, the cluster's settings and the [`host`]'s firewall. Services and nodes are
 //! elements of the sets in [`schema`](crate::schema), with a chain for each affinity timeout, each list of
@@ -8,6 +8,7 @@
 pub mod entry_node;
 mod forward;
 mod guards;
+mod handshakes;
 pub mod host;
 mod loopback;
 mod name_server;
@@ -32,6 +33,7 @@ use self::guards::Guards;
 pub use self::loopback::LoopbackRouting;
 use crate::{
     Options,
+    allocations::UNTRACKED_PRIORITY,
     schema::{At, Set, in_family, ip, timeout_chain},
     tunnel::Tunnel,
 };
@@ -100,6 +102,7 @@ impl Ruleset {
         let mut inner = Vec::from(host::ENTRIES.map(|entry| chain(entry, [])));
         inner.extend(stacks.iter().flat_map(Stack::name_server_chains));
         inner.extend(guards.inner);
+        inner.push(handshakes::counting_chain(&stacks));
         inner.extend(local.overlay.as_ref().map(|_| entry_node::marking_chain()));
         inner.extend(stacks.iter().flat_map(Stack::forward_chains));
         inner.extend(stacks.iter().flat_map(Stack::return_chains));
@@ -114,14 +117,19 @@ impl Ruleset {
             .input
             .into_iter()
             .chain(any(Stack::restore_loopback_destination))
+            .chain([handshakes::enter()])
             .chain(judge(Rule::default().not_arrived_on("lo"), Direction::Egress));
+        // A packet with a wrong checksum, for one, is not translated or routed as the others of its flow are.
+        let not_for_fast_path = in_overlay(Rule::default().without_flow().set_priority(UNTRACKED_PRIORITY));
         let forwarded = (guards.forward.into_iter())
+            .chain(not_for_fast_path.filter(|_| options.fast_path))
             .chain(in_overlay(entry_node::unmark()))
             .chain(
                 local.network.capabilities.overlay.then(|| Rule::default().then(Jump(host::FORWARD.into()))),
             )
             .chain(judge(Rule::default(), Direction::Egress));
-        let leaving = any(Stack::restore_loopback_source).chain(each(Stack::untranslated));
+        let leaving =
+            any(Stack::restore_loopback_source).chain(each(Stack::untranslated)).chain([handshakes::enter()]);
         let mut hooks = vec![
             hooked("guard", Filter, Prerouting, RAW, guards.prerouting),
             hooked(DNAT_CHAINS[0], Nat, Prerouting, DNAT, each(Stack::arriving)),

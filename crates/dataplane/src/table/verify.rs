@@ -8,7 +8,6 @@ use selvedge_netlink::nftables::{Element, Nftables};
 use super::{Table, own_tables};
 use crate::{
     ruleset::{remember_for, source_ranges},
-    schema::Set,
     transaction::Edit,
 };
 
@@ -19,10 +18,8 @@ impl Table {
         if !self.refused().is_empty() || own_tables(nftables)? != [self.name.as_str()] {
             return Ok(false);
         }
-        let is_fixed = |(set, _): &(Set, _)| {
-            !matches!(set, Set::Affinity | Set::Lease(_) | Set::NameServerDown | Set::NameServerRestarting)
-        };
-        let mut sums: HashMap<_, u64> = self.sets().filter(is_fixed).map(|set| (set, 0)).collect();
+        let mut sums: HashMap<_, u64> =
+            self.sets().filter(|(set, _)| !set.is_volatile()).map(|set| (set, 0)).collect();
         let mut rules = self.chains.clone();
         for edit in self.contents.written() {
             let chain = match edit {

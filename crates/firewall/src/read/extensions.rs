@@ -8,7 +8,7 @@ use selvedge_netlink::xtables::{Extension, Masked};
 
 use super::References;
 use crate::{
-    Action, Connection, Field, Interval, Match, Rule, State, Values,
+    Action, Connection, Field, Interval, Match, PerPacket, Rule, State, Values,
     field::{number, ones},
 };
 
@@ -77,6 +77,11 @@ pub fn add_match(
     references: &mut References,
 ) -> Result<()> {
     let data = Data(&extension.data);
+    rule.per_packet = rule.per_packet.or(match extension.name.as_str() {
+        "limit" | "hashlimit" | "quota" | "connbytes" | "statistic" | "rateest" => Some(PerPacket::Limit),
+        "length" | "string" | "u32" | "bpf" => Some(PerPacket::Contents),
+        _ => None,
+    });
     let matches = &mut rule.matches;
     let unknown = || Match::Unknown(format!("-m {}", extension.name.escape_debug()));
     let only_if = |holds: bool| (!holds).then_some(Match::Never);
@@ -87,6 +92,7 @@ pub fn add_match(
         }
         ("tcp", 0) => {
             let is_negated = |flag: u8| data.u8(11) & flag != 0;
+            rule.tests_tcp_flags |= data.u8(9) != 0;
             matches.extend(data.ports(Field::SourcePort, 0, is_negated(1)));
             matches.extend(data.ports(Field::Port, 4, is_negated(2)));
             matches.extend(only_if((SYN & data.u8(9) == data.u8(10)) != is_negated(4)));
@@ -168,6 +174,9 @@ pub fn add_match(
 
 pub fn set_target(rule: &mut Rule, extension: &Extension) {
     let data = Data(&extension.data);
+    if extension.name == "NFQUEUE" {
+        rule.per_packet = Some(PerPacket::Queue);
+    }
     match extension.name.as_str() {
         "REJECT" | "TARPIT" => (rule.action, rule.rejects) = (Action::Drop, true),
         "MARK" | "HMARK" => rule.sets_mark = true,

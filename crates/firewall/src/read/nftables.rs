@@ -14,7 +14,7 @@ use super::{
     legacy::built_in_name,
     registers::{self, Key, Registers},
 };
-use crate::{Action, Backend, Base, Chain, Field, Interval, Match, Rule, Table};
+use crate::{Action, Backend, Base, Chain, Field, Interval, Match, PerPacket, Rule, Table};
 
 const LIMIT: &str = "a rate or connection limit";
 
@@ -89,6 +89,8 @@ impl Translation<'_> {
         let mut rule = Rule { handle: listed.handle, ..Rule::default() };
         let mut registers = Registers::default();
         for expression in &listed.expressions {
+            rule.per_packet = rule.per_packet.or(per_packet(expression));
+            rule.tests_tcp_flags |= loads_tcp_flags(expression) && is_for_tcp(&rule);
             match expression {
                 Expression::Load { from, to } => {
                     match registers::load(from, self.family, is_for_tcp(&rule)) {
@@ -224,6 +226,36 @@ fn predecessor(key: &[u8]) -> Vec<u8> {
         }
     }
     key
+}
+
+fn per_packet(expression: &Expression) -> Option<PerPacket> {
+    const QUOTA_OBJECT: u32 = 2;
+    const LIMIT_OBJECT: u32 = 4;
+    const INNER_HEADER: u32 = 3;
+    const TRANSPORT_HEADER: u32 = libc::NFT_PAYLOAD_TRANSPORT_HEADER as u32;
+    match expression {
+        Expression::UpdateSet { is_match: true }
+        | Expression::Object { kind: Some(QUOTA_OBJECT | LIMIT_OBJECT) } => Some(PerPacket::Limit),
+        Expression::Other(name) if ["limit", "quota", "numgen"].contains(&name.as_str()) => {
+            Some(PerPacket::Limit)
+        }
+        Expression::Other(name) if name == "queue" => Some(PerPacket::Queue),
+        Expression::Verdict(Verdict::Queue) => Some(PerPacket::Queue),
+        Expression::Load { from, .. } => match *from {
+            dump::Source::Meta { key } if key as i32 == libc::NFT_META_LEN => Some(PerPacket::Contents),
+            dump::Source::Payload { base: INNER_HEADER, .. }
+            | dump::Source::Payload { base: TRANSPORT_HEADER, offset: 20.., .. } => Some(PerPacket::Contents),
+            _ => None,
+        },
+        _ => None,
+    }
+}
+
+fn loads_tcp_flags(expression: &Expression) -> bool {
+    let Expression::Load { from: dump::Source::Payload { base, offset, .. }, .. } = *expression else {
+        return false;
+    };
+    (base as i32, offset) == (libc::NFT_PAYLOAD_TRANSPORT_HEADER, 13)
 }
 
 fn is_for_tcp(rule: &Rule) -> bool {

@@ -22,7 +22,7 @@ pub use self::{
 use crate::{
     Result,
     attribute::{Attributes, Writer},
-    socket::Socket,
+    socket::{Socket, unless},
 };
 
 /// Every object's first attribute is the name of its table.
@@ -146,22 +146,34 @@ impl Nftables {
     pub fn packets(&mut self, table: &str, chain: &str) -> Result<u64> {
         const CHAIN: u16 = 2;
         const EXPRESSIONS: u16 = 4;
-        const EXPRESSION_NAME: u16 = 1;
-        const EXPRESSION_DATA: u16 = 2;
-        const PACKETS: u16 = 2;
         let mut request = Writer::default();
         message(&mut request, libc::NFT_MSG_GETRULE, libc::NLM_F_DUMP, libc::NFPROTO_INET, table, |w| {
             w.string(CHAIN, chain)
         });
         let counts = self.socket.consistent_dump(&mut request.bytes, |reply, counts| {
-            for (_, expression) in reply.netfilter().nested(EXPRESSIONS).into_iter().flatten() {
-                let expression = Attributes(expression);
-                if expression.string(EXPRESSION_NAME).is_some_and(|name| name == "counter") {
-                    counts.extend(expression.nested(EXPRESSION_DATA).and_then(|data| data.be64(PACKETS)));
-                }
-            }
+            let expressions = reply.netfilter().nested(EXPRESSIONS).into_iter().flatten();
+            counts.extend(expressions.filter_map(|(_, expression)| packets_counted(Attributes(expression))));
         })?;
         Ok(counts.into_iter().sum())
+    }
+
+    /// The packets that [`Rule::count_in`] has counted for one key. 0 if the set lacks the key.
+    pub fn packets_of(&mut self, table: &str, set: &str, key: Data) -> Result<u64> {
+        const ELEMENT: u16 = 1;
+        const EXPRESSION: u16 = 7;
+        let mut request = Writer::default();
+        message(&mut request, libc::NFT_MSG_GETSETELEM, libc::NLM_F_ACK, libc::NFPROTO_INET, table, |w| {
+            w.string(set::LIST_SET, set);
+            w.nested(set::LIST_ELEMENTS, |w| {
+                w.nested(ELEMENT, |w| Element::new(key, Value::None).write_key(w))
+            });
+        });
+        let mut packets = 0;
+        let read = |list: Attributes<'_>| packets_counted(list.nested(ELEMENT)?.nested(EXPRESSION)?);
+        let found = self.socket.exchange(&mut request.bytes, |reply| {
+            packets += reply.netfilter().nested(set::LIST_ELEMENTS).and_then(read).unwrap_or(0);
+        });
+        unless(found, &[libc::ENOENT]).map(|()| packets)
     }
 
     /// Passes each element to `each`, with its remaining time as its timeout. If the kernel adds or removes an element
@@ -210,6 +222,14 @@ fn message(
         w.string(TABLE, table);
         body(w);
     });
+}
+
+/// None unless `expression` is a counter.
+fn packets_counted(expression: Attributes<'_>) -> Option<u64> {
+    const NAME: u16 = 1;
+    const DATA: u16 = 2;
+    const PACKETS: u16 = 2;
+    expression.nested(DATA).filter(|_| expression.string(NAME).as_deref() == Some("counter"))?.be64(PACKETS)
 }
 
 fn milliseconds(duration: Duration) -> u64 {

@@ -137,6 +137,11 @@ impl Rule {
         self.payload(TRANSPORT_HEADER, offset, 1, FIRST).mask(FIRST, &[mask]).compare(NOT_EQUAL, &[value])
     }
 
+    /// `@th,OFFSET*8,8 & MASK == VALUE`
+    pub fn transport_byte_is(self, offset: u32, mask: u8, value: u8) -> Self {
+        self.payload(TRANSPORT_HEADER, offset, 1, FIRST).mask(FIRST, &[mask]).compare(EQUAL, &[value])
+    }
+
     /// `ip6 hoplimit LIMIT`
     pub fn hop_limit(self, limit: u8) -> Self {
         self.payload(NETWORK_HEADER, 7, 1, FIRST).compare(EQUAL, &[limit])
@@ -259,6 +264,13 @@ impl Rule {
         self.state(ESTABLISHED_OR_RELATED, false)
     }
 
+    /// `ct state invalid,untracked`
+    pub fn without_flow(self) -> Self {
+        const INVALID: u32 = 1;
+        const UNTRACKED: u32 = 1 << 6;
+        self.state(INVALID | UNTRACKED, true)
+    }
+
     /// `ct state new`
     pub fn new_flow(self) -> Self {
         const NEW: u32 = 1 << 3;
@@ -346,11 +358,28 @@ impl Rule {
         })
     }
 
+    /// `update @SET { KEY timeout TIMEOUT counter }`
+    pub fn count_in(self, set: &str, key: &[Field], timeout: Duration) -> Self {
+        self.load(key, FIRST).with("dynset", |w| {
+            w.string(1, set);
+            w.be32(3, libc::NFT_DYNSET_OP_UPDATE as u32);
+            w.be32(4, FIRST);
+            w.be64(6, milliseconds(timeout));
+            w.nested(7, |w| w.string(1, "counter"));
+        })
+    }
+
     /// `meta mark set meta mark & ~MASK | MARK`
     pub fn set_mark(self, mark: u32, mask: u32) -> Self {
         let changed =
             self.meta(libc::NFT_META_MARK, FIRST).bitwise(FIRST, &(!mask).to_ne_bytes(), &mark.to_ne_bytes());
         changed.expression("meta", &[(2, libc::NFT_META_MARK as u32), (3, FIRST)])
+    }
+
+    /// `meta priority set PRIORITY`
+    pub fn set_priority(self, priority: u32) -> Self {
+        self.constant(FIRST, &priority.to_ne_bytes())
+            .expression("meta", &[(2, libc::NFT_META_PRIORITY as u32), (3, FIRST)])
     }
 
     /// `ct original zone set ZONE`

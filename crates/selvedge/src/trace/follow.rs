@@ -23,6 +23,8 @@ use selvedge_netlink::{
 use selvedge_plan::{Candidate, Client, Explanation, Owner, Query, SourceAddress, policy::Decision};
 use serde::Serialize;
 
+use super::fast_path::{self, FastPath};
+
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(2500);
 /// At most this many backends are tried, spread evenly over the pool.
 const MAX_CONNECTIONS: usize = 32;
@@ -40,6 +42,8 @@ pub struct Trace {
     pub policy: Vec<Decision>,
     /// The nftables table that was compared with the plan.
     pub table: Option<String>,
+    /// None if the connection would fail, or is served in another namespace.
+    pub fast_path: Option<FastPath>,
     /// None if no connection was tried.
     pub connection: Option<Attempt>,
     pub problems: Vec<String>,
@@ -92,6 +96,9 @@ pub fn trace(
         if query.to_is_own && !query.client.is_own && trace.owner.is_some() && is_standalone(run_dir)? {
             trace.check_input_firewall().context("cannot read the host's firewall")?;
         }
+        if trace.breaks.is_empty() {
+            trace.fast_path = Some(fast_path::of(&trace, &client::status(run_dir)?.fast_path)?);
+        }
         return Ok(trace);
     };
     let follow =
@@ -134,6 +141,7 @@ fn follow(query: Query, explanation: Explanation, connect: bool) -> Result<Trace
         backends: explanation.backends.into_iter().map(unchecked).collect(),
         policy: explanation.policy,
         table: None,
+        fast_path: None,
         connection: None,
         problems: explanation.problems,
         breaks: Vec::from_iter(explanation.not_balanced_reason),

@@ -1,5 +1,6 @@
 //! `selvedge trace`.
 
+mod fast_path;
 mod follow;
 
 use std::{
@@ -90,6 +91,10 @@ fn text(trace: &Trace) -> String {
     }
     text.extend(trace.policy.iter().map(|decision| labelled("Policy", decision.to_string())));
     text.extend(trace.table.iter().map(|table| labelled("Kernel", format!("checked against table {table}"))));
+    text.extend(trace.fast_path.iter().map(|fast_path| match &fast_path.reason {
+        None => labelled("Fast path", "used once the connection is established"),
+        Some(reason) => labelled("Fast path", format!("not used: {reason}")),
+    }));
     text.extend(trace.connection.iter().map(|attempt| labelled("Connection", outcome(attempt))));
     text.extend(trace.problems.iter().map(|problem| labelled("Problem", problem)));
     text.extend(trace.breaks.iter().take(MAX_SHOWN).map(|reason| labelled("Error", reason)));
