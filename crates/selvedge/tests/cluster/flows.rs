@@ -17,7 +17,7 @@ use selvedge_model::{
 
 use crate::{
     Test, TestEnv,
-    bed::{Bed, Caller, DUAL, PLAIN, PORTS, at},
+    bed::{Bed, Caller, DUAL, PLAIN, PORTS, at, status},
     packet,
 };
 
@@ -25,6 +25,7 @@ pub fn tests() -> Vec<Test> {
     crate::list![
         a_udp_socket_gets_replies_from_each_backend_in_turn,
         a_retransmitted_syn_goes_to_the_new_backend["ip"],
+        conntrack_is_scanned_only_for_a_backend_with_an_unanswered_attempt["ip"],
         a_connection_outlives_its_service,
         a_segment_outside_the_window_does_no_harm["ip"],
         reused_source_ports_avoid_a_draining_backend,
@@ -108,6 +109,42 @@ fn a_retransmitted_syn_goes_to_the_new_backend(env: TestEnv) -> Result<()> {
         assert_eq!(call.join().unwrap()?.name, "good");
         Ok(())
     })
+}
+
+fn conntrack_is_scanned_only_for_a_backend_with_an_unanswered_attempt(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, DUAL)?;
+    let backends = [bed.workload(1, "first")?, bed.workload(0, "second")?, bed.workload(1, "third")?];
+    let node = bed.nodes[0].clone();
+    let use_backend = |bed: &Bed, index: usize| {
+        let [v4, v6] = backends[index].addresses[..] else { unreachable!() };
+        bed.apply(&format!(r#"web: {{ports: ["8000:80"], backends: ["{v4}", "{v6}"]}}"#))
+    };
+    let scans = || Ok::<_, anyhow::Error>(status(&node)?["conntrack_scans"].as_u64().unwrap());
+    use_backend(&bed, 0)?;
+    let before = scans()?;
+    for index in [1, 2, 0] {
+        for &address in &node.addresses {
+            bed.client.count_responses((address, 8000), 5)?;
+            node.count_responses((address, 8000), 5)?;
+        }
+        use_backend(&bed, index)?;
+    }
+    assert_eq!(scans()?, before);
+
+    // The counters of a new table know nothing of an attempt that came before it.
+    for (silent, restart) in [(0, false), (2, true)] {
+        use_backend(&bed, silent)?;
+        backends[silent].shell("ip -6 route del default")?;
+        assert!(bed.client.times_out(Tcp, (node.addresses[1], 8000)));
+        if restart {
+            bed.restart(&node, rustix::process::Signal::KILL)?;
+            bed.await_sync()?;
+        }
+        let before = scans()?;
+        use_backend(&bed, 1)?;
+        assert_eq!(scans()?, before + 1);
+    }
+    Ok(())
 }
 
 fn a_connection_outlives_its_service(env: TestEnv) -> Result<()> {

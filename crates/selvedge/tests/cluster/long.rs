@@ -8,6 +8,7 @@ use selvedge_model::{Family::V4, Protocol::Tcp};
 use crate::{
     Test, TestEnv,
     bed::{Bed, Caller, PLAIN, at},
+    fast_path::timeouts::a_reset_arrives_after_gigabytes,
     server_access::floods::idle_connections_are_closed,
 };
 
@@ -15,6 +16,7 @@ pub fn tests() -> Vec<Test> {
     let mut tests = crate::list![idle_connections_survive, minutes_of_churn_fail_no_connection, every_kernel_converges_after_minutes_of_random_faults["nft", "bridge"]];
     tests.extend(crate::list![idle_connections_are_closed["ss"]]);
     tests.extend(crate::kubernetes::list![an_api_server_that_is_away_for_minutes_changes_nothing["nft"]]);
+    tests.extend(crate::list![a_reset_arrives_after_gigabytes["root"]]);
     tests
 }
 

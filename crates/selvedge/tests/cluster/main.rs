@@ -21,6 +21,7 @@ mod drains;
 mod etcd;
 mod exposure;
 mod fair_shares;
+mod fast_path;
 mod filters;
 mod flows;
 mod healing;
@@ -115,6 +116,7 @@ fn all() -> impl Iterator<Item = Test> {
         services::tests(),
         client_address::tests(),
         flows::tests(),
+        fast_path::tests(),
         host::tests(),
         healing::tests(),
         peers::tests(),

@@ -7,10 +7,15 @@ use selvedge_model::{Family, Protocol::Sctp};
 use crate::{
     Test, TestEnv,
     bed::{Bed, Caller, DUAL, at},
+    fast_path::uplinks::{a_bond_and_a_vlan_on_it_as_uplinks, a_vlan_on_the_nodes_own_card_as_uplink},
 };
 
 pub fn tests() -> Vec<Test> {
-    crate::list![sctp_is_balanced_refused_and_drained]
+    crate::list![
+        sctp_is_balanced_refused_and_drained,
+        a_bond_and_a_vlan_on_it_as_uplinks,
+        a_vlan_on_the_nodes_own_card_as_uplink
+    ]
 }
 
 fn sctp_is_balanced_refused_and_drained(env: TestEnv) -> Result<()> {
