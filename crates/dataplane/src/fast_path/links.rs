@@ -1,6 +1,9 @@
 //! Finds the links that the programs belong on, and what else is on them.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::{HashMap, HashSet},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+};
 
 use anyhow::{Context, Result, ensure};
 use selvedge_netlink::route::{Link, LinkKind, LinkLayer, Qdisc, Routing, TcHook};
@@ -12,11 +15,16 @@ use super::{
 };
 use crate::tunnel;
 
+/// Documentation addresses, for which a host has only its default routes. Nothing is sent to them.
+const ELSEWHERE: [IpAddr; 2] =
+    [IpAddr::V4(Ipv4Addr::new(203, 0, 113, 1)), IpAddr::V6(Ipv6Addr::new(0x3fff, 0, 0, 0, 0, 0, 0, 1))];
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
     Workload,
     /// Another program's bridge with backends on it.
     Bridge,
+    /// It has the node's address, or leads to peers, or has a default route.
     Uplink,
 }
 
@@ -51,8 +59,9 @@ pub fn read(routing: &mut Routing) -> Result<Vec<TcLink>> {
 pub fn roles(routing: &mut Routing, links: &[TcLink], config: &Config) -> Result<HashMap<u32, Role>> {
     let addresses = routing.addresses()?;
     let of_node = addresses.iter().filter(|own| own.net.addr() == config.address).map(|own| own.link);
-    let to_peers = config.peers.iter().filter_map(|&peer| routing.route_to(peer).ok()?.next_hop.link());
-    let uplinks: HashSet<_> = of_node.chain(to_peers).collect();
+    let far_ends = config.peers.iter().chain(&ELSEWHERE);
+    let outward = far_ends.filter_map(|&address| routing.route_to(address).ok()?.next_hop.link());
+    let uplinks: HashSet<_> = of_node.chain(outward).collect();
     let is_attached = |index| {
         let mut own = addresses.iter().filter(|own| own.link == index);
         own.any(|own| config.attached.iter().any(|net| net.contains(own.net.addr())))

@@ -41,10 +41,14 @@ impl Kubernetes {
 
     pub fn add_node(&mut self) -> Result<Host> {
         let node = self.lab.add_host(&format!("node{}", self.nodes))?;
-        self.api.register(&node, &[subnet(self.nodes, V4)])?;
-        self.farm.route_from(&node)?;
-        self.nodes += 1;
+        self.register(&node)?;
         Ok(node)
+    }
+
+    pub fn register(&mut self, node: &Host) -> Result<()> {
+        self.api.register(node, &[subnet(self.nodes, V4)])?;
+        self.nodes += 1;
+        self.farm.route_from(node)
     }
 
     /// Starts the proxy without waiting for it.

@@ -5,6 +5,7 @@
 //! `cargo bench --bench figures -- PART…` runs only those parts. A whole run also draws the manual's chart.
 
 mod chart;
+mod cni;
 mod farm;
 mod floor;
 mod kubernetes;
@@ -14,6 +15,7 @@ mod policy;
 mod proxies;
 mod report;
 mod standalone;
+mod traffic;
 mod usage;
 
 use std::{env, fs};

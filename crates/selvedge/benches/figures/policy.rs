@@ -158,7 +158,7 @@ fn populate(bed: &Kubernetes, namespaces: Range<usize>) -> Result<()> {
     Ok(())
 }
 
-fn start_pod(bed: &Kubernetes, node: &Host, namespace: &str, name: &str, app: &str) -> Result<Workload> {
+pub fn start_pod(bed: &Kubernetes, node: &Host, namespace: &str, name: &str, app: &str) -> Result<Workload> {
     let plugin = eventually(|| Plugin::new(bed.lab.sandbox(), node, name))?;
     let plugin = bed.api.schedule(&pod(namespace, name, &node.name, json!({ "app": app }), PORT), plugin)?;
     let workload = Workload::start(plugin, &[])?;

@@ -88,7 +88,11 @@ fn a_flow_moves_to_another_uplink(env: TestEnv) -> Result<()> {
 
     nodes[0].shell("ip link delete eth1")?;
     await_fast(nodes, || stream.round_trip())?;
-    await_status(&nodes[0], "on eth0, 1 workload link")
+    await_status(&nodes[0], "on eth0, 1 workload link")?;
+
+    add_cable(nodes)?;
+    nodes[0].shell("ip route add default dev eth1")?;
+    await_status(&nodes[0], "on eth0, eth1, 1 workload link")
 }
 
 fn a_peer_that_moves_is_followed_and_one_that_is_deleted_is_shut_out(env: TestEnv) -> Result<()> {
