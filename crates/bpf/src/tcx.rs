@@ -32,7 +32,8 @@ struct Query {
     rest: [u64; 4],
 }
 
-/// The ids of a hook's programs, in the order in which they run. None if the kernel has no tcx.
+/// The ids of a hook's programs, in the order in which they run. None if the kernel has no tcx, or this
+/// process may not use it.
 pub fn programs(link: u32, hook: Hook) -> io::Result<Option<Vec<u32>>> {
     let mut ids = [0; MAX_PROGRAMS];
     let mut query = Query {
@@ -45,7 +46,9 @@ pub fn programs(link: u32, hook: Hook) -> io::Result<Option<Vec<u32>>> {
     // SAFETY: `ids` has room for `count` ids, and the other addresses are zero.
     match unsafe { syscall::call(Command::ProgramQuery, &mut query) } {
         Ok(_) => Ok(Some(ids[..query.count as usize].into())),
-        Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Ok(None),
+        Err(error) if matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EPERM | libc::ENOSYS)) => {
+            Ok(None)
+        }
         Err(error) => Err(error),
     }
 }

@@ -39,6 +39,8 @@ struct slot {
     // Whether a packet has been seen in the other direction too.
     bool is_two_way;
     bool is_probed;
+    // That of the packet that this was learnt from, because a rule may test it.
+    __u8 ttl;
     // By the coarse clock, which ticks every 1 to 10 ms.
     __u64 learnt_at;
     // When conntrack was last asked about the connection.
@@ -106,6 +108,13 @@ static __always_inline bool is_same_flow(const struct flow *first, const struct 
     for (int i = 0; i < (int)(sizeof *first / 8); i++)
         difference |= ((const __u64 *)first)[i] ^ ((const __u64 *)second)[i];
     return !difference;
+}
+
+// The slot of exactly this flow, for the callers that a race cannot harm.
+static __always_inline struct slot *slot_of(const struct flow *flow, const struct settings *settings)
+{
+    struct slot *slot = find_slot(hash_of(&flow->tuple, flow->protocol, settings), settings);
+    return slot && is_same_flow(&slot->flow, flow) ? slot : NULL;
 }
 
 // Frees a slot, if there is one. Epochs start at 1.

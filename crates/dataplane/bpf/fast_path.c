@@ -21,6 +21,17 @@ static __always_inline bool is_decrypted(struct __sk_buff *skb)
     return !bpf_skb_get_xfrm_state(skb, 0, &state, sizeof state, 0);
 }
 
+// TCP sends its data again, and merged packets for this link take the slow path from now on.
+static __always_inline int refuse_merged(struct __sk_buff *skb)
+{
+    struct link *link = lookup(&slv_links, skb->ifindex);
+    skb->tc_index = 0;
+    if (!link || !link->is_local || !skb->gso_size)
+        return TC_ACT_UNSPEC;
+    link->forwards = true;
+    return TC_ACT_SHOT;
+}
+
 SEC("tc")
 int selvedge_in(struct __sk_buff *skb)
 {
@@ -28,10 +39,12 @@ int selvedge_in(struct __sk_buff *skb)
     struct counters *counters = lookup(&slv_counters, 0);
     if (!settings || !counters)
         return TC_ACT_UNSPEC;
-    bool is_probe = skb->tc_index == settings->probe_tag;
+    if (skb->tc_index == MERGED)
+        return refuse_merged(skb);
+    bool is_probe = is_probe_ticket(skb->tc_index);
     // A probe is a duplicate, so it goes nowhere unless it will be recognised again.
     int unrecognised = is_probe ? TC_ACT_SHOT : TC_ACT_UNSPEC;
-    if (skb->tc_index == settings->sighted_tag)
+    if (is_ticket(skb->tc_index))
         skb->tc_index = 0;
     if (skb->pkt_type != PACKET_HOST || skb->vlan_present || skb->mark)
         return unrecognised;
@@ -41,34 +54,39 @@ int selvedge_in(struct __sk_buff *skb)
         return unrecognised;
     if ((packet.tcp_flags & (SYN | ACK)) == SYN) {
         // Conntrack must see the end of the handshake, even if an earlier connection had these ports.
-        struct slot *slot = find_slot(hash_of(&packet.flow.tuple, IPPROTO_TCP, settings), settings);
-        if (slot && is_same_flow(&slot->flow, &packet.flow))
-            release(slot);
+        release(slot_of(&packet.flow, settings));
         expire_if_reset(skb, &packet.flow);
         return unrecognised;
     }
-    int verdict = is_probe ? TC_ACT_UNSPEC : replay(skb, settings, counters, &packet);
-    if (verdict != TC_ACT_UNSPEC)
-        return verdict;
+    if (is_probe) {
+        // It must not follow a reset that came after the packet that it copies.
+        struct slot *slot = slot_of(&packet.flow, settings);
+        if (!slot || slot->epoch != settings->epoch)
+            return TC_ACT_SHOT;
+    } else {
+        int verdict = replay(skb, settings, counters, &packet);
+        if (verdict != TC_ACT_UNSPEC)
+            return verdict;
+    }
 
     // A path that was learnt from IPsec's packets would admit cleartext ones too.
-    if (is_decrypted(skb) || !record_sighting(address_of(skb, counters), &packet, settings))
+    __u32 ticket = is_decrypted(skb) ? 0 : record_sighting(&packet, settings, is_probe);
+    if (!ticket)
         return unrecognised;
-    skb->tc_index = is_probe ? settings->probe_tag : settings->sighted_tag;
+    skb->tc_index = ticket;
     return TC_ACT_UNSPEC;
 }
 
 SEC("tc")
 int selvedge_out(struct __sk_buff *skb)
 {
-    __u32 tag = skb->tc_index;
-    const struct settings *settings = tag ? lookup(&slv_settings, 0) : NULL;
-    if (!settings || (tag != settings->sighted_tag && tag != settings->probe_tag))
+    __u32 ticket = skb->tc_index;
+    const struct settings *settings = is_ticket(ticket) ? lookup(&slv_settings, 0) : NULL;
+    if (!settings)
         return TC_ACT_UNSPEC;
-    bool is_probe = tag == settings->probe_tag;
     skb->tc_index = 0;
-    learn(skb, settings, is_probe);
-    return is_probe ? TC_ACT_SHOT : TC_ACT_UNSPEC;
+    learn(skb, settings, ticket);
+    return is_probe_ticket(ticket) ? TC_ACT_SHOT : TC_ACT_UNSPEC;
 }
 
 // The kernel lends conntrack's functions only to programs under a licence that is compatible with its own.

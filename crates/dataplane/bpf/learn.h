@@ -18,6 +18,7 @@ static __always_inline bool is_repeatable(const struct sighting *before, const s
 {
     return after->flow.protocol == before->flow.protocol && after->flow.is_ipv6 == before->flow.is_ipv6 &&
            after->flow.dscp == before->flow.dscp && after->ttl + 1 == before->ttl &&
+           after->fingerprint == before->fingerprint &&
            !(after->flow.is_tunnelled && before->flow.is_tunnelled);
 }
 
@@ -102,6 +103,7 @@ __noinline int store(const struct settings *settings, const struct sighting *sig
     slot->epoch = sighting->epoch;
     slot->is_two_way = is_two_way;
     slot->is_probed = false;
+    slot->ttl = sighting->ttl;
     slot->queue_until = queue_until;
     slot->learnt_at = now;
     slot->checked_at = 0;
@@ -121,8 +123,27 @@ __noinline int release_answers(const struct settings *settings, const struct flo
     return true;
 }
 
-static __always_inline void learn(struct __sk_buff *skb, const struct settings *settings, bool is_probe)
+// For a packet that teaches no path. Earlier ones of its connection may have gone fast.
+__noinline int correct_timeout(struct __sk_buff *skb, const struct settings *settings, const struct flow *translated,
+                               bool awaits_ack)
 {
+    if (!settings || !translated || translated->protocol != IPPROTO_TCP)
+        return false;
+    bool is_reply;
+    struct tuple answer = reversed(&translated->tuple);
+    struct nf_conn *entry = find_entry(skb, translated, &answer, &is_reply);
+    if (!entry)
+        entry = find_entry(skb, translated, &translated->tuple, &is_reply);
+    if (!entry)
+        return false;
+    set_tcp_timeout(entry, settings, awaits_ack);
+    bpf_ct_release(entry);
+    return true;
+}
+
+static __always_inline void learn(struct __sk_buff *skb, const struct settings *settings, __u32 ticket)
+{
+    bool is_probe = is_probe_ticket(ticket);
     struct counters *counters = lookup(&slv_counters, 0);
     const struct link *link = lookup(&slv_links, skb->ifindex);
     if (!counters || !link || skb->vlan_present || skb->priority == UNTRACKED_PRIORITY)
@@ -133,13 +154,16 @@ static __always_inline void learn(struct __sk_buff *skb, const struct settings *
     if (after.tcp_flags & (FIN | RST))
         release_answers(settings, &after.flow);
 
+    // A probe may come after the acknowledgement of the packet that it copies.
+    bool awaits_ack = after.has_payload && !is_probe;
     struct sighting before = {};
     struct path path = {.kind = *link};
-    if (!find_sighting(address_of(skb, counters), &before, settings) || !is_repeatable(&before, &after) ||
-        !describe_path(skb, &before, &after, &path))
+    if (!find_sighting(ticket, &before) || !is_repeatable(&before, &after) ||
+        !describe_path(skb, &before, &after, &path)) {
+        correct_timeout(skb, settings, &after.flow, awaits_ack);
         return;
-    // A probe may come after the acknowledgement of the packet that it copies.
-    if (!confirm(skb, settings, &before.flow, &path, after.has_payload && !is_probe) || after.tcp_flags & (FIN | RST))
+    }
+    if (!confirm(skb, settings, &before.flow, &path, awaits_ack) || after.tcp_flags & (FIN | RST))
         return;
     if (store(settings, &before, &path, is_probe))
         counters->learnt++;

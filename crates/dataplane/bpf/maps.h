@@ -30,13 +30,10 @@ struct settings {
     __be32 vni;
     __be16 port;
     __u8 tunnel_mac[6];
-    // The values of `skb->tc_index` for a packet that has a sighting, and for a probe. They are random and not 0.
-    __u16 sighted_tag;
-    __u16 probe_tag;
     bool node_is_ipv6;
     // Saves a lookup in `links` for each packet.
     bool all_links_are_ethernet;
-    __u8 padding[2];
+    __u8 padding[6];
 };
 _Static_assert(sizeof(struct settings) == 104, "the agent writes this");
 
@@ -46,7 +43,9 @@ struct link {
     bool is_local;
     // It is a veth pair with no qdisc and no other program, so a packet may be handed straight to its peer.
     bool may_skip_queue;
-    __u8 padding;
+    // Set by the programs when a merged packet comes back from a workload that routes. The kernel still has such a
+    // packet marked as a tunnel's, and hardware would segment it wrongly.
+    bool forwards;
 };
 
 struct counters {
@@ -55,8 +54,6 @@ struct counters {
     // Paths that were learnt or renewed, and those for which the cache had no room.
     __u64 learnt;
     __u64 no_room;
-    // See `address_of`.
-    __u64 scratch;
 };
 
 struct {

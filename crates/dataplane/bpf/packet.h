@@ -58,6 +58,8 @@ struct packet {
     // The IP packet's length, and that of one segment if the packet stands for several.
     __u16 length;
     __u16 segment_length;
+    // Something that tells the packet from others, and that forwarding leaves alone.
+    __u32 fingerprint;
     __u8 link_header;
     // From the outer IP header to the inner one.
     __u8 tunnel_header;
@@ -131,6 +133,7 @@ __noinline int parse_ip(struct __sk_buff *skb, __u32 offset, __u32 ethertype, st
         flow->is_ipv6 = false;
         packet->length = bpf_ntohs(ip->tot_len);
         packet->ttl = ip->ttl;
+        packet->fingerprint = *(__u32 *)&ip->tot_len;
         traffic_class = ip->tos;
     } else if (ethertype == bpf_htons(ETH_P_IPV6)) {
         struct ipv6hdr *ip = header_at(skb, offset, sizeof *ip);
@@ -142,6 +145,7 @@ __noinline int parse_ip(struct __sk_buff *skb, __u32 offset, __u32 ethertype, st
         flow->is_ipv6 = true;
         packet->length = bpf_ntohs(ip->payload_len) + sizeof *ip;
         packet->ttl = ip->hop_limit;
+        packet->fingerprint = *(__u32 *)&ip->flow_lbl[1];
         traffic_class = bpf_ntohs(*(__be16 *)ip) >> 4;
     } else {
         return false;
@@ -171,6 +175,7 @@ __noinline int parse_transport(struct __sk_buff *skb, __u32 offset, struct packe
             return false;
         flow->tuple.source_port = tcp->source;
         flow->tuple.destination_port = tcp->dest;
+        packet->fingerprint = tcp->seq;
         packet->tcp_flags = ((__u8 *)tcp)[13];
         packet->has_checksum = true;
         headers += tcp->doff * 4;

@@ -6,6 +6,7 @@
 
 #include "conntrack.h"
 #include "rewrite.h"
+#include "sighting.h"
 
 // From this age a packet of the path's full length is copied as a probe, and from the next any packet is.
 #define PROBE_FULL_LENGTH (LIFETIME - 250 * MILLISECOND)
@@ -26,17 +27,22 @@ static __always_inline bool merge_ecn(struct packet *packet)
     return true;
 }
 
+static __always_inline bool ends_on_this_node(const struct path *path)
+{
+    const struct link *link = path->kind.is_local ? lookup(&slv_links, path->link) : NULL;
+    return link && !link->forwards;
+}
+
 static __always_inline bool fits(struct __sk_buff *skb, struct packet *packet, const struct path *path)
 {
     bool is_gso = skb->gso_size;
-    if (packet->ttl <= 1 || packet->segment_length > path->max_length)
+    if (packet->segment_length > path->max_length)
         return false;
     // Merged datagrams may be a list of whole packets, each with headers of its own.
     if (packet->flow.protocol == IPPROTO_TCP ? !is_ordinary_tcp(packet) : is_gso)
         return false;
-    // A merged packet stays marked as a tunnel's after decapsulation, and hardware would segment it wrongly.
     if (packet->flow.is_tunnelled)
-        return (!is_gso || path->kind.is_local) && merge_ecn(packet);
+        return (!is_gso || ends_on_this_node(path)) && merge_ecn(packet);
     bool is_padded = packet->link_header + packet->length != skb->len;
     return !path->is_tunnelled || (!is_padded && packet->length <= 0xffff - sizeof path->tunnel);
 }
@@ -61,9 +67,8 @@ __noinline int is_tracked(struct __sk_buff *skb, const struct settings *settings
 
 // A path is renewed by sending a packet the slow way. Where later packets would overtake that one, a copy goes instead,
 // and is dropped when it comes out.
-static __always_inline void probe_if_due(struct __sk_buff *skb, const struct settings *settings,
-                                         const struct packet *packet, const struct path *path, struct slot *slot,
-                                         __u64 age)
+static __always_inline void probe_if_due(struct __sk_buff *skb, const struct packet *packet, const struct path *path,
+                                         struct slot *slot, __u64 age)
 {
     if (age < (packet->segment_length == path->max_length ? PROBE_FULL_LENGTH : PROBE_ANY_LENGTH) || slot->is_probed)
         return;
@@ -71,7 +76,7 @@ static __always_inline void probe_if_due(struct __sk_buff *skb, const struct set
         return;
     slot->is_probed = true;
     __u32 tc_index = skb->tc_index;
-    skb->tc_index = settings->probe_tag;
+    skb->tc_index = PROBE_TICKET;
     bpf_clone_redirect(skb, skb->ifindex, BPF_F_INGRESS);
     skb->tc_index = tc_index;
 }
@@ -99,20 +104,23 @@ static __always_inline int replay(struct __sk_buff *skb, const struct settings *
     struct path path = slot->path;
     if (!end_read(&slot->sequence, sequence) || !is_usable)
         return TC_ACT_UNSPEC;
-    if (!fits(skb, packet, &path) || (slot->checked_at != now && !is_tracked(skb, settings, packet, &path))) {
+    if (packet->ttl != slot->ttl || !fits(skb, packet, &path) ||
+        (slot->checked_at != now && !is_tracked(skb, settings, packet, &path))) {
         // The flow's next packets follow this one, until one of them comes out.
         release(slot);
         return TC_ACT_UNSPEC;
     }
     slot->checked_at = now;
 
-    probe_if_due(skb, settings, packet, &path, slot, age);
+    probe_if_due(skb, packet, &path, slot, age);
     if (path.is_tunnelled && settings->node_is_ipv6 && (skb->gso_size || !packet->has_checksum))
         leave_encapsulation_to_device(&path, settings);
     int outcome = rewrite(skb, settings, packet, &path);
     if (outcome != REWRITTEN)
         return outcome == UNCHANGED ? TC_ACT_UNSPEC : TC_ACT_SHOT;
 
+    if (packet->flow.is_tunnelled && skb->gso_size)
+        skb->tc_index = MERGED;
     counters->packets++;
     counters->bytes += packet->length;
     if (slot->queue_until && bpf_ktime_get_ns() > slot->queue_until)

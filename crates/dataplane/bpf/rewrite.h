@@ -145,8 +145,8 @@ static __always_inline bool write_tunnel_headers(struct __sk_buff *skb, const st
     struct vxlan *vxlan = (void *)(ip + 1);
     ip->tos = (ip->tos & ~ECN_BITS) | ecn;
     ip->tot_len = bpf_htons(packet->length + sizeof *ip + sizeof *vxlan);
-    // The receiver merges segments only if their IDs are consecutive, as the inner ones are.
-    ip->id = packet->flow.is_ipv6 ? bpf_get_prandom_u32() : from_header;
+    // The receiver merges TCP segments only if their IDs are consecutive, as the inner ones are. UDP's may all be 0.
+    ip->id = packet->flow.is_ipv6 || packet->flow.protocol == IPPROTO_UDP ? bpf_get_prandom_u32() : from_header;
     ip->check = 0;
     ip->check = negated(sum_of(ip, sizeof *ip));
     vxlan->udp.len = udp_length;

@@ -237,7 +237,8 @@ impl Worker {
             let (family, key) = (Family::of(backend), Data::default().address(backend));
             let mut count = |set: Set| self.nftables.packets_of(&table, &set.name(family), key);
             // In this order, a handshake that is under way can only make them differ.
-            if count(Set::Answers)? != count(Set::Attempts)? {
+            if count(Set::Answers)? != count(Set::Attempts)? || count(Set::Retries)? + count(Set::Resets)? > 0
+            {
                 return Ok(true);
             }
         }

@@ -15,6 +15,9 @@ const TABLE_PREFIX: &str = "selvedge_";
 /// The most affinity entries on one node, for each family. Further clients are balanced as if they were new.
 const AFFINITY_SIZE: u32 = 1 << 18;
 
+/// Enough for every backend. The kernel takes the low 16 bits for the number to make room for at once.
+const METER_SIZE: u32 = 1 << 20;
+
 pub fn table_name(number: u64) -> String {
     format!("{TABLE_PREFIX}{number}")
 }
@@ -77,10 +80,14 @@ pub enum Set {
     Timeouts,
     /// Original destination and client → backend. Rules add the entries as packets pass.
     Affinity,
-    /// A backend's address, with a counter of the SYNs that it was sent and the resets that it sent. Rules add these.
+    /// A backend's address, with the count of its [handshakes](crate::ruleset::handshakes)' SYNs.
     Attempts,
-    /// A backend's address, with a counter of the SYN-ACKs that it sent. Rules add these.
+    /// The same for its SYN-ACKs.
     Answers,
+    /// The same for the SYNs that were sent again.
+    Retries,
+    /// The same for the resets that it sent.
+    Resets,
     /// The frontends that masquerade this class of clients.
     Masquerading(Masquerade),
     /// The frontends whose clients keep their address on the way to another node.
@@ -127,7 +134,9 @@ impl Set {
 
     pub const FOR_NAME_SERVER: [Self; 2] = [Self::NameServerDown, Self::NameServerRestarting];
 
-    pub const FOR_SERVICES: [Self; 29] = [
+    pub const FOR_HANDSHAKES: [Self; 4] = [Self::Attempts, Self::Answers, Self::Retries, Self::Resets];
+
+    pub const FOR_SERVICES: [Self; 27] = [
         Self::Frontends,
         Self::Backends(View::Inside, At::Exact),
         Self::Backends(View::Inside, At::Any),
@@ -147,8 +156,6 @@ impl Set {
         Self::StickyBackends,
         Self::Timeouts,
         Self::Affinity,
-        Self::Attempts,
-        Self::Answers,
         Self::Masquerading(Masquerade::Host),
         Self::Masquerading(Masquerade::NonWorkloads),
         Self::Masquerading(Masquerade::Everybody),
@@ -162,7 +169,7 @@ impl Set {
     /// Whether the set's elements come or go without a write of ours.
     pub fn is_volatile(self) -> bool {
         use Set::*;
-        matches!(self, Affinity | Attempts | Answers | Lease(_) | NameServerDown | NameServerRestarting)
+        matches!(self, Affinity | Lease(_) | NameServerDown | NameServerRestarting)
     }
 
     pub fn name(self, family: Family) -> String {
@@ -188,6 +195,8 @@ impl Set {
             Self::Affinity => "affinity",
             Self::Attempts => "attempts",
             Self::Answers => "answers",
+            Self::Retries => "retries",
+            Self::Resets => "resets",
             Self::Masquerading(Masquerade::Nobody) => "masquerading_nobody",
             Self::Masquerading(Masquerade::Host) => "masquerading_host",
             Self::Masquerading(Masquerade::NonWorkloads) => "masquerading_non_workloads",
@@ -248,7 +257,9 @@ impl Set {
                 (vec![address], SetKind::Plain, None)
             }
             Self::Lease(_) | Self::NameServerRestarting => (vec![address], SetKind::Expiring, None),
-            Self::Attempts | Self::Answers => (vec![address], SetKind::Dynamic, None),
+            Self::Attempts | Self::Answers | Self::Retries | Self::Resets => {
+                (vec![address], SetKind::Meter, Some(METER_SIZE))
+            }
             Self::NameServerDown => (vec![address], SetKind::Dynamic, Some(16)),
             Self::Zones => (vec![PeerId::KEY_TYPE], SetKind::Map(vec![Type::Zone]), None),
         };

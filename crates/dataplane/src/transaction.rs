@@ -182,6 +182,9 @@ impl Target for InKernel<'_> {
 
 pub fn add_chain(batch: &mut Batch<'_>, chain: &Chain) {
     batch.add_chain(&chain.name, chain.base);
+    for meter in &chain.meters {
+        batch.add_set(meter);
+    }
     for rule in &chain.rules {
         batch.add_rule(&chain.name, rule);
     }

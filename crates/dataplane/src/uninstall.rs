@@ -36,9 +36,9 @@ pub fn uninstall(run_dir: &Path) -> Result<Vec<String>> {
         )
     }));
 
-    done.extend(fast_path::remove(&mut routing)?);
     done.extend(remove_tables()?);
     done.extend(overlay::remove(&mut routing)?);
+    done.extend(fast_path::remove(&mut routing)?);
     Ok(done)
 }
 

@@ -46,14 +46,23 @@ pub fn find(ruleset: &Ruleset, (port, outer_state): (u16, State)) -> Option<Foun
         let known = [connection(outer_state, false), protocol(Protocol::Udp), (Field::Port, port.into())];
         packets.push((hook, [&known[..], &[(Field::IsLocal, is_local)]].concat()));
     }
-    [Family::V4, Family::V6].into_iter().find_map(|family| {
-        packets.iter().find_map(|(hook, known)| {
-            ruleset.base_chains(family, *hook).into_iter().find_map(|base| {
-                let mut search = Search { known, ended: HashSet::new(), entered: HashSet::new() };
-                search.chain(base).err()
-            })
-        })
-    })
+    let mut bases = packets.iter().flat_map(|(hook, known)| {
+        let filters =
+            [Family::V4, Family::V6].into_iter().flat_map(|family| ruleset.base_chains(family, *hook));
+        let at_ingress =
+            ruleset.ingress_tables.iter().filter(|_| *hook == Hook::Prerouting).flat_map(|table| {
+                table
+                    .chains
+                    .keys()
+                    .filter_map(|name| table.chain(name))
+                    .filter(|chain| chain.chain.base.is_some())
+            });
+        filters.chain(at_ingress).map(move |base| (base, known))
+    });
+    let search = |(base, known): (_, &Vec<_>)| {
+        Search { known, ended: HashSet::new(), entered: HashSet::new() }.chain(base).err()
+    };
+    bases.find_map(search)
 }
 
 struct Search<'a> {
@@ -72,7 +81,7 @@ impl Search<'_> {
         let mut may_return = false;
         for rule in &chain.chain.rules {
             let outcome = self.matches(rule);
-            if outcome == Some(false) || rule.action == Action::Continue {
+            if outcome == Some(false) || rule.action == Action::Continue && !rule.sets_mark {
                 continue;
             }
             if let Some(kind) = rule.per_packet {
@@ -80,7 +89,7 @@ impl Search<'_> {
             }
             let next = rule.action.chain().and_then(|name| chain.table.chain(name));
             let returns = next.map_or(Ok(rule.action == Action::Return), |next| self.chain(next))?;
-            if returns && matches!(rule.action, Action::Jump(_)) {
+            if rule.action == Action::Continue || returns && matches!(rule.action, Action::Jump(_)) {
                 continue;
             }
             may_return |= returns;
@@ -95,13 +104,13 @@ impl Search<'_> {
     /// None if the rule matches some of the packets and not others.
     fn matches(&self, rule: &Rule) -> Option<bool> {
         // Such rules are for the packets that open or close a connection, which always take the slow path.
-        if rule.tests_tcp_flags {
+        if rule.matches_midstream == Some(false) {
             return Some(false);
         }
-        let mut outcome = Some(true);
+        let mut outcome = rule.matches_midstream.is_none().then_some(true);
         for found in &rule.matches {
             let holds = match found {
-                Match::Never => Some(false),
+                Match::Never => rule.matches_midstream.is_none().then_some(false),
                 Match::In(values) if values.fields.len() == 1 => {
                     let known = self.known.iter().find(|(field, _)| *field == values.fields[0]);
                     known.map(|&(_, value)| {

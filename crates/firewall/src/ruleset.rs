@@ -14,6 +14,8 @@ use crate::{Field, Interval};
 pub struct Ruleset {
     /// An `inet` table is listed twice, once for each family.
     pub tables: Vec<Table>,
+    /// The tables that have a chain at a link's ingress hook, with those chains at the prerouting hook instead.
+    pub ingress_tables: Vec<Table>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,6 +31,8 @@ pub enum Backend {
     Nftables {
         is_inet: bool,
     },
+    /// An nftables table of the `netdev` family.
+    Netdev,
     /// An nftables table whose names and rules are those that iptables-nft writes.
     IptablesNft,
     IptablesLegacy,
@@ -60,7 +64,9 @@ pub struct Rule {
     pub sets_mark: bool,
     /// What can make the rule treat two packets of one connection differently, such as a rate limit.
     pub per_packet: Option<PerPacket>,
-    pub tests_tcp_flags: bool,
+    /// If the rule tests TCP's flags, whether a packet in the middle of a connection can pass that test. `matches` has the
+    /// result for a SYN.
+    pub matches_midstream: Option<bool>,
     /// Whether [`Action::Drop`] also tells the sender.
     pub rejects: bool,
     /// The text of iptables' `comment` match.
@@ -170,6 +176,7 @@ impl Table {
     pub(crate) fn nft_family(&self) -> &'static str {
         match (self.backend, self.family) {
             (Backend::Nftables { is_inet: true }, _) => "inet",
+            (Backend::Netdev, _) => "netdev",
             (_, Family::V4) => "ip",
             (_, Family::V6) => "ip6",
         }

@@ -63,7 +63,7 @@ fn chain(index: usize) -> impl Strategy<Value = Vec<Rule>> {
 fn any_ruleset() -> impl Strategy<Value = Ruleset> {
     let any_table = (any::<bool>(), Vec::from_iter((0..CHAINS).map(chain)));
     let any_table = any_table.prop_map(|(drops, chains)| table("generated", drops, chains));
-    vec(any_table, 1..3).prop_map(|tables| Ruleset { tables })
+    vec(any_table, 1..3).prop_map(|tables| Ruleset { tables, ..Ruleset::default() })
 }
 
 fn packet(interface: &str, source: u32, port: u16) -> Packet {
@@ -128,7 +128,9 @@ fn a_long_ban_list_appears_once_for_each_protocol() {
     let banned = (1..=20_000).map(|number| rule([from(number * 1000)], Action::Drop));
     let open = (1..=200).map(|port| rule([from(u32::from(port)), to(2 * port)], Action::Accept));
     let rules = banned.chain(open).chain([rule([to(443)], Action::Accept)]).collect();
-    let policy = InputPolicy::new(&Ruleset { tables: vec![table("long", true, vec![rules])] }).unwrap();
+    let policy =
+        InputPolicy::new(&Ruleset { tables: vec![table("long", true, vec![rules])], ..Ruleset::default() })
+            .unwrap();
     let blocked = &policy.filter().blocked;
     assert_eq!(blocked.iter().filter(|flows| flows.sources.len() > 1000).count(), Protocol::ALL.len());
     let is_blocked = |source, port| blocked.iter().any(|flows| blocks(flows, &packet("eth0", source, port)));
@@ -147,7 +149,9 @@ fn a_port_counts_as_closed_unless_a_rule_opens_it_to_someone() {
         rule([to(82), Match::Unknown("a limit".into())], Action::Accept),
         rule([from(9)], Action::Accept),
     ];
-    let policy = InputPolicy::new(&Ruleset { tables: vec![table("own", true, vec![rules])] }).unwrap();
+    let policy =
+        InputPolicy::new(&Ruleset { tables: vec![table("own", true, vec![rules])], ..Ruleset::default() })
+            .unwrap();
     let entrance =
         Entrance { interface: "eth0".into(), address: [0, 0, 0, 1].into(), other_addresses: Vec::new() };
     let access = |allowed: &str, port| {
@@ -162,7 +166,8 @@ fn a_port_counts_as_closed_unless_a_rule_opens_it_to_someone() {
 
 #[test]
 fn no_command_is_given_for_a_name_that_nft_would_parse() {
-    let ruleset = Ruleset { tables: vec![table("a; flush ruleset\n", true, vec![Vec::new()])] };
+    let ruleset =
+        Ruleset { tables: vec![table("a; flush ruleset\n", true, vec![Vec::new()])], ..Ruleset::default() };
     let paths = ruleset.input_paths(&packet("eth0", 1, 80), Connection::NEW);
     assert_eq!(paths[0].commands_to_open(Protocol::Tcp, 80..=80), [""; 0]);
     assert_eq!(paths[0].firewall_name(), r"chain c0 of table ip a; flush ruleset\n");

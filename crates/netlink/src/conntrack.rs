@@ -11,6 +11,7 @@ use crate::{
 };
 
 // From linux/netfilter/nfnetlink_conntrack.h and nf_conntrack_common.h.
+const MSG_NEW: i32 = 0;
 const MSG_GET: i32 = 1;
 const MSG_DELETE: i32 = 2;
 const CTA_TUPLE_ORIG: u16 = 1;
@@ -25,7 +26,9 @@ const CTA_TUPLE_PROTO: u16 = 2;
 const CTA_PROTOINFO_TCP: u16 = 1;
 const CTA_PROTOINFO_SCTP: u16 = 3;
 const CTA_PROTOINFO_TCP_STATE: u16 = 1;
+const CTA_PROTOINFO_TCP_FLAGS_ORIGINAL: u16 = 4;
 const CTA_PROTOINFO_TCP_FLAGS_REPLY: u16 = 5;
+const TCP_FLAGS: [u16; 2] = [CTA_PROTOINFO_TCP_FLAGS_ORIGINAL, CTA_PROTOINFO_TCP_FLAGS_REPLY];
 const CTA_PROTOINFO_SCTP_STATE: u16 = 1;
 const IPS_SEEN_REPLY: u32 = 1 << 1;
 const IPS_DST_NAT: u32 = 1 << 5;
@@ -35,6 +38,7 @@ const TCP_CONNTRACK_FIN_WAIT: u8 = 4;
 const TCP_CONNTRACK_CLOSE_WAIT: u8 = 5;
 const TCP_CONNTRACK_CLOSE: u8 = 8;
 const IP_CT_TCP_FLAG_CLOSE_INIT: u8 = 4;
+const IP_CT_TCP_FLAG_DATA_UNACKNOWLEDGED: u8 = 0x10;
 const SCTP_CONNTRACK_COOKIE_WAIT: u8 = 2;
 const SCTP_CONNTRACK_SHUTDOWN_RECD: u8 = 6;
 
@@ -55,6 +59,8 @@ pub struct Flow {
     pub reset: bool,
     /// Whether this is a TCP or SCTP connection on which the server may still send data.
     pub open: bool,
+    /// Whether conntrack has seen TCP data and not its acknowledgement, which shortens the timeout.
+    pub has_unacknowledged_data: bool,
 
     id: u32,
     /// The tuple as the kernel encoded it, including the zone if that applies to one direction only.
@@ -83,18 +89,31 @@ impl Conntrack {
     /// Reads the flow again. None if it has ended.
     pub fn refresh(&mut self, flow: &Flow) -> Result<Option<Flow>> {
         let mut now = None;
-        let result = self.0.exchange(&mut request_for(flow, MSG_GET), |reply| now = parse(reply.netfilter()));
+        let result =
+            self.0.exchange(&mut request_for(flow, MSG_GET, |_| {}), |reply| now = parse(reply.netfilter()));
         unless(result, &[libc::ENOENT])?;
         Ok(now.filter(|now| now.id == flow.id))
     }
 
+    pub fn forget_unacknowledged_data(&mut self, flow: &Flow) -> Result<()> {
+        let clear = |w: &mut Writer| {
+            for kind in TCP_FLAGS {
+                // The new flags, and the mask of those that change.
+                w.raw(kind, &[0, IP_CT_TCP_FLAG_DATA_UNACKNOWLEDGED]);
+            }
+        };
+        let mut request =
+            request_for(flow, MSG_NEW, |w| w.nested(CTA_PROTOINFO, |w| w.nested(CTA_PROTOINFO_TCP, clear)));
+        unless(self.0.exchange(&mut request, |_| {}), &[libc::ENOENT])
+    }
+
     /// Deletes the flow by its id, so that a later flow between the same ports is not affected.
     pub fn delete(&mut self, flow: &Flow) -> Result<()> {
-        unless(self.0.exchange(&mut request_for(flow, MSG_DELETE), |_| {}), &[libc::ENOENT])
+        unless(self.0.exchange(&mut request_for(flow, MSG_DELETE, |_| {}), |_| {}), &[libc::ENOENT])
     }
 }
 
-fn request_for(flow: &Flow, kind: i32) -> Vec<u8> {
+fn request_for(flow: &Flow, kind: i32, more: impl FnOnce(&mut Writer)) -> Vec<u8> {
     let family = if flow.client.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
     let mut request = Writer::default();
     request.netfilter(libc::NFNL_SUBSYS_CTNETLINK, kind, family, libc::NLM_F_ACK, |w| {
@@ -103,6 +122,7 @@ fn request_for(flow: &Flow, kind: i32) -> Vec<u8> {
         if let Some(zone) = flow.zone {
             w.raw(CTA_ZONE, &zone.to_be_bytes());
         }
+        more(w);
     });
     request.bytes
 }
@@ -114,7 +134,8 @@ pub(crate) fn parse(attributes: Attributes<'_>) -> Option<Flow> {
     let status = attributes.be32(CTA_STATUS)?;
     let tcp = attributes.nested(CTA_PROTOINFO).and_then(|info| info.nested(CTA_PROTOINFO_TCP));
     let reset = match tcp.and_then(|tcp| tcp.u8(CTA_PROTOINFO_TCP_STATE)) {
-        // A reset whose sequence number conntrack did not expect leaves the state, and only shortens the timeout.
+        // A reset whose sequence number conntrack did not expect leaves the state. The fast path then sets the timeout
+        // of a closed entry.
         Some(TCP_CONNTRACK_ESTABLISHED) => {
             attributes.be32(CTA_TIMEOUT).is_some_and(|left| left <= CLOSE_TIMEOUT_SECONDS)
         }
@@ -128,6 +149,8 @@ pub(crate) fn parse(attributes: Attributes<'_>) -> Option<Flow> {
         answered: status & IPS_SEEN_REPLY != 0,
         reset,
         open: !reset && attributes.nested(CTA_PROTOINFO).and_then(is_open).unwrap_or(false),
+        has_unacknowledged_data: (TCP_FLAGS.iter().filter_map(|&kind| tcp?.u8(kind)))
+            .any(|flags| flags & IP_CT_TCP_FLAG_DATA_UNACKNOWLEDGED != 0),
         id: attributes.be32(CTA_ID)?,
         original_tuple: original.0.to_vec(),
         zone: attributes.be16(CTA_ZONE),

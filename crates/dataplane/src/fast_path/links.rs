@@ -124,21 +124,26 @@ impl TcLink {
             self.hooks.iter().all(Hook::exists),
             "it has an ingress qdisc, so this kernel cannot attach a program to its egress"
         );
-        self.hooks.iter_mut().try_for_each(|hook| hook.attach(routing, programs.on(hook.side)))
+        self.hooks.iter_mut().rev().try_for_each(|hook| hook.attach(routing, programs.on(hook.side)))
     }
 
-    /// Removes the programs of any agent, and returns whether there were any.
-    pub fn detach(&mut self, routing: &mut Routing) -> Result<bool> {
-        let mut had_programs = false;
-        for hook in &mut self.hooks {
-            had_programs |= hook.detach(routing).with_context(|| format!("on {}", self.link.name))?;
-        }
+    pub fn detach(&mut self, routing: &mut Routing) -> Result<()> {
+        let [ingress, egress] = TcHook::BOTH.map(|side| self.detach_from(routing, side));
+        if ingress? | egress? { self.remove_unused_qdisc(routing) } else { Ok(()) }
+    }
+
+    /// Removes the program of any agent from one hook, and returns whether there was one.
+    pub fn detach_from(&mut self, routing: &mut Routing, side: TcHook) -> Result<bool> {
+        self.hooks[side as usize].detach(routing).with_context(|| format!("on {}", self.link.name))
+    }
+
+    pub fn remove_unused_qdisc(&self, routing: &mut Routing) -> Result<()> {
         // With tcx, the qdisc is never ours.
         let is_used = self.hooks.iter().any(|hook| hook.has_tcx() || hook.has_other_filters());
-        if had_programs && !is_used && self.qdiscs.contains(&Qdisc::Clsact) {
+        if !is_used && self.qdiscs.contains(&Qdisc::Clsact) {
             routing.delete_clsact(self.link.index).context("cannot delete a qdisc")?;
         }
-        Ok(had_programs)
+        Ok(())
     }
 }
 

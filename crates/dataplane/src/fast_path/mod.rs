@@ -11,15 +11,19 @@ mod programs;
 mod worker;
 
 use std::{
+    collections::BTreeSet,
     net::IpAddr,
     os::fd::OwnedFd,
     sync::{Arc, Mutex, MutexGuard},
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use rustix::event::{EventfdFlags, eventfd};
 use selvedge_model::{FastPathStatus, Repaired, Repairs, Subnet, Vxlan, words::some};
-use selvedge_netlink::route::Routing;
+use selvedge_netlink::{
+    conntrack::Conntrack,
+    route::{Routing, TcHook},
+};
 use selvedge_plan::{Delta, Local, Plan};
 
 use self::{programs::Programs, worker::Worker};
@@ -186,11 +190,31 @@ impl Drop for FastPath {
 
 /// Removes the programs of any agent from every link, and returns a description of what was removed.
 pub fn remove(routing: &mut Routing) -> Result<Option<String>> {
-    let mut names = Vec::new();
-    for mut link in links::read(routing)? {
-        if link.detach(routing)? {
-            names.push(link.link.name);
+    let mut links = links::read(routing)?;
+    let mut names = BTreeSet::new();
+    // The ingress programs make probes, which only the egress programs drop.
+    for side in TcHook::BOTH {
+        for link in &mut links {
+            if link.detach_from(routing, side)? {
+                names.insert(link.link.name.clone());
+            }
         }
     }
-    Ok((!names.is_empty()).then(|| format!("removed the fast path from {}", some(&names))))
+    if names.is_empty() {
+        return Ok(None);
+    }
+    for link in links.iter().filter(|link| names.contains(&link.link.name)) {
+        link.remove_unused_qdisc(routing)?;
+    }
+    forget_unacknowledged_data().context("cannot correct conntrack's entries")?;
+    Ok(Some(format!("removed the fast path from {}", some(names))))
+}
+
+/// Conntrack has missed acknowledgements, and can no longer match any to the data that it has seen. Without the programs,
+/// it would end those connections after five idle minutes.
+fn forget_unacknowledged_data() -> Result<()> {
+    let mut conntrack = Conntrack::open()?;
+    let mut flows = Vec::new();
+    conntrack.for_each(|flow| flows.extend((flow.open && flow.has_unacknowledged_data).then_some(flow)))?;
+    Ok(flows.iter().try_for_each(|flow| conntrack.forget_unacknowledged_data(flow))?)
 }

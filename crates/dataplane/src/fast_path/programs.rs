@@ -36,11 +36,9 @@ struct Settings {
     vni: [u8; 4],
     port: [u8; 2],
     tunnel_mac: [u8; 6],
-    sighted_tag: u16,
-    probe_tag: u16,
     node_is_ipv6: u8,
     all_links_are_ethernet: u8,
-    padding: [u8; 2],
+    padding: [u8; 6],
 }
 
 /// Conntrack's timeouts, in milliseconds.
@@ -60,7 +58,6 @@ struct Counters {
     bytes: u64,
     learnt: u64,
     no_room: u64,
-    scratch: u64,
 }
 
 /// What the programs know of a link. `struct link` says what the fields mean.
@@ -98,14 +95,11 @@ impl Programs {
         let Loaded { maps: [settings_map, counters, links, _flows, _sightings], programs: [ingress, egress] } =
             SKELETON.load([0, 0, 0, slots, 0]).map_err(explain)?;
 
-        let mut random = [0u64; 6];
-        getrandom(random.as_mut_bytes(), GetRandomFlags::empty())?;
-        let [multipliers @ .., tag] = random;
+        let mut multipliers = [0u64; 5];
+        getrandom(multipliers.as_mut_bytes(), GetRandomFlags::empty())?;
         let settings = Settings {
             multipliers: multipliers.map(|multiplier| multiplier | 1),
             slots,
-            sighted_tag: tag as u16 | 0x8001,
-            probe_tag: (tag as u16 | 0x8000) & !1,
             ..Settings::new_zeroed()
         };
         Ok(Self {

@@ -47,11 +47,12 @@ pub struct Worker {
 impl Worker {
     pub fn start(shared: Arc<Shared>, notify: Notify) -> Result<()> {
         let timeout = |name| sysctl::Reader::new(format!("netfilter/nf_conntrack_tcp_timeout_{name}"));
+        let routing = Routing::open()?;
         let mut worker = Self {
             shared,
             notify,
-            routing: Routing::open()?,
-            monitor: PathMonitor::open()?,
+            monitor: PathMonitor::open(routing.port()?)?,
+            routing,
             timeouts: ["established", "close_wait", "close", "unacknowledged"].map(timeout),
             wanted: None,
             attachments: None,
@@ -143,7 +144,7 @@ impl Worker {
         let result = match self.wanted.clone() {
             None => return,
             Some(Ok(config)) => self.turn_on(&config),
-            Some(Err(reason)) => self.turn_off(reason),
+            Some(Err(reason)) => Ok(self.turn_off(reason)),
         };
         let status = result.unwrap_or_else(|error| {
             self.reconcile_by(Instant::now() + POLL_INTERVAL);
@@ -160,11 +161,7 @@ impl Worker {
     fn turn_on(&mut self, config: &Config) -> Result<FastPathStatus> {
         let mut attachments = match self.attachments.take().map_or_else(|| self.load(), Ok) {
             Ok(attachments) => attachments,
-            // An earlier agent may have had more luck.
-            Err(error) => {
-                _ = super::remove(&mut self.routing);
-                return Ok(FastPathStatus::off(format!("{error:#}")));
-            }
+            Err(error) => return Ok(self.turn_off(format!("{error:#}"))),
         };
         let repair = std::mem::take(&mut self.may_repair);
         let timeouts = self.read_timeouts();
@@ -184,11 +181,16 @@ impl Worker {
         Ok(status)
     }
 
-    fn turn_off(&mut self, reason: String) -> Result<FastPathStatus> {
+    fn turn_off(&mut self, reason: String) -> FastPathStatus {
+        self.shared.flush();
         self.attachments = None;
         self.shared.state().programs = None;
-        super::remove(&mut self.routing)?;
-        Ok(FastPathStatus::off(reason))
+        match super::remove(&mut self.routing) {
+            Ok(_) => FastPathStatus::off(reason),
+            Err(error) => {
+                FastPathStatus::off(format!("{reason}, but its programs cannot be removed: {error:#}"))
+            }
+        }
     }
 
     fn load(&self) -> Result<Attachments> {

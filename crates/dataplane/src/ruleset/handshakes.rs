@@ -1,8 +1,9 @@
 //! Counts each backend's TCP handshakes, so that conntrack need not be read when one that has answered them all leaves.
 //!
-//! A TCP entry can be [stale](crate::stale) only if its SYN was not answered, or if its backend reset it. Either makes
-//! the backend's two counters differ. A client's own reset does not count, because conntrack starts a new entry when
-//! that client connects from the same port again.
+//! A TCP entry can be [stale](crate::stale) only if its SYN was not answered, or if its backend reset it. A client's own
+//! reset does not count, because conntrack starts a new entry when that client connects from the same port again.
+//!
+//! A backend that sends a SYN-ACK twice can hide an unanswered SYN, but only until that is sent again.
 
 use std::time::Duration;
 
@@ -40,8 +41,12 @@ pub(super) fn counting_chain(stacks: &[Stack]) -> Chain {
     let counts = stacks.iter().flat_map(|stack| {
         [
             count(stack, flags(stack.rule(), SYN | ACK), Set::Answers),
+            count(stack, flags(stack.rule(), RST), Set::Resets),
+            count(stack, stack.rule().confirmed(), Set::Retries),
             count(stack, stack.rule(), Set::Attempts),
         ]
     });
-    chain(CHAIN, [flags(Rule::default(), RST).reply(false).then(Return)].into_iter().chain(counts))
+    let meters = stacks.iter().flat_map(|stack| Set::FOR_HANDSHAKES.map(|set| set.declare(stack.family, 0)));
+    let rules = [flags(Rule::default(), RST).reply(false).then(Return)].into_iter().chain(counts);
+    Chain { meters: meters.collect(), ..chain(CHAIN, rules) }
 }

@@ -8,7 +8,7 @@
 pub mod entry_node;
 mod forward;
 mod guards;
-mod handshakes;
+pub mod handshakes;
 pub mod host;
 mod loopback;
 mod name_server;
@@ -22,7 +22,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 use selvedge_model::{Capabilities, Family, Protocol, Subnet, policy::Direction};
 use selvedge_netlink::nftables::{
-    BaseChain, ChainKind,
+    self, BaseChain, ChainKind,
     Field::{self, Destination, OriginalDestination, OriginalPort, OriginalSource, TranslatedPort},
     Hook, Rule,
     Verdict::{Goto, Jump},
@@ -61,6 +61,8 @@ pub struct Chain {
     pub name: String,
     pub base: Option<BaseChain>,
     pub rules: Vec<Rule>,
+    /// The sets that belong to its rules.
+    pub meters: Vec<nftables::Set>,
 }
 
 /// The table's chains, in the order in which a new generation of the table adds them.
@@ -74,7 +76,7 @@ pub struct Ruleset {
 }
 
 fn chain(name: impl Into<String>, rules: impl IntoIterator<Item = Rule>) -> Chain {
-    Chain { name: name.into(), base: None, rules: rules.into_iter().collect() }
+    Chain { name: name.into(), base: None, rules: rules.into_iter().collect(), meters: Vec::new() }
 }
 
 fn hooked(

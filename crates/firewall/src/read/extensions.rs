@@ -14,6 +14,8 @@ use crate::{
 
 /// The flags of a TCP connection's first packet.
 pub const SYN: u8 = 0x02;
+/// Those of its ordinary packets: ACK, and ACK with PSH.
+pub const MIDSTREAM_FLAGS: [u8; 2] = [0x10, 0x18];
 
 /// Targets after which a packet goes on to the next rule.
 const NON_TERMINAL: [&str; 22] = [
@@ -78,7 +80,9 @@ pub fn add_match(
 ) -> Result<()> {
     let data = Data(&extension.data);
     rule.per_packet = rule.per_packet.or(match extension.name.as_str() {
-        "limit" | "hashlimit" | "quota" | "connbytes" | "statistic" | "rateest" => Some(PerPacket::Limit),
+        "limit" | "hashlimit" | "recent" | "quota" | "connbytes" | "statistic" | "rateest" => {
+            Some(PerPacket::Limit)
+        }
         "length" | "string" | "u32" | "bpf" => Some(PerPacket::Contents),
         _ => None,
     });
@@ -92,7 +96,8 @@ pub fn add_match(
         }
         ("tcp", 0) => {
             let is_negated = |flag: u8| data.u8(11) & flag != 0;
-            rule.tests_tcp_flags |= data.u8(9) != 0;
+            let passes = |flags: &u8| (flags & data.u8(9) == data.u8(10)) != is_negated(4);
+            rule.matches_midstream = (data.u8(9) != 0).then(|| MIDSTREAM_FLAGS.iter().any(passes));
             matches.extend(data.ports(Field::SourcePort, 0, is_negated(1)));
             matches.extend(data.ports(Field::Port, 4, is_negated(2)));
             matches.extend(only_if((SYN & data.u8(9) == data.u8(10)) != is_negated(4)));

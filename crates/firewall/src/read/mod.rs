@@ -15,7 +15,7 @@ use selvedge_netlink::{
 };
 
 use self::ipsets::IpSetCache;
-use crate::Ruleset;
+use crate::{Ruleset, Table};
 
 /// The name prefix of Selvedge's own tables. A number follows it.
 const OWN_TABLE_PREFIX: &str = "selvedge_";
@@ -124,6 +124,9 @@ impl Reader {
                 read.with_context(|| format!("cannot read table {} {:?}", table.family, table.name))?,
             );
         }
+        if is_wanted(Family::V4, Hook::Prerouting) {
+            ruleset.ingress_tables = self.read_ingress_tables()?;
+        }
         for (family, ip) in FAMILIES {
             for name in LEGACY_TABLES {
                 let table = LegacyTable::read(ip, name).context("cannot read iptables-legacy")?;
@@ -136,6 +139,31 @@ impl Reader {
             }
         }
         Ok(ruleset)
+    }
+
+    fn read_ingress_tables(&mut self) -> Result<Vec<Table>> {
+        let mut tables = Vec::new();
+        let all_chains = self.nftables.chains()?;
+        for table in self.nftables.dump_tables()?.into_iter().filter(|table| !table.is_dormant) {
+            let in_table =
+                all_chains.iter().filter(|chain| chain.family == table.family && chain.table == table.name);
+            let moved = |chain: &Chain| Chain {
+                hook: chain.is_at_ingress.then_some(Hook::Prerouting),
+                ..chain.clone()
+            };
+            let chains = Vec::from_iter(in_table.map(moved));
+            if chains.iter().any(|chain| chain.is_at_ingress) {
+                let families = FAMILIES.map(|(family, _)| family);
+                tables.extend(nftables::read(
+                    &mut self.nftables,
+                    &table,
+                    &chains,
+                    &families,
+                    &mut self.references,
+                )?);
+            }
+        }
+        Ok(tables)
     }
 
     /// The wanted nftables tables, each with its chains and the families for which it is wanted.

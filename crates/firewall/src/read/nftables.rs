@@ -36,6 +36,7 @@ pub fn read(
         }
     }
     let backend = match is_iptables_nft(table, chains, &rules) {
+        _ if table.family == "netdev" => Backend::Netdev,
         true => Backend::IptablesNft,
         false => Backend::Nftables { is_inet: table.family == "inet" },
     };
@@ -88,9 +89,11 @@ impl Translation<'_> {
     fn rule(&mut self, listed: &dump::Rule) -> Result<Vec<Rule>> {
         let mut rule = Rule { handle: listed.handle, ..Rule::default() };
         let mut registers = Registers::default();
-        for expression in &listed.expressions {
+        for (index, expression) in listed.expressions.iter().enumerate() {
             rule.per_packet = rule.per_packet.or(per_packet(expression));
-            rule.tests_tcp_flags |= loads_tcp_flags(expression) && is_for_tcp(&rule);
+            if loads_tcp_flags(expression) && is_for_tcp(&rule) {
+                rule.matches_midstream = Some(passes_midstream(&listed.expressions[index + 1..]));
+            }
             match expression {
                 Expression::Load { from, to } => {
                     match registers::load(from, self.family, is_for_tcp(&rule)) {
@@ -256,6 +259,17 @@ fn loads_tcp_flags(expression: &Expression) -> bool {
         return false;
     };
     (base as i32, offset) == (libc::NFT_PAYLOAD_TRANSPORT_HEADER, 13)
+}
+
+/// `test` is what follows the load of TCP's flags.
+fn passes_midstream(test: &[Expression]) -> bool {
+    let (mask, test) = match test {
+        [Expression::Bitwise { mask, xor, .. }, rest @ ..] if *xor == [0] => (mask[0], rest),
+        _ => (u8::MAX, test),
+    };
+    let Some(Expression::Range { first, last, is_negated, .. }) = test.first() else { return true };
+    let passes = |flags: &u8| (first..=last).contains(&&vec![flags & mask]) != *is_negated;
+    extensions::MIDSTREAM_FLAGS.iter().any(passes)
 }
 
 fn is_for_tcp(rule: &Rule) -> bool {

@@ -144,8 +144,12 @@ pub struct Element {
     pub has_limit: bool,
 }
 
-const FAMILIES: [(i32, &str); 3] =
-    [(libc::NFPROTO_INET, "inet"), (libc::NFPROTO_IPV4, "ip"), (libc::NFPROTO_IPV6, "ip6")];
+const FAMILIES: [(i32, &str); 4] = [
+    (libc::NFPROTO_NETDEV, "netdev"),
+    (libc::NFPROTO_INET, "inet"),
+    (libc::NFPROTO_IPV4, "ip"),
+    (libc::NFPROTO_IPV6, "ip6"),
+];
 
 pub(super) fn family_name(number: u8) -> Option<&'static str> {
     FAMILIES.into_iter().find(|family| family.0 == i32::from(number)).map(|family| family.1)

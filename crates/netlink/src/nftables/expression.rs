@@ -144,6 +144,12 @@ impl Rule {
             .compare(if is_among { NOT_EQUAL } else { EQUAL }, &[0; 4])
     }
 
+    pub(super) fn status(self, bit: u32, is_set: bool) -> Self {
+        self.expression("ct", &[(1, FIRST), (2, libc::NFT_CT_STATUS as u32)])
+            .mask(FIRST, &bit.to_ne_bytes())
+            .compare(if is_set { NOT_EQUAL } else { EQUAL }, &[0; 4])
+    }
+
     pub(super) fn mask(self, register: u32, mask: &[u8]) -> Self {
         self.bitwise(register, mask, &[0; 16][..mask.len()])
     }

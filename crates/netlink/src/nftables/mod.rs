@@ -45,7 +45,10 @@ pub struct Chain {
     pub family: &'static str,
     pub table: String,
     pub name: String,
+    /// None for a chain that is not at one of IP's hooks.
     pub hook: Option<Hook>,
+    /// Whether it is at a link's ingress hook.
+    pub is_at_ingress: bool,
     /// The priority, if this is a base chain.
     pub priority: i32,
     pub is_nat: bool,
@@ -115,20 +118,25 @@ impl Nftables {
         }
     }
 
-    /// The chains of the `inet`, `ip` and `ip6` families.
+    /// The chains of the `inet`, `ip`, `ip6` and `netdev` families.
     pub fn chains(&mut self) -> Result<Vec<Chain>> {
         const NAME: u16 = 3;
         const HOOK: u16 = 4;
         const HOOK_NUMBER: u16 = 1;
         const HOOK_PRIORITY: u16 = 2;
         const POLICY: u16 = 5;
+        const NETDEV_INGRESS: u32 = 0;
+        const INET_INGRESS: u32 = 5;
         const TYPE: u16 = 7;
         self.list(libc::NFT_MSG_GETCHAIN, libc::NFPROTO_UNSPEC, None, |family, chain| {
+            let is_netdev = i32::from(family) == libc::NFPROTO_NETDEV;
+            let hook = chain.nested(HOOK).and_then(|hook| hook.be32(HOOK_NUMBER));
             Some(Chain {
                 family: dump::family_name(family)?,
                 table: chain.string(TABLE)?,
                 name: chain.string(NAME)?,
-                hook: chain.nested(HOOK).and_then(|hook| Hook::from_number(hook.be32(HOOK_NUMBER)?)),
+                hook: hook.filter(|_| !is_netdev).and_then(Hook::from_number),
+                is_at_ingress: hook == Some(if is_netdev { NETDEV_INGRESS } else { INET_INGRESS }),
                 priority: chain.nested(HOOK).and_then(|hook| hook.be32(HOOK_PRIORITY)).unwrap_or(0) as i32,
                 is_nat: chain.string(TYPE).is_some_and(|kind| kind == "nat"),
                 drops_by_default: chain.be32(POLICY) == Some(libc::NF_DROP as u32),

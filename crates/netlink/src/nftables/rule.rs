@@ -283,12 +283,16 @@ impl Rule {
             .compare(EQUAL, &[if is_reply { REPLY } else { ORIGINAL }])
     }
 
+    /// `ct status confirmed`: the packet is not its flow's first.
+    pub fn confirmed(self) -> Self {
+        const IPS_CONFIRMED: u32 = 1 << 3;
+        self.status(IPS_CONFIRMED, true)
+    }
+
     /// `ct status dnat`, or its opposite.
     pub fn translated(self, translated: bool) -> Self {
         const IPS_DST_NAT: u32 = 1 << 5;
-        self.expression("ct", &[(1, FIRST), (2, libc::NFT_CT_STATUS as u32)])
-            .mask(FIRST, &IPS_DST_NAT.to_ne_bytes())
-            .compare(if translated { NOT_EQUAL } else { EQUAL }, &[0; 4])
+        self.status(IPS_DST_NAT, translated)
     }
 }
 
@@ -358,7 +362,7 @@ impl Rule {
         })
     }
 
-    /// `update @SET { KEY timeout TIMEOUT counter }`
+    /// `meter SET { KEY timeout TIMEOUT counter }`
     pub fn count_in(self, set: &str, key: &[Field], timeout: Duration) -> Self {
         self.load(key, FIRST).with("dynset", |w| {
             w.string(1, set);

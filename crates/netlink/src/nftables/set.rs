@@ -84,6 +84,8 @@ pub enum SetKind {
     Expiring,
     /// A set that rules fill, and whose keys expire.
     Dynamic,
+    /// Like `Dynamic`, but it belongs to one rule and is added with it. `nft list ruleset` leaves out its elements.
+    Meter,
     Map(Vec<Type>),
     /// A map that rules fill, and whose elements expire.
     DynamicMap(Vec<Type>),
@@ -119,6 +121,7 @@ impl Set {
             SetKind::Plain => (0, None),
             SetKind::Expiring => (libc::NFT_SET_TIMEOUT, None),
             SetKind::Dynamic => (libc::NFT_SET_EVAL | libc::NFT_SET_TIMEOUT, None),
+            SetKind::Meter => (libc::NFT_SET_ANONYMOUS | libc::NFT_SET_EVAL | libc::NFT_SET_TIMEOUT, None),
             SetKind::Intervals => (libc::NFT_SET_INTERVAL, None),
             SetKind::Map(value) => (libc::NFT_SET_MAP, Some(value)),
             SetKind::DynamicMap(value) => {

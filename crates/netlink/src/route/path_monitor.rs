@@ -18,20 +18,27 @@ pub enum PathEvent {
     Other,
 }
 
-pub struct PathMonitor(Socket);
+pub struct PathMonitor {
+    socket: Socket,
+    own_port: u32,
+}
 
 impl PathMonitor {
-    pub fn open() -> Result<Self> {
+    /// The changes that the socket with `own_port` makes are not reported.
+    pub fn open(own_port: u32) -> Result<Self> {
         let socket = Socket::open(None)?;
         for group in GROUPS.into_iter().chain([libc::RTNLGRP_TC]) {
             socket.set_option(libc::NETLINK_ADD_MEMBERSHIP, group as i32)?;
         }
-        Ok(Self(socket))
+        Ok(Self { socket, own_port })
     }
 
     /// Waits for the next events, and passes them to `each`.
     pub fn wait(&mut self, mut each: impl FnMut(PathEvent)) -> Result<()> {
-        let is_complete = self.0.notifications(|message| {
+        let is_complete = self.socket.notifications(|message| {
+            if message.port() == self.own_port {
+                return;
+            }
             if ![libc::RTM_NEWNEIGH, libc::RTM_DELNEIGH].contains(&message.kind) {
                 return each(PathEvent::Other);
             }
@@ -54,6 +61,6 @@ impl PathMonitor {
 
 impl AsFd for PathMonitor {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.fd.as_fd()
+        self.socket.fd.as_fd()
     }
 }

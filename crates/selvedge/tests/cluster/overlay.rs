@@ -53,9 +53,10 @@ fn every_path_works(env: TestEnv, setup: Setup) -> Result<()> {
         let family = Family::of(address);
         let before = encapsulated(&bed.nodes[0])?;
         assert_eq!(near.connect(Tcp, None, (address, 80))?.exchange(1 << 20)?.client, own);
-        assert_eq!(near.connect(Udp, None, (address, 53))?.exchange(5000)?.client, own);
+        assert_eq!(near.connect(Udp, None, (address, 53))?.exchange(50_000)?.client, own);
         let direct = setup.agent[1] == "direct" && family == setup.underlay[0];
-        assert_eq!(encapsulated(&bed.nodes[0])? - before > 1 << 20, !direct);
+        // The device does not count what the fast path encapsulates, but fragments never go that way.
+        assert_eq!(encapsulated(&bed.nodes[0])? - before > 50_000, !direct);
 
         let service = bed.virtual_address("web", family)?;
         for (protocol, port, published) in [(Tcp, 80, 8000), (Udp, 53, 5300)] {

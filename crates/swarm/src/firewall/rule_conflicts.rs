@@ -261,8 +261,12 @@ mod tests {
             });
         }
         let (bridge, overlay) = ("172.18.0.0/16".parse().ok(), "10.32.0.0/12".parse().ok());
-        let conflicts =
-            crate::firewall::find_conflicts(&Ruleset { tables: vec![table] }, "selvedge0", bridge, overlay);
+        let conflicts = crate::firewall::find_conflicts(
+            &Ruleset { tables: vec![table], ..Ruleset::default() },
+            "selvedge0",
+            bridge,
+            overlay,
+        );
         [(Tcp, 8000), (Tcp, 9000), (Udp, 8000)]
             .map(|(protocol, port)| conflicts.iter().any(|conflict| conflict.covers(protocol, port)))
     }

@@ -128,19 +128,10 @@ fn send_odd_packets(
     } else {
         (libc::SOL_IPV6, libc::IPV6_MTU_DISCOVER)
     };
+    let probe = std::ptr::from_ref(&libc::IP_PMTUDISC_PROBE).cast();
     // SAFETY: the pointer and the length describe one integer.
-    assert_eq!(
-        unsafe {
-            libc::setsockopt(
-                raw.as_raw_fd(),
-                level,
-                option,
-                std::ptr::from_ref(&libc::IP_PMTUDISC_PROBE).cast(),
-                4,
-            )
-        },
-        0
-    );
+    let status = unsafe { libc::setsockopt(raw.as_raw_fd(), level, option, probe, 4) };
+    assert_eq!(status, 0);
     let mtu = sender.shell("ip -o link show eth0")?.split_whitespace().nth(4).unwrap().parse::<usize>()?;
     let largest = mtu - packet::udp(source, destination, "").len();
 

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     Test, TestEnv,
-    bed::{Caller, DUAL, PLAIN},
+    bed::{Caller, DUAL, NO_REPLY_TIMEOUT, PLAIN},
     packet,
 };
 
@@ -176,16 +176,24 @@ fn a_rule_that_must_see_every_packet_turns_the_fast_path_off(env: TestEnv) -> Re
         node,
         "a rule in chain c of table inet t limits or samples the packets of established connections",
     )?;
-    let passed = (0..200)
-        .take_while(|_| {
-            flow.client.send(&[0; 1000]).is_ok()
-                && flow.passes().unwrap()
-                && super::flow::receive(&flow.server).is_ok()
-        })
-        .count();
-    ensure!(passed < 110, "{passed} kB passed");
+    flow.server.set_read_timeout(Some(NO_REPLY_TIMEOUT))?;
+    let passed = (0..200).take_while(|_| flow.exchange(&[0; 1000]).is_ok()).count();
+    ensure!((80..110).contains(&passed), "{passed} kB passed");
 
     node.shell("nft delete table inet t")?;
+    for (family, hook, rule) in [
+        ("inet", "forward", "tcp flags & (syn | ack) == ack limit rate over 1000000/second drop"),
+        ("inet", "prerouting", "meta length > 9000 meta mark set 1"),
+        ("inet", "input", "udp dport 4789 limit rate over 1000000/second drop"),
+        ("netdev", "ingress device eth0", "limit rate over 1000000/second drop"),
+    ] {
+        await_status(node, "Fast path on")?;
+        node.shell(&format!(
+            "nft 'table {family} t {{ chain c {{ type filter hook {hook} priority 0; {rule}; }}; }}'"
+        ))?;
+        await_status(node, &format!("a rule in chain c of table {family} t"))?;
+        node.shell(&format!("nft delete table {family} t"))?;
+    }
     let flow = Datagrams::open(&pair.caller, pair.bed.virtual_address("web", V4)?, &pair.web)?;
     await_fast(&pair.bed.nodes, || flow.round_trip())
 }

@@ -33,6 +33,7 @@ pub fn tests() -> Vec<Test> {
         the_wire_is_plain_vxlan_with_ecn_and_varied_source_ports,
         a_busy_flow_is_renewed_without_a_lost_or_repeated_packet,
         a_path_that_gets_narrower_is_reported_to_the_sender,
+        a_workload_that_routes_stops_getting_merged_packets_by_the_fast_path,
     ]
 }
 
@@ -109,6 +110,7 @@ fn the_wire_is_plain_vxlan_with_ecn_and_varied_source_ports(env: TestEnv) -> Res
     let pair = Pair::new(env, PLAIN)?;
     let Pair { bed, caller, web } = &pair;
     let flow = pair.datagrams(V4)?;
+    bed.nodes[0].shell("ethtool -K eth0 tx off")?;
     let wire = Capture::everything(&bed.nodes[1])?;
     let outer = |text: &str| {
         wire.find(|packet| {
@@ -182,4 +184,25 @@ fn a_path_that_gets_narrower_is_reported_to_the_sender(env: TestEnv) -> Result<(
         })?;
     }
     Ok(())
+}
+
+/// It would pass them on to hardware, still marked as a tunnel's.
+fn a_workload_that_routes_stops_getting_merged_packets_by_the_fast_path(env: TestEnv) -> Result<()> {
+    let pair = Pair::new(env, PLAIN)?;
+    let Pair { bed, caller, web } = &pair;
+    web.shell(&format!(
+        "echo 1 >/proc/sys/net/ipv4/ip_forward
+         nft 'table ip t {{ chain a {{ type nat hook prerouting priority 0; tcp dport {PORT} dnat to {}; }};
+                           chain b {{ type nat hook postrouting priority 0; masquerade; }}; }}'",
+        bed.client.addresses[0]
+    ))?;
+    let stream = Stream::open(caller, web.addresses[0], &bed.client)?;
+    await_fast(&bed.nodes, || stream.round_trip())?;
+    let bytes = vec![5; 1 << 20];
+    (0..4).try_for_each(|_| stream.exchange(&bytes))?;
+    let before = forwarded(&bed.nodes[1..])?;
+    stream.exchange(&bytes)?;
+    let slow = forwarded(&bed.nodes[1..])? - before;
+    ensure!(slow >= 16, "only {slow} packets took the slow path");
+    await_fast(&bed.nodes, || stream.round_trip())
 }

@@ -26,6 +26,7 @@ pub fn tests() -> Vec<Test> {
         a_busy_flow_outlives_its_timeout,
         an_idle_connection_keeps_its_long_timeout_and_a_dead_one_does_not,
         a_connection_from_the_port_of_one_that_was_reset_is_balanced_anew,
+        an_idle_connection_keeps_its_long_timeout_after_the_fast_path_is_turned_off,
     ]
 }
 
@@ -116,6 +117,21 @@ fn a_connection_from_the_port_of_one_that_was_reset_is_balanced_anew(env: TestEn
     let _connection = caller.connect(Tcp, Some(from), service)?;
     assert_eq!(listener.accept()?.1, from);
     Ok(())
+}
+
+fn an_idle_connection_keeps_its_long_timeout_after_the_fast_path_is_turned_off(env: TestEnv) -> Result<()> {
+    let mut pair = Pair::new(env, PLAIN)?;
+    let nodes = pair.bed.nodes.clone();
+    let stream = pair.stream(V4)?;
+    stream.exchange(&vec![0; 4 << 20])?;
+    for node in &nodes {
+        pair.bed.stop(node, rustix::process::Signal::TERM)?;
+        pair.bed.lab.start_agent(node, &["--fast-path", "off"])?;
+        super::await_status(node, "--fast-path is off")?;
+    }
+    stream.round_trip()?;
+    thread::sleep(Duration::from_millis(100));
+    await_entries(&nodes, &stream, "ESTABLISHED", |seconds| seconds > 3000)
 }
 
 /// Past 2 GiB, a sequence number counts as older than the last that conntrack saw.
