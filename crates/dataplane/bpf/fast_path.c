@@ -69,6 +69,11 @@ int selvedge_in(struct __sk_buff *skb)
             return verdict;
     }
 
+    // It teaches nothing and so needs no sighting, but it must be noticed when it comes out.
+    if (packet.tcp_flags & (FIN | RST)) {
+        skb->tc_index = TICKET;
+        return TC_ACT_UNSPEC;
+    }
     // A path that was learnt from IPsec's packets would admit cleartext ones too.
     __u32 ticket = is_decrypted(skb) ? 0 : record_sighting(&packet, settings, is_probe);
     if (!ticket)

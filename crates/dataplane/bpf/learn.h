@@ -48,31 +48,34 @@ __noinline int describe_path(struct __sk_buff *skb, const struct sighting *befor
     return !size || (size <= sizeof path->tunnel && !bpf_skb_load_bytes(skb, after->link_header, path->tunnel, size));
 }
 
-// Whether conntrack has a connection with this translation, that is open or about to be.
+enum stage { CLOSED, OPENING, OPEN };
+
+// The stage of conntrack's connection with this translation. CLOSED if there is none.
 __noinline int confirm(struct __sk_buff *skb, const struct settings *settings, const struct flow *flow,
                        struct path *path, bool awaits_ack)
 {
     if (!settings || !flow || !path)
-        return false;
+        return CLOSED;
     struct nf_conn *entry = find_connection(skb, flow, &path->answer, false);
     if (!entry) {
         path->is_found_by_answer = true;
         entry = find_connection(skb, flow, &path->answer, true);
     }
     if (!entry)
-        return false;
-    bool is_open = true;
+        return CLOSED;
+    enum stage stage = OPEN;
     if (flow->protocol == IPPROTO_TCP) {
-        is_open = is_established(entry) || entry->proto.tcp.state == TCP_CONNTRACK_SYN_RECV;
+        if (!is_established(entry))
+            stage = entry->proto.tcp.state == TCP_CONNTRACK_SYN_RECV ? OPENING : CLOSED;
         set_tcp_timeout(entry, settings, awaits_ack);
     }
     bpf_ct_release(entry);
-    return is_open;
+    return stage;
 }
 
 // TCP goes fast only if both directions pass these programs, because only then can they keep its timeout right.
 static __always_inline bool meet_answers(const struct flow *flow, const struct path *path,
-                                         const struct settings *settings, __u64 now)
+                                         const struct settings *settings, __u64 now, __u64 checked_at)
 {
     if (flow->protocol != IPPROTO_TCP)
         return true;
@@ -80,21 +83,20 @@ static __always_inline bool meet_answers(const struct flow *flow, const struct p
     if (!answers || now > answers->learnt_at + 2 * LIFETIME)
         return false;
     answers->is_two_way = true;
-    // The acknowledgement of this packet must restore the timeout.
-    answers->checked_at = 0;
+    answers->checked_at = equal(&answers->path.answer, &flow->tuple, sizeof flow->tuple) ? checked_at : 0;
     return true;
 }
 
-// Fails if both of the flow's slots are taken.
+// Fails if both of the flow's slots are taken. Unless the connection `is_settled`, its next packets ask conntrack again.
 __noinline int store(const struct settings *settings, const struct sighting *sighting, const struct path *path,
-                     bool is_probe)
+                     bool is_probe, bool is_settled)
 {
     if (!settings || !sighting || !path)
         return false;
     const struct flow *flow = &sighting->flow;
-    __u64 now = bpf_ktime_get_coarse_ns();
+    __u64 now = bpf_ktime_get_coarse_ns(), checked_at = is_settled ? now : 0;
     __u32 hash = hash_of(&flow->tuple, flow->protocol, settings);
-    bool is_two_way = meet_answers(flow, path, settings, now);
+    bool is_two_way = meet_answers(flow, path, settings, now, checked_at);
     __u64 queue_until = path->kind.may_skip_queue && !is_probe ? bpf_ktime_get_ns() + MILLISECOND : 0;
     struct slot *slot = find_room(hash, settings, now);
     if (!slot || !begin_write(&slot->sequence))
@@ -106,7 +108,7 @@ __noinline int store(const struct settings *settings, const struct sighting *sig
     slot->ttl = sighting->ttl;
     slot->queue_until = queue_until;
     slot->learnt_at = now;
-    slot->checked_at = 0;
+    slot->checked_at = checked_at;
     slot->flow = *flow;
     slot->path = *path;
     end_write(&slot->sequence);
@@ -151,21 +153,24 @@ static __always_inline void learn(struct __sk_buff *skb, const struct settings *
     struct packet after = {.link_header = link->is_ethernet ? ETH_HLEN : 0};
     if (!parse(skb, settings, &after))
         return;
-    if (after.tcp_flags & (FIN | RST))
+    bool is_closing = after.tcp_flags & (FIN | RST);
+    if (is_closing)
         release_answers(settings, &after.flow);
 
     // A probe may come after the acknowledgement of the packet that it copies.
     bool awaits_ack = after.has_payload && !is_probe;
     struct sighting before = {};
     struct path path = {.kind = *link};
-    if (!find_sighting(ticket, &before) || !is_repeatable(&before, &after) ||
+    if (is_closing || !find_sighting(ticket, &before) || !is_repeatable(&before, &after) ||
         !describe_path(skb, &before, &after, &path)) {
         correct_timeout(skb, settings, &after.flow, awaits_ack);
         return;
     }
-    if (!confirm(skb, settings, &before.flow, &path, awaits_ack) || after.tcp_flags & (FIN | RST))
+    enum stage stage = confirm(skb, settings, &before.flow, &path, awaits_ack);
+    if (stage == CLOSED)
         return;
-    if (store(settings, &before, &path, is_probe))
+    // The acknowledgement of this packet must restore the timeout.
+    if (store(settings, &before, &path, is_probe, stage == OPEN && !awaits_ack))
         counters->learnt++;
     else
         counters->no_room++;

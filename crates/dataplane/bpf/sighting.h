@@ -12,7 +12,7 @@
 // A ticket is one of these, plus a number. There are more numbers than slots, to tell a slot's uses apart.
 #define TICKET 0x4000
 #define TICKETS 0x4000
-#define SIGHTING_SLOTS 0x1000
+#define SIGHTING_SLOTS 0x400
 // A probe is a copy of a packet, and is dropped when it comes out. Its range is small, so that no other program's
 // `tc_index` is taken for one.
 #define PROBE_TICKET 0xb400

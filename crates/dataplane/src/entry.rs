@@ -62,7 +62,9 @@ impl Entry {
         }
         let tier = Tier::for_slots(self.slots[0].len().max(self.slots[1].len()));
         let flags = [
-            (Set::Tier(tier), tier != Tier::Few),
+            (Set::Tier(Tier::Several), tier >= Tier::Several),
+            (Set::Tier(Tier::Many), tier >= Tier::Many),
+            (Set::Tier(Tier::Most), tier >= Tier::Most),
             (Set::Sticky, frontend_plan.affinity.is_some()),
             (Set::Restricted, frontend_plan.sources.is_some()),
             (Set::ForPeers, frontend_plan.serves_for_peers),

@@ -12,16 +12,18 @@
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Tier {
     Few,
+    Several,
     Many,
     Most,
 }
 
 impl Tier {
-    pub const ALL: [Self; 3] = [Self::Few, Self::Many, Self::Most];
+    pub const ALL: [Self; 4] = [Self::Few, Self::Several, Self::Many, Self::Most];
 
     pub fn for_slots(count: usize) -> Self {
         match count {
-            ..=16 => Self::Few,
+            ..=4 => Self::Few,
+            5..=16 => Self::Several,
             17..=256 => Self::Many,
             _ => Self::Most,
         }
@@ -30,7 +32,8 @@ impl Tier {
     pub fn below(self) -> Option<Self> {
         match self {
             Self::Few => None,
-            Self::Many => Some(Self::Few),
+            Self::Several => Some(Self::Few),
+            Self::Many => Some(Self::Several),
             Self::Most => Some(Self::Many),
         }
     }
@@ -43,7 +46,8 @@ impl Tier {
         match self {
             // Slot 0 is tried twice, because a lookup that races with a commit can miss an element that is being
             // replaced.
-            Self::Few => (1..=16).rev().chain([1]).collect(),
+            Self::Few => (1..=4).rev().chain([1]).collect(),
+            Self::Several => (5..=16).rev().collect(),
             Self::Many => doublings(4..9),
             Self::Most => doublings(9..17),
         }

@@ -50,7 +50,7 @@ pub enum Set {
     /// Frontend and slot → backend. Each ladder has its own, because the kernel checks a new element against every
     /// rule that reads its map.
     Backends(View, At),
-    /// The frontends that enter the ladder above its lowest tier.
+    /// The frontends that enter the ladder at this tier or above. The lowest tier has no set.
     Tier(Tier),
     /// The frontends that apply only if their address is one of this node's.
     Published,
@@ -136,12 +136,13 @@ impl Set {
 
     pub const FOR_HANDSHAKES: [Self; 4] = [Self::Attempts, Self::Answers, Self::Retries, Self::Resets];
 
-    pub const FOR_SERVICES: [Self; 27] = [
+    pub const FOR_SERVICES: [Self; 28] = [
         Self::Frontends,
         Self::Backends(View::Inside, At::Exact),
         Self::Backends(View::Inside, At::Any),
         Self::Backends(View::Outside, At::Exact),
         Self::Backends(View::Outside, At::Any),
+        Self::Tier(Tier::Several),
         Self::Tier(Tier::Many),
         Self::Tier(Tier::Most),
         Self::Published,
@@ -270,6 +271,7 @@ impl Set {
 pub fn tier_name(tier: Tier) -> &'static str {
     match tier {
         Tier::Few => "few",
+        Tier::Several => "several",
         Tier::Many => "many",
         Tier::Most => "most",
     }

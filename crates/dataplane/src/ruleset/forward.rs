@@ -188,11 +188,12 @@ impl Stack {
 
     /// Enters the [`ladder`](crate::ladder) at the frontend's tier.
     fn pick(&self, view: View, at: At) -> Chain {
-        let enter = |tier| {
-            let rule = if tier == Tier::Few { Rule::default() } else { self.having(at, Set::Tier(tier)) };
-            rule.then(Goto(self.rungs(view, at, tier)))
+        let below = |tier: Tier| {
+            let is_lower = self.rule().not_in_set(&self.key(at, &[]), &self.set(Set::Tier(tier)));
+            Some(is_lower.then(Goto(self.rungs(view, at, tier.below()?))))
         };
-        chain(self.step(view, at, "_pick"), Tier::ALL.into_iter().rev().map(enter))
+        let top = Rule::default().then(Goto(self.rungs(view, at, Tier::Most)));
+        chain(self.step(view, at, "_pick"), Tier::ALL.into_iter().filter_map(below).chain([top]))
     }
 
     fn ladder(&self, view: View, at: At, tier: Tier) -> Chain {

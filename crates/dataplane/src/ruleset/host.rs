@@ -24,7 +24,7 @@ use crate::{
 
 /// The chain for new connections to published ports, before they are translated.
 pub(super) const INPUT: &str = "host_input";
-/// The chain for every forwarded packet.
+/// The chain for the forwarded packets that belong to no established connection.
 pub(super) const FORWARD: &str = "host_forward";
 pub const ENTRIES: [&str; 2] = [INPUT, FORWARD];
 
@@ -125,8 +125,7 @@ fn forward(guard: &ForwardingGuard, options: &Options, tunnel: Tunnel) -> Vec<Ru
     let from_bridge = |rule: Rule| uplinks().fold(rule.arrived_on_bridge(), Rule::not_arrived_on);
     let to_bridge = |rule: Rule| uplinks().fold(rule.leaving_by_bridge(), Rule::not_leaving_by);
 
-    let mut rules =
-        vec![Rule::default().established().then(Return), Rule::default().translated(true).then(Return)];
+    let mut rules = vec![Rule::default().translated(true).then(Return)];
     // With br_netfilter, frames that only cross a bridge pass this hook too.
     rules.extend(uplinks().map(|bridge| Rule::default().arrived_on(bridge).leaving_by(bridge).then(Return)));
     rules.push(from_bridge(Rule::default()).then(Return));

@@ -127,7 +127,8 @@ impl Ruleset {
             .chain(not_for_fast_path.filter(|_| options.fast_path))
             .chain(in_overlay(entry_node::unmark()))
             .chain(
-                local.network.capabilities.overlay.then(|| Rule::default().then(Jump(host::FORWARD.into()))),
+                (local.network.capabilities.overlay)
+                    .then(|| Rule::default().not_established().then(Jump(host::FORWARD.into()))),
             )
             .chain(judge(Rule::default(), Direction::Egress));
         let leaving =

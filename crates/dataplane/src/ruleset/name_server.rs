@@ -98,7 +98,10 @@ impl Stack {
         };
         vec![
             chain(self.name("dns_refused"), refused),
-            chain(self.name("dns_standby"), Tier::Few.rungs().into_iter().map(draw)),
+            chain(
+                self.name("dns_standby"),
+                [Tier::Several, Tier::Few].into_iter().flat_map(Tier::rungs).map(draw),
+            ),
         ]
     }
 }
