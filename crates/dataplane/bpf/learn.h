@@ -44,8 +44,11 @@ __noinline int describe_path(struct __sk_buff *skb, const struct sighting *befor
 
     if (after->link_header && bpf_skb_load_bytes(skb, 0, path->macs, sizeof path->macs))
         return false;
-    __u32 size = after->tunnel_header;
-    return !size || (size <= sizeof path->tunnel && !bpf_skb_load_bytes(skb, after->link_header, path->tunnel, size));
+    if (!path->is_tunnelled)
+        return true;
+    if (after->tunnel_header == sizeof(struct iphdr) + sizeof(struct vxlan))
+        return !bpf_skb_load_bytes(skb, after->link_header, path->tunnel, sizeof(struct iphdr) + sizeof(struct vxlan));
+    return !bpf_skb_load_bytes(skb, after->link_header, path->tunnel, sizeof(struct ipv6hdr) + sizeof(struct vxlan));
 }
 
 enum stage { CLOSED, OPENING, OPEN };
