@@ -7,7 +7,7 @@ use selvedge_netlink::nftables::{Data, Element, Value, Verdict};
 use selvedge_plan::{BackendPool, FrontendPlan};
 
 use crate::{
-    ladder::Tier,
+    ladder::{Tier, tier_of},
     ruleset::source_ranges,
     schema::{At, Set, View, frontend_key, timeout_chain},
     transaction::Edit,
@@ -60,7 +60,7 @@ impl Entry {
             }
             add(Set::Timeouts, key, Value::Verdict(Verdict::Goto(timeout_chain(frontend.family(), timeout))));
         }
-        let tier = Tier::for_slots(self.slots[0].len().max(self.slots[1].len()));
+        let tier = tier_of(frontend_plan);
         let flags = [
             (Set::Tier(Tier::Several), tier >= Tier::Several),
             (Set::Tier(Tier::Many), tier >= Tier::Many),

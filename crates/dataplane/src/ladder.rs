@@ -8,6 +8,8 @@
 //! doubling, and a frontend enters at twice its size or more. Fewer than one connection in a hundred then gets down to
 //! a rung that leaves some of its backends out.
 
+use selvedge_plan::{BackendPool, FrontendPlan};
+
 /// A section of the ladder. Its last rung continues to the tier below.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Tier {
@@ -27,6 +29,11 @@ impl Tier {
             17..=256 => Self::Many,
             _ => Self::Most,
         }
+    }
+
+    /// From the lowest tier up to this one.
+    pub fn and_below(self) -> impl Iterator<Item = Self> {
+        Self::ALL.into_iter().filter(move |&tier| tier <= self)
     }
 
     pub fn below(self) -> Option<Self> {
@@ -52,6 +59,10 @@ impl Tier {
             Self::Most => doublings(9..17),
         }
     }
+}
+
+pub fn tier_of(frontend_plan: &FrontendPlan) -> Tier {
+    Tier::for_slots(frontend_plan.pools().map(BackendPool::total_shares).max().unwrap_or(0))
 }
 
 #[cfg(test)]

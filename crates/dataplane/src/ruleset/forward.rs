@@ -98,13 +98,17 @@ impl Stack {
 }
 
 impl Stack {
-    pub(super) fn forward_chains(&self) -> Vec<Chain> {
+    pub(super) fn forward_chains(&self, top_tier: Tier) -> Vec<Chain> {
         let mut chains = vec![self.refuse(), self.remember()];
         chains.extend(At::BOTH.map(|at| self.check_source(at)));
         for view in View::BOTH {
             for at in At::BOTH {
-                chains.extend(Tier::ALL.map(|tier| self.ladder(view, at, tier)));
-                chains.extend([self.pick(view, at), self.elsewhere(view, at), self.admit(view, at)]);
+                chains.extend(top_tier.and_below().map(|tier| self.ladder(view, at, tier)));
+                chains.extend([
+                    self.pick(view, at, top_tier),
+                    self.elsewhere(view, at),
+                    self.admit(view, at),
+                ]);
             }
             chains.push(self.find(view));
         }
@@ -187,13 +191,13 @@ impl Stack {
     }
 
     /// Enters the [`ladder`](crate::ladder) at the frontend's tier.
-    fn pick(&self, view: View, at: At) -> Chain {
+    fn pick(&self, view: View, at: At, top_tier: Tier) -> Chain {
         let below = |tier: Tier| {
             let is_lower = self.rule().not_in_set(&self.key(at, &[]), &self.set(Set::Tier(tier)));
             Some(is_lower.then(Goto(self.rungs(view, at, tier.below()?))))
         };
-        let top = Rule::default().then(Goto(self.rungs(view, at, Tier::Most)));
-        chain(self.step(view, at, "_pick"), Tier::ALL.into_iter().filter_map(below).chain([top]))
+        let top = Rule::default().then(Goto(self.rungs(view, at, top_tier)));
+        chain(self.step(view, at, "_pick"), top_tier.and_below().filter_map(below).chain([top]))
     }
 
     fn ladder(&self, view: View, at: At, tier: Tier) -> Chain {

@@ -34,6 +34,7 @@ pub use self::loopback::LoopbackRouting;
 use crate::{
     Options,
     allocations::UNTRACKED_PRIORITY,
+    ladder::Tier,
     schema::{At, Set, in_family, ip, timeout_chain},
     tunnel::Tunnel,
 };
@@ -90,7 +91,7 @@ fn hooked(
 }
 
 impl Ruleset {
-    pub fn new(local: &Local, options: &Options, loopback_routing: LoopbackRouting) -> Self {
+    pub fn new(local: &Local, options: &Options, loopback_routing: LoopbackRouting, top_tier: Tier) -> Self {
         use ChainKind::{Filter, Nat};
         use Hook::{Forward, Input, Output, Postrouting, Prerouting};
 
@@ -106,7 +107,7 @@ impl Ruleset {
         inner.extend(guards.inner);
         inner.push(handshakes::counting_chain(&stacks));
         inner.extend(local.overlay.as_ref().map(|_| entry_node::marking_chain()));
-        inner.extend(stacks.iter().flat_map(Stack::forward_chains));
+        inner.extend(stacks.iter().flat_map(|stack| stack.forward_chains(top_tier)));
         inner.extend(stacks.iter().flat_map(Stack::return_chains));
         if local.has_policy {
             inner.extend(policy::chains(local));

@@ -14,6 +14,7 @@ use selvedge_plan::{Delta, FrontendPlan, Local, Peer, Plan, SourceRanges};
 use crate::{
     allocations,
     entry::{self, Entry},
+    ladder::{Tier, tier_of},
     ruleset::{PortMatch, source_ranges},
     schema::{At, Set, View},
     tracker::Tracker,
@@ -28,6 +29,8 @@ pub struct Contents {
     pub local: Local,
     /// The capacity and use of each preallocated set.
     room: HashMap<(Set, Family), Room>,
+    /// The ladders have no rungs above this tier, because the kernel checks each new element against every rung.
+    pub top_tier: Tier,
 
     frontends: Tracker<Frontend, Entry>,
     /// The frontends that the kernel refused. Each may have left elements behind, so only a new generation can retry
@@ -100,6 +103,11 @@ impl Contents {
         Self {
             local: local.clone(),
             room: room_for(plan, local),
+            top_tier: plan
+                .frontends
+                .values()
+                .map(|frontend_plan| tier_of(frontend_plan))
+                .fold(Tier::Several, Tier::max),
             frontends: Tracker::default(),
             refused: HashMap::new(),
             peers: HashMap::new(),
@@ -228,6 +236,9 @@ impl Contents {
     fn reserve(&mut self) -> Result<()> {
         let mut peaks: HashMap<_, _> = self.room.iter().map(|(&set, room)| (set, room.used)).collect();
         for (frontend, old, new) in self.frontends.pending() {
+            if new.is_some_and(|entry| tier_of(&entry.frontend_plan) > self.top_tier) {
+                bail!("{frontend} needs a longer ladder");
+            }
             let [old, new] =
                 [old, new].map(|entry| demands(*frontend, entry.map(|entry| &*entry.frontend_plan)));
             for ((key, old), (_, new)) in old.into_iter().zip(new) {

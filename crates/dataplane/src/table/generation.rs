@@ -56,11 +56,12 @@ impl Table {
         let old_tables = own_tables(nftables)?;
         let number =
             old_tables.last().and_then(|last| table_number(last)).map_or(1, |last| last.wrapping_add(1));
-        let ruleset = Ruleset::new(local, options, loopback_routing);
+        let contents = Contents::new(plan, local);
+        let ruleset = Ruleset::new(local, options, loopback_routing, contents.top_tier);
         let mut table = Self {
             name: table_name(number),
             chains: ruleset.chains().map(|chain| (chain.name.clone(), chain.rules.len())).collect(),
-            contents: Contents::new(plan, local),
+            contents,
             host_rules: None,
             policy_sets: HashMap::new(),
             hasher: RandomState::new(),

@@ -86,7 +86,7 @@ pub fn compare(bed: &mut Kubernetes, report: &mut Report) -> Result<()> {
     let times = measure("From a client to a service", &paths)?;
     heading("Against flannel", &["work", "Selvedge", "flannel", "ratio", "target"]);
     for (path, (routing, _)) in LAYOUTS.iter().enumerate().skip(2) {
-        for (times, ((work, _), target)) in times.iter().zip(WORKS.iter().zip([2.0, 2.0, 1.15, 1.75])) {
+        for (times, ((work, _), target)) in times.iter().zip(WORKS.iter().zip([2.0, 2.0, 1.15, 1.0, 1.75])) {
             report.compare(
                 &format!("{routing}: {work}"),
                 "µs",

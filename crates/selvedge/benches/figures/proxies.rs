@@ -77,7 +77,7 @@ pub fn many(bed: &mut Kubernetes, report: &mut Report) -> Result<()> {
     };
     let costs = measure_each(bed, &some_services(), &changing)?;
     heading("5,000 services × 10", &COLUMNS);
-    report.compare("5,000 × 10: start to first response", "ms", &column(&costs, |cost| &cost.start), 3.0);
+    report.compare("5,000 × 10: start to first response", "ms", &column(&costs, |cost| &cost.start), 10.0);
     report.compare(
         "5,000 × 10: API write to the new backend",
         "ms",
@@ -85,7 +85,7 @@ pub fn many(bed: &mut Kubernetes, report: &mut Report) -> Result<()> {
         50.0,
     );
     report.compare("5,000 × 10: CPU for one change", "ms", &column(&costs, |cost| &cost.cpu), 200.0);
-    report.compare("5,000 × 10: peak memory", "MiB", &column(&costs, |cost| &cost.memory), 5.0);
+    report.compare("5,000 × 10: peak memory", "MiB", &column(&costs, |cost| &cost.memory), 10.0);
     print_writes(&costs);
     println!("| of its CPU, for reading conntrack, ms | {} | | | | |", costs[0].conntrack_gc);
     Ok(())

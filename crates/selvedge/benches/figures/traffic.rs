@@ -10,6 +10,7 @@ use std::{
 
 use anyhow::Result;
 use selvedge_lab::{DEADLINE, Namespace, eventually};
+use socket2::SockRef;
 
 use crate::{farm::time_connection, report::milliseconds};
 
@@ -18,6 +19,14 @@ fn time(count: u32, mut step: impl FnMut() -> Result<()>) -> Result<f64> {
     let start = Instant::now();
     (0..count).try_for_each(|_| step())?;
     Ok(milliseconds(start) * 1e3 / f64::from(count))
+}
+
+fn exchange([client, server]: [&TcpStream; 2]) -> Result<()> {
+    for (mut from, mut to) in [(client, server), (server, client)] {
+        from.write_all(&[0])?;
+        to.read_exact(&mut [0])?;
+    }
+    Ok(())
 }
 
 /// A client, and a server that it reaches at one address.
@@ -31,10 +40,11 @@ pub struct Ends {
 
 pub type Work = (&'static str, fn(&Ends) -> Result<f64>);
 
-pub const WORKS: [Work; 4] = [
+pub const WORKS: [Work; 5] = [
     ("TCP round trip", Ends::tcp_round_trip),
     ("UDP round trip", Ends::udp_round_trip),
-    ("new connection", Ends::connection),
+    ("connection with one request", Ends::request),
+    ("empty connection", Ends::connection),
     ("64 KiB", Ends::bulk),
 ];
 
@@ -62,14 +72,7 @@ impl Ends {
     }
 
     fn tcp_round_trip(&self) -> Result<f64> {
-        let [client, server] = &self.streams;
-        time(500, || {
-            for (mut from, mut to) in [(client, server), (server, client)] {
-                from.write_all(&[0])?;
-                to.read_exact(&mut [0])?;
-            }
-            Ok(())
-        })
+        time(500, || exchange(self.streams.each_ref()))
     }
 
     fn udp_round_trip(&self) -> Result<f64> {
@@ -81,6 +84,16 @@ impl Ends {
             }
             Ok(())
         })
+    }
+
+    fn request(&self) -> Result<f64> {
+        let request = || {
+            let client = TcpStream::connect(self.to)?;
+            SockRef::from(&client).set_linger(Some(Duration::ZERO))?;
+            let server = self.listener.accept()?.0;
+            exchange([&client, &server]).map(|()| drop(client))
+        };
+        self.client.enter(|| time(200, request))
     }
 
     fn connection(&self) -> Result<f64> {

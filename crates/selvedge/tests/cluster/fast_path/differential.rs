@@ -6,9 +6,13 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use rustix::process::Signal;
+use rustix::{
+    process::Signal,
+    thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity},
+};
 use selvedge_lab::Namespace;
 use selvedge_model::Family;
+use socket2::SockRef;
 
 use super::{
     DIRECT, FAMILIES, OVER_IPV6, Pair, await_fast,
@@ -44,6 +48,11 @@ fn direct_routing(env: TestEnv) -> Result<()> {
 fn compare(env: TestEnv, setup: Setup) -> Result<()> {
     let mut pair = Pair::new(env, setup)?;
     let neighbour = pair.bed.workload(1, "neighbour")?;
+    pair.await_attached()?;
+    // Each CPU has its own queues, so packets stay in order only if one CPU sends them all.
+    let mut cpus = CpuSet::new();
+    cpus.set(sched_getcpu());
+    let all_cpus = sched_getaffinity(None)?;
     let Pair { bed, caller, web } = &mut pair;
     for node in &bed.nodes {
         // ICMP errors must not depend on timing, and outer checksums must be real.
@@ -72,6 +81,7 @@ fn compare(env: TestEnv, setup: Setup) -> Result<()> {
     let record = || -> Result<Vec<_>> {
         let mut random = fastrand::Rng::with_seed(7);
         let mut transcript = Vec::new();
+        sched_setaffinity(None, &cpus)?;
         for (name, [from, to], flow) in &flows {
             for (ends, sockets) in
                 [([from, to], [&flow.client, &flow.server]), ([to, from], [&flow.server, &flow.client])]
@@ -80,6 +90,7 @@ fn compare(env: TestEnv, setup: Setup) -> Result<()> {
                 transcript.extend(seen.into_iter().map(|seen| (name, seen)));
             }
         }
+        sched_setaffinity(None, &all_cpus)?;
         Ok(transcript)
     };
 
@@ -136,7 +147,7 @@ fn send_odd_packets(
     let largest = mtu - packet::udp(source, destination, "").len();
 
     let mut transcript = Vec::new();
-    for _ in 0..PACKETS {
+    for number in 0..PACKETS {
         let ttl = *random.choice(&[1, 2, 3, 64, 64, 64, 64, 255]).unwrap();
         let traffic_class = random.choice([0, 0, 0, 46 << 2]).unwrap() | random.u8(..4);
         let header = Header { ttl, traffic_class, dont_fragment: random.bool() };
@@ -157,6 +168,9 @@ fn send_odd_packets(
         }
         let mut seen = Vec::new();
         for (capture, (from, to)) in captures.iter().zip([(from, to), (to, from)]) {
+            // With a new TTL the marker takes the slow path, and so overtakes nothing.
+            let (socket, ttl) = (SockRef::from(from), 100 + number as u32);
+            if family == Family::V4 { socket.set_ttl_v4(ttl) } else { socket.set_unicast_hops_v6(ttl) }?;
             // Each ICMP error fails one call.
             (0..4).find_map(|_| from.send(MARKER).ok()).context("cannot send")?;
             (0..8).find(|_| receive(to).is_ok_and(|received| received == MARKER)).with_context(|| {

@@ -35,6 +35,7 @@ fn forged_packets_find_no_path(env: TestEnv) -> Result<()> {
     let pair = Pair::new(env, DUAL)?;
     let Pair { bed, web, .. } = &pair;
     let liars = [bed.workload(0, "liar")?, bed.workload(1, "cheat")?];
+    pair.await_attached()?;
     let tunnel = SocketAddr::new(bed.nodes[1].addresses[0], 4789);
     for family in FAMILIES {
         let flow = pair.datagrams(family)?;

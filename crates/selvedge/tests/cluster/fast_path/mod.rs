@@ -56,7 +56,19 @@ impl Pair {
         let (caller, web) = (bed.workload(0, "caller")?, bed.workload(1, "web")?);
         let pair = Self { bed, caller, web };
         pair.declare("")?;
+        pair.await_attached()?;
         Ok(pair)
+    }
+
+    /// Waits until every workload's link has the programs. Without tcx, a link drops packets as it gets them.
+    fn await_attached(&self) -> Result<()> {
+        self.bed.nodes.iter().try_for_each(|node| {
+            eventually(|| {
+                let status = status(node)?;
+                ensure!(status["fast_path"]["workload_links"] == status["workloads"], "{status}");
+                Ok(())
+            })
+        })
     }
 
     /// `more` is YAML for further keys of the service.

@@ -21,7 +21,7 @@ use crate::{
 };
 
 pub fn tests() -> Vec<Test> {
-    crate::list![with &["root", "ip", "/dev/net/tun"]; an_uplink_without_ethernet_headers, a_bridge_as_uplink]
+    crate::list![an_uplink_without_ethernet_headers["root", "ip", "/dev/net/tun"], a_bridge_as_uplink["root", "ip"]]
 }
 
 /// Shows that flows of both families and protocols go fast by `link`.
