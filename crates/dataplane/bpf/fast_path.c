@@ -4,8 +4,6 @@
 //
 // After a change, run scripts/build-bpf and commit its output.
 
-#include <linux/if_packet.h>
-
 #include "learn.h"
 #include "replay.h"
 
@@ -13,6 +11,16 @@ static __always_inline __u8 link_header_of(struct __sk_buff *skb, const struct s
 {
     const struct link *link = settings->all_links_are_ethernet ? NULL : lookup(&slv_links, skb->ifindex);
     return link && !link->is_ethernet ? 0 : ETH_HLEN;
+}
+
+// A bridge's port takes a frame for the bridge itself for another host's.
+static __always_inline bool is_addressed_to_node(struct __sk_buff *skb, const struct settings *settings)
+{
+    if (skb->pkt_type == PACKET_HOST)
+        return true;
+    const __u16 *mac = start_of(skb), *own = settings->bridge_mac;
+    return has_bridge(settings) && (void *)(mac + 3) <= end_of(skb) && mac[0] == own[0] && mac[1] == own[1] &&
+           mac[2] == own[2];
 }
 
 static __always_inline bool is_decrypted(struct __sk_buff *skb)
@@ -46,7 +54,7 @@ int selvedge_in(struct __sk_buff *skb)
     int unrecognised = is_probe ? TC_ACT_SHOT : TC_ACT_UNSPEC;
     if (is_ticket(skb->tc_index))
         skb->tc_index = 0;
-    if (skb->pkt_type != PACKET_HOST || skb->vlan_present || skb->mark)
+    if (!is_addressed_to_node(skb, settings) || skb->vlan_present || skb->mark)
         return unrecognised;
 
     struct packet packet = {.flow.link = skb->ifindex, .link_header = link_header_of(skb, settings)};

@@ -76,18 +76,26 @@ __noinline int confirm(struct __sk_buff *skb, const struct settings *settings, c
     return stage;
 }
 
-// TCP goes fast only if both directions pass these programs, because only then can they keep its timeout right.
+// A bridge floods a frame to all ports when it has forgotten the right one, which is the one that answers come from.
+static __always_inline bool may_be_flooded(const struct path *path, const struct settings *settings)
+{
+    return path->kind.is_local && has_bridge(settings);
+}
+
+// Returns whether the path may be used, and tells the path of the answers the same. TCP goes fast only if both
+// directions pass these programs, because only then can they keep its timeout right.
 static __always_inline bool meet_answers(const struct flow *flow, const struct path *path,
                                          const struct settings *settings, __u64 now, __u64 checked_at)
 {
-    if (flow->protocol != IPPROTO_TCP)
+    bool needs_answers = flow->protocol == IPPROTO_TCP || may_be_flooded(path, settings);
+    if (!needs_answers && !has_bridge(settings))
         return true;
     struct slot *answers = find_slot(hash_of(&path->answer, flow->protocol, settings), settings);
     if (!answers || now > answers->learnt_at + 2 * LIFETIME)
-        return false;
-    answers->is_two_way = true;
+        return !needs_answers;
+    answers->is_two_way = !may_be_flooded(&answers->path, settings) || answers->path.link == flow->link;
     answers->checked_at = equal(&answers->path.answer, &flow->tuple, sizeof flow->tuple) ? checked_at : 0;
-    return true;
+    return !may_be_flooded(path, settings) || answers->flow.link == path->link;
 }
 
 // Fails if both of the flow's slots are taken. Unless the connection `is_settled`, its next packets ask conntrack again.

@@ -33,13 +33,14 @@ struct settings {
     bool node_is_ipv6;
     // Saves a lookup in `links` for each packet.
     bool all_links_are_ethernet;
-    __u8 padding[6];
+    // That of the bridge whose ports have the programs, or all zero.
+    __u16 bridge_mac[3];
 };
 _Static_assert(sizeof(struct settings) == 104, "the agent writes this");
 
 struct link {
     bool is_ethernet;
-    // It leads to workloads on this node, and to no hardware.
+    // It leads to a workload on this node.
     bool is_local;
     // It is a veth pair with no qdisc and no other program, so a packet may be handed straight to its peer.
     bool may_skip_queue;
@@ -77,6 +78,11 @@ struct {
     __type(key, __u32);
     __type(value, struct counters);
 } slv_counters SEC(".maps");
+
+static __always_inline bool has_bridge(const struct settings *settings)
+{
+    return settings->bridge_mac[0] | settings->bridge_mac[1] | settings->bridge_mac[2];
+}
 
 static __always_inline void *lookup(void *map, __u32 key)
 {

@@ -2,6 +2,7 @@
 // Decides whether a packet may take its flow's cached path, and sends it there.
 #pragma once
 
+#include <linux/if_packet.h>
 #include <linux/pkt_cls.h>
 
 #include "conntrack.h"
@@ -125,8 +126,11 @@ static __always_inline int replay(struct __sk_buff *skb, const struct settings *
     counters->bytes += packet->length;
     if (slot->queue_until && bpf_ktime_get_ns() > slot->queue_until)
         slot->queue_until = 0;
-    if (path.kind.may_skip_queue && !slot->queue_until)
+    if (path.kind.may_skip_queue && !slot->queue_until) {
+        if (skb->pkt_type != PACKET_HOST)
+            bpf_skb_change_type(skb, PACKET_HOST);
         return bpf_redirect_peer(path.link, 0);
+    }
     skb->mark = path.mark;
     skb->priority = path.priority;
     return bpf_redirect(path.link, 0);

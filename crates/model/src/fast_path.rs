@@ -12,6 +12,8 @@ pub struct FastPathStatus {
     /// The links that have the programs, other than the workloads' own.
     pub links: Vec<String>,
     pub workload_links: usize,
+    /// The bridge whose ports count among the workloads' links, as Swarm's `docker_gwbridge` does.
+    pub bridge: Option<String>,
     /// The links whose packets take the slow path, each with the reason.
     pub slow_links: BTreeMap<String, String>,
     #[serde(flatten)]

@@ -22,7 +22,7 @@ const QDISC_DELAY: Duration = Duration::from_secs(3);
 
 pub struct Attachments {
     pub programs: Arc<Programs>,
-    /// The links that have a role, and the tunnel, as they were last read.
+    /// The links that have a role, the tunnel and the bridge, as they were last read.
     watched: Vec<TcLink>,
     /// The links that were given the programs, with what the programs know of them.
     attached: HashMap<u32, LinkTraits>,
@@ -56,22 +56,35 @@ impl Attachments {
     /// A program that was removed is attached again only with `repair`.
     pub fn reconcile(&mut self, routing: &mut Routing, config: &Config, repair: bool) -> Result<Outcome> {
         let mut links = links::read(routing)?;
-        let roles = links::roles(routing, &links, config)?;
+        let addresses = routing.addresses()?;
         let mut outcome = Outcome::default();
         outcome.status.on = true;
 
-        let mut tunnel = links.iter().find(|TcLink { link, .. }| tunnel::is_ours(&link.name));
-        if let Some(TcLink { link, .. }) =
-            tunnel.take_if(|tunnel| tunnel.is_shaped_or_filtered(&self.programs))
-        {
-            outcome.status.slow_links.insert(link.name.clone(), "it has a qdisc or a tc program".into());
-        }
+        // Fast packets go round these two devices, so neither may have anything that acts on packets.
+        let bridge = links::bridge(&addresses, config);
+        let tunnel = links.iter().map(|TcLink { link, .. }| link).find(|link| tunnel::is_ours(&link.name));
+        let skipped = [tunnel.map(|link| link.index), bridge];
+        let [tunnel, bridge] = skipped.map(|index| {
+            let device = links.iter().find(|TcLink { link, .. }| Some(link.index) == index)?;
+            if device.is_shaped_or_filtered(&self.programs) {
+                outcome
+                    .status
+                    .slow_links
+                    .insert(device.link.name.clone(), "it has a qdisc or a tc program".into());
+                return None;
+            }
+            Some((device.link.index, device.link.mac?))
+        });
+        let is_bridge = |link: &&TcLink| bridge.is_some_and(|(index, _)| index == link.link.index);
+        outcome.status.bridge = links.iter().find(is_bridge).map(|TcLink { link, .. }| link.name.clone());
+        let roles = links::roles(routing, &links, &addresses, bridge.map(|(index, _)| index), config);
         let is_bare =
             |TcLink { link, .. }: &TcLink| roles.contains_key(&link.index) && link.layer == LinkLayer::None;
         self.programs.set_node(&NodeSettings {
             address: config.address,
             vxlan: config.vxlan,
-            tunnel: tunnel.and_then(|TcLink { link, .. }| Some((link.index, link.mac?))),
+            tunnel,
+            bridge: bridge.map(|(_, mac)| mac),
             all_links_are_ethernet: !links.iter().any(is_bare),
         })?;
 
@@ -109,7 +122,9 @@ impl Attachments {
         if before.iter().any(|(index, traits)| self.attached.get(index) != Some(traits)) {
             self.programs.flush()?;
         }
-        links.retain(|TcLink { link, .. }| roles.contains_key(&link.index) || tunnel::is_ours(&link.name));
+        links.retain(|TcLink { link, .. }| {
+            roles.contains_key(&link.index) || skipped.contains(&Some(link.index))
+        });
         self.watched = links;
         self.waiting.retain(|index, _| roles.contains_key(index));
         Ok(outcome)

@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use selvedge_netlink::route::{Link, LinkKind, LinkLayer, Qdisc, Routing, TcHook};
+use selvedge_netlink::route::{Address, Link, LinkKind, LinkLayer, Qdisc, Routing, TcHook};
 
 use super::{
     Config,
@@ -21,9 +21,9 @@ const ELSEWHERE: [IpAddr; 2] =
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
+    /// A workload's own link, or a port of the bridge that has the node's backends. On the bridge itself, `br_netfilter`
+    /// would have translated a packet before the programs saw it.
     Workload,
-    /// Another program's bridge with backends on it.
-    Bridge,
     /// It has the node's address, or leads to peers, or has a default route.
     Uplink,
 }
@@ -55,25 +55,32 @@ pub fn read(routing: &mut Routing) -> Result<Vec<TcLink>> {
     Ok(links)
 }
 
+/// The bridge on which another program keeps this node's backends, if there is one.
+pub fn bridge(addresses: &[Address], config: &Config) -> Option<u32> {
+    let is_attached = |own: &&Address| config.attached.iter().any(|net| net.contains(own.net.addr()));
+    addresses.iter().find(is_attached).map(|own| own.link)
+}
+
 /// The role of each link that has one, by its index.
-pub fn roles(routing: &mut Routing, links: &[TcLink], config: &Config) -> Result<HashMap<u32, Role>> {
-    let addresses = routing.addresses()?;
+pub fn roles(
+    routing: &mut Routing,
+    links: &[TcLink],
+    addresses: &[Address],
+    bridge: Option<u32>,
+    config: &Config,
+) -> HashMap<u32, Role> {
     let of_node = addresses.iter().filter(|own| own.net.addr() == config.address).map(|own| own.link);
     let far_ends = config.peers.iter().chain(&ELSEWHERE);
     let outward = far_ends.filter_map(|&address| routing.route_to(address).ok()?.next_hop.link());
     let uplinks: HashSet<_> = of_node.chain(outward).collect();
-    let is_attached = |index| {
-        let mut own = addresses.iter().filter(|own| own.link == index);
-        own.any(|own| config.attached.iter().any(|net| net.contains(own.net.addr())))
-    };
     let role = |link: &Link| match link.kind {
         LinkKind::Veth if link.name.starts_with(config.workload_links) => Some(Role::Workload),
         _ if link.name == "lo" || tunnel::is_ours(&link.name) => None,
         _ if uplinks.contains(&link.index) => Some(Role::Uplink),
-        LinkKind::Bridge if is_attached(link.index) => Some(Role::Bridge),
+        LinkKind::Veth if bridge.is_some() && link.bridge == bridge => Some(Role::Workload),
         _ => None,
     };
-    Ok(links.iter().filter_map(|TcLink { link, .. }| Some((link.index, role(link)?))).collect())
+    links.iter().filter_map(|TcLink { link, .. }| Some((link.index, role(link)?))).collect()
 }
 
 impl TcLink {

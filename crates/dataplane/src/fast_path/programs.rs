@@ -38,7 +38,7 @@ struct Settings {
     tunnel_mac: [u8; 6],
     node_is_ipv6: u8,
     all_links_are_ethernet: u8,
-    padding: [u8; 6],
+    bridge_mac: [u8; 6],
 }
 
 /// Conntrack's timeouts, in milliseconds.
@@ -75,6 +75,8 @@ pub struct NodeSettings {
     /// The index and MAC of the tunnel's device, if packets may go round it.
     pub tunnel: Option<(u32, Mac)>,
     pub all_links_are_ethernet: bool,
+    /// The MAC of the bridge whose ports have the programs.
+    pub bridge: Option<Mac>,
 }
 
 pub struct Programs {
@@ -126,6 +128,7 @@ impl Programs {
             settings.node_is_ipv6 = node.address.is_ipv6().into();
             settings.vni = (node.vxlan.vni << 8).to_be_bytes();
             settings.port = node.vxlan.port.to_be_bytes();
+            settings.bridge_mac = node.bridge.map_or([0; 6], |Mac(mac)| mac);
             settings.all_links_are_ethernet = node.all_links_are_ethernet.into();
         })
     }

@@ -46,6 +46,7 @@ fn why_slow(
 ) -> Option<String> {
     let next_hop = routing.route_to(address).ok()?.next_hop;
     let name = routing.link_at(next_hop.link()?).ok()?.name;
+    let has_backends = name.starts_with(LINK_PREFIX) || status.bridge.as_ref() == Some(&name);
     match (status.slow_links.get(&name), next_hop) {
         (Some(reason), _) => Some(format!("it is not on {name}: {reason}")),
         (None, NextHop::Gateway(link, gateway)) if next_hops.is_tunnel(link) => {
@@ -53,7 +54,7 @@ fn why_slow(
             why_slow(routing, &NextHops::default(), status, next_hops.remote(gateway)?)
         }
         _ if name == "lo" => Some(format!("{address} is this node's own address")),
-        _ if name.starts_with(LINK_PREFIX) || status.links.contains(&name) => None,
+        _ if has_backends || status.links.contains(&name) => None,
         _ => Some(format!("{address} is reached by {name}, which is not an uplink")),
     }
 }

@@ -14,6 +14,7 @@ use super::{CREATE_NETWORK, await_state, bare_hosts, get, hosts, serve};
 use crate::{
     Test, TestEnv,
     bed::{Caller, fails_with, localhost},
+    fast_path::{await_fast, flow::Stream},
 };
 
 pub fn tests() -> Vec<Test> {
@@ -36,6 +37,10 @@ fn containers_share_the_default_network_and_publish_ports(env: TestEnv) -> Resul
         request(&two.namespace_of("second")?, (first, 80).into())?,
         ("first".into(), second.to_string())
     );
+
+    let stream = Stream::open(&two.namespace_of("second")?, first, &one.namespace_of("first")?)?;
+    await_fast(&[one.host().clone(), two.host().clone()], || stream.round_trip())?;
+    drop(stream);
 
     let client = &hosts.client;
     assert_eq!(

@@ -3,7 +3,7 @@
 mod capture;
 mod coexistence;
 mod differential;
-mod flow;
+pub mod flow;
 mod guards;
 mod life;
 mod routes;

@@ -8,7 +8,8 @@ use selvedge_model::Protocol::{Tcp, Udp};
 use super::{WEB, load, swarm};
 use crate::{
     Test, TestEnv,
-    bed::{NO_REPLY_TIMEOUT, localhost},
+    bed::{Caller, NO_REPLY_TIMEOUT, localhost},
+    fast_path::await_fast,
 };
 
 pub fn tests() -> Vec<Test> {
@@ -113,7 +114,19 @@ fn udp_and_ranges_are_served_and_host_mode_and_dnsrr_are_left_alone(env: TestEnv
         }
         anyhow::Ok(())
     };
+    // Both to a task on the entry node and through the overlay.
+    let go_fast = || {
+        let hosts = [manager.host().clone(), worker.host().clone()];
+        [Tcp, Udp].into_iter().try_for_each(|protocol| {
+            await_tasks(&WEB, || {
+                let mut connection = swarm.client.connect(protocol, None, manager.port(9000))?;
+                await_fast(&hosts, || Ok(connection.round_trip().map(drop)?))?;
+                Ok(connection.round_trip()?.name)
+            })
+        })
+    };
     call_all()?;
+    go_fast()?;
     swarm.update("web", "--label-add selvedge.client-ip=preserve")?;
     let client = swarm.client.addresses[0].to_string();
     for node in &swarm.nodes {
@@ -123,6 +136,7 @@ fn udp_and_ranges_are_served_and_host_mode_and_dnsrr_are_left_alone(env: TestEnv
         })?;
     }
     call_all()?;
+    go_fast()?;
 
     // The client drops ICMP, so it never learns that its packets are too big for the overlay.
     let deaf = "add table ip deaf; add chain ip deaf in { type filter hook input priority 0; }; add rule ip deaf in ip protocol icmp drop";
