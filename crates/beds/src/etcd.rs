@@ -1,6 +1,6 @@
 //! A real etcd cluster that requires TLS and client certificates.
 
-use std::{fs, path::PathBuf};
+use std::{fs, path::PathBuf, time::SystemTime};
 
 use anyhow::{Context, Result};
 use rcgen::{BasicConstraints, CertificateParams, IsCa, Issuer, KeyPair};
@@ -12,34 +12,43 @@ pub struct Etcd {
     pub hosts: Vec<Host>,
     flags: Vec<String>,
     members: Vec<Option<Daemon>>,
+    authority: Issuer<'static, KeyPair>,
 }
 
 impl Etcd {
     /// Starts the cluster and waits until it has a leader.
     pub fn start(hosts: &[Host], flags: &[&str]) -> Result<Self> {
-        let mut etcd = Self {
-            hosts: hosts.into(),
-            flags: flags.iter().map(|&flag| flag.into()).collect(),
-            members: hosts.iter().map(|_| None).collect(),
-        };
         let mut params = CertificateParams::default();
         let key = KeyPair::generate()?;
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.distinguished_name.push(rcgen::DnType::CommonName, "authority");
-        fs::write(etcd.file("ca.pem"), params.self_signed(&key)?.pem())?;
-        // Members and clients share one certificate.
-        let member_key = KeyPair::generate()?;
-        let addresses = hosts.iter().map(|host| host.addresses[0].to_string());
-        let certificate = CertificateParams::new(Vec::from_iter(addresses))?
-            .signed_by(&member_key, &Issuer::new(params, key))?;
-        fs::write(etcd.file("cert.pem"), certificate.pem())?;
-        fs::write(etcd.file("key.pem"), member_key.serialize_pem())?;
-
+        fs::write(hosts[0].path("ca.pem"), params.self_signed(&key)?.pem())?;
+        let mut etcd = Self {
+            hosts: hosts.into(),
+            flags: flags.iter().map(|&flag| flag.into()).collect(),
+            members: hosts.iter().map(|_| None).collect(),
+            authority: Issuer::new(params, key),
+        };
+        etcd.certify("member-", None)?;
+        etcd.renew_client_certificate(None)?;
         for member in 0..hosts.len() {
             etcd.start_member(member)?;
         }
         etcd.await_member(0)?;
         Ok(etcd)
+    }
+
+    /// Replaces the certificate and the key that [`store_flags`](Self::store_flags) names.
+    pub fn renew_client_certificate(&self, expiry: Option<SystemTime>) -> Result<()> {
+        self.certify("", expiry)
+    }
+
+    fn certify(&self, prefix: &str, expiry: Option<SystemTime>) -> Result<()> {
+        let addresses = self.hosts.iter().map(|host| host.addresses[0].to_string());
+        let (mut params, key) = (CertificateParams::new(Vec::from_iter(addresses))?, KeyPair::generate()?);
+        params.not_after = expiry.map_or(params.not_after, Into::into);
+        fs::write(self.file(&format!("{prefix}cert.pem")), params.signed_by(&key, &self.authority)?.pem())?;
+        Ok(fs::write(self.file(&format!("{prefix}key.pem")), key.serialize_pem())?)
     }
 
     fn file(&self, name: &str) -> PathBuf {
@@ -75,9 +84,11 @@ impl Etcd {
             .arg(host.path("etcd"));
         command.args(["--listen-client-urls", &client, "--advertise-client-urls", &client]);
         command.args(["--listen-peer-urls", &peer(host), "--initial-advertise-peer-urls", &peer(host)]);
-        for (flag, name) in
-            [("--trusted-ca-file", "ca.pem"), ("--cert-file", "cert.pem"), ("--key-file", "key.pem")]
-        {
+        for (flag, name) in [
+            ("--trusted-ca-file", "ca.pem"),
+            ("--cert-file", "member-cert.pem"),
+            ("--key-file", "member-key.pem"),
+        ] {
             command.arg(flag).arg(self.file(name));
         }
         self.members[member] = Some(Daemon::start(host, &mut command, "etcd.log")?);
@@ -109,7 +120,9 @@ impl Etcd {
             body,
             &format!("https://{}:2379/v3/{call}", host.addresses[0]),
         ]);
-        for (flag, name) in [("--cacert", "ca.pem"), ("--cert", "cert.pem"), ("--key", "key.pem")] {
+        for (flag, name) in
+            [("--cacert", "ca.pem"), ("--cert", "member-cert.pem"), ("--key", "member-key.pem")]
+        {
             curl.arg(flag).arg(self.file(name));
         }
         Ok(serde_json::from_str(&host.namespace.run(&mut curl, b"")?)?)

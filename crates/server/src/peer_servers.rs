@@ -24,11 +24,9 @@ pub async fn follow(state: Arc<State>, own: SocketAddr) -> Infallible {
     let mut tasks = JoinSet::new();
     loop {
         let listed = blocking(&state, move |state| {
-            state.store.transact(|transaction| {
-                transaction
-                    .put(format!("{SERVERS}{own}"), &())
-                    .and_then(|()| transaction.list::<IgnoredAny>(SERVERS))
-            })
+            // An etcd that is over its quota refuses the write, and the other servers must be followed all the same.
+            _ = state.store.transact(|transaction| transaction.put(format!("{SERVERS}{own}"), &()));
+            state.store.transact(|transaction| transaction.list::<IgnoredAny>(SERVERS))
         });
         for address in listed
             .await

@@ -1,11 +1,14 @@
 //! Several servers with their store in a real etcd. Selected tests of other modules also run again on etcd.
 
-use std::{fs, thread, time::Duration};
+use std::{
+    fs, thread,
+    time::{Duration, SystemTime},
+};
 
 use anyhow::{Result, ensure};
 use rustix::process::Signal;
 use selvedge_beds::Etcd;
-use selvedge_lab::{Host, eventually};
+use selvedge_lab::{Host, Namespace, eventually};
 use serde_json::Value;
 
 use crate::{
@@ -62,6 +65,8 @@ pub fn tests() -> Vec<Test> {
         commits_of_any_size_outlast_compaction_and_checkpoints["etcd", "curl"],
         servers_follow_a_restored_etcd["etcd", "curl"],
         errors_from_etcd_are_reported["etcd", "curl"],
+        a_renewed_client_certificate_is_used["etcd", "curl"],
+        a_server_keeps_up_over_a_slow_link["etcd", "curl", "tc"],
     ];
     reruns.into_iter().chain(own).collect()
 }
@@ -290,7 +295,7 @@ fn servers_follow_a_restored_etcd(env: TestEnv) -> Result<()> {
 }
 
 fn errors_from_etcd_are_reported(env: TestEnv) -> Result<()> {
-    let (bed, etcd, second) = cluster_on_etcd(env, 1, &["--quota-backend-bytes=1000000"])?;
+    let (mut bed, etcd, second) = cluster_on_etcd(env, 1, &["--quota-backend-bytes=1000000"])?;
     let flags = etcd.store_flags();
     let without_certificate = ["server", "--listen=127.0.0.1:1", &flags[0], &flags[1]];
     fails_with(bed.client.selvedge(without_certificate, b""), "etcd at 198.18.")?;
@@ -303,7 +308,48 @@ fn errors_from_etcd_are_reported(env: TestEnv) -> Result<()> {
         .map(|number| (number, bed.apply(&format!("big{number}: {{ports: [80], backends: [{backends}]}}"))))
         .find(|(_, result)| result.is_err())
         .unwrap();
-    fails_with(refused, "database space exceeded")?;
+    fails_with(refused, "database space exceeded; run `etcdctl compact")?;
     assert_eq!(services(&second)?.as_object().unwrap().len(), 1 + count);
-    bed.await_sync()
+    bed.await_sync()?;
+
+    // A new server cannot register itself now. It starts all the same, and learns how far the others' nodes are.
+    let third = bed.lab.add_host("third")?;
+    bed.start_server_on(&third)?;
+    eventually(|| ask(&third, "apply -f - --wait", "services: {}")).map(drop)
+}
+
+fn a_renewed_client_certificate_is_used(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { nodes: 0, ..PLAIN })?;
+    let mut etcd = Etcd::start(&[bed.lab.add_host("etcd0")?], &[])?;
+    let server = bed.lab.add_host("second")?;
+    let expiry = SystemTime::now() + Duration::from_secs(10);
+    etcd.renew_client_certificate(Some(expiry))?;
+    bed.store_flags = etcd.store_flags();
+    bed.start_server_on(&server)?;
+
+    etcd.renew_client_certificate(None)?;
+    thread::sleep(expiry.duration_since(SystemTime::now()).unwrap_or_default());
+    etcd.kill_member(0)?;
+    etcd.start_member(0)?;
+    eventually(|| ask(&server, "apply -f -", r#"services: {web: {ports: ["80"]}}"#)).map(drop)
+}
+
+fn a_server_keeps_up_over_a_slow_link(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(TestEnv { has_etcd: true, ..env }, Setup { nodes: 0, ..PLAIN })?;
+    let second = bed.lab.add_host("second")?;
+    bed.start_server_on(&second)?;
+    let limit = "root tbf rate 10mbit burst 64k latency 100ms";
+    second.shell(&format!("tc qdisc add dev eth0 {limit}"))?;
+    let switch = Namespace::open("/proc/thread-self/ns/net".into())?;
+    switch.shell(&format!("tc qdisc add dev second {limit}"))?;
+
+    // This commit has 4 MB, which take more than 3 seconds.
+    let backend = |number| format!("{{address: 198.19.{}.{}, weight: 2}}", number / 250, 1 + number % 250);
+    let backends = Vec::from_iter((0..10_000).map(backend)).join(",");
+    let large = (0..12).map(|number| format!("big{number}: {{ports: [80], backends: [{backends}]}}"));
+    bed.apply_with(&Vec::from_iter(large).join("\n  "), "")?;
+    eventually(|| ask(&second, "get services big11", ""))?;
+    ask(&second, "delete service big0", "")?;
+    assert!(!log(&second).contains("does not answer"), "{}", log(&second));
+    Ok(())
 }

@@ -1,7 +1,6 @@
 //! A blocking etcd client that fails over between members. It blocks like the file store does on its disk.
 
 use std::{
-    path::Path,
     sync::{
         Arc, Condvar, Mutex,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -11,28 +10,27 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
+use prost::Message;
 use tokio::{
     runtime::{Builder, Handle},
     time::{sleep, timeout},
 };
 use tokio_stream::StreamExt;
-use tonic::{
-    Code, Request, Status,
-    client::Grpc,
-    codegen::http::uri::PathAndQuery,
-    transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity},
-};
+use tonic::{Code, Request, Status, client::Grpc, codegen::http::uri::PathAndQuery, transport::Channel};
 use tonic_prost::ProstCodec;
 
 use super::{
+    channels::{Channels, TlsFiles},
     location::Etcd,
     wire::{Compare, KeyValue, Operation, Outcome, Range, Transaction, Watch, WatchResponse},
 };
 use crate::mutex::lock;
 
-/// The timeout for one request to one member.
+/// How long one member may take to begin its response. The rest can take any time while it keeps arriving.
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(2);
+/// A large request gets as much longer as it takes to send at this rate.
+const SLOWEST_BYTES_PER_SECOND: f64 = 125_000.0;
 /// The timeout for a request, over all members and retries.
 const TOTAL_TIMEOUT: Duration = Duration::from_secs(7);
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
@@ -45,7 +43,8 @@ pub struct Client {
 }
 
 struct Members {
-    all: Vec<(String, Channel)>,
+    etcd: Etcd,
+    channels: Mutex<Channels>,
     /// Counts failovers. The member in use is this number modulo the number of members.
     failovers: AtomicUsize,
     changes: (Mutex<bool>, Condvar),
@@ -56,36 +55,13 @@ struct Members {
 impl Client {
     /// Starts a client that watches the keys with the prefix `watched`, which must end in a slash.
     pub fn start(etcd: &Etcd, watched: String) -> Result<Self> {
-        let read = |path: &Path| {
-            selvedge_files::read_at_most(path, 16 << 20)?
-                .with_context(|| format!("there is no file {}", path.display()))
-        };
-        let mut tls = None;
-        if let Some(authority) = &etcd.authority {
-            let config = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read(authority)?));
-            tls = Some(match &etcd.identity {
-                Some((certificate, key)) => {
-                    config.identity(Identity::from_pem(read(certificate)?, read(key)?))
-                }
-                None => config,
-            });
-        }
         let runtime = Builder::new_current_thread().enable_all().build()?;
-        let channel = |host: &String| -> Result<_> {
+        let channels = {
             let _runtime = runtime.enter();
-            let endpoint =
-                Endpoint::from_shared(format!("{}://{host}", if tls.is_some() { "https" } else { "http" }));
-            // etcd disconnects a client that pings more often than every 5 seconds.
-            let endpoint = endpoint
-                .with_context(|| format!("{host:?} is not a host and a port"))?
-                .connect_timeout(ATTEMPT_TIMEOUT)
-                .http2_keep_alive_interval(Duration::from_secs(10))
-                .keep_alive_timeout(Duration::from_secs(5));
-            let endpoint = tls.clone().into_iter().try_fold(endpoint, Endpoint::tls_config);
-            Ok((host.clone(), endpoint.context("the certificates for etcd are not usable")?.connect_lazy()))
+            TlsFiles::read(etcd).and_then(|files| Channels::open(etcd, files))
         };
-        let all = match etcd.endpoints.iter().map(channel).collect() {
-            Ok(all) => all,
+        let channels = match channels {
+            Ok(channels) => channels,
             Err(error) => {
                 // Dropping a runtime inside the server's own runtime would panic.
                 runtime.shutdown_background();
@@ -93,7 +69,8 @@ impl Client {
             }
         };
         let members = Arc::new(Members {
-            all,
+            etcd: etcd.clone(),
+            channels: Mutex::new(channels),
             failovers: AtomicUsize::new(0),
             changes: Default::default(),
             outage: Mutex::default(),
@@ -139,8 +116,8 @@ impl Client {
 
 impl Members {
     async fn member(&self, failovers: usize) -> tonic::Result<Grpc<Channel>> {
-        let mut grpc =
-            Grpc::new(self.all[failovers % self.all.len()].1.clone()).max_decoding_message_size(usize::MAX);
+        let channel = lock(&self.channels).all[failovers % self.etcd.endpoints.len()].clone();
+        let mut grpc = Grpc::new(channel).max_decoding_message_size(usize::MAX);
         grpc.ready().await.map_err(|error| Status::from_error(error.into()))?;
         Ok(grpc)
     }
@@ -150,20 +127,12 @@ impl Members {
         loop {
             let failovers = self.failovers.load(Relaxed);
             let began = Instant::now();
-            let call = async {
-                let path = PathAndQuery::from_static("/etcdserverpb.KV/Txn");
-                self.member(failovers)
-                    .await?
-                    .unary(with_leader(transaction.clone()), path, ProstCodec::default())
-                    .await
-            };
-            let status = match timeout(ATTEMPT_TIMEOUT, call).await {
-                Ok(Ok(outcome)) => {
+            let status = match self.attempt(failovers, &transaction).await {
+                Ok(outcome) => {
                     *lock(&self.outage) = None;
-                    return Ok(outcome.into_inner());
+                    return Ok(outcome);
                 }
-                Ok(Err(status)) => status,
-                Err(_) => Status::deadline_exceeded("it does not answer"),
+                Err(status) => status,
             };
             let is_final = [
                 Code::InvalidArgument,
@@ -173,14 +142,49 @@ impl Members {
             ];
             let causes = std::iter::successors(std::error::Error::source(&status), |error| error.source());
             let reason = causes.last().map_or_else(|| status.message().into(), ToString::to_string);
-            let reason = format!("etcd at {}: {reason}", self.all[failovers % self.all.len()].0);
+            let reason =
+                format!("etcd at {}: {reason}", self.etcd.endpoints[failovers % self.etcd.endpoints.len()]);
+            if reason.contains("database space exceeded") {
+                bail!(
+                    "{reason}; run `etcdctl compact REVISION`, `etcdctl defrag` and `etcdctl alarm disarm`"
+                );
+            }
             if is_final.contains(&status.code()) {
                 bail!(reason);
             }
             lock(&self.outage).get_or_insert((began, String::new())).1 = reason.clone();
             ensure!(start.elapsed() < TOTAL_TIMEOUT, reason);
+            self.reload_certificates();
             _ = self.failovers.compare_exchange(failovers, failovers + 1, Relaxed, Relaxed);
             sleep(RETRY_INTERVAL).await;
+        }
+    }
+
+    async fn attempt(&self, failovers: usize, transaction: &Transaction) -> tonic::Result<Outcome> {
+        let sending = Duration::from_secs_f64(transaction.encoded_len() as f64 / SLOWEST_BYTES_PER_SECOND);
+        // As a stream, the call returns when the response begins.
+        let call = async {
+            let path = PathAndQuery::from_static("/etcdserverpb.KV/Txn");
+            let mut grpc = self.member(failovers).await?;
+            grpc.server_streaming(with_leader(transaction.clone()), path, ProstCodec::default()).await
+        };
+        let begun = timeout(ATTEMPT_TIMEOUT + sending, call).await;
+        let mut response = begun.map_err(|_| Status::deadline_exceeded("it does not answer"))??.into_inner();
+        let outcome = response.message().await?;
+        response.trailers().await?;
+        outcome.ok_or_else(|| Status::internal("its response is empty"))
+    }
+
+    /// A certificate is checked only when a connection opens, so a renewed one is not needed before a request fails.
+    /// Files that are being replaced, or do not fit together yet, leave the old ones in use.
+    fn reload_certificates(&self) {
+        let mut channels = lock(&self.channels);
+        if let Ok(files) = TlsFiles::read(&self.etcd)
+            && files != channels.files
+            && let Ok(renewed) = Channels::open(&self.etcd, files)
+        {
+            tracing::info!("the certificates for etcd have changed, and were read again");
+            *channels = renewed;
         }
     }
 

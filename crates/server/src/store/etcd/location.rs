@@ -6,6 +6,7 @@ use anyhow::{Result, bail, ensure};
 use selvedge_model::words::quoted;
 
 /// `etcd://HOST[:PORT],…[/PREFIX]`.
+#[derive(Clone)]
 pub struct Etcd {
     pub(super) endpoints: Vec<String>,
     pub(super) prefix: String,

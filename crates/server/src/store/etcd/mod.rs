@@ -12,6 +12,7 @@
 //! | `log/REVISION` | a `Head` |
 //! | `log/REVISION/NONCE/N` | a part of a commit |
 
+mod channels;
 mod client;
 mod damage;
 mod location;
