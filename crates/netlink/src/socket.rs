@@ -78,7 +78,12 @@ impl Socket {
 
     /// Sends messages of which exactly one, the last to be answered, asks for an acknowledgement or a
     /// dump, and passes the replies to `each`. Of several errors, the first is returned.
-    pub fn exchange(&mut self, request: &mut [u8], mut each: impl FnMut(Message<'_>)) -> Result<()> {
+    pub fn exchange(&mut self, request: &mut [u8], each: impl FnMut(Message<'_>)) -> Result<()> {
+        self.send(request)?;
+        self.receive(each).map(drop)
+    }
+
+    fn send(&mut self, request: &mut [u8]) -> Result<()> {
         self.sequence = self.sequence.wrapping_add(1);
         let starts: Vec<_> = messages(request)
             .scan(0, |at, message| Some(std::mem::replace(at, *at + message.whole.len())))
@@ -92,15 +97,22 @@ impl Socket {
             Ok(_) | Err(Errno::NOBUFS)
         ) {}
         retry_on_intr(|| net::send(&self.fd, request, SendFlags::empty()))?;
+        Ok(())
+    }
 
+    /// Reads the replies to the last request, and returns whether a concurrent change interrupted its dump. The kernel
+    /// flags only the first message after the change, which may be the closing one.
+    fn receive(&mut self, mut each: impl FnMut(Message<'_>)) -> Result<bool> {
+        let mut was_interrupted = false;
         loop {
             // The kernel queues its reply before `send` returns, and the next part of a dump before `recv` returns. If
             // there is nothing to read, the reply was lost, and a blocking read would never return.
             let (len, _) = net::recv(&self.fd, &mut self.buffer[..], RecvFlags::DONTWAIT)?;
             for message in messages(&self.buffer[..len]).filter(|message| message.sequence == self.sequence) {
+                was_interrupted |= i32::from(message.flags) & libc::NLM_F_DUMP_INTR != 0;
                 match i32::from(message.kind) {
-                    libc::NLMSG_ERROR => return outcome(&message, 4 + HEADER_LEN),
-                    libc::NLMSG_DONE => return outcome(&message, 4),
+                    libc::NLMSG_ERROR => return outcome(&message, 4 + HEADER_LEN).map(|()| was_interrupted),
+                    libc::NLMSG_DONE => return outcome(&message, 4).map(|()| was_interrupted),
                     _ => each(message),
                 }
             }
@@ -115,12 +127,8 @@ impl Socket {
     ) -> Result<Vec<T>> {
         for _ in 0..16 {
             let mut items = Vec::new();
-            let mut interrupted = false;
-            self.exchange(request, |message| {
-                interrupted |= i32::from(message.flags) & libc::NLM_F_DUMP_INTR != 0;
-                parse(&message, &mut items);
-            })?;
-            if !interrupted {
+            self.send(request)?;
+            if !self.receive(|message| parse(&message, &mut items))? {
                 return Ok(items);
             }
         }
@@ -168,5 +176,32 @@ fn outcome(message: &Message<'_>, detail_at: usize) -> Result<()> {
             errno: status.saturating_neg(),
             detail: message.body.get(detail_at..).and_then(|rest| Attributes(rest).string(NLMSGERR_ATTR_MSG)),
         }),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixDatagram;
+
+    use super::*;
+
+    fn message(kind: i32, flags: i32, sequence: u32) -> Vec<u8> {
+        let len = HEADER_LEN as u32 + 4;
+        let words = [&len.to_ne_bytes()[..], &(kind as u16).to_ne_bytes(), &(flags as u16).to_ne_bytes()];
+        [&words.concat()[..], &sequence.to_ne_bytes(), &[0; 8]].concat()
+    }
+
+    #[test]
+    fn an_interruption_is_seen_on_any_message_of_a_dump() {
+        const INTERRUPTED: i32 = libc::NLM_F_DUMP_INTR;
+        for (of_entry, of_end) in [(0, 0), (INTERRUPTED, 0), (0, INTERRUPTED)] {
+            let (ours, kernel) = UnixDatagram::pair().unwrap();
+            let mut socket = Socket { fd: ours.into(), sequence: 7, buffer: vec![0; 256] };
+            kernel.send(&message(libc::RTM_NEWADDR.into(), of_entry, 7)).unwrap();
+            kernel.send(&message(libc::NLMSG_DONE, of_end, 7)).unwrap();
+            let mut entries = 0;
+            assert_eq!(socket.receive(|_| entries += 1).unwrap(), of_entry | of_end != 0);
+            assert_eq!(entries, 1);
+        }
     }
 }
