@@ -13,6 +13,7 @@ mod inspector;
 mod labels;
 pub mod sandbox;
 pub mod sandbox_hook;
+mod signal;
 pub mod watcher;
 
 pub use crate::{
@@ -20,6 +21,7 @@ pub use crate::{
     engine::Engine,
     inspector::Inspector,
     labels::{Access, Role},
+    signal::is_stop_signal,
 };
 
 /// The name of both the network driver and the IPAM driver.

@@ -20,7 +20,7 @@ use tokio::{
     time::sleep,
 };
 
-use crate::{Container, Inspector, Starting};
+use crate::{Container, Inspector, Starting, is_stop_signal};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 /// After this many failed inspections, a container no longer delays `is_complete`, and is retried less often.
@@ -352,21 +352,4 @@ async fn wait_for_exit(container: &str, pid: i32) -> Option<()> {
     let process = unsafe { AsyncFd::register(process) }.ok()?;
     fs::read_to_string(format!("/proc/{pid}/cgroup")).ok().filter(|groups| groups.contains(container))?;
     process.readable().await.ok().map(drop)
-}
-
-/// Whether signal `number` is SIGKILL or the container's `stop_signal`, which is given as a name or a number.
-fn is_stop_signal(number: &str, stop_signal: &str) -> bool {
-    let names = [
-        ("", "15"),
-        ("TERM", "15"),
-        ("HUP", "1"),
-        ("INT", "2"),
-        ("QUIT", "3"),
-        ("USR1", "10"),
-        ("USR2", "12"),
-        ("WINCH", "28"),
-        ("RTMIN+3", "37"),
-    ];
-    let name = stop_signal.to_uppercase();
-    number == "9" || number == name || names.contains(&(name.trim_start_matches("SIG"), number))
 }

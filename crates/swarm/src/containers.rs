@@ -10,9 +10,10 @@ use std::{
 };
 
 use anyhow::Result;
+use selvedge_docker::is_stop_signal;
 use selvedge_model::Subnet;
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::{
     sync::Notify,
     task::spawn_blocking,
@@ -51,6 +52,7 @@ pub struct Containers {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Container {
     id: String,
+    stop_signal: String,
     pub service: Id,
     /// The container's address on the [`BRIDGE`].
     pub address: Option<IpAddr>,
@@ -80,12 +82,18 @@ impl State {
         match action.as_str() {
             "start" => self.phases.remove(&actor.id).is_some(),
             "die" => self.phases.insert(actor.id, Phase::Dead).is_none_or(|before| before != Phase::Dead),
-            // Other signals may only ask a server to reload.
-            "kill" if actor.attributes.get("signal").is_some_and(|signal| signal == SIGTERM) => {
+            "kill" if actor.attributes.get("signal").is_some_and(|signal| self.stops(&actor.id, signal)) => {
                 *self.phases.entry(actor.id).or_insert(Phase::Stopping) == Phase::Stopping
             }
             _ => false,
         }
+    }
+
+    /// Other signals may only ask a server to reload.
+    fn stops(&self, id: &str, signal: &str) -> bool {
+        let mut containers = self.listed.iter().flat_map(|listed| listed.tasks.values());
+        let own = containers.find(|container| container.id == id).map_or("", |found| &found.stop_signal);
+        signal == SIGTERM || is_stop_signal(signal, own)
     }
 
     fn set_listed(&mut self, mut current: Containers, bound_elsewhere: &BoundElsewhere) {
@@ -152,11 +160,11 @@ async fn listen(
         }
     };
     let poll = async {
-        let mut bridge = None;
+        let (mut bridge, mut stop_signals) = (None, HashMap::new());
         let mut interval = MIN_POLL_INTERVAL;
         let mut sockets = None::<(Instant, BoundElsewhere)>;
         loop {
-            let current = list(engine, &mut bridge).await?;
+            let current = list(engine, &mut bridge, &mut stop_signals).await?;
             if sockets.as_ref().is_none_or(|(read_at, _)| read_at.elapsed() >= MIN_POLL_INTERVAL) {
                 let directory = exec_root.join("netns");
                 let subnet = current.subnet;
@@ -179,8 +187,12 @@ async fn listen(
 }
 
 /// `bridge_id` caches the bridge network's id. A manager also looks up a network name in the Swarm, which is slow
-/// without a leader.
-async fn list(engine: &Engine, bridge_id: &mut Option<String>) -> Result<Containers> {
+/// without a leader. `stop_signals` caches each container's, by its id.
+async fn list(
+    engine: &Engine,
+    bridge_id: &mut Option<String>,
+    stop_signals: &mut HashMap<String, String>,
+) -> Result<Containers> {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
     struct Listed {
@@ -190,6 +202,14 @@ async fn list(engine: &Engine, bridge_id: &mut Option<String>) -> Result<Contain
 
     let healthy = json!({ "label": [TASK_LABEL], "status": ["running"], "health": ["healthy", "none"] });
     let listed: Vec<Listed> = engine.get(&filtered("/containers/json", healthy)).await?;
+    let mut known = std::mem::take(stop_signals);
+    for Listed { id, .. } in &listed {
+        let signal = match known.remove(id) {
+            Some(signal) => signal,
+            None => stop_signal(engine, id).await?,
+        };
+        stop_signals.insert(id.clone(), signal);
+    }
     let mut bridge = Bridge::default();
     for name in bridge_id.take().into_iter().chain([BRIDGE.into()]) {
         match engine.get(&format!("/networks/{name}")).await {
@@ -203,7 +223,16 @@ async fn list(engine: &Engine, bridge_id: &mut Option<String>) -> Result<Contain
         let address = bridge.containers.get(&id).and_then(|member| host(&member.address));
         let task = labels.get(TASK_LABEL)?.as_str().into();
         let service = labels.get(SERVICE_LABEL)?.as_str().into();
-        Some((task, Container { id, service, address, report: TaskReport::default() }))
+        let stop_signal = stop_signals.get(&id)?.clone();
+        Some((task, Container { id, stop_signal, service, address, report: TaskReport::default() }))
     };
     Ok(Containers { tasks: listed.into_iter().filter_map(task).collect(), subnet: bridge.subnet() })
+}
+
+/// The signal that the service or its image names. It is empty for the default, and for a container that has just gone.
+async fn stop_signal(engine: &Engine, id: &str) -> Result<String> {
+    match engine.get::<Value>(&format!("/containers/{id}/json")).await {
+        Err(error) if has_status(&error, 404) => Ok(String::new()),
+        found => Ok(found?["Config"]["StopSignal"].as_str().unwrap_or_default().into()),
+    }
 }

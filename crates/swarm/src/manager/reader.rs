@@ -122,11 +122,11 @@ impl Reader<'_> {
         Ok((self.possible_changes(&services, &tasks), started.elapsed()))
     }
 
-    /// Lists the services, and the tasks that Swarm wants running. That leaves out the task history, which may be
-    /// five times as long, and also the tasks that are being stopped.
+    /// Lists the services, and the tasks that Swarm wants running or, for a job, complete. That leaves out the task
+    /// history, which may be five times as long, and also the tasks that are being stopped.
     async fn list(&self) -> Result<(Found<ServiceRecord>, Found<TaskRecord>)> {
         let services: Vec<Service> = self.engine.get("/services").await?;
-        let wanted = json!({ "desired-state": ["running"] });
+        let wanted = json!({ "desired-state": ["running", "complete"] });
         let tasks: Vec<Task> = self.engine.get(&filtered("/tasks", wanted)).await?;
         Ok((records(services).collect(), records(tasks).collect()))
     }

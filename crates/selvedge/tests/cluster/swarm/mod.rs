@@ -9,6 +9,7 @@ mod restrictions;
 mod routing_mesh;
 mod safe_takeover;
 mod stack;
+mod tasks;
 
 use anyhow::Result;
 use selvedge_beds::swarm::{Swarm, request};
@@ -28,6 +29,7 @@ pub fn tests() -> Vec<Test> {
     let modules = [
         managers::tests,
         stack::tests,
+        tasks::tests,
         ports::tests,
         labels::tests,
         restrictions::tests,
