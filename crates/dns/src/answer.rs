@@ -147,7 +147,9 @@ fn look_up(view: &View<'_>, query: &Query, name: &str) -> (bool, Option<Vec<RDat
     match name.strip_suffix(DOMAIN).map(|rest| (rest, rest.strip_suffix('.'))) {
         Some(("", _)) => (true, Some(Vec::from_iter(soa_record()))),
         Some((_, Some(name))) => {
-            (true, named_address(name).map(|address| vec![address.into()]).or_else(|| records(view, name)))
+            let found =
+                named_address(name).map(|address| vec![address.into()]).or_else(|| records(view, name));
+            (true, found.or_else(|| is_empty_non_terminal(view, name).then(Vec::new)))
         }
         _ if asks_about_a_zone(query) => (false, None),
         _ => {
@@ -161,6 +163,17 @@ fn look_up(view: &View<'_>, query: &Query, name: &str) -> (bool, Option<Vec<RDat
 fn asks_about_a_zone(query: &Query) -> bool {
     matches!(query.query_type(), RecordType::NS | RecordType::SOA | RecordType::DS | RecordType::DNSKEY)
         && query.name().iter().count() == 1
+}
+
+/// `_tcp.web` is one because of `_80._tcp.web`, and `shop` because of `db.shop`.
+fn is_empty_non_terminal(view: &View<'_>, name: &str) -> bool {
+    let has_srv_records = |(protocol, owner): (&str, &str)| {
+        let is_wanted = |(found, _)| protocol.parse() == Ok(found);
+        view.targets(owner).any(|target| !ports(view, &target, is_wanted).is_empty())
+    };
+    name.strip_prefix('_').and_then(|rest| rest.split_once('.')).is_some_and(has_srv_records)
+        || name == "tasks"
+        || view.has_names_beneath(name)
 }
 
 /// `name` is `[_PORT._PROTOCOL.][tasks.]NAME`.

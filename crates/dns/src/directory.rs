@@ -12,7 +12,7 @@ use selvedge_model::{
     WorkloadId,
 };
 
-use crate::{docker_resolver::DockerClient, project_names::ProjectNames};
+use crate::{docker_resolver::DockerClient, project_names::ProjectNames, subdomains::Subdomains};
 
 type Key = (NodeName, WorkloadId);
 
@@ -69,6 +69,7 @@ pub struct Directory {
     /// The workloads of each network but the default, by their names and by their aliases without the project.
     on_network: Index<(NetworkName, String)>,
     project_names: ProjectNames,
+    pub(crate) subdomains: Subdomains,
     pub(crate) local: LocalContainers,
 }
 
@@ -110,6 +111,9 @@ impl Directory {
     }
 
     pub fn set_service(&mut self, name: &ServiceName, spec: Option<&ServiceSpec>, by_labels: bool) {
+        if self.services.contains_key(name) != spec.is_some() {
+            self.subdomains.count(name.as_str(), spec.is_some());
+        }
         for address in self.services.remove(name).into_iter().flat_map(|old| old.addresses) {
             // Another service may already have taken over this address, if its update arrived first.
             if self.service_at.get(&address) == Some(name) {
@@ -173,6 +177,7 @@ impl Directory {
         }
         for name in &workload.services {
             self.serving.mark(name.as_str().into(), key, is_present);
+            self.subdomains.count(name.as_str(), is_present);
         }
         let name = workload.name.to_lowercase();
         let aliases = Vec::from_iter(workload.aliases.iter().map(|alias| alias.to_lowercase()));
@@ -183,6 +188,7 @@ impl Directory {
         });
         for (short, full) in aliases.chain([(name.as_str(), name.as_str())]) {
             self.named.mark(full.into(), key, is_present);
+            self.subdomains.count(full, is_present);
             if !workload.network.name.is_default() {
                 self.on_network.mark((workload.network.name.clone(), short.into()), key, is_present);
             }

@@ -12,6 +12,7 @@ pub mod redirect;
 mod reserved;
 mod resolv_conf;
 mod server;
+mod subdomains;
 mod upstream;
 mod visibility;
 mod wire;

@@ -73,9 +73,14 @@ fn services_and_workloads_resolve(env: TestEnv) -> Result<()> {
         );
     }
     assert_eq!(dig(&near, "tasks.many")?.len(), 200);
-    for (question, status) in
-        [("nobody.selvedge.internal", "NXDOMAIN"), ("web MX", "NOERROR"), ("example.org", "SERVFAIL")]
-    {
+    for (question, status) in [
+        ("nobody.selvedge.internal", "NXDOMAIN"),
+        ("_tcp.web.selvedge.internal", "NOERROR"),
+        ("_udp.web.selvedge.internal", "NXDOMAIN"),
+        ("tasks.selvedge.internal", "NOERROR"),
+        ("web MX", "NOERROR"),
+        ("example.org", "SERVFAIL"),
+    ] {
         assert!(
             near.shell(&format!("dig @10.48.0.1 {question}"))?.contains(&format!("status: {status}")),
             "{question}"
