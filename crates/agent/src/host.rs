@@ -51,6 +51,7 @@ pub struct Host<S> {
     listeners: ListenerWatch,
     stale_dnat: StaleDnat,
     peers: Peers,
+    underlay_warnings: underlay::Warnings,
 
     pub delayed_replies: DelayedReplies,
     pub sync: SyncState,
@@ -107,6 +108,7 @@ impl<S: Source> Host<S> {
             listeners,
             stale_dnat: StaleDnat::default(),
             peers,
+            underlay_warnings: underlay::Warnings::default(),
             delayed_replies: DelayedReplies::default(),
             sync: SyncState::default(),
             stale_since: None,
@@ -122,7 +124,7 @@ impl<S: Source> Host<S> {
             programming_time: metrics::programming_timer(),
             problems: BTreeSet::new(),
         };
-        host.reconciler.planner.cluster_mut().set_unreachable(host.peers.unreachable.clone());
+        host.peers.restore(host.reconciler.planner.cluster_mut());
         host.namespaces.set_unreachable(&host.peers.unreachable);
 
         // Being disconnected at the start is normal, so it is not logged.
@@ -183,7 +185,13 @@ impl<S: Source> Host<S> {
             self.workloads.prune_dead();
         }
         self.workloads_dirty |= events.iter().any(|event| self.workloads.need_repair_after(event));
-        self.interfaces_changed |= events.iter().any(underlay::may_be_changed_by);
+        if events.iter().any(underlay::may_be_changed_by) {
+            self.interfaces_changed = true;
+            self.underlay_warnings.invalidate();
+        }
+        if let Err(error) = underlay::end_stranded_connections(&events) {
+            tracing::warn!("cannot close the connections from an address that is gone: {error:#}");
+        }
         self.reconciler.handle(selvedge_dataplane::Event::Rtnetlink(events));
     }
 
@@ -268,7 +276,7 @@ impl<S: Source> Host<S> {
     fn program(&mut self) {
         self.listeners.refresh(&mut self.reconciler.planner);
         let was_failing = self.reconciler.error().is_some();
-        let pass = self.reconciler.reconcile_with_filter(Instant::now(), |plan, pass| {
+        let pass = self.reconciler.reconcile_with_policy(Instant::now(), |plan, pass| {
             // A firewall that flushes the ruleset, and our table with it, loads its own rules at the same time.
             if pass.dirty.table || pass.dirty.everything {
                 self.firewall.invalidate();
@@ -292,6 +300,7 @@ impl<S: Source> Host<S> {
         if std::mem::take(&mut self.client_ip_warnings_dirty) || pass.dirty.everything || pass.delta.local {
             self.client_ip_warnings = planner.plan().client_ip_warnings(planner.node());
         }
+        self.underlay_warnings.update(planner.node(), planner.plan(), &pass.delta);
         self.mesh.update(planner.plan(), &pass.delta);
         self.peers.update(planner.cluster(), planner.plan(), &pass.delta);
     }
@@ -332,7 +341,8 @@ impl<S: Source> Host<S> {
 
     /// The problems that can exist before the first plan, and may be why there is none.
     pub fn startup_problems(&self) -> BTreeSet<Problem> {
-        self.source_problems.iter().cloned().chain(self.write_failures()).collect()
+        let old_kernel = selvedge_dataplane::old_kernel().map(|reason| self.warning(reason.into()));
+        self.source_problems.iter().cloned().chain(self.write_failures()).chain(old_kernel).collect()
     }
 
     /// A warning for each state file that is out of date because it cannot be written.
@@ -355,7 +365,8 @@ impl<S: Source> Host<S> {
         problems.extend(self.firewall.problems());
         problems.extend(self.client_ip_warnings.iter().cloned());
         problems.extend(self.local_workloads.problems());
-        problems.extend(self.peers.problems());
+        problems.extend(self.underlay_warnings.problems.iter().cloned());
+        problems.extend(self.peers.problems(self.underlay_warnings.has_twin));
         problems.extend(self.listeners.problems(&self.reconciler.planner));
         problems.extend(self.stale_dnat.error.clone().map(|error| self.warning(error)));
         for link in self.workloads.unknown_links() {

@@ -3,7 +3,9 @@
 use std::{net::IpAddr, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result};
-use selvedge_model::{NodeName, check_name};
+use selvedge_model::{NodeName, Subnet, check_name};
+
+use crate::underlay::Preferences;
 
 #[derive(Clone)]
 pub struct Options {
@@ -11,6 +13,10 @@ pub struct Options {
     pub node_name: Option<NodeName>,
     /// The node's underlay address. None leaves the choice to the source.
     pub address: Option<IpAddr>,
+    /// The most that the underlay carries, if that is less than the node's link does.
+    pub mtu: Option<u32>,
+    /// The destinations outside the cluster that workloads reach with their own addresses.
+    pub no_masquerade: Vec<Subnet>,
     /// Whether to skip encapsulation to peers on the same link that have this option too.
     pub direct_routing: bool,
     /// Whether conntrack sees the overlay's outer packets.
@@ -25,11 +31,16 @@ pub struct Options {
 }
 
 impl Options {
+    pub fn for_underlay(&self) -> Preferences {
+        Preferences { address: self.address, mtu: self.mtu, direct_routing: self.direct_routing }
+    }
+
     pub fn for_dataplane(&self) -> selvedge_dataplane::Options {
         selvedge_dataplane::Options {
             workload_links: selvedge_workloads::LINK_PREFIX,
             track_overlay: self.track_overlay,
             fast_path: self.fast_path,
+            no_masquerade: self.no_masquerade.clone(),
             run_dir: self.run_dir.clone(),
         }
     }

@@ -5,7 +5,7 @@
 use std::time::{Duration, Instant};
 
 use selvedge_dataplane::{Dataplane, Desired, Dirty, Event, KernelDataplane, Status, Ticket};
-use selvedge_model::{InputFilter, NodeName, Problem, Subject};
+use selvedge_model::{HostPolicy, NodeName, Problem, Subject};
 use selvedge_plan::{Delta, Plan, Planner};
 
 use crate::{backoff::Backoff, repair::RepairSchedule, source::Changes};
@@ -89,14 +89,14 @@ impl<D: Dataplane> Reconciler<D> {
     }
 
     pub fn reconcile(&mut self, now: Instant) -> Pass {
-        self.reconcile_with_filter(now, |_, _| None)
+        self.reconcile_with_policy(now, |_, _| None)
     }
 
-    /// `input_filter` runs between planning and writing, and returns what published ports must drop if that has changed.
-    pub fn reconcile_with_filter(
+    /// `host_policy` runs between planning and writing, and returns None if nothing has changed.
+    pub fn reconcile_with_policy(
         &mut self,
         now: Instant,
-        input_filter: impl FnOnce(&Plan, &Pass) -> Option<InputFilter>,
+        host_policy: impl FnOnce(&Plan, &Pass) -> Option<HostPolicy>,
     ) -> Pass {
         let delta = self.planner.replan();
         if delta == Delta::default() && self.failure.as_ref().is_some_and(|failure| now < failure.retry_at) {
@@ -106,14 +106,14 @@ impl<D: Dataplane> Reconciler<D> {
         pass.dirty.refused = self.retry_refused_at.take_if(|retry_at| *retry_at <= now).is_some();
 
         let plan = self.planner.plan();
-        let input_filter = input_filter(plan, &pass);
+        let host_policy = host_policy(plan, &pass);
         let stopwatch = Instant::now();
         let result = self.dataplane.apply(Desired {
             plan,
             delta: &pass.delta,
             dirty: pass.dirty,
             lease: self.lease,
-            input_filter,
+            host_policy,
         });
         let took = stopwatch.elapsed();
         self.status = self.dataplane.status(plan);

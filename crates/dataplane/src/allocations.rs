@@ -11,8 +11,9 @@
 //! | packet priority | `7470:7470` | a forwarded packet that has no conntrack entry |
 //! | tc filter priority and handle | 65535 and 7470 | the fast path's programs, on a link that has a qdisc for filters |
 //! | routing table | 7,470,000 to 7,478,191 | the route back to each entry node |
-//! | routing rule priority | 740 to 743 | the rules that choose those tables |
-//! | route protocol | 74 | the overlay's routes and routing rules |
+//! | routing rule priority | 740 to 745, or just ahead of a VPN's | the rules that choose those tables, and the main one |
+//! | link group | 7470 | no link may be in it, because it identifies those rules |
+//! | route protocol | 74 | the routes through the tunnel |
 //! | route protocol | 75 | the routes to local workloads, which the `workloads` crate writes |
 //! | NFLOG group | 7470 | the packets that policy would deny, in log-only mode |
 //! | route metric | 2048 | the overlay's routes, beside another pod network |
@@ -20,7 +21,7 @@
 use std::ops::Range;
 
 use selvedge_model::NodeNumber;
-use selvedge_netlink::route::FilterPosition;
+use selvedge_netlink::route::{FilterPosition, RuleOwner};
 
 /// Matches the numbers whose bits under `mask` equal `value`.
 #[derive(Clone, Copy, Debug)]
@@ -61,15 +62,12 @@ pub fn reply_table(number: NodeNumber) -> u32 {
     REPLY_TABLES.start + u32::from(number.get())
 }
 
-/// The priorities of the routing rules that send replies back to their entry node, in the order of evaluation.
-pub mod rule_priority {
-    pub const SKIP_UNMARKED: u32 = 740;
-    pub const SKIP_REQUESTS: u32 = 741;
-    pub const CHOOSE_TABLE: u32 = 742;
-    pub const END: u32 = 743;
-}
+/// The priority of the first routing rule, unless another program's rules make it lower.
+pub const RULE_PRIORITY: u32 = 740;
 
-/// Identifies the overlay's routes and routing rules: `ip route show proto 74`.
+pub const RULE_OWNER: RuleOwner = RuleOwner::Tag(7470);
+
+/// Identifies the routes through the tunnel: `ip route show proto 74`.
 pub const ROUTE_PROTOCOL: u8 = 74;
 
 /// Keeps the fast path from learning from a packet. `bpf/learn.h` has the same number.
@@ -84,7 +82,7 @@ pub const HANDOVER_METRIC: u32 = 2048;
 
 #[cfg(test)]
 mod tests {
-    use super::{rule_priority::*, *};
+    use super::*;
 
     #[test]
     fn no_two_owners_share_a_bit_of_the_packet_mark() {
@@ -109,10 +107,6 @@ mod tests {
 
     #[test]
     fn routing_numbers_are_distinct() {
-        let local_rule = 0;
-        let main_rule = 32_766;
-        let priorities = [local_rule, SKIP_UNMARKED, SKIP_REQUESTS, CHOOSE_TABLE, END, main_rule];
-        assert!(priorities.is_sorted_by(|earlier, later| earlier < later));
         assert!((0..=255).all(|reserved| !REPLY_TABLES.contains(&reserved)));
         assert_ne!(ROUTE_PROTOCOL, selvedge_workloads::ROUTE_PROTOCOL);
     }

@@ -17,7 +17,7 @@ use crate::{
     event::{Event, Notify},
     fast_path::Flusher,
     schema::table_number,
-    sysctls::SysctlMinimums,
+    sysctls::{IPV6_FORWARDING, SysctlMinimums},
 };
 
 /// Sysctls are polled, because the kernel sends no notification for most of them.
@@ -83,6 +83,13 @@ impl SysctlWatcher {
     pub fn replace(&self, minimums: SysctlMinimums) -> bool {
         let readers = minimums.into_iter().map(|(name, minimum)| (Reader::new(name), minimum));
         !std::mem::replace(&mut *self.lock(), readers.collect()).is_empty()
+    }
+
+    /// Whether IPv6 forwarding is watched, and this IPv6 setting is not.
+    pub fn lacks(&self, name: Option<String>) -> bool {
+        let watched = self.lock();
+        let has = |name: &str| watched.iter().any(|(reader, _)| reader.name() == name);
+        has(IPV6_FORWARDING) && name.is_some_and(|name| !has(&name))
     }
 
     fn lock(&self) -> MutexGuard<'_, Vec<(Reader, i64)>> {

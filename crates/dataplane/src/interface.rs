@@ -3,7 +3,7 @@
 use std::{ops::BitOrAssign, time::Instant};
 
 use anyhow::Result;
-use selvedge_model::{InputFilter, Problem, Repairs};
+use selvedge_model::{HostPolicy, Problem, Repairs};
 use selvedge_plan::{Delta, Plan};
 
 use crate::event::{Event, Ticket};
@@ -26,13 +26,13 @@ pub struct Desired<'a> {
     pub dirty: Dirty,
     /// With the lease capability, the table takes new connections until then, and none if this is None.
     pub lease: Option<Instant>,
-    /// What published ports must drop. None keeps the previous filter.
-    pub input_filter: Option<InputFilter>,
+    /// None keeps the previous one.
+    pub host_policy: Option<HostPolicy>,
 }
 
 impl<'a> Desired<'a> {
     pub fn new(plan: &'a Plan, delta: &'a Delta) -> Self {
-        Self { plan, delta, dirty: Dirty::default(), lease: None, input_filter: None }
+        Self { plan, delta, dirty: Dirty::default(), lease: None, host_policy: None }
     }
 }
 

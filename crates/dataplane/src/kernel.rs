@@ -25,6 +25,7 @@ use crate::{
     lease,
     options::Options,
     overlay::Overlay,
+    preferred_sources::PreferredSources,
     revocation::Revocation,
     ruleset::{LoopbackRouting, host::HostRules},
     sysctls::{self, SysctlMinimums},
@@ -62,8 +63,8 @@ pub struct KernelDataplane {
     loopback_routing: Option<LoopbackRouting>,
     /// Replaced only by rules that differ, so that the table can compare pointers.
     host_rules: Arc<HostRules>,
-    /// Whether the forwarding guard in `host_rules` is up to date.
-    knows_forwarding: bool,
+    /// Whether what `host_rules` has from the host's links and routes is up to date.
+    knows_host: bool,
     /// None while the sysctls are uncertain. Otherwise the extra sysctl, if any, that the overlay needed when they were set.
     sysctls: Option<Option<String>>,
     sysctl_watcher: Arc<SysctlWatcher>,
@@ -72,11 +73,11 @@ pub struct KernelDataplane {
 
 impl Dataplane for KernelDataplane {
     fn apply(&mut self, desired: Desired<'_>) -> Result<Ticket> {
-        let Desired { plan, delta, dirty, lease, input_filter } = desired;
+        let Desired { plan, delta, dirty, lease, host_policy } = desired;
         self.invalidate(dirty);
         self.lease = lease;
-        if let Some(input) = input_filter.filter(|filter| *filter != self.host_rules.input) {
-            self.host_rules = Arc::new(HostRules { input, forwarding: self.host_rules.forwarding.clone() });
+        if let Some(policy) = host_policy.filter(|policy| *policy != self.host_rules.policy) {
+            self.host_rules = Arc::new(HostRules { policy, ..HostRules::clone(&self.host_rules) });
         }
         if delta.local {
             (self.table, self.sysctls, self.revocation) = (None, None, None);
@@ -91,7 +92,7 @@ impl Dataplane for KernelDataplane {
         let routed = self.overlay.apply(plan, local, delta, &mut self.repairs);
         // The sysctls may turn forwarding on only once the table guards it.
         let served = self
-            .read_forwarding(local)
+            .read_host(local)
             // The table misses this change, so it must be rebuilt.
             .inspect_err(|_| self.table = None)
             .and_then(|()| self.apply_table(plan, local, delta))
@@ -121,7 +122,12 @@ impl Dataplane for KernelDataplane {
                 (dirty.everything, dirty.table) = (true, !self.has_table().unwrap_or(true))
             }
             Event::Rtnetlink(events) => {
-                dirty.routes = events.iter().any(|event| self.is_affected_by(event, plan))
+                dirty.routes = events.iter().any(|event| self.is_affected_by(event, plan));
+                // A new link's settings are no repair, so the list of watched ones is dropped.
+                if events.iter().any(|event| self.sysctl_watcher.lacks(sysctls::of_new_link(event))) {
+                    self.sysctls = None;
+                    self.sysctl_watcher.replace(SysctlMinimums::new());
+                }
             }
             Event::RouteAdded(destination) => self.overlay.handle_new_route(destination),
             Event::PeerReached => self.invalidate(Dirty { routes: true, ..Dirty::default() }),
@@ -182,7 +188,7 @@ impl KernelDataplane {
             frontend_addresses: FrontendAddresses::default(),
             loopback_routing: None,
             host_rules: Arc::default(),
-            knows_forwarding: false,
+            knows_host: false,
         })
     }
 
@@ -241,7 +247,7 @@ impl KernelDataplane {
         }
         if dirty.routes || dirty.sysctls || dirty.everything {
             self.overlay.invalidate();
-            self.knows_forwarding = false;
+            self.knows_host = false;
         }
         if dirty.programs || dirty.everything {
             self.fast_path.repair();
@@ -270,22 +276,26 @@ impl KernelDataplane {
         let config = plan.local.as_ref().and_then(|local| local.overlay.as_ref());
         config.is_some_and(|config| self.overlay.is_affected_by(event, config))
             || self.host_rules.forwarding.is_changed_by(event)
+            || self.host_rules.sources.is_changed_by(event)
     }
 
-    fn read_forwarding(&mut self, local: &Local) -> Result<()> {
-        if self.knows_forwarding && self.sysctls.is_some() {
+    fn read_host(&mut self, local: &Local) -> Result<()> {
+        if self.knows_host && self.sysctls.is_some() {
             return Ok(());
         }
         let forwarding = ForwardingGuard::read(local, &self.options.run_dir)?;
-        if forwarding != self.host_rules.forwarding {
-            if self.host_rules.forwarding.families.is_empty() {
-                tracing::info!(
-                    "this host did not route before, so it forwards only for the cluster and for bridges"
-                );
-            }
-            self.host_rules = Arc::new(HostRules { input: self.host_rules.input.clone(), forwarding });
+        if !forwarding.families.is_empty() && self.host_rules.forwarding.families.is_empty() {
+            tracing::info!(
+                "this host did not route before, so it forwards only for the cluster and for bridges"
+            );
         }
-        self.knows_forwarding = true;
+        let sources =
+            PreferredSources::read(self.options.workload_links).context("cannot read the host's routes")?;
+        if (&forwarding, &sources) != (&self.host_rules.forwarding, &self.host_rules.sources) {
+            self.host_rules =
+                Arc::new(HostRules { policy: self.host_rules.policy.clone(), forwarding, sources });
+        }
+        self.knows_host = true;
         Ok(())
     }
 

@@ -22,6 +22,7 @@ mod ladder;
 mod lease;
 mod options;
 mod overlay;
+mod preferred_sources;
 mod revocation;
 mod ruleset;
 mod schema;
@@ -35,6 +36,7 @@ mod tracker;
 mod transaction;
 pub mod tunnel;
 mod uninstall;
+mod version;
 
 pub use crate::{
     allocations::ROUTE_PROTOCOL,
@@ -43,5 +45,7 @@ pub use crate::{
     interface::{Dataplane, Desired, Dirty, Status},
     kernel::{KernelDataplane, is_installed, lease_left},
     options::Options,
+    overlay::OwnRoutes,
     uninstall::{remove_tables, uninstall},
+    version::old_kernel,
 };

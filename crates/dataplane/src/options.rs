@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use selvedge_model::Subnet;
+
 #[derive(Clone, Debug)]
 pub struct Options {
     /// The prefix of the names of the workloads' links.
@@ -9,6 +11,8 @@ pub struct Options {
     /// Whether conntrack sees the overlay's outer packets.
     pub track_overlay: bool,
     pub fast_path: bool,
+    /// The destinations outside the cluster that workloads reach with their own addresses.
+    pub no_masquerade: Vec<Subnet>,
     /// Where the sysctls' original values are saved, for [`uninstall`](crate::uninstall).
     pub run_dir: PathBuf,
 }

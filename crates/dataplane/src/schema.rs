@@ -98,6 +98,8 @@ pub enum Set {
     Hairpin,
     /// Every known source address of another node.
     Nodes,
+    /// Another node's address → its gateway address, if calls are [relayed](selvedge_model::Capabilities::relays_to_local_ports).
+    Gateways,
     /// One of the two sets that hold the unspecified address while the [`lease`](crate::lease) lasts.
     Lease(bool),
     /// Holds the unspecified address for a while after the kernel has refused a query to this node's name server.
@@ -136,7 +138,7 @@ impl Set {
 
     pub const FOR_HANDSHAKES: [Self; 4] = [Self::Attempts, Self::Answers, Self::Retries, Self::Resets];
 
-    pub const FOR_SERVICES: [Self; 28] = [
+    pub const FOR_SERVICES: [Self; 29] = [
         Self::Frontends,
         Self::Backends(View::Inside, At::Exact),
         Self::Backends(View::Inside, At::Any),
@@ -165,6 +167,7 @@ impl Set {
         Self::RoutingReplies,
         Self::Hairpin,
         Self::Nodes,
+        Self::Gateways,
     ];
 
     /// Whether the set's elements come or go without a write of ours.
@@ -207,6 +210,7 @@ impl Set {
             Self::Peers => "peers",
             Self::Preserving => "preserving",
             Self::Nodes => "nodes",
+            Self::Gateways => "gateways",
             Self::Lease(turn) => {
                 if turn {
                     "lease_odd"
@@ -262,6 +266,7 @@ impl Set {
                 (vec![address], SetKind::Meter, Some(METER_SIZE))
             }
             Self::NameServerDown => (vec![address], SetKind::Dynamic, Some(16)),
+            Self::Gateways => (vec![address], SetKind::Map(vec![address]), None),
             Self::Zones => (vec![PeerId::KEY_TYPE], SetKind::Map(vec![Type::Zone]), None),
         };
         nftables::Set { name: self.name(family), key, kind, size }

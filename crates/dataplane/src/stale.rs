@@ -32,6 +32,9 @@ pub struct StalenessCheck<'a> {
 
 impl StalenessCheck<'_> {
     pub fn flow_is_stale(&self, flow: &Flow) -> bool {
+        if self.leaks_workload_address(flow) {
+            return true;
+        }
         let Some(protocol) = Protocol::from_number(flow.protocol) else { return false };
         if protocol != Protocol::Udp && flow.answered && !flow.reset {
             return false;
@@ -53,16 +56,22 @@ impl StalenessCheck<'_> {
             }
             (Some(_), None) => true,
             (Some(frontend_plan), Some(backend)) => {
-                let pool = frontend_plan.pool(self.view(client));
                 // After a reset, conntrack takes a new SYN from the same port for the old connection.
-                let usable = if flow.reset {
-                    pool.accepts_new_flows(backend)
-                } else {
-                    pool.keeps_existing_flows(backend)
+                let is_usable = |view| {
+                    let pool = frontend_plan.pool(view);
+                    if flow.reset {
+                        pool.accepts_new_flows(backend)
+                    } else {
+                        pool.keeps_existing_flows(backend)
+                    }
                 };
+                let usable = is_usable(self.view(client))
+                    || self.is_relayed(requested)
+                        && self.workloads_contain(requested.address)
+                        && is_usable(View::Outside);
                 !usable || !frontend_plan.allows_client(client)
             }
-            (None, Some(backend)) => self.was_ours(requested, backend),
+            (None, Some(backend)) => !self.is_relayed(requested) && self.was_ours(requested, backend),
             (None, None) => false,
         }
     }
@@ -72,6 +81,23 @@ impl StalenessCheck<'_> {
             frontend_plan.affinity.is_some()
                 && frontend_plan.pool(self.view(client)).accepts_new_flows(backend)
         })
+    }
+
+    /// A flow that began while the table was missing was not masqueraded, and would stay so while its client keeps sending.
+    /// One that is exempt loses nothing, since it has had no reply.
+    fn leaks_workload_address(&self, flow: &Flow) -> bool {
+        let to = flow.destination.ip();
+        self.network.capabilities.overlay
+            && !(flow.answered || flow.masqueraded || flow.translated_to.is_some())
+            && self.workloads_contain(flow.client.ip())
+            && !self.is_inside(to)
+    }
+
+    /// Whether workloads' calls to this port of a node go to that node's gateway.
+    fn is_relayed(&self, requested: Frontend) -> bool {
+        let everywhere = self.frontends.get(&requested.at_any_address());
+        self.network.capabilities.relays_to_local_ports
+            && everywhere.is_some_and(|port| port.outside.is_some())
     }
 
     /// Looks up the frontend in the same way as the rules do.

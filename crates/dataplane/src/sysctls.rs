@@ -10,14 +10,17 @@ use std::{
 use anyhow::{Context, Result};
 use selvedge_files::Stored;
 use selvedge_model::Family;
-use selvedge_netlink::sysctl;
+use selvedge_netlink::{
+    route::{Link, LinkKind, Routing, RtnetlinkEvent},
+    sysctl,
+};
 use selvedge_plan::Local;
 use serde::{Deserialize, Serialize};
 
-use crate::{Options, ruleset::LoopbackRouting};
+use crate::{Options, forwarding, ruleset::LoopbackRouting};
 
 const IPV4_FORWARDING: &str = "ipv4/ip_forward";
-const IPV6_FORWARDING: &str = "ipv6/conf/all/forwarding";
+pub const IPV6_FORWARDING: &str = "ipv6/conf/all/forwarding";
 const IGNORE_INVALID_RST: &str = "netfilter/nf_conntrack_tcp_ignore_invalid_rst";
 const ROUTE_LOCALNET: &str = "ipv4/conf/all/route_localnet";
 
@@ -66,8 +69,11 @@ pub fn apply(
     for subnet in local.overlay.iter().flat_map(|config| &config.subnets) {
         match subnet.family() {
             Family::V4 => minimums.push((IPV4_FORWARDING.into(), 1)),
-            Family::V6 => minimums
-                .extend(keep_router_advertisements()?.into_iter().chain([(IPV6_FORWARDING.into(), 1)])),
+            Family::V6 => minimums.extend(
+                keep_router_advertisements(local, &originals)?
+                    .into_iter()
+                    .chain([(IPV6_FORWARDING.into(), 1)]),
+            ),
         }
     }
     // After 2 GiB on the fast path, a reset's sequence number looks older to conntrack than the last that it saw.
@@ -174,19 +180,43 @@ fn apply_to_dedicated_namespace(mut minimums: SysctlMinimums) -> Result<(SysctlM
     Ok((minimums, raised))
 }
 
-/// The `accept_ra` sysctls to raise. A host that starts to forward ignores router advertisements, and would lose its
-/// default route.
-fn keep_router_advertisements() -> Result<Vec<(String, i64)>> {
-    let mut names = Vec::new();
-    if sysctl::get(IPV6_FORWARDING).context("IPv6 is switched off on this node")? == 0 {
-        for link in links(Family::V6)? {
-            let name = format!("ipv6/conf/{link}/accept_ra");
-            if link != "lo" && !crate::tunnel::is_ours(&link) && sysctl::get(&name).ok() == Some(1) {
-                names.push((name, 2));
-            }
-        }
+/// The `accept_ra` sysctls to raise. A host that forwards ignores router advertisements, and would lose its default route.
+///
+/// The default for new links is left alone, or any container could pose as a router. Instead each link that appears while
+/// Selvedge is what keeps forwarding on is raised by itself.
+fn keep_router_advertisements(local: &Local, originals: &Originals) -> Result<SysctlMinimums> {
+    let forwards = sysctl::get(IPV6_FORWARDING).context("IPv6 is switched off on this node")? != 0;
+    if forwards && !originals.values.contains_key(IPV6_FORWARDING) {
+        return Ok(Vec::new());
     }
-    Ok(names)
+    let bridges = forwarding::bridges(local.overlay.as_ref().map(|config| config.address))?;
+    let serves_containers =
+        |link: &Link| bridges.iter().any(|bridge| bridge.name == link.name && !bridge.is_uplink);
+    let links = Routing::open()?.links()?;
+    let outward = links.iter().filter(|link| may_have_router(link) && !(forwards && serves_containers(link)));
+    let minimum = |name: String| match sysctl::get(&name) {
+        Ok(1) => Some((name, 2)),
+        Ok(2) if originals.values.contains_key(&name) => Some((name, 2)),
+        _ => None,
+    };
+    Ok(outward.map(accept_ra).filter_map(minimum).collect())
+}
+
+/// Runtimes name the host's end of a container's link `veth…`, and Selvedge `slv…`.
+fn may_have_router(link: &Link) -> bool {
+    let leads_to_container =
+        link.kind == LinkKind::Veth && ["veth", "slv"].iter().any(|prefix| link.name.starts_with(prefix));
+    link.name != "lo" && !crate::tunnel::is_ours(&link.name) && !leads_to_container
+}
+
+fn accept_ra(link: &Link) -> String {
+    format!("ipv6/conf/{}/accept_ra", link.name)
+}
+
+/// The sysctl that a link may need raised after `event`.
+pub fn of_new_link(event: &RtnetlinkEvent) -> Option<String> {
+    let RtnetlinkEvent::Link { link, is_gone: false, .. } = event else { return None };
+    may_have_router(link).then(|| accept_ra(link))
 }
 
 /// Lets `link` accept IPv4 packets whose replies would leave by another link.

@@ -67,10 +67,14 @@ impl Context {
 
 /// The result has no outcomes but [`Outcome::ACCEPT`] and [`Outcome::DROP`].
 pub fn base_chain(base: ChainRef<'_>, context: Context, budget: &mut Budget) -> Result<Diagram> {
-    let mut evaluation =
-        Evaluation { table: base.table, context, chains: HashMap::new(), sets: HashMap::new() };
     let drops = base.chain.base.is_some_and(|base| base.drops_by_default);
-    evaluation.chain(base.name, 0, budget)?.map(budget, |outcome| outcome.with_policy(drops))
+    rules(base, context, budget)?.map(budget, |outcome| outcome.with_policy(drops))
+}
+
+/// What a chain's rules do, before any policy applies.
+pub fn rules(chain: ChainRef<'_>, context: Context, budget: &mut Budget) -> Result<Diagram> {
+    Evaluation { table: chain.table, context, chains: HashMap::new(), sets: HashMap::new() }
+        .chain(chain.name, 0, budget)
 }
 
 struct Evaluation<'a> {

@@ -1,6 +1,9 @@
 //! The properties of a packet that rules match. Each is a number, so that every match is a set of intervals.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    ops::RangeInclusive,
+};
 
 use ipnet::IpNet;
 use selvedge_model::{Family, InterfaceName};
@@ -194,6 +197,14 @@ pub(crate) fn address(number: u128, family: Family) -> IpAddr {
         Family::V4 => Ipv4Addr::from_bits(number as u32).into(),
         Family::V6 => Ipv6Addr::from_bits(number).into(),
     }
+}
+
+pub(crate) fn addresses(intervals: &[Interval], family: Family) -> Vec<RangeInclusive<IpAddr>> {
+    intervals.iter().map(|range| address(range.first, family)..=address(range.last, family)).collect()
+}
+
+pub(crate) fn ports(intervals: &[Interval]) -> Vec<RangeInclusive<u16>> {
+    intervals.iter().map(|range| range.first as u16..=range.last as u16).collect()
 }
 
 fn interface_number(name: &[u8]) -> u128 {

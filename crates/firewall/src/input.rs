@@ -1,6 +1,6 @@
 //! Which new connections the host lets its own processes receive, for all clients and ports at once.
 
-use std::{collections::BTreeSet, ops::RangeInclusive, sync::Arc};
+use std::{collections::BTreeSet, sync::Arc};
 
 use anyhow::{Result, ensure};
 use selvedge_model::{Family, FlowMatch, InputFilter, InterfaceName, Protocol};
@@ -9,12 +9,12 @@ use crate::{
     Connection, Field, Interval, Ruleset,
     diagram::{Budget, Diagram},
     evaluate,
-    field::{address, interface_name, merged},
+    field::{addresses, interface_name, merged, ports},
     outcome::Outcome,
 };
 
 /// Each class of blocked connections becomes a rule of the data plane.
-const MAX_CLASSES: usize = 20_000;
+pub(crate) const MAX_CLASSES: usize = 20_000;
 /// A list of sources with more intervals than this is merged with other lists if that shortens it.
 const LONG_LIST: usize = 64;
 
@@ -101,21 +101,15 @@ fn flow_matches(family: Family, blocked: &Diagram, budget: &mut Budget) -> Resul
 /// None if the class has no blocked port.
 fn flow_match(class: Class) -> Option<FlowMatch> {
     let Class { family, protocol, interfaces, .. } = class;
-    let addresses = |intervals: &[Interval]| {
-        intervals.iter().map(|range| address(range.first, family)..=address(range.last, family)).collect()
-    };
-    let ports = |intervals: &[Interval]| -> Vec<RangeInclusive<u16>> {
-        intervals.iter().map(|range| range.first as u16..=range.last as u16).collect()
-    };
     let groups = class.by_port.groups(Field::Port, u16::MAX.into());
     let (blocked, _) = groups.into_iter().find(|(_, leaf)| leaf.is(Outcome::ANY))?;
     Some(FlowMatch {
         family,
-        protocol,
+        protocol: Some(protocol),
         interface: interfaces.name,
         except_interfaces: interfaces.except,
-        sources: addresses(&class.sources),
-        destinations: addresses(&class.destinations),
+        sources: addresses(&class.sources, family),
+        destinations: addresses(&class.destinations, family),
         source_ports: ports(&class.source_ports),
         ports: ports(&blocked),
     })
@@ -128,7 +122,7 @@ fn add_classes(
     diagram: &Diagram,
     classes: &mut Vec<Class>,
 ) -> Result<()> {
-    for (interfaces, rest) in by_interface(diagram) {
+    for (interfaces, rest) in by_interface(diagram, Field::InInterface) {
         for (destinations, rest) in rest.groups(Field::Destination, Field::Destination.max(family)) {
             for protocol in Protocol::ALL {
                 let rest = rest.at(Field::Protocol, protocol.number().into());
@@ -154,11 +148,8 @@ fn add_classes(
 }
 
 /// Turns the intervals of interfaces back into names and prefixes. Any two of these are either nested or disjoint.
-fn by_interface(diagram: &Diagram) -> Vec<(Interfaces, &Diagram)> {
-    let ends = diagram
-        .edges(Field::InInterface, u128::MAX)
-        .into_iter()
-        .flat_map(|(edge, _)| [edge.first, edge.last]);
+pub(crate) fn by_interface(diagram: &Diagram, field: Field) -> Vec<(Interfaces, &Diagram)> {
+    let ends = diagram.edges(field, u128::MAX).into_iter().flat_map(|(edge, _)| [edge.first, edge.last]);
     let names = BTreeSet::from_iter(ends.map(interface_name).filter(|name| !name.is_empty()));
     // In this order, a prefix comes directly before all that it covers.
     let candidates =
@@ -166,11 +157,11 @@ fn by_interface(diagram: &Diagram) -> Vec<(Interfaces, &Diagram)> {
 
     // The last value of a prefix's interval is not a valid name, so it represents the names that no narrower entry
     // covers.
-    let any = (Interfaces { name: None, except: Vec::new() }, diagram.at(Field::InInterface, u128::MAX));
+    let any = (Interfaces { name: None, except: Vec::new() }, diagram.at(field, u128::MAX));
     let mut found = vec![any];
     for name in candidates {
         let interval = Interval::of_name(&name);
-        let rest = diagram.at(Field::InInterface, interval.last);
+        let rest = diagram.at(field, interval.last);
         let covers =
             |outer: &InterfaceName| Interval::of_name(outer).intersection(interval) == Some(interval);
         let outer = found.iter_mut().rfind(|(outer, _)| outer.name.as_ref().is_none_or(covers));

@@ -4,7 +4,7 @@
 //! ruleset does no I/O. An [`InputPolicy`] says which new connections the host accepts, [`cluster_traffic`] finds the
 //! chains that drop the cluster's packets, and a [`Path`] says which rule decides on one packet and how to change that.
 //! [`bridge_rules`] finds the rules for a bridge's containers that miss the cluster's, and [`per_packet`] those
-//! that the fast path would go round.
+//! that the fast path would go round. [`nat_exemptions`] are the connections that must not be masqueraded.
 //!
 //! For a match that cannot be evaluated, such as a rate limit, both results are considered. A packet counts as dropped
 //! only if it is dropped in both cases.
@@ -18,6 +18,7 @@ mod field;
 mod input;
 pub mod kube_proxy;
 pub mod nat;
+mod nat_exemptions;
 mod outcome;
 mod path;
 pub mod per_packet;
@@ -31,6 +32,7 @@ mod text;
 pub use crate::{
     field::{Connection, Field, Interval, State},
     input::InputPolicy,
+    nat_exemptions::nat_exemptions,
     path::{Packet, Path},
     port_access::{Access, Clients, Entrance},
     read::{Reader, Summary},

@@ -16,6 +16,8 @@ pub struct Ruleset {
     pub tables: Vec<Table>,
     /// The tables that have a chain at a link's ingress hook, with those chains at the prerouting hook instead.
     pub ingress_tables: Vec<Table>,
+    /// The tables that do source NAT, with only the rules that it can reach. They are read only on request.
+    pub source_nat_tables: Vec<Table>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -62,6 +64,8 @@ pub struct Rule {
     pub matches: Vec<Match>,
     pub action: Action,
     pub sets_mark: bool,
+    /// Whether its [`Action::Accept`] is that of NAT.
+    pub translates: bool,
     /// What can make the rule treat two packets of one connection differently, such as a rate limit.
     pub per_packet: Option<PerPacket>,
     /// If the rule tests TCP's flags, whether a packet in the middle of a connection can pass that test. `matches` has the

@@ -92,7 +92,7 @@ fn any_packet() -> impl Strategy<Value = Packet> {
 
 fn blocks(flows: &FlowMatch, packet: &Packet) -> bool {
     let interfaces = Interfaces { name: flows.interface.clone(), except: flows.except_interfaces.clone() };
-    flows.protocol == packet.protocol
+    flows.protocol == Some(packet.protocol)
         && interfaces.contains(&packet.in_interface)
         && flows.sources.iter().any(|range| range.contains(&packet.source))
         && flows.destinations.iter().any(|range| range.contains(&packet.destination))

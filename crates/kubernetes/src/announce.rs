@@ -16,13 +16,10 @@ use kube::{
     },
 };
 use selvedge_agent::Backoff;
-use tokio::{
-    sync::watch::Sender,
-    time::{sleep_until, timeout},
-};
+use tokio::{sync::watch::Sender, time::sleep_until};
 
 use crate::{
-    client::error_message,
+    client::{call, error_message, retry_after, status_code},
     mirror::{Mirror, set},
     objects::{Announcement, Name},
 };
@@ -63,7 +60,7 @@ pub async fn announce_pods(client: &Client, mirror: &Sender<Mirror>) -> Infallib
             () = sleep_until(next.unwrap_or_else(Instant::now).into()), if next.is_some() => {}
             Some((result, pod, wanted)) = writes.next() => {
                 if let Some(attempts) = pods.get_mut(&pod).filter(|attempts| attempts.wanted == wanted) {
-                    attempts.next = result.is_err().then(|| Instant::now() + attempts.backoff.next_delay_with_jitter());
+                    attempts.next = result.as_ref().err().map(|error| Instant::now() + attempts.backoff.next_delay_with_jitter().max(retry_after(error)));
                     attempts.error = result.err().map(|error| error_message(&error));
                 }
             }
@@ -88,13 +85,9 @@ async fn write(client: &Client, pod: &str, uid: &str, announcement: &Announcemen
     let patch = Patch::Strategic(announcement.patch(uid));
     let request = Request::new(format!("/api/v1/namespaces/{namespace}/pods"));
     let request = request.patch_subresource("status", name, &PatchParams::default(), &patch)?;
-    match timeout(TIMEOUT, client.request_text(request))
-        .await
-        .ok()
-        .context("the API server does not answer")?
-    {
+    match call(client, request, TIMEOUT).await {
         // The pod is gone, and the watch is about to say so.
-        Err(kube::Error::Api(status)) if status.code == 404 => Ok(()),
-        result => Ok(result.map(drop)?),
+        Err(error) if status_code(&error) == Some(404) => Ok(()),
+        result => result.map(drop),
     }
 }

@@ -1,21 +1,24 @@
 //! Builds the client for the Kubernetes API server.
 
 use std::{
+    fmt,
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
-use hyper::Uri;
+use hyper::{Request, Uri, body::Bytes, header::RETRY_AFTER};
 use hyper_util::{
     client::legacy::{self, connect::HttpConnector},
     rt::{TokioExecutor, TokioTimer},
 };
 use kube::{
     Client, Config,
-    client::ConfigExt,
+    client::{Body, ConfigExt},
     config::{KubeConfigOptions, Kubeconfig},
+    core::Status,
 };
+use tokio::time::timeout;
 use tower::{BoxError, ServiceBuilder};
 
 use crate::kubelet;
@@ -24,6 +27,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A watch is silent when nothing changes, so only TCP keepalive can detect a dead server. Detection takes four of
 /// these intervals.
 const KEEPALIVE: Duration = Duration::from_secs(5);
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Debug, Default)]
 pub struct Access {
@@ -98,6 +102,58 @@ fn build_client(config: &Config) -> Result<Client> {
         .map_err(BoxError::from)
         .service(http);
     Ok(Client::new(service, config.default_namespace))
+}
+
+/// How long the server has asked the client to wait.
+#[derive(Debug)]
+struct RetryAfter(Duration);
+
+impl fmt::Display for RetryAfter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "retry after {:?}", self.0)
+    }
+}
+
+/// Returns the body of a successful response. `kube`'s own methods would lose the `Retry-After` header of a refusal.
+pub async fn send(client: &Client, request: Request<Vec<u8>>) -> Result<Body> {
+    let (head, body) = client.send(request.map(Body::from)).await?.into_parts();
+    if head.status.is_success() {
+        return Ok(body);
+    }
+    // A proxy's refusal is no Status.
+    let mut status: Status = serde_json::from_slice(&body.collect_bytes().await?).unwrap_or_default();
+    status.code = head.status.as_u16();
+    let error = anyhow::Error::from(kube::Error::Api(status.boxed()));
+    Err(match head.headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.trim().parse().ok()) {
+        Some(seconds) => error.context(RetryAfter(Duration::from_secs(seconds))),
+        None => error,
+    })
+}
+
+/// Like [`send`], for a response that is read whole, within `limit`.
+pub async fn call(client: &Client, request: Request<Vec<u8>>, limit: Duration) -> Result<Bytes> {
+    let exchange = async { Ok(send(client, request).await?.collect_bytes().await?) };
+    timeout(limit, exchange).await.ok().context("the API server does not answer")?
+}
+
+/// The HTTP status of a refusal. None if the request failed in another way.
+pub fn status_code(error: &anyhow::Error) -> Option<u16> {
+    match error.downcast_ref() {
+        Some(kube::Error::Api(status)) => Some(status.code),
+        _ => None,
+    }
+}
+
+/// The least time to wait before the request is repeated. It is spread out, because every node gets the same answer.
+pub fn retry_after(error: &anyhow::Error) -> Duration {
+    let in_status = match error.downcast_ref() {
+        Some(kube::Error::Api(status)) => status.details.as_ref().map(|details| details.retry_after_seconds),
+        _ => None,
+    };
+    let in_header = error.downcast_ref().map(|RetryAfter(delay)| *delay);
+    let delay =
+        in_header.or(in_status.map(|seconds| Duration::from_secs(seconds.into()))).unwrap_or_default();
+    delay.min(MAX_RETRY_AFTER).mul_f64(1.0 + fastrand::f64() / 4.0)
 }
 
 /// Formats a `kube` error as one line. The full chain of causes would repeat the same message.

@@ -7,6 +7,7 @@
 
 mod agent;
 mod announce;
+mod cache;
 mod client;
 mod feed;
 mod health;
@@ -19,6 +20,7 @@ mod watch;
 
 pub use crate::{
     agent::{Config, run, uninstall},
+    cache::files as cache_files,
     client::{Access, connect},
     settings::{HEALTH_PORT, NodePortAddresses, PolicyMode},
 };

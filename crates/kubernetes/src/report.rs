@@ -5,7 +5,8 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
+use hyper::body::Bytes;
 use kube::{
     Client,
     core::{
@@ -15,13 +16,10 @@ use kube::{
 };
 use selvedge_agent::Backoff;
 use serde_json::{Value, json};
-use tokio::{
-    sync::watch::Sender,
-    time::{sleep, timeout},
-};
+use tokio::{sync::watch::Sender, time::sleep};
 
 use crate::{
-    client::error_message,
+    client::{call, error_message, retry_after},
     mirror::Mirror,
     objects::{ANNOTATION, CONDITION, Condition, Kind, Node},
     settings::Readiness,
@@ -43,6 +41,7 @@ pub async fn reconcile_node(client: &Client, mirror: &Sender<Mirror>) -> Infalli
             continue;
         };
         let written = write(client, name.as_str(), patch).await;
+        let pause = written.as_ref().err().map(retry_after).unwrap_or_default();
         warn(
             written.err().map(|error| {
                 format!("cannot tell its Node that the network is up: {}", error_message(&error))
@@ -51,31 +50,28 @@ pub async fn reconcile_node(client: &Client, mirror: &Sender<Mirror>) -> Infalli
         if idle_since.is_some_and(|idle_since| idle_since.elapsed() >= backoff.max) {
             backoff.reset();
         }
-        sleep(backoff.next_delay()).await;
+        sleep(backoff.next_delay().max(pause)).await;
         idle_since = Some(Instant::now());
     }
 }
 
 /// The status subresource also accepts changes to annotations, so the agent needs no permission to change a Node's
 /// spec.
-async fn write(client: &Client, node: &str, patch: Value) -> Result<String> {
+async fn write(client: &Client, node: &str, patch: Value) -> Result<Bytes> {
     let request = Request::new(Node::PATH).patch_subresource(
         "status",
         node,
         &PatchParams::default(),
         &Patch::Strategic(patch),
     )?;
-    Ok(timeout(TIMEOUT, client.request_text(request))
-        .await
-        .ok()
-        .context("the API server does not answer")??)
+    call(client, request, TIMEOUT).await
 }
 
 /// Removes the annotation from a Node, and the condition too if Selvedge set it.
 pub async fn clear_node_status(client: &Client, node: &str) -> Result<()> {
     let explained = |error| anyhow!(error_message(&error));
     let patched = write(client, node, json!({ "metadata": { "annotations": { ANNOTATION: null } } })).await;
-    let (_, patched) = serde_json::from_str::<Node>(&patched.map_err(explained)?)?.into_info();
+    let (_, patched) = serde_json::from_slice::<Node>(&patched.map_err(explained)?)?.into_info();
     if patched.condition.is_some_and(|condition| condition.is_ours()) {
         let removal = json!({ "status": { "conditions": [{ "type": CONDITION, "$patch": "delete" }] } });
         write(client, node, removal).await.map_err(explained)?;

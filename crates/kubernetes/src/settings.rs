@@ -1,7 +1,8 @@
 //! The mirror's inputs from the agent: the operator's settings and the node's current state.
 
-use std::{net::IpAddr, str::FromStr, time::Instant};
+use std::{str::FromStr, time::Instant};
 
+use selvedge_agent::underlay::Preferences;
 use selvedge_model::{Invalid, NodeName, Subnet, Vxlan};
 
 /// The port on which cloud load balancers check whether a node can receive traffic.
@@ -16,9 +17,7 @@ pub struct Settings {
     pub vxlan: Vxlan,
     /// The ranges of pod addresses. If empty, the nodes' `podCIDRs` are used.
     pub workloads: Vec<Subnet>,
-    /// Overrides the address in the Node's status.
-    pub address: Option<IpAddr>,
-    pub direct_routing: bool,
+    pub underlay: Preferences,
     pub node_ports: NodePortAddresses,
     /// 0 disables the node's health port.
     pub health_port: u16,

@@ -2,7 +2,8 @@
 //!
 //! A watch whose connection was merely closed, as by a load balancer's idle timeout, is resumed immediately. Any other
 //! failure is followed by a full list, because the API server may have been restored from a backup in the meantime. A
-//! resumed watch would then miss every change up to the last resource version seen.
+//! resumed watch would then miss every change up to the last resource version seen. A server that is only too busy is
+//! asked for the same page or watch again when it says so, since a new list would add to its load.
 
 use std::{
     convert::Infallible,
@@ -13,7 +14,9 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use futures_util::AsyncBufReadExt;
+use futures_util::{AsyncBufReadExt, TryStreamExt};
+use http_body_util::BodyExt;
+use hyper::body::Bytes;
 use kube::{
     Client,
     core::{
@@ -31,9 +34,10 @@ use tokio::{
 };
 
 use crate::{
-    client::error_message,
+    cache::{Cache, List},
+    client::{call, error_message, retry_after, send, status_code},
     mirror::{Mirror, Mirrored, WatchError},
-    objects::{self, Item},
+    objects::{self, Item, Parsed},
 };
 
 const PAGE_SIZE: u32 = 500;
@@ -50,6 +54,11 @@ const MAX_DELAY: Duration = Duration::from_secs(5);
 const MAX_DELAY_AFTER_LIST: Duration = Duration::from_secs(30);
 /// The limit for an optional kind that the server does not have, or denies access to.
 const MAX_DELAY_IF_DENIED: Duration = Duration::from_secs(300);
+
+/// How often a page in the middle of a list is asked for, while the server is too busy.
+const MAX_PAGE_ATTEMPTS: u32 = 10;
+const TOO_MANY_REQUESTS: u16 = 429;
+const UNAVAILABLE: u16 = 503;
 
 /// How long requests must have failed for the error to count as lasting.
 const LASTING: Duration = Duration::from_secs(30);
@@ -79,26 +88,36 @@ struct Event<'a> {
     object: &'a RawValue,
 }
 
-pub async fn follow<K: Mirrored>(client: &Client, mirror: &Sender<Mirror>) -> Infallible {
+/// Where objects come from, and where they go.
+#[derive(Clone, Copy)]
+pub struct Followed<'a> {
+    pub client: &'a Client,
+    pub mirror: &'a Sender<Mirror>,
+    pub cache: &'a Cache,
+}
+
+pub async fn follow<K: Mirrored>(followed: Followed<'_>) -> Infallible {
+    let Followed { client, mirror, cache } = followed;
     let (mut backoff, mut was_served) = (Backoff::new(MIN_DELAY, MAX_DELAY), false);
     let mut failing_since = None;
     loop {
         let started = Instant::now();
         let definition = mirror.borrow().policies.definition.clone();
-        let (error, max_delay) = match list::<K>(client).await {
+        let mut saved = cache.begin_list();
+        let (error, max_delay) = match list::<K>(client, &mut saved).await {
             Ok((items, version)) => {
+                cache.replace::<K>(saved);
                 mirror.send_modify(|mirror| mirror.replace::<K>(items));
                 (was_served, failing_since) = (true, None);
-                let Err(error) = watch::<K>(client, mirror, version).await;
+                let Err(error) = watch::<K>(followed, version).await;
                 (error, MAX_DELAY_AFTER_LIST)
             }
-            Err(error) => (error, MAX_DELAY),
+            Err(error) => {
+                drop(saved);
+                (error, MAX_DELAY)
+            }
         };
-        let code = match error.downcast_ref() {
-            Some(kube::Error::Api(status)) => status.code,
-            _ => 0,
-        };
-        let reason = format!("cannot follow the {}: {}", K::PLURAL, error_message(&error));
+        let (code, reason) = (status_code(&error).unwrap_or(0), failure::<K>(&error));
         let can_do_without = K::IS_OPTIONAL && matches!(code, 403 | 404);
         // The server checks the permission first, so it also denies access to a kind that it does not have.
         let is_undefined = K::IS_CUSTOM && (code == 404 || code == 403 && lacks_api::<K>(client).await);
@@ -107,8 +126,11 @@ pub async fn follow<K: Mirrored>(client: &Client, mirror: &Sender<Mirror>) -> In
             backoff.reset();
         }
         let delay = backoff.next_delay_with_jitter();
+        if can_do_without || is_undefined {
+            cache.ensure_listed::<K>();
+        }
         if is_undefined {
-            if await_definition::<K>(mirror, definition, delay).await {
+            if await_definition::<K>(followed, definition, delay).await {
                 backoff.reset();
             }
             continue;
@@ -120,17 +142,36 @@ pub async fn follow<K: Mirrored>(client: &Client, mirror: &Sender<Mirror>) -> In
         } else {
             let is_lasting =
                 code == 403 || failing_since.get_or_insert_with(Instant::now).elapsed() > LASTING;
-            mirror.send_if_modified(|mirror| mirror.set_watch_error::<K>(WatchError { reason, is_lasting }));
+            // An agent that is refused must not serve: it may have been removed from the cluster.
+            let is_away = !mirror.borrow().has_listed::<K>() && !matches!(code, 401 | 403);
+            let cached = is_away.then(|| cache.load::<K>()).flatten();
+            mirror.send_if_modified(|mirror| {
+                cached.map(|items| mirror.replace::<K>(items)).is_some()
+                    | mirror.set_watch_error::<K>(WatchError { reason, is_lasting })
+            });
         }
-        sleep(delay).await;
+        // A new address or route may be what was missing.
+        let interfaces = mirror.borrow().interfaces.clone();
+        let mut changes = mirror.subscribe();
+        let has_moved = changes.wait_for(|mirror| code == 0 && mirror.interfaces != interfaces);
+        _ = timeout(delay.max(retry_after(&error)), has_moved).await;
     }
+}
+
+fn failure<K: Mirrored>(error: &anyhow::Error) -> String {
+    format!("cannot follow the {}: {}", K::PLURAL, error_message(error))
 }
 
 /// Follows a kind while the cluster has network policies, and for a while after, since they are often deleted only to be
 /// created again.
-pub async fn follow_for_policies<K: Mirrored>(client: &Client, mirror: &Sender<Mirror>) -> Infallible {
-    let mut changes = mirror.subscribe();
+pub async fn follow_for_policies<K: Mirrored>(followed: Followed<'_>) -> Infallible {
+    let mut changes = followed.mirror.subscribe();
+    _ = changes.wait_for(|mirror| mirror.is_synced() || mirror.has_policies()).await;
     loop {
+        // The file would not be kept up to date.
+        if !changes.borrow().has_policies() {
+            followed.cache.forget::<K>();
+        }
         _ = changes.wait_for(Mirror::has_policies).await;
         let unneeded = async {
             loop {
@@ -141,8 +182,8 @@ pub async fn follow_for_policies<K: Mirrored>(client: &Client, mirror: &Sender<M
             }
         };
         tokio::select! {
-            never = follow::<K>(client, mirror) => match never {},
-            () = unneeded => mirror.send_modify(Mirror::forget::<K>),
+            never = follow::<K>(followed) => match never {},
+            () = unneeded => followed.mirror.send_modify(Mirror::forget::<K>),
         }
     }
 }
@@ -157,12 +198,15 @@ async fn lacks_api<K: Mirrored>(client: &Client) -> bool {
 /// Counts a custom kind that the server does not serve as synced. Returns true as soon as its definition differs from
 /// `known`, or else false after `delay`.
 async fn await_definition<K: Mirrored>(
-    mirror: &Sender<Mirror>,
+    Followed { mirror, cache, .. }: Followed<'_>,
     known: Option<String>,
     delay: Duration,
 ) -> bool {
     mirror.send_modify(|mirror| match mirror.policies.definition {
-        None => mirror.replace::<K>(Vec::new()),
+        None => {
+            cache.replace::<K>(cache.begin_list());
+            mirror.replace::<K>(Vec::new());
+        }
         // A new definition takes a few seconds to be served.
         Some(_) => mirror.skip_optional::<K>((delay > MAX_DELAY).then(|| {
             format!("the {} are not followed, because the API server does not serve {}", K::PLURAL, K::PATH)
@@ -171,14 +215,16 @@ async fn await_definition<K: Mirrored>(
     timeout(delay, mirror.subscribe().wait_for(|mirror| mirror.policies.definition != known)).await.is_ok()
 }
 
-async fn list<K: Mirrored>(client: &Client) -> Result<(Vec<Item<K>>, String)> {
+async fn list<K: Mirrored>(client: &Client, saved: &mut List) -> Result<(Vec<Item<K>>, String)> {
     let mut items = Vec::new();
     let mut text = fetch_page::<K>(client, None).await?;
     loop {
-        let Page { metadata, items: objects } = serde_json::from_str(&text)?;
+        let Page { metadata, items: objects } = serde_json::from_slice(&text)?;
         let read = async {
             for object in objects.into_iter().flatten() {
-                items.push(objects::read::<K>(object)?.1);
+                let Parsed { item, for_cache, .. } = objects::read::<K>(object)?;
+                saved.add(&item.0, &for_cache);
+                items.push(item);
                 // Yield, so that the request for the next page makes progress meanwhile.
                 yield_now().await;
             }
@@ -188,13 +234,26 @@ async fn list<K: Mirrored>(client: &Client) -> Result<(Vec<Item<K>>, String)> {
             read.await?;
             return Ok((items, metadata.resource_version));
         }
-        (text, ()) = tokio::try_join!(fetch_page::<K>(client, Some(metadata.continue_token)), read)?;
+        (text, ()) = tokio::try_join!(fetch_later_page::<K>(client, metadata.continue_token), read)?;
     }
+}
+
+async fn fetch_later_page<K: Mirrored>(client: &Client, continue_token: String) -> Result<Bytes> {
+    let mut backoff = Backoff::new(MIN_DELAY, MAX_DELAY);
+    for _ in 1..MAX_PAGE_ATTEMPTS {
+        match fetch_page::<K>(client, Some(continue_token.clone())).await {
+            Err(error) if matches!(status_code(&error), Some(TOO_MANY_REQUESTS | UNAVAILABLE)) => {
+                sleep(backoff.next_delay_with_jitter().max(retry_after(&error))).await;
+            }
+            result => return result,
+        }
+    }
+    fetch_page::<K>(client, Some(continue_token)).await
 }
 
 /// No resource version is given, which forces a consistent read. Otherwise an API server that lags behind the others
 /// could roll the kernel back to an older state.
-async fn fetch_page<K: Mirrored>(client: &Client, continue_token: Option<String>) -> Result<String> {
+async fn fetch_page<K: Mirrored>(client: &Client, continue_token: Option<String>) -> Result<Bytes> {
     let [label_selector, field_selector] = selectors::<K>();
     let parameters = ListParams {
         label_selector,
@@ -204,15 +263,12 @@ async fn fetch_page<K: Mirrored>(client: &Client, continue_token: Option<String>
         ..Default::default()
     };
     let request = if K::METADATA_ONLY { Request::list_metadata } else { Request::list };
-    let text = client.request_text(request(&Request::new(K::PATH), &parameters)?);
-    Ok(timeout(PAGE_TIMEOUT, text).await.ok().context("the API server does not answer")??)
+    call(client, request(&Request::new(K::PATH), &parameters)?, PAGE_TIMEOUT).await
 }
 
-async fn watch<K: Mirrored>(
-    client: &Client,
-    mirror: &Sender<Mirror>,
-    mut version: String,
-) -> Result<Infallible> {
+async fn watch<K: Mirrored>(followed: Followed<'_>, mut version: String) -> Result<Infallible> {
+    let Followed { client, mirror, .. } = followed;
+    let mut backoff = Backoff::new(MIN_DELAY, MAX_DELAY_AFTER_LIST);
     let [label_selector, field_selector] = selectors::<K>();
     let parameters = WatchParams { label_selector, field_selector, ..Default::default() };
     let parameters = parameters.timeout(WATCH_SECONDS);
@@ -222,12 +278,14 @@ async fn watch<K: Mirrored>(
         let one_watch = async {
             let request = if K::METADATA_ONLY { Request::watch_metadata } else { Request::watch };
             let request = request(&Request::new(K::PATH), &parameters, &version)?;
-            let mut lines = pin!(client.request_stream(request).await?);
+            let body = send(client, request).await?;
+            mirror.send_if_modified(Mirror::clear_watch_error::<K>);
+            let mut lines = pin!(body.into_data_stream().map_err(io::Error::other).into_async_read());
             let mut line = String::new();
             loop {
                 line.clear();
                 match lines.read_line(&mut line).await {
-                    Ok(_) if line.ends_with('\n') => version = handle_event::<K>(mirror, &line)?,
+                    Ok(_) if line.ends_with('\n') => version = handle_event::<K>(followed, &line)?,
                     // After a timeout, the server may have been down for long enough to be restored from a backup.
                     Err(error) if is_timeout(&error) => return Err(error.into()),
                     _ => return anyhow::Ok(()),
@@ -236,10 +294,20 @@ async fn watch<K: Mirrored>(
         };
         let limit = Duration::from_secs(WATCH_SECONDS.into()) + PAGE_TIMEOUT;
         let ended = timeout(limit, one_watch).await.ok().context("the watch on the API server timed out")?;
+        if let Some(error) =
+            ended.as_ref().err().filter(|error| status_code(error) == Some(TOO_MANY_REQUESTS))
+        {
+            let stale = WatchError { reason: failure::<K>(error), is_lasting: false };
+            mirror.send_if_modified(|mirror| mirror.set_watch_error::<K>(stale));
+            sleep(backoff.next_delay_with_jitter().max(retry_after(error))).await;
+            continue;
+        }
+        backoff.reset();
         short_watches = if started.elapsed() > SHORTEST_WATCH { 0 } else { short_watches + 1 };
-        let is_refused = |error: &anyhow::Error| matches!(error.downcast_ref(), Some(kube::Error::Api(_)));
         match ended {
-            Err(error) if is_refused(&error) || !(1..=MAX_SHORT_WATCHES).contains(&short_watches) => {
+            Err(error)
+                if status_code(&error).is_some() || !(1..=MAX_SHORT_WATCHES).contains(&short_watches) =>
+            {
                 return Err(error);
             }
             _ => ensure!(short_watches <= MAX_SHORT_WATCHES, "the API server ends every watch at once"),
@@ -260,14 +328,22 @@ fn is_timeout(error: &io::Error) -> bool {
 }
 
 /// Applies one watch event to the mirror, and returns the event's resource version.
-fn handle_event<K: Mirrored>(mirror: &Sender<Mirror>, line: &str) -> Result<String> {
+fn handle_event<K: Mirrored>(Followed { mirror, cache, .. }: Followed<'_>, line: &str) -> Result<String> {
     let Event { kind, object } = serde_json::from_str(line)?;
     if kind == "ERROR" {
         return Err(kube::Error::Api(serde_json::from_str::<Status>(object.get())?.boxed()).into());
     }
-    let (version, (name, info)) = objects::read::<K>(object)?;
+    let Parsed { version, item: (name, info), for_cache } = objects::read::<K>(object)?;
     if kind != "BOOKMARK" {
-        mirror.send_if_modified(|mirror| mirror.change::<K>(name, (kind != "DELETED").then_some(info)));
+        let exists = kind != "DELETED";
+        // The agent cannot take the change before the mirror is unlocked.
+        mirror.send_if_modified(|mirror| {
+            let has_changed = mirror.change::<K>(name.clone(), exists.then_some(info));
+            if has_changed {
+                cache.record::<K>(&name, exists.then_some(&for_cache));
+            }
+            has_changed
+        });
     }
     Ok(version)
 }

@@ -42,6 +42,9 @@ pub struct Capabilities {
     pub name_servers: bool,
     /// Published ports drop what the host's input firewall would drop.
     pub obeys_input_firewall: bool,
+    /// A workload that calls another node's port whose outside clients get only that node's backends keeps its address.
+    /// The call goes to that node's gateway address, and so through the overlay.
+    pub relays_to_local_ports: bool,
     /// The conntrack table is enlarged to the size that kube-proxy would give it.
     pub enlarges_conntrack: bool,
     /// A connection that policy denies is logged and counted, and then let through.
@@ -64,6 +67,7 @@ impl Capabilities {
         always_plans_ipv6: false,
         name_servers: false,
         obeys_input_firewall: false,
+        relays_to_local_ports: false,
         enlarges_conntrack: false,
         policy_only_logs: false,
     };

@@ -83,6 +83,8 @@ pub struct Cluster {
 
     /// The nodes that fail this node's own probes. A snapshot does not change this set.
     unreachable: BTreeSet<NodeName>,
+    /// Likewise, the overlay's MTU towards the nodes for which it is less than both ends' links allow.
+    path_mtus: HashMap<NodeName, u32>,
 
     /// The groups of each service, including services that do not exist yet.
     groups_of: HashMap<ServiceName, BTreeSet<GroupId>>,
@@ -151,6 +153,16 @@ impl Cluster {
             .filter(|group| !changed.is_empty() && group.backends.iter().any(is_on_changed_node));
         self.dirty_services.extend(groups.flat_map(|group| group.services.iter().cloned()));
         self.unreachable = nodes;
+    }
+
+    pub fn set_path_mtu(&mut self, node: NodeName, mtu: Option<u32>) {
+        self.path_mtus.remove(&node);
+        self.path_mtus.extend(mtu.map(|mtu| (node.clone(), mtu)));
+        self.dirty.nodes.insert(node);
+    }
+
+    pub fn path_mtu(&self, node: &NodeName) -> Option<u32> {
+        self.path_mtus.get(node).copied()
     }
 
     pub fn unreachable(&self) -> &BTreeSet<NodeName> {

@@ -13,7 +13,7 @@ mod cluster;
 mod fast_path;
 mod fixed_backend;
 mod frontend;
-mod input_filter;
+mod host_policy;
 pub mod limits;
 mod membership;
 mod name;
@@ -43,13 +43,15 @@ pub use cluster::{Change, Cluster, Dirty};
 pub use fast_path::{FastPathCounters, FastPathStatus};
 pub use fixed_backend::FixedBackend;
 pub use frontend::{Frontend, Protocol};
-pub use input_filter::{FlowMatch, InputFilter, InterfaceName};
+pub use host_policy::{FlowMatch, HostPolicy, InputFilter, InterfaceName};
 pub use membership::{Membership, NetworkName, Networks};
 pub use name::{
     EndpointId, GroupId, NamespaceName, NodeName, PolicyName, RecordKey, ServiceKind, ServiceName,
     WorkloadId, check_name, short_id,
 };
-pub use network::{AGENT_PORT, DNS_PORT, DOMAIN, HINT_PORT, MESH_PORT, Network, SERVER_PORT, Vxlan};
+pub use network::{
+    AGENT_PORT, DNS_PORT, DOMAIN, HINT_PORT, HINT_PREFIX, MESH_PORT, Network, SERVER_PORT, Vxlan,
+};
 pub use node::{Node, NodeNumber, Underlay};
 pub use owners::Timestamp;
 pub use ports::{PortMapping, PortRange, Published};

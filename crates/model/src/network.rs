@@ -19,6 +19,8 @@ pub const DNS_PORT: u16 = 7472;
 
 /// The UDP port at each node's gateway address where agents tell each other which node to probe.
 pub const HINT_PORT: u16 = 7473;
+/// A hint is this prefix and a node's name.
+pub const HINT_PREFIX: &[u8] = b"selvedge look at ";
 /// The TCP port at each node's gateway address where the agent reports which nodes it can reach.
 pub const MESH_PORT: u16 = 7475;
 /// The DNS suffix of the cluster's own names.
@@ -96,10 +98,16 @@ impl Network {
 
     /// The part of Selvedge that reserves this port on every node, if any does.
     pub fn reserved_for(&self, protocol: Protocol, port: u16) -> Option<&'static str> {
+        let capabilities = self.capabilities;
         match (protocol, port) {
-            (Protocol::Tcp | Protocol::Sctp, SERVER_PORT) => Some("server"),
-            (Protocol::Tcp | Protocol::Udp, AGENT_PORT) => Some("agent"),
-            (Protocol::Udp, port) if port == self.vxlan.port => Some("overlay"),
+            // A standalone cluster has a server, and each manager of a Swarm is one.
+            (Protocol::Tcp | Protocol::Sctp, SERVER_PORT)
+                if capabilities.allocates_addresses || capabilities.lease =>
+            {
+                Some("server")
+            }
+            (Protocol::Tcp | Protocol::Udp, AGENT_PORT) if capabilities.overlay => Some("agent"),
+            (Protocol::Udp, port) if capabilities.overlay && port == self.vxlan.port => Some("overlay"),
             _ => None,
         }
     }

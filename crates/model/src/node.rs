@@ -12,7 +12,7 @@ pub struct Node {
     pub created: Timestamp,
     /// The subnets from which the node's workloads get addresses: one for each family, IPv4 first.
     pub subnets: Vec<Subnet>,
-    /// The node's underlay address. It is the unspecified address while unknown.
+    /// The address at which other nodes reach this one. Behind NAT, none of its links has it. It is the unspecified address while unknown.
     pub address: IpAddr,
     /// The MTU of the interface that has `address`.
     pub mtu: u32,
@@ -37,6 +37,9 @@ pub struct Node {
     /// knows these.
     #[serde(skip)]
     pub attached: Vec<Subnet>,
+    /// The gateways of the node's default routes. Only the node itself knows these.
+    #[serde(skip)]
+    pub routers: Vec<IpAddr>,
 }
 
 /// A short identifier that every node derives from a node's subnet, without coordination. It is unique among nodes
@@ -65,6 +68,7 @@ impl Node {
             aliases: Vec::new(),
             routes_replies: false,
             attached: Vec::new(),
+            routers: Vec::new(),
         }
     }
 

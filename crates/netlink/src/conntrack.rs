@@ -31,6 +31,7 @@ const CTA_PROTOINFO_TCP_FLAGS_REPLY: u16 = 5;
 const TCP_FLAGS: [u16; 2] = [CTA_PROTOINFO_TCP_FLAGS_ORIGINAL, CTA_PROTOINFO_TCP_FLAGS_REPLY];
 const CTA_PROTOINFO_SCTP_STATE: u16 = 1;
 const IPS_SEEN_REPLY: u32 = 1 << 1;
+const IPS_SRC_NAT: u32 = 1 << 4;
 const IPS_DST_NAT: u32 = 1 << 5;
 const TCP_CONNTRACK_SYN_SENT: u8 = 1;
 const TCP_CONNTRACK_ESTABLISHED: u8 = 3;
@@ -54,6 +55,8 @@ pub struct Flow {
     pub destination: SocketAddr,
     /// The destination after DNAT, if the flow was translated.
     pub translated_to: Option<SocketAddr>,
+    /// Whether its source is translated.
+    pub masqueraded: bool,
     pub answered: bool,
     /// Whether this is a TCP connection that ended with a reset.
     pub reset: bool,
@@ -146,6 +149,7 @@ pub(crate) fn parse(attributes: Attributes<'_>) -> Option<Flow> {
         client,
         destination,
         translated_to: (status & IPS_DST_NAT != 0).then_some(responder),
+        masqueraded: status & IPS_SRC_NAT != 0,
         answered: status & IPS_SEEN_REPLY != 0,
         reset,
         open: !reset && attributes.nested(CTA_PROTOINFO).and_then(is_open).unwrap_or(false),

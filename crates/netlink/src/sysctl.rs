@@ -29,6 +29,10 @@ impl Reader {
         Self { name, file: None }
     }
 
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
     /// The present value, or None while there is no such sysctl.
     pub fn read(&mut self) -> Option<i64> {
         let read = |file: &File| {

@@ -19,7 +19,7 @@ use content_id::content_id;
 pub use explanation::{Candidate, Client, Explanation, Owner, Query, SourceAddress, explain};
 pub use frontend::{FrontendPlan, View};
 pub use listeners::Listeners;
-pub use overlay::{Local, OverlayConfig, Peer};
+pub use overlay::{IPV6_MIN_MTU, Local, OverlayConfig, Peer};
 pub use planner::{Delta, Plan, Planner};
 pub use pool::{BackendPool, MAX_SHARES, Member};
 pub use source_ranges::SourceRanges;

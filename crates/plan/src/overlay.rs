@@ -5,7 +5,7 @@ use std::{net::IpAddr, sync::Arc};
 use selvedge_model::{Cluster, Family, Network, Node, NodeName, NodeNumber, Subnet};
 
 /// The minimum MTU that IPv6 requires.
-const IPV6_MIN_MTU: u32 = 1280;
+pub const IPV6_MIN_MTU: u32 = 1280;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Local {
@@ -62,8 +62,10 @@ pub struct Peer {
     pub address: IpAddr,
     /// Whether packets of the underlay's family are routed to the peer without encapsulation.
     pub direct: bool,
-    /// The peer's overlay MTU, if it is less than this node's.
+    /// The overlay's MTU on the path to the peer, if it is less than this node's.
     pub mtu: Option<u32>,
+    /// The lesser of the two nodes' overlay MTUs. The path between them may be narrower.
+    pub link_mtu: u32,
     /// See [`Node::overlay_pending`].
     pub overlay_pending: bool,
     /// See [`Node::routes_replies`].
@@ -143,11 +145,15 @@ pub(crate) fn peer(
             return Err(format!("its subnet {subnet} would hide this node's address {}", me.address));
         }
     }
+    let own_mtu = overlay_mtu(network, me);
+    let link_mtu = own_mtu.min(overlay_mtu(network, node));
+    let mtu = cluster.path_mtu(name).map_or(link_mtu, |measured| measured.min(link_mtu));
     Ok(Peer {
         subnets: node.subnets.clone(),
         address: node.address,
         direct: me.is_direct_to(node),
-        mtu: Some(overlay_mtu(network, node)).filter(|&theirs| theirs < overlay_mtu(network, me)),
+        mtu: (mtu < own_mtu).then_some(mtu),
+        link_mtu,
         overlay_pending: node.overlay_pending,
         routes_replies: node.routes_replies,
         number: cluster.number_of(name),
@@ -194,6 +200,13 @@ fn check(cluster: &Cluster, network: &Network, name: &NodeName, node: &Node) -> 
         }
         if subnet.contains(node.address) && network.capabilities.overlay {
             return Err(format!("its subnet {subnet} would hide its own address {}", node.address));
+        }
+        if let Some(router) =
+            node.routers.iter().find(|&&router| capabilities.overlay && subnet.contains(router))
+        {
+            return Err(format!(
+                "its subnet {subnet} overlaps the nodes' network, and would hide its router {router}; give the cluster another range"
+            ));
         }
         if subnet.family() == Family::V6 && overlay_mtu(network, node) < IPV6_MIN_MTU {
             return Err(format!(

@@ -142,6 +142,9 @@ pub struct Announce {
     /// As in [`Node`].
     #[serde(default)]
     pub aliases: Vec<IpAddr>,
+    /// The address that the same process announced before. A copy of the node's disk does not know to say it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub former_address: Option<IpAddr>,
     /// False for an agent of a release that ignores allow lists.
     #[serde(default)]
     pub enforces_policy: bool,

@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use clap::{ArgAction, builder::BoolishValueParser};
 use selvedge_agent::Options;
 use selvedge_listener::{bind::Sharing, descriptors};
-use selvedge_model::NodeName;
+use selvedge_model::{NodeName, Subnet};
 use selvedge_protocol::ServerAddress;
 use selvedge_standalone::PluginDirs;
 use selvedge_workloads::socket;
@@ -28,10 +28,16 @@ pub struct Args {
     /// Node name [default: the name that the node joined with, or the hostname]
     #[arg(long, value_name = "NAME")]
     node_name: Option<String>,
-    /// Address at which other nodes reach this node [default: the source address of its connection to the server, or
+    /// Address at which other nodes reach this node, which behind 1:1 NAT is the public one [default: the source address of its connection to the server, or
     /// its InternalIP]
     #[arg(long)]
     address: Option<IpAddr>,
+    /// Largest packet that the network between the nodes carries; workloads get 50 bytes less, or 70 over IPv6 [default: the MTU of the node's link]
+    #[arg(long, value_name = "BYTES", value_parser = clap::value_parser!(u32).range(650..=65_535))]
+    mtu: Option<u32>,
+    /// CIDR ranges outside the cluster that workloads reach with their own addresses
+    #[arg(long, value_delimiter = ',', value_name = "RANGE", value_parser = |text: &str| text.trim().parse::<Subnet>())]
+    no_masquerade: Vec<Subnet>,
     /// How packets are sent to other nodes
     #[arg(long, value_enum, default_value = "vxlan", ignore_case = true)]
     routing: Routing,
@@ -147,6 +153,10 @@ pub fn run(args: Args) -> Result<()> {
                 "--server and --token cannot be used with --swarm"
             );
             ensure!(args.routing == Routing::Vxlan, "--routing direct cannot be used with --swarm");
+            ensure!(
+                args.no_masquerade.is_empty(),
+                "--no-masquerade cannot be used with --swarm, where Docker masquerades"
+            );
             Mode::Swarm(swarm)
         }
         (Some(kubernetes), None) => {
@@ -168,6 +178,8 @@ pub fn run(args: Args) -> Result<()> {
     let options = Options {
         node_name: args.node_name.map(NodeName::new),
         address: args.address,
+        mtu: args.mtu,
+        no_masquerade: args.no_masquerade,
         direct_routing: args.routing == Routing::Direct,
         track_overlay: args.track_overlay,
         fast_path: args.fast_path,

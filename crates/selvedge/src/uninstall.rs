@@ -70,6 +70,7 @@ fn clean_node(directories: &DirectoryArgs, docker_exec_root: &Path) -> Result<Ve
     let mut files = uninstall::files(state_dir, run_dir);
     files.push(selvedge_swarm::restrictions_file(state_dir));
     files.extend(selvedge_standalone::files(state_dir, run_dir, &plugin_dirs));
+    files.extend(selvedge_kubernetes::cache_files(state_dir));
     files.extend(cni::installed_files(&plugin_dirs.cni_conf, &plugin_dirs.cni_bin));
     done.extend(uninstall::remove_files(files)?);
     // Each is removed only if it is empty.

@@ -141,7 +141,7 @@ fn check_underlay(network: &Network, Underlay { address, .. }: Underlay) -> Resu
 /// Updates a member's underlay. The member takes over the address from any previous owner, because the underlay
 /// network assigns these addresses and Selvedge does not.
 pub fn announce(state: &State, caller: &Caller, announced: Announce) -> Result<()> {
-    let Announce { underlay, mut aliases, enforces_policy, isolates_networks } = announced;
+    let Announce { underlay, mut aliases, former_address, enforces_policy, isolates_networks } = announced;
     aliases.truncate(limits::ALIASES);
     check_underlay(&state.network, underlay)?;
     let name = caller.name.as_str();
@@ -149,8 +149,10 @@ pub fn announce(state: &State, caller: &Caller, announced: Announce) -> Result<(
     let moved = state.store.transact(|transaction| {
         let record = caller.record(transaction)?;
         let node = record.node;
-        // A node that has really moved is accepted as soon as its old connection times out.
-        if node.address != address && state.presence.progress(&caller.name).is_some() {
+        // A node that has moved while its agent was down is accepted as soon as its old connection times out.
+        if ![Some(address), former_address].contains(&Some(node.address))
+            && state.presence.progress(&caller.name).is_some()
+        {
             tracing::warn!(
                 "a machine at {address} claims to be node {name:?}, which is connected from {}",
                 node.address

@@ -7,7 +7,10 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use selvedge_agent::{Backoff, EventSender, Options, underlay};
+use selvedge_agent::{
+    Backoff, EventSender, Options,
+    underlay::{self, Preferences},
+};
 use selvedge_model::Underlay;
 use selvedge_protocol::{
     Client, Continuity, Credentials, Error, Position, Record, Token,
@@ -15,7 +18,10 @@ use selvedge_protocol::{
     check_order,
     record::{Key, NodeRecord},
 };
-use tokio::{sync::Semaphore, time::sleep};
+use tokio::{
+    sync::Semaphore,
+    time::{sleep, timeout},
+};
 
 use crate::{event::Event, identity::Identity, outbox::Outbox, quarantine::addresses_in};
 
@@ -35,8 +41,9 @@ pub enum End {
 pub struct Session {
     identity: Identity,
     token: Option<Token>,
-    address: Option<IpAddr>,
-    direct_routing: bool,
+    preferences: Preferences,
+    /// The address that this process last announced.
+    announced: Option<IpAddr>,
     /// The position of the last update that was sent to the source.
     position: Option<Position>,
     /// Whether the server may have rejected the certificate, even if it is valid by this node's clock.
@@ -54,8 +61,16 @@ impl Session {
         events: EventSender<Event>,
         outbox: Outbox,
     ) -> Self {
-        let (address, direct_routing) = (options.address, options.direct_routing);
-        Self { identity, token, address, direct_routing, position, must_renew: false, events, outbox }
+        Self {
+            identity,
+            token,
+            preferences: options.for_underlay(),
+            announced: None,
+            position,
+            must_renew: false,
+            events,
+            outbox,
+        }
     }
 
     /// A member keeps retrying after any response but its own removal, because its workloads need the agent either way.
@@ -63,6 +78,7 @@ impl Session {
         let mut backoff = RECONNECT_BACKOFF;
         loop {
             let started = Instant::now();
+            let mut interfaces = self.outbox.interfaces.subscribe();
             let Err(error) = self.attempt().await;
             let is_member = self.identity.credentials.certificate.is_some();
             match error {
@@ -79,7 +95,8 @@ impl Session {
             if started.elapsed() > STABLE_AFTER {
                 backoff.reset();
             }
-            sleep(backoff.next_delay_with_jitter()).await;
+            // A new address or route may be what was missing.
+            _ = timeout(backoff.next_delay_with_jitter(), interfaces.changed()).await;
         }
     }
 
@@ -91,9 +108,10 @@ impl Session {
         let announced = self.announce().await;
         self.must_renew = matches!(announced, Err(Error::Broken(_) | Error::Refused(Refusal::NotAMember)));
         let (client, underlay, mut aliases) = announced?;
+        self.announced = Some(underlay.address);
         let mut watch = client.watch(self.position).await?;
 
-        let Self { position, events, outbox, identity, address, direct_routing, .. } = self;
+        let Self { position, events, outbox, identity, preferences, .. } = self;
         let (queue_slots, own_key) =
             (Arc::new(Semaphore::new(MAX_QUEUED_UPDATES)), Key::Node(identity.name.clone()).to_string());
         let mut forward = async || {
@@ -128,9 +146,7 @@ impl Session {
         let follow_underlay = async {
             loop {
                 interfaces.changed().await.map_err(broken)?;
-                if underlay::detect(client.server().ip(), *address, *direct_routing).map_err(local_error)?
-                    != underlay
-                {
+                if preferences.detect(client.server().ip()).map_err(local_error)? != underlay {
                     return Err(broken("this node's address or MTU has changed"));
                 }
                 let now = underlay::aliases(underlay.address).map_err(local_error)?;
@@ -139,6 +155,7 @@ impl Session {
                         .call(Announce {
                             underlay,
                             aliases: now,
+                            former_address: None,
                             enforces_policy: true,
                             isolates_networks: true,
                         })
@@ -167,7 +184,7 @@ impl Session {
             underlay::check_no_overlap(&client.call(Preview { secret }).await?, server, advice)
                 .map_err(local_error)?;
         }
-        let underlay = underlay::detect(server, self.address, self.direct_routing).map_err(local_error)?;
+        let underlay = self.preferences.detect(server).map_err(local_error)?;
         let join = Join {
             name: self.identity.name.clone(),
             signing_request: self.identity.credentials.signing_request().map_err(local_error)?,
@@ -185,13 +202,13 @@ impl Session {
     /// Connects, and returns the client with the underlay and the aliases that it announced.
     async fn announce(&self) -> Result<(Client, Underlay, Vec<IpAddr>), Error> {
         let client = Client::connect(&self.identity.credentials).await?;
-        let underlay =
-            underlay::detect(client.server().ip(), self.address, self.direct_routing).map_err(local_error)?;
+        let underlay = self.preferences.detect(client.server().ip()).map_err(local_error)?;
         let aliases = underlay::aliases(underlay.address).map_err(local_error)?;
         client
             .call(Announce {
                 underlay,
                 aliases: aliases.clone(),
+                former_address: self.announced,
                 enforces_policy: true,
                 isolates_networks: true,
             })

@@ -242,7 +242,8 @@ impl StandaloneSource {
         if let Err(error) = netavark::install(&dirs.netavark, &dirs.cni_bin) {
             tracing::warn!("Podman will not find the netavark plugin; see --netavark-plugin-dir: {error:#}");
         }
-        match cni::install_configuration(&dirs.cni_conf, &self.agent_socket, Precedence::Usual) {
+        match cni::install_configuration(&dirs.cni_conf, &dirs.cni_bin, &self.agent_socket, Precedence::Usual)
+        {
             Ok(()) => tracing::info!("ready for workloads"),
             Err(error) => {
                 tracing::error!("runtimes will not find the CNI plugin; see --cni-conf-dir: {error:#}")

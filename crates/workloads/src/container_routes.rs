@@ -11,7 +11,7 @@ use ipnet::IpNet;
 use selvedge_model::{Family, Network, Subnet};
 use selvedge_netlink::{
     nftables::Ip,
-    route::{Action, Address, Condition, MAIN_TABLE, NextHop, Route, Routing, RoutingRule},
+    route::{Action, Address, Condition, MAIN_TABLE, NextHop, Route, Routing, RoutingRule, RuleOwner},
 };
 
 use crate::link::{HOST_MAC, ROUTE_PROTOCOL, route};
@@ -120,8 +120,8 @@ fn add_rule(
     table: u32,
 ) -> Result<()> {
     let ip = if family == Family::V4 { Ip::V4 } else { Ip::V6 };
-    Ok(container
-        .add_rule(&RoutingRule { ip, priority, condition, action: Action::Table(table) }, ROUTE_PROTOCOL)?)
+    let owner = RuleOwner::Protocol(ROUTE_PROTOCOL);
+    Ok(container.add_rule(&RoutingRule { ip, priority, condition, action: Action::Table(table), owner })?)
 }
 
 fn route_to_cluster(container: &mut Routing, address: IpAddr, via: NextHop, network: &Network) -> Result<()> {

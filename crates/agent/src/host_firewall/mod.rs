@@ -1,4 +1,4 @@
-//! Follows the host's own firewall: derives the filter for published ports, warns where it drops the cluster's traffic, and
+//! Follows the host's own firewall: derives the filter for published ports and the exemptions from masquerading, warns where it drops the cluster's traffic, and
 //! keeps the fast path off while a rule must see every packet.
 
 mod port_warnings;
@@ -11,13 +11,13 @@ use selvedge_firewall::{
     cluster_traffic::{Conflict, Traffic, conflicts},
     per_packet,
 };
-use selvedge_model::{InputFilter, NodeName, Problem, Subject};
+use selvedge_model::{HostPolicy, NodeName, Problem, Subject};
 use selvedge_plan::{Delta, Local, Plan};
 
 pub use self::port_warnings::OWN_LINKS;
 use self::{
     port_warnings::PortWarnings,
-    watcher::{Reading, Watcher},
+    watcher::{Reading, Snapshot, Watcher},
 };
 use crate::options::Options;
 
@@ -76,8 +76,8 @@ impl HostFirewall {
         self.is_invalid = true;
     }
 
-    /// Returns what published ports must drop, if that may have changed.
-    pub fn update(&mut self, plan: &Plan, delta: &Delta) -> Option<InputFilter> {
+    /// Returns what the data plane has to repeat of the rules, if that may have changed.
+    pub fn update(&mut self, plan: &Plan, delta: &Delta) -> Option<HostPolicy> {
         let local = plan.local.as_ref()?;
         let has_fast_path = self.options.fast_path && local.overlay.is_some();
         // With a lease there is a fallback. The source leaves the ports that a rule would affect to that, and reports them.
@@ -88,8 +88,9 @@ impl HostFirewall {
         let filters_input = local.network.capabilities.obeys_input_firewall && !has_fallback;
         let is_invalid = std::mem::take(&mut self.is_invalid) || delta.local;
         if is_invalid {
-            self.watcher.read_now(filters_input);
-            if filters_input || has_fast_path {
+            let masquerades = local.overlay.is_some() && !has_fallback;
+            self.watcher.read_now(filters_input, masquerades);
+            if filters_input || masquerades || has_fast_path {
                 self.watcher.follow();
             }
         }
@@ -114,7 +115,9 @@ impl HostFirewall {
         if filters_input {
             self.ports.update(&self.reading.snapshot, plan, delta, is_invalid, has_changed || delta.local);
         }
-        (filters_input && has_changed).then(|| self.reading.snapshot.input.filter().clone())
+        let Snapshot { input, nat_exemptions, .. } = &*self.reading.snapshot;
+        has_changed
+            .then(|| HostPolicy { input: input.filter().clone(), nat_exemptions: nat_exemptions.clone() })
     }
 
     /// Why the fast path must be off, if it must.

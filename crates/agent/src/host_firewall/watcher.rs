@@ -10,7 +10,8 @@ use std::{
 };
 
 use anyhow::Result;
-use selvedge_firewall::{InputPolicy, Reader, Ruleset, Summary};
+use selvedge_firewall::{InputPolicy, Reader, Ruleset, Summary, nat_exemptions};
+use selvedge_model::FlowMatch;
 
 /// For the changes that the kernel does not announce.
 const POLL_INTERVAL: Duration = Duration::from_millis(750);
@@ -29,6 +30,7 @@ pub struct Snapshot {
     pub ruleset: Ruleset,
     /// Accepts everything where published ports do not obey the input rules.
     pub input: InputPolicy,
+    pub nat_exemptions: Vec<FlowMatch>,
 }
 
 #[derive(Clone, Default)]
@@ -57,6 +59,7 @@ struct Shared {
 struct State {
     reader: Option<Reader>,
     evaluates_input: bool,
+    reads_source_nat: bool,
     snapshot: Arc<Snapshot>,
     failure: Option<String>,
     /// The last rules that were read, with the error, if they were too complex to evaluate. That is costly to find out again.
@@ -85,11 +88,12 @@ impl Watcher {
     }
 
     /// Afterwards, [`take`](Self::take) has any change up to now.
-    pub fn read_now(&mut self, filters_input: bool) {
+    pub fn read_now(&mut self, filters_input: bool, masquerades: bool) {
         let mut state = lock(&self.shared.state);
         state.evaluates_input = filters_input;
         let generation = state.reader.as_mut().and_then(|reader| reader.generation().ok());
-        if generation.is_none()
+        if std::mem::replace(&mut state.reads_source_nat, masquerades) != masquerades
+            || generation.is_none()
             || generation != state.generation
             || state.next_read.is_some()
             || state.has_changed()
@@ -135,7 +139,7 @@ impl Shared {
             let rest = if state.evaluates_input { 1 } else { LEISURELY_FACTOR };
             drop(state);
             // A program that never stops changing a large ruleset must not keep this thread busy all the time.
-            if is_announced {
+            if is_due {
                 thread::sleep(rest * began.elapsed());
             }
         }
@@ -174,6 +178,7 @@ impl State {
             Some(reader) => reader,
             none => none.insert(Reader::open()?),
         };
+        reader.reads_source_nat = self.reads_source_nat;
         (self.generation, self.summary) = (Some(reader.generation()?), reader.summary()?);
         let (began, ruleset) = (Instant::now(), reader.read()?);
         self.next_read = reader.is_volatile().then(|| began + IDLE_FACTOR * began.elapsed());
@@ -181,8 +186,10 @@ impl State {
         if ruleset != self.snapshot.ruleset && self.too_complex.is_none() {
             let input =
                 if self.evaluates_input { InputPolicy::new(&ruleset) } else { Ok(InputPolicy::default()) };
-            match input {
-                Ok(input) => self.snapshot = Arc::new(Snapshot { ruleset, input }),
+            match input.and_then(|input| Ok((input, nat_exemptions(&ruleset)?))) {
+                Ok((input, nat_exemptions)) => {
+                    self.snapshot = Arc::new(Snapshot { ruleset, input, nat_exemptions })
+                }
                 Err(error) => self.too_complex = Some((ruleset, format!("{error:#}"))),
             }
         }

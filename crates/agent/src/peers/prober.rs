@@ -13,13 +13,11 @@ use std::{
 use rustix::net::sockopt;
 use selvedge_dataplane::tunnel;
 use selvedge_listener::{DatagramQueue, bind, descriptors};
-use selvedge_model::{HINT_PORT, NodeName, Timestamp};
+use selvedge_model::{HINT_PORT, HINT_PREFIX, NodeName, Timestamp};
 
 use super::failure_detector::{Action, DEAD_INTERVAL, FailureDetector};
 use crate::probe::{Probes, Via};
 
-/// A hint is this prefix and a node's name.
-const HINT: &[u8] = b"selvedge look at ";
 /// Per round, so that a flood of hints cannot delay the handling of replies.
 const MAX_HINTS: usize = 256;
 const BIND_RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -33,6 +31,8 @@ pub enum PeerEvent {
         nodes: BTreeSet<NodeName>,
         probes_are_blocked: bool,
     },
+    /// The overlay's MTU on the path to the node, if the path is narrower than the two nodes' links.
+    PathMtu(NodeName, Option<u32>),
 }
 
 pub enum Command {
@@ -184,7 +184,7 @@ impl Prober {
             LazyCell::new(|| HashSet::<_>::from_iter(self.targets.values().map(|target| target.gateway)));
         queue.fill(|buffer| socket.recv_from(buffer), |sender| gateways.contains(&sender));
         while let Some((hint, _)) = queue.pop() {
-            if let Some(node) = hint.strip_prefix(HINT).and_then(|name| str::from_utf8(name).ok()) {
+            if let Some(node) = hint.strip_prefix(HINT_PREFIX).and_then(|name| str::from_utf8(name).ok()) {
                 actions.extend(self.detector.handle_hint(&NodeName::new(node), Instant::now()));
             }
         }
@@ -207,7 +207,7 @@ impl Prober {
             Action::Suspect(node) => notify(PeerEvent::Suspect(node)),
             Action::Hint(node) => {
                 let Some(socket) = &self.hints else { return };
-                let hint = [HINT, node.as_str().as_bytes()].concat();
+                let hint = [HINT_PREFIX, node.as_str().as_bytes()].concat();
                 for target in self.targets.values() {
                     _ = socket.send_to(&hint, (target.gateway, HINT_PORT));
                 }

@@ -80,8 +80,15 @@ impl Attachments {
         let roles = links::roles(routing, &links, &addresses, bridge.map(|(index, _)| index), config);
         let is_bare =
             |TcLink { link, .. }: &TcLink| roles.contains_key(&link.index) && link.layer == LinkLayer::None;
+        // Behind NAT, the tunnel's packets arrive for the address that the node sends from.
+        let is_behind_nat = !addresses.iter().any(|own| own.net.addr() == config.address);
+        let private = config
+            .peers
+            .first()
+            .filter(|_| is_behind_nat)
+            .and_then(|&peer| routing.route_to(peer).ok()?.source);
         self.programs.set_node(&NodeSettings {
-            address: config.address,
+            address: private.unwrap_or(config.address),
             vxlan: config.vxlan,
             tunnel,
             bridge: bridge.map(|(_, mac)| mac),

@@ -157,8 +157,5 @@ impl TcLink {
 /// Before Linux 6.7, a packet that is handed straight to a veth's peer is missing from the workload's counters, which
 /// are what the kubelet and `docker stats` report.
 fn counts_skipped_packets() -> bool {
-    let system = rustix::system::uname();
-    let release = system.release().to_string_lossy();
-    let mut numbers = release.split(['.', '-']).map(|part| part.parse().unwrap_or(0));
-    (numbers.next(), numbers.next()) >= (Some(6), Some(7))
+    crate::version::is_at_least((6, 7))
 }

@@ -15,7 +15,7 @@ impl Overlay {
                 is_toggled && link.index != links.device && Some(link.index) == links.underlay
             }
             RtnetlinkEvent::Address { address, .. } => address.net.addr() == config.address,
-            RtnetlinkEvent::Route { table: MAIN_TABLE, destination } => {
+            RtnetlinkEvent::Route { table: MAIN_TABLE, destination, .. } => {
                 self.routes.written().contains_key(&destination)
             }
             RtnetlinkEvent::Route { table, .. } => self.reply_routes.has_table(table),

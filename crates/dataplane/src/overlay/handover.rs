@@ -69,11 +69,11 @@ impl Handover {
         })
     }
 
-    /// `routes` must be the whole main table. Call [`carrier`](Self::carrier) for every peer afterwards.
+    /// Our `own` routes and the `others` must make up the main table. Call [`carrier`](Self::carrier) for every peer afterwards.
     pub fn read_back<'a>(
         &mut self,
         routing: &mut Routing,
-        routes: &[Route],
+        [own, others]: [&[Route]; 2],
         config: &OverlayConfig,
         tunnel: Tunnel,
         peers: impl Iterator<Item = &'a Peer>,
@@ -86,8 +86,6 @@ impl Handover {
         self.last_round = Instant::now();
         // The two nodes of a pair do not switch over at the same instant, so the path is asymmetric for a while.
         sysctls::loosen_reverse_path(device)?;
-        let (own, others): (Vec<&Route>, _) =
-            routes.iter().partition(|route| route.protocol == ROUTE_PROTOCOL);
         self.found = own.iter().map(|route| route.destination).collect();
         let others: HashMap<_, _> =
             others.iter().filter_map(|route| Some((route.destination, route.next_hop.link()?))).collect();

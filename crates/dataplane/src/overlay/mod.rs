@@ -3,7 +3,9 @@
 mod echo;
 mod events;
 mod handover;
+mod own_routes;
 mod reply_routes;
+mod rules;
 
 use std::{collections::HashMap, net::IpAddr, time::Instant};
 
@@ -11,11 +13,13 @@ use anyhow::{Context, Result};
 use ipnet::IpNet;
 use selvedge_model::{Family, NodeName, Problem, Repaired, Repairs, Subject, Subnet};
 use selvedge_netlink::route::{MAIN_TABLE, NextHop, Route, Routing};
-use selvedge_plan::{Delta, Local, OverlayConfig, Peer, Plan};
+use selvedge_plan::{Delta, IPV6_MIN_MTU, Local, OverlayConfig, Peer, Plan};
 
+pub use self::own_routes::OwnRoutes;
 use self::{
     handover::{Carrier, Handover, halves},
     reply_routes::ReplyRoutes,
+    rules::Rules,
 };
 use crate::{
     allocations::{HANDOVER_METRIC, ROUTE_PROTOCOL},
@@ -36,6 +40,7 @@ pub struct Overlay {
     device: Device,
     routes: Tracker<IpNet, Route>,
     reply_routes: ReplyRoutes,
+    rules: Rules,
     /// The kernel's error for each route that is still pending.
     refused: HashMap<IpNet, String>,
     /// Whether the device has been set up for the present configuration. If so, any difference found later is another
@@ -68,6 +73,7 @@ impl Overlay {
             device: Device::default(),
             routes: Tracker::default(),
             reply_routes: ReplyRoutes::default(),
+            rules: Rules::default(),
             refused: HashMap::new(),
             was_set_up: false,
         })
@@ -144,8 +150,12 @@ impl Overlay {
             self.want(tunnel, links, config, peer, true);
             self.peers.insert(name.clone(), peer.clone());
         }
+        if !changed.is_empty() {
+            self.rules.want_ranges(plan);
+        }
         self.write(tunnel, links.device)?;
         self.reply_routes.write(&mut self.routing)?;
+        self.rules.write(&mut self.routing)?;
         if let Some(handover) = &self.handover
             && !changed.is_empty()
         {
@@ -185,6 +195,7 @@ impl Overlay {
             self.refused.clear();
             self.routes = Tracker::default();
             self.reply_routes = ReplyRoutes::default();
+            self.rules = Rules::default();
             self.state = KernelState::Removed;
         }
         Ok(())
@@ -208,25 +219,33 @@ impl Overlay {
         self.peers.clear();
 
         let tables = self.routing.tables()?;
-        let is_needed = self.reply_routes.is_wanted()
-            || plan.policy.judges_clients()
+        let is_needed = plan.policy.judges_clients()
             || plan.frontends.values().any(|frontend_plan| frontend_plan.preserves_client_ip);
-        self.reply_routes.read_back(&mut self.routing, &tables, config, tunnel, is_needed, repairs_found)?;
-        let routes: Vec<_> =
-            tables.into_iter().filter(|&(table, _)| table == MAIN_TABLE).map(|(_, route)| route).collect();
+        let found = self.rules.read_back(&mut self.routing, plan, repairs_found);
+        self.rules.want_ranges(plan);
+        self.reply_routes.require(is_needed, &found);
+        self.reply_routes.read_back(&mut self.rules, &tables, config, tunnel, repairs_found)?;
+        let own_routes = OwnRoutes::read(&mut self.routing)?;
+        let main = tables.into_iter().filter(|&(table, _)| table == MAIN_TABLE).map(|(_, route)| route);
+        let (own, others): (Vec<_>, Vec<_>) = main.partition(|route| own_routes.contains(route));
         if let Some(handover) = &mut self.handover {
-            handover.read_back(&mut self.routing, &routes, config, tunnel, plan.peers.values())?;
+            handover.read_back(&mut self.routing, [&own, &others], config, tunnel, plan.peers.values())?;
         }
-        let own = routes.into_iter().filter(|route| route.protocol == ROUTE_PROTOCOL);
-        repairs_found.note(Repaired::Route, self.routes.reset(own.map(|route| (route.destination, route))));
+        repairs_found.note(
+            Repaired::Route,
+            self.routes.reset(own.into_iter().map(|route| (route.destination, route))),
+        );
 
         // Packets for an unallocated workload address must not leak out by the default route.
         for range in &local.workloads {
-            self.routes.want(range.net(), Some(self.route(range.net(), NextHop::Unreachable, None)));
+            let source = config.subnet(range.family()).map(Subnet::gateway);
+            self.routes
+                .want(range.net(), Some(self.route(range.net(), NextHop::Unreachable, source, device)));
         }
         // The host needs some route to a virtual address before its packet can be translated.
         for range in &local.network.services {
-            let by_device = |own: Subnet| self.route(range.net(), NextHop::Link(device), Some(own.gateway()));
+            let by_device =
+                |own: Subnet| self.route(range.net(), NextHop::Link(device), Some(own.gateway()), device);
             self.routes.want(range.net(), config.subnet(range.family()).map(by_device));
         }
         let underlay = addresses.iter().find(|address| address.net.addr() == config.address);
@@ -246,10 +265,13 @@ impl Overlay {
                 }
                 _ => through_tunnel,
             };
-            let route = Route { mtu: peer.mtu, ..self.route(subnet.net(), next_hop, Some(own.gateway())) };
+            let mtu =
+                peer.mtu.map(|mtu| if subnet.family() == Family::V6 { mtu.max(IPV6_MIN_MTU) } else { mtu });
+            let route =
+                Route { mtu, ..self.route(subnet.net(), next_hop, Some(own.gateway()), links.device) };
             if let Some(number) = peer.number {
                 let back = Route::new(subnet.family().everything(), through_tunnel, ROUTE_PROTOCOL);
-                self.reply_routes.want(number, Route { mtu: peer.mtu, ..back }, wanted);
+                self.reply_routes.want(&mut self.rules, number, Route { mtu, ..back }, wanted);
             }
             let carrier = wanted.then(|| {
                 self.handover
@@ -267,9 +289,13 @@ impl Overlay {
         }
     }
 
-    fn route(&self, destination: IpNet, next_hop: NextHop, source: Option<IpAddr>) -> Route {
+    fn route(&self, destination: IpNet, next_hop: NextHop, source: Option<IpAddr>, device: u32) -> Route {
         let metric = self.handover.as_ref().map(|_| HANDOVER_METRIC);
-        Route { source, metric, ..Route::new(destination, next_hop, ROUTE_PROTOCOL) }
+        Route {
+            source,
+            metric,
+            ..Route::new(destination, next_hop, own_routes::protocol(next_hop, source, device))
+        }
     }
 
     /// Writes all pending entries and routes. A peer route that the kernel refuses does not block the others, and is
@@ -277,9 +303,14 @@ impl Overlay {
     fn write(&mut self, tunnel: Tunnel, device: u32) -> Result<()> {
         let routing = &mut self.routing;
         let entries = self.device.write(routing, device);
-        self.refused = self.routes.write_all(|&destination, route| match route {
+        let unwanted = self
+            .routes
+            .pending()
+            .filter_map(|(&destination, old, new)| Some((destination, *old?)).filter(|_| new.is_none()));
+        let unwanted = HashMap::<_, _>::from_iter(unwanted);
+        self.refused = self.routes.write_all(|destination, route| match route {
             Some(route) => routing.set_route(route),
-            None => routing.delete_route(destination, ROUTE_PROTOCOL),
+            None => routing.delete_exact_route(&unwanted[destination]),
         });
         entries?;
         let of_peer = |net: &IpNet| self.peers.values().any(|peer| leads_to(net, peer));
@@ -298,14 +329,15 @@ fn leads_to(destination: &IpNet, peer: &Peer) -> bool {
 
 /// Removes the overlay objects that are found in the kernel, and returns a description of each.
 pub fn remove(routing: &mut Routing) -> Result<Vec<String>> {
-    let routes: Vec<_> =
-        routing.routes()?.into_iter().filter(|route| route.protocol == ROUTE_PROTOCOL).collect();
+    let own = OwnRoutes::read(routing)?;
+    let routes = Vec::from_iter(routing.routes()?.into_iter().filter(|route| own.contains(route)));
     for route in &routes {
-        routing.delete_route(route.destination, ROUTE_PROTOCOL)?;
+        routing.delete_exact_route(route)?;
     }
     let mut done = Vec::from_iter((!routes.is_empty()).then(|| format!("removed {} routes", routes.len())));
-    let rules = reply_routes::remove(routing)?;
+    let rules = rules::remove(routing)?;
     done.extend((rules > 0).then(|| format!("removed {rules} routing rules")));
+    // The kernel deletes the routes for replies with the device.
     done.extend(tunnel::remove(routing)?);
     Ok(done)
 }

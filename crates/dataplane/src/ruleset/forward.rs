@@ -1,6 +1,6 @@
 //! The rules that take a connection's first packet to its backend.
 
-use selvedge_model::{AGENT_PORT, Family, Protocol, SERVER_PORT};
+use selvedge_model::{AGENT_PORT, Family, Protocol, SERVER_PORT, Subnet};
 use selvedge_netlink::nftables::{
     Field::{self, Destination, OriginalSource, Source, TranslatedPort},
     Rule,
@@ -41,6 +41,8 @@ impl Stack {
         if self.capabilities.exclusive_ranges {
             // Another node has already admitted this client, and preserved its address.
             rules.push(self.arrived_by_tunnel().then(Goto(self.name("outside"))));
+            // A site behind a workload that is its gateway.
+            rules.push(self.rule().arrived_on_any(self.workload_links).then(Goto(self.name("outside"))));
             // A neighbour that routes the cluster's ranges to this node may reach only the published ports.
             rules.extend(self.to_services().chain([self.workload(Destination)]).map(|rule| rule.then(Drop)));
         }
@@ -104,12 +106,12 @@ impl Stack {
         for view in View::BOTH {
             for at in At::BOTH {
                 chains.extend(top_tier.and_below().map(|tier| self.ladder(view, at, tier)));
-                chains.extend([
-                    self.pick(view, at, top_tier),
-                    self.elsewhere(view, at),
-                    self.admit(view, at),
-                ]);
+                chains.push(self.pick(view, at, top_tier));
             }
+        }
+        for view in View::BOTH {
+            chains
+                .extend(At::BOTH.into_iter().flat_map(|at| [self.elsewhere(view, at), self.admit(view, at)]));
             chains.push(self.find(view));
         }
         chains
@@ -146,10 +148,16 @@ impl Stack {
     /// judge neither its real source nor its real destination.
     fn elsewhere(&self, view: View, at: At) -> Chain {
         let nodes = self.set(Set::Nodes);
-        let mut rules = vec![
+        let mut rules = Vec::from_iter(self.relays_to_local_ports(view, at).map(|subnet| {
+            let from_workload = self.having(at, Set::Split).within(Source, subnet.net());
+            from_workload
+                .not_within(Source, subnet.gateway().into())
+                .dnat_address_from(&[Destination], &self.set(Set::Gateways))
+        }));
+        rules.extend([
             self.rule().not_in_set(&self.key(at, &[]), &self.set(Set::ForPeers)).then(Accept),
             self.rule().sent_by_this_host().then(Accept),
-        ];
+        ]);
         if at == At::Any {
             rules.push(self.rule().not_in_set(&[Destination], &nodes).then(Accept));
         }
@@ -159,6 +167,12 @@ impl Stack {
         rules.push(self.having(at, Set::Restricted).then(Jump(self.sources_chain(at))));
         rules.push(Rule::default().then(Accept));
         chain(self.step(view, at, "_elsewhere"), rules)
+    }
+
+    /// This node's subnet, if calls of this kind are [relayed](selvedge_model::Capabilities::relays_to_local_ports).
+    fn relays_to_local_ports(&self, view: View, at: At) -> Option<Subnet> {
+        self.subnet
+            .filter(|_| self.capabilities.relays_to_local_ports && (view, at) == (View::Inside, At::Any))
     }
 
     /// Checks a frontend's restrictions, and then chooses a backend. Restrictions come first, so that they apply
@@ -180,11 +194,19 @@ impl Stack {
                 self.lease_expired().then(Accept),
             ]);
         }
+        if (self.family, view, at) == (Family::V6, View::Inside, At::Exact) {
+            // A port at ::1 can be served only to a client that calls from another address of the node.
+            rules.push(self.rule().within(Source, loopback(Family::V6)).then(Goto(self.name("refuse"))));
+        }
         rules.extend(self.hide_loopback_source().filter(|_| view == View::Inside));
         let affinity_key = self.key(At::Exact, &[OriginalSource]);
         rules.push(self.translate(self.having(at, Set::Sticky), &affinity_key, Set::Affinity));
-        if view == View::Outside {
-            rules.push(self.having(at, Set::Split).then(Goto(self.step(View::Outside, at, "_pick"))));
+        let relayed = self.relays_to_local_ports(view, at).map(|subnet| {
+            self.rule().within(Destination, subnet.gateway().into()).not_within(Source, subnet.net())
+        });
+        if let Some(outsiders) = relayed.or((view == View::Outside).then(|| self.rule())) {
+            let split = outsiders.in_set(&self.key(at, &[]), &self.set(Set::Split));
+            rules.push(split.then(Goto(self.step(View::Outside, at, "_pick"))));
         }
         rules.push(Rule::default().then(Goto(self.step(View::Inside, at, "_pick"))));
         chain(self.step(view, at, ""), rules)

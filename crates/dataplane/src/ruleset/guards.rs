@@ -1,11 +1,12 @@
 //! Drops packets with forged addresses, and tunnel packets that do not come from a peer.
 
+use ipnet::IpNet;
 use rustix::process::geteuid;
-use selvedge_model::{DNS_PORT, Family, HINT_PORT, MESH_PORT, Protocol};
+use selvedge_model::{DNS_PORT, Family, HINT_PORT, HINT_PREFIX, MESH_PORT, Protocol};
 use selvedge_netlink::nftables::{
     Field::{Destination, Source},
     Ip, Rule,
-    Verdict::{Accept, Drop, Goto},
+    Verdict::{Accept, Drop, Goto, Jump, Return},
 };
 use selvedge_plan::Local;
 
@@ -16,6 +17,10 @@ use crate::{
     tunnel::Tunnel,
 };
 
+const UDP_PAYLOAD: u32 = 8;
+const TCP_FLAGS: u32 = 13;
+const SYN_ACK: u8 = 0x12;
+
 /// The rules for each hook.
 #[derive(Default)]
 pub(super) struct Guards {
@@ -24,6 +29,8 @@ pub(super) struct Guards {
     pub input: Option<Rule>,
     pub forward: Option<Rule>,
     pub output: Vec<Rule>,
+    /// For the output hook, after conntrack.
+    pub tracked_output: Vec<Rule>,
     /// The chains that the rules above jump to.
     pub inner: Vec<Chain>,
 }
@@ -41,23 +48,28 @@ impl Guards {
         let dns_zones = || stacks.iter().filter_map(Stack::forget_name_server_flows);
         let untracked = |rule: Rule| (!options.track_overlay).then(|| rule.notrack().then(Accept));
 
-        // A workload may send only from the address that is routed to its link. Its neighbour entries are permanent, so
-        // it needs no link-local traffic, and cannot pose as a router.
-        let own = config
-            .subnets
-            .iter()
-            .map(|own| Rule::on(ip(own.family())).within(Source, own.net()).then(Accept));
+        // A workload may send only from the addresses that are routed to its link: its own, and those of a site whose gateway
+        // it is. Its neighbour entries are permanent, so it needs no link-local traffic, and cannot pose as a router.
+        let from = |net: IpNet| Rule::on(ip(Family::of(net.addr()))).within(Source, net);
+        let own = config.subnets.iter().map(|own| from(own.net()).then(Accept));
+        // The reverse-path check passes these on any link.
+        let on_link = ["0.0.0.0/8", "::/127", "fe80::/10"].into_iter().flat_map(str::parse);
+        let routed = local.families.iter().map(|&family| Rule::on(ip(family)).then(Accept));
         let from_workload = [Rule::default().fails_reverse_path().then(Drop), to_loopback().then(Drop)]
             .into_iter()
             .chain(dns_zones())
             .chain(own)
+            .chain(on_link.map(|net| from(net).then(Drop)))
+            .chain(routed)
             .chain([Rule::default().then(Drop)]);
-        // Hints are not tracked, so that a service that publishes the same port does not translate them.
+        // Hints are not tracked, so that a service that publishes the same port does not translate them. The port alone would
+        // also match the replies to a masqueraded client that happens to call from it.
         let hints = config.subnets.iter().map(|own| {
             Rule::on(ip(own.family()))
                 .within(Destination, own.gateway().into())
                 .protocol(Protocol::Udp.number())
                 .port(HINT_PORT)
+                .transport_bytes(UDP_PAYLOAD, &HINT_PREFIX[..8])
                 .notrack()
         });
         let guard =
@@ -67,32 +79,52 @@ impl Guards {
                 .chain(of_stacks)
                 .chain(hints)
                 .chain(stacks.iter().map(|stack| stack.record_entry_node(underlay)));
-        let from_gateways = config.subnets.iter().map(|own| {
-            Rule::on(ip(own.family())).within(Source, own.gateway().into()).then(Goto("from_gateway".into()))
+        let from_gateways = |chain: &'static str| {
+            config.subnets.iter().map(move |own| from(own.gateway().into()).then(Jump(chain.into())))
+        };
+        let from_gateway = stacks.iter().flat_map(Stack::notice_name_server_refusals);
+        // A tunnel datagram forged by a workload would be masqueraded to this node's address, which peers trust. One that
+        // stays among workloads is their own business.
+        let to_workloads = stacks.iter().flat_map(|stack| {
+            let to_workload = || stack.workload(Destination);
+            [to_workload().leaving_by(tunnel.name()), to_workload().leaving_by_any(options.workload_links)]
         });
-        let mut agent_ports = vec![(Protocol::Udp, HINT_PORT), (Protocol::Tcp, MESH_PORT)];
-        let mut from_gateway = Vec::from_iter(stacks.iter().flat_map(Stack::notice_name_server_refusals));
-        if local.network.capabilities.name_servers {
-            agent_ports.extend([(Protocol::Udp, DNS_PORT), (Protocol::Tcp, DNS_PORT)]);
-        }
-        // While the agent is not running, any user could bind its ports and answer in its name.
-        from_gateway.extend(agent_ports.into_iter().map(|(protocol, port)| {
-            Rule::default()
-                .protocol(protocol.number())
-                .source_port(port)
-                .not_from_user(geteuid().as_raw())
-                .then(Drop)
-        }));
+        let forwarded_datagram =
+            to_workloads.map(|rule| rule.then(Return)).chain([Rule::default().then(Drop)]);
         Self {
             prerouting: guard.collect(),
             // This runs after translation, so that no service can deliver an outsider's datagram to the tunnel.
             input: Some(outer().not_in_set(&[Source], &peers).then(Drop)),
-            // A tunnel datagram forged by a workload would be masqueraded to this node's address, which peers trust.
-            forward: Some(tunnel.match_outer_packets(Rule::default()).then(Drop)),
-            output: untracked(outer()).into_iter().chain(dns_zones()).chain(from_gateways).collect(),
-            inner: vec![chain("from_workload", from_workload), chain("from_gateway", from_gateway)],
+            forward: Some(tunnel.match_outer_packets(Rule::default()).then(Jump("forwarded_tunnel".into()))),
+            output: untracked(outer())
+                .into_iter()
+                .chain(dns_zones())
+                .chain(from_gateways("from_gateway"))
+                .collect(),
+            tracked_output: from_gateways("as_agent").collect(),
+            inner: vec![
+                chain("from_workload", from_workload),
+                chain("from_gateway", from_gateway),
+                chain("as_agent", impersonations(local)),
+                chain("forwarded_tunnel", forwarded_datagram),
+            ],
         }
     }
+}
+
+/// While the agent is not running, any user could bind its ports and answer in its name. A client that only happens to call
+/// from one of them is let through.
+fn impersonations(local: &Local) -> impl Iterator<Item = Rule> {
+    let from = |protocol: Protocol, port| Rule::default().protocol(protocol.number()).source_port(port);
+    let accepting = |port| from(Protocol::Tcp, port).transport_byte_is(TCP_FLAGS, SYN_ACK, SYN_ACK);
+    let mut rules = vec![
+        from(Protocol::Udp, HINT_PORT).transport_bytes(UDP_PAYLOAD, &HINT_PREFIX[..8]),
+        accepting(MESH_PORT),
+    ];
+    if local.network.capabilities.name_servers {
+        rules.extend([from(Protocol::Udp, DNS_PORT).reply(true), accepting(DNS_PORT)]);
+    }
+    rules.into_iter().map(|rule| rule.not_from_user(geteuid().as_raw()).then(Drop))
 }
 
 fn to_loopback() -> Rule {

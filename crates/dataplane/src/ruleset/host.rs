@@ -1,23 +1,24 @@
-//! The rules that depend on the host and not on the cluster: what its input firewall blocks, and what it would not
-//! forward without Selvedge.
+//! The rules that depend on the host and not on the cluster: what its input firewall blocks, what it would not forward
+//! without Selvedge, what it exempts from masquerading, and which source address it prefers.
 //!
 //! These rules change while the table is in use. Each version therefore has its own chains and sets, and each of the
 //! [`ENTRIES`] jumps to the current version's chain.
 
 use std::{collections::HashMap, ops::RangeInclusive};
 
-use selvedge_model::{FlowMatch, InputFilter, InterfaceName};
+use selvedge_model::{Family, FlowMatch, HostPolicy, InterfaceName};
 use selvedge_netlink::nftables::{
     self, Data, Element,
     Field::{self, Destination},
     Rule, SetKind, Type,
-    Verdict::{Drop, Return},
+    Verdict::{Accept, Drop, Goto, Return},
 };
 
 use super::{Chain, chain};
 use crate::{
     Options,
     forwarding::{ForwardingGuard, GuardedFamily},
+    preferred_sources::{PreferredSource, PreferredSources},
     schema::{Set, ip},
     tunnel::Tunnel,
 };
@@ -26,62 +27,114 @@ use crate::{
 pub(super) const INPUT: &str = "host_input";
 /// The chain for the forwarded packets that belong to no established connection.
 pub(super) const FORWARD: &str = "host_forward";
-pub const ENTRIES: [&str; 2] = [INPUT, FORWARD];
+/// The chain for a workload's new connections that leave the cluster.
+pub(super) const EGRESS: &str = "host_egress";
+/// The chain that gives a connection the source address that the host itself would use.
+pub(super) const MASQUERADE: &str = "host_masquerade";
+pub const ENTRIES: [&str; 4] = [INPUT, FORWARD, EGRESS, MASQUERADE];
 
 /// The name prefixes of Docker's bridges.
 const DOCKER_BRIDGES: [&str; 2] = ["docker", "br-"];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct HostRules {
-    pub input: InputFilter,
+    pub policy: HostPolicy,
     pub forwarding: ForwardingGuard,
+    pub sources: PreferredSources,
 }
 
 /// One version of the rules.
 pub struct Version {
     pub sets: Vec<(nftables::Set, Vec<Element>)>,
     /// In the order of the [`ENTRIES`].
-    pub chains: [Chain; 2],
+    pub chains: [Chain; ENTRIES.len()],
 }
 
 impl HostRules {
     pub fn version(&self, number: u64, options: &Options, tunnel: Tunnel) -> Version {
         let mut sets =
             IntervalSets { prefix: format!("{INPUT}_{number}"), numbers: HashMap::new(), sets: Vec::new() };
-        let mut input = Vec::from_iter(self.input.blocked.iter().map(|flows| block(flows, &mut sets)));
+        let blocked = self.policy.input.blocked.iter();
+        let mut input =
+            Vec::from_iter(blocked.map(|flows| matching(flows, arriving(flows), &mut sets).then(Drop)));
         if !input.is_empty() {
             // The host's own connections do not arrive from the network, so they are exempt.
             input.insert(0, Rule::default().sent_by_this_host().then(Return));
         }
         let forward = forward(&self.forwarding, options, tunnel);
+        let unmasqueraded = options.no_masquerade.iter();
+        let mut egress = Vec::from_iter(
+            unmasqueraded
+                .map(|range| Rule::on(ip(range.family())).within(Destination, range.net()).then(Accept)),
+        );
+        let exempt = self.policy.nat_exemptions.iter();
+        egress.extend(exempt.map(|flows| matching(flows, leaving(flows), &mut sets).then(Accept)));
+        egress.push(Rule::default().then(Goto(MASQUERADE.into())));
+        let masquerade = self.sources.0.iter().map(translate_source).chain([Rule::default().masquerade()]);
+
+        let name = |entry| format!("{entry}_{number}");
         Version {
-            chains: [chain(sets.prefix, input), chain(format!("{FORWARD}_{number}"), forward)],
+            chains: [
+                chain(name(INPUT), input),
+                chain(name(FORWARD), forward),
+                chain(name(EGRESS), egress),
+                chain(name(MASQUERADE), masquerade),
+            ],
             sets: sets.sets,
         }
     }
 }
 
-fn block(flows: &FlowMatch, sets: &mut IntervalSets) -> Rule {
-    let mut rule = Rule::on(ip(flows.family)).protocol(flows.protocol.number());
-    rule = match &flows.interface {
-        Some(InterfaceName::Exact(name)) => rule.arrived_on(name),
-        Some(InterfaceName::Prefix(prefix)) => rule.arrived_on_any(prefix),
-        None => rule,
-    };
-    for interface in &flows.except_interfaces {
-        rule = match interface {
-            InterfaceName::Exact(name) => rule.not_arrived_on(name),
-            InterfaceName::Prefix(prefix) => rule.not_arrived_on_any(prefix),
-        };
+fn translate_source(PreferredSource { link, destination, source }: &PreferredSource) -> Rule {
+    let rule =
+        Rule::on(ip(Family::of(destination.addr()))).leaving_by(link).within(Destination, *destination);
+    match source {
+        Some(source) => rule.snat_to(*source),
+        None => rule.masquerade(),
     }
-    for (field, ports) in [(Field::Port, &flows.ports), (Field::SourcePort, &flows.source_ports)] {
-        rule = sets.require(rule, field, Type::Port, ends(ports, Data::only_port));
+}
+
+fn arriving(flows: &FlowMatch) -> Rule {
+    on_interfaces(
+        flows,
+        [Rule::arrived_on, Rule::arrived_on_any],
+        [Rule::not_arrived_on, Rule::not_arrived_on_any],
+    )
+}
+
+fn leaving(flows: &FlowMatch) -> Rule {
+    on_interfaces(
+        flows,
+        [Rule::leaving_by, Rule::leaving_by_any],
+        [Rule::not_leaving_by, Rule::not_leaving_by_any],
+    )
+}
+
+/// The conditions for an exact name and for a prefix.
+type NameTests = [fn(Rule, &str) -> Rule; 2];
+
+fn on_interfaces(flows: &FlowMatch, is: NameTests, is_not: NameTests) -> Rule {
+    let tests = flows.interface.iter().map(|name| (name, is));
+    let tests = tests.chain(flows.except_interfaces.iter().map(|name| (name, is_not)));
+    tests.fold(Rule::on(ip(flows.family)), |rule, (name, [exact, prefix])| match name {
+        InterfaceName::Exact(name) => exact(rule, name),
+        InterfaceName::Prefix(name) => prefix(rule, name),
+    })
+}
+
+/// Adds every condition but those on interfaces.
+fn matching(flows: &FlowMatch, mut rule: Rule, sets: &mut IntervalSets) -> Rule {
+    if let Some(protocol) = flows.protocol {
+        rule = rule.protocol(protocol.number());
+        for (field, ports) in [(Field::Port, &flows.ports), (Field::SourcePort, &flows.source_ports)] {
+            rule = sets.require(rule, field, Type::Port, ends(ports, Data::only_port));
+        }
     }
     for (field, addresses) in [(Field::Source, &flows.sources), (Destination, &flows.destinations)] {
         let ranges = ends(addresses, |address| Data::default().address(address));
         rule = sets.require(rule, field, Type::Address(ip(flows.family)), ranges);
     }
-    rule.then(Drop)
+    rule
 }
 
 fn ends<T: Copy>(ranges: &[RangeInclusive<T>], encode: impl Fn(T) -> Data) -> Vec<(Data, Data)> {

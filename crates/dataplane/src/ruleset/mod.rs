@@ -54,6 +54,8 @@ const BEFORE_DELIVERY: i32 = 90;
 const REMEMBER: i32 = 80;
 /// Ahead of the usual 100, for the same reason as `DNAT`.
 const SNAT: i32 = 90;
+/// After the host's own source NAT, which is at 100, or with firewalld at 110.
+const EGRESS: i32 = 120;
 
 /// The base chains through which new connections are translated.
 pub const DNAT_CHAINS: [&str; 2] = ["arriving", "from_host"];
@@ -95,8 +97,11 @@ impl Ruleset {
         use ChainKind::{Filter, Nat};
         use Hook::{Forward, Input, Output, Postrouting, Prerouting};
 
-        let stacks: Vec<_> =
-            local.families.iter().map(|&family| Stack::new(local, family, loopback_routing)).collect();
+        let stacks: Vec<_> = local
+            .families
+            .iter()
+            .map(|&family| Stack::new(local, options, family, loopback_routing))
+            .collect();
         let each = |rules: fn(&Stack) -> Vec<Rule>| stacks.iter().flat_map(rules);
         let any = |rule: fn(&Stack) -> Option<Rule>| stacks.iter().filter_map(rule);
         let guards = Guards::new(local, options, &stacks);
@@ -132,8 +137,10 @@ impl Ruleset {
                     .then(|| Rule::default().not_established().then(Jump(host::FORWARD.into()))),
             )
             .chain(judge(Rule::default(), Direction::Egress));
-        let leaving =
-            any(Stack::restore_loopback_source).chain(each(Stack::untranslated)).chain([handshakes::enter()]);
+        let leaving = any(Stack::restore_loopback_source)
+            .chain(any(Stack::drop_invalid_egress))
+            .chain(each(Stack::untranslated))
+            .chain([handshakes::enter()]);
         let mut hooks = vec![
             hooked("guard", Filter, Prerouting, RAW, guards.prerouting),
             hooked(DNAT_CHAINS[0], Nat, Prerouting, DNAT, each(Stack::arriving)),
@@ -142,10 +149,17 @@ impl Ruleset {
             hooked("forwarded", Filter, Forward, FILTER, forwarded),
             hooked("to_workloads", Filter, Forward, FILTER + 1, judge(Rule::default(), Direction::Ingress)),
             hooked("overlay_out", Filter, Output, RAW, guards.output),
-            hooked("from_loopback", Filter, Output, BEFORE_NAT, any(Stack::hide_loopback_source_again)),
+            hooked(
+                "before_nat",
+                Filter,
+                Output,
+                BEFORE_NAT,
+                guards.tracked_output.into_iter().chain(any(Stack::hide_loopback_source_again)),
+            ),
             hooked(DNAT_CHAINS[1], Nat, Output, DNAT, each(Stack::sent_by_host)),
             hooked("leaving", Filter, Postrouting, FILTER, leaving),
             hooked("return_path", Nat, Postrouting, SNAT, each(Stack::return_path)),
+            hooked("egress", Nat, Postrouting, EGRESS, each(Stack::egress)),
             hooked("to_closed_dns", Nat, Input, SNAT, any(Stack::lift_refusal_limit)),
         ];
         hooks.retain(|chain| !chain.rules.is_empty());
@@ -229,10 +243,11 @@ struct Stack {
     gets_replies: bool,
     has_policy: bool,
     loopback_routing: LoopbackRouting,
+    workload_links: &'static str,
 }
 
 impl Stack {
-    fn new(local: &Local, family: Family, loopback_routing: LoopbackRouting) -> Self {
+    fn new(local: &Local, options: &Options, family: Family, loopback_routing: LoopbackRouting) -> Self {
         let services = local.network.services.iter().copied().filter(|range| range.family() == family);
         let subnet = local.overlay.as_ref().and_then(|config| config.subnet(family));
         let attached = local
@@ -254,6 +269,7 @@ impl Stack {
             gets_replies,
             has_policy: local.has_policy,
             loopback_routing,
+            workload_links: options.workload_links,
         }
     }
 

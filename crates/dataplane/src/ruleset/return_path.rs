@@ -8,13 +8,17 @@ use selvedge_model::{Masquerade, Subnet};
 use selvedge_netlink::nftables::{
     Field::{Destination, Source},
     Rule,
-    Verdict::{Accept, Goto, Jump, Return},
+    Verdict::{Accept, Drop, Goto, Jump, Return},
 };
 
-use super::{Chain, Stack, chain, loopback, per_protocol, policy::published};
+use super::{Chain, Stack, chain, host, loopback, per_protocol, policy::published};
 use crate::schema::{At, Set};
 
 pub(super) const REPLACE_SOURCE: &str = "replace_source";
+
+fn masquerade(rule: Rule) -> Rule {
+    rule.then(Goto(host::MASQUERADE.into()))
+}
 
 impl Stack {
     pub(super) fn return_path(&self) -> Vec<Rule> {
@@ -47,9 +51,8 @@ impl Stack {
             to_workload(self.rule().within(Source, loopback(self.family))).snat_to(gateway),
             // A local workload's replies always pass through this node.
             self.rule().within(Destination, here).then(Accept),
-            to_workload(self.rule().within(Source, here)).then(Accept),
-            // Nobody outside the cluster has a route to a workload.
-            self.rule().within(Source, here).masquerade(),
+            // It keeps its address within the cluster, and the rest is left to `egress`.
+            self.rule().within(Source, here).then(Accept),
         ];
         // An outside client that routes the workloads' range to this node.
         rules.extend(self.keeping_source(self.rule().translated(false)));
@@ -60,16 +63,34 @@ impl Stack {
             self.rule().translated(false).then(Return),
         ]);
         // The remaining packets go to a backend outside the cluster. They are masqueraded if we translated them.
-        rules.extend(
-            At::BOTH.into_iter().flat_map(|at| self.was_for(at, Set::Frontends)).map(Rule::masquerade),
-        );
+        rules.extend(At::BOTH.into_iter().flat_map(|at| self.was_for(at, Set::Frontends)).map(masquerade));
         rules
+    }
+
+    /// Masquerades what leaves the cluster, where nobody has a route to a workload. These rules run after the host's own, so
+    /// that an operator can choose another address.
+    pub(super) fn egress(&self) -> Vec<Rule> {
+        let Some(subnet) = self.subnet else { return Vec::new() };
+        vec![
+            self.workload(Destination).then(Accept),
+            self.rule().within(Source, subnet.net()).then(Goto(host::EGRESS.into())),
+            // Another node's workload sends its replies through this one, which may have forgotten their connection.
+            self.workload(Source).translated(false).then(Goto(host::EGRESS.into())),
+        ]
+    }
+
+    /// An invalid packet skips NAT, so it would leave with a workload's address. A FIN or a reset that comes after its
+    /// conntrack entry has expired is one.
+    pub(super) fn drop_invalid_egress(&self) -> Option<Rule> {
+        let workloads = self.set(Set::Workloads);
+        let invalid = self.subnet.map(|_| self.rule().invalid().not_leaving_by("lo"))?;
+        Some(invalid.in_set(&[Source], &workloads).not_in_set(&[Destination], &workloads).then(Drop))
     }
 
     pub(super) fn return_chains(&self) -> Vec<Chain> {
         let to_gateway = self.subnet.map(|subnet| self.workload(Destination).snat_to(subnet.gateway()));
         let mut chains =
-            vec![chain(self.name(REPLACE_SOURCE), to_gateway.into_iter().chain([self.rule().masquerade()]))];
+            vec![chain(self.name(REPLACE_SOURCE), to_gateway.into_iter().chain([masquerade(self.rule())]))];
 
         chains.extend(self.subnet.filter(|_| self.has_policy).map(|subnet| self.keep_source(subnet)));
 

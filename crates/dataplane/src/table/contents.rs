@@ -11,6 +11,7 @@ use selvedge_model::{Family, Frontend, NodeName, NodeNumber, Subnet};
 use selvedge_netlink::nftables::{Data, Element, Value};
 use selvedge_plan::{Delta, FrontendPlan, Local, Peer, Plan, SourceRanges};
 
+use super::gateways::Gateways;
 use crate::{
     allocations,
     entry::{self, Entry},
@@ -38,6 +39,7 @@ pub struct Contents {
     refused: HashMap<Frontend, String>,
     /// The shared objects that each peer needs.
     peers: HashMap<NodeName, Vec<Shared>>,
+    gateways: Gateways,
     shared: Tracker<Shared, ()>,
     /// The reference count of each object in `shared`. Never zero.
     users: HashMap<Shared, usize>,
@@ -111,6 +113,7 @@ impl Contents {
             frontends: Tracker::default(),
             refused: HashMap::new(),
             peers: HashMap::new(),
+            gateways: Gateways::default(),
             shared: Tracker::default(),
             users: HashMap::new(),
         }
@@ -129,7 +132,9 @@ impl Contents {
     pub fn written(&self) -> impl Iterator<Item = Edit> {
         let frontends =
             self.frontends.written().iter().flat_map(|(&key, entry)| entry::edits(key, None, Some(entry)));
-        frontends.chain(self.shared.written().keys().flat_map(|shared| shared.edits(true)))
+        frontends
+            .chain(self.shared.written().keys().flat_map(|shared| shared.edits(true)))
+            .chain(self.gateways.written())
     }
 
     pub fn fill(&mut self, target: impl Target, plan: &Plan) -> Result<()> {
@@ -161,6 +166,7 @@ impl Contents {
     ) {
         for name in peers {
             let new = plan.peers.get(name).map(|peer| self.needs_of_peer(peer));
+            self.gateways.want(&self.local, name, plan.peers.get(name));
             let old = self.peers.remove(name);
             self.share(old.into_iter().flatten(), new.iter().flatten().cloned());
             self.peers.extend(new.map(|needs| (name.clone(), needs)));
@@ -261,6 +267,7 @@ impl Contents {
         };
         let mut writer = Writer::new(target);
         writer.write(None, shared(true))?;
+        writer.write(None, self.gateways.take_edits())?;
         // Removals come last, so that a port that moves from any address to one address is never closed at that
         // address.
         for removals in [false, true] {

@@ -204,5 +204,6 @@ fn refusal_with_hint(error: Error, what: &str) -> anyhow::Error {
     } else {
         ""
     };
+    let hint = crate::old_kernel().map_or(hint.into(), |reason| format!(" ({reason})"));
     anyhow::Error::new(error).context(format!("the kernel refused {what}{hint}"))
 }

@@ -1,6 +1,7 @@
 //! One of our nftables tables.
 
 pub mod contents;
+mod gateways;
 mod generation;
 mod host_rules;
 mod policy;

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
-use selvedge_model::{Family, Repaired, Repairs};
+use selvedge_model::{Family, Repaired, Repairs, unspecified};
 use selvedge_netlink::route::{Address, LinkKind, Mac, Routing, RtnetlinkEvent, VxlanSettings};
 use selvedge_plan::{OverlayConfig, Peer};
 
@@ -17,6 +17,8 @@ pub struct Device {
     fdb: Tracker<Mac, IpAddr>,
     /// Each peer's next-hop addresses, with its MAC.
     neighbours: Tracker<IpAddr, Mac>,
+    /// The node's address, if a link has had it. It may be missing now, while that link is being made again.
+    own_address: Option<IpAddr>,
 }
 
 impl Device {
@@ -29,7 +31,12 @@ impl Device {
         config: &OverlayConfig,
         repairs: &mut Repairs,
     ) -> Result<u32> {
-        let (index, was_correct) = set_up_link(routing, tunnel, config)
+        if routing.addresses()?.iter().any(|own| own.net.addr() == config.address) {
+            self.own_address = Some(config.address);
+        }
+        // Behind NAT, the route to each peer chooses the source.
+        let local = self.own_address.filter(|&own| own == config.address);
+        let (index, was_correct) = set_up_link(routing, tunnel, config, local)
             .with_context(|| format!("cannot set up the VXLAN device {NAME}"))?;
         repairs.note(Repaired::Link, (!was_correct).into());
 
@@ -105,14 +112,16 @@ fn set_up_link(
     routing: &mut Routing,
     Tunnel { vxlan }: Tunnel,
     config: &OverlayConfig,
+    local: Option<IpAddr>,
 ) -> Result<(u32, bool)> {
     let mac = mac(&config.subnets);
-    let settings =
-        VxlanSettings { vni: vxlan.vni, port: vxlan.port, local: Some(config.address), learning: false };
+    let settings = VxlanSettings { vni: vxlan.vni, port: vxlan.port, local, learning: false };
     let link = match routing.link(NAME)? {
         Some(link) if link.kind == LinkKind::Vxlan(settings) && link.mac == Some(mac) => link,
         _ => {
             routing.delete_link(NAME)?;
+            let settings =
+                VxlanSettings { local: local.or(Some(unspecified(Family::of(config.address)))), ..settings };
             routing.add_vxlan(NAME, mac, settings).context("the kernel needs CONFIG_VXLAN, and a free VNI")?
         }
     };

@@ -77,8 +77,13 @@ fn set_up_trial_dataplane(run_dir: &std::path::Path) -> Result<()> {
     changes.push(Change::Service(ServiceName::new("trial"), Some(spec.service(Timestamp::default()))));
     planner.cluster_mut().replace(changes);
     let delta = planner.replan();
-    let options =
-        Options { workload_links: "one", track_overlay: false, fast_path: false, run_dir: run_dir.into() };
+    let options = Options {
+        workload_links: "one",
+        track_overlay: false,
+        fast_path: false,
+        no_masquerade: Vec::new(),
+        run_dir: run_dir.into(),
+    };
     anyhow::ensure!(planner.plan().peers.len() == 1, "the trial has no peer: {:?}", planner.problems());
     KernelDataplane::open(options, drop)?.apply(Desired::new(planner.plan(), &delta)).map(drop)
 }

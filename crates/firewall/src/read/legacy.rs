@@ -12,9 +12,11 @@ use selvedge_netlink::{
 use super::{References, extensions};
 use crate::{Action, Backend, Base, Chain, Field, Interval, Match, Rule, Table};
 
+/// Unless `is_wanted` holds for every hook, only the chains that the wanted hooks can reach are translated.
 pub fn translate(
     table: &LegacyTable,
     name: &str,
+    is_wanted: impl Fn(Hook) -> bool,
     family: Family,
     references: &mut References,
 ) -> Result<Table> {
@@ -29,15 +31,27 @@ pub fn translate(
         }
     }
 
-    let mut chains = BTreeMap::new();
     let is_header = |entry: &Entry<'_>| matches!(entry.target, Target::Chain(_));
-    for run in entries.chunk_by(|_, next| !starts.contains_key(&next.offset) && !is_header(next)) {
+    let runs = entries.chunk_by(|_, next| !starts.contains_key(&next.offset) && !is_header(next));
+    let mut runs = HashMap::<_, _>::from_iter(runs.map(|run| (run[0].offset, run)));
+    let mut pending = match hooks.iter().all(|&(hook, _)| is_wanted(hook)) {
+        true => Vec::from_iter(starts.keys().copied()),
+        false => hooks.iter().filter(|&&(hook, _)| is_wanted(hook)).map(|&(_, offset)| offset).collect(),
+    };
+    let mut chains = BTreeMap::new();
+    while let Some(offset) = pending.pop() {
         // The last entry is the policy, or the implicit return of a user-defined chain.
-        let (Some(&chain_name), [rules @ .., end]) = (starts.get(&run[0].offset), run) else { continue };
-        let base = hooks.iter().find(|(_, offset)| *offset == run[0].offset).map(|&(hook, _)| Base {
+        let (Some(&chain_name), Some([rules @ .., end])) = (starts.get(&offset), runs.remove(&offset)) else {
+            continue;
+        };
+        pending.extend(rules.iter().filter_map(|entry| match entry.target {
+            Target::Jump(to) | Target::Goto(to) => Some(to),
+            _ => None,
+        }));
+        let base = hooks.iter().find(|(_, start)| *start == offset).map(|&(hook, _)| Base {
             hook,
             priority: priority(name),
-            is_nat: false,
+            is_nat: name == "nat",
             drops_by_default: end.target == Target::Drop,
         });
         let rules =

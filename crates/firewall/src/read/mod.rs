@@ -19,7 +19,7 @@ use crate::{Ruleset, Table};
 
 /// The name prefix of Selvedge's own tables. A number follows it.
 const OWN_TABLE_PREFIX: &str = "selvedge_";
-/// The iptables-legacy tables that are read. `nat` is skipped, because it drops nothing and can be huge.
+/// The iptables-legacy tables that can drop a packet.
 const LEGACY_TABLES: [&str; 4] = ["raw", "mangle", "filter", "security"];
 const FAMILIES: [(Family, Ip); 2] = [(Family::V4, Ip::V4), (Family::V6, Ip::V6)];
 const MAX_READ_ATTEMPTS: usize = 6;
@@ -28,6 +28,8 @@ const MAX_READ_ATTEMPTS: usize = 6;
 pub struct Reader {
     nftables: Nftables,
     references: References,
+    /// Whether [`read`](Self::read) includes the [`Ruleset::source_nat_tables`].
+    pub reads_source_nat: bool,
 }
 
 /// Resolves what rules refer to outside their table: interface indexes and IP sets.
@@ -51,7 +53,7 @@ impl Reader {
     pub fn open() -> Result<Self> {
         let references =
             References { routing: Routing::open()?, ipsets: IpSetCache::default(), is_volatile: false };
-        Ok(Self { nftables: Nftables::open()?, references })
+        Ok(Self { nftables: Nftables::open()?, references, reads_source_nat: false })
     }
 
     /// Leaves out Selvedge's own tables, and those that cannot drop a packet.
@@ -80,7 +82,10 @@ impl Reader {
     pub fn summary(&mut self) -> Result<Summary> {
         let mut summary = Summary { ipset_sizes: self.references.ipsets.sizes(), ..Summary::default() };
         for (_, ip) in FAMILIES {
-            for name in LegacyTable::names(ip)?.iter().filter(|name| LEGACY_TABLES.contains(&name.as_str())) {
+            let is_read = |name: &&String| {
+                LEGACY_TABLES.contains(&name.as_str()) || self.reads_source_nat && *name == "nat"
+            };
+            for name in LegacyTable::names(ip)?.iter().filter(is_read) {
                 summary.legacy_tables.push(LegacyTable::summary(ip, name)?);
             }
         }
@@ -127,6 +132,10 @@ impl Reader {
         if is_wanted(Family::V4, Hook::Prerouting) {
             ruleset.ingress_tables = self.read_ingress_tables()?;
         }
+        if self.reads_source_nat {
+            ruleset.source_nat_tables =
+                self.read_source_nat_tables().context("cannot read its source NAT")?;
+        }
         for (family, ip) in FAMILIES {
             for name in LEGACY_TABLES {
                 let table = LegacyTable::read(ip, name).context("cannot read iptables-legacy")?;
@@ -134,19 +143,60 @@ impl Reader {
                     table.filter(|table| table.hooks().any(|(hook, _)| is_wanted(family, hook)))
                 {
                     self.references.is_volatile = true;
-                    ruleset.tables.push(legacy::translate(&table, name, family, &mut self.references)?);
+                    ruleset.tables.push(legacy::translate(
+                        &table,
+                        name,
+                        |_| true,
+                        family,
+                        &mut self.references,
+                    )?);
                 }
             }
         }
         Ok(ruleset)
     }
 
+    /// The rest of such a table can be huge, as kube-proxy's is.
+    fn read_source_nat_tables(&mut self) -> Result<Vec<Table>> {
+        let mut tables = Vec::new();
+        let mut bases = self.nftables.chains()?;
+        bases.retain(|chain| chain.is_nat && chain.hook == Some(Hook::Postrouting));
+        for table in self.others_tables()? {
+            let bases = Vec::from_iter(bases.iter().filter(|chain| is_in(chain, &table)).cloned());
+            if !bases.is_empty() {
+                let families = Vec::from_iter(families_of(&table));
+                tables.extend(nftables::read_reachable(
+                    &mut self.nftables,
+                    &table,
+                    &bases,
+                    &families,
+                    &mut self.references,
+                )?);
+            }
+        }
+        for (family, ip) in FAMILIES {
+            if let Some(table) = LegacyTable::read(ip, "nat")? {
+                self.references.is_volatile = true;
+                let is_wanted = |hook| hook == Hook::Postrouting;
+                tables.push(legacy::translate(&table, "nat", is_wanted, family, &mut self.references)?);
+            }
+        }
+        Ok(tables)
+    }
+
+    fn others_tables(&mut self) -> Result<Vec<dump::Table>> {
+        let is_own =
+            |name: &str| name.strip_prefix(OWN_TABLE_PREFIX).is_some_and(|rest| rest.parse::<u64>().is_ok());
+        let mut tables = self.nftables.dump_tables().context("cannot list the nftables tables")?;
+        tables.retain(|table| !table.is_dormant && (table.family != "inet" || !is_own(&table.name)));
+        Ok(tables)
+    }
+
     fn read_ingress_tables(&mut self) -> Result<Vec<Table>> {
         let mut tables = Vec::new();
         let all_chains = self.nftables.chains()?;
         for table in self.nftables.dump_tables()?.into_iter().filter(|table| !table.is_dormant) {
-            let in_table =
-                all_chains.iter().filter(|chain| chain.family == table.family && chain.table == table.name);
+            let in_table = all_chains.iter().filter(|chain| is_in(chain, &table));
             let moved = |chain: &Chain| Chain {
                 hook: chain.is_at_ingress.then_some(Hook::Prerouting),
                 ..chain.clone()
@@ -168,27 +218,30 @@ impl Reader {
 
     /// The wanted nftables tables, each with its chains and the families for which it is wanted.
     fn tables(&mut self, is_wanted: &dyn Fn(Family, Hook) -> bool) -> Result<Vec<WantedTable>> {
-        let is_own =
-            |name: &str| name.strip_prefix(OWN_TABLE_PREFIX).is_some_and(|rest| rest.parse::<u64>().is_ok());
-        let mut tables = self.nftables.dump_tables().context("cannot list the nftables tables")?;
-        tables.retain(|table| !table.is_dormant && (table.family != "inet" || !is_own(&table.name)));
+        let tables = self.others_tables()?;
         let all_chains = if tables.is_empty() { Vec::new() } else { self.nftables.chains()? };
         let mut wanted = Vec::new();
         for table in tables {
-            let is_in_table = |chain: &&Chain| chain.family == table.family && chain.table == table.name;
-            let chains = Vec::from_iter(all_chains.iter().filter(is_in_table).cloned());
+            let chains = Vec::from_iter(all_chains.iter().filter(|chain| is_in(chain, &table)).cloned());
             let hooks = || chains.iter().filter(|chain| !chain.is_nat).filter_map(|chain| chain.hook);
-            let families = [(Family::V4, "ip"), (Family::V6, "ip6")].into_iter();
-            let families =
-                families.filter(|(_, word)| ["inet", word].contains(&table.family)).map(|(family, _)| family);
-            let families =
-                Vec::from_iter(families.filter(|&family| hooks().any(|hook| is_wanted(family, hook))));
+            let families = Vec::from_iter(
+                families_of(&table).filter(|&family| hooks().any(|hook| is_wanted(family, hook))),
+            );
             if !families.is_empty() {
                 wanted.push((table, chains, families));
             }
         }
         Ok(wanted)
     }
+}
+
+fn is_in(chain: &Chain, table: &dump::Table) -> bool {
+    chain.family == table.family && chain.table == table.name
+}
+
+fn families_of(table: &dump::Table) -> impl Iterator<Item = Family> {
+    let families = [(Family::V4, "ip"), (Family::V6, "ip6")].into_iter();
+    families.filter(|(_, word)| ["inet", word].contains(&table.family)).map(|(family, _)| family)
 }
 
 type WantedTable = (dump::Table, Vec<Chain>, Vec<Family>);

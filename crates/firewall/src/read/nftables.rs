@@ -1,6 +1,6 @@
 //! Translates a table of nftables, by running each rule's expressions on symbolic [`Registers`].
 
-use std::collections::{BTreeMap, HashMap, hash_map};
+use std::collections::{BTreeMap, HashMap, HashSet, hash_map};
 
 use anyhow::Result;
 use selvedge_model::{Family, Protocol};
@@ -27,6 +27,40 @@ pub fn read(
     references: &mut References,
 ) -> Result<Vec<Table>> {
     let rules = nftables.dump_rules(table)?;
+    translate(nftables, table, chains, &rules, families, references)
+}
+
+/// Like [`read`], for the `bases` and the chains that their rules jump to.
+pub fn read_reachable(
+    nftables: &mut Nftables,
+    table: &dump::Table,
+    bases: &[nftables::Chain],
+    families: &[Family],
+    references: &mut References,
+) -> Result<Vec<Table>> {
+    let mut pending = Vec::from_iter(bases.iter().map(|base| base.name.clone()));
+    let (mut rules, mut seen) = (Vec::new(), HashSet::new());
+    while let Some(chain) = pending.pop() {
+        for rule in nftables.dump_chain(table, &chain)? {
+            for expression in &rule.expressions {
+                if let Expression::Verdict(Verdict::Jump(next) | Verdict::Goto(next)) = expression {
+                    pending.extend(seen.insert(next.clone()).then(|| next.clone()));
+                }
+            }
+            rules.push(rule);
+        }
+    }
+    translate(nftables, table, bases, &rules, families, references)
+}
+
+fn translate(
+    nftables: &mut Nftables,
+    table: &dump::Table,
+    chains: &[nftables::Chain],
+    rules: &[dump::Rule],
+    families: &[Family],
+    references: &mut References,
+) -> Result<Vec<Table>> {
     let mut sets = HashMap::new();
     for expression in rules.iter().flat_map(|rule| &rule.expressions) {
         if let Expression::Lookup { set: name, .. } = expression
@@ -35,7 +69,7 @@ pub fn read(
             references.is_volatile |= entry.insert(nftables.dump_set(table, name)?).is_dynamic;
         }
     }
-    let backend = match is_iptables_nft(table, chains, &rules) {
+    let backend = match is_iptables_nft(table, chains, rules) {
         _ if table.family == "netdev" => Backend::Netdev,
         true => Backend::IptablesNft,
         false => Backend::Nftables { is_inet: table.family == "inet" },
@@ -48,7 +82,7 @@ pub fn read(
             (chain.name.clone(), Chain { base, rules: Vec::new() })
         }));
         let mut translation = Translation { family, sets: &sets, references, lookups: HashMap::new() };
-        for rule in &rules {
+        for rule in rules {
             chains.entry(rule.chain.clone()).or_default().rules.extend(translation.rule(rule)?);
         }
         tables.push(Table { backend, family, name: table.name.clone(), chains });
@@ -143,7 +177,7 @@ impl Translation<'_> {
                 Expression::Other(name) => match name.as_str() {
                     "counter" | "log" | "last" | "notrack" | "dup" | "flow_offload" => {}
                     "reject" => (rule.action, rule.rejects) = (Action::Drop, true),
-                    "nat" | "masq" | "redir" => rule.action = Action::Accept,
+                    "nat" | "masq" | "redir" => (rule.action, rule.translates) = (Action::Accept, true),
                     "queue" | "synproxy" | "tproxy" => rule.action = Action::Unknown(name.clone()),
                     "limit" | "connlimit" => rule.matches.push(Match::Unknown(LIMIT.into())),
                     _ => {

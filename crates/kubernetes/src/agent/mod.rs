@@ -15,10 +15,9 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
-use selvedge_agent::{Agent, EventQueue, Options, RunningAgent, host_name, instance_lock, underlay};
+use selvedge_agent::{Agent, EventQueue, Options, RunningAgent, host_name, instance_lock};
 use selvedge_firewall::kube_proxy;
 use selvedge_model::{NodeName, Subject};
-use selvedge_netlink::route::Routing;
 use selvedge_plan::Planner;
 use selvedge_workloads::cni::{self, Precedence};
 use tokio::{
@@ -29,6 +28,7 @@ use tokio::{
 pub use self::config::Config;
 use self::source::{KubernetesSource, Progress};
 use crate::{
+    cache::Cache,
     client::{Access, connect},
     feed::Feed,
     report::clear_node_status,
@@ -54,18 +54,18 @@ pub async fn run(options: &Options, config: &Config, stop: impl Future<Output = 
         policy: config.policy,
         vxlan: config.vxlan,
         workloads: config.workloads.clone(),
-        address: options.address,
-        direct_routing: options.direct_routing,
+        underlay: options.for_underlay(),
         node_ports: config.node_ports.clone(),
         health_port: config.health_port,
     };
     let serving = selvedge_dataplane::is_installed().context("the agent needs root")?;
     let feed = Feed::new(
         settings,
+        &api_server,
+        Cache::new(&options.state_dir, &api_server, &node),
         NodeState { serving, failing_since: None, routes_replies: false, readiness: None },
     );
-    let mut routing = Routing::open()?;
-    feed.set_interfaces(underlay::interfaces(&mut routing)?);
+    feed.read_interfaces()?;
 
     let pod = Pod {
         options,
@@ -79,7 +79,7 @@ pub async fn run(options: &Options, config: &Config, stop: impl Future<Output = 
     let end = tokio::select! {
         () = feed.run(&client, || instance_lock::another_agent_runs(&options.run_dir), stop) => Ok(()),
         Err(error) = pod.serve(&mut running) => Err(error),
-        never = pod.poll_host(routing) => match never {},
+        never = pod.poll_host() => match never {},
     };
     if let Some((_locks, agent)) = running {
         agent.stop().await?;
@@ -107,6 +107,7 @@ impl Pod<'_> {
     async fn serve(&self, running: &mut Option<(Vec<File>, RunningAgent<()>)>) -> Result<Infallible> {
         let locks = self.wait_for_lock().await?;
         self.check_no_pod_is_cut_off()?;
+        self.feed.cache.take_over();
         let queue = EventQueue::default();
         let events = queue.sender();
         let source = KubernetesSource::new(
@@ -188,14 +189,12 @@ impl Pod<'_> {
         self.config.ready_file.iter().try_for_each(|path| selvedge_files::replace(path, b"", 0o644))
     }
 
-    async fn poll_host(&self, mut routing: Routing) -> Infallible {
+    async fn poll_host(&self) -> Infallible {
         let (mut progress, mut next_cleanup) = (self.progress.subscribe(), Instant::now());
         loop {
             _ = timeout(HOST_POLL_INTERVAL, progress.changed()).await;
-            match underlay::interfaces(&mut routing) {
-                Ok(interfaces) => self.feed.set_interfaces(interfaces),
-                Err(error) => tracing::debug!("cannot read this machine's addresses: {error:#}"),
-            }
+            // If a link vanishes while they are read, the next round reads them again.
+            _ = self.feed.read_interfaces();
             let holds_health_port = self.config.health_port == HEALTH_PORT && !self.feed.lacks_health_port();
             if *progress.borrow() > Progress::Nothing && next_cleanup <= Instant::now() {
                 let started = Instant::now();

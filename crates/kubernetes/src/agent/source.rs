@@ -42,6 +42,7 @@ pub struct KubernetesSource {
     unannounced: BTreeSet<Name>,
     agent_socket: PathBuf,
     cni_conf_dir: PathBuf,
+    cni_bin_dir: PathBuf,
     /// Whether the CNI configuration could be installed. None until that was tried.
     is_cni_installed: Option<bool>,
 }
@@ -73,6 +74,7 @@ impl KubernetesSource {
             progress,
             agent_socket: socket::path(&options.run_dir),
             cni_conf_dir: config.cni_conf_dir.clone(),
+            cni_bin_dir: config.cni_bin_dir.clone(),
             is_cni_installed: None,
         }
     }
@@ -87,7 +89,12 @@ impl KubernetesSource {
     }
 
     fn install_cni(&mut self, outcome: &Outcome<'_>) {
-        let result = cni::install_configuration(&self.cni_conf_dir, &self.agent_socket, Precedence::First);
+        let result = cni::install_configuration(
+            &self.cni_conf_dir,
+            &self.cni_bin_dir,
+            &self.agent_socket,
+            Precedence::First,
+        );
         self.is_cni_installed = Some(result.is_ok());
         if let Some(problem) = self.shadowed_configuration() {
             tracing::warn!("{problem}");
@@ -154,6 +161,9 @@ impl Source for KubernetesSource {
     }
 
     fn observe(&mut self, node: Observation<'_>) -> Update {
+        if node.interfaces_changed {
+            _ = self.feed.read_interfaces();
+        }
         if node.needs_address {
             self.quarantine.review(node.workloads, node.cluster);
         }

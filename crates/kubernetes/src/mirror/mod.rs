@@ -5,6 +5,7 @@ mod health;
 mod nodes;
 mod policies;
 mod services;
+mod underlay;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
@@ -38,7 +39,8 @@ pub struct Mirror {
     pub settings: Settings,
     pub node_state: NodeState,
     pub policies: policies::Policies,
-    interfaces: Vec<Interface>,
+    pub interfaces: Vec<Interface>,
+    own_underlay: Option<underlay::Found>,
     /// Whether the agent has taken a complete cluster.
     has_started: bool,
 
@@ -102,6 +104,7 @@ impl Mirror {
             node_state,
             policies: policies::Policies::default(),
             interfaces: Vec::new(),
+            own_underlay: None,
             has_started: false,
             names: HashMap::new(),
             watch_errors: BTreeMap::new(),
@@ -155,6 +158,14 @@ impl Mirror {
     /// changed.
     pub fn set_watch_error<K: Mirrored>(&mut self, error: WatchError) -> bool {
         self.watch_errors.insert(K::PLURAL, error.clone()) != Some(error)
+    }
+
+    pub fn clear_watch_error<K: Mirrored>(&mut self) -> bool {
+        self.watch_errors.remove(K::PLURAL).is_some()
+    }
+
+    pub fn has_listed<K: Mirrored>(&self) -> bool {
+        self.names.contains_key(K::PLURAL)
     }
 
     /// Counts an optional kind as synced although the server does not have it or denies access to it.

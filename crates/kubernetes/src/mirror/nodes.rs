@@ -36,20 +36,6 @@ impl Mirror {
         self.nodes.get(self.settings.node.as_str())
     }
 
-    /// The annotation that this node should have. None if no local interface has the node's address.
-    pub fn own_overlay(&self) -> Option<OverlayAnnotation> {
-        let address = self.settings.address.or(self.own_node()?.addresses.first().copied())?;
-        let interface = self.interfaces.iter().find(|interface| interface.net.addr() == address)?;
-        let direct = self.settings.direct_routing.then(|| interface.net.trunc());
-        Some(OverlayAnnotation {
-            vxlan: self.settings.vxlan,
-            mtu: interface.mtu,
-            address: self.settings.address,
-            direct,
-            routes_replies: self.node_state.routes_replies,
-        })
-    }
-
     /// The changes to the network and the nodes that [`take`](Self::take) would return.
     pub fn preview(&self) -> Vec<Change> {
         let is_network_or_node = |change: &&Change| matches!(change, Change::Network(_) | Change::Node(..));
@@ -78,6 +64,7 @@ impl Mirror {
                 overlay: !self.settings.services_only,
                 overlay_is_optional: !self.settings.services_only,
                 coexists_with_pod_network: !self.settings.services_only,
+                relays_to_local_ports: !self.settings.services_only,
                 enlarges_conntrack: true,
                 policy_only_logs: self.settings.policy == PolicyMode::LogOnly,
                 ..Capabilities::NONE
@@ -113,8 +100,9 @@ impl Mirror {
 
     fn translate_node(&mut self, name: Name) {
         let model_name = NodeName::new(name.clone());
-        let info = self.nodes.get(&name);
         let is_own = model_name == self.settings.node;
+        let underlay_error = is_own.then(|| self.refresh_underlay().err()).flatten();
+        let info = self.nodes.get(&name);
         let subject = || Subject::Node(model_name.clone());
         let mut problems = Vec::new();
         let overlay = match info.and_then(|info| info.overlay.clone()) {
@@ -130,15 +118,14 @@ impl Mirror {
         };
         let mut node = info.map(|info| info.node(overlay));
         let mut fail = |reason: String| problems.push(Problem::error(subject(), reason));
+        if let Some(error) = underlay_error.filter(|_| node.is_none() || !self.settings.services_only) {
+            fail(error.to_string());
+        }
         match (&mut node, overlay) {
-            (None, _) if is_own => fail("the cluster has no Node of this name; see --node-name".into()),
             _ if self.settings.services_only => {}
-            (Some(own), None) if is_own => {
-                fail(match self.settings.address.unwrap_or(own.address) {
-                    missing if missing.is_unspecified() => "its Node has no InternalIP; see --address".into(),
-                    address => format!("no interface of this node has the address {address}; see --address"),
-                });
-                own.address = unspecified(Family::of(own.address));
+            (Some(own), None) if is_own => own.address = unspecified(Family::of(own.address)),
+            (Some(own), Some(_)) if is_own => {
+                own.routers = self.interfaces.iter().filter_map(|interface| interface.router).collect();
             }
             (Some(peer), Some(OverlayAnnotation { vxlan, .. })) if vxlan != self.settings.vxlan => {
                 let (Vxlan { port, vni }, own) = (vxlan, self.settings.vxlan);

@@ -11,7 +11,7 @@ mod selector;
 mod service;
 mod slice;
 
-use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
+use std::{borrow::Cow, collections::BTreeMap, net::IpAddr, sync::Arc};
 
 use anyhow::Result;
 use ipnet::IpNet;
@@ -19,7 +19,7 @@ use selvedge_model::{
     Subnet, Timestamp,
     words::{abridged, quoted},
 };
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::value::RawValue;
 
 pub use self::{
@@ -51,6 +51,11 @@ pub trait Kind: DeserializeOwned {
     /// The part of the object that is kept in memory.
     type Info;
 
+    /// The object without the fields that are not read, for the [cache](crate::cache). None keeps it whole.
+    fn fields_in_use(&self) -> Option<Box<RawValue>> {
+        None
+    }
+
     /// Splits the object into its identity and the part that is kept.
     fn into_info(self) -> (Identity, Self::Info);
 }
@@ -63,7 +68,7 @@ pub struct Identity {
     resource_version: String,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Metadata<Labels = Ignored, Annotations = Ignored> {
     name: String,
@@ -76,7 +81,7 @@ struct Metadata<Labels = Ignored, Annotations = Ignored> {
     annotations: Annotations,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 struct Ignored {}
 
 type LabelMap = BTreeMap<String, String>;
@@ -92,14 +97,23 @@ impl<L, A> Metadata<L, A> {
     }
 }
 
-/// Parses one object, and returns it with its resource version. Fails only if even the metadata cannot be parsed.
-pub fn read<K: Kind>(object: &RawValue) -> Result<(String, Item<K>)> {
+pub struct Parsed<'a, K: Kind> {
+    pub version: String,
+    pub item: Item<K>,
+    /// An object that gives the same item.
+    pub for_cache: Cow<'a, RawValue>,
+}
+
+/// Fails only if even the metadata cannot be parsed.
+pub fn read<K: Kind>(object: &RawValue) -> Result<Parsed<'_, K>> {
     #[derive(Deserialize)]
     struct Any {
         metadata: Identity,
     }
 
-    let (identity, info) = match serde_json::from_str::<K>(object.get()).map(K::into_info) {
+    let parsed = serde_json::from_str::<K>(object.get());
+    let for_cache = parsed.as_ref().ok().and_then(K::fields_in_use).map_or(Cow::Borrowed(object), Cow::Owned);
+    let (identity, info) = match parsed.map(K::into_info) {
         Ok((identity, info)) => (identity, Ok(info)),
         Err(error) => {
             (serde_json::from_str::<Any>(object.get())?.metadata, Err(abridged(&error.to_string())))
@@ -107,7 +121,7 @@ pub fn read<K: Kind>(object: &RawValue) -> Result<(String, Item<K>)> {
     };
     let Identity { name, namespace, resource_version } = identity;
     let name = if namespace.is_empty() { name } else { format!("{namespace}/{name}") };
-    Ok((resource_version, (name.into(), info)))
+    Ok(Parsed { version: resource_version, item: (name.into(), info), for_cache })
 }
 
 /// A ServiceCIDR.
@@ -190,7 +204,8 @@ mod tests {
     fn an_object_that_cannot_be_read_still_has_its_name_and_version() {
         let text =
             r#"{"metadata": {"name": "a", "namespace": "b", "resourceVersion": "7"}, "spec": {"ports": 1}}"#;
-        let (version, (name, info)) = read::<Service>(&RawValue::from_string(text.into()).unwrap()).unwrap();
+        let object = RawValue::from_string(text.into()).unwrap();
+        let Parsed { version, item: (name, info), .. } = read::<Service>(&object).unwrap();
         assert_eq!((version.as_str(), &*name), ("7", "b/a"));
         assert!(info.is_err_and(|error| error.contains("invalid type")));
     }

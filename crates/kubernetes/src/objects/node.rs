@@ -9,6 +9,7 @@ use selvedge_model::{
     unspecified,
 };
 use serde::{Deserialize, Serialize};
+use serde_json::value::{RawValue, to_raw_value};
 
 use super::{Identity, Kind, LabelMap, Metadata, parse_cidr, parse_unicast};
 
@@ -19,7 +20,7 @@ const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 /// The taint that the cluster autoscaler sets before it deletes a node.
 const AUTOSCALER_DELETION_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 
-#[derive(Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Node {
     metadata: Metadata<LabelMap, Annotations>,
     #[serde(default)]
@@ -28,13 +29,17 @@ pub struct Node {
     status: Status,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 struct Annotations {
     #[serde(rename = "selvedge/overlay")]
     overlay: Option<String>,
+    #[serde(rename = "selvedge/address")]
+    address: Option<String>,
+    #[serde(rename = "flannel.alpha.coreos.com/public-ip-overwrite")]
+    flannel_address: Option<String>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 struct Spec {
     #[serde(rename = "podCIDRs")]
@@ -42,26 +47,26 @@ struct Spec {
     taints: Vec<Taint>,
 }
 
-#[derive(Deserialize)]
+#[derive(Serialize, Deserialize)]
 struct Taint {
     key: String,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 struct Status {
     addresses: Vec<Address>,
     conditions: Vec<Condition>,
 }
 
-#[derive(Deserialize)]
+#[derive(Serialize, Deserialize)]
 struct Address {
     #[serde(rename = "type")]
     kind: String,
     address: String,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Condition {
     #[serde(rename = "type")]
@@ -82,7 +87,7 @@ impl Condition {
 pub struct OverlayAnnotation {
     pub vxlan: Vxlan,
     pub mtu: u32,
-    /// Set only if `--address` overrides the Node's address.
+    /// Set only if it differs from the Node's address.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub address: Option<IpAddr>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -99,6 +104,10 @@ pub struct NodeInfo {
     pub subnets: Vec<Subnet>,
     /// At most one for each family, IPv4 first.
     pub addresses: Vec<IpAddr>,
+    /// Whether those are ExternalIPs, for lack of an InternalIP.
+    pub is_external: bool,
+    /// The address that an annotation gives, or why that cannot be used.
+    pub annotated_address: Option<Result<IpAddr, String>>,
     /// Every IP address in the Node's status.
     pub aliases: Vec<IpAddr>,
     pub zone: Option<Arc<str>>,
@@ -115,10 +124,16 @@ impl Kind for Node {
     const PLURAL: &str = "Nodes";
     type Info = NodeInfo;
 
+    fn fields_in_use(&self) -> Option<Box<RawValue>> {
+        to_raw_value(self).ok()
+    }
+
     fn into_info(self) -> (Identity, NodeInfo) {
         let Self { metadata, spec, status } = self;
         let of_kind = |kind: &'static str| status.addresses.iter().filter(move |listed| listed.kind == kind);
-        let listed = if of_kind("InternalIP").next().is_some() { "InternalIP" } else { "ExternalIP" };
+        let is_external = of_kind("InternalIP").next().is_none();
+        let listed = if is_external { "ExternalIP" } else { "InternalIP" };
+        let Annotations { address, flannel_address, .. } = &metadata.annotations;
         let listed: Vec<_> =
             of_kind(listed).filter_map(|listed| parse_unicast(&listed.address).ok()).collect();
         let mut subnets: Vec<_> = spec.subnets.iter().filter_map(|text| parse_cidr(text)).collect();
@@ -131,6 +146,11 @@ impl Kind for Node {
                 .into_iter()
                 .filter_map(|family| family.pick(&listed))
                 .collect(),
+            is_external,
+            annotated_address: address
+                .as_ref()
+                .or(flannel_address.as_ref())
+                .map(|text| parse_unicast(text.trim())),
             aliases: status
                 .addresses
                 .iter()

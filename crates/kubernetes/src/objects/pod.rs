@@ -7,7 +7,10 @@ use selvedge_model::{
     policy::{self, Endpoint, Labels, NamedPort},
 };
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::{
+    Value, json,
+    value::{RawValue, to_raw_value},
+};
 
 use super::{Condition, Identity, Kind, LabelMap, Metadata, parse_unicast};
 
@@ -43,7 +46,7 @@ pub struct PodInfo {
     pub endpoint: Arc<Endpoint>,
 }
 
-#[derive(Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Pod {
     metadata: Metadata<LabelMap, Annotations>,
     #[serde(default)]
@@ -52,13 +55,13 @@ pub struct Pod {
     status: Status,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 struct Annotations {
     #[serde(rename = "kubernetes.io/config.mirror")]
     static_uid: Option<String>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Spec {
     node_name: Option<NodeName>,
@@ -67,14 +70,14 @@ struct Spec {
     init_containers: Vec<Container>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Container {
     ports: Vec<ContainerPort>,
     restart_policy: Option<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct ContainerPort {
     name: Option<Arc<str>>,
@@ -82,7 +85,7 @@ struct ContainerPort {
     protocol: Option<Protocol>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 struct Status {
     #[serde(rename = "podIPs")]
@@ -90,7 +93,7 @@ struct Status {
     conditions: Vec<Condition>,
 }
 
-#[derive(Deserialize)]
+#[derive(Serialize, Deserialize)]
 struct PodIp {
     ip: String,
 }
@@ -102,6 +105,10 @@ impl Kind for Pod {
     const FIELD_SELECTOR: Option<&str> = Some("status.phase!=Succeeded,status.phase!=Failed,spec.nodeName!=");
     /// None for a pod that has no network of its own.
     type Info = Option<PodInfo>;
+
+    fn fields_in_use(&self) -> Option<Box<RawValue>> {
+        to_raw_value(self).ok()
+    }
 
     fn into_info(self) -> (Identity, Option<PodInfo>) {
         let Self { metadata, spec, status } = self;

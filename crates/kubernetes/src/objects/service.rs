@@ -7,14 +7,15 @@ use selvedge_model::{
     ClientIp, Family, Frontend, Locality, Masquerade, Origin, Port, Protocol, Scope, Severity, Subnet,
     Target, Timestamp, common_ranges, unspecified, words::quoted,
 };
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
+use serde_json::value::{RawValue, to_raw_value};
 
 use super::{Identity, Kind, Metadata, parse_cidr, parse_unicast};
 
 const DEFAULT_AFFINITY_SECONDS: u64 = 10_800;
 const RANGES_ANNOTATION: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
 
-#[derive(Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Service {
     metadata: Metadata<Labels, Annotations>,
     #[serde(default)]
@@ -23,13 +24,13 @@ pub struct Service {
     status: Status,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 struct Labels {
     #[serde(rename = "service.kubernetes.io/service-proxy-name")]
     proxy: Option<String>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 struct Annotations {
     #[serde(rename = "selvedge/client-ip")]
     client_ip: Option<String>,
@@ -38,7 +39,7 @@ struct Annotations {
     source_ranges: Option<String>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Spec {
     #[serde(rename = "type")]
@@ -56,7 +57,7 @@ struct Spec {
     session_affinity_config: AffinityConfig,
 }
 
-#[derive(Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct PortSpec {
     #[serde(default)]
@@ -67,32 +68,32 @@ struct PortSpec {
     node_port: u16,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 struct AffinityConfig {
     #[serde(rename = "clientIP")]
     client_ip: ClientIpConfig,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct ClientIpConfig {
     timeout_seconds: Option<u64>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Status {
     load_balancer: LoadBalancer,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 struct LoadBalancer {
     ingress: Vec<Ingress>,
 }
 
-#[derive(Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Ingress {
     ip: Option<String>,
@@ -145,6 +146,10 @@ impl Kind for Service {
     const PATH: &str = "/api/v1/services";
     const PLURAL: &str = "Services";
     type Info = ServiceInfo;
+
+    fn fields_in_use(&self) -> Option<Box<RawValue>> {
+        to_raw_value(self).ok()
+    }
 
     fn into_info(self) -> (Identity, ServiceInfo) {
         let Self { metadata, spec, status } = self;

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use selvedge_model::{Backend, BackendGroup, BackendState, Hints, NodeName, ServiceName, Weight};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
+use serde_json::value::{RawValue, to_raw_value};
 
 use super::{Identity, Kind, Metadata, parse_unicast, service::port_name};
 
 /// Go writes an empty list of ports or endpoints as `null`.
-#[derive(Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct EndpointSlice {
     metadata: Metadata<Labels>,
@@ -18,13 +19,13 @@ pub struct EndpointSlice {
     ports: Option<Vec<Port>>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 struct Labels {
     #[serde(rename = "kubernetes.io/service-name")]
     service: Option<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Endpoint {
     /// Kubernetes defines a meaning only for the first address.
@@ -35,27 +36,27 @@ struct Endpoint {
     hints: Option<EndpointHints>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 struct Conditions {
     ready: Option<bool>,
     serving: Option<bool>,
     terminating: Option<bool>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct EndpointHints {
     for_nodes: Vec<Named<NodeName>>,
     for_zones: Vec<Named<Arc<str>>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Serialize, Deserialize)]
 struct Named<T> {
     name: T,
 }
 
 /// The API server does not validate the port number, so it may be out of range.
-#[derive(Deserialize)]
+#[derive(Serialize, Deserialize)]
 struct Port {
     name: Option<String>,
     protocol: Option<String>,
@@ -75,6 +76,10 @@ impl Kind for EndpointSlice {
     const SELECTOR: Option<&str> =
         Some("!service.kubernetes.io/headless,!service.kubernetes.io/service-proxy-name");
     type Info = EndpointSliceInfo;
+
+    fn fields_in_use(&self) -> Option<Box<RawValue>> {
+        to_raw_value(self).ok()
+    }
 
     fn into_info(self) -> (Identity, EndpointSliceInfo) {
         let Self { metadata, address_type, endpoints, ports } = self;

@@ -32,6 +32,7 @@ pub enum Verdict {
 }
 
 const DATA_VERDICT: u16 = 2;
+const INVALID: u32 = 1;
 const ESTABLISHED_OR_RELATED: u32 = 1 << 1 | 1 << 2;
 
 impl Verdict {
@@ -223,6 +224,11 @@ impl Rule {
         self.meta(libc::NFT_META_OIFNAME, FIRST).compare(EQUAL, prefix.as_bytes())
     }
 
+    /// `oifname != "PREFIX*"`
+    pub fn not_leaving_by_any(self, prefix: &str) -> Self {
+        self.meta(libc::NFT_META_OIFNAME, FIRST).compare(NOT_EQUAL, prefix.as_bytes())
+    }
+
     /// `meta oifkind "bridge"`
     pub fn leaving_by_bridge(self) -> Self {
         const OIFKIND: i32 = 27;
@@ -266,9 +272,13 @@ impl Rule {
 
     /// `ct state invalid,untracked`
     pub fn without_flow(self) -> Self {
-        const INVALID: u32 = 1;
         const UNTRACKED: u32 = 1 << 6;
         self.state(INVALID | UNTRACKED, true)
+    }
+
+    /// `ct state invalid`
+    pub fn invalid(self) -> Self {
+        self.state(INVALID, true)
     }
 
     /// `ct state new`

@@ -38,8 +38,10 @@ pub enum LinkKind {
     Bridge,
     Veth,
     Vxlan(VxlanSettings),
-    /// A tun, tap or dummy device, which leads to no other machine.
-    Local,
+    /// It only holds addresses, as `lo` does.
+    Dummy,
+    /// A tun or tap device, which leads to a process.
+    Tun,
     Other,
 }
 
@@ -106,6 +108,7 @@ impl Routing {
             InfoVxlan::Port(settings.port),
             InfoVxlan::Learning(settings.learning),
         ];
+        // An unspecified address still chooses the family.
         data.extend(settings.local.map(|local| match local {
             IpAddr::V4(local) => InfoVxlan::Local(local),
             IpAddr::V6(local) => InfoVxlan::Local6(local),
@@ -218,7 +221,8 @@ fn kind(info: &LinkInfo) -> Option<LinkKind> {
     let data = match info {
         LinkInfo::Kind(InfoKind::Bridge) => return Some(LinkKind::Bridge),
         LinkInfo::Kind(InfoKind::Veth) => return Some(LinkKind::Veth),
-        LinkInfo::Kind(InfoKind::Tun | InfoKind::Dummy) => return Some(LinkKind::Local),
+        LinkInfo::Kind(InfoKind::Dummy) => return Some(LinkKind::Dummy),
+        LinkInfo::Kind(InfoKind::Tun) => return Some(LinkKind::Tun),
         LinkInfo::Data(InfoData::Vxlan(data)) => data,
         _ => return None,
     };

@@ -19,9 +19,9 @@ pub use self::{
     link::{Link, LinkKind, LinkLayer, VethEnd, VxlanSettings},
     monitor::{Monitor, RtnetlinkEvent},
     path_monitor::{PathEvent, PathMonitor},
-    rule::{Action, Condition, RoutingRule},
-    table::{MAIN_TABLE, NewRoutes, NextHop, Route},
-    tc::{Filter, FilterPosition, Qdisc, TcHook},
+    rule::{Action, Condition, RoutingRule, RuleOwner},
+    table::{KERNEL_PROTOCOL, LOCAL_TABLE, MAIN_TABLE, NewRoutes, NextHop, Route},
+    tc::{Filter, FilterPosition, Qdisc, TcHook, TokenBucket},
 };
 use crate::{Result, attribute::Message, socket::Socket};
 

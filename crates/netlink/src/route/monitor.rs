@@ -7,9 +7,7 @@ use std::{
 };
 
 use ipnet::IpNet;
-use netlink_packet_route::{
-    AddressFamily, RouteNetlinkMessage, link::LinkFlags, neighbour::NeighbourFlags, rule::RuleAttribute,
-};
+use netlink_packet_route::{AddressFamily, RouteNetlinkMessage, link::LinkFlags, neighbour::NeighbourFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::{SockFilter, SockRef};
 
@@ -42,12 +40,14 @@ pub enum RtnetlinkEvent {
         address: Address,
         is_gone: bool,
     },
-    /// A route of a watched protocol was added or deleted, or a route of any protocol replaced another.
+    /// A route replaced another, or one was added or deleted that has a watched protocol or a preferred `source`, or is a
+    /// default route.
     Route {
         table: u32,
         destination: IpNet,
+        source: Option<IpAddr>,
     },
-    /// A routing rule of a watched protocol was deleted.
+    /// A routing rule was added or deleted.
     RoutingRule,
     /// A neighbour entry or a VXLAN device's FDB entry changed. `is_permanent` is set if the entry exists and is
     /// permanent.
@@ -65,11 +65,10 @@ pub enum RtnetlinkEvent {
 #[derive(Debug)]
 pub struct Monitor {
     socket: Socket,
-    protocols: Vec<u8>,
 }
 
 impl Monitor {
-    /// A socket filter drops the events known to come from the `own` ports, and those for other protocols' routes, so
+    /// A socket filter drops the events known to come from the `own` ports, and those for most other programs' routes, so
     /// neither wakes the listener. The kernel does not say who changed a link or an FDB entry, so those events always
     /// arrive.
     pub fn open(own: &[u32], protocols: &[u8]) -> Result<Self> {
@@ -79,7 +78,7 @@ impl Monitor {
         for group in GROUPS {
             socket.set_option(libc::NETLINK_ADD_MEMBERSHIP, group as i32)?;
         }
-        Ok(Self { socket, protocols: protocols.into() })
+        Ok(Self { socket })
     }
 
     /// Waits for an event, and returns it with all that follow within `window`.
@@ -95,8 +94,7 @@ impl Monitor {
             if poll(&mut [PollFd::new(&self.socket.fd, PollFlags::IN)], left.as_ref()).unwrap_or(0) == 0 {
                 continue;
             }
-            let is_complete =
-                self.socket.notifications(|message| events.extend(read(&message, &self.protocols)))?;
+            let is_complete = self.socket.notifications(|message| events.extend(read(&message)))?;
             if !is_complete || events.len() > MAX_EVENTS {
                 events = vec![RtnetlinkEvent::Lost];
             }
@@ -127,13 +125,25 @@ fn filter(own: &[u32], protocols: &[u8]) -> Vec<SockFilter> {
     program.extend(when(libc::BPF_JMP | libc::BPF_JSET, half(libc::NLM_F_REPLACE as u16), true));
     program.push(load(libc::BPF_B, 21));
     program.extend(protocols.iter().flat_map(|&protocol| when(equal, protocol.into(), true)));
-    program.push(verdict(false));
+    const PREFIX_LENGTH: u32 = 17;
+    program.push(load(libc::BPF_B, PREFIX_LENGTH));
+    program.extend(when(equal, 0, true));
+    // This load looks for the attribute whose type is in X, from the offset in A. It gives 0 if there is none.
+    const ATTRIBUTES: u32 = 28;
+    program.extend([
+        step(libc::BPF_LD | libc::BPF_IMM, 0, 0, ATTRIBUTES),
+        step(libc::BPF_LDX | libc::BPF_IMM, 0, 0, libc::RTA_PREFSRC.into()),
+        load(libc::BPF_W, (libc::SKF_AD_OFF + libc::SKF_AD_NLATTR) as u32),
+    ]);
+    program.extend(when(equal, 0, false));
+    program.push(verdict(true));
     program
 }
 
-fn read(message: &Message<'_>, protocols: &[u8]) -> Option<RtnetlinkEvent> {
+fn read(message: &Message<'_>) -> Option<RtnetlinkEvent> {
     use RouteNetlinkMessage::{
         DelAddress, DelLink, DelNeighbour, DelRoute, DelRule, NewAddress, NewLink, NewNeighbour, NewRoute,
+        NewRule,
     };
 
     let is_gone = [libc::RTM_DELLINK, libc::RTM_DELADDR, libc::RTM_DELNEIGH].contains(&message.kind);
@@ -147,15 +157,15 @@ fn read(message: &Message<'_>, protocols: &[u8]) -> Option<RtnetlinkEvent> {
         NewAddress(body) | DelAddress(body) => {
             RtnetlinkEvent::Address { address: address::read(body)?, is_gone }
         }
-        NewRoute(body) | DelRoute(body) => table::table_and_destination(&body)
-            .map(|(table, destination)| RtnetlinkEvent::Route { table, destination })?,
-        DelRule(body)
-            if protocols
-                .iter()
-                .any(|&own| body.attributes.contains(&RuleAttribute::Protocol(own.into()))) =>
-        {
-            RtnetlinkEvent::RoutingRule
+        NewRoute(body) | DelRoute(body) => {
+            let (table, destination) = table::table_and_destination(&body)?;
+            RtnetlinkEvent::Route {
+                table,
+                destination,
+                source: table::read(body).next().and_then(|route| route.source),
+            }
         }
+        NewRule(_) | DelRule(_) => RtnetlinkEvent::RoutingRule,
         NewNeighbour(body) | DelNeighbour(body) => {
             let link = body.header.ifindex;
             let is_fdb = body.header.family == AddressFamily::Bridge;

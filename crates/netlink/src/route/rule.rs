@@ -7,7 +7,7 @@ use netlink_packet_route::{
     rule::{RuleAction, RuleAttribute, RuleFlags, RuleMessage},
 };
 
-use super::{CREATE, Routing};
+use super::{CREATE, KERNEL_PROTOCOL, Routing};
 use crate::{Result, nftables::Ip, socket::unless};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -16,53 +16,76 @@ pub struct RoutingRule {
     pub priority: u32,
     pub condition: Condition,
     pub action: Action,
+    pub owner: RuleOwner,
+}
+
+/// Says which program a rule belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum RuleOwner {
+    Protocol(u8),
+    /// The rule has the kernel's protocol, which is the only one that systemd-networkd does not delete. Its owner knows
+    /// it by `suppress_ifgroup TAG`, which has no effect while no link is in that group.
+    Tag(u32),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Condition {
     Always,
-    Marked { mark: u32, mask: u32 },
-    NotMarked { mark: u32, mask: u32 },
+    Marked {
+        mark: u32,
+        mask: u32,
+    },
+    NotMarked {
+        mark: u32,
+        mask: u32,
+    },
     ArrivedOn(String),
     From(IpNet),
     To(IpNet),
+    /// An outgoing link or a VRF. Such a rule can only be read.
+    Other,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Action {
     Table(u32),
+    /// Looks only at the table's routes whose prefix is longer than this: `suppress_prefixlength`.
+    LongerPrefixes(u32, u8),
+    /// Ends the lookup without a route.
+    Refuse,
     /// Jumps to the rule with this priority.
     Skip(u32),
     Nothing,
 }
 
 impl Routing {
-    /// The rules that belong to `protocol`.
-    pub fn rules(&mut self, protocol: u8) -> Result<Vec<RoutingRule>> {
-        self.dump(GetRule(RuleMessage::default()), |reply| match reply {
-            NewRule(message) if message.attributes.contains(&RuleAttribute::Protocol(protocol.into())) => {
-                read(message)
-            }
-            _ => None,
+    pub fn rules(&mut self) -> Result<Vec<RoutingRule>> {
+        self.dump(GetRule(RuleMessage::default()), |reply| {
+            if let NewRule(message) = reply { read(message) } else { None }
         })
     }
 
-    pub fn add_rule(&mut self, rule: &RoutingRule, protocol: u8) -> Result<()> {
-        unless(self.change(NewRule(message(rule, protocol)), CREATE), &[libc::EEXIST])
+    pub fn add_rule(&mut self, rule: &RoutingRule) -> Result<()> {
+        unless(self.change(NewRule(message(rule)), CREATE), &[libc::EEXIST])
     }
 
-    pub fn delete_rule(&mut self, rule: &RoutingRule, protocol: u8) -> Result<()> {
-        unless(self.change(DelRule(message(rule, protocol)), 0), &[libc::ENOENT])
+    pub fn delete_rule(&mut self, rule: &RoutingRule) -> Result<()> {
+        unless(self.change(DelRule(message(rule)), 0), &[libc::ENOENT])
     }
 }
 
-fn message(rule: &RoutingRule, protocol: u8) -> RuleMessage {
+fn message(rule: &RoutingRule) -> RuleMessage {
     let mut message = RuleMessage::default();
     message.header.family = if rule.ip == Ip::V4 { AddressFamily::Inet } else { AddressFamily::Inet6 };
-    message.attributes =
-        vec![RuleAttribute::Priority(rule.priority), RuleAttribute::Protocol(protocol.into())];
+    message.attributes = match rule.owner {
+        RuleOwner::Protocol(protocol) => vec![RuleAttribute::Protocol(protocol.into())],
+        RuleOwner::Tag(tag) => {
+            vec![RuleAttribute::Protocol(KERNEL_PROTOCOL.into()), RuleAttribute::SuppressIfGroup(tag)]
+        }
+    };
+    message.attributes.push(RuleAttribute::Priority(rule.priority));
     match rule.condition {
-        Condition::Always => {}
+        Condition::Always | Condition::Other => {}
         Condition::Marked { mark, mask } | Condition::NotMarked { mark, mask } => {
             message.attributes.extend([RuleAttribute::FwMark(mark), RuleAttribute::FwMask(mask)]);
         }
@@ -79,6 +102,11 @@ fn message(rule: &RoutingRule, protocol: u8) -> RuleMessage {
     message.header.flags.set(RuleFlags::Invert, matches!(rule.condition, Condition::NotMarked { .. }));
     let (action, detail) = match rule.action {
         Action::Table(table) => (RuleAction::ToTable, Some(RuleAttribute::Table(table))),
+        Action::LongerPrefixes(table, length) => {
+            message.attributes.push(RuleAttribute::SuppressPrefixLen(length.into()));
+            (RuleAction::ToTable, Some(RuleAttribute::Table(table)))
+        }
+        Action::Refuse => (RuleAction::Unreachable, None),
         Action::Skip(priority) => (RuleAction::Goto, Some(RuleAttribute::Goto(priority))),
         Action::Nothing => (RuleAction::Nop, None),
     };
@@ -87,40 +115,48 @@ fn message(rule: &RoutingRule, protocol: u8) -> RuleMessage {
     message
 }
 
+/// Of several conditions, the one that is most likely to be the narrowest is kept.
 fn read(message: RuleMessage) -> Option<RoutingRule> {
     let ip = match message.header.family {
         AddressFamily::Inet => Ip::V4,
         AddressFamily::Inet6 => Ip::V6,
         _ => return None,
     };
-    let mut priority = 0;
-    let mut mark = None;
-    let mut mask = u32::MAX;
-    let mut other = Condition::Always;
-    let mut action = Action::Nothing;
+    let (mut priority, mut protocol, mut tag) = (0, 0, None);
+    let (mut mark, mut mask, mut link, mut to, mut from) = (None, u32::MAX, None, None, None);
+    let (mut target, mut suppressed) = (0, None);
     for attribute in message.attributes {
         match attribute {
             RuleAttribute::Priority(number) => priority = number,
+            RuleAttribute::Protocol(number) => protocol = number.into(),
+            RuleAttribute::SuppressIfGroup(group) => tag = Some(group),
             RuleAttribute::FwMark(value) => mark = Some(value),
             RuleAttribute::FwMask(value) => mask = value,
-            RuleAttribute::Iifname(name) => other = Condition::ArrivedOn(name),
-            RuleAttribute::Source(from) => {
-                other = Condition::From(IpNet::new(from, message.header.src_len).ok()?)
-            }
-            RuleAttribute::Destination(to) => {
-                other = Condition::To(IpNet::new(to, message.header.dst_len).ok()?)
-            }
-            RuleAttribute::Goto(to) => action = Action::Skip(to),
-            RuleAttribute::Table(table) if message.header.action == RuleAction::ToTable => {
-                action = Action::Table(table)
-            }
+            RuleAttribute::Iifname(name) => link = Some(Condition::ArrivedOn(name)),
+            RuleAttribute::Oifname(_) | RuleAttribute::L3MDev(true) => link = Some(Condition::Other),
+            RuleAttribute::Source(address) => from = IpNet::new(address, message.header.src_len).ok(),
+            RuleAttribute::Destination(address) => to = IpNet::new(address, message.header.dst_len).ok(),
+            RuleAttribute::Goto(number) | RuleAttribute::Table(number) => target = target.max(number),
+            RuleAttribute::SuppressPrefixLen(length) => suppressed = u8::try_from(length).ok(),
             _ => {}
         }
     }
+    let is_inverted = message.header.flags.contains(RuleFlags::Invert);
     let condition = match mark {
-        Some(mark) if message.header.flags.contains(RuleFlags::Invert) => Condition::NotMarked { mark, mask },
+        Some(mark) if is_inverted => Condition::NotMarked { mark, mask },
+        None if is_inverted => Condition::Always,
         Some(mark) => Condition::Marked { mark, mask },
-        None => other,
+        None => link.or(to.map(Condition::To)).or(from.map(Condition::From)).unwrap_or(Condition::Always),
     };
-    Some(RoutingRule { ip, priority, condition, action })
+    let action = match message.header.action {
+        RuleAction::ToTable => {
+            suppressed.map_or(Action::Table(target), |length| Action::LongerPrefixes(target, length))
+        }
+        RuleAction::Goto => Action::Skip(target),
+        RuleAction::Nop => Action::Nothing,
+        _ => Action::Refuse,
+    };
+    let owner =
+        tag.filter(|_| protocol == KERNEL_PROTOCOL).map_or(RuleOwner::Protocol(protocol), RuleOwner::Tag);
+    Some(RoutingRule { ip, priority, condition, action, owner })
 }

@@ -8,7 +8,7 @@ use netlink_packet_route::{
     RouteNetlinkMessage::{DelRoute, GetRoute, NewRoute},
     route::{
         RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteMetric, RouteScope,
-        RouteType,
+        RouteType, RouteVia,
     },
 };
 
@@ -19,6 +19,10 @@ use crate::{
 };
 
 pub const MAIN_TABLE: u32 = RouteHeader::RT_TABLE_MAIN as u32;
+/// The table of the host's own addresses.
+pub const LOCAL_TABLE: u32 = libc::RT_TABLE_LOCAL as u32;
+/// The protocol of the routes and rules that the kernel adds by itself.
+pub const KERNEL_PROTOCOL: u8 = libc::RTPROT_KERNEL;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Route {
@@ -70,18 +74,20 @@ impl Routing {
             .collect())
     }
 
-    /// Every route, with its table.
+    /// Every route, with its table. A multipath route is listed once for each next hop.
     pub fn tables(&mut self) -> Result<Vec<(u32, Route)>> {
-        self.dump(GetRoute(RouteMessage::default()), |reply| {
+        let routes = self.dump(GetRoute(RouteMessage::default()), |reply| {
             let NewRoute(message) = reply else { return None };
-            Some((table_and_destination(&message)?.0, read(message)?))
-        })
+            let (table, _) = table_and_destination(&message)?;
+            Some(read(message).map(move |route| (table, route)))
+        });
+        Ok(routes?.into_iter().flatten().collect())
     }
 
     /// The route that a packet to `destination` would take, with its source address. Nothing is sent.
     pub fn route_to(&mut self, destination: IpAddr) -> Result<Route> {
         match self.get(GetRoute(addressed(destination.into())))? {
-            NewRoute(message) => read(message),
+            NewRoute(message) => read(message).next(),
             _ => None,
         }
         .ok_or_else(|| unexpected().into())
@@ -93,22 +99,13 @@ impl Routing {
     }
 
     pub fn set_route_in(&mut self, table: u32, route: &Route) -> Result<()> {
-        let mut message = owned(route.destination, route.protocol);
-        message.attributes.push(RouteAttribute::Table(table));
-        message.header.kind = RouteType::Unicast;
-        match route.next_hop {
-            NextHop::Unreachable => message.header.kind = RouteType::Unreachable,
-            NextHop::Link(_) => message.header.scope = RouteScope::Link,
-            NextHop::Gateway(_, gateway) => {
-                message.header.flags = RouteFlags::Onlink;
-                message.attributes.push(RouteAttribute::Gateway(gateway.into()));
-            }
-        }
-        message.attributes.extend(route.next_hop.link().map(RouteAttribute::Oif));
-        message.attributes.extend(route.source.map(|source| RouteAttribute::PrefSource(source.into())));
-        message.attributes.extend(route.mtu.map(|mtu| RouteAttribute::Metrics(vec![RouteMetric::Mtu(mtu)])));
-        message.attributes.extend(route.metric.map(RouteAttribute::Priority));
-        self.change(NewRoute(message), REPLACE)
+        self.change(NewRoute(message(table, route)), REPLACE)
+    }
+
+    /// Deletes this very route, and succeeds if there is none.
+    pub fn delete_exact_route(&mut self, route: &Route) -> Result<()> {
+        let message = message(MAIN_TABLE, &Route { mtu: None, ..*route });
+        unless(self.change(DelRoute(message), 0), &[libc::ESRCH, libc::ENODEV])
     }
 
     /// Deletes a route only if it belongs to `protocol`, and succeeds if there is none.
@@ -140,14 +137,31 @@ impl NewRoutes {
     /// Waits for new routes, and passes them to `each`. In a large burst, some are lost.
     pub fn wait(&mut self, mut each: impl FnMut(Route)) -> Result<()> {
         let received = self.0.notifications(|message| {
-            if let Ok(NewRoute(message)) = decode(&message)
-                && let Some(route) = read(message)
-            {
-                each(route);
+            if let Ok(NewRoute(message)) = decode(&message) {
+                read(message).for_each(&mut each);
             }
         });
         received.map(drop)
     }
+}
+
+fn message(table: u32, route: &Route) -> RouteMessage {
+    let mut message = owned(route.destination, route.protocol);
+    message.attributes.push(RouteAttribute::Table(table));
+    message.header.kind = RouteType::Unicast;
+    match route.next_hop {
+        NextHop::Unreachable => message.header.kind = RouteType::Unreachable,
+        NextHop::Link(_) => message.header.scope = RouteScope::Link,
+        NextHop::Gateway(_, gateway) => {
+            message.header.flags = RouteFlags::Onlink;
+            message.attributes.push(RouteAttribute::Gateway(gateway.into()));
+        }
+    }
+    message.attributes.extend(route.next_hop.link().map(RouteAttribute::Oif));
+    message.attributes.extend(route.source.map(|source| RouteAttribute::PrefSource(source.into())));
+    message.attributes.extend(route.mtu.map(|mtu| RouteAttribute::Metrics(vec![RouteMetric::Mtu(mtu)])));
+    message.attributes.extend(route.metric.map(RouteAttribute::Priority));
+    message
 }
 
 fn addressed(destination: IpNet) -> RouteMessage {
@@ -191,21 +205,23 @@ pub(super) fn table_and_destination(message: &RouteMessage) -> Option<(u32, IpNe
     Some((table, IpNet::new(destination, message.header.destination_prefix_length).ok()?))
 }
 
-fn read(message: RouteMessage) -> Option<Route> {
-    let (_, destination) = table_and_destination(&message)?;
-    let mut link = None;
-    let mut gateway = None;
+/// One route for each next hop.
+pub(super) fn read(message: RouteMessage) -> impl Iterator<Item = Route> {
+    let destination = table_and_destination(&message).map(|(_, destination)| destination);
+    let mut next_hops = Vec::new();
     let mut source = None;
     let mut mtu = None;
     let mut metric = None;
-    let default_metric = if destination.addr().is_ipv4() { 0 } else { 1024 };
-    for attribute in message.attributes {
+    let default_metric = if message.header.address_family == AddressFamily::Inet { 0 } else { 1024 };
+    for attribute in &message.attributes {
         match attribute {
-            RouteAttribute::Gateway(address) => gateway = ip(&address),
-            RouteAttribute::PrefSource(address) => source = ip(&address),
-            RouteAttribute::Oif(index) => link = Some(index),
+            RouteAttribute::PrefSource(address) => source = ip(address),
+            RouteAttribute::Oif(link) => next_hops.push(next_hop(*link, &message.attributes)),
+            RouteAttribute::MultiPath(hops) => {
+                next_hops.extend(hops.iter().map(|hop| next_hop(hop.interface_index, &hop.attributes)))
+            }
             RouteAttribute::Priority(number) => {
-                metric = Some(number).filter(|&number| number != default_metric)
+                metric = Some(*number).filter(|&number| number != default_metric)
             }
             RouteAttribute::Metrics(metrics) => {
                 mtu = metrics
@@ -215,10 +231,20 @@ fn read(message: RouteMessage) -> Option<Route> {
             _ => {}
         }
     }
-    let next_hop = match (message.header.kind, gateway) {
-        (RouteType::Unreachable, _) => NextHop::Unreachable,
-        (_, Some(gateway)) => NextHop::Gateway(link?, gateway),
-        (_, None) => NextHop::Link(link?),
-    };
-    Some(Route { destination, next_hop, source, mtu, metric, protocol: message.header.protocol.into() })
+    if message.header.kind == RouteType::Unreachable {
+        next_hops = vec![NextHop::Unreachable];
+    }
+    let protocol = message.header.protocol.into();
+    (next_hops.into_iter()).filter_map(move |next_hop| {
+        Some(Route { destination: destination?, next_hop, source, mtu, metric, protocol })
+    })
+}
+
+fn next_hop(link: u32, attributes: &[RouteAttribute]) -> NextHop {
+    let gateway = attributes.iter().find_map(|attribute| match attribute {
+        RouteAttribute::Gateway(address) => ip(address),
+        RouteAttribute::Via(RouteVia::Inet6(address)) => Some((*address).into()),
+        _ => None,
+    });
+    gateway.map_or(NextHop::Link(link), |gateway| NextHop::Gateway(link, gateway))
 }

@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 
+use netlink_packet_core::DefaultNla;
 use netlink_packet_route::{
     RouteNetlinkMessage::{
         DelQueueDiscipline, DelTrafficFilter, GetQueueDiscipline, GetTrafficFilter, NewQueueDiscipline,
@@ -53,7 +54,39 @@ pub struct Filter {
     pub program: Option<u32>,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct TokenBucket {
+    pub bytes_per_second: u64,
+    pub burst_bytes: u32,
+    pub queue_bytes: u32,
+}
+
 impl Routing {
+    /// Makes `tbf` the link's root qdisc.
+    pub fn set_token_bucket(&mut self, link: u32, bucket: TokenBucket) -> Result<()> {
+        // From linux/pkt_sched.h.
+        const PARAMETERS: u16 = 1;
+        const RATE64: u16 = 4;
+        const BURST: u16 = 6;
+        const LINK_LAYER_ETHERNET: u8 = 1;
+        // A `tc_tbf_qopt`: two rates of 12 bytes each, and then the limit, the buffer and the MTU.
+        let mut parameters = vec![0; 36];
+        parameters[1] = LINK_LAYER_ETHERNET;
+        parameters[8..12]
+            .copy_from_slice(&u32::try_from(bucket.bytes_per_second).unwrap_or(u32::MAX).to_ne_bytes());
+        parameters[24..28].copy_from_slice(&bucket.queue_bytes.to_ne_bytes());
+        let options = [
+            (PARAMETERS, parameters),
+            (RATE64, bucket.bytes_per_second.to_ne_bytes().into()),
+            (BURST, bucket.burst_bytes.to_ne_bytes().into()),
+        ];
+        let mut message = TcMessage::with_index(link as i32);
+        message.header.parent = TcHandle::ROOT;
+        let options = options.map(|(kind, value)| TcOption::Other(DefaultNla::new(kind, value)));
+        message.attributes = vec![TcAttribute::Kind("tbf".into()), TcAttribute::Options(options.into())];
+        self.change(NewQueueDiscipline(message), REPLACE)
+    }
+
     /// Every link's qdiscs, with the link's index.
     pub fn qdiscs(&mut self) -> Result<Vec<(u32, Qdisc)>> {
         self.dump(GetQueueDiscipline(TcMessage::default()), |reply| {

@@ -257,6 +257,17 @@ pub trait Caller {
         called.is_err_and(|error| matches!(error.kind(), io::ErrorKind::TimedOut | io::ErrorKind::WouldBlock))
     }
 
+    /// Waits until a call succeeds, and the backend sees it come from `source`.
+    fn await_seen_as(&self, to: impl Into<SocketAddr>, source: IpAddr) -> Result<()> {
+        let to = to.into();
+        eventually(|| {
+            let seen = self.netns().enter(|| selvedge_lab::call(Protocol::Tcp, to, NO_REPLY_TIMEOUT))?.client;
+            ensure!(seen == source, "it sees {seen}");
+            Ok(())
+        })
+        .with_context(|| format!("{to} should see {source}"))
+    }
+
     fn shell(&self, line: &str) -> Result<String> {
         selvedge_beds::shell(self.netns(), line)
     }

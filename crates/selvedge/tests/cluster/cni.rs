@@ -285,7 +285,7 @@ fn del_succeeds_while_the_agent_is_down(env: TestEnv) -> Result<()> {
     bed.stop(&node, Signal::KILL)?;
     leaving.plugin.run("DEL")?;
     assert!(!leaving.proc_net("dev")?.contains("eth0"));
-    assert_fails(leaving.plugin.call("STATUS")?, 50, "does not answer");
+    leaving.plugin.run("STATUS").context("a runtime would report the node as not ready")?;
     assert_fails(leaving.plugin.call("ADD")?, 11, "does not answer");
     bed.start(&node)?;
     bed.await_removed("leaving")

@@ -66,6 +66,7 @@ fn a_rejected_service_gets_its_own_error_and_the_others_are_served(env: TestEnv)
 
     node.enter(|| {
         let options = Options {
+            no_masquerade: Vec::new(),
             workload_links: "none",
             track_overlay: false,
             fast_path: false,

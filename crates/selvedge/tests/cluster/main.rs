@@ -11,6 +11,7 @@ mod bed;
 mod chaos;
 mod client_address;
 mod cni;
+mod cni_chain;
 mod core_guarantees;
 mod corruption;
 mod credentials;
@@ -18,6 +19,7 @@ mod declarations;
 mod diagnosis;
 mod docker;
 mod drains;
+mod egress;
 mod etcd;
 mod exposure;
 mod fair_shares;
@@ -37,6 +39,7 @@ mod membership;
 mod names;
 mod networks;
 mod overlay;
+mod own_ports;
 mod ownership;
 mod package;
 mod packet;
@@ -50,6 +53,7 @@ mod source_ranges;
 mod spoofing;
 mod stock_kernel;
 mod swarm;
+mod underlay;
 mod upgrade;
 
 use std::{
@@ -112,6 +116,9 @@ fn all() -> impl Iterator<Item = Test> {
     [
         core_guarantees::tests(),
         overlay::tests(),
+        underlay::tests(),
+        egress::tests(),
+        own_ports::tests(),
         spoofing::tests(),
         services::tests(),
         client_address::tests(),
@@ -123,6 +130,7 @@ fn all() -> impl Iterator<Item = Test> {
         chaos::tests(),
         kernel_errors::tests(),
         cni::tests(),
+        cni_chain::tests(),
         membership::tests(),
         restarts::tests(),
         services_files::tests(),

@@ -9,7 +9,7 @@ mod source;
 use std::{collections::BTreeSet, convert::Infallible, path::Path, thread, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
-use selvedge_agent::{Agent, EventQueue, EventSender, Options, instance_lock, underlay};
+use selvedge_agent::{Agent, EventQueue, EventSender, Options, instance_lock, underlay::Preferences};
 use selvedge_dataplane::tunnel;
 use selvedge_docker::{Engine, firewall::Firewall};
 use selvedge_netlink::nftables::Ip;
@@ -58,7 +58,9 @@ pub async fn run(options: &Options, config: &Config, stop: impl Future<Output = 
 
     let queue = EventQueue::default();
     let events = queue.sender();
-    let underlay = underlay::detect(data_path_address, options.address.or(Some(data_path_address)), false)?;
+    let underlay =
+        Preferences { address: options.address.or(Some(data_path_address)), ..options.for_underlay() }
+            .detect(data_path_address)?;
     keep_docker_firewall_open(events.clone())?;
     let sender = events.clone();
     let probes = OverlayProbes::start(move |gateway, is_reachable| {

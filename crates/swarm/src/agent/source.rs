@@ -50,6 +50,7 @@ pub enum Event {
 pub struct SwarmSource {
     node: NodeName,
     state_dir: PathBuf,
+    preferences: underlay::Preferences,
     underlay: Underlay,
     aliases: Vec<IpAddr>,
     view: View,
@@ -86,6 +87,7 @@ impl SwarmSource {
         Ok(Self {
             state_dir: options.state_dir.clone(),
             underlay,
+            preferences: options.for_underlay(),
             aliases: underlay::aliases(underlay.address)?,
             view: View::new(node.clone()),
             balancers: Balancers::new(&config.exec_root),
@@ -158,9 +160,10 @@ impl SwarmSource {
     /// missing from its link, the last known values stay.
     fn refresh_underlay(&mut self) {
         let address = self.underlay.address;
-        if let (Ok(underlay), Ok(aliases)) =
-            (underlay::detect(address, Some(address), false), underlay::aliases(address))
-        {
+        let interfaces =
+            Routing::open().ok().and_then(|mut routing| underlay::interfaces(&mut routing, None).ok());
+        let underlay = interfaces.and_then(|interfaces| self.preferences.on_interface(&interfaces, address));
+        if let (Some(underlay), Ok(aliases)) = (underlay, underlay::aliases(address)) {
             (self.underlay, self.aliases) = (underlay, aliases);
         }
     }

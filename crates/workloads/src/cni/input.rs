@@ -11,7 +11,10 @@ use selvedge_model::{
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
 
-use super::output::{Code, Error};
+use super::{
+    bandwidth::Bandwidth,
+    output::{Code, Error},
+};
 use crate::{Attach, Interface, Placement, Request, host_port_limits, socket};
 
 /// Only the fields that every command needs are parsed up front, so that an error in another field cannot make DEL
@@ -161,6 +164,11 @@ impl Configuration {
             ports_are_held,
             pod,
         })
+    }
+
+    pub fn bandwidth(&self) -> Result<Bandwidth, Error> {
+        Bandwidth::read(&self.runtime_config["bandwidth"])
+            .map_err(|Invalid(reason)| Code::Configuration.error(reason))
     }
 
     pub fn placement(&self) -> Result<Placement, Error> {

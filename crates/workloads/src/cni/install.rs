@@ -11,9 +11,8 @@ use std::{
 use anyhow::{Context, Result};
 use rustix::io::Errno;
 use selvedge_files::deferred::write_or_defer;
-use serde_json::json;
 
-use super::{loopback, output::VERSIONS};
+use super::loopback;
 
 pub(crate) const PLUGIN: &str = "selvedge";
 
@@ -29,7 +28,7 @@ pub enum Precedence {
 }
 
 impl Precedence {
-    fn file(self) -> &'static str {
+    pub(super) fn file(self) -> &'static str {
         if self == Self::First { "05-selvedge.conflist" } else { "10-selvedge.conflist" }
     }
 }
@@ -79,33 +78,6 @@ fn copy_binary(bin_dir: &Path) -> Result<()> {
     }
     selvedge_files::replace(&target, &fs::read(THIS_PROGRAM)?, 0o755)?;
     Ok(File::open(&target)?.set_modified(own.1)?)
-}
-
-/// A runtime reloads its configuration whenever the file is written, so a file that is already correct is not touched.
-pub fn install_configuration(conf_dir: &Path, socket: &Path, precedence: Precedence) -> Result<()> {
-    let socket = std::path::absolute(socket)?;
-    let socket =
-        socket.to_str().with_context(|| format!("{} cannot be written in JSON", socket.display()))?;
-    let mut capabilities = json!({ "portMappings": true });
-    if precedence == Precedence::Usual {
-        capabilities["aliases"] = true.into();
-        capabilities["ips"] = true.into();
-    }
-    let content = serde_json::to_vec_pretty(&json!({
-        // A runtime that supports CNI 1.1.0 picks the newest version from `cniVersions` instead.
-        "cniVersion": "1.0.0",
-        "cniVersions": VERSIONS,
-        "name": "selvedge",
-        "plugins": [{ "type": PLUGIN, "socket": socket, "capabilities": capabilities }],
-    }))?;
-    let (conf_dir, path) = (conf_dir.to_owned(), conf_dir.join(precedence.file()));
-    write_or_defer(&path.clone(), move || {
-        if selvedge_files::read(&path)?.as_ref() != Some(&content) {
-            selvedge_files::create_directory(&conf_dir, 0o755)?;
-            selvedge_files::replace(&path, &content, 0o644)?;
-        }
-        Ok(())
-    })
 }
 
 /// Runtimes then fall back to the next configuration in the directory.

@@ -1,5 +1,7 @@
 //! The CNI plugin, for versions 0.3.0 to 1.1.0 of the specification.
 
+mod bandwidth;
+mod conflist;
 #[cfg(test)]
 mod fuzz;
 mod input;
@@ -15,9 +17,10 @@ use std::{
 use selvedge_model::words::quoted;
 use serde_json::{Value, json};
 
+pub use self::conflist::install_configuration;
 pub use self::install::{
-    Precedence, install_binary, install_configuration, install_loopback, installed_files,
-    preceding_configuration, remove_configuration,
+    Precedence, install_binary, install_loopback, installed_files, preceding_configuration,
+    remove_configuration,
 };
 use self::{
     input::{Configuration, variable},
@@ -25,7 +28,7 @@ use self::{
 };
 use crate::{
     Request,
-    plugin::{self, MAX_INPUT_BYTES, call_agent},
+    plugin::{self, CallError, MAX_INPUT_BYTES, call_agent},
 };
 
 /// Whether a runtime started this process as its plugin.
@@ -69,10 +72,18 @@ fn run(input: &[u8], version: &str) -> Result<Option<Value>, Error> {
         "GC" => configuration
             .collect()
             .map_or(Ok(None), |request| Ok(call_agent(&configuration.socket, &request, None).map(|_| None)?)),
-        _ => match call_agent(&configuration.socket, &Request::Ready, None) {
-            Ok(_) => Ok(None),
-            Err(error) => Err(Code::Unavailable.error(error.to_string())),
-        },
+        _ => status(&configuration).map(|()| None),
+    }
+}
+
+/// A failure makes containerd 2 and CRI-O report the node as not ready, which takes its pods out of their Services and then
+/// evicts them. Running pods do not need the agent, so it fails only where an agent refuses the node's first.
+fn status(configuration: &Configuration) -> Result<(), Error> {
+    match call_agent(&configuration.socket, &Request::Ready, None) {
+        Err(CallError::Agent(refusal)) if crate::count_links().is_ok_and(|count| count == 0) => {
+            Err(Code::Unavailable.error(refusal.to_string()))
+        }
+        _ => Ok(()),
     }
 }
 
@@ -98,8 +109,13 @@ fn add(configuration: &Configuration, version: &str) -> Result<Value, Error> {
     let interface = input::interface()?;
     let attach = configuration.attach(interface.clone())?;
     let placement = configuration.placement()?;
+    let bandwidth = configuration.bandwidth()?;
     let (path, namespace) = input::namespace()?;
     let attached = plugin::attach(&configuration.socket, attach, placement, &namespace)?;
+    if let Err(error) = bandwidth.apply(&attached, &namespace, &interface.name) {
+        plugin::detach(&configuration.socket, &interface)?;
+        return Err(Code::Refused.error(format!("{error:#}")));
+    }
     Ok(output::result(version, configuration.prev_result.as_ref(), &interface.name, &path, &attached))
 }
 

@@ -73,12 +73,13 @@ impl Workloads {
             bail!("{duplicate} is mapped twice");
         }
         // Wildcard addresses are not checked, because runtimes map a port on the wildcard of both IP families,
-        // whichever the network has.
+        // whichever the network has. A pod may have ::1, although it answers only callers from another address of the node.
+        let is_pod = workload.pod.is_some() && !workload.ports_are_held;
         for address in workload
             .host_ports
             .iter()
             .filter_map(|port| port.address)
-            .filter(|address| !address.is_unspecified())
+            .filter(|address| !(address.is_unspecified() || is_pod && address.is_loopback()))
         {
             context.network.check_published_at(address).context("hostIP")?;
         }

@@ -30,7 +30,7 @@ impl Workloads {
                     && link.name.starts_with(LINK_PREFIX)
                     && self.iter().any(|(id, _)| link::host_link(id) == link.name)
             }
-            RtnetlinkEvent::Route { table, destination } => {
+            RtnetlinkEvent::Route { table, destination, .. } => {
                 table == MAIN_TABLE && is_workload_address(destination.addr())
             }
             RtnetlinkEvent::Neighbour { address, mac, is_permanent, .. } => {

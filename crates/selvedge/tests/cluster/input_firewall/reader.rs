@@ -106,7 +106,7 @@ fn blocks(flows: &FlowMatch, packet: &Packet) -> bool {
         InterfaceName::Exact(name) => packet.in_interface == *name,
         InterfaceName::Prefix(prefix) => packet.in_interface.starts_with(prefix),
     };
-    flows.protocol == packet.protocol
+    flows.protocol == Some(packet.protocol)
         && flows.interface.as_ref().is_none_or(names)
         && !flows.except_interfaces.iter().any(names)
         && flows.sources.iter().any(|range| range.contains(&packet.source))

@@ -10,6 +10,8 @@ pub mod outages;
 mod policy;
 mod scale;
 mod services;
+mod throttling;
+mod underlay;
 
 use crate::Test;
 
@@ -32,6 +34,8 @@ pub fn tests() -> Vec<Test> {
         endpoints::tests(),
         nodes::tests(),
         outages::tests(),
+        throttling::tests(),
+        underlay::tests(),
     ]
     .into_iter()
     .flatten()

@@ -3,6 +3,7 @@
 use std::{thread, time::Duration};
 
 use anyhow::{Context, Result};
+use selvedge_beds::kubernetes::policy::app;
 use selvedge_lab::{Host, eventually};
 use selvedge_model::{Family::V4, Protocol::Tcp};
 use serde_json::json;
@@ -21,15 +22,14 @@ pub fn tests() -> Vec<Test> {
     super::list![
         an_interrupted_list_changes_nothing["nft"],
         an_absent_api_server_changes_nothing["nft"],
+        a_node_that_boots_without_the_api_server_serves_what_it_last_knew["nft"],
         a_closed_watch_is_resumed_without_a_new_list["ss"],
         an_agent_reports_why_it_cannot_use_the_api_server,
     ]
 }
 
 fn kernel(node: &Host) -> Result<String> {
-    node.shell(
-        "nft list ruleset; ip route show proto 74; ip route show proto 75; ip neigh show nud permanent",
-    )
+    node.shell("nft list ruleset | sed 's/^table .*//' | tr -s ', \t' '\\n' | sort; ip route; ip neigh show nud permanent")
 }
 
 fn an_interrupted_list_changes_nothing(env: TestEnv) -> Result<()> {
@@ -103,6 +103,12 @@ pub fn api_server_outage(env: TestEnv, at_least: Duration) -> Result<()> {
     cluster.stop_agent(&nodes[1])?;
     let _restarted = cluster.api.spawn_agent(&nodes[1], &[])?;
     await_report(&nodes[1], "stale: cannot follow")?;
+    // It builds the next generation of the table, from what it last knew.
+    eventually(|| {
+        (kernel(&nodes[1])? == before[1] && log(&nodes[1]).matches(" INFO serving ").count() == 2)
+            .then_some(())
+            .context("its kernel differs")
+    })?;
     thread::sleep(at_least);
     load.await_calls(20)?;
     assert_eq!([kernel(&nodes[0])?, kernel(&nodes[1])?], before);
@@ -124,6 +130,37 @@ pub fn api_server_outage(env: TestEnv, at_least: Duration) -> Result<()> {
     nodes
         .iter()
         .try_for_each(|node| await_report(node, "none reported").and_then(|()| await_stale(node, false)))
+}
+
+fn a_node_that_boots_without_the_api_server_serves_what_it_last_knew(env: TestEnv) -> Result<()> {
+    let mut cluster = Cluster::new(env, SINGLE, &[])?;
+    let (old, new, node) = (cluster.pod(0, "old")?, cluster.pod(1, "new")?, cluster.nodes[1].clone());
+    let local = json!({ "spec": { "type": "LoadBalancer", "externalTrafficPolicy": "Local", "healthCheckNodePort": 32_000 } });
+    let services = [service("web", 1, SINGLE, local), service("deleted", 2, SINGLE, json!({}))];
+    cluster.apply(services.into_iter().chain(slices("web", &[&old])).chain(slices("deleted", &[&old])))?;
+    cluster.api.delete("services/deleted")?;
+    cluster.apply(slices("web", &[&new]))?;
+
+    let web = (cluster_ip(1, V4), 80);
+    cluster.api.add_namespace("default", json!({}))?;
+    cluster.restrict("deny", json!({ "podSelector": app("closed") }))?;
+    let closed = cluster.app(1, "closed")?;
+    assert!(cluster.nodes[0].times_out(Tcp, at(&closed.addresses, 80)));
+    cluster.await_sync()?;
+
+    cluster.api.kill_api_server()?;
+    cluster.stop_agent(&node)?;
+    node.shell("nft flush ruleset; ip link del selvedge0")?;
+    cluster.start_agent(&node, &[])?;
+    await_report(&node, "stale: cannot follow")?;
+    assert_eq!(node.responders(web)?, names(["new"]));
+    assert!(node.is_refused(Tcp, (cluster_ip(2, V4), 80)));
+    assert!(
+        cluster.nodes[0].times_out(Tcp, at(&closed.addresses, 80))
+            && node.tcp(at(&closed.addresses, 80)).is_ok()
+    );
+    await_http(&cluster.client, at(&node.addresses, 32_000), "/", 200)?;
+    cluster.pod(1, "meanwhile").map(drop)
 }
 
 /// Cuts the watches as a load balancer does when it closes idle connections.

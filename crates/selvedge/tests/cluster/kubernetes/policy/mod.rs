@@ -41,11 +41,11 @@ impl Cluster {
         Ok(pod)
     }
 
-    fn app(&self, node: usize, name: &str) -> Result<Workload> {
+    pub(super) fn app(&self, node: usize, name: &str) -> Result<Workload> {
         self.run(self.scheduled(node, name, name)?)
     }
 
-    fn restrict(&self, name: &str, spec: Value) -> Result<()> {
+    pub(super) fn restrict(&self, name: &str, spec: Value) -> Result<()> {
         self.api.put(&network_policy("default", name, spec))
     }
 }

@@ -1,8 +1,15 @@
-//! What a host's input firewall blocks, in a form that can be applied ahead of destination NAT.
+//! What a host's own firewall rules ask for, where Selvedge's rules have to repeat that.
 
 use std::{net::IpAddr, ops::RangeInclusive};
 
 use crate::{Family, Protocol};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct HostPolicy {
+    pub input: InputFilter,
+    /// The connections that the host's rules exempt from source NAT. An accept in their chain does not stop ours.
+    pub nat_exemptions: Vec<FlowMatch>,
+}
 
 /// The new connections that the host's firewall would block if they were for a local process. The filter is empty for a
 /// host that accepts everything, and does not depend on which ports are published.
@@ -17,10 +24,11 @@ pub struct InputFilter {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FlowMatch {
     pub family: Family,
-    pub protocol: Protocol,
-    /// The interface that the connection arrives on. None matches any.
+    /// None matches any, whatever the ports.
+    pub protocol: Option<Protocol>,
+    /// The interface that the connection arrives on or, for source NAT, leaves by. None matches any.
     pub interface: Option<InterfaceName>,
-    /// Interfaces that the connection must not arrive on.
+    /// Interfaces that it must not be.
     pub except_interfaces: Vec<InterfaceName>,
     pub sources: Vec<RangeInclusive<IpAddr>>,
     pub destinations: Vec<RangeInclusive<IpAddr>>,
