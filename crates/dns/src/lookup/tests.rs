@@ -65,11 +65,12 @@ fn no_kind_of_container_name_hides_an_outside_one() {
 fn a_name_exists_while_the_client_can_resolve_one_beneath_it() {
     let mut directory = directory(&["db/shop", "api.v2/shop", "www.example.com"]);
     let exists = |directory: &Directory, project, name| view(directory, project).has_names_beneath(name);
-    assert!(exists(&directory, None, "shop") && exists(&directory, None, "v2.shop"));
+    assert!(exists(&directory, None, "shop") && exists(&directory, Some("shop"), "v2.shop"));
+    assert!(!exists(&directory, None, "v2.shop"), "api.v2.shop is withheld outside its project");
     assert!(exists(&directory, Some("shop"), "v2") && !exists(&directory, None, "v2"));
     assert!(!exists(&directory, None, "hop") && !exists(&directory, None, "example.com"));
     directory.retain(&Default::default(), |_, id| id.as_str() == "1");
-    assert!(exists(&directory, None, "shop") && !exists(&directory, None, "v2.shop"));
+    assert!(exists(&directory, None, "shop") && !exists(&directory, Some("shop"), "v2.shop"));
 }
 
 #[test]

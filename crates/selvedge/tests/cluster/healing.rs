@@ -29,7 +29,7 @@ pub fn tests() -> Vec<Test> {
 /// The state that the agent keeps outside nftables, in a form that does not depend on order or interface indexes.
 pub fn routing(node: &Host) -> Result<String> {
     node.shell(
-        "{ for f in -4 -6; do ip $f rule; ip $f route show table all proto 74; ip $f route show proto 75; done
+        "{ for f in -4 -6; do ip $f rule; ip $f route show table all proto 74; ip $f route show proto 75; ip $f route show type unreachable; done
         ip neighbour show nud permanent; bridge fdb show dev selvedge0
         ip -br address show selvedge0 | xargs -n 1 | grep -v '^fe80'; ip -o link show up | cut -d' ' -f2,5 | sed 's/@[^:]*//'
         cd /proc/sys/net; grep . ipv4/ip_forward ipv4/conf/selvedge0/src_valid_mark netfilter/nf_conntrack_tcp_be_liberal; } 2>&1 | sort",
@@ -55,7 +55,7 @@ fn every_kind_of_drift_is_repaired_and_counted(env: TestEnv) -> Result<()> {
         ("route", "ip route del 10.32.1.0/24".to_owned()),
         ("route", "ip route replace blackhole 10.32.1.0/24".into()),
         ("route", "ip -6 route flush proto 74".into()),
-        ("route", "ip route flush table $(ip rule | grep -om1 '747[0-9]*')".into()),
+        ("route", "ip route flush table $(ip rule | grep -om1 '747[0-9]\\{4\\}')".into()),
         ("route", format!("ip route del {own}")),
         ("routing_rule", "ip rule del priority 742".into()),
         ("neighbour", "ip neighbour del 10.32.1.1 dev selvedge0".into()),

@@ -87,7 +87,7 @@ fn a_join_that_cannot_work_says_why(env: TestEnv) -> Result<()> {
     fails_with(join(&bed, &host, &token, &["--node-name", "node0"]), "is already named \"node0\"")?;
     fails_with(join(&bed, &host, &token, &["--node-name", "A/B"]), "node name \"A/B\" contains")?;
     fails_with(
-        join(&bed, &host, &token, &["--address", "192.0.2.1"]),
+        join(&bed, &host, &token, &["--address", "198.18.9.9"]),
         "no interface of this node has the address",
     )?;
 

@@ -255,7 +255,9 @@ impl Node {
     fn check_cost(&mut self, changes: usize) -> Result<()> {
         let reconciler = &mut self.agent.reconciler;
         if let Some(reason) = &reconciler.dataplane.rebuild_reason {
-            ensure!(reason.contains("is full"), "rule 3: the table was rebuilt: {reason}");
+            // Maps and ladders grow by a multiple, so their rebuilds are rare.
+            let has_grown = ["is full", "needs a longer ladder"].iter().any(|words| reason.contains(words));
+            ensure!(has_grown, "rule 3: the table was rebuilt: {reason}");
             return Ok(());
         }
         let edits = reconciler.dataplane.slot_edits;

@@ -99,7 +99,7 @@ fn compare(env: TestEnv, mode: &str, seed: u64) -> Result<()> {
     proxies.into_iter().try_for_each(KubeProxy::stop)?;
     nodes.iter().try_for_each(KubeProxy::clean_up)?;
 
-    let check = |title: &str, found: Observations| {
+    let check = |title: &str, expected: &Observations, found: Observations| {
         let differing = expected.iter().filter(|(probe, answers)| found[probe] != **answers);
         let lines: Vec<_> = differing
             .map(|(probe, answers)| {
@@ -117,7 +117,7 @@ fn compare(env: TestEnv, mode: &str, seed: u64) -> Result<()> {
     for node in &nodes {
         cluster.start_agent(node, &["--services-only"])?;
     }
-    check("under flannel", observe(&cluster, &pods[0], &frontends)?)?;
+    check("under flannel", &expected, observe(&cluster, &pods[0], &frontends)?)?;
 
     let old_addresses = Vec::from_iter(pods.iter().flat_map(|pod| pod.addresses.clone()));
     pods.into_iter().try_for_each(Workload::stop)?;
@@ -132,6 +132,19 @@ fn compare(env: TestEnv, mode: &str, seed: u64) -> Result<()> {
     // The slices still list the old pods' addresses, so the new pods get different ones.
     let pods = start_pods(&cluster)?;
     let new_addresses = Vec::from_iter(pods.iter().flat_map(|pod| pod.addresses.clone()));
+    // kube-proxy masquerades a pod on its way to another node's `Local` port, and Selvedge's overlay does not.
+    let local = objects.iter().filter(|object| object["spec"]["externalTrafficPolicy"] == "Local");
+    let ports = local.filter_map(|service| service["spec"]["ports"].as_array()).flatten();
+    let local_ports = Vec::from_iter(ports.filter_map(|port| port["nodePort"].as_u64()));
+    for ((caller, _, to), answers) in &mut expected {
+        if *caller == "pod"
+            && nodes[1].addresses.contains(&to.ip())
+            && local_ports.contains(&to.port().into())
+        {
+            let own = Family::of(to.ip()).pick(&old_addresses).unwrap();
+            *answers = std::mem::take(answers).into_iter().map(|(name, port, _)| (name, port, own)).collect();
+        }
+    }
     let mut slices = Vec::from_iter(objects.into_iter().filter(|object| object["kind"] == "EndpointSlice"));
     for endpoint in slices.iter_mut().filter_map(|slice| slice["endpoints"].as_array_mut()).flatten() {
         let address = serde_json::from_value(endpoint["addresses"][0].take())?;
@@ -143,7 +156,7 @@ fn compare(env: TestEnv, mode: &str, seed: u64) -> Result<()> {
         let as_before = |(name, port, source)| (name, port, renumber(source, &new_addresses, &old_addresses));
         *answers = std::mem::take(answers).into_iter().map(as_before).collect();
     }
-    check("alone", found)
+    check("alone", &expected, found)
 }
 
 /// Maps an address of `from` to the address at the same index of `to`. Other addresses are unchanged.

@@ -1,6 +1,6 @@
 //! The shipped manifests and image, on two real kubelets that have no CNI plugin and no service proxy.
 
-use std::{collections::BTreeSet, io, net::SocketAddr};
+use std::{collections::BTreeSet, env, io, net::SocketAddr};
 
 use anyhow::{Context, Result, ensure};
 use selvedge_lab::{Daemon, Host, Lab, Namespace, eventually};
@@ -13,7 +13,7 @@ use super::bed::{
 };
 use crate::{
     PROGRAM, Test, TestEnv,
-    bed::{Caller, at},
+    bed::{Caller, at, fails_with},
     load::Load,
 };
 
@@ -127,6 +127,14 @@ fn the_manifest_gives_a_cluster_its_network_and_rolls_under_load(env: TestEnv) -
         "get pods --all-namespaces -o jsonpath={.items[*].status.containerStatuses[*].restartCount}",
     )?;
     assert!(restarts.split(' ').all(|count| count == "0"), "{restarts}");
+
+    // containerd 2 asks the plugin for its STATUS whenever the kubelet asks containerd, which is every 5 seconds.
+    if env::var_os("SELVEDGE_TEST_CNI_STATUS").is_some() {
+        kubectl("-n kube-system delete daemonset selvedge --cascade foreground")?;
+        let not_ready = kubectl("wait --for condition=Ready=false node/node0 --timeout 30s");
+        fails_with(not_ready, "timed out")?;
+        get(&nodes[1].namespace, web, "/")?;
+    }
 
     kubectl("apply -f deploy/kubernetes-uninstall.yaml")?;
     await_agents()?;
