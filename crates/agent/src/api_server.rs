@@ -87,6 +87,7 @@ fn call_loop<E>(
         Request::Members => to_vec(&events.call(Event::Members)?),
         Request::Explain(query) => to_vec(&events.call(|reply| Event::Explain(query, reply))?),
         Request::Pause(time) => to_vec(&events.call(|reply| Event::PauseRepair(time.min(MAX_PAUSE), reply))?),
+        Request::RotateKey => to_vec(&events.call(|reply| Event::RotateKey(Some(reply)))?),
         Request::Runtime(request) => to_vec(&events.call(|reply| Event::Runtime(request, fd, reply))?),
     })
 }

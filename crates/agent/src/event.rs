@@ -7,6 +7,7 @@ use std::{
 };
 
 use selvedge_api::{Status, TraceResponse, mesh::Members};
+use selvedge_model::PublicKey;
 use selvedge_netlink::route::RtnetlinkEvent;
 use selvedge_plan::Query;
 use selvedge_workloads::{Reply, Request};
@@ -31,6 +32,7 @@ pub enum Event<E> {
     Members(SyncSender<Option<Members>>),
     Explain(Query, SyncSender<TraceResponse>),
     PauseRepair(Duration, SyncSender<()>),
+    RotateKey(Option<SyncSender<Result<PublicKey, String>>>),
 }
 
 /// A source creates the queue before the agent, so that its tasks can have senders. `E` is the source's event type.

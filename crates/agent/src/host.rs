@@ -18,6 +18,7 @@ use selvedge_workloads::Workloads;
 
 use crate::{
     delayed_replies::DelayedReplies,
+    encryption::{self, Keys},
     event::{Event, EventSender},
     host_firewall::HostFirewall,
     listeners::ListenerWatch,
@@ -39,7 +40,7 @@ const STARTUP_HOLD: Duration = Duration::from_secs(2);
 /// Another program's route changes are collected for this long, so that they are not repaired in the middle of a flush.
 const RTNETLINK_DEBOUNCE: Duration = Duration::from_millis(100);
 
-pub struct Host<S> {
+pub struct Host<S: Source> {
     pub run_dir: PathBuf,
     pub source: S,
     pub reconciler: Reconciler,
@@ -51,6 +52,7 @@ pub struct Host<S> {
     listeners: ListenerWatch,
     stale_dnat: StaleDnat,
     peers: Peers,
+    keys: Keys<S::Event>,
     underlay_warnings: underlay::Warnings,
 
     pub delayed_replies: DelayedReplies,
@@ -108,6 +110,7 @@ impl<S: Source> Host<S> {
             listeners,
             stale_dnat: StaleDnat::default(),
             peers,
+            keys: Keys::new(events.clone()),
             underlay_warnings: underlay::Warnings::default(),
             delayed_replies: DelayedReplies::default(),
             sync: SyncState::default(),
@@ -149,7 +152,9 @@ impl<S: Source> Host<S> {
 
     /// When to reconcile even if no event comes.
     pub fn deadline(&self) -> Option<Instant> {
-        let programming = [self.reconciler.deadline(), self.listeners.deadline(&self.reconciler.planner)];
+        let rotation = self.reconciler.dataplane.own_key().map(|_| self.keys.next_rotation);
+        let programming =
+            [self.reconciler.deadline(), self.listeners.deadline(&self.reconciler.planner), rotation];
         let programming =
             self.hold_until.or(programming.into_iter().flatten().min()).filter(|_| self.sync.is_complete);
         let is_saving = deferred::is_pending() || !self.write_failures().is_empty();
@@ -301,7 +306,14 @@ impl<S: Source> Host<S> {
             self.client_ip_warnings = planner.plan().client_ip_warnings(planner.node());
         }
         self.underlay_warnings.update(planner.node(), planner.plan(), &pass.delta);
-        self.mesh.update(planner.plan(), &pass.delta);
+        self.mesh.update(planner.plan(), &pass.delta, self.sync.stale.is_some());
+        self.keys.update(planner.plan(), &pass.delta);
+        self.keys.rotate_if_due(&self.reconciler, &self.mesh);
+        if let Some(overlay) = planner.plan().local.as_ref().and_then(|local| local.overlay.as_ref())
+            && (pass.delta.local || pass.dirty.everything)
+        {
+            self.workloads.set_mtu(overlay.mtu);
+        }
         self.peers.update(planner.cluster(), planner.plan(), &pass.delta);
     }
 
@@ -314,6 +326,7 @@ impl<S: Source> Host<S> {
             collected: reconciler.status.collected,
             failing_since: reconciler.failure.as_ref().map(|failure| failure.since),
             is_taking_over: !reconciler.status.not_taken_over.is_empty(),
+            encryption: encryption::announcement(reconciler),
             not_ready_reason: self.not_ready_reason(),
             problems: &self.problems,
         });
@@ -367,6 +380,7 @@ impl<S: Source> Host<S> {
         problems.extend(self.local_workloads.problems());
         problems.extend(self.underlay_warnings.problems.iter().cloned());
         problems.extend(self.peers.problems(self.underlay_warnings.has_twin));
+        problems.extend(self.keys.problems(&self.reconciler));
         problems.extend(self.listeners.problems(&self.reconciler.planner));
         problems.extend(self.stale_dnat.error.clone().map(|error| self.warning(error)));
         for link in self.workloads.unknown_links() {

@@ -7,6 +7,7 @@ use selvedge_model::{ServiceName, policy::Direction};
 use selvedge_plan::Query;
 
 use crate::{
+    encryption,
     host::Host,
     metrics,
     problems::truncate_problems,
@@ -80,6 +81,7 @@ fn status<S: Source>(host: &mut Host<S>) -> Status {
         repairs: repair.total.clone(),
         unreachable: planner.cluster().unreachable().clone(),
         policy,
+        encryption: encryption::status(&host.reconciler),
         fast_path: host.reconciler.dataplane.fast_path(),
         problems: truncate_problems(problems, host.node()),
         ..Status::default()

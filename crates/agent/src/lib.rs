@@ -9,6 +9,7 @@ mod agent;
 mod api_server;
 mod backoff;
 mod delayed_replies;
+mod encryption;
 mod event;
 mod host;
 mod host_firewall;

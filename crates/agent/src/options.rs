@@ -22,6 +22,8 @@ pub struct Options {
     /// Whether conntrack sees the overlay's outer packets.
     pub track_overlay: bool,
     pub fast_path: bool,
+    /// Whether all traffic with other nodes is encrypted.
+    pub encrypts: bool,
     /// How often everything is read back from the kernel. None for never.
     pub check_interval: Option<Duration>,
     /// Probes per second to other nodes. 0 turns failure detection off.
@@ -41,6 +43,7 @@ impl Options {
             track_overlay: self.track_overlay,
             fast_path: self.fast_path,
             no_masquerade: self.no_masquerade.clone(),
+            state_dir: self.state_dir.clone(),
             run_dir: self.run_dir.clone(),
         }
     }

@@ -14,9 +14,10 @@ use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     io::Errno,
 };
-use selvedge_dataplane::tunnel;
+use selvedge_dataplane::tunnel::Lane;
 use selvedge_listener::descriptors;
 use selvedge_model::AGENT_PORT;
+use selvedge_netlink::route::Routing;
 use socket2::{Domain, Socket, Type};
 
 /// Long enough for the SYN to be sent twice.
@@ -57,6 +58,14 @@ pub fn probe_all(targets: &[(Via, IpAddr)], mut on_result: impl FnMut(usize, Opt
     }
 }
 
+fn lane_to(address: IpAddr) -> Lane {
+    let routed = |mut routing: Routing| {
+        let link = routing.route_to(address).ok()?.next_hop.link()?;
+        Lane::named(&routing.link_at(link).ok()?.name)
+    };
+    Routing::open().ok().and_then(routed).unwrap_or(Lane::Clear)
+}
+
 /// The probes in flight, each with a tag of the caller's.
 pub(crate) struct Probes<T> {
     timeout: Duration,
@@ -83,7 +92,7 @@ impl<T> Probes<T> {
         socket.set_linger(Some(Duration::ZERO))?;
         match via {
             Via::Address(from) => socket.bind(&SocketAddr::new(from, 0).into())?,
-            Via::Tunnel => socket.bind_device(Some(tunnel::link_name().as_bytes()))?,
+            Via::Tunnel => socket.bind_device(Some(lane_to(to.ip()).name().as_bytes()))?,
         }
         let sent = Instant::now();
         let was_reset = match socket.connect(&to.into()) {

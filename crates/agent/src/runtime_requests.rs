@@ -44,7 +44,7 @@ fn attempt<S: Source>(host: &mut Host<S>, request: Request, namespace: Option<Bo
     reply
 }
 
-fn host_port_error<S>(host: &Host<S>, id: &WorkloadId) -> Option<String> {
+fn host_port_error<S: Source>(host: &Host<S>, id: &WorkloadId) -> Option<String> {
     let subject = Subject::Service(ServiceName::of_host_ports(id));
     let mut errors = host.problems.iter().filter(|problem| problem.severity == Severity::Error);
     errors.find(|problem| problem.subject == subject).map(|problem| problem.message.clone())

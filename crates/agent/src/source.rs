@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fs::File, path::PathBuf, time::Instant};
 
 use selvedge_api::{Status, TraceResponse, mesh::Members};
 use selvedge_dataplane::Ticket;
-use selvedge_model::{Change, Cluster, NetworkName, Problem, WorkloadId};
+use selvedge_model::{Change, Cluster, Encryption, NetworkName, Problem, WorkloadId};
 use selvedge_plan::{Plan, Planner, Query};
 use selvedge_workloads::Workloads;
 use tokio::sync::watch;
@@ -110,6 +110,8 @@ pub struct Outcome<'a> {
     pub failing_since: Option<Instant>,
     /// Whether another network still carries the traffic to some peers.
     pub is_taking_over: bool,
+    /// What the source must publish for the other nodes. The node's own record in `cluster` shows when it has.
+    pub encryption: Option<Encryption>,
     /// Why no workload can be attached, if none can.
     pub not_ready_reason: Option<String>,
     pub problems: &'a BTreeSet<Problem>,

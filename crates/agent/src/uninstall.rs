@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use selvedge_dataplane::tunnel::wireguard;
 use selvedge_workloads::{Workloads, socket};
 
 use crate::{listeners::ListenerWatch, peers::Peers};
@@ -18,7 +19,12 @@ pub fn clear_kernel(run_dir: &Path) -> Result<Vec<String>> {
 
 /// The files that an agent may have written, other than its source's.
 pub fn files(state_dir: &Path, run_dir: &Path) -> Vec<PathBuf> {
-    let own = [ListenerWatch::path(state_dir), socket::path(run_dir), Peers::path(run_dir)];
+    let own = [
+        ListenerWatch::path(state_dir),
+        socket::path(run_dir),
+        Peers::path(run_dir),
+        wireguard::key_file(state_dir),
+    ];
     Workloads::files(state_dir, run_dir).into_iter().chain(own).collect()
 }
 

@@ -2,6 +2,7 @@
 
 use std::{io, path::Path, time::Duration};
 
+use selvedge_model::PublicKey;
 use selvedge_plan::Query;
 use selvedge_workloads::socket;
 use serde::de::DeserializeOwned;
@@ -33,6 +34,11 @@ pub fn explain(run_dir: &Path, query: Query) -> io::Result<TraceResponse> {
 /// Stops the agent from repairing other programs' changes, for this long from now.
 pub fn pause(run_dir: &Path, time: Duration) -> io::Result<()> {
     call(run_dir, &Request::Pause(time))
+}
+
+/// Returns the node's new public key, or why it has none.
+pub fn rotate_key(run_dir: &Path) -> io::Result<Result<PublicKey, String>> {
+    call(run_dir, &Request::RotateKey)
 }
 
 fn call<R: DeserializeOwned>(run_dir: &Path, request: &Request) -> io::Result<R> {

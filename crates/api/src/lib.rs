@@ -7,5 +7,7 @@ mod status;
 
 pub use crate::{
     request::{MAX_PAUSE, Request, TraceResponse},
-    status::{KubernetesStatus, PolicyStatus, Status, SwarmStatus, SwarmSummary},
+    status::{
+        EncryptionStatus, KubernetesStatus, PairEncryption, PolicyStatus, Status, SwarmStatus, SwarmSummary,
+    },
 };

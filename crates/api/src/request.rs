@@ -16,6 +16,7 @@ pub enum Request {
     Members,
     Explain(Query),
     Pause(Duration),
+    RotateKey,
     /// From the CNI or netavark plugin.
     #[serde(untagged)]
     Runtime(selvedge_workloads::Request),

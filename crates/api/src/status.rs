@@ -1,8 +1,11 @@
 //! An agent's status. The field names are the keys of `selvedge status -o json`.
 
-use std::{collections::BTreeSet, net::IpAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
-use selvedge_model::{FastPathStatus, NodeName, Problem, Repairs, Subnet};
+use selvedge_model::{FastPathStatus, NodeName, Problem, PublicKey, Repairs, Subnet};
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -40,6 +43,9 @@ pub struct Status {
     pub unreachable: BTreeSet<NodeName>,
     #[serde(default)]
     pub fast_path: FastPathStatus,
+    /// None while no node requires encryption.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub encryption: Option<EncryptionStatus>,
     /// None while the cluster has no network policy, and no network but the default.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub policy: Option<PolicyStatus>,
@@ -48,6 +54,24 @@ pub struct Status {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub swarm: Option<SwarmStatus>,
     pub problems: Vec<Problem>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct EncryptionStatus {
+    /// Whether this node encrypts all of its traffic, and not only that with the peers that require it.
+    pub required: bool,
+    /// None if the node cannot encrypt.
+    pub public_key: Option<PublicKey>,
+    pub peers: BTreeMap<NodeName, PairEncryption>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PairEncryption {
+    pub encrypted: bool,
+    /// How long ago the last WireGuard handshake was, if there has been one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub handshake_seconds: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use selvedge_model::{FastPathStatus, Problem, Repaired, Repairs, Subject, policy::Direction};
+use selvedge_model::{FastPathStatus, NodeName, Problem, Repaired, Repairs, Subject, policy::Direction};
 use selvedge_netlink::{
     nftables::{Nftables, Subscription},
     route::RtnetlinkEvent,
@@ -30,6 +30,7 @@ use crate::{
     ruleset::{LoopbackRouting, host::HostRules},
     sysctls::{self, SysctlMinimums},
     table::{self, Table, TableSpec},
+    tunnel::wireguard::{self, OwnKey},
 };
 
 /// Whether the kernel has one of our tables. Such a table keeps serving while no agent runs.
@@ -170,6 +171,7 @@ impl KernelDataplane {
         let fast_path = FastPath::new(options.clone(), notify.clone())?;
         let subscription = drift::watch(&[nftables.port()?, gc_port], fast_path.flusher(), notify.clone())?;
         Ok(Self {
+            overlay: Overlay::open(wireguard::key_file(&options.state_dir), notify.clone())?,
             options,
             nftables,
             subscription,
@@ -177,7 +179,6 @@ impl KernelDataplane {
             sysctls: None,
             sysctl_watcher: SysctlWatcher::watch(notify.clone())?,
             repairs: Repairs::default(),
-            overlay: Overlay::open(notify.clone())?,
             fast_path,
             conntrack_gc,
             collected: Ticket::default(),
@@ -205,6 +206,25 @@ impl KernelDataplane {
     /// Brings the fast path to the last plan that was applied, or keeps it off if there is an `objection`.
     pub fn run_fast_path(&mut self, objection: Option<&str>) {
         self.fast_path.request(objection);
+    }
+
+    /// None while the node has no encrypted lane.
+    pub fn own_key(&self) -> Option<OwnKey> {
+        self.overlay.own_key()
+    }
+
+    pub fn rotate_key(&mut self) -> Result<()> {
+        self.overlay.rotate_key()
+    }
+
+    /// Whether packets to this peer still travel in the clear, while keys are exchanged.
+    pub fn is_switching(&self, peer: &NodeName) -> bool {
+        self.overlay.is_switching(peer)
+    }
+
+    /// Why the node cannot encrypt, if it should.
+    pub fn encryption_error(&self) -> Option<&str> {
+        self.overlay.encryption_error()
     }
 
     /// How often conntrack has been searched for stale flows.
@@ -240,6 +260,7 @@ impl KernelDataplane {
 
     fn invalidate(&mut self, dirty: Dirty) {
         if dirty.refused {
+            self.overlay.invalidate();
             self.table.take_if(|table| !table.refused().is_empty());
         }
         if dirty.table && self.table.take().is_some() {

@@ -13,6 +13,8 @@ pub struct Options {
     pub fast_path: bool,
     /// The destinations outside the cluster that workloads reach with their own addresses.
     pub no_masquerade: Vec<Subnet>,
+    /// Where the node's WireGuard key is kept.
+    pub state_dir: PathBuf,
     /// Where the sysctls' original values are saved, for [`uninstall`](crate::uninstall).
     pub run_dir: PathBuf,
 }

@@ -13,6 +13,7 @@ pub struct Settings {
     pub node: NodeName,
     /// Whether another CNI plugin provides the pod network.
     pub services_only: bool,
+    pub encrypts: bool,
     pub policy: PolicyMode,
     pub vxlan: Vxlan,
     /// The ranges of pod addresses. If empty, the nodes' `podCIDRs` are used.
@@ -74,6 +75,8 @@ pub struct NodeState {
     pub failing_since: Option<Instant>,
     /// Whether a policy has needed clients' addresses since the agent started. The kernel then has the routes for replies.
     pub routes_replies: bool,
+    /// What the Node's annotation should say.
+    pub encryption: Option<selvedge_model::Encryption>,
     /// None while there is nothing to report in the Node's condition.
     pub readiness: Option<Readiness>,
 }

@@ -49,6 +49,10 @@ pub struct Capabilities {
     pub enlarges_conntrack: bool,
     /// A connection that policy denies is logged and counted, and then let through.
     pub policy_only_logs: bool,
+    /// All traffic with other nodes is encrypted.
+    pub encrypts: bool,
+    /// The VNI of another overlay that would otherwise carry the same traffic in the clear. Its packets are dropped.
+    pub closed_vni: Option<u32>,
 }
 
 impl Capabilities {
@@ -70,6 +74,8 @@ impl Capabilities {
         relays_to_local_ports: false,
         enlarges_conntrack: false,
         policy_only_logs: false,
+        encrypts: false,
+        closed_vni: None,
     };
 
     /// The port of the frontend that a connection to `port` matches.

@@ -8,7 +8,7 @@ use std::{
 
 use crate::{
     Backend, BackendGroup, EndpointId, Frontend, GroupId, NamespaceName, Network, Node, NodeName, NodeNumber,
-    Origin, PolicyName, Port, Scope, Service, ServiceName, Subnet, Timestamp,
+    Origin, PolicyName, Port, PublicKey, Scope, Service, ServiceName, Subnet, Timestamp,
     owners::Owners,
     path_budget::{self, PathBudget},
     policy::{DirtyPolicy, Endpoint, Labels, Policy, PolicyState},
@@ -57,11 +57,22 @@ impl Change {
 /// The objects that must be replanned because of the changes since the last [`Cluster::take_dirty`].
 #[derive(Debug, Default)]
 pub struct Dirty {
-    /// Whether the network has changed, or whether policy [restricts](PolicyState::restricts) anything.
+    /// Whether the network has changed, or whether policy [restricts](PolicyState::restricts) anything, or the [`EncryptionUse`].
     pub network: bool,
     pub nodes: HashSet<NodeName>,
     pub frontends: HashSet<Frontend>,
     pub policy: DirtyPolicy,
+}
+
+/// How many nodes announce encryption.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum EncryptionUse {
+    NoKeys,
+    /// No node requires it any longer, but some have not withdrawn their keys.
+    OnlyKeys,
+    RequiredBySome,
+    /// By at least half.
+    RequiredByMost,
 }
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -95,6 +106,8 @@ pub struct Cluster {
     path_budget: PathBudget,
     subnet_owners: SubnetOwners,
     number_owners: Owners<NodeNumber, (Timestamp, NodeName)>,
+    key_owners: Owners<PublicKey, (Timestamp, NodeName)>,
+    nodes_requiring_encryption: usize,
 
     dirty: Dirty,
     /// Services that changed, or whose backends did. Their frontends are added to `dirty` only when that is taken.
@@ -103,7 +116,7 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn apply(&mut self, change: Change) {
-        let restricted = self.policy.restricts();
+        let before = (self.policy.restricts(), self.encryption_use());
         match change {
             Change::Network(network) => {
                 self.dirty.network |= self.network != network;
@@ -119,7 +132,7 @@ impl Cluster {
             Change::Endpoint(id, endpoint) => self.policy.set_endpoint(id, endpoint),
             _ => {}
         }
-        self.dirty.network |= restricted != self.policy.restricts();
+        self.dirty.network |= before != (self.policy.restricts(), self.encryption_use());
     }
 
     /// Applies a snapshot: these changes, and the removal of every object that they do not mention.
@@ -284,6 +297,35 @@ impl Cluster {
         self.node(name)?.number().filter(owns)
     }
 
+    /// The oldest of the nodes that announce a key. Copies of one disk have the same.
+    pub fn key_owner(&self, key: PublicKey) -> Option<&NodeName> {
+        self.key_owners.claims(&key).first().map(|(_, owner)| owner)
+    }
+
+    pub fn encryption_use(&self) -> EncryptionUse {
+        match self.nodes_requiring_encryption {
+            0 if self.key_owners.is_empty() => EncryptionUse::NoKeys,
+            0 => EncryptionUse::OnlyKeys,
+            count if 2 * count < self.nodes.len() => EncryptionUse::RequiredBySome,
+            _ => EncryptionUse::RequiredByMost,
+        }
+    }
+
+    fn index_key(&mut self, name: &NodeName, node: &Node, is_new: bool) {
+        let Some(encryption) = node.encryption else { return };
+        let claim = (node.created, name.clone());
+        if is_new {
+            self.key_owners.claim(encryption.key, claim);
+            self.nodes_requiring_encryption += usize::from(encryption.required);
+        } else {
+            self.key_owners.release(&encryption.key, &claim);
+            self.nodes_requiring_encryption -= usize::from(encryption.required);
+        }
+        self.dirty
+            .nodes
+            .extend(self.key_owners.claims(&encryption.key).iter().map(|(_, claimant)| claimant.clone()));
+    }
+
     fn set_node(&mut self, name: NodeName, node: Option<Node>) {
         let old = self.nodes.remove(&name);
         if let Some(old) = &old {
@@ -301,6 +343,9 @@ impl Cluster {
             self.dirty.nodes.extend(claimants);
         }
         for (version, is_new) in [(&old, false), (&node, true)] {
+            if let Some(node) = version {
+                self.index_key(&name, node, is_new);
+            }
             let Some((number, created)) =
                 version.as_ref().and_then(|node| Some((node.number()?, node.created)))
             else {

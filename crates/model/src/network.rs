@@ -7,7 +7,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Capabilities, Family, Invalid, Protocol, Subnet, overlap};
+use crate::{Capabilities, Family, Invalid, Protocol, Subnet, WIREGUARD_PORT, overlap};
 
 /// The server's default port.
 pub const SERVER_PORT: u16 = 7470;
@@ -108,6 +108,7 @@ impl Network {
             }
             (Protocol::Tcp | Protocol::Udp, AGENT_PORT) if capabilities.overlay => Some("agent"),
             (Protocol::Udp, port) if capabilities.overlay && port == self.vxlan.port => Some("overlay"),
+            (Protocol::Udp, WIREGUARD_PORT) if capabilities.encrypts => Some("encryption"),
             _ => None,
         }
     }

@@ -5,7 +5,7 @@ use std::{net::IpAddr, sync::Arc};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::{Subnet, Timestamp};
+use crate::{Encryption, Subnet, Timestamp};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Node {
@@ -29,6 +29,9 @@ pub struct Node {
     /// The other source addresses that the node's own connections may have.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub aliases: Vec<IpAddr>,
+    /// As the control plane has it, also for this node itself. So both nodes of a pair see a change at about the same time.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub encryption: Option<Encryption>,
     /// Whether the node has announced that it sends replies back to the entry node for the sake of network policy, and not
     /// only for the services that ask for it.
     #[serde(skip)]
@@ -66,6 +69,7 @@ impl Node {
             zone: None,
             overlay_pending: false,
             aliases: Vec::new(),
+            encryption: None,
             routes_replies: false,
             attached: Vec::new(),
             routers: Vec::new(),

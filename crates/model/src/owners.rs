@@ -48,6 +48,10 @@ impl<Key: Hash + Eq, Claim: Ord> Owners<Key, Claim> {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.claims.is_empty()
+    }
+
     pub fn all(&self) -> impl Iterator<Item = (&Key, &Claim)> {
         self.claims.iter().flat_map(|(key, claims)| claims.iter().map(move |claim| (key, claim)))
     }

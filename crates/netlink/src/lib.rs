@@ -1,4 +1,4 @@
-//! Typed netlink: nftables, links and routes, conntrack, and the list of listening sockets.
+//! Typed netlink: nftables, links and routes, WireGuard, conntrack, and the list of listening sockets.
 //!
 //! Everything is synchronous, because the kernel has done the work by the time `send` returns. A socket stays in the
 //! network namespace that it was opened in. Nothing here knows of services.
@@ -16,6 +16,7 @@ pub mod ping;
 pub mod route;
 mod socket;
 pub mod sysctl;
+pub mod wireguard;
 pub mod xtables;
 
 pub use socket::{Error, Result};

@@ -2,6 +2,7 @@
 
 use std::{io, os::fd::OwnedFd};
 
+use netlink_packet_core::{NetlinkHeader, NetlinkMessage, NetlinkPayload, NetlinkSerializable};
 use rustix::{
     io::{Errno, retry_on_intr},
     net::{
@@ -148,6 +149,16 @@ impl Socket {
             Err(errno) => Err(errno.into()),
         }
     }
+}
+
+pub(crate) fn encode(message: impl NetlinkSerializable, flags: i32) -> Vec<u8> {
+    let mut header = NetlinkHeader::default();
+    header.flags = (libc::NLM_F_REQUEST | flags) as u16;
+    let mut message = NetlinkMessage::new(header, NetlinkPayload::InnerMessage(message));
+    message.finalize();
+    let mut bytes = vec![0; message.buffer_len()];
+    message.serialize(&mut bytes);
+    bytes
 }
 
 pub(crate) fn set_option(fd: &OwnedFd, option: i32, value: i32) -> Result<()> {

@@ -6,6 +6,7 @@
 
 mod client_ip;
 mod content_id;
+mod encryption;
 mod explanation;
 mod frontend;
 mod listeners;
@@ -16,6 +17,7 @@ mod pool;
 mod source_ranges;
 
 use content_id::content_id;
+pub use encryption::{EncryptionMode, Protection};
 pub use explanation::{Candidate, Client, Explanation, Owner, Query, SourceAddress, explain};
 pub use frontend::{FrontendPlan, View};
 pub use listeners::Listeners;

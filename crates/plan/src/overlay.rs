@@ -2,7 +2,11 @@
 
 use std::{net::IpAddr, sync::Arc};
 
-use selvedge_model::{Cluster, Family, Network, Node, NodeName, NodeNumber, Subnet};
+use selvedge_model::{
+    Cluster, EncryptionUse, Family, Network, Node, NodeName, NodeNumber, PublicKey, Subnet,
+};
+
+use crate::encryption::{self, EncryptionMode, Protection};
 
 /// The minimum MTU that IPv6 requires.
 pub const IPV6_MIN_MTU: u32 = 1280;
@@ -47,6 +51,9 @@ pub struct OverlayConfig {
     pub attached: Vec<Subnet>,
     /// Whether the node owns its [`NodeNumber`]. Other nodes need the number to send replies back through this node.
     pub has_node_number: bool,
+    pub encryption: EncryptionMode,
+    /// A larger packet is encrypted too, but then travels in fragments.
+    pub encrypted_mtu: u32,
 }
 
 impl OverlayConfig {
@@ -72,6 +79,9 @@ pub struct Peer {
     pub routes_replies: bool,
     pub number: Option<NodeNumber>,
     pub aliases: Vec<IpAddr>,
+    pub protection: Protection,
+    /// What the peer encrypts with this key is accepted, whatever the `protection`.
+    pub key: Option<PublicKey>,
 }
 
 impl Peer {
@@ -79,6 +89,11 @@ impl Peer {
     pub fn is_tunnelled_to(&self, address: IpAddr) -> bool {
         self.subnets.iter().any(|subnet| subnet.contains(address))
             && !(self.direct && Family::of(self.address) == Family::of(address))
+    }
+
+    /// None unless packets to the peer are encrypted.
+    pub fn key_in_use(&self) -> Option<PublicKey> {
+        self.key.filter(|_| self.protection == Protection::Encrypted)
     }
 
     /// Every known address of the peer.
@@ -120,7 +135,9 @@ pub(crate) fn local(cluster: &Cluster, name: &NodeName) -> (Option<Local>, Optio
         overlay: (error.is_none() && network.capabilities.overlay).then(|| OverlayConfig {
             subnets,
             address: node.address,
-            mtu: overlay_mtu(network, node),
+            mtu: overlay_mtu(cluster, network, node),
+            encryption: encryption::mode(cluster, network),
+            encrypted_mtu: encryption::mtu(network, node),
             attached: node.attached.clone(),
             has_node_number: cluster.number_of(name).is_some(),
         }),
@@ -145,13 +162,17 @@ pub(crate) fn peer(
             return Err(format!("its subnet {subnet} would hide this node's address {}", me.address));
         }
     }
-    let own_mtu = overlay_mtu(network, me);
-    let link_mtu = own_mtu.min(overlay_mtu(network, node));
+    let own_mtu = overlay_mtu(cluster, network, me);
+    let link_mtu = own_mtu.min(overlay_mtu(cluster, network, node));
     let mtu = cluster.path_mtu(name).map_or(link_mtu, |measured| measured.min(link_mtu));
+    let key = encryption::key(cluster, name);
+    let protection = encryption::protection(network, me, node, key.is_some());
     Ok(Peer {
         subnets: node.subnets.clone(),
         address: node.address,
-        direct: me.is_direct_to(node),
+        direct: me.is_direct_to(node) && protection != Protection::Encrypted,
+        protection,
+        key,
         mtu: (mtu < own_mtu).then_some(mtu),
         link_mtu,
         overlay_pending: node.overlay_pending,
@@ -161,9 +182,15 @@ pub(crate) fn peer(
     })
 }
 
-/// The MTU that the node's underlay leaves for packets inside the tunnel.
-fn overlay_mtu(network: &Network, node: &Node) -> u32 {
-    node.mtu.min(65_535).saturating_sub(network.vxlan.overhead(Family::of(node.address)))
+/// The MTU that the node's underlay leaves for packets inside the tunnel. All nodes make room for encryption at the same
+/// time, because a workload that had done so alone would refuse the others' largest datagrams.
+fn overlay_mtu(cluster: &Cluster, network: &Network, node: &Node) -> u32 {
+    let clear = node.mtu.min(65_535).saturating_sub(network.vxlan.overhead(Family::of(node.address)));
+    if cluster.encryption_use() < EncryptionUse::RequiredByMost {
+        return clear;
+    }
+    let has_ipv6 = node.subnets.iter().any(|subnet| subnet.family() == Family::V6);
+    encryption::mtu(network, node).max(if has_ipv6 { clear.min(IPV6_MIN_MTU) } else { 0 })
 }
 
 fn check(cluster: &Cluster, network: &Network, name: &NodeName, node: &Node) -> Result<(), String> {
@@ -208,7 +235,7 @@ fn check(cluster: &Cluster, network: &Network, name: &NodeName, node: &Node) -> 
                 "its subnet {subnet} overlaps the nodes' network, and would hide its router {router}; give the cluster another range"
             ));
         }
-        if subnet.family() == Family::V6 && overlay_mtu(network, node) < IPV6_MIN_MTU {
+        if subnet.family() == Family::V6 && overlay_mtu(cluster, network, node) < IPV6_MIN_MTU {
             return Err(format!(
                 "its MTU of {} leaves less than the {IPV6_MIN_MTU} that IPv6 needs",
                 node.mtu

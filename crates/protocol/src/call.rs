@@ -46,6 +46,7 @@ calls! {
     Join -> String,
     // For a node, about itself.
     Announce -> (),
+    AnnounceKey -> (),
     Report -> (),
     Progress -> (),
     // For nodes and administrators.
@@ -151,6 +152,12 @@ pub struct Announce {
     /// False for an agent of a release that ignores workloads' networks.
     #[serde(default)]
     pub isolates_networks: bool,
+}
+
+/// Publishes or withdraws the calling node's WireGuard key.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct AnnounceKey {
+    pub encryption: Option<selvedge_model::Encryption>,
 }
 
 /// All of a node's workloads. The server deletes any other workload that it has stored for the node.

@@ -41,6 +41,9 @@ pub struct Args {
     /// How packets are sent to other nodes
     #[arg(long, value_enum, default_value = "vxlan", ignore_case = true)]
     routing: Routing,
+    /// Encryption of all traffic between this node and the others
+    #[arg(long, value_enum, default_value = "off", ignore_case = true)]
+    encryption: Encryption,
     /// Track the overlay's outer packets in conntrack, for firewalls that accept only tracked packets
     #[arg(long)]
     track_overlay: bool,
@@ -74,6 +77,14 @@ pub enum Routing {
     Vxlan,
     /// Route without encapsulation to nodes on the same link that also have this setting
     Direct,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Encryption {
+    /// Encrypt only towards the nodes that require it
+    Off,
+    /// Use the kernel's WireGuard, and send nothing in the clear
+    Wireguard,
 }
 
 #[derive(clap::Args)]
@@ -164,6 +175,10 @@ pub fn run(args: Args) -> Result<()> {
                 args.server.is_empty() && token.is_none(),
                 "--server and --token cannot be used with --kubernetes; see --api-server"
             );
+            ensure!(
+                !kubernetes.services_only || args.encryption == Encryption::Off,
+                "--encryption cannot be used with --services-only, where another network carries the traffic"
+            );
             Mode::Kubernetes(kubernetes)
         }
         (None, None) => Mode::Standalone(selvedge_standalone::Config {
@@ -183,6 +198,7 @@ pub fn run(args: Args) -> Result<()> {
         direct_routing: args.routing == Routing::Direct,
         track_overlay: args.track_overlay,
         fast_path: args.fast_path,
+        encrypts: args.encryption == Encryption::Wireguard,
         check_interval: Some(args.check_period).filter(|interval| !interval.is_zero()),
         probe_rate: args.probe_rate,
         state_dir: args.directories.state_dir,

@@ -15,6 +15,7 @@ mod mesh;
 mod output;
 mod pause;
 mod process;
+mod rotate_key;
 mod server;
 mod services_file;
 mod status;
@@ -60,6 +61,8 @@ enum Command {
     Doctor(doctor::Args),
     /// Pause the automatic repair of this node's rules and routes
     Pause(pause::Args),
+    /// Replace this node's WireGuard key
+    RotateKey(rotate_key::Args),
     /// Print the join token, and renew it if it has expired
     Token(token::Args),
     /// Revoke admin.json and the join token, and generate new ones
@@ -117,6 +120,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::RotateAdmin(args) => process::block_on(token::rotate_admin(args)),
         Command::Backup(args) => process::block_on(store::backup(args)),
         Command::Restore(args) => store::restore(args),
+        Command::RotateKey(args) => process::block_on(rotate_key::run(args)),
         Command::Pause(args) => pause::run(args),
         Command::Drain(args) => process::block_on(drain::run(args)),
         Command::Status(args) => process::block_on(status::run(args)),

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::{Context, Result, bail};
-use selvedge_api::{PolicyStatus, Status, SwarmStatus};
+use selvedge_api::{EncryptionStatus, PolicyStatus, Status, SwarmStatus};
 use selvedge_model::{
     FastPathStatus, Network, NodeName, Problem, Severity,
     words::{counted, some},
@@ -157,6 +157,7 @@ fn text(report: &Report<'_>) -> String {
                 (counted(node.workloads, "workload"), counted(node.frontends, "frontend"));
             lines.push(("", format!("{}{direct}, {workloads}, {frontends}", counted(node.peers, "peer"))));
         }
+        lines.extend(node.encryption.iter().flat_map(encryption_lines));
         lines.extend(fast_path_lines(&node.fast_path));
         lines.extend(node.policy.as_ref().map(policy_line));
         lines.extend((!node.repairs.0.is_empty()).then(|| ("Repaired", node.repairs.to_string())));
@@ -192,6 +193,24 @@ fn text(report: &Report<'_>) -> String {
         .iter()
         .map(|(label, text)| output::paragraph(label, 10, text, output::width().unwrap_or(1 << 30)))
         .collect()
+}
+
+fn encryption_lines(status: &EncryptionStatus) -> Vec<(&'static str, String)> {
+    let (mut encrypted, others): (Vec<_>, Vec<_>) = status.peers.iter().partition(|(_, pair)| pair.encrypted);
+    // The peers that are most likely to be in trouble come first.
+    encrypted.sort_by_key(|(_, pair)| std::cmp::Reverse(pair.handshake_seconds.unwrap_or(u64::MAX)));
+    let handshakes = encrypted.iter().map(|(name, pair)| match pair.handshake_seconds {
+        Some(seconds) => format!("{name} {seconds} s ago"),
+        None => format!("{name} never"),
+    });
+    let asked_by = if status.required { "this node" } else { "other nodes" };
+    let summary =
+        format!("to {} of {}, required by {asked_by}", encrypted.len(), counted(status.peers.len(), "peer"));
+    let details = [
+        (!encrypted.is_empty()).then(|| format!("last handshake: {}", some(handshakes))),
+        (!others.is_empty()).then(|| format!("not to {}", some(others.iter().map(|(name, _)| name)))),
+    ];
+    [("WireGuard", summary)].into_iter().chain(details.into_iter().flatten().map(|line| ("", line))).collect()
 }
 
 fn fast_path_lines(status: &FastPathStatus) -> Vec<(&'static str, String)> {

@@ -130,6 +130,9 @@ impl Control {
             (Request::Announce(call), Some(node)) => {
                 self.run(move |state| nodes::announce(state, &node, call)).await
             }
+            (Request::AnnounceKey(call), Some(node)) => {
+                self.run(move |state| nodes::announce_key(state, &node, call)).await
+            }
             (Request::Report(call), Some(node)) => {
                 self.run(move |state| workloads::report(state, &node, call)).await
             }

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use selvedge_model::{Network, Node, NodeName, Subnet, Underlay, check_name, limits, words::quoted};
 use selvedge_protocol::{
     Position,
-    call::{Announce, DeleteNodes, Join, Preview, Refusal},
+    call::{Announce, AnnounceKey, DeleteNodes, Join, Preview, Refusal},
     record::{Key, NodeRecord},
 };
 
@@ -176,6 +176,15 @@ pub fn announce(state: &State, caller: &Caller, announced: Announce) -> Result<(
         )
     });
     moved.map(drop)
+}
+
+pub fn announce_key(state: &State, caller: &Caller, AnnounceKey { encryption }: AnnounceKey) -> Result<()> {
+    let stored = state.store.transact(|transaction| {
+        let mut record = caller.record(transaction)?;
+        record.node.encryption = encryption;
+        transaction.put(Key::Node(caller.name.clone()), &record)
+    });
+    stored.map(drop)
 }
 
 pub fn delete(state: &State, DeleteNodes { mut names }: DeleteNodes) -> Result<Position> {

@@ -1,7 +1,7 @@
 //! What the source tells the session. Each channel holds a state, so the session only ever sends the newest.
 
 use selvedge_model::Subnet;
-use selvedge_protocol::call::{Progress, Report};
+use selvedge_protocol::call::{AnnounceKey, Progress, Report};
 use tokio::sync::watch;
 
 use crate::{policy::Rollout, quarantine::Quarantine, waker::Waker};
@@ -10,6 +10,8 @@ use crate::{policy::Rollout, quarantine::Quarantine, waker::Waker};
 pub struct Outbox {
     pub report: watch::Sender<Report>,
     pub progress: watch::Sender<Progress>,
+    /// None while the server has what it should.
+    pub key: watch::Sender<Option<AnnounceKey>>,
     /// The node's last known subnets, which it asks for when it joins again.
     pub subnets: watch::Sender<Vec<Subnet>>,
     /// Marked as changed when the host's links or addresses change.
@@ -26,6 +28,7 @@ impl Outbox {
             rollout: Rollout::new(waker.clone()),
             report,
             progress: watch::Sender::default(),
+            key: watch::Sender::default(),
             subnets: watch::Sender::default(),
             interfaces: watch::Sender::default(),
         }

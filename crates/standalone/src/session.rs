@@ -221,11 +221,19 @@ impl Session {
 /// applied a change has also reported the workloads that it had by then.
 async fn report(client: &Client, outbox: &Outbox) -> Result<Infallible, Error> {
     let (mut report, mut progress) = (outbox.report.subscribe(), outbox.progress.subscribe());
+    let mut key = outbox.key.subscribe();
+    key.mark_changed();
     report.mark_changed();
     progress.mark_changed();
     loop {
         tokio::select! {
             biased;
+            _ = key.changed() => {
+                let newest = *key.borrow_and_update();
+                if let Some(call) = newest {
+                    client.call(call).await?;
+                }
+            }
             _ = report.changed() => {
                 let newest = {
                     let borrowed = report.borrow_and_update();

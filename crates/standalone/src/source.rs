@@ -15,10 +15,13 @@ use selvedge_dataplane::Ticket;
 use selvedge_docker::driver::NodeNetwork;
 use selvedge_files::deferred;
 use selvedge_model::{
-    Backend, BackendState, Cluster, NetworkName, NodeName, Problem, ServiceName, Subject, Timestamp,
+    Backend, BackendState, Change, Cluster, NetworkName, NodeName, Problem, ServiceName, Subject, Timestamp,
     WorkloadId,
 };
-use selvedge_protocol::{Position, call::Report};
+use selvedge_protocol::{
+    Position,
+    call::{AnnounceKey, Report},
+};
 use selvedge_workloads::{
     Endpoint, Workloads,
     cni::{self, Precedence},
@@ -55,6 +58,7 @@ pub struct StandaloneSource {
     policies: Policies,
     start_guard: StartGuard,
     is_connected: bool,
+    encrypts: bool,
     counter: ConnectionCounter,
     waker: Waker,
     outbox: Outbox,
@@ -91,6 +95,7 @@ impl StandaloneSource {
             policies: Policies::new(node.clone()),
             start_guard: StartGuard::open(&options.state_dir)?,
             is_connected: false,
+            encrypts: options.encrypts,
             counter: ConnectionCounter::start(node.clone(), outbox.progress.clone()),
             waker: waker.clone(),
             outbox,
@@ -277,10 +282,18 @@ impl Source for StandaloneSource {
         if std::mem::replace(&mut self.is_connected, stale.is_none()) != self.is_connected {
             self.waker.wake();
         }
-        let changes = records.map(|records| self.mirror.update(records, &mut self.names.directory()));
+        let mut changes = records
+            .map(|records| self.mirror.update(records, &mut self.names.directory()))
+            .unwrap_or_default();
+        let (Changes::Incremental(all) | Changes::Snapshot(all)) = &mut changes;
+        for change in all {
+            if let Change::Network(Some(network)) = change {
+                network.capabilities.encrypts = self.encrypts;
+            }
+        }
         send_if_changed(&self.outbox.subnets, self.mirror.subnets.clone());
         let sync = SyncState { is_complete: self.mirror.position.is_some(), stale, not_ready: None };
-        Update { changes: changes.unwrap_or_default(), sync: Some(sync), ..Update::default() }
+        Update { changes, sync: Some(sync), ..Update::default() }
     }
 
     fn observe(&mut self, node: Observation<'_>) -> Update {
@@ -327,6 +340,11 @@ impl Source for StandaloneSource {
         if outcome.not_ready_reason.is_none() {
             self.install_plugins();
         }
+        let stored = outcome.cluster.node(&self.node).and_then(|own| own.encryption);
+        send_if_changed(
+            &self.outbox.key,
+            (stored != outcome.encryption).then_some(AnnounceKey { encryption: outcome.encryption }),
+        );
         self.report_progress(outcome);
         self.counter.refresh_request(outcome.cluster, outcome.plan);
 

@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use selvedge_model::{Protocol, Underlay};
+use selvedge_model::{Encryption, Protocol, Underlay};
 use serde::{Deserialize, Serialize};
 
 /// The calls that a manager serves. The reply is `Result<(), Refusal>`.
@@ -21,6 +21,9 @@ pub enum Request {
 pub struct NodeHeartbeat {
     pub underlay: Underlay,
     pub aliases: Vec<IpAddr>,
+    /// It counts only while the node is serving.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub encryption: Option<Encryption>,
     /// Whether the node's kernel accepts the connections that other nodes relay to its tasks.
     pub is_serving: bool,
     /// Whether the agent is starting, while the previous agent's table still accepts relayed connections.

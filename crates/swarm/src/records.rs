@@ -54,6 +54,8 @@ pub struct SwarmRecord {
     pub port: u16,
     pub ingress: Option<Id>,
     pub ingress_is_encrypted: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ingress_vni: Option<u32>,
     /// Default labels, for services that do not set them.
     pub defaults: Labels,
 }

@@ -8,6 +8,7 @@ pub mod cni;
 mod container_routes;
 mod host_port_limits;
 mod link;
+mod mtu;
 pub mod netavark;
 mod plugin;
 mod pool;

@@ -143,7 +143,7 @@ impl HostFirewall {
                 family,
                 workloads: workloads.filter(|_| local.overlay.is_some()),
                 is_only_this_nodes: local.network.workloads.is_empty(),
-                links: OWN_LINKS,
+                links: port_warnings::own_links(local),
             };
             match conflicts(&self.reading.snapshot.ruleset, traffic) {
                 Ok(found) => self.conflicts.extend(found.iter().take(MAX_CONFLICTS).map(describe)),

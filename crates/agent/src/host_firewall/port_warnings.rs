@@ -20,7 +20,11 @@ use selvedge_plan::{Delta, FrontendPlan, Local, Plan, SourceRanges};
 use super::watcher::Snapshot;
 
 pub const OWN_LINKS: OwnLinks =
-    OwnLinks { overlay: tunnel::link_name(), workload_prefix: selvedge_workloads::LINK_PREFIX };
+    OwnLinks { overlay: tunnel::Lane::Clear.name(), workload_prefix: selvedge_workloads::LINK_PREFIX };
+
+pub(super) fn own_links(local: &Local) -> OwnLinks {
+    OwnLinks { overlay: tunnel::Lane::main(local.network.capabilities.encrypts).name(), ..OWN_LINKS }
+}
 
 /// Only the services whose ports changed last get warnings of their own.
 const MAX_SERVICES: usize = 100;
@@ -133,7 +137,7 @@ impl PortWarnings {
                 &entrance(&self.addresses, frontend)?,
                 allowed,
                 &workloads,
-                OWN_LINKS,
+                own_links(local),
             ))
         });
         Some(clients.as_ref()?.access(frontend.protocol, frontend.port))

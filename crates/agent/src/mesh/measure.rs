@@ -3,9 +3,13 @@
 use std::{io, time::Duration};
 
 use selvedge_api::mesh::{Members, Path};
+use selvedge_dataplane::tunnel::wireguard;
 use selvedge_netlink::ping;
 
-use crate::probe::{Via, probe_all};
+use crate::{
+    encryption,
+    probe::{Via, probe_all},
+};
 
 pub fn measure(members: &Members) -> io::Result<Vec<Path>> {
     let mut paths = Vec::new();
@@ -17,6 +21,7 @@ pub fn measure(members: &Members) -> io::Result<Vec<Path>> {
                 round_trip_microseconds: None,
                 mtu: peer.mtu,
                 full_size: None,
+                encryption: Default::default(),
             });
         }
     }
@@ -34,6 +39,14 @@ pub fn measure(members: &Members) -> io::Result<Vec<Path>> {
     probe_all(&targets, |index, reply| {
         silent[index].round_trip_microseconds = reply.map(|reply| microseconds(reply.round_trip));
     });
+
+    // The pings may have caused handshakes.
+    if members.peers.values().any(|peer| peer.key.is_some()) {
+        let handshakes = wireguard::handshakes();
+        for path in &mut paths {
+            path.encryption = encryption::pair(members.peers[&path.to].key, &handshakes);
+        }
+    }
     Ok(paths)
 }
 

@@ -29,7 +29,7 @@ impl Endpoint {
         self.members.borrow().clone()
     }
 
-    pub fn update(&mut self, plan: &Plan, delta: &Delta) {
+    pub fn update(&mut self, plan: &Plan, delta: &Delta, is_stale: bool) {
         let overlay = plan.local.as_ref().and_then(|local| local.overlay.as_ref());
         if delta.local {
             self.members.send_replace(overlay.map(|overlay| all_members(&self.node, overlay, plan)));
@@ -45,6 +45,8 @@ impl Endpoint {
                 }
             });
         }
+        self.members
+            .send_modify(|members| members.iter_mut().for_each(|members| members.is_stale = is_stale));
     }
 
     fn listen(&mut self, address: Option<IpAddr>) {
@@ -70,9 +72,11 @@ fn all_members(node: &NodeName, overlay: &OverlayConfig, plan: &Plan) -> Members
         own: Member {
             gateways: overlay.subnets.iter().map(|subnet| subnet.gateway()).collect(),
             mtu: overlay.mtu,
+            key: None,
         },
         peers: plan.peers.iter().map(|(node, peer)| (node.clone(), member(peer, overlay))).collect(),
         unchecked: Vec::new(),
+        is_stale: false,
     }
 }
 
@@ -84,5 +88,6 @@ fn member(peer: &Peer, overlay: &OverlayConfig) -> Member {
     Member {
         gateways: reachable.map(|subnet| subnet.gateway()).collect(),
         mtu: peer.mtu.unwrap_or(overlay.mtu),
+        key: peer.key_in_use(),
     }
 }

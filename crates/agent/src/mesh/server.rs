@@ -3,7 +3,7 @@
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use hyper::{Response, StatusCode};
-use selvedge_api::mesh::{Members, PATHS, Path, RELAY, fetch_paths};
+use selvedge_api::mesh::{IN_SYNC, Members, PATHS, Path, RELAY, fetch_paths};
 use selvedge_listener::{Handlers, Slot, bind, descriptors, http};
 use selvedge_model::{MESH_PORT, NodeName};
 use tokio::{
@@ -59,6 +59,10 @@ impl Server {
     }
 
     async fn respond(&self, target: String) -> hyper::http::Result<Response<String>> {
+        if target == IN_SYNC {
+            let is_in_sync = self.members.borrow().as_ref().is_some_and(|members| !members.is_stale);
+            return Response::builder().body(is_in_sync.to_string());
+        }
         let paths = self.paths(&target).await;
         match paths.and_then(|paths| serde_json::to_string(&paths).map_err(|error| error.to_string())) {
             Ok(json) => Response::builder().body(json),

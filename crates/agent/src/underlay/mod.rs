@@ -140,9 +140,8 @@ pub fn check_no_overlap(network: &Network, server: IpAddr, advice: impl Fn(&str)
     let own_routes = OwnRoutes::read(&mut routing)?;
     routes
         .retain(|route| !own_routes.contains(route) && route.protocol != selvedge_workloads::ROUTE_PROTOCOL);
-    let links = routing.links()?;
-    let device = links.iter().find(|link| tunnel::is_ours(&link.name)).map(|link| link.index);
-    routes.retain(|route| device.is_none() || route.next_hop.link() != device);
+    let devices = tunnel::links(&mut routing)?;
+    routes.retain(|route| route.next_hop.link().is_none_or(|link| !devices.contains(&link)));
     for (kind, range) in network.ranges() {
         let attached = own.iter().map(|own| own.net.trunc()).find(|own| overlap(own, &range.net()));
         let routed = routes

@@ -1,4 +1,4 @@
-//! Requests one node's paths from an agent.
+//! Requests to one node's agent.
 
 use std::{io, net::SocketAddr, time::Duration};
 
@@ -7,6 +7,7 @@ use http_body_util::{BodyExt, Limited};
 use hyper::{Request, client::conn::http1, header::HOST};
 use hyper_util::rt::TokioIo;
 use selvedge_model::{MESH_PORT, NodeName};
+use serde::de::DeserializeOwned;
 use socket2::SockRef;
 use tokio::{
     net::{TcpSocket, TcpStream},
@@ -19,6 +20,8 @@ use super::{members::Members, report::Path};
 pub const PATHS: &str = "/paths/";
 /// `GET /relay/NODE` has the agent fetch the paths of a peer that the client cannot reach.
 pub const RELAY: &str = "/relay/";
+/// `GET /in-sync` says whether the agent is following its control plane.
+pub const IN_SYNC: &str = "/in-sync";
 
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(25);
@@ -33,11 +36,17 @@ pub async fn fetch_paths(
     via: &NodeName,
     node: &NodeName,
 ) -> Result<Result<Vec<Path>, String>> {
-    let stream = connect(members, via).await?;
     let prefix = if via == node { PATHS } else { RELAY };
-    let request = Request::get(format!("{prefix}{node}"))
-        .header(HOST, stream.peer_addr()?.to_string())
-        .body(String::new())?;
+    fetch(members, via, &format!("{prefix}{node}")).await
+}
+
+pub(super) async fn fetch<T: DeserializeOwned>(
+    members: &Members,
+    via: &NodeName,
+    target: &str,
+) -> Result<Result<T, String>> {
+    let stream = connect(members, via).await?;
+    let request = Request::get(target).header(HOST, stream.peer_addr()?.to_string()).body(String::new())?;
     let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
     let exchange = async move {
         let (head, body) = sender.send_request(request).await?.into_parts();

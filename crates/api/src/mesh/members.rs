@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, net::IpAddr};
 
-use selvedge_model::{Family, NodeName};
+use selvedge_model::{Family, NodeName, PublicKey};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -12,6 +12,9 @@ pub struct Members {
     pub peers: BTreeMap<NodeName, Member>,
     /// The networks that measuring the overlay says nothing about.
     pub unchecked: Vec<String>,
+    /// Whether this node has lost contact with its control plane.
+    #[serde(default)]
+    pub is_stale: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -19,6 +22,9 @@ pub struct Member {
     /// The agent listens at the first. Empty while another network still carries the node's traffic.
     pub gateways: Vec<IpAddr>,
     pub mtu: u32,
+    /// None unless the traffic with this peer is encrypted.
+    #[serde(default)]
+    pub key: Option<PublicKey>,
 }
 
 impl Members {

@@ -5,10 +5,12 @@ mod fetch;
 mod gather;
 mod members;
 mod report;
+mod rotation;
 
 pub use self::{
-    fetch::{PATHS, RELAY, fetch_paths},
+    fetch::{IN_SYNC, PATHS, RELAY, fetch_paths},
     gather::gather,
     members::{Member, Members},
     report::{Mesh, Path, Row},
+    rotation::check_rotation,
 };

@@ -5,6 +5,8 @@ use std::net::IpAddr;
 use selvedge_model::NodeName;
 use serde::{Deserialize, Serialize};
 
+use crate::PairEncryption;
+
 #[derive(Debug, Serialize)]
 pub struct Mesh {
     /// Sorted by name.
@@ -32,4 +34,6 @@ pub struct Path {
     pub mtu: u32,
     /// Whether a packet of `mtu` bytes came back. None if ICMP does not pass at all.
     pub full_size: Option<bool>,
+    #[serde(flatten)]
+    pub encryption: PairEncryption,
 }

@@ -62,7 +62,8 @@ impl Attachments {
 
         // Fast packets go round these two devices, so neither may have anything that acts on packets.
         let bridge = links::bridge(&addresses, config);
-        let tunnel = links.iter().map(|TcLink { link, .. }| link).find(|link| tunnel::is_ours(&link.name));
+        let tunnel =
+            links.iter().map(|TcLink { link, .. }| link).find(|link| link.name == tunnel::Lane::Clear.name());
         let skipped = [tunnel.map(|link| link.index), bridge];
         let [tunnel, bridge] = skipped.map(|index| {
             let device = links.iter().find(|TcLink { link, .. }| Some(link.index) == index)?;

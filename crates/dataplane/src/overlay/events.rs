@@ -8,12 +8,10 @@ use super::{KernelState, Overlay};
 impl Overlay {
     /// Whether the overlay should be read back from the kernel because of `event`.
     pub fn is_affected_by(&self, event: &RtnetlinkEvent, config: &OverlayConfig) -> bool {
-        let KernelState::SetUp(links) = self.state else { return false };
+        let KernelState::SetUp(underlay) = self.state else { return false };
         let affects_routes = match *event {
             // When a link goes down or loses an address, the kernel deletes its IPv4 routes without an event for them.
-            RtnetlinkEvent::Link { ref link, is_toggled, .. } => {
-                is_toggled && link.index != links.device && Some(link.index) == links.underlay
-            }
+            RtnetlinkEvent::Link { ref link, is_toggled, .. } => is_toggled && Some(link.index) == underlay,
             RtnetlinkEvent::Address { address, .. } => address.net.addr() == config.address,
             RtnetlinkEvent::Route { table: MAIN_TABLE, destination, .. } => {
                 self.routes.written().contains_key(&destination)
@@ -22,6 +20,6 @@ impl Overlay {
             RtnetlinkEvent::Neighbour { .. } => false,
             RtnetlinkEvent::RoutingRule | RtnetlinkEvent::Lost => true,
         };
-        affects_routes || self.device.is_affected_by(event, links.device, config)
+        affects_routes || self.lanes.is_affected_by(event, config)
     }
 }

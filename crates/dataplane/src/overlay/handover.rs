@@ -21,7 +21,7 @@ use crate::{
     allocations::ROUTE_PROTOCOL,
     event::{Event, Notify},
     sysctls,
-    tunnel::Tunnel,
+    tunnel::{Lane, Tunnel},
 };
 
 /// How often peers are probed and the routes are read again, while another network has routes to any peer.
@@ -76,16 +76,18 @@ impl Handover {
         [own, others]: [&[Route]; 2],
         config: &OverlayConfig,
         tunnel: Tunnel,
+        lane: Option<Lane>,
         peers: impl Iterator<Item = &'a Peer>,
     ) -> Result<()> {
         self.tunnel = tunnel;
-        let device = tunnel.name();
-        self.echo
-            .follow_device(device)
-            .with_context(|| format!("cannot open UDP port {AGENT_PORT} on {device}"))?;
         self.last_round = Instant::now();
-        // The two nodes of a pair do not switch over at the same instant, so the path is asymmetric for a while.
-        sysctls::loosen_reverse_path(device)?;
+        if let Some(device) = lane.map(Lane::name) {
+            self.echo
+                .follow_device(device)
+                .with_context(|| format!("cannot open UDP port {AGENT_PORT} on {device}"))?;
+            // The two nodes of a pair do not switch over at the same instant, so the path is asymmetric for a while.
+            sysctls::loosen_reverse_path(device)?;
+        }
         self.found = own.iter().map(|route| route.destination).collect();
         let others: HashMap<_, _> =
             others.iter().filter_map(|route| Some((route.destination, route.next_hop.link()?))).collect();
@@ -117,18 +119,25 @@ impl Handover {
         Ok(())
     }
 
-    pub fn carrier(&mut self, peer: &Peer, subnet: Subnet, config: &OverlayConfig) -> Carrier {
+    /// The other network does not encrypt, so it loses a peer at once unless their traffic `may_be_clear`.
+    pub fn carrier(
+        &mut self,
+        peer: &Peer,
+        subnet: Subnet,
+        config: &OverlayConfig,
+        may_be_clear: bool,
+    ) -> Carrier {
         let address = on_device(self.tunnel, peer, config);
         if !self.foreign_routes.contains_key(&subnet) {
             return Carrier::Ours;
         }
-        if peer.overlay_pending {
+        if peer.overlay_pending && may_be_clear {
             self.echo.forget(address);
             self.probing_since.remove(&address);
             return Carrier::OtherNetwork;
         }
         let is_found = |&subnet: &Subnet| halves(subnet).all(|half| self.found.contains(&half));
-        if peer.subnets.iter().any(is_found) || self.echo.has_replied(address) {
+        if !may_be_clear || peer.subnets.iter().any(is_found) || self.echo.has_replied(address) {
             self.probing_since.remove(&address);
             return Carrier::TakenOver;
         }
@@ -150,7 +159,7 @@ impl Handover {
 
     /// If another network still carries the peer's traffic, a message that names the link and the reason.
     pub fn pending_reason(&self, peer: &Peer, config: &OverlayConfig) -> Option<String> {
-        let device = self.tunnel.name();
+        let device = Lane::Clear.name();
         let port = self.tunnel.port();
         let link = peer.subnets.iter().find_map(|subnet| self.foreign_routes.get(subnet))?;
         let reason = if peer.overlay_pending {

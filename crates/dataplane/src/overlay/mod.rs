@@ -3,21 +3,23 @@
 mod echo;
 mod events;
 mod handover;
+mod lanes;
 mod own_routes;
 mod reply_routes;
 mod rules;
 
-use std::{collections::HashMap, net::IpAddr, time::Instant};
+use std::{collections::HashMap, net::IpAddr, path::PathBuf, time::Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
 use selvedge_model::{Family, NodeName, Problem, Repaired, Repairs, Subject, Subnet};
 use selvedge_netlink::route::{MAIN_TABLE, NextHop, Route, Routing};
-use selvedge_plan::{Delta, IPV6_MIN_MTU, Local, OverlayConfig, Peer, Plan};
+use selvedge_plan::{Delta, EncryptionMode, IPV6_MIN_MTU, Local, OverlayConfig, Peer, Plan, Protection};
 
 pub use self::own_routes::OwnRoutes;
 use self::{
     handover::{Carrier, Handover, halves},
+    lanes::Lanes,
     reply_routes::ReplyRoutes,
     rules::Rules,
 };
@@ -26,7 +28,7 @@ use crate::{
     event::Notify,
     sysctls,
     tracker::Tracker,
-    tunnel::{self, Device, Tunnel},
+    tunnel::{self, Lane, Tunnel, wireguard::OwnKey},
 };
 
 pub struct Overlay {
@@ -37,7 +39,7 @@ pub struct Overlay {
     handover: Option<Handover>,
     /// The peers whose entries are wanted.
     peers: HashMap<NodeName, Peer>,
-    device: Device,
+    lanes: Lanes,
     routes: Tracker<IpNet, Route>,
     reply_routes: ReplyRoutes,
     rules: Rules,
@@ -52,25 +54,19 @@ pub struct Overlay {
 enum KernelState {
     Unknown,
     Removed,
-    SetUp(Links),
-}
-
-#[derive(Clone, Copy)]
-struct Links {
-    device: u32,
-    /// The link that has the node's address, if one has.
-    underlay: Option<u32>,
+    /// With the link that has the node's address, if one has.
+    SetUp(Option<u32>),
 }
 
 impl Overlay {
-    pub fn open(notify: Notify) -> Result<Self> {
+    pub fn open(key_file: PathBuf, notify: Notify) -> Result<Self> {
         Ok(Self {
             routing: Routing::open()?,
             notify,
             state: KernelState::Unknown,
             handover: None,
             peers: HashMap::new(),
-            device: Device::default(),
+            lanes: Lanes::new(key_file),
             routes: Tracker::default(),
             reply_routes: ReplyRoutes::default(),
             rules: Rules::default(),
@@ -85,12 +81,32 @@ impl Overlay {
 
     /// The sysctl that must be on for replies to be routed back to their entry node, if any are.
     pub fn sysctl(&self, config: &OverlayConfig) -> Option<String> {
-        (self.reply_routes.is_wanted() && config.subnet(Family::V4).is_some())
-            .then(|| sysctls::src_valid_mark(tunnel::link_name()))
+        let lane = self
+            .lanes
+            .main()
+            .filter(|_| self.reply_routes.is_wanted() && config.subnet(Family::V4).is_some());
+        lane.map(|lane| sysctls::src_valid_mark(lane.name()))
+    }
+
+    pub fn own_key(&self) -> Option<OwnKey> {
+        self.lanes.own_key()
+    }
+
+    pub fn rotate_key(&mut self) -> Result<()> {
+        self.lanes.rotate_key()
+    }
+
+    /// Whether packets to this peer still travel in the clear, while keys are exchanged.
+    pub fn is_switching(&self, peer: &NodeName) -> bool {
+        self.lanes.switching.contains(peer)
+    }
+
+    pub fn encryption_error(&self) -> Option<&str> {
+        self.lanes.error.as_deref()
     }
 
     pub fn has_refusals(&self) -> bool {
-        !self.refused.is_empty()
+        !self.refused.is_empty() || self.lanes.error.is_some()
     }
 
     pub fn port(&self) -> Result<u32> {
@@ -110,7 +126,8 @@ impl Overlay {
     }
 
     pub fn due(&self) -> Option<Instant> {
-        self.handover.as_ref().filter(|_| matches!(self.state, KernelState::SetUp(_)))?.due()
+        let times = [self.handover.as_ref().and_then(Handover::due), self.lanes.due()];
+        times.into_iter().flatten().min().filter(|_| matches!(self.state, KernelState::SetUp(_)))
     }
 
     pub fn apply(&mut self, plan: &Plan, local: &Local, delta: &Delta, repairs: &mut Repairs) -> Result<()> {
@@ -131,37 +148,47 @@ impl Overlay {
         {
             self.invalidate();
         }
-        let (links, changed) = match std::mem::replace(&mut self.state, KernelState::Unknown) {
-            KernelState::SetUp(links) => (links, delta.peers.clone()),
+        let (underlay, changed) = match std::mem::replace(&mut self.state, KernelState::Unknown) {
+            KernelState::SetUp(underlay) => (underlay, delta.peers.clone()),
             _ => {
                 let repairs_found = if self.was_set_up { repairs } else { &mut Repairs::default() };
-                let links = self.read_back(plan, local, config, repairs_found)?;
+                let underlay = self.read_back(plan, local, config, repairs_found)?;
                 self.was_set_up = true;
-                (links, plan.peers.keys().cloned().collect())
+                (underlay, plan.peers.keys().cloned().collect())
             }
         };
         // All old entries are withdrawn first, because a subnet can move from one peer to another.
         for name in &changed {
             if let Some(old) = self.peers.remove(name) {
-                self.want(tunnel, links, config, &old, false);
+                self.lanes.remove_peer(config, name, &old);
+                self.withdraw_routes(&old);
             }
         }
         for (name, peer) in changed.iter().filter_map(|name| plan.peers.get_key_value(name)) {
-            self.want(tunnel, links, config, peer, true);
+            let lane = self.lanes.add_peer(config, name, peer);
+            self.want_routes(tunnel, underlay, config, peer, lane);
             self.peers.insert(name.clone(), peer.clone());
         }
         if !changed.is_empty() {
             self.rules.want_ranges(plan);
         }
-        self.write(tunnel, links.device)?;
-        self.reply_routes.write(&mut self.routing)?;
-        self.rules.write(&mut self.routing)?;
+        let entries = self.lanes.write_additions(&mut self.routing);
+        let routes = self.write_routes();
+        let replies =
+            self.reply_routes.write(&mut self.routing).and_then(|()| self.rules.write(&mut self.routing));
+        // Whatever has failed, a peer that must be encrypted leaves the clear lane.
+        self.lanes.write_removals(&mut self.routing).and(entries).and(routes).and(replies)?;
+        if let Some(error) =
+            self.lanes.error.as_ref().filter(|_| config.encryption == EncryptionMode::Required)
+        {
+            bail!("it cannot encrypt, so it exchanges no traffic with other nodes: {error}");
+        }
         if let Some(handover) = &self.handover
             && !changed.is_empty()
         {
             handover.probe();
         }
-        self.state = KernelState::SetUp(links);
+        self.state = KernelState::SetUp(underlay);
         Ok(())
     }
 
@@ -185,13 +212,18 @@ impl Overlay {
         let warning = |(name, peer): (&NodeName, &Peer)| {
             Some(Problem::warning(Subject::Node(name.clone()), handover.pending_reason(peer, config)?))
         };
-        self.peers.iter().filter_map(warning).collect()
+        self.peers
+            .iter()
+            .filter(|(_, peer)| peer.protection == Protection::Clear)
+            .filter_map(warning)
+            .collect()
     }
 
     fn take_down(&mut self) -> Result<()> {
         if !matches!(self.state, KernelState::Removed) {
             remove(&mut self.routing).context("cannot remove the overlay")?;
             self.peers.clear();
+            self.lanes.forget_devices();
             self.refused.clear();
             self.routes = Tracker::default();
             self.reply_routes = ReplyRoutes::default();
@@ -208,9 +240,9 @@ impl Overlay {
         local: &Local,
         config: &OverlayConfig,
         repairs_found: &mut Repairs,
-    ) -> Result<Links> {
+    ) -> Result<Option<u32>> {
         let tunnel = Tunnel::of(&local.network);
-        let device = self.device.set_up(&mut self.routing, tunnel, config, repairs_found)?;
+        self.lanes.set_up(&mut self.routing, tunnel, config, repairs_found)?;
         let addresses = self.routing.addresses()?;
 
         if local.network.capabilities.coexists_with_pod_network && self.handover.is_none() {
@@ -224,12 +256,20 @@ impl Overlay {
         let found = self.rules.read_back(&mut self.routing, plan, repairs_found);
         self.rules.want_ranges(plan);
         self.reply_routes.require(is_needed, &found);
-        self.reply_routes.read_back(&mut self.rules, &tables, config, tunnel, repairs_found)?;
+        self.reply_routes.read_back(&mut self.rules, &tables, config, &self.lanes, repairs_found)?;
         let own_routes = OwnRoutes::read(&mut self.routing)?;
         let main = tables.into_iter().filter(|&(table, _)| table == MAIN_TABLE).map(|(_, route)| route);
         let (own, others): (Vec<_>, Vec<_>) = main.partition(|route| own_routes.contains(route));
         if let Some(handover) = &mut self.handover {
-            handover.read_back(&mut self.routing, [&own, &others], config, tunnel, plan.peers.values())?;
+            let lane = self.lanes.in_use().next();
+            handover.read_back(
+                &mut self.routing,
+                [&own, &others],
+                config,
+                tunnel,
+                lane,
+                plan.peers.values(),
+            )?;
         }
         repairs_found.note(
             Repaired::Route,
@@ -239,70 +279,94 @@ impl Overlay {
         // Packets for an unallocated workload address must not leak out by the default route.
         for range in &local.workloads {
             let source = config.subnet(range.family()).map(Subnet::gateway);
-            self.routes
-                .want(range.net(), Some(self.route(range.net(), NextHop::Unreachable, source, device)));
+            self.routes.want(range.net(), Some(self.route(range.net(), NextHop::Unreachable, source)));
         }
         // The host needs some route to a virtual address before its packet can be translated.
+        let device = self.lanes.main().and_then(|lane| self.lanes.link(lane));
         for range in &local.network.services {
-            let by_device =
-                |own: Subnet| self.route(range.net(), NextHop::Link(device), Some(own.gateway()), device);
-            self.routes.want(range.net(), config.subnet(range.family()).map(by_device));
+            let by_device = |(own, device): (Subnet, _)| {
+                self.route(range.net(), NextHop::Link(device), Some(own.gateway()))
+            };
+            self.routes.want(range.net(), config.subnet(range.family()).zip(device).map(by_device));
         }
-        let underlay = addresses.iter().find(|address| address.net.addr() == config.address);
-        Ok(Links { device, underlay: underlay.map(|address| address.link) })
+        Ok(addresses.iter().find(|address| address.net.addr() == config.address).map(|address| address.link))
     }
 
-    /// Adds or withdraws a peer's tunnel entries and routes.
-    fn want(&mut self, tunnel: Tunnel, links: Links, config: &OverlayConfig, peer: &Peer, wanted: bool) {
-        self.device.want_peer(config, peer, wanted);
+    /// Without a `lane`, the peer's subnets are unreachable, so that their packets cannot take the default route.
+    fn want_routes(
+        &mut self,
+        tunnel: Tunnel,
+        underlay: Option<u32>,
+        config: &OverlayConfig,
+        peer: &Peer,
+        lane: Option<Lane>,
+    ) {
+        let device = lane.and_then(|lane| self.lanes.link(lane));
+        let may_be_clear = peer.protection == Protection::Clear || lane == Some(Lane::Clear);
         for &subnet in &peer.subnets {
             let Some(own) = config.subnet(subnet.family()) else { continue };
-            let through_tunnel = NextHop::Gateway(links.device, tunnel.next_hop(peer, subnet));
-
-            let next_hop = match links.underlay {
-                Some(link) if peer.direct && subnet.family() == Family::of(peer.address) => {
+            let through_tunnel = device.map_or(NextHop::Unreachable, |device| {
+                NextHop::Gateway(device, tunnel.next_hop(peer, subnet))
+            });
+            let next_hop = match underlay {
+                Some(link) if may_be_clear && peer.direct && subnet.family() == Family::of(peer.address) => {
                     NextHop::Gateway(link, peer.address)
                 }
                 _ => through_tunnel,
             };
-            let mtu =
-                peer.mtu.map(|mtu| if subnet.family() == Family::V6 { mtu.max(IPV6_MIN_MTU) } else { mtu });
-            let route =
-                Route { mtu, ..self.route(subnet.net(), next_hop, Some(own.gateway()), links.device) };
+            let mtu = device
+                .and(peer.mtu)
+                .map(|mtu| if subnet.family() == Family::V6 { mtu.max(IPV6_MIN_MTU) } else { mtu });
+            let route = Route { mtu, ..self.route(subnet.net(), next_hop, Some(own.gateway())) };
             if let Some(number) = peer.number {
                 let back = Route::new(subnet.family().everything(), through_tunnel, ROUTE_PROTOCOL);
-                self.reply_routes.want(&mut self.rules, number, Route { mtu, ..back }, wanted);
+                self.reply_routes.want(
+                    &mut self.rules,
+                    number,
+                    subnet.family(),
+                    device.map(|_| Route { mtu, ..back }),
+                );
             }
-            let carrier = wanted.then(|| {
-                self.handover
-                    .as_mut()
-                    .map_or(Carrier::Ours, |handover| handover.carrier(peer, subnet, config))
-            });
-            self.routes.want(
-                subnet.net(),
-                carrier.filter(|&carrier| carrier != Carrier::OtherNetwork).map(|_| route),
-            );
+            let carrier = self
+                .handover
+                .as_mut()
+                .map_or(Carrier::Ours, |handover| handover.carrier(peer, subnet, config, may_be_clear));
+            self.routes.want(subnet.net(), (carrier != Carrier::OtherNetwork).then_some(route));
             for destination in halves(subnet) {
-                let is_wanted = carrier == Some(Carrier::TakenOver);
-                self.routes.want(destination, is_wanted.then_some(Route { destination, ..route }));
+                self.routes.want(
+                    destination,
+                    (carrier == Carrier::TakenOver).then_some(Route { destination, ..route }),
+                );
             }
         }
     }
 
-    fn route(&self, destination: IpNet, next_hop: NextHop, source: Option<IpAddr>, device: u32) -> Route {
+    fn withdraw_routes(&mut self, peer: &Peer) {
+        for &subnet in &peer.subnets {
+            if let Some(number) = peer.number {
+                self.reply_routes.want(&mut self.rules, number, subnet.family(), None);
+            }
+            for destination in halves(subnet).chain([subnet.net()]) {
+                self.routes.want(destination, None);
+            }
+        }
+    }
+
+    /// A `source` is an address of the tunnel, so a node without one has none.
+    fn route(&self, destination: IpNet, next_hop: NextHop, source: Option<IpAddr>) -> Route {
         let metric = self.handover.as_ref().map(|_| HANDOVER_METRIC);
+        let source = self.lanes.main().and(source);
+        let is_tunnelled = self.lanes.in_use().any(|lane| self.lanes.link(lane) == next_hop.link());
         Route {
             source,
             metric,
-            ..Route::new(destination, next_hop, own_routes::protocol(next_hop, source, device))
+            ..Route::new(destination, next_hop, own_routes::protocol(source, is_tunnelled))
         }
     }
 
-    /// Writes all pending entries and routes. A peer route that the kernel refuses does not block the others, and is
-    /// retried with every change.
-    fn write(&mut self, tunnel: Tunnel, device: u32) -> Result<()> {
+    /// A peer's route that the kernel refuses does not block the others, and is retried with every change.
+    fn write_routes(&mut self) -> Result<()> {
         let routing = &mut self.routing;
-        let entries = self.device.write(routing, device);
         let unwanted = self
             .routes
             .pending()
@@ -312,12 +376,9 @@ impl Overlay {
             Some(route) => routing.set_route(route),
             None => routing.delete_exact_route(&unwanted[destination]),
         });
-        entries?;
         let of_peer = |net: &IpNet| self.peers.values().any(|peer| leads_to(net, peer));
         match self.refused.iter().find(|(net, _)| !of_peer(net)) {
-            Some((_, error)) => {
-                anyhow::bail!("cannot write the routes and neighbours of {}: {error}", tunnel.name())
-            }
+            Some((destination, error)) => bail!("cannot write the route to {destination}: {error}"),
             None => Ok(()),
         }
     }

@@ -17,8 +17,8 @@ pub struct OwnRoutes {
 
 impl OwnRoutes {
     pub fn read(routing: &mut Routing) -> Result<Self> {
-        let device = routing.link(tunnel::link_name())?.map(|link| link.index);
-        let addresses = routing.addresses()?.into_iter().filter(|own| Some(own.link) == device);
+        let devices = tunnel::links(routing)?;
+        let addresses = routing.addresses()?.into_iter().filter(|own| devices.contains(&own.link));
         Ok(Self { tunnel_addresses: addresses.map(|own| own.net.addr()).collect() })
     }
 
@@ -31,7 +31,7 @@ impl OwnRoutes {
     }
 }
 
-/// The protocol for a new route, where `device` is the tunnel's index.
-pub fn protocol(next_hop: NextHop, source: Option<IpAddr>, device: u32) -> u8 {
-    if source.is_some() && next_hop.link() != Some(device) { KERNEL_PROTOCOL } else { ROUTE_PROTOCOL }
+/// The protocol for a new route.
+pub fn protocol(source: Option<IpAddr>, is_tunnelled: bool) -> u8 {
+    if source.is_some() && !is_tunnelled { KERNEL_PROTOCOL } else { ROUTE_PROTOCOL }
 }

@@ -11,14 +11,16 @@ use selvedge_netlink::route::{Action, Condition, Route, Routing, RoutingRule};
 
 use selvedge_plan::OverlayConfig;
 
-use super::rules::{Rules, Step};
+use super::{
+    lanes::Lanes,
+    rules::{Rules, Step},
+};
 use crate::{
     allocations::{
         ENTRY_NODE_MARK_BITS, ENTRY_NODE_MARKS, REPLY_TABLES, ROUTE_PROTOCOL, entry_node_mark, reply_table,
     },
     sysctls,
     tracker::Tracker,
-    tunnel::Tunnel,
 };
 
 #[derive(Default)]
@@ -49,7 +51,7 @@ impl ReplyRoutes {
         rules: &mut Rules,
         tables: &[(u32, Route)],
         config: &OverlayConfig,
-        tunnel: Tunnel,
+        lanes: &Lanes,
         differences: &mut Repairs,
     ) -> Result<()> {
         let was_set_up = std::mem::replace(&mut self.is_set_up, self.is_wanted);
@@ -61,16 +63,18 @@ impl ReplyRoutes {
             let skip = Action::Skip(rules.priority(family, Step::EndOfReplies));
             rules.want(family, Step::SkipUnmarked, unmarked, skip, true);
             // Requests are marked only so that they pass a strict reverse-path filter.
-            rules.want(family, Step::SkipRequests, Condition::ArrivedOn(tunnel.name().into()), skip, true);
+            for lane in lanes.in_use() {
+                rules.want(family, Step::SkipRequests, Condition::ArrivedOn(lane.name().into()), skip, true);
+            }
             // That filter looks up a reply's source with the reply's mark, so local subnets must skip our tables.
             for net in config.subnets.iter().chain(&config.attached).filter(|net| net.family() == family) {
                 rules.want(family, Step::SkipRequests, Condition::To(net.net()), skip, true);
             }
             rules.want(family, Step::EndOfReplies, Condition::Always, Action::Nothing, true);
-            if family == Family::V4 {
+            for lane in lanes.in_use().filter(|_| family == Family::V4) {
                 differences.note(
                     Repaired::Sysctl,
-                    (sysctls::enable_src_valid_mark(tunnel.name())? && was_set_up).into(),
+                    (sysctls::enable_src_valid_mark(lane.name())? && was_set_up).into(),
                 );
             }
         }
@@ -78,13 +82,12 @@ impl ReplyRoutes {
     }
 
     /// Adds or withdraws a peer's routing rule and table. `route` is the default route through that peer.
-    pub fn want(&mut self, rules: &mut Rules, number: NodeNumber, route: Route, wanted: bool) {
+    pub fn want(&mut self, rules: &mut Rules, number: NodeNumber, family: Family, route: Option<Route>) {
         let table = reply_table(number);
-        let family = Family::of(route.destination.addr());
         let condition = Condition::Marked { mark: entry_node_mark(number), mask: ENTRY_NODE_MARK_BITS };
-        let wanted = wanted && self.is_wanted;
-        rules.want(family, Step::ChooseReplyTable, condition, Action::Table(table), wanted);
-        self.routes.want((table, family), wanted.then_some(route));
+        let route = route.filter(|_| self.is_wanted);
+        rules.want(family, Step::ChooseReplyTable, condition, Action::Table(table), route.is_some());
+        self.routes.want((table, family), route);
     }
 
     pub fn write(&mut self, routing: &mut Routing) -> Result<()> {

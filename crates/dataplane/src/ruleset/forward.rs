@@ -11,6 +11,7 @@ use super::{Chain, Stack, chain, host, loopback, per_protocol};
 use crate::{
     ladder::Tier,
     schema::{At, Set, View, tier_name},
+    tunnel::Lane,
 };
 
 /// The rules of the base chains.
@@ -20,7 +21,7 @@ impl Stack {
         if self.capabilities.overlay_joins_nodes_only {
             rules.extend([
                 // With or without a lease, only other nodes may reach the overlay's addresses.
-                self.workload(Destination).not_arrived_on(self.tunnel.name()).then(Drop),
+                self.workload(Destination).not_arrived_on_any(self.tunnel.links()).then(Drop),
                 // This reset tells another node that the overlay works.
                 self.arrived_by_tunnel().protocol(Protocol::Tcp.number()).port(AGENT_PORT).reset(),
             ]);
@@ -58,7 +59,7 @@ impl Stack {
     /// node has its own lease, and they have no fallback.
     fn lease_expired(&self) -> Rule {
         let lacks = |rule: Rule, turn| rule.not_in_set(&[Field::Unspecified], &self.set(Set::Lease(turn)));
-        [false, true].into_iter().fold(self.rule(), lacks).not_arrived_on(self.tunnel.name())
+        [false, true].into_iter().fold(self.rule(), lacks).not_arrived_on_any(self.tunnel.links())
     }
 
     fn translate(&self, rule: Rule, key: &[Field], map: Set) -> Rule {
@@ -78,8 +79,17 @@ impl Stack {
         let clamp = self
             .capabilities
             .clamps_mss
-            .then(|| self.rule().leaving_by(self.tunnel.name()).clamp_segment_size());
-        clamp.into_iter().chain(self.to_services().map(|rule| is_ours(rule).then(Drop))).collect()
+            .then(|| self.rule().leaving_by_any(self.tunnel.links()).clamp_segment_size(None));
+        // A larger segment would be encrypted too, but then travel in fragments.
+        let headers = if self.family == Family::V4 { 20 + 20 } else { 40 + 20 };
+        let size = self.encrypted_mtu.and_then(|mtu| mtu.checked_sub(headers)?.try_into().ok());
+        let encrypted =
+            size.map(|size| self.rule().leaving_by(Lane::Encrypted.name()).clamp_segment_size(Some(size)));
+        clamp
+            .into_iter()
+            .chain(encrypted)
+            .chain(self.to_services().map(|rule| is_ours(rule).then(Drop)))
+            .collect()
     }
 
     fn to_services(&self) -> impl Iterator<Item = Rule> {

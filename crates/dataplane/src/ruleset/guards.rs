@@ -2,19 +2,19 @@
 
 use ipnet::IpNet;
 use rustix::process::geteuid;
-use selvedge_model::{DNS_PORT, Family, HINT_PORT, HINT_PREFIX, MESH_PORT, Protocol};
+use selvedge_model::{DNS_PORT, Family, HINT_PORT, HINT_PREFIX, MESH_PORT, Protocol, WIREGUARD_PORT};
 use selvedge_netlink::nftables::{
     Field::{Destination, Source},
     Ip, Rule,
     Verdict::{Accept, Drop, Goto, Jump, Return},
 };
-use selvedge_plan::Local;
+use selvedge_plan::{EncryptionMode, Local};
 
 use super::{Chain, Stack, chain, loopback};
 use crate::{
     Options,
     schema::{Set, ip},
-    tunnel::Tunnel,
+    tunnel::{Tunnel, wireguard},
 };
 
 const UDP_PAYLOAD: u32 = 8;
@@ -47,6 +47,19 @@ impl Guards {
         let outer = || tunnel.match_outer_packets(Rule::on(ip(underlay)));
         let dns_zones = || stacks.iter().filter_map(Stack::forget_name_server_flows);
         let untracked = |rule: Rule| (!options.track_overlay).then(|| rule.notrack().then(Accept));
+        // WireGuard's packets, and the VXLAN inside them.
+        let encrypted = |peer, inside: Rule| {
+            let between_nodes = Rule::on(ip(underlay)).protocol(Protocol::Udp.number()).port(WIREGUARD_PORT);
+            let rules = [
+                between_nodes.source_port(WIREGUARD_PORT).in_set(&[peer], &peers),
+                inside.protocol(Protocol::Udp.number()).port(tunnel.port()),
+            ];
+            rules.into_iter().filter(|_| config.encryption != EncryptionMode::Off).filter_map(untracked)
+        };
+        let closed = || {
+            (local.network.capabilities.closed_vni)
+                .map(|vni| tunnel.match_vni(Rule::default(), vni).then(Drop))
+        };
 
         // A workload may send only from the addresses that are routed to its link: its own, and those of a site whose gateway
         // it is. Its neighbour entries are permanent, so it needs no link-local traffic, and cannot pose as a router.
@@ -76,6 +89,8 @@ impl Guards {
             [Rule::default().arrived_on_any(options.workload_links).then(Goto("from_workload".into()))]
                 .into_iter()
                 .chain(untracked(outer().in_set(&[Source], &peers)))
+                .chain(encrypted(Source, Rule::default().arrived_on(wireguard::NAME)))
+                .chain(closed())
                 .chain(of_stacks)
                 .chain(hints)
                 .chain(stacks.iter().map(|stack| stack.record_entry_node(underlay)));
@@ -87,7 +102,10 @@ impl Guards {
         // stays among workloads is their own business.
         let to_workloads = stacks.iter().flat_map(|stack| {
             let to_workload = || stack.workload(Destination);
-            [to_workload().leaving_by(tunnel.name()), to_workload().leaving_by_any(options.workload_links)]
+            [
+                to_workload().leaving_by_any(tunnel.links()),
+                to_workload().leaving_by_any(options.workload_links),
+            ]
         });
         let forwarded_datagram =
             to_workloads.map(|rule| rule.then(Return)).chain([Rule::default().then(Drop)]);
@@ -98,6 +116,8 @@ impl Guards {
             forward: Some(tunnel.match_outer_packets(Rule::default()).then(Jump("forwarded_tunnel".into()))),
             output: untracked(outer())
                 .into_iter()
+                .chain(encrypted(Destination, Rule::default().leaving_by(wireguard::NAME)))
+                .chain(closed())
                 .chain(dns_zones())
                 .chain(from_gateways("from_gateway"))
                 .collect(),
@@ -136,10 +156,12 @@ impl Stack {
         let mut rules = Vec::new();
         // The source address decides whether a client is inside the cluster, so outsiders must not use a workload's.
         // Where other software routes those addresses too, they may arrive on any link, and only the host's own
-        // reverse-path filter applies.
-        if self.capabilities.exclusive_ranges {
-            let claimed =
-                self.rule().not_arrived_on(self.tunnel.name()).in_set(&[Source], &self.set(Set::Workloads));
+        // reverse-path filter applies, unless they would be arriving in the clear.
+        if self.capabilities.exclusive_ranges || self.capabilities.encrypts {
+            let claimed = self
+                .rule()
+                .not_arrived_on_any(self.tunnel.links())
+                .in_set(&[Source], &self.set(Set::Workloads));
             rules.push(claimed.fails_reverse_path().then(Drop));
         }
         if self.family == Family::V4 {

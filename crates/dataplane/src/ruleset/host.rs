@@ -191,7 +191,7 @@ fn forward(guard: &ForwardingGuard, options: &Options, tunnel: Tunnel) -> Vec<Ru
         let to_workload = has_workloads.then(|| rule().in_set(&[Destination], &Set::Workloads.name(*family)));
         let allowed = [
             rule().arrived_on_any(options.workload_links),
-            rule().arrived_on(tunnel.name()),
+            rule().arrived_on_any(tunnel.links()),
             to_bridge(rule()),
         ];
         rules.extend(allowed.into_iter().chain(to_workload).map(|rule| rule.then(Return)));

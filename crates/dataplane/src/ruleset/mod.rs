@@ -27,7 +27,7 @@ use selvedge_netlink::nftables::{
     Hook, Rule,
     Verdict::{Goto, Jump},
 };
-use selvedge_plan::Local;
+use selvedge_plan::{EncryptionMode, Local};
 
 use self::guards::Guards;
 pub use self::loopback::LoopbackRouting;
@@ -242,6 +242,8 @@ struct Stack {
     /// Whether other nodes send replies back to this one.
     gets_replies: bool,
     has_policy: bool,
+    /// None unless some packets are encrypted.
+    encrypted_mtu: Option<u32>,
     loopback_routing: LoopbackRouting,
     workload_links: &'static str,
 }
@@ -268,6 +270,9 @@ impl Stack {
             attached,
             gets_replies,
             has_policy: local.has_policy,
+            encrypted_mtu: (local.overlay.as_ref())
+                .filter(|config| config.encryption != EncryptionMode::Off)
+                .map(|config| config.encrypted_mtu),
             loopback_routing,
             workload_links: options.workload_links,
         }
@@ -279,7 +284,7 @@ impl Stack {
 
     /// A rule for the packets that another node sent through the tunnel.
     fn arrived_by_tunnel(&self) -> Rule {
-        self.rule().arrived_on(self.tunnel.name())
+        self.rule().arrived_on_any(self.tunnel.links())
     }
 
     fn name(&self, name: &str) -> String {

@@ -119,7 +119,7 @@ impl Stack {
                 self.workload(Source).then(Return),
                 self.rule().in_set(&[Source], &self.set(Set::Nodes)).then(Return),
                 self.rule()
-                    .leaving_by(self.tunnel.name())
+                    .leaving_by_any(self.tunnel.links())
                     .in_set(&[Destination], &self.set(Set::RoutingReplies))
                     .then(Accept),
             ]);
@@ -155,7 +155,7 @@ impl Stack {
             rules.push(self.rule().in_set(&[Source], &self.set(Set::Nodes)).then(Return));
             rules.extend(
                 self.was_for(at, Set::Preserving)
-                    .map(|rule| rule.leaving_by(self.tunnel.name()).then(Accept)),
+                    .map(|rule| rule.leaving_by_any(self.tunnel.links()).then(Accept)),
             );
         }
         rules

@@ -1,4 +1,4 @@
-//! Keeps the VXLAN device, its addresses, and each peer's neighbour and FDB entries as the plan wants them.
+//! Keeps one VXLAN device, its addresses, and each peer's neighbour and FDB entries as the plan wants them.
 
 use std::net::IpAddr;
 
@@ -8,12 +8,14 @@ use selvedge_model::{Family, Repaired, Repairs, unspecified};
 use selvedge_netlink::route::{Address, LinkKind, Mac, Routing, RtnetlinkEvent, VxlanSettings};
 use selvedge_plan::{OverlayConfig, Peer};
 
-use super::{NAME, Tunnel, mac, next_hop};
+use super::{ENCRYPTED_VNI, Lane, Tunnel, link_local, mac, next_hop};
 use crate::{sysctls, tracker::Tracker};
 
-#[derive(Default)]
 pub struct Device {
-    /// Each peer's MAC, with its underlay address.
+    lane: Lane,
+    /// The WireGuard device beneath the encrypted lane.
+    lower_link: Option<u32>,
+    /// Each peer's MAC, with its address in the underlay or inside WireGuard.
     fdb: Tracker<Mac, IpAddr>,
     /// Each peer's next-hop addresses, with its MAC.
     neighbours: Tracker<IpAddr, Mac>,
@@ -22,6 +24,21 @@ pub struct Device {
 }
 
 impl Device {
+    pub fn new(lane: Lane) -> Self {
+        Self {
+            lane,
+            lower_link: None,
+            fdb: Tracker::default(),
+            neighbours: Tracker::default(),
+            own_address: None,
+        }
+    }
+
+    /// Whether the kernel has an entry for the peer.
+    pub fn has_peer(&self, peer: &Peer) -> bool {
+        self.fdb.written().contains_key(&mac(&peer.subnets))
+    }
+
     /// Creates or corrects the device, and returns its index. The entries that the kernel has are read back, and no
     /// peer is wanted until [`want_peer`](Self::want_peer) is called for it again.
     pub fn set_up(
@@ -29,15 +46,22 @@ impl Device {
         routing: &mut Routing,
         tunnel: Tunnel,
         config: &OverlayConfig,
+        lower_link: Option<u32>,
         repairs: &mut Repairs,
     ) -> Result<u32> {
+        let name = self.lane.name();
+        self.lower_link = lower_link;
         if routing.addresses()?.iter().any(|own| own.net.addr() == config.address) {
             self.own_address = Some(config.address);
         }
         // Behind NAT, the route to each peer chooses the source.
-        let local = self.own_address.filter(|&own| own == config.address);
-        let (index, was_correct) = set_up_link(routing, tunnel, config, local)
-            .with_context(|| format!("cannot set up the VXLAN device {NAME}"))?;
+        let (vni, local) = match self.lane {
+            Lane::Clear => (tunnel.vxlan.vni, self.own_address.filter(|&own| own == config.address)),
+            Lane::Encrypted => (ENCRYPTED_VNI, Some(link_local(mac(&config.subnets)).into())),
+        };
+        let settings = VxlanSettings { vni, port: tunnel.port(), local, learning: false, lower_link };
+        let (index, was_correct) = set_up_link(routing, name, settings, config)
+            .with_context(|| format!("cannot set up the VXLAN device {name}"))?;
         repairs.note(Repaired::Link, (!was_correct).into());
 
         let gateways = config.subnets.iter().map(|subnet| IpNet::from(subnet.gateway()));
@@ -49,7 +73,7 @@ impl Device {
         for net in gateways.chain(link_local) {
             let address = Address { link: index, net };
             if !present.contains(&address) {
-                routing.add_address(address).with_context(|| format!("cannot add {net} to {NAME}"))?;
+                routing.add_address(address).with_context(|| format!("cannot add {net} to {name}"))?;
                 repairs.note(Repaired::Address, 1);
             }
         }
@@ -62,24 +86,28 @@ impl Device {
     /// A directly routed peer gets its entries too, because the other address family may still use the tunnel.
     pub fn want_peer(&mut self, config: &OverlayConfig, peer: &Peer, wanted: bool) {
         let mac = mac(&peer.subnets);
-        self.fdb.want(mac, wanted.then_some(peer.address));
+        let remote = if self.lane == Lane::Clear { peer.address } else { link_local(mac).into() };
+        self.fdb.want(mac, wanted.then_some(remote));
         for &subnet in peer.subnets.iter().filter(|subnet| config.subnet(subnet.family()).is_some()) {
             self.neighbours.want(next_hop(subnet, mac), wanted.then_some(mac));
         }
     }
 
-    /// Tries every pending entry, and returns one of the errors if any failed.
-    pub fn write(&mut self, routing: &mut Routing, index: u32) -> Result<()> {
-        let fdb_errors = self.fdb.write_all(|&mac, remote| match remote {
-            Some(&remote) => routing.set_remote(index, mac, remote),
-            None => routing.delete_remote(index, mac),
+    /// Tries every pending entry, but deletes none unless it `removes`. Returns one of the errors if any failed.
+    pub fn write(&mut self, routing: &mut Routing, index: u32, removes: bool) -> Result<()> {
+        let mut failure = None;
+        let mut attempt =
+            |result: selvedge_netlink::Result<()>| result.map_err(|error| failure = Some(error)).is_ok();
+        self.fdb.flush(|&mac, remote| match remote {
+            Some(&remote) => attempt(routing.set_remote(index, mac, remote, self.lower_link)),
+            None => removes && attempt(routing.delete_remote(index, mac)),
         });
-        let neighbour_errors = self.neighbours.write_all(|&address, mac| match mac {
-            Some(&mac) => routing.set_neighbour(index, address, mac),
-            None => routing.delete_neighbour(index, address),
+        self.neighbours.flush(|&address, mac| match mac {
+            Some(&mac) => attempt(routing.set_neighbour(index, address, mac)),
+            None => removes && attempt(routing.delete_neighbour(index, address)),
         });
-        if let Some(error) = fdb_errors.values().chain(neighbour_errors.values()).next() {
-            bail!("cannot write the routes and neighbours of {NAME}: {error}");
+        if let Some(error) = failure {
+            bail!("cannot write the routes and neighbours of {}: {error}", self.lane.name());
         }
         Ok(())
     }
@@ -89,8 +117,9 @@ impl Device {
     pub fn is_affected_by(&self, event: &RtnetlinkEvent, index: u32, config: &OverlayConfig) -> bool {
         match *event {
             RtnetlinkEvent::Link { ref link, is_toggled, .. } if link.index == index => {
-                let is_correct =
-                    link.name == NAME && link.mtu == config.mtu && link.mac == Some(mac(&config.subnets));
+                let is_correct = link.name == self.lane.name()
+                    && link.mtu == config.mtu
+                    && link.mac == Some(mac(&config.subnets));
                 if link.up { !is_correct } else { is_toggled }
             }
             RtnetlinkEvent::Address { address, is_gone } => is_gone && address.link == index,
@@ -110,38 +139,30 @@ impl Device {
 /// Returns the link's index, and whether the link was already up and correct.
 fn set_up_link(
     routing: &mut Routing,
-    Tunnel { vxlan }: Tunnel,
+    name: &str,
+    settings: VxlanSettings,
     config: &OverlayConfig,
-    local: Option<IpAddr>,
 ) -> Result<(u32, bool)> {
     let mac = mac(&config.subnets);
-    let settings = VxlanSettings { vni: vxlan.vni, port: vxlan.port, local, learning: false };
-    let link = match routing.link(NAME)? {
+    let link = match routing.link(name)? {
         Some(link) if link.kind == LinkKind::Vxlan(settings) && link.mac == Some(mac) => link,
         _ => {
-            routing.delete_link(NAME)?;
-            let settings =
-                VxlanSettings { local: local.or(Some(unspecified(Family::of(config.address)))), ..settings };
-            routing.add_vxlan(NAME, mac, settings).context("the kernel needs CONFIG_VXLAN, and a free VNI")?
+            routing.delete_link(name)?;
+            let settings = VxlanSettings {
+                local: settings.local.or(Some(unspecified(Family::of(config.address)))),
+                ..settings
+            };
+            routing.add_vxlan(name, mac, settings).context("the kernel needs CONFIG_VXLAN, and a free VNI")?
         }
     };
     if link.mtu != config.mtu {
         routing.set_mtu(link.index, config.mtu)?;
     }
     if config.subnet(Family::V6).is_some() {
-        sysctls::enable_ipv6(NAME)?;
+        sysctls::enable_ipv6(name)?;
     }
     if !link.up {
-        routing.set_up(link.index).with_context(|| format!("cannot open UDP port {}", vxlan.port))?;
+        routing.set_up(link.index).with_context(|| format!("cannot open UDP port {}", settings.port))?;
     }
     Ok((link.index, link.up && link.mtu == config.mtu))
-}
-
-/// Deletes the device if it exists, and returns a description of what was removed.
-pub fn remove(routing: &mut Routing) -> Result<Option<String>> {
-    if routing.link(NAME)?.is_none() {
-        return Ok(None);
-    }
-    routing.delete_link(NAME)?;
-    Ok(Some(format!("removed link {NAME}")))
 }

@@ -82,6 +82,7 @@ fn set_up_trial_dataplane(run_dir: &std::path::Path) -> Result<()> {
         track_overlay: false,
         fast_path: false,
         no_masquerade: Vec::new(),
+        state_dir: run_dir.into(),
         run_dir: run_dir.into(),
     };
     anyhow::ensure!(planner.plan().peers.len() == 1, "the trial has no peer: {:?}", planner.problems());

@@ -27,7 +27,10 @@ pub fn check(node: &Node<'_>, report: &mut Report) -> Result<()> {
             workloads: range.or(planned),
             is_only_this_nodes: own.is_some() && range == own,
             links: OwnLinks {
-                overlay: tunnel::link_name(),
+                overlay: tunnel::Lane::main(
+                    agent.and_then(|agent| agent.encryption.as_ref()).is_some_and(|status| status.required),
+                )
+                .name(),
                 workload_prefix: selvedge_workloads::LINK_PREFIX,
             },
         };
@@ -66,7 +69,7 @@ pub fn check(node: &Node<'_>, report: &mut Report) -> Result<()> {
 /// Evaluates the input chains for a VXLAN packet from each peer, and reports the first that is dropped.
 fn check_overlay(ruleset: &Ruleset, report: &mut Report) -> Result<()> {
     let mut routing = Routing::open()?;
-    let Some(device) = routing.link(tunnel::link_name())? else { return Ok(()) };
+    let Some(device) = routing.link(tunnel::Lane::Clear.name())? else { return Ok(()) };
     let LinkKind::Vxlan(settings) = device.kind else { return Ok(()) };
     for (_, peer) in routing.remotes(device.index)? {
         let Ok(route) = routing.route_to(peer) else { continue };

@@ -77,9 +77,7 @@ pub fn networks() -> Result<Vec<(IpNet, Link)>> {
     let link = |index| {
         links
             .iter()
-            .find(|link| {
-                link.index == index && link.up && !["lo", tunnel::link_name()].contains(&link.name.as_str())
-            })
+            .find(|link| link.index == index && link.up && link.name != "lo" && !tunnel::is_ours(&link.name))
             .cloned()
     };
     Ok(addresses

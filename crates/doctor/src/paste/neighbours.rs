@@ -26,9 +26,14 @@ pub fn read<'a>(at: Location<'a>, words: &[&'a str]) -> Option<Line<'a>> {
         return None;
     }
     let is_tunnel = value("dev").is_none_or(|device| {
-        ["vx", "flannel", selvedge_dataplane::tunnel::link_name()]
-            .iter()
-            .any(|start| device.starts_with(start))
+        [
+            "vx",
+            "flannel",
+            selvedge_dataplane::tunnel::Lane::Clear.name(),
+            selvedge_dataplane::tunnel::Lane::Encrypted.name(),
+        ]
+        .iter()
+        .any(|start| device.starts_with(start))
     });
     let entry = Host::parse(first)
         .address()

@@ -51,6 +51,7 @@ pub async fn run(options: &Options, config: &Config, stop: impl Future<Output = 
     let settings = Settings {
         node: node.clone(),
         services_only: config.services_only,
+        encrypts: options.encrypts,
         policy: config.policy,
         vxlan: config.vxlan,
         workloads: config.workloads.clone(),
@@ -63,7 +64,7 @@ pub async fn run(options: &Options, config: &Config, stop: impl Future<Output = 
         settings,
         &api_server,
         Cache::new(&options.state_dir, &api_server, &node),
-        NodeState { serving, failing_since: None, routes_replies: false, readiness: None },
+        NodeState { serving, failing_since: None, routes_replies: false, encryption: None, readiness: None },
     );
     feed.read_interfaces()?;
 
@@ -168,6 +169,9 @@ impl Pod<'_> {
     fn check_could_serve(&self) -> Result<()> {
         self.feed.stale().map_or(Ok(()), |reason| Err(anyhow!(reason)))?;
         self.check_no_pod_is_cut_off()?;
+        if self.options.encrypts {
+            selvedge_dataplane::tunnel::wireguard::check_available()?;
+        }
         let mut planner = Planner::new(self.node.clone());
         planner.cluster_mut().replace(self.feed.preview());
         planner.replan();

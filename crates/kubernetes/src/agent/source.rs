@@ -210,7 +210,13 @@ impl Source for KubernetesSource {
         self.routes_replies =
             self.routes_replies || failing_since.is_none() && outcome.plan.policy.judges_clients();
         let (routes_replies, readiness) = (self.routes_replies, self.readiness(outcome));
-        self.feed.set_node_state(NodeState { serving, failing_since, routes_replies, readiness });
+        self.feed.set_node_state(NodeState {
+            serving,
+            failing_since,
+            routes_replies,
+            encryption: outcome.encryption,
+            readiness,
+        });
     }
 
     fn inspect(&self, inquiry: Inquiry<'_>) {

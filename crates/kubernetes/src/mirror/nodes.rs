@@ -66,6 +66,7 @@ impl Mirror {
                 coexists_with_pod_network: !self.settings.services_only,
                 relays_to_local_ports: !self.settings.services_only,
                 enlarges_conntrack: true,
+                encrypts: self.settings.encrypts,
                 policy_only_logs: self.settings.policy == PolicyMode::LogOnly,
                 ..Capabilities::NONE
             },

@@ -22,6 +22,7 @@ impl Mirror {
             address: (self.own_node()?.addresses.first() != Some(&address)).then_some(address),
             direct,
             routes_replies: self.node_state.routes_replies,
+            encryption: self.node_state.encryption,
         })
     }
 

@@ -4,7 +4,7 @@ use std::{net::IpAddr, sync::Arc};
 
 use ipnet::IpNet;
 use selvedge_model::{
-    Family, Networks, NodeName, Subnet, Timestamp, Vxlan,
+    Encryption, Family, Networks, NodeName, Subnet, Timestamp, Vxlan,
     policy::{self, Endpoint, Labels},
     unspecified,
 };
@@ -95,6 +95,8 @@ pub struct OverlayAnnotation {
     /// See [`Node::routes_replies`](selvedge_model::Node::routes_replies).
     #[serde(default, rename = "routesReplies", skip_serializing_if = "std::ops::Not::not")]
     pub routes_replies: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub encryption: Option<Encryption>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -196,6 +198,7 @@ impl NodeInfo {
             zone: self.zone.clone(),
             aliases: self.aliases.clone(),
             overlay_pending: overlay.is_none(),
+            encryption: self.overlay.iter().flatten().find_map(|stored| stored.encryption),
             routes_replies: overlay.is_some_and(|overlay| overlay.routes_replies),
             ..selvedge_model::Node::new(self.created, self.subnets.clone(), address, mtu)
         }

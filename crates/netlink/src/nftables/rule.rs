@@ -408,23 +408,26 @@ impl Rule {
         on_ethernet.payload(LINK_HEADER, 6, 6, FIRST).lookup(map, Some(FIRST), false).store_zone()
     }
 
-    /// `tcp flags syn tcp option maxseg size set rt mtu`. The kernel only ever lowers the MSS.
-    pub fn clamp_segment_size(self) -> Self {
+    /// `tcp flags syn tcp option maxseg size set SIZE`, or `… set rt mtu`. The kernel only ever lowers the MSS.
+    pub fn clamp_segment_size(self, size: Option<u16>) -> Self {
         const SYN: u8 = 2;
         const ROUTE_MSS: u32 = 3;
         const TCP_OPTION: u32 = 1;
         const MSS: u8 = 2;
         const TO_NETWORK_ORDER: u32 = 1;
         let flags = self.protocol(libc::IPPROTO_TCP as u8).payload(TRANSPORT_HEADER, 13, 1, FIRST);
-        (flags.mask(FIRST, &[SYN]).compare(NOT_EQUAL, &[0]))
-            .expression("rt", &[(1, FIRST), (2, ROUTE_MSS)])
-            .expression("byteorder", &[(1, FIRST), (2, FIRST), (3, TO_NETWORK_ORDER), (4, 2), (5, 2)])
-            .with("exthdr", |w| {
-                w.raw(2, &[MSS]);
-                for (key, value) in [(3, 2), (4, 2), (6, TCP_OPTION), (7, FIRST)] {
-                    w.be32(key, value);
-                }
-            })
+        let syn = flags.mask(FIRST, &[SYN]).compare(NOT_EQUAL, &[0]);
+        let loaded = match size {
+            Some(size) => syn.constant(FIRST, &size.to_be_bytes()),
+            None => (syn.expression("rt", &[(1, FIRST), (2, ROUTE_MSS)]))
+                .expression("byteorder", &[(1, FIRST), (2, FIRST), (3, TO_NETWORK_ORDER), (4, 2), (5, 2)]),
+        };
+        loaded.with("exthdr", |w| {
+            w.raw(2, &[MSS]);
+            for (key, value) in [(3, 2), (4, 2), (6, TCP_OPTION), (7, FIRST)] {
+                w.be32(key, value);
+            }
+        })
     }
 
     /// `counter`, which [`Nftables::packets`](super::Nftables::packets) reads.

@@ -6,11 +6,12 @@ use std::{
 };
 
 use netlink_packet_route::{
-    RouteNetlinkMessage::{DelLink, GetLink, NewLink, SetLink},
+    RouteNetlinkMessage::{DelLink, GetLink, GetNsId, NewLink, NewNsId, SetLink},
     link::{
         InfoBridgePort, InfoData, InfoKind, InfoPortData, InfoPortKind, InfoVeth, InfoVxlan, LinkAttribute,
         LinkExtentMask, LinkFlags, LinkInfo, LinkLayerType, LinkMessage,
     },
+    nsid::{NsidAttribute, NsidMessage},
 };
 
 use super::{CREATE, Mac, Routing, unexpected};
@@ -31,6 +32,8 @@ pub struct Link {
     pub bridge: Option<u32>,
     /// The id of the namespace that holds the link's other end, if that is not this namespace.
     pub peer_namespace: Option<i32>,
+    /// The index of a veth's other end, in that end's namespace.
+    pub peer: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +45,7 @@ pub enum LinkKind {
     Dummy,
     /// A tun or tap device, which leads to a process.
     Tun,
+    WireGuard,
     Other,
 }
 
@@ -60,6 +64,8 @@ pub struct VxlanSettings {
     pub port: u16,
     pub local: Option<IpAddr>,
     pub learning: bool,
+    /// With a link-local `local` address, the device accepts packets only from this link.
+    pub lower_link: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -101,6 +107,21 @@ impl Routing {
         self.add(name, vec![LinkAttribute::LinkInfo(vec![LinkInfo::Kind(InfoKind::Bridge)])])
     }
 
+    pub fn add_wireguard(&mut self, name: &str) -> Result<Link> {
+        self.add(name, vec![LinkAttribute::LinkInfo(vec![LinkInfo::Kind(InfoKind::Wireguard)])])
+    }
+
+    /// The id by which this namespace's links refer to another namespace, if any does.
+    pub fn namespace_id(&mut self, namespace: BorrowedFd<'_>) -> Result<Option<i32>> {
+        let mut query = NsidMessage::default();
+        query.attributes.push(NsidAttribute::Fd(namespace.as_raw_fd().unsigned_abs()));
+        let NewNsId(reply) = self.get(GetNsId(query))? else { return Err(unexpected().into()) };
+        Ok(reply.attributes.into_iter().find_map(|attribute| match attribute {
+            NsidAttribute::Id(id @ 0..) => Some(id),
+            _ => None,
+        }))
+    }
+
     /// The MAC is set at creation, because udev replaces one that the kernel chose.
     pub fn add_vxlan(&mut self, name: &str, mac: Mac, settings: VxlanSettings) -> Result<Link> {
         let mut data = vec![
@@ -108,6 +129,7 @@ impl Routing {
             InfoVxlan::Port(settings.port),
             InfoVxlan::Learning(settings.learning),
         ];
+        data.extend(settings.lower_link.map(InfoVxlan::Link));
         // An unspecified address still chooses the family.
         data.extend(settings.local.map(|local| match local {
             IpAddr::V4(local) => InfoVxlan::Local(local),
@@ -200,12 +222,14 @@ pub(super) fn read(message: LinkMessage) -> Link {
         },
         bridge: None,
         peer_namespace: None,
+        peer: None,
     };
     for attribute in message.attributes {
         match attribute {
             LinkAttribute::IfName(name) => link.name = name,
             LinkAttribute::Mtu(mtu) => link.mtu = mtu,
             LinkAttribute::Controller(index) => link.bridge = Some(index),
+            LinkAttribute::Link(index) => link.peer = Some(index),
             LinkAttribute::LinkNetNsId(id) => link.peer_namespace = Some(id),
             LinkAttribute::Address(bytes) => link.mac = bytes.try_into().ok().map(Mac),
             LinkAttribute::LinkInfo(infos) => {
@@ -223,6 +247,7 @@ fn kind(info: &LinkInfo) -> Option<LinkKind> {
         LinkInfo::Kind(InfoKind::Veth) => return Some(LinkKind::Veth),
         LinkInfo::Kind(InfoKind::Dummy) => return Some(LinkKind::Dummy),
         LinkInfo::Kind(InfoKind::Tun) => return Some(LinkKind::Tun),
+        LinkInfo::Kind(InfoKind::Wireguard) => return Some(LinkKind::WireGuard),
         LinkInfo::Data(InfoData::Vxlan(data)) => data,
         _ => return None,
     };
@@ -233,6 +258,7 @@ fn kind(info: &LinkInfo) -> Option<LinkKind> {
             InfoVxlan::Port(port) => settings.port = port,
             InfoVxlan::Local(local) => settings.local = Some(local.into()),
             InfoVxlan::Local6(local) => settings.local = Some(local.into()),
+            InfoVxlan::Link(index) => settings.lower_link = Some(index),
             InfoVxlan::Learning(learning) => settings.learning = learning,
             _ => {}
         }

@@ -11,7 +11,7 @@ mod tc;
 
 use std::{fmt, io, net::IpAddr};
 
-use netlink_packet_core::{NetlinkHeader, NetlinkMessage, NetlinkPayload};
+use netlink_packet_core::{NetlinkMessage, NetlinkPayload};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 
 pub use self::{
@@ -23,7 +23,11 @@ pub use self::{
     table::{KERNEL_PROTOCOL, LOCAL_TABLE, MAIN_TABLE, NewRoutes, NextHop, Route},
     tc::{Filter, FilterPosition, Qdisc, TcHook, TokenBucket},
 };
-use crate::{Result, attribute::Message, socket::Socket};
+use crate::{
+    Result,
+    attribute::Message,
+    socket::{Socket, encode},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Mac(pub [u8; 6]);
@@ -76,16 +80,6 @@ impl Routing {
         let mut request = encode(message, libc::NLM_F_DUMP);
         self.0.consistent_dump(&mut request, |reply, items| items.extend(decode(reply).ok().and_then(&read)))
     }
-}
-
-fn encode(message: RouteNetlinkMessage, flags: i32) -> Vec<u8> {
-    let mut header = NetlinkHeader::default();
-    header.flags = (libc::NLM_F_REQUEST | flags) as u16;
-    let mut message = NetlinkMessage::new(header, NetlinkPayload::InnerMessage(message));
-    message.finalize();
-    let mut bytes = vec![0; message.buffer_len()];
-    message.serialize(&mut bytes);
-    bytes
 }
 
 fn decode(message: &Message<'_>) -> io::Result<RouteNetlinkMessage> {

@@ -45,8 +45,11 @@ impl Routing {
         Ok(self.pairs(AddressFamily::Bridge, link)?.into_iter().map(|(remote, mac)| (mac, remote)).collect())
     }
 
-    pub fn set_remote(&mut self, link: u32, mac: Mac, remote: IpAddr) -> Result<()> {
-        self.change(NewNeighbour(entry(AddressFamily::Bridge, link, Some(remote), Some(mac))), REPLACE)
+    /// A link-local `remote` needs the link that it is reached `via`.
+    pub fn set_remote(&mut self, link: u32, mac: Mac, remote: IpAddr, via: Option<u32>) -> Result<()> {
+        let mut message = entry(AddressFamily::Bridge, link, Some(remote), Some(mac));
+        message.attributes.extend(via.map(NeighbourAttribute::IfIndex));
+        self.change(NewNeighbour(message), REPLACE)
     }
 
     pub fn delete_remote(&mut self, link: u32, mac: Mac) -> Result<()> {

@@ -6,6 +6,7 @@
 
 mod chart;
 mod cni;
+mod encryption;
 mod farm;
 mod floor;
 mod kubernetes;
@@ -29,7 +30,8 @@ use crate::{farm::Farm, kubernetes::Kubernetes, report::Report, standalone::Stan
 
 type Part<Bed> = (&'static str, fn(&mut Bed, &mut Report) -> Result<()>);
 
-const STANDALONE: [Part<Standalone>; 6] = [
+const STANDALONE: [Part<Standalone>; 7] = [
+    ("encryption", encryption::compare),
     ("backends", Standalone::by_backends),
     ("repairs", Standalone::repairs),
     ("flows", load::flows),

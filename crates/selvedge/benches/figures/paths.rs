@@ -183,7 +183,7 @@ impl Case {
 }
 
 /// Prints each path's speed as a share of the first one's. Returns the times by work and then by path.
-fn measure(title: &str, paths: &[(String, Ends)]) -> Result<Vec<Vec<Sample>>> {
+pub fn measure(title: &str, paths: &[(String, Ends)]) -> Result<Vec<Vec<Sample>>> {
     let of_work = |(work, run): &Work| {
         Sample::take_in_turn(ROUNDS, paths, |(name, ends)| {
             run(ends).with_context(|| format!("{work}, {name}"))
@@ -200,7 +200,7 @@ fn print_shares<'a>(
     paths: impl Iterator<Item = &'a str>,
     times: &[Vec<Sample>],
 ) {
-    heading(&format!("{title}: share of bare hosts' speed (µs)"), &[&["path"], works].concat());
+    heading(&format!("{title}: share of the first path's speed (µs)"), &[&["path"], works].concat());
     for (index, name) in paths.enumerate() {
         let cell = |times: &Vec<Sample>| {
             format!(" {:.2} ({}) |", times[0].median() / times[index].median(), figure(times[index].median()))

@@ -10,6 +10,7 @@ use std::{
 
 use anyhow::Result;
 use selvedge_lab::{DEADLINE, Namespace, eventually};
+use selvedge_model::{Family, unspecified};
 use socket2::SockRef;
 
 use crate::{farm::time_connection, report::milliseconds};
@@ -51,7 +52,7 @@ pub const WORKS: [Work; 5] = [
 impl Ends {
     /// Waits until `to` leads to the server's `port`.
     pub fn connect(client: &Namespace, to: SocketAddr, server: &Namespace, port: u16) -> Result<Self> {
-        let any = SocketAddr::from(([0, 0, 0, 0], port));
+        let any = SocketAddr::new(unspecified(Family::of(to.ip())), port);
         let (listener, receiver) =
             server.enter(|| anyhow::Ok((TcpListener::bind(any)?, UdpSocket::bind(any)?)))?;
         let stream =
@@ -61,7 +62,7 @@ impl Ends {
 
         receiver.set_read_timeout(Some(Duration::from_secs(1)))?;
         let sender = eventually(|| {
-            let sender = client.enter(|| UdpSocket::bind("0.0.0.0:0"))?;
+            let sender = client.enter(|| UdpSocket::bind((any.ip(), 0)))?;
             sender.connect(to)?;
             sender.send(&[0])?;
             receiver.connect(receiver.recv_from(&mut [0])?.1)?;

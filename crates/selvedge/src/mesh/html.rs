@@ -75,7 +75,10 @@ pub fn render(grid: &Grid<'_>, faults: &[String]) -> String {
          <h2>Round trips from each row to each column</h2><p class=\"key\">{key}</p>\n{}\n<h2>Not checked</h2><ul>{}</ul>\n\
          <h2>By node</h2><table><tr><th>from<th>median, ms<th>slowest, ms<th>failing<th>losing full-size packets{}</table></html>\n",
         humantime::format_rfc3339_seconds(SystemTime::now()),
-        escaped(&summary::overview(grid)),
+        escaped(
+            &(summary::overview(grid)
+                + &summary::encryption(grid).map_or(String::new(), |text| format!("; WireGuard {text}")))
+        ),
         items(faults),
         summary::result(grid, faults),
         map(grid),

@@ -71,8 +71,17 @@ pub fn run(args: Args) -> Result<Verdict> {
 }
 
 fn text(grid: &Grid<'_>, faults: &[String]) -> String {
-    let mut text = if grid.size() <= MAX_GRID_NODES { table(grid) + "\n" } else { String::new() };
+    let (mut text, encryption) = (String::new(), summary::encryption(grid));
+    if grid.size() <= MAX_GRID_NODES {
+        text += &table(grid, "from ↓ to →, in ms", |from, to| round_trip(grid.cell(from, to)));
+        text.extend(
+            encryption
+                .is_some()
+                .then(|| table(grid, "handshake, s ago", |from, to| handshake(grid, from, to))),
+        );
+    }
     text += &labelled("Nodes", summary::overview(grid));
+    text.extend(encryption.map(|summary| labelled("WireGuard", summary)));
     text.extend(faults.iter().take(MAX_SHOWN).map(|fault| labelled("Problem", fault)));
     if faults.len() > MAX_SHOWN {
         text += &labelled(
@@ -87,9 +96,32 @@ fn text(grid: &Grid<'_>, faults: &[String]) -> String {
     text + &String::from_iter(summary::unchecked(grid).iter().map(|what| labelled("Unchecked", what)))
 }
 
-fn table(grid: &Grid<'_>) -> String {
+fn round_trip(cell: Cell) -> String {
+    match cell {
+        Cell::Same => "·".into(),
+        Cell::Unknown => "?".into(),
+        Cell::Works(time) => milliseconds(time.into()),
+        Cell::SmallOnly => "MTU".into(),
+        Cell::Fails => "FAIL".into(),
+    }
+}
+
+fn handshake(grid: &Grid<'_>, from: usize, to: usize) -> String {
+    match grid.mesh.nodes[from]
+        .paths
+        .iter()
+        .find(|path| path.to.as_str() == grid.name(to))
+        .map(|path| path.encryption)
+    {
+        None => round_trip(grid.cell(from, to)),
+        Some(pair) if !pair.encrypted => "off".into(),
+        Some(pair) => pair.handshake_seconds.map_or("never".into(), |seconds| seconds.to_string()),
+    }
+}
+
+fn table(grid: &Grid<'_>, title: &str, cell: impl Fn(usize, usize) -> String) -> String {
     let columns = String::from_iter((1..=grid.size()).map(|number| format!("{number:>6}")));
-    let mut table = format!("{:1$}{columns}\n", "from ↓ to →, in ms", NAME_WIDTH + 3);
+    let mut table = format!("{:1$}{columns}\n", title, NAME_WIDTH + 3);
     for from in 0..grid.size() {
         // Long names are cut at the start, because the names in a cluster mostly differ at the end.
         let name = Vec::from_iter(printable(grid.name(from)).chars());
@@ -97,20 +129,13 @@ fn table(grid: &Grid<'_>) -> String {
             Some(over) => String::from_iter(['…'].iter().chain(&name[over + 2..])),
             None => String::from_iter(name),
         };
-        let cell = |to| match grid.cell(from, to) {
-            Cell::Same => "·".into(),
-            Cell::Unknown => "?".into(),
-            Cell::Works(time) => milliseconds(time.into()),
-            Cell::SmallOnly => "MTU".into(),
-            Cell::Fails => "FAIL".to_owned(),
-        };
         table += &format!(
             "{:2} {name:NAME_WIDTH$}{}\n",
             from + 1,
-            String::from_iter((0..grid.size()).map(|to| format!("{:>6}", cell(to))))
+            String::from_iter((0..grid.size()).map(|to| format!("{:>6}", cell(from, to))))
         );
     }
-    table
+    table + "\n"
 }
 
 #[cfg(test)]
@@ -135,6 +160,7 @@ mod tests {
                 round_trip_microseconds: time,
                 mtu: 1450,
                 full_size,
+                encryption: Default::default(),
             }
         };
         let row = |from| {

@@ -23,6 +23,30 @@ pub fn overview(grid: &Grid<'_>) -> String {
     )
 }
 
+/// None if no pair is encrypted.
+pub fn encryption(grid: &Grid<'_>) -> Option<String> {
+    let rows = grid.mesh.nodes.iter();
+    let pairs = rows.flat_map(|row| {
+        row.paths.chunk_by(|one, other| one.to == other.to).map(move |paths| (&row.node, &paths[0]))
+    });
+    let (encrypted, others): (Vec<_>, Vec<_>) = pairs.partition(|(_, path)| path.encryption.encrypted);
+    let oldest =
+        encrypted.iter().max_by_key(|(_, path)| path.encryption.handshake_seconds.unwrap_or(u64::MAX));
+    let (from, oldest) = oldest?;
+    let handshake = match oldest.encryption.handshake_seconds {
+        Some(seconds) => format!("the oldest handshake was {seconds} s ago"),
+        None => format!("{from} has had no handshake with {}", oldest.to),
+    };
+    Some(if others.is_empty() {
+        format!("on every pair; {handshake}")
+    } else {
+        format!(
+            "not from {}; {handshake}",
+            some(others.iter().map(|(from, path)| format!("{from} to {}", path.to)))
+        )
+    })
+}
+
 pub fn result(grid: &Grid<'_>, faults: &[String]) -> String {
     let measured = if grid.pairs().any(|(from, to)| grid.cell(from, to) == Cell::Unknown) {
         " that was measured"

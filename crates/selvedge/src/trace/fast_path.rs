@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use anyhow::Result;
-use selvedge_dataplane::tunnel::NextHops;
+use selvedge_dataplane::tunnel::{Lane, NextHops};
 use selvedge_model::{FastPathStatus, Protocol};
 use selvedge_netlink::route::{NextHop, Routing};
 use selvedge_workloads::LINK_PREFIX;
@@ -49,9 +49,10 @@ fn why_slow(
     let has_backends = name.starts_with(LINK_PREFIX) || status.bridge.as_ref() == Some(&name);
     match (status.slow_links.get(&name), next_hop) {
         (Some(reason), _) => Some(format!("it is not on {name}: {reason}")),
+        _ if name == Lane::Encrypted.name() => Some(format!("the packets to {address} are encrypted")),
         (None, NextHop::Gateway(link, gateway)) if next_hops.is_tunnel(link) => {
             // The underlay is never routed through the tunnel.
-            why_slow(routing, &NextHops::default(), status, next_hops.remote(gateway)?)
+            why_slow(routing, &NextHops::default(), status, next_hops.remote(link, gateway)?)
         }
         _ if name == "lo" => Some(format!("{address} is this node's own address")),
         _ if has_backends || status.links.contains(&name) => None,

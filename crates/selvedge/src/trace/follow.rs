@@ -241,7 +241,7 @@ impl Trace {
                 NextHop::Gateway(link, next) if next_hops.is_tunnel(link) => {
                     let device = name(link);
                     next_hops
-                        .remote(next)
+                        .remote(link, next)
                         .map(|remote| format!("by {device} to {remote}"))
                         .ok_or(format!("{device} does not know where {next} is"))
                 }

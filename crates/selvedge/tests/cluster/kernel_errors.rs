@@ -35,6 +35,8 @@ fn a_rejected_service_gets_its_own_error_and_the_others_are_served(env: TestEnv)
         mtu: 1450,
         attached: vec![],
         has_node_number: true,
+        encryption: Default::default(),
+        encrypted_mtu: 1370,
     });
     let local = Local {
         has_policy: false,
@@ -70,6 +72,7 @@ fn a_rejected_service_gets_its_own_error_and_the_others_are_served(env: TestEnv)
             workload_links: "none",
             track_overlay: false,
             fast_path: false,
+            state_dir: env.layout.0.clone(),
             run_dir: env.layout.0.clone(),
         };
         let mut dataplane = KernelDataplane::open(options, drop)?;

@@ -20,6 +20,7 @@ mod diagnosis;
 mod docker;
 mod drains;
 mod egress;
+mod encryption;
 mod etcd;
 mod exposure;
 mod fair_shares;
@@ -119,6 +120,7 @@ fn all() -> impl Iterator<Item = Test> {
         underlay::tests(),
         egress::tests(),
         own_ports::tests(),
+        encryption::tests(),
         spoofing::tests(),
         services::tests(),
         client_address::tests(),

@@ -10,7 +10,6 @@ use std::{collections::BTreeSet, convert::Infallible, path::Path, thread, time::
 
 use anyhow::{Context, Result, anyhow};
 use selvedge_agent::{Agent, EventQueue, EventSender, Options, instance_lock, underlay::Preferences};
-use selvedge_dataplane::tunnel;
 use selvedge_docker::{Engine, firewall::Firewall};
 use selvedge_netlink::nftables::Ip;
 use tokio::{sync::watch, time::sleep};
@@ -126,9 +125,7 @@ fn keep_docker_firewall_open(events: EventSender<Event>) -> Result<()> {
     let mut firewall = Firewall::open(Ip::V4)?;
     thread::Builder::new().name("firewall".into()).spawn(move || {
         loop {
-            let changed = firewall
-                .reconcile(|_| firewall::wanted(tunnel::link_name()))
-                .map_err(|error| format!("{error:#}"));
+            let changed = firewall.reconcile(|_| firewall::wanted()).map_err(|error| format!("{error:#}"));
             if changed.transpose().is_some_and(|rules| !events.send(Event::Firewall(rules))) {
                 return;
             }

@@ -1,6 +1,7 @@
 //! Feeds the view with what the managers and the local dockerd say, renews the lease, and sends the node's heartbeat.
 
 use std::{
+    cell::LazyCell,
     collections::BTreeSet,
     net::IpAddr,
     path::PathBuf,
@@ -13,9 +14,9 @@ use selvedge_agent::{
     send_if_changed, underlay,
 };
 use selvedge_api::{SwarmStatus, TraceResponse};
-use selvedge_dataplane::tunnel;
+use selvedge_dataplane::tunnel::{Lane, wireguard};
 use selvedge_docker::firewall::Rules;
-use selvedge_model::{Change, Network, NodeName, Problem, Subject, Subnet, Underlay};
+use selvedge_model::{Change, Encryption, Network, NodeName, Problem, Subject, Subnet, Underlay};
 use selvedge_netlink::route::Routing;
 use selvedge_plan::Query;
 use tokio::sync::watch;
@@ -53,6 +54,10 @@ pub struct SwarmSource {
     preferences: underlay::Preferences,
     underlay: Underlay,
     aliases: Vec<IpAddr>,
+    /// Whether the operator asks for encryption. An encrypted ingress network does too.
+    wants_encryption: bool,
+    has_wireguard: LazyCell<bool>,
+    encryption: Option<Encryption>,
     view: View,
     balancers: Balancers,
     managers: watch::Sender<BTreeSet<IpAddr>>,
@@ -89,6 +94,9 @@ impl SwarmSource {
             underlay,
             preferences: options.for_underlay(),
             aliases: underlay::aliases(underlay.address)?,
+            wants_encryption: options.encrypts,
+            has_wireguard: LazyCell::new(|| wireguard::check_available().is_ok()),
+            encryption: None,
             view: View::new(node.clone()),
             balancers: Balancers::new(&config.exec_root),
             managers: session.managers.clone(),
@@ -132,7 +140,9 @@ impl SwarmSource {
 
     /// A range that would hide one of the node's own networks is not served.
     fn usable_network(&mut self) -> Option<Network> {
-        let (network, range) = self.view.network().zip(self.view.range())?;
+        let (mut network, range) = self.view.network().zip(self.view.range())?;
+        network.capabilities.encrypts = self.encrypts();
+        network.capabilities.closed_vni = self.view.clear_ingress_vni().filter(|_| self.wants_encryption);
         if self.checked_range.as_ref().is_none_or(|(checked, _)| *checked != range) {
             let advice =
                 |_: &str| "set another with the label selvedge.range of a config named selvedge".into();
@@ -143,6 +153,10 @@ impl SwarmSource {
         self.checked_range.as_ref().filter(|(_, error)| error.is_none()).map(|_| network)
     }
 
+    fn encrypts(&self) -> bool {
+        self.wants_encryption || self.view.ingress_is_encrypted() && *self.has_wireguard
+    }
+
     /// The bridge's subnet and the overlay's range. Firewall conflicts depend on them as well as on the rules.
     fn ranges(&self) -> (Option<Subnet>, Option<Subnet>) {
         (self.view.containers().subnet, self.view.range())
@@ -151,8 +165,8 @@ impl SwarmSource {
     fn refresh_firewall_conflicts(&mut self) {
         let (bridge, overlay) = self.ranges();
         let rules = self.firewall.iter().flatten().filter(|_| !self.trusts_firewall);
-        let conflicts =
-            rules.flat_map(|rules| firewall::find_conflicts(rules, tunnel::link_name(), bridge, overlay));
+        let device = Lane::main(self.encrypts()).name();
+        let conflicts = rules.flat_map(|rules| firewall::find_conflicts(rules, device, bridge, overlay));
         self.view.set_firewall_conflicts(conflicts.collect());
     }
 
@@ -191,6 +205,7 @@ impl SwarmSource {
         let heartbeat = NodeHeartbeat {
             underlay: self.underlay,
             aliases: self.aliases.clone(),
+            encryption: self.encryption,
             is_serving: self.is_serving,
             is_resuming: !self.is_serving && self.is_leased(),
             tasks: tasks.collect(),
@@ -239,7 +254,7 @@ impl Source for SwarmSource {
     type Event = Event;
 
     fn handle(&mut self, event: Event) -> Update {
-        let (ranges, has_new_rules) = (self.ranges(), matches!(event, Event::Firewall(_)));
+        let (inputs, has_new_rules) = ((self.ranges(), self.encrypts()), matches!(event, Event::Firewall(_)));
         match event {
             Event::Start => {}
             Event::Probed(gateway, is_reachable) => self.view.set_reachable(gateway, is_reachable),
@@ -250,7 +265,7 @@ impl Source for SwarmSource {
             Event::Firewall(rules) => self.firewall = Some(rules),
             Event::ServingPeers(error) => self.serving_peers_error = error,
         }
-        if has_new_rules || ranges != self.ranges() {
+        if has_new_rules || inputs != (self.ranges(), self.encrypts()) {
             self.refresh_firewall_conflicts();
         }
         let mut changes = vec![Change::Network(self.usable_network())];
@@ -297,6 +312,7 @@ impl Source for SwarmSource {
         if self.was_leased && !self.is_leased() {
             tracing::warn!("{LEASE_EXPIRED}");
         }
+        self.encryption = outcome.encryption;
         (self.is_serving, self.was_leased) = (is_serving, self.is_leased());
         self.publish();
     }

@@ -3,6 +3,7 @@
 
 mod rule_conflicts;
 
+use selvedge_dataplane::tunnel::Lane;
 use selvedge_docker::firewall::{NFTABLES_TABLE, Rules, is_dockers};
 use selvedge_firewall::{
     ChainRef, OwnLinks,
@@ -13,10 +14,12 @@ use selvedge_netlink::nftables::Hook;
 
 use crate::{containers::BRIDGE, heartbeat::FirewallConflict};
 
-/// Returns the rules for Selvedge's chain in Docker's firewall. `device` is the overlay's tunnel device.
-pub fn wanted(device: &str) -> Vec<String> {
-    let accept = |direction, link| format!("{direction} {link} -m conntrack --ctstate DNAT -j ACCEPT");
-    vec![accept("-i", device), accept("-o", device), accept("-i", BRIDGE), accept("-o", BRIDGE)]
+/// Returns the rules for Selvedge's chain in Docker's firewall.
+pub fn wanted() -> Vec<String> {
+    let accept = |link| {
+        ["-i", "-o"].map(|direction| format!("{direction} {link} -m conntrack --ctstate DNAT -j ACCEPT"))
+    };
+    Lane::BOTH.map(Lane::name).into_iter().chain([BRIDGE]).flat_map(accept).collect()
 }
 
 /// `bridge` is the subnet of the tasks' addresses, and `overlay` is the range of the nodes' overlay addresses.

@@ -1,5 +1,5 @@
 //! Stores nodes' subnets in Swarm's own store. Each claim is a config named after the subnet, and Swarm allows only
-//! one config with a given name. The config's labels have the owning node and its underlay address.
+//! one config with a given name. The config's labels have the owning node, its underlay address and its WireGuard key.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
-use selvedge_model::{Family, Network, NodeName, Subnet, Underlay, words::quoted};
+use selvedge_model::{Encryption, Family, Network, NodeName, Subnet, Underlay, words::quoted};
 use serde_json::json;
 
 use crate::{
@@ -26,6 +26,7 @@ const RANGE: &str = "selvedge.range";
 const OWNER: &str = "selvedge.node";
 const ADDRESS: &str = "selvedge.address";
 const MTU: &str = "selvedge.mtu";
+const ENCRYPTION: &str = "selvedge.encryption";
 
 pub struct Claims {
     pub range: Subnet,
@@ -39,15 +40,22 @@ pub struct Claims {
 #[derive(Clone)]
 pub struct Claim {
     pub subnet: Subnet,
-    pub underlay: Option<Underlay>,
+    pub announced: Option<Announced>,
     config: Id,
     version: u64,
+}
+
+/// What a node's agent says that its peers need to know.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Announced {
+    pub underlay: Underlay,
+    pub encryption: Option<Encryption>,
 }
 
 #[cfg(test)]
 impl Claim {
     pub fn of(subnet: Subnet) -> Self {
-        Self { subnet, underlay: None, config: "config".into(), version: 1 }
+        Self { subnet, announced: None, config: "config".into(), version: 1 }
     }
 }
 
@@ -86,10 +94,17 @@ impl Claims {
     fn add(&mut self, Identified { id, version, spec, .. }: Identified) {
         if let Some(owner) = spec.labels.get(OWNER).map(|owner| NodeName::new(owner.as_str())) {
             let subnet = format!("{}/{}", &spec.name[CLAIM.len()..], prefix()).parse::<Subnet>().ok();
-            let underlay = || {
+            let announced = || {
                 let address = spec.labels.get(ADDRESS)?;
                 let mtu = spec.labels.get(MTU)?;
-                Some(Underlay { address: address.parse().ok()?, mtu: mtu.parse().ok()?, direct: None })
+                Some(Announced {
+                    underlay: Underlay {
+                        address: address.parse().ok()?,
+                        mtu: mtu.parse().ok()?,
+                        direct: None,
+                    },
+                    encryption: spec.labels.get(ENCRYPTION).and_then(|text| serde_json::from_str(text).ok()),
+                })
             };
             match subnet
                 .filter(|subnet| self.range.net().contains(&subnet.net()) && !self.held.contains_key(&owner))
@@ -97,7 +112,7 @@ impl Claims {
                 Some(subnet) => {
                     self.held.insert(
                         owner,
-                        Claim { subnet, underlay: underlay(), config: id, version: version.index },
+                        Claim { subnet, announced: announced(), config: id, version: version.index },
                     );
                 }
                 None => self.invalid.push(id),
@@ -112,7 +127,7 @@ impl Claims {
         &self,
         engine: &Engine,
         members: &HashMap<NodeName, Vec<IpAddr>>,
-        wanted: &BTreeMap<NodeName, Underlay>,
+        wanted: &BTreeMap<NodeName, Announced>,
     ) -> Result<bool> {
         let mut has_written = false;
         let orphans = self.held.iter().filter(|(owner, _)| !members.contains_key(owner));
@@ -121,21 +136,27 @@ impl Claims {
             let deleted = engine.delete(&format!("/configs/{id}")).await;
             deleted.or_else(|error| if has_status(&error, 404) { Ok(()) } else { Err(error) })?;
         }
-        let addresses =
-            members.values().flatten().copied().chain(wanted.values().map(|underlay| underlay.address));
+        let addresses = members
+            .values()
+            .flatten()
+            .copied()
+            .chain(wanted.values().map(|announced| announced.underlay.address));
         let mut free = self.free(addresses.collect());
-        for (node, underlay) in wanted.iter().filter(|(node, _)| members.contains_key(node)) {
+        for (node, announced) in wanted.iter().filter(|(node, _)| members.contains_key(node)) {
             let (path, subnet) = match self.held.get(node) {
-                Some(claim) if claim.underlay == Some(*underlay) => continue,
+                Some(claim) if claim.announced == Some(*announced) => continue,
                 Some(Claim { config, version, subnet, .. }) => {
                     (format!("/configs/{config}/update?version={version}"), Some(*subnet))
                 }
                 None => ("/configs/create".into(), free.next()),
             };
             let Some(subnet) = subnet else { continue };
-            let address = underlay.address;
-            let mtu = underlay.mtu.to_string();
-            let labels = json!({ OWNER: node, RANGE: self.range, ADDRESS: address, MTU: mtu });
+            let Underlay { address, mtu, .. } = announced.underlay;
+            let mut labels =
+                json!({ OWNER: node, RANGE: self.range, ADDRESS: address, MTU: mtu.to_string() });
+            if let Some(encryption) = announced.encryption {
+                labels[ENCRYPTION] = json!(encryption).to_string().into();
+            }
             has_written = true;
             // A config must have data. This is "claim" in base64.
             match engine

@@ -11,7 +11,11 @@ use selvedge_protocol::{
     feed::{EncodedUpdate, Subscription},
 };
 
-use super::{GRACE, LEADER_CHECK_INTERVAL, claims::Claim, table::RecordTable};
+use super::{
+    GRACE, LEADER_CHECK_INTERVAL,
+    claims::{Announced, Claim},
+    table::RecordTable,
+};
 use crate::{
     heartbeat::NodeHeartbeat,
     objects::Node,
@@ -29,9 +33,9 @@ pub struct Ledger {
     nodes: HashMap<NodeName, Node>,
     claims: HashMap<NodeName, Claim>,
     agents: HashMap<NodeName, Agent>,
-    /// The underlay that each agent reported, where its claim is missing or differs. The map is sorted, so that all
+    /// What each agent announced, where its claim is missing or differs. The map is sorted, so that all
     /// managers allocate subnets in the same order.
-    unclaimed: BTreeMap<NodeName, Underlay>,
+    unclaimed: BTreeMap<NodeName, Announced>,
     services: HashMap<Id, ServiceRecord>,
     /// The tasks that Swarm reports as running, without the agents' task reports.
     tasks: HashMap<Id, TaskRecord>,
@@ -81,7 +85,7 @@ impl Ledger {
     }
 
     /// Takes the claims that need writing. If a write fails, the node's next heartbeat adds its claim again.
-    pub fn take_unclaimed(&mut self) -> BTreeMap<NodeName, Underlay> {
+    pub fn take_unclaimed(&mut self) -> BTreeMap<NodeName, Announced> {
         std::mem::take(&mut self.unclaimed)
     }
 
@@ -121,10 +125,16 @@ impl Ledger {
     ) -> Result<bool, Refusal> {
         self.check_member(&node)?;
         heartbeat.aliases.truncate(limits::ALIASES);
-        let is_unclaimed =
-            self.claims.get(&node).is_none_or(|claim| claim.underlay != Some(heartbeat.underlay));
+        let claimed = self.claims.get(&node).and_then(|claim| claim.announced);
+        let encryption = if heartbeat.is_serving {
+            heartbeat.encryption
+        } else {
+            claimed.and_then(|claimed| claimed.encryption)
+        };
+        let announced = Announced { underlay: heartbeat.underlay, encryption };
+        let is_unclaimed = claimed != Some(announced);
         if is_unclaimed {
-            self.unclaimed.insert(node.clone(), heartbeat.underlay);
+            self.unclaimed.insert(node.clone(), announced);
         }
 
         // An agent that is starting does not serve yet, but its kernel still does, so the previous agent's heartbeat
@@ -251,11 +261,12 @@ impl Ledger {
         let heartbeat = self.agents.get(name).map(|agent| &agent.heartbeat);
         let record = self.nodes.get(name).map(|node| {
             let overlay_node = self.claims.get(name).and_then(|claim| {
-                let Underlay { address, mtu, .. } = claim.underlay?;
+                let Announced { underlay: Underlay { address, mtu, .. }, encryption } = claim.announced?;
                 let subnets = vec![claim.subnet];
                 let aliases = heartbeat.map(|heartbeat| heartbeat.aliases.clone()).unwrap_or_default();
                 Some(selvedge_model::Node {
                     aliases,
+                    encryption,
                     ..selvedge_model::Node::new(node.created_at, subnets, address, mtu)
                 })
             });
@@ -309,6 +320,7 @@ mod tests {
         let serving = NodeHeartbeat {
             underlay,
             aliases: Vec::new(),
+            encryption: None,
             is_serving: true,
             is_resuming: false,
             tasks: BTreeMap::new(),

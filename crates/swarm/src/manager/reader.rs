@@ -164,6 +164,15 @@ impl Reader<'_> {
                 ingress_is_encrypted: ingress
                     .as_ref()
                     .is_some_and(|network| network.options.contains_key("encrypted")),
+                ingress_vni: (ingress.as_ref()).and_then(|network| {
+                    network
+                        .options
+                        .get("com.docker.network.driver.overlay.vxlanid_list")?
+                        .split(',')
+                        .next()?
+                        .parse()
+                        .ok()
+                }),
                 defaults: claims.defaults.clone(),
             };
             self.shared.ledger().set_members(record, nodes, claims.held.clone());

@@ -177,6 +177,15 @@ impl View {
         })
     }
 
+    pub fn ingress_is_encrypted(&self) -> bool {
+        self.swarm.as_ref().is_some_and(|swarm| swarm.ingress_is_encrypted)
+    }
+
+    /// The VNI in which Swarm's own mesh sends its packets, unless it encrypts them.
+    pub fn clear_ingress_vni(&self) -> Option<u32> {
+        self.swarm.as_ref().filter(|swarm| !swarm.ingress_is_encrypted)?.ingress_vni
+    }
+
     /// The range from which the nodes' subnets are allocated.
     pub fn range(&self) -> Option<Subnet> {
         self.swarm.as_ref().map(|swarm| swarm.range)
@@ -378,8 +387,9 @@ impl View {
     }
 
     fn set_node(&mut self, name: NodeName, node: Option<NodeRecord>) {
-        let location =
-            |record: &NodeRecord| record.node.as_ref().map(|node| (node.address, node.subnets.clone()));
+        let location = |record: &NodeRecord| {
+            record.node.as_ref().map(|node| (node.address, node.subnets.clone(), node.encryption.is_some()))
+        };
         if self.nodes.get(&name).and_then(location) != node.as_ref().and_then(location) {
             let gateway = self.gateway(&name);
             self.probe_results.retain(|&probed, _| Some(probed) != gateway && name != self.node);

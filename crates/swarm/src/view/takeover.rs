@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use selvedge_model::NodeName;
+use selvedge_model::{Encryption, NodeName, Protocol, WIREGUARD_PORT};
 
 use super::{Task, View};
 use crate::{containers::BRIDGE, records::PublishedPort};
@@ -11,8 +11,11 @@ impl View {
     /// Returns the reason to leave `port` to Swarm, if there is one. `tasks` are the tasks to which this node would
     /// send the port's connections.
     pub(super) fn reason_to_leave_to_swarm(&self, port: PublishedPort, tasks: &[Task<'_>]) -> Option<String> {
-        if self.swarm.as_ref()?.ingress_is_encrypted {
-            return Some("the ingress network is encrypted, and Selvedge's overlay is not".into());
+        if self.would_be_clear(&self.node) {
+            return Some("the ingress network is encrypted, and this node has no WireGuard".into());
+        }
+        if self.ingress_is_encrypted() && (port.protocol, port.published) == (Protocol::Udp, WIREGUARD_PORT) {
+            return Some("Selvedge's encryption uses that port number".into());
         }
         if let Some(user) = self.network()?.reserved_for(port.protocol, port.published) {
             return Some(format!("Selvedge's {user} uses that port number"));
@@ -50,14 +53,28 @@ impl View {
         if !self.nodes.get(node).is_some_and(|node| node.is_present) {
             return Some("where no agent serves".into());
         }
+        if self.would_be_clear(node) {
+            return Some("which has no WireGuard, and the ingress network is encrypted".into());
+        }
+        let has_key = |node| self.encryption_of(node).is_some();
+        let port =
+            if has_key(node) && has_key(&self.node) { WIREGUARD_PORT } else { self.swarm.as_ref()?.port };
         match self.probe_results.get(&self.gateway(node)?) {
             Some(true) => None,
             Some(false) => Some(format!(
-                "from which nothing comes back through the overlay; let UDP port {} through between the nodes",
-                self.swarm.as_ref()?.port
+                "from which nothing comes back through the overlay; let UDP port {port} through between the nodes"
             )),
             None => Some("which is still being probed through the overlay".into()),
         }
+    }
+
+    fn encryption_of(&self, node: &NodeName) -> Option<Encryption> {
+        self.nodes.get(node)?.node.as_ref()?.encryption
+    }
+
+    /// Whether a node might carry in the clear what Swarm would encrypt.
+    fn would_be_clear(&self, node: &NodeName) -> bool {
+        self.ingress_is_encrypted() && !self.encryption_of(node).is_some_and(|announced| announced.required)
     }
 
     fn reason_not_to_deliver_to(&self, task: Task<'_>, port: PublishedPort) -> Option<String> {

@@ -13,6 +13,7 @@ fn view() -> View {
         port: 4789,
         ingress: None,
         ingress_is_encrypted: false,
+        ingress_vni: None,
         defaults: Default::default(),
     };
     View { swarm: Some(swarm), ..View::new(NodeName::new("node")) }

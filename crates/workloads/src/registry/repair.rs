@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
-use selvedge_model::{Repaired, Repairs};
+use selvedge_model::{Repaired, Repairs, words::counted};
 use selvedge_netlink::route::{MAIN_TABLE, NextHop, RtnetlinkEvent};
 
 use super::Workloads;
@@ -49,6 +49,15 @@ impl Workloads {
             tracing::warn!("cannot check the workloads' links: {error:#}");
         }
         repairs
+    }
+
+    /// Gives the running workloads the MTU that new ones get.
+    pub fn set_mtu(&mut self, mtu: u32) {
+        match crate::mtu::set_mtu(&mut self.host, mtu) {
+            Ok(0) => {}
+            Ok(changed) => tracing::info!("changed the MTU of {} to {mtu}", counted(changed, "workload")),
+            Err(error) => tracing::warn!("cannot change the workloads' MTU: {error:#}"),
+        }
     }
 
     fn try_repair(&mut self, repairs: &mut Repairs) -> Result<()> {

@@ -152,7 +152,7 @@ fn the_manifest_gives_a_cluster_its_network_and_rolls_under_load(env: TestEnv) -
         );
     }
     ensure!(
-        !kubectl("get clusterroles,clusterrolebindings,daemonsets,serviceaccounts -A -o name")?
+        !kubectl("get validatingadmissionpolicies,clusterroles,clusterrolebindings,daemonsets,serviceaccounts -A -o name")?
             .contains("selvedge")
     );
     Ok(())

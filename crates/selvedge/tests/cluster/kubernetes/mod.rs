@@ -2,6 +2,7 @@
 
 mod bed;
 mod differential;
+mod encryption;
 mod endpoints;
 mod kubelets;
 mod migration;
@@ -35,6 +36,7 @@ pub fn tests() -> Vec<Test> {
         nodes::tests(),
         outages::tests(),
         throttling::tests(),
+        encryption::tests(),
         underlay::tests(),
     ]
     .into_iter()

@@ -7,7 +7,11 @@ use selvedge_beds::swarm::{Swarm, await_port, await_tasks, request};
 use selvedge_lab::{Namespace, eventually};
 
 use super::{IN_INGRESS, NEEDS, WEB, load, managers::cut_raft, swarm};
-use crate::{Test, TestEnv, diagnosis::CommandOutput};
+use crate::{
+    Test, TestEnv,
+    diagnosis::CommandOutput,
+    encryption::{MARKER, is_on_the_wire},
+};
 
 const LEASE: &str = "--lease 40s";
 const API: [&str; 2] = ["api.node0", "api.node1"];
@@ -18,6 +22,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         test("the_routing_mesh_is_taken_over_and_handed_back", take_over),
         test("stale_rules_and_backends_of_the_routing_mesh_do_no_harm", stale_state),
+        test("an_encrypted_ingress_is_taken_over_with_wireguard", encrypted_ingress),
     ]
 }
 
@@ -87,6 +92,29 @@ fn take_over(env: TestEnv) -> Result<()> {
     swarm.nodes[1].run("selvedge uninstall")?;
     await_served_by_swarm(&swarm, true)?;
     load.finish()
+}
+
+fn encrypted_ingress(env: TestEnv) -> Result<()> {
+    let mut swarm = swarm(env, 2, "nft")?;
+    swarm.nodes[0].run("echo y | docker network rm ingress")?;
+    eventually(|| swarm.docker("network create -d overlay --ingress --opt encrypted secret"))?;
+    eventually(|| swarm.create(MARKER, "--constraint node.hostname==node1 -p 8080:80"))?;
+    swarm.nodes[1].container(MARKER)?;
+    swarm.start_agents(LEASE)?;
+    swarm.nodes[0].await_status("WireGuard to 1 of 1 peer")?;
+    swarm.nodes[0].await_status("1 of 1 port")?;
+
+    // The responses to a client on the switch would show the marker, so the node calls its own port.
+    let (entry, port) = (swarm.nodes[0].host(), swarm.nodes[0].port(8080));
+    let call = || {
+        eventually(|| {
+            let (task, seen) = request(&entry.namespace, port)?;
+            ensure!(task.starts_with(MARKER) && seen.starts_with("10.32."), "{task} sees {seen}");
+            Ok(())
+        })
+    };
+    ensure!(!is_on_the_wire(call)?);
+    Ok(())
 }
 
 fn stale_state(env: TestEnv) -> Result<()> {

@@ -7,6 +7,8 @@ use ipnet::IpNet;
 use selvedge_beds::swarm::{await_port, request};
 use selvedge_lab::{Connection, Responder, eventually};
 use selvedge_model::Protocol::Udp;
+use selvedge_model::WIREGUARD_PORT;
+use std::net::UdpSocket;
 
 use super::{FELL_BACK_TO_SWARM, WEB, swarm};
 use crate::{Test, TestEnv, bed::NO_REPLY_TIMEOUT};
@@ -16,7 +18,8 @@ pub fn tests() -> Vec<Test> {
         a_port_is_left_to_swarm_when_taking_it_would_do_harm,
         a_port_is_left_to_swarm_until_its_packets_can_pass,
         a_port_is_left_to_swarm_if_its_tasks_answer_only_there,
-        an_encrypted_ingress_keeps_its_ports,
+        an_encrypted_ingress_is_never_carried_in_the_clear,
+        encryption_closes_swarms_clear_ingress,
         after_the_lease_and_uninstall_nothing_is_left_open_or_stuck,
     ]
 }
@@ -164,8 +167,25 @@ fn after_the_lease_and_uninstall_nothing_is_left_open_or_stuck(env: TestEnv) -> 
     Ok(())
 }
 
-fn an_encrypted_ingress_keeps_its_ports(env: TestEnv) -> Result<()> {
+/// The node requires encryption but cannot encrypt, and its agent has stopped.
+fn encryption_closes_swarms_clear_ingress(env: TestEnv) -> Result<()> {
     let mut swarm = swarm(env, 1, "nft")?;
+    let host = swarm.nodes[0].host().clone();
+    let socket = host.namespace.enter(|| UdpSocket::bind(("0.0.0.0", WIREGUARD_PORT)))?;
+    swarm.nodes[0].start_agent("--encryption wireguard")?;
+    swarm.nodes[0].await_status("it cannot encrypt")?;
+    swarm.nodes[0].stop_agent("KILL")?;
+    let to = (swarm.client.addresses[0], 4789);
+    let send =
+        |vni: u32| socket.send_to(&[&[8, 0, 0, 0], &(vni << 8).to_be_bytes()[..], &[0; 60]].concat(), to);
+    ensure!(send(4096).is_err() && send(4097).is_ok(), "only the ingress network must be closed");
+    Ok(())
+}
+
+/// Swarm keeps the ports of a node without WireGuard. So it does here on any kernel, because WireGuard's port is taken.
+fn an_encrypted_ingress_is_never_carried_in_the_clear(env: TestEnv) -> Result<()> {
+    let mut swarm = swarm(env, 1, "nft")?;
+    let _taken = swarm.nodes[0].host().namespace.enter(|| UdpSocket::bind(("0.0.0.0", WIREGUARD_PORT)))?;
     swarm.start_agents("")?;
     swarm.nodes[0].await_status("0 of 0 ports")?;
     swarm.nodes[0].run("echo y | docker network rm ingress")?;
