@@ -13,7 +13,7 @@ use selvedge_model::NodeName;
 use tokio::sync::oneshot;
 
 use crate::{
-    api_server, encryption,
+    api_server,
     event::{Event, EventQueue, EventSender, next_batch},
     host::Host,
     inquiries,
@@ -111,9 +111,9 @@ fn run<S: Source>(mut host: Host<S>, events: &Receiver<Event<S::Event>>) {
                 Event::Metrics(reply) => _ = reply.send(inquiries::metrics(&mut host)),
                 Event::Members(reply) => _ = reply.send(inquiries::members(&host)),
                 Event::Explain(query, reply) => inquiries::explain(&mut host, query, reply),
-                Event::RotateKey(reply) => match (encryption::rotate_key(&mut host.reconciler), reply) {
-                    (result, Some(reply)) => _ = reply.send(result),
-                    (Err(error), None) => tracing::warn!("cannot replace the WireGuard key: {error}"),
+                Event::RotateKey(reply) => match (host.keys.rotate(&mut host.reconciler), reply) {
+                    (result, Some(reply)) => _ = reply.send(result.map_err(|error| format!("{error:#}"))),
+                    (Err(error), None) => tracing::warn!("cannot replace the WireGuard key: {error:#}"),
                     (Ok(_), None) => {}
                 },
                 Event::PauseRepair(time, reply) => {

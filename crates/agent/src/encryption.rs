@@ -5,6 +5,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
+use anyhow::{Context, Result, ensure};
 use selvedge_api::{EncryptionStatus, PairEncryption, mesh::check_rotation};
 use selvedge_dataplane::tunnel::wireguard;
 use selvedge_model::{Encryption, NodeName, Problem, PublicKey, Subject, WIREGUARD_PORT, words::some};
@@ -24,11 +25,15 @@ const LIFETIME_STEP: Duration = Duration::from_secs(600);
 const ROTATION_INTERVAL: Duration = Duration::from_secs(3600);
 /// The first look comes sooner, for an agent that seldom runs that long.
 const FIRST_ROTATION_DELAY: Duration = Duration::from_secs(10);
+/// A node is cut off while its peers do not know its key, so it goes back to the old one after this long.
+const PUBLISH_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Keys<E> {
     events: EventSender<E>,
     runtime: Handle,
-    pub next_rotation: Instant,
+    next_rotation: Instant,
+    /// By when a new key must have been published.
+    publish_by: Option<Instant>,
     /// The peers whose traffic waits for a key.
     awaited: BTreeSet<NodeName>,
 }
@@ -36,7 +41,7 @@ pub struct Keys<E> {
 impl<E: Send + 'static> Keys<E> {
     pub fn new(events: EventSender<E>) -> Self {
         let next_rotation = Instant::now() + FIRST_ROTATION_DELAY;
-        Self { events, runtime: Handle::current(), next_rotation, awaited: BTreeSet::new() }
+        Self { events, runtime: Handle::current(), next_rotation, publish_by: None, awaited: BTreeSet::new() }
     }
 
     pub fn update(&mut self, plan: &Plan, delta: &Delta) {
@@ -45,6 +50,36 @@ impl<E: Send + 'static> Keys<E> {
                 self.awaited.insert(name.clone());
             } else {
                 self.awaited.remove(name);
+            }
+        }
+    }
+
+    pub fn deadline(&self, reconciler: &Reconciler) -> Option<Instant> {
+        reconciler.dataplane.own_key().map(|_| self.publish_by.unwrap_or(self.next_rotation))
+    }
+
+    pub fn rotate(&mut self, reconciler: &mut Reconciler) -> Result<PublicKey> {
+        ensure!(reconciler.dataplane.own_key().is_some(), "this node does not encrypt");
+        ensure!(self.publish_by.is_none(), "the last new key is not published yet");
+        reconciler.dataplane.rotate_key()?;
+        self.publish_by = Some(Instant::now() + PUBLISH_TIMEOUT);
+        let key = reconciler.dataplane.own_key().context("the key is missing")?.public;
+        tracing::info!("the node's WireGuard key is now {key}");
+        Ok(key)
+    }
+
+    /// Ends a rotation, one way or the other.
+    pub fn confirm(&mut self, reconciler: &mut Reconciler) {
+        if published(reconciler).map(|published| published.key)
+            == reconciler.dataplane.own_key().map(|key| key.public)
+        {
+            self.publish_by = None;
+        } else if self.publish_by.take_if(|time| *time <= Instant::now()).is_some() {
+            match reconciler.dataplane.restore_key() {
+                Ok(()) => tracing::warn!(
+                    "the new WireGuard key could not be published, so the old one is in use again"
+                ),
+                Err(error) => tracing::error!("cannot go back to the published WireGuard key: {error:#}"),
             }
         }
     }
@@ -85,9 +120,7 @@ impl<E: Send + 'static> Keys<E> {
                 (mode(plan) == EncryptionMode::OnRequest).then(|| closed(planner.node(), message)),
             );
         }
-        if !self.awaited.is_empty()
-            && cluster.node(planner.node()).is_some_and(|own| own.encryption.is_none())
-        {
+        if !self.awaited.is_empty() && published(reconciler).is_none() {
             let message = format!(
                 "its WireGuard key is not published yet, which its traffic with {} waits for",
                 some(&self.awaited)
@@ -135,18 +168,20 @@ fn mode(plan: &Plan) -> EncryptionMode {
     overlay.map(|config| config.encryption).unwrap_or_default()
 }
 
-/// What the other nodes should be told, now that the kernel has the plan.
-pub fn announcement(reconciler: &Reconciler) -> Option<Encryption> {
-    let mode = mode(reconciler.planner.plan());
-    let key = reconciler.dataplane.own_key().filter(|_| mode >= EncryptionMode::OnRequest)?;
-    Some(Encryption { key: key.public, required: mode == EncryptionMode::Required })
+fn published(Reconciler { planner, .. }: &Reconciler) -> Option<Encryption> {
+    planner.cluster().node(planner.node())?.encryption
 }
 
-pub fn rotate_key(reconciler: &mut Reconciler) -> Result<PublicKey, String> {
-    reconciler.dataplane.rotate_key().map_err(|error| format!("{error:#}"))?;
-    let key = reconciler.dataplane.own_key().ok_or("this node does not encrypt")?.public;
-    tracing::info!("the node's WireGuard key is now {key}");
-    Ok(key)
+/// What the other nodes should be told, now that the kernel has the plan. A failure withdraws nothing, because the peers
+/// would then send in the clear.
+pub fn announcement(reconciler: &Reconciler) -> Option<Encryption> {
+    let mode = mode(reconciler.planner.plan());
+    let in_kernel = reconciler.dataplane.own_key().map(|key| key.public);
+    let key = in_kernel.or(published(reconciler).map(|published| published.key));
+    Some(Encryption {
+        key: key.filter(|_| mode >= EncryptionMode::OnRequest)?,
+        required: mode == EncryptionMode::Required,
+    })
 }
 
 pub fn status(reconciler: &Reconciler) -> Option<EncryptionStatus> {

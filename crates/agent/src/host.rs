@@ -52,7 +52,7 @@ pub struct Host<S: Source> {
     listeners: ListenerWatch,
     stale_dnat: StaleDnat,
     peers: Peers,
-    keys: Keys<S::Event>,
+    pub keys: Keys<S::Event>,
     underlay_warnings: underlay::Warnings,
 
     pub delayed_replies: DelayedReplies,
@@ -152,7 +152,7 @@ impl<S: Source> Host<S> {
 
     /// When to reconcile even if no event comes.
     pub fn deadline(&self) -> Option<Instant> {
-        let rotation = self.reconciler.dataplane.own_key().map(|_| self.keys.next_rotation);
+        let rotation = self.keys.deadline(&self.reconciler);
         let programming =
             [self.reconciler.deadline(), self.listeners.deadline(&self.reconciler.planner), rotation];
         let programming =
@@ -289,6 +289,7 @@ impl<S: Source> Host<S> {
             self.firewall.update(plan, &pass.delta)
         });
 
+        self.keys.confirm(&mut self.reconciler);
         self.reconciler.dataplane.run_fast_path(self.firewall.per_packet_rule());
         self.workloads_dirty |= pass.dirty.everything;
         if self.reconciler.repair.paused_until().is_none() && std::mem::take(&mut self.workloads_dirty) {

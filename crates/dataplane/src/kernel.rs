@@ -214,7 +214,12 @@ impl KernelDataplane {
     }
 
     pub fn rotate_key(&mut self) -> Result<()> {
-        self.overlay.rotate_key()
+        self.overlay.wireguard()?.rotate_key()
+    }
+
+    /// Undoes the last [`rotate_key`](Self::rotate_key).
+    pub fn restore_key(&mut self) -> Result<()> {
+        self.overlay.wireguard()?.restore_key()
     }
 
     /// Whether packets to this peer still travel in the clear, while keys are exchanged.

@@ -71,7 +71,7 @@ pub enum EncryptionUse {
     /// No node requires it any longer, but some have not withdrawn their keys.
     OnlyKeys,
     RequiredBySome,
-    /// By at least half.
+    /// By at least half of those that run the overlay.
     RequiredByMost,
 }
 
@@ -108,6 +108,7 @@ pub struct Cluster {
     number_owners: Owners<NodeNumber, (Timestamp, NodeName)>,
     key_owners: Owners<PublicKey, (Timestamp, NodeName)>,
     nodes_requiring_encryption: usize,
+    nodes_without_overlay: usize,
 
     dirty: Dirty,
     /// Services that changed, or whose backends did. Their frontends are added to `dirty` only when that is taken.
@@ -306,7 +307,9 @@ impl Cluster {
         match self.nodes_requiring_encryption {
             0 if self.key_owners.is_empty() => EncryptionUse::NoKeys,
             0 => EncryptionUse::OnlyKeys,
-            count if 2 * count < self.nodes.len() => EncryptionUse::RequiredBySome,
+            count if 2 * count < self.nodes.len() - self.nodes_without_overlay => {
+                EncryptionUse::RequiredBySome
+            }
             _ => EncryptionUse::RequiredByMost,
         }
     }
@@ -328,6 +331,9 @@ impl Cluster {
 
     fn set_node(&mut self, name: NodeName, node: Option<Node>) {
         let old = self.nodes.remove(&name);
+        let [was_pending, is_pending] =
+            [&old, &node].map(|node| usize::from(node.as_ref().is_some_and(|node| node.overlay_pending)));
+        self.nodes_without_overlay = self.nodes_without_overlay + is_pending - was_pending;
         if let Some(old) = &old {
             for &subnet in &old.subnets {
                 self.subnet_owners.release(subnet, &(old.created, name.clone()));

@@ -3,8 +3,8 @@
 use std::{
     collections::{HashMap, HashSet},
     fs::{self, File},
-    os::fd::AsFd,
-    path::{Path, PathBuf},
+    os::{fd::AsFd, unix::fs::MetadataExt},
+    path::PathBuf,
 };
 
 use anyhow::{Context, Result};
@@ -55,12 +55,21 @@ fn resize(host: &mut Routing, namespace: &File, host_end: &Link, mtu: u32) -> Re
     Ok(true)
 }
 
-/// The network namespaces that any thread is in. A path that a runtime gave may be gone, or hidden from the agent's pod.
+/// Every network namespace that has a process, a name or an open descriptor, in that order. The path that a runtime gave
+/// may be gone, or hidden from the agent's pod.
 fn namespaces() -> impl Iterator<Item = File> {
-    let entries =
-        |directory: &Path| fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path());
-    let threads = entries("/proc".as_ref()).flat_map(move |process| entries(&process.join("task")));
-    let mut seen = HashSet::<PathBuf>::new();
-    let is_new = move |path: &PathBuf| fs::read_link(path).is_ok_and(|identity| seen.insert(identity));
-    threads.map(|thread| thread.join("ns/net")).filter(is_new).filter_map(|path| namespace::open(&path))
+    let entries = |directory: PathBuf| {
+        fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
+    };
+    let processes = || entries("/proc".into());
+    let descriptors = processes().flat_map(move |process| entries(process.join("fd")));
+    let is_namespace = |path: &PathBuf| {
+        fs::read_link(path).is_ok_and(|target| target.to_string_lossy().starts_with("net:["))
+    };
+    let mut seen = HashSet::new();
+    (processes().map(|process| process.join("ns/net")))
+        .chain(entries("/proc/1/root/run/netns".into()))
+        .chain(descriptors.filter(is_namespace))
+        .filter(move |path| fs::metadata(path).is_ok_and(|file| seen.insert(file.ino())))
+        .filter_map(|path| namespace::open(&path))
 }

@@ -45,14 +45,16 @@ pub fn run(
     notify: impl Fn(NodeName, Option<u32>),
 ) {
     let mut paths = HashMap::<NodeName, (Path, Instant)>::new();
+    let mut queued = Vec::new();
     loop {
         let next = paths.values().map(|(_, due)| due.saturating_duration_since(Instant::now())).min();
-        let first = match updates.recv_timeout(next.unwrap_or(Duration::MAX)) {
+        let timeout = if queued.is_empty() { next.unwrap_or(Duration::MAX) } else { Duration::ZERO };
+        let first = match updates.recv_timeout(timeout) {
             Err(RecvTimeoutError::Disconnected) => return,
             received => received.ok(),
         };
         let mut results = Vec::new();
-        for (node, path) in first.into_iter().chain(updates.try_iter()) {
+        for (node, path) in queued.drain(..).chain(first).chain(updates.try_iter()) {
             match path {
                 Some(path) if paths.get(&node).is_some_and(|(old, _)| *old == path) => {}
                 Some(path) => _ = paths.insert(node, (path, Instant::now())),
@@ -66,7 +68,12 @@ pub fn run(
         due.sort_by_key(|(_, (_, due))| *due);
         due.truncate(rate.into());
         let batch = Vec::from_iter(due.iter().map(|(node, (path, _))| (*path, narrow.get(*node).copied())));
-        for ((node, (path, due)), mtu) in due.into_iter().zip(measure(&batch)) {
+        let measured = measure(&batch);
+        queued.extend(updates.try_iter());
+        for ((node, (path, due)), mtu) in due.into_iter().zip(measured) {
+            // A link whose MTU was lowered meanwhile would look like a narrow path.
+            let mtu =
+                mtu.filter(|_| queued.iter().all(|(changed, new)| changed != node || *new == Some(*path)));
             // A peer that does not answer may only be starting.
             *due = Instant::now() + if mtu.is_some() { INTERVAL } else { INTERVAL / 4 };
             results.extend(mtu.map(|mtu| (node.clone(), (mtu < path.link_mtu).then_some(mtu))));

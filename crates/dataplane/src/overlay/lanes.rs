@@ -82,8 +82,8 @@ impl Lanes {
         self.link(Lane::Encrypted).and(self.wireguard.as_ref()?.0.own_key())
     }
 
-    pub fn rotate_key(&mut self) -> Result<()> {
-        self.wireguard.as_mut().context("this node does not encrypt")?.0.rotate_key()
+    pub fn wireguard(&mut self) -> Result<&mut WireGuard> {
+        Ok(&mut self.wireguard.as_mut().context("this node does not encrypt")?.0)
     }
 
     /// When to [`set_up`](Self::set_up) again.
@@ -110,7 +110,11 @@ impl Lanes {
         let encrypted =
             needs_encryption.then(|| self.set_up_encrypted(routing, tunnel, config, repairs)).transpose();
         self.error = encrypted.as_ref().err().map(|error| format!("{error:#}"));
-        self.devices[Lane::Encrypted as usize].1 = encrypted.unwrap_or_default();
+        self.devices[Lane::Encrypted as usize].1 = match encrypted {
+            Ok(link) => link,
+            // A lane that exists may well still work.
+            Err(_) => routing.link(Lane::Encrypted.name())?.map(|link| link.index),
+        };
 
         let has_lingered = self.idle_since.is_some_and(|since| since.elapsed() >= LINGER);
         let needs_clear = self.mode != EncryptionMode::Required

@@ -28,7 +28,7 @@ use crate::{
     event::Notify,
     sysctls,
     tracker::Tracker,
-    tunnel::{self, Lane, Tunnel, wireguard::OwnKey},
+    tunnel::{self, Lane, Tunnel, WireGuard, wireguard::OwnKey},
 };
 
 pub struct Overlay {
@@ -92,8 +92,8 @@ impl Overlay {
         self.lanes.own_key()
     }
 
-    pub fn rotate_key(&mut self) -> Result<()> {
-        self.lanes.rotate_key()
+    pub fn wireguard(&mut self) -> Result<&mut WireGuard> {
+        self.lanes.wireguard()
     }
 
     /// Whether packets to this peer still travel in the clear, while keys are exchanged.
@@ -132,7 +132,16 @@ impl Overlay {
 
     pub fn apply(&mut self, plan: &Plan, local: &Local, delta: &Delta, repairs: &mut Repairs) -> Result<()> {
         self.was_set_up &= !delta.local;
-        let Some(config) = &local.overlay else { return self.take_down() };
+        let Some(config) = &local.overlay else {
+            let has_changed =
+                !matches!(self.state, KernelState::Removed) || delta.local || !delta.peers.is_empty();
+            self.take_down()?;
+            return if has_changed && local.network.capabilities.encrypts {
+                self.close(plan)
+            } else {
+                Ok(())
+            };
+        };
         let tunnel = Tunnel::of(&local.network);
         // Another network may have added its route to a new node before the node appeared in the plan.
         let is_new = |name: &NodeName| !self.peers.contains_key(name);
@@ -181,7 +190,7 @@ impl Overlay {
         if let Some(error) =
             self.lanes.error.as_ref().filter(|_| config.encryption == EncryptionMode::Required)
         {
-            bail!("it cannot encrypt, so it exchanges no traffic with other nodes: {error}");
+            bail!("it cannot encrypt, and sends nothing in the clear: {error}");
         }
         if let Some(handover) = &self.handover
             && !changed.is_empty()
@@ -217,6 +226,17 @@ impl Overlay {
             .filter(|(_, peer)| peer.protection == Protection::Clear)
             .filter_map(warning)
             .collect()
+    }
+
+    /// Keeps running workloads from reaching the other nodes' by the default route, in the clear.
+    fn close(&mut self, plan: &Plan) -> Result<()> {
+        // These routes are not tracked, so a failure has everything removed and written again.
+        self.state = KernelState::Unknown;
+        for range in plan.workloads() {
+            self.routing.set_route(&self.route(range.net(), NextHop::Unreachable, None))?;
+        }
+        self.state = KernelState::Removed;
+        Ok(())
     }
 
     fn take_down(&mut self) -> Result<()> {

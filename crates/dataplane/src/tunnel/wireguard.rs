@@ -50,6 +50,8 @@ pub(crate) struct WireGuard {
     key_file: PathBuf,
     /// With the private key. None until the device is set up.
     key: Option<(OwnKey, Key)>,
+    /// The key before the last rotation.
+    previous: Option<(OwnKey, Key)>,
     peers: Tracker<Key, wireguard::Peer>,
 }
 
@@ -90,7 +92,7 @@ fn open() -> Result<wireguard::WireGuard> {
 
 impl WireGuard {
     pub fn open(key_file: PathBuf) -> Result<Self> {
-        Ok(Self { netlink: open()?, key_file, key: None, peers: Tracker::default() })
+        Ok(Self { netlink: open()?, key_file, key: None, previous: None, peers: Tracker::default() })
     }
 
     pub fn own_key(&self) -> Option<OwnKey> {
@@ -120,7 +122,7 @@ impl WireGuard {
         };
         match wanted {
             Some(wanted) => self.use_key(wanted)?,
-            None => self.adopt_key(found.private_key.map_or_else(generate, Ok)?)?,
+            None => self.adopt_key(found.private_key.map_or_else(generate, Ok)?, SystemTime::now().into())?,
         }
         if found.port != WIREGUARD_PORT {
             self.netlink.set_port(NAME, WIREGUARD_PORT).with_context(cannot_listen)?;
@@ -158,7 +160,12 @@ impl WireGuard {
 
     /// Packets for the peers wait in the device until they have learned the new public key.
     pub fn rotate_key(&mut self) -> Result<()> {
-        self.adopt_key(generate()?)
+        self.previous = self.key;
+        self.adopt_key(generate()?, SystemTime::now().into())
+    }
+
+    pub fn restore_key(&mut self) -> Result<()> {
+        self.previous.take().map_or(Ok(()), |(own, private_key)| self.adopt_key(private_key, own.created))
     }
 
     pub fn want_peer(&mut self, peer: &Peer, wanted: bool) {
@@ -179,8 +186,7 @@ impl WireGuard {
         Ok(())
     }
 
-    fn adopt_key(&mut self, private_key: Key) -> Result<()> {
-        let created = SystemTime::now().into();
+    fn adopt_key(&mut self, private_key: Key, created: Timestamp) -> Result<()> {
         self.use_key(KeyFile { private_key, created })?;
         let (path, (_, private_key)) = (self.key_file.clone(), self.key.context("the key is missing")?);
         // A full disk is reported, and the write is repeated.

@@ -30,7 +30,7 @@ use crate::{
 pub type Declared = (ServiceName, ServiceSpec);
 
 pub struct Standalone {
-    lab: Lab,
+    pub lab: Lab,
     farm: Farm,
     pub node: Host,
     /// The source of the test connections.

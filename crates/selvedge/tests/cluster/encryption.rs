@@ -92,7 +92,8 @@ pub fn await_lanes(nodes: &[Host], names: &str) -> Result<()> {
 
 pub fn rotate_key(node: &Host) -> Result<()> {
     let old = public_key(node)?;
-    node.selvedge(["rotate-key"], b"")?;
+    // The last one may not have come back from the control plane yet.
+    eventually(|| node.selvedge(["rotate-key"], b""))?;
     ensure!(public_key(node)? != old);
     Ok(())
 }
@@ -269,7 +270,7 @@ fn keys_are_replaced_and_deleted_nodes_shut_out(env: TestEnv) -> Result<()> {
 
     let (file, old) = (nodes[0].path("state/wireguard.json"), public_key(&nodes[0])?);
     bed.stop(&nodes[0], Signal::TERM)?;
-    fails_with(rotate_key(&nodes[1]), "a new key would cut off node0")?;
+    fails_with(nodes[1].selvedge(["rotate-key"], b""), "a new key would cut off node0")?;
     let mut stored: Value = serde_json::from_slice(&fs::read(&file)?)?;
     assert_eq!(fs::metadata(&file)?.permissions().mode() & 0o777, 0o600);
     stored["created"] = 0.into();
@@ -278,6 +279,14 @@ fn keys_are_replaced_and_deleted_nodes_shut_out(env: TestEnv) -> Result<()> {
     assert_eq!(public_key(&nodes[0])?, old);
     eventually(|| (public_key(&nodes[0])? != old).then_some(()).context("the old key is still in use"))?;
     load.finish()?;
+
+    // The server fails before it has the new key.
+    let published = public_key(&nodes[0])?;
+    bed.stop(&bed.server.clone(), Signal::KILL)?;
+    nodes[0].selvedge(["rotate-key", "--force"], b"")?;
+    await_path(&client, &server)?;
+    assert_eq!(public_key(&nodes[0])?, published);
+    bed.start(&bed.server.clone())?;
 
     // A new node that cannot make a key.
     let keyless = bed.lab.add_host("keyless")?;
@@ -320,7 +329,7 @@ fn services_policy_and_networks_work_over_an_ipv6_underlay(env: TestEnv) -> Resu
     assert!(other.times_out(Tcp, at(&server.addresses, 80)) && other.times_out(Tcp, at(&back.addresses, 80)));
 
     bed.nodes[1].shell("nft 'add table inet wall; add chain inet wall in { type filter hook input priority 0; }; add rule inet wall in udp dport 7474 drop'")?;
-    await_problem(&bed.nodes[0], "firewalls must allow UDP port 7474")
+    await_problem(&bed.nodes[1], "firewalls must allow UDP port 7474")
 }
 
 fn a_node_behind_nat_is_encrypted(env: TestEnv) -> Result<()> {

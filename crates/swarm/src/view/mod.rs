@@ -387,8 +387,12 @@ impl View {
     }
 
     fn set_node(&mut self, name: NodeName, node: Option<NodeRecord>) {
+        // Otherwise the mesh, which takes the ports back during the probes, would not be encrypted.
+        let probes_encryption = self.ingress_is_encrypted();
         let location = |record: &NodeRecord| {
-            record.node.as_ref().map(|node| (node.address, node.subnets.clone(), node.encryption.is_some()))
+            record.node.as_ref().map(|node| {
+                (node.address, node.subnets.clone(), probes_encryption && node.encryption.is_some())
+            })
         };
         if self.nodes.get(&name).and_then(location) != node.as_ref().and_then(location) {
             let gateway = self.gateway(&name);

@@ -12,7 +12,9 @@ impl View {
     /// send the port's connections.
     pub(super) fn reason_to_leave_to_swarm(&self, port: PublishedPort, tasks: &[Task<'_>]) -> Option<String> {
         if self.would_be_clear(&self.node) {
-            return Some("the ingress network is encrypted, and this node has no WireGuard".into());
+            return Some(
+                "the ingress network is encrypted, and this node has published no WireGuard key".into(),
+            );
         }
         if self.ingress_is_encrypted() && (port.protocol, port.published) == (Protocol::Udp, WIREGUARD_PORT) {
             return Some("Selvedge's encryption uses that port number".into());
@@ -54,7 +56,7 @@ impl View {
             return Some("where no agent serves".into());
         }
         if self.would_be_clear(node) {
-            return Some("which has no WireGuard, and the ingress network is encrypted".into());
+            return Some("which has published no WireGuard key, and the ingress network is encrypted".into());
         }
         let has_key = |node| self.encryption_of(node).is_some();
         let port =

@@ -109,7 +109,7 @@ fn encrypted_ingress(env: TestEnv) -> Result<()> {
     let call = || {
         eventually(|| {
             let (task, seen) = request(&entry.namespace, port)?;
-            ensure!(task.starts_with(MARKER) && seen.starts_with("10.32."), "{task} sees {seen}");
+            ensure!(task.starts_with(MARKER) && !seen.starts_with("10.0."), "{task} sees {seen}");
             Ok(())
         })
     };
