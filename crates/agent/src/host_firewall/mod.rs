@@ -3,6 +3,7 @@
 
 mod port_warnings;
 mod watcher;
+mod xtables_lock;
 
 use std::sync::Arc;
 

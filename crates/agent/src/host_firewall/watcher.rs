@@ -3,6 +3,7 @@
 use std::{
     sync::{
         Arc, Mutex, MutexGuard,
+        atomic::{AtomicBool, Ordering::Relaxed},
         mpsc::{self, Receiver, RecvTimeoutError, SyncSender},
     },
     thread,
@@ -12,6 +13,8 @@ use std::{
 use anyhow::Result;
 use selvedge_firewall::{InputPolicy, Reader, Ruleset, Summary, nat_exemptions};
 use selvedge_model::FlowMatch;
+
+use super::xtables_lock;
 
 /// For the changes that the kernel does not announce.
 const POLL_INTERVAL: Duration = Duration::from_millis(750);
@@ -44,7 +47,7 @@ pub struct Reading {
 pub struct Watcher {
     waker: Waker,
     shared: Arc<Shared>,
-    /// Wakes the thread, which ends when this is dropped.
+    /// Wakes the thread.
     changes: Option<SyncSender<()>>,
 }
 
@@ -53,6 +56,8 @@ struct Shared {
     state: Mutex<State>,
     /// The newest result that the loop has not taken. It has its own lock, so that no update waits for a read.
     result: Mutex<Option<Reading>>,
+    /// Whether nftables has announced a change since the thread last woke.
+    is_announced: AtomicBool,
 }
 
 #[derive(Default)]
@@ -78,7 +83,8 @@ impl Watcher {
 
     pub fn notify(&self) {
         if let Some(changes) = &self.changes {
-            // If the queue is full, a read is already due.
+            self.shared.is_announced.store(true, Relaxed);
+            // If the queue is full, the thread is about to wake.
             _ = changes.try_send(());
         }
     }
@@ -107,6 +113,9 @@ impl Watcher {
         if self.changes.is_none() {
             let (changes, inbox) = mpsc::sync_channel(1);
             let (shared, waker) = (self.shared.clone(), self.waker.clone());
+            if let Err(error) = xtables_lock::watch(changes.clone()) {
+                tracing::debug!("iptables-legacy is only polled: {error}");
+            }
             match thread::Builder::new()
                 .name("host-firewall".into())
                 .spawn(move || shared.watch(&inbox, waker))
@@ -121,14 +130,13 @@ impl Watcher {
 impl Shared {
     fn watch(&self, changes: &Receiver<()>, wake: Waker) {
         loop {
-            let is_announced = match changes.recv_timeout(POLL_INTERVAL) {
-                Ok(()) => true,
-                Err(RecvTimeoutError::Timeout) => false,
-                Err(RecvTimeoutError::Disconnected) => return,
-            };
+            if changes.recv_timeout(POLL_INTERVAL) == Err(RecvTimeoutError::Disconnected) {
+                return;
+            }
+            let is_announced = self.is_announced.load(Relaxed);
             if is_announced {
                 thread::sleep(DEBOUNCE);
-                _ = changes.try_recv();
+                self.is_announced.store(false, Relaxed);
             }
             let (mut state, began) = (lock(&self.state), Instant::now());
             let is_due =

@@ -387,7 +387,7 @@ impl View {
     }
 
     fn set_node(&mut self, name: NodeName, node: Option<NodeRecord>) {
-        // Otherwise the mesh, which takes the ports back during the probes, would not be encrypted.
+        // The mesh takes the ports back during the probes, so a new key causes them only where the mesh is encrypted too.
         let probes_encryption = self.ingress_is_encrypted();
         let location = |record: &NodeRecord| {
             record.node.as_ref().map(|node| {

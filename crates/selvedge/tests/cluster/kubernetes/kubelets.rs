@@ -130,7 +130,7 @@ fn the_manifest_gives_a_cluster_its_network_and_rolls_under_load(env: TestEnv) -
 
     // containerd 2 asks the plugin for its STATUS whenever the kubelet asks containerd, which is every 5 seconds.
     if env::var_os("SELVEDGE_TEST_CNI_STATUS").is_some() {
-        kubectl("-n kube-system delete daemonset selvedge --cascade foreground")?;
+        kubectl("-n kube-system delete daemonset selvedge --cascade=foreground")?;
         let not_ready = kubectl("wait --for condition=Ready=false node/node0 --timeout 30s");
         fails_with(not_ready, "timed out")?;
         get(&nodes[1].namespace, web, "/")?;

@@ -18,6 +18,8 @@ bin_dir = "/opt/cni/bin"
 conf_dir = "/etc/cni/net.d"
 EOF
 containerd --config /run/containerd.toml >"$directory/containerd.log" 2>&1 &
+# ctr 2 does not wait for the socket to appear.
+timeout 60 sh -c 'until test -S /run/containerd/containerd.sock; do sleep 0.1; done'
 for image in "$directory"/images/*; do
     ctr --connect-timeout 60s --namespace k8s.io images import "$image"
 done
