@@ -207,7 +207,8 @@ impl Lanes {
             }
             if self.mode == EncryptionMode::Off {
                 routing.delete_link(wireguard::NAME)?;
-                selvedge_files::remove(&self.key_file)?;
+                // On a read-only disk it stays, and is used again if encryption returns.
+                _ = selvedge_files::remove(&self.key_file);
                 (self.wireguard, self.devices[Lane::Encrypted as usize].0) =
                     (None, Device::new(Lane::Encrypted));
             }
