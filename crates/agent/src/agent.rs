@@ -70,7 +70,7 @@ impl<S: Source> Agent<S> {
         let Self { mut host, queue } = self;
         tracing::info!("selvedge {} is node {:?}", env!("CARGO_PKG_VERSION"), host.node().as_str());
         let events = queue.sender();
-        api_server::serve(&host.run_dir, events.clone())?;
+        api_server::serve(&host.options.run_dir, events.clone())?;
         let (done, ended) = oneshot::channel();
         let (observed, first_observation) = mpsc::channel();
         thread::Builder::new().name("reconciler".into()).spawn(move || {
@@ -127,6 +127,9 @@ fn run<S: Source>(mut host: Host<S>, events: &Receiver<Event<S::Event>>) {
 
 fn shut_down<S: Source>(mut host: Host<S>, events: &Receiver<Event<S::Event>>) {
     host.workloads.commit();
+    if host.reconciler.dataplane.abandon_clear_lane() {
+        host.reconcile();
+    }
     let mut has_changed = false;
     while let Some(update) = host.source.shut_down(host.reconciler.planner.cluster()) {
         if std::mem::replace(&mut has_changed, true) {

@@ -2,7 +2,6 @@
 
 use std::{
     collections::BTreeSet,
-    path::PathBuf,
     thread,
     time::{Duration, Instant},
 };
@@ -41,7 +40,7 @@ const STARTUP_HOLD: Duration = Duration::from_secs(2);
 const RTNETLINK_DEBOUNCE: Duration = Duration::from_millis(100);
 
 pub struct Host<S: Source> {
-    pub run_dir: PathBuf,
+    pub options: Options,
     pub source: S,
     pub reconciler: Reconciler,
     pub namespaces: Namespaces,
@@ -99,7 +98,7 @@ impl<S: Source> Host<S> {
         })?;
         let sender = events.clone();
         let mut host = Self {
-            run_dir: options.run_dir.clone(),
+            options: options.clone(),
             source,
             reconciler: Reconciler::new(node.clone(), dataplane, options.check_interval, Instant::now()),
             namespaces: Namespaces::new(node.clone(), options.clone()),

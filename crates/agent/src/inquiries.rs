@@ -81,6 +81,7 @@ fn status<S: Source>(host: &mut Host<S>) -> Status {
         repairs: repair.total.clone(),
         unreachable: planner.cluster().unreachable().clone(),
         policy,
+        settings: host.options.settings.clone(),
         encryption: encryption::status(&host.reconciler),
         fast_path: host.reconciler.dataplane.fast_path(),
         problems: truncate_problems(problems, host.node()),

@@ -1,8 +1,9 @@
 //! The settings that an agent has with every source.
 
-use std::{net::IpAddr, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, net::IpAddr, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result};
+use selvedge_api::Setting;
 use selvedge_model::{NodeName, Subnet, check_name};
 
 use crate::underlay::Preferences;
@@ -30,6 +31,8 @@ pub struct Options {
     pub probe_rate: u16,
     pub state_dir: PathBuf,
     pub run_dir: PathBuf,
+    /// All flags as the operator gave them, for `status`.
+    pub settings: BTreeMap<String, Setting>,
 }
 
 impl Options {

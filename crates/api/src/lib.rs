@@ -8,6 +8,7 @@ mod status;
 pub use crate::{
     request::{MAX_PAUSE, Request, TraceResponse},
     status::{
-        EncryptionStatus, KubernetesStatus, PairEncryption, PolicyStatus, Status, SwarmStatus, SwarmSummary,
+        EncryptionStatus, KubernetesStatus, PairEncryption, PolicyStatus, Setting, SettingSource, Status,
+        SwarmStatus, SwarmSummary,
     },
 };

@@ -53,7 +53,24 @@ pub struct Status {
     pub kubernetes: Option<KubernetesStatus>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub swarm: Option<SwarmStatus>,
+    /// By the flag's name. A flag whose default the agent has to work out is missing.
+    #[serde(default)]
+    pub settings: BTreeMap<String, Setting>,
     pub problems: Vec<Problem>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Setting {
+    pub value: String,
+    pub source: SettingSource,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SettingSource {
+    Flag,
+    Environment,
+    Default,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

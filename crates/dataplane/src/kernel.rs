@@ -30,7 +30,7 @@ use crate::{
     ruleset::{LoopbackRouting, host::HostRules},
     sysctls::{self, SysctlMinimums},
     table::{self, Table, TableSpec},
-    tunnel::wireguard::{self, OwnKey},
+    tunnel::wireguard::OwnKey,
 };
 
 /// Whether the kernel has one of our tables. Such a table keeps serving while no agent runs.
@@ -171,7 +171,7 @@ impl KernelDataplane {
         let fast_path = FastPath::new(options.clone(), notify.clone())?;
         let subscription = drift::watch(&[nftables.port()?, gc_port], fast_path.flusher(), notify.clone())?;
         Ok(Self {
-            overlay: Overlay::open(wireguard::key_file(&options.state_dir), notify.clone())?,
+            overlay: Overlay::open(&options, notify.clone())?,
             options,
             nftables,
             subscription,
@@ -225,6 +225,12 @@ impl KernelDataplane {
     /// Whether packets to this peer still travel in the clear, while keys are exchanged.
     pub fn is_switching(&self, peer: &NodeName) -> bool {
         self.overlay.is_switching(peer)
+    }
+
+    /// Has the next [`apply`](Dataplane::apply) end a switch to encryption, which nothing would end while no agent runs.
+    /// Returns whether one is going on.
+    pub fn abandon_clear_lane(&mut self) -> bool {
+        self.overlay.abandon_clear_lane()
     }
 
     /// Why the node cannot encrypt, if it should.

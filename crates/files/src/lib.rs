@@ -6,6 +6,7 @@ mod draft;
 #[cfg(feature = "samples")]
 pub mod samples;
 mod text;
+mod watch;
 
 use std::{
     fs::{self, DirBuilder, File, TryLockError},
@@ -22,6 +23,7 @@ use crate::draft::Draft;
 pub use crate::{
     draft::{create_private, is_named},
     text::decode_text,
+    watch::{WatchFlags, watch},
 };
 
 /// The default directory for state that must survive a reboot.

@@ -1,10 +1,11 @@
 //! `selvedge agent`.
 
-use std::{net::IpAddr, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, net::IpAddr, path::PathBuf, time::Duration};
 
 use anyhow::{Result, bail, ensure};
 use clap::{ArgAction, builder::BoolishValueParser};
 use selvedge_agent::Options;
+use selvedge_api::Setting;
 use selvedge_listener::{bind::Sharing, descriptors};
 use selvedge_model::{NodeName, Subnet};
 use selvedge_protocol::ServerAddress;
@@ -145,7 +146,7 @@ fn parse_interval(text: &str) -> Result<Duration, humantime::DurationError> {
     if text.eq_ignore_ascii_case("off") { Ok(Duration::ZERO) } else { humantime::parse_duration(text) }
 }
 
-pub fn run(args: Args) -> Result<()> {
+pub fn run(args: Args, settings: BTreeMap<String, Setting>) -> Result<()> {
     process::share_one_heap();
     descriptors::raise_limit();
     args.log.start();
@@ -203,6 +204,7 @@ pub fn run(args: Args) -> Result<()> {
         probe_rate: args.probe_rate,
         state_dir: args.directories.state_dir,
         run_dir: args.directories.run_dir,
+        settings,
     };
     let run_dir = options.run_dir.clone();
     // During a DaemonSet rollout the new agent starts beside the old one with the same flags, so both bind the same

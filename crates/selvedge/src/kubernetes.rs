@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 use ipnet::IpNet;
 use selvedge_kubernetes::{Access, Config, HEALTH_PORT, NodePortAddresses, PolicyMode};
-use selvedge_model::{Subnet, Vxlan, words::quoted};
+use selvedge_model::{Subnet, Vxlan};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Kubernetes")]
@@ -80,9 +80,6 @@ impl KubernetesArgs {
                 None => return Ok(None),
             }
         }
-        if self.nodeport_addresses.is_none() {
-            refuse_misspelt_variable()?;
-        }
         let default = Vxlan::default();
         let vxlan =
             Vxlan { port: self.vxlan_port.unwrap_or(default.port), vni: self.vni.unwrap_or(default.vni) };
@@ -101,18 +98,6 @@ impl KubernetesArgs {
             cni_bin_dir: cni_bin_dir.into(),
         }))
     }
-}
-
-/// Unknown environment variables are normally ignored, but a typo in this one would open node ports on every address.
-fn refuse_misspelt_variable() -> Result<()> {
-    const VARIABLE: &str = "SELVEDGE_NODEPORT_ADDRESSES";
-    for (name, _) in std::env::vars_os() {
-        let name = name.to_string_lossy();
-        if strsim::damerau_levenshtein(&name.to_uppercase(), VARIABLE) <= 3 {
-            bail!("unknown environment variable {}; did you mean {VARIABLE}?", quoted(&name));
-        }
-    }
-    Ok(())
 }
 
 fn is_on_command_line(flag: &str) -> bool {

@@ -18,6 +18,7 @@ mod process;
 mod rotate_key;
 mod server;
 mod services_file;
+mod settings;
 mod status;
 mod store;
 mod swarm;
@@ -28,10 +29,10 @@ mod uninstall;
 use std::{io, process::ExitCode};
 
 use anyhow::Result;
-use clap::{ArgAction, CommandFactory, FromArgMatches, Parser, builder::BoolishValueParser};
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
 use selvedge_workloads::{cni, netavark};
 
-use crate::output::Verdict;
+use crate::{output::Verdict, settings::with_variables};
 
 /// A container cluster network: overlay, addresses, services and the ingress mesh.
 ///
@@ -101,18 +102,21 @@ fn main() -> ExitCode {
     };
     let command = Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let is_diagnostic = matches!(command, Command::Mesh(_) | Command::Trace(_) | Command::Doctor(_));
-    run(command).unwrap_or_else(|error| {
+    run(command, &matches).unwrap_or_else(|error| {
         failure(error, if is_diagnostic { Verdict::Unknown.into() } else { ExitCode::FAILURE })
     })
 }
 
-fn run(command: Command) -> Result<ExitCode> {
+fn run(command: Command, matches: &ArgMatches) -> Result<ExitCode> {
+    if matches!(command, Command::Server(_) | Command::Agent(_)) {
+        settings::refuse_unknown_variables(&Command::command())?;
+    }
     let done = match command {
         Command::Mesh(args) => return mesh::run(args).map(Into::into),
         Command::Trace(args) => return trace::run(args).map(Into::into),
         Command::Doctor(args) => return doctor::run(args).map(Into::into),
         Command::Server(args) => server::run(args),
-        Command::Agent(args) => agent::run(*args),
+        Command::Agent(args) => agent::run(*args, settings::in_effect(&Command::command(), matches)),
         Command::Apply(args) => process::block_on(apply::run(args)),
         Command::Get(args) => process::block_on(get::run(args)),
         Command::Delete(args) => process::block_on(delete::run(args)),
@@ -131,20 +135,6 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::ManPages(args) => manual::pages(args, with_variables(Command::command())),
     };
     done.map(|()| ExitCode::SUCCESS)
-}
-
-/// Lets every `--some-flag` also come from `SELVEDGE_SOME_FLAG`.
-fn with_variables(command: clap::Command) -> clap::Command {
-    command.mut_subcommands(with_variables).mut_args(|arg| {
-        let Some(flag) = arg.get_long() else { return arg };
-        let variable = format!("SELVEDGE_{}", flag.to_uppercase().replace('-', "_"));
-        let arg = arg.env(variable).hide_env_values(true);
-        if matches!(arg.get_action(), ArgAction::SetTrue) {
-            arg.value_parser(BoolishValueParser::new())
-        } else {
-            arg
-        }
-    })
 }
 
 #[cfg(test)]

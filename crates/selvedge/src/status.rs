@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::{Context, Result, bail};
-use selvedge_api::{EncryptionStatus, PolicyStatus, Status, SwarmStatus};
+use selvedge_api::{EncryptionStatus, PolicyStatus, Setting, SettingSource, Status, SwarmStatus};
 use selvedge_model::{
     FastPathStatus, Network, NodeName, Problem, Severity,
     words::{counted, some},
@@ -157,6 +157,7 @@ fn text(report: &Report<'_>) -> String {
                 (counted(node.workloads, "workload"), counted(node.frontends, "frontend"));
             lines.push(("", format!("{}{direct}, {workloads}, {frontends}", counted(node.peers, "peer"))));
         }
+        lines.extend(settings_line(&node.settings));
         lines.extend(node.encryption.iter().flat_map(encryption_lines));
         lines.extend(fast_path_lines(&node.fast_path));
         lines.extend(node.policy.as_ref().map(policy_line));
@@ -193,6 +194,15 @@ fn text(report: &Report<'_>) -> String {
         .iter()
         .map(|(label, text)| output::paragraph(label, 10, text, output::width().unwrap_or(1 << 30)))
         .collect()
+}
+
+/// Leaves the defaults and the paths to `-o json`.
+fn settings_line(settings: &BTreeMap<String, Setting>) -> Option<(&'static str, String)> {
+    let chosen = settings.iter().filter(|(_, Setting { value, source })| {
+        *source != SettingSource::Default && !value.starts_with('/')
+    });
+    let words = Vec::from_iter(chosen.map(|(flag, setting)| format!("{flag}={}", setting.value)));
+    (!words.is_empty()).then(|| ("Settings", words.join(" ")))
 }
 
 fn encryption_lines(status: &EncryptionStatus) -> Vec<(&'static str, String)> {

@@ -105,11 +105,15 @@ pub struct Restrictions {
     pub name: NodeName,
     pub node: Node,
     pub services: BTreeMap<ServiceName, Restriction>,
+    /// The VNI of Swarm's clear mesh, on a node that requires encryption.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub closed_vni: Option<u32>,
 }
 
 impl Restrictions {
     /// Returns the changes for a cluster in which the node enforces the restrictions and serves nothing.
-    pub fn snapshot(self) -> impl Iterator<Item = Change> {
+    pub fn snapshot(mut self) -> impl Iterator<Item = Change> {
+        self.network.capabilities.closed_vni = self.closed_vni;
         let service =
             |(name, restriction): (_, Restriction)| Change::Service(name, Some(restriction.service()));
         let own = [Change::Network(Some(self.network)), Change::Node(self.name, Some(self.node))];

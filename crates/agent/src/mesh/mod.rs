@@ -3,7 +3,7 @@
 mod measure;
 mod server;
 
-use std::net::IpAddr;
+use std::{mem::replace, net::IpAddr};
 
 use selvedge_api::mesh::{Member, Members};
 use selvedge_model::NodeName;
@@ -45,8 +45,9 @@ impl Endpoint {
                 }
             });
         }
-        self.members
-            .send_modify(|members| members.iter_mut().for_each(|members| members.is_stale = is_stale));
+        self.members.send_if_modified(|members| {
+            members.as_mut().is_some_and(|members| replace(&mut members.is_stale, is_stale) != is_stale)
+        });
     }
 
     fn listen(&mut self, address: Option<IpAddr>) {

@@ -5,6 +5,7 @@
 
 use std::{
     collections::HashSet,
+    fs::File,
     path::PathBuf,
     time::{Duration, Instant},
 };
@@ -15,7 +16,7 @@ use selvedge_netlink::route::{Routing, RtnetlinkEvent};
 use selvedge_plan::{EncryptionMode, OverlayConfig, Peer, Protection};
 
 use crate::{
-    sysctls,
+    Options, sysctls,
     tunnel::{
         Device, Lane, Tunnel, WireGuard,
         wireguard::{self, OwnKey},
@@ -29,14 +30,18 @@ const LINGER: Duration = Duration::from_secs(5);
 
 pub struct Lanes {
     key_file: PathBuf,
+    /// Exists while a node that requires encryption still has its clear lane.
+    switch_marker: PathBuf,
+    /// Whether the clear lane gets no more time. Otherwise an agent that keeps restarting would keep it for ever.
+    is_clear_abandoned: bool,
     /// By [`Lane`], each with its link's index while it is in use.
     devices: [(Device, Option<u32>); 2],
     wireguard: Option<(WireGuard, Option<u32>)>,
     /// Why this node cannot encrypt, if it should.
     pub error: Option<String>,
     mode: EncryptionMode,
-    /// Whether the kernel may have a device that is no longer in use.
-    has_leftovers: bool,
+    /// Whether the kernel has a WireGuard device that is no longer needed.
+    has_unused_wireguard: bool,
     /// The peers that must be encrypted, but are still on the clear lane.
     pub switching: HashSet<NodeName>,
     switching_since: Option<Instant>,
@@ -45,14 +50,20 @@ pub struct Lanes {
 }
 
 impl Lanes {
-    pub fn new(key_file: PathBuf) -> Self {
+    pub fn new(options: &Options) -> Self {
+        Self::with_files(wireguard::key_file(&options.state_dir), options.run_dir.join("leaving-clear-lane"))
+    }
+
+    fn with_files(key_file: PathBuf, switch_marker: PathBuf) -> Self {
         Self {
             key_file,
+            is_clear_abandoned: switch_marker.exists(),
+            switch_marker,
             devices: Lane::BOTH.map(|lane| (Device::new(lane), None)),
             wireguard: None,
             error: None,
             mode: EncryptionMode::Off,
-            has_leftovers: false,
+            has_unused_wireguard: false,
             switching: HashSet::new(),
             switching_since: None,
             idle_since: None,
@@ -61,7 +72,17 @@ impl Lanes {
 
     /// Call this when the devices have been removed.
     pub fn forget_devices(&mut self) {
-        *self = Self::new(std::mem::take(&mut self.key_file));
+        *self = Self::with_files(self.key_file.clone(), self.switch_marker.clone());
+    }
+
+    /// Has the next [`set_up`](Self::set_up) end a switch to encryption. Returns whether one is going on.
+    pub fn abandon_clear(&mut self) -> bool {
+        self.is_clear_abandoned = true;
+        self.is_leaving_clear()
+    }
+
+    fn is_leaving_clear(&self) -> bool {
+        self.mode == EncryptionMode::Required && self.link(Lane::Clear).is_some()
     }
 
     pub fn link(&self, lane: Lane) -> Option<u32> {
@@ -100,11 +121,13 @@ impl Lanes {
         config: &OverlayConfig,
         repairs: &mut Repairs,
     ) -> Result<()> {
-        (self.mode, self.has_leftovers) = (config.encryption, true);
+        self.mode = config.encryption;
         self.switching.clear();
+        let has_wireguard = routing.link(wireguard::NAME)?.is_some();
+        self.has_unused_wireguard = has_wireguard && self.mode == EncryptionMode::Off;
         let needs_encryption = match self.mode {
             EncryptionMode::Off => false,
-            EncryptionMode::Retiring => routing.link(wireguard::NAME)?.is_some(),
+            EncryptionMode::Retiring => has_wireguard,
             EncryptionMode::OnRequest | EncryptionMode::Required => true,
         };
         let encrypted =
@@ -116,14 +139,27 @@ impl Lanes {
             Err(_) => routing.link(Lane::Encrypted.name())?.map(|link| link.index),
         };
 
-        let has_lingered = self.idle_since.is_some_and(|since| since.elapsed() >= LINGER);
-        let needs_clear = self.mode != EncryptionMode::Required
-            || self.error.is_none() && !has_lingered && routing.link(Lane::Clear.name())?.is_some();
+        let has_time =
+            !self.is_clear_abandoned && self.idle_since.is_none_or(|since| since.elapsed() < LINGER);
+        let has_clear = routing.link(Lane::Clear.name())?.is_some();
+        let needs_clear =
+            self.mode != EncryptionMode::Required || has_clear && has_time && self.error.is_none();
         let (device, link) = &mut self.devices[Lane::Clear as usize];
         if !needs_clear {
-            *device = Device::new(Lane::Clear);
+            (*device, *link) = (Device::new(Lane::Clear), None);
+        }
+        // This comes before anything that could fail and leave the lane open.
+        if has_clear && !needs_clear {
+            routing.delete_link(Lane::Clear.name())?;
         }
         *link = needs_clear.then(|| device.set_up(routing, tunnel, config, None, repairs)).transpose()?;
+        if self.is_leaving_clear() {
+            // Without the marker, the next agent only waits once more.
+            _ = File::create(&self.switch_marker);
+        } else if self.switch_marker.exists() {
+            _ = selvedge_files::remove(&self.switch_marker);
+            self.is_clear_abandoned = false;
+        }
         if self.link(Lane::Encrypted).is_some() {
             // The two nodes of a pair do not change lanes at the same instant.
             self.in_use().try_for_each(|lane| sysctls::loosen_reverse_path(lane.name()))?;
@@ -196,22 +232,16 @@ impl Lanes {
     pub fn write_removals(&mut self, routing: &mut Routing) -> Result<()> {
         let now = Instant::now();
         self.switching_since = (!self.switching.is_empty()).then(|| self.switching_since.unwrap_or(now));
-        let is_idle = self.mode == EncryptionMode::Required
-            && self.link(Lane::Clear).is_some()
-            && self.switching.is_empty();
+        let is_idle = self.is_leaving_clear() && self.switching.is_empty();
         self.idle_since = is_idle.then(|| self.idle_since.unwrap_or(now));
 
-        if std::mem::take(&mut self.has_leftovers) {
-            for lane in Lane::BOTH.into_iter().filter(|&lane| self.link(lane).is_none()) {
-                routing.delete_link(lane.name())?;
-            }
-            if self.mode == EncryptionMode::Off {
-                routing.delete_link(wireguard::NAME)?;
-                // On a read-only disk it stays, and is used again if encryption returns.
-                _ = selvedge_files::remove(&self.key_file);
-                (self.wireguard, self.devices[Lane::Encrypted as usize].0) =
-                    (None, Device::new(Lane::Encrypted));
-            }
+        if self.has_unused_wireguard {
+            // The kernel deletes the encrypted lane with it.
+            routing.delete_link(wireguard::NAME)?;
+            // On a read-only disk it stays, and is used again if encryption returns.
+            _ = selvedge_files::remove(&self.key_file);
+            (self.wireguard, self.has_unused_wireguard) = (None, false);
+            self.devices[Lane::Encrypted as usize].0 = Device::new(Lane::Encrypted);
         }
         self.write(routing, true)
     }

@@ -8,7 +8,12 @@ mod own_routes;
 mod reply_routes;
 mod rules;
 
-use std::{collections::HashMap, net::IpAddr, path::PathBuf, time::Instant};
+use std::{
+    collections::{HashMap, HashSet},
+    iter::successors,
+    net::IpAddr,
+    time::Instant,
+};
 
 use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
@@ -24,6 +29,7 @@ use self::{
     rules::Rules,
 };
 use crate::{
+    Options,
     allocations::{HANDOVER_METRIC, ROUTE_PROTOCOL},
     event::Notify,
     sysctls,
@@ -59,14 +65,14 @@ enum KernelState {
 }
 
 impl Overlay {
-    pub fn open(key_file: PathBuf, notify: Notify) -> Result<Self> {
+    pub fn open(options: &Options, notify: Notify) -> Result<Self> {
         Ok(Self {
             routing: Routing::open()?,
             notify,
             state: KernelState::Unknown,
             handover: None,
             peers: HashMap::new(),
-            lanes: Lanes::new(key_file),
+            lanes: Lanes::new(options),
             routes: Tracker::default(),
             reply_routes: ReplyRoutes::default(),
             rules: Rules::default(),
@@ -99,6 +105,15 @@ impl Overlay {
     /// Whether packets to this peer still travel in the clear, while keys are exchanged.
     pub fn is_switching(&self, peer: &NodeName) -> bool {
         self.lanes.switching.contains(peer)
+    }
+
+    /// Has the next write end a switch to encryption. Returns whether one is going on.
+    pub fn abandon_clear_lane(&mut self) -> bool {
+        let is_switching = self.lanes.abandon_clear();
+        if is_switching {
+            self.invalidate();
+        }
+        is_switching
     }
 
     pub fn encryption_error(&self) -> Option<&str> {
@@ -171,6 +186,9 @@ impl Overlay {
             if let Some(old) = self.peers.remove(name) {
                 self.lanes.remove_peer(config, name, &old);
                 self.withdraw_routes(&old);
+                if closes_former_subnets(local) {
+                    old.subnets.iter().for_each(|subnet| self.want_unreachable(subnet.net(), config));
+                }
             }
         }
         for (name, peer) in changed.iter().filter_map(|name| plan.peers.get_key_value(name)) {
@@ -291,15 +309,15 @@ impl Overlay {
                 plan.peers.values(),
             )?;
         }
+        let former = if closes_former_subnets(local) { former_subnets(&own, plan) } else { Vec::new() };
         repairs_found.note(
             Repaired::Route,
             self.routes.reset(own.into_iter().map(|route| (route.destination, route))),
         );
 
         // Packets for an unallocated workload address must not leak out by the default route.
-        for range in &local.workloads {
-            let source = config.subnet(range.family()).map(Subnet::gateway);
-            self.routes.want(range.net(), Some(self.route(range.net(), NextHop::Unreachable, source)));
+        for range in local.workloads.iter().map(|range| range.net()).chain(former) {
+            self.want_unreachable(range, config);
         }
         // The host needs some route to a virtual address before its packet can be translated.
         let device = self.lanes.main().and_then(|lane| self.lanes.link(lane));
@@ -310,6 +328,11 @@ impl Overlay {
             self.routes.want(range.net(), config.subnet(range.family()).zip(device).map(by_device));
         }
         Ok(addresses.iter().find(|address| address.net.addr() == config.address).map(|address| address.link))
+    }
+
+    fn want_unreachable(&mut self, range: IpNet, config: &OverlayConfig) {
+        let source = config.subnet(Family::of(range.addr())).map(Subnet::gateway);
+        self.routes.want(range, Some(self.route(range, NextHop::Unreachable, source)));
     }
 
     /// Without a `lane`, the peer's subnets are unreachable, so that their packets cannot take the default route.
@@ -402,6 +425,20 @@ impl Overlay {
             None => Ok(()),
         }
     }
+}
+
+/// Where no range covers the nodes' subnets, a connection to a deleted node would go on by the default route, in the clear.
+fn closes_former_subnets(local: &Local) -> bool {
+    local.network.capabilities.encrypts && local.network.workloads.is_empty()
+}
+
+/// The destinations of those of our routes that lead to no present peer.
+fn former_subnets(routes: &[Route], plan: &Plan) -> Vec<IpNet> {
+    let present: HashSet<_> =
+        plan.peers.values().flat_map(|peer| &peer.subnets).map(|net| net.net()).collect();
+    let is_former = |net: &IpNet| !successors(Some(*net), IpNet::supernet).any(|net| present.contains(&net));
+    let to_subnets = routes.iter().filter(|route| !matches!(route.next_hop, NextHop::Link(_)));
+    to_subnets.map(|route| route.destination).filter(is_former).collect()
 }
 
 fn leads_to(destination: &IpNet, peer: &Peer) -> bool {

@@ -121,6 +121,7 @@ impl WireGuard {
             None => KeyFile::load(&self.key_file)?,
         };
         match wanted {
+            Some(wanted) if self.key.is_some() && found.private_key == Some(wanted.private_key) => {}
             Some(wanted) => self.use_key(wanted)?,
             None => self.adopt_key(found.private_key.map_or_else(generate, Ok)?, SystemTime::now().into())?,
         }

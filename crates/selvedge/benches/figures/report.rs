@@ -1,6 +1,9 @@
 //! Samples of measurements, and their comparison with the targets.
 
-use std::{fmt, time::Instant};
+use std::{
+    fmt,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 
@@ -23,6 +26,10 @@ impl From<f64> for Sample {
     }
 }
 
+/// A machine that is as slow as an emulated one takes fewer rounds.
+const ROUNDS_TIME: Duration = Duration::from_secs(45);
+const MIN_ROUNDS: usize = 3;
+
 impl Sample {
     pub fn take(runs: usize, run: impl FnMut(usize) -> Result<f64>) -> Result<Self> {
         (0..runs).map(run).collect()
@@ -35,7 +42,9 @@ impl Sample {
         mut run: impl FnMut(&T) -> Result<f64>,
     ) -> Result<Vec<Self>> {
         let round = |_| subjects.iter().map(&mut run).collect::<Result<Vec<_>>>();
-        let rounds = (0..rounds).map(round).collect::<Result<Vec<_>>>()?;
+        let start = Instant::now();
+        let has_time = |&number: &usize| number < MIN_ROUNDS || start.elapsed() < ROUNDS_TIME;
+        let rounds = (0..rounds).take_while(has_time).map(round).collect::<Result<Vec<_>>>()?;
         Ok((0..subjects.len()).map(|subject| rounds.iter().map(|round| round[subject]).collect()).collect())
     }
 

@@ -38,6 +38,8 @@ const SEALED: &str = "selvedge1 wg-selvedge";
 pub fn tests() -> Vec<Test> {
     let mut in_vm = crate::list![with &["root", "ip", "nft"];
         it_is_switched_on_and_off_under_load,
+        it_is_switched_on_and_off_beside_direct_routing,
+        an_agent_that_ends_in_mid_switch_leaves_no_clear_lane,
         nothing_is_clear_while_the_agent_and_the_table_are_away,
         keys_are_replaced_and_deleted_nodes_shut_out,
         services_policy_and_networks_work_over_an_ipv6_underlay,
@@ -208,6 +210,43 @@ fn it_is_switched_on_and_off_under_load(env: TestEnv) -> Result<()> {
     await_lanes(&nodes, "selvedge0")?;
     check(true, 1450)?;
     load.finish()
+}
+
+fn it_is_switched_on_and_off_beside_direct_routing(env: TestEnv) -> Result<()> {
+    const DIRECT: &[&str] = &["--routing", "direct"];
+    let mut bed = Bed::new(env, Setup { agent: DIRECT, ..PLAIN })?;
+    let (client, server, nodes) = (bed.workload(0, "client")?, bed.workload(1, MARKER)?, bed.nodes.clone());
+    let to = at(&server.addresses, 80);
+    let load = Load::default().calling(client.netns(), Tcp, to).holding(client.netns(), to)?;
+    for (flags, lanes, direct_peers) in [(WIREGUARD, SEALED, 0), (&[][..], "selvedge0", 1)] {
+        nodes.iter().try_for_each(|node| restart_with(&mut bed, node, &[DIRECT, flags].concat()))?;
+        await_lanes(&nodes, lanes)?;
+        assert_eq!(status(&nodes[0])?["direct_peers"], direct_peers);
+        assert_eq!(is_on_the_wire(|| client.tcp(to).map(drop))?, flags.is_empty());
+    }
+    load.finish()
+}
+
+/// The peer's agent is down, so it makes no key, and the switch would take its full time.
+fn an_agent_that_ends_in_mid_switch_leaves_no_clear_lane(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, PLAIN)?;
+    let node = bed.nodes[0].clone();
+    bed.stop(&bed.nodes[1].clone(), Signal::KILL)?;
+    for signal in [Signal::TERM, Signal::KILL] {
+        restart_with(&mut bed, &node, WIREGUARD)?;
+        await_problem(&node, "its traffic is not encrypted yet")?;
+        bed.stop(&node, signal)?;
+        if signal == Signal::KILL {
+            bed.lab.start_agent(&node, WIREGUARD)?;
+            bed.lab.await_agent(&node)?;
+        }
+        ensure!(node.shell("ip link show selvedge0").is_err(), "the clear lane outlives {signal:?}");
+        if signal == Signal::TERM {
+            bed.start(&node)?;
+            await_lanes(std::slice::from_ref(&node), "selvedge0")?;
+        }
+    }
+    Ok(())
 }
 
 fn nothing_is_clear_while_the_agent_and_the_table_are_away(env: TestEnv) -> Result<()> {

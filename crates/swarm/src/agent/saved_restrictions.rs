@@ -1,4 +1,5 @@
-//! Keeps restricted ports closed from the agent's start until it has connected to a manager, as after a reboot.
+//! Keeps restricted ports, and with encryption Swarm's clear mesh, closed from the agent's start until it has connected to a
+//! manager, as after a reboot.
 
 use std::path::{Path, PathBuf};
 
@@ -29,7 +30,7 @@ pub fn path(state_dir: &Path) -> PathBuf {
 pub fn save(state_dir: &Path, restrictions: Restrictions) {
     let (file, saved) = (path(state_dir), Saved { restrictions });
     deferred::write(&path(state_dir), move || {
-        if saved.restrictions.services.is_empty() {
+        if saved.restrictions.services.is_empty() && saved.restrictions.closed_vni.is_none() {
             selvedge_files::remove(&file).map(drop)
         } else {
             saved.save(&file)
@@ -39,10 +40,11 @@ pub fn save(state_dir: &Path, restrictions: Restrictions) {
 
 /// Installs a table with only the restrictions, unless the previous agent's table is still there.
 pub fn enforce(options: &Options) -> Result<()> {
-    let Some(Saved { restrictions }) = Saved::load(&path(&options.state_dir))? else { return Ok(()) };
+    let Some(Saved { mut restrictions }) = Saved::load(&path(&options.state_dir))? else { return Ok(()) };
     if selvedge_dataplane::is_installed()? {
         return Ok(());
     }
+    restrictions.closed_vni.take_if(|_| !options.encrypts);
     let mut planner = Planner::new(restrictions.name.clone());
     planner.cluster_mut().replace(restrictions.snapshot());
     planner.replan();

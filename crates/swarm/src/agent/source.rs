@@ -142,7 +142,7 @@ impl SwarmSource {
     fn usable_network(&mut self) -> Option<Network> {
         let (mut network, range) = self.view.network().zip(self.view.range())?;
         network.capabilities.encrypts = self.encrypts();
-        network.capabilities.closed_vni = self.view.clear_ingress_vni().filter(|_| self.wants_encryption);
+        network.capabilities.closed_vni = self.closed_vni();
         if self.checked_range.as_ref().is_none_or(|(checked, _)| *checked != range) {
             let advice =
                 |_: &str| "set another with the label selvedge.range of a config named selvedge".into();
@@ -151,6 +151,10 @@ impl SwarmSource {
             self.checked_range = Some((range, error.map(|error| format!("{error:#}"))));
         }
         self.checked_range.as_ref().filter(|(_, error)| error.is_none()).map(|_| network)
+    }
+
+    fn closed_vni(&self) -> Option<u32> {
+        self.view.clear_ingress_vni().filter(|_| self.wants_encryption)
     }
 
     fn encrypts(&self) -> bool {
@@ -271,7 +275,7 @@ impl Source for SwarmSource {
         let mut changes = vec![Change::Network(self.usable_network())];
         let taken = self.view.take_changes(Instant::now());
         changes.extend(taken.host);
-        if let Some(restrictions) = self.view.take_restrictions() {
+        if let Some(restrictions) = self.view.take_restrictions(self.closed_vni()) {
             saved_restrictions::save(&self.state_dir, restrictions);
         }
 

@@ -21,7 +21,8 @@ const REMOVED_PORT_GRACE_PERIOD: Duration = Duration::from_secs(30);
 #[derive(Default)]
 pub(super) struct Restricted {
     services: BTreeMap<ServiceName, Restriction>,
-    /// Whether `services` is unchanged since [`View::take_restrictions`] last returned it.
+    closed_vni: Option<u32>,
+    /// Whether the two above are unchanged since [`View::take_restrictions`] last returned them.
     is_saved: bool,
     /// The ports that have lost their restriction since changes were last taken.
     released: Vec<(Protocol, u16)>,
@@ -148,11 +149,13 @@ impl View {
     }
 
     /// Returns the restrictions to store on disk, if they have changed since the last call.
-    pub fn take_restrictions(&mut self) -> Option<Restrictions> {
+    pub fn take_restrictions(&mut self, closed_vni: Option<u32>) -> Option<Restrictions> {
+        self.restricted.is_saved &=
+            std::mem::replace(&mut self.restricted.closed_vni, closed_vni) == closed_vni;
         let network = self.network().filter(|_| !self.restricted.is_saved)?;
         let node = self.nodes.get(&self.node)?.node.clone()?;
         let services = self.restricted.services.clone();
         self.restricted.is_saved = true;
-        Some(Restrictions { network, name: self.node.clone(), node, services })
+        Some(Restrictions { network, name: self.node.clone(), node, services, closed_vni })
     }
 }

@@ -2,7 +2,6 @@
 
 use std::{
     io::Write,
-    mem::MaybeUninit,
     path::{Path, PathBuf},
     process::{Command, Stdio},
     thread,
@@ -10,8 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
-use selvedge_files::deferred::write_or_defer;
+use selvedge_files::{WatchFlags, deferred::write_or_defer};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -146,21 +144,12 @@ impl Conflist {
 
     /// A file that was deleted stays so, since that is how an operator hands the node to another network.
     fn follow(self, conf_dir: &Path) -> Result<()> {
-        let events = inotify::init(CreateFlags::CLOEXEC)?;
-        inotify::add_watch(&events, conf_dir, WatchFlags::CLOSE_WRITE | WatchFlags::MOVED_TO)?;
-        thread::Builder::new().name("conflist".into()).spawn(move || {
-            let mut buffer = [MaybeUninit::uninit(); 4096];
-            let mut reader = inotify::Reader::new(events, &mut buffer);
-            while let Ok(event) = reader.next() {
-                if event.file_name().is_some_and(|name| name.to_bytes() == self.precedence.file().as_bytes())
-                {
-                    thread::sleep(DEBOUNCE);
-                    if let Some(Err(error)) = self.path.exists().then(|| self.update()) {
-                        tracing::warn!("{error:#}");
-                    }
-                }
+        let events = WatchFlags::CLOSE_WRITE | WatchFlags::MOVED_TO;
+        Ok(selvedge_files::watch(&[conf_dir], self.precedence.file(), events, move || {
+            thread::sleep(DEBOUNCE);
+            if let Some(Err(error)) = self.path.exists().then(|| self.update()) {
+                tracing::warn!("{error:#}");
             }
-        })?;
-        Ok(())
+        })?)
     }
 }

@@ -3,42 +3,84 @@
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
-use selvedge_lab::{Daemon, eventually};
+use selvedge_lab::{Daemon, Host, eventually};
 
 use super::{Fixture, has, run_printed};
-use crate::{Test, TestEnv, list};
+use crate::{
+    Test, TestEnv,
+    bed::{Bed, Caller, PLAIN, Setup, at},
+    encryption::WIREGUARD,
+    list,
+    underlay::await_path,
+};
 
 pub fn tests() -> Vec<Test> {
-    list![
+    let mut tests = list![
         ufw_is_obeyed_and_its_commands_are_printed["ufw", "unshare", "nsenter"],
         firewalld_on_nftables_is_obeyed["firewalld", "dbus-daemon", "unshare", "nsenter"],
         firewalld_on_iptables_is_obeyed["firewalld", "dbus-daemon", "unshare", "nsenter"],
-    ]
+    ];
+    tests.extend([
+        Test::new("stock_kernel::encryption", "it_passes_ufw", &["ufw"], encryption_passes_ufw),
+        Test::new(
+            "stock_kernel::encryption",
+            "it_passes_firewalld",
+            &["firewalld"],
+            encryption_passes_firewalld,
+        ),
+    ]);
+    tests
 }
 
 /// A mount namespace on the node.
-struct Mounts<'a> {
-    fixture: &'a Fixture,
+pub struct Mounts {
+    node: Host,
     holder: Daemon,
 }
 
-impl<'a> Mounts<'a> {
+impl Mounts {
     /// Runs `setup` in the new namespace, with empty `/run` and `/var/log`. The programs that it starts end with the
     /// test.
-    fn new(fixture: &'a Fixture, setup: &str) -> Result<Self> {
+    fn new(node: &Host, setup: &str) -> Result<Self> {
         let script = format!(
             "mount -t tmpfs none /run; mount -t tmpfs none /var/log; {setup}; echo mounted; exec sleep 600"
         );
-        let mut command = fixture.node.command("unshare");
+        let mut command = node.command("unshare");
         command.args(["--mount", "--propagation", "private", "sh", "-ec", &script]);
-        let mut holder = Daemon::start(&fixture.node, &mut command, "firewall.log")?;
+        let mut holder = Daemon::start(node, &mut command, "firewall.log")?;
         holder
             .await_ready(|output| output.contains("mounted").then_some(Ok(())).context("it is not ready"))?;
-        Ok(Self { fixture, holder })
+        Ok(Self { node: node.clone(), holder })
     }
 
-    fn shell(&self, line: &str) -> Result<String> {
-        let node = &self.fixture.node;
+    /// ufw is not enabled yet.
+    pub fn with_ufw(node: &Host) -> Result<Self> {
+        let setup = "mkdir /run/ufw; cp /usr/share/ufw/iptables/*.rules /usr/share/ufw/ufw.conf /run/ufw
+                     mkdir /run/ufw/applications.d; touch /run/ufw/sysctl.conf; mount --bind /run/ufw /etc/ufw";
+        Self::new(node, setup)
+    }
+
+    /// firewalld may still be starting. Each of the `zones` is a name and its XML.
+    fn with_firewalld(node: &Host, backend: &str, zones: &[(&str, &str)]) -> Result<Self> {
+        let settings = node.path("firewalld");
+        fs::create_dir_all(settings.join("zones"))?;
+        fs::write(settings.join("bus.conf"), BUS)?;
+        let configuration =
+            format!("DefaultZone=public\nFirewallBackend={backend}\nCleanupModulesOnExit=no\n");
+        fs::write(settings.join("firewalld.conf"), configuration)?;
+        for (name, zone) in zones {
+            fs::write(settings.join(format!("zones/{name}.xml")), zone)?;
+        }
+        let setup = format!(
+            "mount --bind {} /etc/firewalld; mkdir /run/dbus; dbus-daemon --config-file /etc/firewalld/bus.conf --fork
+             firewalld --nofork --nopid & true",
+            settings.display()
+        );
+        Self::new(node, &setup)
+    }
+
+    pub fn shell(&self, line: &str) -> Result<String> {
+        let node = &self.node;
         let mounts = format!("--mount={}/ns/mnt", self.holder.process()?.display());
         node.namespace
             .run(node.command("nsenter").args([&mounts, "sh", "-ec", line]), b"")
@@ -49,9 +91,7 @@ impl<'a> Mounts<'a> {
 fn ufw_is_obeyed_and_its_commands_are_printed(env: TestEnv) -> Result<()> {
     let fixture = Fixture::new(env)?;
     let (client, stranger) = (&fixture.bed.client, &fixture.bed.server);
-    let setup = "mkdir /run/ufw; cp /usr/share/ufw/iptables/*.rules /usr/share/ufw/ufw.conf /run/ufw
-                 mkdir /run/ufw/applications.d; touch /run/ufw/sysctl.conf; mount --bind /run/ufw /etc/ufw";
-    let ufw = Mounts::new(&fixture, setup)?;
+    let ufw = Mounts::with_ufw(&fixture.node)?;
     let [v4, v6] = [0, 1].map(|index| client.addresses[index]);
     ufw.shell(&format!(
         "ufw allow from {v4} to any port 8100; ufw allow from {v6} to any port 8100
@@ -102,29 +142,14 @@ fn firewalld_is_obeyed(env: TestEnv, backend: &str) -> Result<()> {
     let fixture = Fixture::new(env)?;
     let client = &fixture.bed.client;
     let stranger = &fixture.bed.server;
-    let settings = fixture.node.path("firewalld");
     let [v4, v6] = [0, 1].map(|index| client.addresses[index]);
-    fs::create_dir_all(settings.join("zones"))?;
-    for (file, content) in [
-        ("bus.conf", BUS.to_owned()),
-        ("firewalld.conf", format!("DefaultZone=public\nFirewallBackend={backend}\nCleanupModulesOnExit=no\n")),
-        (
-            "zones/office.xml",
-            format!(r#"<zone><source address="{v4}"/><source address="{v6}"/><port port="8100" protocol="tcp"/></zone>"#),
-        ),
-        (
-            "zones/uplink.xml",
-            r#"<zone><interface name="eth0"/><rule><port port="8300" protocol="tcp"/><reject/></rule></zone>"#.into(),
-        ),
-    ] {
-        fs::write(settings.join(file), content)?;
-    }
-    let setup = format!(
-        "mount --bind {} /etc/firewalld; mkdir /run/dbus; dbus-daemon --config-file /etc/firewalld/bus.conf --fork
-         firewalld --nofork --nopid & true",
-        settings.display()
+    let office = format!(
+        r#"<zone><source address="{v4}"/><source address="{v6}"/><port port="8100" protocol="tcp"/></zone>"#
     );
-    let firewalld = Mounts::new(&fixture, &setup)?;
+    let uplink =
+        r#"<zone><interface name="eth0"/><rule><port port="8300" protocol="tcp"/><reject/></rule></zone>"#;
+    let firewalld =
+        Mounts::with_firewalld(&fixture.node, backend, &[("office", &office), ("uplink", uplink)])?;
     fixture.apply(r#""8000-8002:80", "8100:80", "8300:80""#, "--wait")?;
     eventually(|| firewalld.shell("firewall-cmd --state"))?;
     let warnings = fixture.warnings()?;
@@ -140,5 +165,40 @@ fn firewalld_is_obeyed(env: TestEnv, backend: &str) -> Result<()> {
         fixture.await_open(stranger, port)?;
     }
     assert_eq!(fixture.warnings()?, "");
-    has(&fs::read_to_string(settings.join("zones/uplink.xml"))?, "8000-8002")
+    has(&fs::read_to_string(fixture.node.path("firewalld/zones/uplink.xml"))?, "8000-8002")
+}
+
+fn encryption_passes_ufw(env: TestEnv) -> Result<()> {
+    let start = |node: &Host| {
+        let ufw = Mounts::with_ufw(node)?;
+        ufw.shell("ufw route allow from 10.32.0.0/12; ufw --force enable").map(|_| ufw)
+    };
+    encryption_passes(env, start, "ufw allow 7474/udp; ufw allow in on wg-selvedge")
+}
+
+fn encryption_passes_firewalld(env: TestEnv) -> Result<()> {
+    let start = |node: &Host| {
+        let trusted = r#"<zone target="ACCEPT"><source address="10.32.0.0/12"/></zone>"#;
+        let firewalld = Mounts::with_firewalld(node, "nftables", &[("trusted", trusted)])?;
+        // An emulated machine needs several deadlines.
+        (0..5)
+            .find_map(|_| eventually(|| firewalld.shell("firewall-cmd --state")).ok())
+            .context("it does not start")?;
+        Ok(firewalld)
+    };
+    encryption_passes(
+        env,
+        start,
+        "firewall-cmd --add-port=7474/udp; firewall-cmd --zone=trusted --add-interface=wg-selvedge",
+    )
+}
+
+/// The `commands` are those of the manual.
+fn encryption_passes(env: TestEnv, start: fn(&Host) -> Result<Mounts>, commands: &str) -> Result<()> {
+    let bed = Bed::new(env, Setup { agent: WIREGUARD, ..PLAIN })?;
+    let (client, server) = (bed.workload(0, "client")?, bed.workload(1, "server")?);
+    let firewall = start(&bed.nodes[1])?;
+    ensure!(client.tcp(at(&server.addresses, 80)).is_err(), "the firewall lets everything in");
+    firewall.shell(commands)?;
+    await_path(&client, &server).and_then(|()| await_path(&server, &client))
 }

@@ -89,5 +89,17 @@ fn encryption_is_switched_under_load(env: TestEnv) -> Result<()> {
         }
         ensure!(is_on_the_wire(|| client.tcp(web).map(drop))? == flags.is_empty());
     }
-    load.finish()
+    load.finish()?;
+
+    // No range covers the nodes' subnets, so only a route of its own keeps a deleted node's from the default route.
+    cluster.stop_agent(&nodes[0])?;
+    cluster.start_agent(&nodes[0], WIREGUARD)?;
+    nodes[0].shell(&format!("ip route replace default via {}", nodes[1].addresses[0]))?;
+    cluster.api.kubectl("delete node node1", "")?;
+    let is_unreachable =
+        || fails_with(nodes[0].shell(&format!("ip route get {}", server.addresses[0])), "No route");
+    eventually(is_unreachable)?;
+    cluster.stop_agent(&nodes[0])?;
+    cluster.start_agent(&nodes[0], WIREGUARD)?;
+    is_unreachable()
 }

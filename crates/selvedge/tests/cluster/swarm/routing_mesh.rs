@@ -10,7 +10,8 @@ use super::{IN_INGRESS, NEEDS, WEB, load, managers::cut_raft, swarm};
 use crate::{
     Test, TestEnv,
     diagnosis::CommandOutput,
-    encryption::{MARKER, is_on_the_wire},
+    encryption::{MARKER, await_lanes, is_on_the_wire},
+    load::Load,
 };
 
 const LEASE: &str = "--lease 40s";
@@ -23,6 +24,7 @@ pub fn tests() -> Vec<Test> {
         test("the_routing_mesh_is_taken_over_and_handed_back", take_over),
         test("stale_rules_and_backends_of_the_routing_mesh_do_no_harm", stale_state),
         test("an_encrypted_ingress_is_taken_over_with_wireguard", encrypted_ingress),
+        test("encryption_is_switched_under_load", switch_encryption),
     ]
 }
 
@@ -115,6 +117,30 @@ fn encrypted_ingress(env: TestEnv) -> Result<()> {
     };
     ensure!(!is_on_the_wire(call)?);
     Ok(())
+}
+
+fn switch_encryption(env: TestEnv) -> Result<()> {
+    let mut swarm = swarm(env, 2, "nft")?;
+    swarm.docker("swarm update --dispatcher-heartbeat 10m")?;
+    swarm.create(MARKER, "--constraint node.hostname==node1 -p 8080:80")?;
+    swarm.nodes[1].container(MARKER)?;
+    swarm.start_agents("")?;
+    await_served_by_swarm(&swarm, false)?;
+    let (hosts, port) =
+        (Vec::from_iter(swarm.nodes.iter().map(|node| node.host().clone())), swarm.nodes[0].port(8080));
+    // The responses to a client on the switch would show the marker, so the node calls its own port.
+    let entry = hosts[0].namespace.clone();
+    let load = Load::default().client(&hosts[0].namespace, port, move || request(&entry, port).map(drop));
+    for (flags, lanes) in [("--encryption wireguard", "selvedge1 wg-selvedge"), ("", "selvedge0")] {
+        for node in &mut swarm.nodes {
+            node.stop_agent("TERM")?;
+            node.start_agent(flags)?;
+            node.await_status("1 of 1 port")?;
+        }
+        await_lanes(&hosts, lanes)?;
+        ensure!(is_on_the_wire(|| Ok(request(&hosts[0].namespace, port).map(drop)?))? == flags.is_empty());
+    }
+    load.finish()
 }
 
 fn stale_state(env: TestEnv) -> Result<()> {

@@ -179,6 +179,13 @@ fn encryption_closes_swarms_clear_ingress(env: TestEnv) -> Result<()> {
     let send =
         |vni: u32| socket.send_to(&[&[8, 0, 0, 0], &(vni << 8).to_be_bytes()[..], &[0; 60]].concat(), to);
     ensure!(send(4096).is_err() && send(4097).is_ok(), "only the ingress network must be closed");
+
+    // A boot, before the agent has reached dockerd.
+    swarm.nodes[0].run("nft flush ruleset")?;
+    send(4096)?;
+    swarm.nodes[0]
+        .run("timeout 2 selvedge agent --swarm --encryption wireguard --docker-socket /run/none || true")?;
+    ensure!(send(4096).is_err() && send(4097).is_ok(), "the ingress network is open after a boot");
     Ok(())
 }
 
