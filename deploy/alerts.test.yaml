@@ -32,3 +32,18 @@ tests:
         exp_alerts:
           - exp_labels: {instance: fought, severity: warning}
             exp_annotations: {summary: Another program on fought keeps undoing what Selvedge writes.}
+  - name: a service without backends fires once for all nodes, and one that is being replaced does not
+    interval: 1m
+    input_series:
+      - series: selvedge_service_without_backends{job="selvedge", instance="a", name="shop/db"}
+        values: 1+0x20
+      - series: selvedge_service_without_backends{job="selvedge", instance="b", name="shop/db"}
+        values: 1+0x20
+      - series: selvedge_service_without_backends{job="selvedge", instance="a", name="shop/web"}
+        values: _x12 1 1 stale
+    alert_rule_test:
+      - eval_time: 15m
+        alertname: SelvedgeServiceWithoutBackends
+        exp_alerts:
+          - exp_labels: {job: selvedge, name: shop/db, severity: warning}
+            exp_annotations: {summary: "Service shop/db has no backend, and refuses its clients."}

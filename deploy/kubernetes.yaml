@@ -1,7 +1,8 @@
 # Selvedge as a cluster's pod network and service proxy. See docs/kubernetes.md.
 #
 # Flags go in the optional ConfigMap kube-system/selvedge, as SELVEDGE_SOME_FLAG, so this file can be applied
-# as it is.
+# as it is. scripts/render-manifest generates it from deploy/chart.
+---
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -23,7 +24,7 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [servicecidrs]
     verbs: [list, watch]
-  # Network policy. Pods and Namespaces are read only while the cluster has a policy.
+  # Network policy. Pods and Namespaces are followed only while the cluster has a policy.
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [list, watch]
@@ -45,6 +46,10 @@ rules:
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
+  # To report the problems of Services and policies.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -58,39 +63,6 @@ subjects:
   - kind: ServiceAccount
     name: selvedge
     namespace: kube-system
----
-# An agent can change only its own Node and that node's Pods, and so can publish only its own WireGuard key. The token of
-# a pod names its node.
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicy
-metadata:
-  name: selvedge
-spec:
-  matchConstraints:
-    resourceRules:
-      - apiGroups: [""]
-        apiVersions: [v1]
-        operations: [UPDATE]
-        resources: [nodes/status, pods/status]
-  matchConditions:
-    - name: from-an-agents-pod
-      expression: >-
-        request.userInfo.username == 'system:serviceaccount:kube-system:selvedge' &&
-        has(request.userInfo.extra) && 'authentication.kubernetes.io/node-name' in request.userInfo.extra
-  validations:
-    - expression: >-
-        request.userInfo.extra['authentication.kubernetes.io/node-name'][0] ==
-        (request.resource.resource == 'nodes' ? request.name : oldObject.spec.nodeName)
-      message: a Selvedge agent can change only its own node
-      reason: Forbidden
----
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicyBinding
-metadata:
-  name: selvedge
-spec:
-  policyName: selvedge
-  validationActions: [Deny]
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -125,7 +97,7 @@ spec:
         - operator: Exists
       containers:
         - name: agent
-          image: localhost/selvedge:0.1.0
+          image: "localhost/selvedge:0.1.0"
           command: [selvedge, agent, --kubernetes]
           envFrom:
             - configMapRef:
@@ -138,6 +110,11 @@ spec:
                   fieldPath: spec.nodeName
             - name: SELVEDGE_READY_FILE
               value: /pod/ready
+            # No containerPort is declared, because it would keep a new pod from starting beside the old one.
+            - name: SELVEDGE_METRICS_HOST
+              valueFrom:
+                fieldRef:
+                  fieldPath: status.hostIP
           startupProbe:
             exec:
               command: [selvedge, ready]
@@ -164,5 +141,38 @@ spec:
         - {name: pod, emptyDir: {}}
         - {name: state, hostPath: {path: /var/lib/selvedge, type: DirectoryOrCreate}}
         - {name: run, hostPath: {path: /run/selvedge, type: DirectoryOrCreate}}
-        - {name: cni-conf, hostPath: {path: /etc/cni/net.d, type: DirectoryOrCreate}}
-        - {name: cni-bin, hostPath: {path: /opt/cni/bin, type: DirectoryOrCreate}}
+        - {name: cni-conf, hostPath: {path: "/etc/cni/net.d", type: DirectoryOrCreate}}
+        - {name: cni-bin, hostPath: {path: "/opt/cni/bin", type: DirectoryOrCreate}}
+---
+# An agent can change only its own Node and that node's Pods, and so can publish only its own WireGuard key. The token of
+# a pod names its node.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: selvedge
+spec:
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [UPDATE]
+        resources: [nodes/status, pods/status]
+  matchConditions:
+    - name: from-an-agents-pod
+      expression: >-
+        request.userInfo.username == 'system:serviceaccount:kube-system:selvedge' &&
+        has(request.userInfo.extra) && 'authentication.kubernetes.io/node-name' in request.userInfo.extra
+  validations:
+    - expression: >-
+        request.userInfo.extra['authentication.kubernetes.io/node-name'][0] ==
+        (request.resource.resource == 'nodes' ? request.name : oldObject.spec.nodeName)
+      message: a Selvedge agent can change only its own node
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: selvedge
+spec:
+  policyName: selvedge
+  validationActions: [Deny]

@@ -13,8 +13,9 @@ use selvedge_model::NodeName;
 use tokio::sync::oneshot;
 
 use crate::{
-    api_server,
+    api_server, catalog,
     event::{Event, EventQueue, EventSender, next_batch},
+    flows,
     host::Host,
     inquiries,
     options::Options,
@@ -70,7 +71,7 @@ impl<S: Source> Agent<S> {
         let Self { mut host, queue } = self;
         tracing::info!("selvedge {} is node {:?}", env!("CARGO_PKG_VERSION"), host.node().as_str());
         let events = queue.sender();
-        api_server::serve(&host.options.run_dir, events.clone())?;
+        api_server::serve(&host.options.run_dir, events.clone(), host.flows.clone())?;
         let (done, ended) = oneshot::channel();
         let (observed, first_observation) = mpsc::channel();
         thread::Builder::new().name("reconciler".into()).spawn(move || {
@@ -97,6 +98,7 @@ fn run<S: Source>(mut host: Host<S>, events: &Receiver<Event<S::Event>>) {
                 Event::Dataplane(event) => host.handle_dataplane_event(event),
                 Event::Rtnetlink(events) => host.handle_rtnetlink_events(events),
                 Event::Peers(event) => host.handle_peer_event(event),
+                Event::Flows(batch) => flows::handle(&mut host, batch),
                 Event::FirewallConfigured => host.firewall.handle_setup_done(),
                 Event::Wake => {}
                 Event::Stop => return shut_down(host, events),
@@ -111,6 +113,15 @@ fn run<S: Source>(mut host: Host<S>, events: &Receiver<Event<S::Event>>) {
                 Event::Metrics(reply) => _ = reply.send(inquiries::metrics(&mut host)),
                 Event::Members(reply) => _ = reply.send(inquiries::members(&host)),
                 Event::Explain(query, reply) => inquiries::explain(&mut host, query, reply),
+                Event::Services(name, reply) => {
+                    let wanted = |other: &_| name.as_ref().is_none_or(|name| name == other);
+                    _ = reply.send(host.source.services(host.reconciler.planner.cluster(), &wanted));
+                }
+                Event::Nodes(reply) => _ = reply.send(catalog::nodes(&host.source, &host.reconciler.planner)),
+                Event::Workloads(query, reply) => host.source.list_workloads(query, &host.workloads, reply),
+                Event::Policies(reply) => {
+                    _ = reply.send(host.source.policies(host.reconciler.planner.cluster()))
+                }
                 Event::RotateKey(reply) => match (host.keys.rotate(&mut host.reconciler), reply) {
                     (result, Some(reply)) => _ = reply.send(result.map_err(|error| format!("{error:#}"))),
                     (Err(error), None) => tracing::warn!("cannot replace the WireGuard key: {error:#}"),

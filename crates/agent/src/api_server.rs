@@ -15,12 +15,15 @@ use tokio::{
     time::timeout,
 };
 
-use crate::event::{Event, EventSender};
+use crate::{
+    event::{Event, EventSender},
+    flows::Collector,
+};
 
 /// For reading a request, and again for writing its response.
 const IO_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub fn serve<E: Send + 'static>(run_dir: &Path, events: EventSender<E>) -> Result<()> {
+pub fn serve<E: Send + 'static>(run_dir: &Path, events: EventSender<E>, flows: Collector) -> Result<()> {
     let path = socket::path(run_dir);
     let listener = socket::listen(&path).with_context(|| format!("cannot listen at {}", path.display()))?;
     listener.set_nonblocking(true)?;
@@ -32,7 +35,7 @@ pub fn serve<E: Send + 'static>(run_dir: &Path, events: EventSender<E>) -> Resul
     let queries = Arc::new(Semaphore::new(1));
     runtime.spawn(async move {
         let handle = |stream, slot| {
-            let responding = respond(stream, slot, events.clone(), queries.clone());
+            let responding = respond(stream, slot, events.clone(), flows.clone(), queries.clone());
             async { responding.await.inspect_err(|error| tracing::debug!("a local call failed: {error:#}")) }
         };
         handlers.serve(&listener, handle).await
@@ -46,6 +49,7 @@ async fn respond<E: Send + 'static>(
     mut stream: UnixStream,
     slot: Slot<i32>,
     events: EventSender<E>,
+    flows: Collector,
     queries: Arc<Semaphore>,
 ) -> Result<()> {
     let read = async {
@@ -62,12 +66,14 @@ async fn respond<E: Send + 'static>(
     let busy = slot.busy().context("its connection made room for another")?;
     let turn = match request {
         Request::Runtime(_) | Request::Pause(_) => None,
+        // It may wait for the control plane, and must not keep the others waiting.
+        Request::Workloads(_) => None,
         _ => Some(queries.acquire_owned().await?),
     };
     // The thread keeps the slot until the loop has answered, even past the deadline. That bounds the loop's queue.
     let call = move || {
         let _turn = turn;
-        (call_loop(&events, request, fd), busy)
+        (call_loop(&events, &flows, request, fd), busy)
     };
     let (Some(response), busy) = spawn_blocking(call).await? else { return Ok(()) };
     timeout(IO_TIMEOUT, stream.write_all(&response?)).await??;
@@ -78,6 +84,7 @@ async fn respond<E: Send + 'static>(
 /// Returns the response as JSON, or None if the agent has stopped.
 fn call_loop<E>(
     events: &EventSender<E>,
+    flows: &Collector,
     request: Request,
     fd: Option<OwnedFd>,
 ) -> Option<serde_json::Result<Vec<u8>>> {
@@ -88,6 +95,12 @@ fn call_loop<E>(
         Request::Explain(query) => to_vec(&events.call(|reply| Event::Explain(query, reply))?),
         Request::Pause(time) => to_vec(&events.call(|reply| Event::PauseRepair(time.min(MAX_PAUSE), reply))?),
         Request::RotateKey => to_vec(&events.call(|reply| Event::RotateKey(Some(reply)))?),
+        Request::Services(name) => to_vec(&events.call(|reply| Event::Services(name, reply))?),
+        Request::Nodes => to_vec(&events.call(Event::Nodes)?),
+        Request::Workloads(query) => to_vec(&events.call(|reply| Event::Workloads(query, reply))?),
+        Request::Policies => to_vec(&events.call(Event::Policies)?),
+        Request::Flows(query) => to_vec(&flows.report(query).map_err(|error| format!("{error:#}"))),
+        Request::FlowToken => to_vec(&flows.issue_token().ok()?),
         Request::Runtime(request) => to_vec(&events.call(|reply| Event::Runtime(request, fd, reply))?),
     })
 }

@@ -6,13 +6,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use selvedge_api::{Status, TraceResponse, mesh::Members};
-use selvedge_model::PublicKey;
+use selvedge_api::{
+    NodeSummary, PolicySummary, ServiceSummary, Status, TraceResponse, WorkloadList, WorkloadQuery,
+    mesh::Members,
+};
+use selvedge_model::{PublicKey, ServiceName};
 use selvedge_netlink::route::RtnetlinkEvent;
 use selvedge_plan::Query;
 use selvedge_workloads::{Reply, Request};
 
-use crate::peers::PeerEvent;
+use crate::{flows::Batch, peers::PeerEvent};
 
 /// The most events that are handled before the kernel is programmed.
 const MAX_BATCH: usize = 512;
@@ -22,6 +25,7 @@ pub enum Event<E> {
     Dataplane(selvedge_dataplane::Event),
     Rtnetlink(Vec<RtnetlinkEvent>),
     Peers(PeerEvent),
+    Flows(Batch),
     FirewallConfigured,
     Wake,
     Stop,
@@ -31,6 +35,10 @@ pub enum Event<E> {
     Metrics(SyncSender<String>),
     Members(SyncSender<Option<Members>>),
     Explain(Query, SyncSender<TraceResponse>),
+    Services(Option<ServiceName>, SyncSender<Vec<ServiceSummary>>),
+    Nodes(SyncSender<Vec<NodeSummary>>),
+    Workloads(WorkloadQuery, SyncSender<WorkloadList>),
+    Policies(SyncSender<Vec<PolicySummary>>),
     PauseRepair(Duration, SyncSender<()>),
     RotateKey(Option<SyncSender<Result<PublicKey, String>>>),
 }

@@ -1,9 +1,10 @@
 //! The node's own network namespace: its reconciler, and everything that feeds that or follows from its plan.
 
 use std::{
+    cell::LazyCell,
     collections::BTreeSet,
     thread,
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
 use anyhow::Result;
@@ -19,6 +20,7 @@ use crate::{
     delayed_replies::DelayedReplies,
     encryption::{self, Keys},
     event::{Event, EventSender},
+    flows::{Collector, History, Subscription},
     host_firewall::HostFirewall,
     listeners::ListenerWatch,
     local_workloads::LocalWorkloads,
@@ -47,6 +49,9 @@ pub struct Host<S: Source> {
     pub workloads: Workloads,
     pub firewall: HostFirewall,
     pub mesh: Endpoint,
+    pub flows: Collector,
+    pub flow_history: History,
+    _flow_subscription: Subscription,
     local_workloads: LocalWorkloads,
     listeners: ListenerWatch,
     stale_dnat: StaleDnat,
@@ -88,6 +93,9 @@ impl<S: Source> Host<S> {
         let workloads = Workloads::open(&options.state_dir, &options.run_dir)?;
         let listeners = ListenerWatch::open(&options.state_dir)?;
         let sender = events.clone();
+        let flows = Collector::start(options.records_flows, move |batch| sender.push(Event::Flows(batch)))?;
+        let options = &Options { records_flows: flows.is_on(), ..options.clone() };
+        let sender = events.clone();
         let dataplane = KernelDataplane::open(options.for_dataplane(), move |event| {
             _ = sender.push(Event::Dataplane(event))
         })?;
@@ -101,10 +109,13 @@ impl<S: Source> Host<S> {
             options: options.clone(),
             source,
             reconciler: Reconciler::new(node.clone(), dataplane, options.check_interval, Instant::now()),
-            namespaces: Namespaces::new(node.clone(), options.clone()),
+            namespaces: Namespaces::new(node.clone(), options.clone(), flows.clone()),
             workloads,
             firewall: HostFirewall::new(node.clone(), options, move || _ = sender.wake()),
-            mesh: Endpoint::new(node.clone()),
+            mesh: Endpoint::new(node.clone(), flows.clone()),
+            flow_history: History::new(SystemTime::now().into()),
+            _flow_subscription: flows.subscribe()?,
+            flows,
             local_workloads: LocalWorkloads::new(node),
             listeners,
             stale_dnat: StaleDnat::default(),
@@ -389,10 +400,12 @@ impl<S: Source> Host<S> {
             );
             problems.insert(self.warning(message));
         }
+        let hostnames = LazyCell::new(|| self.source.hostnames());
         for problem in truncate_problems(problems.difference(&self.problems), self.node()) {
+            let text = hostnames.show(&problem.to_string());
             match problem.severity {
-                Severity::Error => tracing::error!("{problem}"),
-                Severity::Warning => tracing::warn!("{problem}"),
+                Severity::Error => tracing::error!("{text}"),
+                Severity::Warning => tracing::warn!("{text}"),
             }
         }
         self.problems = problems;

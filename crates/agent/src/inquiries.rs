@@ -1,6 +1,9 @@
 //! Answers `status`, `trace` and `mesh`, and Prometheus.
 
-use std::sync::mpsc::SyncSender;
+use std::{
+    collections::{BTreeSet, HashSet},
+    sync::mpsc::SyncSender,
+};
 
 use selvedge_api::{PolicyStatus, Status, TraceResponse, mesh::Members};
 use selvedge_model::{ServiceName, policy::Direction};
@@ -25,7 +28,24 @@ pub fn metrics<S: Source>(host: &mut Host<S>) -> String {
     let status = status(host);
     let failing_for =
         host.reconciler.failure.as_ref().map(|failure| failure.since.elapsed()).unwrap_or_default();
-    metrics::page(&status, &host.reconciler.planner, &host.problems, failing_for, &host.programming_time)
+    let (planner, unserved) = (&host.reconciler.planner, services_without_backends(host));
+    metrics::page(&status, planner, &host.problems, &unserved, failing_for, &host.programming_time)
+}
+
+/// A frontend also has no backend if only other nodes have any and it may not use them, which is no fault.
+fn services_without_backends<S: Source>(host: &Host<S>) -> BTreeSet<ServiceName> {
+    let planner = &host.reconciler.planner;
+    let empty = planner
+        .plan()
+        .frontends
+        .values()
+        .filter(|planned| !planned.foreign && planned.inside.members.is_empty());
+    let suspects = HashSet::<_>::from_iter(empty.map(|planned| &planned.service));
+    let services = host.source.services(planner.cluster(), &|name| suspects.contains(name)).into_iter();
+    services
+        .filter(|service| service.backends.ready + service.backends.draining == 0)
+        .map(|service| service.name)
+        .collect()
 }
 
 pub fn members<S: Source>(host: &Host<S>) -> Option<Members> {

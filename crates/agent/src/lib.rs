@@ -8,9 +8,11 @@
 mod agent;
 mod api_server;
 mod backoff;
+mod catalog;
 mod delayed_replies;
 mod encryption;
 mod event;
+mod flows;
 mod host;
 mod host_firewall;
 mod inquiries;
@@ -35,6 +37,7 @@ pub mod uninstall;
 pub use crate::{
     agent::{Agent, RunningAgent},
     backoff::Backoff,
+    catalog::{Catalog, planned_service},
     event::{EventQueue, EventSender},
     host_firewall::OWN_LINKS,
     local_workloads::LocalWorkloads,

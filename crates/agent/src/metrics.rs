@@ -1,11 +1,13 @@
-//! The agent's Prometheus metrics. No label has more than a few values.
+//! The agent's Prometheus metrics. No label has more values in a larger cluster.
 
 use std::{collections::BTreeSet, time::Duration};
 
 use selvedge_api::Status;
 use selvedge_metrics::{Page, Timer};
-use selvedge_model::{Problem, Repaired, Severity};
+use selvedge_model::{Problem, Repaired, ServiceName, Severity};
 use selvedge_plan::Planner;
+
+const MAX_NAMED_SERVICES: usize = 50;
 
 pub fn programming_timer() -> Timer {
     Timer::new("programming_duration_seconds", "Time from receiving a change until the kernel is programmed.")
@@ -15,6 +17,7 @@ pub fn page(
     status: &Status,
     planner: &Planner,
     problems: &BTreeSet<Problem>,
+    unserved: &BTreeSet<ServiceName>,
     failing: Duration,
     programming: &Timer,
 ) -> String {
@@ -30,6 +33,7 @@ pub fn page(
     let fast_path = &status.fast_path;
     Page::default()
         .by("build_info", "The agent's release.", "version", [(&status.version, 1.0)])
+        .value("healthy", "1 if `selvedge status` calls this node healthy.", f64::from(status.is_healthy()))
         .timer(programming)
         .value(
             "programming_failing_seconds",
@@ -47,6 +51,17 @@ pub fn page(
             "frontends_without_backends",
             "Frontends that have no backend in rotation.",
             empty.count() as f64,
+        )
+        .value(
+            "services_without_backends",
+            "Services that have no backend on any node.",
+            unserved.len() as f64,
+        )
+        .by(
+            "service_without_backends",
+            "1 for each of the first 50 of those services.",
+            "name",
+            unserved.iter().take(MAX_NAMED_SERVICES).map(|name| (name, 1.0)),
         )
         .value("backends", "Backends that this node knows of.", cluster.backends().count() as f64)
         .value("workloads", "Workloads that are attached to this node.", status.workloads as f64)

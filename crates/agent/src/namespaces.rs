@@ -23,6 +23,7 @@ use tokio::sync::watch;
 
 use crate::{
     event::next_batch,
+    flows::Collector,
     options::Options,
     reconciler::Reconciler,
     source::{Changes, NamespaceUpdate},
@@ -31,6 +32,7 @@ use crate::{
 pub struct Namespaces {
     node: NodeName,
     options: Options,
+    flows: Collector,
     workers: HashMap<PathBuf, Worker>,
     lease: Option<Instant>,
     unreachable: BTreeSet<NodeName>,
@@ -66,8 +68,8 @@ impl Drop for Worker {
 }
 
 impl Namespaces {
-    pub fn new(node: NodeName, options: Options) -> Self {
-        Self { node, options, workers: HashMap::new(), lease: None, unreachable: BTreeSet::new() }
+    pub fn new(node: NodeName, options: Options, flows: Collector) -> Self {
+        Self { node, options, flows, workers: HashMap::new(), lease: None, unreachable: BTreeSet::new() }
     }
 
     pub fn update(&mut self, updates: Vec<NamespaceUpdate>, lease: Option<Instant>) {
@@ -131,10 +133,12 @@ impl Namespaces {
             }
         };
         let (node, options, path) = (self.node.clone(), self.options.clone(), path.to_owned());
+        let flows = self.flows.clone();
         let serve = move || -> Result<()> {
             move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?;
             let notify = move |event| _ = commands.send(Command::Dataplane(event));
             let dataplane = KernelDataplane::open(options.for_dataplane(), notify)?;
+            let _subscription = flows.subscribe()?;
             run(
                 Reconciler::new(node, dataplane, options.check_interval, Instant::now()),
                 &path,

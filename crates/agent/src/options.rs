@@ -23,6 +23,7 @@ pub struct Options {
     /// Whether conntrack sees the overlay's outer packets.
     pub track_overlay: bool,
     pub fast_path: bool,
+    pub records_flows: bool,
     /// Whether all traffic with other nodes is encrypted.
     pub encrypts: bool,
     /// How often everything is read back from the kernel. None for never.
@@ -45,6 +46,7 @@ impl Options {
             workload_links: selvedge_workloads::LINK_PREFIX,
             track_overlay: self.track_overlay,
             fast_path: self.fast_path,
+            records_flows: self.records_flows,
             no_masquerade: self.no_masquerade.clone(),
             state_dir: self.state_dir.clone(),
             run_dir: self.run_dir.clone(),

@@ -1,9 +1,8 @@
 //! Bounds the list of problems that a node logs and reports.
 
-use selvedge_model::{NodeName, Problem, Subject};
+use selvedge_model::{NodeName, Problem};
 
 const MAX_PER_SUBJECT: usize = 8;
-const MAX_TOTAL: usize = 1000;
 
 /// Keeps a few problems of each subject, up to a total. Beyond the total, one more problem of the node says so, with the
 /// worst severity that was left out, so that `--wait` cannot take the gap for success. `problems` must be sorted.
@@ -14,13 +13,9 @@ pub fn truncate_problems<'a>(
     let problems = Vec::from_iter(problems);
     let subjects = problems.chunk_by(|a, b| (a.severity, &a.subject) == (b.severity, &b.subject));
     let mut chosen = subjects.flat_map(|same| same.iter().copied().take(MAX_PER_SUBJECT));
-    let mut shown: Vec<_> = chosen.by_ref().take(MAX_TOTAL).cloned().collect();
+    let mut shown: Vec<_> = chosen.by_ref().take(Problem::MAX_LISTED).cloned().collect();
     if let Some(worst) = chosen.next() {
-        shown.push(Problem {
-            severity: worst.severity,
-            subject: Subject::Node(node.clone()),
-            message: format!("it has more problems than the {MAX_TOTAL} that are listed"),
-        });
+        shown.push(Problem::overflow(node, worst.severity));
     }
     shown
 }
@@ -29,7 +24,7 @@ pub fn truncate_problems<'a>(
 mod tests {
     use std::collections::BTreeSet;
 
-    use selvedge_model::{ServiceName, Severity};
+    use selvedge_model::{ServiceName, Severity, Subject};
 
     use super::*;
 

@@ -9,11 +9,13 @@ use selvedge_plan::{Plan, Planner, Query};
 use selvedge_workloads::Workloads;
 use tokio::sync::watch;
 
+use crate::catalog::Catalog;
+
 /// Translates a control plane's state into the model, and reports the node's state back.
 ///
 /// Each round of the agent's loop calls `handle` for every queued event, then `observe`, programs the kernel, and calls
 /// `report`. All of that happens on the loop's thread, so a source does its network I/O in tasks that send it events.
-pub trait Source: Send + 'static {
+pub trait Source: Catalog + Send + 'static {
     type Event: Send + 'static;
 
     fn handle(&mut self, event: Self::Event) -> Update;

@@ -2,8 +2,11 @@
 
 use std::{path::PathBuf, time::Duration};
 
+use selvedge_model::ServiceName;
 use selvedge_plan::{Explanation, Query};
 use serde::{Deserialize, Serialize};
+
+use crate::{WorkloadQuery, flows::FlowQuery};
 
 /// The longest time for which repair can be paused.
 pub const MAX_PAUSE: Duration = Duration::from_secs(24 * 3600);
@@ -17,6 +20,13 @@ pub enum Request {
     Explain(Query),
     Pause(Duration),
     RotateKey,
+    /// All of them, or the one with this name.
+    Services(Option<ServiceName>),
+    Nodes,
+    Workloads(WorkloadQuery),
+    Policies,
+    Flows(FlowQuery),
+    FlowToken,
     /// From the CNI or netavark plugin.
     #[serde(untagged)]
     Runtime(selvedge_workloads::Request),

@@ -5,8 +5,10 @@ use std::{
     net::IpAddr,
 };
 
-use selvedge_model::{FastPathStatus, NodeName, Problem, PublicKey, Repairs, Subnet};
+use selvedge_model::{FastPathStatus, NodeName, Problem, PublicKey, Repairs, Severity, Subject, Subnet};
 use serde::{Deserialize, Serialize};
+
+use crate::Hostnames;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Status {
@@ -57,6 +59,27 @@ pub struct Status {
     #[serde(default)]
     pub settings: BTreeMap<String, Setting>,
     pub problems: Vec<Problem>,
+}
+
+impl Status {
+    /// The errors that make the node unhealthy. On Kubernetes, anyone may write a wrong Service or policy, which is not the
+    /// node's fault.
+    pub fn faults(&self) -> impl Iterator<Item = &Problem> {
+        let errors = self.problems.iter().filter(|problem| problem.severity == Severity::Error);
+        // Problems are sorted, so those of nodes are never the ones that overflow.
+        let overflow = Problem::overflow(&self.node, Severity::Error);
+        errors.filter(move |&problem| {
+            self.kubernetes.is_none() || matches!(problem.subject, Subject::Node(_)) && *problem != overflow
+        })
+    }
+
+    pub fn is_healthy(&self) -> bool {
+        !self.starting && self.stale.is_none() && self.faults().next().is_none()
+    }
+
+    pub fn hostnames(&self) -> Hostnames {
+        self.swarm.as_ref().map(|swarm| swarm.hostnames.clone()).unwrap_or_default()
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -124,6 +147,8 @@ pub struct SwarmStatus {
     pub networks: usize,
     /// The time left on the lease. At 0, new connections go to Swarm's own mesh.
     pub lease_seconds: u64,
+    #[serde(default)]
+    pub hostnames: Hostnames,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -13,6 +13,7 @@ mod drift;
 mod entry;
 mod event;
 mod fast_path;
+mod flow_reader;
 mod forwarding;
 mod frontend_addresses;
 pub mod inspect;
@@ -42,10 +43,12 @@ pub use crate::{
     allocations::ROUTE_PROTOCOL,
     dns_hold::hold_dns_queries,
     event::{Event, Ticket},
+    flow_reader::{FlowKey, FlowReader, FlowReading, Sighting, open_flows},
     interface::{Dataplane, Desired, Dirty, Status},
     kernel::{KernelDataplane, is_installed, lease_left},
     options::Options,
     overlay::OwnRoutes,
+    ruleset::flows::Fate,
     uninstall::{remove_tables, uninstall},
     version::old_kernel,
 };

@@ -11,6 +11,7 @@ pub struct Options {
     /// Whether conntrack sees the overlay's outer packets.
     pub track_overlay: bool,
     pub fast_path: bool,
+    pub records_flows: bool,
     /// The destinations outside the cluster that workloads reach with their own addresses.
     pub no_masquerade: Vec<Subnet>,
     /// Where the node's WireGuard key is kept.

@@ -216,7 +216,7 @@ impl Directory {
         self.members.get(&(node.clone(), id.clone()))
     }
 
-    pub(crate) fn member_at(&self, address: IpAddr) -> Option<&Member> {
+    pub fn member_at(&self, address: IpAddr) -> Option<&Member> {
         self.member_at
             .0
             .get(&address)?

@@ -7,6 +7,7 @@ pub mod live;
 mod paste;
 mod report;
 mod rules;
+pub mod saved;
 mod text;
 
 pub use crate::{

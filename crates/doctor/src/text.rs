@@ -8,8 +8,8 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
-/// The file in which `--save` stores the live report. It is skipped when the directory is examined.
-pub const FINDINGS_FILE: &str = "findings.json";
+use crate::saved::{FINDINGS_FILE, unbundle};
+
 const MAX_BYTES: u64 = 512 << 20;
 const MAX_DEPTH: usize = 8;
 
@@ -52,7 +52,7 @@ impl Text {
     pub fn read(path: &Path) -> Result<Vec<Self>> {
         if path == "-" {
             let bytes = read_all(io::stdin()).context("cannot read standard input")?;
-            return Ok(vec![Self::decode("standard input".into(), String::new(), &bytes)?]);
+            return unbundle(Self::decode("standard input".into(), String::new(), &bytes)?);
         }
         let mut texts = Vec::new();
         Self::add(path, 0, &mut texts)?;
@@ -64,11 +64,11 @@ impl Text {
         let failure = || format!("cannot read {}", path.display());
         if !path.is_dir() {
             let bytes = fs::File::open(path).map_err(Into::into).and_then(read_all).with_context(failure)?;
-            texts.push(Self::decode(
+            texts.extend(unbundle(Self::decode(
                 path.display().to_string(),
                 path.parent().unwrap_or(path).display().to_string(),
                 &bytes,
-            )?);
+            )?)?);
             return Ok(());
         }
         let mut entries =

@@ -1,21 +1,22 @@
 //! Shares the mirror between the watches, the health ports, the Node's status and the agent.
 
-use std::{convert::Infallible, net::IpAddr, sync::Arc};
+use std::{collections::HashMap, convert::Infallible, net::IpAddr, sync::Arc};
 
 use anyhow::Result;
 use hyper::Uri;
 use kube::Client;
 use selvedge_agent::underlay;
-use selvedge_model::Change;
+use selvedge_model::{Change, policy::Endpoint};
 use selvedge_netlink::route::Routing;
 use tokio::sync::watch::Sender;
 
 use crate::{
     announce,
     cache::Cache,
-    health,
+    events, health,
     mirror::{Announcements, Mirror, Update, set},
-    objects, report,
+    objects::{self, Name},
+    report,
     settings::{NodeState, Settings},
     watch,
 };
@@ -25,6 +26,7 @@ use crate::{
 #[derive(Clone)]
 pub struct Feed {
     mirror: Sender<Mirror>,
+    pub events: Sender<events::Messages>,
     pub cache: Arc<Cache>,
     /// The API server's address, unless its URL has a name.
     api_address: Option<IpAddr>,
@@ -35,7 +37,12 @@ impl Feed {
     pub fn new(settings: Settings, api_server: &str, cache: Cache, node_state: NodeState) -> Self {
         let url = api_server.parse::<Uri>().ok();
         let api_address = url.and_then(|url| url.host()?.trim_matches(['[', ']']).parse().ok());
-        Self { mirror: Sender::new(Mirror::new(settings, node_state)), cache: cache.into(), api_address }
+        Self {
+            mirror: Sender::new(Mirror::new(settings, node_state)),
+            events: Sender::default(),
+            cache: cache.into(),
+            api_address,
+        }
     }
 
     /// Watches the cluster, serves health checks and updates the Node, until `stop` resolves. `has_predecessor` returns
@@ -69,6 +76,7 @@ impl Feed {
                 policies,
                 self.cache.keep_synced(),
                 report::reconcile_node(client, mirror),
+                events::report(client, self.events.subscribe()),
             )
         };
         tokio::select! {
@@ -103,6 +111,11 @@ impl Feed {
     /// The reason why the mirror may be out of date, or None while every watch works.
     pub fn stale(&self) -> Option<String> {
         self.mirror.borrow().stale()
+    }
+
+    /// None unless Pods are being followed.
+    pub fn pods(&self) -> Option<HashMap<Name, Arc<Endpoint>>> {
+        self.mirror.borrow().pods()
     }
 
     /// Whether the last attempt to bind the node's health port failed.

@@ -9,6 +9,7 @@ mod agent;
 mod announce;
 mod cache;
 mod client;
+mod events;
 mod feed;
 mod health;
 mod kubelet;

@@ -34,10 +34,10 @@ use tokio::{
 };
 
 use crate::{
-    cache::{Cache, List},
+    cache::Cache,
     client::{call, error_message, retry_after, send, status_code},
     mirror::{Mirror, Mirrored, WatchError},
-    objects::{self, Item, Parsed},
+    objects::{self, Item, Name, Parsed},
 };
 
 const PAGE_SIZE: u32 = 500;
@@ -104,7 +104,7 @@ pub async fn follow<K: Mirrored>(followed: Followed<'_>) -> Infallible {
         let started = Instant::now();
         let definition = mirror.borrow().policies.definition.clone();
         let mut saved = cache.begin_list();
-        let (error, max_delay) = match list::<K>(client, &mut saved).await {
+        let (error, max_delay) = match list::<K>(client, "", |name, object| saved.add(name, object)).await {
             Ok((items, version)) => {
                 cache.replace::<K>(saved);
                 mirror.send_modify(|mirror| mirror.replace::<K>(items));
@@ -215,15 +215,24 @@ async fn await_definition<K: Mirrored>(
     timeout(delay, mirror.subscribe().wait_for(|mirror| mirror.policies.definition != known)).await.is_ok()
 }
 
-async fn list<K: Mirrored>(client: &Client, saved: &mut List) -> Result<(Vec<Item<K>>, String)> {
+/// `fields` is appended to the kind's field selector, and so starts with a comma.
+pub async fn list_once<K: Mirrored>(client: &Client, fields: &str) -> Result<Vec<Item<K>>> {
+    Ok(list::<K>(client, fields, |_, _| {}).await?.0)
+}
+
+async fn list<K: Mirrored>(
+    client: &Client,
+    fields: &str,
+    mut save: impl FnMut(&Name, &RawValue),
+) -> Result<(Vec<Item<K>>, String)> {
     let mut items = Vec::new();
-    let mut text = fetch_page::<K>(client, None).await?;
+    let mut text = fetch_page::<K>(client, fields, None).await?;
     loop {
         let Page { metadata, items: objects } = serde_json::from_slice(&text)?;
         let read = async {
             for object in objects.into_iter().flatten() {
                 let Parsed { item, for_cache, .. } = objects::read::<K>(object)?;
-                saved.add(&item.0, &for_cache);
+                save(&item.0, &for_cache);
                 items.push(item);
                 // Yield, so that the request for the next page makes progress meanwhile.
                 yield_now().await;
@@ -234,30 +243,38 @@ async fn list<K: Mirrored>(client: &Client, saved: &mut List) -> Result<(Vec<Ite
             read.await?;
             return Ok((items, metadata.resource_version));
         }
-        (text, ()) = tokio::try_join!(fetch_later_page::<K>(client, metadata.continue_token), read)?;
+        (text, ()) = tokio::try_join!(fetch_later_page::<K>(client, fields, metadata.continue_token), read)?;
     }
 }
 
-async fn fetch_later_page<K: Mirrored>(client: &Client, continue_token: String) -> Result<Bytes> {
+async fn fetch_later_page<K: Mirrored>(
+    client: &Client,
+    fields: &str,
+    continue_token: String,
+) -> Result<Bytes> {
     let mut backoff = Backoff::new(MIN_DELAY, MAX_DELAY);
     for _ in 1..MAX_PAGE_ATTEMPTS {
-        match fetch_page::<K>(client, Some(continue_token.clone())).await {
+        match fetch_page::<K>(client, fields, Some(continue_token.clone())).await {
             Err(error) if matches!(status_code(&error), Some(TOO_MANY_REQUESTS | UNAVAILABLE)) => {
                 sleep(backoff.next_delay_with_jitter().max(retry_after(&error))).await;
             }
             result => return result,
         }
     }
-    fetch_page::<K>(client, Some(continue_token)).await
+    fetch_page::<K>(client, fields, Some(continue_token)).await
 }
 
 /// No resource version is given, which forces a consistent read. Otherwise an API server that lags behind the others
 /// could roll the kernel back to an older state.
-async fn fetch_page<K: Mirrored>(client: &Client, continue_token: Option<String>) -> Result<Bytes> {
+async fn fetch_page<K: Mirrored>(
+    client: &Client,
+    fields: &str,
+    continue_token: Option<String>,
+) -> Result<Bytes> {
     let [label_selector, field_selector] = selectors::<K>();
     let parameters = ListParams {
         label_selector,
-        field_selector,
+        field_selector: field_selector.map(|usual| usual + fields),
         limit: Some(PAGE_SIZE),
         continue_token,
         ..Default::default()

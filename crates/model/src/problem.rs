@@ -38,6 +38,15 @@ pub struct Problem {
 }
 
 impl Problem {
+    /// The most that a node lists.
+    pub const MAX_LISTED: usize = 1000;
+
+    /// Stands for the problems beyond that.
+    pub fn overflow(node: &NodeName, severity: Severity) -> Self {
+        let message = format!("it has more problems than the {} that are listed", Self::MAX_LISTED);
+        Self { severity, subject: Subject::Node(node.clone()), message }
+    }
+
     pub fn error(subject: Subject, message: impl Into<String>) -> Self {
         Self { severity: Severity::Error, subject, message: message.into() }
     }

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use selvedge_model::{
     Backend, BackendState, Family, Frontend, Locality, Masquerade, NodeName, Port, Protocol, ServiceName,
-    Subject, Target,
+    Subject, Target, words,
 };
 use serde::{Deserialize, Serialize};
 
@@ -239,6 +239,10 @@ fn unserved_reason(planner: &Planner, destination: Frontend, query: Query, local
             .filter(|(frontend, _)| frontend.address == destination.address && !frontend.is_any_address()),
     );
     same_address.sort_by_key(|(frontend, _)| **frontend);
+    let mut other_addresses = Vec::from_iter(planned.iter().filter(|(frontend, planned)| {
+        planned.published && frontend.at_any_address() == destination.at_any_address()
+    }));
+    other_addresses.sort_by_key(|(frontend, _)| **frontend);
     if let Some(owner) = claims(destination).or_else(|| claims(destination.at_any_address())) {
         let is_elsewhere = !query.to_is_own
             && [destination, destination.at_any_address()]
@@ -250,6 +254,9 @@ fn unserved_reason(planner: &Planner, destination: Frontend, query: Query, local
             "this node cannot serve it".into()
         };
         format!("{owner} has that port, but {reason}")
+    } else if let Some((_, frontend_plan)) = other_addresses.first().filter(|_| query.to_is_own) {
+        let addresses = words::some(other_addresses.iter().map(|(frontend, _)| frontend.address));
+        format!("{} publishes this port only at {addresses}", frontend_plan.service.described())
     } else if let Some((_, frontend_plan)) = same_address.first() {
         let ports = Vec::from_iter(
             same_address

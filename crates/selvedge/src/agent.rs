@@ -52,6 +52,10 @@ pub struct Args {
     #[arg(long, default_value = "on", value_name = "on|off", action = ArgAction::Set)]
     #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     fast_path: bool,
+    /// Whether new connections are recorded for `selvedge flows`
+    #[arg(long, default_value = "on", value_name = "on|off", action = ArgAction::Set)]
+    #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    flows: bool,
     /// Interval between full checks and repairs of the kernel's state, or "off"
     #[arg(long, default_value = "5m", value_name = "TIME", value_parser = parse_interval)]
     check_period: Duration,
@@ -154,6 +158,7 @@ pub fn run(args: Args, settings: BTreeMap<String, Setting>) -> Result<()> {
     let token = args.token.filter(|token| !token.is_empty()).map(|token| token.parse()).transpose()?;
     let RuntimeArgs { docker_socket, podman_socket, resolv_conf } = args.runtimes;
     let plugin_dirs = args.directories.plugin_dirs();
+    let metrics_host = args.kubernetes.metrics_host;
     let mode = match (
         args.kubernetes.parse(&plugin_dirs.cni_conf, &plugin_dirs.cni_bin)?,
         args.swarm.parse(docker_socket.clone())?,
@@ -199,6 +204,7 @@ pub fn run(args: Args, settings: BTreeMap<String, Setting>) -> Result<()> {
         direct_routing: args.routing == Routing::Direct,
         track_overlay: args.track_overlay,
         fast_path: args.fast_path,
+        records_flows: args.flows,
         encrypts: args.encryption == Encryption::Wireguard,
         check_interval: Some(args.check_period).filter(|interval| !interval.is_zero()),
         probe_rate: args.probe_rate,
@@ -217,7 +223,8 @@ pub fn run(args: Args, settings: BTreeMap<String, Setting>) -> Result<()> {
         Mode::Standalone(_) | Mode::Swarm(_) => Sharing::Exclusive,
     };
     process::block_on(async {
-        args.metrics.start_with(sharing, move || Ok(selvedge_api::client::metrics(&run_dir)?))?;
+        args.metrics
+            .start_with(metrics_host, sharing, move || Ok(selvedge_api::client::metrics(&run_dir)?))?;
         let stop = process::stop_signal()?;
         match &mode {
             Mode::Standalone(config) => selvedge_standalone::run(&options, config, stop).await,

@@ -16,7 +16,7 @@ use selvedge_protocol::{
 };
 use tokio::time::timeout;
 
-use crate::connection::ConnectionArgs;
+use crate::{connection::ConnectionArgs, progress::Progress};
 
 /// How long to wait for a disconnected node, which may only be restarting.
 pub const ABSENCE_GRACE: Duration = Duration::from_secs(10);
@@ -88,6 +88,7 @@ impl WaitArgs {
     ) -> Result<Barrier> {
         let start = Instant::now();
         let mut absent_since = None;
+        let progress = Progress::start();
         loop {
             let timed_out = start.elapsed() >= self.timeout;
             match client.call(Await { position }).await {
@@ -99,11 +100,18 @@ impl WaitArgs {
                     if timed_out || (barrier.pending.is_empty() && !awaits_absent) {
                         return Ok(barrier);
                     }
+                    let lagging =
+                        [("not applied yet on", &barrier.pending), ("not connected:", &barrier.absent)];
+                    let lagging = lagging.into_iter().filter(|(_, nodes)| !nodes.is_empty());
+                    progress.set(lagging.map(|(what, nodes)| format!("{what} {}", some(nodes))));
                 }
                 Err(error) if timed_out || matches!(error, Error::Refused(_)) => {
                     bail!("the change was saved, but its rollout status is unknown: {error}")
                 }
-                Err(_) => client = connection.connect().await.unwrap_or(client),
+                Err(error) => {
+                    progress.set([error.to_string()]);
+                    client = connection.connect().await.unwrap_or(client);
+                }
             }
             tokio::time::sleep(Duration::from_millis(50)).await;
         }

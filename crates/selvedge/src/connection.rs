@@ -45,6 +45,12 @@ impl ConnectionArgs {
         first.context("no server address is configured")
     }
 
+    /// Whether credentials exist, even if they cannot be read.
+    pub fn has_credentials(&self) -> bool {
+        let usual = [Credentials::admin_path(&self.state_dir), Credentials::node_path(&self.state_dir)];
+        usual.iter().chain(&self.credentials).any(|path| !matches!(path.try_exists(), Ok(false)))
+    }
+
     /// The name of the local node, if this machine has joined a cluster.
     pub fn own_node(&self) -> Option<NodeName> {
         match Credentials::load(&Credentials::node_path(&self.state_dir)).ok()??.role()? {

@@ -3,13 +3,15 @@
 use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Result, ensure};
-use selvedge_doctor::{Evidence, Finding, Report, Text, Unread, examine, live};
+use selvedge_doctor::{Evidence, Finding, Report, Text, Unread, examine, live, saved};
 use selvedge_model::{
     Subnet,
     words::{counted, some},
 };
 
-use crate::output::{OutputArgs, Verdict, WithVerdict, labelled, list, page_width, paragraph, printable};
+use crate::output::{
+    OutputArgs, Verdict, WithVerdict, labelled, list, page_width, paragraph, print, printable,
+};
 
 const MAX_SHOWN: usize = 25;
 const LIVE: &str = "On a live node";
@@ -25,7 +27,7 @@ pub struct Args {
     paths: Vec<PathBuf>,
     #[command(flatten)]
     output: OutputArgs,
-    /// Save the collected data, without secrets, in this new directory, to compare nodes later
+    /// Save the collected data, without secrets, in this new directory, to compare nodes later; - for standard output
     #[arg(long, value_name = "DIR", conflicts_with = "paths", help_heading = LIVE)]
     save: Option<PathBuf>,
     /// Address ranges of a cluster that this node has not joined yet
@@ -49,7 +51,9 @@ pub fn run(
     Args { paths, output, save, range: ranges, watch, run_dir, docker_socket, docker_exec_root }: Args,
 ) -> Result<Verdict> {
     let (report, texts) = if paths.is_empty() {
-        live::examine_node(&live::Options { run_dir, docker_socket, docker_exec_root, ranges, watch })?
+        let (progress, options) =
+            (output.progress(), live::Options { run_dir, docker_socket, docker_exec_root, ranges, watch });
+        live::examine_node(&options, |rule| progress.set([format!("checking {}", rule.words())]))?
     } else {
         let texts = Vec::from_iter(
             paths.iter().map(|path| Text::read(path)).collect::<Result<Vec<_>>>()?.into_iter().flatten(),
@@ -68,8 +72,12 @@ pub fn run(
         () if report.checked.is_empty() || !report.skipped.is_empty() => Verdict::Unknown,
         () => Verdict::Healthy,
     };
+    if save.as_ref().is_some_and(|path| path == "-") {
+        eprint!("{}", text(&report, verdict));
+        return print(saved::to_bundle(&report, &texts)?).map(|()| verdict);
+    }
     output.show(&WithVerdict { verdict, report: &report }, || Ok(text(&report, verdict)))?;
-    save.map_or(Ok(()), |directory| live::save(&directory, &report, &texts)).map(|()| verdict)
+    save.map_or(Ok(()), |directory| saved::to_directory(&directory, &report, &texts)).map(|()| verdict)
 }
 
 fn text(report: &Report, verdict: Verdict) -> String {

@@ -36,6 +36,9 @@ pub struct KubernetesArgs {
     /// Port for /healthz and /livez; 0 disables them [default: 10256]
     #[arg(long, value_name = "PORT")]
     health_port: Option<u16>,
+    /// Serve /metrics at port 7476 of this address, unless --metrics-address is given
+    #[arg(long, value_name = "ADDRESS")]
+    pub metrics_host: Option<std::net::IpAddr>,
     /// Create this file when the agent is serving the node, or is ready to take over from the previous agent
     #[arg(long, value_name = "FILE")]
     ready_file: Option<PathBuf>,
@@ -70,6 +73,7 @@ impl KubernetesArgs {
                 ("network-policy", self.network_policy.is_some()),
                 ("nodeport-addresses", self.nodeport_addresses.is_some()),
                 ("health-port", self.health_port.is_some()),
+                ("metrics-host", self.metrics_host.is_some()),
                 ("ready-file", self.ready_file.is_some()),
                 ("workload-range", !self.workload_range.is_empty() && is_on_command_line("--workload-range")),
                 ("vxlan-port", self.vxlan_port.is_some() && is_on_command_line("--vxlan-port")),

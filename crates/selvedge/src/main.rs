@@ -7,14 +7,17 @@ mod connection;
 mod delete;
 mod doctor;
 mod drain;
+mod flows;
 mod get;
 mod kubernetes;
 mod lab;
+mod local_agent;
 mod manual;
 mod mesh;
 mod output;
 mod pause;
 mod process;
+mod progress;
 mod rotate_key;
 mod server;
 mod services_file;
@@ -46,7 +49,7 @@ enum Command {
     Agent(Box<agent::Args>),
     /// Create or update services from a file
     Apply(apply::Args),
-    /// List services, nodes or workloads
+    /// List services, nodes, workloads, policies or networks
     Get(get::Args),
     /// Delete services or nodes
     Delete(delete::Args),
@@ -56,6 +59,8 @@ enum Command {
     Status(status::Args),
     /// Check overlay connectivity between all nodes
     Mesh(mesh::Args),
+    /// Show recent connections, and what happened to them
+    Flows(flows::Args),
     /// Trace a connection from this node to a service, and show where it fails
     Trace(trace::Args),
     /// Check this node, with or without Selvedge, or the saved output of other tools for network problems
@@ -119,6 +124,7 @@ fn run(command: Command, matches: &ArgMatches) -> Result<ExitCode> {
         Command::Agent(args) => agent::run(*args, settings::in_effect(&Command::command(), matches)),
         Command::Apply(args) => process::block_on(apply::run(args)),
         Command::Get(args) => process::block_on(get::run(args)),
+        Command::Flows(args) => process::block_on(flows::run(args)),
         Command::Delete(args) => process::block_on(delete::run(args)),
         Command::Token(args) => process::block_on(token::run(args)),
         Command::RotateAdmin(args) => process::block_on(token::rotate_admin(args)),

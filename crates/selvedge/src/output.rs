@@ -10,6 +10,8 @@ use anyhow::Result;
 use comfy_table::{Table, presets::NOTHING};
 use serde::Serialize;
 
+use crate::progress::Progress;
+
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Format {
     Text,
@@ -25,6 +27,11 @@ pub struct OutputArgs {
 }
 
 impl OutputArgs {
+    /// Programs that read JSON or YAML often merge the two streams, so they get none.
+    pub fn progress(&self) -> Progress {
+        if self.output == Format::Text { Progress::start() } else { Progress::default() }
+    }
+
     pub fn show(&self, data: &impl Serialize, text: impl FnOnce() -> Result<String>) -> Result<()> {
         print(match self.output {
             Format::Text => text()?,
@@ -95,6 +102,11 @@ pub fn milliseconds(microseconds: u64) -> String {
     format!("{:.decimals$}", microseconds as f64 / 1e3)
 }
 
+/// Makes text safe between HTML tags, and in an attribute in double quotes.
+pub fn escaped(text: &str) -> String {
+    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
+}
+
 /// Unlike `println!`, this does not panic on a broken pipe.
 pub fn print(text: impl AsRef<str>) -> Result<()> {
     Ok(writeln!(io::stdout(), "{}", text.as_ref().trim_end_matches('\n'))?)
@@ -104,8 +116,14 @@ pub fn table(
     heading: impl IntoIterator<Item = impl Display>,
     rows: impl IntoIterator<Item = Vec<String>>,
 ) -> String {
+    let printable_row = |row: Vec<String>| {
+        Vec::from_iter(row.iter().map(|cell| Vec::from_iter(cell.lines().map(printable)).join("\n")))
+    };
     let mut table = Table::new();
-    table.load_style(NOTHING).set_header(heading.into_iter().map(|title| title.to_string())).add_rows(rows);
+    table
+        .load_style(NOTHING)
+        .set_header(heading.into_iter().map(|title| title.to_string()))
+        .add_rows(rows.into_iter().map(printable_row));
     for column in table.column_iter_mut() {
         column.set_padding((0, 3));
     }

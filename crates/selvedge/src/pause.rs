@@ -1,11 +1,11 @@
 //! `selvedge pause`.
 
-use std::{path::PathBuf, time::Duration};
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use selvedge_api::MAX_PAUSE;
 
-use crate::output;
+use crate::{local_agent::AgentArgs, output};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -15,16 +15,14 @@ pub struct Args {
     /// Resume repair now
     #[arg(long)]
     undo: bool,
-    /// Directory of the agent's socket
-    #[arg(long, default_value = selvedge_files::RUN_DIR, value_name = "DIR")]
-    run_dir: PathBuf,
+    #[command(flatten)]
+    agent: AgentArgs,
 }
 
 pub fn run(args: Args) -> Result<()> {
     let time = args.time.unwrap_or_default();
     ensure!(time <= MAX_PAUSE, "repair cannot be paused for more than 24h");
-    selvedge_api::client::pause(&args.run_dir, time)
-        .with_context(|| format!("cannot connect to the agent in {}", args.run_dir.display()))?;
+    args.agent.ask(|agent| selvedge_api::client::pause(agent, time))?;
     if time.is_zero() {
         return output::print("repair resumed");
     }

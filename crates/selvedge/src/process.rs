@@ -1,12 +1,17 @@
 //! Process-wide setup: the async runtime, logging, metrics and signals.
 
-use std::io::{self, IsTerminal};
+use std::{
+    io::{self, IsTerminal},
+    net::IpAddr,
+};
 
 use anyhow::Result;
 use selvedge_listener::bind::Sharing;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, prelude::*};
+
+const METRICS_PORT: u16 = 7476;
 
 /// Exits the process when any thread panics. A restarted agent is better than one that has lost a thread.
 pub fn exit_on_panic() {
@@ -61,15 +66,25 @@ pub struct MetricsArgs {
 impl MetricsArgs {
     /// Must be called inside the Tokio runtime.
     pub fn start(&self, render: impl Fn() -> Result<String> + Send + Sync + 'static) -> Result<()> {
-        self.start_with(Sharing::Exclusive, render)
+        self.start_with(None, Sharing::Exclusive, render)
     }
 
+    /// `default_host` is only a default, so a node that cannot listen there still gets its network.
     pub fn start_with(
         &self,
+        default_host: Option<IpAddr>,
         sharing: Sharing,
         render: impl Fn() -> Result<String> + Send + Sync + 'static,
     ) -> Result<()> {
-        self.metrics_address.map_or(Ok(()), |address| selvedge_metrics::serve(address, sharing, render))
+        match (self.metrics_address, default_host) {
+            (Some(address), _) => selvedge_metrics::serve(address, sharing, render),
+            (None, Some(host)) => selvedge_metrics::serve((host, METRICS_PORT).into(), sharing, render)
+                .or_else(|error| {
+                    tracing::error!("{error:#}");
+                    Ok(())
+                }),
+            (None, None) => Ok(()),
+        }
     }
 }
 

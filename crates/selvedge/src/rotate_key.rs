@@ -1,30 +1,27 @@
 //! `selvedge rotate-key`.
 
-use std::path::PathBuf;
-
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use selvedge_api::{client, mesh::check_rotation};
 
-use crate::output;
+use crate::{local_agent::AgentArgs, output, progress::Progress};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Replace the key even if some nodes cannot learn of it, and so lose contact with this one
     #[arg(long)]
     force: bool,
-    /// Directory of the agent's socket
-    #[arg(long, default_value = selvedge_files::RUN_DIR, value_name = "DIR")]
-    run_dir: PathBuf,
+    #[command(flatten)]
+    agent: AgentArgs,
 }
 
-pub async fn run(Args { force, run_dir }: Args) -> Result<()> {
-    let cannot_connect = || format!("cannot connect to the agent in {}", run_dir.display());
-    let status = client::status(&run_dir).with_context(cannot_connect)?;
-    if let Some(members) = client::members(&run_dir).with_context(cannot_connect)?.filter(|_| !force) {
-        check_rotation(&members, &status.unreachable)
-            .await
-            .map_err(|error| anyhow!("{error}; see --force"))?;
+pub async fn run(Args { force, agent }: Args) -> Result<()> {
+    let status = agent.ask(client::status)?;
+    if let Some(members) = agent.ask(client::members)?.filter(|_| !force) {
+        let progress = Progress::start();
+        progress.set(["asking the other nodes whether they are in sync".into()]);
+        let checked = check_rotation(&members, &status.unreachable).await;
+        checked.map_err(|error| anyhow!("{}; see --force", status.hostnames().show(&error.to_string())))?;
     }
-    let key = client::rotate_key(&run_dir).with_context(cannot_connect)?.map_err(|reason| anyhow!(reason))?;
+    let key = agent.ask(client::rotate_key)?.map_err(|reason| anyhow!(reason))?;
     output::print(format!("the node's WireGuard key is now {key}"))
 }

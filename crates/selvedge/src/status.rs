@@ -1,8 +1,8 @@
 //! `selvedge status`. It queries the local agent and the server, and needs only one of them to respond.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use selvedge_api::{EncryptionStatus, PolicyStatus, Setting, SettingSource, Status, SwarmStatus};
 use selvedge_model::{
     FastPathStatus, Network, NodeName, Problem, Severity,
@@ -15,14 +15,14 @@ use crate::{
     barrier,
     connection::ConnectionArgs,
     get::{self, NodeState},
+    local_agent::AgentArgs,
     output::{self, OutputArgs, list},
 };
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Directory of the agent's socket
-    #[arg(long, default_value = selvedge_files::RUN_DIR, value_name = "DIR")]
-    run_dir: PathBuf,
+    #[command(flatten)]
+    agent: AgentArgs,
     #[command(flatten)]
     output: OutputArgs,
     #[command(flatten)]
@@ -37,7 +37,7 @@ struct Report<'a> {
     node_error: Option<String>,
     cluster: Option<Summary<'a>>,
     cluster_error: Option<String>,
-    /// Whether this node is in sync and reports no error. Null if the agent is unreachable.
+    /// See [`Status::is_healthy`]. Null if the agent is unreachable.
     #[serde(rename = "well")]
     healthy: Option<bool>,
     /// How many revisions the node's kernel is behind the server. Null unless both responded.
@@ -63,8 +63,7 @@ struct Finding {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let node = selvedge_api::client::status(&args.run_dir)
-        .with_context(|| format!("cannot connect to the agent in {}", args.run_dir.display()));
+    let node = args.agent.ask(selvedge_api::client::status);
     let read = async { Ok(args.connection.connect().await?.call(Read { services: Some(vec![]) }).await?) };
     let has_server = !node.as_ref().is_ok_and(|node| node.kubernetes.is_some() || node.swarm.is_some());
     let view: Result<Option<View>> = if has_server { read.await.map(Some) } else { Ok(None) };
@@ -80,14 +79,9 @@ pub async fn run(args: Args) -> Result<()> {
         .flatten()
         .flat_map(get::problems_of)
         .filter(|(name, _)| !node.as_ref().is_ok_and(|node| node.node == *name));
-    let is_healthy = |node: &Status| {
-        !node.starting
-            && node.stale.is_none()
-            && node.problems.iter().all(|problem| problem.severity != Severity::Error)
-    };
     let lag = node.iter().zip(view.iter().flatten()).next();
     let report = Report {
-        healthy: node.as_ref().ok().map(is_healthy),
+        healthy: node.as_ref().ok().map(Status::is_healthy),
         revisions_behind: lag
             .map(|(node, view)| view.position.revision.saturating_sub(node.applied_revision.unwrap_or(0))),
         node: node.as_ref().ok(),
@@ -190,9 +184,12 @@ fn text(report: &Report<'_>) -> String {
         lines.push((if problem.severity == Severity::Error { "Error" } else { "Warning" }, text.clone()));
     }
     // Lines are not wrapped in a pipe, so that `grep` sees them whole.
+    let hostnames = report.node.map(Status::hostnames).unwrap_or_default();
     lines
         .iter()
-        .map(|(label, text)| output::paragraph(label, 10, text, output::width().unwrap_or(1 << 30)))
+        .map(|(label, text)| {
+            output::paragraph(label, 10, &hostnames.show(text), output::width().unwrap_or(1 << 30))
+        })
         .collect()
 }
 

@@ -2,21 +2,24 @@
 
 use std::{
     collections::{BTreeSet, VecDeque},
+    net::IpAddr,
     path::PathBuf,
+    sync::mpsc::SyncSender,
     time::{Duration, Instant, SystemTime},
 };
 
 use anyhow::Result;
 use selvedge_agent::{
-    Changes, Inquiry, Observation, Options, Outcome, Source, SyncState, Update, send_if_changed,
+    Catalog, Changes, Inquiry, Observation, Options, Outcome, Source, SyncState, Update, send_if_changed,
     truncate_problems,
 };
+use selvedge_api::{WorkloadList, WorkloadName, WorkloadQuery, WorkloadSummary};
 use selvedge_dataplane::Ticket;
 use selvedge_docker::driver::NodeNetwork;
 use selvedge_files::deferred;
 use selvedge_model::{
     Backend, BackendState, Change, Cluster, NetworkName, NodeName, Problem, ServiceName, Subject, Timestamp,
-    WorkloadId,
+    Workload, WorkloadId,
 };
 use selvedge_protocol::{
     Position,
@@ -265,6 +268,32 @@ impl StandaloneSource {
         let backends = down.flat_map(|(node, member)| member.workload.group(node, false).backends);
         backends.map(|backend| Backend { state: BackendState::Down, ..backend }).collect()
     }
+}
+
+impl Catalog for StandaloneSource {
+    fn workload_at(&self, address: IpAddr, _: &Cluster, _: &Workloads) -> Option<WorkloadName> {
+        Some(name_of(&self.names.directory().member_at(address)?.workload))
+    }
+
+    fn list_workloads(&self, query: WorkloadQuery, _: &Workloads, reply: SyncSender<WorkloadList>) {
+        let directory = self.names.directory();
+        let workloads = directory.members().filter_map(|(node, id)| {
+            let workload = &directory.member(node, id)?.workload;
+            Some(WorkloadSummary {
+                name: Some(name_of(workload)).filter(|name| name.matches(&query))?,
+                node: node.clone(),
+                addresses: workload.addresses.clone(),
+                since: workload.created,
+                labels: None,
+            })
+        });
+        _ = reply.send(WorkloadList { workloads: workloads.collect(), warning: None });
+    }
+}
+
+fn name_of(workload: &Workload) -> WorkloadName {
+    let group = workload.services.iter().chain(&workload.counts_as).next().map(ToString::to_string);
+    WorkloadName { name: workload.name.clone(), namespace: workload.project.clone(), group }
 }
 
 impl Source for StandaloneSource {

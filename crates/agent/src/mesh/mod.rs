@@ -1,4 +1,5 @@
 //! The agent's part in `selvedge mesh`: an HTTP endpoint at the node's gateway, which measures this node's paths on request.
+//! It also serves `selvedge flows --cluster`.
 
 mod measure;
 mod server;
@@ -10,10 +11,13 @@ use selvedge_model::NodeName;
 use selvedge_plan::{Delta, OverlayConfig, Peer, Plan};
 use tokio::{runtime::Handle, sync::watch, task::AbortHandle};
 
+use crate::flows::Collector;
+
 pub struct Endpoint {
     node: NodeName,
     /// A copy of the plan's overlay, so that no request has to wait for the agent's loop. None without an overlay.
     members: watch::Sender<Option<Members>>,
+    flows: Collector,
     runtime: Handle,
     /// The address, and the task that listens there.
     listening: Option<(IpAddr, AbortHandle)>,
@@ -21,8 +25,8 @@ pub struct Endpoint {
 
 impl Endpoint {
     /// Requests are served on the caller's Tokio runtime.
-    pub fn new(node: NodeName) -> Self {
-        Self { node, members: watch::Sender::new(None), runtime: Handle::current(), listening: None }
+    pub fn new(node: NodeName, flows: Collector) -> Self {
+        Self { node, flows, members: watch::Sender::new(None), runtime: Handle::current(), listening: None }
     }
 
     pub fn members(&self) -> Option<Members> {
@@ -55,7 +59,8 @@ impl Endpoint {
             task.abort();
         }
         if let Some(address) = address.filter(|_| self.listening.is_none()) {
-            let task = self.runtime.spawn(server::serve(address, self.members.subscribe()));
+            let task =
+                self.runtime.spawn(server::serve(address, self.members.subscribe(), self.flows.clone()));
             self.listening = Some((address, task.abort_handle()));
         }
     }

@@ -3,9 +3,13 @@
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use hyper::{Response, StatusCode};
-use selvedge_api::mesh::{IN_SYNC, Members, PATHS, Path, RELAY, fetch_paths};
+use selvedge_api::{
+    flows::{FlowQuery, FlowReport},
+    mesh::{FLOWS, IN_SYNC, Members, PATHS, Path, RELAY, VOUCH, fetch_paths, is_vouched_for},
+};
 use selvedge_listener::{Handlers, Slot, bind, descriptors, http};
-use selvedge_model::{MESH_PORT, NodeName};
+use selvedge_model::{MESH_PORT, NodeName, Timestamp};
+use serde::Serialize;
 use tokio::{
     net::{TcpListener, TcpStream},
     sync::{Mutex, watch},
@@ -14,6 +18,7 @@ use tokio::{
 };
 
 use super::measure::measure;
+use crate::flows::Collector;
 
 /// For a whole request, which may have to be relayed to another node.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(40);
@@ -24,10 +29,11 @@ struct Server {
     members: watch::Receiver<Option<Members>>,
     /// Held during a measurement, so that many requests at once cannot flood the network with pings.
     measuring: Arc<Mutex<()>>,
+    flows: Collector,
 }
 
-pub async fn serve(address: IpAddr, members: watch::Receiver<Option<Members>>) {
-    let (server, listener) = (Server { members, measuring: Arc::default() }, listen(address).await);
+pub async fn serve(address: IpAddr, members: watch::Receiver<Option<Members>>, flows: Collector) {
+    let (server, listener) = (Server { members, measuring: Arc::default(), flows }, listen(address).await);
     let handlers = Handlers::new(descriptors::budget(2, 64), REQUEST_TIMEOUT);
     handlers.serve(&listener, |stream, slot| server.clone().handle_connection(stream, slot)).await;
 }
@@ -51,23 +57,38 @@ async fn listen(address: IpAddr) -> TcpListener {
 
 impl Server {
     async fn handle_connection(self, stream: TcpStream, slot: Slot<IpAddr>) {
-        let is_member =
-            |members: &Members| members.iter().any(|(_, member)| member.gateways.contains(slot.client()));
-        if self.members.borrow().as_ref().is_some_and(is_member) {
-            http::serve_request(stream, |target| self.respond(target.to_owned())).await;
+        let client = self
+            .members
+            .borrow()
+            .iter()
+            .flat_map(Members::iter)
+            .find_map(|(node, member)| member.gateways.contains(slot.client()).then(|| node.clone()));
+        if let Some(client) = client {
+            http::serve_request(stream, |target| self.respond(&client, target.to_owned())).await;
         }
     }
 
-    async fn respond(&self, target: String) -> hyper::http::Result<Response<String>> {
+    async fn respond(&self, client: &NodeName, target: String) -> hyper::http::Result<Response<String>> {
         if target == IN_SYNC {
-            let is_in_sync = self.members.borrow().as_ref().is_some_and(|members| !members.is_stale);
-            return Response::builder().body(is_in_sync.to_string());
+            json(Ok(self.members.borrow().as_ref().is_some_and(|members| !members.is_stale)))
+        } else if let Some(token) = target.strip_prefix(VOUCH) {
+            json(Ok(self.flows.has_issued(token)))
+        } else if let Some(rest) = target.strip_prefix(FLOWS) {
+            json(self.flows(client, rest).await)
+        } else {
+            json(self.paths(&target).await)
         }
-        let paths = self.paths(&target).await;
-        match paths.and_then(|paths| serde_json::to_string(&paths).map_err(|error| error.to_string())) {
-            Ok(json) => Response::builder().body(json),
-            Err(error) => Response::builder().status(StatusCode::SERVICE_UNAVAILABLE).body(error),
+    }
+
+    async fn flows(&self, client: &NodeName, request: &str) -> Result<FlowReport, String> {
+        let (token, after) = request.split_once('/').unwrap_or((request, ""));
+        let members = self.members.borrow().clone().ok_or("it has left the overlay")?;
+        if !is_vouched_for(&members, client, token).await {
+            return Err("the agent of the asking node does not confirm that root is asking".into());
         }
+        let (flows, query) = (self.flows.clone(), FlowQuery { after: after.parse().ok().map(Timestamp) });
+        let report = spawn_blocking(move || flows.report(query)).await.map_err(|error| error.to_string())?;
+        report.map_err(|error| format!("{error:#}"))
     }
 
     async fn paths(&self, target: &str) -> Result<Vec<Path>, String> {
@@ -88,5 +109,12 @@ impl Server {
         } else {
             Err(format!("node {:?} answers at its address", members.node.as_str()))
         }
+    }
+}
+
+fn json(result: Result<impl Serialize, String>) -> hyper::http::Result<Response<String>> {
+    match result.and_then(|value| serde_json::to_string(&value).map_err(|error| error.to_string())) {
+        Ok(json) => Response::builder().body(json),
+        Err(error) => Response::builder().status(StatusCode::SERVICE_UNAVAILABLE).body(error),
     }
 }

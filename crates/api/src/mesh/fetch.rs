@@ -15,6 +15,7 @@ use tokio::{
 };
 
 use super::{members::Members, report::Path};
+use crate::flows::{FlowQuery, FlowReport};
 
 /// `GET /paths/NODE` measures the paths of the agent's own node, which must have that name.
 pub const PATHS: &str = "/paths/";
@@ -23,9 +24,14 @@ pub const RELAY: &str = "/relay/";
 /// `GET /in-sync` says whether the agent is following its control plane.
 pub const IN_SYNC: &str = "/in-sync";
 
+/// `GET /flows/TOKEN[/AFTER]` returns the node's flows, if the client's own agent vouches for the token.
+pub const FLOWS: &str = "/flows/";
+/// `GET /vouch/TOKEN` says whether the agent has given the token to root on its node.
+pub const VOUCH: &str = "/vouch/";
+
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(25);
-const MAX_RESPONSE_BYTES: usize = 8 << 20;
+const MAX_RESPONSE_BYTES: usize = 32 << 20;
 /// Where full-size packets are lost, the response that says so must still arrive.
 const SEGMENT_BYTES: u32 = 1000;
 
@@ -38,6 +44,21 @@ pub async fn fetch_paths(
 ) -> Result<Result<Vec<Path>, String>> {
     let prefix = if via == node { PATHS } else { RELAY };
     fetch(members, via, &format!("{prefix}{node}")).await
+}
+
+/// The errors are those of [`fetch_paths`].
+pub async fn fetch_flows(
+    members: &Members,
+    node: &NodeName,
+    token: &str,
+    query: FlowQuery,
+) -> Result<Result<FlowReport, String>> {
+    let after = query.after.map(|after| format!("/{}", after.0)).unwrap_or_default();
+    fetch(members, node, &format!("{FLOWS}{token}{after}")).await
+}
+
+pub async fn is_vouched_for(members: &Members, node: &NodeName, token: &str) -> bool {
+    matches!(fetch(members, node, &format!("{VOUCH}{token}")).await, Ok(Ok(true)))
 }
 
 pub(super) async fn fetch<T: DeserializeOwned>(

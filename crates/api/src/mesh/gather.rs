@@ -16,12 +16,14 @@ const CONCURRENCY: usize = 24;
 /// How many other nodes are asked to relay for a node that this one cannot reach.
 const RELAYS: usize = 2;
 
-pub async fn gather(members: Members) -> Mesh {
+/// Calls `on_answer` for each node that has answered or failed to.
+pub async fn gather(members: Members, on_answer: impl Fn()) -> Mesh {
     let in_overlay = members.iter().filter(|(_, member)| !member.gateways.is_empty());
     let direct = stream::iter(in_overlay).map(async |(node, member)| {
         let response = fetch_paths(&members, node, node).await.map_err(|error| {
             format!("its agent does not answer at TCP port {MESH_PORT} of {}: {error}", member.gateways[0])
         });
+        on_answer();
         (node, response)
     });
     let direct: Vec<_> = direct.buffer_unordered(CONCURRENCY).collect().await;

@@ -8,7 +8,7 @@ mod report;
 mod rotation;
 
 pub use self::{
-    fetch::{IN_SYNC, PATHS, RELAY, fetch_paths},
+    fetch::{FLOWS, IN_SYNC, PATHS, RELAY, VOUCH, fetch_flows, fetch_paths, is_vouched_for},
     gather::gather,
     members::{Member, Members},
     report::{Mesh, Path, Row},

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use selvedge_model::NodeName;
 use serde::{Deserialize, Serialize};
 
-use crate::PairEncryption;
+use crate::{Hostnames, PairEncryption};
 
 #[derive(Debug, Serialize)]
 pub struct Mesh {
@@ -13,6 +13,18 @@ pub struct Mesh {
     pub nodes: Vec<Row>,
     /// The networks that were not measured.
     pub unchecked: Vec<String>,
+}
+
+impl Mesh {
+    /// Renames the nodes.
+    pub fn show_by(&mut self, hostnames: &Hostnames) {
+        let rename = |node: &mut NodeName| *node = NodeName::new(hostnames.of(node));
+        for row in &mut self.nodes {
+            rename(&mut row.node);
+            row.paths.iter_mut().for_each(|path| rename(&mut path.to));
+        }
+        self.nodes.sort_by(|one, other| one.node.cmp(&other.node));
+    }
 }
 
 #[derive(Debug, Serialize)]

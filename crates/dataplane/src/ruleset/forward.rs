@@ -7,7 +7,11 @@ use selvedge_netlink::nftables::{
     Verdict::{Accept, Drop, Goto, Jump, Return},
 };
 
-use super::{Chain, Stack, chain, host, loopback, per_protocol};
+use super::{
+    Chain, Stack, chain,
+    flows::{self, Fate},
+    host, loopback, per_protocol,
+};
 use crate::{
     ladder::Tier,
     schema::{At, Set, View, tier_name},
@@ -249,6 +253,7 @@ impl Stack {
         // accepts.
         let closed = self.subnet.map(|subnet| (subnet.gateway(), SERVER_PORT).into());
         let rules = [
+            Some(flows::record(Fate::Refused)),
             self.restore_loopback_source(),
             Some(Rule::default().protocol(Protocol::Tcp.number()).reset()),
             closed.map(|closed| self.rule().protocol(Protocol::Sctp.number()).dnat_to(closed)),

@@ -14,7 +14,7 @@ use selvedge_netlink::nftables::{
     Verdict::{Accept, Drop, Goto, Return},
 };
 
-use super::{Chain, chain};
+use super::{Chain, chain, flows::DROP_CLIENT};
 use crate::{
     Options,
     forwarding::{ForwardingGuard, GuardedFamily},
@@ -55,8 +55,9 @@ impl HostRules {
         let mut sets =
             IntervalSets { prefix: format!("{INPUT}_{number}"), numbers: HashMap::new(), sets: Vec::new() };
         let blocked = self.policy.input.blocked.iter();
-        let mut input =
-            Vec::from_iter(blocked.map(|flows| matching(flows, arriving(flows), &mut sets).then(Drop)));
+        let mut input = Vec::from_iter(
+            blocked.map(|flows| matching(flows, arriving(flows), &mut sets).then(Goto(DROP_CLIENT.into()))),
+        );
         if !input.is_empty() {
             // The host's own connections do not arrive from the network, so they are exempt.
             input.insert(0, Rule::default().sent_by_this_host().then(Return));

@@ -1,11 +1,12 @@
 //! Every chain and rule of the table, with its reason: the [`guards`], the [`forward`] path to a backend, the
-//! [`return_path`], the [`name_server`]'s standby, the count of [`handshakes`], and network [`policy`].
+//! [`return_path`], the [`name_server`]'s standby, the counts of [`handshakes`] and [`flows`], and network [`policy`].
 //!
 //! The rules depend on the node's addresses, the cluster's settings and the [`host`]'s firewall. Services and nodes are
 //! elements of the sets in [`schema`](crate::schema), with a chain for each affinity timeout, each list of
 //! [`source_ranges`] and each [`policy_class`]. No conntrack mark is read or written, and the packet mark is used only for the [`entry_node`].
 
 pub mod entry_node;
+pub mod flows;
 mod forward;
 mod guards;
 pub mod handshakes;
@@ -72,7 +73,7 @@ pub struct Chain {
 pub struct Ruleset {
     /// Regular chains, which packets reach only by a jump. Each comes after the chains that it jumps to.
     pub inner: Vec<Chain>,
-    /// Base chains that only record affinity. They are added before `hooks`, so that no client is missed during the
+    /// Base chains that only record affinity and flows. They are added before `hooks`, so that no client is missed during the
     /// switch.
     pub observers: Vec<Chain>,
     pub hooks: Vec<Chain>,
@@ -107,7 +108,8 @@ impl Ruleset {
         let guards = Guards::new(local, options, &stacks);
         let in_overlay = |rule: Rule| local.overlay.as_ref().map(|_| rule);
 
-        let mut inner = Vec::from(host::ENTRIES.map(|entry| chain(entry, [])));
+        let mut inner = flows::chains(local, &stacks, options.records_flows);
+        inner.extend(host::ENTRIES.map(|entry| chain(entry, [])));
         inner.extend(stacks.iter().flat_map(Stack::name_server_chains));
         inner.extend(guards.inner);
         inner.push(handshakes::counting_chain(&stacks));
@@ -163,8 +165,12 @@ impl Ruleset {
             hooked("to_closed_dns", Nat, Input, SNAT, any(Stack::lift_refusal_limit)),
         ];
         hooks.retain(|chain| !chain.rules.is_empty());
-        let remember =
-            || each(|stack| vec![stack.rule().translated(true).then(Goto(stack.name("remember")))]);
+        let remember = || {
+            let affinity =
+                each(|stack| vec![stack.rule().translated(true).then(Goto(stack.name("remember")))]);
+            // The reset for a refused connection comes here too.
+[Rule::default().new_flow().then(Jump(flows::PASSING.into()))].into_iter().chain(affinity)
+        };
         let observers = vec![
             hooked("remember_routed", Nat, Hook::Postrouting, REMEMBER, remember()),
             hooked("remember_local", Nat, Hook::Input, REMEMBER, remember()),

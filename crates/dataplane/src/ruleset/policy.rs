@@ -15,7 +15,10 @@ use selvedge_netlink::nftables::{
 };
 use selvedge_plan::Local;
 
-use super::{Chain, chain};
+use super::{
+    Chain, chain,
+    flows::{self, Fate},
+};
 use crate::{
     allocations::POLICY_LOG_GROUP,
     schema::{Set, ip},
@@ -60,7 +63,7 @@ pub(super) fn chains(local: &Local) -> Vec<Chain> {
     for direction in Direction::BOTH {
         let denied = Rule::default().count();
         let denied = if only_logs { denied.log(POLICY_LOG_GROUP).then(Accept) } else { denied.then(Drop) };
-        chains.push(chain(denied_chain(direction), [denied]));
+        chains.push(chain(denied_chain(direction), [flows::record(Fate::Denied), denied]));
 
         let mut rules = Vec::new();
         if local.network.capabilities.coexists_with_pod_network && local.families.contains(&Family::V6) {

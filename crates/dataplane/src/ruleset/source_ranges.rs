@@ -6,11 +6,11 @@
 use selvedge_netlink::nftables::{
     Field::Source,
     Rule,
-    Verdict::{Drop, Return},
+    Verdict::{Drop, Goto, Return},
 };
 use selvedge_plan::SourceRanges;
 
-use super::{Chain, Stack, chain};
+use super::{Chain, Stack, chain, flows::DROP_CLIENT};
 use crate::schema::{At, Set, ip};
 
 /// A list of up to this many ranges is written as rules. The kernel finds a table's sets by a linear search, so
@@ -34,7 +34,7 @@ pub fn chain_of(sources: &SourceRanges) -> Chain {
         None => sources.ranges().iter().map(|&range| rule().within(Source, range)).collect(),
     };
     let allow = allowed.into_iter().map(|rule| rule.then(Return));
-    chain(chain_name(sources), allow.chain([Rule::default().then(Drop)]))
+    chain(chain_name(sources), allow.chain([Rule::default().then(Goto(DROP_CLIENT.into()))]))
 }
 
 impl Stack {

@@ -81,6 +81,7 @@ fn set_up_trial_dataplane(run_dir: &std::path::Path) -> Result<()> {
         workload_links: "one",
         track_overlay: false,
         fast_path: false,
+        records_flows: false,
         no_masquerade: Vec::new(),
         state_dir: run_dir.into(),
         run_dir: run_dir.into(),

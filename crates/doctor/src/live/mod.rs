@@ -7,20 +7,14 @@ mod leftovers;
 mod lock;
 mod swarm;
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-    process::Command,
-    thread,
-    time::Duration,
-};
+use std::{fs, path::PathBuf, process::Command, thread, time::Duration};
 
 use anyhow::{Context, Result};
 use selvedge_api::Status;
 use selvedge_model::{Severity, Subnet, words::counted};
 use selvedge_netlink::nftables::Nftables;
 
-use crate::{Evidence, Finding, Report, Rule, Text, examine, text::FINDINGS_FILE};
+use crate::{Evidence, Finding, Report, Rule, Text, examine};
 
 /// Swarm's state is read again after this delay, so that transient states of a rollout are not reported.
 const RECHECK_DELAY: Duration = Duration::from_secs(2);
@@ -55,7 +49,7 @@ impl Node<'_> {
 }
 
 /// Runs all live checks. Also returns the listings that were collected, each with a name that is a valid file name.
-pub fn examine_node(options: &Options) -> Result<(Report, Vec<Text>)> {
+pub fn examine_node(options: &Options, on_check: impl Fn(Rule)) -> Result<(Report, Vec<Text>)> {
     Nftables::open().and_then(|mut nftables| nftables.tables()).context("cannot read this node's network, which requires root and CONFIG_NF_TABLES; to examine saved output, name its files")?;
     let agent = selvedge_api::client::status(&options.run_dir).ok();
     let mut swarm = swarm::Snapshot::take(options);
@@ -83,26 +77,15 @@ pub fn examine_node(options: &Options) -> Result<(Report, Vec<Text>)> {
         (Rule::XtablesLock, lock::check),
     ];
     for (rule, check) in checks {
+        on_check(rule);
         match check(&node, &mut report) {
             Ok(()) => report.count(rule),
             Err(error) => report.skipped.push(format!("{}: {error:#}", rule.words())),
         }
     }
+    on_check(Rule::SwarmOverlays);
     swarm.check(&node, &mut report);
     Ok((report, swarm.texts))
-}
-
-/// Writes the listings and the report to a directory, which can then be examined together with those of other nodes.
-pub fn save(directory: &Path, report: &Report, texts: &[Text]) -> Result<()> {
-    let write = || {
-        fs::create_dir_all(directory)?;
-        anyhow::ensure!(fs::read_dir(directory)?.next().is_none(), "it is not empty");
-        for text in texts {
-            fs::write(directory.join(&text.name), &text.content)?;
-        }
-        Ok(fs::write(directory.join(FINDINGS_FILE), serde_json::to_vec_pretty(report)?)?)
-    };
-    write().with_context(|| format!("cannot save to {}", directory.display()))
 }
 
 fn check_agent(node: &Node<'_>, report: &mut Report) -> Result<()> {

@@ -5,6 +5,7 @@
 
 mod config;
 mod local_pods;
+mod pod_list;
 mod quarantine;
 mod source;
 
@@ -15,6 +16,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
+use kube::Client;
 use selvedge_agent::{Agent, EventQueue, Options, RunningAgent, host_name, instance_lock};
 use selvedge_firewall::kube_proxy;
 use selvedge_model::{NodeName, Subject};
@@ -73,6 +75,7 @@ pub async fn run(options: &Options, config: &Config, stop: impl Future<Output = 
         config,
         node,
         api_server,
+        client: &client,
         feed: &feed,
         progress: watch::Sender::new(Progress::Nothing),
     };
@@ -100,6 +103,7 @@ struct Pod<'a> {
     config: &'a Config,
     node: NodeName,
     api_server: String,
+    client: &'a Client,
     feed: &'a Feed,
     progress: watch::Sender<Progress>,
 }
@@ -116,6 +120,7 @@ impl Pod<'_> {
             self.options,
             self.config,
             self.api_server.clone(),
+            self.client.clone(),
             self.feed.clone(),
             self.progress.clone(),
         );

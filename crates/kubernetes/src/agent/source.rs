@@ -1,18 +1,23 @@
 //! Passes the mirror's changes to the agent, and the node's readiness back.
 
-use std::{collections::BTreeSet, path::PathBuf};
+use std::{collections::BTreeSet, net::IpAddr, path::PathBuf, sync::mpsc::SyncSender};
 
-use selvedge_agent::{Changes, Inquiry, Observation, Options, Outcome, Source, SyncState, Update};
-use selvedge_api::KubernetesStatus;
-use selvedge_model::{Node, NodeName, Problem, Subject};
+use kube::Client;
+use selvedge_agent::{
+    Catalog, Changes, Inquiry, Observation, Options, Outcome, Source, SyncState, Update, send_if_changed,
+};
+use selvedge_api::{KubernetesStatus, WorkloadList, WorkloadName, WorkloadQuery};
+use selvedge_model::{Cluster, Node, NodeName, Problem, Subject};
 use selvedge_workloads::{
+    Workloads,
     cni::{self, Precedence},
     socket,
 };
-use tokio::sync::watch;
+use tokio::{runtime::Handle, sync::watch};
 
-use super::{config::Config, local_pods::LocalPods, quarantine::Quarantine};
+use super::{config::Config, local_pods::LocalPods, pod_list, quarantine::Quarantine};
 use crate::{
+    events,
     feed::Feed,
     objects::Name,
     settings::{NodeState, Readiness},
@@ -29,6 +34,8 @@ pub enum Progress {
 
 pub struct KubernetesSource {
     node: NodeName,
+    client: Client,
+    runtime: Handle,
     feed: Feed,
     status: KubernetesStatus,
     progress: watch::Sender<Progress>,
@@ -53,6 +60,7 @@ impl KubernetesSource {
         options: &Options,
         config: &Config,
         api_server: String,
+        client: Client,
         feed: Feed,
         progress: watch::Sender<Progress>,
     ) -> Self {
@@ -64,6 +72,8 @@ impl KubernetesSource {
             is_stale: true,
             unannounced: BTreeSet::new(),
             node,
+            client,
+            runtime: Handle::current(),
             feed,
             status: KubernetesStatus {
                 api_server,
@@ -130,6 +140,26 @@ impl KubernetesSource {
             (Some(_), None) if outcome.is_taking_over => Some(Readiness::TakingOver),
             (Some(_), None) => Some(Readiness::Up),
         }
+    }
+}
+
+impl Catalog for KubernetesSource {
+    /// Another node's pod is known only while the cluster has a policy.
+    fn workload_at(&self, address: IpAddr, cluster: &Cluster, local: &Workloads) -> Option<WorkloadName> {
+        let followed = cluster.policy().owner(address).and_then(|(id, endpoint)| {
+            let name = id.as_str().strip_prefix("pod ")?.split(' ').next()?;
+            Some(pod_list::name_of(name, &endpoint.identity))
+        });
+        followed.or_else(|| {
+            let (_, workload) = local.iter().find(|(_, workload)| workload.addresses.contains(&address))?;
+            Some(pod_list::local(workload, &self.node).name)
+        })
+    }
+
+    fn list_workloads(&self, query: WorkloadQuery, local: &Workloads, reply: SyncSender<WorkloadList>) {
+        let local = local.iter().map(|(_, workload)| pod_list::local(workload, &self.node)).collect();
+        let listing = pod_list::list(self.client.clone(), self.feed.clone(), query, local);
+        self.runtime.spawn(async move { _ = reply.send(listing.await) });
     }
 }
 
@@ -209,6 +239,7 @@ impl Source for KubernetesSource {
         let serving = is_complete && reached.max(before) == Progress::Complete;
         self.routes_replies =
             self.routes_replies || failing_since.is_none() && outcome.plan.policy.judges_clients();
+        send_if_changed(&self.feed.events, events::messages(outcome.problems, outcome.cluster, &self.node));
         let (routes_replies, readiness) = (self.routes_replies, self.readiness(outcome));
         self.feed.set_node_state(NodeState {
             serving,

@@ -103,6 +103,11 @@ impl Mirror {
             .any(|kind| self.names.get(kind).is_some_and(|names| !names.is_empty()))
     }
 
+    /// None unless Pods are being followed.
+    pub fn pods(&self) -> Option<HashMap<Name, Arc<Endpoint>>> {
+        self.has_listed::<Pod>().then(|| self.policies.pods.clone())
+    }
+
     /// Whether policies exist, and what they select has not been listed yet.
     pub(super) fn lacks_pods(&self) -> bool {
         self.has_policies()

@@ -8,6 +8,11 @@ use std::sync::Arc;
 pub struct Labels(Arc<str>);
 
 impl Labels {
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+        let mut pieces = self.0.split_terminator('\0');
+        std::iter::from_fn(move || pieces.next().zip(pieces.next()))
+    }
+
     pub fn get(&self, key: &str) -> Option<&str> {
         let mut rest = &*self.0;
         loop {
@@ -72,6 +77,10 @@ impl Selector {
                 Operator::DoesNotExist => value.is_none(),
             }
         })
+    }
+
+    pub(super) fn requirements(&self) -> &[Requirement] {
+        &self.0
     }
 
     /// The number of label lookups that a match can take.

@@ -4,6 +4,7 @@
 //! connection must be allowed twice: as egress of its client, and as ingress of its destination. Each side is decided by
 //! the first [`Tier`] that has an answer, and is allowed if none has.
 
+mod describe;
 mod endpoint;
 mod labels;
 mod rules;

@@ -17,7 +17,7 @@ pub use self::{
     batch::{BaseChain, Batch, ChainKind, Hook},
     monitor::{Monitor, Notification, Subscription},
     rule::{Field, Ip, Rule, Verdict},
-    set::{Data, Element, Set, SetKind, Type, Value},
+    set::{Counter, Data, Element, Set, SetKind, Type, Value},
 };
 use crate::{
     Result,
@@ -168,7 +168,6 @@ impl Nftables {
     /// The packets that [`Rule::count_in`] has counted for one key. 0 if the set lacks the key.
     pub fn packets_of(&mut self, table: &str, set: &str, key: Data) -> Result<u64> {
         const ELEMENT: u16 = 1;
-        const EXPRESSION: u16 = 7;
         let mut request = Writer::default();
         message(&mut request, libc::NFT_MSG_GETSETELEM, libc::NLM_F_ACK, libc::NFPROTO_INET, table, |w| {
             w.string(set::LIST_SET, set);
@@ -177,7 +176,7 @@ impl Nftables {
             });
         });
         let mut packets = 0;
-        let read = |list: Attributes<'_>| packets_counted(list.nested(ELEMENT)?.nested(EXPRESSION)?);
+        let read = |list: Attributes<'_>| Some(Counter::read(list.nested(ELEMENT)?)?.packets);
         let found = self.socket.exchange(&mut request.bytes, |reply| {
             packets += reply.netfilter().nested(set::LIST_ELEMENTS).and_then(read).unwrap_or(0);
         });
@@ -187,14 +186,22 @@ impl Nftables {
     /// Passes each element to `each`, with its remaining time as its timeout. If the kernel adds or removes an element
     /// during the dump, another may be repeated or missed.
     pub fn elements(&mut self, table: &str, set: &str, mut each: impl FnMut(Element)) -> Result<()> {
+        self.dump_elements(table, set, |element| Element::read(element).into_iter().for_each(&mut each))
+    }
+
+    /// Like [`elements`](Self::elements), for a set that [`Rule::count_in`] fills.
+    pub fn counters(&mut self, table: &str, set: &str, mut each: impl FnMut(Counter<'_>)) -> Result<()> {
+        self.dump_elements(table, set, |element| Counter::read(element).into_iter().for_each(&mut each))
+    }
+
+    fn dump_elements(&mut self, table: &str, set: &str, mut each: impl FnMut(Attributes<'_>)) -> Result<()> {
         let mut request = Writer::default();
         message(&mut request, libc::NFT_MSG_GETSETELEM, libc::NLM_F_DUMP, libc::NFPROTO_INET, table, |w| {
             w.string(set::LIST_SET, set)
         });
         self.socket.exchange(&mut request.bytes, |reply| {
-            let list = reply.netfilter().nested(set::LIST_ELEMENTS).into_iter().flatten();
-            for element in list.filter_map(|(_, element)| Element::read(Attributes(element))) {
-                each(element);
+            for (_, element) in reply.netfilter().nested(set::LIST_ELEMENTS).into_iter().flatten() {
+                each(Attributes(element));
             }
         })
     }

@@ -374,12 +374,30 @@ impl Rule {
 
     /// `meter SET { KEY timeout TIMEOUT counter }`
     pub fn count_in(self, set: &str, key: &[Field], timeout: Duration) -> Self {
+        self.meter(set, key, timeout, |w| w.string(1, "counter"))
+    }
+
+    fn meter(self, set: &str, key: &[Field], timeout: Duration, statement: impl FnOnce(&mut Writer)) -> Self {
         self.load(key, FIRST).with("dynset", |w| {
             w.string(1, set);
             w.be32(3, libc::NFT_DYNSET_OP_UPDATE as u32);
             w.be32(4, FIRST);
             w.be64(6, milliseconds(timeout));
-            w.nested(7, |w| w.string(1, "counter"));
+            w.nested(7, statement);
+        })
+    }
+
+    /// `meter SET { KEY timeout TIMEOUT limit rate over RATE/second burst RATE packets }`. It does not match while the set
+    /// is full.
+    pub fn exceeds_rate(self, set: &str, key: &[Field], timeout: Duration, rate: u32) -> Self {
+        self.meter(set, key, timeout, |w| {
+            w.string(1, "limit");
+            w.nested(2, |w| {
+                w.be64(1, rate.into());
+                w.be64(2, 1);
+                w.be32(3, rate);
+                w.be32(5, libc::NFT_LIMIT_F_INV as u32);
+            });
         })
     }
 

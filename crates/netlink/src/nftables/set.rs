@@ -295,6 +295,25 @@ const FLAGS: u16 = 3;
 const INTERVAL_END: u32 = 1;
 const TIMEOUT: u16 = 4;
 const EXPIRATION: u16 = 5;
+const EXPRESSION: u16 = 7;
+
+/// An element of a set that counts packets.
+pub struct Counter<'a> {
+    /// Its fields, each padded to four bytes.
+    pub key: &'a [u8],
+    pub packets: u64,
+    pub expires_in: Duration,
+}
+
+impl<'a> Counter<'a> {
+    pub(super) fn read(element: Attributes<'a>) -> Option<Self> {
+        Some(Self {
+            key: element.nested(KEY)?.raw(DATA_VALUE)?,
+            packets: super::packets_counted(element.nested(EXPRESSION)?)?,
+            expires_in: Duration::from_millis(element.be64(EXPIRATION).unwrap_or(0)),
+        })
+    }
+}
 
 impl Element {
     pub fn new(key: Data, value: Value) -> Self {

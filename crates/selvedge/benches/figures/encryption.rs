@@ -47,7 +47,7 @@ pub fn compare(Standalone { lab, .. }: &mut Standalone, report: &mut Report) -> 
         report.limit(
             &format!("encrypted: {work}, against plain WireGuard"),
             times[1].median() / times[0].median(),
-            1.0 / GOAL,
+            (100.0 / GOAL).floor() / 100.0,
         );
     }
     nodes.iter().try_for_each(|node| lab.signal(node, Signal::TERM))

@@ -9,6 +9,7 @@ mod cni;
 mod encryption;
 mod farm;
 mod floor;
+mod flow_log;
 mod kubernetes;
 mod load;
 mod paths;
@@ -30,8 +31,9 @@ use crate::{farm::Farm, kubernetes::Kubernetes, report::Report, standalone::Stan
 
 type Part<Bed> = (&'static str, fn(&mut Bed, &mut Report) -> Result<()>);
 
-const STANDALONE: [Part<Standalone>; 7] = [
+const STANDALONE: [Part<Standalone>; 8] = [
     ("encryption", encryption::compare),
+    ("flow-log", flow_log::compare),
     ("backends", Standalone::by_backends),
     ("repairs", Standalone::repairs),
     ("flows", load::flows),

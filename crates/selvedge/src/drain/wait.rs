@@ -16,11 +16,12 @@ use selvedge_protocol::{
 };
 
 use super::{Args, Target, read};
-use crate::barrier::{ABSENCE_GRACE, describe};
+use crate::{
+    barrier::{ABSENCE_GRACE, describe},
+    progress::Progress,
+};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
-/// The minimum time between progress messages. A shorter wait prints none.
-const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 
 struct Wait<'a> {
     args: &'a Args,
@@ -58,8 +59,7 @@ pub async fn until_drained(
 ) -> Result<Client> {
     let mut wait = Wait { args, target, position, has_other_backends: false, request: None };
     let start = Instant::now();
-    let mut shown = Vec::new();
-    let mut shown_at = start;
+    let progress = Progress::start();
     let mut absent_since = None;
     let mut blockers = Blockers {
         reasons: vec![format!("node {} has not reported its open connections yet", target.node)],
@@ -90,13 +90,7 @@ pub async fn until_drained(
         {
             bail!("{target} is draining, but is not drained yet:\n  {}", blockers.reasons.join("\n  "));
         }
-        if shown != blockers.reasons && shown_at.elapsed() >= PROGRESS_INTERVAL {
-            shown = blockers.reasons.clone();
-            shown_at = Instant::now();
-            for reason in &shown {
-                eprintln!("waiting: {reason}");
-            }
-        }
+        progress.set(blockers.reasons.clone());
         tokio::time::sleep(POLL_INTERVAL).await;
     }
 }

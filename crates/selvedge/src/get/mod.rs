@@ -1,324 +1,76 @@
-//! `selvedge get`.
+//! `selvedge get`. It asks the server where there is one, and otherwise the node's agent.
 
+mod from_agent;
+mod from_server;
 mod networks;
-
-use std::{
-    collections::{BTreeMap, HashMap},
-    net::IpAddr,
-};
+mod policies;
 
 use anyhow::{Result, ensure};
-use selvedge_model::{
-    AllowedPeer, BackendState, Health, HostPort, NetworkName, NodeName, Problem, ServiceName, ServiceSpec,
-    Severity, Subject, Subnet, Weight, WorkloadId,
-    words::{quoted, some},
-};
-use selvedge_protocol::{
-    call::{NodeView, Read, View},
-    record::WorkloadRecord,
-};
-use serde::Serialize;
+use selvedge_api::{BackendCounts, client};
+use selvedge_model::{BackendState, words::quoted};
 
+pub use self::from_server::{NodeState, nodes_of, problems_of};
 use crate::{
-    barrier,
     connection::ConnectionArgs,
-    output::{OutputArgs, list, table},
+    local_agent::AgentArgs,
+    output::{OutputArgs, list},
 };
 
 #[derive(clap::Args)]
 pub struct Args {
     #[arg(value_enum, ignore_case = true)]
     kind: Kind,
-    /// Show only the object with this name
+    /// Show only the object with this name, which on Kubernetes is NAMESPACE/NAME
     name: Option<String>,
     #[command(flatten)]
     output: OutputArgs,
+    #[command(flatten)]
+    agent: AgentArgs,
     #[command(flatten)]
     connection: ConnectionArgs,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Kind {
-    /// The JSON or YAML output can be passed to `apply`
-    #[value(alias = "service")]
+    /// In a standalone cluster, the JSON or YAML output can be passed to `apply`
+    #[value(alias = "service", alias = "svc")]
     Services,
     #[value(alias = "node")]
     Nodes,
-    #[value(alias = "workload")]
+    #[value(alias = "workload", alias = "pods", alias = "tasks")]
     Workloads,
-    /// The networks that have a workload
+    /// Network policies, allow lists, or the labels that restrict a Swarm's ports
+    #[value(alias = "policy")]
+    Policies,
+    /// The networks of a standalone cluster that have a workload
     #[value(alias = "network")]
     Networks,
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let name = args.name.as_deref();
-    let services = if args.kind == Kind::Services {
-        name.map(|name| vec![ServiceName::new(name)])
-    } else {
-        Some(vec![])
-    };
-    let view = args.connection.connect().await?.call(Read { services }).await?;
-    let found = |kind: &str, count: usize| {
+    let agent = (!args.connection.has_credentials()).then(|| args.agent.ask(client::status));
+    match agent {
+        Some(Ok(status)) if status.kubernetes.is_some() || status.swarm.is_some() => {
+            from_agent::run(&args, &status)
+        }
+        Some(Err(no_agent)) => {
+            from_server::run(args).await.map_err(|error| anyhow::anyhow!("{error:#}; and {no_agent:#}"))
+        }
+        _ => from_server::run(args).await,
+    }
+}
+
+impl Args {
+    fn check_found(&self, kind: &str, count: usize) -> Result<()> {
+        let name = self.name.as_deref();
         ensure!(count > 0 || name.is_none(), "there is no {kind} {}", quoted(name.unwrap_or_default()));
         Ok(())
-    };
-    match args.kind {
-        Kind::Services => {
-            let rows = services_of(&view);
-            found("service", rows.len())?;
-            args.output.show(&HashMap::from([("services", &rows)]), || Ok(service_table(&rows)))
-        }
-        Kind::Nodes => {
-            let mut rows = nodes_of(&view);
-            rows.retain(|node, _| name.is_none_or(|name| name == node.as_str()));
-            found("node", rows.len())?;
-            args.output.show(&HashMap::from([("nodes", &rows)]), || Ok(node_table(&rows)))
-        }
-        Kind::Workloads => {
-            let mut rows = workloads_of(&view);
-            rows.retain(|row| name.is_none_or(|name| name == row.name));
-            found("workload", rows.len())?;
-            args.output.show(&HashMap::from([("workloads", &rows)]), || Ok(workload_table(&rows)))
-        }
-        Kind::Networks => {
-            let mut rows = networks::rows(&view);
-            rows.retain(|network, _| name.is_none_or(|name| name == network.as_str()));
-            found("workload on a network named", rows.len())?;
-            args.output.show(&HashMap::from([("networks", &rows)]), || Ok(networks::text(&rows)))
-        }
     }
 }
 
-/// Every problem that a connected node reports.
-pub fn problems_of(view: &View) -> impl Iterator<Item = (NodeName, Problem)> {
-    view.nodes.iter().flat_map(|(name, node)| {
-        node.progress
-            .iter()
-            .flat_map(|progress| &progress.problems)
-            .map(|problem| (name.clone(), problem.clone()))
-    })
-}
-
-#[derive(Serialize)]
-struct ServiceRow<'a> {
-    #[serde(flatten)]
-    spec: &'a ServiceSpec,
-    /// `apply` ignores this field.
-    status: ServiceStatus<'a>,
-}
-
-/// The counts include both workloads and fixed backends.
-#[derive(Default, Serialize)]
-struct ServiceStatus<'a> {
-    ready: usize,
-    draining: usize,
-    down: usize,
-    workloads: Vec<&'a str>,
-    problems: Vec<String>,
-}
-
-impl ServiceStatus<'_> {
-    fn count(&mut self, state: BackendState) {
-        *match state {
-            BackendState::Ready => &mut self.ready,
-            BackendState::Draining => &mut self.draining,
-            BackendState::Down => &mut self.down,
-        } += 1;
-    }
-}
-
-fn services_of(view: &View) -> BTreeMap<&ServiceName, ServiceRow<'_>> {
-    let mut rows = BTreeMap::new();
-    for (name, spec) in &view.services {
-        let mut status = ServiceStatus::default();
-        for backend in &spec.backends {
-            status.count(backend.state);
-        }
-        rows.insert(name, ServiceRow { spec, status });
-    }
-    for (.., record) in &view.workloads {
-        for service in &record.workload.services {
-            if let Some(ServiceRow { status, .. }) = rows.get_mut(service) {
-                status.count(record.workload.state(Some(service), record.draining));
-                status.workloads.push(&record.workload.name);
-            }
-        }
-    }
-    for (problem, line) in barrier::describe(problems_of(view)) {
-        if let Subject::Service(name) = &problem.subject
-            && let Some(row) = rows.get_mut(name)
-        {
-            row.status.problems.push(line);
-        }
-    }
-    rows
-}
-
-fn service_table(rows: &BTreeMap<&ServiceName, ServiceRow<'_>>) -> String {
-    let row = |(name, ServiceRow { spec, status }): (&&ServiceName, &ServiceRow<'_>)| {
-        let others = [(status.draining, BackendState::Draining), (status.down, BackendState::Down)];
-        let counts = [(status.ready, BackendState::Ready)]
-            .into_iter()
-            .chain(others.into_iter().filter(|(count, _)| *count > 0));
-        let backends = list(counts.map(|(count, state)| format!("{count} {state}")));
-        vec![name.to_string(), list(&spec.addresses), some(&spec.ports), backends]
-    };
-    let problems = rows
-        .values()
-        .flat_map(|row| &row.status.problems)
-        .map(|line| format!("\n{line}"))
-        .collect::<String>();
-    format!("{}\n{problems}", table(["NAME", "ADDRESSES", "PORTS", "BACKENDS"], rows.iter().map(row)))
-}
-
-#[derive(Serialize)]
-pub struct NodeRow<'a> {
-    pub state: NodeState,
-    draining: bool,
-    address: IpAddr,
-    subnets: &'a [Subnet],
-    /// The MTU of the underlay.
-    mtu: u32,
-    routing: &'static str,
-    workloads: usize,
-    applied_revision: Option<u64>,
-    problems: &'a [Problem],
-}
-
-#[derive(Clone, Copy, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum NodeState {
-    Ready,
-    /// The node has not applied the latest revision yet.
-    Behind,
-    /// The node reports an error about itself.
-    Failing,
-    Absent,
-}
-
-impl NodeState {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Ready => "ready",
-            Self::Behind => "behind",
-            Self::Failing => "failing",
-            Self::Absent => "absent",
-        }
-    }
-}
-
-pub fn nodes_of(view: &View) -> BTreeMap<&NodeName, NodeRow<'_>> {
-    let mut workloads = HashMap::<_, usize>::new();
-    for (node, ..) in &view.workloads {
-        *workloads.entry(node).or_default() += 1;
-    }
-    let rows = view.nodes.iter().map(|(name, NodeView { node, draining, progress })| {
-        let applied = progress.as_ref().and_then(|progress| progress.applied);
-        let problems = progress.as_ref().map_or(&[][..], |progress| &progress.problems);
-        let is_own_error = |problem: &Problem| {
-            problem.severity == Severity::Error && problem.subject == Subject::Node(name.clone())
-        };
-        let state = match applied {
-            _ if progress.is_none() => NodeState::Absent,
-            _ if problems.iter().any(is_own_error) => NodeState::Failing,
-            Some(applied) if applied.has_reached(view.position) => NodeState::Ready,
-            _ => NodeState::Behind,
-        };
-        let row = NodeRow {
-            state,
-            draining: *draining,
-            address: node.address,
-            subnets: &node.subnets,
-            mtu: node.mtu,
-            routing: if node.direct.is_some() { "direct" } else { "vxlan" },
-            workloads: workloads.get(name).copied().unwrap_or(0),
-            applied_revision: applied.map(|position| position.revision),
-            problems,
-        };
-        (name, row)
-    });
-    rows.collect()
-}
-
-fn node_table(rows: &BTreeMap<&NodeName, NodeRow<'_>>) -> String {
-    let row = |(name, row): (&&NodeName, &NodeRow<'_>)| {
-        let state = [row.state.as_str(), if row.draining { ",draining" } else { "" }].concat();
-        let address = row.address.to_string();
-        vec![
-            name.to_string(),
-            state,
-            address,
-            list(row.subnets),
-            row.routing.into(),
-            row.workloads.to_string(),
-        ]
-    };
-    table(["NAME", "STATE", "ADDRESS", "SUBNETS", "ROUTING", "WORKLOADS"], rows.iter().map(row))
-}
-
-#[derive(Serialize)]
-struct WorkloadRow<'a> {
-    name: &'a str,
-    id: &'a WorkloadId,
-    node: &'a NodeName,
-    state: BackendState,
-    addresses: &'a [IpAddr],
-    /// The network of these addresses, and then the container's other networks.
-    networks: Vec<&'a NetworkName>,
-    services: &'a [ServiceName],
-    weight: Weight,
-    host_ports: &'a [HostPort],
-    project: Option<&'a str>,
-    aliases: &'a [String],
-    health: Health,
-    /// The services whose health check the workload fails.
-    failing: &'a [ServiceName],
-    /// The lists in the container's own labels.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    allow_from: Option<&'a [AllowedPeer]>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    allow_to: Option<&'a [AllowedPeer]>,
-}
-
-fn workloads_of(view: &View) -> Vec<WorkloadRow<'_>> {
-    let rows =
-        view.workloads.iter().map(|(node, id, record @ WorkloadRecord { workload, .. })| WorkloadRow {
-            name: &workload.name,
-            id,
-            node,
-            state: workload.state(None, record.draining),
-            addresses: &workload.addresses,
-            networks: [&workload.network]
-                .into_iter()
-                .chain(&workload.other_networks)
-                .map(|network| &network.name)
-                .collect(),
-            services: &workload.services,
-            weight: workload.weight,
-            host_ports: &workload.host_ports,
-            project: workload.project.as_deref(),
-            aliases: &workload.aliases,
-            health: workload.health,
-            failing: &workload.failing,
-            allow_from: workload.allowed.from.as_deref(),
-            allow_to: workload.allowed.to.as_deref(),
-        });
-    let mut rows: Vec<_> = rows.collect();
-    rows.sort_by_key(|row| row.name);
-    rows
-}
-
-fn workload_table(rows: &[WorkloadRow<'_>]) -> String {
-    let row = |row: &WorkloadRow<'_>| {
-        vec![
-            row.name.into(),
-            row.state.to_string(),
-            row.node.to_string(),
-            list(row.addresses),
-            list(row.services),
-            list(&row.networks),
-        ]
-    };
-    table(["NAME", "STATE", "NODE", "ADDRESSES", "SERVICES", "NETWORKS"], rows.iter().map(row))
+fn backend_cell(BackendCounts { ready, draining, down }: BackendCounts) -> String {
+    let others = [(draining, BackendState::Draining), (down, BackendState::Down)];
+    let counts =
+        [(ready, BackendState::Ready)].into_iter().chain(others.into_iter().filter(|(count, _)| *count > 0));
+    list(counts.map(|(count, state)| format!("{count} {state}")))
 }

@@ -6,7 +6,7 @@ use super::{
     grid::{Cell, Grid},
     summary,
 };
-use crate::output::milliseconds;
+use crate::output::{escaped, milliseconds};
 
 /// The width of the heat map, and of the margin for node names, in pixels.
 const SIDE: usize = 1200;
@@ -200,8 +200,4 @@ fn labelled_nodes(size: usize, apart: usize, is_faulty: impl Fn(usize) -> bool) 
         }
     }
     named
-}
-
-fn escaped(text: &str) -> String {
-    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
 }

@@ -15,7 +15,10 @@ use selvedge_model::words::counted;
 use serde::Serialize;
 
 use self::grid::{Cell, Grid};
-use crate::output::{OutputArgs, Verdict, WithVerdict, labelled, milliseconds, printable};
+use crate::{
+    local_agent::AgentArgs,
+    output::{Format, OutputArgs, Verdict, WithVerdict, labelled, milliseconds, printable},
+};
 
 /// The largest grid that fits in 80 columns.
 const MAX_GRID_NODES: usize = 10;
@@ -30,9 +33,8 @@ pub struct Args {
     /// Also write an HTML report with a heat map
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
-    /// Directory of the agent's socket
-    #[arg(long, default_value = selvedge_files::RUN_DIR, value_name = "DIR")]
-    run_dir: PathBuf,
+    #[command(flatten)]
+    agent: AgentArgs,
     #[command(flatten)]
     output: OutputArgs,
 }
@@ -45,10 +47,16 @@ struct Report<'a> {
 }
 
 pub fn run(args: Args) -> Result<Verdict> {
-    let members = client::members(&args.run_dir)
-        .with_context(|| format!("cannot connect to the agent in {}", args.run_dir.display()))?
+    let members = args
+        .agent
+        .ask(client::members)?
         .context("this node has no part in an overlay; see `selvedge status`")?;
-    let mesh = crate::process::block_on(async { Ok(gather(members).await) })?;
+    let (progress, total) = (args.output.progress(), members.iter().count());
+    let mut mesh = crate::process::block_on(async { Ok(gather(members, progress.of_nodes(total)).await) })?;
+    drop(progress);
+    if args.output.output == Format::Text {
+        mesh.show_by(&args.agent.ask(client::status)?.hostnames());
+    }
     let grid = Grid::new(&mesh);
     let faults = summary::faults(&grid);
     let verdict = match () {

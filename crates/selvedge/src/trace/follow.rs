@@ -6,13 +6,13 @@ use std::{
     fs::File,
     io,
     net::{IpAddr, SocketAddr, TcpStream},
-    path::{Path, PathBuf},
+    path::PathBuf,
     thread,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, ensure};
-use selvedge_api::{TraceResponse, client};
+use selvedge_api::{Status, TraceResponse, client};
 use selvedge_dataplane::{inspect, tunnel};
 use selvedge_firewall::{Connection, Packet, Reader};
 use selvedge_model::{AGENT_PORT, Family, Frontend, NodeName, Protocol};
@@ -24,6 +24,7 @@ use selvedge_plan::{Candidate, Client, Explanation, Owner, Query, SourceAddress,
 use serde::Serialize;
 
 use super::fast_path::{self, FastPath};
+use crate::local_agent::AgentArgs;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(2500);
 /// At most this many backends are tried, spread evenly over the pool.
@@ -73,9 +74,9 @@ pub enum Attempt {
 
 /// `from` is None for the node itself. Only TCP can `connect`.
 pub fn trace(
-    run_dir: &Path,
-    to: SocketAddr,
-    protocol: Protocol,
+    agent: &AgentArgs,
+    status: &Status,
+    (to, protocol): (SocketAddr, Protocol),
     from: Option<IpAddr>,
     connect: bool,
 ) -> Result<Trace> {
@@ -89,15 +90,15 @@ pub fn trace(
         "a connection can be tried only from this node, so leave out --from or --connect"
     );
     let query = build_query(to, protocol, from)?;
-    let TraceResponse { explanation, namespace } = client::explain(run_dir, query)
-        .with_context(|| format!("cannot connect to the agent in {}", run_dir.display()))?;
+    let TraceResponse { explanation, namespace } = agent.ask(|agent| client::explain(agent, query))?;
     let Some(path) = namespace else {
         let mut trace = follow(query, explanation, connect)?;
-        if query.to_is_own && !query.client.is_own && trace.owner.is_some() && is_standalone(run_dir)? {
+        let is_standalone = status.kubernetes.is_none() && status.swarm.is_none();
+        if query.to_is_own && !query.client.is_own && trace.owner.is_some() && is_standalone {
             trace.check_input_firewall().context("cannot read the host's firewall")?;
         }
         if trace.breaks.is_empty() {
-            trace.fast_path = Some(fast_path::of(&trace, &client::status(run_dir)?.fast_path)?);
+            trace.fast_path = Some(fast_path::of(&trace, &status.fast_path)?);
         }
         return Ok(trace);
     };
@@ -108,11 +109,6 @@ pub fn trace(
         namespace: Some(path.clone()),
         ..trace.with_context(|| format!("cannot enter {}", path.display()))??
     })
-}
-
-fn is_standalone(run_dir: &Path) -> Result<bool> {
-    let status = client::status(run_dir)?;
-    Ok(status.kubernetes.is_none() && status.swarm.is_none())
 }
 
 fn build_query(to: SocketAddr, protocol: Protocol, from: Option<IpAddr>) -> Result<Query> {

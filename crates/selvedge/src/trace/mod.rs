@@ -2,17 +2,20 @@
 
 mod fast_path;
 mod follow;
-
-use std::{
-    net::{IpAddr, SocketAddr},
-    path::PathBuf,
-};
+mod names;
 
 use anyhow::Result;
-use selvedge_model::{Frontend, Protocol, words::counted};
+use selvedge_api::{Hostnames, client};
+use selvedge_model::{Frontend, words::counted};
 
-use self::follow::{Attempt, BackendPath, Trace, trace};
-use crate::output::{OutputArgs, Verdict, WithVerdict, labelled, milliseconds};
+use self::{
+    follow::{Attempt, BackendPath, Trace, trace},
+    names::{Destination, Names},
+};
+use crate::{
+    local_agent::AgentArgs,
+    output::{self, OutputArgs, Verdict, WithVerdict, milliseconds},
+};
 
 /// The most backends to print, for those in rotation and those out of it separately. JSON lists them all.
 const MAX_SHOWN: usize = 12;
@@ -22,40 +25,34 @@ const MAX_SHOWN: usize = 12;
     after_help = "Exit status: 0 if no problem was found, 1 if the path is broken, 2 if the result is unknown."
 )]
 pub struct Args {
-    /// Destination, such as 10.48.0.2:80 or [fd00::2]:53/udp
-    #[arg(value_name = "ADDRESS:PORT[/PROTOCOL]", value_parser = destination)]
-    to: (SocketAddr, Protocol),
-    /// Source address of the client [default: this node's]
-    #[arg(long, value_name = "ADDRESS")]
-    from: Option<IpAddr>,
+    /// A service, a workload or an address, such as web:80, shop/db:5432 or [fd00::2]:53/udp
+    #[arg(value_name = "HOST:PORT[/PROTOCOL]")]
+    to: Destination,
+    /// The client: a workload, such as shop/web-0, or an address [default: this node]
+    #[arg(long, value_name = "HOST")]
+    from: Option<String>,
     /// Also open a TCP connection from this node to the address, and to up to 32 backends
     #[arg(long)]
     connect: bool,
-    /// Directory of the agent's socket
-    #[arg(long, default_value = selvedge_files::RUN_DIR, value_name = "DIR")]
-    run_dir: PathBuf,
+    #[command(flatten)]
+    agent: AgentArgs,
     #[command(flatten)]
     output: OutputArgs,
 }
 
-fn destination(text: &str) -> Result<(SocketAddr, Protocol), String> {
-    let (socket, protocol) = text.trim().split_once('/').unwrap_or((text.trim(), "tcp"));
-    let socket =
-        socket.parse::<SocketAddr>().ok().filter(|socket| socket.port() > 0 && !socket.ip().is_unspecified());
-    let socket = socket.ok_or("give an IP address and a port, such as 10.48.0.2:80; for a published port, one of this node's addresses")?;
-    Ok((
-        (socket.ip().to_canonical(), socket.port()).into(),
-        protocol.parse().map_err(|error| format!("{error}"))?,
-    ))
-}
-
-pub fn run(Args { to: (to, protocol), from, connect, run_dir, output }: Args) -> Result<Verdict> {
-    let report = &trace(&run_dir, to, protocol, from, connect)?;
+pub fn run(Args { to, from, connect, agent, output }: Args) -> Result<Verdict> {
+    let status = &agent.ask(client::status)?;
+    let names = Names { agent: &agent, status };
+    let (address, from) = names.resolve(&to, from.as_deref().map(str::trim))?;
+    let mut report = trace(&agent, status, (address, to.protocol), from, connect)?;
+    names.name_backends(&mut report)?;
+    let report = &report;
     let verdict = if report.breaks.is_empty() { Verdict::Healthy } else { Verdict::Faulty };
-    output.show(&WithVerdict { verdict, report }, || Ok(text(report))).map(|()| verdict)
+    output.show(&WithVerdict { verdict, report }, || Ok(text(report, &status.hostnames()))).map(|()| verdict)
 }
 
-fn text(trace: &Trace) -> String {
+fn text(trace: &Trace, hostnames: &Hostnames) -> String {
+    let labelled = |label: &str, text: String| output::labelled(label, hostnames.show(&text));
     let Trace { node, to, protocol, client, .. } = trace;
     let client =
         if client.is_own { format!("this node ({})", client.address) } else { client.address.to_string() };
@@ -82,7 +79,13 @@ fn text(trace: &Trace) -> String {
         let mut paths =
             Vec::from_iter(trace.backends.iter().filter(|path| (path.backend.shares > 0) == in_rotation));
         paths.sort_by_key(|path| matches!(path.connection, None | Some(Attempt::Connected { .. })));
-        text.extend(paths.iter().take(MAX_SHOWN).map(|path| backend_text(label, path, total)));
+        text.extend(
+            paths
+                .iter()
+                .take(MAX_SHOWN)
+                .flat_map(|path| backend_lines(label, path, total))
+                .map(|(label, line)| labelled(label, line)),
+        );
         text.extend(
             paths.get(MAX_SHOWN..).filter(|rest| !rest.is_empty()).map(|rest| {
                 labelled(label, format!("and {} more; use -o json to list them all", rest.len()))
@@ -92,15 +95,20 @@ fn text(trace: &Trace) -> String {
     text.extend(trace.policy.iter().map(|decision| labelled("Policy", decision.to_string())));
     text.extend(trace.table.iter().map(|table| labelled("Kernel", format!("checked against table {table}"))));
     text.extend(trace.fast_path.iter().map(|fast_path| match &fast_path.reason {
-        None => labelled("Fast path", "used once the connection is established"),
+        None => labelled("Fast path", "used once the connection is established".into()),
         Some(reason) => labelled("Fast path", format!("not used: {reason}")),
     }));
     text.extend(trace.connection.iter().map(|attempt| labelled("Connection", outcome(attempt))));
-    text.extend(trace.problems.iter().map(|problem| labelled("Problem", problem)));
-    text.extend(trace.breaks.iter().take(MAX_SHOWN).map(|reason| labelled("Error", reason)));
+    text.extend(trace.problems.iter().map(|problem| labelled("Problem", problem.clone())));
+    text.extend(trace.breaks.iter().take(MAX_SHOWN).map(|reason| labelled("Error", reason.clone())));
     match trace.breaks.len() {
-        0 if trace.connection.is_some() => text + &labelled("Result", "reachable"),
-        0 => text + &labelled("Result", "no problems found on this node; use --connect to test end to end"),
+        0 if trace.connection.is_some() => text + &labelled("Result", "reachable".into()),
+        0 => {
+            text + &labelled(
+                "Result",
+                "no problems found on this node; use --connect to test end to end".into(),
+            )
+        }
         all if all > MAX_SHOWN => {
             text + &labelled("Error", format!("and {}", counted(all - MAX_SHOWN, "more error")))
         }
@@ -108,11 +116,11 @@ fn text(trace: &Trace) -> String {
     }
 }
 
-fn backend_text(
-    label: &str,
+fn backend_lines<'a>(
+    label: &'a str,
     BackendPath { backend, route, source, connection }: &BackendPath,
     total: u32,
-) -> String {
+) -> Vec<(&'a str, String)> {
     let address = if backend.address.port() == 0 {
         backend.address.ip().to_string()
     } else {
@@ -130,8 +138,7 @@ fn backend_text(
         .filter(|path| !path.is_empty())
         .into_iter()
         .chain(backend.policy.iter().map(ToString::to_string));
-    labelled(label, format!("{identity}: {state}"))
-        + &details.map(|line| labelled("", line)).collect::<String>()
+    [(label, format!("{identity}: {state}"))].into_iter().chain(details.map(|line| ("", line))).collect()
 }
 
 fn outcome(attempt: &Attempt) -> String {

@@ -72,6 +72,7 @@ fn a_rejected_service_gets_its_own_error_and_the_others_are_served(env: TestEnv)
             workload_links: "none",
             track_overlay: false,
             fast_path: false,
+            records_flows: false,
             state_dir: env.layout.0.clone(),
             run_dir: env.layout.0.clone(),
         };

@@ -26,6 +26,7 @@ mod exposure;
 mod fair_shares;
 mod fast_path;
 mod filters;
+mod flow_log;
 mod flows;
 mod healing;
 mod host;
@@ -125,6 +126,7 @@ fn all() -> impl Iterator<Item = Test> {
         services::tests(),
         client_address::tests(),
         flows::tests(),
+        flow_log::tests(),
         fast_path::tests(),
         host::tests(),
         healing::tests(),
@@ -210,7 +212,7 @@ fn trial(
 fn search_path() -> String {
     let usual = env::var("PATH").unwrap_or_default();
     let installed = env!("CARGO_TARGET_TMPDIR");
-    format!("{installed}/kubernetes/bin:{usual}:/usr/sbin:/sbin:{installed}/podman/bin")
+    format!("{installed}/kubernetes/bin:{usual}:/usr/sbin:/sbin:{installed}/podman/bin:{installed}/helm/bin")
 }
 
 /// Why a test cannot run here, if it cannot. Each need is a program, an absolute path, or `root`.

@@ -5,20 +5,28 @@ use std::{
     collections::BTreeSet,
     net::IpAddr,
     path::PathBuf,
+    sync::mpsc::SyncSender,
     time::{Duration, Instant},
 };
 
 use anyhow::Result;
 use selvedge_agent::{
-    Changes, Inquiry, NamespaceUpdate, Observation, Options, Outcome, Source, SyncState, Update,
-    send_if_changed, underlay,
+    Catalog, Changes, Inquiry, NamespaceUpdate, Observation, Options, Outcome, Source, SyncState, Update,
+    planned_service, send_if_changed, underlay,
 };
-use selvedge_api::{SwarmStatus, TraceResponse};
+use selvedge_api::{
+    Hostnames, PolicySummary, ServiceSummary, SwarmStatus, TraceResponse, WorkloadList, WorkloadName,
+    WorkloadQuery,
+};
 use selvedge_dataplane::tunnel::{Lane, wireguard};
 use selvedge_docker::firewall::Rules;
-use selvedge_model::{Change, Encryption, Network, NodeName, Problem, Subject, Subnet, Underlay};
+use selvedge_model::{
+    Change, Cluster, Encryption, Frontend, Network, Node, NodeName, Problem, ServiceName, Subject, Subnet,
+    Underlay,
+};
 use selvedge_netlink::route::Routing;
-use selvedge_plan::Query;
+use selvedge_plan::{Planner, Query};
+use selvedge_workloads::Workloads;
 use tokio::sync::watch;
 
 use super::{balancers::Balancers, config::Config, overlay_probes::OverlayProbes, saved_restrictions};
@@ -28,7 +36,7 @@ use crate::{
     heartbeat::NodeHeartbeat,
     manager::LEADER_CHECK_INTERVAL,
     session::{ManagerUpdate, Session},
-    view::View,
+    view::{View, relayed_service},
 };
 
 /// While a node is connected to a manager, it renews its lease at least this often.
@@ -240,17 +248,54 @@ impl SwarmSource {
     }
 
     fn explain(&self, query: Query, TraceResponse { explanation, namespace }: &mut TraceResponse) {
+        let owner = explanation.owner.as_ref();
         if let Some((network, service)) = self.view.owner_of(query.to.ip()) {
             *namespace = self.balancers.path(network).filter(|_| self.is_leased());
             explanation.not_balanced_reason = Some(format!(
                 "service {service:?} has this address, on a network that Selvedge does not balance on this node; trace it where a client runs"
             ));
+        } else if let Some(refusal) =
+            owner.and_then(|owner| self.view.refusal_at(&owner.service, query.to.ip()))
+        {
+            explanation.not_balanced_reason = Some(refusal);
         } else if !self.is_leased() && !explanation.is_restricted {
             explanation.not_balanced_reason = Some(LEASE_EXPIRED.into());
         }
         explanation
             .problems
             .extend(self.view.problems_at(query.protocol, query.to.port()).map(ToString::to_string));
+    }
+}
+
+impl Catalog for SwarmSource {
+    fn workload_at(&self, address: IpAddr, _: &Cluster, _: &Workloads) -> Option<WorkloadName> {
+        self.view.task_at(address)
+    }
+
+    fn list_workloads(&self, query: WorkloadQuery, _: &Workloads, reply: SyncSender<WorkloadList>) {
+        let workloads = self.view.list_tasks().filter(|task| task.name.matches(&query)).collect();
+        _ = reply.send(WorkloadList { workloads, warning: None });
+    }
+
+    fn service_at(&self, frontend: Frontend, planner: &Planner) -> Option<ServiceName> {
+        let of_virtual_address = self.view.owner_of(frontend.address).map(|(_, name)| ServiceName::new(name));
+        of_virtual_address.or_else(|| planned_service(frontend, planner).as_ref().map(relayed_service))
+    }
+
+    fn services(&self, _: &Cluster, wanted: &dyn Fn(&ServiceName) -> bool) -> Vec<ServiceSummary> {
+        self.view.list_services(wanted)
+    }
+
+    fn policies(&self, _: &Cluster) -> Vec<PolicySummary> {
+        self.view.list_restrictions()
+    }
+
+    fn has_agent(&self, name: &NodeName, _: &Node) -> bool {
+        self.view.has_agent(name)
+    }
+
+    fn hostnames(&self) -> Hostnames {
+        self.view.hostnames()
     }
 }
 
@@ -331,6 +376,7 @@ impl Source for SwarmSource {
                     manager: self.manager.clone().ok(),
                     networks: self.balancers.count(),
                     lease_seconds: left.as_secs(),
+                    hostnames: self.view.hostnames(),
                 });
             }
             Inquiry::Members(members) => {

@@ -4,6 +4,7 @@
 //! cluster.
 
 mod capacity;
+mod listing;
 mod published;
 mod restricted;
 mod takeover;
@@ -24,6 +25,7 @@ use selvedge_model::{
 use selvedge_protocol::{Record, Update};
 use serde::de::DeserializeOwned;
 
+pub use self::published::relayed_service;
 use self::{
     capacity::{Capacity, Demand},
     published::Published,
@@ -43,6 +45,8 @@ pub struct View {
     services: HashMap<Id, ServiceRecord>,
     tasks: HashMap<Id, TaskRecord>,
     tasks_of: HashMap<Id, BTreeSet<Id>>,
+    /// By their addresses on overlay networks.
+    task_at: HashMap<IpAddr, Id>,
     containers: Containers,
     /// This node's firewall conflicts. They apply immediately, before any manager knows of them.
     firewall_conflicts: Vec<FirewallConflict>,
@@ -98,6 +102,7 @@ impl View {
             services: HashMap::new(),
             tasks: HashMap::new(),
             tasks_of: HashMap::new(),
+            task_at: HashMap::new(),
             containers: Containers::default(),
             firewall_conflicts: Vec::new(),
             probe_results: HashMap::new(),
@@ -122,6 +127,7 @@ impl View {
             self.services = HashMap::new();
             self.tasks = HashMap::new();
             self.tasks_of = HashMap::new();
+            self.task_at = HashMap::new();
             self.unreadable = BTreeMap::new();
             self.is_all_dirty = true;
         }
@@ -411,11 +417,17 @@ impl View {
             if self.tasks_of.get_mut(&old.service).is_some_and(|ids| ids.remove(&id) && ids.is_empty()) {
                 self.tasks_of.remove(&old.service);
             }
+            for (_, address) in &old.addresses {
+                if self.task_at.get(address) == Some(&id) {
+                    self.task_at.remove(address);
+                }
+            }
             self.dirty_services.insert(old.service);
         }
         if let Some(task) = task {
             self.tasks_of.entry(task.service.clone()).or_default().insert(id.clone());
             self.dirty_services.insert(task.service.clone());
+            self.task_at.extend(task.addresses.iter().map(|&(_, address)| (address, id.clone())));
             self.tasks.insert(id, task);
         }
     }

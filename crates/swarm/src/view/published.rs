@@ -21,6 +21,8 @@ use crate::{
 /// dockerd binds every published port, but only to reserve it, so Selvedge takes the port over despite that socket.
 const SCOPE: Scope = Scope::Published { take_over: true };
 
+const RELAY_SUFFIX: &str = " (relay)";
+
 #[derive(Default)]
 pub struct Published {
     pub groups: Vec<GroupId>,
@@ -178,7 +180,12 @@ fn port_name(port: &PublishedPort) -> Arc<str> {
 }
 
 fn relay_name(name: &ServiceName) -> ServiceName {
-    ServiceName::new(format!("{name} (relay)"))
+    ServiceName::new(format!("{name}{RELAY_SUFFIX}"))
+}
+
+/// The service of a relay, or else `name` itself.
+pub fn relayed_service(name: &ServiceName) -> ServiceName {
+    ServiceName::new(name.as_str().trim_end_matches(RELAY_SUFFIX))
 }
 
 pub fn removal(name: &ServiceName) -> [Change; 2] {

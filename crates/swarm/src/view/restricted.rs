@@ -2,10 +2,11 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    net::IpAddr,
     time::{Duration, Instant},
 };
 
-use selvedge_model::{Change, Family, Problem, Protocol, ServiceName, Subject, words};
+use selvedge_model::{Change, Family, Problem, Protocol, ServiceName, Subject, unspecified, words};
 
 use super::View;
 use crate::{
@@ -146,6 +147,21 @@ impl View {
         removed.retain(|port, until| *until > now && !published.contains(port));
         let closing = (!removed.is_empty()).then(|| Restriction::closing(removed.keys().copied().collect()));
         Some(Change::Service(ServiceName::new("(removed ports)"), closing.as_ref().map(Restriction::service)))
+    }
+
+    /// Why a restricted service refuses a connection to `address` of this node, if it does.
+    pub fn refusal_at(&self, service: &ServiceName, address: IpAddr) -> Option<String> {
+        let open = &self.restricted.services.get(service)?.open;
+        if open.contains(&address) || open.contains(&unspecified(Family::of(address))) {
+            None
+        } else if open.is_empty() {
+            Some("it is refused: selvedge.publish-address names no address of this node, or `selvedge status` says why the port is closed".into())
+        } else {
+            Some(format!(
+                "it is refused: the label selvedge.publish-address publishes the port only at {}",
+                words::some(open)
+            ))
+        }
     }
 
     /// Returns the restrictions to store on disk, if they have changed since the last call.

@@ -40,6 +40,8 @@ fn metrics_track_the_cluster_with_a_fixed_set_of_series(env: TestEnv) -> Result<
     let mut bed = Bed::new(env, Setup { server: FLAGS, agent: FLAGS, ..PLAIN })?;
     let [node, other] = bed.nodes.clone().try_into().unwrap();
     let server = bed.server.clone();
+    bed.apply("idle: {ports: [80]}")?;
+    await_value(&node, "service_without_backends{name=\"idle\"}", |value| value == 1.0)?;
     let before = [page(&node)?, page(&server)?];
     let mut plugin = bed.plugin(0, "holder", "")?;
     plugin.configuration["runtimeConfig"] =
@@ -75,9 +77,10 @@ fn metrics_track_the_cluster_with_a_fixed_set_of_series(env: TestEnv) -> Result<
         assert_eq!(series(&page(host)?), series(before));
         host.namespace.run(host.command("promtool").args(["check", "metrics"]), page(host)?.as_bytes())?;
     }
-    let alerts = std::fs::read_to_string(format!("{DEPLOY}/alerts.yaml"))?;
+    let [alerts, dashboard] = ["alerts.yaml", "chart/files/dashboard.json"]
+        .map(|file| std::fs::read_to_string(format!("{DEPLOY}/{file}")));
     let pages = before.concat();
-    for name in alerts
+    for name in (alerts? + &dashboard?)
         .split(|character: char| !character.is_alphanumeric() && character != '_')
         .filter(|word| word.starts_with("selvedge_"))
     {

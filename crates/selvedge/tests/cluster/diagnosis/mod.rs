@@ -21,7 +21,7 @@ pub fn tests() -> Vec<Test> {
 
 /// A command's output and exit status.
 pub struct CommandOutput {
-    text: String,
+    pub text: String,
     code: i32,
 }
 

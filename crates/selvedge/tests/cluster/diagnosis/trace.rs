@@ -62,7 +62,7 @@ fn each_backend_has_its_reason(env: TestEnv) -> Result<()> {
     trace("10.48.9.9:80".into(), 1, &["no service has this address"])?;
     trace(at(&bed.nodes[1].addresses, 8000).to_string(), 1, &["is not an address of this node"])?;
     trace(format!("{address}:80/udp --connect"), 2, &["only TCP can be tried"])?;
-    trace("web:80".into(), 2, &["give an IP address and a port"]).map(drop)
+    trace("web".into(), 2, &["give a name or an address"]).map(drop)
 }
 
 fn trace_predicts_the_source_address_that_each_backend_sees(env: TestEnv) -> Result<()> {

@@ -14,6 +14,7 @@ use super::bed::{
 use crate::{
     PROGRAM, Test, TestEnv,
     bed::{Caller, at, fails_with},
+    flow_log::has_words,
     load::Load,
 };
 
@@ -115,6 +116,15 @@ fn the_manifest_gives_a_cluster_its_network_and_rolls_under_load(env: TestEnv) -
             Ok(())
         })?;
     }
+    has_words(&get(&client.namespace, at(&nodes[0].addresses, 7476), "/metrics")?, &["selvedge_healthy 1"])?;
+    let in_agent =
+        |line: &str| kubectl(&format!("-n kube-system exec daemonset/selvedge -- selvedge {line}"));
+    eventually(|| {
+        has_words(
+            &in_agent("flows --cluster --workload caller")?,
+            &["default/caller default/web-", "forwarded"],
+        )
+    })?;
     kubectl("scale deployment/web --replicas 3")?;
     kubectl("rollout status deployment/web --timeout 240s")?;
     load.finish()?;

@@ -5,10 +5,12 @@ mod differential;
 mod encryption;
 mod endpoints;
 mod kubelets;
+mod load_balancers;
 mod migration;
 mod nodes;
 pub mod outages;
 mod policy;
+mod questions;
 mod scale;
 mod services;
 mod throttling;
@@ -30,6 +32,8 @@ pub fn tests() -> Vec<Test> {
         differential::tests(),
         migration::tests(),
         policy::tests(),
+        questions::tests(),
+        load_balancers::tests(),
         scale::tests(),
         services::tests(),
         endpoints::tests(),

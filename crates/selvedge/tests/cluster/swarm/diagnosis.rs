@@ -1,10 +1,15 @@
-//! `doctor`, `mesh` and `trace` on a Swarm. The cases that need IPVS are in `routing_mesh`.
+//! The diagnostic commands on a Swarm. The cases that need IPVS are in `routing_mesh`.
 
 use anyhow::{Result, ensure};
+use selvedge_beds::swarm::request;
 use selvedge_lab::eventually;
 
 use super::{WEB, swarm};
-use crate::{Test, TestEnv, diagnosis::CommandOutput};
+use crate::{
+    Test, TestEnv,
+    diagnosis::CommandOutput,
+    flow_log::{has_words, summarize},
+};
 
 pub fn tests() -> Vec<Test> {
     crate::list![with super::NEEDS; both_overlays_are_examined_and_what_is_saved_has_no_secret]
@@ -37,6 +42,20 @@ fn both_overlays_are_examined_and_what_is_saved_has_no_secret(env: TestEnv) -> R
         &["every port of", "/netns/lb_", "weight 1/2", "Result reachable"],
     )?;
 
+    let run = |line: &str| swarm.nodes[1].run(&format!("selvedge {line}"));
+    has_words(&run("get services")?, &[&format!("web {address} - 8080/tcp 2 ready")])?;
+    has_words(&run("get nodes")?, &["node0 ready", "node1 ready"])?;
+    has_words(&run("get workloads")?, &["web.", " node0 "])?;
+    expect(1, "selvedge trace web:80", 0, &["on node1, from", " web.", " on node0: ready"])?;
+    expect(1, "selvedge mesh", 0, &["node0", "node1"])?;
+    has_words(&run("status")?, &["Node node1, selvedge"])?;
+    request(&swarm.nodes[1].inside("web")?, (address, 80).into())?;
+    let seen = summarize(&run("flows --cluster --service web -o json")?)?;
+    let outsider = swarm.client.addresses[0].to_string();
+    for client in [&outsider, "web."] {
+        ensure!(seen.iter().any(|flow| flow.starts_with(client) && flow.contains(" > web.")), "{seen:?}");
+    }
+
     let saved = |node: usize| swarm.client.path(&format!("saved/node{node}"));
     for node in 0..2 {
         let line = format!("rm -rf {0}; selvedge doctor --watch 0s --save {0}", saved(node).display());
@@ -52,6 +71,11 @@ fn both_overlays_are_examined_and_what_is_saved_has_no_secret(env: TestEnv) -> R
     ensure!(kept.contains("ingress-endpoint") && !kept.contains("hush"), "{kept}");
     let compared = expect(0, &format!("selvedge doctor {both} -o json"), 0, &[])?.json()?;
     ensure!(compared["unread"] == serde_json::json!([]) && compared["read"]["task"] == 2, "{compared}");
+    let bundle = format!("{}.json", saved(1).display());
+    run(&format!("doctor --watch 0s --save - >{bundle}"))?;
+    let mixed =
+        expect(0, &format!("selvedge doctor {} {bundle} -o json", saved(0).display()), 0, &[])?.json()?;
+    assert_eq!([&mixed["read"], &mixed["checked"]], [&compared["read"], &compared["checked"]]);
     let listings = "docker service ls; docker service ps web; docker service ps --no-trunc web; docker network inspect -v ingress shop docker_gwbridge";
     let pasted = expect(0, &format!("({listings}) | selvedge doctor - -o json"), 0, &[])?.json()?;
     ensure!(pasted["unread"] == serde_json::json!([]) && pasted["read"]["task"] == 4, "{pasted}");
@@ -64,5 +88,14 @@ fn both_overlays_are_examined_and_what_is_saved_has_no_secret(env: TestEnv) -> R
     let doctor = "selvedge doctor --watch 0s";
     expect(1, doctor, 1, &["is sent to 198.18.9.9", "network ingress does not reach"])?;
     expect(1, &format!("{doctor} -o json"), 1, &[])?.run_fixes(|line| worker.run(line))?;
-    expect(1, doctor, 0, &["healthy"]).map(drop)
+    expect(1, doctor, 0, &["healthy"])?;
+
+    swarm.update("web", "--label-add selvedge.publish-address=127.0.0.1")?;
+    expect(
+        1,
+        "selvedge trace web:8080",
+        1,
+        &["selvedge.publish-address publishes the port only at 127.0.0.1"],
+    )?;
+    has_words(&run("get policies")?, &["service web web allow anyone at 8080/tcp of 127.0.0.1"])
 }
