@@ -43,6 +43,9 @@ pub struct Status {
     pub repairs: Repairs,
     /// The peers that do not answer probes.
     pub unreachable: BTreeSet<NodeName>,
+    /// Whether the host's firewall drops the cluster's traffic. A warning names the chain.
+    #[serde(default)]
+    pub blocked_by_firewall: bool,
     #[serde(default)]
     pub fast_path: FastPathStatus,
     /// None while no node requires encryption.
@@ -74,7 +77,7 @@ impl Status {
     }
 
     pub fn is_healthy(&self) -> bool {
-        !self.starting && self.stale.is_none() && self.faults().next().is_none()
+        !self.starting && self.stale.is_none() && !self.blocked_by_firewall && self.faults().next().is_none()
     }
 
     pub fn hostnames(&self) -> Hostnames {

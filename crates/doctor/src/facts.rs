@@ -6,16 +6,23 @@ use ipnet::IpNet;
 use selvedge_model::Protocol;
 use selvedge_netlink::route::Mac;
 
+use crate::chains::Chains;
+
+/// The first mark that Docker uses. A lower mark belongs to another program, and need not lead to IPVS.
+pub const FIRST_MARK: u32 = 256;
+
 #[derive(Default)]
 pub struct Facts<'a> {
     pub listings: Vec<Listing<'a>>,
     pub claims: Vec<Claim<'a>>,
+    pub chains: Chains<'a>,
     pub virtual_services: Vec<VirtualService<'a>>,
     pub services: Vec<Service<'a>>,
     pub tasks: Vec<Task<'a>>,
     pub endpoints: Vec<Endpoint<'a>>,
     pub neighbours: Vec<Neighbour<'a>>,
     pub remotes: Vec<FdbEntry<'a>>,
+    pub routes: Vec<Route<'a>>,
     pub flows: Vec<Flow<'a>>,
     pub groups: Vec<Group<'a>>,
     /// The number of lines that were recognised but are irrelevant to every rule.
@@ -43,6 +50,18 @@ pub struct Listing<'a> {
     pub has_clear_bounds: bool,
     /// Whether `grep` or a person has left lines out.
     pub is_partial: bool,
+    pub end: End,
+    /// The program that printed it, if its command is shown.
+    pub program: Option<&'a str>,
+}
+
+/// Whether a table of `iptables-save` or `nft` is shown to its end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    /// The listing did not begin as such a table.
+    Unmarked,
+    Missing,
+    Seen,
 }
 
 impl Listing<'_> {
@@ -50,15 +69,22 @@ impl Listing<'_> {
     pub fn is_complete(&self) -> bool {
         !self.is_partial && (self.has_header || self.has_clear_bounds)
     }
+
+    pub fn has_every_chain(&self) -> bool {
+        !self.is_partial && self.end == End::Seen
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Tool {
     Iptables,
+    Nftables,
     Ipvs,
     NetworkInspect,
     ServiceLs,
     ServicePs,
+    Interfaces,
+    Routes,
     Neighbours,
     Fdb,
     Flows,
@@ -80,7 +106,7 @@ pub enum Node<'a> {
     Unnamed(&'a str),
 }
 
-/// An iptables MARK or DNAT rule, which claims a port or an address for a service.
+/// A firewall rule that claims a port or an address for a service or a container, whoever the client is.
 pub struct Claim<'a> {
     pub at: Location<'a>,
     /// None if the listing has no chain headers.
@@ -96,6 +122,8 @@ pub enum Owner<'a> {
     Mark(u32),
     /// A DNAT target. The first matching rule wins.
     Translation(&'a str),
+    /// A jump to the chain of one service or container.
+    Chain(&'a str),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -118,12 +146,15 @@ pub struct Subject<'a> {
     pub port: Option<(Port<'a>, Protocol)>,
 }
 
-/// A virtual service of IPVS.
+/// A virtual service of IPVS, or the chains of kube-proxy that do the same.
 pub struct VirtualService<'a> {
     pub at: Location<'a>,
     /// The firewall mark. None for a service that is matched by address and port.
     pub mark: Option<u32>,
+    pub frontend: Option<Subject<'a>>,
     pub backends: Vec<Backend<'a>>,
+    /// Whether these are all of its backends even if the listing is partial.
+    pub is_complete: bool,
 }
 
 pub struct Backend<'a> {
@@ -155,8 +186,10 @@ pub struct Task<'a> {
     pub is_stopping: bool,
 }
 
+/// Something that has an address or a MAC.
 pub struct Endpoint<'a> {
     pub at: Location<'a>,
+    pub kind: EndpointKind,
     pub name: Option<&'a str>,
     pub id: Option<&'a str>,
     pub network: Network<'a>,
@@ -169,6 +202,16 @@ pub struct Endpoint<'a> {
     pub host: Option<IpAddr>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum EndpointKind {
+    /// A container or a load balancer that Docker lists.
+    Docker,
+    /// A node's VXLAN device.
+    Tunnel,
+    /// A node's link to the network between nodes.
+    Uplink,
+}
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Network<'a> {
     pub name: Option<&'a str>,
@@ -178,6 +221,7 @@ pub struct Network<'a> {
 /// A permanent neighbour entry on a VXLAN device.
 pub struct Neighbour<'a> {
     pub at: Location<'a>,
+    pub device: Option<&'a str>,
     pub address: IpAddr,
     pub mac: Mac,
 }
@@ -185,9 +229,17 @@ pub struct Neighbour<'a> {
 /// The node that a VXLAN device sends a MAC's packets to.
 pub struct FdbEntry<'a> {
     pub at: Location<'a>,
-    pub device: &'a str,
+    pub device: Option<&'a str>,
     pub mac: Mac,
     pub node: Host<'a>,
+}
+
+/// A route of the main table.
+pub struct Route<'a> {
+    pub at: Location<'a>,
+    pub destination: IpNet,
+    pub device: &'a str,
+    pub has_gateway: bool,
 }
 
 /// An Open vSwitch flow whose action is a group.
@@ -218,6 +270,15 @@ impl fmt::Display for Subject<'_> {
     }
 }
 
+impl fmt::Display for Owner<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Mark(mark) => write!(f, "mark {mark:#x}"),
+            Self::Translation(name) | Self::Chain(name) => name.fmt(f),
+        }
+    }
+}
+
 impl fmt::Display for Port<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -244,8 +305,22 @@ impl<'a> Host<'a> {
         word.parse().ok().or_else(in_name).map_or(Self::Name(word), Self::Address)
     }
 
+    /// The host of `HOST:PORT`. The port may be missing.
+    pub fn of_socket(word: &'a str) -> Self {
+        match Self::parse(word) {
+            Self::Name(_) => Self::parse(word.rsplit_once(':').map_or(word, |(host, _)| host)),
+            address => address,
+        }
+    }
+
     pub fn address(self) -> Option<IpAddr> {
         if let Self::Address(address) = self { Some(address) } else { None }
+    }
+}
+
+impl<'a> Claim<'a> {
+    pub fn subject(&self) -> Subject<'a> {
+        Subject { host: self.destination, port: self.port }
     }
 }
 

@@ -2,6 +2,7 @@
 //! are checked against them. On a [live] node, the doctor collects that output itself, and also checks the host's
 //! settings.
 
+mod chains;
 mod facts;
 pub mod live;
 mod paste;
@@ -16,6 +17,6 @@ pub use crate::{
 };
 
 pub fn examine(texts: &[Text]) -> Report {
-    let (facts, unread) = paste::read(texts);
-    Report { unread, ..rules::check(&facts, texts) }
+    let (facts, report) = paste::read(texts);
+    rules::check(&facts, texts, report)
 }

@@ -11,7 +11,7 @@ pub struct Report {
     pub checked: BTreeMap<Rule, usize>,
     /// How many facts of each kind were read.
     pub read: BTreeMap<&'static str, usize>,
-    /// What should have been checked on a live node and could not be, and why.
+    /// What should have been checked and could not be, and why. If there is any, the result is not "healthy".
     pub skipped: Vec<String>,
     /// Information that is useful but is not a fault.
     pub notes: Vec<String>,
@@ -25,8 +25,11 @@ pub enum Rule {
     LeadsToABackend,
     OneOwnerForAnAddress,
     NoWeightWhileStopping,
+    OneServiceForATask,
     ForwardingEntries,
+    RulesCanMatch,
     Agent,
+    Packets,
     KernelFeatures,
     Forwarding,
     Firewall,
@@ -70,10 +73,13 @@ impl Rule {
     pub fn words(self) -> &'static str {
         match self {
             Self::OneOwnerForAPort => "one owner for a port",
-            Self::LeadsToABackend => "every mark and flow leads to a backend",
+            Self::LeadsToABackend => "a backend with weight for each service",
             Self::OneOwnerForAnAddress => "one owner for an address",
             Self::NoWeightWhileStopping => "no weight on a stopping task",
             Self::ForwardingEntries => "forwarding entries",
+            Self::OneServiceForATask => "one service for a task",
+            Self::RulesCanMatch => "no rule that can never match",
+            Self::Packets => "real packets",
             Self::Agent => "the agent",
             Self::KernelFeatures => "kernel features",
             Self::Forwarding => "IP forwarding",
@@ -93,14 +99,25 @@ impl Report {
         *self.checked.entry(rule).or_default() += 1;
     }
 
-    /// Adds a note, unless the report already has it.
     pub(crate) fn note(&mut self, note: impl Into<String>) {
-        const MAX_NOTES: usize = 40;
-        let note = note.into();
-        if self.notes.len() < MAX_NOTES && !self.notes.contains(&note) {
-            self.notes.push(note);
-        }
+        add_once(&mut self.notes, note.into());
     }
+
+    pub(crate) fn skip(&mut self, what: impl Into<String>) {
+        add_once(&mut self.skipped, what.into());
+    }
+}
+
+fn add_once(lines: &mut Vec<String>, line: String) {
+    const MAX_LINES: usize = 40;
+    if lines.len() < MAX_LINES && !lines.contains(&line) {
+        lines.push(line);
+    }
+}
+
+/// A line of a fix that is not a command to run as it stands.
+pub(crate) fn advice(text: impl std::fmt::Display) -> String {
+    format!("# {}", text.to_string().replace(char::is_control, "?"))
 }
 
 /// Quotes arbitrary text as one shell word.

@@ -35,6 +35,13 @@ impl Text {
                 '\r' => content.push('\n'),
                 '\u{a0}' => content.push(' '),
                 '“' | '”' => content.push('"'),
+                '\u{2010}' | '\u{2011}' | '\u{2212}' => content.push('-'),
+                // Word processors make these of one hyphen or of two. `-j`, `->` and `a-b` have one.
+                '–' | '—' => {
+                    let letters = chars.clone().take(2).take_while(|next| !next.is_whitespace());
+                    let is_in_word = content.ends_with(|last: char| !last.is_whitespace());
+                    content.push_str(if is_in_word || letters.count() == 1 { "-" } else { "--" });
+                }
                 '\u{feff}' | '\u{200b}' => {}
                 other => content.push(other),
             }

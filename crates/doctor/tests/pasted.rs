@@ -256,13 +256,13 @@ fn a_host_port_is_translated_to_one_place() {
     };
     assert_eq!(
         found(&(rule("DOCKER", "", 2) + &rule("DOCKER", "", 3))),
-        ["80/tcp is translated to more than one place; the first, 172.17.0.2:80, wins"]
+        ["80/tcp has two owners, 172.17.0.2:80 and 172.17.0.3:80; the first wins"]
     );
     assert_healthy(
         &(rule("DOCKER", "-d 192.0.2.1/32 ", 2)
             + &rule("DOCKER", "-d 192.0.2.2/32 ", 3)
-            + &rule("CNI-DN-1", "", 4)
-            + &rule("CNI-DN-1", "", 5)),
+            + &rule("MINE", "", 4)
+            + &rule("YOURS", "", 5)),
     );
 }
 

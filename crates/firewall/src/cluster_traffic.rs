@@ -146,6 +146,11 @@ impl Conflict<'_> {
         self.path.dropped_by.filter(|(_, rule)| is_specific(rule))
     }
 
+    /// Whether it is certain to break something. Without workloads of its own, a node may have no need to forward.
+    pub fn is_fault(&self) -> bool {
+        self.traffic.workloads.is_some() || self.specific_rule().is_some()
+    }
+
     /// The shell commands that let the packets through.
     pub fn commands(&self) -> Vec<String> {
         match self.specific_rule() {

@@ -5,6 +5,7 @@
 use std::ops::RangeInclusive;
 
 use selvedge_model::{Family, Protocol};
+use selvedge_netlink::nftables::Hook;
 
 use crate::{Backend, ChainRef, Path, Rule, Table, cluster_traffic::Traffic};
 
@@ -34,14 +35,11 @@ impl Path<'_> {
             (first, last) => format!("{first}-{last}"),
         };
         let with_colon = dashed.replace('-', ":");
-        let dropping_chain = self.dropped_by.map_or("", |(chain, _)| chain.name);
+        let dropping_chain = self.dropping_chain();
         match self.manager() {
             // ufw has no rules for SCTP.
             Manager::Ufw if protocol != Protocol::Sctp => {
-                // `prepend` skips a rule that differs from an existing one only in its action, and `allow` replaces it.
-                let is_denied = dropping_chain.ends_with("-user-input");
-                let verbs = if is_denied { &["prepend allow", "allow"][..] } else { &["allow"] };
-                verbs.iter().map(|verb| format!("ufw {verb} {with_colon}/{protocol}")).collect()
+                self.ufw_allow("", &format!("{with_colon}/{protocol}"))
             }
             Manager::Firewalld { zone }
                 if dropping_chain.ends_with("_deny") || dropping_chain.ends_with("_pre") =>
@@ -93,7 +91,7 @@ impl Path<'_> {
         };
         match manager {
             Manager::Ufw => both_ways(["from", "to"], ["in on", "out on"])
-                .map(|packets| format!("ufw route allow {packets}"))
+                .flat_map(|packets| self.ufw_allow("route ", &packets))
                 .collect(),
             Manager::Firewalld { .. } => {
                 let link = overlay.map(|link| format!("--add-interface={link}"));
@@ -114,12 +112,19 @@ impl Path<'_> {
         }
     }
 
-    /// Commands that neutralise a `rule` that drops the cluster's `traffic`. With ufw and firewalld the rule is not
-    /// deleted, because they would restore it.
+    /// Commands that neutralise a `rule` that drops the cluster's `traffic`. Forwarded traffic is accepted ahead of the rule,
+    /// which so stays in force for other traffic. With ufw and firewalld no rule is deleted, because they would restore it.
     pub(crate) fn commands_to_undo(&self, chain: ChainRef<'_>, rule: &Rule, traffic: Traffic) -> Vec<String> {
         let handle = rule.handle;
         match self.manager() {
-            Manager::Ufw => Vec::new(),
+            _ if self.base.chain.base.is_some_and(|base| base.hook == Hook::Forward) => {
+                self.commands_to_forward(traffic)
+            }
+            Manager::Ufw => traffic
+                .workloads
+                .iter()
+                .flat_map(|range| self.ufw_allow("", &format!("from {range}")))
+                .collect(),
             // A zone for the cluster's sources takes precedence.
             Manager::Firewalld { .. } => self.commands_to_forward(traffic),
             _ if chain.table.backend == Backend::IptablesLegacy => {
@@ -129,6 +134,18 @@ impl Path<'_> {
                 nft_chain(chain).map(|chain| format!("nft delete rule {chain} handle {handle}")),
             ),
         }
+    }
+
+    fn dropping_chain(&self) -> &str {
+        self.dropped_by.map_or("", |(chain, _)| chain.name)
+    }
+
+    /// `prepend` gets ahead of a rule that denies, but skips one that differs only in its action, which `allow` replaces.
+    fn ufw_allow(&self, route: &str, packets: &str) -> Vec<String> {
+        let is_denied =
+            ["-user-input", "-user-forward"].iter().any(|end| self.dropping_chain().ends_with(end));
+        let verbs = if is_denied { &["prepend allow", "allow"][..] } else { &["allow"] };
+        verbs.iter().map(|verb| format!("ufw {route}{verb} {packets}")).collect()
     }
 
     /// ufw or firewalld counts as the manager only if the packet reaches its chains. Otherwise its rules could not

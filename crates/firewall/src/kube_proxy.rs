@@ -27,15 +27,14 @@ const METRICS_PORT: u16 = 10249;
 pub enum KubeProxyRules {
     /// The table of its nftables mode.
     Table(Ip),
-    /// A chain of its iptables mode, with either kind of iptables.
-    Chain(Ip),
+    /// A chain of its iptables mode.
+    Chain { ip: Ip, is_legacy: bool },
 }
 
 impl KubeProxyRules {
     pub fn find() -> Result<Vec<Self>> {
         let mut nftables = Nftables::open()?;
-        let mut found =
-            Vec::from_iter(NatChain::find("nat", CHAIN, false)?.iter().map(|chain| Self::Chain(chain.ip)));
+        let mut found = Vec::from_iter(NatChain::find("nat", CHAIN, false)?.iter().map(Self::of));
         for ip in [Ip::V4, Ip::V6] {
             found.extend(
                 nftables.tables_on(ip)?.iter().any(|table| table == TABLE).then_some(Self::Table(ip)),
@@ -46,12 +45,32 @@ impl KubeProxyRules {
 
     /// The command that shows it, and what to look for there.
     pub fn evidence(self) -> (String, String) {
-        let family = |ip| if ip == Ip::V4 { "ip" } else { "ip6" };
         match self {
             Self::Table(ip) => ("nft list tables".into(), format!("table {} {TABLE}", family(ip))),
-            Self::Chain(ip) => (format!("{}tables-save", family(ip)), format!("chain {CHAIN} in table nat")),
+            Self::Chain { ip, .. } => {
+                (format!("{}tables-save", family(ip)), format!("chain {CHAIN} in table nat"))
+            }
         }
     }
+
+    /// The command that does what [`remove_leftovers`] does.
+    pub fn command_to_remove(self) -> String {
+        match self {
+            Self::Table(ip) => format!("nft delete table {} {TABLE}", family(ip)),
+            Self::Chain { ip, is_legacy: true } => {
+                format!("{}tables-legacy -w -t nat -F {CHAIN}", family(ip))
+            }
+            Self::Chain { ip, is_legacy: false } => format!("{}tables-nft -t nat -F {CHAIN}", family(ip)),
+        }
+    }
+
+    fn of(chain: &NatChain) -> Self {
+        Self::Chain { ip: chain.ip, is_legacy: chain.is_legacy() }
+    }
+}
+
+fn family(ip: Ip) -> &'static str {
+    if ip == Ip::V4 { "ip" } else { "ip6" }
 }
 
 /// Does nothing while kube-proxy listens on one of its ports.
@@ -69,7 +88,7 @@ pub fn remove_leftovers(health_port_is_ours: bool) -> Result<()> {
         }
     }
     for chain in NatChain::find("nat", CHAIN, false)? {
-        removed.push(format!("the rules of {}", KubeProxyRules::Chain(chain.ip).evidence().1));
+        removed.push(format!("the rules of {}", KubeProxyRules::of(&chain).evidence().1));
         chain.delete(|_| true)?;
     }
     for what in removed {

@@ -42,6 +42,10 @@ pub struct NatRule {
 }
 
 impl NatChain {
+    pub fn is_legacy(&self) -> bool {
+        matches!(self.backend, Backend::Legacy(_))
+    }
+
     /// Finds all rules of the nftables tables with this name, in the `ip` and `ip6` families.
     pub fn find_table(table: &str) -> Result<Vec<Self>> {
         let mut nftables = Nftables::open()?;

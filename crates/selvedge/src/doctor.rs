@@ -2,18 +2,16 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use selvedge_doctor::{Evidence, Finding, Report, Text, Unread, examine, live, saved};
-use selvedge_model::{
-    Subnet,
-    words::{counted, some},
-};
+use selvedge_model::{Subnet, words::counted};
 
 use crate::output::{
     OutputArgs, Verdict, WithVerdict, labelled, list, page_width, paragraph, print, printable,
 };
 
 const MAX_SHOWN: usize = 25;
+const TOOLS: &str = "iptables, nft, ipvsadm, ip, arp, bridge fdb, docker network inspect, docker service ls or ps, or ovs-ofctl";
 const LIVE: &str = "On a live node";
 
 #[derive(clap::Args)]
@@ -21,7 +19,7 @@ const LIVE: &str = "On a live node";
     after_help = "Exit status: 0 if no problem was found, 1 if there are findings, 2 if the result is unknown."
 )]
 pub struct Args {
-    /// Saved or pasted output of iptables, ipvsadm, docker, ip neigh, bridge fdb and ovs-ofctl; - for standard input.
+    /// Saved or pasted output of iptables, nft, ipvsadm, ip, arp, bridge, docker and ovs-ofctl; - for standard input.
     /// Each directory is one node [default: check this node]
     #[arg(value_name = "FILE|DIR")]
     paths: Vec<PathBuf>,
@@ -58,13 +56,10 @@ pub fn run(
         let texts = Vec::from_iter(
             paths.iter().map(|path| Text::read(path)).collect::<Result<Vec<_>>>()?.into_iter().flatten(),
         );
-        let report = examine(&texts);
-        ensure!(
-            !report.read.is_empty(),
-            "no supported output found in {}; expected the output of iptables, ipvsadm, docker network inspect, \
-             docker service ls or ps, ip neigh, bridge fdb, or ovs-ofctl dump-flows or dump-groups",
-            printable(&some(texts.iter().map(|text| &text.name)))
-        );
+        let mut report = examine(&texts);
+        if report.read.is_empty() {
+            report.notes.push(format!("the input should be the output of {TOOLS}"));
+        }
         (report, texts)
     };
     let verdict = match () {

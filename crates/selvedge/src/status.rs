@@ -135,10 +135,12 @@ fn text(report: &Report<'_>) -> String {
             (None, Some(lag @ 1..)) => format!("{} behind", counted(lag as usize, "revision")),
             _ => "up to date".into(),
         };
-        lines.push((
-            "",
-            format!("{}, {lag}", if report.healthy == Some(true) { "healthy" } else { "unhealthy" }),
-        ));
+        let health = match node.unreachable.len() {
+            _ if !node.is_healthy() => "unhealthy".into(),
+            0 => "healthy".into(),
+            silent => format!("cut off from {}", counted(silent, "node")),
+        };
+        lines.push(("", format!("{health}, {lag}")));
         lines.extend(node.stale.as_ref().map(|reason| ("", format!("stale: {reason}"))));
         if let (Some(address), Some(mtu)) = (node.address, node.mtu) {
             lines.push(("", format!("at {address}, with {} and MTU {mtu}", list(&node.subnets))));

@@ -9,6 +9,7 @@ mod container_routes;
 mod host_port_limits;
 mod link;
 mod mtu;
+mod namespaces;
 pub mod netavark;
 mod plugin;
 mod pool;
@@ -19,6 +20,7 @@ pub mod socket;
 
 pub use container_routes::route_endpoint;
 pub use link::{LINK_PREFIX, ROUTE_PROTOCOL, container_end_name, count_links, remove_all_links};
+pub use namespaces::{namespaces_of, workload_links};
 pub use registry::{NodeContext, QuarantineKey, Quarantined, Verdict, Workloads};
 pub use request::{
     Attach, Attached, Endpoint, Failure, Interface, Join, Placement, PortChoice, Reply, Request,

@@ -14,7 +14,7 @@ use ring::digest::{SHA256, digest};
 use selvedge_model::WorkloadId;
 use selvedge_netlink::{
     namespace,
-    route::{Address, Link, LinkKind, Mac, NextHop, Route, Routing, VethEnd},
+    route::{Address, Link, Mac, NextHop, Route, Routing, VethEnd},
     sysctl,
 };
 
@@ -69,8 +69,7 @@ pub fn prepare(host: &mut Routing, id: &WorkloadId, mac: Mac, addresses: &[IpAdd
 
 /// The names of all workloads' links.
 pub fn all(host: &mut Routing) -> Result<Vec<String>> {
-    let links = host.links()?.into_iter().filter(|link| link.kind == LinkKind::Veth);
-    Ok(links.map(|link| link.name).filter(|name| name.starts_with(LINK_PREFIX)).collect())
+    Ok(crate::workload_links(host)?.into_iter().map(|link| link.name).collect())
 }
 
 pub fn count_links() -> Result<usize> {

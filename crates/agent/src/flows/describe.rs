@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use selvedge_api::flows::{Connection, Denial, End, Outcome};
 use selvedge_dataplane::{Fate, FlowKey};
-use selvedge_model::{Frontend, Protocol};
+use selvedge_model::{AGENT_PORT, Frontend, MESH_PORT, Protocol};
 use selvedge_plan::{FrontendPlan, Planner, policy};
 use selvedge_workloads::Workloads;
 
@@ -20,6 +20,17 @@ impl<C: Catalog> Context<'_, C> {
     pub fn is_of_cluster(&self, key: &FlowKey) -> bool {
         let is_inside = |address: IpAddr| self.planner.cluster().subnet_owner(address.into()).is_some();
         key.frontend.is_some() || is_inside(key.client) || is_inside(key.destination.ip())
+    }
+
+    /// `doctor` sends probes between workloads and gateways, and a suggested policy must not allow those.
+    pub fn is_probe(&self, key: &FlowKey) -> bool {
+        let cluster = self.planner.cluster();
+        let is_gateway = |address: IpAddr| {
+            let node = cluster.subnet_owner(address.into()).and_then(|name| cluster.node(name));
+            node.is_some_and(|node| node.subnets.iter().any(|subnet| subnet.gateway() == address))
+        };
+        [AGENT_PORT, MESH_PORT].contains(&key.destination.port())
+            && [key.client, key.destination.ip()].into_iter().any(is_gateway)
     }
 
     pub fn describe(&self, key: FlowKey) -> Connection {

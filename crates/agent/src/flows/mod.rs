@@ -27,6 +27,8 @@ use crate::{host::Host, source::Source};
 
 /// How long one reading may keep the loop from programming the kernel. The rest of it is skipped.
 const TIME_BUDGET: Duration = Duration::from_millis(50);
+/// So many are kept however long they take, because a busy machine may use up the time without running the loop.
+const MIN_NAMED: usize = 256;
 
 /// What the collector has for the loop.
 #[derive(Default)]
@@ -38,20 +40,21 @@ pub struct Batch {
     pub request: Option<(Timestamp, SyncSender<FlowReport>)>,
 }
 
-pub fn handle<S: Source>(host: &mut Host<S>, Batch { reading, open, request }: Batch) {
+pub fn handle<S: Source>(host: &mut Host<S>, Batch { mut reading, open, request }: Batch) {
     let planner = &host.reconciler.planner;
     let context = Context { catalog: &host.source, planner, local: &host.workloads };
     let (history, now, started) =
         (&mut host.flow_history, Timestamp::from(SystemTime::now()), Instant::now());
     history.skip(reading.skipped, now);
-    for sighting in in_turns(reading.sightings) {
-        if started.elapsed() < TIME_BUDGET {
+    reading.sightings.retain(|sighting| !context.is_probe(&sighting.key));
+    for (index, sighting) in in_turns(reading.sightings).into_iter().enumerate() {
+        if index < MIN_NAMED || started.elapsed() < TIME_BUDGET {
             history.add(context.describe(sighting.key), sighting.count, sighting.last, now);
         } else {
             history.skip(sighting.count, now);
         }
     }
-    for key in open.into_iter().filter(|key| context.is_of_cluster(key)) {
+    for key in open.into_iter().filter(|key| context.is_of_cluster(key) && !context.is_probe(key)) {
         history.add_if_missing(context.describe(key), now);
     }
     if let Some((after, reply)) = request {

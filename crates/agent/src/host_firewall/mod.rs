@@ -36,6 +36,8 @@ pub struct HostFirewall {
     /// Whether the rules show that the source is about to do that again.
     is_setup_pending: fn(&Ruleset) -> bool,
     conflicts: Vec<String>,
+    /// Whether one of those is certain to break something.
+    pub drops_cluster_traffic: bool,
     ports: PortWarnings,
     options: Options,
     /// The rule that must see every packet, if there is one.
@@ -53,6 +55,7 @@ impl HostFirewall {
             awaits_setup: false,
             is_setup_pending: |_| false,
             conflicts: Vec::new(),
+            drops_cluster_traffic: false,
             ports: PortWarnings::default(),
             options: options.clone(),
             per_packet_rule: None,
@@ -138,6 +141,7 @@ impl HostFirewall {
 
     fn find_conflicts(&mut self, local: &Local) {
         self.conflicts.clear();
+        self.drops_cluster_traffic = false;
         for &family in &local.families {
             let workloads = local.workloads.iter().copied().find(|range| range.family() == family);
             let traffic = Traffic {
@@ -147,7 +151,10 @@ impl HostFirewall {
                 links: port_warnings::own_links(local),
             };
             match conflicts(&self.reading.snapshot.ruleset, traffic) {
-                Ok(found) => self.conflicts.extend(found.iter().take(MAX_CONFLICTS).map(describe)),
+                Ok(found) => {
+                    self.drops_cluster_traffic |= found.iter().any(Conflict::is_fault);
+                    self.conflicts.extend(found.iter().take(MAX_CONFLICTS).map(describe));
+                }
                 Err(error) => {
                     self.conflicts.push(format!("cannot tell what the host's firewall forwards: {error:#}"))
                 }

@@ -77,6 +77,7 @@ fn all_members(node: &NodeName, overlay: &OverlayConfig, plan: &Plan) -> Members
         node: node.clone(),
         own: Member {
             gateways: overlay.subnets.iter().map(|subnet| subnet.gateway()).collect(),
+            subnets: overlay.subnets.to_vec(),
             mtu: overlay.mtu,
             key: None,
         },
@@ -93,6 +94,7 @@ fn member(peer: &Peer, overlay: &OverlayConfig) -> Member {
         .filter(|subnet| !peer.overlay_pending && overlay.subnet(subnet.family()).is_some());
     Member {
         gateways: reachable.map(|subnet| subnet.gateway()).collect(),
+        subnets: peer.subnets.to_vec(),
         mtu: peer.mtu.unwrap_or(overlay.mtu),
         key: peer.key_in_use(),
     }

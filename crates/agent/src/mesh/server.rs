@@ -5,7 +5,7 @@ use std::{net::IpAddr, sync::Arc, time::Duration};
 use hyper::{Response, StatusCode};
 use selvedge_api::{
     flows::{FlowQuery, FlowReport},
-    mesh::{FLOWS, IN_SYNC, Members, PATHS, Path, RELAY, VOUCH, fetch_paths, is_vouched_for},
+    mesh::{FLOWS, IN_SYNC, Members, PATHS, PROBE, Path, RELAY, VOUCH, fetch_paths, is_vouched_for},
 };
 use selvedge_listener::{Handlers, Slot, bind, descriptors, http};
 use selvedge_model::{MESH_PORT, NodeName, Timestamp};
@@ -18,7 +18,10 @@ use tokio::{
 };
 
 use super::measure::measure;
-use crate::flows::Collector;
+use crate::{
+    flows::Collector,
+    probe::{Via, probe_all},
+};
 
 /// For a whole request, which may have to be relayed to another node.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(40);
@@ -75,6 +78,8 @@ impl Server {
             json(Ok(self.flows.has_issued(token)))
         } else if let Some(rest) = target.strip_prefix(FLOWS) {
             json(self.flows(client, rest).await)
+        } else if let Some(address) = target.strip_prefix(PROBE) {
+            json(self.probe(client, address).await)
         } else {
             json(self.paths(&target).await)
         }
@@ -89,6 +94,27 @@ impl Server {
         let (flows, query) = (self.flows.clone(), FlowQuery { after: after.parse().ok().map(Timestamp) });
         let report = spawn_blocking(move || flows.report(query)).await.map_err(|error| error.to_string())?;
         report.map_err(|error| format!("{error:#}"))
+    }
+
+    async fn probe(&self, client: &NodeName, address: &str) -> Result<bool, String> {
+        let to: IpAddr = address.parse().map_err(|_| "that is no address")?;
+        let is_clients = |members: &&Members| {
+            members
+                .peers
+                .get(client)
+                .is_some_and(|peer| peer.subnets.iter().any(|subnet| subnet.contains(to)))
+        };
+        let from =
+            self.members.borrow().as_ref().filter(is_clients).and_then(|members| members.source_for(to));
+        let from = from.ok_or("that address is not in the asking node's subnets")?;
+        let probed = spawn_blocking(move || {
+            let mut is_answered = false;
+            probe_all(&[(Via::Address(from), to)], |_, reply| {
+                is_answered = reply.is_some_and(|reply| !reply.is_reset)
+            });
+            is_answered
+        });
+        probed.await.map_err(|error| error.to_string())
     }
 
     async fn paths(&self, target: &str) -> Result<Vec<Path>, String> {

@@ -1,6 +1,10 @@
 //! Requests to one node's agent.
 
-use std::{io, net::SocketAddr, time::Duration};
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
 
 use anyhow::{Result, anyhow};
 use http_body_util::{BodyExt, Limited};
@@ -21,6 +25,8 @@ use crate::flows::{FlowQuery, FlowReport};
 pub const PATHS: &str = "/paths/";
 /// `GET /relay/NODE` has the agent fetch the paths of a peer that the client cannot reach.
 pub const RELAY: &str = "/relay/";
+/// `GET /probe/ADDRESS` says whether a probe is accepted at an address in the client's own subnets.
+pub const PROBE: &str = "/probe/";
 /// `GET /in-sync` says whether the agent is following its control plane.
 pub const IN_SYNC: &str = "/in-sync";
 
@@ -55,6 +61,15 @@ pub async fn fetch_flows(
 ) -> Result<Result<FlowReport, String>> {
     let after = query.after.map(|after| format!("/{}", after.0)).unwrap_or_default();
     fetch(members, node, &format!("{FLOWS}{token}{after}")).await
+}
+
+/// Has `node` probe one of this node's workloads. The errors are those of [`fetch_paths`].
+pub async fn fetch_probe(
+    members: &Members,
+    node: &NodeName,
+    address: IpAddr,
+) -> Result<Result<bool, String>> {
+    fetch(members, node, &format!("{PROBE}{address}")).await
 }
 
 pub async fn is_vouched_for(members: &Members, node: &NodeName, token: &str) -> bool {

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, net::IpAddr};
 
-use selvedge_model::{Family, NodeName, PublicKey};
+use selvedge_model::{Family, NodeName, PublicKey, Subnet};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -21,6 +21,8 @@ pub struct Members {
 pub struct Member {
     /// The agent listens at the first. Empty while another network still carries the node's traffic.
     pub gateways: Vec<IpAddr>,
+    #[serde(default)]
+    pub subnets: Vec<Subnet>,
     pub mtu: u32,
     /// None unless the traffic with this peer is encrypted.
     #[serde(default)]

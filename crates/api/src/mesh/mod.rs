@@ -8,7 +8,9 @@ mod report;
 mod rotation;
 
 pub use self::{
-    fetch::{FLOWS, IN_SYNC, PATHS, RELAY, VOUCH, fetch_flows, fetch_paths, is_vouched_for},
+    fetch::{
+        FLOWS, IN_SYNC, PATHS, PROBE, RELAY, VOUCH, fetch_flows, fetch_paths, fetch_probe, is_vouched_for,
+    },
     gather::gather,
     members::{Member, Members},
     report::{Mesh, Path, Row},

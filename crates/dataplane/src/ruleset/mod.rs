@@ -169,7 +169,7 @@ impl Ruleset {
             let affinity =
                 each(|stack| vec![stack.rule().translated(true).then(Goto(stack.name("remember")))]);
             // The reset for a refused connection comes here too.
-[Rule::default().new_flow().then(Jump(flows::PASSING.into()))].into_iter().chain(affinity)
+            [Rule::default().new_flow().then(Jump(flows::PASSING.into()))].into_iter().chain(affinity)
         };
         let observers = vec![
             hooked("remember_routed", Nat, Hook::Postrouting, REMEMBER, remember()),

@@ -7,17 +7,22 @@ use selvedge_firewall::kube_proxy::KubeProxyRules;
 use selvedge_netlink::route::Routing;
 
 use super::{Node, process_name};
-use crate::{Report, Rule};
+use crate::{Report, Rule, report::advice};
 
 pub fn check(_: &Node<'_>, report: &mut Report) -> Result<()> {
     let mut routing = Routing::open()?;
     let running = running()?;
-    let mut kube_proxy_evidence =
-        Vec::from_iter(KubeProxyRules::find()?.into_iter().map(KubeProxyRules::evidence));
+    let rules = KubeProxyRules::find()?;
+    let mut kube_proxy_evidence = Vec::from_iter(rules.iter().copied().map(KubeProxyRules::evidence));
+    let mut kube_proxy_fix = Vec::from_iter(rules.into_iter().map(KubeProxyRules::command_to_remove));
     let mut link = |name: &str| {
         anyhow::Ok(Vec::from_iter(routing.link(name)?.map(|link| ("ip link".to_owned(), link.name))))
     };
-    kube_proxy_evidence.extend(link("kube-ipvs0")?);
+    let delete = |name: &str| vec![format!("ip link delete {name}")];
+    for evidence in link("kube-ipvs0")? {
+        kube_proxy_fix.extend(delete(&evidence.1));
+        kube_proxy_evidence.push(evidence);
+    }
     const STALE_ROUTES_EFFECT: &str = "its routes still carry packets, and are no longer updated";
 
     let all = [
@@ -25,15 +30,15 @@ pub fn check(_: &Node<'_>, report: &mut Report) -> Result<()> {
             "kube-proxy",
             kube_proxy_evidence,
             "a node port or an external address can outlive its service",
-            "kube-proxy --cleanup",
+            kube_proxy_fix,
         ),
-        ("flanneld", link("flannel.1")?, STALE_ROUTES_EFFECT, "ip link delete flannel.1"),
-        ("calico-node", link("vxlan.calico")?, STALE_ROUTES_EFFECT, "ip link delete vxlan.calico"),
+        ("flanneld", link("flannel.1")?, STALE_ROUTES_EFFECT, delete("flannel.1")),
+        ("calico-node", link("vxlan.calico")?, STALE_ROUTES_EFFECT, delete("vxlan.calico")),
         (
             "cilium-agent",
             link("cilium_host")?,
             "its programs still translate services, before any table",
-            "cilium-dbg post-uninstall-cleanup",
+            vec![advice("reboot the node, or run `cilium-dbg post-uninstall-cleanup` from Cilium's image")],
         ),
     ];
     for (program, evidence, effect, fix) in all {
@@ -45,7 +50,7 @@ pub fn check(_: &Node<'_>, report: &mut Report) -> Result<()> {
                 format!("{program} is not running, but has left rules or links behind"),
                 evidence,
                 effect,
-                [fix],
+                fix,
             );
         }
     }

@@ -5,16 +5,20 @@ mod firewall;
 mod host;
 mod leftovers;
 mod lock;
+mod packets;
 mod swarm;
 
 use std::{fs, path::PathBuf, process::Command, thread, time::Duration};
 
 use anyhow::{Context, Result};
 use selvedge_api::Status;
-use selvedge_model::{Severity, Subnet, words::counted};
+use selvedge_model::{
+    Subnet,
+    words::{counted, some},
+};
 use selvedge_netlink::nftables::Nftables;
 
-use crate::{Evidence, Finding, Report, Rule, Text, examine};
+use crate::{Evidence, Finding, Report, Rule, Text, examine, report::advice};
 
 /// Swarm's state is read again after this delay, so that transient states of a rollout are not reported.
 const RECHECK_DELAY: Duration = Duration::from_secs(2);
@@ -85,6 +89,18 @@ pub fn examine_node(options: &Options, on_check: impl Fn(Rule)) -> Result<(Repor
     }
     on_check(Rule::SwarmOverlays);
     swarm.check(&node, &mut report);
+    on_check(Rule::Packets);
+    if let Err(error) = packets::check(&node, &mut report) {
+        report.skip(format!("{}: {error:#}", Rule::Packets.words()));
+    }
+    let has_passed =
+        [Rule::Packets, Rule::SwarmOverlays].iter().any(|rule| report.checked.contains_key(rule));
+    if !has_passed && report.findings.is_empty() && report.skipped.is_empty() {
+        report.skip(match node.agent.is_some() || node.is_in_swarm {
+            true => "no packet was sent, because there is neither a workload nor another node",
+            false => "no packet was sent, because neither Selvedge nor Swarm runs on this node",
+        });
+    }
     Ok((report, swarm.texts))
 }
 
@@ -93,7 +109,7 @@ fn check_agent(node: &Node<'_>, report: &mut Report) -> Result<()> {
     let Some(agent) = &node.agent else {
         let socket = node.options.run_dir.display().to_string();
         if node.has_table {
-            let fix = ["# start the agent, or:", "selvedge uninstall"];
+            let fix = [advice("start the agent; or, to leave the cluster, run `selvedge uninstall`")];
             report.add_finding(
                 Rule::Agent,
                 "Selvedge's table is in the kernel, and no agent runs".into(),
@@ -112,34 +128,35 @@ fn check_agent(node: &Node<'_>, report: &mut Report) -> Result<()> {
             "the agent is disconnected from its server".into(),
             [(STATUS.into(), error.clone())],
             "the node keeps serving the last cluster state that it received",
-            [STATUS],
+            [advice("start the server, or restore the way to it")],
         );
     }
     if agent.starting && agent.stale.is_none() {
         report.skipped.push("the agent is still starting".into());
     }
     if !agent.unreachable.is_empty() {
-        let silent = agent
-            .unreachable
-            .iter()
-            .take(8)
-            .map(|peer| (STATUS.into(), format!("{peer} does not answer probes")));
-        let summary = format!("this node does not reach {}", counted(agent.unreachable.len(), "other node"));
+        let hostnames = agent.hostnames();
+        let peers = some(agent.unreachable.iter().map(|peer| hostnames.of(peer)));
+        let summary = format!("{} does not reach {peers}", hostnames.of(&agent.node));
+        let silent = [(
+            STATUS.into(),
+            format!("no answer to probes from {}", counted(agent.unreachable.len(), "node")),
+        )];
         report.add_finding(
             Rule::Agent,
             summary,
             silent,
             "their backends are out of rotation here",
-            ["selvedge mesh"],
+            [advice("`selvedge mesh` shows whether other nodes reach them")],
         );
     }
-    for problem in agent.problems.iter().filter(|problem| problem.severity == Severity::Error).take(20) {
+    for problem in agent.faults().take(20) {
         report.add_finding(
             Rule::Agent,
-            problem.to_string(),
+            agent.hostnames().show(&problem.to_string()),
             [(STATUS.into(), "it is listed as an error".into())],
             "it is not served as it was declared",
-            [STATUS],
+            [advice("correct what the error names")],
         );
     }
     Ok(())

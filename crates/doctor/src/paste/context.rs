@@ -7,17 +7,27 @@ pub struct Prompt<'a> {
     pub node: Option<&'a str>,
     pub sandbox: Option<&'a str>,
     pub tool: Option<Tool>,
+    /// The command's iptables program, without `-save`.
+    pub program: Option<&'a str>,
+    /// The one device that the command lists.
+    pub device: Option<&'a str>,
     /// The network that the command inspects.
     pub network: Option<&'a str>,
     /// Whether the command shows only part of the tool's output.
     pub filters_output: bool,
+    /// Whether it shows only one virtual service, but all of that.
+    pub selects_service: bool,
     /// Whether the command is a shell loop, so that each output line may come from a different node.
     pub is_loop: bool,
     /// Whether the command exits a shell.
     pub exits_shell: bool,
 }
 
-const PROGRAMS: [&str; 12] = [
+const PROGRAMS: [&str; 16] = [
+    "nft",
+    "arp",
+    "route",
+    "ifconfig",
     "sudo",
     "nsenter",
     "iptables",
@@ -35,10 +45,54 @@ const FILTERS: [&str; 14] =
     ["grep", "egrep", "fgrep", "rg", "head", "tail", "awk", "sed", "jq", "wc", "cut", "less", "more", "uniq"];
 const ROLES: [&str; 8] = ["node", "host", "manager", "worker", "server", "machine", "master", "swarm"];
 /// Words that may appear in a heading besides the name of a node.
-const FILLERS: [&str; 33] = [
-    "on", "from", "at", "in", "of", "the", "and", "for", "output", "here", "is", "this", "docker", "swarm",
-    "network", "inspect", "ingress", "service", "services", "ls", "ps", "ipvs", "mangle", "nat", "rules",
-    "table", "flows", "groups", "json", "text", "bash", "console", "shell",
+const FILLERS: [&str; 37] = [
+    "addr", "link", "neigh", "fdb", "on", "from", "at", "in", "of", "the", "and", "for", "output", "here",
+    "is", "this", "docker", "swarm", "network", "inspect", "ingress", "service", "services", "ls", "ps",
+    "ipvs", "mangle", "nat", "rules", "table", "flows", "groups", "json", "text", "bash", "console", "shell",
+];
+
+/// Words that people use as a heading, and that name no host.
+const CAPTIONS: [&str; 40] = [
+    "before",
+    "after",
+    "earlier",
+    "later",
+    "now",
+    "then",
+    "first",
+    "second",
+    "old",
+    "new",
+    "good",
+    "bad",
+    "ok",
+    "broken",
+    "working",
+    "failing",
+    "fixed",
+    "expected",
+    "actual",
+    "result",
+    "results",
+    "example",
+    "note",
+    "edit",
+    "update",
+    "also",
+    "again",
+    "but",
+    "or",
+    "vs",
+    "log",
+    "logs",
+    "error",
+    "details",
+    "thanks",
+    "sh",
+    "yaml",
+    "routes",
+    "chains",
+    "destination",
 ];
 
 /// `user@host:~# command`, `[user@host dir]$ command`, `$ command`, or a command alone.
@@ -91,6 +145,8 @@ pub fn prompt(line: &str) -> Option<Prompt<'_>> {
         }
         _ => words.iter().any(|word| ["--filter", "--format"].contains(word)),
     };
+    let is_filtered = words.first() == Some(&"for")
+        || words.iter().any(|word| word.starts_with('>') || FILTERS.contains(word));
     is_command.then(|| Prompt {
         node: remote(&words).or(node),
         is_loop: words.first() == Some(&"for"),
@@ -100,11 +156,15 @@ pub fn prompt(line: &str) -> Option<Prompt<'_>> {
                 .find(|operand| !operand.starts_with("OpenFlow"))
         }),
         tool,
+        program: words.iter().find_map(|word| {
+            let name = word.rsplit('/').next()?.trim_end_matches("-save");
+            let backend = name.strip_prefix("iptables").or(name.strip_prefix("ip6tables"))?;
+            ["", "-nft", "-legacy"].contains(&backend).then_some(name)
+        }),
+        device: after("dev").next(),
         network: operands("inspect").next(),
-        filters_output: selects
-            || words.first() == Some(&"for")
-            || words.iter().any(|word| word.starts_with('>'))
-            || words.iter().any(|word| FILTERS.contains(word)),
+        filters_output: selects || is_filtered,
+        selects_service: selects && !is_filtered,
         exits_shell: words == ["exit"],
     })
 }
@@ -151,9 +211,21 @@ fn tool(words: &[&str]) -> Option<Tool> {
             ("network", "inspect") => Some(Tool::NetworkInspect),
             ("service", "ls" | "list") | ("stack", "services") => Some(Tool::ServiceLs),
             ("service" | "stack" | "node", "ps") => Some(Tool::ServicePs),
-            ("ip", _) if has("neigh") || has("neighbour") || has("neighbor") || has("n") => {
-                Some(Tool::Neighbours)
+            ("nft", _) if has("list") => Some(Tool::Nftables),
+            ("ip", _) if !["add", "del", "delete", "replace", "set", "flush", "get"].into_iter().any(has) => {
+                let object = words[index + 1..].iter().find(|word| !word.starts_with('-'))?;
+                let objects = [
+                    ("address", Tool::Interfaces),
+                    ("link", Tool::Interfaces),
+                    ("route", Tool::Routes),
+                    ("neighbour", Tool::Neighbours),
+                    ("neighbor", Tool::Neighbours),
+                ];
+                objects.into_iter().find(|(name, _)| name.starts_with(object)).map(|(_, tool)| tool)
             }
+            ("arp", next) if next.is_empty() || next.starts_with('-') => Some(Tool::Neighbours),
+            ("route", "-n") => Some(Tool::Routes),
+            ("ifconfig", _) => Some(Tool::Interfaces),
             ("bridge", _) if has("fdb") => Some(Tool::Fdb),
             ("dump-flows", _) => Some(Tool::Flows),
             ("dump-groups", _) => Some(Tool::Groups),
@@ -177,7 +249,7 @@ pub fn sandbox(text: &str) -> Option<&str> {
         })
 }
 
-/// The node that a short line names, as in `node1:`, `### worker-2`, `On host db1 (broken):` or `==> a.txt <==`.
+/// The node that a short line names, as in `atlas:`, `### worker-2`, `On host db1 (broken):` or `==> a.txt <==`.
 pub fn heading(line: &str) -> Option<&str> {
     // Ansible prints `NODE | CHANGED | rc=0 >>`.
     if let Some((node, _)) = line.split_once(" | ").filter(|_| line.ends_with(">>")) {
@@ -218,7 +290,8 @@ pub fn heading(line: &str) -> Option<&str> {
         .map(|pair| pair[1]);
     let alone = match rest[..] {
         [name] => Some(name).filter(|name| {
-            is_machine(name) || is(name, &ROLES) || name.contains(['-', '.']) && words.len() == 1
+            let is_plain = name.bytes().all(|byte| byte.is_ascii_lowercase()) && !is(name, &CAPTIONS);
+            is_machine(name) || is(name, &ROLES) || is_plain || name.contains(['-', '.']) && words.len() == 1
         }),
         [role, name] => Some(name).filter(|_| is(role, &ROLES) && line.ends_with(':')),
         _ => None,
@@ -238,6 +311,25 @@ pub fn is_gap(line: &str) -> bool {
         || inner.starts_with("...")
         || inner.starts_with('…')
         || ["snip", "truncated", "omitted"].contains(&inner)
+}
+
+/// Removes the line number that `cat -n` adds, or the time that a log adds.
+pub fn without_margin(line: &str) -> &str {
+    let text = line.trim_start();
+    let has_shape = |word: &str, shape: &str| {
+        let fits =
+            |(byte, wanted): (u8, u8)| if wanted == b'0' { byte.is_ascii_digit() } else { byte == wanted };
+        word.len() >= shape.len() && word.bytes().zip(shape.bytes()).all(fits)
+    };
+    let after_word = |text| str::split_once(text, char::is_whitespace).map_or("", |(_, rest)| rest);
+    if has_shape(text, "0000-00-00T00:00:00") {
+        after_word(text)
+    } else if has_shape(text, "0000-00-00 00:00:00") {
+        after_word(after_word(text))
+    } else {
+        let numbered = line.split_once('\t').filter(|(number, _)| number.len() == 6);
+        numbered.filter(|(number, _)| number.trim().parse::<u32>().is_ok()).map_or(line, |(_, rest)| rest)
+    }
 }
 
 /// Splits a line into a leading label, such as a line number or a host name, and the rest.

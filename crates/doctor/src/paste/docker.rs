@@ -24,6 +24,9 @@ const STATES: [&str; 14] = [
 
 pub fn read<'a>(at: Location<'a>, words: &[&'a str]) -> Option<Line<'a>> {
     match words {
+        ["ID", "NAME", "MODE", "REPLICAS", ..] if !words.contains(&"PORTS") => {
+            Some(Line::Incomplete(Tool::ServiceLs))
+        }
         ["ID", "NAME", "MODE", "REPLICAS", ..] | ["ID", "NAME", "REPLICAS", ..] => {
             Some(Line::Header(Tool::ServiceLs))
         }
@@ -31,8 +34,10 @@ pub fn read<'a>(at: Location<'a>, words: &[&'a str]) -> Option<Line<'a>> {
         [id, name, "replicated" | "global", rest @ ..] if is_id(id) => {
             let (running, desired) = rest.iter().take(2).find_map(|word| word.split_once('/'))?;
             let replicas = Some((running.parse().ok()?, desired.parse().ok()?));
-            let ports = at.text.split([' ', ',', '\t']).filter_map(published).collect();
-            Some(Line::Service(Service { at, name, ports, replicas, mark: None, address: None, tasks: None }))
+            let ports = at.text.split([' ', ',', '\t']).filter(|word| word.starts_with('*')).map(published);
+            Some(ports.collect::<Option<_>>().map_or(Line::Incomplete(Tool::ServiceLs), |ports| {
+                Line::Service(Service { at, name, ports, replicas, mark: None, address: None, tasks: None })
+            }))
         }
         // Docker 1.12 lists no ports.
         [id, _, replicas, _, ..]

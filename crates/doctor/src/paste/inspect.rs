@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use selvedge_netlink::route::Mac;
 
-use crate::facts::{Endpoint, Facts, Location, Network, Service};
+use crate::facts::{Endpoint, EndpointKind, Facts, Location, Network, Service};
 
 const KEYS: [&str; 12] = [
     "Name",
@@ -183,6 +183,7 @@ impl<'a> InspectParser<'a> {
             if address.is_some() || mac.is_some() {
                 facts.endpoints.push(Endpoint {
                     at,
+                    kind: EndpointKind::Docker,
                     name,
                     id,
                     network,

@@ -1,31 +1,35 @@
 //! `ipvsadm -L` and `ipvsadm -S`, with or without `-n`.
 
-use super::Line;
-use crate::facts::{Backend, Host, Location, Tool, VirtualService};
+use super::{Line, firewall::port, words::value};
+use crate::facts::{Backend, Host, Location, Subject, Tool, VirtualService};
 
 pub fn read<'a>(at: Location<'a>, words: &[&'a str]) -> Option<Line<'a>> {
-    let virtual_service = |mark| Line::VirtualService(VirtualService { at, mark, backends: Vec::new() });
-    let backend = |socket: &'a str, weight, mark| {
-        // ipvsadm truncates a long host name, and then omits the port.
-        let host = Host::parse(socket.rsplit_once(':').map_or(socket, |(host, _)| host));
-        Line::Backend(Backend { at, host, weight }, mark)
+    let service = |mark, frontend| {
+        Line::VirtualService(VirtualService { at, mark, frontend, backends: Vec::new(), is_complete: false })
     };
-    let value = |flag: &str| words.windows(2).find(|pair| pair[0] == flag).map(|pair| pair[1]);
+    let by_address = |protocol: &str, socket: &'a str| {
+        let port = socket.rsplit_once(':').and_then(|(_, word)| port(word));
+        let port = port.zip(protocol.to_ascii_lowercase().parse().ok());
+        service(None, Some(Subject { host: Some(Host::of_socket(socket)), port }))
+    };
+    // ipvsadm truncates a long host name, and then omits the port.
+    let backend =
+        |socket, weight, mark| Line::Backend(Backend { at, host: Host::of_socket(socket), weight }, mark);
     let is_scheduler = |word: &str| word.len() <= 5 && word.bytes().all(|byte| byte.is_ascii_lowercase());
-    Some(match words {
+    Some(match *words {
         ["IP", "Virtual", "Server", "version", ..] => Line::Header(Tool::Ipvs),
         ["Prot", "LocalAddress:Port", ..] | ["->", "RemoteAddress:Port", ..] => Line::Other(Tool::Ipvs),
         ["FWM", mark] | ["FWM", mark, _, ..]
             if words.get(2).is_none_or(|word| is_scheduler(word) || *word == "IPv6") =>
         {
-            virtual_service(Some(mark.parse().ok()?))
+            service(Some(mark.parse().ok()?), None)
         }
-        ["TCP" | "UDP" | "SCTP", socket, scheduler, ..]
+        [protocol @ ("TCP" | "UDP" | "SCTP"), socket, scheduler, ..]
             if socket.contains(':') && is_scheduler(scheduler) =>
         {
-            virtual_service(None)
+            by_address(protocol, socket)
         }
-        ["->", socket, "Masq" | "Route" | "Tunnel" | "Local", weight, ..] => {
+        ["->", socket, "Masq" | "Route" | "Tunnel" | "Local", weight, _, _, ..] => {
             backend(socket, weight.parse().ok()?, None)
         }
         // With `--stats` and `--rate`, there are counts in place of the weights.
@@ -34,13 +38,18 @@ pub fn read<'a>(at: Location<'a>, words: &[&'a str]) -> Option<Line<'a>> {
         {
             Line::Unusable(Tool::Ipvs)
         }
-        ["-A", "-f", mark, ..] => virtual_service(Some(mark.parse().ok()?)),
-        ["-A", "-t" | "-u" | "--sctp-service", ..] => virtual_service(None),
-        ["-a", "-f" | "-t" | "-u" | "--sctp-service", ..] => backend(
-            value("-r")?,
-            value("-w").map_or(Some(1), |weight| weight.parse().ok())?,
-            value("-f").and_then(|mark| mark.parse().ok()),
-        ),
+        ["->", socket, ..] if Host::of_socket(socket).address().is_some() => Line::Incomplete(Tool::Ipvs),
+        ["-A", "-f", mark, ..] => service(Some(mark.parse().ok()?), None),
+        ["-A", "-t", socket, ..] => by_address("tcp", socket),
+        ["-A", "-u", socket, ..] => by_address("udp", socket),
+        ["-A", "--sctp-service", socket, ..] => by_address("sctp", socket),
+        ["-a", "-f" | "-t" | "-u" | "--sctp-service", ..] => {
+            let mark = value(words, "-f").and_then(|mark| mark.parse().ok());
+            match (value(words, "-r"), value(words, "-w").and_then(|weight| weight.parse().ok())) {
+                (Some(socket), Some(weight)) => backend(socket, weight, mark),
+                _ => Line::Incomplete(Tool::Ipvs),
+            }
+        }
         _ => return None,
     })
 }

@@ -1,45 +1,43 @@
-//! `ip neigh` and `bridge fdb`.
+//! `ip neigh`, `arp` and `bridge fdb`.
 
 use selvedge_netlink::route::Mac;
 
-use super::Line;
+use super::{Line, interfaces::is_tunnel, words::value};
 use crate::facts::{FdbEntry, Host, Location, Neighbour, Tool};
 
+const OTHER: Line<'static> = Line::Other(Tool::Neighbours);
 const STATES: [&str; 8] =
     ["PERMANENT", "NOARP", "REACHABLE", "STALE", "DELAY", "PROBE", "FAILED", "INCOMPLETE"];
 
 pub fn read<'a>(at: Location<'a>, words: &[&'a str]) -> Option<Line<'a>> {
-    let value = |name: &str| words.windows(2).find(|pair| pair[0] == name).map(|pair| pair[1]);
-    let first = *words.first()?;
-    let second = *words.get(1)?;
     // A listing for a single device omits the device's name.
-    if let Some(mac) =
-        Mac::parse(first).filter(|_| ["dev", "dst", "vlan", "master", "self"].contains(&second))
-    {
-        // The all-zero MAC is the default entry, and may lead to many nodes.
-        let node = value("dst").filter(|_| mac != Mac([0; 6])).map(Host::parse);
-        return Some(node.map_or(Line::Other(Tool::Fdb), |node| {
-            Line::FdbEntry(FdbEntry { at, device: value("dev").unwrap_or_default(), mac, node })
-        }));
-    }
-    if !(["dev", "lladdr"].contains(&second) && words.iter().any(|word| STATES.contains(word))) {
-        return None;
-    }
-    let is_tunnel = value("dev").is_none_or(|device| {
-        [
-            "vx",
-            "flannel",
-            selvedge_dataplane::tunnel::Lane::Clear.name(),
-            selvedge_dataplane::tunnel::Lane::Encrypted.name(),
-        ]
-        .iter()
-        .any(|start| device.starts_with(start))
-    });
-    let entry = Host::parse(first)
-        .address()
-        .zip(value("lladdr").and_then(Mac::parse))
-        .filter(|_| is_tunnel && words.contains(&"PERMANENT"));
-    Some(entry.map_or(Line::Other(Tool::Neighbours), |(address, mac)| {
-        Line::Neighbour(Neighbour { at, address, mac })
-    }))
+    let device = value(words, "dev");
+    let neighbour = |address: &str, mac: Option<&str>, device: Option<&'a str>, is_permanent: bool| {
+        let entry = Host::parse(address).address().zip(mac.and_then(Mac::parse));
+        let entry = entry.filter(|_| is_permanent && device.is_none_or(is_tunnel));
+        entry.map_or(OTHER, |(address, mac)| Line::Neighbour(Neighbour { at, device, address, mac }))
+    };
+    Some(match *words {
+        [first, "dev" | "dst" | "vlan" | "master" | "self", ..] if Mac::parse(first).is_some() => {
+            let mac = Mac::parse(first)?;
+            // The all-zero MAC is the default entry, and may lead to many nodes.
+            match value(words, "dst").filter(|_| mac != Mac([0; 6])).map(Host::parse) {
+                Some(_) if value(words, "dst") == words.last().copied() => Line::Incomplete(Tool::Fdb),
+                Some(node) => Line::FdbEntry(FdbEntry { at, device, mac, node }),
+                None => Line::Other(Tool::Fdb),
+            }
+        }
+        [address, "dev" | "lladdr", ..] if words.iter().any(|word| STATES.contains(word)) => {
+            neighbour(address, value(words, "lladdr"), device, words.contains(&"PERMANENT"))
+        }
+        ["Address", "HWtype", "HWaddress", ..] => Line::Header(Tool::Neighbours),
+        [_, "(incomplete)", _] => OTHER,
+        [address, "ether", mac, flags, device] => {
+            neighbour(address, Some(mac), Some(device), flags.contains('M'))
+        }
+        [_, address, "at", mac, .., "on", device] if address.starts_with('(') => {
+            neighbour(address.trim_matches(['(', ')']), Some(mac), Some(device), words.contains(&"PERM"))
+        }
+        _ => return None,
+    })
 }

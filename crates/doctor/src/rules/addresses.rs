@@ -5,7 +5,11 @@ use std::{collections::HashSet, fmt, net::IpAddr};
 use selvedge_netlink::route::Mac;
 
 use super::{Checker, grouped};
-use crate::{Rule, facts::Endpoint, report::quoted};
+use crate::{
+    Rule,
+    facts::{Endpoint, EndpointKind},
+    report::{advice, quoted},
+};
 
 /// What two endpoints must not share.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -30,7 +34,13 @@ pub fn check(checker: &mut Checker<'_, '_>) {
             "some endpoints were left out, because the input does not say whether their network spans nodes",
         );
     }
-    let shared = || all.iter().filter(|endpoint| is_cluster_wide(endpoint) == Some(true));
+    let interfaces = all.iter().filter(|endpoint| endpoint.kind != EndpointKind::Docker);
+    let nodes = HashSet::<_>::from_iter(interfaces.map(|endpoint| checker.scope(endpoint.at).node));
+    let shared = || {
+        let comparable =
+            all.iter().filter(|endpoint| endpoint.kind == EndpointKind::Docker || nodes.len() > 1);
+        comparable.filter(|endpoint| is_cluster_wide(endpoint) == Some(true))
+    };
     let by_address =
         shared().filter_map(|endpoint| Some((Subject::Address(endpoint.address?.addr()), endpoint)));
     let by_mac = shared().filter_map(|endpoint| Some((Subject::Mac(endpoint.mac?), endpoint)));
@@ -89,6 +99,9 @@ fn is_cluster_wide(endpoint: &Endpoint<'_>) -> Option<bool> {
 fn are_in_conflict<'a>(checker: &Checker<'_, 'a>, one: &Endpoint<'a>, other: &Endpoint<'a>) -> bool {
     let differ = |one: Option<&str>, other: Option<&str>| one.zip(other).map(|(one, other)| one != other);
     let [here, there] = [one, other].map(|endpoint| checker.scope(endpoint.at).node);
+    if [one, other].iter().any(|endpoint| endpoint.kind != EndpointKind::Docker) {
+        return one.kind == other.kind && here != there;
+    }
     let is_one_listing = one.at.listing == other.at.listing;
     let are_local = one.is_local && other.is_local;
     // Addresses are reused, so two listings of one node may show the same address on different endpoints.
@@ -108,7 +121,7 @@ fn are_in_conflict<'a>(checker: &Checker<'_, 'a>, one: &Endpoint<'a>, other: &En
 fn report<'a>(checker: &mut Checker<'_, 'a>, subject: Subject, one: &Endpoint<'a>, other: &Endpoint<'a>) {
     let describe = |endpoint: &Endpoint<'a>| {
         let scope = endpoint.host.map_or_else(
-            || if endpoint.is_local { checker.on_node(endpoint.at).to_string() } else { String::new() },
+            || if endpoint.is_local { checker.place(endpoint.at) } else { String::new() },
             |host| format!(" on {host}"),
         );
         format!("{}{scope}", endpoint.name.unwrap_or("an endpoint"))
@@ -124,11 +137,25 @@ fn report<'a>(checker: &mut Checker<'_, 'a>, subject: Subject, one: &Endpoint<'a
     let service =
         [one, other].iter().find_map(|endpoint| endpoint.name?.split_once('.')).map(|(service, _)| service);
     let (effect, fix) = match service {
-        Some(service) => ("other nodes send it to only one node, so one of the two gets the packets of both", vec![format!("docker service update --force {}", quoted(service))]),
+        _ if one.kind != EndpointKind::Docker => (
+            "other nodes send it to only one node, so the other is cut off",
+            advice(match subject {
+                Subject::Mac(_) => {
+                    "cloned machines get the same MACs; give one a new /etc/machine-id, and reboot it"
+                }
+                Subject::Address(_) => "give one of the nodes another address or subnet",
+            }),
+        ),
+        Some(service) => (
+            "other nodes send it to only one node, so one of the two gets the packets of both",
+            format!("docker service update --force {}", quoted(service)),
+        ),
         None => (
             "other nodes send it to only one node, so their replies go to the wrong node, and requests through the other time out",
-            ["# the address is stored with the node, so a reboot does not help; on one of the two, after `docker node demote`:", "docker swarm leave", "# and after `docker node rm` on a manager:", "docker swarm join --token TOKEN MANAGER:2377"].map(String::from).into(),
+            advice(
+                "the address is stored with the node, so a reboot does not help; demote one of the two, have it leave the Swarm, remove it with `docker node rm`, and have it join again",
+            ),
         ),
     };
-    checker.add_finding(Rule::OneOwnerForAnAddress, summary, [one.at, other.at], effect, fix);
+    checker.add_finding(Rule::OneOwnerForAnAddress, summary, [one.at, other.at], effect, vec![fix]);
 }

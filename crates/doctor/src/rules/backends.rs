@@ -9,17 +9,14 @@ use selvedge_model::words::{counted, some};
 
 use super::{
     Checker, OnNode, grouped,
-    ports::delete_command,
+    marks::delete_command,
     swarm::{DesiredService, MarkTarget, Swarm, format_mark},
 };
 use crate::{
     Rule,
-    facts::{Backend, Claim, Host, Owner, Port, Subject, Tool, VirtualService},
-    report::quoted,
+    facts::{Backend, Claim, FIRST_MARK, Host, Owner, Port, Subject, Tool, VirtualService},
+    report::{advice, quoted},
 };
-
-/// The first mark that Docker uses. A lower mark belongs to another program, and need not lead to IPVS.
-const FIRST_MARK: u32 = 256;
 
 /// `contested` has the lines of the claims that were already reported as conflicting.
 pub fn check<'a>(checker: &mut Checker<'_, 'a>, swarm: &Swarm<'_, 'a>, contested: &HashSet<(usize, usize)>) {
@@ -69,11 +66,7 @@ pub fn check<'a>(checker: &mut Checker<'_, 'a>, swarm: &Swarm<'_, 'a>, contested
             MarkTarget::VirtualService(virtual_service) if virtual_service.weighted().next().is_none() => {
                 let is_scaled_to_zero =
                     desired.iter().any(|service| service.replicas.is_some_and(|(replicas, _)| replicas == 0));
-                if is_scaled_to_zero
-                    || checker.facts.listing(virtual_service.at).is_partial
-                    || virtual_service.backends.is_empty()
-                        && !checker.facts.listing(virtual_service.at).is_complete()
-                {
+                if is_scaled_to_zero || virtual_service.has_weight(checker.facts).is_none() {
                     continue;
                 }
                 let summary = format!(
@@ -111,7 +104,8 @@ impl fmt::Display for Marked<'_> {
 }
 
 fn force_update(service: Option<&str>) -> Vec<String> {
-    vec![format!("docker service update --force {}", service.map_or("SERVICE".into(), quoted))]
+    let command = |name| format!("docker service update --force {name}");
+    vec![service.map_or_else(|| advice(command("SERVICE".into())), |name| command(quoted(name)))]
 }
 
 fn compare_with_tasks<'a>(
@@ -180,10 +174,9 @@ fn compare_with_tasks<'a>(
             );
             let effect =
                 format!("{} in {count} connections go to a task that is stopping or gone", count - replicas);
-            let fix = vec![
-                "# this lists the addresses of the live tasks:".into(),
-                "docker network inspect -v ingress".into(),
-            ];
+            let fix = vec![advice(
+                "add the output of `docker network inspect -v ingress`, which shows the live tasks",
+            )];
             checker.add_finding(
                 Rule::NoWeightWhileStopping,
                 summary,
@@ -202,12 +195,9 @@ fn zero_weight_command<'a>(
     virtual_service: &VirtualService<'a>,
     backend: &Backend<'a>,
 ) -> String {
-    let mark = virtual_service.mark.map_or("MARK".into(), |mark| mark.to_string());
-    checker.in_namespace(
-        backend.at,
-        "ingress_sbox",
-        &format!("ipvsadm -e -f {mark} -r {} -m -w 0", quoted(&backend.host.to_string())),
-    )
+    let Some(mark) = virtual_service.mark else { return advice("set its weight to 0 with `ipvsadm -e`") };
+    let host = quoted(&backend.host.to_string());
+    checker.in_balancer(backend.at, &format!("ipvsadm -e -f {mark} -r {host} -m -w 0"))
 }
 
 /// Reports backends that still have weight although their task is stopping, and returns their hosts.
@@ -250,13 +240,7 @@ fn check_stopping_tasks<'a>(checker: &mut Checker<'_, 'a>, swarm: &Swarm<'_, 'a>
                     Vec::from_iter(at.into_iter().chain([task.at])),
                 ),
                 None => (
-                    format!(
-                        "it has none{}, so its task is stopping",
-                        match checker.on_node(drained[0].at) {
-                            OnNode(None) => " elsewhere".into(),
-                            on_node => on_node.to_string(),
-                        }
-                    ),
+                    format!("it has none{}, so its task is stopping", checker.place(drained[0].at)),
                     drained.iter().take(3).map(|backend| backend.at).collect(),
                 ),
             };

@@ -12,8 +12,8 @@ use selvedge_netlink::route::Mac;
 use super::{Checker, grouped};
 use crate::{
     Rule,
-    facts::{FdbEntry, Host, Location, Tool},
-    report::quoted,
+    facts::{Endpoint, EndpointKind, FdbEntry, Host, Neighbour, Tool},
+    report::{advice, quoted},
 };
 
 const MISROUTED_EFFECT: &str =
@@ -58,15 +58,8 @@ fn remotes<'a>(checker: &mut Checker<'_, 'a>) {
         let address = addresses.get(&same[0].mac);
         let subject = Subject { mac, address: address.copied() };
         let fix = |checker: &Checker<'_, 'a>, wrong: &FdbEntry<'a>, correct: &dyn ToString| {
-            let device = quoted(Some(wrong.device).filter(|device| !device.is_empty()).unwrap_or("vxlan0"));
-            checker.in_namespace(
-                wrong.at,
-                "1-NETWORK",
-                &format!(
-                    "bridge fdb replace {mac} dev {device} dst {} self permanent",
-                    quoted(&correct.to_string())
-                ),
-            )
+            let end = format!("dst {} self permanent", quoted(&correct.to_string()));
+            checker.for_tunnel(wrong.at, wrong.device, &format!("bridge fdb replace {mac}"), &end)
         };
         // An address on two hosts has two owners, which `addresses` reports.
         if let Some((&host, &source)) = address
@@ -112,12 +105,12 @@ fn remotes<'a>(checker: &mut Checker<'_, 'a>) {
             let summary = format!(
                 "{subject} is sent to {}{}, and to {}{}",
                 outlier.node,
-                checker.on_node(outlier.at),
+                checker.place(outlier.at),
                 majority.node,
-                checker.on_node(majority.at)
+                checker.place(majority.at)
             );
             let fix = vec![
-                "# if `docker network inspect -v` agrees that this is its host:".into(),
+                "# if this is its host, as `docker network inspect -v` or `ip link` there would show:".into(),
                 fix(checker, outlier, &majority.node),
             ];
             checker.add_finding(
@@ -134,59 +127,81 @@ fn remotes<'a>(checker: &mut Checker<'_, 'a>) {
 fn neighbours<'a>(checker: &mut Checker<'_, 'a>) {
     let facts = checker.facts;
     let known = HashSet::<_>::from_iter(facts.remotes.iter().map(|entry| (entry.at.listing, entry.mac)));
-    let mut macs = HashMap::<_, HashMap<_, Location<'a>>>::new();
-    for (address, mac, at) in facts
-        .endpoints
-        .iter()
-        .filter_map(|endpoint| Some((endpoint.address?.addr(), endpoint.mac?, endpoint.at)))
-    {
-        macs.entry(address).or_default().insert(mac, at);
-    }
+    let misled = one_mac_for_an_address(checker);
     for neighbours in grouped(facts.neighbours.iter().map(|neighbour| (neighbour.at.listing, neighbour))) {
         let listings = checker.related_listings(neighbours[0].at.listing, Tool::Fdb);
-        let is_complete = listings.iter().any(|&index| facts.listings[index].is_complete());
-        for neighbour in neighbours {
-            let (address, mac) = (neighbour.address, neighbour.mac);
-            let on_node = checker.on_node(neighbour.at);
-            let endpoint_macs = macs.get(&address);
-            if is_complete || endpoint_macs.is_some() {
-                checker.report.count(Rule::ForwardingEntries);
-            }
-            if let Some((correct, &source)) = endpoint_macs
-                .filter(|macs| macs.len() == 1 && !macs.contains_key(&mac))
-                .and_then(|macs| macs.iter().next())
+        if !listings.iter().any(|&index| facts.listings[index].is_complete()) {
+            continue;
+        }
+        for &Neighbour { at, device, address, mac } in neighbours {
+            checker.report.count(Rule::ForwardingEntries);
+            if !misled.contains(&(at.listing, at.line))
+                && !listings.iter().any(|&index| known.contains(&(index, mac)))
             {
-                let fix = checker.in_namespace(
-                    neighbour.at,
-                    "1-NETWORK",
-                    &format!("ip neigh replace {address} lladdr {correct} dev vxlan0 nud permanent"),
-                );
-                let summary =
-                    format!("{address} has a neighbour entry for {mac}{on_node}, but its MAC is {correct}");
+                let subject = Subject { mac, address: Some(address) };
+                let summary = format!("{subject} has no forwarding entry{}", checker.on_node(at));
+                let device = device.unwrap_or("DEVICE");
+                let fix = advice(format!(
+                    "with the address of its node: bridge fdb add {mac} dev {device} dst NODE self permanent"
+                ));
                 checker.add_finding(
                     Rule::ForwardingEntries,
                     summary,
-                    [neighbour.at, source],
-                    MISROUTED_EFFECT,
-                    vec![fix],
-                );
-            } else if is_complete && !listings.iter().any(|&index| known.contains(&(index, mac))) {
-                let fix = checker.in_namespace(
-                    neighbour.at,
-                    "1-NETWORK",
-                    &format!("bridge fdb add {mac} dev vxlan0 dst NODE self permanent"),
-                );
-                let summary =
-                    format!("{} has no forwarding entry{on_node}", Subject { mac, address: Some(address) });
-                let fix = vec!["# with the address of the node that it is on:".into(), fix];
-                checker.add_finding(
-                    Rule::ForwardingEntries,
-                    summary,
-                    [neighbour.at],
+                    [at],
                     "this node drops its packets for it",
-                    fix,
+                    vec![fix],
                 );
             }
         }
     }
+}
+
+/// Compares each neighbour entry with the endpoint that has the address or, failing that, with the other nodes' entries.
+/// Returns the listing and line of those that are wrong.
+fn one_mac_for_an_address<'a>(checker: &mut Checker<'_, 'a>) -> HashSet<(usize, usize)> {
+    let facts = checker.facts;
+    let mut owners = HashMap::<_, HashMap<_, &Endpoint<'a>>>::new();
+    for endpoint in facts.endpoints.iter().filter(|endpoint| endpoint.kind != EndpointKind::Uplink) {
+        if let Some((address, mac)) = endpoint.address.zip(endpoint.mac) {
+            owners.entry(address.addr()).or_default().insert(mac, endpoint);
+        }
+    }
+    let mut misled = HashSet::new();
+    for same in grouped(facts.neighbours.iter().map(|neighbour| (neighbour.address, neighbour))) {
+        let address = same[0].address;
+        let mut by_mac = grouped(same.iter().map(|&neighbour| (neighbour.mac, neighbour)));
+        by_mac.sort_by_key(|entries| std::cmp::Reverse(entries.len()));
+        let majority = by_mac[0][0];
+        let owner = owners.get(&address).filter(|macs| macs.len() == 1).and_then(|macs| macs.iter().next());
+        let (correct, source) = owner.map_or((majority.mac, majority.at), |(&mac, owner)| (mac, owner.at));
+        for neighbour in same {
+            // Two listings of one node are from different times.
+            if owner.is_none() && checker.scope(neighbour.at).node == checker.scope(source).node {
+                continue;
+            }
+            checker.report.count(Rule::ForwardingEntries);
+            if neighbour.mac == correct {
+                continue;
+            }
+            let Neighbour { at, device, mac, .. } = *neighbour;
+            let (here, there) = (checker.place(at), checker.place(source));
+            let command = checker.for_tunnel(
+                at,
+                device,
+                &format!("ip neigh replace {address} lladdr {correct}"),
+                "nud permanent",
+            );
+            let (summary, fix) = match owner {
+                Some(_) => (format!("but its MAC{there} is {correct}"), vec![command]),
+                None => (
+                    format!("and for {correct}{there}"),
+                    vec![advice(format!("if `ip link` on its node shows {correct}:")), command],
+                ),
+            };
+            let summary = format!("{address} has a neighbour entry for {mac}{here}, {summary}");
+            checker.add_finding(Rule::ForwardingEntries, summary, [at, source], MISROUTED_EFFECT, fix);
+            misled.insert((at.listing, at.line));
+        }
+    }
+    misled
 }

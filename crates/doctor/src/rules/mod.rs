@@ -5,8 +5,11 @@ mod addresses;
 mod backends;
 mod forwarding;
 mod groups;
-mod ports;
+mod marks;
+mod routes;
 mod swarm;
+mod translations;
+mod virtual_services;
 
 use std::{
     collections::{HashMap, HashSet},
@@ -17,33 +20,29 @@ use self::swarm::Swarm;
 use crate::{
     Evidence, Finding, Report, Rule, Text,
     facts::{Facts, Location, Node, Scope, Tool},
-    report::quoted,
+    report::{advice, quoted},
 };
 
 const MAX_FINDINGS: usize = 1000;
 const MAX_EVIDENCE: usize = 12;
 const MAX_LINE_CHARS: usize = 200;
 
-pub fn check(facts: &Facts<'_>, texts: &[Text]) -> Report {
+pub fn check(facts: &Facts<'_>, texts: &[Text], report: Report) -> Report {
     let mut listings = HashMap::<_, Vec<_>>::new();
     for (index, listing) in facts.listings.iter().enumerate() {
         listings.entry((listing.scope.node, listing.tool)).or_default().push(index);
     }
     let has_one_directory = texts.iter().all(|text| text.directory == texts[0].directory);
-    let mut checker = Checker {
-        has_one_directory,
-        facts,
-        texts,
-        listings,
-        reported: HashSet::new(),
-        report: Report::default(),
-    };
+    let mut checker = Checker { has_one_directory, facts, texts, listings, reported: HashSet::new(), report };
     let swarm = Swarm::new(facts);
-    let contested = ports::check(&mut checker, &swarm);
+    let contested = marks::check(&mut checker, &swarm);
+    translations::check(&mut checker);
     backends::check(&mut checker, &swarm, &contested);
+    virtual_services::check(&mut checker, &contested);
     groups::check(&mut checker);
     addresses::check(&mut checker);
     forwarding::check(&mut checker);
+    routes::check(&mut checker);
 
     let Facts {
         claims,
@@ -53,6 +52,7 @@ pub fn check(facts: &Facts<'_>, texts: &[Text]) -> Report {
         endpoints,
         neighbours,
         remotes,
+        routes,
         flows,
         groups,
         others,
@@ -66,6 +66,7 @@ pub fn check(facts: &Facts<'_>, texts: &[Text]) -> Report {
         ("endpoint", endpoints.len()),
         ("neighbour", neighbours.len()),
         ("remote MAC", remotes.len()),
+        ("route", routes.len()),
         ("flow", flows.len()),
         ("group", groups.len()),
         ("other line", *others),
@@ -151,12 +152,28 @@ impl<'a> Checker<'_, 'a> {
         })
     }
 
-    /// Wraps a command in `nsenter` for the namespace that a fact is from or, if that is unknown, for the `fallback` one.
-    fn in_namespace(&self, at: Location<'_>, fallback: &str, command: &str) -> String {
-        format!(
-            "nsenter --net=/var/run/docker/netns/{} {command}",
-            self.scope(at).sandbox.map_or(fallback.into(), quoted)
-        )
+    /// Like [`on_node`](Self::on_node), for a message that has to tell two facts apart.
+    fn place(&self, at: Location<'_>) -> String {
+        match self.on_node(at) {
+            OnNode(None) => format!(" in {}:{}", self.texts[self.facts.listing(at).file].name, at.line),
+            on_node => on_node.to_string(),
+        }
+    }
+
+    /// Wraps a command in `nsenter` for the namespace that a fact is from or, if that is unknown, for the ingress network's.
+    fn in_balancer(&self, at: Location<'_>, command: &str) -> String {
+        let sandbox = self.scope(at).sandbox.unwrap_or(selvedge_docker::sandbox::INGRESS);
+        format!("nsenter --net=/var/run/docker/netns/{} {command}", quoted(sandbox))
+    }
+
+    /// The command `START dev DEVICE END` for a VXLAN device. Docker's are in a namespace for each network.
+    fn for_tunnel(&self, at: Location<'_>, device: Option<&str>, start: &str, end: &str) -> String {
+        let command = format!("{start} dev {} {end}", device.map_or("DEVICE".into(), quoted));
+        match (self.scope(at).sandbox, device) {
+            (Some(_), Some(_)) => self.in_balancer(at, &command),
+            (None, Some(device)) if device != "vxlan0" => command,
+            _ => advice(format!("in the namespace of that entry: {command}")),
+        }
     }
 
     fn add_finding(

@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::Checker;
-use crate::facts::{Backend, Claim, Facts, Host, Node, Port, Service, Subject, Task, Tool, VirtualService};
+use crate::facts::{Backend, Claim, Facts, Host, Node, Port, Service, Task, Tool, VirtualService};
 
 /// As many characters as `docker service ps` shows.
 const SHORT_ID: usize = 12;
@@ -147,6 +147,14 @@ impl<'a> VirtualService<'a> {
     pub fn weighted(&self) -> impl Iterator<Item = &Backend<'a>> + Clone {
         self.backends.iter().filter(|backend| backend.weight > 0)
     }
+
+    /// Whether some backend has weight. None if one that has may be missing from the listing.
+    pub fn has_weight(&self, facts: &Facts<'a>) -> Option<bool> {
+        let listing = facts.listing(self.at);
+        let is_complete =
+            self.is_complete || listing.is_complete() || !listing.is_partial && !self.backends.is_empty();
+        Some(self.weighted().next().is_some()).filter(|&has_weight| has_weight || is_complete)
+    }
 }
 
 impl<'a> DesiredService<'_, 'a> {
@@ -171,12 +179,6 @@ impl<'a> DesiredService<'_, 'a> {
 
     pub fn size(&self) -> Option<usize> {
         self.tasks.as_ref().map(|(tasks, _)| tasks.len()).or(self.replicas.map(|(replicas, _)| replicas))
-    }
-}
-
-impl<'a> Claim<'a> {
-    pub fn subject(&self) -> Subject<'a> {
-        Subject { host: self.destination, port: self.port }
     }
 }
 

@@ -1,7 +1,10 @@
 //! Joins the two views of a connection between nodes. The node where it enters knows the client and the service. The
 //! destination's node knows whether the connection was let in.
 
-use std::{collections::{HashMap, HashSet}, net::IpAddr};
+use std::{
+    collections::{HashMap, HashSet},
+    net::IpAddr,
+};
 
 use selvedge_api::flows::{Connection, Flow, Outcome};
 
@@ -31,7 +34,9 @@ impl Views {
         let touched: HashSet<_> = changed.iter().map(addresses).collect();
         for flow in changed {
             let group = self.0.entry(addresses(&flow)).or_default();
-            group.retain(|old| (&old.node, old.first, &old.connection) != (&flow.node, flow.first, &flow.connection));
+            group.retain(|old| {
+                (&old.node, old.first, &old.connection) != (&flow.node, flow.first, &flow.connection)
+            });
             group.push(flow);
         }
         touched.iter().flat_map(|addresses| merge_group(self.0[addresses].clone())).collect()

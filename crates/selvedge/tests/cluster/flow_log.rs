@@ -79,8 +79,7 @@ fn each_connection_is_shown_with_its_names_and_outcome(env: TestEnv) -> Result<(
     // Most of these packets take the fast path.
     let mut connection = web.connect(Tcp, None, (db, 80))?;
     (0..50).try_for_each(|_| connection.round_trip().map(drop))?;
-    following
-        .await_ready(|output| has_words(output, &["web-1 -> db-1 80/tcp"]).map(Ok))?;
+    following.await_ready(|output| has_words(output, &["web-1 -> db-1 80/tcp"]).map(Ok))?;
     web.count_responses((db, 80), 9)?;
     web.call(Udp, (bed.virtual_address("db", V6)?, 53))?;
     bed.client.tcp(at(&nodes[0].addresses, 8000))?;
@@ -115,7 +114,8 @@ fn each_connection_is_shown_with_its_names_and_outcome(env: TestEnv) -> Result<(
         .await_ready(|output| has_words(output, &[denial, "not in the service's source ranges"]).map(Ok))?;
     let output = following.output();
     ensure!(output.lines().filter(|line| line.contains("db-1 53/udp")).count() == 1, "{output}");
-    has_words(&nodes[0].selvedge(["flows", "--cluster", "--html", "-"], b"")?,
+    has_words(
+        &nodes[0].selvedge(["flows", "--cluster", "--html", "-"], b"")?,
         &[">outside clients<", denial],
     )?;
 
@@ -194,8 +194,9 @@ fn a_flood_is_sampled_and_hides_no_other_client(env: TestEnv) -> Result<()> {
         let (all, warnings) = (summarize(&json)?, serde_json::from_str::<Value>(&json)?["warnings"].take());
         ensure!(
             all.contains(&"web > db:80 - forwarded 3".into()) && (2..=2501).contains(&all.len()),
-            "{}",
-            all.len()
+            "{} flows, with {:?}",
+            all.len(),
+            all.iter().find(|flow| flow.starts_with("web"))
         );
         has_words(&warnings.to_string(), &["node0 sampled under a flood, and left out"])
     })

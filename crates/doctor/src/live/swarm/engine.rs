@@ -96,7 +96,8 @@ fn add_network(network: &Value, own: &Value, options: &Options, snapshot: &mut S
             .flatten()
             .flat_map(|(_, service)| items(&service["Tasks"]));
         let mut hosts = BTreeMap::<_, Vec<_>>::new();
-        for task in tasks.filter(|task| task["Info"]["Host IP"] != *own) {
+        let is_alone = items(&network["Peers"]).count() <= 1;
+        for task in tasks.filter(|task| is_alone || task["Info"]["Host IP"] != *own) {
             let addresses = hosts.entry(text(&task["Info"]["Host IP"]).to_owned()).or_default();
             addresses.extend(text(&task["EndpointIP"]).parse::<std::net::IpAddr>().ok());
             addresses.truncate(PINGS_PER_NODE);
@@ -110,7 +111,8 @@ fn add_network(network: &Value, own: &Value, options: &Options, snapshot: &mut S
         let subnets = items(&network["IPAM"]["Config"])
             .filter_map(|config| text(&config["Subnet"]).parse().ok())
             .collect();
-        snapshot.networks.push(Network { name: name.into(), subnets, sandbox, hosts });
+        let is_encrypted = network["Options"].get("encrypted").is_some();
+        snapshot.networks.push(Network { name: name.into(), is_encrypted, subnets, sandbox, hosts });
     }
     Ok(())
 }

@@ -17,7 +17,10 @@ use selvedge_model::{overlap, words::counted};
 use selvedge_netlink::{namespace, ping, route::Routing};
 
 use super::{Node, Options, host};
-use crate::{Report, Rule, Text, report::quoted};
+use crate::{
+    Report, Rule, Text,
+    report::{advice, quoted},
+};
 
 #[derive(Default)]
 pub struct Snapshot {
@@ -32,10 +35,12 @@ pub struct Snapshot {
 /// An overlay that the node has an endpoint on.
 struct Network {
     name: String,
+    is_encrypted: bool,
     subnets: Vec<IpNet>,
     /// The namespace of Docker's load balancer for this network.
     sandbox: PathBuf,
-    /// A few overlay addresses of each other node, keyed by that node's host address.
+    /// A few overlay addresses of each other node, keyed by that node's host address. If there is no other node,
+    /// of this one.
     hosts: BTreeMap<String, Vec<IpAddr>>,
 }
 
@@ -168,9 +173,11 @@ fn ping_across(network: &Network, report: &mut Report) -> Result<()> {
         let name = &network.name;
         let nodes = if let [(_, host)] = bad[..] { host.to_owned() } else { counted(bad.len(), "node") };
         if is_silent && !bad.is_empty() {
-            let fix = [
-                "# let UDP port 4789 through between the nodes; if it passes, compare the output of `selvedge doctor --save` from each",
-            ];
+            let packets =
+                if network.is_encrypted { "ESP (IP protocol 50) and UDP port 4789" } else { "UDP port 4789" };
+            let fix = [advice(format!(
+                "let {packets} through between the nodes; if that passes, compare the output of `selvedge doctor --save` from each"
+            ))];
             report.add_finding(
                 Rule::SwarmOverlays,
                 format!("network {name} does not reach {nodes} from this node"),

@@ -11,6 +11,7 @@ use super::CommandOutput;
 use crate::{
     Test, TestEnv,
     bed::{Bed, Caller, NO_REPLY_TIMEOUT, PLAIN, Setup, at},
+    input_firewall::frontends::Mounts,
     list,
 };
 
@@ -18,9 +19,12 @@ pub fn tests() -> Vec<Test> {
     list![
         each_fault_of_a_node_is_found_and_fixed["nft", "iptables-legacy"],
         status_and_doctor_follow_jumps_and_agree["iptables-nft", "nft"],
+        a_loss_that_no_rule_shows_is_found_by_packets["ip"],
+        a_firewall_is_mended_as_doctor_says["ufw", "unshare", "nsenter"],
+        portmaps_rules_are_read_and_the_stale_one_is_deleted["iptables-nft", "nft", "/usr/lib/cni/portmap"],
         a_node_without_selvedge_is_examined_and_left_as_it_was["nft", "iptables-legacy", "flock"],
         every_form_of_iptables_is_read["iptables-legacy", "iptables-nft"],
-        the_real_neighbours_and_forwarding_entries_are_read["ip"],
+        the_real_neighbours_and_forwarding_entries_are_read["ip", "nft"],
     ]
 }
 
@@ -38,7 +42,11 @@ fn each_fault_of_a_node_is_found_and_fixed(env: TestEnv) -> Result<()> {
     doctor(
         "",
         0,
-        &["kernel features; IP forwarding; firewall rules; address ranges; MTU; conntrack", "healthy"],
+        &[
+            "kernel features; IP forwarding; firewall rules; address ranges; MTU; conntrack",
+            "real packets",
+            "healthy",
+        ],
     )?;
 
     node.selvedge(["pause", "1h"], b"")?;
@@ -61,7 +69,7 @@ fn each_fault_of_a_node_is_found_and_fixed(env: TestEnv) -> Result<()> {
         node.shell(&damage)?;
         let call = near.namespace().enter(|| call(Tcp, at(&far.addresses, 80), NO_REPLY_TIMEOUT));
         ensure!(call.is_err(), "`{damage}` does no harm");
-        doctor("", 1, &[words, "1 finding"])?;
+        doctor("", 1, &[words, "packets do not reach other nodes from this node's workloads"])?;
         doctor("-o json", 1, &[])?.run_fixes(|line| node.shell(line))?;
         near.tcp((far.addresses[0], 80))?;
     }
@@ -75,6 +83,10 @@ fn each_fault_of_a_node_is_found_and_fixed(env: TestEnv) -> Result<()> {
             "the cluster's range 10.48.0.0/16 overlaps 10.48.7.0/24 on lan",
         ],
     )?;
+    node.shell("ip link set eth0 mtu 1500; ip link set rival mtu 1500; ip link delete lan; ip link add flannel.1 type bridge")?;
+    doctor("-o json", 1, &["rival has an MTU", "flanneld is not running"])?
+        .run_fixes(|line| node.shell(line))?;
+    doctor("", 0, &["healthy"])?;
     bed.stop(&node, Signal::TERM)?;
     doctor("", 1, &["Selvedge's table is in the kernel, and no agent runs"]).map(drop)
 }
@@ -89,12 +101,14 @@ fn status_and_doctor_follow_jumps_and_agree(env: TestEnv) -> Result<()> {
         CommandOutput::on(node, &format!("PATH=/nonexistent {} {line}", node.program().display()))
     };
     let both_say = |words: &str| {
-        ensure!(node.selvedge(["status"], b"")?.contains(words), "`status` does not say {words:?}");
+        let status = node.selvedge(["status"], b"")?;
+        ensure!(status.contains(words) && status.contains("unhealthy"), "{words:?} is not in {status}");
         run("doctor --watch 0s -o json")?.expect(1, &[words])
     };
     let both_are_quiet = || {
         near.tcp((far.addresses[0], 80))?;
-        ensure!(node.selvedge(["status"], b"")?.contains("none reported"));
+        let status = node.selvedge(["status"], b"")?;
+        ensure!(status.contains("none reported") && !status.contains("unhealthy"), "{status}");
         run("doctor --watch 0s")?.expect(0, &["healthy"])
     };
 
@@ -106,6 +120,8 @@ fn status_and_doctor_follow_jumps_and_agree(env: TestEnv) -> Result<()> {
     node.shell("iptables-nft -I allowed -o selvedge0 -j REJECT")?;
     both_say("chain allowed of table ip filter drops packets of the cluster")?
         .run_fixes(|line| node.shell(line))?;
+    both_are_quiet()?;
+    node.shell("iptables-nft -C allowed -o selvedge0 -j REJECT; iptables-nft -F FORWARD; iptables-nft -A FORWARD -j allowed")?;
     node.shell("iptables-nft -F allowed; iptables-nft -A allowed -j DROP; iptables-nft -P FORWARD ACCEPT")?;
     both_say("chain FORWARD of table ip filter drops forwarded packets by default")?
         .run_fixes(|line| node.shell(line))?;
@@ -123,7 +139,7 @@ fn a_node_without_selvedge_is_examined_and_left_as_it_was(env: TestEnv) -> Resul
         host.shell("nft list ruleset; ip -o link | cut -d' ' -f2; ip route; ip rule; cat /proc/sys/net/ipv4/ip_forward; iptables-legacy-save")
     };
     let before = state()?;
-    doctor("", 0, &["Selvedge does not run on this node"])?;
+    doctor("", 2, &["no packet was sent, because neither Selvedge nor Swarm runs"])?;
     assert_eq!(state()?, before);
     doctor("--range 198.18.0.0/15", 1, &["the cluster's range 198.18.0.0/15 overlaps"])?;
 
@@ -135,7 +151,101 @@ fn a_node_without_selvedge_is_examined_and_left_as_it_was(env: TestEnv) -> Resul
         "on docker0",
         "the xtables lock was held 100 % of the time, most of all by flock",
     ];
-    eventually(|| doctor("", 1, &words)).map(drop)
+    eventually(|| doctor("", 1, &words))?;
+    host.shell("nft add table ip kube-proxy; ip link add kube-ipvs0 type bridge")?;
+    doctor("-o json", 1, &[])?.run_fixes(|line| host.shell(line))?;
+    ensure!(!doctor("", 1, &[])?.text.contains("has left rules"));
+    Ok(())
+}
+
+fn a_loss_that_no_rule_shows_is_found_by_packets(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, PLAIN)?;
+    let node = &bed.nodes[0];
+    let doctor =
+        |code, words: &[&str]| CommandOutput::on(node, "selvedge doctor --watch 0s")?.expect(code, words);
+    doctor(0, &["no workload runs here", "healthy"])?;
+    let near = bed.workload(0, "near")?;
+    eventually(|| doctor(0, &["real packets", "healthy"]))?;
+    ensure!(!node.selvedge(["flows", "--cluster"], b"")?.contains("near"), "the probes are listed as flows");
+
+    node.selvedge(["pause", "1h"], b"")?;
+    let address = near.addresses[0];
+    for (rule, words) in [
+        (format!("from {address} ipproto tcp dport 1-30000"), "packets do not reach other nodes from"),
+        (
+            format!("to {address} ipproto tcp dport 1-30000"),
+            "packets do not reach this node's workloads from other",
+        ),
+    ] {
+        node.shell(&format!("ip rule add priority 1 {rule} blackhole"))?;
+        doctor(1, &[words, "on node1", "1 finding"])?;
+        node.shell("ip rule delete priority 1")?;
+    }
+
+    // A policy that denies the probes is no fault, but then they show nothing.
+    node.selvedge(["pause", "0s"], b"")?;
+    bed.apply("{closed: {ports: [80], allow_from: [], allow_to: []}}")?;
+    let _closed = bed.workload(1, "closed")?;
+    eventually(|| {
+        CommandOutput::on(&bed.nodes[1], "selvedge doctor --watch 0s")?
+            .expect(2, &["network policy allows no probe"])
+    })
+    .map(drop)
+}
+
+fn a_firewall_is_mended_as_doctor_says(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, PLAIN)?;
+    let node = &bed.nodes[0];
+    let (near, far) = (bed.workload(0, "near")?, bed.workload(1, "far")?);
+    let ufw = Mounts::with_ufw(node)?;
+    ufw.shell("ufw allow from 198.18.0.0/15; ufw --force enable")?;
+    let doctor = |code, words: &[&str]| {
+        eventually(|| CommandOutput::on(node, "selvedge doctor --watch 0s -o json")?.expect(code, words))
+    };
+    for (damage, words) in [
+        ("true", "drops forwarded packets by default"),
+        ("ufw route prepend deny from 10.0.0.0/8", "chain ufw-user-forward of"),
+    ] {
+        ufw.shell(damage)?;
+        doctor(1, &[words, "ufw route"])?.run_fixes(|line| ufw.shell(line))?;
+        near.tcp((far.addresses[0], 80))?;
+        far.tcp((near.addresses[0], 80))?;
+        doctor(0, &["healthy"])?;
+        ufw.shell("ufw route delete allow from 10.32.0.0/12; ufw route delete allow to 10.32.0.0/12")?;
+    }
+    Ok(())
+}
+
+fn portmaps_rules_are_read_and_the_stale_one_is_deleted(env: TestEnv) -> Result<()> {
+    let host = Bed::new(env, Setup { nodes: 0, ..PLAIN })?.client;
+    let publish = |container: &str, address: &str| {
+        let configuration = serde_json::json!({
+            "cniVersion": "0.4.0", "name": "pods", "type": "portmap",
+            "runtimeConfig": {"portMappings": [{"hostPort": 8080, "containerPort": 80, "protocol": "tcp"}]},
+            "prevResult": {
+                "interfaces": [{"name": "eth0", "sandbox": "/none"}],
+                "ips": [{"version": "4", "address": format!("{address}/24"), "interface": 0}],
+            },
+        });
+        let variables =
+            format!("CNI_COMMAND=ADD CNI_CONTAINERID={container} CNI_NETNS=/none CNI_IFNAME=eth0 CNI_PATH=/");
+        host.shell(&format!("echo '{configuration}' | {variables} /usr/lib/cni/portmap"))
+    };
+    let examine = |listing: &str, code, words: &[&str]| {
+        CommandOutput::on(&host, &format!("{listing} 2>/dev/null | selvedge doctor - -o json"))?
+            .expect(code, words)
+    };
+    let listings =
+        ["iptables-save", "iptables -t nat -S", "iptables -t nat -nL", "iptables -t nat -nvL --line-numbers"];
+    publish("old", "10.88.0.7")?;
+    listings.iter().try_for_each(|listing| examine(listing, 0, &["\"unread\": []"]).map(drop))?;
+    publish("new", "10.88.0.5")?;
+    let found = ["8080/tcp has two owners, 10.88.0.7:80 and 10.88.0.5:80; the first wins"];
+    listings.iter().try_for_each(|listing| examine(listing, 1, &found).map(drop))?;
+    examine(listings[0], 1, &[])?.run_fixes(|line| host.shell(line))?;
+    let rules = host.shell("iptables-save | grep 'j DNAT'")?;
+    ensure!(rules.lines().count() == 1 && rules.contains("10.88.0.5"), "{rules}");
+    examine(listings[0], 0, &[]).map(drop)
 }
 
 fn every_form_of_iptables_is_read(env: TestEnv) -> Result<()> {
@@ -200,17 +310,24 @@ fn the_real_neighbours_and_forwarding_entries_are_read(env: TestEnv) -> Result<(
         for node in &bed.nodes {
             fs::create_dir_all(saved.join(&node.name))?;
             node.shell(&format!(
-                "cd {}/{}; ip neigh >neighbours; bridge fdb >fdb",
+                "cd {}/{}; ip neigh >neighbours; bridge fdb >fdb; ip -d address >addresses; ip route >routes; nft list ruleset >rules",
                 saved.display(),
                 node.name
             ))?;
         }
         CommandOutput::on(&bed.client, &format!("cd {}; selvedge doctor node0 node1 node2", saved.display()))?
             .expect(code, words)
-            .map(drop)
     };
-    examine(0, &["6 neighbours", "6 remote MACs Checked forwarding entries"])?;
+    let healthy =
+        examine(0, &["6 neighbours", "6 remote MACs", "one owner for an address; forwarding entries"])?;
+    ensure!(!healthy.text.contains("Unparsed"), "{}", healthy.text);
     bed.nodes[0].selvedge(["pause", "1h"], b"")?;
+    bed.nodes[0].shell("ip neigh replace 10.32.1.1 lladdr 0e:00:00:00:00:09 dev selvedge0 nud permanent")?;
+    let stale = "10.32.1.1 has a neighbour entry for 0e:00:00:00:00:09 on node0, but its MAC on node1 is";
+    examine(1, &[stale, "1 finding"])?;
+    CommandOutput::on(&bed.client, &format!("selvedge doctor {}/* -o json", saved.display()))?
+        .run_fixes(|line| bed.nodes[0].shell(line))?;
+    examine(0, &[])?;
     bed.nodes[0].shell("bridge fdb replace 0e:00:0a:20:01:00 dev selvedge0 dst 198.18.9.9; bridge fdb del 0e:00:0a:20:02:00 dev selvedge0")?;
     examine(
         1,
@@ -220,4 +337,5 @@ fn the_real_neighbours_and_forwarding_entries_are_read(env: TestEnv) -> Result<(
             "2 findings",
         ],
     )
+    .map(drop)
 }

@@ -48,7 +48,9 @@ impl CommandOutput {
             flat.contains(words).then_some(()).with_context(|| format!("{words:?} is not in:\n{text}"))?;
         }
         let is_exempt = |line: &str| {
-            ["error:", "nsenter ", "nft ", "iptables", "modprobe "].iter().any(|marker| line.contains(marker))
+            ["error:", "nsenter ", "nft ", "iptables", "modprobe ", "ip neigh ", "bridge fdb "]
+                .iter()
+                .any(|marker| line.contains(marker))
                 || line.split_whitespace().any(|word| word.len() > 60)
         };
         ensure!(

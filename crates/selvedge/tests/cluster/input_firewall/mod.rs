@@ -1,6 +1,6 @@
 //! Published ports obey the host's input firewall.
 
-mod frontends;
+pub mod frontends;
 mod reader;
 
 use std::net::SocketAddr;

@@ -23,6 +23,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         test("the_routing_mesh_is_taken_over_and_handed_back", take_over),
         test("stale_rules_and_backends_of_the_routing_mesh_do_no_harm", stale_state),
+        test("doctor_names_esp_for_an_encrypted_overlay", esp_is_named),
         test("an_encrypted_ingress_is_taken_over_with_wireguard", encrypted_ingress),
         test("encryption_is_switched_under_load", switch_encryption),
     ]
@@ -152,7 +153,7 @@ fn stale_state(env: TestEnv) -> Result<()> {
         CommandOutput::with_shell(|line| worker.run(line), &format!("selvedge doctor --watch 0s {flags}"))?
             .expect(code, words)
     };
-    eventually(|| doctor("", 0, &["every mark and flow leads to a backend", "Swarm's overlays"]))?;
+    eventually(|| doctor("", 0, &["a backend with weight for each service", "Swarm's overlays"]))?;
 
     // Adds a second owner of the port, whose mark has no IPVS service.
     let stale_rule = "PREROUTING -p tcp --dport 8080 -j MARK --set-mark 9999";
@@ -196,4 +197,18 @@ fn stale_state(env: TestEnv) -> Result<()> {
     CommandOutput::with_shell(|line| swarm.nodes[1].run(line), "selvedge doctor --watch 0s")?
         .expect(0, &["healthy"])
         .map(drop)
+}
+
+fn esp_is_named(env: TestEnv) -> Result<()> {
+    let swarm = swarm(env, 2, "nft")?;
+    swarm.docker("network create -d overlay --opt encrypted vault")?;
+    swarm.create("web", "--mode global --network vault")?;
+    let worker = &swarm.nodes[1];
+    let doctor = |code, words: &[&str]| {
+        let run = || CommandOutput::with_shell(|line| worker.run(line), "selvedge doctor --watch 0s");
+        eventually(|| run()?.expect(code, words)).map(drop)
+    };
+    doctor(0, &["Swarm's overlays", "healthy"])?;
+    worker.run("iptables -I INPUT -p esp -j DROP")?;
+    doctor(1, &["network vault does not reach", "let ESP (IP protocol 50) and UDP port 4789 through"])
 }

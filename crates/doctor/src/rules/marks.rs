@@ -1,4 +1,4 @@
-//! Checks that each port and each virtual address has one owner.
+//! Checks that each port and each virtual address has one firewall mark.
 
 use std::collections::HashSet;
 
@@ -16,29 +16,20 @@ use crate::{
 
 /// Returns the listing and line of each claim that conflicts with another.
 pub fn check<'a>(checker: &mut Checker<'_, 'a>, swarm: &Swarm<'_, 'a>) -> HashSet<(usize, usize)> {
-    // Only Docker's DNAT rules are compared. Other programs put theirs in chains that only some packets reach.
-    let is_comparable = |claim: &&Claim<'_>| {
-        matches!(claim.owner, Owner::Mark(_)) || claim.chain.is_none_or(|chain| chain.starts_with("DOCKER"))
-    };
-    let key = |claim: &Claim<'a>| {
-        (claim.at.listing, claim.chain, claim.destination, claim.port, std::mem::discriminant(&claim.owner))
-    };
+    let marks = checker.facts.claims.iter().filter(|claim| matches!(claim.owner, Owner::Mark(_)));
+    let key = |claim: &Claim<'a>| (claim.at.listing, claim.chain, claim.destination, claim.port);
     let mut contested = HashSet::new();
-    for claims in grouped(checker.facts.claims.iter().filter(is_comparable).map(|claim| (key(claim), claim)))
-    {
+    for claims in grouped(marks.map(|claim| (key(claim), claim))) {
         checker.report.count(Rule::OneOwnerForAPort);
         if claims.iter().any(|claim| claim.owner != claims[0].owner) {
             contested.extend(claims.iter().map(|claim| (claim.at.listing, claim.at.line)));
-            match claims[0].owner {
-                Owner::Mark(_) => marks(checker, swarm, &claims),
-                Owner::Translation(to) => translations(checker, &claims, to),
-            }
+            report(checker, swarm, &claims);
         }
     }
     contested
 }
 
-fn marks<'a>(checker: &mut Checker<'_, 'a>, swarm: &Swarm<'_, 'a>, claims: &[&Claim<'a>]) {
+fn report<'a>(checker: &mut Checker<'_, 'a>, swarm: &Swarm<'_, 'a>, claims: &[&Claim<'a>]) {
     let marks = claims
         .iter()
         .rev()
@@ -151,10 +142,10 @@ fn describe(mark_target: MarkTarget<'_, '_>, desired: Option<&DesiredService<'_,
 /// The command that removes a claim's rule for this mark.
 pub fn delete_command<'a>(checker: &Checker<'_, 'a>, claim: &Claim<'a>, mark: u32) -> String {
     let chain = quoted(claim.chain.unwrap_or(if claim.port.is_some() { "PREROUTING" } else { "INPUT" }));
-    checker.in_namespace(
+    let program = checker.facts.listing(claim.at).program.unwrap_or("iptables");
+    checker.in_balancer(
         claim.at,
-        "ingress_sbox",
-        &format!("iptables -t mangle -D {chain}{} -j MARK --set-mark {mark:#x}", conditions(claim)),
+        &format!("{program} -t mangle -D {chain}{} -j MARK --set-mark {mark:#x}", conditions(claim)),
     )
 }
 
@@ -168,26 +159,4 @@ fn conditions(claim: &Claim<'_>) -> String {
                 .map(|(port, protocol)| format!(" -p {protocol} --dport {}", quoted(&port.to_string()))),
         )
         .collect()
-}
-
-fn translations<'a>(checker: &mut Checker<'_, 'a>, claims: &[&Claim<'a>], winner: &str) {
-    let first = claims[0];
-    let chain = quoted(claims[0].chain.unwrap_or("DOCKER"));
-    let summary = format!(
-        "{}{} is translated to more than one place; the first, {winner}, wins",
-        first.subject(),
-        checker.on_node(first.at)
-    );
-    let fix = vec![
-        format!("iptables -t nat -L {chain} -n --line-numbers"),
-        "# and with the number of the rule whose container is gone:".into(),
-        format!("iptables -t nat -D {chain} NUMBER"),
-    ];
-    checker.add_finding(
-        Rule::OneOwnerForAPort,
-        summary,
-        claims.iter().map(|claim| claim.at),
-        "the later ones get no connection",
-        fix,
-    );
 }
