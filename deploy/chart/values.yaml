@@ -12,6 +12,9 @@ cni:
   confDir: /etc/cni/net.d
   binDir: /opt/cni/bin
 
+# Limits each agent to its own Node. Turn it off only before Kubernetes 1.30, which has no ValidatingAdmissionPolicy.
+admissionPolicy: true
+
 metrics:
   # Serves /metrics at port 7476 of each node's address.
   enabled: true

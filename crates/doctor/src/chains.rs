@@ -12,12 +12,15 @@ const MAX_HOPS: usize = 16;
 
 /// For the chain of a container's host ports, the chain that jumps to it and to all of its kind.
 pub fn host_port_parent(chain: &str) -> Option<&'static str> {
-    let is_netavarks =
-        chain.starts_with("NETAVARK-DN-") || chain.starts_with("nv_") && chain.ends_with("_dnat");
     match chain.starts_with("CNI-DN-") {
         true => Some("CNI-HOSTPORT-DNAT"),
-        false => is_netavarks.then_some("NETAVARK-HOSTPORT-DNAT"),
+        false => is_netavarks(chain).then_some("NETAVARK-HOSTPORT-DNAT"),
     }
+}
+
+/// netavark has a chain for each network, and publishes a container's port in that of each of its networks.
+pub fn is_netavarks(chain: &str) -> bool {
+    chain.starts_with("NETAVARK-DN-") || chain.starts_with("nv_") && chain.ends_with("_dnat")
 }
 
 /// The hash that all of kube-proxy's chains for one service port end in.

@@ -53,6 +53,8 @@ pub struct Listing<'a> {
     pub end: End,
     /// The program that printed it, if its command is shown.
     pub program: Option<&'a str>,
+    /// The one device that its command asks for.
+    pub device: Option<&'a str>,
 }
 
 /// Whether a table of `iptables-save` or `nft` is shown to its end.
@@ -240,6 +242,8 @@ pub struct Route<'a> {
     pub destination: IpNet,
     pub device: &'a str,
     pub has_gateway: bool,
+    /// Whether it is the subnet of a link to the network between nodes.
+    pub is_uplinks: bool,
 }
 
 /// An Open vSwitch flow whose action is a group.

@@ -42,7 +42,7 @@ pub struct Args {
     /// How packets are sent to other nodes
     #[arg(long, value_enum, default_value = "vxlan", ignore_case = true)]
     routing: Routing,
-    /// Encryption of all traffic between this node and the others
+    /// Encryption of the overlay between this node and the others
     #[arg(long, value_enum, default_value = "off", ignore_case = true)]
     encryption: Encryption,
     /// Track the overlay's outer packets in conntrack, for firewalls that accept only tracked packets

@@ -1,3 +1,4 @@
+{{- if .Values.admissionPolicy -}}
 # An agent can change only its own Node and that node's Pods, and so can publish only its own WireGuard key. The token of
 # a pod names its node.
 apiVersion: admissionregistration.k8s.io/v1
@@ -30,3 +31,4 @@ metadata:
 spec:
   policyName: selvedge
   validationActions: [Deny]
+{{- end }}

@@ -23,7 +23,7 @@ pub struct Swarm {
     pub image: String,
     /// The node on which [`docker`](Self::docker) runs.
     pub manager: usize,
-    lab: Lab,
+    pub lab: Lab,
 }
 
 impl Swarm {

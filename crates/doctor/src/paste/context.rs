@@ -307,6 +307,7 @@ pub fn is_gap(line: &str) -> bool {
         && inner.contains(' ')
         && !inner.contains('@');
     is_remark
+        || inner.starts_with('^')
         || inner == "--"
         || inner.starts_with("...")
         || inner.starts_with('…')

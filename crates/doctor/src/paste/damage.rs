@@ -38,6 +38,7 @@ pub enum Damage {
     Escaped,
     Html,
     Unfinished,
+    Interrupted,
     Untranslated,
 }
 
@@ -50,6 +51,9 @@ impl fmt::Display for Damage {
             Self::Escaped => "the line breaks are escaped as \\n; `jq -r` restores them",
             Self::Html => "there are HTML escapes such as &gt;",
             Self::Unfinished => "the table that begins here has no end",
+            Self::Interrupted => {
+                "other text divides a listing above this line, so its parts were not compared"
+            }
             Self::Untranslated => "nft does not show the target of this rule; use iptables-save",
         })
     }
@@ -67,7 +71,8 @@ pub fn of_text(line: &str) -> Option<Damage> {
 }
 
 pub fn has_trace(line: &str) -> bool {
-    TRACES.iter().any(|trace| line.contains(trace))
+    let is_sentence = line.starts_with(char::is_uppercase) && line.ends_with(['.', '?', '!']);
+    !is_sentence && TRACES.iter().any(|trace| line.contains(trace))
 }
 
 /// If `text` begins with a MARK or DNAT rule that was wrapped between words, returns all of its lines.

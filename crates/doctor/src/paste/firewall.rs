@@ -62,7 +62,8 @@ impl<'a> FirewallRule<'a> {
         match self.action {
             Action::None => true,
             Action::Flag { mask } => mask.count_ones() % 4 == 0 && (mask + 1).is_power_of_two(),
-            Action::SendTo(Owner::Mark(mark)) => mark < FIRST_MARK,
+            // In `iptables-save`, whose lines name their chain, a mask follows the mark.
+            Action::SendTo(Owner::Mark(mark)) => mark < FIRST_MARK && self.chain.is_none(),
             Action::SendTo(Owner::Translation(to)) => Host::parse(to).address().is_some(),
             Action::SendTo(Owner::Chain(to)) => ["MARK", "DNAT"].iter().any(|target| target.starts_with(to)),
             Action::RejectForNoEndpoints | Action::Other => false,

@@ -7,7 +7,7 @@ use selvedge_dataplane::tunnel;
 use selvedge_netlink::route::Mac;
 
 use super::{Line, words::value};
-use crate::facts::{Endpoint, EndpointKind, Location, Network, Tool};
+use crate::facts::{Endpoint, EndpointKind, Location, Network, Route, Tool};
 
 /// VirtualBox and QEMU give every machine this address, each on a network of its own.
 const PRIVATE_NAT: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 0, 2, 15));
@@ -36,6 +36,27 @@ pub fn read<'a>(_: Location<'a>, words: &[&'a str]) -> Option<Line<'a>> {
             (Some(*name), true)
         }
         [name, flags, ..] if name.ends_with(':') && flags.starts_with("flags=") => (Some(*name), true),
+        // BusyBox, and net-tools before version 2
+        [name, "Link", kind, ..] if kind.starts_with("encap:") => (Some(*name), true),
+        ["inet", address, rest @ ..] if address.starts_with("addr:") => {
+            let netmask = rest.iter().find_map(|word| word.strip_prefix("Mask:")?.parse().ok());
+            let net = address[5..]
+                .parse()
+                .ok()
+                .zip(netmask)
+                .and_then(|(address, netmask)| IpNet::with_netmask(address, netmask).ok());
+            return Some(Line::Interface(Details {
+                name: None,
+                is_first: false,
+                mac: None,
+                addresses: Vec::from_iter(net),
+            }));
+        }
+        [first, second, ..]
+            if *second == "addr:" || first.starts_with("collisions:") || words.contains(&"Metric:1") =>
+        {
+            return Some(Line::Other(Tool::Interfaces));
+        }
         // `ip -brief`
         [name, "UP" | "DOWN" | "UNKNOWN", rest @ ..] => {
             let mac = rest.first().and_then(|word| Mac::parse(word));
@@ -57,7 +78,8 @@ pub fn read<'a>(_: Location<'a>, words: &[&'a str]) -> Option<Line<'a>> {
         }
         _ => return None,
     };
-    let mac = value(words, "link/ether").or(value(words, "ether")).map(Mac::parse);
+    let mac =
+        ["link/ether", "ether", "HWaddr"].into_iter().find_map(|name| value(words, name)).map(Mac::parse);
     let address = value(words, "inet").or(value(words, "inet6")).map(|address| {
         let with_netmask = || {
             let netmask = value(words, "netmask").map(str::parse).transpose().ok()?;
@@ -103,11 +125,15 @@ impl<'a> Details<'a> {
 }
 
 impl<'a> Interface<'a> {
+    /// The routes that the kernel adds for its addresses.
+    pub fn routes(&self) -> impl Iterator<Item = Route<'a>> {
+        self.addresses.iter().map(|net| Route::new(self.at, net.trunc(), self.name, false))
+    }
+
     /// The addresses and the MAC that no other node may have. Bridges, veths and dummy links repeat theirs on every node.
     pub fn into_endpoints(self) -> Vec<Endpoint<'a>> {
-        let is_uplink = ["eth", "en", "em", "bond", "team", "br0", "vlan"]
-            .iter()
-            .any(|start| self.name.starts_with(start) && !self.name.contains("@if"));
+        // Docker's containers have such names too.
+        let is_uplink = is_uplink(self.name) && self.mac.is_none_or(|mac| !mac.0.starts_with(&[0x02, 0x42]));
         let kind = match is_tunnel(self.name) {
             true => EndpointKind::Tunnel,
             false if is_uplink => EndpointKind::Uplink,
@@ -140,4 +166,9 @@ impl<'a> Interface<'a> {
 
 pub fn is_tunnel(device: &str) -> bool {
     device.starts_with("vx") || device.starts_with("flannel") || tunnel::Lane::named(device).is_some()
+}
+
+pub fn is_uplink(device: &str) -> bool {
+    ["eth", "en", "em", "bond", "team", "vlan"].iter().any(|start| device.starts_with(start))
+        && !device.contains("@if")
 }

@@ -56,8 +56,8 @@ fn parse_saved<'a>(chain: &'a str, mut words: &[&'a str]) -> Option<FirewallRule
             ["-j" | "-g", target, options @ ..] => {
                 return Some(FirewallRule { action: saved_target(target, options)?, ..rule });
             }
-            // Docker excludes packets from the bridge itself from its published ports.
-            ["!", "-i", _, ..] => 3,
+            // Docker excludes the bridge itself and link-local clients from its published ports.
+            ["!", "-i", _, ..] | ["!", "-s", "fe80::/10", ..] => 3,
             ["-m", "tcp" | "udp" | "sctp" | "multiport" | "comment", ..] | ["--comment", _, ..] => 2,
             ["-d", address, ..] => {
                 rule.match_destination(address);
@@ -114,6 +114,9 @@ fn columns<'w, 'a>(words: &'w [&'a str]) -> Option<Columns<'w, 'a>> {
             return Some(Columns::NoTarget);
         }
         // ip6tables leaves the options blank.
+        [name, source, ..] if protocol(name).is_some() && is_anywhere(source) => {
+            return Some(Columns::NoTarget);
+        }
         [target, name, rest @ ..] if rest.iter().take(4).any(|word| is_anywhere(word)) => {
             (*target, *name, protocol(name).map(|_| rest)?)
         }
@@ -140,7 +143,8 @@ fn parse_listed<'a>(target: &'a str, name: &str, rest: &[&'a str]) -> Option<Fir
         rest => ("*", rest),
     };
     let [source, destination, ref matches @ ..] = *rest else { return None };
-    rule.has_other_matches = !is_anywhere(source) || !is_any_link(link) && !link.starts_with('!');
+    rule.has_other_matches =
+        !is_anywhere(source) && source != "!fe80::/10" || !is_any_link(link) && !link.starts_with('!');
     rule.match_destination(destination);
     let mut words = matches;
     loop {

@@ -38,7 +38,10 @@ pub fn read<'a>(at: Location<'a>, words: &[&'a str]) -> Option<Line<'a>> {
         {
             Line::Unusable(Tool::Ipvs)
         }
-        ["->", socket, ..] if Host::of_socket(socket).address().is_some() => Line::Incomplete(Tool::Ipvs),
+        ["->", socket, ref rest @ ..] if Host::of_socket(socket).address().is_some() => {
+            let has_counts = rest.len() >= 4 && rest[0].parse::<u64>().is_ok();
+            if has_counts { Line::Unusable(Tool::Ipvs) } else { Line::Incomplete(Tool::Ipvs) }
+        }
         ["-A", "-f", mark, ..] => service(Some(mark.parse().ok()?), None),
         ["-A", "-t", socket, ..] => by_address("tcp", socket),
         ["-A", "-u", socket, ..] => by_address("udp", socket),

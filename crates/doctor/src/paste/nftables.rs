@@ -76,6 +76,7 @@ fn parse_rule<'a>(mut words: &[&'a str]) -> Option<FirewallRule<'a>> {
             ["counter", "packets", _, "bytes", _, ..] => 5,
             // Docker excludes packets from the bridge itself from its published ports.
             ["iifname", "!=", _, ..] | ["meta", "l4proto", "tcp" | "udp" | "sctp", ..] => 3,
+            ["ip6", "saddr", "!=", "fe80::/10", ..] => 4,
             ["counter", ..] => 1,
             ["ip" | "ip6", "daddr", address, ..] if !address.starts_with(['!', '@', '{', '.']) => {
                 rule.match_destination(address);

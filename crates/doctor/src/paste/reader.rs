@@ -42,6 +42,8 @@ pub fn read<'a>(file: usize, text: &'a Text, facts: &mut Facts<'a>, report: &mut
         has_rows: false,
         has_prefix: false,
         interrupted: None,
+        is_introduced: false,
+        was_blank: true,
         chain: None,
         chains: Vec::new(),
         depth: 0,
@@ -83,6 +85,9 @@ struct Reader<'a, 'f> {
     has_prefix: bool,
     /// The tool of the last listing, if prose ended that listing.
     interrupted: Option<Tool>,
+    /// Whether that prose ends in a colon, and so announces another listing.
+    is_introduced: bool,
+    was_blank: bool,
     chain: Option<&'a str>,
     /// The chains seen so far in the current listing.
     chains: Vec<&'a str>,
@@ -100,7 +105,13 @@ struct Reader<'a, 'f> {
 impl<'a> Reader<'a, '_> {
     fn read(&mut self, number: usize, line: &'a str) {
         let text = context::without_margin(line).trim().trim_start_matches(['>', ' ']).trim_matches('`');
+        let follows_blank = std::mem::replace(&mut self.was_blank, text.is_empty());
         if text.is_empty() {
+            if line.trim().starts_with("```") && self.has_rows && self.open.is_some() {
+                (self.interrupted, self.is_introduced) = (self.open, false);
+                self.close();
+                self.prompt = None;
+            }
             return;
         }
         if let Some(damage) = damage::of_text(text).filter(|_| context::prompt(text).is_none()) {
@@ -125,7 +136,10 @@ impl<'a> Reader<'a, '_> {
         if damage::has_trace(text) {
             return self.note_damage(number, Damage::Incomplete);
         }
-        let node = context::heading(text);
+        // A lone word right below a line of output may be the end of that line.
+        let is_stray =
+            self.open.is_some() && !follows_blank && text.bytes().all(|byte| byte.is_ascii_lowercase());
+        let node = context::heading(text).filter(|_| !is_stray);
         let sandbox = context::sandbox(text);
         let is_prose = node.is_none() && sandbox.is_none() && text.contains(char::is_alphanumeric);
         // Prose in place of a command's output is most likely its error message.
@@ -134,6 +148,7 @@ impl<'a> Reader<'a, '_> {
             self.mark_partial();
         }
         self.interrupted = self.open.or(self.interrupted).filter(|_| is_prose);
+        self.is_introduced = text.trim_end_matches(['*', '_']).ends_with(':');
         self.close();
         self.prompt = None;
         self.move_to(node, sandbox);
@@ -226,6 +241,7 @@ impl<'a> Reader<'a, '_> {
                 is_partial,
                 end: End::Unmarked,
                 program: self.prompt.and_then(|prompt| prompt.program),
+                device: self.prompt.and_then(|prompt| prompt.device),
             });
             self.inspection.network.name = self.prompt.and_then(|prompt| prompt.network);
             (self.open, self.has_rows, self.interrupted) = (Some(tool), false, None);
@@ -273,6 +289,9 @@ impl<'a> Reader<'a, '_> {
             && let Some(listing) = self.facts.listings.last_mut()
         {
             listing.is_partial = true;
+            if !self.is_introduced {
+                self.note_damage(at.line, Damage::Interrupted);
+            }
         }
         if starts_new_listing || self.prompt.is_some_and(|prompt| prompt.is_loop) {
             self.close();
@@ -305,7 +324,7 @@ impl<'a> Reader<'a, '_> {
 
     fn add(&mut self, at: Location<'a>, line: Line<'a>) {
         self.has_rows |= !matches!(line, Line::Header(_) | Line::Table(_));
-        let device = self.prompt.and_then(|prompt| prompt.device);
+        let device = self.facts.listing(at).device;
         let facts = &mut *self.facts;
         match line {
             Line::Unusable(_) => facts.listings[at.listing].is_partial = true,
@@ -392,7 +411,13 @@ impl<'a> Reader<'a, '_> {
 
     fn finish(mut self, text: &Text, report: &mut Report) {
         self.close();
-        self.facts.endpoints.extend(self.interfaces.drain(..).flat_map(Interface::into_endpoints));
+        for interface in std::mem::take(&mut self.interfaces) {
+            // Docker's namespaces have the same addresses on every node.
+            if self.facts.listing(interface.at).scope.sandbox.is_none() {
+                self.facts.routes.extend(interface.routes());
+                self.facts.endpoints.extend(interface.into_endpoints());
+            }
+        }
         for at in &self.tables {
             let listing = self.facts.listing(*at);
             if listing.end == End::Missing && !listing.is_partial {
@@ -405,7 +430,7 @@ impl<'a> Reader<'a, '_> {
                 self.unread.count == 0 && matches!(only.tool, Tool::Neighbours | Tool::Fdb);
         }
         let name = &text.name;
-        if !self.damage.is_empty() {
+        if self.damage.keys().any(|&damage| damage != Damage::Interrupted) {
             self.distrust();
         } else if text.content.trim().is_empty() {
             report.skip(format!("{name} is empty"));

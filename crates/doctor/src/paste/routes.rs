@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::{Line, words::value};
+use super::{Line, interfaces::is_uplink, words::value};
 use crate::facts::{Location, Route, Tool};
 
 const OTHER: Line<'static> = Line::Other(Tool::Routes);
@@ -14,7 +14,7 @@ const TYPES: [&str; 8] =
 pub fn read<'a>(at: Location<'a>, words: &[&'a str]) -> Option<Line<'a>> {
     let network = |word: &str| word.parse().ok().or_else(|| word.parse::<IpAddr>().ok().map(IpNet::from));
     let route =
-        |destination, device, has_gateway| Line::Route(Route { at, destination, device, has_gateway });
+        |destination, device, has_gateway| Line::Route(Route::new(at, destination, device, has_gateway));
     Some(match *words {
         ["Kernel", "IP", "routing", "table"] => Line::Header(Tool::Routes),
         ["Destination", "Gateway", "Genmask", ..] | ["default" | "nexthop", "via" | "dev" | "proto", ..] => {
@@ -23,6 +23,9 @@ pub fn read<'a>(at: Location<'a>, words: &[&'a str]) -> Option<Line<'a>> {
         [kind, destination, ..] if TYPES.contains(&kind) && network(destination).is_some() => OTHER,
         [destination, "via" | "dev" | "proto" | "nhid" | "metric", ..] if !words.contains(&"lladdr") => {
             let destination = network(destination)?;
+            if ["via", "dev", "proto", "scope", "src", "metric"].contains(words.last()?) {
+                return Some(Line::Incomplete(Tool::Routes));
+            }
             let device = value(words, "dev").filter(|_| !words.contains(&"table"));
             device.map_or(OTHER, |device| route(destination, device, words.contains(&"via")))
         }
@@ -34,4 +37,10 @@ pub fn read<'a>(at: Location<'a>, words: &[&'a str]) -> Option<Line<'a>> {
         }
         _ => return None,
     })
+}
+
+impl<'a> Route<'a> {
+    pub fn new(at: Location<'a>, destination: IpNet, device: &'a str, has_gateway: bool) -> Self {
+        Self { at, destination, device, has_gateway, is_uplinks: !has_gateway && is_uplink(device) }
+    }
 }

@@ -130,10 +130,13 @@ fn neighbours<'a>(checker: &mut Checker<'_, 'a>) {
     let misled = one_mac_for_an_address(checker);
     for neighbours in grouped(facts.neighbours.iter().map(|neighbour| (neighbour.at.listing, neighbour))) {
         let listings = checker.related_listings(neighbours[0].at.listing, Tool::Fdb);
-        if !listings.iter().any(|&index| facts.listings[index].is_complete()) {
-            continue;
-        }
         for &Neighbour { at, device, address, mac } in neighbours {
+            let mut tables = listings.iter().map(|&index| &facts.listings[index]);
+            if !tables.any(|table| {
+                table.is_complete() && table.device.zip(device).is_none_or(|(one, other)| one == other)
+            }) {
+                continue;
+            }
             checker.report.count(Rule::ForwardingEntries);
             if !misled.contains(&(at.listing, at.line))
                 && !listings.iter().any(|&index| known.contains(&(index, mac)))

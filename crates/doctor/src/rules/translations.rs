@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use super::{Checker, grouped};
 use crate::{
     Rule,
-    chains::{host_port_parent, service_hash},
+    chains::{host_port_parent, is_netavarks, service_hash},
     facts::{Claim, Host, Location, Owner, Tool},
     report::{advice, quoted},
 };
@@ -181,6 +181,14 @@ fn report_owners<'a>(
     if first.is_unseen_chain() || later.is_unseen_chain() {
         return checker.report.skip(format!(
             "{subject} leads to both {one} and {other}, which is a fault unless they are for different addresses; add those chains"
+        ));
+    }
+    let chains = [first, later].map(|entry| entry.claim.chain.filter(|chain| is_netavarks(chain)));
+    if let [Some(one), Some(other)] = chains
+        && one != other
+    {
+        return checker.report.skip(format!(
+            "{subject} is translated in both {one} and {other}, which is a fault unless one container is on both networks"
         ));
     }
     let winner = if has_order { "the first wins" } else { "only one gets connections" };

@@ -38,13 +38,13 @@ fn the_agents_first(env: TestEnv) -> Result<()> {
 }
 
 /// Installs the binary that commands, plugins and daemons use from now on.
-fn install(lab: &Lab, program: &Path) -> Result<()> {
+pub fn install(lab: &Lab, program: &Path) -> Result<()> {
     let installed = lab.layout().program();
     symlink(program, installed.with_extension("new"))?;
     Ok(fs::rename(installed.with_extension("new"), installed)?)
 }
 
-fn previous() -> Result<PathBuf> {
+pub fn previous() -> Result<PathBuf> {
     Ok(env::var_os("SELVEDGE_TEST_PREVIOUS").context("SELVEDGE_TEST_PREVIOUS is not set")?.into())
 }
 

@@ -15,6 +15,7 @@ mod scale;
 mod services;
 mod throttling;
 mod underlay;
+mod upgrade;
 
 use crate::Test;
 
@@ -42,6 +43,7 @@ pub fn tests() -> Vec<Test> {
         throttling::tests(),
         encryption::tests(),
         underlay::tests(),
+        upgrade::tests(),
     ]
     .into_iter()
     .flatten()

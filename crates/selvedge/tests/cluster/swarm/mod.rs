@@ -10,6 +10,7 @@ mod routing_mesh;
 mod safe_takeover;
 mod stack;
 mod tasks;
+mod upgrade;
 
 use anyhow::Result;
 use selvedge_beds::swarm::{Swarm, request};
@@ -37,6 +38,7 @@ pub fn tests() -> Vec<Test> {
         safe_takeover::tests,
         diagnosis::tests,
         routing_mesh::tests,
+        upgrade::tests,
     ];
     modules.into_iter().flat_map(|tests| tests()).collect()
 }
