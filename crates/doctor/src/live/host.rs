@@ -149,7 +149,7 @@ pub fn uplink(node: &Node<'_>) -> Result<Option<Link>> {
 
 pub fn mtu(node: &Node<'_>, report: &mut Report) -> Result<()> {
     let Some(uplink) = uplink(node)? else {
-        report.note("the node has no default route, so MTUs were not checked");
+        report.note("the node has no default route, so its links' MTUs were not compared");
         return Ok(());
     };
     let mut routing = Routing::open()?;

@@ -104,7 +104,7 @@ fn add_network(network: &Value, own: &Value, options: &Options, snapshot: &mut S
         }
         hosts.retain(|_, addresses| !addresses.is_empty());
         if hosts.len() + 1 < items(&network["Peers"]).count() {
-            snapshot.notes.push(format!(
+            snapshot.skipped.push(format!(
                 "some nodes on network {name} were not pinged, since Docker lists no address of theirs"
             ));
         }
