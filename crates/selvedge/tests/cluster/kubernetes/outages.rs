@@ -29,7 +29,7 @@ pub fn tests() -> Vec<Test> {
 }
 
 fn kernel(node: &Host) -> Result<String> {
-    node.shell("nft --stateless list ruleset | sed 's/^table .*//' | tr -s ', \t' '\\n' | sort; ip route; ip neigh show nud permanent")
+    node.shell("nft --stateless list ruleset | sed 's/^table .*//' | tr -s ', \t' '\\n' | sort; ip route; ip neigh show nud permanent | sort")
 }
 
 fn an_interrupted_list_changes_nothing(env: TestEnv) -> Result<()> {
