@@ -41,7 +41,8 @@ fn a_broken_pair_and_a_low_path_mtu_are_reported_without_a_server(env: TestEnv) 
 
     // The requesting node is one end of the broken pair, so another node has to relay its request.
     drop_at(&nodes[0], "prerouting", &format!("ip saddr {}", nodes[3].addresses[0]))?;
-    drop_at(&nodes[1], "prerouting", &format!("ip saddr {} meta length > 1499", nodes[2].addresses[0]))?;
+    // This is below the lowest MTU, so that the agents cannot heal the path by discovering it.
+    drop_at(&nodes[1], "prerouting", &format!("ip saddr {} meta length > 600", nodes[2].addresses[0]))?;
     drop_at(
         &nodes[2],
         "output",
