@@ -4,7 +4,8 @@ use std::{collections::BTreeSet, env, io, net::SocketAddr};
 
 use anyhow::{Context, Result, ensure};
 use selvedge_lab::{Daemon, Host, Lab, Namespace, eventually};
-use selvedge_model::{Family::V4, Protocol::Tcp};
+use selvedge_model::{Family::V4, Protocol::Tcp, Subnet};
+use serde_json::json;
 
 use super::bed::{
     control_plane::ControlPlane,
@@ -51,6 +52,7 @@ fn the_manifest_gives_a_cluster_its_network_and_rolls_under_load(env: TestEnv) -
     kubectl("wait --for condition=Ready nodes node0 node1 --timeout 240s")?;
     await_agents()?;
     eventually(|| kubectl("apply -f crates/selvedge/tests/cluster/kubernetes/bed/shop.yaml"))?;
+    admit_gateways(&api, &nodes)?;
     kubectl("rollout status deployment/web --timeout 240s")?;
     kubectl("wait --for condition=Ready pod/caller --timeout 240s")?;
 
@@ -86,6 +88,7 @@ fn the_manifest_gives_a_cluster_its_network_and_rolls_under_load(env: TestEnv) -
             load = load.client(&from.namespace, to, move || get(&namespace, to, "/").map(drop));
         }
     }
+
     let old = pods_on("")?;
     kubectl("rollout restart deployment/web")?;
     kubectl("rollout status deployment/web --timeout 240s")?;
@@ -168,6 +171,22 @@ fn the_manifest_gives_a_cluster_its_network_and_rolls_under_load(env: TestEnv) -
     Ok(())
 }
 
+/// Lets the nodes call `web` from their own addresses in the overlay. Those are not known in advance: the controller
+/// manager sometimes allocates twice for a node, and so skips a subnet.
+fn admit_gateways(api: &ControlPlane, nodes: &[Host]) -> Result<()> {
+    let block = |node: &Host| {
+        let spec = api.get(&format!("nodes/{}", node.name))?["spec"].take();
+        let subnet: Subnet = spec["podCIDR"].as_str().context("the node has no podCIDR")?.parse()?;
+        Ok(json!({ "ipBlock": { "cidr": format!("{}/32", subnet.gateway()) } }))
+    };
+    let gateways = nodes.iter().map(block).collect::<Result<Vec<_>>>()?;
+    let policy = json!({
+        "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": { "name": "gateways" },
+        "spec": { "podSelector": { "matchLabels": { "app": "web" } }, "ingress": [{ "from": gateways }] },
+    });
+    api.kubectl("apply -f -", &policy.to_string()).map(drop)
+}
+
 fn start_controllers(api: &ControlPlane) -> Result<()> {
     let start = |program: &str, flags: &[String]| {
         let mut command = api.host.command(program);
@@ -203,4 +222,5 @@ fn await_responders(from: &Host, to: SocketAddr, expected: &BTreeSet<String>) ->
         ensure!(found == *expected && !found.is_empty(), "{to} leads to {found:?}, not {expected:?}");
         Ok(())
     })
+    .with_context(|| format!("from {} to {to}", from.name))
 }

@@ -14,9 +14,6 @@ spec:
     - from:
         - podSelector: {matchLabels: {app: caller}}
         - ipBlock: {cidr: 198.18.0.0/16}
-        # The nodes' own addresses in the overlay
-        - ipBlock: {cidr: 10.244.0.1/32}
-        - ipBlock: {cidr: 10.244.1.1/32}
       ports: [{port: http}]
 ---
 apiVersion: networking.k8s.io/v1
@@ -91,6 +88,7 @@ spec:
     - name: caller
       image: localhost/busybox:1
       ports: [{containerPort: 80, hostPort: 8080}]
+      readinessProbe: {httpGet: {port: 80}, periodSeconds: 1, timeoutSeconds: 10}
       args:
         - sh
         - -c
