@@ -22,15 +22,25 @@ impl<C: Catalog> Context<'_, C> {
         key.frontend.is_some() || is_inside(key.client) || is_inside(key.destination.ip())
     }
 
-    /// `doctor` sends probes between workloads and gateways, and a suggested policy must not allow those.
+    /// `doctor` sends probes between workloads and gateways, and a suggested policy must not allow those. It sends none
+    /// that policy would drop, so such a connection is somebody else's.
     pub fn is_probe(&self, key: &FlowKey) -> bool {
         let cluster = self.planner.cluster();
         let is_gateway = |address: IpAddr| {
             let node = cluster.subnet_owner(address.into()).and_then(|name| cluster.node(name));
             node.is_some_and(|node| node.subnets.iter().any(|subnet| subnet.gateway() == address))
         };
-        [AGENT_PORT, MESH_PORT].contains(&key.destination.port())
-            && [key.client, key.destination.ip()].into_iter().any(is_gateway)
+        let has_probe_ends = match key.destination.port() {
+            AGENT_PORT => is_gateway(key.destination.ip()) || is_gateway(key.client),
+            MESH_PORT => is_gateway(key.destination.ip()),
+            _ => false,
+        };
+        let has_passed = key.fate == Fate::Forwarded || key.fate == Fate::Denied && self.policy_only_logs();
+        has_probe_ends && has_passed && key.protocol == Protocol::Tcp.number() && key.frontend.is_none()
+    }
+
+    fn policy_only_logs(&self) -> bool {
+        self.planner.cluster().network().is_some_and(|network| network.capabilities.policy_only_logs)
     }
 
     pub fn describe(&self, key: FlowKey) -> Connection {
@@ -94,8 +104,7 @@ impl<C: Catalog> Context<'_, C> {
             port: Protocol::from_number(key.protocol).map(|protocol| (protocol, key.destination.port())),
             is_published: key.frontend.is_some_and(|frontend| !is_virtual(frontend.ip())),
         };
-        let only_logs = network.is_some_and(|network| network.capabilities.policy_only_logs);
-        let outcome = if only_logs { Outcome::WouldBeDenied } else { Outcome::Denied };
+        let outcome = if self.policy_only_logs() { Outcome::WouldBeDenied } else { Outcome::Denied };
         match self.planner.decisions(&connection).into_iter().find(|decision| !decision.allowed) {
             Some(policy::Decision { direction, policies, rule, reason, .. }) => {
                 (outcome, Some(format!("{direction}: {reason}")), Some(Denial { direction, policies, rule }))

@@ -7,6 +7,7 @@ use rustix::process::Signal;
 use selvedge_beds::http_get;
 use selvedge_lab::{Daemon, Host, eventually};
 use selvedge_model::{
+    AGENT_PORT,
     Family::{V4, V6},
     MESH_PORT,
     Protocol::{Tcp, Udp},
@@ -24,6 +25,7 @@ pub fn tests() -> Vec<Test> {
     list![
         each_connection_is_shown_with_its_names_and_outcome["nft"],
         the_suggested_services_file_allows_only_what_was_seen,
+        only_what_doctor_could_have_sent_is_left_out,
         a_flood_is_sampled_and_hides_no_other_client,
     ]
 }
@@ -148,6 +150,21 @@ fn each_connection_is_shown_with_its_names_and_outcome(env: TestEnv) -> Result<(
     has_words(&nodes[1].selvedge(["status"], b"")?, &["flows=off"])?;
     let settings = status(&nodes[1])?["settings"].take();
     ensure!(settings["routing"]["source"] == "default" && settings["token"].is_null(), "{settings}");
+    Ok(())
+}
+
+fn only_what_doctor_could_have_sent_is_left_out(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, PLAIN)?;
+    bed.apply("{closed: {ports: [80], allow_to: []}}")?;
+    let (open, closed) = (bed.workload(0, "open")?, bed.workload(0, "closed")?);
+    let gateway = [10, 32, 1, 1];
+    ensure!(open.is_refused(Tcp, (gateway, AGENT_PORT)) && open.is_refused(Udp, (gateway, AGENT_PORT)));
+    ensure!(closed.times_out(Tcp, (gateway, MESH_PORT)));
+    let seen = flows(&bed.nodes[0], "")?;
+    let is_expected = matches!(&seen[..], [denied, datagram]
+        if denied.starts_with("closed > ") && denied.contains(":7475 - denied")
+            && datagram.starts_with("open > ") && datagram.ends_with(":7471 - forwarded 1"));
+    ensure!(is_expected, "{seen:?}");
     Ok(())
 }
 
