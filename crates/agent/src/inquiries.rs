@@ -80,6 +80,7 @@ fn status<S: Source>(host: &mut Host<S>) -> Status {
     let problems = if host.is_starting() { &host.startup_problems() } else { &host.problems };
     let mut status = Status {
         blocked_by_firewall: host.firewall.drops_cluster_traffic,
+        firewall_unchecked: host.firewall.is_unchecked(),
         node: host.node().clone(),
         version: env!("CARGO_PKG_VERSION").into(),
         stale: host.sync.stale.clone(),

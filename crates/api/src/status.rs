@@ -46,6 +46,9 @@ pub struct Status {
     /// Whether the host's firewall drops the cluster's traffic. A warning names the chain.
     #[serde(default)]
     pub blocked_by_firewall: bool,
+    /// Whether the agent cannot tell if it does. A warning says why.
+    #[serde(default)]
+    pub firewall_unchecked: bool,
     #[serde(default)]
     pub fast_path: FastPathStatus,
     /// None while no node requires encryption.

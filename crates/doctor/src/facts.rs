@@ -241,9 +241,18 @@ pub struct Route<'a> {
     pub at: Location<'a>,
     pub destination: IpNet,
     pub device: &'a str,
-    pub has_gateway: bool,
-    /// Whether it is the subnet of a link to the network between nodes.
-    pub is_uplinks: bool,
+    pub reach: Reach,
+}
+
+/// What a route leads to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reach {
+    /// The subnet of a bridge for containers.
+    Bridge,
+    /// The subnet of a link to the network between nodes.
+    Uplink,
+    /// A gateway, a tunnel, or a link of unknown kind.
+    Other,
 }
 
 /// An Open vSwitch flow whose action is a group.
@@ -332,4 +341,10 @@ impl<'a> Facts<'a> {
     pub fn listing(&self, at: Location<'_>) -> &Listing<'a> {
         &self.listings[at.listing]
     }
+}
+
+/// Whether the name is one that Docker, Podman or a CNI plugin gives its bridges.
+pub fn is_container_bridge(name: &str) -> bool {
+    name.strip_prefix("br-").is_some_and(|id| id.len() == 12)
+        || ["docker", "cni", "cbr", "podman"].iter().any(|start| name.starts_with(start))
 }

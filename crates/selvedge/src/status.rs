@@ -137,6 +137,7 @@ fn text(report: &Report<'_>) -> String {
         };
         let health = match node.unreachable.len() {
             _ if !node.is_healthy() => "unhealthy".into(),
+            0 if node.firewall_unchecked => "firewall unchecked".into(),
             0 => "healthy".into(),
             silent => format!("cut off from {}", counted(silent, "node")),
         };

@@ -38,6 +38,8 @@ pub struct HostFirewall {
     conflicts: Vec<String>,
     /// Whether one of those is certain to break something.
     pub drops_cluster_traffic: bool,
+    /// Whether the search for conflicts was given up.
+    is_inconclusive: bool,
     ports: PortWarnings,
     options: Options,
     /// The rule that must see every packet, if there is one.
@@ -56,6 +58,7 @@ impl HostFirewall {
             is_setup_pending: |_| false,
             conflicts: Vec::new(),
             drops_cluster_traffic: false,
+            is_inconclusive: false,
             ports: PortWarnings::default(),
             options: options.clone(),
             per_packet_rule: None,
@@ -129,6 +132,11 @@ impl HostFirewall {
         self.per_packet_rule.as_deref()
     }
 
+    /// Whether the rules could not be read or evaluated.
+    pub fn is_unchecked(&self) -> bool {
+        self.is_inconclusive || self.reading.failure.is_some()
+    }
+
     pub fn problems(&self) -> impl Iterator<Item = Problem> {
         let failure = self.reading.failure.iter().map(|error| {
             format!("cannot read the host's firewall, so what was last read of it, if anything, still applies: {error}")
@@ -141,7 +149,7 @@ impl HostFirewall {
 
     fn find_conflicts(&mut self, local: &Local) {
         self.conflicts.clear();
-        self.drops_cluster_traffic = false;
+        (self.drops_cluster_traffic, self.is_inconclusive) = (false, false);
         for &family in &local.families {
             let workloads = local.workloads.iter().copied().find(|range| range.family() == family);
             let traffic = Traffic {
@@ -156,6 +164,7 @@ impl HostFirewall {
                     self.conflicts.extend(found.iter().take(MAX_CONFLICTS).map(describe));
                 }
                 Err(error) => {
+                    self.is_inconclusive = true;
                     self.conflicts.push(format!("cannot tell what the host's firewall forwards: {error:#}"))
                 }
             }

@@ -1,32 +1,35 @@
-//! The agent's part in `selvedge mesh`: an HTTP endpoint at the node's gateway, which measures this node's paths on request.
+//! The agent's part in `selvedge mesh`: an HTTP endpoint at the node's gateways, which measures this node's paths on request.
 //! It also serves `selvedge flows --cluster`.
 
 mod measure;
 mod server;
 
-use std::{mem::replace, net::IpAddr};
+use std::{collections::BTreeMap, mem::replace, net::IpAddr};
 
 use selvedge_api::mesh::{Member, Members};
 use selvedge_model::NodeName;
 use selvedge_plan::{Delta, OverlayConfig, Peer, Plan};
 use tokio::{runtime::Handle, sync::watch, task::AbortHandle};
 
+use self::server::Server;
 use crate::flows::Collector;
 
 pub struct Endpoint {
     node: NodeName,
     /// A copy of the plan's overlay, so that no request has to wait for the agent's loop. None without an overlay.
     members: watch::Sender<Option<Members>>,
-    flows: Collector,
+    server: Server,
     runtime: Handle,
-    /// The address, and the task that listens there.
-    listening: Option<(IpAddr, AbortHandle)>,
+    /// The task that listens at each gateway.
+    listening: BTreeMap<IpAddr, AbortHandle>,
 }
 
 impl Endpoint {
     /// Requests are served on the caller's Tokio runtime.
     pub fn new(node: NodeName, flows: Collector) -> Self {
-        Self { node, flows, members: watch::Sender::new(None), runtime: Handle::current(), listening: None }
+        let members = watch::Sender::new(None);
+        let server = Server::new(members.subscribe(), flows);
+        Self { node, members, server, runtime: Handle::current(), listening: BTreeMap::new() }
     }
 
     pub fn members(&self) -> Option<Members> {
@@ -37,7 +40,8 @@ impl Endpoint {
         let overlay = plan.local.as_ref().and_then(|local| local.overlay.as_ref());
         if delta.local {
             self.members.send_replace(overlay.map(|overlay| all_members(&self.node, overlay, plan)));
-            self.listen(overlay.and_then(|overlay| overlay.subnets.first()).map(|subnet| subnet.gateway()));
+            let subnets = overlay.iter().flat_map(|overlay| &overlay.subnets);
+            self.listen(&Vec::from_iter(subnets.map(|subnet| subnet.gateway())));
         } else if let Some(overlay) = overlay.filter(|_| !delta.peers.is_empty()) {
             self.members.send_modify(|members| {
                 let Some(Members { peers, .. }) = members else { return };
@@ -54,21 +58,20 @@ impl Endpoint {
         });
     }
 
-    fn listen(&mut self, address: Option<IpAddr>) {
-        if let Some((_, task)) = self.listening.take_if(|(old, _)| Some(*old) != address) {
+    fn listen(&mut self, gateways: &[IpAddr]) {
+        for (_, task) in self.listening.extract_if(.., |address, _| !gateways.contains(address)) {
             task.abort();
         }
-        if let Some(address) = address.filter(|_| self.listening.is_none()) {
-            let task =
-                self.runtime.spawn(server::serve(address, self.members.subscribe(), self.flows.clone()));
-            self.listening = Some((address, task.abort_handle()));
+        for &address in gateways {
+            let start = || self.runtime.spawn(self.server.clone().serve(address)).abort_handle();
+            self.listening.entry(address).or_insert_with(start);
         }
     }
 }
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        self.listen(None);
+        self.listen(&[]);
     }
 }
 

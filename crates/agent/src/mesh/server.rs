@@ -28,17 +28,12 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(40);
 const BIND_RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
-struct Server {
+pub struct Server {
     members: watch::Receiver<Option<Members>>,
     /// Held during a measurement, so that many requests at once cannot flood the network with pings.
     measuring: Arc<Mutex<()>>,
     flows: Collector,
-}
-
-pub async fn serve(address: IpAddr, members: watch::Receiver<Option<Members>>, flows: Collector) {
-    let (server, listener) = (Server { members, measuring: Arc::default(), flows }, listen(address).await);
-    let handlers = Handlers::new(descriptors::budget(2, 64), REQUEST_TIMEOUT);
-    handlers.serve(&listener, |stream, slot| server.clone().handle_connection(stream, slot)).await;
+    handlers: Handlers<IpAddr>,
 }
 
 /// Retries while another program has the port.
@@ -59,6 +54,16 @@ async fn listen(address: IpAddr) -> TcpListener {
 }
 
 impl Server {
+    pub fn new(members: watch::Receiver<Option<Members>>, flows: Collector) -> Self {
+        let handlers = Handlers::new(descriptors::budget(2, 64), REQUEST_TIMEOUT);
+        Self { members, measuring: Arc::default(), flows, handlers }
+    }
+
+    pub async fn serve(self, address: IpAddr) {
+        let listener = listen(address).await;
+        self.handlers.serve(&listener, |stream, slot| self.clone().handle_connection(stream, slot)).await;
+    }
+
     async fn handle_connection(self, stream: TcpStream, slot: Slot<IpAddr>) {
         let client = self
             .members

@@ -1,6 +1,8 @@
 //! Checks the host's settings: IP forwarding, address ranges, MTUs and conntrack capacity.
 
-use anyhow::Result;
+use std::collections::HashSet;
+
+use anyhow::{Context, Result};
 use ipnet::IpNet;
 use selvedge_dataplane::tunnel;
 use selvedge_model::{Family, overlap};
@@ -10,7 +12,12 @@ use selvedge_netlink::{
 };
 
 use super::Node;
-use crate::{Report, Rule, report::quoted};
+use crate::{
+    Report, Rule,
+    facts::{Location, Reach, Route, is_container_bridge},
+    report::{advice, quoted},
+    rules::routes,
+};
 
 const NEARLY_FULL_PERCENT: i64 = 90;
 
@@ -92,22 +99,8 @@ pub fn address_of((net, link): &(IpNet, Link)) -> (String, String) {
 }
 
 pub fn ranges(node: &Node<'_>, report: &mut Report) -> Result<()> {
-    const EFFECT: &str = "only one of the two can be reached from this node";
     let networks = networks()?;
-    for (index, one) in networks.iter().enumerate() {
-        // Two NICs on one network are normal, so an overlap only counts if a bridge is involved.
-        let candidates = networks[index + 1..].iter().filter(|other| {
-            other.1.index != one.1.index
-                && [&other.1, &one.1].iter().any(|link| link.kind == LinkKind::Bridge)
-        });
-        for other in candidates.filter(|other| overlap(&other.0, &one.0)) {
-            let summary = format!("{} on {} overlaps {} on {}", one.0, one.1.name, other.0, other.1.name);
-            let fix = [
-                "# give the bridge another range; for Docker, set bip and default-address-pools in daemon.json",
-            ];
-            report.add_finding(Rule::Ranges, summary, [address_of(one), address_of(other)], EFFECT, fix);
-        }
-    }
+    check_bridges(&networks, report);
     // On Kubernetes, the bridge of another pod network is within the cluster's range.
     let is_previous_pod_network = |(net, link): &(IpNet, Link)| {
         node.agent.iter().filter(|agent| agent.kubernetes.is_some()).any(|agent| {
@@ -118,7 +111,7 @@ pub fn ranges(node: &Node<'_>, report: &mut Report) -> Result<()> {
     for own in networks.iter().filter(|network| !is_previous_pod_network(network)) {
         if let Some(range) = node.ranges().find(|range| overlap(&range.net(), &own.0)) {
             let summary = format!("the cluster's range {range} overlaps {} on {}", own.0, own.1.name);
-            report.add_finding(Rule::Ranges, summary, [address_of(own)], EFFECT, ["# renumber that network, or create the cluster with another --workload-range or --service-range"]);
+            report.add_finding(Rule::Ranges, summary, [address_of(own)], routes::EFFECT, ["# renumber that network, or create the cluster with another --workload-range or --service-range"]);
         }
     }
     if node.ranges().next().is_none() {
@@ -127,13 +120,35 @@ pub fn ranges(node: &Node<'_>, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
+fn check_bridges(networks: &[(IpNet, Link)], report: &mut Report) {
+    let table = Vec::from_iter(networks.iter().enumerate().map(|(line, (net, link))| {
+        let reach = match link.kind {
+            LinkKind::Bridge => Reach::Bridge,
+            LinkKind::Vxlan(_) => Reach::Other,
+            _ => Reach::Uplink,
+        };
+        Route { at: Location { listing: 0, line, text: "" }, destination: *net, device: &link.name, reach }
+    }));
+    let mut reported = HashSet::new();
+    for overlap in routes::overlaps(&Vec::from_iter(&table)).flatten() {
+        let lines = overlap.routes().map(|route| route.at.line);
+        if reported.insert(lines) {
+            let evidence = lines.map(|line| address_of(&networks[line]));
+            report.add_finding(
+                Rule::Ranges,
+                overlap.summary(""),
+                evidence,
+                routes::EFFECT,
+                [advice(routes::FIX)],
+            );
+        }
+    }
+}
+
 /// The link that has the node's address, or else the link of its default route.
-pub fn uplink(node: &Node<'_>) -> Result<Option<Link>> {
+fn uplink(node: &Node<'_>) -> Result<Option<Link>> {
     let mut routing = Routing::open()?;
-    let own = routing
-        .addresses()?
-        .into_iter()
-        .find(|address| Some(address.net.addr()) == node.agent.as_ref().and_then(|agent| agent.address));
+    let own = routing.addresses()?.into_iter().find(|address| Some(address.net.addr()) == node.address);
     let default = routing
         .routes()?
         .into_iter()
@@ -148,47 +163,35 @@ pub fn uplink(node: &Node<'_>) -> Result<Option<Link>> {
 }
 
 pub fn mtu(node: &Node<'_>, report: &mut Report) -> Result<()> {
-    let Some(uplink) = uplink(node)? else {
-        report.note("the node has no default route, so its links' MTUs were not compared");
-        return Ok(());
-    };
+    let default = uplink(node)?;
     let mut routing = Routing::open()?;
     let links = routing.links()?;
     let addresses = routing.addresses()?;
-    for link in links.iter().filter(|link| link.up && link.index != uplink.index) {
-        let local = if let LinkKind::Vxlan(vxlan) = link.kind { vxlan.local } else { None };
+    let is_uplink = |link: &Link| default.as_ref().is_some_and(|uplink| uplink.index == link.index);
+    for link in links.iter().filter(|link| link.up && !is_uplink(link)) {
+        let (local, overhead) = match link.kind {
+            // A device without a VNI is in external mode, and the program that controls it handles packet sizes.
+            LinkKind::Vxlan(vxlan) if vxlan.vni > 0 => {
+                (vxlan.local, if vxlan.local.is_some_and(|address| address.is_ipv6()) { 70 } else { 50 })
+            }
+            LinkKind::Bridge if link.running && is_container_bridge(&link.name) => (None, 0),
+            _ => continue,
+        };
         let index =
             addresses.iter().find(|address| Some(address.net.addr()) == local).map(|address| address.link);
         let uplink = links
             .iter()
             .find(|candidate| Some(candidate.index) == index && candidate.name != "lo")
-            .unwrap_or(&uplink);
-        let (limit, fix) = match link.kind {
-            // A device without a VNI is in external mode, and the program that controls it handles packet sizes.
-            LinkKind::Vxlan(vxlan) if vxlan.vni > 0 => {
-                let limit =
-                    uplink.mtu.saturating_sub(if vxlan.local.is_some_and(|address| address.is_ipv6()) {
-                        70
-                    } else {
-                        50
-                    });
-                (limit, format!("ip link set {} mtu {limit}", quoted(&link.name)))
-            }
-            LinkKind::Bridge
-                if link.running
-                    && ["docker", "br-", "cni", "podman"]
-                        .iter()
-                        .any(|start| link.name.starts_with(start)) =>
-            {
-                (
-                    uplink.mtu,
-                    format!(
-                        "# recreate its network with an MTU of {}; Docker's option is com.docker.network.driver.mtu",
-                        uplink.mtu
-                    ),
-                )
-            }
-            _ => continue,
+            .or(default.as_ref())
+            .with_context(|| {
+                format!("no default route shows which link carries the packets of {}", link.name)
+            })?;
+        let limit = uplink.mtu.saturating_sub(overhead);
+        let fix = match link.kind {
+            LinkKind::Bridge => advice(format!(
+                "recreate its network with an MTU of {limit}; Docker's option is com.docker.network.driver.mtu"
+            )),
+            _ => format!("ip link set {} mtu {limit}", quoted(&link.name)),
         };
         if link.mtu > limit {
             let summary = format!(

@@ -8,7 +8,7 @@ mod lock;
 mod packets;
 mod swarm;
 
-use std::{fs, path::PathBuf, process::Command, thread, time::Duration};
+use std::{fs, net::IpAddr, path::PathBuf, process::Command, thread, time::Duration};
 
 use anyhow::{Context, Result};
 use selvedge_api::Status;
@@ -37,6 +37,8 @@ pub struct Options {
 struct Node<'a> {
     options: &'a Options,
     agent: Option<Status>,
+    /// The address at which other nodes reach this one.
+    address: Option<IpAddr>,
     has_table: bool,
     is_in_swarm: bool,
 }
@@ -66,8 +68,14 @@ pub fn examine_node(options: &Options, on_check: impl Fn(Rule)) -> Result<(Repor
             .findings
             .retain(|finding| first.findings.iter().any(|before| before.summary == finding.summary));
     }
-    let node =
-        Node { options, agent, has_table: selvedge_dataplane::is_installed()?, is_in_swarm: swarm.is_member };
+    let address = agent.as_ref().and_then(|agent| agent.address).or(swarm.address);
+    let node = Node {
+        options,
+        agent,
+        address,
+        has_table: selvedge_dataplane::is_installed()?,
+        is_in_swarm: swarm.is_member,
+    };
     type Check = fn(&Node<'_>, &mut Report) -> Result<()>;
     let checks: [(Rule, Check); 9] = [
         (Rule::Agent, check_agent),
@@ -95,11 +103,12 @@ pub fn examine_node(options: &Options, on_check: impl Fn(Rule)) -> Result<(Repor
     }
     let has_passed =
         [Rule::Packets, Rule::SwarmOverlays].iter().any(|rule| report.checked.contains_key(rule));
-    if !has_passed && report.findings.is_empty() && report.skipped.is_empty() {
-        report.skip(match node.agent.is_some() || node.is_in_swarm {
-            true => "no packet was sent, because there is neither a workload nor another node",
-            false => "no packet was sent, because neither Selvedge nor Swarm runs on this node",
-        });
+    if !has_passed && report.findings.is_empty() {
+        if node.agent.is_none() && !node.is_in_swarm {
+            report.skip("no packet was sent, because neither Selvedge nor Swarm runs on this node");
+        } else if report.skipped.is_empty() {
+            report.skip("no packet was sent, because there is neither a workload nor another node");
+        }
     }
     Ok((report, swarm.texts))
 }
@@ -134,8 +143,11 @@ fn check_agent(node: &Node<'_>, report: &mut Report) -> Result<()> {
     if agent.starting && agent.stale.is_none() {
         report.skipped.push("the agent is still starting".into());
     }
+    if agent.firewall_unchecked {
+        report.skip("the agent cannot evaluate the host's firewall; `selvedge status` says why");
+    }
+    let hostnames = agent.hostnames();
     if !agent.unreachable.is_empty() {
-        let hostnames = agent.hostnames();
         let peers = some(agent.unreachable.iter().map(|peer| hostnames.of(peer)));
         let summary = format!("{} does not reach {peers}", hostnames.of(&agent.node));
         let silent = [(
@@ -153,7 +165,7 @@ fn check_agent(node: &Node<'_>, report: &mut Report) -> Result<()> {
     for problem in agent.faults().take(20) {
         report.add_finding(
             Rule::Agent,
-            agent.hostnames().show(&problem.to_string()),
+            hostnames.show(&problem.to_string()),
             [(STATUS.into(), "it is listed as an error".into())],
             "it is not served as it was declared",
             [advice("correct what the error names")],

@@ -76,14 +76,7 @@ pub fn check(node: &Node<'_>, report: &mut Report) -> Result<()> {
         if peers.is_empty() {
             conclude(report, "this node's workloads", prober.within_node(gateway, &workloads));
         } else {
-            // An agent listens only at its first gateway.
-            if gateway == members.own.gateways[0] {
-                conclude(
-                    report,
-                    "other nodes from this node's workloads",
-                    prober.outwards(&workloads, &peers),
-                );
-            }
+            conclude(report, "other nodes from this node's workloads", prober.outwards(&workloads, &peers));
             conclude(
                 report,
                 "this node's workloads from other nodes",

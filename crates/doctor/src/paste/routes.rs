@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use super::{Line, interfaces::is_uplink, words::value};
-use crate::facts::{Location, Route, Tool};
+use crate::facts::{Location, Reach, Route, Tool, is_container_bridge};
 
 const OTHER: Line<'static> = Line::Other(Tool::Routes);
 const TYPES: [&str; 8] =
@@ -41,6 +41,12 @@ pub fn read<'a>(at: Location<'a>, words: &[&'a str]) -> Option<Line<'a>> {
 
 impl<'a> Route<'a> {
     pub fn new(at: Location<'a>, destination: IpNet, device: &'a str, has_gateway: bool) -> Self {
-        Self { at, destination, device, has_gateway, is_uplinks: !has_gateway && is_uplink(device) }
+        let reach = match device {
+            _ if has_gateway => Reach::Other,
+            device if is_container_bridge(device) => Reach::Bridge,
+            device if is_uplink(device) => Reach::Uplink,
+            _ => Reach::Other,
+        };
+        Self { at, destination, device, reach }
     }
 }

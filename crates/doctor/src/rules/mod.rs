@@ -6,7 +6,7 @@ mod backends;
 mod forwarding;
 mod groups;
 mod marks;
-mod routes;
+pub mod routes;
 mod swarm;
 mod translations;
 mod virtual_services;

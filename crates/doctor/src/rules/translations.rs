@@ -1,6 +1,9 @@
 //! Checks destination NAT, where the first rule that matches wins: each port has one owner, and each rule can match.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::{HashMap, HashSet},
+    net::IpAddr,
+};
 
 use super::{Checker, grouped};
 use crate::{
@@ -117,10 +120,25 @@ impl<'a> Entry<'_, 'a> {
         }
     }
 
+    fn target(&self) -> Option<Host<'a>> {
+        if let Owner::Translation(to) = self.claim.owner { Some(Host::of_socket(to)) } else { None }
+    }
+
+    /// Which of Podman's default subnets the target is in: 10.88.0.0/16, or a /24 of 10.89.0.0/16.
+    fn podman_network(&self) -> Option<[u8; 2]> {
+        let IpAddr::V4(address) = self.target()?.address()? else { return None };
+        match address.octets() {
+            [10, 88, ..] => Some([88, 0]),
+            [10, 89, subnet, _] => Some([89, subnet]),
+            _ => None,
+        }
+    }
+
     fn is_ipv6(&self) -> bool {
-        let target =
-            if let Owner::Translation(to) = self.claim.owner { Some(Host::of_socket(to)) } else { None };
-        target.or(self.claim.destination).and_then(Host::address).is_some_and(|address| address.is_ipv6())
+        self.target()
+            .or(self.claim.destination)
+            .and_then(Host::address)
+            .is_some_and(|address| address.is_ipv6())
     }
 
     fn is_for_no_address(&self) -> bool {
@@ -189,6 +207,14 @@ fn report_owners<'a>(
     {
         return checker.report.skip(format!(
             "{subject} is translated in both {one} and {other}, which is a fault unless one container is on both networks"
+        ));
+    }
+    if [first, later].iter().all(|entry| entry.claim.chain.is_none())
+        && let [Some(here), Some(there)] = [first, later].map(|entry| entry.podman_network())
+        && here != there
+    {
+        return checker.report.skip(format!(
+            "{subject} leads to both {one} and {other}, which is a fault unless one container is on both networks"
         ));
     }
     let winner = if has_order { "the first wins" } else { "only one gets connections" };

@@ -57,6 +57,7 @@ mod stock_kernel;
 mod swarm;
 mod underlay;
 mod upgrade;
+mod whole_machine;
 
 use std::{
     env, fs,
@@ -163,6 +164,7 @@ fn all() -> impl Iterator<Item = Test> {
         swarm::tests(),
         long::tests(),
         stock_kernel::tests(),
+        whole_machine::tests(),
     ]
     .into_iter()
     .flatten()
@@ -240,7 +242,8 @@ fn in_sandbox(name: &str) -> Result<(), Failed> {
         return Ok(());
     }
     let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-    Err(format!("{out}{err}{}", logs(directory.path())).into())
+    // The error comes last, where it survives a log that keeps only its end.
+    Err(format!("{}{out}{err}", logs(directory.path())).into())
 }
 
 /// The last lines of the daemons' logs.
@@ -252,7 +255,7 @@ fn logs(directory: &Path) -> String {
         let log = fs::read_to_string(file).ok().filter(|_| file.to_string_lossy().ends_with("log"))?;
         let lines: Vec<_> = log.lines().collect();
         let name = file.strip_prefix(directory.join("hosts")).ok()?.display();
-        Some(format!("\n--- {name}\n{}", lines[lines.len().saturating_sub(12)..].join("\n")))
+        Some(format!("--- {name}\n{}\n\n", lines[lines.len().saturating_sub(12)..].join("\n")))
     };
     files.iter().filter_map(tail).collect()
 }

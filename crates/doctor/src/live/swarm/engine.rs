@@ -21,6 +21,7 @@ pub fn read(options: &Options, snapshot: &mut Snapshot) -> Result<()> {
         if !snapshot.is_member {
             return Ok(());
         }
+        snapshot.address = text(&swarm["NodeAddr"]).parse().ok();
         for listed in
             engine.get::<Vec<Value>>("/networks").await?.iter().filter(|network| network["Driver"] == "overlay")
         {

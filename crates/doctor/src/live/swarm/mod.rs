@@ -25,6 +25,7 @@ use crate::{
 #[derive(Default)]
 pub struct Snapshot {
     pub is_member: bool,
+    pub address: Option<IpAddr>,
     pub texts: Vec<Text>,
     networks: Vec<Network>,
     lacks_ipvs: bool,

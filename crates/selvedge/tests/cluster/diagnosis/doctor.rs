@@ -1,6 +1,6 @@
 //! `selvedge doctor` on live nodes, and on the output of the real tools. `crates/doctor/tests` covers pasted text.
 
-use std::fs;
+use std::{fs, net::Ipv4Addr};
 
 use anyhow::{Result, ensure};
 use rustix::process::Signal;
@@ -10,7 +10,8 @@ use selvedge_model::Protocol::Tcp;
 use super::CommandOutput;
 use crate::{
     Test, TestEnv,
-    bed::{Bed, Caller, NO_REPLY_TIMEOUT, PLAIN, Setup, at},
+    bed::{Bed, Caller, DUAL, NO_REPLY_TIMEOUT, PLAIN, Setup, at},
+    flow_log::has_words,
     input_firewall::frontends::Mounts,
     list,
 };
@@ -20,6 +21,9 @@ pub fn tests() -> Vec<Test> {
         each_fault_of_a_node_is_found_and_fixed["nft", "iptables-legacy"],
         status_and_doctor_follow_jumps_and_agree["iptables-nft", "nft"],
         a_loss_that_no_rule_shows_is_found_by_packets["ip"],
+        the_second_family_is_probed_both_ways["ip"],
+        a_firewall_that_the_agent_cannot_evaluate_is_not_called_healthy["nft"],
+        a_stale_flow_of_open_vswitch_is_deleted["ovs-vswitchd"],
         a_firewall_is_mended_as_doctor_says["ufw", "unshare", "nsenter"],
         portmaps_rules_are_read_and_the_stale_one_is_deleted["iptables-nft", "nft", "/usr/lib/cni/portmap"],
         a_node_without_selvedge_is_examined_and_left_as_it_was["nft", "iptables-legacy", "flock"],
@@ -148,7 +152,8 @@ fn a_node_without_selvedge_is_examined_and_left_as_it_was(env: TestEnv) -> Resul
     let _holder = Daemon::start(&host, host.command("flock").args([&lock, "sleep", "600"]), "flock.log")?;
     let words = [
         "kube-proxy is not running, but has left rules or links behind",
-        "on docker0",
+        "198.18.0.128/25 of docker0 overlaps 198.18.0.0/16",
+        "MTU: no default route shows which link carries the packets of docker0",
         "the xtables lock was held 100 % of the time, most of all by flock",
     ];
     eventually(|| doctor("", 1, &words))?;
@@ -191,6 +196,72 @@ fn a_loss_that_no_rule_shows_is_found_by_packets(env: TestEnv) -> Result<()> {
             .expect(2, &["network policy allows no probe"])
     })
     .map(drop)
+}
+
+fn the_second_family_is_probed_both_ways(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, DUAL)?;
+    let node = &bed.nodes[0];
+    let near = bed.workload(0, "near")?;
+    let doctor =
+        |code, words: &[&str]| CommandOutput::on(node, "selvedge doctor --watch 0s")?.expect(code, words);
+    eventually(|| doctor(0, &["healthy"]))?;
+    node.selvedge(["pause", "1h"], b"")?;
+    for (side, words) in [("from", "other nodes from this node's"), ("to", "this node's workloads from")] {
+        let rule = format!("{side} {} ipproto tcp dport 1-30000", near.addresses[1]);
+        node.shell(&format!("ip -6 rule add priority 1 {rule} blackhole"))?;
+        doctor(1, &[&format!("packets do not reach {words}"), "1 finding"])?;
+        node.shell("ip -6 rule delete priority 1")?;
+    }
+    Ok(())
+}
+
+fn a_firewall_that_the_agent_cannot_evaluate_is_not_called_healthy(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, PLAIN)?;
+    let node = &bed.nodes[0];
+    let doctor =
+        |code, words: &[&str]| CommandOutput::on(node, "selvedge doctor --watch 0s")?.expect(code, words);
+    let address = |index: u32| Ipv4Addr::from_bits(0x6440_0000 + 2 * index);
+    let exempt = Vec::from_iter((0..20_001).map(|index| format!("{0} . {0}", address(index))));
+    let table = format!(
+        "table ip site {{ chain c {{ type nat hook postrouting priority 0; ip saddr . ip daddr {{ {} }} accept; masquerade; }}; }}",
+        exempt.join(",")
+    );
+    node.namespace.run(node.command("nft").args(["-f", "-"]), table.as_bytes())?;
+    eventually(|| {
+        has_words(&node.selvedge(["status"], b"")?, &["firewall unchecked", "more than 20000 exemptions"])
+    })?;
+    doctor(2, &["the agent cannot evaluate the host's firewall"])?;
+    node.shell("nft delete table ip site")?;
+    eventually(|| doctor(0, &["healthy"])).map(drop)
+}
+
+fn a_stale_flow_of_open_vswitch_is_deleted(env: TestEnv) -> Result<()> {
+    let host = Bed::new(env, Setup { nodes: 0, ..PLAIN })?.client;
+    let directory = host.path("").display().to_string();
+    let setup = format!("cd {directory}; export OVS_RUNDIR=$PWD OVS_LOGDIR=$PWD OVS_DBDIR=$PWD");
+    let shell = |line: &str| host.shell(&format!("{setup}; {line}"));
+    shell(
+        "ovsdb-tool create conf.db /usr/share/openvswitch/vswitch.ovsschema
+        ovsdb-server --detach --no-chdir --pidfile --remote=punix:db.sock conf.db
+        ovs-vswitchd --detach --no-chdir --pidfile --enable-dummy=override --disable-system
+        ovs-vsctl add-br br-int",
+    )?;
+    for (group, priority) in [(1, 200), (2, 210)] {
+        shell(&format!(
+            "ovs-ofctl -O OpenFlow15 add-group br-int 'group_id={group},type=select,bucket=actions=resubmit(,42)'
+            ovs-ofctl -O OpenFlow15 add-flow br-int table=41,priority={priority},tcp,reg4=0x10000/0x70000,nw_dst=10.96.0.1,tp_dst=443,actions=group:{group}"
+        ))?;
+    }
+    let listings = "ovs-ofctl -O OpenFlow15 dump-flows br-int; ovs-ofctl -O OpenFlow15 dump-groups br-int";
+    let examine = || {
+        CommandOutput::with_shell(
+            shell,
+            &format!("({listings}) | {} doctor - -o json", host.program().display()),
+        )
+    };
+    examine()?.expect(1, &["10.96.0.1:443/tcp has flows to more than one group"])?.run_fixes(shell)?;
+    examine()?.expect(0, &[])?;
+    has_words(&shell(listings)?, &["actions=group:1"])
 }
 
 fn a_firewall_is_mended_as_doctor_says(env: TestEnv) -> Result<()> {

@@ -23,6 +23,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         test("the_routing_mesh_is_taken_over_and_handed_back", take_over),
         test("stale_rules_and_backends_of_the_routing_mesh_do_no_harm", stale_state),
+        test("a_lost_backend_is_restored_as_doctor_says", lost_backend),
         test("doctor_names_esp_for_an_encrypted_overlay", esp_is_named),
         test("an_encrypted_ingress_is_taken_over_with_wireguard", encrypted_ingress),
         test("encryption_is_switched_under_load", switch_encryption),
@@ -197,6 +198,24 @@ fn stale_state(env: TestEnv) -> Result<()> {
     CommandOutput::with_shell(|line| swarm.nodes[1].run(line), "selvedge doctor --watch 0s")?
         .expect(0, &["healthy"])
         .map(drop)
+}
+
+fn lost_backend(env: TestEnv) -> Result<()> {
+    let (swarm, _, address) = working_swarm(env)?;
+    let manager = &swarm.nodes[0];
+    let doctor = |code, words: &[&str]| {
+        let run =
+            || CommandOutput::with_shell(|line| manager.run(line), "selvedge doctor --watch 0s -o json");
+        eventually(|| run()?.expect(code, words))
+    };
+    doctor(0, &[])?;
+    manager.run(&format!(
+        "{IN_BALANCER} ipvsadm -Sn | grep -m1 '^-a' | cut -d' ' -f2-5 | xargs {IN_BALANCER} ipvsadm -d"
+    ))?;
+    doctor(1, &["does not lead to 1 task of api"])?.run_fixes(|line| manager.run(line))?;
+    doctor(0, &[])?;
+    let caller = manager.inside("api")?;
+    await_tasks(&API, || Ok(request(&caller, address)?.0))
 }
 
 fn esp_is_named(env: TestEnv) -> Result<()> {
