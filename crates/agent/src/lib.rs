@@ -31,6 +31,7 @@ mod repair;
 mod runtime_requests;
 mod source;
 mod stale_dnat;
+pub mod systemd;
 pub mod underlay;
 pub mod uninstall;
 

@@ -122,6 +122,7 @@ pub fn run(args: Args) -> Result<()> {
         {
             tracing::warn!("cannot print the join command: {error:#}");
         }
+        selvedge_agent::systemd::notify_ready();
         tokio::select! {
             result = server.serve(reachable(bound)) => result,
             () = stop => Ok(()),

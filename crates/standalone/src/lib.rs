@@ -26,7 +26,7 @@ mod waker;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
-use selvedge_agent::{Agent, EventQueue, Options, instance_lock, uninstall};
+use selvedge_agent::{Agent, EventQueue, Options, instance_lock, systemd, uninstall};
 use selvedge_protocol::Credentials;
 use selvedge_workloads::{cni, netavark};
 
@@ -67,6 +67,7 @@ pub async fn run(options: &Options, config: &Config, stop: impl Future<Output = 
 
     let agent = agent.start()?;
     runtimes::start(config, &options.state_dir, &runtimes, &waker, &events)?;
+    systemd::notify_ready();
     let session = Session::new(options, config.token.clone(), identity, position, events, outbox);
     let end = tokio::select! {
         () = stop => None,

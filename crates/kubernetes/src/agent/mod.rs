@@ -134,6 +134,7 @@ impl Pod<'_> {
                 .context("cannot install the CNI plugin; see --cni-bin-dir")?;
         }
         *running = Some((locks, agent.start()?));
+        selvedge_agent::systemd::notify_ready();
 
         let mark_ready = async {
             _ = self.progress.subscribe().wait_for(|&progress| progress == Progress::Complete).await;

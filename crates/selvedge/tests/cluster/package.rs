@@ -10,7 +10,7 @@ use selvedge_model::{Family::V4, Protocol::Tcp};
 
 use crate::{
     PROGRAM, Test, TestEnv,
-    bed::{Caller, PORTS, at},
+    bed::{Caller, PORTS, at, fails_with},
     load::Load,
 };
 
@@ -57,10 +57,18 @@ fn the_package_installs_upgrades_under_load_and_purges(env: TestEnv) -> Result<(
         "drain"
     );
 
-    run("systemctl enable --now selvedge-server")?;
-    let token = eventually(|| run("selvedge token"))?;
+    // Without its settings, the agent's start fails. On Swarm, it does not wait for dockerd, which is ordered after it.
+    fails_with(run("systemctl start selvedge-agent"), "selvedge-agent.service failed")?;
+    run("cp -p /etc/selvedge/agent.env /run; echo SELVEDGE_SWARM=true >>/etc/selvedge/agent.env")?;
+    run(
+        "systemctl restart selvedge-agent; systemctl stop selvedge-agent; cp -p /run/agent.env /etc/selvedge",
+    )?;
+
+    let token = run("systemctl enable --now selvedge-server; selvedge token")?;
     let settings = format!("SELVEDGE_SERVER={}\nSELVEDGE_TOKEN={token}", host.addresses[0]);
-    run(&format!("echo '{settings}' >>/etc/selvedge/agent.env; systemctl enable --now selvedge-agent"))?;
+    run(&format!("echo '{settings}' >>/etc/selvedge/agent.env"))?;
+    let status = run("systemctl enable --now selvedge-agent; selvedge status")?;
+    assert!(status.contains("host, selvedge"), "{status}");
     apply(8000)?;
     assert_eq!(client.tcp(at(&host.addresses, 8000))?.name, "web");
     let journal = eventually(|| run("journalctl | grep 'selvedge agent --server'; journalctl"))?;

@@ -9,10 +9,15 @@ mod source;
 use std::{collections::BTreeSet, convert::Infallible, path::Path, thread, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
-use selvedge_agent::{Agent, EventQueue, EventSender, Options, instance_lock, underlay::Preferences};
+use selvedge_agent::{
+    Agent, EventQueue, EventSender, Options, instance_lock, systemd, underlay::Preferences,
+};
 use selvedge_docker::{Engine, firewall::Firewall};
 use selvedge_netlink::nftables::Ip;
-use tokio::{sync::watch, time::sleep};
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
 
 pub use self::{config::Config, saved_restrictions::path as restrictions_file};
 use self::{
@@ -22,6 +27,8 @@ use self::{
 use crate::{containers, firewall, manager::Manager, membership::Membership, session::Session, trust::Trust};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// How long systemd is kept waiting for dockerd's first response.
+const MAX_START_DELAY: Duration = Duration::from_secs(2);
 
 /// Runs until `stop` resolves, or the machine leaves the Swarm and joins as another node.
 pub async fn run(options: &Options, config: &Config, stop: impl Future<Output = ()>) -> Result<()> {
@@ -35,7 +42,7 @@ pub async fn run(options: &Options, config: &Config, stop: impl Future<Output = 
     let engine = Engine::new(config.socket.clone());
     let Membership { node, address, data_path_address, managers, root } = tokio::select! {
         () = &mut stop => return Ok(()),
-        membership = retry(async || Membership::ask(&engine).await) => membership,
+        membership = await_membership(&engine) => membership,
     };
     let trust = Trust::new(&root);
     trust.role().with_context(|| {
@@ -67,6 +74,7 @@ pub async fn run(options: &Options, config: &Config, stop: impl Future<Output = 
     })?;
     let source = SwarmSource::new(node.clone(), options, config, underlay, &session, probes)?;
     let agent = Agent::open(options, node.clone(), source, Event::Start, queue)?.start()?;
+    systemd::notify_ready();
 
     let send = |event| _ = events.send(event);
     let describe = |error: anyhow::Error| format!("{error:#}");
@@ -84,6 +92,16 @@ pub async fn run(options: &Options, config: &Config, stop: impl Future<Output = 
         never = manager.run(|error| send(Event::ServingPeers(error))) => match never {},
     };
     agent.stop().await.and(end)
+}
+
+/// At boot, dockerd starts only once the agent has, so that restricted ports are closed before it publishes them.
+async fn await_membership(engine: &Engine) -> Membership {
+    let mut membership = std::pin::pin!(retry(async || Membership::ask(engine).await));
+    if let Ok(membership) = timeout(MAX_START_DELAY, &mut membership).await {
+        return membership;
+    }
+    systemd::notify_ready();
+    membership.await
 }
 
 /// If the kernel has a lease, has `wait` let it expire, and then cleans the balancers' namespaces. Returns a line for each
