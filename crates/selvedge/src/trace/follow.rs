@@ -189,8 +189,7 @@ impl Trace {
 
     fn check_policy(&mut self) {
         let of_backends = self.backends.iter().flat_map(|path| &path.backend.policy);
-        let denials =
-            self.policy.iter().chain(of_backends).filter(|decision| !decision.allowed && !decision.log_only);
+        let denials = self.policy.iter().chain(of_backends).filter(|decision| drops(decision));
         let denials: BTreeSet<_> = denials.map(Decision::to_string).collect();
         self.breaks.extend(denials);
     }
@@ -280,6 +279,8 @@ impl BackendPath {
             self.backend.node.as_ref().map_or(String::new(), |node| format!(" on node {:?}", node.as_str()));
         let why = match self.connection.insert(connect_to(address)) {
             Attempt::Connected { .. } => return None,
+            // The denial is reported as the cause.
+            Attempt::Silent if self.backend.policy.iter().any(drops) => return None,
             Attempt::Refused => format!("it refuses, so nothing listens on port {}", address.port()),
             Attempt::Failed { why } => why.clone(),
             Attempt::Silent => match gateway_towards(address.ip())
@@ -295,6 +296,10 @@ impl BackendPath {
         };
         Some(format!("backend {address}{node}: {why}"))
     }
+}
+
+fn drops(decision: &Decision) -> bool {
+    !decision.allowed && !decision.log_only
 }
 
 /// The gateway address of the node whose subnet contains `address`, if the overlay leads there.

@@ -132,6 +132,8 @@ fn each_connection_is_shown_with_its_names_and_outcome(env: TestEnv) -> Result<(
     let trace = |words: &str| CommandOutput::on(&nodes[0], &format!("selvedge trace {words}"));
     trace("db:80 --from web-1")?.expect(0, &["db-1 on node1"])?;
     trace("db-1:80 --from other-1")?.expect(1, &["isolated by service db"])?;
+    let denied = trace("db:80 --connect")?.expect(1, &["isolated by service db", "timed out"])?;
+    ensure!(denied.text.matches("Error").count() == 1, "the denial is the only cause:\n{}", denied.text);
     trace("web:8000")?.expect(0, &["port 8000/tcp at any address"])?;
     trace(&at(&nodes[0].addresses, 8002).to_string())?
         .expect(1, &["publishes this port only at 127.0.0.1"])?;
