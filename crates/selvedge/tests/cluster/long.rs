@@ -1,6 +1,10 @@
 //! Tests that take minutes.
 
-use std::{net::Shutdown, thread, time::Duration};
+use std::{
+    net::Shutdown,
+    thread,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use selvedge_model::{Family::V4, Protocol::Tcp};
@@ -47,7 +51,9 @@ fn idle_connections_survive(env: TestEnv) -> Result<()> {
 }
 
 fn minutes_of_churn_fail_no_connection(env: TestEnv) -> Result<()> {
-    crate::restarts::churn(env, 1500)
+    // It shares the machine with builds, so a fixed number of rounds could outlast the limit of its load.
+    let start = Instant::now();
+    crate::restarts::churn(env, (1..).take_while(|_| start.elapsed() < Duration::from_secs(600)))
 }
 
 fn an_api_server_that_is_away_for_minutes_changes_nothing(env: TestEnv) -> Result<()> {

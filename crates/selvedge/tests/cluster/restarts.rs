@@ -38,11 +38,11 @@ fn load(bed: &Bed, caller: &Workload) -> Result<Load> {
 }
 
 fn heavy_churn_of_backends_fails_no_connection(env: TestEnv) -> Result<()> {
-    churn(env, 150)
+    churn(env, 1..=150)
 }
 
 /// Every round changes most backends and their number, across all tiers of the ladder.
-pub fn churn(env: TestEnv, rounds: u64) -> Result<()> {
+pub fn churn(env: TestEnv, rounds: impl Iterator<Item = u64>) -> Result<()> {
     let bed = Bed::new(env, DUAL)?;
     let caller = bed.workload(0, "caller")?;
     let ports: Vec<_> = (1000..1100).map(|port| (Tcp, port)).collect();
@@ -76,7 +76,7 @@ pub fn churn(env: TestEnv, rounds: u64) -> Result<()> {
 
     bed.apply(&declare(0))?;
     let mut load = load(&bed, &caller)?;
-    for round in 1..=rounds {
+    for round in rounds {
         bed.apply_with(&declare(round), "")?;
         load.await_calls(2)?;
     }

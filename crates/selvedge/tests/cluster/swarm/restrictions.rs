@@ -74,6 +74,8 @@ fn a_restriction_outlives_typos_handbacks_and_reboots(env: TestEnv) -> Result<()
     let port = swarm.nodes[0].port(5432);
     let (_mesh, sandbox) = stand_in_for_mesh(&swarm.nodes[0], 5432)?;
     stranger.shell(&format!("ip route add {} via {}", sandbox.ip(), port.ip()))?;
+    // Docker 28 drops packets that are routed to a container's address. Earlier versions leave that to Selvedge.
+    swarm.nodes[0].run(&format!("iptables -w -t raw -I PREROUTING -d {} -j ACCEPT", sandbox.ip()))?;
     await_mesh(&stranger, port)?;
     await_mesh(&stranger, sandbox)?;
     swarm.start_agents("")?;
