@@ -22,4 +22,5 @@ pub mod xtables;
 pub use socket::{Error, Result};
 
 /// The kernel modules that these messages need. The kernel may refuse to load them on behalf of a user namespace.
-pub const MODULES: &str = "veth vxlan nf_conntrack_netlink nft_chain_nat nft_ct nft_fib_inet nft_masq nft_nat nft_numgen nft_reject_inet";
+pub const MODULES: &str = "veth vxlan nf_conntrack_netlink nft_chain_nat nft_ct nft_fib_inet nft_limit nft_masq nft_nat \
+    nft_numgen nft_reject_inet tcp_diag udp_diag sch_ingress cls_bpf";

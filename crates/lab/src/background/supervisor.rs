@@ -112,11 +112,12 @@ fn start_workloads(
     nodes: &[Host],
     services: &[(ServiceName, ServiceSpec)],
 ) -> Result<Vec<Workload>> {
-    let has_sctp = crate::has_sctp();
     let mut workloads = Vec::new();
     let mut placement = nodes.iter().cycle();
     for (service, spec) in services.iter().filter(|(_, spec)| spec.backends.is_empty()) {
-        let ports = spec.ports.iter().filter(|mapping| has_sctp || mapping.protocol != Protocol::Sctp);
+        // Asking loads the kernel's module, so only a service with such a port does.
+        let ports =
+            spec.ports.iter().filter(|mapping| mapping.protocol != Protocol::Sctp || crate::has_sctp());
         let ports = ports
             .flat_map(|mapping| mapping.target.ports().take(MAX_PORTS).map(|port| (mapping.protocol, port)));
         let ports = Vec::from_iter(ports.collect::<BTreeSet<_>>());

@@ -126,6 +126,8 @@ fn outer_packets_are_neither_tracked_nor_corrupted(env: TestEnv) -> Result<()> {
     // With offload, a veth would mark checksums as valid although nobody computed them.
     for node in &bed.nodes {
         node.shell("ethtool -K eth0 tx off rx off")?;
+        // A peer's probes are tracked if they arrive while a node's first table is being written.
+        node.shell("conntrack -D -p udp || true")?;
     }
 
     bed.nodes[0].connect(Tcp, None, (bed.virtual_address("web", V4)?, 80))?.exchange(100_000)?;

@@ -2,13 +2,14 @@
 
 use std::{fs, net::UdpSocket};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use selvedge_lab::{Host, eventually};
 
 use crate::{
     Test, TestEnv,
     bed::{Bed, Caller, DUAL, Setup, at},
     diagnosis::CommandOutput,
+    flow_log::has_words,
 };
 
 /// Only the VM has this, and there it loads the modules of the VM's kernel.
@@ -43,6 +44,10 @@ fn modules_and_conntrack(env: TestEnv) -> Result<()> {
         bed.client.tcp((address, 8000))?;
     }
     eventually(|| doctor(&one)?.expect(0, &[]))?;
+    has_words(&other.selvedge(["flows"], b"")?, &["web 80/tcp"])?;
+    eventually(|| {
+        has_words(&other.selvedge(["status"], b"")?, &["with eBPF on eth0, 1 workload link", "none reported"])
+    })?;
 
     let as_machine = |line: &str| one.shell(&format!("nsenter --net=/proc/1/ns/net {line}"));
     as_machine("sysctl -w net.netfilter.nf_conntrack_max=2000")?;
@@ -52,7 +57,5 @@ fn modules_and_conntrack(env: TestEnv) -> Result<()> {
         socket.send_to(b"", at(&one.addresses, port))?;
     }
     doctor(&one)?.expect(1, &["the conntrack table is 9"])?.run_fixes(as_machine)?;
-    doctor(&one)?.expect(0, &[])?;
-    ensure!(other.selvedge(["status"], b"")?.contains("none reported"));
-    Ok(())
+    doctor(&one)?.expect(0, &[]).map(drop)
 }
