@@ -81,6 +81,8 @@ enum Command {
     Lab(lab::Args),
     /// Remove everything that the agent installed on this node, and disconnect its workloads
     Uninstall(uninstall::Args),
+    /// Keep a Swarm node's restricted ports closed while its agent cannot start; the systemd unit runs this
+    EnforceRestrictions(swarm::EnforceArgs),
     /// Exit with 0 if the --ready-file exists; a probe for pods without a shell
     Ready(kubernetes::ReadyArgs),
     /// Print a shell completion script
@@ -136,6 +138,7 @@ fn run(command: Command, matches: &ArgMatches) -> Result<ExitCode> {
         Command::Status(args) => process::block_on(status::run(args)),
         Command::Lab(args) => lab::run(args),
         Command::Uninstall(args) => uninstall::run(args),
+        Command::EnforceRestrictions(args) => swarm::enforce_restrictions(args),
         Command::Ready(args) => kubernetes::ready(&args),
         Command::Completions(args) => manual::completions(args, Command::command()),
         Command::ManPages(args) => manual::pages(args, with_variables(Command::command())),

@@ -1,4 +1,4 @@
-//! The flags of `selvedge agent --swarm`.
+//! The flags of `selvedge agent --swarm`, and `selvedge enforce-restrictions`.
 
 use std::{path::PathBuf, time::Duration};
 
@@ -37,4 +37,18 @@ impl SwarmArgs {
         let Self { swarm, docker_exec_root: exec_root, trust_firewall: trusts_firewall, lease } = self;
         Ok(swarm.then_some(Config { socket, exec_root, trusts_firewall, lease }))
     }
+}
+
+#[derive(clap::Args)]
+pub struct EnforceArgs {
+    /// The agent's state directory
+    #[arg(long, default_value = selvedge_files::STATE_DIR, value_name = "DIR")]
+    state_dir: PathBuf,
+    /// Directory of the agent's socket
+    #[arg(long, default_value = selvedge_files::RUN_DIR, value_name = "DIR")]
+    run_dir: PathBuf,
+}
+
+pub fn enforce_restrictions(EnforceArgs { state_dir, run_dir }: EnforceArgs) -> Result<()> {
+    selvedge_swarm::enforce_restrictions(state_dir, run_dir)
 }

@@ -26,6 +26,6 @@ pub use selvedge_docker::Engine;
 use selvedge_docker::engine;
 
 pub use crate::{
-    agent::{Config, restrictions_file, run, uninstall},
+    agent::{Config, enforce_restrictions, restrictions_file, run, uninstall},
     trust::Trust,
 };

@@ -16,8 +16,15 @@ use crate::{
 
 pub fn tests() -> Vec<Test> {
     crate::list![
-        the_package_installs_upgrades_under_load_and_purges["root", "dpkg-deb", "/usr/lib/systemd/systemd", "nft"]
+        the_package_installs_upgrades_under_load_and_purges["root", "dpkg-deb", "/usr/lib/systemd/systemd", "nft"],
+        restricted_ports_close_before_dockerd_starts_although_the_agent_fails["root", "dpkg-deb", "/usr/lib/systemd/systemd", "nft"],
     ]
+}
+
+fn as_root(machine: &Machine, host: &Host, line: &str) -> Result<String> {
+    let mut shell = machine.shell(&format!("set -e; {line}"))?;
+    shell.env_clear().env("PATH", "/usr/sbin:/usr/bin");
+    Ok(host.namespace.run(&mut shell, b"").context(line.to_owned())?.trim().into())
 }
 
 fn build(host: &Host) -> Result<PathBuf> {
@@ -36,11 +43,7 @@ fn the_package_installs_upgrades_under_load_and_purges(env: TestEnv) -> Result<(
     let _listening = Responder::start(&backend.namespace, "web", &PORTS)?;
     let install = format!("dpkg -i {}", build(&host)?.display());
     let machine = Machine::with_systemd(&host)?;
-    let run = |line: &str| -> Result<String> {
-        let mut shell = machine.shell(&format!("set -e; {line}"))?;
-        shell.env_clear().env("PATH", "/usr/sbin:/usr/bin");
-        Ok(host.namespace.run(&mut shell, b"").context(line.to_owned())?.trim().into())
-    };
+    let run = |line: &str| as_root(&machine, &host, line);
     let processes = || run("systemctl show --value -p MainPID selvedge-server selvedge-agent");
     let apply = |port: u16| {
         let file =
@@ -99,4 +102,35 @@ fn the_package_installs_upgrades_under_load_and_purges(env: TestEnv) -> Result<(
     assert!(client.is_refused(Tcp, at(&host.addresses, 7470)));
     assert_eq!(run("find /etc /opt /usr/bin /usr/local /usr/share/man /lib/systemd -name '*selvedge*'")?, "");
     run("test -s /var/lib/selvedge/store.redb").map(drop)
+}
+
+fn restricted_ports_close_before_dockerd_starts_although_the_agent_fails(env: TestEnv) -> Result<()> {
+    let mut lab = Lab::new(env.sandbox, env.layout, PROGRAM.as_ref(), &[V4])?;
+    // The stored restriction is of a node with the second host's address, and admits only the first.
+    let (admitted, host, other) = (lab.add_host("admitted")?, lab.add_host("host")?, lab.add_host("other")?);
+    let (_listening, port) =
+        (Responder::start(&host.namespace, "db", &[(Tcp, 5432)])?, at(&host.addresses, 5432));
+    let install = format!("dpkg -i {}", build(&host)?.display());
+    let machine = Machine::with_systemd(&host)?;
+    let run = |line: &str| as_root(&machine, &host, line);
+    let stored = repository().join("crates/files/samples/1/restrictions.json");
+    run(&format!("{install}; install -D {} /var/lib/selvedge/restrictions.json", stored.display()))?;
+    // In dockerd's place, this unit fails unless the table is there when it starts.
+    run(
+        r"printf '[Service]\nType=oneshot\nExecStart=/bin/sh -c \042nft list tables | grep selvedge\042\n' >/run/systemd/system/docker.service
+        printf '[Unit]\nWants=docker.service selvedge-agent.service\n' >/run/systemd/system/boot.target
+        systemctl daemon-reload",
+    )?;
+
+    for setting in ["SELVEDGE_LEASE=1m", "SELVEDGE_LEASE=soon", "SELVEDGE_LAESE=1m"] {
+        other.tcp(port)?;
+        run(&format!(
+            "echo 'SELVEDGE_SWARM=true\n{setting}' >/etc/selvedge/agent.env; systemctl start boot.target"
+        ))?;
+        assert_eq!(run("systemctl show --value -p Result docker")?, "success", "{setting}");
+        ensure!(other.times_out(Tcp, port), "the port is open with {setting}");
+        admitted.tcp(port)?;
+        run("systemctl stop boot.target selvedge-agent; nft flush ruleset")?;
+    }
+    Ok(())
 }

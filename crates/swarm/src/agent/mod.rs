@@ -6,7 +6,13 @@ mod overlay_probes;
 mod saved_restrictions;
 mod source;
 
-use std::{collections::BTreeSet, convert::Infallible, path::Path, thread, time::Duration};
+use std::{
+    collections::BTreeSet,
+    convert::Infallible,
+    path::{Path, PathBuf},
+    thread,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, anyhow};
 use selvedge_agent::{
@@ -36,7 +42,7 @@ pub async fn run(options: &Options, config: &Config, stop: impl Future<Output = 
     let options = &Options { track_overlay: true, ..options.clone() };
     let _locks = instance_lock::acquire(&options.state_dir, &options.run_dir)?;
     let mut stop = std::pin::pin!(stop);
-    if let Err(error) = saved_restrictions::enforce(options) {
+    if let Err(error) = saved_restrictions::enforce(options.for_dataplane(), options.encrypts) {
         tracing::error!("restricted ports are open until a manager answers: {error:#}");
     }
     let engine = Engine::new(config.socket.clone());
@@ -92,6 +98,24 @@ pub async fn run(options: &Options, config: &Config, stop: impl Future<Output = 
         never = manager.run(|error| send(Event::ServingPeers(error))) => match never {},
     };
     agent.stop().await.and(end)
+}
+
+/// Closes what the last agent kept closed, in place of one that cannot start. It has no settings, since they may be the cause.
+pub fn enforce_restrictions(state_dir: PathBuf, run_dir: PathBuf) -> Result<()> {
+    if !restrictions_file(&state_dir).try_exists().context("this takes root")? {
+        return Ok(());
+    }
+    let _locks = instance_lock::acquire(&state_dir, &run_dir)?;
+    let options = selvedge_dataplane::Options {
+        workload_links: selvedge_workloads::LINK_PREFIX,
+        track_overlay: true,
+        fast_path: false,
+        records_flows: false,
+        no_masquerade: Vec::new(),
+        state_dir,
+        run_dir,
+    };
+    saved_restrictions::enforce(options, true)
 }
 
 /// At boot, dockerd starts only once the agent has, so that restricted ports are closed before it publishes them.

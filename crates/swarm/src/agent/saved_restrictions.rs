@@ -1,11 +1,10 @@
-//! Keeps restricted ports, and with encryption Swarm's clear mesh, closed from the agent's start until it has connected to a
-//! manager, as after a reboot.
+//! Keeps restricted ports, and with encryption Swarm's clear mesh, closed until the agent has connected to a manager, as
+//! after a reboot.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use selvedge_agent::Options;
-use selvedge_dataplane::KernelDataplane;
+use selvedge_dataplane::{KernelDataplane, Options};
 use selvedge_files::{Stored, deferred};
 use selvedge_plan::Planner;
 use serde::{Deserialize, Serialize};
@@ -39,16 +38,16 @@ pub fn save(state_dir: &Path, restrictions: Restrictions) {
 }
 
 /// Installs a table with only the restrictions, unless the previous agent's table is still there.
-pub fn enforce(options: &Options) -> Result<()> {
+pub fn enforce(options: Options, may_encrypt: bool) -> Result<()> {
     let Some(Saved { mut restrictions }) = Saved::load(&path(&options.state_dir))? else { return Ok(()) };
     if selvedge_dataplane::is_installed()? {
         return Ok(());
     }
-    restrictions.closed_vni.take_if(|_| !options.encrypts);
+    restrictions.closed_vni.take_if(|_| !may_encrypt);
     let mut planner = Planner::new(restrictions.name.clone());
     planner.cluster_mut().replace(restrictions.snapshot());
     planner.replan();
-    let dataplane = KernelDataplane::open(options.for_dataplane(), drop)?;
+    let dataplane = KernelDataplane::open(options, drop)?;
     dataplane.install_table(planner.plan()).context("cannot write the table")
 }
 
