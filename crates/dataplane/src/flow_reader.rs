@@ -17,6 +17,8 @@ use crate::{
 
 /// The most sightings that one reading has for each fate.
 const MAX_SIGHTINGS: usize = 8192;
+/// The kernel's times are in ticks of up to 10 ms. This has a margin.
+const MAX_TICK: Duration = Duration::from_millis(50);
 
 /// The connections that have the same ends, but for the client's port, and the same fate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -72,8 +74,7 @@ impl FlowReader {
         if newest != self.table {
             (self.table, self.totals, self.counts) = (newest, HashMap::new(), HashMap::new());
         }
-        self.counts.retain(|_, (_, last)| last.elapsed() < 2 * MEMORY);
-        self.counts.shrink_to(4 * self.counts.len());
+        let started = Instant::now();
         let Some(table) = self.table.clone() else { return Ok(()) };
         reading.skipped += self.increase(&table, SKIPPED.into())?;
         for fate in Fate::ALL {
@@ -84,6 +85,9 @@ impl FlowReader {
                 }
             }
         }
+        // The kernel has dropped these keys, so each counts from zero if it comes back.
+        self.counts.retain(|_, (_, last)| started.saturating_duration_since(*last) < MEMORY + MAX_TICK);
+        self.counts.shrink_to(4 * self.counts.len());
         Ok(())
     }
 

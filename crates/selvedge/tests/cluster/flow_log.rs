@@ -1,6 +1,6 @@
 //! `selvedge flows`, and the commands that take or list names, in a standalone cluster.
 
-use std::{fs, net::UdpSocket};
+use std::{fs, net::UdpSocket, thread, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::Signal;
@@ -26,6 +26,7 @@ pub fn tests() -> Vec<Test> {
         each_connection_is_shown_with_its_names_and_outcome["nft"],
         the_suggested_services_file_allows_only_what_was_seen,
         only_what_doctor_could_have_sent_is_left_out,
+        connections_after_a_pause_are_all_counted,
         a_flood_is_sampled_and_hides_no_other_client,
     ]
 }
@@ -105,11 +106,13 @@ fn each_connection_is_shown_with_its_names_and_outcome(env: TestEnv) -> Result<(
         ("--workload other-1 --service db", &[3]),
         ("--port 8000", &[1]),
         ("--namespace shop", &[]),
-        ("--last 1", &[0]),
     ] {
         let rows = Vec::from_iter(rows.iter().map(|&row| expected[row].clone()));
         assert_eq!(flows(&nodes[0], &format!("--cluster {filter}"))?, rows, "{filter}");
     }
+    // Connections within one tick of the kernel's clock have no order, so this one comes well after the others.
+    ensure!(other.is_refused(Tcp, (empty, 80)));
+    assert_eq!(flows(&nodes[0], "--cluster --last 1")?, [format!("other-1 > {empty}:80 empty refused 2")]);
     let denial = "denied: ingress: it is isolated by service db, and no rule matches";
     has_words(&nodes[1].selvedge(["flows"], b"")?, &[&format!("other-1 db-1 80/tcp - 1 {denial}")])?;
     following
@@ -219,4 +222,17 @@ fn a_flood_is_sampled_and_hides_no_other_client(env: TestEnv) -> Result<()> {
         );
         has_words(&warnings.to_string(), &["node0 sampled under a flood, and left out"])
     })
+}
+
+fn connections_after_a_pause_are_all_counted(env: TestEnv) -> Result<()> {
+    let bed = Bed::new(env, Setup { nodes: 1, ..PLAIN })?;
+    let (web, db) = (bed.workload(0, "web")?, bed.workload(0, "db")?);
+    web.count_responses(at(&db.addresses, 80), 2)?;
+    assert_eq!(flows(&bed.nodes[0], "")?, ["web > db:80 - forwarded 2"]);
+    // The kernel forgets a flow after 5 seconds.
+    thread::sleep(Duration::from_secs(6));
+    assert_eq!(flows(&bed.nodes[0], "")?, ["web > db:80 - forwarded 2"]);
+    web.count_responses(at(&db.addresses, 80), 9)?;
+    assert_eq!(flows(&bed.nodes[0], "")?, ["web > db:80 - forwarded 11"]);
+    Ok(())
 }
