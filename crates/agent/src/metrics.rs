@@ -33,7 +33,7 @@ pub fn page(
     let fast_path = &status.fast_path;
     Page::default()
         .by("build_info", "The agent's release.", "version", [(&status.version, 1.0)])
-        .value("healthy", "1 if `selvedge status` calls this node healthy.", f64::from(status.is_healthy()))
+        .value("healthy", "0 if `selvedge status` calls this node unhealthy.", f64::from(status.is_healthy()))
         .timer(programming)
         .value(
             "programming_failing_seconds",

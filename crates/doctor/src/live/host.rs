@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use selvedge_dataplane::tunnel;
 use selvedge_model::{Family, overlap};
 use selvedge_netlink::{
-    route::{Link, LinkKind, Routing},
+    route::{self, Link, LinkKind, Routing},
     sysctl,
 };
 
@@ -72,15 +72,16 @@ fn check_conntrack_usage(count: i64, limit: i64, report: &mut Report) {
     }
 }
 
+fn is_network(net: &IpNet) -> bool {
+    net.prefix_len() < net.max_prefix_len()
+        && !matches!(net.addr(), std::net::IpAddr::V6(address) if address.is_unicast_link_local())
+}
+
 /// The networks that the host is attached to, each with its link, except loopback and the overlay.
 pub fn networks() -> Result<Vec<(IpNet, Link)>> {
     let mut routing = Routing::open()?;
     let links = routing.links()?;
     let addresses = routing.addresses()?;
-    let is_network = |net: &IpNet| {
-        net.prefix_len() < net.max_prefix_len()
-            && !matches!(net.addr(), std::net::IpAddr::V6(address) if address.is_unicast_link_local())
-    };
     let link = |index| {
         links
             .iter()
@@ -99,7 +100,14 @@ pub fn address_of((net, link): &(IpNet, Link)) -> (String, String) {
 }
 
 pub fn ranges(node: &Node<'_>, report: &mut Report) -> Result<()> {
-    let networks = networks()?;
+    let mut networks = networks()?;
+    // Of two routes to one subnet, the kernel lists first the one that it uses.
+    let table = Routing::open()?.routes()?;
+    networks.sort_by_cached_key(|(net, link)| {
+        let is_its =
+            |route: &route::Route| route.destination == *net && route.next_hop.link() == Some(link.index);
+        table.iter().position(is_its).unwrap_or(usize::MAX)
+    });
     check_bridges(&networks, report);
     // On Kubernetes, the bridge of another pod network is within the cluster's range.
     let is_previous_pod_network = |(net, link): &(IpNet, Link)| {
@@ -145,47 +153,41 @@ fn check_bridges(networks: &[(IpNet, Link)], report: &mut Report) {
     }
 }
 
-/// The link that has the node's address, or else the link of its default route.
-fn uplink(node: &Node<'_>) -> Result<Option<Link>> {
-    let mut routing = Routing::open()?;
-    let own = routing.addresses()?.into_iter().find(|address| Some(address.net.addr()) == node.address);
-    let default = routing
-        .routes()?
-        .into_iter()
-        .filter(|route| route.destination.prefix_len() == 0)
-        .find_map(|route| route.next_hop.link());
-    Ok(own
-        .map(|address| address.link)
-        .or(default)
-        .map(|index| routing.link_at(index))
-        .transpose()?
-        .filter(|link| link.name != "lo"))
-}
-
 pub fn mtu(node: &Node<'_>, report: &mut Report) -> Result<()> {
-    let default = uplink(node)?;
     let mut routing = Routing::open()?;
-    let links = routing.links()?;
-    let addresses = routing.addresses()?;
-    let is_uplink = |link: &Link| default.as_ref().is_some_and(|uplink| uplink.index == link.index);
+    let (links, addresses, routes) = (routing.links()?, routing.addresses()?, routing.routes()?);
+    let link_at = |index| links.iter().find(|link| link.index == index && link.name != "lo");
+    let link_with =
+        |wanted| link_at(addresses.iter().find(|address| Some(address.net.addr()) == wanted)?.link);
+    let default = link_with(node.address).or_else(|| {
+        link_at(
+            routes
+                .iter()
+                .filter(|route| route.destination.prefix_len() == 0)
+                .find_map(|route| route.next_hop.link())?,
+        )
+    });
+    // A bridge can have any name. One whose ports are all veths has no way out but the host's routes.
+    let is_for_containers = |bridge: &Link| {
+        let mut ports = links.iter().filter(|port| port.bridge == Some(bridge.index)).peekable();
+        let is_gateway =
+            addresses.iter().any(|address| address.link == bridge.index && is_network(&address.net));
+        is_container_bridge(&bridge.name)
+            || is_gateway && ports.peek().is_some() && ports.all(|port| port.kind == LinkKind::Veth)
+    };
+    let is_uplink = |link: &Link| default.is_some_and(|uplink| uplink.index == link.index);
     for link in links.iter().filter(|link| link.up && !is_uplink(link)) {
         let (local, overhead) = match link.kind {
             // A device without a VNI is in external mode, and the program that controls it handles packet sizes.
             LinkKind::Vxlan(vxlan) if vxlan.vni > 0 => {
                 (vxlan.local, if vxlan.local.is_some_and(|address| address.is_ipv6()) { 70 } else { 50 })
             }
-            LinkKind::Bridge if link.running && is_container_bridge(&link.name) => (None, 0),
+            LinkKind::Bridge if link.running && is_for_containers(link) => (None, 0),
             _ => continue,
         };
-        let index =
-            addresses.iter().find(|address| Some(address.net.addr()) == local).map(|address| address.link);
-        let uplink = links
-            .iter()
-            .find(|candidate| Some(candidate.index) == index && candidate.name != "lo")
-            .or(default.as_ref())
-            .with_context(|| {
-                format!("no default route shows which link carries the packets of {}", link.name)
-            })?;
+        let uplink = link_with(local).or(default).with_context(|| {
+            format!("no default route shows which link carries the packets of {}", link.name)
+        })?;
         let limit = uplink.mtu.saturating_sub(overhead);
         let fix = match link.kind {
             LinkKind::Bridge => advice(format!(

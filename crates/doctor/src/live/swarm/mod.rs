@@ -29,6 +29,8 @@ pub struct Snapshot {
     pub texts: Vec<Text>,
     networks: Vec<Network>,
     lacks_ipvs: bool,
+    /// The load balancers that have backends, and do not forward IPv4.
+    not_forwarding: Vec<PathBuf>,
     notes: Vec<String>,
     skipped: Vec<String>,
 }
@@ -95,6 +97,18 @@ impl Snapshot {
             .as_ref()
             .and_then(|agent| agent.swarm.as_ref())
             .is_some_and(|swarm| swarm.lease_seconds > 0);
+        for sandbox in self.not_forwarding.iter().map(|path| path.display().to_string()) {
+            report.add_finding(
+                Rule::Forwarding,
+                format!("Swarm's load balancer in {sandbox} does not forward IPv4"),
+                [("/proc/sys/net/ipv4/ip_forward".into(), "0".into())],
+                "through Swarm's own mesh, calls to its services time out",
+                [
+                    advice("a new namespace takes this setting from the machine's first one, so it recurs where dockerd runs in a container"),
+                    format!("nsenter --net={} sysctl -w net.ipv4.ip_forward=1", quoted(&sandbox)),
+                ],
+            );
+        }
         if is_served && !report.findings.is_empty() {
             report.note("Selvedge handles this node's new connections, so a fault in Swarm's routing mesh only matters after a fallback to it");
         }

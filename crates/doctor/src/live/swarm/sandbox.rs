@@ -12,6 +12,7 @@ use selvedge_docker::sandbox::{BALANCER_PREFIX, INGRESS};
 use selvedge_netlink::{
     namespace,
     route::{LinkKind, Routing},
+    sysctl,
 };
 
 use super::Snapshot;
@@ -26,6 +27,13 @@ pub fn read(path: &Path, snapshot: &mut Snapshot) -> Result<()> {
     let listings = namespace::within(File::open(path)?, || {
         if is_balancer { Ok(balancer_listings()) } else { overlay_listings() }
     })??;
+    let has_backends =
+        |(_, _, listing): &Listing| listing.as_ref().is_some_and(|table| table.contains(" Masq "));
+    if listings.iter().any(has_backends)
+        && namespace::within(File::open(path)?, || sysctl::get("ipv4/ip_forward"))?? == 0
+    {
+        snapshot.not_forwarding.push(path.into());
+    }
     for (kind, command, listing) in listings {
         match listing {
             Some(listing) => snapshot.add(

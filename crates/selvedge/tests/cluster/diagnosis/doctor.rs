@@ -4,7 +4,7 @@ use std::{fs, net::Ipv4Addr};
 
 use anyhow::{Result, ensure};
 use rustix::process::Signal;
-use selvedge_lab::{Daemon, call, eventually};
+use selvedge_lab::{Daemon, Host, call, eventually};
 use selvedge_model::Protocol::Tcp;
 
 use super::CommandOutput;
@@ -27,6 +27,7 @@ pub fn tests() -> Vec<Test> {
         a_firewall_is_mended_as_doctor_says["ufw", "unshare", "nsenter"],
         portmaps_rules_are_read_and_the_stale_one_is_deleted["iptables-nft", "nft", "/usr/lib/cni/portmap"],
         a_node_without_selvedge_is_examined_and_left_as_it_was["nft", "iptables-legacy", "flock"],
+        a_bridge_is_known_by_its_ports_and_ranked_by_its_route["ip"],
         every_form_of_iptables_is_read["iptables-legacy", "iptables-nft"],
         the_real_neighbours_and_forwarding_entries_are_read["ip", "nft"],
     ]
@@ -34,6 +35,10 @@ pub fn tests() -> Vec<Test> {
 
 /// Uses a private lock file, because the default one is shared by the whole machine.
 const DOCTOR: &str = "XTABLES_LOCKFILE=$SELVEDGE_STATE_DIR.lock selvedge doctor --watch 1s";
+
+fn doctor_on(node: &Host) -> impl Fn(i32, &[&str]) -> Result<CommandOutput> {
+    |code, words| CommandOutput::on(node, "selvedge doctor --watch 0s")?.expect(code, words)
+}
 
 fn each_fault_of_a_node_is_found_and_fixed(env: TestEnv) -> Result<()> {
     let mut bed = Bed::new(env, PLAIN)?;
@@ -163,11 +168,27 @@ fn a_node_without_selvedge_is_examined_and_left_as_it_was(env: TestEnv) -> Resul
     Ok(())
 }
 
+fn a_bridge_is_known_by_its_ports_and_ranked_by_its_route(env: TestEnv) -> Result<()> {
+    let host = Bed::new(env, Setup { nodes: 0, ..PLAIN })?.client;
+    let doctor = doctor_on(&host);
+    host.shell("ip link set eth0 mtu 1400; ip route add default dev eth0")?;
+    host.shell(
+        "ip link add shop up type bridge; ip link add port up master shop type veth; ip link set veth0 up",
+    )?;
+    doctor(2, &[])?;
+    host.shell("ip address add 172.30.0.1/24 dev shop")?;
+    eventually(|| doctor(1, &["shop has an MTU of 1500, and eth0 carries only 1400"]))?;
+
+    host.shell("ip link add later up type bridge; ip address add 172.30.0.2/24 dev later")?;
+    doctor(1, &["routes to both shop and later; the first wins"])?;
+    host.shell("ip link set shop down; ip link set shop up; ip route get 172.30.0.9 | grep later")?;
+    doctor(1, &["routes to both later and shop; the first wins"]).map(drop)
+}
+
 fn a_loss_that_no_rule_shows_is_found_by_packets(env: TestEnv) -> Result<()> {
     let bed = Bed::new(env, PLAIN)?;
     let node = &bed.nodes[0];
-    let doctor =
-        |code, words: &[&str]| CommandOutput::on(node, "selvedge doctor --watch 0s")?.expect(code, words);
+    let doctor = doctor_on(node);
     doctor(0, &["no workload runs here", "healthy"])?;
     let near = bed.workload(0, "near")?;
     eventually(|| doctor(0, &["real packets", "healthy"]))?;
@@ -202,8 +223,7 @@ fn the_second_family_is_probed_both_ways(env: TestEnv) -> Result<()> {
     let bed = Bed::new(env, DUAL)?;
     let node = &bed.nodes[0];
     let near = bed.workload(0, "near")?;
-    let doctor =
-        |code, words: &[&str]| CommandOutput::on(node, "selvedge doctor --watch 0s")?.expect(code, words);
+    let doctor = doctor_on(node);
     eventually(|| doctor(0, &["healthy"]))?;
     node.selvedge(["pause", "1h"], b"")?;
     for (side, words) in [("from", "other nodes from this node's"), ("to", "this node's workloads from")] {
@@ -218,8 +238,7 @@ fn the_second_family_is_probed_both_ways(env: TestEnv) -> Result<()> {
 fn a_firewall_that_the_agent_cannot_evaluate_is_not_called_healthy(env: TestEnv) -> Result<()> {
     let bed = Bed::new(env, PLAIN)?;
     let node = &bed.nodes[0];
-    let doctor =
-        |code, words: &[&str]| CommandOutput::on(node, "selvedge doctor --watch 0s")?.expect(code, words);
+    let doctor = doctor_on(node);
     let address = |index: u32| Ipv4Addr::from_bits(0x6440_0000 + 2 * index);
     let exempt = Vec::from_iter((0..20_001).map(|index| format!("{0} . {0}", address(index))));
     let table = format!(

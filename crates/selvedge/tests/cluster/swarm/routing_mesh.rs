@@ -213,6 +213,10 @@ fn lost_backend(env: TestEnv) -> Result<()> {
         "{IN_BALANCER} ipvsadm -Sn | grep -m1 '^-a' | cut -d' ' -f2-5 | xargs {IN_BALANCER} ipvsadm -d"
     ))?;
     doctor(1, &["does not lead to 1 task of api"])?.run_fixes(|line| manager.run(line))?;
+    // The update has replaced each node's only task, and with it the load balancer.
+    swarm.nodes[1].run(&format!("{IN_BALANCER} sysctl -w net.ipv4.ip_forward=1"))?;
+    manager.run(&format!("{IN_BALANCER} sysctl -w net.ipv4.ip_forward=0"))?;
+    doctor(1, &["does not forward IPv4"])?.run_fixes(|line| manager.run(line))?;
     doctor(0, &[])?;
     let caller = manager.inside("api")?;
     await_tasks(&API, || Ok(request(&caller, address)?.0))
