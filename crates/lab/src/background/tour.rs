@@ -13,7 +13,7 @@ use selvedge_model::{Family, PeerName, PortMapping, Protocol, ServiceName, Servi
 use crate::{Host, Workload, call, has_sctp};
 
 /// With this many requests, both backends of a service almost certainly respond.
-pub const REQUESTS: usize = 12;
+pub const REQUESTS: usize = 24;
 const TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Tour {

@@ -329,3 +329,8 @@ pub fn as_user<T: Send>(uid: u32, work: impl FnOnce() -> T + Send) -> T {
     };
     std::thread::scope(|scope| scope.spawn(switched).join().unwrap())
 }
+
+/// An agent saves its published ports in the background, which `--wait` does not cover.
+pub fn await_saved_port(node: &Host, port: u16) -> Result<()> {
+    eventually(|| node.shell(&format!("grep {port} {}", node.path("state/ports.json").display()))).map(drop)
+}

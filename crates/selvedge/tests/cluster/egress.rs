@@ -148,7 +148,7 @@ fn no_packet_leaves_with_a_workloads_address(env: TestEnv) -> Result<()> {
     connections.iter_mut().try_for_each(|connection| connection.round_trip().map(drop))?;
     connections[1].socket().set_linger(Some(Default::default()))?;
     let mut entering = outside.connect(Tcp, None, at(&node.addresses, 8000))?;
-    entering.request("/after/1", 0)?;
+    entering.request("/after/4", 0)?;
     std::thread::sleep(std::time::Duration::from_millis(300));
     node.shell("conntrack -F")?;
     drop(connections);

@@ -308,8 +308,11 @@ fn errors_from_etcd_are_reported(env: TestEnv) -> Result<()> {
         .map(|number| (number, bed.apply(&format!("big{number}: {{ports: [80], backends: [{backends}]}}"))))
         .find(|(_, result)| result.is_err())
         .unwrap();
+    // If etcd exceeds its quota between accepting a write and applying it, it stores the write and still reports the error.
+    let is_undecided = format!("{refused:?}").contains("may or may not be stored");
     fails_with(refused, "database space exceeded; run `etcdctl compact")?;
-    assert_eq!(services(&second)?.as_object().unwrap().len(), 1 + count);
+    let stored = services(&second)?.as_object().unwrap().len();
+    assert!(stored == 1 + count || is_undecided && stored == 2 + count, "{stored} after {count}");
     bed.await_sync()?;
 
     // A new server cannot register itself now. It starts all the same, and learns how far the others' nodes are.

@@ -18,6 +18,7 @@ use selvedge_model::{
 use crate::{
     Test, TestEnv,
     bed::{Bed, Caller, DUAL, PLAIN, PORTS, at, status},
+    fast_path::await_settled,
     packet,
 };
 
@@ -114,6 +115,7 @@ fn a_retransmitted_syn_goes_to_the_new_backend(env: TestEnv) -> Result<()> {
 fn conntrack_is_scanned_only_for_a_backend_with_an_unanswered_attempt(env: TestEnv) -> Result<()> {
     let mut bed = Bed::new(env, DUAL)?;
     let backends = [bed.workload(1, "first")?, bed.workload(0, "second")?, bed.workload(1, "third")?];
+    bed.nodes.iter().try_for_each(await_settled)?;
     let node = bed.nodes[0].clone();
     let use_backend = |bed: &Bed, index: usize| {
         let [v4, v6] = backends[index].addresses[..] else { unreachable!() };
@@ -234,6 +236,7 @@ fn reused_source_ports_avoid_a_draining_backend(env: TestEnv) -> Result<()> {
     let _old = bed.workload(1, "web-old")?;
     bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
     let to = at(&bed.nodes[0].addresses, 8000);
+    bed.nodes.iter().try_for_each(await_settled)?;
     // The client resets, the backend resets, or the backend closes. In each case the source port is free again at once.
     let call = |port: u16| -> Result<String> {
         let mut connection =
@@ -257,6 +260,7 @@ fn reused_source_ports_avoid_a_draining_backend(env: TestEnv) -> Result<()> {
     }
     let _new = bed.workload(1, "web-new")?;
     bed.selvedge("drain web-old --wait")?;
+    bed.nodes.iter().try_for_each(await_settled)?;
     for port in ports() {
         assert_eq!(call(port)?, "web-new", "from port {port}");
     }

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::{
     Test, TestEnv,
-    bed::{Bed, Caller, PLAIN, Setup, at, fails_with, log, status},
+    bed::{Bed, Caller, PLAIN, Setup, at, await_saved_port, fails_with, log, status},
 };
 
 pub fn tests() -> Vec<Test> {
@@ -62,6 +62,7 @@ fn the_printed_command_joins_a_node(env: TestEnv) -> Result<()> {
         host.namespace.spawn(host.command("sh").args(["-c", &command]))?;
     }
     eventually(|| (status(&node)?["peers"] == 1).then_some(()).context("no peer"))?;
+    eventually(|| (status(&server)?["peers"] == 1).then_some(()).context("the server's agent has no peer"))?;
     assert_eq!(status(&server)?["address"], server.addresses[0].to_string());
     let open_to_others = server.shell(&format!(
         "find {} {} -perm /077",
@@ -120,6 +121,7 @@ fn a_copy_of_a_node_cannot_take_its_place(env: TestEnv) -> Result<()> {
     let copy = bed.lab.add_host("copy")?;
     let _web = bed.workload(1, "web")?;
     bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
+    await_saved_port(&original, 8000)?;
     copy.shell(&format!("cp -a {} {}", original.path("state").display(), copy.path("state").display()))?;
     bed.lab.start_agent(&copy, &["--node-name", "node1"])?;
     eventually(|| {

@@ -2,7 +2,7 @@
 
 use std::{fs, net::UdpSocket};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use selvedge_lab::{Host, eventually};
 
 use crate::{
@@ -29,6 +29,10 @@ fn doctor(host: &Host) -> Result<CommandOutput> {
 }
 
 fn modules_and_conntrack(env: TestEnv) -> Result<()> {
+    ensure!(
+        fs::read_to_string("/proc/cmdline")?.contains("selvedge.test_vm"),
+        "this changes the whole machine, so use scripts/test-in-vm"
+    );
     let mut bed = Bed::new(env, Setup { nodes: 0, ..DUAL })?;
     let as_machine =
         |line: &str| bed.client.shell(&format!("PATH=/run:$PATH nsenter --net=/proc/1/ns/net {line}"));

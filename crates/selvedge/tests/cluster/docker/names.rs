@@ -218,6 +218,9 @@ fn names_follow_the_containers_networks(env: TestEnv) -> Result<()> {
         Ok(())
     })?;
     resolves(node, "legacy", "app", &address("app", "side")?)?;
+    // The rule has "legacy" in hexadecimal.
+    let inside = node.namespace_of("app")?;
+    eventually(|| shell(&inside, "nft list chain inet selvedge_dns to_docker | grep 6c656761637900"))?;
 
     let node = &mut hosts.nodes[0];
     node.stop_agent("KILL")?;

@@ -85,6 +85,7 @@ fn other_filters_keep_working_and_are_left_in_place(env: TestEnv) -> Result<()> 
     let (node, link, hook) = &hooks[0];
     pair.bed.stop(node, rustix::process::Signal::TERM)?;
     pair.bed.lab.start_agent(node, &["--fast-path", "off"])?;
+    await_status(node, "--fast-path is off")?;
     await_slow(node, || flow.round_trip())?;
     let filters = node.shell(&format!("tc filter show dev {link} {hook}"))?;
     ensure!(filters.contains("pref 10") && !filters.contains("selvedge"), "{filters}");

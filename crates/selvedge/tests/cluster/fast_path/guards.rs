@@ -10,7 +10,7 @@ use selvedge_model::Family::V4;
 use super::{
     DIRECT, FAMILIES, Pair, await_fast, await_slow, await_status,
     capture::{Capture, UDP},
-    flow::{Datagrams, PORT},
+    flow::PORT,
 };
 use crate::{
     Test, TestEnv,
@@ -147,7 +147,12 @@ fn the_hosts_firewall_cuts_and_changes_fast_flows(env: TestEnv) -> Result<()> {
             ensure!(!flow.passes()?, "the flow goes on after {command}");
             Ok(())
         })?;
+        // A rule that reads the payload turns the fast path off, so the links get their programs again after it.
+        if command.contains("@th") {
+            await_status(node, "a rule in chain c of table inet t")?;
+        }
         node.shell(&format!("export XTABLES_LOCKFILE={}; {undo}", node.path("xtables.lock").display()))?;
+        pair.await_attached()?;
     }
 
     bed.nodes[0].shell(&rule("forward", "ip dscp set ef"))?;
@@ -195,8 +200,8 @@ fn a_rule_that_must_see_every_packet_turns_the_fast_path_off(env: TestEnv) -> Re
         await_status(node, &format!("a rule in chain c of table {family} t"))?;
         node.shell(&format!("nft delete table {family} t"))?;
     }
-    let flow = Datagrams::open(&pair.caller, pair.bed.virtual_address("web", V4)?, &pair.web)?;
-    await_fast(&pair.bed.nodes, || flow.round_trip())
+    pair.await_attached()?;
+    pair.datagrams(V4).map(drop)
 }
 
 /// A policy that demands IPsec, and has no keys, blocks whatever it matches.

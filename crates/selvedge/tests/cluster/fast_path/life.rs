@@ -98,8 +98,8 @@ fn removed_programs_are_repaired_and_uninstall_leaves_none(env: TestEnv) -> Resu
     await_slow(&node, || flow.round_trip())?;
     ensure!(programs(&node)?.is_empty(), "they were repaired during a pause");
     node.selvedge(["pause", "--undo"], b"")?;
-    await_fast(&pair.bed.nodes, || flow.round_trip())?;
     await_status(&node, "BPF program (2)")?;
+    await_fast(&pair.bed.nodes, || flow.round_trip())?;
     assert_eq!(programs(&node)?, attached);
 
     pair.bed.stop(&node, Signal::TERM)?;

@@ -91,6 +91,17 @@ impl Pair {
     }
 }
 
+/// Waits until no link is still to get the programs, whether or not the fast path can run.
+pub fn await_settled(node: &Host) -> Result<()> {
+    eventually(|| {
+        let status = status(node)?;
+        let fast = &status["fast_path"];
+        let is_off = fast["on"] == false && fast["off_because"] != "it is starting";
+        ensure!(is_off || fast["workload_links"] == status["workloads"], "{status}");
+        Ok(())
+    })
+}
+
 /// The packets that the nodes' IP layers have forwarded, which are those that took the slow path.
 fn forwarded(nodes: &[Host]) -> Result<u64> {
     let of_node = |node: &Host| {

@@ -27,8 +27,10 @@ fn an_address_is_served_by_whichever_node_attracts_it(env: TestEnv) -> Result<()
     for (number, is_assigned) in [(1, false), (2, true)] {
         let (name, address) = (format!("web{number}"), IpAddr::from([198, 18, 0, 240 + number]));
         for (policy, announcing) in [("Cluster", &[0, 1][..]), ("Local", &[1])] {
+            // A random one might be the next service's node port.
+            let health_port = (policy == "Local").then_some(32_000 + u16::from(number));
             let balanced = json!({
-                "spec": { "type": "LoadBalancer", "externalTrafficPolicy": policy },
+                "spec": { "type": "LoadBalancer", "externalTrafficPolicy": policy, "healthCheckNodePort": health_port },
                 "status": { "loadBalancer": { "ingress": [{ "ip": address }] } },
             });
             cluster.apply(

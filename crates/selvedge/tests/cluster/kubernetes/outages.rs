@@ -20,7 +20,7 @@ use crate::{
 
 pub fn tests() -> Vec<Test> {
     super::list![
-        an_interrupted_list_changes_nothing["nft"],
+        an_interrupted_list_changes_nothing["nft", "ss"],
         an_absent_api_server_changes_nothing["nft"],
         a_node_that_boots_without_the_api_server_serves_what_it_last_knew["nft"],
         a_closed_watch_is_resumed_without_a_new_list["ss"],
@@ -57,6 +57,8 @@ fn an_interrupted_list_changes_nothing(env: TestEnv) -> Result<()> {
     cut("")?;
     cluster.api.put(&slice("filler-0", V4, []))?;
     await_stale(node, true)?;
+    // Another kind's watch may have been cut before that of the slices.
+    eventually(|| node.shell("! ss -Ht state established dport 6443 | grep ."))?;
     cluster.api.put(&slices("a", &[&new])[0])?;
     cluster.api.delete("endpointslices/z-ipv4")?;
     cut("ct reply bytes > 100000 counter")?;
@@ -144,6 +146,7 @@ fn a_node_that_boots_without_the_api_server_serves_what_it_last_knew(env: TestEn
     let web = (cluster_ip(1, V4), 80);
     cluster.api.add_namespace("default", json!({}))?;
     cluster.restrict("deny", json!({ "podSelector": app("closed") }))?;
+    await_report(&cluster.nodes[1], "1 enforced")?;
     let closed = cluster.app(1, "closed")?;
     assert!(cluster.nodes[0].times_out(Tcp, at(&closed.addresses, 80)));
     cluster.await_sync()?;
@@ -184,7 +187,9 @@ fn a_closed_watch_is_resumed_without_a_new_list(env: TestEnv) -> Result<()> {
         assert!(cut.lines().count() >= 5, "this kernel cannot close another process's socket");
         cluster.await_sync()?;
     }
-    assert!(!before.is_empty() && lists()? == before && !log(node).contains("WARN"));
+    // A kind that is not defined is polled and not watched, so a cut may hit its list.
+    let is_warning = |line: &str| line.contains("WARN") && !line.contains("the ClusterNetworkPolicies");
+    assert!(!before.is_empty() && lists()? == before && !log(node).lines().any(is_warning));
     Ok(())
 }
 
@@ -210,6 +215,8 @@ fn an_agent_reports_why_it_cannot_use_the_api_server(env: TestEnv) -> Result<()>
     for resource in ["nodes/status", "servicecidrs", "endpointslices"] {
         cluster.revoke(resource)?;
     }
+    let question = "auth can-i list endpointslices --as system:serviceaccount:kube-system:selvedge";
+    eventually(|| cluster.api.kubectl(question, "").err().context("the agent may still read slices"))?;
     let _denied = cluster.api.spawn_agent(&nodes[0], &[])?;
     await_report(&nodes[0], r#"cannot list resource "endpointslices""#)?;
     assert!(!log(&nodes[0]).contains(" INFO serving "));

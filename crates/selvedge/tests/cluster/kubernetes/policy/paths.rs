@@ -125,7 +125,7 @@ fn policy_holds_by_every_way_in(env: TestEnv) -> Result<()> {
         assert!(client.addresses.contains(&client.tcp(to)?.client), "{to:?}");
     }
     let through_node = format!("{} --from {}", at(&nodes[0].addresses, 30_001), client.addresses[0]);
-    trace(through_node.clone())?.expect(0, &[&format!("source {}", client.addresses[0])])?;
+    eventually(|| trace(through_node.clone())?.expect(0, &[&format!("source {}", client.addresses[0])]))?;
 
     // Egress is judged by the backend, not by the service's address, and also towards the pod's own node.
     cluster.restrict("db", db_accepts(json!([{ "podSelector": app("web") }])))?;
