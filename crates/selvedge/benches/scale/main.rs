@@ -38,7 +38,7 @@ fn main() -> Result<()> {
     let admin = Admin::connect(&lab)?;
     match words.first().map(String::as_str) {
         Some("simulated") => simulated::run(&lab, &admin, size.unwrap_or(5000)),
-        Some("real") | None => real::run(&mut lab, &admin, size.unwrap_or(600)),
+        Some("real") | None => real::run(&mut lab, &admin, size.unwrap_or(300)),
         Some("networks") => networks::run(&mut lab, &admin, size.unwrap_or(10_000)),
         Some(other) => anyhow::bail!("{other:?} is not real, simulated or networks"),
     }
