@@ -24,12 +24,15 @@ pub fn uninstall(run_dir: &Path) -> Result<Vec<String>> {
     let mut routing = Routing::open()?;
     crate::is_installed().context("this takes root")?;
 
-    // Sysctls are restored first, so that forwarding is never on without its guard rules. A bridge that is not an
-    // uplink indicates Docker, Podman or libvirt, which may now rely on forwarding being on.
+    // The fast path's connections depend on the sysctls until it is removed.
+    let mut done = Vec::from_iter(fast_path::remove(&mut routing)?);
+
+    // Sysctls are restored before the tables go, so that forwarding is never on without its guard rules. A bridge that is
+    // not an uplink indicates Docker, Podman or libvirt, which may now rely on forwarding being on.
     let node_address = tunnel::local_address(&mut routing)?;
     let bridge = forwarding::bridges(node_address)?.into_iter().find(|bridge| !bridge.is_uplink);
     let (restored, still_forwards) = sysctls::restore(run_dir, bridge.is_some())?;
-    let mut done: Vec<_> = restored.iter().map(|name| format!("put back sysctl net/{name}")).collect();
+    done.extend(restored.iter().map(|name| format!("put back sysctl net/{name}")));
     done.extend(bridge.filter(|_| still_forwards).map(|Bridge { name, .. }| {
         format!(
             "left forwarding on for the owner of bridge {name}; the host now routes between all its links"
@@ -38,7 +41,6 @@ pub fn uninstall(run_dir: &Path) -> Result<Vec<String>> {
 
     done.extend(remove_tables()?);
     done.extend(overlay::remove(&mut routing)?);
-    done.extend(fast_path::remove(&mut routing)?);
     Ok(done)
 }
 

@@ -28,7 +28,6 @@ const CTA_PROTOINFO_SCTP: u16 = 3;
 const CTA_PROTOINFO_TCP_STATE: u16 = 1;
 const CTA_PROTOINFO_TCP_FLAGS_ORIGINAL: u16 = 4;
 const CTA_PROTOINFO_TCP_FLAGS_REPLY: u16 = 5;
-const TCP_FLAGS: [u16; 2] = [CTA_PROTOINFO_TCP_FLAGS_ORIGINAL, CTA_PROTOINFO_TCP_FLAGS_REPLY];
 const CTA_PROTOINFO_SCTP_STATE: u16 = 1;
 const IPS_SEEN_REPLY: u32 = 1 << 1;
 const IPS_SRC_NAT: u32 = 1 << 4;
@@ -39,6 +38,7 @@ const TCP_CONNTRACK_FIN_WAIT: u8 = 4;
 const TCP_CONNTRACK_CLOSE_WAIT: u8 = 5;
 const TCP_CONNTRACK_CLOSE: u8 = 8;
 const IP_CT_TCP_FLAG_CLOSE_INIT: u8 = 4;
+const IP_CT_TCP_FLAG_BE_LIBERAL: u8 = 8;
 const IP_CT_TCP_FLAG_DATA_UNACKNOWLEDGED: u8 = 0x10;
 const SCTP_CONNTRACK_COOKIE_WAIT: u8 = 2;
 const SCTP_CONNTRACK_SHUTDOWN_RECD: u8 = 6;
@@ -62,8 +62,6 @@ pub struct Flow {
     pub reset: bool,
     /// Whether this is a TCP or SCTP connection on which the server may still send data.
     pub open: bool,
-    /// Whether conntrack has seen TCP data and not its acknowledgement, which shortens the timeout.
-    pub has_unacknowledged_data: bool,
 
     id: u32,
     /// The tuple as the kernel encoded it, including the zone if that applies to one direction only.
@@ -98,15 +96,17 @@ impl Conntrack {
         Ok(now.filter(|now| now.id == flow.id))
     }
 
-    pub fn forget_unacknowledged_data(&mut self, flow: &Flow) -> Result<()> {
-        let clear = |w: &mut Writer| {
-            for kind in TCP_FLAGS {
-                // The new flags, and the mask of those that change.
-                w.raw(kind, &[0, IP_CT_TCP_FLAG_DATA_UNACKNOWLEDGED]);
+    /// Makes a TCP entry accept segments outside its window, whatever the sysctl says, and forget that it awaits an
+    /// acknowledgement.
+    pub fn stop_window_tracking(&mut self, flow: &Flow) -> Result<()> {
+        let mask = IP_CT_TCP_FLAG_BE_LIBERAL | IP_CT_TCP_FLAG_DATA_UNACKNOWLEDGED;
+        let flags = |w: &mut Writer| {
+            for kind in [CTA_PROTOINFO_TCP_FLAGS_ORIGINAL, CTA_PROTOINFO_TCP_FLAGS_REPLY] {
+                w.raw(kind, &[IP_CT_TCP_FLAG_BE_LIBERAL, mask]);
             }
         };
         let mut request =
-            request_for(flow, MSG_NEW, |w| w.nested(CTA_PROTOINFO, |w| w.nested(CTA_PROTOINFO_TCP, clear)));
+            request_for(flow, MSG_NEW, |w| w.nested(CTA_PROTOINFO, |w| w.nested(CTA_PROTOINFO_TCP, flags)));
         unless(self.0.exchange(&mut request, |_| {}), &[libc::ENOENT])
     }
 
@@ -153,8 +153,6 @@ pub(crate) fn parse(attributes: Attributes<'_>) -> Option<Flow> {
         answered: status & IPS_SEEN_REPLY != 0,
         reset,
         open: !reset && attributes.nested(CTA_PROTOINFO).and_then(is_open).unwrap_or(false),
-        has_unacknowledged_data: (TCP_FLAGS.iter().filter_map(|&kind| tcp?.u8(kind)))
-            .any(|flags| flags & IP_CT_TCP_FLAG_DATA_UNACKNOWLEDGED != 0),
         id: attributes.be32(CTA_ID)?,
         original_tuple: original.0.to_vec(),
         zone: attributes.be16(CTA_ZONE),

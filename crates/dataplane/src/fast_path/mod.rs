@@ -19,7 +19,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use rustix::event::{EventfdFlags, eventfd};
-use selvedge_model::{FastPathStatus, Repaired, Repairs, Subnet, Vxlan, words::some};
+use selvedge_model::{FastPathStatus, Protocol, Repaired, Repairs, Subnet, Vxlan, words::some};
 use selvedge_netlink::{
     conntrack::Conntrack,
     route::{Routing, TcHook},
@@ -206,15 +206,19 @@ pub fn remove(routing: &mut Routing) -> Result<Option<String>> {
     for link in links.iter().filter(|link| names.contains(&link.link.name)) {
         link.remove_unused_qdisc(routing)?;
     }
-    forget_unacknowledged_data().context("cannot correct conntrack's entries")?;
+    stop_window_tracking().context("cannot correct conntrack's entries")?;
     Ok(Some(format!("removed the fast path from {}", some(names))))
 }
 
-/// Conntrack has missed acknowledgements, and can no longer match any to the data that it has seen. Without the programs,
-/// it would end those connections after five idle minutes.
-fn forget_unacknowledged_data() -> Result<()> {
+/// Conntrack has missed segments of the open connections, which may be another program's. Without the programs, it would end
+/// those after five idle minutes. Without our sysctls too, it would find their segments invalid, and not translate them.
+fn stop_window_tracking() -> Result<()> {
     let mut conntrack = Conntrack::open()?;
     let mut flows = Vec::new();
-    conntrack.for_each(|flow| flows.extend((flow.open && flow.has_unacknowledged_data).then_some(flow)))?;
-    Ok(flows.iter().try_for_each(|flow| conntrack.forget_unacknowledged_data(flow))?)
+    conntrack.for_each(|flow| {
+        flows.extend(
+            (flow.protocol == Protocol::Tcp.number() && flow.answered && !flow.reset).then_some(flow),
+        );
+    })?;
+    Ok(flows.iter().try_for_each(|flow| conntrack.stop_window_tracking(flow))?)
 }

@@ -9,10 +9,14 @@ use selvedge_lab::{Daemon, Host, eventually};
 use selvedge_model::{Family::V4, Protocol::Udp};
 use selvedge_netlink::route::Routing;
 
-use super::{Pair, await_fast, await_slow, await_status, fast_path, flow::PORT};
+use super::{
+    Pair, await_fast, await_slow, await_status, fast_path,
+    flow::{PORT, Stream},
+};
 use crate::{
     Test, TestEnv,
-    bed::{Caller, PLAIN, status},
+    bed::{Bed, Caller, PLAIN, Setup, status},
+    flow_log::has_words,
     load::Load,
 };
 
@@ -20,6 +24,7 @@ pub fn tests() -> Vec<Test> {
     crate::list![
         the_programs_outlive_the_agent_and_are_replaced_without_a_lost_packet["root"],
         removed_programs_are_repaired_and_uninstall_leaves_none["root", "tc"],
+        another_programs_translated_connection_outlives_uninstall["root", "nft"],
         an_agent_that_may_not_load_programs_says_so_and_forwards["root", "setpriv"],
         status_trace_and_metrics_report_it["root"],
         the_committed_object_matches_its_source["clang-19", "bpftool", "/usr/include/bpf/skel_internal.h"],
@@ -108,6 +113,30 @@ fn removed_programs_are_repaired_and_uninstall_leaves_none(env: TestEnv) -> Resu
     assert_eq!(programs(&node)?, [0; 0]);
     ensure!(!qdiscs()?.contains("clsact"), "its qdisc is left");
     Ok(())
+}
+
+/// On Swarm, these are the tasks' own connections, and those through Swarm's routing mesh.
+fn another_programs_translated_connection_outlives_uninstall(env: TestEnv) -> Result<()> {
+    let mut bed = Bed::new(env, Setup { nodes: 0, ..PLAIN })?;
+    let (node, server) = (bed.lab.add_host("node")?, bed.lab.add_host("outside")?);
+    node.shell(&format!(
+        "echo 1 >/proc/sys/net/ipv4/ip_forward
+         nft 'table ip t {{ chain a {{ type nat hook prerouting priority 0; tcp dport {PORT} dnat to {}; }};
+                           chain b {{ type nat hook postrouting priority 0; ct status dnat masquerade; }}; }}'",
+        server.addresses[0]
+    ))?;
+    bed.start(&node)?;
+    await_status(&node, "on, with eBPF on eth0")?;
+    let (stream, bytes) = (Stream::open(&bed.client, node.addresses[0], &server)?, vec![7; 1 << 20]);
+    await_fast(std::slice::from_ref(&node), || stream.round_trip())?;
+    (0..8).try_for_each(|_| stream.exchange(&bytes))?;
+
+    bed.stop(&node, Signal::TERM)?;
+    has_words(
+        &node.selvedge(["uninstall"], b"")?,
+        &["put back sysctl net/netfilter/nf_conntrack_tcp_be_liberal"],
+    )?;
+    stream.exchange(&bytes)
 }
 
 fn an_agent_that_may_not_load_programs_says_so_and_forwards(env: TestEnv) -> Result<()> {
