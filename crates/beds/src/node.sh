@@ -15,7 +15,8 @@ if compose=$(command -v docker-compose); then
     ln -sf "$compose" /usr/local/lib/docker/cli-plugins/
 fi
 
-daemon=(dockerd --storage-driver overlay2 --default-ulimit nofile=1024:1024)
+# `docker exec` would otherwise write to /tmp, which is read-only in the VM.
+daemon=(env XDG_RUNTIME_DIR=/run dockerd --storage-driver overlay2 --default-ulimit nofile=1024:1024)
 if [[ $runtime == podman-* ]]; then
     daemon=(podman system service --time 0)
     mkdir -p /etc/containers /run/podman

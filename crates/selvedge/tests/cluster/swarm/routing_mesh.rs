@@ -3,7 +3,10 @@
 use std::net::SocketAddr;
 
 use anyhow::{Context, Result, ensure};
-use selvedge_beds::swarm::{Swarm, await_port, await_tasks, request};
+use selvedge_beds::{
+    Node,
+    swarm::{Swarm, await_port, await_tasks, request},
+};
 use selvedge_lab::{Namespace, eventually};
 
 use super::{IN_INGRESS, NEEDS, WEB, load, managers::cut_raft, swarm};
@@ -30,6 +33,11 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
+/// Docker relies on a load balancer inheriting this from the initial network namespace, where it usually runs.
+fn enable_forwarding(node: &Node, in_balancer: &str) -> Result<()> {
+    node.run(&format!("{in_balancer} sysctl -w net.ipv4.ip_forward=1")).map(drop)
+}
+
 /// A Swarm with a published port and a virtual address that work through the routing mesh. Also returns a namespace
 /// that can call the virtual address, and that address.
 fn working_swarm(env: TestEnv) -> Result<(Swarm, Namespace, SocketAddr)> {
@@ -47,8 +55,7 @@ fn working_swarm(env: TestEnv) -> Result<(Swarm, Namespace, SocketAddr)> {
                 swarm.docker(&format!("node update --label-add {service}=yes {}", node.host().name))
             })?;
             node.container(service)?;
-            // Docker relies on inheriting this from the initial network namespace, where it usually runs.
-            node.run(&format!("{balancer} sh -c 'echo 1 >/proc/sys/net/ipv4/ip_forward'"))?;
+            enable_forwarding(node, balancer)?;
         }
     }
     swarm.await_everywhere(8080, &WEB)?;
@@ -214,7 +221,7 @@ fn lost_backend(env: TestEnv) -> Result<()> {
     ))?;
     doctor(1, &["does not lead to 1 task of api"])?.run_fixes(|line| manager.run(line))?;
     // The update has replaced each node's only task, and with it the load balancer.
-    swarm.nodes[1].run(&format!("{IN_BALANCER} sysctl -w net.ipv4.ip_forward=1"))?;
+    enable_forwarding(&swarm.nodes[1], IN_BALANCER)?;
     manager.run(&format!("{IN_BALANCER} sysctl -w net.ipv4.ip_forward=0"))?;
     doctor(1, &["does not forward IPv4"])?.run_fixes(|line| manager.run(line))?;
     doctor(0, &[])?;
@@ -227,6 +234,8 @@ fn esp_is_named(env: TestEnv) -> Result<()> {
     swarm.docker("network create -d overlay --opt encrypted vault")?;
     swarm.create("web", "--mode global --network vault")?;
     let worker = &swarm.nodes[1];
+    worker.container("web")?;
+    enable_forwarding(worker, IN_BALANCER)?;
     let doctor = |code, words: &[&str]| {
         let run = || CommandOutput::with_shell(|line| worker.run(line), "selvedge doctor --watch 0s");
         eventually(|| run()?.expect(code, words)).map(drop)
