@@ -167,13 +167,15 @@ pub fn mtu(node: &Node<'_>, report: &mut Report) -> Result<()> {
                 .find_map(|route| route.next_hop.link())?,
         )
     });
-    // A bridge can have any name. One whose ports are all veths has no way out but the host's routes.
+    // A bridge can have any name. One whose ports are all veths has no way out but the host's routes. If it has jumbo frames,
+    // somebody chose them, presumably for traffic that does not leave.
     let is_for_containers = |bridge: &Link| {
         let mut ports = links.iter().filter(|port| port.bridge == Some(bridge.index)).peekable();
         let is_gateway =
             addresses.iter().any(|address| address.link == bridge.index && is_network(&address.net));
+        let may_leave = is_gateway && default.is_some() && bridge.mtu <= 1500;
         is_container_bridge(&bridge.name)
-            || is_gateway && ports.peek().is_some() && ports.all(|port| port.kind == LinkKind::Veth)
+            || may_leave && ports.peek().is_some() && ports.all(|port| port.kind == LinkKind::Veth)
     };
     let is_uplink = |link: &Link| default.is_some_and(|uplink| uplink.index == link.index);
     for link in links.iter().filter(|link| link.up && !is_uplink(link)) {

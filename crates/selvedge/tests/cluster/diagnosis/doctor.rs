@@ -175,9 +175,12 @@ fn a_bridge_is_known_by_its_ports_and_ranked_by_its_route(env: TestEnv) -> Resul
     host.shell(
         "ip link add shop up type bridge; ip link add port up master shop type veth; ip link set veth0 up",
     )?;
+    eventually(|| host.shell("ip link show shop | grep 'state UP'"))?;
     doctor(2, &[])?;
     host.shell("ip address add 172.30.0.1/24 dev shop")?;
-    eventually(|| doctor(1, &["shop has an MTU of 1500, and eth0 carries only 1400"]))?;
+    doctor(1, &["shop has an MTU of 1500, and eth0 carries only 1400"])?;
+    host.shell("ip link set port mtu 9000; ip link set shop mtu 9000")?;
+    doctor(2, &[])?;
 
     host.shell("ip link add later up type bridge; ip address add 172.30.0.2/24 dev later")?;
     doctor(1, &["routes to both shop and later; the first wins"])?;
