@@ -44,11 +44,8 @@ pub struct EnforceArgs {
     /// The agent's state directory
     #[arg(long, default_value = selvedge_files::STATE_DIR, value_name = "DIR")]
     state_dir: PathBuf,
-    /// Directory of the agent's socket
-    #[arg(long, default_value = selvedge_files::RUN_DIR, value_name = "DIR")]
-    run_dir: PathBuf,
 }
 
-pub fn enforce_restrictions(EnforceArgs { state_dir, run_dir }: EnforceArgs) -> Result<()> {
-    selvedge_swarm::enforce_restrictions(state_dir, run_dir)
+pub fn enforce_restrictions(EnforceArgs { state_dir }: EnforceArgs) -> Result<()> {
+    selvedge_swarm::enforce_restrictions(state_dir)
 }

@@ -122,7 +122,9 @@ fn restricted_ports_close_before_dockerd_starts_although_the_agent_fails(env: Te
         systemctl daemon-reload",
     )?;
 
-    for setting in ["SELVEDGE_LEASE=1m", "SELVEDGE_LEASE=soon", "SELVEDGE_LAESE=1m"] {
+    for setting in
+        ["SELVEDGE_LEASE=1m", "SELVEDGE_LEASE=soon", "SELVEDGE_LAESE=1m", "SELVEDGE_RUN_DIR=/proc/none"]
+    {
         other.tcp(port)?;
         run(&format!(
             "echo 'SELVEDGE_SWARM=true\n{setting}' >/etc/selvedge/agent.env; systemctl start boot.target"

@@ -101,11 +101,11 @@ pub async fn run(options: &Options, config: &Config, stop: impl Future<Output = 
 }
 
 /// Closes what the last agent kept closed, in place of one that cannot start. It has no settings, since they may be the cause.
-pub fn enforce_restrictions(state_dir: PathBuf, run_dir: PathBuf) -> Result<()> {
+pub fn enforce_restrictions(state_dir: PathBuf) -> Result<()> {
     if !restrictions_file(&state_dir).try_exists().context("this takes root")? {
         return Ok(());
     }
-    let _locks = instance_lock::acquire(&state_dir, &run_dir)?;
+    let _locks = instance_lock::acquire(&state_dir, &state_dir)?;
     let options = selvedge_dataplane::Options {
         workload_links: selvedge_workloads::LINK_PREFIX,
         track_overlay: true,
@@ -113,7 +113,7 @@ pub fn enforce_restrictions(state_dir: PathBuf, run_dir: PathBuf) -> Result<()> 
         records_flows: false,
         no_masquerade: Vec::new(),
         state_dir,
-        run_dir,
+        run_dir: selvedge_files::RUN_DIR.into(),
     };
     saved_restrictions::enforce(options, true)
 }

@@ -39,10 +39,10 @@ pub fn save(state_dir: &Path, restrictions: Restrictions) {
 
 /// Installs a table with only the restrictions, unless the previous agent's table is still there.
 pub fn enforce(options: Options, may_encrypt: bool) -> Result<()> {
-    let Some(Saved { mut restrictions }) = Saved::load(&path(&options.state_dir))? else { return Ok(()) };
     if selvedge_dataplane::is_installed()? {
         return Ok(());
     }
+    let Some(Saved { mut restrictions }) = Saved::load(&path(&options.state_dir))? else { return Ok(()) };
     restrictions.closed_vni.take_if(|_| !may_encrypt);
     let mut planner = Planner::new(restrictions.name.clone());
     planner.cluster_mut().replace(restrictions.snapshot());
