@@ -47,9 +47,8 @@ fn a_pod_has_its_own_rights_from_its_first_packet_to_its_last(env: TestEnv) -> R
         check([denied(&job, outside), denied(&shop.web, own), allowed(&cluster.nodes[node], own)])?;
 
         let web = Workload::start(cluster.scheduled(node, &format!("web{number}"), "web")?, &PORTS)?;
-        // A runtime takes longer than this to start a container. On a busy machine, the other nodes are slower too.
+        // A runtime takes longer than this to start a container.
         thread::sleep(Duration::from_millis(300));
-        cluster.await_sync()?;
         web.tcp(db)?;
         assert_eq!(web.counter("TcpExt", "TCPSynRetrans")?, 0, "pod {number} lost its first SYN");
     }
@@ -99,7 +98,6 @@ fn a_pod_has_its_own_rights_from_its_first_packet_to_its_last(env: TestEnv) -> R
     let second = Workload::start(cluster.scheduled(2, "second", "other")?, &PORTS)?;
     assert_eq!(second.addresses, address);
     thread::sleep(Duration::from_millis(300));
-    cluster.await_sync()?;
     check([denied(&second, db)])?;
     await_cut(&mut second.connect(Udp, from, dns)?)?;
     second.stop()?;
