@@ -17,8 +17,8 @@ use crate::{
 
 /// The most sightings that one reading has for each fate.
 const MAX_SIGHTINGS: usize = 8192;
-/// The kernel's times are in ticks of up to 10 ms. This has a margin.
-const MAX_TICK: Duration = Duration::from_millis(50);
+/// Covers the rounding of a key's expiry to the kernel's tick, which is up to 10 ms.
+const EXPIRY_MARGIN: Duration = Duration::from_millis(50);
 
 /// The connections that have the same ends, but for the client's port, and the same fate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -86,7 +86,7 @@ impl FlowReader {
             }
         }
         // The kernel has dropped these keys, so each counts from zero if it comes back.
-        self.counts.retain(|_, (_, last)| started.saturating_duration_since(*last) < MEMORY + MAX_TICK);
+        self.counts.retain(|_, (_, last)| started.saturating_duration_since(*last) < MEMORY + EXPIRY_MARGIN);
         self.counts.shrink_to(4 * self.counts.len());
         Ok(())
     }

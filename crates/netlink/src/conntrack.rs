@@ -102,6 +102,7 @@ impl Conntrack {
         let mask = IP_CT_TCP_FLAG_BE_LIBERAL | IP_CT_TCP_FLAG_DATA_UNACKNOWLEDGED;
         let flags = |w: &mut Writer| {
             for kind in [CTA_PROTOINFO_TCP_FLAGS_ORIGINAL, CTA_PROTOINFO_TCP_FLAGS_REPLY] {
+                // The new flags, and the mask of those that change.
                 w.raw(kind, &[IP_CT_TCP_FLAG_BE_LIBERAL, mask]);
             }
         };

@@ -159,25 +159,20 @@ pub fn mtu(node: &Node<'_>, report: &mut Report) -> Result<()> {
     let link_at = |index| links.iter().find(|link| link.index == index && link.name != "lo");
     let link_with =
         |wanted| link_at(addresses.iter().find(|address| Some(address.net.addr()) == wanted)?.link);
-    let default = link_with(node.address).or_else(|| {
-        link_at(
-            routes
-                .iter()
-                .filter(|route| route.destination.prefix_len() == 0)
-                .find_map(|route| route.next_hop.link())?,
-        )
-    });
+    let mut default_routes = routes.iter().filter(|route| route.destination.prefix_len() == 0);
+    let main_uplink =
+        link_with(node.address).or_else(|| link_at(default_routes.find_map(|route| route.next_hop.link())?));
     // A bridge can have any name. One whose ports are all veths has no way out but the host's routes. If it has jumbo frames,
     // somebody chose them, presumably for traffic that does not leave.
     let is_for_containers = |bridge: &Link| {
         let mut ports = links.iter().filter(|port| port.bridge == Some(bridge.index)).peekable();
         let is_gateway =
             addresses.iter().any(|address| address.link == bridge.index && is_network(&address.net));
-        let may_leave = is_gateway && default.is_some() && bridge.mtu <= 1500;
+        let may_leave = is_gateway && main_uplink.is_some() && bridge.mtu <= 1500;
         is_container_bridge(&bridge.name)
             || may_leave && ports.peek().is_some() && ports.all(|port| port.kind == LinkKind::Veth)
     };
-    let is_uplink = |link: &Link| default.is_some_and(|uplink| uplink.index == link.index);
+    let is_uplink = |link: &Link| main_uplink.is_some_and(|uplink| uplink.index == link.index);
     for link in links.iter().filter(|link| link.up && !is_uplink(link)) {
         let (local, overhead) = match link.kind {
             // A device without a VNI is in external mode, and the program that controls it handles packet sizes.
@@ -187,7 +182,7 @@ pub fn mtu(node: &Node<'_>, report: &mut Report) -> Result<()> {
             LinkKind::Bridge if link.running && is_for_containers(link) => (None, 0),
             _ => continue,
         };
-        let uplink = link_with(local).or(default).with_context(|| {
+        let uplink = link_with(local).or(main_uplink).with_context(|| {
             format!("no default route shows which link carries the packets of {}", link.name)
         })?;
         let limit = uplink.mtu.saturating_sub(overhead);

@@ -331,6 +331,9 @@ pub fn as_user<T: Send>(uid: u32, work: impl FnOnce() -> T + Send) -> T {
 }
 
 /// An agent saves its published ports in the background, which `--wait` does not cover.
-pub fn await_saved_port(node: &Host, port: u16) -> Result<()> {
-    eventually(|| node.shell(&format!("grep {port} {}", node.path("state/ports.json").display()))).map(drop)
+pub fn await_saved_ports(node: &Host, words: &str) -> Result<()> {
+    eventually(|| {
+        ensure!(fs::read_to_string(node.path("state/ports.json"))?.contains(words), "{words} is not saved");
+        Ok(())
+    })
 }

@@ -23,8 +23,8 @@ use selvedge_model::{Family::V4, Protocol::Tcp};
 use crate::{
     Test, TestEnv,
     bed::{
-        Bed, Caller, DUAL, IO_TIMEOUT, PLAIN, PORTS, Setup, at, await_saved_port, fails_with, localhost, log,
-        names, status,
+        Bed, Caller, DUAL, IO_TIMEOUT, PLAIN, PORTS, Setup, at, await_saved_ports, fails_with, localhost,
+        log, names, status,
     },
     load::Load,
 };
@@ -333,7 +333,7 @@ fn an_idle_agent_writes_nothing(env: TestEnv) -> Result<()> {
     }
     let written =
         || node.shell(&format!("cd {}; stat -c '%n %y' state/* run/* cni/* log", node.path("").display()));
-    await_saved_port(node, 8000)?;
+    await_saved_ports(node, "8000")?;
     let files = written()?;
     let revision = status(node)?["revision"].take();
     let checks = || status(node).map(|status| status["full_checks"].as_u64().unwrap_or(0));

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::{
     Test, TestEnv,
-    bed::{Bed, Caller, PLAIN, Setup, at, await_saved_port, fails_with, log, status},
+    bed::{Bed, Caller, PLAIN, Setup, at, await_saved_ports, fails_with, log, status},
 };
 
 pub fn tests() -> Vec<Test> {
@@ -121,7 +121,7 @@ fn a_copy_of_a_node_cannot_take_its_place(env: TestEnv) -> Result<()> {
     let copy = bed.lab.add_host("copy")?;
     let _web = bed.workload(1, "web")?;
     bed.apply(r#"web: {ports: ["8000:80"]}"#)?;
-    await_saved_port(&original, 8000)?;
+    await_saved_ports(&original, "8000")?;
     copy.shell(&format!("cp -a {} {}", original.path("state").display(), copy.path("state").display()))?;
     bed.lab.start_agent(&copy, &["--node-name", "node1"])?;
     eventually(|| {

@@ -37,7 +37,8 @@ pub fn save(state_dir: &Path, restrictions: Restrictions) {
     });
 }
 
-/// Installs a table with only the restrictions, unless the previous agent's table is still there.
+/// Installs a table with only the restrictions, unless the previous agent's table is still there. Swarm's clear mesh stays
+/// closed unless encryption is known to be off.
 pub fn enforce(options: Options, may_encrypt: bool) -> Result<()> {
     if selvedge_dataplane::is_installed()? {
         return Ok(());

@@ -104,7 +104,7 @@ impl Snapshot {
                 [("/proc/sys/net/ipv4/ip_forward".into(), "0".into())],
                 "through Swarm's own mesh, calls to its services time out",
                 [
-                    advice("a new namespace takes this setting from the machine's first one, so it recurs where dockerd runs in a container"),
+                    advice("a load balancer inherits this sysctl from the initial network namespace, so the fault recurs where dockerd runs in a container"),
                     format!("nsenter --net={} sysctl -w net.ipv4.ip_forward=1", quoted(&sandbox)),
                 ],
             );

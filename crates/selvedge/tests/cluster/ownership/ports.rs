@@ -13,7 +13,7 @@ use serde_json::json;
 
 use crate::{
     Test, TestEnv,
-    bed::{Bed, Caller, DUAL, PORTS, Setup, as_user, at, fails_with, status},
+    bed::{Bed, Caller, DUAL, PORTS, Setup, as_user, at, await_saved_ports, fails_with, status},
 };
 
 pub fn tests() -> Vec<Test> {
@@ -56,10 +56,7 @@ fn await_warning(node: &Host, uid: u32, place: &str) -> Result<()> {
 /// Kills the agent once it has recorded `words`.
 fn kill_after_recording(bed: &mut Bed, words: &str) -> Result<()> {
     let node = bed.nodes[0].clone();
-    eventually(|| {
-        ensure!(fs::read_to_string(node.path("state/ports.json"))?.contains(words), "it is not recorded");
-        Ok(())
-    })?;
+    await_saved_ports(&node, words)?;
     bed.stop(&node, Signal::KILL)
 }
 
