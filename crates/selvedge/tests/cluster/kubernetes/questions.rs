@@ -91,6 +91,8 @@ fn objects_and_flows_have_names_and_the_suggested_policy_fits(env: TestEnv) -> R
         "{policies}"
     );
     ensure!(cluster.api.host.times_out(Tcp, published), "{policies}");
+    // The first denial of this may have been the backend's node's, before the client's node had its policy.
+    ensure!(debug.times_out(Tcp, database), "{policies}");
     has_words(
         &run(0, "get policies default/allow-seen-db")?,
         &["app=db in default", "app=web,!debug,on=true in namespaces"],
